@@ -1,0 +1,1 @@
+"""Phasic Policy Gradient and PPO under MPI."""

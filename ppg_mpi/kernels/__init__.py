@@ -1,0 +1,1 @@
+"""Native and Triton code, behind autograd functions."""

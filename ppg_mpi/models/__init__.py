@@ -1,0 +1,1 @@
+"""Encoders and the policy and value model."""

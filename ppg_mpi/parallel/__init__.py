@@ -1,0 +1,1 @@
+"""Data parallelism over MPI. Nothing here knows of reinforcement learning."""

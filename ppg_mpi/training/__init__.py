@@ -1,0 +1,1 @@
+"""The one training path: the schedule, rollouts and the two phases."""

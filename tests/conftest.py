@@ -1,0 +1,12 @@
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Tests run side by side, and exact comparisons hold at equal thread counts."""
+    torch = pytest.importorskip("torch")
+    torch.set_num_threads(1)
