@@ -1,0 +1,71 @@
+"""Loads the native library, and picks the widest instruction set that this CPU runs."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.errors import InputError
+
+_NARROWEST_FIRST = ("portable", "avx2", "avx512")
+_REBUILD = "install a C compiler (gcc or clang), then install ppg_mpi again"
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | str:
+    """The library, or the reason why there is none."""
+    # Imported first so that the library finds torch's OpenMP runtime loaded, and shares it.
+    import torch  # noqa: F401
+
+    path = Path(__file__).with_name("_native.abi3.so")
+    if not path.exists():
+        return f"the native library is not built; {_REBUILD}"
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        return f"the native library does not load ({error}); {_REBUILD}"
+
+
+def why_unavailable() -> str | None:
+    """Why no kernel can run here, with the fix; None if they can."""
+    library = _load()
+    return library if isinstance(library, str) else None
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that can run here, narrowest first; none without the library."""
+    library = _load()
+    return () if isinstance(library, str) else _NARROWEST_FIRST[: library.count_instruction_sets()]
+
+
+def instruction_set() -> str:
+    """The one in use: the widest, unless PPG_MPI_ISA names another."""
+    usable = instruction_sets()
+    if not usable:
+        raise RuntimeError(why_unavailable())
+    name = os.environ.get("PPG_MPI_ISA") or usable[-1]
+    if name not in usable:
+        raise InputError(
+            f"PPG_MPI_ISA is {name!r}, but this CPU runs {', '.join(usable)}. Name one, or unset it."
+        )
+    return name
+
+
+def function(name: str, result: Any, *arguments: Any, isa: str | None = None) -> Callable[..., Any]:
+    """The C function KERNEL(name), given its ctypes signature, for `isa` or else the instruction set in use."""
+    return _bind(f"{name}_{isa or instruction_set()}", result, arguments)
+
+
+@functools.cache
+def _bind(symbol: str, result: Any, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    try:
+        bound = getattr(_load(), symbol)
+    except AttributeError:
+        raise RuntimeError(
+            f"The native library lacks {symbol}, so it is out of date. Install ppg_mpi again."
+        ) from None
+    bound.restype, bound.argtypes = result, arguments
+    return bound

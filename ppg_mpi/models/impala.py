@@ -1,0 +1,100 @@
+"""The IMPALA convolutional encoder."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ppg_mpi.kernels import library
+from ppg_mpi.models.init import normed
+
+BLOCKS_PER_STACK = 2
+
+
+def why_not_fused(obs_shape: Sequence[int], chans: Sequence[int]) -> str | None:
+    """Why an encoder of this shape cannot run on the fused kernel; None if it can."""
+    return library.why_unavailable()
+
+
+def _conv(inputs: int, outputs: int, norm: float) -> nn.Conv2d:
+    return normed(nn.Conv2d(inputs, outputs, 3, padding=1), norm)
+
+
+class _Block(nn.Module):
+    def __init__(self, channels: int, norm: float) -> None:
+        super().__init__()
+        self.conv0 = _conv(channels, channels, norm)
+        self.conv1 = _conv(channels, channels, norm)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.conv1(self.conv0(x.relu()).relu())
+
+
+class _Stack(nn.Module):
+    def __init__(self, inputs: int, channels: int, block_norm: float) -> None:
+        super().__init__()
+        self.entry = _conv(inputs, channels, 1.0)
+        self.block0 = _Block(channels, block_norm)
+        self.block1 = _Block(channels, block_norm)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.block1(self.block0(F.max_pool2d(self.entry(x), 3, stride=2, padding=1)))
+
+
+class ImpalaEncoder(nn.Module):
+    """Turns (N, height, width, channels) frames into (N, outsize) features.
+
+    uint8 frames are divided by 255; floating-point frames are taken as they are. `pool` averages the
+    last feature map over its positions instead of flattening it.
+    """
+
+    def __init__(
+        self,
+        obs_shape: Sequence[int] = (64, 64, 3),
+        chans: Sequence[int] = (16, 32, 32),
+        outsize: int = 256,
+        *,
+        pool: bool = False,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__()
+        if len(obs_shape) != 3 or min(obs_shape) < 1:
+            raise ValueError(f"obs_shape must be (height, width, channels), all positive, not {obs_shape}.")
+        if not chans or min(chans) < 1:
+            raise ValueError(f"chans must give each stack a positive width, like (16, 32, 32), not {chans}.")
+        if outsize < 1:
+            raise ValueError(f"outsize must be positive, not {outsize}.")
+        if kernel not in ("auto", "fused", "torch"):
+            raise ValueError(f"kernel must be 'auto', 'fused' or 'torch', not {kernel!r}.")
+        if kernel == "fused" and (reason := why_not_fused(obs_shape, chans)):
+            raise ValueError(f"kernel='fused' cannot run: {reason}. Or use kernel='auto'.")
+        self.obs_shape = tuple(map(int, obs_shape))
+        self.chans = tuple(map(int, chans))
+        self.outsize = outsize
+        self.pool = pool
+        self.kernel = kernel
+
+        height, width, channels = self.obs_shape
+        block_norm = (len(chans) * BLOCKS_PER_STACK) ** -0.25
+        for index, stack_channels in enumerate(self.chans):
+            self.add_module(f"stack{index}", _Stack(channels, stack_channels, block_norm))
+            height, width, channels = (height + 1) // 2, (width + 1) // 2, stack_channels
+        self.dense = normed(nn.Linear(channels if pool else channels * height * width, outsize), 1.4)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        if frames.shape[1:] != self.obs_shape:
+            raise ValueError(f"Expected a batch of {self.obs_shape} frames, got shape {tuple(frames.shape)}.")
+        if frames.dtype != torch.uint8 and not frames.is_floating_point():
+            raise ValueError(f"Frames must be uint8 or floating-point, not {frames.dtype}.")
+        return self._forward_in_torch(frames)
+
+    def _forward_in_torch(self, frames: Tensor) -> Tensor:
+        # The permutation leaves memory channels-last, which is torch's fastest layout here.
+        x = frames.contiguous().permute(0, 3, 1, 2).to(self.dense.weight.dtype)
+        if frames.dtype == torch.uint8:
+            x = x / 255
+        for index in range(len(self.chans)):
+            x = getattr(self, f"stack{index}")(x)
+        x = x.mean((2, 3)) if self.pool else x.flatten(1)
+        return self.dense(x.relu()).relu()
