@@ -1,0 +1,102 @@
+"""Summing one flat tensor over the ranks, through MPI, gloo or nccl."""
+
+import socket
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.parallel.world import World
+
+BACKENDS = ("mpi", "gloo", "nccl")
+
+# The solvers of one World share a process group, which has sockets and threads of its own.
+_groups: "weakref.WeakKeyDictionary[World, dict[str, Any]]" = weakref.WeakKeyDictionary()
+
+
+class Backend:
+    """Sums tensors that live on `device`. Making one is collective."""
+
+    def __init__(self, name: str, world: World, device: torch.device) -> None:
+        self._name, self._world = name, world
+        self._pinned = torch.empty(0)
+        self._group = None
+        if name == "nccl":
+            _require_a_gpu_each(world, device)
+        if name != "mpi":
+            groups = _groups.setdefault(world, {})
+            if name not in groups:
+                groups[name] = _process_group(name, world)
+            self._group = groups[name]
+
+    def sum_in_place(self, flat: Tensor) -> Tensor:
+        """Replace `flat` by its sum over the ranks. Returns the sum, on the host if it passed through it."""
+        if self._name == "mpi" and self._world.size == 1:
+            return flat
+        if self._name == "nccl" or flat.is_cpu:
+            self._sum(flat)
+            return flat
+        if self._pinned.shape != flat.shape:
+            self._pinned = torch.empty(flat.shape, dtype=flat.dtype, pin_memory=True)
+        self._pinned.copy_(flat)
+        self._sum(self._pinned)
+        flat.copy_(self._pinned, non_blocking=True)
+        return self._pinned
+
+    def _sum(self, flat: Tensor) -> None:
+        if self._group is None:
+            self._world.sum_in_place(flat.numpy())
+        else:
+            work = self._group.allreduce([flat])
+            # gloo's threads need this core, while nccl's work is done on the GPU.
+            self._world.wait(work.is_completed, eager_seconds=0.0 if self._name == "gloo" else 0.1)
+            work.wait()
+
+
+def _require_a_gpu_each(world: World, device: torch.device) -> None:
+    gpus = world.allgather(
+        str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    )
+    if None in gpus:
+        problem = f"rank {gpus.index(None)}'s model is not on a GPU"
+    elif len(set(gpus)) < world.size:
+        problem = f"{world.size} ranks share {len(set(gpus))}"
+    else:
+        return
+    raise InputError(f"The nccl backend needs a GPU for each rank, but {problem}. Use the mpi backend.")
+
+
+def _process_group(name: str, world: World) -> Any:
+    """A group that torch.distributed does not know of, so that the user's default group is left alone."""
+    with world.together():
+        if not (dist.is_available() and getattr(dist, f"is_{name}_available")()):
+            raise InputError(f"torch {torch.__version__} was built without {name}. Use the mpi backend.")
+    # Longer than the World's deadline, which names the rank at fault.
+    timeout = timedelta(seconds=2 * (world.timeout or 900) + 60)
+    one_host = world.local_size == world.size
+    host = "127.0.0.1" if one_host else socket.gethostname()
+    port = 0
+    if world.rank == 0:
+        # The store takes over the open socket, so no other job can take the port in between.
+        listener = socket.create_server((host if one_host else "", 0))
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host,
+            port,
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+    host, port = world.broadcast((host, port))
+    if world.rank != 0:
+        store = dist.TCPStore(host, port, timeout=timeout)
+    if name == "nccl":
+        return dist.ProcessGroupNCCL(store, world.rank, world.size)
+    group = dist.ProcessGroupGloo(store, world.rank, world.size, timeout)
+    world.barrier()  # The store lives on rank 0, and must outlast every rank's use of it.
+    return group

@@ -1,0 +1,106 @@
+"""Turning signals into an orderly stop, and one rank's failure into the end of the job."""
+
+import contextlib
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+
+from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.parallel.launcher import abort, is_first_process
+from ppg_mpi.parallel.world import LOOK_SECONDS, Stopped, World
+
+__all__ = ["end_job_on_failure", "is_first_process", "stop_on_signals"]
+
+INTERRUPT = signal.SIGURG  # Seldom used, and ignored by default, so one that comes late does no harm.
+UNWIND_SECONDS = 5.0
+
+
+@contextlib.contextmanager
+def stop_on_signals(world: World) -> Iterator[None]:
+    """In this block USR1, TERM and INT request a stop. Off the main thread it does nothing."""
+    with _handling([signal.SIGUSR1, signal.SIGTERM, signal.SIGINT], world.request_stop):
+        yield
+
+
+@contextlib.contextmanager
+def end_job_on_failure(world: World) -> Iterator[None]:
+    """End the job if this rank fails in the block, or is stuck there for longer than the world's timeout.
+
+    Errors that every rank raises pass through. With one rank all do, since nobody is left waiting.
+    """
+    try:
+        with _watchdog(world, world.timeout) if world.timeout else contextlib.nullcontext():
+            yield
+    except (InputError, SharedError, Stopped):
+        raise
+    except BaseException:
+        if world.size == 1:
+            raise
+        abort(f"Rank {world.rank} failed, which ends the job.\n{traceback.format_exc()}")
+
+
+@contextlib.contextmanager
+def _watchdog(world: World, timeout: float) -> Iterator[None]:
+    """Watch this thread from another, since there may be no healthy rank left to notice that it is stuck."""
+    watched = threading.get_ident()
+    can_raise = world.size == 1 and _on_main_thread()
+    finished = threading.Event()
+    report = ""
+
+    def watch() -> None:
+        nonlocal report
+        if not _goes_idle(world, timeout, finished):
+            return
+        stack = "".join(traceback.format_stack(sys._current_frames()[watched], limit=6))
+        report = (
+            f"Rank {world.rank} has been stuck for more than {timeout:g} s. "
+            f"If it is only slow, raise the timeout. It was at:\n{stack.rstrip()}"
+        )
+        if can_raise:
+            signal.pthread_kill(watched, INTERRUPT)
+            if finished.wait(UNWIND_SECONDS):
+                return
+        abort(report)  # Also for a lone rank that is stuck in C code, where nothing can be raised.
+
+    def raise_report() -> None:
+        if report:
+            raise SharedError(report)
+
+    thread = threading.Thread(target=watch, name="ppg_mpi watchdog", daemon=True)
+    with _handling([INTERRUPT] if can_raise else [], raise_report):
+        thread.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            thread.join()
+
+
+def _goes_idle(world: World, timeout: float, finished: threading.Event) -> bool:
+    """Block until the rank has been idle for `timeout` (True) or `finished` is set (False)."""
+    # Counting naps, not reading the clock, leaves out the time for which the whole job was suspended.
+    nap = min(timeout / 20, 1.0)
+    idle, seen = 0.0, world.last_active
+    while idle <= timeout + LOOK_SECONDS:
+        if finished.wait(nap):
+            return False
+        idle, seen = (idle + nap, seen) if world.last_active == seen else (0.0, world.last_active)
+    return True
+
+
+@contextlib.contextmanager
+def _handling(numbers: list[signal.Signals], handler: Callable[[], None]) -> Iterator[None]:
+    previous = {}
+    if _on_main_thread():  # Python sets handlers nowhere else.
+        previous = {number: signal.signal(number, lambda *_: handler()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)  # None: it was set from C.
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,108 @@
+"""A rank's share of its host: cores, memory and a GPU."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.parallel.world import World
+
+if TYPE_CHECKING:
+    import torch
+
+OWN_CGROUPS = Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+# The limit, the use, and the part of the use that is cache which the kernel would give up: v2, then v1.
+MEMORY_FILES = [
+    ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
+]
+
+
+def cores_per_rank(world: World) -> int:
+    """The cores that this rank can keep busy without taking them from another; at least 1. Collective."""
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    masks = world.allgather(own)
+    users = Counter(core for rank in world.local_ranks for core in masks[rank])
+    share = min(sum(1 / users[core] for core in own), _share(world, _cpu_quotas()))
+    return max(1, math.floor(share + 1e-6))
+
+
+def memory_per_rank(world: World) -> int:
+    """This rank's share of the bytes that can still be allocated on its host. Collective."""
+    return max(0, int(_share(world, {"host": psutil.virtual_memory().available, **_memory_headroom()})))
+
+
+def pick_device(name: str, world: World) -> "torch.device":
+    """The device for "auto", "cpu" or "cuda". The ranks of a host take its visible GPUs in turn."""
+    import torch
+
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f"device must be auto, cpu or cuda; got {name!r}.")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build"
+        raise InputError(
+            f"device is cuda, but torch {torch.__version__} finds no GPU on rank {world.rank}: "
+            f"{cause}, or use --device cpu."
+        )
+    device = torch.device("cuda", world.local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _share(world: World, limits: dict[str, float]) -> float:
+    """The tightest of this rank's limits, each divided among the host's ranks that are under it."""
+    names = world.allgather(list(limits))
+    users = Counter(name for rank in world.local_ranks for name in names[rank])
+    return min((limit / users[name] for name, limit in limits.items()), default=math.inf)
+
+
+def _cpu_quotas() -> dict[str, float]:
+    quotas = {}
+    for folder in _cgroups("cpu"):
+        words = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and words[0].isdigit():  # No quota is "max" or -1.
+            quotas[str(folder)] = int(words[0]) / int(words[1])
+    return quotas
+
+
+def _memory_headroom() -> dict[str, float]:
+    headroom: dict[str, float] = {}
+    for folder in _cgroups("memory"):
+        for limit_file, use_file, cache_keys in MEMORY_FILES:
+            words = _words(folder / limit_file) + _words(folder / use_file)
+            if len(words) == 2 and words[0].isdigit():
+                stat = _words(folder / "memory.stat")
+                cache = sum(int(stat[stat.index(key) + 1]) for key in cache_keys if key in stat)
+                headroom[str(folder)] = int(words[0]) - int(words[1]) + cache
+    return headroom
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of those above it, whose limits bind it too."""
+    for line in _text(OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
+            own = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (own, *own.parents))
+
+
+def _words(file: Path) -> list[str]:
+    return _text(file).split()
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

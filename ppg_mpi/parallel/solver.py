@@ -1,0 +1,174 @@
+"""Data-parallel optimisation of any torch module."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppg_mpi.errors import InputError, SharedError, did_you_mean
+from ppg_mpi.parallel import replicas
+from ppg_mpi.parallel.backends import BACKENDS, Backend
+from ppg_mpi.parallel.flat_gradient import FlatGradient, NonFiniteGradientError
+from ppg_mpi.parallel.world import World
+
+__all__ = ["DesyncError", "MPISolver", "NonFiniteGradientError"]
+
+
+class DesyncError(SharedError):
+    """The ranks' weights are no longer the same."""
+
+
+class MPISolver:
+    """Steps `optimizer` on every rank of `comm` with the same gradient: the mean over all ranks' samples.
+
+    Making one gives every rank the state of rank 0. Before updates 0, `check_sync_iters`, twice that and so
+    on (0: never), weights that differ raise DesyncError. Every rank must make every call, except those of
+    `accumulate` and `get_stepsize`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        comm: Any = None,
+        check_sync_iters: int = 1000,
+        backend: str = "mpi",
+    ) -> None:
+        self.model, self.optimizer, self.check_sync_iters = model, optimizer, check_sync_iters
+        self.iter = 0
+        self._world = comm if isinstance(comm, World) else World(comm)
+        with self._world.together():
+            if backend not in BACKENDS:
+                hint = did_you_mean(str(backend), BACKENDS)
+                raise InputError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}.{hint}")
+            if not isinstance(check_sync_iters, numbers.Integral) or check_sync_iters < 0:
+                raise InputError(f"check_sync_iters must be an integer, 0 or more; got {check_sync_iters!r}.")
+            self._device = optimizer.param_groups[0]["params"][0].device
+            self._lay_out()
+        settings = f"{type(optimizer).__name__} with backend={backend}, check_sync_iters={check_sync_iters}"
+        replicas.require_same_layout(model, self._gradient.names, settings, self._world)
+        self._backend = Backend(backend, self._world, self._device)
+        self._accumulated = False
+        self.sync()
+
+    def accumulate(self, count: float) -> None:
+        """Fold in `.grad`, the gradient of a mean over `count` samples, and clear it."""
+        if not 0 <= count < math.inf:
+            raise ValueError(f"count must be a number of samples, 0 or more; got {count!r}.")
+        self._follow_optimizer()
+        self._gradient.add([weight.grad for weight in self._gradient.weights], float(count))
+        self._accumulated = True
+        self._clear_grads()
+
+    def step(self) -> None:
+        """Update the weights with the count-weighted mean of all parts on all ranks, and clear `.grad`.
+
+        With no `accumulate` before it, `.grad` is one part of count 1, or no part if there is none.
+        """
+        self._follow_optimizer()
+        if any(weight.grad is not None for weight in self._gradient.weights):
+            if self._accumulated:
+                raise ValueError("A gradient came after the last accumulate(). Accumulate it before step().")
+            self.accumulate(1)
+        try:
+            if self.check_sync_iters and self.iter % self.check_sync_iters == 0:
+                self._require_synced()
+            means = self._gradient.mean_over_ranks(self._backend)
+            for weight, mean in zip(self._gradient.weights, means, strict=True):
+                weight.grad = mean
+            self.optimizer.step()
+            self.iter += 1
+        finally:
+            self._accumulated = False
+            self._gradient.clear()
+            self._clear_grads()
+
+    def update(self, grads: Iterable[Any] | None = None, grad_scale: float = 1.0) -> None:
+        """Step with the mean over ranks of `grad_scale` times `grads`, in place of `.grad`.
+
+        `grads` has a tensor, an array or None for each trained weight, in the model's order. A rank that
+        passes None for the whole sends zeros, and still counts.
+        """
+        self._follow_optimizer()
+        # Copies, so that the caller's arrays stay as they are. The step is done with them before it rounds.
+        copies = self._gradient.rounded
+        given = [copy.zero_() for copy in copies] if grads is None else list(grads)
+        if len(given) != len(copies):
+            raise ValueError(f"grads has {len(given)} entries, but {len(copies)} tensors are trained.")
+        scaled: list[Tensor | None] = []
+        for name, copy, grad in zip(self._gradient.names, copies, given, strict=True):
+            tensor = None if grad is None else _as_tensor(grad)
+            if tensor is not None and tensor.shape != copy.shape:
+                raise ValueError(
+                    f"grads has shape {tuple(tensor.shape)} for {name}, not {tuple(copy.shape)}."
+                )
+            scaled.append(None if tensor is None else copy.copy_(tensor).mul_(grad_scale))
+        self._gradient.add(scaled, 1.0)
+        self._clear_grads()
+        self.step()
+
+    def update_flatgrad(self, flat: Any, grad_scale: float = 1.0) -> None:
+        """Like `update`, with the gradients flattened and joined in one vector."""
+        self._follow_optimizer()
+        vector = _as_tensor(flat)
+        if vector.shape != (self._gradient.size,):
+            raise ValueError(f"flat must have shape ({self._gradient.size},); got {tuple(vector.shape)}.")
+        self.update(self._gradient.split(vector), grad_scale)
+
+    def sync(self) -> None:
+        """Give every rank the weights, buffers, optimiser state and `iter` of rank 0."""
+        self.iter = self._world.broadcast(self.iter)
+        replicas.copy_from_first_rank(self.model, self.optimizer, self._world)
+
+    def check_synced(self) -> bool:
+        """Whether every rank has the same weights, bit for bit. Every rank gets the same answer."""
+        return replicas.first_difference(self.model, self._world) is None
+
+    def get_stepsize(self) -> float:
+        """The learning rate of the optimiser's first parameter group."""
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def _require_synced(self) -> None:
+        if difference := replicas.first_difference(self.model, self._world):
+            raise DesyncError(
+                f"The ranks are out of sync before update {self.iter}: {difference}. Either the weights were "
+                "changed outside the solver (call sync() after that), or the hosts compute differently "
+                "(use one kind of CPU or GPU, and one torch version)."
+            )
+
+    def _trained_ids(self) -> list[int]:
+        return [id(w) for group in self.optimizer.param_groups for w in group["params"] if w.requires_grad]
+
+    def _lay_out(self) -> None:
+        self._ids = self._trained_ids()
+        ids = set(self._ids)
+        weights = {name: weight for name, weight in self.model.named_parameters() if id(weight) in ids}
+        if len(weights) != len(ids):
+            raise InputError(
+                "The optimizer has weights that the model lacks. Pass a module that has them all."
+            )
+        if any(weight.is_complex() for weight in weights.values()):
+            raise InputError("Complex weights are not supported. Keep their two parts as real weights.")
+        self._gradient = FlatGradient(dict(weights), self._world, self._device)
+
+    def _follow_optimizer(self) -> None:
+        """Take in weights that were frozen, unfrozen or added: one left out would be stepped unaveraged."""
+        if self._trained_ids() != self._ids:
+            if self._accumulated:
+                raise ValueError("Weights were frozen or unfrozen after accumulate(). Do that after step().")
+            self._lay_out()
+
+    def _clear_grads(self) -> None:
+        for weight in self._gradient.weights:
+            weight.grad = None
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach()
+    # torch shares no array that is read-only or runs backwards.
+    return torch.from_numpy(np.require(values, requirements=["C", "W"]))

@@ -1,0 +1,201 @@
+"""The ranks of a job, and collectives between them that have a deadline and can be stopped."""
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+import pickle
+import socket
+from collections.abc import Callable, Iterator
+from time import monotonic, sleep
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.parallel.launcher import abort, start_mpi
+from ppg_mpi.parallel.messages import Messages
+
+T = TypeVar("T")
+
+LOOK_SECONDS = 0.05  # How often a rank that ticks or waits looks at its messages.
+MAX_ITEMS = 2**30  # Before MPI 4, a count is a 32-bit integer.
+
+
+class Stopped(Exception):
+    """A stop was requested. Every rank raises this between the same two collectives."""
+
+
+class World:
+    """The ranks of `comm` (default: all). Making one is collective, as is every method but
+    `tick`, `wait` and `request_stop`.
+
+    A rank that neither ticks nor waits in a collective for `timeout` seconds ends the job.
+    """
+
+    def __init__(self, comm: Any = None, timeout: float | None = None) -> None:
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, or None; got {timeout!r}.")
+        self._mpi = start_mpi()
+        comm = self._mpi.COMM_WORLD if comm is None else comm
+        if not isinstance(comm, self._mpi.Intracomm) or comm == self._mpi.COMM_NULL:
+            raise ValueError(f"comm must be an mpi4py communicator that holds this rank; got {comm!r}.")
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+        self.timeout = None if timeout == math.inf else timeout
+        self._comm, tags = _private_copy(comm, self.timeout)
+        self._messages = Messages(self._comm, next(tags), self.timeout)
+        self._header = np.zeros(2, np.int64)
+        self._headers = np.zeros((self.size, 2), np.int64)
+        self._stoppable = self._closed = False
+        self._stops_done = self._stop_wanted = 0
+        self._next_look = 0.0
+        self.last_active = monotonic()
+
+        hosts = self.allgather(socket.gethostname())
+        self.local_ranks = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+        self.local_rank = self.local_ranks.index(self.rank)
+        self.local_size = len(self.local_ranks)
+
+    def barrier(self) -> None:
+        self.meet(0)
+
+    def meet(self, number: int) -> list[int]:
+        """Every rank's number. Each collective starts with this, and a stop takes effect nowhere else."""
+        self._look_if_due()
+        stop = self._stoppable and self._stop_pending()
+        numbers = [number]
+        if self.size > 1:
+            self._header[:] = stop, number
+            self.wait(self._comm.Iallgather(self._header, self._headers).Test)
+            stops, numbers = self._headers.T.tolist()
+            stop = any(stops)
+        if stop:
+            self._stops_done += 1
+            raise Stopped
+        return numbers
+
+    def allgather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order. This rank's entry is the object that it gave."""
+        if self.size == 1:
+            self.barrier()
+            return [value]
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        sizes = self.meet(len(data))
+        gathered = memoryview(bytearray(sum(sizes)))
+        self._transfer(self._comm.Iallgatherv(data, [gathered, sizes, self._mpi.BYTE]))
+        return [
+            value if rank == self.rank else pickle.loads(gathered[end - sizes[rank] : end])
+            for rank, end in enumerate(itertools.accumulate(sizes))
+        ]
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        sending = self.rank == 0 and self.size > 1
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if sending else b""
+        size = self.meet(len(data))[0]
+        buffer = memoryview(data if sending else bytearray(size))
+        for start in range(0, size, MAX_ITEMS):
+            self._transfer(self._comm.Ibcast(buffer[start : start + MAX_ITEMS]))
+        return value if self.rank == 0 else pickle.loads(buffer)
+
+    def sum_in_place(self, array: np.ndarray) -> None:
+        """Replace a flat array by its sum over the ranks. Call `meet` first, to compare their sizes."""
+        if self.size > 1:
+            for start in range(0, array.size, MAX_ITEMS):
+                self._transfer(self._comm.Iallreduce(self._mpi.IN_PLACE, array[start : start + MAX_ITEMS]))
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises InputError or SharedError on any rank, every rank raises the lowest
+        rank's at its end. The block must hold no collectives."""
+        failure = None
+        try:
+            yield
+        except (InputError, SharedError) as error:
+            failure = error
+        if any(self.meet(failure is not None)):
+            raise next(error for error in self.allgather(failure) if error is not None)
+
+    def tick(self) -> None:
+        """Show that this rank is at work, and let a stop take effect. Cheap enough for any inner loop."""
+        if monotonic() >= self._next_look:
+            self._look_if_due()
+            if self._stoppable and self._stop_pending():
+                self.barrier()  # Pairs with whichever collective the other ranks reach next.
+
+    def request_stop(self) -> None:
+        """Ask every rank to raise Stopped, now or in the next `stoppable` block. Safe in a signal handler."""
+        self._stop_wanted = self._stops_done + 1
+        self._next_look = 0.0
+
+    @contextlib.contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """Let ticks, collectives and the end of this block raise Stopped."""
+        outer, self._stoppable = self._stoppable, True
+        self._next_look = 0.0
+        try:
+            yield
+            self.barrier()  # No rank may leave while another can still stop inside.
+        finally:
+            self._stoppable = outer
+
+    def wait(self, done: Callable[[], bool], eager_seconds: float = 0.002) -> None:
+        """Poll until `done()`, keeping watch. After `eager_seconds`, leave the core to whoever needs it."""
+        start = monotonic()
+        while not done():
+            self._look_if_due()
+            waited = monotonic() - start
+            if waited < eager_seconds:
+                os.sched_yield()
+            else:
+                sleep(1e-4 if waited < eager_seconds + 0.1 else 1e-3)
+
+    def close(self) -> None:
+        """Collect the messages still under way, so that MPI holds nothing of this World."""
+        if self._closed:
+            return
+        self._closed = True
+        self.barrier()
+        self._messages.fall_silent()
+        expected = sum(sent[self.rank] for sent in self.allgather(self._messages.sent))
+        self.wait(lambda: self._messages.receive() and self._messages.received == expected)
+
+    def _transfer(self, request: Any) -> None:
+        # Every rank has arrived by now, and MPI moves data only while it is polled.
+        self.wait(request.Test, eager_seconds=0.1)
+
+    def _stop_pending(self) -> bool:
+        return max(self._stop_wanted, self._messages.latest_stop) > self._stops_done
+
+    def _look_if_due(self) -> None:
+        now = monotonic()
+        if now >= self._next_look:
+            elapsed, self.last_active = now - self.last_active, now
+            self._next_look = now + LOOK_SECONDS
+            if self.size > 1:
+                self._messages.receive()
+                self._messages.announce_stop(self._stop_wanted)
+                self._messages.keep_watch(elapsed)
+
+
+def _private_copy(comm: Any, timeout: float | None) -> tuple[Any, Iterator[int]]:
+    """A duplicate of `comm`, which keeps our traffic apart from the user's, and its unused message tags.
+
+    MPICH has only 2,048 communicators, so all Worlds on `comm` share one duplicate, which MPI frees with it.
+    """
+    if comm.Get_attr(_copy_key()) is None:
+        copy, request = comm.Idup()
+        deadline = monotonic() + (timeout or math.inf)
+        while not request.Test():
+            if monotonic() > deadline:
+                abort(f"Rank {comm.rank} waited more than {timeout:g} s for the other ranks to start.")
+            sleep(1e-4)
+        comm.Set_attr(_copy_key(), (copy, (n % 2**15 for n in itertools.count())))  # MPI promises 2**15 tags.
+    return comm.Get_attr(_copy_key())
+
+
+@functools.cache
+def _copy_key() -> int:
+    return start_mpi().Comm.Create_keyval(delete_fn=lambda comm, key, value: value[0].Free())
