@@ -1,0 +1,83 @@
+"""envpool's tasks as a VecEnv."""
+
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.envs.imports import import_quietly
+from ppg_mpi.envs.protocol import Step
+from ppg_mpi.envs.specs import ActionSpec, ObservationSpec
+from ppg_mpi.errors import InputError, did_you_mean
+
+INSTALL = "pip install 'ppg_mpi[envpool]' (Python 3.11 or later)"
+
+
+class EnvpoolEnvs:
+    """envpool has no saved states and no seed per episode, so a resumed run restarts its episodes."""
+
+    def __init__(
+        self, task: str, num_envs: int, seed: int, render: bool, procgen_levels: dict[str, int] | None = None
+    ) -> None:
+        self.num_envs = num_envs
+        self._task, self._seed, self._steps = task, seed, 0
+        self._options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
+        # A Procgen game behaves as in its own packages: channels last, and a time limit is a real end.
+        self._reports_time_limits = procgen_levels is None
+        if procgen_levels is not None:
+            self._options |= {"channel_first": False, **procgen_levels}
+        self._start()
+
+    def observe(self) -> np.ndarray:
+        return self._observations
+
+    def step(self, action: np.ndarray) -> Step:
+        raw, reward, terminated, truncated, _ = self._pool.step(self.action_spec.decode(action))
+        self._steps += 1
+        self._observations = observations = self.observation_spec.encode(raw)
+        done = terminated | truncated
+        timed_out = {}
+        if done.any():
+            if self._reports_time_limits:
+                timed_out = {i: observations[i].copy() for i in np.flatnonzero(done & ~terminated).tolist()}
+            # Left alone, envpool would spend the next step on the reset: a transition that never happened.
+            raw, info = self._pool.reset(np.flatnonzero(done).astype(np.int32))
+            observations[info["env_id"]] = self.observation_spec.encode(raw)
+        return Step(reward.astype(np.float32), done, timed_out)
+
+    def render(self) -> np.ndarray:
+        return self._pool.render()[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        self._steps = state.get("steps", 0)
+        self._pool.close()
+        self._start()
+        return state == {"steps": 0}
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _start(self) -> None:
+        try:
+            envpool = import_quietly("envpool")
+        except ImportError as error:
+            raise InputError(f"envpool cannot be imported ({error}). Install it with: {INSTALL}") from error
+        tasks = envpool.list_all_envs()
+        if self._task not in tasks:
+            raise InputError(f"envpool has no task {self._task!r}.{did_you_mean(self._task, tasks)}")
+        # Mixing in the step count keeps a resumed run from meeting its first episodes again.
+        # envpool adds each environment's index to the seed, and the sum must fit an int32.
+        seed = int(np.random.default_rng([self._seed, self._steps]).integers(2**31 - self.num_envs))
+        try:
+            self._pool = envpool.make_gymnasium(
+                self._task, num_envs=self.num_envs, num_threads=1, seed=seed, **self._options
+            )
+        except ImportError as error:  # its message names the missing system library
+            raise InputError(f"envpool cannot load {self._task}: {error}") from error
+        if self._pool.config["max_num_players"] > 1:
+            raise InputError(f"envpool's {self._task} has several players. Only tasks for one are supported.")
+        self.observation_spec = ObservationSpec.from_space(self._pool.observation_space)
+        self.action_spec = ActionSpec.from_space(self._pool.action_space)
+        self._observations = self.observation_spec.encode(self._pool.reset()[0])

@@ -1,0 +1,86 @@
+"""One interface to the three packages that ship Procgen's C library.
+
+`procgen` and `procgen-mirror` install the module `procgen`, and `procgen-gym` installs `procgen_gym`.
+Their Python layers copy every buffer at every step, so they only build the games here; stepping goes
+straight to the library and its buffers.
+"""
+
+import ctypes
+import functools
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.envs.imports import import_quietly, installed
+from ppg_mpi.errors import InputError
+
+MODULES = {"procgen-mirror": "procgen", "procgen": "procgen", "procgen-gym": "procgen_gym"}
+MAX_STATE_BYTES = 2**20
+
+
+@functools.cache
+def procgen_package() -> tuple[str, str] | None:
+    """The name and version of the Procgen package in use, or None if there is none."""
+    for package, module in MODULES.items():
+        if installed(module):
+            for distribution in metadata.distributions(name=package):
+                return package, distribution.version
+    return None
+
+
+class Games:
+    """`count` instances of a game, stepped in the calling thread. The settings must be checked already."""
+
+    frames: np.ndarray  # these four are the library's own buffers
+    actions: np.ndarray
+    rewards: np.ndarray
+    ended: np.ndarray
+
+    def __init__(self, package: str, count: int, **settings: Any) -> None:
+        try:
+            module = import_quietly(MODULES[package])
+            if package == "procgen-gym":
+                self._owner = env = module.ProcgenVecEnv(count, num_threads=0, **settings)._clib
+                buffers = env._ob_bufs, env._ac_bufs, env._info_bufs, env._rew_buf, env._first_buf
+            else:
+                self._owner = env = module.ProcgenGym3Env(count, num_threads=0, **settings)
+                buffers = env._ob, env._ac, env._info, env._rew, env._first
+        except (ImportError, OSError) as error:
+            fix = f"Reinstall it: pip install --force-reinstall {package}"
+            if any(library in str(error) for library in ("libGL", "libglib", "libgthread")):
+                fix = "It needs libGL and glib. On Debian or Ubuntu: apt install libgl1 libglib2.0-0"
+            raise InputError(f"The package {package} does not load ({error}). {fix}") from error
+        observations, actions, self._info, self.rewards, self.ended = buffers
+        self.frames, self.actions = observations["rgb"], actions["action"]
+        self._takes_ctypes = package == "procgen-gym"
+        self._call = env.call_c_func
+
+    def advance(self) -> None:
+        """Play `actions`. With no threads, the other buffers are filled by the time this returns."""
+        self._call("libenv_act")
+
+    def picture(self) -> np.ndarray:
+        """The first game at full resolution, which is drawn only when asked for."""
+        self._call("libenv_observe")
+        return self._info["rgb"][0].copy()
+
+    def get_states(self) -> list[bytes]:
+        scratch = ctypes.create_string_buffer(MAX_STATE_BYTES)
+        pointer = scratch if self._takes_ctypes else self._owner._ffi.from_buffer(scratch)
+        return [
+            ctypes.string_at(scratch, self._call("get_state", index, pointer, MAX_STATE_BYTES))
+            for index in range(len(self.frames))
+        ]
+
+    def set_state(self, index: int, state: bytes) -> None:
+        """Restore one game and draw its frame. A state that is not this game's own ends the process."""
+        self._call("set_state", index, state, len(state))
+
+    def close(self) -> None:
+        self._call = _closed  # the library would follow a dangling pointer
+        self._owner.close()
+
+
+def _closed(*_: Any) -> Any:
+    raise ValueError("These environments are closed.")

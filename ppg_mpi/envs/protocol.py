@@ -1,0 +1,55 @@
+"""What the trainer needs from a batch of environments."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from ppg_mpi.envs.specs import ActionSpec, ObservationSpec
+
+
+class Step(NamedTuple):
+    """The outcome of one step. Later steps do not change it."""
+
+    reward: np.ndarray  # float32 (N,)
+    done: np.ndarray  # bool (N,)
+    timed_out: dict[int, np.ndarray]  # index -> final observation, where only a time limit ended the episode
+
+
+class VecEnv(Protocol):
+    """N environments stepped together. The step that ends an episode also starts the next one."""
+
+    num_envs: int
+    observation_spec: ObservationSpec
+    action_spec: ActionSpec
+
+    def observe(self) -> np.ndarray:
+        """The current observations, (N, *observation_spec.shape). The next step may overwrite them."""
+
+    def step(self, action: np.ndarray) -> Step:
+        """Apply one action per environment, in the form that `ActionSpec.decode` takes."""
+
+    def render(self) -> np.ndarray:
+        """A uint8 (H, W, 3) picture of the first environment, which must be made with `render=True`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot that later steps do not change: arrays, bytes and JSON values."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Return to a snapshot. False means that this was impossible, and every episode was restarted."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Replayable(Protocol):
+    """Environments whose observations can be made again from a saved state and the actions that followed."""
+
+    def save_states(self) -> list[bytes]:
+        """One compressed state per environment."""
+
+    def replay(self, states: list[bytes], actions: np.ndarray, tick: Callable[[], None]) -> np.ndarray:
+        """The observation before each of the (K, T) actions, as uint8 (K, T, H, W, C).
+
+        The live environments are untouched. `tick` is called as a sign of life, once per trajectory.
+        """
