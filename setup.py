@@ -62,7 +62,7 @@ setup(
         Extension(
             "ppg_mpi.kernels._native",
             sources=sorted(map(str, SOURCES.glob("*.c"))),
-            depends=sorted(map(str, SOURCES.glob("*.h"))),
+            depends=sorted(map(str, SOURCES.rglob("*.h"))),
             optional=True,  # Without a compiler the install succeeds, and torch does the work.
             py_limited_api=True,  # It uses nothing of Python's, so its name carries no Python version.
         )

@@ -55,7 +55,7 @@ def instruction_set() -> str:
 
 
 def function(name: str, result: Any, *arguments: Any, isa: str | None = None) -> Callable[..., Any]:
-    """The C function KERNEL(name), given its ctypes signature, for `isa` or else the instruction set in use."""
+    """The C function KERNEL(name), given its ctypes signature, for `isa` or else the one in use."""
     return _bind(f"{name}_{isa or instruction_set()}", result, arguments)
 
 

@@ -21,11 +21,13 @@
 #define KERNEL(name) JOIN(name, INSTRUCTION_SET)
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline)) // Keeps a hot loop's registers, and its name in profiles.
 // For loops over arrays of vectors, which stay in registers only if every index is a constant.
 #define UNROLL _Pragma("GCC unroll 36")
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES))); // Comparisons give 0 or -1 in each lane.
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4)));
 
 INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }

@@ -1,0 +1,37 @@
+"""Memory for the kernels, reused because the page faults of a fresh buffer cost more than filling it."""
+
+import contextlib
+import weakref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 64
+_LARGEST_KEPT = 512 * 2**20
+
+
+def aligned_zeros(size: int) -> np.ndarray:
+    """`size` bytes that start on a cache line. Pages that are never touched take no memory."""
+    spare = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -spare.ctypes.data % _ALIGNMENT
+    return spare[start : start + size]
+
+
+class BufferPool:
+    """Lends buffers that hold zeros, apart from what earlier borrowers from this pool wrote."""
+
+    def __init__(self) -> None:
+        self._free: list[np.ndarray] = []
+
+    def borrow(self, size: int) -> Tensor:
+        """At least `size` bytes, which return to the pool when the tensor's storage is freed."""
+        buffer = None
+        with contextlib.suppress(IndexError):
+            buffer = self._free.pop()
+        if buffer is None or len(buffer) < size:
+            buffer = aligned_zeros(size)
+        loan = buffer[:]
+        if len(buffer) <= _LARGEST_KEPT:
+            weakref.finalize(loan, self._free.append, buffer)
+        return torch.from_numpy(loan)

@@ -1,0 +1,105 @@
+// The convolutional part of the IMPALA encoder: the functions that encoder.py calls, and the split of their
+// work over threads. docs/kernel.md describes the design. Nothing here allocates or checks its arguments.
+
+#include "encoder/passes.h"
+#include "threads.h"
+
+typedef struct {
+    Plan plan;
+    int64_t count;
+    const uint8_t *frames;
+    float *features;
+    vec *packed, *scratch, *tape;
+    float *const *tensors; // Each convolution's weight and then its bias, or their gradients.
+} Job;
+
+static const Conv *conv_number(const Plan *plan, int i) { return &plan->stacks[i / CONVS].convs[i % CONVS]; }
+
+// Repacks the convolutions whose bytes have changed. Zeroed buffers are right for weights of zero.
+static void refresh_part(void *argument, int part, int parts) {
+    const Job *job = argument;
+    for (int i = part; i < job->plan.count * CONVS; i += parts) {
+        const Conv *conv = conv_number(&job->plan, i);
+        const float *weight = job->tensors[2 * i], *bias = job->tensors[2 * i + 1];
+        vec *source = job->packed + conv->source;
+        size_t bytes = count_weights(conv) * sizeof(float);
+        memcpy(job->packed + bias_offset(conv), bias, conv->outputs * sizeof(float));
+        if (memcmp(source, weight, bytes) == 0) continue;
+        memcpy(source, weight, bytes);
+        if (i == 0) {
+            pack_stem(conv, weight, job->packed + conv->filters);
+        } else {
+            pack_filters(conv, weight, 0, job->packed + conv->filters);
+            pack_filters(conv, weight, 1, job->packed + conv->flipped);
+        }
+    }
+}
+
+static Chunk chunk_at(const Job *job, int part, int64_t frame) {
+    const Plan *plan = &job->plan;
+    vec *scratch = job->scratch + part * plan->scratch_size;
+    return (Chunk){
+        .plan = plan,
+        .bench = {job->packed, scratch + plan->sums, (Points *)(scratch + plan->points),
+                  (Points *)(scratch + plan->input_points)},
+        .scratch = scratch,
+        .frames = job->frames + frame * frame_bytes(&plan->image),
+        .features = job->features + frame * count_features(plan),
+        .tape = job->tape ? job->tape + frame * plan->record_size : NULL,
+    };
+}
+
+static void forward_part(void *argument, int part, int parts) {
+    const Job *job = argument;
+    int64_t start = part_start(job->count, part, parts), end = part_start(job->count, part + 1, parts);
+    for (; start < end; start += CHUNK) {
+        Chunk chunk = chunk_at(job, part, start);
+        chunk_forward(&chunk, smaller(CHUNK, end - start));
+    }
+}
+
+static void backward_part(void *argument, int part, int parts) {
+    const Job *job = argument;
+    int64_t start = part_start(job->count, part, parts), end = part_start(job->count, part + 1, parts);
+    memset(chunk_at(job, part, start).bench.sums, 0, job->plan.sums_size * sizeof(vec));
+    // Last frames first: their records are the likeliest to be still in cache.
+    for (; end > start; end -= CHUNK) {
+        int count = smaller(CHUNK, end - start);
+        Chunk chunk = chunk_at(job, part, end - count);
+        chunk_backward(&chunk, count);
+    }
+}
+
+static void gradients_part(void *argument, int part, int parts) {
+    const Job *job = argument;
+    PartSums sums = {job->scratch + job->plan.sums, job->plan.scratch_size, parts};
+    for (int i = part; i < job->plan.count * CONVS; i += parts) {
+        const Conv *conv = conv_number(&job->plan, i);
+        (i == 0 ? unpack_stem_gradient : unpack_filter_gradient)(conv, sums, job->tensors[2 * i]);
+        unpack_bias_gradient(conv, sums, job->tensors[2 * i + 1]);
+    }
+}
+
+// In bytes: the packed weights, one thread's scratch, and one frame's record on the tape.
+EXPORT void KERNEL(encoder_sizes)(const Shape *shape, int64_t sizes[3]) {
+    Plan plan = make_plan(shape);
+    sizes[0] = plan.packed_size * sizeof(vec);
+    sizes[1] = plan.scratch_size * sizeof(vec);
+    sizes[2] = plan.record_size * sizeof(vec);
+}
+
+EXPORT void KERNEL(encoder_refresh)(const Shape *shape, float *const *weights, vec *packed, int threads) {
+    run_parts(refresh_part, &(Job){make_plan(shape), .packed = packed, .tensors = weights}, threads);
+}
+
+EXPORT void KERNEL(encoder_forward)(const Shape *shape, int64_t count, const uint8_t *frames, float *features,
+                                    vec *packed, vec *scratch, vec *tape, int threads) {
+    run_parts(forward_part, &(Job){make_plan(shape), count, frames, features, packed, scratch, tape}, threads);
+}
+
+EXPORT void KERNEL(encoder_backward)(const Shape *shape, int64_t count, const uint8_t *frames, float *d_features,
+                                     vec *packed, vec *scratch, vec *tape, float *const *gradients, int threads) {
+    Job job = {make_plan(shape), count, frames, d_features, packed, scratch, tape, gradients};
+    run_parts(backward_part, &job, threads);
+    run_parts(gradients_part, &job, threads);
+}

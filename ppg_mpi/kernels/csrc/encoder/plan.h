@@ -1,0 +1,99 @@
+// Where everything lives in the three kinds of buffer that Python provides. All sizes count vectors.
+//   packed:  one encoder's transformed weights.
+//   tape:    one record per frame, of all that the backward pass needs.
+//   scratch: one per thread.
+#pragma once
+
+#include "conv.h"
+#include "stem.h"
+
+#define MAX_STACKS 8 // Also in encoder.py, which checks it.
+#define CONVS 5      // Per stack: the entry, and two in each of two residual blocks. Each leaves one map.
+#ifndef CHUNK
+#define CHUNK 16     // Frames that a thread takes through the whole network before it starts on more.
+#endif
+#ifndef GROUP_TILES
+#define GROUP_TILES 64
+#endif
+
+// As encoder.py passes it.
+typedef struct {
+    int32_t height, width, channels, stacks, chans[MAX_STACKS];
+} Shape;
+
+typedef struct {
+    Conv convs[CONVS];
+    Grid grid, notes_grid, unpooled_grid;
+    ptrdiff_t maps, notes; // In a record.
+    ptrdiff_t unpooled;    // In a scratch record: the entry's output. The stem needs none.
+    int group;             // Frames that go through a layer together: few enough to stay in cache.
+} Stack;
+
+typedef struct {
+    Image image;
+    int count;
+    Stack stacks[MAX_STACKS];
+    ptrdiff_t packed_size, sums_size, record_size, scratch_record_size, scratch_size;
+    ptrdiff_t sums, points, input_points, pixels, rows, records; // In a scratch buffer.
+} Plan;
+
+static ptrdiff_t reserve(ptrdiff_t *size, ptrdiff_t more) {
+    *size += more;
+    return *size - more;
+}
+
+static Conv plan_conv(Plan *plan, int inputs, int outputs, int is_stem) {
+    Conv conv = {inputs, outputs, ceil_div(inputs, LANES), ceil_div(outputs, LANES)};
+    conv.size = is_stem ? stem_size(&conv) : (ptrdiff_t)POINTS * conv.out_blocks * conv.in_blocks * LANES;
+    conv.filters = reserve(&plan->sums_size, conv.size + conv.out_blocks);
+    return conv;
+}
+
+static void plan_stacks(Plan *plan, const Shape *shape) {
+    int height = shape->height, width = shape->width, inputs = shape->channels;
+    for (int s = 0; s < plan->count; s++) {
+        Stack *stack = &plan->stacks[s];
+        int channels = shape->chans[s];
+        for (int i = 0; i < CONVS; i++) stack->convs[i] = plan_conv(plan, i ? channels : inputs, channels, s + i == 0);
+        stack->unpooled_grid = make_grid(height, width, channels);
+        height = ceil_div(height, 2), width = ceil_div(width, 2), inputs = channels;
+        stack->grid = make_grid(height, width, channels);
+        stack->notes_grid = notes_grid(stack->grid);
+        stack->maps = reserve(&plan->record_size, CONVS * grid_size(stack->grid));
+        stack->notes = reserve(&plan->record_size, grid_size(stack->notes_grid));
+        stack->group = ceil_div(GROUP_TILES, count_tiles(stack->grid));
+    }
+}
+
+static void plan_packed(Plan *plan) {
+    plan->packed_size = plan->sums_size;
+    for (int i = 0; i < plan->count * CONVS; i++) {
+        Conv *conv = &plan->stacks[i / CONVS].convs[i % CONVS];
+        conv->flipped = reserve(&plan->packed_size, i ? conv->size : 0);
+        conv->source = reserve(&plan->packed_size, count_weights(conv) / LANES + 1);
+    }
+}
+
+static void plan_scratch(Plan *plan) {
+    ptrdiff_t blocks = 0, *size = &plan->scratch_size;
+    plan->scratch_record_size = plan->record_size;
+    for (int s = 0; s < plan->count; s++) {
+        Stack *stack = &plan->stacks[s];
+        stack->unpooled = reserve(&plan->scratch_record_size, s ? grid_size(stack->unpooled_grid) : 0);
+        blocks = larger(blocks, stack->grid.blocks);
+    }
+    plan->sums = reserve(size, plan->sums_size);
+    plan->points = reserve(size, blocks * sizeof(Points) / sizeof(vec));
+    plan->input_points = reserve(size, blocks * sizeof(Points) / sizeof(vec));
+    plan->pixels = reserve(size, image_size(&plan->image));
+    plan->rows = reserve(size, 3 * padded_width(&plan->image));
+    plan->records = reserve(size, CHUNK * plan->scratch_record_size);
+}
+
+static Plan make_plan(const Shape *shape) {
+    Plan plan = {make_image(shape->height, shape->width, shape->channels), shape->stacks};
+    plan_stacks(&plan, shape);
+    plan_packed(&plan);
+    plan_scratch(&plan);
+    return plan;
+}

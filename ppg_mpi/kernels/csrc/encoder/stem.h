@@ -1,0 +1,129 @@
+// The first convolution and its pool. With so few input channels Winograd would save little, and a direct
+// convolution gives equal patches equal outputs, so the ties in a frame's flat areas stay exact.
+#pragma once
+
+#include "filters.h"
+#include "matmul.h"
+#include "pool.h"
+
+// A frame as floats, channels last, inside a border of zeros.
+typedef struct {
+    int height, width, channels;
+    ptrdiff_t stride; // Floats from one row to the next.
+} Image;
+
+// Rows are convolved SUMS pixels at a time.
+INLINE int padded_width(const Image *image) { return ceil_div(image->width, SUMS) * SUMS; }
+
+static Image make_image(int height, int width, int channels) {
+    Image image = {height, width, channels, 0};
+    image.stride = (ptrdiff_t)(padded_width(&image) + 2) * channels;
+    return image;
+}
+
+// In vectors, with room to load a whole one at the last float.
+INLINE ptrdiff_t image_size(const Image *image) { return (image->height + 2) * image->stride / LANES + 2; }
+INLINE ptrdiff_t frame_bytes(const Image *image) { return (ptrdiff_t)image->height * image->width * image->channels; }
+
+NOINLINE void load_image(const Image *image, const uint8_t *restrict frame, float *restrict pixels) {
+    ptrdiff_t row = (ptrdiff_t)image->width * image->channels;
+    for (int y = 0; y < image->height; y++) {
+        float *to = pixels + (y + 1) * image->stride + image->channels;
+        for (ptrdiff_t i = 0; i < row; i++) to[i] = frame[y * row + i] / 255.0f;
+    }
+}
+
+// The filters are [out block][row][column][input].
+static void pack_stem(const Conv *conv, const float *weight, vec *filters) {
+    for (int output = 0; output < conv->outputs; output++)
+        for (int input = 0; input < conv->inputs; input++)
+            for (int tap = 0; tap < TAPS; tap++)
+                filters[(output / LANES * TAPS + tap) * conv->inputs + input][output % LANES] = *weight++;
+}
+
+// Their gradient is [output][row][vector], each vector holding part of a filter row's columns and inputs.
+INLINE int row_vectors(const Conv *conv) { return ceil_div(3 * conv->inputs, LANES); }
+INLINE ptrdiff_t stem_size(const Conv *conv) { return (ptrdiff_t)conv->out_blocks * LANES * 3 * row_vectors(conv); }
+
+static void unpack_stem_gradient(const Conv *conv, PartSums sums, float *gradient) {
+    for (int output = 0; output < conv->outputs; output++)
+        for (int input = 0; input < conv->inputs; input++)
+            for (int tap = 0; tap < TAPS; tap++) {
+                int row = output * 3 + tap / 3, i = tap % 3 * conv->inputs + input;
+                *gradient++ = total_at(sums, conv->filters + row * row_vectors(conv) + i / LANES)[i % LANES];
+            }
+}
+
+INLINE void convolve_row_of(int channels, const Image *image, const float *pixels, const vec *filters, vec bias,
+                            vec *out) {
+    for (int x = 0; x < image->width; x += SUMS) {
+        vec sums[SUMS] = {0};
+        for (int row = 0; row < 3; row++)
+            multiply_add(sums, SUMS, 1, 3 * channels, (Scalars){pixels + row * image->stride + x * channels, channels, 1},
+                         (Vectors){filters + row * 3 * channels, 0, 1});
+        UNROLL for (int i = 0; i < SUMS; i++) out[x + i] = sums[i] + bias;
+    }
+}
+
+NOINLINE void convolve_row(const Image *image, const float *pixels, const vec *filters, vec bias, vec *out) {
+    // A constant channel count turns the inner loop's addresses into constants.
+    if (image->channels == 3) convolve_row_of(3, image, pixels, filters, bias, out);
+    else if (image->channels == 4) convolve_row_of(4, image, pixels, filters, bias, out);
+    else convolve_row_of(image->channels, image, pixels, filters, bias, out);
+}
+
+// Only three rows of the convolution's output exist at a time: row y is in `rows`, at y modulo 3.
+NOINLINE void stem_forward(const Conv *conv, const vec *packed, const Image *image, const float *pixels, vec *rows,
+                         int frame, const Map *out, const Map *notes) {
+    int stride = padded_width(image);
+    for (int block = 0; block < conv->out_blocks; block++) {
+        const vec *filters = packed + conv->filters + block * TAPS * conv->inputs;
+        for (int y = 0; y < image->height; y += 2) {
+            vec bias = packed[bias_offset(conv) + block], *middle = rows + y % 3 * stride;
+            vec *above = y > 0 ? rows + (y - 1) % 3 * stride : NULL;
+            vec *below = y + 1 < image->height ? rows + (y + 1) % 3 * stride : NULL;
+            convolve_row(image, pixels + y * image->stride, filters, bias, middle);
+            if (below) convolve_row(image, pixels + (y + 1) * image->stride, filters, bias, below);
+            pool_row(above, middle, below, image->width, pixel(out, frame, block, y / 2, 0),
+                     notes_row(notes, frame, block, y / 2));
+        }
+    }
+}
+
+#define TOGETHER 4 // Output channels whose gradients are summed side by side.
+
+// Adds, for each of a pooled row's outputs, its gradient times the patch that won.
+INLINE void add_winning_patches(const Conv *conv, const Image *image, const float *pixels, int width,
+                                const vec *d_row, const ivec *patches, vec *gradient) {
+    int vectors = row_vectors(conv);
+    ptrdiff_t stride = image->stride;
+    for (int first = 0; first < LANES; first += TOGETHER)
+        for (int v = 0; v < vectors; v++) {
+            vec sums[TOGETHER][3] = {0};
+            for (int x = 0; x < width; x++)
+                UNROLL for (int i = 0; i < TOGETHER; i++) {
+                    const float *patch = pixels + patches[x][first + i] + v * LANES;
+                    UNROLL for (int row = 0; row < 3; row++) sums[i][row] += d_row[x][first + i] * load(patch + row * stride);
+                }
+            UNROLL for (int i = 0; i < TOGETHER * 3; i++) gradient[(first * 3 + i) * vectors + v] += sums[i / 3][i % 3];
+        }
+}
+
+// Only the pool's winners have a gradient, and the frame needs none, so the full-size map is never built.
+NOINLINE void stem_backward(const Conv *conv, vec *sums, const Image *image, const float *pixels, ivec *patches,
+                          int frame, const Map *d_out, const Map *notes) {
+    int stride = image->stride, width = d_out->grid.width;
+    for (int block = 0; block < conv->out_blocks; block++) {
+        vec total = {0}, *gradient = sums + conv->filters + block * LANES * 3 * row_vectors(conv);
+        for (int y = 0; y < d_out->grid.height; y++) {
+            const vec *d_row = pixel(d_out, frame, block, y, 0), *row_notes = pixel(notes, frame, block, y, 0);
+            for (int x = 0; x < width; x++) {
+                ivec note = read_note(row_notes, x);
+                patches[x] = ((note >> 2) + 2 * y - 1) * stride + ((note & 3) + 2 * x - 1) * image->channels;
+                total += d_row[x];
+            }
+            add_winning_patches(conv, image, pixels, width, d_row, patches, gradient);
+        }
+        sums[bias_offset(conv) + block] += total;
+    }
+}
