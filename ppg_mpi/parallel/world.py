@@ -20,7 +20,8 @@ from ppg_mpi.parallel.messages import Messages
 T = TypeVar("T")
 
 LOOK_SECONDS = 0.05  # How often a rank that ticks or waits looks at its messages.
-MAX_ITEMS = 2**30  # Before MPI 4, a count is a 32-bit integer.
+BROADCAST_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
+SUM_ITEMS = 2**18  # MPI allocates scratch space as large as what it sums; this much stays in the cache.
 
 
 class Stopped(Exception):
@@ -96,15 +97,15 @@ class World:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if sending else b""
         size = self.meet(len(data))[0]
         buffer = memoryview(data if sending else bytearray(size))
-        for start in range(0, size, MAX_ITEMS):
-            self._transfer(self._comm.Ibcast(buffer[start : start + MAX_ITEMS]))
+        for start in range(0, size, BROADCAST_BYTES):
+            self._transfer(self._comm.Ibcast(buffer[start : start + BROADCAST_BYTES]))
         return value if self.rank == 0 else pickle.loads(buffer)
 
     def sum_in_place(self, array: np.ndarray) -> None:
         """Replace a flat array by its sum over the ranks. Call `meet` first, to compare their sizes."""
         if self.size > 1:
-            for start in range(0, array.size, MAX_ITEMS):
-                self._transfer(self._comm.Iallreduce(self._mpi.IN_PLACE, array[start : start + MAX_ITEMS]))
+            for start in range(0, array.size, SUM_ITEMS):
+                self._transfer(self._comm.Iallreduce(self._mpi.IN_PLACE, array[start : start + SUM_ITEMS]))
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

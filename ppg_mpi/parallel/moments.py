@@ -1,0 +1,64 @@
+"""Means and variances that can be pooled, with the same bits on any number of ranks."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.parallel.world import World
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Count, sum and sum of squares in float64: of numbers, or of vectors entry by entry."""
+
+    count: float = 0.0
+    total: Any = 0.0
+    squares: Any = 0.0
+
+    @classmethod
+    def of(cls, values: Any) -> "Moments":
+        """The moments over the first axis."""
+        array = np.asarray(values, np.float64)
+        return cls(len(array), array.sum(0), np.square(array).sum(0))
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(self.count + other.count, self.total + other.total, self.squares + other.squares)
+
+    def __mul__(self, decay: float) -> "Moments":
+        return Moments(self.count * decay, self.total * decay, self.squares * decay)
+
+    @property
+    def mean(self) -> Any:
+        return self.total / self.count if self.count else math.nan
+
+    @property
+    def variance(self) -> Any:
+        """Of the population. What is only the rounding error of the subtraction counts as 0."""
+        if not self.count:
+            return math.nan
+        variance = self.squares / self.count - self.mean**2
+        return np.abs(variance) * (variance > 1e-14 * self.mean**2)
+
+    @property
+    def std(self) -> Any:
+        return np.sqrt(self.variance)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def gather_parts(world: World, parts: Iterable[Any]) -> list[Any]:
+    """Every rank's parts, in order of rank and then of part."""
+    return [part for of_rank in world.allgather(list(parts)) for part in of_rank]
+
+
+def pool(world: World, parts: Iterable[dict[str, Moments]]) -> dict[str, Moments]:
+    """Add up each name over all parts on all ranks.
+
+    The parts travel one by one: adding a rank's own first would make the rounding depend on the rank count.
+    """
+    everyone = gather_parts(world, parts)
+    return {name: sum((part[name] for part in everyone), Moments()) for name in everyone[0]}
