@@ -25,6 +25,7 @@ class EnvpoolEnvs:
         self._reports_time_limits = procgen_levels is None
         if procgen_levels is not None:
             self._options |= {"channel_first": False, **procgen_levels}
+        self.frames_per_second = 30.0 if procgen_levels is None else 15.0
         self._start()
 
     def observe(self) -> np.ndarray:

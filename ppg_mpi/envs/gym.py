@@ -26,6 +26,7 @@ class GymEnvs:
         self.action_spec = ActionSpec.from_space(self._envs[0].action_space)
         self._envs += [_checked(env_fn()) for _ in range(num_envs - 1)]
         self._check_alike()
+        self.frames_per_second = float(getattr(self._envs[0], "metadata", {}).get("render_fps") or 30)
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)
         self._history = ActionHistory()
         # About each environment's current episode:
@@ -40,12 +41,12 @@ class GymEnvs:
 
     def step(self, action: np.ndarray) -> Step:
         self._history.append(action, self._starts)
-        raw, reward, terminated, truncated, _ = zip(
+        raw, rewards, terminated, truncated, _ = zip(
             *[env.step(one) for env, one in zip(self._envs, self._decode(action), strict=True)], strict=True
         )
         self._observations = self.observation_spec.encode(list(raw))
         self._checksums = list(map(crc32, self._observations, self._checksums))
-        reward = np.array(reward, np.float32).reshape(self.num_envs)
+        reward = np.array(rewards, np.float32).reshape(self.num_envs)
         self._returns = [total + one for total, one in zip(self._returns, reward.tolist(), strict=True)]
         done = np.zeros(self.num_envs, bool)
         timed_out = {}
@@ -59,7 +60,13 @@ class GymEnvs:
         return Step(reward, done, timed_out)
 
     def render(self) -> np.ndarray:
-        picture = self._envs[0].render()
+        try:
+            picture = self._envs[0].render()
+        except Exception as error:  # each drawing library has its own errors for a missing package or display
+            raise InputError(
+                f"The environment cannot draw: {str(error).rstrip('.')}. "
+                "(For MuJoCo without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa.)"
+            ) from error
         if not isinstance(picture, np.ndarray):
             raise InputError('The environment draws no pictures. Make it with render_mode="rgb_array".')
         return picture

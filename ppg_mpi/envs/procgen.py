@@ -20,6 +20,7 @@ class ProcgenEnvs:
 
     observation_spec = ObservationSpec("image", (64, 64, 3), "uint8")
     action_spec = ActionSpec("discrete", (NUM_ACTIONS,))
+    frames_per_second = 15.0
 
     def __init__(
         self,

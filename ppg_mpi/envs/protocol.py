@@ -22,6 +22,7 @@ class VecEnv(Protocol):
     num_envs: int
     observation_spec: ObservationSpec
     action_spec: ActionSpec
+    frames_per_second: float  # for a video of one picture per step
 
     def observe(self) -> np.ndarray:
         """The current observations, (N, *observation_spec.shape). The next step may overwrite them."""
