@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import threshold
 
-KERNELS = ("auto", "fused", "torch")
+from ppg_mpi.kernels import vtrace as fused
+
+_KERNELS = ("auto", "fused", "torch")
 
 
 class VTraceLoss(NamedTuple):
@@ -48,8 +51,8 @@ def vtrace_loss(
         c_clip_ratio=c_clip_ratio,
         rho_pg_clip_ratio=rho_pg_clip_ratio,
     )
-    if kernel not in KERNELS:
-        raise ValueError(f"kernel must be one of {', '.join(KERNELS)}, not {kernel!r}.")
+    if kernel not in _KERNELS:
+        raise ValueError(f"kernel must be one of {', '.join(_KERNELS)}, not {kernel!r}.")
     _check_settings(settings)
     _check_layout("target_logits", target_logits, "T, B, N")
     steps, batch, choices = target_logits.shape
@@ -59,11 +62,19 @@ def vtrace_loss(
     _check_tensors((steps, batch), device, action=action, reward=reward, weight=weight, done=done)
     _check_actions(action, choices)
 
+    if kernel != "torch":
+        obstacle = fused.why_unavailable(target_logits, behaviour_logits, value)
+        if obstacle is None:
+            inputs = (target_logits, behaviour_logits, action, value, reward, weight, done)
+            return VTraceLoss(*fused.losses(*inputs, **settings))
+        if kernel == "fused":
+            raise ValueError(f'kernel="fused" cannot run: {obstacle}. Or use kernel="auto".')
+
     dtype = _working_dtype(target_logits, value)
     taken = action.long().unsqueeze(-1)
     log_probs = target_logits.log_softmax(-1, dtype=dtype)
-    # A masked action adds 0 log 0 = 0 to the entropy.
-    entropy = -(log_probs.exp() * log_probs.masked_fill(log_probs.isneginf(), 0)).sum(-1)
+    # A masked action must add 0 to the entropy, not 0 * -inf. masked_fill would take much longer.
+    entropy = -(log_probs.exp() * threshold(log_probs, -math.inf, 0)).sum(-1)
     log_prob = log_probs.gather(-1, taken).squeeze(-1)
     behaviour_log_prob = behaviour_logits.detach().log_softmax(-1, dtype=dtype).gather(-1, taken).squeeze(-1)
     return vtrace_loss_from_log_probs(

@@ -1,0 +1,204 @@
+// The V-trace passes for CPUs; vtrace.py says what they do. A row is one step of one trajectory.
+// Every row's arithmetic is the same in whichever part it falls, so the thread count changes no bit.
+
+#include "threads.h"
+#include "vtrace_math.h"
+
+typedef double dvec __attribute__((vector_size(8 * LANES)));
+
+typedef struct {
+    float *top, *log_sum, *entropy, *policy_slope, *value_slope;
+} Notes;
+
+static Notes split_notes(float *notes, int64_t rows) {
+    return (Notes){notes, notes + rows, notes + 2 * rows, notes + 3 * rows, notes + 4 * rows};
+}
+
+// A row of logits is `whole` of them in full vectors, and then a last vector with 1 to LANES real lanes.
+typedef struct {
+    int64_t choices, whole;
+    ivec real;
+} RowShape;
+
+INLINE RowShape row_shape(int64_t choices) {
+    int64_t whole = (choices - 1) / LANES * LANES;
+    return (RowShape){choices, whole, lane_numbers() < (int32_t)(choices - whole)};
+}
+
+// Reads on into the next row where there is one, which is faster than stopping. Those lanes are masked.
+INLINE vec load_last(const float *row, RowShape shape, const float *end) {
+    const float *last = row + shape.whole;
+    return blend(shape.real, load_some(last, end - last), splat(-INFINITY));
+}
+
+// Of LANES rows, with shifted = logit - top: the sums of exp(shifted) and of exp(shifted) * shifted, and
+// the action's shifted.
+typedef struct {
+    vec top, sum, moment, taken;
+} Softmax;
+
+// `count` rows; if they are fewer than LANES, the last one fills the other lanes.
+INLINE Softmax softmax(const float *logits, const int64_t *action, int count, RowShape shape, const float *end) {
+    vec tops[LANES], sums[LANES], moments[LANES], floor = splat(EXP_FLOOR);
+    float top[LANES], taken[LANES];
+    for (int lane = 0; lane < LANES; lane++) {
+        int index = lane < count ? lane : count - 1;
+        const float *row = logits + index * shape.choices;
+        vec most = load_last(row, shape, end);
+        for (int64_t n = 0; n < shape.whole; n += LANES) most = at_least(most, load(row + n));
+        tops[lane] = most;
+        taken[lane] = row[action[index]];
+    }
+    store(top, reduce_rows(tops, MAX));
+    for (int lane = 0; lane < LANES; lane++) {
+        const float *row = logits + (lane < count ? lane : count - 1) * shape.choices;
+        // The pass above only waits for memory and this one only computes, so fetch the next rows now.
+        const float *next = row + LANES * shape.choices;
+        __builtin_prefetch(next + shape.whole);
+        vec shifted = at_least(floor, load_last(row, shape, end) - top[lane]);
+        vec sum = exp_floored(shifted), moment = sum * shifted;
+        for (int64_t n = 0; n < shape.whole; n += LANES) {
+            __builtin_prefetch(next + n);
+            shifted = at_least(floor, load(row + n) - top[lane]);
+            vec odds = exp_floored(shifted);
+            sum += odds;
+            moment += odds * shifted;
+        }
+        sums[lane] = sum;
+        moments[lane] = moment;
+    }
+    return (Softmax){load(top), reduce_rows(sums, SUM), reduce_rows(moments, SUM), load(taken) - load(top)};
+}
+
+typedef struct {
+    const float *target_logits, *behaviour_logits;
+    const int64_t *action;
+    const float *value, *reward, *weight, *done;
+    int64_t rows, batch, choices;
+    float gamma, lambda, rho_clip, c_clip, rho_pg_clip;
+    Notes notes;
+    float *log_prob, *ratio;
+} Forward;
+
+static void softmax_rows(void *argument, int part, int parts) {
+    const Forward job = *(Forward *)argument;
+    RowShape shape = row_shape(job.choices);
+    int64_t blocks = (job.rows + LANES - 1) / LANES, size = job.rows * job.choices;
+    int64_t stop = part_start(blocks, part + 1, parts) * LANES;
+    for (int64_t row = part_start(blocks, part, parts) * LANES; row < stop; row += LANES) {
+        int count = job.rows - row < LANES ? job.rows - row : LANES;
+        int64_t at = row * job.choices;
+        Softmax target =
+            softmax(job.target_logits + at, job.action + row, count, shape, job.target_logits + size);
+        Softmax behaviour =
+            softmax(job.behaviour_logits + at, job.action + row, count, shape, job.behaviour_logits + size);
+        vec log_sum = log_from_one(target.sum), log_prob = target.taken - log_sum;
+        vec ratio = exp_any(target.taken - behaviour.taken) * (behaviour.sum / target.sum);
+        ivec impossible = log_prob == -INFINITY;
+        store_some(job.notes.top + row, count, target.top);
+        store_some(job.notes.log_sum + row, count, log_sum);
+        store_some(job.notes.entropy + row, count, log_sum - target.moment / target.sum);
+        store_some(job.log_prob + row, count, blend(impossible, splat(0), log_prob));
+        store_some(job.ratio + row, count, blend(impossible, splat(0), ratio));
+    }
+}
+
+// The recursion, for LANES trajectories at a time. It is a small share of the work, so one thread does it
+// and the sums have one order.
+static void scan_columns(const Forward job, double losses[3]) {
+    dvec sums[3] = {{0}};
+    float per_row = 1.0 / job.rows;
+    for (int64_t column = 0; column < job.batch; column += LANES) {
+        int64_t count = job.batch - column;
+        vec next_value = load_some(job.value + job.rows + column, count), later = {0};
+        for (int64_t at = job.rows - job.batch + column; at >= 0; at -= job.batch) {
+            vec value = load_some(job.value + at, count), ratio = load_some(job.ratio + at, count);
+            vec log_prob = load_some(job.log_prob + at, count);
+            vec weight = job.weight ? load_some(job.weight + at, count) : splat(1);
+            vec discount = job.gamma * (1 - (job.done ? load_some(job.done + at, count) : splat(0)));
+            vec error = load_some(job.reward + at, count) + discount * next_value - value;
+            vec trace = discount * job.lambda * at_most(splat(job.c_clip), ratio);
+            vec correction = at_most(splat(job.rho_clip), ratio) * error + trace * later;
+            vec advantage = at_most(splat(job.rho_pg_clip), ratio) * (error + discount * later);
+            store_some(job.notes.policy_slope + at, count, -per_row * weight * advantage);
+            store_some(job.notes.value_slope + at, count, -2 * per_row * weight * correction);
+            sums[0] -= __builtin_convertvector(weight * advantage * log_prob, dvec);
+            sums[1] += __builtin_convertvector(weight * correction * correction, dvec);
+            sums[2] += __builtin_convertvector(weight * load_some(job.notes.entropy + at, count), dvec);
+            later = correction;
+            next_value = value;
+        }
+    }
+    for (int loss = 0; loss < 3; loss++) {
+        losses[loss] = 0;
+        for (int lane = 0; lane < LANES; lane++) losses[loss] += sums[loss][lane] / job.rows;
+    }
+}
+
+// weight and done may be NULL. The caller has checked that every action is in range.
+EXPORT void KERNEL(vtrace_forward)(const float *target_logits, const float *behaviour_logits,
+                                   const int64_t *action, const float *value, const float *reward,
+                                   const float *weight, const float *done, float *notes, double losses[3],
+                                   float gamma, float lambda, float rho_clip, float c_clip, float rho_pg_clip,
+                                   int64_t steps, int64_t batch, int64_t choices, int parts) {
+    Forward job = {target_logits, behaviour_logits, action, value, reward, weight, done,
+                   steps * batch, batch, choices, gamma, lambda, rho_clip, c_clip, rho_pg_clip,
+                   split_notes(notes, steps * batch)};
+    // The scan reads each of these just before it writes the slope in the same place.
+    job.log_prob = job.notes.policy_slope;
+    job.ratio = job.notes.value_slope;
+    run_parts(softmax_rows, &job, parts);
+    scan_columns(job, losses);
+}
+
+typedef struct {
+    const float *logits;
+    const int64_t *action;
+    const float *weight;
+    Notes notes;
+    float *logits_grad;
+    float policy_upstream, entropy_upstream;
+    int64_t rows, choices;
+} Backward;
+
+// What one row's gradient depends on, besides its logits.
+typedef struct {
+    float top, log_sum, entropy, by_log_prob, by_entropy;
+} RowSlopes;
+
+// d log p_a / d logit = [a] - p and d entropy / d logit = -p (log p + entropy); this leaves out [a].
+INLINE vec gradient(vec logits, RowSlopes row) {
+    vec log_prob = at_least(splat(EXP_FLOOR), (logits - row.top) - row.log_sum);
+    return exp_floored(log_prob) * (-row.by_log_prob - row.by_entropy * (log_prob + row.entropy));
+}
+
+static void gradient_rows(void *argument, int part, int parts) {
+    const Backward job = *(Backward *)argument;
+    RowShape shape = row_shape(job.choices);
+    int64_t stop = part_start(job.rows, part + 1, parts);
+    float by_entropy = job.entropy_upstream / job.rows;
+    for (int64_t row = part_start(job.rows, part, parts); row < stop; row++) {
+        RowSlopes slopes = {job.notes.top[row], job.notes.log_sum[row], job.notes.entropy[row],
+                            job.policy_upstream * job.notes.policy_slope[row],
+                            job.weight ? by_entropy * job.weight[row] : by_entropy};
+        const float *logits = job.logits + row * job.choices;
+        float *grad = job.logits_grad + row * job.choices;
+        for (int64_t n = 0; n < shape.whole; n += LANES) store(grad + n, gradient(load(logits + n), slopes));
+        // The spare lanes spill into later rows, which overwrite them, but never into another part's.
+        int64_t room = (stop - row) * job.choices - shape.whole;
+        store_some(grad + shape.whole, room, gradient(load_some(logits + shape.whole, room), slopes));
+        grad[job.action[row]] += slopes.by_log_prob;
+    }
+}
+
+EXPORT void KERNEL(vtrace_backward)(const float *logits, const int64_t *action, const float *weight,
+                                    float *notes, float *logits_grad, float *value_grad,
+                                    float policy_upstream, float value_upstream, float entropy_upstream,
+                                    int64_t steps, int64_t batch, int64_t choices, int parts) {
+    int64_t rows = steps * batch;
+    Backward job = {logits, action, weight, split_notes(notes, rows), logits_grad,
+                    policy_upstream, entropy_upstream, rows, choices};
+    run_parts(gradient_rows, &job, parts);
+    for (int64_t row = 0; row < rows; row++) value_grad[row] = value_upstream * job.notes.value_slope[row];
+    memset(value_grad + rows, 0, batch * sizeof(float));
+}

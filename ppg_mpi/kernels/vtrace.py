@@ -1,0 +1,110 @@
+"""Fused V-trace: one autograd function over the C passes (vtrace_cpu.py) or Triton's (vtrace_triton.py).
+
+Both modules have a `forward` and a `backward` for contiguous float32 tensors. `forward` returns the three
+losses and fills `notes`, five numbers for each of the T x B rows of logits:
+
+    the top logit;  log sum exp(logit - top);  the entropy;
+    d policy_loss / d log-probability of the action;  d value_loss / d value
+
+From these `backward` computes the probabilities again as it writes the gradient, so nothing else of shape
+(T, B, N) exists. The top logit is kept apart because adding it to the log-sum would round that away.
+"""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ppg_mpi.kernels import library, vtrace_cpu
+
+
+def why_unavailable(target_logits: Tensor, behaviour_logits: Tensor, value: Tensor) -> str | None:
+    """Why no fused form can take these tensors, with the fix; None if one can."""
+    tensors = {"target_logits": target_logits, "behaviour_logits": behaviour_logits, "value": value}
+    for name, tensor in tensors.items():
+        if tensor.dtype != torch.float32:
+            return f"{name} is {tensor.dtype}; convert it to torch.float32"
+    passes = _passes(value.device.type)
+    return passes if isinstance(passes, str) else None
+
+
+def losses(
+    target_logits: Tensor,
+    behaviour_logits: Tensor,
+    action: Tensor,
+    value: Tensor,
+    reward: Tensor,
+    weight: Tensor | None,
+    done: Tensor | None,
+    *,
+    gamma: float,
+    lambda_: float,
+    rho_clip_ratio: float,
+    c_clip_ratio: float,
+    rho_pg_clip_ratio: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The passes trust their input: the caller must have checked shapes, devices, actions and dtypes."""
+    return _FusedVTrace.apply(
+        target_logits.contiguous(),
+        value.contiguous(),
+        _constant(behaviour_logits),
+        action.long().contiguous(),
+        _constant(reward),
+        _constant(weight),
+        _constant(done),
+        tuple(map(float, (gamma, lambda_, rho_clip_ratio, c_clip_ratio, rho_pg_clip_ratio))),
+    )
+
+
+def _constant(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach().float().contiguous()
+
+
+@functools.cache
+def _passes(device_type: str) -> ModuleType | str:
+    """The module for this kind of device, or the reason why there is none."""
+    if device_type == "cpu":
+        return library.why_unavailable() or vtrace_cpu
+    if device_type != "cuda":
+        return f"there is no fused form for {device_type}; move the tensors to a CPU or to CUDA"
+    try:
+        return importlib.import_module("ppg_mpi.kernels.vtrace_triton")
+    except ImportError as error:
+        return f"Triton does not import ({error}); install the triton package that suits your torch"
+
+
+class _FusedVTrace(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        target_logits: Tensor,
+        value: Tensor,
+        behaviour_logits: Tensor,
+        action: Tensor,
+        reward: Tensor,
+        weight: Tensor | None,
+        done: Tensor | None,
+        settings: tuple[float, ...],
+    ) -> tuple[Tensor, ...]:
+        ctx.passes = _passes(value.device.type)
+        notes = value.new_empty(5, *action.shape)
+        ctx.save_for_backward(target_logits, action, weight, notes)
+        return ctx.passes.forward(
+            target_logits, behaviour_logits, action, value, reward, weight, done, settings, notes
+        )
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Saved-tensor hooks, such as those that offload to the host, may hand back another layout.
+        target_logits, action, weight, notes = (
+            tensor if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors
+        )
+        steps, batch = action.shape
+        logits_grad, value_grad = notes.new_empty(target_logits.shape), notes.new_empty(steps + 1, batch)
+        ctx.passes.backward(target_logits, action, weight, notes, upstream, logits_grad, value_grad)
+        return logits_grad, value_grad, None, None, None, None, None, None

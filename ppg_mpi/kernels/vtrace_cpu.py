@@ -1,0 +1,52 @@
+"""Calls the V-trace passes in csrc/vtrace.c; vtrace.py says what they do."""
+
+from ctypes import c_double, c_float, c_int, c_int64, c_void_p
+
+import torch
+from torch import Tensor
+
+from ppg_mpi.kernels import library
+
+_LOGITS_PER_THREAD = 32_768  # Waking a thread for fewer takes about as long as they do.
+_SIZES = (c_int64, c_int64, c_int64, c_int)
+
+
+def forward(
+    target_logits: Tensor,
+    behaviour_logits: Tensor,
+    action: Tensor,
+    value: Tensor,
+    reward: Tensor,
+    weight: Tensor | None,
+    done: Tensor | None,
+    settings: tuple[float, ...],
+    notes: Tensor,
+) -> tuple[Tensor, ...]:
+    run = library.function("vtrace_forward", None, *[c_void_p] * 9, *[c_float] * 5, *_SIZES)
+    addresses = _addresses(target_logits, behaviour_logits, action, value, reward, weight, done, notes)
+    losses = (c_double * 3)()
+    run(*addresses, losses, *settings, *_sizes(target_logits))
+    return tuple(notes.new_full((), loss) for loss in losses)
+
+
+def backward(
+    target_logits: Tensor,
+    action: Tensor,
+    weight: Tensor | None,
+    notes: Tensor,
+    upstream: tuple[Tensor, ...],
+    logits_grad: Tensor,
+    value_grad: Tensor,
+) -> None:
+    run = library.function("vtrace_backward", None, *[c_void_p] * 6, *[c_float] * 3, *_SIZES)
+    addresses = _addresses(target_logits, action, weight, notes, logits_grad, value_grad)
+    run(*addresses, *map(float, upstream), *_sizes(target_logits))
+
+
+def _addresses(*tensors: Tensor | None) -> list[int | None]:
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def _sizes(logits: Tensor) -> tuple[int, ...]:
+    """T, B, N and the number of threads."""
+    return *logits.shape, max(1, min(torch.get_num_threads(), logits.numel() // _LOGITS_PER_THREAD))
