@@ -13,7 +13,15 @@ from setuptools.errors import CompileError, LinkError
 SOURCES = Path("ppg_mpi/kernels/csrc")
 CPU_PROBE = str(SOURCES / "cpu.c")
 # No -ffast-math: NaN must stay NaN. No -march=native: one build serves a cluster's mixed CPUs.
-FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-Wall"]
+FLAGS = [
+    "-std=gnu11",
+    "-O3",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-wrapv",
+    "-fvisibility=hidden",
+    "-Wall",
+]
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {

@@ -1,11 +1,7 @@
-"""The IMPALA encoder's stacks on the fused CPU kernel. The C code trusts what this file checks."""
+"""The IMPALA encoder on the fused CPU kernel: what it covers, the checks, and the autograd function."""
 
-import ctypes
 import math
-import threading
-import weakref
 from collections.abc import Sequence
-from ctypes import c_int, c_int32, c_int64, c_void_p
 from typing import Any
 
 import torch
@@ -13,9 +9,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ppg_mpi.kernels import library
-from ppg_mpi.kernels.buffers import BufferPool, aligned_zeros
+from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls
 
-_MAX_STACKS = 8  # As in plan.h.
 _CONVS_PER_STACK = 5
 # These keep every offset that the C code holds in an int far below 2**31.
 _MAX_SIDE = 2048
@@ -23,12 +18,16 @@ _MAX_CHANNELS = 2048
 _MAX_FRAME_BYTES = 2**24
 
 
+class Unsupported(ValueError):
+    """The kernel cannot do this. It is raised before any work, and its message is the reason."""
+
+
 def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | None:
     """Why the kernel cannot run an encoder of this shape; None if it can."""
     if len(obs_shape) != 3 or not chans or min(*obs_shape, *chans) < 1:
         return f"the kernel needs (height, width, channels) frames and a stack, not {obs_shape} and {chans}"
-    if len(chans) > _MAX_STACKS:
-        return f"the kernel covers up to {_MAX_STACKS} stacks, not {len(chans)}"
+    if len(chans) > MAX_STACKS:
+        return f"the kernel covers up to {MAX_STACKS} stacks, not {len(chans)}"
     if max(obs_shape[2], *chans) > _MAX_CHANNELS:
         return f"the kernel covers up to {_MAX_CHANNELS} channels, not {max(obs_shape[2], *chans)}"
     if max(obs_shape[:2]) > _MAX_SIDE or math.prod(obs_shape) > _MAX_FRAME_BYTES:
@@ -36,38 +35,12 @@ def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | Non
     return library.why_unavailable()
 
 
-class _Layout:
-    """The C functions and the buffers for one shape and instruction set. Equal encoders share them."""
+class FusedEncoder:
+    """Maps uint8 frames to features. It keeps transformed weights, so each encoder should have its own."""
 
-    def __init__(self, obs_shape: tuple[int, ...], chans: tuple[int, ...], isa: str) -> None:
-        self.shape = (c_int32 * (4 + _MAX_STACKS))(*obs_shape, len(chans), *chans)
-        sizes = (c_int64 * 3)()
-        library.function("encoder_sizes", None, c_void_p, c_void_p, isa=isa)(self.shape, sizes)
-        self.packed_bytes, self.scratch_bytes, self.record_bytes = sizes
-        self.scratches, self.tapes = BufferPool(), BufferPool()
-        batch = [c_void_p, c_int64, *[c_void_p] * 5]
-        self.refresh = library.function("encoder_refresh", None, *[c_void_p] * 3, c_int, isa=isa)
-        self.forward = library.function("encoder_forward", None, *batch, c_int, isa=isa)
-        self.backward = library.function("encoder_backward", None, *batch, c_void_p, c_int, isa=isa)
-
-
-_layouts: weakref.WeakValueDictionary[tuple[Any, ...], _Layout] = weakref.WeakValueDictionary()
-
-
-def _addresses(tensors: Sequence[Tensor]) -> ctypes.Array[c_void_p]:
-    return (c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
-
-
-class FusedStacks:
-    """Maps uint8 frames to the last stack's output, (N, channels, height, width).
-
-    It keeps the transformed weights, so each encoder should have its own.
-    """
-
-    def __init__(self, obs_shape: tuple[int, ...], chans: tuple[int, ...]) -> None:
+    def __init__(self, obs_shape: tuple[int, ...], chans: tuple[int, ...], outsize: int, pool: bool) -> None:
         if reason := why_not_covered(obs_shape, chans):
             raise Unsupported(reason)
-        self._obs_shape, self._chans = obs_shape, chans
         height, width, inputs = obs_shape
         self._weight_shapes: list[tuple[int, ...]] = []
         for channels in chans:
@@ -75,71 +48,75 @@ class FusedStacks:
                 self._weight_shapes += [(channels, inputs, 3, 3), (channels,)]
                 inputs = channels
             height, width = (height + 1) // 2, (width + 1) // 2
-        self._map_shape = (inputs, height, width)
-        key = (obs_shape, chans, library.instruction_set())
-        self._layout = _layouts.get(key) or _layouts.setdefault(key, _Layout(*key))
-        self._packed = torch.from_numpy(aligned_zeros(self._layout.packed_bytes))
-        self._packed_lock = threading.Lock()  # ctypes releases the interpreter's lock.
+        # The dense layer reads, for each of its inputs, the mean of this many numbers of the last map.
+        self._averaged = height * width if pool else 1
+        self._dense_inputs = inputs * height * width // self._averaged
+        self._weight_shapes += [(outsize, self._dense_inputs), (outsize,)]
+        self._obs_shape = obs_shape
+        self._calls = EncoderCalls(obs_shape, chans)
 
     def __call__(self, frames: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        """`weights` has each convolution's weight and bias in turn. Raises Unsupported before any work."""
-        self._check(frames, weights)
-        frames, weights = frames.contiguous(), [weight.contiguous() for weight in weights]
-        if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
+        """`weights` has each layer's weight and bias in turn."""
+        if torch.is_grad_enabled() and any(getattr(weight, "requires_grad", False) for weight in weights):
             return _Differentiable.apply(self, frames, *weights)
-        return self._forward(frames, weights, None)
+        return self.forward(frames, weights, differentiable=False)[0]
 
-    def _check(self, frames: Tensor, weights: Sequence[Tensor]) -> None:
+    def forward(
+        self, frames: Tensor, weights: Sequence[Tensor], differentiable: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The features, and what `backward` needs: the dense layer's input and the tape."""
+        frames, *convs, dense, bias = self._checked(frames, weights)
+        tape = self._calls.borrow_tape(len(frames)) if differentiable else None
+        maps = dense.new_empty(len(frames), self._dense_inputs, self._averaged)
+        self._calls.stacks_forward(frames, convs, tape, maps)
+        x = (maps.mean(2) if self._averaged > 1 else maps.squeeze(2)).relu_()
+        return self._calls.dense_forward(x, dense).add_(bias).relu_(), x, tape
+
+    def backward(
+        self, frames: Tensor, weights: Sequence[Tensor], y: Tensor, x: Tensor, tape: Tensor, d_y: Tensor
+    ) -> list[Tensor]:
+        # Checked again, since `.data` can be swapped between the passes without autograd noticing.
+        frames, *convs, dense, _ = self._checked(frames, weights)
+        d_y = _relu_backward(d_y, y).contiguous()
+        if not (
+            _is_plain(d_y, torch.float32) and _is_plain(x, torch.float32) and _is_plain(tape, torch.uint8)
+        ):
+            raise Unsupported("the fused encoder's backward pass needs plain CPU tensors; use kernel='torch'")
+        d_x, d_dense = self._calls.dense_backward(x.contiguous(), dense, d_y)
+        d_maps = _relu_backward(d_x, x)
+        if self._averaged > 1:
+            d_maps = (d_maps / self._averaged).repeat_interleave(self._averaged, dim=1)
+        return [*self._calls.stacks_backward(frames, convs, tape, d_maps), d_dense, d_y.sum(0)]
+
+    def _checked(self, frames: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
         if not _is_plain(frames, torch.uint8) or frames.shape[1:] != self._obs_shape:
             raise Unsupported(f"it takes uint8 {self._obs_shape} frames on the CPU, not {_describe(frames)}")
+        if len(weights) != len(self._weight_shapes):
+            raise Unsupported(f"it takes {len(self._weight_shapes)} weights and biases, not {len(weights)}")
         for weight, shape in zip(weights, self._weight_shapes, strict=True):
             if not _is_plain(weight, torch.float32) or weight.shape != shape:
                 raise Unsupported(f"it takes a float32 {shape} weight on the CPU, not {_describe(weight)}")
-
-    def _forward(self, frames: Tensor, weights: Sequence[Tensor], tape: Tensor | None) -> Tensor:
-        maps = torch.empty(len(frames), *self._map_shape, dtype=torch.float32, device="cpu")
-        self._run(self._layout.forward, frames, weights, maps, None if tape is None else tape.data_ptr())
-        return maps
-
-    def _backward(
-        self, frames: Tensor, weights: Sequence[Tensor], tape: Tensor, d_maps: Tensor
-    ) -> list[Tensor]:
-        # `.data` can be swapped between the passes without autograd noticing.
-        self._check(frames, weights)
-        weights = [weight.contiguous() for weight in weights]
-        gradients = [torch.empty_like(weight) for weight in weights]
-        self._run(
-            self._layout.backward,
-            frames,
-            weights,
-            d_maps.contiguous(),
-            tape.data_ptr(),
-            _addresses(gradients),
-        )
-        return gradients
-
-    def _run(
-        self, function: Any, frames: Tensor, weights: Sequence[Tensor], maps: Tensor, *more: Any
-    ) -> None:
-        layout, packed = self._layout, self._packed.data_ptr()
-        threads = max(1, min(torch.get_num_threads(), len(frames)))
-        scratch = layout.scratches.borrow(threads * layout.scratch_bytes)
-        with self._packed_lock:
-            layout.refresh(layout.shape, _addresses(weights), packed, threads)
-            function(
-                layout.shape,
-                len(frames),
-                frames.data_ptr(),
-                maps.data_ptr(),
-                packed,
-                scratch.data_ptr(),
-                *more,
-                threads,
-            )
+        return [tensor.contiguous() for tensor in (frames, *weights)]
 
 
-class Unsupported(ValueError):
-    """The kernel cannot take these tensors."""
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, encoder: FusedEncoder, frames: Tensor, *weights: Tensor) -> Tensor:
+        y, x, tape = encoder.forward(frames, weights, differentiable=True)
+        ctx.encoder = encoder
+        # Saved like any tensor, the tape lives exactly as long as a backward pass may still need it.
+        ctx.save_for_backward(frames, y, x, tape, *weights)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        frames, y, x, tape, *weights = ctx.saved_tensors
+        return None, None, *ctx.encoder.backward(frames, weights, y, x, tape, d_y)
+
+
+def _relu_backward(gradient: Tensor, output: Tensor) -> Tensor:
+    return torch.ops.aten.threshold_backward.default(gradient, output, 0)
 
 
 def _is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -156,19 +133,3 @@ def _describe(tensor: Tensor | None) -> str:
     if tensor is None:
         return "None"
     return f"a {type(tensor).__name__} of {tensor.dtype} and shape {tuple(tensor.shape)} on {tensor.device}"
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, stacks: FusedStacks, frames: Tensor, *weights: Tensor) -> Tensor:
-        tape = stacks._layout.tapes.borrow(len(frames) * stacks._layout.record_bytes)
-        ctx.stacks = stacks
-        # Saved like any tensor, the tape lives exactly as long as a backward pass may still need it.
-        ctx.save_for_backward(frames, tape, *weights)
-        return stacks._forward(frames, weights, tape)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_maps: Tensor) -> tuple[Tensor | None, ...]:
-        frames, tape, *weights = ctx.saved_tensors
-        return None, None, *ctx.stacks._backward(frames, weights, tape, d_maps)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ppg_mpi.kernels.encoder import FusedStacks, Unsupported, why_not_covered
+from ppg_mpi.kernels.encoder import FusedEncoder, Unsupported, why_not_covered
 from ppg_mpi.models.init import normed
 
 BLOCKS_PER_STACK = 2
 
 # Kept outside the encoders, so that copying or saving one carries no native state along.
-_fused_stacks: weakref.WeakKeyDictionary[nn.Module, FusedStacks] = weakref.WeakKeyDictionary()
+_fused: weakref.WeakKeyDictionary[nn.Module, FusedEncoder] = weakref.WeakKeyDictionary()
 
 
 def why_not_fused(obs_shape: Sequence[int], chans: Sequence[int]) -> str | None:
@@ -73,7 +73,7 @@ class ImpalaEncoder(nn.Module):
         if kernel not in ("auto", "fused", "torch"):
             raise ValueError(f"kernel must be 'auto', 'fused' or 'torch', not {kernel!r}.")
         if kernel == "fused" and (reason := why_not_fused(obs_shape, chans)):
-            raise ValueError(f"kernel='fused' cannot run: {reason}. Or use kernel='auto'.")
+            raise _cannot_fuse(reason)
         self.obs_shape = tuple(map(int, obs_shape))
         self.chans = tuple(map(int, chans))
         self.outsize = outsize
@@ -92,27 +92,25 @@ class ImpalaEncoder(nn.Module):
             raise ValueError(f"Expected a batch of {self.obs_shape} frames, got shape {tuple(frames.shape)}.")
         if frames.dtype != torch.uint8 and not frames.is_floating_point():
             raise ValueError(f"Frames must be uint8 or floating-point, not {frames.dtype}.")
-        x = self._feature_maps(frames)
-        x = x.mean((2, 3)) if self.pool else x.flatten(1)
-        return self.dense(x.relu()).relu()
-
-    def _feature_maps(self, frames: Tensor) -> Tensor:
-        stacks = [getattr(self, f"stack{index}") for index in range(len(self.chans))]
         if self.kernel == "fused" or (self.kernel == "auto" and not torch.compiler.is_compiling()):
             try:
-                return self._fused_maps(stacks, frames)
+                return self._forward_fused(frames)
             except Unsupported as reason:
                 if self.kernel == "fused":
-                    raise ValueError(f"kernel='fused' cannot run: {reason}. Or use kernel='auto'.") from None
+                    raise _cannot_fuse(reason) from None
+        return self._forward_in_torch(frames)
+
+    def _forward_in_torch(self, frames: Tensor) -> Tensor:
         # The permutation leaves memory channels-last, which is torch's fastest layout here.
         x = frames.contiguous().permute(0, 3, 1, 2).to(self.dense.weight.dtype)
         if frames.dtype == torch.uint8:
             x = x / 255
-        for stack in stacks:
+        for stack in self._stacks():
             x = stack(x)
-        return x
+        x = x.mean((2, 3)) if self.pool else x.flatten(1)
+        return self.dense(x.relu()).relu()
 
-    def _fused_maps(self, stacks: list[_Stack], frames: Tensor) -> Tensor:
+    def _forward_fused(self, frames: Tensor) -> Tensor:
         if torch.is_autocast_enabled("cpu"):
             raise Unsupported("it computes in float32, but autocast is on")
         if (
@@ -121,17 +119,24 @@ class ImpalaEncoder(nn.Module):
             or torch._C._are_functorch_transforms_active()
         ):
             raise Unsupported("torch.compile, torch.jit and torch.func cannot see inside it")
-        weights = [weight for stack in stacks for weight in _weights_of(stack)]
-        if self not in _fused_stacks:
-            _fused_stacks[self] = FusedStacks(self.obs_shape, self.chans)
-        return _fused_stacks[self](frames, weights)
+        weights = [weight for layer in [*self._stacks(), self.dense] for weight in _weights_of(layer)]
+        if self not in _fused:
+            _fused[self] = FusedEncoder(self.obs_shape, self.chans, self.outsize, self.pool)
+        return _fused[self](frames, weights)
+
+    def _stacks(self) -> list[nn.Module]:
+        return [getattr(self, f"stack{index}") for index in range(len(self.chans))]
+
+
+def _cannot_fuse(reason: object) -> ValueError:
+    return ValueError(f"kernel='fused' cannot run: {reason}. kernel='auto' falls back on torch.")
 
 
 def _weights_of(layer: nn.Module) -> list[Any]:
     """The weights and biases in order, if the kernel would do all that calling this layer does."""
     if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
         raise Unsupported("it would skip the hooks on a layer")
-    if type(layer) is nn.Conv2d:
+    if type(layer) in (nn.Conv2d, nn.Linear):
         return [layer._parameters.get("weight"), layer._parameters.get("bias")]
     if type(layer) not in (_Stack, _Block):
         raise Unsupported(f"a layer has been replaced by a {type(layer).__name__}")

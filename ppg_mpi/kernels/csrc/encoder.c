@@ -1,4 +1,4 @@
-// The convolutional part of the IMPALA encoder: the functions that encoder.py calls, and the split of their
+// The convolutional part of the IMPALA encoder: the functions that Python calls, and the split of their
 // work over threads. docs/kernel.md describes the design. Nothing here allocates or checks its arguments.
 
 #include "encoder/passes.h"

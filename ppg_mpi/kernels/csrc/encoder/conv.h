@@ -16,7 +16,7 @@ typedef struct {
 // products[tile][output] = sum over inputs of points[tile][input] * filters[input][output]
 INLINE void apply_columns(Points *points, int point, int tiles, int in_blocks, const vec *filters, int first,
                           int columns) {
-    int rows = SUMS / columns, depth = in_blocks * LANES;
+    int rows = smaller(SUMS / columns, BATCH), depth = in_blocks * LANES;
     for (int tile = 0; tile < tiles; tile += rows) {
         vec sums[SUMS] = {0};
         for (int block = 0; block < in_blocks; block++)
@@ -53,13 +53,16 @@ INLINE void correlate(const Workbench *bench, int point, int tiles, int in_block
     if (block < out_blocks) correlate_columns(bench, point, tiles, in_blocks, gradient, block, 1);
 }
 
-NOINLINE void forward_products(const Workbench *bench, const Conv *conv, int tiles) {
-    for (int point = 0; point < POINTS; point++)
-        apply_filters(bench->points, point, tiles, conv->in_blocks, conv->out_blocks, bench->packed + conv->filters);
+NOINLINE void forward_products(const Workbench *bench, const Conv *conv, const Batch *batch, const Map *upcoming) {
+    for (int point = 0; point < POINTS; point++) {
+        prefetch_share(upcoming, batch, point);
+        apply_filters(bench->points, point, batch->count, conv->in_blocks, conv->out_blocks, bench->packed + conv->filters);
+    }
 }
 
-NOINLINE void backward_products(const Workbench *bench, const Conv *conv, int tiles) {
+NOINLINE void backward_products(const Workbench *bench, const Conv *conv, int tiles, const Map *upcoming, const Batch *upcoming_batch) {
     for (int point = 0; point < POINTS; point++) {
+        prefetch_share(upcoming, upcoming_batch, point);
         correlate(bench, point, tiles, conv->in_blocks, conv->out_blocks, bench->sums + conv->filters);
         apply_filters(bench->points, point, tiles, conv->out_blocks, conv->in_blocks, bench->packed + conv->flipped);
     }
@@ -71,7 +74,7 @@ INLINE void conv_forward(const Workbench *bench, const Conv *conv, int frames, c
     const vec *bias = bench->packed + bias_offset(conv);
     for (Batch batch = {0}; next_batch(&batch, &in->grid, frames);) {
         read_inputs(in, rectify, &batch, bench->points, NULL);
-        forward_products(bench, conv, batch.count);
+        forward_products(bench, conv, &batch, out);
         write_outputs(out, &batch, bench->points, bias, NULL, skip);
     }
     clear_overhang(out, frames);
@@ -80,12 +83,16 @@ INLINE void conv_forward(const Workbench *bench, const Conv *conv, int frames, c
 
 // d_in = the gradient that d_out sends back through conv_forward's `in`, plus d_skip, which may be NULL.
 // It is d_out convolved with the flipped filters, so d_out's points serve the filters' gradient as well.
+// `next_in`, which may be absent, is a map of the same shape that the next call will read.
 INLINE void conv_backward(const Workbench *bench, const Conv *conv, int frames, const Map *in, int rectify,
-                          const Map *d_out, const Map *d_skip, const Map *d_in) {
-    for (Batch batch = {0}; next_batch(&batch, &in->grid, frames);) {
+                          const Map *d_out, const Map *d_skip, const Map *d_in, const Map *next_in) {
+    Batch first = {0};
+    next_batch(&first, &in->grid, frames);
+    for (Batch batch = first, ahead = first; batch.count; batch = ahead) {
+        int more = next_batch(&ahead, &in->grid, frames);
         read_inputs(d_out, 0, &batch, bench->points, bench->sums + bias_offset(conv));
         read_outputs(in, rectify, &batch, bench->input_points);
-        backward_products(bench, conv, batch.count);
+        backward_products(bench, conv, batch.count, more ? in : next_in, more ? &ahead : &first);
         write_outputs(d_in, &batch, bench->points, NULL, rectify ? in : NULL, d_skip);
     }
     clear_overhang(d_in, frames);

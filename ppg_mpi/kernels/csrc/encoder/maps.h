@@ -4,6 +4,7 @@
 #pragma once
 
 #include "../simd.h"
+#include "counts.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -22,10 +23,6 @@ typedef struct {
     ptrdiff_t frame; // Vectors from one frame to the next.
     Grid grid;
 } Map;
-
-INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
-INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
 static Grid make_grid(int height, int width, int channels) {
     // One column of zeros serves as a row's right border and the next row's left.

@@ -44,6 +44,13 @@ static Map activation(const Chunk *chunk, int s, int first, int index) {
     return tape_map(chunk, first, stack->maps + index * grid_size(stack->grid), stack->grid);
 }
 
+// The map that the backward pass reads after map `index`, if it is in the same stack.
+static Map read_after(const Chunk *chunk, Group group, int index) {
+    if (index > 0) return activation(chunk, group.s, group.first, index - 1);
+    if (group.first == 0) return (Map){0};
+    return activation(chunk, group.s, group.first - chunk->plan->stacks[group.s].group, CONVS - 1);
+}
+
 static Map pool_notes(const Chunk *chunk, int s, int first) {
     return tape_map(chunk, first, chunk->plan->stacks[s].notes, chunk->plan->stacks[s].notes_grid);
 }
@@ -92,8 +99,9 @@ NOINLINE void block_backward(const Chunk *chunk, Group group, int index) {
     Map d_in = passing_map(chunk, group.s, group.first, index);
     Map d_hidden = passing_map(chunk, group.s, group.first, index + 1);
     Map d_out = passing_map(chunk, group.s, group.first, index + 2);
-    conv_backward(&chunk->bench, &convs[1], group.count, &hidden, 1, &d_out, NULL, &d_hidden);
-    conv_backward(&chunk->bench, &convs[0], group.count, &in, 1, &d_hidden, &d_out, &d_in);
+    Map next = read_after(chunk, group, index);
+    conv_backward(&chunk->bench, &convs[1], group.count, &hidden, 1, &d_out, NULL, &d_hidden, &in);
+    conv_backward(&chunk->bench, &convs[0], group.count, &in, 1, &d_hidden, &d_out, &d_in, &next);
 }
 
 // From a stack's last map to the next stack's first.
@@ -109,8 +117,9 @@ NOINLINE void entry_backward(const Chunk *chunk, Group group, const Map *d_in) {
     int s = group.s + 1;
     Map d_unpooled = unpooled_map(chunk, s), notes = pool_notes(chunk, s, group.first);
     Map in = activation(chunk, group.s, group.first, CONVS - 1), d_out = passing_map(chunk, s, group.first, 0);
+    Map next = read_after(chunk, group, CONVS - 1);
     pool_backward(group.count, &d_out, &notes, &d_unpooled);
-    conv_backward(&chunk->bench, chunk->plan->stacks[s].convs, group.count, &in, 0, &d_unpooled, NULL, d_in);
+    conv_backward(&chunk->bench, chunk->plan->stacks[s].convs, group.count, &in, 0, &d_unpooled, NULL, d_in, &next);
 }
 
 static void group_forward(const Chunk *chunk, Group group) {
@@ -154,6 +163,6 @@ static void chunk_forward(const Chunk *chunk, int frames) {
 
 static void chunk_backward(const Chunk *chunk, int frames) {
     for (int s = chunk->plan->count - 1; s >= 0; s--)
-        for (int first = 0, size = chunk->plan->stacks[s].group; first < frames; first += size)
+        for (int size = chunk->plan->stacks[s].group, first = (frames - 1) / size * size; first >= 0; first -= size)
             group_backward(chunk, (Group){s, first, smaller(size, frames - first)});
 }

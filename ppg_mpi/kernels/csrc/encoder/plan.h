@@ -7,7 +7,7 @@
 #include "conv.h"
 #include "stem.h"
 
-#define MAX_STACKS 8 // Also in encoder.py, which checks it.
+#define MAX_STACKS 8 // As in encoder_calls.py.
 #define CONVS 5      // Per stack: the entry, and two in each of two residual blocks. Each leaves one map.
 #ifndef CHUNK
 #define CHUNK 16     // Frames that a thread takes through the whole network before it starts on more.
@@ -16,7 +16,7 @@
 #define GROUP_TILES 64
 #endif
 
-// As encoder.py passes it.
+// As encoder_calls.py passes it.
 typedef struct {
     int32_t height, width, channels, stacks, chans[MAX_STACKS];
 } Shape;

@@ -12,8 +12,7 @@ INLINE ivec read_note(const vec *notes, unsigned x) { return (ivec)notes[x / NOT
 
 static Grid notes_grid(Grid pooled) {
     // One more than the width, since unpool reads a window past the last.
-    Grid grid = make_grid(pooled.height, pooled.width / NOTES + 1, pooled.blocks * LANES);
-    return grid;
+    return make_grid(pooled.height, pooled.width / NOTES + 1, pooled.blocks * LANES);
 }
 
 // Pools the rows around row 2 y, which are `width` wide, into `out`. `notes` may be NULL.

@@ -54,22 +54,25 @@ static void unpack_stem_gradient(const Conv *conv, PartSums sums, float *gradien
             }
 }
 
-INLINE void convolve_row_of(int channels, const Image *image, const float *pixels, const vec *filters, vec bias,
-                            vec *out) {
-    for (int x = 0; x < image->width; x += SUMS) {
-        vec sums[SUMS] = {0};
-        for (int row = 0; row < 3; row++)
-            multiply_add(sums, SUMS, 1, 3 * channels, (Scalars){pixels + row * image->stride + x * channels, channels, 1},
-                         (Vectors){filters + row * 3 * channels, 0, 1});
-        UNROLL for (int i = 0; i < SUMS; i++) out[x + i] = sums[i] + bias;
+// Adds one filter row's share of one input channel to SUMS pixels. Each input is loaded once, for three taps.
+INLINE void add_taps(vec sums[SUMS], const float *inputs, const vec *taps, ptrdiff_t channels) {
+    UNROLL for (int x = 0; x < SUMS + 2; x++) {
+        vec input = splat(inputs[x * channels]);
+        UNROLL for (int tap = 0; tap < 3; tap++)
+            if (x - tap >= 0 && x - tap < SUMS) sums[x - tap] += input * taps[tap * channels];
     }
 }
 
 NOINLINE void convolve_row(const Image *image, const float *pixels, const vec *filters, vec bias, vec *out) {
-    // A constant channel count turns the inner loop's addresses into constants.
-    if (image->channels == 3) convolve_row_of(3, image, pixels, filters, bias, out);
-    else if (image->channels == 4) convolve_row_of(4, image, pixels, filters, bias, out);
-    else convolve_row_of(image->channels, image, pixels, filters, bias, out);
+    ptrdiff_t channels = image->channels;
+    for (int x = 0; x < image->width; x += SUMS) {
+        vec sums[SUMS];
+        UNROLL for (int i = 0; i < SUMS; i++) sums[i] = splat(0);
+        for (int row = 0; row < 3; row++)
+            for (int c = 0; c < channels; c++)
+                add_taps(sums, pixels + row * image->stride + x * channels + c, filters + row * 3 * channels + c, channels);
+        UNROLL for (int i = 0; i < SUMS; i++) out[x + i] = sums[i] + bias;
+    }
 }
 
 // Only three rows of the convolution's output exist at a time: row y is in `rows`, at y modulo 3.

@@ -7,6 +7,7 @@
 #ifndef BATCH
 #define BATCH 16 // Tiles that are transformed and multiplied together.
 #endif
+#define CACHE_LINE 64
 #define SLOT (BATCH + 1) // Odd, so that one tile's points fall in different cache sets.
 
 // One channel block of a batch, as [slot][tile]. Point p enters in slot p + 1, and its product replaces
@@ -38,6 +39,16 @@ static int next_batch(Batch *batch, const Grid *grid, int frames) {
 }
 
 INLINE vec *corner(const Map *map, int block, Tile tile) { return pixel(map, tile.frame, block, tile.y, tile.x); }
+
+// Asks for a batch's pixels, half a tile per point, so that memory works while the products are computed.
+INLINE void prefetch_share(const Map *map, const Batch *batch, int point) {
+    if (!map->start || point / 2 >= batch->count) return;
+    for (int block = 0; block < map->grid.blocks; block++) {
+        const vec *rows = corner(map, block, batch->tiles[point / 2]) + point % 2 * 2 * map->grid.stride;
+        UNROLL for (int y = 0; y < 2; y++)
+            UNROLL for (int x = 0; x < TILE; x += CACHE_LINE / sizeof(vec)) __builtin_prefetch(rows + y * map->grid.stride + x);
+    }
+}
 
 // The 6 x 6 pixels under each tile, as points. `totals`, unless NULL, gains each block's sum over the tiles.
 INLINE void read_inputs(const Map *map, int rectify, const Batch *batch, Points *points, vec *totals) {
@@ -95,7 +106,7 @@ INLINE void write_outputs(const Map *map, const Batch *batch, Points *points, co
                 points_to_outputs(half[y], row, 1);
                 UNROLL for (int x = 0; x < TILE; x++) {
                     vec value = bias ? row[x] + offset : row[x];
-                    if (gate) value = only_where(gates[y * stride + x] > 0, value);
+                    if (gate) value = blend(gates[y * stride + x] <= 0, splat(0), value);
                     to[y * stride + x] = skip ? value + skips[y * stride + x] : value;
                 }
             }

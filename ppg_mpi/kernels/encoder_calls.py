@@ -1,0 +1,95 @@
+"""The encoder's C functions. They check nothing: encoder.py does, and passes only contiguous tensors."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Sequence
+from ctypes import c_int, c_int32, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppg_mpi.kernels import library
+from ppg_mpi.kernels.buffers import BufferPool, aligned_zeros
+
+MAX_STACKS = 8  # As in plan.h.
+
+
+class _Layout:
+    """The functions and the buffers for one shape and instruction set. Equal encoders share them."""
+
+    def __init__(self, obs_shape: tuple[int, ...], chans: tuple[int, ...], isa: str) -> None:
+        self.shape = (c_int32 * (4 + MAX_STACKS))(*obs_shape, len(chans), *chans)
+        sizes = (c_int64 * 3)()
+        library.function("encoder_sizes", None, c_void_p, c_void_p, isa=isa)(self.shape, sizes)
+        self.packed_bytes, self.scratch_bytes, self.record_bytes = sizes
+        self.scratches, self.tapes = BufferPool(), BufferPool()
+        batch = [c_void_p, c_int64, *[c_void_p] * 5]
+        dense = [*[c_int64] * 3, *[c_void_p] * 3]
+        self.refresh = library.function("encoder_refresh", None, *[c_void_p] * 3, c_int, isa=isa)
+        self.forward = library.function("encoder_forward", None, *batch, c_int, isa=isa)
+        self.backward = library.function("encoder_backward", None, *batch, c_void_p, c_int, isa=isa)
+        self.dense_forward = library.function("dense_forward", None, *dense, c_int, isa=isa)
+        self.dense_backward = library.function(
+            "dense_backward", None, *dense, c_void_p, c_void_p, c_int, isa=isa
+        )
+
+
+_layouts: weakref.WeakValueDictionary[tuple[Any, ...], _Layout] = weakref.WeakValueDictionary()
+
+
+def _addresses(tensors: Sequence[Tensor]) -> ctypes.Array[c_void_p]:
+    return (c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
+
+
+def _threads(batch: Tensor) -> int:
+    return max(1, min(torch.get_num_threads(), len(batch)))
+
+
+class EncoderCalls:
+    """The calls for one encoder, whose transformed convolution weights it keeps."""
+
+    def __init__(self, obs_shape: tuple[int, ...], chans: tuple[int, ...]) -> None:
+        key = (obs_shape, chans, library.instruction_set())
+        self._layout = _layouts.get(key) or _layouts.setdefault(key, _Layout(*key))
+        self._packed = aligned_zeros(self._layout.packed_bytes)
+        self._packed_address = self._packed.ctypes.data
+        self._packed_lock = threading.Lock()  # ctypes releases the interpreter's lock.
+
+    def borrow_tape(self, frames: int) -> Tensor:
+        return self._layout.tapes.borrow(frames * self._layout.record_bytes)
+
+    def stacks_forward(
+        self, frames: Tensor, weights: Sequence[Tensor], tape: Tensor | None, maps: Tensor
+    ) -> None:
+        """Fill `maps`, and the tape if there is one."""
+        self._run(self._layout.forward, frames, weights, maps, None if tape is None else tape.data_ptr())
+
+    def stacks_backward(
+        self, frames: Tensor, weights: Sequence[Tensor], tape: Tensor, d_maps: Tensor
+    ) -> list[Tensor]:
+        gradients = [torch.empty_like(weight) for weight in weights]
+        self._run(self._layout.backward, frames, weights, d_maps, tape.data_ptr(), _addresses(gradients))
+        return gradients
+
+    def dense_forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        y = x.new_empty(len(x), len(weight))
+        self._layout.dense_forward(*x.shape, len(weight), *_addresses([x, weight, y]), _threads(x))
+        return y
+
+    def dense_backward(self, x: Tensor, weight: Tensor, d_y: Tensor) -> tuple[Tensor, Tensor]:
+        d_x, d_weight = torch.empty_like(x), torch.empty_like(weight)
+        addresses = _addresses([x, weight, d_y, d_x, d_weight])
+        self._layout.dense_backward(*x.shape, len(weight), *addresses, _threads(x))
+        return d_x, d_weight
+
+    def _run(
+        self, function: Any, frames: Tensor, weights: Sequence[Tensor], maps: Tensor, *more: Any
+    ) -> None:
+        layout, packed, threads = self._layout, self._packed_address, _threads(frames)
+        scratch = layout.scratches.borrow(threads * layout.scratch_bytes)
+        buffers = frames.data_ptr(), maps.data_ptr(), packed, scratch.data_ptr()
+        with self._packed_lock:
+            layout.refresh(layout.shape, _addresses(weights), packed, threads)
+            function(layout.shape, len(frames), *buffers, *more, threads)
