@@ -1,1 +1,41 @@
-"""Phasic Policy Gradient and PPO under MPI."""
+"""Phasic Policy Gradient and PPO under MPI. Only the names exported here are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ppg_mpi.config import Config as Config
+    from ppg_mpi.models.impala import ImpalaEncoder as ImpalaEncoder
+    from ppg_mpi.models.phasic import PhasicValueModel as PhasicValueModel
+    from ppg_mpi.ops.vtrace import vtrace_loss as vtrace_loss
+    from ppg_mpi.parallel.solver import DesyncError as DesyncError
+    from ppg_mpi.parallel.solver import MPISolver as MPISolver
+    from ppg_mpi.runs.policy import load_policy as load_policy
+    from ppg_mpi.train import train_fn as train_fn
+    from ppg_mpi.training.ddppo import DDPPO as DDPPO
+    from ppg_mpi.training.trainer import Trainer as Trainer
+
+# Each is imported at first use, so that the solver brings no environments and a plot brings no torch.
+_HOMES = {
+    "Config": "config",
+    "DDPPO": "training.ddppo",
+    "DesyncError": "parallel.solver",
+    "ImpalaEncoder": "models.impala",
+    "MPISolver": "parallel.solver",
+    "PhasicValueModel": "models.phasic",
+    "Trainer": "training.trainer",
+    "load_policy": "runs.policy",
+    "train_fn": "train",
+    "vtrace_loss": "ops.vtrace",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,6 +1,7 @@
 """Errors whose message is meant for the user, and is shown without a traceback."""
 
 import difflib
+import os
 from collections.abc import Iterable
 
 
@@ -10,6 +11,13 @@ class InputError(ValueError):
 
 class SharedError(RuntimeError):
     """A failure that every rank raises at the same point, so that none is left waiting. Exit status 1."""
+
+
+class RunStopped(SystemExit):
+    """A signal stopped the run, and a checkpoint is written. If nobody catches it, the exit status is 75."""
+
+    def __init__(self) -> None:
+        super().__init__(os.EX_TEMPFAIL)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -1,0 +1,39 @@
+"""The proximal policy of PPO-EWMA (arXiv 2110.00641)."""
+
+from typing import Any
+
+import torch
+
+from ppg_mpi.models.build import frozen_copy, weights_of
+from ppg_mpi.models.phasic import PhasicValueModel
+
+
+class EwmaModel:
+    """An exponentially weighted mean of all the weights that `source` has had since the last reset."""
+
+    def __init__(self, source: PhasicValueModel, decay: float) -> None:
+        self.source, self.decay = source, decay
+        self.model = frozen_copy(source)
+        self.total_weight = 1.0
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """mean <- (d W mean + weights) / (d W + 1), then W <- d W + 1."""
+        self.total_weight = self.decay * self.total_weight + 1
+        for mean, weight in zip(self.model.parameters(), self.source.parameters(), strict=True):
+            mean.lerp_(weight, 1 / self.total_weight)
+
+    def copy_buffers(self) -> None:
+        for ours, theirs in zip(self.model.buffers(), self.source.buffers(), strict=True):
+            ours.copy_(theirs)
+
+    def reset(self) -> None:
+        self.model.load_state_dict(self.source.state_dict())
+        self.total_weight = 1.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": weights_of(self.model), "total_weight": self.total_weight}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["weights"])
+        self.total_weight = state["total_weight"]

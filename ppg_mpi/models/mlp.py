@@ -1,0 +1,49 @@
+"""The encoder and the normaliser for vector observations."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ppg_mpi.models.init import normed
+
+
+class MlpEncoder(nn.Module):
+    """Linear layers, each followed by tanh. Images are flattened, and bytes divided by 255."""
+
+    def __init__(self, obs_shape: Sequence[int], hidden_sizes: Sequence[int]) -> None:
+        super().__init__()
+        sizes = [math.prod(obs_shape), *hidden_sizes]
+        self.layers = nn.ModuleList(normed(nn.Linear(a, b), 1.0) for a, b in pairwise(sizes))
+        self.outsize = sizes[-1]
+
+    def forward(self, obs: Tensor) -> Tensor:
+        features = obs.flatten(1)
+        if features.dtype == torch.uint8:
+            features = features / 255
+        for layer in self.layers:
+            features = layer(features).tanh()
+        return features
+
+
+class ObsNormalizer(nn.Module):
+    """Standardises observations. The statistics are buffers, so they are saved with the weights."""
+
+    mean: Tensor
+    std: Tensor
+    # A feature that has hardly varied so far must not explode when it first does.
+    SMALLEST_STD = 0.02
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("std", torch.ones(size))
+
+    def set(self, mean: Tensor, std: Tensor) -> None:
+        self.mean.copy_(mean)
+        self.std.copy_(std.clamp(min=self.SMALLEST_STD))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return (obs - self.mean) / self.std

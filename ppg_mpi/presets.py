@@ -1,0 +1,63 @@
+"""Named bundles of settings. Each lists only what differs from Config's defaults."""
+
+from typing import Any
+
+from ppg_mpi.errors import InputError, did_you_mean
+
+PPG: dict[str, Any] = {"workers": 4}
+PPO = PPG | {"arch": "shared", "n_epoch_pi": 3, "n_epoch_vf": 3, "n_aux_epochs": 0}
+EWMA = {"kl_ewma_decay": 8 / 9}
+ONE_EPOCH = {"n_epoch_pi": 1, "n_epoch_vf": 1}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "ppg": PPG,
+    "ppo": PPO,
+    "ppg-ewma": PPG | EWMA,
+    # Batch size-invariance holds for one policy epoch only.
+    "ppo-ewma": PPO | EWMA | ONE_EPOCH,
+    "ppg-fast": PPG | {"arch": "detach", "aux_fraction": 0.25},
+    "impala": PPO | ONE_EPOCH | {"objective": "vtrace", "nstep": 32, "nminibatch": 4, "gamma": 0.99},
+    "control": {
+        "env_name": "CartPole-v1",
+        "interacts_total": 1_000_000,
+        "workers": 2,
+        "num_envs": 8,
+        "nstep": 128,
+        "nminibatch": 8,
+        "minibatch_unit": "step",
+        "n_epoch_pi": 10,
+        "n_epoch_vf": 10,
+        "n_aux_epochs": 0,
+        "gamma": 0.99,
+        "lr": 1e-3,
+        "lr_decay": True,
+        "adam_eps": 1e-5,
+        "max_grad_norm": 0.5,
+        "entcoef": 0.0,
+        "normalize_obs": True,
+    },
+    "demo": {
+        "env_name": "starpilot",
+        "distribution_mode": "easy",
+        "num_levels": 1,
+        "interacts_total": 40_960,
+        "arch": "detach",
+        "workers": 2,
+        "num_envs": 8,
+        "nstep": 64,
+        "n_pi": 8,
+        "n_aux_epochs": 1,
+        "aux_mbsize": 2,
+        "gamma": 0.99,
+    },
+}
+
+
+def preset_settings(name: str | None) -> dict[str, Any]:
+    if name is None:
+        return {}
+    key = str(name).strip().lower().replace("_", "-")
+    if key not in PRESETS:
+        hint = did_you_mean(key, PRESETS)
+        raise InputError(f"There is no preset {name!r:.60}; there are {', '.join(PRESETS)}.{hint}")
+    return dict(PRESETS[key])

@@ -1,0 +1,107 @@
+"""Checkpoints: numbered folders, each with the shared state, one file per worker, and their checksums."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.parallel.world import World
+from ppg_mpi.runs import files
+from ppg_mpi.runs.trees import read_tree, write_tree
+
+KEPT = 2
+MANIFEST, SHARED = "manifest.json", "shared.safetensors"
+
+
+class Checkpoints:
+    """Every method is collective. Each rank reads and writes the files of its own workers."""
+
+    def __init__(self, run_folder: Path, world: World) -> None:
+        self._folder, self._world = run_folder / "checkpoints", world
+        self._partial = self._folder / ".partial"
+
+    def save(self, state: dict[str, Any]) -> None:
+        """Write `Trainer.state_dict()`. It becomes a checkpoint in one rename, once every file is on disk."""
+        world, trees = self._world, {_worker_file(index): own for index, own in state["workers"].items()}
+        if world.rank == 0:
+            trees[SHARED] = state["shared"]
+        try:
+            with world.together(), files.reporting_write_errors(self._folder):
+                if world.rank == 0:
+                    shutil.rmtree(self._partial, ignore_errors=True)
+                    self._partial.mkdir(parents=True)
+            with world.together(), files.reporting_write_errors(self._folder):
+                checksums = {name: self._write(name, tree) for name, tree in trees.items()}
+            checksums = {name: sha for part in world.allgather(checksums) for name, sha in part.items()}
+            with world.together(), files.reporting_write_errors(self._folder):
+                if world.rank == 0:
+                    self._commit(checksums)
+        finally:
+            if world.rank == 0:
+                shutil.rmtree(self._partial, ignore_errors=True)
+
+    def load(self, workers: Iterable[int], warn: Callable[[str], None]) -> dict[str, Any] | None:
+        """The newest sound checkpoint's state for these workers; None if none has been written yet."""
+        world, names = self._world, {index: _worker_file(index) for index in workers}
+        damaged: dict[Path, str] = {}
+        for folder in reversed(world.broadcast(self._all())):
+            with world.together():
+                fault = self._fault(folder, [SHARED, *names.values()])
+            if fault := next(filter(None, world.allgather(fault)), None):
+                damaged[folder] = fault
+                continue
+            for bad, why in damaged.items():
+                warn(f"Checkpoint {bad} is damaged ({why}). Going back to {folder.name}.")
+                if world.rank == 0:
+                    # Out of the numbered ones, so that it cannot push a sound checkpoint out.
+                    bad.rename(bad.with_suffix(".damaged"))
+            own = {index: read_tree(folder / name) for index, name in names.items()}
+            return {"shared": read_tree(folder / SHARED), "workers": own}
+        if damaged:
+            faults = "; ".join(f"{folder.name}: {fault}" for folder, fault in damaged.items())
+            raise InputError(
+                f"Every checkpoint in {self._folder} is damaged ({faults}). "
+                "Restore one from a backup, or start again with another log_dir."
+            )
+        return None
+
+    def _all(self) -> list[Path]:
+        return sorted((p for p in self._folder.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))
+
+    def _write(self, name: str, tree: Any) -> str:
+        path = self._partial / name
+        write_tree(path, tree)
+        self._world.tick()
+        files.flush_to_disk(path)
+        return files.checksum(path, self._world.tick)
+
+    def _commit(self, checksums: dict[str, str]) -> None:
+        files.write_json(self._partial / MANIFEST, {"format": files.FORMAT_VERSION, "sha256": checksums})
+        taken = [int(path.stem) for path in self._folder.iterdir() if path.stem.isdecimal()]
+        self._partial.rename(self._folder / f"{max(taken, default=0) + 1:06d}")
+        files.flush_to_disk(self._folder)
+        for old in self._all()[:-KEPT]:
+            # Renamed first, so that a crash cannot leave half a checkpoint under a number.
+            shutil.rmtree(old.rename(self._partial))
+
+    def _fault(self, folder: Path, names: list[str]) -> str | None:
+        name = MANIFEST
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            version = manifest["format"]
+        except (OSError, ValueError, LookupError, TypeError):
+            return f"{name} is missing or unreadable"
+        files.check_format(version, folder)
+        try:
+            for name in names:
+                if files.checksum(folder / name, self._world.tick) != manifest["sha256"][name]:
+                    return f"{name} fails its checksum"
+        except (OSError, LookupError, TypeError):
+            return f"{name} is missing or unreadable"
+        return None
+
+
+def _worker_file(index: int) -> str:
+    return f"worker-{index}.safetensors"

@@ -1,0 +1,81 @@
+"""Writing files so that a crash leaves the old one or the new one."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from ppg_mpi.errors import InputError, SharedError
+
+FORMAT_VERSION = 1
+
+
+def check_format(version: object, path: Path) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this ppg_mpi reads only {FORMAT_VERSION}. "
+            "Install the release that wrote it, or a later one."
+        )
+
+
+def flush_to_disk(path: Path) -> None:
+    """For a file, its contents; for a folder, the names in it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path that takes the place of `path` once the block has filled it."""
+    temporary = path.with_name(f".{path.name}.partial")
+    try:
+        yield temporary
+        flush_to_disk(temporary)
+        temporary.replace(path)
+        flush_to_disk(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def reporting_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise SharedError(
+            f"Cannot write to {folder}: {error}. Its earlier checkpoints are intact. "
+            "Free some space or mend the disk, and run again with --resume."
+        ) from None
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def checksum(path: Path, tick: Callable[[], None]) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+            tick()
+    return digest.hexdigest()
+
+
+def write_arrays(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    safetensors.numpy.save_file(
+        {name: np.asarray(a, order="C") for name, a in arrays.items()}, path, metadata
+    )
+    path.chmod(mode)  # The library makes its files private, whatever the umask.

@@ -1,0 +1,126 @@
+"""The run folder: claiming it, and its settings and provenance."""
+
+import errno
+import fcntl
+import itertools
+import json
+import platform
+import re
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import IO, Any
+
+from ppg_mpi.config import Config, read_settings
+from ppg_mpi.errors import InputError
+from ppg_mpi.flags import read_config_file
+from ppg_mpi.runs import files
+
+RESULTS = ("config.json", "progress.csv", "aux_phase.csv", "eval.csv", "model.safetensors", "checkpoints")
+PACKAGES = ("ppg_mpi", "torch", "numpy", "mpi4py", "gymnasium", "procgen", "procgen-mirror", "procgen-gym")
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    config: Config
+    undivided: dict[str, Any]  # what batch_divisor changed, as it was before
+    starts: list[dict[str, Any]]  # where and how each job ran
+
+
+def read_run(path: Path) -> SavedRun | None:
+    """None if the folder holds no run."""
+    record_file, config_file = path / "run.json", path / "config.json"
+    try:
+        if not (record_file.exists() and config_file.exists()):
+            return None
+        record = json.loads(record_file.read_bytes())
+        files.check_format(record["format"], record_file)
+        undivided, starts = read_settings(record["undivided"]), record["starts"]
+    except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
+        raise InputError(f"Cannot read {record_file} ({error}). Restore it, or use another folder.") from None
+    return SavedRun(Config.from_preset(None, **read_config_file(config_file)), undivided, starts)
+
+
+def write_run(path: Path, run: SavedRun) -> None:
+    # A run exists from the moment that config.json does, so that comes last.
+    record = {"format": files.FORMAT_VERSION, "undivided": run.undivided, "starts": run.starts}
+    files.write_json(path / "run.json", record)
+    files.write_json(path / "config.json", asdict(run.config))
+
+
+def new_folder(env_name: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", env_name) + time.strftime("-%Y%m%d-%H%M%S")
+    for copy in itertools.count():
+        path = Path("runs", f"{stem}-{copy}" if copy else stem)
+        try:
+            path.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not path.exists():
+                raise _unwritable(path, error) from None
+    return path
+
+
+def claim(path: Path, resuming: bool) -> IO[str]:
+    """Create the folder and lock it. The lock lasts until the returned file closes or the process dies."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / ".lock").open("a")
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Some cluster file systems are mounted without locks. That should not rule out training on them.
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            lock.close()
+            raise InputError(
+                f"Another job is using {path}. Stop that one, or choose another log_dir."
+            ) from None
+    if not resuming and (taken := [name for name in RESULTS if (path / name).exists()]):
+        lock.close()
+        if (path / "run.json").exists() and "config.json" in taken:
+            raise InputError(
+                f"{path} already holds a run. Continue it with --resume, or choose another log_dir."
+            )
+        raise InputError(f"{path} holds a {taken[0]} that a new run would overwrite. Choose another log_dir.")
+    return lock
+
+
+def provenance() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    when = time.strftime("%Y-%m-%dT%H:%M:%S%z")
+    return {"time": when, "host": socket.gethostname(), "commit": _commit(), "versions": versions}
+
+
+def _commit() -> str | None:
+    """Of this package: from its checkout, or as pip recorded it when installing from git."""
+    root = Path(__file__).parents[2]
+    try:
+        if (root / ".git").exists():
+            command = [
+                "git",
+                "-C",
+                str(root),
+                "describe",
+                "--always",
+                "--dirty",
+                "--abbrev=40",
+                "--exclude=*",
+            ]
+            return subprocess.run(command, capture_output=True, text=True, timeout=5).stdout.strip() or None
+        origin = json.loads(metadata.distribution("ppg_mpi").read_text("direct_url.json") or "{}")
+    except (OSError, subprocess.TimeoutExpired, metadata.PackageNotFoundError):
+        return None
+    return origin.get("vcs_info", {}).get("commit_id")
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write to the run folder {path}: {error.strerror}. Choose another log_dir.")

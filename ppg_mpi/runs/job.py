@@ -1,0 +1,86 @@
+"""One job of a run: advance, log and save, until the run is finished or the job is told to stop."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.config import Config
+from ppg_mpi.errors import RunStopped
+from ppg_mpi.parallel.world import Stopped
+from ppg_mpi.runs.evaluate import held_out_row
+from ppg_mpi.runs.folder import SavedRun
+from ppg_mpi.runs.logs import AUX_PHASE, EVAL, PROGRESS
+from ppg_mpi.runs.progress import Progress
+from ppg_mpi.runs.recorder import Recorder
+from ppg_mpi.runs.summary import summary
+from ppg_mpi.training.trainer import Row, Trainer
+
+
+class Job:
+    def __init__(
+        self, trainer: Trainer, env_fn: Callable[[], Any] | None, callback: Callable[[Row], object] | None
+    ) -> None:
+        self._trainer, self._env_fn, self._callback = trainer, env_fn, callback
+        self._progress = Progress(trainer)
+        self._recorder = None if trainer.config.log_dir is None else Recorder(trainer, self._progress)
+
+    def run(self, requested: Config, saved: SavedRun | None) -> Path | None:
+        """Returns the run folder. `requested` is the config before `batch_divisor` was applied."""
+        trainer, recorder, progress = self._trainer, self._recorder, self._progress
+        undivided = saved.undivided if saved else _changed(requested, trainer.config)
+        with ExitStack() as stack:
+            if recorder:
+                stack.enter_context(closing(recorder)).open(saved, undivided)
+            progress.say(summary(trainer, undivided, recorder and recorder.path))
+            with progress.running():
+                while not trainer.finished:
+                    self._advance()
+                    if recorder and (trainer.finished or recorder.checkpoint_due()):
+                        recorder.save(trainer.state_dict())
+        progress.say(f"Finished {trainer.interacts:,} steps." + (f" See {recorder.path}" if recorder else ""))
+        return recorder and recorder.path
+
+    def _advance(self) -> None:
+        trainer, recorder = self._trainer, self._recorder
+        in_aux_phase = trainer.aux_phase_due
+        # A policy iteration can outlast a scheduler's patience, so a stop abandons it and saves this instead.
+        before = trainer.state_dict() if recorder and not in_aux_phase else None
+        row = scores = None
+        stopped = False
+        try:
+            with trainer.world.stoppable():
+                row = trainer.advance()
+                scores = None if in_aux_phase else self._held_out_scores()
+        except Stopped:
+            stopped = True
+        if row and (in_aux_phase or not stopped):
+            self._log(AUX_PHASE if in_aux_phase else PROGRESS, row, scores)
+        if stopped:
+            assert recorder is not None, "signals are caught only for a run with a folder"
+            recorder.save(before or trainer.state_dict())
+            self._progress.say(f"Stopped with a checkpoint. To go on: --resume --log_dir {recorder.path}")
+            raise RunStopped
+        self._progress.advanced(row)
+
+    def _held_out_scores(self) -> Row | None:
+        trainer, every = self._trainer, self._trainer.config.eval_every
+        if not every or (trainer.interacts % every >= trainer.steps_per_iteration and not trainer.finished):
+            return None
+        with trainer.runtime.active():
+            return held_out_row(trainer.model, trainer.config, trainer.world, self._env_fn)
+
+    def _log(self, name: str, row: Row, scores: Row | None) -> None:
+        if self._recorder:
+            self._recorder.log(name, row)
+            if scores:
+                self._recorder.log(EVAL, {key: row[key] for key in ("Iter", "Misc/InteractCount")} | scores)
+                self._progress.say("held out: " + " | ".join(f"{k} {v:.4g}" for k, v in scores.items()))
+        if self._callback and name == PROGRESS and self._trainer.world.rank == 0:
+            self._callback(row | (scores or {}))
+
+
+def _changed(before: Config, after: Config) -> dict[str, Any]:
+    changed = {name: value for name, value in asdict(before).items() if getattr(after, name) != value}
+    return {name: value for name, value in changed.items() if name != "applied_batch_divisor"}

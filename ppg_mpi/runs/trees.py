@@ -1,0 +1,48 @@
+"""Nested state in a safetensors file, so that loading it runs no pickle."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from ppg_mpi.runs.files import write_arrays
+
+
+def write_tree(path: Path, tree: Any) -> None:
+    """Save nested dicts and lists as safetensors: the arrays as tensors, the rest as JSON in its header."""
+    arrays: dict[str, np.ndarray] = {}
+
+    def set_aside(leaf: Any) -> Any:
+        if isinstance(leaf, np.generic):
+            return leaf.item()
+        if isinstance(leaf, torch.Tensor):
+            kind, array = "tensor", leaf.detach().cpu().numpy()
+        elif isinstance(leaf, bytes):
+            kind, array = "bytes", np.frombuffer(leaf, np.uint8)
+        elif isinstance(leaf, np.ndarray):
+            kind, array = "array", leaf
+        else:
+            raise TypeError(f"A {type(leaf).__name__} cannot be saved.")
+        arrays[name := str(len(arrays))] = array
+        return {"$kind": kind, "$name": name}
+
+    skeleton = json.dumps(tree, default=set_aside)
+    write_arrays(path, arrays, {"tree": skeleton})
+
+
+def read_tree(path: Path) -> Any:
+    restore: dict[str, Callable[[np.ndarray], Any]] = {
+        "tensor": torch.tensor,
+        "bytes": np.ndarray.tobytes,
+        "array": np.asarray,
+    }
+    with safe_open(path, "numpy") as file:
+
+        def put_back(node: dict[str, Any]) -> Any:
+            return restore[node["$kind"]](file.get_tensor(node["$name"])) if "$kind" in node else node
+
+        return json.loads(file.metadata()["tree"], object_hook=put_back)

@@ -1,0 +1,65 @@
+"""Whether a run fits in memory, and whether its auxiliary store keeps frames."""
+
+import math
+import resource
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from ppg_mpi.config import Config
+from ppg_mpi.envs import Replayable, VecEnv
+from ppg_mpi.errors import InputError
+
+# Actions, rewards, values, advantages and the old policy's output.
+OTHER_BYTES_PER_STEP = 128
+SAVED_STATE_BYTES = 16_000
+# The model, its optimisers and one micro-batch's activations, at the default sizes.
+WORKING_BYTES = 300_000_000
+# The share of free memory that `auto` spends on frames. Rendering them again costs a CPU run a few per cent,
+# but would leave a GPU waiting.
+SHARE_FOR_FRAMES = {"cpu": 0.25, "cuda": 0.8}
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    keep_frames: bool
+    needed: int  # bytes a rank, on top of what it holds at the start
+    available: int
+
+
+def plan_memory(config: Config, envs: VecEnv, local_workers: int, device: str, available: int) -> MemoryPlan:
+    assert config.workers is not None
+    replayable = isinstance(envs, Replayable)
+    if config.aux_store == "replay" and config.has_aux_phase and not replayable:
+        raise InputError(
+            f"aux_store=replay needs saved states, which {config.env_name} lacks. Set aux_store=auto."
+        )
+    spec, steps = envs.observation_spec, config.num_envs * config.nstep
+    frames = steps * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+    rest = steps * OTHER_BYTES_PER_STEP + replayable * config.num_envs * SAVED_STATE_BYTES
+    iterations = math.ceil(config.interacts_total / (steps * config.workers))
+    stored = min(config.n_pi, iterations) if config.has_aux_phase else 0
+    waiting = config.staleness + 1
+    without_frames = WORKING_BYTES + local_workers * (waiting * (frames + rest) + stored * rest)
+    with_frames = without_frames + local_workers * stored * frames
+
+    roomy = with_frames <= SHARE_FOR_FRAMES[device] * available
+    keep_frames = not replayable or config.aux_store == "memory" or (config.aux_store == "auto" and roomy)
+    needed = with_frames if keep_frames else without_frames
+    if needed > available:
+        fix = "Lower num_envs, nstep, n_pi or staleness, or spread the ranks over more hosts"
+        if replayable and without_frames <= available:
+            fix = f"Set aux_store=replay, which needs {gigabytes(without_frames)}"
+        raise InputError(
+            f"This run needs about {gigabytes(needed)} a rank, and {gigabytes(available)} is free. {fix}."
+        )
+    return MemoryPlan(keep_frames, needed, available)
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,115 @@
+"""Reading one setting's value, whether it comes from Python, a flag or a config file."""
+
+import math
+import numbers
+import operator
+import os
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, get_args, get_origin
+
+import numpy as np
+
+from ppg_mpi.errors import InputError, did_you_mean
+
+SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
+TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+LARGEST = 2**63
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a setting means, and which values it takes."""
+
+    help: str
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    choices: tuple[str, ...] = ()
+
+    def read(self, name: str, value: Any, annotation: Any) -> Any:
+        """The value as the annotated type, or an InputError that says what the setting takes."""
+        if type(None) in get_args(annotation):
+            if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
+                return None
+            annotation = get_args(annotation)[0]
+        reader, wanted = READERS[get_origin(annotation) or annotation]
+        try:
+            result = reader(value)
+        except (ValueError, TypeError, KeyError, ArithmeticError):
+            raise InputError(f"{name} must be {wanted}, not {value!r:.60}.") from None
+        if self.choices:
+            return self._choose(name, result)
+        for item in result if isinstance(result, tuple) else [result]:
+            self._check_range(name, item)
+        return result
+
+    def _choose(self, name: str, word: str) -> str:
+        if word.lower() not in self.choices:
+            hint = did_you_mean(word, self.choices)
+            raise InputError(f"{name} must be one of {', '.join(self.choices)}, not {word!r:.60}.{hint}")
+        return word.lower()
+
+    def _check_range(self, name: str, number: float) -> None:
+        bounds = [
+            ("at least", operator.ge, self.at_least),
+            ("above", operator.gt, self.above),
+            ("at most", operator.le, self.at_most),
+            ("below", operator.lt, self.below),
+        ]
+        if not all(bound is None or holds(number, bound) for _, holds, bound in bounds):
+            wanted = " and ".join(f"{words} {bound}" for words, _, bound in bounds if bound is not None)
+            raise InputError(f"{name} must be {wanted}, not {number}.")
+
+
+def read_float(value: Any) -> float:
+    if isinstance(value, bool):
+        raise TypeError
+    if isinstance(value, str) and "/" in value:
+        numerator, denominator = value.split("/")
+        value = float(numerator) / float(denominator)
+    if not math.isfinite(number := float(value)):
+        raise ValueError
+    return number
+
+
+def read_int(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise TypeError
+    text = str(value).strip().lower()
+    # Decimal, because 1.1M is not whole in binary floating point, and large seeds would lose digits.
+    number = Decimal(text[:-1]) * SUFFIXES[text[-1]] if text[-1:] in SUFFIXES else Decimal(text)
+    if not abs(number) < LARGEST or number != number.to_integral_value():
+        raise ValueError
+    return int(number)
+
+
+def read_bool(value: Any) -> bool:
+    return TRUTH[str(value).strip().lower()]
+
+
+def read_text(value: Any) -> str:
+    text = os.fspath(value).strip()
+    if not text or "\0" in text:
+        raise ValueError
+    return str(text)
+
+
+def read_ints(value: Any) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = re.findall(r"[^\s,()\[\]]+", value)
+    items = value if isinstance(value, list | tuple | np.ndarray) else [value]
+    if not len(items):
+        raise ValueError
+    return tuple(map(read_int, items))
+
+
+READERS: dict[Any, Any] = {
+    float: (read_float, "a finite number, such as 0.25, 5e-4 or 1/4"),
+    int: (read_int, "a whole number, such as 64, 1e8, 100_000_000 or 100M"),
+    bool: (read_bool, "true or false"),
+    str: (read_text, "a name or path"),
+    tuple: (read_ints, "whole numbers, such as 16,32,32"),
+}
