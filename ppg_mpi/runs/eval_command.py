@@ -51,8 +51,10 @@ def main(argv: list[str]) -> int:
 
     if world.rank == 0:
         scores = {levels: Score.of([one for one in played if one.levels == levels], task) for levels in sets}
-        print(_as_json(player, scores, flags) if flags.json else _as_text(player, scores, flags), flush=True)
-        _write_csv(played, flags.csv)
+        try:
+            _write_csv(played, flags.csv)
+        finally:  # a full disk must not cost the scores too
+            print((_as_json if flags.json else _as_text)(player, scores, flags))
     return 0
 
 

@@ -68,10 +68,12 @@ class VideoWriter:
             split.link_to(palette, 1, 0)
             palette.link_to(last, 0, 1)
         else:
-            # Players expect yuv420p, which needs even sides.
+            # Players expect yuv420p, which needs even sides, in television's range of brightness.
+            # Left to convert it, the encoder would use the full range, and dark scenes would turn black.
             height, width = height + height % 2, width + width % 2
-            last = filters.add("pad", f"{width}:{height}")
-            source.link_to(last)
+            pad, scale = filters.add("pad", f"{width}:{height}"), filters.add("scale", "out_range=tv")
+            last = filters.add("format", "yuv420p")
+            filters.link_nodes(source, pad, scale, last)
         last.link_to(filters.add("buffersink"))
         filters.configure()
         self._stream.width, self._stream.height = width, height
