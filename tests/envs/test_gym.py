@@ -132,11 +132,11 @@ def test_legacy_gym_by_id_and_by_function():
         np.testing.assert_equal(play(envs, 50), expected)
 
 
-def test_a_module_registers_its_id(tmp_path, monkeypatch):
+def test_a_module_in_the_current_folder_registers_its_id(tmp_path, monkeypatch):
     (tmp_path / "my_tasks.py").write_text(
         "import gymnasium\ngymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:PendulumEnv')"
     )
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
     assert make_envs("my_tasks:Mine-v0", 1, 0).observe().shape == (1, 3)
 
 
