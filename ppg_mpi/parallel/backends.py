@@ -1,5 +1,6 @@
 """Summing one flat tensor over the ranks, through MPI, gloo or nccl."""
 
+import atexit
 import socket
 import weakref
 from datetime import timedelta
@@ -16,6 +17,8 @@ BACKENDS = ("mpi", "gloo", "nccl")
 
 # The solvers of one World share a process group, which has sockets and threads of its own.
 _groups: "weakref.WeakKeyDictionary[World, dict[str, Any]]" = weakref.WeakKeyDictionary()
+# A group's thread that lets go of a tensor while Python shuts down aborts the process, so they end first.
+atexit.register(_groups.clear)
 
 
 class Backend:
@@ -24,14 +27,12 @@ class Backend:
     def __init__(self, name: str, world: World, device: torch.device) -> None:
         self._name, self._world = name, world
         self._pinned = torch.empty(0)
-        self._group = None
         if name == "nccl":
             _require_a_gpu_each(world, device)
         if name != "mpi":
             groups = _groups.setdefault(world, {})
             if name not in groups:
                 groups[name] = _process_group(name, world)
-            self._group = groups[name]
 
     def sum_in_place(self, flat: Tensor) -> Tensor:
         """Replace `flat` by its sum over the ranks. Returns the sum, on the host if it passed through it."""
@@ -48,10 +49,10 @@ class Backend:
         return self._pinned
 
     def _sum(self, flat: Tensor) -> None:
-        if self._group is None:
+        if self._name == "mpi":
             self._world.sum_in_place(flat.numpy())
         else:
-            work = self._group.allreduce([flat])
+            work = _groups[self._world][self._name].allreduce([flat])
             # gloo's threads need this core, while nccl's work is done on the GPU.
             self._world.wait(work.is_completed, eager_seconds=0.0 if self._name == "gloo" else 0.1)
             work.wait()
@@ -96,7 +97,7 @@ def _process_group(name: str, world: World) -> Any:
     if world.rank != 0:
         store = dist.TCPStore(host, port, timeout=timeout)
     if name == "nccl":
-        return dist.ProcessGroupNCCL(store, world.rank, world.size)
+        return dist.ProcessGroupNCCL(store, world.rank, world.size, dist.ProcessGroupNCCL.Options())
     group = dist.ProcessGroupGloo(store, world.rank, world.size, timeout)
     world.barrier()  # The store lives on rank 0, and must outlast every rank's use of it.
     return group

@@ -1,6 +1,7 @@
 """Turning signals into an orderly stop, and one rank's failure into the end of the job."""
 
 import contextlib
+import math
 import signal
 import sys
 import threading
@@ -31,7 +32,7 @@ def end_job_on_failure(world: World) -> Iterator[None]:
     Errors that every rank raises pass through. With one rank all do, since nobody is left waiting.
     """
     try:
-        with _watchdog(world, world.timeout) if world.timeout else contextlib.nullcontext():
+        with _watchdog(world):
             yield
     except (InputError, SharedError, Stopped):
         raise
@@ -42,7 +43,7 @@ def end_job_on_failure(world: World) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _watchdog(world: World, timeout: float) -> Iterator[None]:
+def _watchdog(world: World) -> Iterator[None]:
     """Watch this thread from another, since there may be no healthy rank left to notice that it is stuck."""
     watched = threading.get_ident()
     can_raise = world.size == 1 and _on_main_thread()
@@ -51,11 +52,11 @@ def _watchdog(world: World, timeout: float) -> Iterator[None]:
 
     def watch() -> None:
         nonlocal report
-        if not _goes_idle(world, timeout, finished):
+        if not _goes_idle(world, finished):
             return
         stack = "".join(traceback.format_stack(sys._current_frames()[watched], limit=6))
         report = (
-            f"Rank {world.rank} has been stuck for more than {timeout:g} s. "
+            f"Rank {world.rank} has been stuck for more than {world.timeout:g} s. "
             f"If it is only slow, raise the timeout. It was at:\n{stack.rstrip()}"
         )
         if can_raise:
@@ -78,12 +79,12 @@ def _watchdog(world: World, timeout: float) -> Iterator[None]:
             thread.join()
 
 
-def _goes_idle(world: World, timeout: float, finished: threading.Event) -> bool:
-    """Block until the rank has been idle for `timeout` (True) or `finished` is set (False)."""
+def _goes_idle(world: World, finished: threading.Event) -> bool:
+    """Block until the rank has been idle for its timeout (True) or `finished` is set (False)."""
     # Counting naps, not reading the clock, leaves out the time for which the whole job was suspended.
-    nap = min(timeout / 20, 1.0)
     idle, seen = 0.0, world.last_active
-    while idle <= timeout + LOOK_SECONDS:
+    while idle <= (timeout := world.timeout or math.inf) + LOOK_SECONDS:
+        nap = min(timeout / 20, 0.25)
         if finished.wait(nap):
             return False
         idle, seen = (idle + nap, seen) if world.last_active == seen else (0.0, world.last_active)

@@ -17,13 +17,17 @@ class Messages:
     """
 
     def __init__(self, comm: Any, tag: int, timeout: float | None) -> None:
-        self._comm, self._tag, self._timeout = comm, tag, timeout
+        self._comm, self._tag = comm, tag
         self._sending: list[Any] = []
-        self._since_sent = self._since_heard = 0.0
         self._silent = False
         self.sent = np.zeros(comm.size, np.int64)
         self.received = 0
         self.latest_stop = 0
+        self.set_timeout(timeout)
+
+    def set_timeout(self, timeout: float | None) -> None:
+        self.timeout = timeout
+        self._since_sent = self._since_heard = 0.0
 
     def announce_stop(self, number: int) -> None:
         if number > self.latest_stop:
@@ -34,9 +38,9 @@ class Messages:
 
     def keep_watch(self, elapsed: float) -> None:
         """Send a heartbeat if one is due, and end the job if the watched rank's are overdue."""
-        if self._timeout is None or self._comm.size == 1:
+        if self.timeout is None or self._comm.size == 1:
             return
-        interval = self._timeout / 10
+        interval = self.timeout / 10
         self._since_sent += elapsed
         if self._since_sent >= interval:
             self._since_sent = 0.0
@@ -44,10 +48,10 @@ class Messages:
         # A long gap means that this rank was away too, as when a scheduler suspends the whole job.
         self._since_heard += min(elapsed, 0.25)
         # The margin lets a stuck rank's own watchdog speak first: it knows where the rank is stuck.
-        if self._since_heard > self._timeout + 2 * interval + 1:
+        if self._since_heard > self.timeout + 2 * interval + 1:
             abort(
                 f"Rank {(self._comm.rank - 1) % self._comm.size} has been silent for more than "
-                f"{self._timeout:g} s: it is frozen, stuck or cut off. If it is only slow, raise the timeout."
+                f"{self.timeout:g} s: it is frozen, stuck or cut off. If it is only slow, raise the timeout."
             )
 
     def receive(self) -> bool:

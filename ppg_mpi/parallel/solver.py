@@ -40,6 +40,7 @@ class MPISolver:
     ) -> None:
         self.model, self.optimizer, self.check_sync_iters = model, optimizer, check_sync_iters
         self.iter = 0
+        self._accumulated: bool = False
         self._world = comm if isinstance(comm, World) else World(comm)
         with self._world.together():
             if backend not in BACKENDS:
@@ -47,12 +48,11 @@ class MPISolver:
                 raise InputError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}.{hint}")
             if not isinstance(check_sync_iters, numbers.Integral) or check_sync_iters < 0:
                 raise InputError(f"check_sync_iters must be an integer, 0 or more; got {check_sync_iters!r}.")
-            self._device = optimizer.param_groups[0]["params"][0].device
+            self._device: torch.device = optimizer.param_groups[0]["params"][0].device
             self._lay_out()
         settings = f"{type(optimizer).__name__} with backend={backend}, check_sync_iters={check_sync_iters}"
         replicas.require_same_layout(model, self._gradient.names, settings, self._world)
-        self._backend = Backend(backend, self._world, self._device)
-        self._accumulated = False
+        self._backend: Backend = Backend(backend, self._world, self._device)
         self.sync()
 
     def accumulate(self, count: float) -> None:

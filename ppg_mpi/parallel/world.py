@@ -36,17 +36,15 @@ class World:
     """
 
     def __init__(self, comm: Any = None, timeout: float | None = None) -> None:
-        if timeout is not None and not timeout > 0:
-            raise ValueError(f"timeout must be a positive number of seconds, or None; got {timeout!r}.")
+        timeout = _checked(timeout)
         self._mpi = start_mpi()
         comm = self._mpi.COMM_WORLD if comm is None else comm
         if not isinstance(comm, self._mpi.Intracomm) or comm == self._mpi.COMM_NULL:
             raise ValueError(f"comm must be an mpi4py communicator that holds this rank; got {comm!r}.")
         self.rank: int = comm.rank
         self.size: int = comm.size
-        self.timeout = None if timeout == math.inf else timeout
-        self._comm, tags = _private_copy(comm, self.timeout)
-        self._messages = Messages(self._comm, next(tags), self.timeout)
+        self._comm, tags = _private_copy(comm, timeout)
+        self._messages = Messages(self._comm, next(tags), timeout)
         self._header = np.zeros(2, np.int64)
         self._headers = np.zeros((self.size, 2), np.int64)
         self._stoppable = self._closed = False
@@ -58,6 +56,16 @@ class World:
         self.local_ranks = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
         self.local_rank = self.local_ranks.index(self.rank)
         self.local_size = len(self.local_ranks)
+
+    @property
+    def timeout(self) -> float | None:
+        """To change it, set it on every rank straight after the same collective."""
+        return self._messages.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._messages.set_timeout(_checked(seconds))
+        self.last_active = monotonic()
 
     def barrier(self) -> None:
         self.meet(0)
@@ -179,6 +187,12 @@ class World:
                 self._messages.receive()
                 self._messages.announce_stop(self._stop_wanted)
                 self._messages.keep_watch(elapsed)
+
+
+def _checked(timeout: float | None) -> float | None:
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, or None; got {timeout!r}.")
+    return None if timeout == math.inf else timeout
 
 
 def _private_copy(comm: Any, timeout: float | None) -> tuple[Any, Iterator[int]]:

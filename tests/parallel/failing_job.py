@@ -43,12 +43,12 @@ SCENARIOS = {
 
 
 def main(scenario, chosen, folder):
-    World()  # Waits for ranks that start late.
-    world = World(timeout=TIMEOUT)
+    world = World(timeout=60)  # The ranks may start seconds apart.
     try:
         with end_job_on_failure(world), stop_on_signals(world), world.stoppable():
             Path(folder, f"{os.getpid()}.pid").touch()
             world.barrier()
+            world.timeout = TIMEOUT
             if chosen in ("all", str(world.rank)):
                 SCENARIOS[scenario](world)
     except Stopped:
