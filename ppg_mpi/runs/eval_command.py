@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
                 _progress(f"Filming to {flags.video}")
                 record_video(player, plans[task.held_out], flags.video, flags.video_seconds, world.tick)
         if world.rank == 0:
-            _progress(f"Playing {count * len(sets):,} episodes")
+            _progress(f"Episodes to play: {count * len(sets):,}")
         played = player.play_all([episode for plan in plans.values() for episode in plan], world)
     world.close()
 

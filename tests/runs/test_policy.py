@@ -8,6 +8,7 @@ from ppg_mpi import load_policy, train_fn
 from tests.support import run
 
 SHORT = {"preset": "control", "workers": 1, "num_envs": 2, "nstep": 8, "interacts_total": 32, "seed": 0}
+SHORT["threads"] = 1  # a second thread would spin while other tests hold the cores
 
 
 class Anything(gymnasium.Env):
