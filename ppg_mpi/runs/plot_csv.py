@@ -96,7 +96,8 @@ def _read_table(path: Path, column: str) -> tuple[list[str], list[Row]]:
                 "If its numbers have decimal commas, save it with semicolons between the cells."
             )
     # A blank line is no row, but an empty cell is one: in a file without steps, it takes its turn.
-    return names, [(line, cells + [""] * (len(names) - len(cells))) for line, cells in rows if cells]
+    rows = [(line, cells) for line, cells in rows if lines[line - 1].strip()]
+    return names, [(line, cells + [""] * (len(names) - len(cells))) for line, cells in rows]
 
 
 def _position(path: Path, names: list[str], column: str) -> int:

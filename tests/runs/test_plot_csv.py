@@ -40,7 +40,10 @@ def test_other_forms_of_one_log(tmp_path, form):
 @pytest.mark.parametrize("mark", [".", ","])
 @pytest.mark.parametrize("gap", ["nan", '""'])
 def test_one_column_has_the_steps_of_the_paper(tmp_path, mark, gap):
-    assert read(tmp_path, f"EpRewMean\n1{mark}5\n{gap}\n2{mark}125\n") == [[65_536, 196_608], [1.5, 2.125]]
+    assert read(tmp_path, f"EpRewMean\n1{mark}5\n  \n{gap}\n2{mark}125\n") == [
+        [65_536, 196_608],
+        [1.5, 2.125],
+    ]
 
 
 @pytest.mark.parametrize("content", ["", "Misc/Inter", HEADER, HEADER + "10"])
