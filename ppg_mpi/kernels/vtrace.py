@@ -101,9 +101,8 @@ class _FusedVTrace(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         # Saved-tensor hooks, such as those that offload to the host, may hand back another layout.
-        target_logits, action, weight, notes = (
-            tensor if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors
-        )
+        saved: list[Any] = [tensor if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors]
+        target_logits, action, weight, notes = saved
         steps, batch = action.shape
         logits_grad, value_grad = notes.new_empty(target_logits.shape), notes.new_empty(steps + 1, batch)
         ctx.passes.backward(target_logits, action, weight, notes, upstream, logits_grad, value_grad)

@@ -65,8 +65,11 @@ def vtrace_loss(
     if kernel != "torch":
         obstacle = fused.why_unavailable(target_logits, behaviour_logits, value)
         if obstacle is None:
-            inputs = (target_logits, behaviour_logits, action, value, reward, weight, done)
-            return VTraceLoss(*fused.losses(*inputs, **settings))
+            return VTraceLoss(
+                *fused.losses(
+                    target_logits, behaviour_logits, action, value, reward, weight, done, **settings
+                )
+            )
         if kernel == "fused":
             raise ValueError(f'kernel="fused" cannot run: {obstacle}. Or use kernel="auto".')
 
