@@ -12,8 +12,9 @@ _LARGEST_KEPT = 512 * 2**20
 
 
 def aligned_zeros(size: int) -> np.ndarray:
-    """`size` bytes that start on a cache line. Pages that are never touched take no memory."""
-    spare = np.zeros(size + _ALIGNMENT, np.uint8)
+    """`size` bytes that start on a cache line."""
+    # Unlike np.zeros, np.full asks for huge pages in every numpy version.
+    spare = np.full(size + _ALIGNMENT, 0, np.uint8)
     start = -spare.ctypes.data % _ALIGNMENT
     return spare[start : start + size]
 

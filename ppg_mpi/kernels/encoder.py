@@ -1,6 +1,5 @@
 """The IMPALA encoder on the fused CPU kernel: what it covers, the checks, and the autograd function."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +11,9 @@ from ppg_mpi.kernels import library
 from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls
 
 _CONVS_PER_STACK = 5
-# These keep every offset that the C code holds in an int far below 2**31.
-_MAX_SIDE = 2048
-_MAX_CHANNELS = 2048
-_MAX_FRAME_BYTES = 2**24
+# These keep every offset that the C code holds in an int below 2**31.
+_MAX_SIDE = 512
+_MAX_CHANNELS = 1024
 
 
 class Unsupported(ValueError):
@@ -30,8 +28,8 @@ def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | Non
         return f"the kernel covers up to {MAX_STACKS} stacks, not {len(chans)}"
     if max(obs_shape[2], *chans) > _MAX_CHANNELS:
         return f"the kernel covers up to {_MAX_CHANNELS} channels, not {max(obs_shape[2], *chans)}"
-    if max(obs_shape[:2]) > _MAX_SIDE or math.prod(obs_shape) > _MAX_FRAME_BYTES:
-        return f"the kernel covers frames up to {_MAX_SIDE} pixels a side and 16 MiB, not {tuple(obs_shape)}"
+    if max(obs_shape[:2]) > _MAX_SIDE:
+        return f"the kernel covers frames up to {_MAX_SIDE} pixels a side, not {tuple(obs_shape)}"
     return library.why_unavailable()
 
 

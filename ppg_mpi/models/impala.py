@@ -1,7 +1,7 @@
 """The IMPALA convolutional encoder."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -119,7 +119,7 @@ class ImpalaEncoder(nn.Module):
             or torch._C._are_functorch_transforms_active()
         ):
             raise Unsupported("torch.compile, torch.jit and torch.func cannot see inside it")
-        weights = [weight for layer in [*self._stacks(), self.dense] for weight in _weights_of(layer)]
+        weights = _collect_weights([*self._stacks(), self.dense], [])
         if self not in _fused:
             _fused[self] = FusedEncoder(self.obs_shape, self.chans, self.outsize, self.pool)
         return _fused[self](frames, weights)
@@ -132,12 +132,22 @@ def _cannot_fuse(reason: object) -> ValueError:
     return ValueError(f"kernel='fused' cannot run: {reason}. kernel='auto' falls back on torch.")
 
 
-def _weights_of(layer: nn.Module) -> list[Any]:
-    """The weights and biases in order, if the kernel would do all that calling this layer does."""
-    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
-        raise Unsupported("it would skip the hooks on a layer")
-    if type(layer) in (nn.Conv2d, nn.Linear):
-        return [layer._parameters.get("weight"), layer._parameters.get("bias")]
-    if type(layer) not in (_Stack, _Block):
-        raise Unsupported(f"a layer has been replaced by a {type(layer).__name__}")
-    return [weight for child in layer._modules.values() if child is not None for weight in _weights_of(child)]
+def _collect_weights(layers: Iterable[Any], weights: list[Any]) -> list[Any]:
+    """Append the weights and biases in order, if the kernel would do all that calling the layers does."""
+    # This runs at every call, so it reads the modules' dictionaries: their public accessors are slow.
+    for layer in layers:
+        if type(layer) not in (nn.Conv2d, nn.Linear, _Block, _Stack):
+            raise Unsupported(f"a layer has been replaced by a {type(layer).__name__}")
+        state = vars(layer)
+        if (
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+        ):
+            raise Unsupported("it would skip the hooks on a layer")
+        if state["_modules"]:
+            _collect_weights(state["_modules"].values(), weights)
+        else:
+            weights += state["_parameters"].get("weight"), state["_parameters"].get("bias")
+    return weights

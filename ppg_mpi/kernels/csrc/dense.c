@@ -28,18 +28,23 @@ INLINE vec load_some(const float *from, int64_t count) {
 
 INLINE void store_some(float *to, vec value, int64_t count) {
     if (count >= LANES) store(to, value);
-    else for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
+    else
+        for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
 }
 
 INLINE float add_lanes(vec value) {
     typedef float quad __attribute__((vector_size(16)));
-    union { vec whole; quad quads[LANES / 4]; } parts = {value};
+    union {
+        vec whole;
+        quad quads[LANES / 4];
+    } parts = {value};
     quad sum = parts.quads[0];
     UNROLL for (int i = 1; i < LANES / 4; i++) sum += parts.quads[i];
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-INLINE void add_products(vec sums[SUMS], const float *x[ROWS], const float *weight[COLUMNS], int64_t i, int count) {
+INLINE void add_products(vec sums[SUMS], const float *x[ROWS], const float *weight[COLUMNS], int64_t i,
+                         int count) {
     vec weights[COLUMNS];
     UNROLL for (int c = 0; c < COLUMNS; c++) weights[c] = load_some(weight[c] + i, count);
     UNROLL for (int r = 0; r < ROWS; r++) {
@@ -52,7 +57,8 @@ INLINE void add_products(vec sums[SUMS], const float *x[ROWS], const float *weig
 NOINLINE void dot_block(const Dense *job, int64_t frame, int64_t output) {
     const float *x[ROWS], *weight[COLUMNS];
     UNROLL for (int r = 0; r < ROWS; r++) x[r] = job->x + smaller(frame + r, job->frames - 1) * job->inputs;
-    UNROLL for (int c = 0; c < COLUMNS; c++) weight[c] = job->weight + smaller(output + c, job->outputs - 1) * job->inputs;
+    UNROLL for (int c = 0; c < COLUMNS; c++)
+        weight[c] = job->weight + smaller(output + c, job->outputs - 1) * job->inputs;
     vec sums[SUMS] = {0};
     int64_t i = 0;
     for (; i + LANES <= job->inputs; i += LANES) add_products(sums, x, weight, i, LANES);
@@ -66,14 +72,15 @@ static void forward_part(void *argument, int part, int parts) {
     const Dense *job = argument;
     int64_t blocks = ceil_div(job->outputs, COLUMNS);
     for (int64_t first = 0; first < job->frames; first += FRAMES)
-        for (int64_t block = part_start(blocks, part, parts); block < part_start(blocks, part + 1, parts); block++)
+        for (int64_t block = part_start(blocks, part, parts); block < part_start(blocks, part + 1, parts);
+             block++)
             for (int64_t frame = first; frame < smaller(first + FRAMES, job->frames); frame += ROWS)
                 dot_block(job, frame, block * COLUMNS);
 }
 
 // `rows` rows of `out`, which are `stride` apart and `width` wide, become or gain a times strip.
-INLINE void multiply_rows(int rows, int depth, Scalars a, const vec *strip, int gain, float *out, int64_t stride,
-                          int64_t width) {
+INLINE void multiply_rows(int rows, int depth, Scalars a, const vec *strip, int gain, float *out,
+                          int64_t stride, int64_t width) {
     vec sums[SUMS] = {0};
     multiply_add(sums, rows, COLUMNS, depth, a, (Vectors){strip, 1, COLUMNS});
     UNROLL for (int s = 0; s < rows * COLUMNS; s++) {
@@ -85,8 +92,8 @@ INLINE void multiply_rows(int rows, int depth, Scalars a, const vec *strip, int 
 
 // out = a b, for the strip of columns from `first`. Rows of b are often a power of two apart, and would
 // evict one another from the cache, so the strip is copied.
-NOINLINE void multiply_strip(int64_t rows, int64_t depth, int64_t columns, int64_t first, Scalars a, const float *b,
-                             float *out) {
+NOINLINE void multiply_strip(int64_t rows, int64_t depth, int64_t columns, int64_t first, Scalars a,
+                             const float *b, float *out) {
     vec strip[DEPTH * COLUMNS];
     int64_t width = columns - first;
     for (int64_t done = 0; done == 0 || done < depth; done += DEPTH) {
@@ -98,7 +105,8 @@ NOINLINE void multiply_strip(int64_t rows, int64_t depth, int64_t columns, int64
         for (int64_t row = 0; row < rows;) {
             Scalars some = {a.start + row * a.row + done * a.step, a.row, a.step};
             float *to = out + row * columns + first;
-            if (row + ROWS <= rows) multiply_rows(ROWS, steps, some, strip, done > 0, to, columns, width), row += ROWS;
+            if (row + ROWS <= rows)
+                multiply_rows(ROWS, steps, some, strip, done > 0, to, columns, width), row += ROWS;
             else multiply_rows(1, steps, some, strip, done > 0, to, columns, width), row++;
         }
     }
@@ -115,13 +123,14 @@ static void backward_part(void *argument, int part, int parts) {
 }
 
 // y = x weight^T
-EXPORT void KERNEL(dense_forward)(int64_t frames, int64_t inputs, int64_t outputs, const float *x, const float *weight,
-                                  float *y, int threads) {
+EXPORT void KERNEL(dense_forward)(int64_t frames, int64_t inputs, int64_t outputs, const float *x,
+                                  const float *weight, float *y, int threads) {
     run_parts(forward_part, &(Dense){frames, inputs, outputs, x, weight, y}, threads);
 }
 
 // d_x = d_y weight, and d_weight = d_y^T x
-EXPORT void KERNEL(dense_backward)(int64_t frames, int64_t inputs, int64_t outputs, const float *x, const float *weight,
-                                   float *d_y, float *d_x, float *d_weight, int threads) {
+EXPORT void KERNEL(dense_backward)(int64_t frames, int64_t inputs, int64_t outputs, const float *x,
+                                   const float *weight, float *d_y, float *d_x, float *d_weight,
+                                   int threads) {
     run_parts(backward_part, &(Dense){frames, inputs, outputs, x, weight, d_y, d_x, d_weight}, threads);
 }

@@ -94,11 +94,13 @@ EXPORT void KERNEL(encoder_refresh)(const Shape *shape, float *const *weights, v
 
 EXPORT void KERNEL(encoder_forward)(const Shape *shape, int64_t count, const uint8_t *frames, float *features,
                                     vec *packed, vec *scratch, vec *tape, int threads) {
-    run_parts(forward_part, &(Job){make_plan(shape), count, frames, features, packed, scratch, tape}, threads);
+    run_parts(forward_part, &(Job){make_plan(shape), count, frames, features, packed, scratch, tape},
+              threads);
 }
 
-EXPORT void KERNEL(encoder_backward)(const Shape *shape, int64_t count, const uint8_t *frames, float *d_features,
-                                     vec *packed, vec *scratch, vec *tape, float *const *gradients, int threads) {
+EXPORT void KERNEL(encoder_backward)(const Shape *shape, int64_t count, const uint8_t *frames,
+                                     float *d_features, vec *packed, vec *scratch, vec *tape,
+                                     float *const *gradients, int threads) {
     Job job = {make_plan(shape), count, frames, d_features, packed, scratch, tape, gradients};
     run_parts(backward_part, &job, threads);
     run_parts(gradients_part, &job, threads);

@@ -17,7 +17,7 @@ static inline void run_parts(part_fn *work, void *job, int parts) {
         work(job, 0, 1);
         return;
     }
-#pragma omp parallel for
+#pragma omp parallel for num_threads(parts)
     for (int part = 0; part < parts; part++) work(job, part, parts);
 }
 

@@ -33,8 +33,10 @@ static void pack_filters(const Conv *conv, const float *weight, int flip, vec *f
             vec taps[3][3] = {0};
             for (int lane = 0; lane < smaller(LANES, outputs - block * LANES); lane++) {
                 ptrdiff_t output = block * LANES + lane;
-                const float *from = weight + TAPS * (flip ? (ptrdiff_t)input * outputs + output : output * inputs + input);
-                UNROLL for (int tap = 0; tap < TAPS; tap++) taps[tap / 3][tap % 3][lane] = from[flip ? TAPS - 1 - tap : tap];
+                const float *from =
+                    weight + TAPS * (flip ? (ptrdiff_t)input * outputs + output : output * inputs + input);
+                UNROLL for (int tap = 0; tap < TAPS; tap++)
+                    taps[tap / 3][tap % 3][lane] = from[flip ? TAPS - 1 - tap : tap];
             }
             transform_filter(taps, filters + block * depth + input, conv->size / POINTS);
         }
@@ -61,7 +63,8 @@ static void unpack_filter_gradient(const Conv *conv, PartSums sums, float *gradi
             ptrdiff_t first = conv->filters + (ptrdiff_t)block * conv->in_blocks * LANES + input;
             vec column[SPAN], half[3][SPAN], taps[3][3];
             for (int x = 0; x < SPAN; x++) {
-                UNROLL for (int y = 0; y < SPAN; y++) column[y] = total_at(sums, first + (x * SPAN + y) * step);
+                UNROLL for (int y = 0; y < SPAN; y++)
+                    column[y] = total_at(sums, first + (x * SPAN + y) * step);
                 points_to_taps(column, &half[0][x], SPAN);
             }
             UNROLL for (int y = 0; y < 3; y++) points_to_taps(half[y], taps[y], 1);

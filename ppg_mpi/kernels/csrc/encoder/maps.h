@@ -48,6 +48,11 @@ static void clear_overhang(const Map *map, int frames) {
                     *pixel(map, frame, block, y, x) = splat(0);
 }
 
+INLINE void prefetch(const vec *from, int count) {
+    const int per_cache_line = 64 / sizeof(vec);
+    UNROLL for (int i = 0; i < count; i += per_cache_line) __builtin_prefetch(from + i);
+}
+
 // Gives b if either is NaN. GCC does not find the x86 instruction from the generic form.
 INLINE vec maximum(vec a, vec b) {
 #if LANES == 16

@@ -116,10 +116,12 @@ NOINLINE void entry_forward(const Chunk *chunk, Group group, const Map *in) {
 NOINLINE void entry_backward(const Chunk *chunk, Group group, const Map *d_in) {
     int s = group.s + 1;
     Map d_unpooled = unpooled_map(chunk, s), notes = pool_notes(chunk, s, group.first);
-    Map in = activation(chunk, group.s, group.first, CONVS - 1), d_out = passing_map(chunk, s, group.first, 0);
+    Map in = activation(chunk, group.s, group.first, CONVS - 1),
+        d_out = passing_map(chunk, s, group.first, 0);
     Map next = read_after(chunk, group, CONVS - 1);
     pool_backward(group.count, &d_out, &notes, &d_unpooled);
-    conv_backward(&chunk->bench, chunk->plan->stacks[s].convs, group.count, &in, 0, &d_unpooled, NULL, d_in, &next);
+    conv_backward(&chunk->bench, chunk->plan->stacks[s].convs, group.count, &in, 0, &d_unpooled, NULL, d_in,
+                  &next);
 }
 
 static void group_forward(const Chunk *chunk, Group group) {
@@ -128,8 +130,9 @@ static void group_forward(const Chunk *chunk, Group group) {
     Map last = activation(chunk, group.s, group.first, CONVS - 1);
     if (group.s == 0)
         for (int frame = 0; frame < group.count; frame++)
-            stem_forward(plan->stacks[0].convs, chunk->bench.packed, &plan->image, load_frame(chunk, group.first + frame),
-                         chunk->scratch + plan->rows, frame, &first, &notes);
+            stem_forward(plan->stacks[0].convs, chunk->bench.packed, &plan->image,
+                         load_frame(chunk, group.first + frame), chunk->scratch + plan->rows, frame, &first,
+                         &notes);
     block_forward(chunk, group, 0);
     block_forward(chunk, group, 2);
     if (group.s + 1 < plan->count) entry_forward(chunk, group, &last);
@@ -138,7 +141,8 @@ static void group_forward(const Chunk *chunk, Group group) {
 
 static void group_backward(const Chunk *chunk, Group group) {
     const Plan *plan = chunk->plan;
-    Map d_first = passing_map(chunk, group.s, group.first, 0), notes = pool_notes(chunk, group.s, group.first);
+    Map d_first = passing_map(chunk, group.s, group.first, 0),
+        notes = pool_notes(chunk, group.s, group.first);
     Map d_last = passing_map(chunk, group.s, group.first, CONVS - 1);
     if (group.s + 1 < plan->count) entry_backward(chunk, group, &d_last);
     else {
@@ -151,8 +155,9 @@ static void group_backward(const Chunk *chunk, Group group) {
     block_backward(chunk, group, 0);
     if (group.s == 0)
         for (int frame = 0; frame < group.count; frame++)
-            stem_backward(plan->stacks[0].convs, chunk->bench.sums, &plan->image, load_frame(chunk, group.first + frame),
-                          (ivec *)(chunk->scratch + plan->rows), frame, &d_first, &notes);
+            stem_backward(plan->stacks[0].convs, chunk->bench.sums, &plan->image,
+                          load_frame(chunk, group.first + frame), (ivec *)(chunk->scratch + plan->rows),
+                          frame, &d_first, &notes);
 }
 
 static void chunk_forward(const Chunk *chunk, int frames) {
@@ -163,6 +168,7 @@ static void chunk_forward(const Chunk *chunk, int frames) {
 
 static void chunk_backward(const Chunk *chunk, int frames) {
     for (int s = chunk->plan->count - 1; s >= 0; s--)
-        for (int size = chunk->plan->stacks[s].group, first = (frames - 1) / size * size; first >= 0; first -= size)
+        for (int size = chunk->plan->stacks[s].group, first = (frames - 1) / size * size; first >= 0;
+             first -= size)
             group_backward(chunk, (Group){s, first, smaller(size, frames - first)});
 }

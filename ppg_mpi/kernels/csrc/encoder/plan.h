@@ -7,14 +7,10 @@
 #include "conv.h"
 #include "stem.h"
 
-#define MAX_STACKS 8 // As in encoder_calls.py.
-#define CONVS 5      // Per stack: the entry, and two in each of two residual blocks. Each leaves one map.
-#ifndef CHUNK
-#define CHUNK 16     // Frames that a thread takes through the whole network before it starts on more.
-#endif
-#ifndef GROUP_TILES
-#define GROUP_TILES 64
-#endif
+#define MAX_STACKS 8   // As in encoder_calls.py.
+#define CONVS 5        // Per stack: the entry, and two in each of two residual blocks. Each leaves one map.
+#define CHUNK 16       // Frames that a thread takes through the whole network before it starts on more.
+#define GROUP_TILES 64 // About how many tiles go through a layer before the next layer starts on them.
 
 // As encoder_calls.py passes it.
 typedef struct {
@@ -54,7 +50,8 @@ static void plan_stacks(Plan *plan, const Shape *shape) {
     for (int s = 0; s < plan->count; s++) {
         Stack *stack = &plan->stacks[s];
         int channels = shape->chans[s];
-        for (int i = 0; i < CONVS; i++) stack->convs[i] = plan_conv(plan, i ? channels : inputs, channels, s + i == 0);
+        for (int i = 0; i < CONVS; i++)
+            stack->convs[i] = plan_conv(plan, i ? channels : inputs, channels, s + i == 0);
         stack->unpooled_grid = make_grid(height, width, channels);
         height = ceil_div(height, 2), width = ceil_div(width, 2), inputs = channels;
         stack->grid = make_grid(height, width, channels);

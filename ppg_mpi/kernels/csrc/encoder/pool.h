@@ -59,16 +59,21 @@ NOINLINE void pool_forward(int frames, const Map *in, const Map *out, const Map 
 // Fills rows 2 y and 2 y + 1. Each 2 x 2 cell gathers from its own window and those to the right and below.
 static void unpool_row(const Map *d_out, const Map *notes, const Map *d_in, int frame, int block, int y) {
     const vec *upper = pixel(d_out, frame, block, y, 0), *lower = upper + d_out->grid.stride;
-    const vec *upper_notes = pixel(notes, frame, block, y, 0), *lower_notes = upper_notes + notes->grid.stride;
+    const vec *upper_notes = pixel(notes, frame, block, y, 0),
+              *lower_notes = upper_notes + notes->grid.stride;
     vec *even = pixel(d_in, frame, block, 2 * y, 0), *odd = even + d_in->grid.stride;
     for (int x = 0, width = d_out->grid.width; x < width; x++) {
         ivec own = read_note(upper_notes, x), right = read_note(upper_notes, x + 1);
         ivec down = read_note(lower_notes, x), diagonal = read_note(lower_notes, x + 1);
         even[2 * x] = only_where(own == note_for(1, 1), upper[x]);
-        even[2 * x + 1] = only_where(own == note_for(1, 2), upper[x]) + only_where(right == note_for(1, 0), upper[x + 1]);
-        odd[2 * x] = only_where(own == note_for(2, 1), upper[x]) + only_where(down == note_for(0, 1), lower[x]);
-        odd[2 * x + 1] = only_where(own == note_for(2, 2), upper[x]) + only_where(right == note_for(2, 0), upper[x + 1]) +
-                         only_where(down == note_for(0, 2), lower[x]) + only_where(diagonal == note_for(0, 0), lower[x + 1]);
+        even[2 * x + 1] =
+            only_where(own == note_for(1, 2), upper[x]) + only_where(right == note_for(1, 0), upper[x + 1]);
+        odd[2 * x] =
+            only_where(own == note_for(2, 1), upper[x]) + only_where(down == note_for(0, 1), lower[x]);
+        odd[2 * x + 1] = only_where(own == note_for(2, 2), upper[x]) +
+                         only_where(right == note_for(2, 0), upper[x + 1]) +
+                         only_where(down == note_for(0, 2), lower[x]) +
+                         only_where(diagonal == note_for(0, 0), lower[x + 1]);
     }
 }
 

@@ -23,7 +23,9 @@ static Image make_image(int height, int width, int channels) {
 
 // In vectors, with room to load a whole one at the last float.
 INLINE ptrdiff_t image_size(const Image *image) { return (image->height + 2) * image->stride / LANES + 2; }
-INLINE ptrdiff_t frame_bytes(const Image *image) { return (ptrdiff_t)image->height * image->width * image->channels; }
+INLINE ptrdiff_t frame_bytes(const Image *image) {
+    return (ptrdiff_t)image->height * image->width * image->channels;
+}
 
 NOINLINE void load_image(const Image *image, const uint8_t *restrict frame, float *restrict pixels) {
     ptrdiff_t row = (ptrdiff_t)image->width * image->channels;
@@ -43,7 +45,9 @@ static void pack_stem(const Conv *conv, const float *weight, vec *filters) {
 
 // Their gradient is [output][row][vector], each vector holding part of a filter row's columns and inputs.
 INLINE int row_vectors(const Conv *conv) { return ceil_div(3 * conv->inputs, LANES); }
-INLINE ptrdiff_t stem_size(const Conv *conv) { return (ptrdiff_t)conv->out_blocks * LANES * 3 * row_vectors(conv); }
+INLINE ptrdiff_t stem_size(const Conv *conv) {
+    return (ptrdiff_t)conv->out_blocks * LANES * 3 * row_vectors(conv);
+}
 
 static void unpack_stem_gradient(const Conv *conv, PartSums sums, float *gradient) {
     for (int output = 0; output < conv->outputs; output++)
@@ -70,14 +74,15 @@ NOINLINE void convolve_row(const Image *image, const float *pixels, const vec *f
         UNROLL for (int i = 0; i < SUMS; i++) sums[i] = splat(0);
         for (int row = 0; row < 3; row++)
             for (int c = 0; c < channels; c++)
-                add_taps(sums, pixels + row * image->stride + x * channels + c, filters + row * 3 * channels + c, channels);
+                add_taps(sums, pixels + row * image->stride + x * channels + c,
+                         filters + row * 3 * channels + c, channels);
         UNROLL for (int i = 0; i < SUMS; i++) out[x + i] = sums[i] + bias;
     }
 }
 
 // Only three rows of the convolution's output exist at a time: row y is in `rows`, at y modulo 3.
-NOINLINE void stem_forward(const Conv *conv, const vec *packed, const Image *image, const float *pixels, vec *rows,
-                         int frame, const Map *out, const Map *notes) {
+NOINLINE void stem_forward(const Conv *conv, const vec *packed, const Image *image, const float *pixels,
+                           vec *rows, int frame, const Map *out, const Map *notes) {
     int stride = padded_width(image);
     for (int block = 0; block < conv->out_blocks; block++) {
         const vec *filters = packed + conv->filters + block * TAPS * conv->inputs;
@@ -106,20 +111,23 @@ INLINE void add_winning_patches(const Conv *conv, const Image *image, const floa
             for (int x = 0; x < width; x++)
                 UNROLL for (int i = 0; i < TOGETHER; i++) {
                     const float *patch = pixels + patches[x][first + i] + v * LANES;
-                    UNROLL for (int row = 0; row < 3; row++) sums[i][row] += d_row[x][first + i] * load(patch + row * stride);
+                    UNROLL for (int row = 0; row < 3; row++)
+                        sums[i][row] += d_row[x][first + i] * load(patch + row * stride);
                 }
-            UNROLL for (int i = 0; i < TOGETHER * 3; i++) gradient[(first * 3 + i) * vectors + v] += sums[i / 3][i % 3];
+            UNROLL for (int i = 0; i < TOGETHER * 3; i++)
+                gradient[(first * 3 + i) * vectors + v] += sums[i / 3][i % 3];
         }
 }
 
 // Only the pool's winners have a gradient, and the frame needs none, so the full-size map is never built.
-NOINLINE void stem_backward(const Conv *conv, vec *sums, const Image *image, const float *pixels, ivec *patches,
-                          int frame, const Map *d_out, const Map *notes) {
+NOINLINE void stem_backward(const Conv *conv, vec *sums, const Image *image, const float *pixels,
+                            ivec *patches, int frame, const Map *d_out, const Map *notes) {
     int stride = image->stride, width = d_out->grid.width;
     for (int block = 0; block < conv->out_blocks; block++) {
         vec total = {0}, *gradient = sums + conv->filters + block * LANES * 3 * row_vectors(conv);
         for (int y = 0; y < d_out->grid.height; y++) {
-            const vec *d_row = pixel(d_out, frame, block, y, 0), *row_notes = pixel(notes, frame, block, y, 0);
+            const vec *d_row = pixel(d_out, frame, block, y, 0),
+                      *row_notes = pixel(notes, frame, block, y, 0);
             for (int x = 0; x < width; x++) {
                 ivec note = read_note(row_notes, x);
                 patches[x] = ((note >> 2) + 2 * y - 1) * stride + ((note & 3) + 2 * x - 1) * image->channels;

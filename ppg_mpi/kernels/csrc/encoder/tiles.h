@@ -4,10 +4,7 @@
 #include "maps.h"
 #include "winograd.h"
 
-#ifndef BATCH
-#define BATCH 16 // Tiles that are transformed and multiplied together.
-#endif
-#define CACHE_LINE 64
+#define BATCH 16         // Tiles that are transformed and multiplied together.
 #define SLOT (BATCH + 1) // Odd, so that one tile's points fall in different cache sets.
 
 // One channel block of a batch, as [slot][tile]. Point p enters in slot p + 1, and its product replaces
@@ -38,15 +35,25 @@ static int next_batch(Batch *batch, const Grid *grid, int frames) {
     return batch->count = count;
 }
 
-INLINE vec *corner(const Map *map, int block, Tile tile) { return pixel(map, tile.frame, block, tile.y, tile.x); }
+INLINE vec *corner(const Map *map, int block, Tile tile) {
+    return pixel(map, tile.frame, block, tile.y, tile.x);
+}
 
-// Asks for a batch's pixels, half a tile per point, so that memory works while the products are computed.
-INLINE void prefetch_share(const Map *map, const Batch *batch, int point) {
-    if (!map->start || point / 2 >= batch->count) return;
+// Pixels that will be needed once the products in hand are done.
+typedef struct {
+    const Map *map;
+    const Batch *batch;
+} Upcoming;
+
+// Asks for half a tile per point, so that memory works while the products are computed.
+INLINE void prefetch_share(Upcoming upcoming, int point) {
+    const Map *map = upcoming.map;
+    if (!map->start || point / 2 >= upcoming.batch->count) return;
     for (int block = 0; block < map->grid.blocks; block++) {
-        const vec *rows = corner(map, block, batch->tiles[point / 2]) + point % 2 * 2 * map->grid.stride;
-        UNROLL for (int y = 0; y < 2; y++)
-            UNROLL for (int x = 0; x < TILE; x += CACHE_LINE / sizeof(vec)) __builtin_prefetch(rows + y * map->grid.stride + x);
+        const vec *rows =
+            corner(map, block, upcoming.batch->tiles[point / 2]) + point % 2 * 2 * map->grid.stride;
+        prefetch(rows, TILE);
+        prefetch(rows + map->grid.stride, TILE);
     }
 }
 
@@ -59,11 +66,13 @@ INLINE void read_inputs(const Map *map, int rectify, const Batch *batch, Points 
             const vec *from = corner(map, block, batch->tiles[t]) - stride - 1;
             vec row[SPAN], half[SPAN][SPAN];
             UNROLL for (int y = 0; y < SPAN; y++) {
-                UNROLL for (int x = 0; x < SPAN; x++) row[x] = rectify ? relu(from[y * stride + x]) : from[y * stride + x];
+                UNROLL for (int x = 0; x < SPAN; x++)
+                    row[x] = rectify ? relu(from[y * stride + x]) : from[y * stride + x];
                 if (y >= 1 && y <= TILE) total += (row[1] + row[2]) + (row[3] + row[4]);
                 inputs_to_points(row, &half[0][y], SPAN);
             }
-            UNROLL for (int x = 0; x < SPAN; x++) inputs_to_points(half[x], &points[block][1 + x * SPAN][t], SLOT);
+            UNROLL for (int x = 0; x < SPAN; x++)
+                inputs_to_points(half[x], &points[block][1 + x * SPAN][t], SLOT);
         }
         if (totals) totals[block] += total;
         // A short batch is multiplied whole, and stale numbers could decay into slow subnormals.
@@ -80,16 +89,18 @@ INLINE void read_outputs(const Map *map, int rectify, const Batch *batch, Points
             const vec *from = corner(map, block, batch->tiles[t]);
             vec row[TILE], half[SPAN][TILE];
             UNROLL for (int y = 0; y < TILE; y++) {
-                UNROLL for (int x = 0; x < TILE; x++) row[x] = rectify ? relu(from[y * stride + x]) : from[y * stride + x];
+                UNROLL for (int x = 0; x < TILE; x++)
+                    row[x] = rectify ? relu(from[y * stride + x]) : from[y * stride + x];
                 outputs_to_points(row, &half[0][y], TILE);
             }
-            UNROLL for (int x = 0; x < SPAN; x++) outputs_to_points(half[x], &points[block][1 + x * SPAN][t], SLOT);
+            UNROLL for (int x = 0; x < SPAN; x++)
+                outputs_to_points(half[x], &points[block][1 + x * SPAN][t], SLOT);
         }
 }
 
 // map = (products + bias, where gate > 0) + skip. Each of bias, gate and skip may be NULL.
-INLINE void write_outputs(const Map *map, const Batch *batch, Points *points, const vec *bias, const Map *gate,
-                          const Map *skip) {
+INLINE void write_outputs(const Map *map, const Batch *batch, Points *points, const vec *bias,
+                          const Map *gate, const Map *skip) {
     ptrdiff_t stride = map->grid.stride;
     for (int block = 0; block < map->grid.blocks; block++)
         for (int t = 0; t < batch->count; t++) {

@@ -9,10 +9,8 @@
 #define POINTS (SPAN * SPAN)
 
 // Polynomials are evaluated at 0, P, -P, Q, -Q and infinity, where P Q = 1.
-// This pair rounds several times less than the textbook's 1 and 2.
-#ifndef P_
+// Points this near to 1 keep the powers, and so the rounding errors, small.
 #define P_ (2.0 / 3.0)
-#endif
 #define Q_ (1 / P_)
 static const float P = P_, P2 = P_ * P_, P3 = P_ * P_ * P_;
 static const float Q = Q_, Q2 = Q_ * Q_, Q3 = Q_ * Q_ * Q_;

@@ -20,7 +20,8 @@ INLINE int is_blank(const Map *map, int rectify, int frame, int y, int x) {
     return memcmp(&seen, &(ivec){0}, sizeof seen) == 0;
 }
 
-static void restore_if_blank(const Map *in, int rectify, const Map *skip, const Map *out, int frame, int y, int x) {
+static void restore_if_blank(const Map *in, int rectify, const Map *skip, const Map *out, int frame, int y,
+                             int x) {
     for (int tap = 0; tap < 9; tap++)
         if (!is_blank(in, rectify, frame, y + tap / 3 - 1, x + tap % 3 - 1)) return;
     for (int block = 0; block < out->grid.blocks; block++) {
@@ -36,7 +37,8 @@ static void restore_zeros(const Map *in, int rectify, const Map *skip, const Map
     for (int frame = 0; frame < frames; frame++)
         for (int top = 0; top < height; top += 3)
             for (int left = 0; left < width; left += 3) {
-                if (!is_blank(in, rectify, frame, smaller(top + 1, height - 1), smaller(left + 1, width - 1))) continue;
+                if (!is_blank(in, rectify, frame, smaller(top + 1, height - 1), smaller(left + 1, width - 1)))
+                    continue;
                 for (int y = top; y < smaller(top + 3, height); y++)
                     for (int x = left; x < smaller(left + 3, width); x++)
                         restore_if_blank(in, rectify, skip, out, frame, y, x);
