@@ -289,7 +289,7 @@ def before_a_forbidden_page(tensor):
 
 
 @pytest.mark.parametrize("form", NATIVE)
-@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 2), (2, 17, 19)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 2), (7, 7, 1), (2, 17, 19)])
 def test_nothing_past_a_tensors_end_is_touched(form, shape):
     inputs = window(*shape)
     inputs["done"] = inputs["done"].float()

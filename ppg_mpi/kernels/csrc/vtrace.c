@@ -26,9 +26,10 @@ INLINE RowShape row_shape(int64_t choices) {
 }
 
 // Reads on into the next row where there is one, which is faster than stopping. Those lanes are masked.
+// `end` is the array's end, or NULL if that is known to be far enough away.
 INLINE vec load_last(const float *row, RowShape shape, const float *end) {
     const float *last = row + shape.whole;
-    return blend(shape.real, load_some(last, end - last), splat(-INFINITY));
+    return blend(shape.real, end ? load_some(last, end - last) : load(last), splat(-INFINITY));
 }
 
 // Of LANES rows, with shifted = logit - top: the sums of exp(shifted) and of exp(shifted) * shifted, and
@@ -70,6 +71,14 @@ INLINE Softmax softmax(const float *logits, const int64_t *action, int count, Ro
     return (Softmax){load(top), reduce_rows(sums, SUM), reduce_rows(moments, SUM), load(taken) - load(top)};
 }
 
+// The same result. Most policies' rows fit one vector, and with that constant the loops become straight code.
+INLINE Softmax softmax_block(const float *logits, const int64_t *action, int64_t rows_left, RowShape shape) {
+    if (shape.whole == 0 && rows_left >= 2 * LANES)
+        return softmax(logits, action, LANES, (RowShape){shape.choices, 0, shape.real}, NULL);
+    int count = rows_left < LANES ? rows_left : LANES;
+    return softmax(logits, action, count, shape, logits + rows_left * shape.choices);
+}
+
 typedef struct {
     const float *target_logits, *behaviour_logits;
     const int64_t *action;
@@ -83,23 +92,20 @@ typedef struct {
 static void softmax_rows(void *argument, int part, int parts) {
     const Forward job = *(Forward *)argument;
     RowShape shape = row_shape(job.choices);
-    int64_t blocks = (job.rows + LANES - 1) / LANES, size = job.rows * job.choices;
+    int64_t blocks = (job.rows + LANES - 1) / LANES;
     int64_t stop = part_start(blocks, part + 1, parts) * LANES;
     for (int64_t row = part_start(blocks, part, parts) * LANES; row < stop; row += LANES) {
-        int count = job.rows - row < LANES ? job.rows - row : LANES;
-        int64_t at = row * job.choices;
-        Softmax target =
-            softmax(job.target_logits + at, job.action + row, count, shape, job.target_logits + size);
-        Softmax behaviour =
-            softmax(job.behaviour_logits + at, job.action + row, count, shape, job.behaviour_logits + size);
+        int64_t left = job.rows - row, at = row * job.choices;
+        Softmax target = softmax_block(job.target_logits + at, job.action + row, left, shape);
+        Softmax behaviour = softmax_block(job.behaviour_logits + at, job.action + row, left, shape);
         vec log_sum = log_from_one(target.sum), log_prob = target.taken - log_sum;
         vec ratio = exp_any(target.taken - behaviour.taken) * (behaviour.sum / target.sum);
         ivec impossible = log_prob == -INFINITY;
-        store_some(job.notes.top + row, count, target.top);
-        store_some(job.notes.log_sum + row, count, log_sum);
-        store_some(job.notes.entropy + row, count, log_sum - target.moment / target.sum);
-        store_some(job.log_prob + row, count, blend(impossible, splat(0), log_prob));
-        store_some(job.ratio + row, count, blend(impossible, splat(0), ratio));
+        store_some(job.notes.top + row, left, target.top);
+        store_some(job.notes.log_sum + row, left, log_sum);
+        store_some(job.notes.entropy + row, left, log_sum - target.moment / target.sum);
+        store_some(job.log_prob + row, left, blend(impossible, splat(0), log_prob));
+        store_some(job.ratio + row, left, blend(impossible, splat(0), ratio));
     }
 }
 
