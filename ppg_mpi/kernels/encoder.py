@@ -30,7 +30,10 @@ def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | Non
         return f"the kernel covers up to {_MAX_CHANNELS} channels, not {max(obs_shape[2], *chans)}"
     if max(obs_shape[:2]) > _MAX_SIDE:
         return f"the kernel covers frames up to {_MAX_SIDE} pixels a side, not {tuple(obs_shape)}"
-    return library.why_unavailable()
+    if reason := library.why_unavailable():
+        return reason
+    library.instruction_set()  # A bad PPG_MPI_ISA should stop a run now, not at its first step.
+    return None
 
 
 class FusedEncoder:
@@ -56,7 +59,7 @@ class FusedEncoder:
     def __call__(self, frames: Tensor, weights: Sequence[Tensor]) -> Tensor:
         """`weights` has each layer's weight and bias in turn."""
         if torch.is_grad_enabled() and any(getattr(weight, "requires_grad", False) for weight in weights):
-            return _Differentiable.apply(self, frames, *weights)
+            return _FusedPass.apply(self, frames, *weights)
         return self.forward(frames, weights, differentiable=False)[0]
 
     def forward(
@@ -97,7 +100,7 @@ class FusedEncoder:
         return [tensor.contiguous() for tensor in (frames, *weights)]
 
 
-class _Differentiable(torch.autograd.Function):
+class _FusedPass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, encoder: FusedEncoder, frames: Tensor, *weights: Tensor) -> Tensor:
         y, x, tape = encoder.forward(frames, weights, differentiable=True)

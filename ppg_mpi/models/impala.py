@@ -51,7 +51,8 @@ class ImpalaEncoder(nn.Module):
     """Turns (N, height, width, channels) frames into (N, outsize) features.
 
     uint8 frames are divided by 255; floating-point frames are taken as they are. `pool` averages the
-    last feature map over its positions instead of flattening it.
+    last feature map over its positions instead of flattening it. `kernel` is "fused", "torch", or "auto",
+    which takes the fused CPU kernel whenever it can do the work. The weights are the same for all three.
     """
 
     def __init__(
@@ -88,6 +89,8 @@ class ImpalaEncoder(nn.Module):
         self.dense = normed(nn.Linear(channels if pool else channels * height * width, outsize), 1.4)
 
     def forward(self, frames: Tensor) -> Tensor:
+        if not isinstance(frames, Tensor):
+            raise ValueError(f"Frames must be a tensor, not a {type(frames).__name__}. Use torch.as_tensor.")
         if frames.shape[1:] != self.obs_shape:
             raise ValueError(f"Expected a batch of {self.obs_shape} frames, got shape {tuple(frames.shape)}.")
         if frames.dtype != torch.uint8 and not frames.is_floating_point():

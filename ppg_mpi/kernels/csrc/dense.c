@@ -60,9 +60,11 @@ NOINLINE void dot_block(const Dense *job, int64_t frame, int64_t output) {
     UNROLL for (int c = 0; c < COLUMNS; c++)
         weight[c] = job->weight + smaller(output + c, job->outputs - 1) * job->inputs;
     vec sums[SUMS] = {0};
-    int64_t i = 0;
-    for (; i + LANES <= job->inputs; i += LANES) add_products(sums, x, weight, i, LANES);
-    if (i < job->inputs) add_products(sums, x, weight, i, job->inputs - i);
+    // The ragged end goes first, onto sums of zero. There it makes no difference whether the compiler fuses
+    // a multiplication with its addition, which it does for some rows only.
+    int64_t whole = job->inputs / LANES * LANES;
+    if (whole < job->inputs) add_products(sums, x, weight, whole, job->inputs - whole);
+    for (int64_t i = 0; i < whole; i += LANES) add_products(sums, x, weight, i, LANES);
     UNROLL for (int s = 0; s < SUMS; s++)
         if (frame + s / COLUMNS < job->frames && output + s % COLUMNS < job->outputs)
             job->y[(frame + s / COLUMNS) * job->outputs + output + s % COLUMNS] = add_lanes(sums[s]);
