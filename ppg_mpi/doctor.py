@@ -1,6 +1,5 @@
 """`ppg-mpi doctor`: check in seconds what would otherwise fail after hours in a queue."""
 
-import argparse
 import os
 import signal
 import socket
@@ -18,6 +17,10 @@ from ppg_mpi.parallel.launcher import start_mpi
 from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank, pick_device
 from ppg_mpi.parallel.world import World
 
+USAGE = """usage: [mpirun -np N] ppg-mpi doctor
+
+Checks MPI, cores, GPUs, the native kernel and Procgen. Start it in the way that you start training.
+The exit status is 1 if a check fails."""
 OK, WARN, FAIL = "ok", "warn", "FAIL"
 PROBE_SECONDS = 120
 GRADIENT_SIZE = 1_250_000  # The paper's model.
@@ -31,11 +34,12 @@ class Finding(NamedTuple):
 
 
 def main(argv: list[str]) -> int:
-    argparse.ArgumentParser(
-        prog="ppg-mpi doctor",
-        description="Check MPI, cores, GPUs, the native kernel and Procgen. Start it as you start training. "
-        "The exit status is 1 if a check fails.",
-    ).parse_args(argv)
+    if argv in (["-h"], ["--help"]):
+        if is_first_process():
+            print(USAGE)
+        return 0
+    if argv:
+        raise InputError(f"doctor takes no arguments, but got {' '.join(argv)}.")
     try:
         world = World(timeout=2 * PROBE_SECONDS)
     except InputError as error:

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from ppg_mpi import doctor
+from ppg_mpi.errors import InputError
 from ppg_mpi.kernels import library
 from tests.support import run
 
@@ -59,5 +60,5 @@ def test_a_missing_kernel_is_only_a_warning(monkeypatch):
 
 
 def test_an_unknown_flag_is_bad_input():
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(InputError, match="--fix"):
         doctor.main(["--fix"])

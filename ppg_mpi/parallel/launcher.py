@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 
 from ppg_mpi.errors import InputError
 
+OPEN_MPI, PMI = "Open MPI's", "MPICH's or Slurm's"
 # What each family of launchers tells its processes: their number, and which of them this one is.
 LAUNCHERS = {
-    "Open MPI's": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
-    "MPICH's or Slurm's": ("PMI_SIZE", "PMI_RANK"),
+    OPEN_MPI: ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+    PMI: ("PMI_SIZE", "PMI_RANK"),
 }
 
 
@@ -19,10 +20,8 @@ def start_mpi() -> Any:
     """mpi4py's MPI module, once it is known to belong to the launcher that started this process."""
     mpi = _load_mpi()
     if not mpi.Is_initialized():
-        # Started this way, an MPICH that cannot speak PMIx ends the process from C.
-        by_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ and "PMI_SIZE" not in os.environ
-        if by_open_mpi and mpi.get_vendor()[0] == "MPICH" and "pmix" not in mpi.Get_library_version():
-            raise _mismatch(mpi, "Open MPI's")
+        if family := _foreign_launcher(mpi):
+            raise _mismatch(mpi, family)
         # mpi4py would ask for MPI_THREAD_MULTIPLE, which some clusters' networks cannot give.
         mpi.Init_thread(mpi.THREAD_SERIALIZED)
     for family, (size_variable, _) in LAUNCHERS.items():
@@ -65,15 +64,33 @@ def _load_mpi() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        raise InputError(
+        raise _refusal(
             f"No MPI library could be loaded: {error}\n"
             "Run `pip install mpich`, or set MPI4PY_LIBMPI to your own MPI's libmpi.so."
         ) from error
     return MPI
 
 
+def _foreign_launcher(mpi: Any) -> str | None:
+    """The mismatches that show before MPI starts, where it would abort from C or print riddles."""
+    vendor, version = mpi.get_vendor()
+    by_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
+    if vendor == "MPICH" and by_open_mpi and "PMI_SIZE" not in os.environ:
+        return None if "pmix" in mpi.Get_library_version() else OPEN_MPI
+    if vendor == "Open MPI" and version >= (5,) and not by_open_mpi and "PMIX_RANK" not in os.environ:
+        return None if os.environ.get("PMI_SIZE", "1") == "1" else PMI
+    return None
+
+
+def _refusal(message: str) -> InputError:
+    # Without MPI nothing makes the ranks exit together, and Open MPI's launcher kills all when one fails.
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and not is_first_process():
+        time.sleep(2)  # Time for the first to print the message.
+    return InputError(message)
+
+
 def _mismatch(mpi: Any, family: str) -> InputError:
-    return InputError(
+    return _refusal(
         f"The launcher does not match the MPI library: this is {family} launcher, but the library is "
         f"{mpi.get_vendor()[0]}, so the ranks cannot find each other. Use the library's own mpirun "
         f"(a wheel's is in {os.path.dirname(sys.executable)}), "
