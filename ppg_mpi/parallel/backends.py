@@ -25,7 +25,7 @@ class Backend:
     """Sums tensors that live on `device`. Making one is collective."""
 
     def __init__(self, name: str, world: World, device: torch.device) -> None:
-        self._name, self._world = name, world
+        self.name, self._world = name, world
         self._pinned = torch.empty(0)
         if name == "nccl":
             _require_a_gpu_each(world, device)
@@ -34,27 +34,23 @@ class Backend:
             if name not in groups:
                 groups[name] = _process_group(name, world)
 
-    def sum_in_place(self, flat: Tensor) -> Tensor:
-        """Replace `flat` by its sum over the ranks. Returns the sum, on the host if it passed through it."""
-        if self._name == "mpi" and self._world.size == 1:
-            return flat
-        if self._name == "nccl" or flat.is_cpu:
+    def sum_in_place(self, flat: Tensor) -> None:
+        """Replace `flat` by its sum over the ranks."""
+        if self.name == "nccl" or flat.is_cpu:
             self._sum(flat)
-            return flat
-        if self._pinned.shape != flat.shape:
-            self._pinned = torch.empty(flat.shape, dtype=flat.dtype, pin_memory=True)
-        self._pinned.copy_(flat)
-        self._sum(self._pinned)
-        flat.copy_(self._pinned, non_blocking=True)
-        return self._pinned
+        elif self._world.size > 1:
+            if self._pinned.shape != flat.shape:
+                self._pinned = torch.empty(flat.shape, dtype=flat.dtype, pin_memory=True)
+            self._sum(self._pinned.copy_(flat))
+            flat.copy_(self._pinned, non_blocking=True)
 
     def _sum(self, flat: Tensor) -> None:
-        if self._name == "mpi":
+        if self.name == "mpi":
             self._world.sum_in_place(flat.numpy())
         else:
-            work = _groups[self._world][self._name].allreduce([flat])
+            work = _groups[self._world][self.name].allreduce([flat])
             # gloo's threads need this core, while nccl's work is done on the GPU.
-            self._world.wait(work.is_completed, eager_seconds=0.0 if self._name == "gloo" else 0.1)
+            self._world.wait(work.is_completed, eager_seconds=0.0 if self.name == "gloo" else 0.1)
             work.wait()
 
 

@@ -1,22 +1,36 @@
-"""The gradients of many weights as one float64 vector, ready to be summed over parts and ranks."""
+"""The gradients of many weights as one vector, and its mean over parts and ranks."""
 
-import math
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppg_mpi.errors import SharedError
 from ppg_mpi.parallel.backends import Backend
+from ppg_mpi.parallel.exchange import MAX_RANKS, Exchange
 from ppg_mpi.parallel.world import World
+
+SCRATCH = 2**16
 
 
 class NonFiniteGradientError(SharedError):
     """A gradient held NaN or infinity. No weight has changed, and the step's parts are dropped."""
 
 
+class Summary(NamedTuple):
+    """What each rank tells the others before any gradient is sent."""
+
+    size: int
+    samples: float
+    used: int  # Bit i is set if weight i has a gradient.
+    non_finite: str | None  # The first weight whose gradient is not finite.
+    can_exchange: bool
+
+
 class FlatGradient:
-    """The count-weighted sum of some parts' gradients.
+    """Collects parts, each a mean gradient with its count, and averages them over all ranks.
 
     A count times a float32 is exact in float64, and the sum has bits to spare. So the mean, rounded once,
     does not depend on the order of the parts or on which rank had which.
@@ -24,85 +38,124 @@ class FlatGradient:
 
     def __init__(self, weights: dict[str, Tensor], world: World, device: torch.device) -> None:
         self.names, self.weights = list(weights), list(weights.values())
-        self._world = world
         self.size = sum(weight.numel() for weight in self.weights)
-        # A tail travels with the gradient: the count, whether each weight has a gradient, and for each
-        # rank the sum of its gradient, which shows whose was not finite.
-        self._own_tail = torch.zeros(1 + len(weights) + world.size, dtype=torch.float64)
-        self._flat = torch.zeros(self.size + len(self._own_tail), dtype=torch.float64, device=device)
-        self._sum, self._tail = self._flat[: self.size], self._flat[self.size :]
-        self._own_check = self._tail[1 + len(weights) + world.rank]
-        self._sum_views = self.split(self._sum)
-        self._part: Tensor | None = None
-        self._part_views: list[Tensor] = []
-        self.rounded = [torch.empty_like(weight) for weight in self.weights]
+        self._world = world
+        dtype = functools.reduce(torch.promote_types, [w.dtype for w in self.weights], torch.float32)
+        # The latest part, and in the end the mean. It is padded to divide among the ranks.
+        self._flat = torch.zeros(self.size + -self.size % world.size, dtype=dtype, device=device)
+        self._views = self.split(self._flat[: self.size])
+        # Optimisers need each gradient laid out like its weight.
+        self._means = [
+            view if _layout(view) == _layout(weight) else torch.empty_like(weight)
+            for view, weight in zip(self._views, self.weights, strict=True)
+        ]
         self.clear()
 
     def clear(self) -> None:
-        self.count = 0.0
-        self._used = [False] * len(self.weights)
+        self._count, self._parts, self._used = 0.0, 0, 0
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Views of a vector of `size` numbers, shaped like the weights."""
         pieces = flat.split([weight.numel() for weight in self.weights])
         return [piece.view(weight.shape) for piece, weight in zip(pieces, self.weights, strict=True)]
 
-    def add(self, grads: Sequence[Tensor | None], count: float) -> None:
+    def add(self, grads: Sequence[Tensor | None], count: float, scale: float = 1.0) -> None:
         if count == 0:
             return  # The mean of no samples is NaN, which a weight of zero would not remove.
-        if self.count == 0:
-            self._widen(grads, self._sum_views)
-            if count != 1:
-                self._sum.mul_(count)
-        else:
-            # Adding float32 straight to float64 would make torch allocate this copy every time.
-            if self._part is None:
-                self._part = torch.empty_like(self._sum)
-                self._part_views = self.split(self._part)
-            self._widen(grads, self._part_views)
-            self._sum.add_(self._part, alpha=count)
-        self.count += count
+        if self._parts == 1:
+            self._start_sum()
+        self._pack(grads)
+        if scale != 1:
+            self._flat.mul_(scale)
+        if self._parts:
+            self._add_to_sum(count)
+        self._count += count
+        self._parts += 1
 
     def mean_over_ranks(self, backend: Backend) -> list[Tensor | None]:
-        """The mean gradient of each weight, in its own dtype; None where no part had one. Collective."""
-        n = len(self.weights)
-        if self.count == 0:
-            self._sum.fill_(-0.0)
-        self._own_tail.numpy()[: 1 + n] = [self.count, *self._used]
-        self._tail.copy_(self._own_tail, non_blocking=True)
-        torch.sum(self._sum, dim=0, out=self._own_check)
+        """The mean gradient of each weight; None where no part had one. Collective."""
+        can_exchange = self._parts <= 1 and backend.name == "mpi" and self._world.size <= MAX_RANKS
+        can_exchange &= self._flat.is_cpu or self._world.size == 1
+        own = Summary(self.size, self._count, self._used, self._first_non_finite(), can_exchange)
+        summaries = self._world.allgather(own)
+        _require_sound(summaries)
+        counts = [summary.samples for summary in summaries]
+        used = functools.reduce(int.__or__, [summary.used for summary in summaries])
+        if not used:
+            return [None] * len(self.weights)
 
-        if len(set(sizes := self._world.meet(self.size))) > 1:
-            raise SharedError(
-                f"The ranks train different numbers of weights: {sizes}. Freeze the same on all."
-            )
-        count, *tail = backend.sum_in_place(self._flat)[self.size :].tolist()
-        used, checks = tail[:n], tail[n:]
-        if not all(map(math.isfinite, checks)):
-            raise self._non_finite(checks)
-        if any(used):
-            self._sum.div_(count)
-            torch._foreach_copy_(self.rounded, self._sum_views)
-        return [mean if is_used else None for mean, is_used in zip(self.rounded, used, strict=True)]
+        if not all(summary.can_exchange for summary in summaries):
+            if self._parts <= 1:
+                self._start_sum()
+            backend.sum_in_place(self._sum)
+            # Given a plain number, CUDA would multiply by its reciprocal, which rounds differently.
+            self._flat.copy_(self._sum.div_(self._sum.new_full((), sum(counts))))
+        elif self._world.size > 1:
+            self._exchange.mean_in_place(counts)
+        for mean, view in zip(self._means, self._views, strict=True):
+            if mean is not view:
+                mean.copy_(view)
+        return [mean if used >> index & 1 else None for index, mean in enumerate(self._means)]
 
-    def _widen(self, grads: Sequence[Tensor | None], views: list[Tensor]) -> None:
+    @functools.cached_property
+    def _sum(self) -> Tensor:
+        return torch.zeros_like(self._flat, dtype=torch.float64)
+
+    @functools.cached_property
+    def _scratch(self) -> Tensor:
+        return torch.empty(SCRATCH, dtype=torch.float64)
+
+    @functools.cached_property
+    def _exchange(self) -> Exchange:
+        return Exchange(self._flat, self._world)
+
+    def _pack(self, grads: Sequence[Tensor | None]) -> None:
         targets, sources = [], []
-        for index, (grad, view) in enumerate(zip(grads, views, strict=True)):
+        for index, (grad, view) in enumerate(zip(grads, self._views, strict=True)):
             if grad is None:
                 view.fill_(-0.0)  # Adding this zero changes no bit, not even another zero's sign.
             else:
-                self._used[index] = True
+                self._used |= 1 << index
                 targets.append(view)
                 sources.append(grad.to_dense() if grad.is_sparse else grad)
         if targets:
             with torch.no_grad():
                 torch._foreach_copy_(targets, sources)
 
-    def _non_finite(self, checks: list[float]) -> NonFiniteGradientError:
-        ranks = ", ".join(f"rank {rank}" for rank, check in enumerate(checks) if not math.isfinite(check))
-        views = zip(self.names, self._sum_views, strict=True)
-        where = next((f", first in {name}" for name, view in views if not view.isfinite().all()), "")
-        return NonFiniteGradientError(
-            f"Non-finite gradient (NaN or infinity) on {ranks}{where}. No weight was changed. "
+    def _start_sum(self) -> None:
+        if self._parts:
+            self._sum.copy_(self._flat).mul_(self._count)
+        else:
+            self._sum.fill_(-0.0)
+
+    def _add_to_sum(self, count: float) -> None:
+        if not self._flat.is_cpu:
+            self._sum.add_(self._flat, alpha=count)
+            return
+        # On the CPU that line would allocate a float64 copy of the whole part.
+        for total, part in zip(self._sum.split(SCRATCH), self._flat.split(SCRATCH), strict=True):
+            total.add_(self._scratch[: len(part)].copy_(part), alpha=count)
+
+    def _first_non_finite(self) -> str | None:
+        if self._parts == 0:
+            return None
+        held = (self._flat if self._parts == 1 else self._sum)[: self.size]
+        if held.sum().isfinite():  # One quick pass. It can also overflow, so only the search below decides.
+            return None
+        pieces = zip(self.names, self.split(held), strict=True)
+        return next((name for name, piece in pieces if not piece.isfinite().all()), None)
+
+
+def _require_sound(summaries: list[Summary]) -> None:
+    if len(set(sizes := [summary.size for summary in summaries])) > 1:
+        raise SharedError(f"The ranks train different numbers of weights: {sizes}. Freeze the same on all.")
+    if culprits := {rank: own.non_finite for rank, own in enumerate(summaries) if own.non_finite}:
+        raise NonFiniteGradientError(
+            f"Non-finite gradient (NaN or infinity) on {', '.join(f'rank {rank}' for rank in culprits)}, "
+            f"first in {culprits[min(culprits)]}. No weight was changed. "
             "Check the inputs and the loss, or lower the learning rate."
         )
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, tensor.stride()

@@ -94,20 +94,18 @@ class MPISolver:
         passes None for the whole sends zeros, and still counts.
         """
         self._follow_optimizer()
-        # Copies, so that the caller's arrays stay as they are. The step is done with them before it rounds.
-        copies = self._gradient.rounded
-        given = [copy.zero_() for copy in copies] if grads is None else list(grads)
-        if len(given) != len(copies):
-            raise ValueError(f"grads has {len(given)} entries, but {len(copies)} tensors are trained.")
-        scaled: list[Tensor | None] = []
-        for name, copy, grad in zip(self._gradient.names, copies, given, strict=True):
-            tensor = None if grad is None else _as_tensor(grad)
-            if tensor is not None and tensor.shape != copy.shape:
+        weights = self._gradient.weights
+        if grads is None:
+            grads = [weight.new_zeros(()).expand(weight.shape) for weight in weights]
+        tensors = [None if grad is None else _as_tensor(grad) for grad in grads]
+        if len(tensors) != len(weights):
+            raise ValueError(f"grads has {len(tensors)} entries, but {len(weights)} tensors are trained.")
+        for name, weight, grad in zip(self._gradient.names, weights, tensors, strict=True):
+            if grad is not None and grad.shape != weight.shape:
                 raise ValueError(
-                    f"grads has shape {tuple(tensor.shape)} for {name}, not {tuple(copy.shape)}."
+                    f"grads has shape {tuple(grad.shape)} for {name}, not {tuple(weight.shape)}."
                 )
-            scaled.append(None if tensor is None else copy.copy_(tensor).mul_(grad_scale))
-        self._gradient.add(scaled, 1.0)
+        self._gradient.add(tensors, 1.0, grad_scale)
         self._clear_grads()
         self.step()
 

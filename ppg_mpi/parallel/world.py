@@ -68,10 +68,10 @@ class World:
         self.last_active = monotonic()
 
     def barrier(self) -> None:
-        self.meet(0)
+        self._meet(0)
 
-    def meet(self, number: int) -> list[int]:
-        """Every rank's number. Each collective starts with this, and a stop takes effect nowhere else."""
+    def _meet(self, number: int) -> list[int]:
+        """Every rank's number. Collectives start with this, and a stop takes effect nowhere else."""
         self._look_if_due()
         stop = self._stoppable and self._stop_pending()
         numbers = [number]
@@ -91,7 +91,7 @@ class World:
             self.barrier()
             return [value]
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        sizes = self.meet(len(data))
+        sizes = self._meet(len(data))
         gathered = memoryview(bytearray(sum(sizes)))
         self._transfer(self._comm.Iallgatherv(data, [gathered, sizes, self._mpi.BYTE]))
         return [
@@ -103,14 +103,24 @@ class World:
         """Rank 0's value."""
         sending = self.rank == 0 and self.size > 1
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if sending else b""
-        size = self.meet(len(data))[0]
+        size = self._meet(len(data))[0]
         buffer = memoryview(data if sending else bytearray(size))
         for start in range(0, size, BROADCAST_BYTES):
             self._transfer(self._comm.Ibcast(buffer[start : start + BROADCAST_BYTES]))
         return value if self.rank == 0 else pickle.loads(buffer)
 
+    # The next three move arrays and cannot be stopped. Use them straight after one of the collectives above.
+
+    def transpose(self, rows: np.ndarray, received: np.ndarray) -> None:
+        """Send row r to rank r, and put what rank r sends in row r of `received`."""
+        self._transfer(self._comm.Ialltoall(rows, received))
+
+    def share_rows(self, rows: np.ndarray) -> None:
+        """Give every rank row r of rank r."""
+        self._transfer(self._comm.Iallgather(self._mpi.IN_PLACE, rows))
+
     def sum_in_place(self, array: np.ndarray) -> None:
-        """Replace a flat array by its sum over the ranks. Call `meet` first, to compare their sizes."""
+        """Replace a flat array by its sum over the ranks."""
         if self.size > 1:
             for start in range(0, array.size, SUM_ITEMS):
                 self._transfer(self._comm.Iallreduce(self._mpi.IN_PLACE, array[start : start + SUM_ITEMS]))
@@ -124,7 +134,7 @@ class World:
             yield
         except (InputError, SharedError) as error:
             failure = error
-        if any(self.meet(failure is not None)):
+        if any(self._meet(failure is not None)):
             raise next(error for error in self.allgather(failure) if error is not None)
 
     def tick(self) -> None:

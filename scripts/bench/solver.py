@@ -53,6 +53,7 @@ def compare(model: nn.Module, world: World, repeats: int, target: float | None) 
 
     def solver_step() -> None:
         ours().backward()
+        solver.accumulate(512)
         solver.step()
 
     def ddp_step() -> None:
@@ -66,7 +67,7 @@ def compare(model: nn.Module, world: World, repeats: int, target: float | None) 
 
     sides = {"ours": partial(milliseconds, solver_step), "theirs": partial(milliseconds, ddp_step)}
     alternate(sides, rounds=1)  # Buffers and buckets are made in the first steps.
-    times = alternate(sides, rounds=9)
+    times = alternate(sides, rounds=15)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     return {
         "work": f"solver step with Adam, {sum(w.numel() for w in model.parameters()):,} weights, 2 ranks",
@@ -85,8 +86,8 @@ def on_each_rank(store_file: str) -> None:
     dist.init_process_group("gloo", f"file://{store_file}", rank=world.rank, world_size=world.size)
     mlp = nn.Sequential(nn.Linear(17, 64), nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 6))
     rows = [
-        compare(PhasicValueModel(ImpalaEncoder, 15), world, repeats=20, target=1 / 0.7),
-        compare(mlp, world, repeats=100, target=None),
+        compare(PhasicValueModel(ImpalaEncoder, 15), world, repeats=12, target=1 / 0.7),
+        compare(mlp, world, repeats=50, target=None),
     ]
     dist.destroy_process_group()
     world.close()

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
 from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.parallel.exchange import SHARD
 from ppg_mpi.parallel.launcher import start_mpi
 from ppg_mpi.parallel.resources import pick_device
 from ppg_mpi.parallel.solver import DesyncError, MPISolver, NonFiniteGradientError
@@ -90,6 +91,25 @@ def test_float64():
     assert_trains_like_one_process(model, inputs, [2, 3, 4], tolerance=1e-13)
 
 
+def test_mixed_dtypes():
+    dtypes = (torch.bfloat16, torch.float32, torch.float64)
+    model = nn.ParameterList(torch.zeros(2, dtype=dtype) for dtype in dtypes).to(DEVICE)
+    solver_for(model, "sgd").update([torch.full_like(weight, RANK) for weight in model])
+    assert [weight.tolist() for weight in model] == [[-LAST / 2] * 2] * 3
+
+
+def test_a_huge_gradient_is_still_finite():
+    model = nn.ParameterList([torch.zeros(8)]).to(DEVICE)
+    solver_for(model, "sgd").update_flatgrad(torch.full((8,), 2.0**127))
+    assert model[0].tolist() == [-(2.0**127)] * 8
+
+
+def test_a_wholly_frozen_model_stays_put():
+    solver = solver_for(mlp().requires_grad_(False))
+    solver.update()
+    assert torch.equal(weights(solver.model), weights(mlp()))
+
+
 def test_frozen_and_tied_weights():
     model = mlp()
     model[2].weight = model[0].weight
@@ -113,14 +133,17 @@ def test_sparse_gradients():
 @given(
     parts=st.lists(st.tuples(st.integers(1, 5000), st.integers(0, 2)), min_size=1, max_size=7),
     backend=st.sampled_from(BACKENDS),
+    width=st.integers(1, 500),
 )
-def test_the_bits_do_not_depend_on_who_has_which_part(parts, backend):
-    model = nn.Linear(500, 1, bias=False).to(DEVICE)
+@example(parts=[(3, rank) for rank in range(SIZE)], backend="mpi", width=SIZE * SHARD + 7)  # One part each.
+@example(parts=[(3, 0), (5, 0), (7, 1)], backend="mpi", width=SIZE * SHARD + 7)
+def test_the_bits_do_not_depend_on_who_has_which_part(parts, backend, width):
+    model = nn.Linear(width, 1, bias=False).to(DEVICE)
     solver, seen = solver_for(model, backend=backend), []
     solver.optimizer.register_step_pre_hook(lambda *_: seen.append(model.weight.grad.clone()))
     total = 0
     for index, (count, owner) in enumerate(parts):
-        grad = batch(1, 500, seed=index)
+        grad = batch(1, width, seed=index)
         total += count * grad.double()
         if owner % SIZE == RANK:
             model.weight.grad = grad
@@ -237,13 +260,15 @@ def test_the_periodic_check_catches_one_flipped_bit(odd):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("value", [float("nan"), float("-inf")])
-def test_a_non_finite_gradient_changes_nothing(backend, value):
+@pytest.mark.parametrize(("value", "more_parts"), [(float("nan"), 0), (float("-inf"), 1)])
+def test_a_non_finite_gradient_changes_nothing(backend, value, more_parts):
     model = mlp()
     solver, before = solver_for(model, "adam", backend=backend), weights(model)
     backward(model, batch(4, 5))
     if RANK == LAST:
         model[2].bias.grad[3] = value
+    for _ in range(1 + more_parts):
+        solver.accumulate(4)
     with pytest.raises(NonFiniteGradientError, match=rf"on rank {LAST}, first in 2\.bias"):
         solver.step()
     assert torch.equal(weights(model), before)

@@ -22,5 +22,5 @@ def test_training_across_a_link_gives_the_weights_of_one_host(tmp_path):
     for backend in ("mpi", "gloo"):
         weights = load_file(tmp_path / backend / "model.safetensors")
         assert {k: v.tobytes() for k, v in weights.items()} == {k: v.tobytes() for k, v in expected.items()}
-    gradient_bytes = 8 * sum(array.size for name, array in expected.items() if name.endswith("weight"))
+    gradient_bytes = 4 * sum(array.size for name, array in expected.items() if name.endswith("weight"))
     assert min(carried) > 2 * ITERATIONS * EPOCHS * MINIBATCHES * gradient_bytes
