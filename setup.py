@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -22,6 +23,8 @@ FLAGS = [
     "-fvisibility=hidden",
     "-Wall",
 ]
+# Not CFLAGS, which clusters and conda set for every build, often to -O2 or -march=native.
+FLAGS += shlex.split(os.environ.get("PPG_MPI_CFLAGS", ""))
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {
@@ -50,10 +53,10 @@ class BuildKernels(build_ext):
     def has_openmp(self):
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.c")
-            source.write_text("#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n")
+            source.write_text("#include <omp.h>\nint probe(void) { return omp_get_thread_num(); }\n")
             try:
                 objects = self.compiler.compile([str(source)], folder, extra_postargs=["-fopenmp"])
-                self.compiler.link_executable(objects, "probe", folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_shared_object(objects, "probe.so", folder, extra_postargs=["-fopenmp"])
             except (CompileError, LinkError):
                 return False
         return True

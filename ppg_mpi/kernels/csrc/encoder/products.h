@@ -34,7 +34,8 @@ INLINE void apply_columns(Points *points, int point, Sizes sizes, const vec *fil
                 prefetch(weights.start + (columns + tile / rows) * depth, LANES);
             multiply_add(sums, rows, columns, LANES, inputs, weights);
         }
-        UNROLL for (int i = 0; i < SUMS; i++) points[first + i % columns][point][tile + i / columns] = sums[i];
+        UNROLL for (int i = 0; i < SUMS; i++)
+            points[first + i % columns][point][tile + i / columns] = sums[i];
     }
 }
 
