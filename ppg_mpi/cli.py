@@ -1,6 +1,7 @@
 """The `ppg-mpi` command."""
 
 import importlib
+import os
 import sys
 from importlib import metadata
 
@@ -31,6 +32,10 @@ def main(argv: list[str] | None = None) -> int:
         # Every rank gets here with the same error.
         _print_once(f"ppg-mpi: error: {error}", to_stderr=True)
         return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
 
 
 def _run(command: str, flags: list[str]) -> int:

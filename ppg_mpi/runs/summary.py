@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.envs import is_procgen
 from ppg_mpi.flags import show
 from ppg_mpi.models.build import IMPALA_ENCODERS
 from ppg_mpi.training.memory import gigabytes
@@ -46,10 +45,9 @@ def summary(trainer: Trainer, undivided: dict[str, Any], folder: Path | None) ->
 
 
 def _idle_settings(trainer: Trainer) -> list[str]:
-    """Settings that nothing reads with this environment and encoder."""
+    """Settings that nothing reads with this encoder and objective."""
     config, encoder = trainer.config, trainer.runtime.encoder
     groups = [
-        (is_procgen(config.env_name), ["distribution_mode", "num_levels", "start_level"]),
         (encoder in IMPALA_ENCODERS, ["chans", "outsize"]),
         (encoder == "mlp", ["hidden_sizes"]),
         (trainer.model.normalizer is not None, ["normalize_obs", "normalize_obs_steps"]),

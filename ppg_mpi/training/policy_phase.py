@@ -50,6 +50,8 @@ class PolicyPhase:
     def train(self, batches: dict[int, Batch], iteration: int, lr_factor: float) -> dict[str, float]:
         """Learn from this rank's batches, given by worker. Returns the last epoch's log columns."""
         config = self._config
+        if self.ewma and iteration == 0:
+            self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
         rngs = {worker: stream(config.seed, Purpose.POLICY_SHUFFLE, worker, iteration) for worker in batches}
         means: dict[str, float] = {}
         for name, stage in self.stages.items():

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,3 +74,37 @@ def report(measure: Callable[[], list[dict[str, Any]]]) -> None:
         return
     print("| work | against | ours | theirs | ratio | goal | peak MB |\n" + "|---" * 7 + "|")
     print("\n".join(map(format_row, rows)), hardware(), sep="\n\n")
+
+
+def training(ranks: int, **settings: object) -> Callable[[], dict[str, Any]]:
+    """A side for `compare`: our trainer with these settings."""
+    return lambda: job(ranks, "-m", "scripts.bench.timed_run", json.dumps(settings))
+
+
+def compare(
+    sides: dict[str, Callable[[], dict[str, Any]]], pairs: list[tuple[str, str, float | None]]
+) -> list[dict[str, Any]]:
+    """Rows for (ours, theirs, goal) pairs of sides, each of which returns its `speed` and `peak_mb`."""
+    last: dict[str, dict[str, Any]] = {}
+
+    def speed_of(name: str) -> float:
+        last[name] = sides[name]()
+        print(f"{name}: {last[name]['speed']:,.1f} steps/s", file=sys.stderr, flush=True)
+        return last[name]["speed"]
+
+    speed = alternate({name: partial(speed_of, name) for name in sides}, int(os.environ.get("ROUNDS", 3)))
+    return [
+        {
+            "work": ours,
+            "against": theirs,
+            "unit": "steps/s",
+            "ours": speed[ours],
+            "theirs": speed[theirs],
+            "speedup": speed[ours] / speed[theirs],
+            "target": goal,
+            "peak_mb": last[ours]["peak_mb"],
+            "their_peak_mb": last[theirs]["peak_mb"],
+            "shares": last[ours].get("shares"),
+        }
+        for ours, theirs, goal in pairs
+    ]

@@ -1,0 +1,77 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import distributions, tensor
+
+from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, MultiCategorical
+from ppg_mpi.ops.gae import gae
+from ppg_mpi.ops.losses import capped_behaviour, surrogate_loss
+from ppg_mpi.parallel.moments import Moments
+
+
+def test_gae_by_hand():
+    value, reward = tensor([[1.0], [2], [4], [8]]), tensor([[1.0], [1], [1]])
+    done = tensor([[False], [True], [False]])
+    assert gae(value, reward, done, gamma=0.5, lambda_=0.5).flatten().tolist() == [0.75, -1, 1]
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "clip", "loss", "gradient"),
+    [(1.5, 1, 0.2, -1.2, 0), (1.5, -1, 0.2, 1.5, 1.5), (0.5, -1, 0.2, 0.8, 0), (1.5, 1, 0, -1.5, -1.5)],
+)
+def test_surrogate_by_hand(ratio, advantage, clip, loss, gradient):
+    log_prob, zero = tensor([math.log(ratio)], requires_grad=True), torch.zeros(1)
+    result = surrogate_loss(log_prob, zero, zero, tensor([float(advantage)]), clip)
+    result.backward()
+    assert (result.item(), log_prob.grad.item()) == pytest.approx((loss, gradient))
+
+
+def test_the_importance_ratio_is_capped():
+    log_prob, behaviour = tensor([0.0, 0.0]), tensor([-9.0, -0.5])
+    assert (-capped_behaviour(log_prob, behaviour, 2)).exp().tolist() == pytest.approx([2, math.exp(0.5)])
+    assert capped_behaviour(log_prob, behaviour, 0).equal(behaviour)
+
+
+def in_torch(distribution, params):
+    """The same distribution from torch, as one object for each part of the action."""
+    if isinstance(distribution, DiagonalGaussian):
+        means, log_stds = params.chunk(2, -1)
+        return [distributions.Normal(mean, std) for mean, std in zip(means.T, log_stds.exp().T, strict=True)]
+    sizes = getattr(distribution, "sizes", [distribution.size])
+    return [distributions.Categorical(logits=logits) for logits in params.split(list(sizes), -1)]
+
+
+KINDS = [(Categorical(5), 5), (MultiCategorical((2, 4, 1)), 7), (DiagonalGaussian(3), 6)]
+
+
+@pytest.mark.parametrize(("distribution", "width"), KINDS)
+@given(seed=st.integers(0, 2**31))
+def test_distributions_agree_with_torchs(distribution, width, seed):
+    rng = np.random.default_rng(seed)
+    old, new = tensor(rng.normal(size=(2, 6, width)))
+    action = distribution.sample(old, tensor(distribution.noise(rng, 6)).double())
+    log_prob, entropy = distribution.log_prob_and_entropy(new, action)
+    olds, news, parts = in_torch(distribution, old), in_torch(distribution, new), action.reshape(6, -1).T
+    torch.testing.assert_close(log_prob, sum(d.log_prob(a) for d, a in zip(news, parts, strict=True)))
+    torch.testing.assert_close(entropy, sum(d.entropy() for d in news))
+    torch.testing.assert_close(distribution.kl(old, new), sum(map(distributions.kl_divergence, olds, news)))
+
+
+@pytest.mark.parametrize(("distribution", "width"), KINDS)
+def test_samples_follow_the_distribution(distribution, width):
+    """The mean of -log p over samples is the entropy only if they come from p."""
+    rng = np.random.default_rng(0)
+    params = tensor(rng.normal(size=width)).float().expand(40_000, -1)
+    action = distribution.sample(params, tensor(distribution.noise(rng, 40_000)))
+    log_prob, entropy = distribution.log_prob_and_entropy(params, action)
+    assert -log_prob.mean().item() == pytest.approx(entropy[0].item(), abs=0.02)
+
+
+@given(st.lists(st.lists(st.floats(-100, 100), max_size=5), min_size=1, max_size=4).filter(any))
+def test_pooled_moments_are_those_of_the_whole(parts):
+    pooled, whole = sum(map(Moments.of, parts), Moments()), np.concatenate(parts)
+    assert (pooled.mean, pooled.variance) == pytest.approx((whole.mean(), whole.var()), abs=1e-8)

@@ -1,0 +1,157 @@
+"""Small tasks and settings for tests. Jobs name the environments as tests.tasks:Id."""
+
+import csv
+import hashlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
+
+# Two full cycles and one more iteration, at sizes that take a fraction of a second.
+SCHEDULE = {
+    "seed": 1,
+    "threads": 1,
+    "device": "cpu",
+    "workers": 2,
+    "num_envs": 4,
+    "nstep": 8,
+    "nminibatch": 2,
+    "n_pi": 2,
+    "n_aux_epochs": 2,
+    "aux_mbsize": 3,
+    "interacts_total": 5 * 64,
+}
+CARTPOLE = SCHEDULE | {"env_name": "CartPole-v1"}
+PROCGEN = SCHEDULE | {"env_name": "bigfish", "chans": (4, 4, 4), "outsize": 8}
+STALE_EWMA = {"staleness": 2, "kl_ewma_decay": 0.9, "adv_ewma_decay": 0.5}
+
+
+def flags(settings):
+    """The settings as command-line words."""
+    words = {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in settings.items()}
+    return [f"--{name}={value}" for name, value in words.items()]
+
+
+def command(settings, *more):
+    return ["-m", "ppg_mpi", "train", *flags(settings), *more]
+
+
+def fingerprint(model):
+    return hashlib.sha256(
+        b"".join(t.cpu().numpy().tobytes() for t in model.state_dict().values())
+    ).hexdigest()
+
+
+def trained(settings, comm=None, **functions):
+    from ppg_mpi import Config, Trainer
+
+    trainer = Trainer(Config(**settings), comm, **functions)
+    while not trainer.finished:
+        trainer.step()
+    return trainer
+
+
+def rows(folder, name="progress"):
+    with Path(folder, f"{name}.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def without_costs(row):
+    costs = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")
+    return {name: str(value) for name, value in row.items() if not name.startswith(costs)}
+
+
+def outcome(folder):
+    """All of a run folder that must not depend on stops or ranks."""
+    logs = {
+        path.stem: list(map(without_costs, rows(folder, path.stem))) for path in Path(folder).glob("*.csv")
+    }
+    return logs, hashlib.sha256(Path(folder, "model.safetensors").read_bytes()).hexdigest()
+
+
+class Match(gymnasium.Env):
+    """One step an episode: the observation shows a bit, and each part of the action earns 1 for copying it."""
+
+    observation_space = spaces.Discrete(2)
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bit = int(self.np_random.integers(2))
+        return self.bit, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.bit, float(np.mean(1 - np.minimum(np.abs(action - self.bit), 1))), True, False, {}
+
+
+class Constant(gymnasium.Env):
+    """Earns 1 at every step, and its episodes end after one: for real, or by a time limit."""
+
+    observation_space = spaces.Box(-1, 1, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, time_limit):
+        self.time_limit = time_limit
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), 1.0, not self.time_limit, self.time_limit, {}
+
+
+class Faulty(CartPoleEnv):
+    """From its 30th step on, on the last rank, does what $FAULT says. In $PID_FOLDER it leaves its process id."""
+
+    steps = 0
+
+    def step(self, action):
+        from mpi4py import MPI
+
+        obs, reward, *rest = super().step(action)
+        self.steps += 1
+        if self.steps == 1 and "PID_FOLDER" in os.environ:
+            Path(os.environ["PID_FOLDER"], f"{os.getpid()}.pid").touch()
+        fault = os.environ.get("FAULT")
+        if self.steps < 30 or MPI.COMM_WORLD.rank != MPI.COMM_WORLD.size - 1:
+            fault = None
+        if fault == "exception":
+            raise KeyError("the simulator broke")
+        if fault == "exit":
+            raise SystemExit(0)
+        if fault == "stuck":
+            time.sleep(1000)
+        if fault == "slow" and self.steps < 33:
+            time.sleep(0.5)
+        if fault and fault.startswith("SIG") and self.steps == 30:
+            os.kill(os.getpid(), getattr(signal, fault))
+        if fault == "observation":
+            obs = obs * np.nan
+        return obs, {"reward": np.inf, "huge reward": 1e30}.get(fault, reward), *rest
+
+
+ACTION_SPACES = {
+    "Discrete": spaces.Discrete(3),
+    "MultiDiscrete": spaces.MultiDiscrete([2, 3]),
+    "MultiBinary": spaces.MultiBinary(2),
+    "Box": spaces.Box(-1, 2, (2,), np.float32),
+}
+for kind, space in ACTION_SPACES.items():
+    gymnasium.register(f"Match{kind}-v0", Match, kwargs={"action_space": space})
+gymnasium.register("Faulty-v0", Faulty, max_episode_steps=500, disable_env_checker=True)
+
+
+def dropout_encoder(obs_shape):
+    """A user's encoder, with layers that would break exactness in training mode, and a frozen one."""
+    from torch import nn
+
+    first = nn.Linear(obs_shape[0], 12).requires_grad_(False)
+    return nn.Sequential(first, nn.BatchNorm1d(12), nn.Dropout(0.5), nn.Linear(12, 6), nn.Tanh())

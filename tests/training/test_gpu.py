@@ -1,0 +1,89 @@
+import math
+import os
+import signal
+import warnings
+
+import pytest
+import torch
+
+from ppg_mpi import Config, Trainer, load_policy, train_fn
+from tests.support import run
+from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, STALE_EWMA, command, rows, trained
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+# A large epsilon keeps Adam from magnifying rounding errors.
+STEADY = {"adam_eps": 1e-2}
+CUDA = STEADY | {"device": "cuda"}
+
+
+def assert_same_training(ours, theirs):
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=0, check_device=False)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        PROCGEN | STALE_EWMA | {"aux_store": "replay", "aux_fraction": 0.5, "max_grad_norm": 0.5},
+        PROCGEN | {"objective": "vtrace", "staleness": 1, "arch": "shared"},
+        CARTPOLE | {"env_name": "Pendulum-v1", "normalize_obs": True, "nstep": 64, "interacts_total": 2048},
+        *(CARTPOLE | {"env_name": f"tests.tasks:Match{kind}-v0"} for kind in ACTION_SPACES),
+    ],
+)
+def test_cuda_agrees_with_the_cpu(settings):
+    model = trained(settings | CUDA).model
+    assert model.value_head.weight.is_cuda
+    assert_same_training(model, trained(settings | STEADY).model)
+
+
+@pytest.mark.parametrize("more", [{"precision": "bf16"}, {"compile": True}])
+def test_cuda_in_bf16_and_compiled(more):
+    settings = PROCGEN | CUDA | {"arch": "detach", "chans": (4,), "interacts_total": 192}
+    row, plain = trained(settings | more).stats(), trained(settings).stats()
+    assert row["Opt/loss_vf"] == pytest.approx(plain["Opt/loss_vf"], rel=0.1)
+
+
+def test_cuda_run_stops_resumes_and_loads_on_the_cpu(tmp_path):
+    settings = PROCGEN | CUDA | STALE_EWMA | {"log_dir": tmp_path, "eval_every": 256, "eval_episodes": 2}
+    with pytest.raises(SystemExit):
+        train_fn(**settings, callback=lambda row: row["Iter"] == 1 and os.kill(os.getpid(), signal.SIGUSR1))
+    resumed = train_fn(**settings, resume=True)
+    assert_same_training(resumed.model, trained(settings).model)
+    assert 0 <= load_policy(tmp_path).act(torch.zeros(64, 64, 3, dtype=torch.uint8).numpy()) < 15
+
+
+def test_cuda_resumes_within_an_auxiliary_epoch(tmp_path):
+    from ppg_mpi.runs.trees import read_tree, write_tree
+
+    first, second = Trainer(Config(**PROCGEN | CUDA)), Trainer(Config(**PROCGEN | CUDA))
+    for _ in range(3):
+        first.advance()
+    write_tree(tmp_path / "state", first.state_dict())
+    state = read_tree(tmp_path / "state")
+    second.load_state_dict(state | {"workers": {int(index): own for index, own in state["workers"].items()}})
+    assert [second.advance(), second.advance()][-1] == pytest.approx(
+        [first.advance(), first.advance()][-1], abs=1e-5
+    )
+
+
+def test_cuda_micro_batches_do_not_wait_for_the_gpu():
+    def waits(micro_batch):
+        trainer = Trainer(Config(**PROCGEN | CUDA, micro_batch=micro_batch))
+        trainer.step()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                trainer.step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    assert waits(4) == waits(1000) > 0
+
+
+def test_cuda_is_the_default_and_two_ranks_share_one_gpu(tmp_path):
+    settings = PROCGEN | {"device": "auto", "log_dir": tmp_path / "gpu"}
+    assert "cuda:0" in run(2, *command(settings)).stdout
+    assert math.isfinite(float(rows(tmp_path / "gpu")[-1]["Opt/loss_vf"]))
+    hidden = run(2, *command(settings | {"log_dir": "none"}), env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "cuda" not in hidden.stdout

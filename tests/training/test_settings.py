@@ -1,0 +1,154 @@
+"""Every setting, given as a flag, changes what it should, and the others change nothing."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from ppg_mpi import Config, Trainer
+from ppg_mpi.config import DEFAULTS
+from ppg_mpi.flags import read_flags
+from tests.tasks import CARTPOLE, PROCGEN, fingerprint, flags, trained
+
+BASES = {
+    "cartpole": CARTPOLE | {"lr": 0.02},
+    "procgen": PROCGEN | {"interacts_total": 3 * 64},
+    "levels": PROCGEN | {"interacts_total": 64, "num_levels": 1},
+    "stale": CARTPOLE | {"lr": 0.02, "staleness": 2},
+    "normalized": CARTPOLE | {"normalize_obs": True},
+    "vtrace": CARTPOLE | {"lr": 0.02, "objective": "vtrace", "staleness": 2},
+    "divided": CARTPOLE | {"batch_divisor": 2},
+}
+CHANGES_THE_WEIGHTS = {
+    "cartpole": {
+        "env_name": "Acrobot-v1", "interacts_total": 384, "seed": 2, "workers": 1, "num_envs": 2, "nstep": 4,
+        "nminibatch": 8, "minibatch_unit": "step", "batch_divisor": 2, "arch": "detach", "hidden_sizes": (8,),
+        "encoder": "tests.tasks:dropout_encoder", "normalize_obs": True, "objective": "vtrace", "n_epoch_pi": 2,
+        "n_epoch_vf": 2, "gamma": 0.9, "lambda_": 0.5, "lr": 0.01, "lr_decay": True, "beta1": 0.5, "beta2": 0.9,
+        "adam_eps": 1e-3, "max_grad_norm": 0.01, "clip_param": 0.01, "kl_penalty": 1, "entcoef": 0.5,
+        "vfcoef": 0.001, "normalize_advantage": False, "normalize_reward": False, "reward_gamma": 0.5, "n_pi": 3,
+        "n_aux_epochs": 1, "aux_mbsize": "1/2", "aux_fraction": 0.5, "aux_lr": 0.01, "aux_beta1": 0.5,
+        "aux_beta2": 0.9, "beta_clone": 10, "vf_true_weight": 0, "kl_ewma_decay": 0.9, "adv_ewma_decay": 0.9,
+        "staleness": 1, "precision": "bf16",
+    },
+    "procgen": {"chans": (4, 4), "outsize": 4, "distribution_mode": "easy", "num_levels": 1},
+    "levels": {"start_level": 7},
+    "stale": {"staleness_loss": "behavior", "imp_samp_max": 1.01},
+    "normalized": {"normalize_obs_steps": 64},
+    "vtrace": {"rho_clip_ratio": 0.5, "c_clip_ratio": 0.5, "rho_pg_clip_ratio": 0.5},
+    "divided": {"applied_batch_divisor": 2},
+}  # fmt: skip
+CHANGES_ONLY_THE_ROUNDING = {"kernel": "torch", "micro_batch": 5, "threads": 2}
+TESTED_BY_NAME = {
+    "aux_store": "test_replay_gives_the_same_weights_as_stored_frames",
+    "backend": "test_rank_count_does_not_change_the_result",
+    "checkpoint_minutes": "test_checkpoints_follow_the_clock_and_two_are_kept",
+    "compile": "test_compile_gives_the_same_training",
+    "device": "test_cuda_agrees_with_the_cpu",
+    "eval_episodes": "test_held_out_scores_leave_the_weights_alone",
+    "eval_every": "test_held_out_scores_leave_the_weights_alone",
+    "log_dir": "test_run_folder",
+    "log_new_eps": "test_new_episodes_are_each_logged_once",
+    "tensorboard": "test_tensorboard_has_each_row_once_across_a_resume",
+    "timeout": "test_a_failure_on_one_rank_ends_the_job_and_says_why",
+}
+
+
+@functools.cache
+def run_with(base, **change):
+    return trained(read_flags(flags(BASES[base] | change)))
+
+
+def test_no_setting_goes_untested(request):
+    in_tables = {name for changes in CHANGES_THE_WEIGHTS.values() for name in changes}
+    assert in_tables | set(CHANGES_ONLY_THE_ROUNDING) | set(TESTED_BY_NAME) == set(DEFAULTS)
+    sources = "".join(path.read_text() for path in request.config.rootpath.glob("tests/**/test_*.py"))
+    assert [test for test in TESTED_BY_NAME.values() if f"def {test}(" not in sources] == []
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_equal_settings_give_equal_weights(base):
+    assert fingerprint(trained(BASES[base]).model) == fingerprint(run_with(base).model)
+
+
+@pytest.mark.parametrize(
+    ("base", "name"), [(base, name) for base, changes in CHANGES_THE_WEIGHTS.items() for name in changes]
+)
+def test_setting_changes_the_weights(base, name):
+    changed = run_with(base, **{name: CHANGES_THE_WEIGHTS[base][name]})
+    assert fingerprint(changed.model) != fingerprint(run_with(base).model)
+
+
+@pytest.mark.parametrize(("name", "value"), CHANGES_ONLY_THE_ROUNDING.items())
+def test_setting_changes_only_the_rounding(name, value):
+    # A larger epsilon, or Adam would blow a gradient that is all rounding error up to a full step.
+    plain, changed = run_with("procgen", adam_eps=1e-2), run_with("procgen", adam_eps=1e-2, **{name: value})
+    assert getattr(changed.runtime, name) == value != getattr(plain.runtime, name)
+    torch.testing.assert_close(changed.model.state_dict(), plain.model.state_dict(), atol=2e-5, rtol=0)
+
+
+def test_threads_and_micro_batch_reach_the_encoder_and_threads_are_given_back():
+    trainer, seen = Trainer(Config(**CARTPOLE | {"threads": 2, "micro_batch": 3})), set()
+    trainer.model.policy_encoder.register_forward_pre_hook(
+        lambda _, inputs: seen.add((torch.get_num_threads(), len(inputs[0])))
+    )
+    trainer.step()
+    assert seen == {(2, 3), (2, 1)}
+    assert torch.get_num_threads() == 1
+
+
+def test_compile_gives_the_same_training():
+    settings = PROCGEN | {
+        "chans": (4,),
+        "arch": "shared",
+        "n_pi": 0,
+        "interacts_total": 128,
+        "adam_eps": 1e-2,
+    }
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    compiled = trained(settings | {"compile": True})
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
+    torch.testing.assert_close(
+        compiled.model.state_dict(), trained(settings).model.state_dict(), atol=1e-4, rtol=0
+    )
+
+
+def test_bf16_is_only_in_the_encoder():
+    trainer, dtypes = Trainer(Config(**PROCGEN, precision="bf16")), {}
+    for name in ("policy_encoder", "policy_head", "value_encoder", "value_head"):
+        getattr(trainer.model, name).register_forward_hook(
+            lambda _, __, out, name=name: dtypes.update({name: out.dtype})
+        )
+    row, exact = trainer.step(), Trainer(Config(**PROCGEN)).step()
+    assert dtypes == {name: torch.bfloat16 if "encoder" in name else torch.float32 for name in dtypes}
+    assert row["Opt/loss_vf"] == pytest.approx(exact["Opt/loss_vf"], rel=0.1)
+
+
+def test_lr_falls_linearly():
+    trainer, rates = Trainer(Config(**CARTPOLE, lr=0.01, lr_decay=True)), []
+    while not trainer.finished:
+        trainer.step()
+        rates.append(trainer.policy_phase.stages["policy"].learner.solver.get_stepsize())
+    assert rates == pytest.approx([0.01, 0.008, 0.006, 0.004, 0.002])
+
+
+def test_the_optimiser_gets_the_clipped_gradient():
+    trainer, norms = Trainer(Config(**CARTPOLE, max_grad_norm=0.01)), []
+    weights = list(trainer.model.parameters())
+    for learner in (trainer.policy_phase.stages["policy"].learner, trainer.aux_phase.learner):
+        learner.optimizer.register_step_post_hook(
+            lambda *_: norms.append(sum(w.grad.square().sum() for w in weights if w.grad is not None) ** 0.5)
+        )
+    trainer.step(), trainer.step()
+    assert norms == pytest.approx([0.01] * (2 * 2 + 2 * 3), rel=1e-3)
+
+
+def test_the_normaliser_pools_all_workers_and_freezes():
+    trainer = Trainer(Config(**CARTPOLE | {"n_pi": 9}, normalize_obs=True, normalize_obs_steps=128))
+    for _ in range(4):
+        trainer.step()
+    seen = [footage["obs"] for w in trainer.workers for footage in w.aux_store.state_dict()["footage"][:2]]
+    obs = np.reshape(seen, (128, 4))
+    np.testing.assert_allclose(trainer.model.normalizer.mean, obs.mean(0), atol=1e-6)
+    np.testing.assert_allclose(trainer.model.normalizer.std, np.maximum(obs.std(0), 0.02), atol=1e-6)

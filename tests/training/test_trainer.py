@@ -1,0 +1,180 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppg_mpi import Config, Trainer
+from ppg_mpi.envs import GAMES, make_envs
+from ppg_mpi.errors import InputError
+from ppg_mpi.training.episodes import Episodes
+from ppg_mpi.training.memory import plan_memory
+from ppg_mpi.training.objectives import _logits_with
+from ppg_mpi.training.policy_phase import minibatches
+from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, SCHEDULE, Constant, fingerprint, trained
+
+
+@pytest.mark.parametrize("game", GAMES)
+def test_every_game_trains_a_full_cycle(game):
+    sizes = {"workers": 1, "num_envs": 2, "nstep": 4, "n_aux_epochs": 1, "aux_store": "replay"}
+    trainer = Trainer(Config(**SCHEDULE | sizes, env_name=game))
+    before = {name: weight.clone() for name, weight in trainer.model.named_parameters()}
+    rows = [trainer.step() for _ in range(3)]
+    assert trainer.aux_phase.learner.solver.iter == 2
+    assert all(math.isfinite(row["Opt/loss_pi"] + row["Opt/loss_vf"]) for row in rows)
+    assert [name for name, weight in trainer.model.named_parameters() if weight.equal(before[name])] == []
+
+
+@pytest.mark.parametrize("more", [{}, {"aux_mbsize": 0.25, "aux_fraction": 0.5, "staleness": 1}])
+def test_replay_gives_the_same_weights_as_stored_frames(more):
+    memory, replay = (trained(PROCGEN | more | {"aux_store": store}) for store in ("memory", "replay"))
+    assert fingerprint(memory.model) == fingerprint(replay.model)
+    assert memory.workers[0].aux_store._footage[0].obs is not None
+    assert replay.workers[0].aux_store._footage[0].obs is None
+
+
+def test_the_store_follows_the_memory_that_is_free():
+    paper, envs = Config(workers=4), make_envs("coinrun", 1, 0)
+    assert not plan_memory(paper, envs, 2, "cpu", 16 * 10**9).keep_frames
+    assert plan_memory(paper, envs, 2, "cuda", 20 * 10**9).keep_frames
+    assert plan_memory(paper, envs, 2, "cpu", 100 * 10**9).keep_frames
+    with pytest.raises(InputError, match=r"needs about 13\.\d GB a rank, and 8\.0 GB .* aux_store=replay"):
+        plan_memory(Config(workers=4, aux_store="memory"), envs, 2, "cpu", 8 * 10**9)
+    with pytest.raises(InputError, match="Lower num_envs"):
+        plan_memory(paper, envs, 4, "cpu", 10**9)
+
+
+@pytest.mark.parametrize("objective", ["ppo", "vtrace"])
+@pytest.mark.parametrize("kind", ACTION_SPACES)
+def test_every_action_type_learns_through_both_phases(kind, objective):
+    sizes = {"nstep": 16, "nminibatch": 4, "n_pi": 16, "lr": 0.02, "hidden_sizes": 4, "interacts_total": 33 * 128}
+    trainer = trained(SCHEDULE | sizes | {"env_name": f"tests.tasks:Match{kind}-v0", "objective": objective})
+    assert trainer.aux_phase.learner.solver.iter == 2 * 2 * 22
+    assert trainer.stats()["EpRewMean"] > 0.75  # Random play earns at most 0.5.
+
+
+@pytest.mark.parametrize("objective", ["ppo", "vtrace"])
+@pytest.mark.parametrize(("time_limit", "true_value"), [(False, 1), (True, 2)])
+def test_a_time_limit_is_bootstrapped_and_a_real_end_is_not(time_limit, true_value, objective):
+    sizes = {"gamma": 0.5, "normalize_reward": False, "lr": 0.01, "n_pi": 0, "interacts_total": 60 * 64}
+    row = trained(SCHEDULE | sizes | {"objective": objective}, env_fn=lambda: Constant(time_limit)).stats()
+    assert row["VFStats/VpredMean"] == pytest.approx(true_value, abs=0.05)
+    assert (row["EpLenMean"], row["EpRewMean"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "policy_passes", "value_passes"),
+    [
+        ({}, 2, 2),
+        ({"n_epoch_pi": 2, "n_epoch_vf": 3}, 3, 4),
+        ({"kl_ewma_decay": 0.9}, 3, 2),
+        ({"staleness": 1}, 3, 2),
+        ({"staleness": 1, "staleness_loss": "behavior"}, 2, 2),
+        ({"staleness": 1, "kl_ewma_decay": 0.9}, 3, 2),
+        ({"n_pi": 1}, 2 + 1 + 2, 2 + 2),
+    ],
+)
+def test_no_encoder_runs_in_vain(settings, policy_passes, value_passes):
+    """Counted in passes over the iteration's 64 steps. The value encoder also sees 8 last observations."""
+    seen, names = Counter(), iter(["policy", "value"])
+
+    def counting_encoder(shape):
+        layer, name = torch.nn.Linear(shape[0], 4), next(names)
+        layer.register_forward_pre_hook(lambda _, inputs: seen.update({name: len(inputs[0])}))
+        return layer
+
+    trainer = Trainer(Config(**CARTPOLE | {"n_pi": 9} | settings), encoder=counting_encoder)
+    trainer.step()
+    seen.clear()
+    trainer.step()
+    assert seen == {"policy": 64 * policy_passes, "value": 64 * value_passes + 8}
+
+
+def test_vtrace_gives_the_auxiliary_phase_its_own_targets():
+    stale = CARTPOLE | {"objective": "vtrace", "staleness": 1, "interacts_total": 64}
+
+    def targets(**settings):
+        return trained(stale | settings).workers[0].aux_store.state_dict()["targets"][0]
+
+    # The first rollout comes from the current weights, so every ratio is 1 until it is capped.
+    np.testing.assert_allclose(targets(), targets(objective="ppo"), atol=1e-5)
+    assert np.abs(targets(rho_clip_ratio=0.5) - targets()).max() > 0.1
+
+
+def test_fused_vtrace_trains_like_the_plain_one():
+    settings = CARTPOLE | {"objective": "vtrace", "staleness": 2, "adam_eps": 1e-2, "lr": 0.01}
+    plain = trained(settings | {"kernel": "torch"}).model
+    fused = trained(settings | {"kernel": "fused", "micro_batch": 9}).model
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict(), atol=1e-5, rtol=0)
+
+
+@given(st.floats(-30, 0), st.integers(1, 6))
+def test_rebuilt_behaviour_logits_keep_the_actions_probability(log_prob, size):
+    log_prob = log_prob if size > 1 else 0.0
+    logits = _logits_with(torch.tensor([[log_prob]]), torch.tensor([[size - 1]]), size)
+    assert logits.log_softmax(-1)[0, 0, -1].item() == pytest.approx(log_prob, abs=1e-5)
+
+
+@given(st.integers(1, 6), st.sampled_from([4, 8]), st.sampled_from(["trajectory", "step"]), st.data())
+def test_minibatches_hold_every_step_once(num_envs, nstep, unit, data):
+    count = data.draw(st.sampled_from([*range(1, num_envs + 1), 2 * num_envs, 4 * num_envs]))
+    config = Config(num_envs=num_envs, nstep=nstep, nminibatch=count, minibatch_unit=unit)
+    groups = minibatches(config, np.random.default_rng(0))
+    assert len(groups) == count
+    assert sorted(np.concatenate(groups)) == list(range(num_envs * nstep))
+    length = 1 if unit == "step" else min(nstep, num_envs * nstep // count)
+    assert max(map(len, groups)) - min(map(len, groups)) <= length
+    assert all((np.diff(group.reshape(-1, length)) == 1).all() for group in groups)
+
+
+@pytest.mark.parametrize(("mbsize", "updates"), [(3, 3), (0.5, 16), (100, 1)])
+def test_an_auxiliary_epoch_uses_every_step_once(mbsize, updates):
+    trainer, seen = Trainer(Config(**CARTPOLE | {"workers": 1, "aux_mbsize": mbsize})), []
+    trainer.advance(), trainer.advance()
+    stored = np.reshape([f["obs"] for f in trainer.workers[0].aux_store.state_dict()["footage"]], (-1, 4))
+    trainer.model.value_encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].tolist()))
+    assert [trainer.advance() is not None for _ in range(updates)] == [False] * (updates - 1) + [True]
+    assert sorted(obs for batch in seen for obs in batch) == sorted(stored.tolist())
+
+
+def test_episodes_and_discounted_returns_carry_across_rollouts():
+    episodes = Episodes(1, reward_gamma=0.5)
+    assert episodes.record(np.array([[1.0, 2.0]]), np.array([[False, False]])).tolist() == [[1, 2.5]]
+    assert episodes.record(np.array([[4.0, 8.0]]), np.array([[True, False]])).tolist() == [[5.25, 8]]
+    assert episodes.report()["new"].mean.tolist() == [7, 3]
+    episodes.record(np.ones((1, 101)), np.ones((1, 101), bool))
+    assert episodes.report()["recent"].total.tolist() == [100, 100]
+
+
+def test_new_episodes_are_each_logged_once():
+    trainer = Trainer(Config(**SCHEDULE, log_new_eps=True), env_fn=lambda: Constant(False))
+    for _ in range(2):
+        new = {name: value for name, value in trainer.step().items() if name.startswith("NewEp")}
+        assert new == {
+            "NewEpNum": 64,
+            "NewEpRewMean": 1,
+            "NewEpLenMean": 1,
+            "NewEpRewStd": 0,
+            "NewEpLenStd": 0,
+        }
+    assert "NewEpNum" not in trained(CARTPOLE).stats()
+
+
+def test_a_trainer_is_silent_and_leaves_global_generators_alone(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()[1].copy()
+    trained(PROCGEN | {"seed": None})
+    assert torch.get_rng_state().equal(torch_state)
+    assert (np.random.get_state()[1] == numpy_state).all()
+    assert (capfd.readouterr(), list(tmp_path.iterdir())) == (("", ""), [])
+
+
+def test_time_is_all_accounted_for():
+    trainer = Trainer(Config(**PROCGEN))
+    rows = [trainer.step() for _ in range(3)]
+    spent = {name: sum(row[name] for row in rows) for name in rows[0] if name.startswith("Time/")}
+    assert len(spent) == 5 and min(spent.values()) > 0
+    assert sum(spent.values()) <= rows[-1]["Misc/TimeElapsed"]
