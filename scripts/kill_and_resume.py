@@ -1,0 +1,101 @@
+"""Kill a run with SIGKILL at random moments, resume it each time, and compare it with an unbroken run.
+
+Every third kill waits for a checkpoint to be half written. The jobs take turns on 2, 1 and 4 ranks.
+"""
+
+import argparse
+import contextlib
+import csv
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+SETTINGS = (
+    "--env_name starpilot --seed 0 --threads 1 --device cpu --workers 4 --num_envs 2 --nstep 8 --nminibatch 2 "
+    "--chans 4,4,4 --outsize 16 --n_pi 2 --n_aux_epochs 2 --staleness 1 --kl_ewma_decay 0.9 --aux_store replay "
+    "--checkpoint_minutes 0.001 --resume"
+)
+COST_COLUMNS = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")
+# Each job is given more iterations than it can finish before it is killed.
+ITERATIONS_AHEAD = 12
+
+
+def start(folder: Path, ranks: int, iterations: int) -> subprocess.Popen[bytes]:
+    train = [sys.executable, "-m", "ppg_mpi", "train", *SETTINGS.split(), f"--log_dir={folder}"]
+    return subprocess.Popen(
+        ["mpirun", "-np", str(ranks), *train, f"--interacts_total={64 * iterations}"],
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
+        stdout=subprocess.DEVNULL,
+    )
+
+
+def wait_until(happened: Callable[[], bool], job: subprocess.Popen[bytes]) -> None:
+    while not happened():
+        if job.poll() is not None:
+            sys.exit(f"The job ended by itself, with status {job.returncode}, before it could be killed.")
+        time.sleep(0.001)
+
+
+def kill_one_job(folder: Path, ranks: int, iterations: int, delay: float, during_save: bool) -> bool:
+    """Returns whether the kill left half a checkpoint."""
+    record, partial = folder / "run.json", folder / "checkpoints" / ".partial"
+    before = record.read_bytes() if record.exists() else b""
+    job = start(folder, ranks, iterations)
+    wait_until(lambda: record.exists() and record.read_bytes() != before, job)
+    processes = psutil.Process(job.pid).children(recursive=True)
+    left_over = partial.exists() and partial.stat().st_mtime_ns
+
+    def is_saving() -> bool:
+        try:
+            return partial.stat().st_mtime_ns != left_over and any(partial.iterdir())
+        except FileNotFoundError:
+            return False
+
+    time.sleep(delay)
+    wait_until(is_saving if during_save else lambda: True, job)
+    for process in [*reversed(processes), job]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    job.wait()
+    psutil.wait_procs(processes, timeout=0.5)
+    return is_saving()
+
+
+def outcome(folder: Path) -> list[object]:
+    logs = [
+        csv.DictReader((folder / log).read_text().splitlines()) for log in ("progress.csv", "aux_phase.csv")
+    ]
+    rows = [{k: v for k, v in row.items() if not k.startswith(COST_COLUMNS)} for log in logs for row in log]
+    return [(folder / "model.safetensors").read_bytes(), rows]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    rng, iterations, in_saves = random.Random(args.seed), 0, 0
+    with tempfile.TemporaryDirectory() as scratch:
+        broken, unbroken = Path(scratch, "broken"), Path(scratch, "unbroken")
+        for kill in range(args.kills):
+            log = broken / "progress.csv"
+            done = log.read_text().count("\n") if log.exists() else 0
+            iterations = max(iterations, done + ITERATIONS_AHEAD)
+            ranks, delay = (2, 1, 4)[kill % 3], rng.uniform(0, 0.6)
+            in_saves += kill_one_job(broken, ranks, iterations, delay, during_save=kill % 3 == 1)
+        if start(broken, 2, iterations).wait() or start(unbroken, 1, iterations).wait():
+            sys.exit("A job failed.")
+        if outcome(broken) != outcome(unbroken):
+            sys.exit("The killed run's weights or logs differ from the unbroken run's.")
+    print(f"{args.kills} kills, {in_saves} of them during a save: weights and logs are identical.")
+
+
+if __name__ == "__main__":
+    main()
