@@ -23,7 +23,11 @@
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline)) // Keeps a hot loop's registers, and its name in profiles.
 // For loops over arrays of vectors, which stay in registers only if every index is a constant.
+#ifdef __clang__ // Given a count, clang unrolls before inlining has made the bounds constant.
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 36")
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES))); // Comparisons give 0 or -1 in each lane.
