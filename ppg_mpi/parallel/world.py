@@ -166,10 +166,10 @@ class World:
         while not done():
             self._look_if_due()
             waited = monotonic() - start
-            if waited < eager_seconds:
-                os.sched_yield()
-            else:
+            if waited >= eager_seconds:
                 sleep(1e-4 if waited < eager_seconds + 0.1 else 1e-3)
+            elif waited > 5e-5:  # Not at once: on a busy host, yielding costs a whole time slice.
+                os.sched_yield()
 
     def close(self) -> None:
         """Collect the messages still under way, so that MPI holds nothing of this World."""
