@@ -20,8 +20,7 @@ typedef struct {
 } Group;
 
 static Map scratch_map(const Chunk *chunk, int frame, ptrdiff_t offset, Grid grid) {
-    ptrdiff_t size = chunk->plan->scratch_record_size;
-    return (Map){chunk->scratch + chunk->plan->records + frame * size + offset, size, grid};
+    return (Map){chunk->scratch + offset + frame * grid_size(grid), grid_size(grid), grid};
 }
 
 static Map tape_map(const Chunk *chunk, int frame, ptrdiff_t offset, Grid grid) {
@@ -32,10 +31,10 @@ static Map tape_map(const Chunk *chunk, int frame, ptrdiff_t offset, Grid grid) 
 // A stack's maps, in order: 0 is the pool's output, 1 and 3 are inside the blocks, 2 and 4 are their outputs.
 // Maps that need not be kept reuse a few places, which stay in cache. Only map 0 outlives its group.
 static Map passing_map(const Chunk *chunk, int s, int first, int index) {
-    static const int places[CONVS] = {0, 1, 2, 1, 3};
+    static const int place_of[CONVS] = {[1] = 0, [2] = 1, [3] = 0, [4] = 2};
     const Stack *stack = &chunk->plan->stacks[s];
-    int frame = s > 0 && index == 0 ? first : 0;
-    return scratch_map(chunk, frame, stack->maps + places[index] * grid_size(stack->grid), stack->grid);
+    if (index == 0) return scratch_map(chunk, s > 0 ? first : 0, stack->pooled, stack->grid);
+    return scratch_map(chunk, place_of[index] * stack->group, stack->places, stack->grid);
 }
 
 static Map activation(const Chunk *chunk, int s, int first, int index) {

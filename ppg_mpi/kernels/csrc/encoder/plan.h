@@ -9,7 +9,8 @@
 
 #define MAX_STACKS 8   // As in encoder_calls.py.
 #define CONVS 5        // Per stack: the entry, and two in each of two residual blocks. Each leaves one map.
-#define CHUNK 16       // Frames that a thread takes through the whole network before it starts on more.
+#define PLACES 3       // Maps of a stack's blocks that are in use at once.
+#define CHUNK 64       // Frames that a thread takes through the whole network before it starts on more.
 #define GROUP_TILES 64 // About how many tiles go through a layer before the next layer starts on them.
 
 // As encoder_calls.py passes it.
@@ -20,17 +21,18 @@ typedef struct {
 typedef struct {
     Conv convs[CONVS];
     Grid grid, notes_grid, unpooled_grid;
-    ptrdiff_t maps, notes; // In a record.
-    ptrdiff_t unpooled;    // In a scratch record: the entry's output. The stem needs none.
     int group;             // Frames that go through a layer together: few enough to stay in cache.
+    ptrdiff_t maps, notes; // In a frame's record.
+    // In a scratch buffer: the entry's output, the pool's output, and places for the blocks' maps.
+    ptrdiff_t unpooled, pooled, places;
 } Stack;
 
 typedef struct {
     Image image;
     int count;
     Stack stacks[MAX_STACKS];
-    ptrdiff_t packed_size, sums_size, record_size, scratch_record_size, scratch_size;
-    ptrdiff_t sums, points, input_points, pixels, rows, records; // In a scratch buffer.
+    ptrdiff_t packed_size, sums_size, record_size, scratch_size;
+    ptrdiff_t sums, points, input_points, pixels, rows; // In a scratch buffer.
 } Plan;
 
 static ptrdiff_t reserve(ptrdiff_t *size, ptrdiff_t more) {
@@ -58,7 +60,7 @@ static void plan_stacks(Plan *plan, const Shape *shape) {
         stack->notes_grid = notes_grid(stack->grid);
         stack->maps = reserve(&plan->record_size, CONVS * grid_size(stack->grid));
         stack->notes = reserve(&plan->record_size, grid_size(stack->notes_grid));
-        stack->group = ceil_div(GROUP_TILES, count_tiles(stack->grid));
+        stack->group = smaller(CHUNK, ceil_div(GROUP_TILES, count_tiles(stack->grid)));
     }
 }
 
@@ -73,10 +75,13 @@ static void plan_packed(Plan *plan) {
 
 static void plan_scratch(Plan *plan) {
     ptrdiff_t blocks = 0, *size = &plan->scratch_size;
-    plan->scratch_record_size = plan->record_size;
     for (int s = 0; s < plan->count; s++) {
         Stack *stack = &plan->stacks[s];
-        stack->unpooled = reserve(&plan->scratch_record_size, s ? grid_size(stack->unpooled_grid) : 0);
+        ptrdiff_t map = grid_size(stack->grid);
+        // The stem has no full-size output, and hands its frames on group by group.
+        stack->unpooled = reserve(size, s ? stack[-1].group * grid_size(stack->unpooled_grid) : 0);
+        stack->pooled = reserve(size, (s ? CHUNK : stack->group) * map);
+        stack->places = reserve(size, PLACES * stack->group * map);
         blocks = larger(blocks, stack->grid.blocks);
     }
     plan->sums = reserve(size, plan->sums_size);
@@ -84,7 +89,6 @@ static void plan_scratch(Plan *plan) {
     plan->input_points = reserve(size, blocks * sizeof(Points) / sizeof(vec));
     plan->pixels = reserve(size, image_size(&plan->image));
     plan->rows = reserve(size, 3 * padded_width(&plan->image));
-    plan->records = reserve(size, CHUNK * plan->scratch_record_size);
 }
 
 static Plan make_plan(const Shape *shape) {
