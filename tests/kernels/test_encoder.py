@@ -63,18 +63,20 @@ def clear_frames(encoder, candidates, count):
     return torch.stack(frames)
 
 
-def mismatches(encoder, frames):
-    """(instruction set, name) for the features and for each gradient that is not within the tolerance."""
+def mismatches(encoder, frames, floor=0.0):
+    """(instruction set, name) for the features and for each gradient that is not within the tolerance.
+
+    Errors are relative to the tensor's own norm, or to `floor` times the largest norm if that is more.
+    """
     expected = evaluate(in_float64(encoder), frames)
-    # A gradient of exactly zero, as behind a dead relu, has no scale of its own to be relative to.
-    fallback_scale = 0.01 * max(wanted.norm() for wanted in expected.values())
+    least_scale = floor * max(wanted.norm() for wanted in expected.values())
     found = []
     for isa in library.instruction_sets():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PPG_MPI_ISA", isa)
             results = evaluate(copy.deepcopy(encoder), frames)
         for name, wanted in expected.items():
-            if not (results[name] - wanted).norm() <= TOLERANCE * (wanted.norm() or fallback_scale):
+            if not (results[name] - wanted).norm() <= TOLERANCE * max(wanted.norm(), least_scale):
                 found.append((isa, name))
     return found
 
@@ -123,6 +125,7 @@ def test_the_shapes_that_people_train(obs_shape, chans, pool, count):
 )
 @example(obs_shape=(1, 1, 1), chans=[1], outsize=1, pool=False, count=1, threads=2)
 @example(obs_shape=(2, 20, 1), chans=[1], outsize=1, pool=False, count=2, threads=1)
+@example(obs_shape=(4, 20, 1), chans=[1], outsize=1, pool=False, count=9, threads=1)
 @example(obs_shape=(3, 512, 1), chans=[3] * 8, outsize=9, pool=False, count=2, threads=1)
 @example(obs_shape=(5, 6, 33), chans=[49, 3], outsize=65, pool=True, count=35, threads=2)
 def test_any_shape(obs_shape, chans, outsize, pool, count, threads):
@@ -130,7 +133,8 @@ def test_any_shape(obs_shape, chans, outsize, pool, count, threads):
     frames = clear_frames(encoder, noise(30 + 3 * count, obs_shape), count)
     torch.set_num_threads(threads)
     try:
-        assert not mismatches(encoder, frames)
+        # With one or two channels a whole gradient can cancel to nothing, which leaves it no scale.
+        assert not mismatches(encoder, frames, floor=0.01 if min(chans) <= 2 else 0)
     finally:
         torch.set_num_threads(1)
 

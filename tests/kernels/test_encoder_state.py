@@ -63,6 +63,8 @@ def test_nan_in_any_layer_shows_and_leaves_no_trace(encoder):
         reference.kernel = "torch"
         assert_identical(results["features"].isnan(), reference(FRAMES).isnan())
         assert results["features"].isnan().any()
+        with torch.no_grad():  # This way leaves its maps where the next backward pass will work.
+            assert encoder(FRAMES).isnan().any()
         spoiled[-1] = kept
         assert_identical(evaluate(encoder, FRAMES), expected)
 
