@@ -220,7 +220,7 @@ class Config:
             raise InputError("tensorboard and eval_every write to the run folder. Give a log_dir.")
 
 
-DEFAULTS = {item.name: item.default for item in fields(Config)}
+DEFAULTS: dict[str, Any] = {item.name: item.default for item in fields(Config)}
 PPO_ONLY = (
     "clip_param",
     "kl_penalty",

@@ -17,11 +17,11 @@ from pathlib import Path
 
 import psutil
 
-SETTINGS = (
-    "--env_name starpilot --seed 0 --threads 1 --device cpu --workers 4 --num_envs 2 --nstep 8 --nminibatch 2 "
-    "--chans 4,4,4 --outsize 16 --n_pi 2 --n_aux_epochs 2 --staleness 1 --kl_ewma_decay 0.9 --aux_store replay "
-    "--checkpoint_minutes 0.001 --resume"
-)
+SETTINGS = """
+    --env_name starpilot --seed 0 --threads 1 --device cpu --workers 4 --num_envs 2 --nstep 8 --nminibatch 2
+    --chans 4,4,4 --outsize 16 --n_pi 2 --n_aux_epochs 2 --staleness 1 --kl_ewma_decay 0.9 --aux_store replay
+    --checkpoint_minutes 0.001 --resume
+"""
 COST_COLUMNS = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")
 # Each job is given more iterations than it can finish before it is killed.
 ITERATIONS_AHEAD = 12

@@ -75,7 +75,7 @@ def outcome(folder):
 
 
 class Match(gymnasium.Env):
-    """One step an episode: the observation shows a bit, and each part of the action earns 1 for copying it."""
+    """One step an episode: the observation shows a bit, and the action earns up to 1 for copying it."""
 
     observation_space = spaces.Discrete(2)
 
@@ -109,7 +109,7 @@ class Constant(gymnasium.Env):
 
 
 class Faulty(CartPoleEnv):
-    """From its 30th step on, on the last rank, does what $FAULT says. In $PID_FOLDER it leaves its process id."""
+    """From its 30th step on, on the last rank, does what $FAULT says. Leaves its pid in $PID_FOLDER."""
 
     steps = 0
 

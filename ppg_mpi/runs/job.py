@@ -33,14 +33,14 @@ class Job:
         with ExitStack() as stack:
             if recorder:
                 stack.enter_context(closing(recorder)).open(saved, undivided)
-            progress.say(summary(trainer, undivided, recorder and recorder.path))
+            progress.say(summary(trainer, undivided, recorder.path if recorder else None))
             with progress.running():
                 while not trainer.finished:
                     self._advance()
                     if recorder and (trainer.finished or recorder.checkpoint_due()):
                         recorder.save(trainer.state_dict())
         progress.say(f"Finished {trainer.interacts:,} steps." + (f" See {recorder.path}" if recorder else ""))
-        return recorder and recorder.path
+        return recorder.path if recorder else None
 
     def _advance(self) -> None:
         trainer, recorder = self._trainer, self._recorder

@@ -28,7 +28,7 @@ class Logs:
         self.rows = {name: self._rewind(name, rows.get(name, 0)) for name in (PROGRESS, AUX_PHASE, EVAL)}
         if not self._path(AUX_PHASE).exists():
             self._path(AUX_PHASE).write_text(",".join(AUX_COLUMNS) + "\n")
-        self._events = None
+        self._events: Any = None
         if tensorboard:
             self._start_tensorboard()
 
@@ -80,7 +80,6 @@ class Logs:
                     self._add_scalars(name, row, number)
 
     def _add_scalars(self, name: str, row: dict[str, Any], number: int) -> None:
-        assert self._events is not None
         # An auxiliary phase takes no steps, so its epochs are counted instead.
         step = number if name == AUX_PHASE else int(row["Misc/InteractCount"])
         for column, value in row.items():

@@ -13,6 +13,7 @@ from ppg_mpi.config import Config
 from ppg_mpi.errors import SharedError
 from ppg_mpi.parallel.moments import Moments, gather_parts, pool
 from ppg_mpi.parallel.solver import MPISolver, NonFiniteGradientError
+from ppg_mpi.training.adam import ClippedAdam
 from ppg_mpi.training.runtime import Runtime
 
 
@@ -37,11 +38,9 @@ class Learner:
         self, model: nn.Module, config: Config, runtime: Runtime, lr: float, betas: tuple[float, float]
     ) -> None:
         self._world, self._stopwatch = runtime.world, runtime.stopwatch
-        self._lr, self._max_grad_norm = lr, config.max_grad_norm
+        self._lr = lr
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.optimizer = torch.optim.Adam(self._weights.values(), lr, betas, config.adam_eps, fused=True)
-        self.optimizer.register_step_pre_hook(lambda *_: self._after_allreduce())
-        self._allreduce_start = 0.0
+        self.optimizer = ClippedAdam(self._weights.values(), lr, betas, config.adam_eps, config.max_grad_norm)
         self.solver = MPISolver(model, self.optimizer, runtime.world, backend=config.backend)
         # For each worker, sums over the steps since the last report. They stay on the device until then.
         self._logged: dict[int, dict[str, Tensor]] = {}
@@ -60,12 +59,13 @@ class Learner:
                 ).backward()
                 seen.append((part.worker, loss))
             self.solver.accumulate(part.steps)
-        self._allreduce_start = time.perf_counter()
+        start = time.perf_counter()
         try:
             self.solver.step()
         except NonFiniteGradientError:
             self._name_culprits({worker for worker, loss in seen if not loss.value.isfinite()})
             raise
+        self._stopwatch.seconds["communication"] += self.optimizer.step_began - start
         for worker, loss in seen:
             if loss.logged:
                 self._record(worker, loss)
@@ -95,11 +95,6 @@ class Learner:
                 f"The loss of worker {', '.join(map(str, culprits))} is non-finite at update "
                 f"{self.solver.iter}. Lower lr, set max_grad_norm, or check the rewards' scale."
             )
-
-    def _after_allreduce(self) -> None:
-        self._stopwatch.seconds["communication"] += time.perf_counter() - self._allreduce_start
-        if self._max_grad_norm is not None:
-            nn.utils.clip_grad_norm_(self._weights.values(), self._max_grad_norm, foreach=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Adam's state goes by the weights' names, which outlast a change in their order."""

@@ -1,5 +1,7 @@
 """The policy phase's losses on one micro-batch: PPO's and V-trace's."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -54,7 +56,7 @@ class Objectives:
         action, behaviour, reward, done = (by_time(self._take(array, steps)) for array in arrays)
         last_obs = rollout.last_obs[steps[:: config.nstep] // config.nstep]
         value = torch.cat([value, self._runtime.infer(self._model.value, last_obs).unsqueeze(0)])
-        settings = vtrace_settings(config) | {"done": done}
+        settings: dict[str, Any] = vtrace_settings(config) | {"done": done}
 
         if isinstance(distribution, Categorical):
             logits = _logits_with(behaviour, action, distribution.size)
@@ -116,7 +118,7 @@ class Objectives:
         return Loss(loss, len(steps), {"loss_vf": loss} if log else {})
 
     def _take(self, array: np.ndarray, steps: np.ndarray) -> Tensor:
-        return self._runtime.tensor(as_steps(array)[steps])
+        return self._runtime.tensor(as_steps(array).take(steps, 0))
 
 
 def _logits_with(log_prob: Tensor, action: Tensor, size: int) -> Tensor:

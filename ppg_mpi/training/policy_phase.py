@@ -29,7 +29,9 @@ class PolicyPhase:
     def __init__(self, config: Config, model: PhasicValueModel, runtime: Runtime) -> None:
         self._config, self._runtime = config, runtime
         self.ewma = None if config.kl_ewma_decay is None else EwmaModel(model, config.kl_ewma_decay)
-        objectives = Objectives(config, model, self.ewma and runtime.prepare(self.ewma.model), runtime)
+        objectives = Objectives(
+            config, model, runtime.prepare(self.ewma.model) if self.ewma else None, runtime
+        )
 
         if config.objective == "vtrace":
             plan = {"policy": (config.n_epoch_pi, objectives.vtrace)}

@@ -56,7 +56,7 @@ class Rollout:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Rollout":
-        return cls(**state | {"footage": Footage(**state["footage"])})
+        return replace(cls(**state), footage=Footage(**state["footage"]))
 
 
 def as_steps(array: np.ndarray) -> np.ndarray:

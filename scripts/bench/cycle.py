@@ -1,4 +1,4 @@
-"""The standard cycle: the paper's shapes and work per step, in one auxiliary phase and one policy iteration."""
+"""The standard cycle: the paper's shapes and work per step, in one auxiliary phase and iteration."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO, timed from the end of its first iteration. The argument is our settings, as JSON."""
+"""Stable-Baselines3's PPO, timed after its first iteration. The argument is our settings, as JSON."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Run under mpirun with settings as JSON: trains, and prints the speed from the first logged row to the last."""
+"""Run under mpirun with settings as JSON: trains, and prints the speed after the first logged row."""
 
 import json
 import sys

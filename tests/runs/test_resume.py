@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppg_mpi import train_fn
+from ppg_mpi import Trainer, train_fn
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs import files
@@ -63,7 +63,6 @@ def stop(options, at):
     with pytest.raises(SystemExit) as stopped:
         train_counting_meetings(options, at)
     assert stopped.value.code == 75
-    return read_tree(checkpoints(options["log_dir"])[-1] / "shared.safetensors")
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -106,8 +105,18 @@ def test_resume_on_other_rank_counts(tmp_path):
     options = PROCGEN | STALE_EWMA | {"workers": 4, "interacts_total": 7 * 128}
     train_fn(**options, log_dir=tmp_path / "unbroken")
     broken = options | {"log_dir": tmp_path / "broken"}
-    state = stop(broken | {"interacts_total": 3 * 128}, 42)
-    assert state["aux_phase"]["old_weights"] is not None
+    advance = Trainer.advance
+
+    def signal_within_an_auxiliary_epoch(trainer):
+        if trainer.aux_phase.minibatch == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return advance(trainer)
+
+    with mock.patch.object(Trainer, "advance", signal_within_an_auxiliary_epoch), pytest.raises(SystemExit):
+        train_fn(**broken | {"interacts_total": 3 * 128})
+    assert (
+        read_tree(checkpoints(tmp_path / "broken")[-1] / "shared.safetensors")["aux_phase"]["minibatch"] == 1
+    )
     run(4, *command(broken | {"interacts_total": 3 * 128}, "--resume"))
     run(2, *command({"log_dir": tmp_path / "broken", "interacts_total": 7 * 128}, "--resume"))
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "unbroken")
@@ -209,8 +218,9 @@ def test_a_full_disk_harms_no_checkpoint(failing_write, tmp_path):
             os.truncate(path, 10)
             Path("/dev/full").write_text("raises ENOSPC")
 
-    with mock.patch("ppg_mpi.runs.trees.write_arrays", write_until_full):
-        pytest.raises(SharedError, train_fn, **options, resume=True).match("No space left")
+    full_disk = mock.patch("ppg_mpi.runs.trees.write_arrays", write_until_full)
+    with full_disk, pytest.raises(SharedError, match="No space left"):
+        train_fn(**options, resume=True)
     assert contents(tmp_path / "checkpoints") == before
     train_fn(**options, resume=True)
     assert outcome(tmp_path) == unbroken(name)[0]

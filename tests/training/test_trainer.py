@@ -50,7 +50,14 @@ def test_the_store_follows_the_memory_that_is_free():
 @pytest.mark.parametrize("objective", ["ppo", "vtrace"])
 @pytest.mark.parametrize("kind", ACTION_SPACES)
 def test_every_action_type_learns_through_both_phases(kind, objective):
-    sizes = {"nstep": 16, "nminibatch": 4, "n_pi": 16, "lr": 0.02, "hidden_sizes": 4, "interacts_total": 33 * 128}
+    sizes = {
+        "nstep": 16,
+        "nminibatch": 4,
+        "n_pi": 16,
+        "lr": 0.02,
+        "hidden_sizes": 4,
+        "interacts_total": 33 * 128,
+    }
     trainer = trained(SCHEDULE | sizes | {"env_name": f"tests.tasks:Match{kind}-v0", "objective": objective})
     assert trainer.aux_phase.learner.solver.iter == 2 * 2 * 22
     assert trainer.stats()["EpRewMean"] > 0.75  # Random play earns at most 0.5.

@@ -1,0 +1,53 @@
+"""Memory and checkpoint size with the paper's full auxiliary buffer, over several cycles.
+
+    mpirun -np 2 python scripts/full_buffer.py
+
+The encoder is tiny and there is one auxiliary epoch, so that this takes minutes. Exits 1 beyond a limit.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import torch
+from mpi4py import MPI
+
+from ppg_mpi import train_fn
+
+CYCLES, N_PI = 2, 32
+MEMORY_LIMIT_MB, CHECKPOINT_LIMIT_MB, GROWTH_LIMIT = 2000, 500, 1.02
+
+
+class Glance(torch.nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.layer = torch.nn.Linear(8 * 8 * 3, 8)
+
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        return self.layer(frames[:, ::8, ::8].flatten(1) / 255).tanh()
+
+
+def main() -> None:
+    comm, peaks, held = MPI.COMM_WORLD, [], []
+    settings = {"preset": "ppg", "env_name": "starpilot", "n_aux_epochs": 1, "seed": 0, "device": "cpu"}
+
+    def after_each_cycle(row: dict[str, float]) -> None:
+        if row["Iter"] and row["Iter"] % N_PI == 0:
+            peaks.append(round(row["CpuMaxMemory"] / 1e6))
+            held.append(round(psutil.Process().memory_info().rss / 1e6))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(comm.bcast(scratch))
+        settings |= {"encoder": Glance, "log_dir": folder, "resume": True, "callback": after_each_cycle}
+        # This job ends with the buffer full, which makes the largest checkpoint.
+        train_fn(**settings, interacts_total=N_PI * 65536)
+        size = sum(path.stat().st_size for path in max((folder / "checkpoints").iterdir()).iterdir()) / 1e6
+        train_fn(**settings, interacts_total=(CYCLES * N_PI + 1) * 65536)
+    if comm.rank == 0:
+        print(f"Checkpoint: {size:.0f} MB. After each cycle, peak MB a rank: {peaks}; held by rank 0: {held}")
+        sys.exit(size > CHECKPOINT_LIMIT_MB or peaks[-1] > min(MEMORY_LIMIT_MB, GROWTH_LIMIT * peaks[0]))
+
+
+if __name__ == "__main__":
+    main()
