@@ -31,6 +31,7 @@ STALE = SMALL | {
     "interacts_total": 200_000,
     "staleness": 8,
 }
+VTRACE = STALE | {"objective": "vtrace", "staleness": 2, "nminibatch": 2, "interacts_total": 300_000}
 CONTROL = {"preset": "control", "device": "cpu"}
 
 EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -41,11 +42,7 @@ EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
         "pendulum": CONTROL | {"env_name": "Pendulum-v1", "interacts_total": 146 * 2048},
     },
     "cheetah": {"cheetah": CONTROL | {"env_name": "HalfCheetah-v5", "interacts_total": 488 * 2048}},
-    "vtrace": {
-        "cartpole": SMALL
-        | {"objective": "vtrace", "staleness": 2, "workers": 2, "num_envs": 16, "nminibatch": 1, "n_pi": 0}
-        | {"lr": 2e-3, "lr_decay": True, "normalize_obs": True, "interacts_total": 500_000}
-    },
+    "vtrace": {"cartpole": VTRACE | {"lr": 3e-3, "lr_decay": True, "entcoef": 0.001}},
     "invariance": {
         "1": EWMA,
         "4-rules": EWMA | {"batch_divisor": 4},
