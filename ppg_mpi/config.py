@@ -129,7 +129,7 @@ class Config:
     precision: str = setting("float32", "arithmetic of the encoder", choices=("float32", "bf16"))
     compile: bool = setting(False, "run the encoder through torch.compile")
     micro_batch: int | None = setting(
-        None, "steps per pass through the model; none suits the device", at_least=1
+        None, "steps per pass through the model; none suits the device and the threads", at_least=1
     )
     aux_store: str = setting(
         "auto",

@@ -63,8 +63,6 @@ def train_fn(
 
         with nullcontext() if config.log_dir is None else stop_on_signals(world):
             # Not before the settings are checked: torch takes seconds to import.
-            import torch._dynamo  # noqa: F401 (the first optimiser would import it, under the timeout)
-
             from ppg_mpi.runs.job import Job
             from ppg_mpi.training.trainer import Trainer
 

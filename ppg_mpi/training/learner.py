@@ -1,9 +1,8 @@
 """One Adam behind the MPI solver. Every update of every phase is made here."""
 
-import copy
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -39,9 +38,9 @@ class Learner:
     ) -> None:
         self._world, self._stopwatch = runtime.world, runtime.stopwatch
         self._lr = lr
-        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.optimizer = ClippedAdam(self._weights.values(), lr, betas, config.adam_eps, config.max_grad_norm)
-        self.solver = MPISolver(model, self.optimizer, runtime.world, backend=config.backend)
+        weights: dict[str, Tensor] = {name: w for name, w in model.named_parameters() if w.requires_grad}
+        self.optimizer = ClippedAdam(weights, lr, betas, config.adam_eps, config.max_grad_norm)
+        self.solver = MPISolver(model, cast(Any, self.optimizer), runtime.world, backend=config.backend)
         # For each worker, sums over the steps since the last report. They stay on the device until then.
         self._logged: dict[int, dict[str, Tensor]] = {}
         self._steps: dict[int, int] = {}
@@ -54,9 +53,8 @@ class Learner:
         seen = []
         for part in parts:
             for loss in part.losses:
-                (
-                    loss.value if loss.steps == part.steps else loss.value * (loss.steps / part.steps)
-                ).backward()
+                share = loss.value if loss.steps == part.steps else loss.value * (loss.steps / part.steps)
+                share.backward()
                 seen.append((part.worker, loss))
             self.solver.accumulate(part.steps)
         start = time.perf_counter()
@@ -97,21 +95,11 @@ class Learner:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """Adam's state goes by the weights' names, which outlast a change in their order."""
-        state = self.optimizer.state
-        adam = {name: state[weight] for name, weight in self._weights.items() if weight in state}
-        return {
-            "updates": self.solver.iter,
-            "adam": {
-                name: {key: value.clone() for key, value in kept.items()} for name, kept in adam.items()
-            },
-        }
+        return {"updates": self.solver.iter, "adam": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.solver.iter = state["updates"]
-        adam = copy.deepcopy(state["adam"])
-        by_position = {i: adam[name] for i, name in enumerate(self._weights) if name in adam}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": by_position})
+        self.optimizer.load_state_dict(state["adam"])
 
     def unreported(self, worker: int) -> dict[str, Any]:
         """The part of the state that belongs to one worker."""

@@ -1,6 +1,8 @@
-"""Whether a run fits in memory, and whether its auxiliary store keeps frames."""
+"""A rank's memory: whether a run fits, whether its auxiliary store keeps frames, and the allocator."""
 
+import ctypes
 import math
+import platform
 import resource
 import sys
 from dataclasses import dataclass
@@ -55,6 +57,15 @@ def plan_memory(config: Config, envs: VecEnv, local_workers: int, device: str, a
             f"This run needs about {gigabytes(needed)} a rank, and {gigabytes(available)} is free. {fix}."
         )
     return MemoryPlan(keep_frames, needed, available)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse what one micro-batch frees. By default the next faults in every page afresh."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # From malloc.h.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 256 * 2**20)
+        mallopt(mmap_threshold, 32 * 2**20)
 
 
 def gigabytes(size: float) -> str:

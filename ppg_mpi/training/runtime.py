@@ -14,10 +14,12 @@ from ppg_mpi.models.build import IMPALA_ENCODERS, EncoderFunction, encoder_name
 from ppg_mpi.models.impala import why_not_fused
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.world import World
+from ppg_mpi.training.memory import keep_freed_memory
 from ppg_mpi.training.stopwatch import Stopwatch
 
 # Steps per pass. On CPUs, more frames than this leave the cache; a GPU needs many to be busy.
-CPU_FRAMES, GPU_FRAMES, VECTORS = 64, 2048, 4096
+FRAMES_PER_THREAD, TORCH_IMPALA_FRAMES_PER_THREAD, MOST_CPU_FRAMES = 64, 16, 256
+GPU_FRAMES, VECTORS = 2048, 4096
 
 
 class Runtime:
@@ -37,12 +39,21 @@ class Runtime:
         self.encoder = "custom" if encoder else encoder_name(config, observation)
         # An MLP's operations are over before a second thread has woken up.
         self.threads = config.threads or (1 if on_gpu or self.encoder == "mlp" else cores)
-        frames = GPU_FRAMES if on_gpu else CPU_FRAMES
-        self.micro_batch = config.micro_batch or (frames if observation.kind == "image" else VECTORS)
         self.why_not_fused = _why_not_fused(config, observation, device, self.encoder)
         self.kernel = "torch" if self.why_not_fused else "fused"
         if config.kernel == "fused" and self.why_not_fused and config.objective != "vtrace":
             raise InputError(f"kernel=fused cannot be used: {self.why_not_fused}. Set kernel=auto.")
+        self.micro_batch = config.micro_batch or self._suitable_micro_batch(observation)
+        keep_freed_memory()
+
+    def _suitable_micro_batch(self, observation: ObservationSpec) -> int:
+        if observation.kind != "image":
+            return VECTORS
+        if self.device.type == "cuda":
+            return GPU_FRAMES
+        torch_impala = self.kernel == "torch" and self.encoder in IMPALA_ENCODERS
+        per_thread = TORCH_IMPALA_FRAMES_PER_THREAD if torch_impala else FRAMES_PER_THREAD
+        return min(per_thread * self.threads, MOST_CPU_FRAMES)
 
     def prepare(self, model: PhasicValueModel) -> PhasicValueModel:
         """Move the model to the device and compile it if asked. A copy of a model needs this again."""

@@ -10,7 +10,7 @@ def test_clipped_adam_matches_plain_torch(max_norm, weights_reached):
     generator = torch.Generator().manual_seed(0)
     ours = [torch.randn(shape, generator=generator).requires_grad_() for shape in [(3, 37), (5,), (1,)]]
     theirs = [weight.detach().clone().requires_grad_() for weight in ours]
-    fast = ClippedAdam(ours, 0.1, (0.8, 0.9), 1e-2, max_norm)
+    fast = ClippedAdam(dict(zip("abc", ours, strict=True)), 0.1, (0.8, 0.9), 1e-2, max_norm)
     plain = torch.optim.Adam(theirs, 0.1, (0.8, 0.9), 1e-2)
     for reached in weights_reached:
         for index in reached:
@@ -18,7 +18,8 @@ def test_clipped_adam_matches_plain_torch(max_norm, weights_reached):
             theirs[index].grad = ours[index].grad.clone()
         if max_norm:
             torch.nn.utils.clip_grad_norm_(theirs, max_norm)
-        for optimizer in (fast, plain):
-            optimizer.step()
-            optimizer.zero_grad()
+        fast.step()
+        plain.step()
+        for weight in ours + theirs:
+            weight.grad = None
         torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)

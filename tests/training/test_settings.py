@@ -9,6 +9,7 @@ import torch
 from ppg_mpi import Config, Trainer
 from ppg_mpi.config import DEFAULTS
 from ppg_mpi.flags import read_flags
+from ppg_mpi.training.adam import ClippedAdam
 from tests.tasks import CARTPOLE, PROCGEN, fingerprint, flags, trained
 
 BASES = {
@@ -134,13 +135,15 @@ def test_lr_falls_linearly():
     assert rates == pytest.approx([0.01, 0.008, 0.006, 0.004, 0.002])
 
 
-def test_the_optimiser_gets_the_clipped_gradient():
+def test_the_optimiser_gets_the_clipped_gradient(monkeypatch):
     trainer, norms = Trainer(Config(**CARTPOLE, max_grad_norm=0.01)), []
-    weights = list(trainer.model.parameters())
-    for learner in (trainer.policy_phase.stages["policy"].learner, trainer.aux_phase.learner):
-        learner.optimizer.register_step_post_hook(
-            lambda *_: norms.append(sum(w.grad.square().sum() for w in weights if w.grad is not None) ** 0.5)
-        )
+    weights, step = list(trainer.model.parameters()), ClippedAdam.step
+
+    def watched_step(adam):
+        step(adam)
+        norms.append(sum(w.grad.square().sum() for w in weights if w.grad is not None) ** 0.5)
+
+    monkeypatch.setattr(ClippedAdam, "step", watched_step)
     trainer.step(), trainer.step()
     assert norms == pytest.approx([0.01] * (2 * 2 + 2 * 3), rel=1e-3)
 
