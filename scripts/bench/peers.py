@@ -18,7 +18,7 @@ COINRUN = {
     "n_aux_epochs": 0,
     "interacts_total": 2 * 4096,
 }
-# The preset's batch. Both sides have two 64 x 64 tanh networks and clip the gradient.
+# Both sides have two 64 x 64 tanh networks and clip the gradient.
 CARTPOLE = {
     "preset": "control",
     "env_name": "CartPole-v1",
