@@ -22,7 +22,8 @@ SMALL = {
     "threads": 1,
     "device": "cpu",
 }
-EWMA = SMALL | {"preset": "ppo-ewma", "arch": "dual", "num_envs": 16, "lr": 1e-3, "interacts_total": 200_000}
+# One worker throughout: EpRewMean covers 100 episodes of each, so with more workers it would lag further.
+EWMA = SMALL | {"preset": "ppo-ewma", "arch": "dual", "workers": 1, "lr": 1e-3, "interacts_total": 200_000}
 STALE = SMALL | {
     "workers": 2,
     "num_envs": 8,
@@ -31,7 +32,7 @@ STALE = SMALL | {
     "interacts_total": 200_000,
     "staleness": 8,
 }
-VTRACE = STALE | {"objective": "vtrace", "staleness": 2, "nminibatch": 2, "interacts_total": 300_000}
+VTRACE = STALE | {"objective": "vtrace", "staleness": 2, "nminibatch": 2, "interacts_total": 600_000}
 CONTROL = {"preset": "control", "device": "cpu"}
 
 EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -47,8 +48,8 @@ EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
         "1": EWMA,
         "4-rules": EWMA | {"batch_divisor": 4},
         "16-rules": EWMA | {"batch_divisor": 16},
-        "4-plain": EWMA | {"workers": 1},
-        "16-plain": EWMA | {"workers": 1, "num_envs": 4},
+        "4-plain": EWMA | {"num_envs": 16},
+        "16-plain": EWMA | {"num_envs": 4},
     },
     "staleness": {loss: STALE | {"staleness_loss": loss} for loss in ("decoupled", "behavior", "proximal")}
     | {"fresh": STALE | {"staleness": 0}},

@@ -43,7 +43,8 @@ def main(argv: list[str]) -> int:
             # First, because an environment that cannot draw should say so before the long part.
             if world.rank == 0 and flags.video:
                 _progress(f"Filming to {flags.video}")
-                record_video(player, plans[task.held_out], flags.video, flags.video_seconds, world.tick)
+                filmed = plans["train" if flags.video_levels == "train" else task.held_out]
+                record_video(player, filmed, flags.video, flags.video_seconds, world.tick)
         if world.rank == 0:
             _progress(f"Episodes to play: {count * len(sets):,}")
         played = player.play_all([episode for plan in plans.values() for episode in plan], world)
@@ -71,6 +72,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--csv", metavar="FILE", type=_path, help="one row per episode (default: RUN/eval_episodes.csv)")
     add("--video", metavar="FILE", type=_path, help="film the first episodes, as .mp4 or .gif")
     add("--video_seconds", metavar="S", default=20, help="the longest that the video gets (default: 20)")
+    add("--video_levels", choices=("unseen", "train"), help="film these (default: unseen, if there are any)")
     flags = parser.parse_args(argv)
     flags.episodes = Rule("", at_least=1, at_most=10**6).read("--episodes", flags.episodes, int | None)
     flags.seed = Rule("", at_least=0).read("--seed", flags.seed, int)

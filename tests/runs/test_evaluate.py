@@ -164,6 +164,25 @@ def test_a_video_shows_an_unseen_level_at_full_resolution(starpilot, tmp_path, c
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_video_can_show_a_training_level(starpilot, tmp_path, capsys):
+    path = tmp_path / "clip.mp4"
+    evaluate(capsys, starpilot, "--episodes", 1, "--max_steps", 1, "--video", path, "--video_levels", "train")
+    trained_on, unseen = (
+        make_envs(
+            "starpilot",
+            1,
+            0,
+            distribution_mode="easy",
+            num_levels=1,
+            start_level=int(row["level"]),
+            render=True,
+        ).render()
+        for row in read_csv(starpilot / "eval_episodes.csv")
+    )
+    frame = read_video(path)[0][0].astype(int)
+    assert np.abs(frame - trained_on).mean() < 4 < np.abs(frame - unseen).mean()
+
+
 def test_an_mp4_keeps_its_colours_and_takes_odd_sizes(tmp_path):
     colours = np.uint8([[12, 12, 12], [245, 245, 245], [200, 40, 90]])
     with closing(VideoWriter(tmp_path / "odd.mp4", "mp4", (33, 35, 3), 12.5)) as writer:
