@@ -29,24 +29,26 @@ class Glance(torch.nn.Module):
 
 
 def main() -> None:
-    comm, peaks, held = MPI.COMM_WORLD, [], []
+    comm, peaks, held, sizes = MPI.COMM_WORLD, [], [], []
     settings = {"preset": "ppg", "env_name": "starpilot", "n_aux_epochs": 1, "seed": 0, "device": "cpu"}
 
     def after_each_cycle(row: dict[str, float]) -> None:
         if row["Iter"] and row["Iter"] % N_PI == 0:
             peaks.append(round(row["CpuMaxMemory"] / 1e6))
             held.append(round(psutil.Process().memory_info().rss / 1e6))
+            # The newest checkpoint is from the auxiliary phase, so it has the whole buffer.
+            newest = max((folder / "checkpoints").iterdir())
+            sizes.append(round(sum(path.stat().st_size for path in newest.iterdir()) / 1e6))
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(comm.bcast(scratch))
-        settings |= {"encoder": Glance, "log_dir": folder, "resume": True, "callback": after_each_cycle}
-        # This job ends with the buffer full, which makes the largest checkpoint.
-        train_fn(**settings, interacts_total=N_PI * 65536)
-        size = sum(path.stat().st_size for path in max((folder / "checkpoints").iterdir()).iterdir()) / 1e6
-        train_fn(**settings, interacts_total=(CYCLES * N_PI + 1) * 65536)
+        settings |= {"encoder": Glance, "log_dir": folder, "checkpoint_minutes": 0.25}
+        train_fn(**settings, callback=after_each_cycle, interacts_total=(CYCLES * N_PI + 1) * 65536)
     if comm.rank == 0:
-        print(f"Checkpoint: {size:.0f} MB. After each cycle, peak MB a rank: {peaks}; held by rank 0: {held}")
-        sys.exit(size > CHECKPOINT_LIMIT_MB or peaks[-1] > min(MEMORY_LIMIT_MB, GROWTH_LIMIT * peaks[0]))
+        print(f"MB after each cycle. Peak of any rank: {peaks}; held by rank 0: {held}; checkpoint: {sizes}")
+        sys.exit(
+            max(sizes) > CHECKPOINT_LIMIT_MB or peaks[-1] > min(MEMORY_LIMIT_MB, GROWTH_LIMIT * peaks[0])
+        )
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from ppg_mpi.parallel.world import World
 from ppg_mpi.training.memory import keep_freed_memory
 from ppg_mpi.training.stopwatch import Stopwatch
 
-# Steps per pass. On CPUs, more frames than this leave the cache; a GPU needs many to be busy.
-FRAMES_PER_THREAD, TORCH_IMPALA_FRAMES_PER_THREAD, MOST_CPU_FRAMES = 64, 16, 256
+# Steps per pass. On CPUs more frames than this cost memory and gain little; a GPU needs many to be busy.
+FRAMES_PER_THREAD, TORCH_IMPALA_FRAMES_PER_THREAD, MOST_CPU_FRAMES = 96, 16, 256
 GPU_FRAMES, VECTORS = 2048, 4096
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ppg_mpi.models.impala import ImpalaEncoder
+from ppg_mpi.training.runtime import FRAMES_PER_THREAD
 from scripts.bench.common import alternate, report, timed
 
-TRAINING_FRAMES = 128
+TRAINING_FRAMES = 192
 MICRO_BATCHES = (8, 16, 32, 64)
 COMPILED_MICRO_BATCHES = (8, 64)  # Each size costs a compilation.
 ROUNDS = 9
@@ -44,7 +45,7 @@ def compare(
 ) -> dict[str, Any]:
     fused, eager, compiled = models
     frames = torch.randint(256, (count, 64, 64, 3), dtype=torch.uint8)
-    ways = {"fused": (fused, 64)}
+    ways = {"fused": (fused, FRAMES_PER_THREAD)}
     ways |= {f"torch eager, {size} at a time": (eager, size) for size in MICRO_BATCHES if size <= count}
     ways |= {
         f"torch.compile, {size} at a time": (compiled, size)
