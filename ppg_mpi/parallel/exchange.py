@@ -4,6 +4,7 @@ The gradients travel unwidened, at half the bytes. Each rank gets one shard of e
 in float64 while it is in the cache, and hands the rounded result back to all.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,10 +32,23 @@ class Exchange:
     def mean_in_place(self, counts: list[float]) -> None:
         """Replace the vector by its mean over the ranks, weighted by `counts`. Collective."""
         first, *others = [rank for rank, count in enumerate(counts) if count]
+        two_halves = len(counts) == 2 and counts[0] == counts[1]
         for shards, received, (parts, own_shard, total, part) in self._rounds:
             self._world.transpose(shards, received)
-            total.copy_(parts[first]).mul_(counts[first])
-            for rank in others:
-                total.add_(part.copy_(parts[rank]), alpha=counts[rank])
-            own_shard.copy_(total.div_(sum(counts)))
+            if not (two_halves and _midpoint(received[0], received[1], shards[self._world.rank])):
+                total.copy_(parts[first]).mul_(counts[first])
+                for rank in others:
+                    total.add_(part.copy_(parts[rank]), alpha=counts[rank])
+                own_shard.copy_(total.div_(sum(counts)))
             self._world.share_rows(shards)
+
+
+def _midpoint(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> bool:
+    """The mean of two needs no float64, since it rounds only once anyway. False if their sum overflows."""
+    with np.errstate(over="raise", under="ignore"):
+        try:
+            np.add(a, b, out=out)
+        except FloatingPointError:
+            return False
+        out *= 0.5
+    return True
