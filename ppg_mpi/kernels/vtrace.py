@@ -15,6 +15,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -64,6 +65,13 @@ def _constant(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach().float().contiguous()
 
 
+def _empty_like(logits: Tensor) -> Tensor:
+    if logits.is_cpu and logits.nbytes >= 4 * 2**20:
+        # From this size numpy asks for huge pages. Faulting in torch's small ones takes as long as the loss.
+        return torch.from_numpy(np.empty(logits.shape, np.float32))
+    return logits.new_empty(logits.shape)
+
+
 @functools.cache
 def _passes(device_type: str) -> ModuleType | str:
     """The module for this kind of device, or the reason why there is none."""
@@ -104,6 +112,6 @@ class _FusedVTrace(torch.autograd.Function):
         saved: list[Any] = [tensor if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors]
         target_logits, action, weight, notes = saved
         steps, batch = action.shape
-        logits_grad, value_grad = notes.new_empty(target_logits.shape), notes.new_empty(steps + 1, batch)
+        logits_grad, value_grad = _empty_like(target_logits), notes.new_empty(steps + 1, batch)
         ctx.passes.backward(target_logits, action, weight, notes, upstream, logits_grad, value_grad)
         return logits_grad, value_grad, None, None, None, None, None, None

@@ -311,6 +311,16 @@ def test_auto_is_fused_and_allocates_only_the_gradient(form):
     assert logits.nbytes <= sum(size for size in sizes if size > 0) < 1.5 * logits.nbytes
 
 
+def test_a_gradient_on_huge_pages_matches_the_plain_one():
+    inputs = window(choices=1 + 2**20 // window()["action"].numel())
+    logits = inputs["target_logits"].requires_grad_()
+    (fast,), (plain,) = (
+        torch.autograd.grad(sum(vtrace_loss(**inputs, kernel=kernel)), logits)
+        for kernel in ("fused", "torch")
+    )
+    assert (fast - plain).norm() <= 1e-5 * plain.norm()
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_other_dtypes_fall_back_on_torch(dtype):
     inputs = converted(window(), dtype)
