@@ -26,6 +26,9 @@ class Categorical:
     def mode(self, params: Tensor) -> Tensor:
         return params.argmax(-1)
 
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        return params.log_softmax(-1).gather(-1, action.unsqueeze(-1)).squeeze(-1)
+
     def log_prob_and_entropy(self, params: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = params.log_softmax(-1)
         return log_probs.gather(-1, action.unsqueeze(-1)).squeeze(-1), -(log_probs.exp() * log_probs).sum(-1)
@@ -54,6 +57,9 @@ class MultiCategorical:
 
     def mode(self, params: Tensor) -> Tensor:
         return self._table(params).argmax(-1)
+
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        return Categorical(max(self.sizes)).log_prob(self._table(params), action).sum(-1)
 
     def log_prob_and_entropy(self, params: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         log_prob, entropy = Categorical(max(self.sizes)).log_prob_and_entropy(self._table(params), action)
@@ -85,6 +91,9 @@ class DiagonalGaussian:
 
     def mode(self, params: Tensor) -> Tensor:
         return params[..., : self.size]
+
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        return self.log_prob_and_entropy(params, action)[0]
 
     def log_prob_and_entropy(self, params: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = params.chunk(2, -1)

@@ -1,6 +1,7 @@
 """The gradients of many weights as one vector, and its mean over parts and ranks."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ class FlatGradient:
         can_exchange = self._parts <= 1 and backend.name == "mpi" and self._world.size <= MAX_RANKS
         can_exchange &= self._flat.is_cpu or self._world.size == 1
         own = Summary(self.size, self._count, self._used, self._first_non_finite(), can_exchange)
-        summaries = self._world.allgather(own)
+        summaries = list(map(Summary._make, self._world.allgather(tuple(own))))  # A tuple pickles shorter.
         _require_sound(summaries)
         counts = [summary.samples for summary in summaries]
         used = functools.reduce(int.__or__, [summary.used for summary in summaries])
@@ -140,7 +141,7 @@ class FlatGradient:
         if self._parts == 0:
             return None
         held = (self._flat if self._parts == 1 else self._sum)[: self.size]
-        if held.sum().isfinite():  # One quick pass. It can also overflow, so only the search below decides.
+        if math.isfinite(held.sum()):  # One quick pass. It can overflow, so only the search below decides.
             return None
         pieces = zip(self.names, self.split(held), strict=True)
         return next((name for name, piece in pieces if not piece.isfinite().all()), None)

@@ -7,7 +7,8 @@ import math
 import os
 import pickle
 import socket
-from collections.abc import Callable, Iterator
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
@@ -22,6 +23,8 @@ T = TypeVar("T")
 LOOK_SECONDS = 0.05  # How often a rank that ticks or waits looks at its messages.
 BROADCAST_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
 SUM_ITEMS = 2**18  # MPI allocates scratch space as large as what it sums; this much stays in the cache.
+NOTE_BYTES = 80  # A value this short travels in the header, which saves every update a round of messages.
+HEADER = struct.Struct(f"?q{NOTE_BYTES}s")  # Whether to stop, a number and a note.
 
 
 class Stopped(Exception):
@@ -45,8 +48,6 @@ class World:
         self.size: int = comm.size
         self._comm, tags = _private_copy(comm, timeout)
         self._messages = Messages(self._comm, next(tags), timeout)
-        self._header = np.zeros(2, np.int64)
-        self._headers = np.zeros((self.size, 2), np.int64)
         self._stoppable = self._closed = False
         self._stops_done = self._stop_wanted = 0
         self._next_look = 0.0
@@ -70,20 +71,19 @@ class World:
     def barrier(self) -> None:
         self._meet(0)
 
-    def _meet(self, number: int) -> list[int]:
-        """Every rank's number. Collectives start with this, and a stop takes effect nowhere else."""
+    def _meet(self, number: int, note: bytes = b"") -> tuple[Sequence[int], Sequence[Any]]:
+        """Every rank's number and note. Collectives start with this, and a stop takes effect nowhere else."""
         self._look_if_due()
         stop = self._stoppable and self._stop_pending()
-        numbers = [number]
+        header = HEADER.pack(stop, number, note)
+        headers = bytearray(header * self.size)
         if self.size > 1:
-            self._header[:] = stop, number
-            self.wait(self._comm.Iallgather(self._header, self._headers).Test)
-            stops, numbers = self._headers.T.tolist()
-            stop = any(stops)
-        if stop:
+            self.wait(self._comm.Iallgather(header, headers).Test)
+        stops, numbers, notes = zip(*HEADER.iter_unpack(headers), strict=True)
+        if any(stops):
             self._stops_done += 1
             raise Stopped
-        return numbers
+        return numbers, notes
 
     def allgather(self, value: T) -> list[T]:
         """Every rank's value, in rank order. This rank's entry is the object that it gave."""
@@ -91,19 +91,18 @@ class World:
             self.barrier()
             return [value]
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        sizes = self._meet(len(data))
-        gathered = memoryview(bytearray(sum(sizes)))
-        self._transfer(self._comm.Iallgatherv(data, [gathered, sizes, self._mpi.BYTE]))
-        return [
-            value if rank == self.rank else pickle.loads(gathered[end - sizes[rank] : end])
-            for rank, end in enumerate(itertools.accumulate(sizes))
-        ]
+        sizes, pickles = self._meet(len(data), data)
+        if max(sizes) > NOTE_BYTES:
+            gathered = memoryview(bytearray(sum(sizes)))
+            self._transfer(self._comm.Iallgatherv(data, [gathered, list(sizes), self._mpi.BYTE]))
+            pickles = [gathered[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+        return [value if rank == self.rank else pickle.loads(one) for rank, one in enumerate(pickles)]
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         sending = self.rank == 0 and self.size > 1
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if sending else b""
-        size = self._meet(len(data))[0]
+        (size, *_), _ = self._meet(len(data))
         buffer = memoryview(data if sending else bytearray(size))
         for start in range(0, size, BROADCAST_BYTES):
             self._transfer(self._comm.Ibcast(buffer[start : start + BROADCAST_BYTES]))
@@ -134,7 +133,8 @@ class World:
             yield
         except (InputError, SharedError) as error:
             failure = error
-        if any(self._meet(failure is not None)):
+        failed, _ = self._meet(failure is not None)
+        if any(failed):
             raise next(error for error in self.allgather(failure) if error is not None)
 
     def tick(self) -> None:

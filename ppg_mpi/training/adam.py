@@ -27,6 +27,7 @@ class ClippedAdam:
     ) -> None:
         self._weights, self._betas, self._eps, self._max_norm = weights, betas, eps, max_norm
         self._state: State = {}
+        self._ones = [next(iter(weights.values())).new_ones(())] * len(weights)
         self.param_groups: list[dict[str, Any]] = [{"params": list(weights.values()), "lr": lr}]
         self.step_began = 0.0
 
@@ -42,7 +43,7 @@ class ClippedAdam:
         if self._max_norm is not None:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
             torch._foreach_mul_(grads, (self._max_norm / (norm + 1e-6)).clamp_(max=1))
-        torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
+        torch._foreach_add_(steps, self._ones[: len(steps)])
         torch._fused_adam_(
             weights, grads, means, squares, [], steps, lr=self.param_groups[0]["lr"], beta1=self._betas[0],
             beta2=self._betas[1], eps=self._eps, weight_decay=0.0, amsgrad=False, maximize=False,

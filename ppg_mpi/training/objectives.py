@@ -68,7 +68,7 @@ class Objectives:
         loss_pi, loss_vf = losses.policy_loss + negent, config.vfcoef * losses.value_loss
         if not log:
             return Loss(loss_pi + loss_vf, len(steps), {})
-        log_prob, _ = distribution.log_prob_and_entropy(params.detach(), action)
+        log_prob = distribution.log_prob(params.detach(), action)
         logged = {
             "entropy": losses.entropy_loss,
             "negent": negent,
@@ -83,12 +83,15 @@ class Objectives:
     def _ppo(self, batch: Batch, steps: np.ndarray, obs: Tensor, params: Tensor, log: bool) -> Loss:
         config, distribution = self._config, self._model.distribution
         action, recorded = self._take(batch.rollout.action, steps), self._take(batch.behaviour, steps)
-        log_prob, entropy = distribution.log_prob_and_entropy(params, action)
+        if config.entcoef or log:
+            log_prob, entropy = distribution.log_prob_and_entropy(params, action)
+        else:
+            log_prob = distribution.log_prob(params, action)
         if self._ewma is None:
-            proximal = self._take(batch.proximal, steps)
+            proximal = recorded if batch.proximal is batch.behaviour else self._take(batch.proximal, steps)
         else:
             with torch.no_grad():
-                proximal, _ = distribution.log_prob_and_entropy(self._ewma.policy(obs), action)
+                proximal = distribution.log_prob(self._ewma.policy(obs), action)
         behaviour = capped_behaviour(log_prob, recorded, config.imp_samp_max)
         advantage = self._take(batch.advantage, steps)
 

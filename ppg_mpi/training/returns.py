@@ -113,7 +113,7 @@ class Returns:
 
     def _log_prob(self, params: Tensor, rollout: Rollout) -> np.ndarray:
         action = self._runtime.tensor(as_steps(rollout.action))
-        log_prob, _ = self._model.distribution.log_prob_and_entropy(params, action)
+        log_prob = self._model.distribution.log_prob(params, action)
         return log_prob.view(rollout.reward.shape).cpu().numpy()
 
     def state_dict(self) -> dict[str, Any]:

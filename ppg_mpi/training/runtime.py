@@ -83,7 +83,7 @@ class Runtime:
         if self.device.type == "cuda":
             return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
         # A matrix product's rounding can depend on its input's alignment. Torch's is fixed; numpy's is not.
-        return tensor.clone() if tensor.is_floating_point() else tensor
+        return tensor.clone() if array.ndim > 1 and array.dtype.kind == "f" else tensor
 
     def micro_batches(self, count: int, unit: int = 1) -> Iterator[slice]:
         """Cut `count` steps into passes that are whole multiples of `unit`. Each is a sign of life."""

@@ -66,7 +66,7 @@ class Worker:
                 timeout_value[list(step.timed_out), t] = runtime.infer(model.value, final_obs).cpu().numpy()
 
         action = torch.stack(actions, 1)
-        log_prob, _ = distribution.log_prob_and_entropy(torch.stack(params, 1), action)
+        log_prob = distribution.log_prob(torch.stack(params, 1), action)
         value = (
             runtime.infer(model.value, as_steps(obs)).view(shape) if value_later else torch.stack(values, 1)
         )

@@ -57,6 +57,7 @@ def test_distributions_agree_with_torchs(distribution, width, seed):
     log_prob, entropy = distribution.log_prob_and_entropy(new, action)
     olds, news, parts = in_torch(distribution, old), in_torch(distribution, new), action.reshape(6, -1).T
     torch.testing.assert_close(log_prob, sum(d.log_prob(a) for d, a in zip(news, parts, strict=True)))
+    assert distribution.log_prob(new, action).equal(log_prob)
     torch.testing.assert_close(entropy, sum(d.entropy() for d in news))
     torch.testing.assert_close(distribution.kl(old, new), sum(map(distributions.kl_divergence, olds, news)))
 

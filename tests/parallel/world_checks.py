@@ -13,7 +13,7 @@ from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.parallel.failure import end_job_on_failure, is_first_process, stop_on_signals
 from ppg_mpi.parallel.launcher import start_mpi
 from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank
-from ppg_mpi.parallel.world import SUM_ITEMS, Stopped, World
+from ppg_mpi.parallel.world import NOTE_BYTES, SUM_ITEMS, Stopped, World
 
 MPI = start_mpi()
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
@@ -47,6 +47,12 @@ def test_collectives(world):
     total = numbers + RANK
     world.sum_in_place(total)
     np.testing.assert_array_equal(total, SIZE * numbers + sum(range(SIZE)))
+
+
+def test_values_on_both_sides_of_the_headers_room(world):
+    for length in range(NOTE_BYTES + 5):
+        values = [bytes([rank, *[0] * (length - rank)]) for rank in range(SIZE)]
+        assert world.allgather(values[RANK]) == values
 
 
 def test_the_users_own_messages_are_left_alone():

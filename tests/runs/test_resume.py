@@ -38,10 +38,10 @@ def train_counting_meetings(options, stop_at=None):
     """A stop can only take effect where the ranks meet, so these are all the places to try."""
     meet, count = World._meet, itertools.count()
 
-    def counting(world, number):
+    def counting(world, *header):
         if world._stoppable and next(count) == stop_at:
             os.kill(os.getpid(), signal.SIGUSR1)
-        return meet(world, number)
+        return meet(world, *header)
 
     with mock.patch.object(World, "_meet", counting):
         train_fn(**options)
