@@ -51,8 +51,12 @@ sanitize: $(VENV)/.installed-dev
 check-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh
 
-check-procgen: $(VENV)/.installed
-	python -m scripts.check_procgen
+# In an environment with only the Procgen package that this Python gets, since torch takes gigabytes.
+check-procgen:
+	$(PYTHON) -m venv --clear .venv-procgen
+	sed -nE 's/^ +"((numpy|procgen).*)",$$/\1/p' pyproject.toml > .venv-procgen/requirements.txt
+	.venv-procgen/bin/pip install --quiet --constraint constraints.txt -r .venv-procgen/requirements.txt
+	.venv-procgen/bin/python -m scripts.check_procgen
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

@@ -147,6 +147,7 @@ def _in_child(world: World, probe: str, fix: str) -> Finding | None:
     """Run a probe of this module once a host, in a process that C code is free to end."""
     if world.local_rank:
         return None
+    # A line break and a NUL set the finding apart from whatever the libraries print.
     code = f"from ppg_mpi import doctor; print(); print(*doctor.{probe}(), sep='\\0')"
     try:
         child = subprocess.run(

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import re
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from ppg_mpi.envs.games import GAMES_BY_MODE
@@ -101,16 +100,11 @@ def _read_runs(flags: argparse.Namespace) -> list[Run]:
             raise InputError(f"No run plays {game}.{hint} --games takes: {', '.join(sorted(present))}.")
         runs = [run for run in runs if run.task.game.lower() in wanted]
     if flags.until:
-        runs = [
-            replace(
-                run, steps=run.steps[run.steps <= flags.until], values=run.values[run.steps <= flags.until]
-            )
-            for run in runs
-        ]
+        runs = [run.until(flags.until) for run in runs]
     lack = f"value of {flags.column} " + (f"within --until {flags.until:,} steps" if flags.until else "yet")
     if not any(len(run.steps) for run in runs):
-        held_out = " Training logs held-out scores only with --eval_every." * flags.column.startswith("Eval/")
-        raise InputError(f"No run has a {lack}.{held_out}")
+        hint = " Training logs held-out scores only with --eval_every."
+        raise InputError(f"No run has a {lack}.{hint if flags.column.startswith('Eval/') else ''}")
     for run in runs:
         if not len(run.steps):
             _note(f"Left out {run.log.parent if run.settings else run.log}, which has no {lack}.")

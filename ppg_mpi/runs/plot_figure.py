@@ -78,7 +78,7 @@ def draw_normalized(groups: list[Group], aggregates: list[Aggregate], look: Look
     curves.set_ylabel(f"mean normalised score, from {look.column}")
     _label_steps(curves, True)
     with_intervals = any(final.mean_interval for final in aggregates)
-    finals.set(title="final score" + ", 95% interval" * with_intervals, xlim=(-0.5, 1.5))
+    finals.set(title="final score, 95% interval" if with_intervals else "final score", xlim=(-0.5, 1.5))
     finals.set_xticks([0, 1], ["mean", "interquartile\nmean"])
     finals.grid(False, axis="x")
     return figure

@@ -4,14 +4,14 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppg_mpi.config import BOOKKEEPING, DEFAULTS
-from ppg_mpi.envs.games import GAMES, canonical_name, game_and_mode
+from ppg_mpi.envs.games import GAMES, game_and_mode
 from ppg_mpi.errors import InputError
 from ppg_mpi.flags import show
 from ppg_mpi.runs.plot_csv import MissingColumn, read_column
@@ -40,6 +40,10 @@ class Run:
     settings: dict[str, Any] | None  # None without a config.json, as with OpenAI's logs.
     steps: np.ndarray
     values: np.ndarray
+
+    def until(self, steps: int) -> "Run":
+        kept = self.steps <= steps
+        return replace(self, steps=self.steps[kept], values=self.values[kept])
 
 
 @dataclass
@@ -88,12 +92,14 @@ def read_run(log: Path, column: str, env_name: str | None, mode: str) -> Run:
     else:
         folders = " ".join(_absolute(log).parts[-4:-1])
         env_name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
-    task = Task(*game_and_mode(canonical_name(env_name), mode) or (env_name, ""))
+    procgen = game_and_mode(env_name, mode)
+    task = Task(*procgen) if procgen else Task(env_name, "")
     return Run(log, task, settings, *_read_curve(log, column))
 
 
 def _game_in(text: str) -> str | None:
-    return [None, *re.findall(GAME, text.lower())][-1]
+    games = re.findall(GAME, text.lower())
+    return games[-1] if games else None
 
 
 def _absolute(path: Path) -> Path:
