@@ -45,16 +45,16 @@ def wait_until(happened: Callable[[], bool], job: subprocess.Popen[bytes]) -> No
 
 def kill_one_job(folder: Path, ranks: int, iterations: int, delay: float, during_save: bool) -> bool:
     """Returns whether the kill left half a checkpoint."""
-    record, partial = folder / "run.json", folder / "checkpoints" / ".partial"
+    record, partials = folder / "run.json", "checkpoints/.partial*"
     before = record.read_bytes() if record.exists() else b""
     job = start(folder, ranks, iterations)
     wait_until(lambda: record.exists() and record.read_bytes() != before, job)
     processes = psutil.Process(job.pid).children(recursive=True)
-    left_over = partial.exists() and partial.stat().st_mtime_ns
+    left_over = set(folder.glob(partials))
 
     def is_saving() -> bool:
         try:
-            return partial.stat().st_mtime_ns != left_over and any(partial.iterdir())
+            return any(any(partial.iterdir()) for partial in set(folder.glob(partials)) - left_over)
         except FileNotFoundError:
             return False
 

@@ -1,6 +1,7 @@
 """Checkpoints: numbered folders, each with the shared state, one file per worker, and their checksums."""
 
 import json
+import secrets
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,7 +13,7 @@ from ppg_mpi.runs import files
 from ppg_mpi.runs.trees import read_tree, write_tree
 
 KEPT = 2
-MANIFEST, SHARED = "manifest.json", "shared.safetensors"
+MANIFEST, SHARED, PARTIAL = "manifest.json", "shared.safetensors", ".partial"
 
 
 class Checkpoints:
@@ -20,27 +21,28 @@ class Checkpoints:
 
     def __init__(self, run_folder: Path, world: World) -> None:
         self._folder, self._world = run_folder / "checkpoints", world
-        self._partial = self._folder / ".partial"
 
     def save(self, state: dict[str, Any]) -> None:
         """Write `Trainer.state_dict()`. It becomes a checkpoint in one rename, once every file is on disk."""
         world, trees = self._world, {_worker_file(index): own for index, own in state["workers"].items()}
         if world.rank == 0:
             trees[SHARED] = state["shared"]
+        # A new name each time: over NFS, another host may still take the last for the checkpoint it became.
+        partial = self._folder / world.broadcast(f"{PARTIAL}-{secrets.token_hex(4)}")
         try:
             with world.together(), files.reporting_write_errors(self._folder):
                 if world.rank == 0:
-                    shutil.rmtree(self._partial, ignore_errors=True)
-                    self._partial.mkdir(parents=True)
+                    self._remove_partials()
+                    partial.mkdir(parents=True)
             with world.together(), files.reporting_write_errors(self._folder):
-                checksums = {name: self._write(name, tree) for name, tree in trees.items()}
+                checksums = {name: self._write(partial / name, tree) for name, tree in trees.items()}
             checksums = {name: sha for part in world.allgather(checksums) for name, sha in part.items()}
             with world.together(), files.reporting_write_errors(self._folder):
                 if world.rank == 0:
-                    self._commit(checksums)
+                    self._commit(partial, checksums)
         finally:
             if world.rank == 0:
-                shutil.rmtree(self._partial, ignore_errors=True)
+                self._remove_partials()
 
     def load(self, workers: Iterable[int], warn: Callable[[str], None]) -> dict[str, Any] | None:
         """The newest sound checkpoint's state for these workers; None if none has been written yet."""
@@ -70,21 +72,24 @@ class Checkpoints:
     def _all(self) -> list[Path]:
         return sorted((p for p in self._folder.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))
 
-    def _write(self, name: str, tree: Any) -> str:
-        path = self._partial / name
+    def _remove_partials(self) -> None:
+        for partial in self._folder.glob(f"{PARTIAL}*"):
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _write(self, path: Path, tree: Any) -> str:
         write_tree(path, tree)
         self._world.tick()
         files.flush_to_disk(path)
         return files.checksum(path, self._world.tick)
 
-    def _commit(self, checksums: dict[str, str]) -> None:
-        files.write_json(self._partial / MANIFEST, {"format": files.FORMAT_VERSION, "sha256": checksums})
+    def _commit(self, partial: Path, checksums: dict[str, str]) -> None:
+        files.write_json(partial / MANIFEST, {"format": files.FORMAT_VERSION, "sha256": checksums})
         taken = [int(path.stem) for path in self._folder.iterdir() if path.stem.isdecimal()]
-        self._partial.rename(self._folder / f"{max(taken, default=0) + 1:06d}")
+        partial.rename(self._folder / f"{max(taken, default=0) + 1:06d}")
         files.flush_to_disk(self._folder)
         for old in self._all()[:-KEPT]:
             # Renamed first, so that a crash cannot leave half a checkpoint under a number.
-            shutil.rmtree(old.rename(self._partial))
+            shutil.rmtree(old.rename(partial))
 
     def _fault(self, folder: Path, names: list[str]) -> str | None:
         name = MANIFEST
