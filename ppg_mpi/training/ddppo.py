@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 import time
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -64,6 +65,12 @@ class DDPPO:
 
     def step(self) -> dict[str, float]:
         """Sample and learn once, on every rank. Returns the `learner` part of `stats`."""
+        if self._trainer.finished and self._trainer.config.lr_decay:
+            warnings.warn(
+                "lr_decay has brought the learning rate to 0, so step() no longer learns. "
+                "Raise interacts_total, or set lr_decay=False.",
+                stacklevel=2,
+            )
         if self._keep_in_sync:
             with self._timer("sync_weights_up_time"):
                 self.model.load_state_dict(self._trainer.world.broadcast(self._local_weights()))

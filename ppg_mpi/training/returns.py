@@ -69,10 +69,11 @@ class Returns:
         config = self._config
         reward = scaled_reward + config.gamma * rollout.timeout_value
         behaviour = proximal = rollout.log_prob
-        if config.staleness and config.objective == "vtrace" and config.has_aux_phase:
+        ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
+        if ratios_matter and config.objective == "vtrace" and config.has_aux_phase:
             target, advantage = self._vtrace(rollout, reward)
         else:
-            # On fresh data these are V-trace's targets too. Without an auxiliary phase it only logs them.
+            # With ratios of 1 these are V-trace's targets too. Without an auxiliary phase it only logs them.
             value = self._with_last_value(rollout.value, rollout)
             advantage = _by_env(
                 gae(

@@ -75,3 +75,10 @@ if __name__ == "__main__":
     with pytest.raises(DesyncError):
         ddppo.step()
     print("checked")
+
+
+def test_stepping_on_after_the_learning_rate_has_run_out_warns():
+    ddppo = DDPPO(CARTPOLE | {"lr_decay": True, "interacts_total": 64}, 32)
+    ddppo.step()
+    with pytest.warns(UserWarning, match="no longer learns"):
+        ddppo.step()

@@ -109,6 +109,8 @@ def test_vtrace_gives_the_auxiliary_phase_its_own_targets():
     # The first rollout comes from the current weights, so every ratio is 1 until it is capped.
     np.testing.assert_allclose(targets(), targets(objective="ppo"), atol=1e-5)
     assert np.abs(targets(rho_clip_ratio=0.5) - targets()).max() > 0.1
+    for cap in ({"rho_clip_ratio": 0.5}, {"c_clip_ratio": 0.5}):
+        np.testing.assert_allclose(targets(staleness=0, **cap), targets(**cap), atol=1e-5)
 
 
 def test_fused_vtrace_trains_like_the_plain_one():
