@@ -8,7 +8,7 @@ from importlib import metadata
 from ppg_mpi.config import DEFAULTS
 from ppg_mpi.errors import InputError, SharedError, did_you_mean
 from ppg_mpi.flags import read_flags, train_parser
-from ppg_mpi.parallel.failure import is_first_process
+from ppg_mpi.parallel.launcher import is_first_process
 from ppg_mpi.parallel.world import World
 
 USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]

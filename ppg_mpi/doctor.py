@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ppg_mpi.errors import InputError
-from ppg_mpi.parallel.failure import end_job_on_failure, is_first_process
-from ppg_mpi.parallel.launcher import start_mpi
+from ppg_mpi.parallel.failure import end_job_on_failure
+from ppg_mpi.parallel.launcher import is_first_process, start_mpi
 from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank, pick_device
 from ppg_mpi.parallel.world import World
 

@@ -55,6 +55,8 @@ def train_fn(
         with world.together():
             given = preset_settings(preset) | settings | _names(env_name, env_fn, encoder, callback)
             config, saved = choose_config(given, Rule("").read("resume", resume, bool))
+            if saved and saved.made_with_env_fn and config.env_name == "custom" and env_fn is None:
+                raise InputError("This run made its environments with env_fn. Give train_fn that again.")
         if len(set(world.allgather(saved is None))) > 1:
             raise InputError(
                 "Only some ranks found a run to resume. Give all --resume and one shared log_dir."
@@ -71,7 +73,7 @@ def train_fn(
             function = encoder if callable(encoder) else None
             with closing(Trainer(config, world, env_fn=env_fn, encoder=function)) as trainer:
                 try:
-                    log_dir = Job(trainer, env_fn, callback).run(config, saved)
+                    log_dir = Job(trainer, callback).run(config, saved)
                 except RunStopped as stopped:
                     stop = stopped
         world.close()

@@ -80,6 +80,14 @@ sys.exit(cli.main(["train", *sys.argv[1:]]))
 """
 
 
+def test_our_own_error_in_a_callback_reaches_every_rank():
+    settings = CARTPOLE | {"log_dir": None}
+    code = (
+        f"import ppg_mpi; ppg_mpi.train_fn(**{settings}, callback=lambda _: ppg_mpi.load_policy('nowhere'))"
+    )
+    assert run(2, "-c", code, status=1, timeout=90).stderr.count("nowhere is not a run folder") == 2
+
+
 def test_a_desync_ends_the_job():
     sizes = {"n_pi": 0, "nminibatch": 32, "n_epoch_pi": 8, "n_epoch_vf": 8, "log_dir": "none"}
     stderr = run(2, "-c", DESYNC, *flags(CARTPOLE | sizes), status=1).stderr
@@ -101,6 +109,7 @@ def test_ranks_with_different_settings(second, message):
     [
         (["--env_name=coinrn"], "Did you mean coinrun?"),
         (["--workers=3"], "2 ranks cannot share workers=3"),
+        (["--batch_divisor=2"], "which is what batch_divisor leaves"),
         (["--log_dir=/dev/null/run"], "Cannot write to the run folder"),
     ],
 )

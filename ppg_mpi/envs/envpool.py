@@ -1,5 +1,6 @@
 """envpool's tasks as a VecEnv."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class EnvpoolEnvs:
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
+    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         self._steps = state.get("steps", 0)
         self._pool.close()
         self._start()

@@ -80,13 +80,13 @@ class GymEnvs:
             "checksums": list(self._checksums),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
+    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         exact = len(state.get("seeds", ())) == self.num_envs
         if exact:
             self._seeds = list(state["seeds"])
             self._history = ActionHistory(state["actions"])
             exact = (
-                all(self._replay(index, length) for index, length in enumerate(state["lengths"]))
+                all(self._replay(index, length, tick) for index, length in enumerate(state["lengths"]))
                 and self._checksums == list(state["checksums"])
                 and np.array_equal(self._returns, state["returns"])
             )
@@ -117,8 +117,9 @@ class GymEnvs:
         for index in range(self.num_envs):
             self._start_next_episode(index)
 
-    def _replay(self, index: int, length: int) -> bool:
+    def _replay(self, index: int, length: int, tick: Callable[[], None]) -> bool:
         """Play an episode's first steps again. False if they were not all kept, or it ends too soon."""
+        tick()
         self._reset(index)
         if length == 0:
             return True
@@ -127,6 +128,7 @@ class GymEnvs:
         if len(actions) < length:
             return False
         for action in self._decode(actions[:, index]):
+            tick()
             raw, reward, terminated, truncated, _ = self._envs[index].step(action)
             if terminated or truncated:
                 return False

@@ -84,7 +84,7 @@ class ProcgenEnvs:
     def state_dict(self) -> dict[str, Any]:
         return {"states": self.save_states()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
+    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         self._saved = None
         try:
             states = [self._unpack(packed) for packed in state.get("states", [])]

@@ -36,8 +36,11 @@ class VecEnv(Protocol):
     def state_dict(self) -> dict[str, Any]:
         """A snapshot that later steps do not change: arrays, bytes and JSON values."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """Return to a snapshot. False means that this was impossible, and every episode was restarted."""
+    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+        """Return to a snapshot. False means that this was impossible, and every episode was restarted.
+
+        `tick` is called as a sign of life, if this takes long.
+        """
 
     def close(self) -> None: ...
 

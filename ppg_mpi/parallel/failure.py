@@ -9,10 +9,8 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from ppg_mpi.errors import InputError, SharedError
-from ppg_mpi.parallel.launcher import abort, is_first_process
+from ppg_mpi.parallel.launcher import abort
 from ppg_mpi.parallel.world import LOOK_SECONDS, Stopped, World
-
-__all__ = ["end_job_on_failure", "is_first_process", "stop_on_signals"]
 
 INTERRUPT = signal.SIGURG  # Seldom used, and ignored by default, so one that comes late does no harm.
 UNWIND_SECONDS = 5.0

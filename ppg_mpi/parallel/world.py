@@ -108,7 +108,8 @@ class World:
             self._transfer(self._comm.Ibcast(buffer[start : start + BROADCAST_BYTES]))
         return value if self.rank == 0 else pickle.loads(buffer)
 
-    # The next three move arrays and cannot be stopped. Use them straight after one of the collectives above.
+    # The next three move arrays and cannot be stopped. Use them straight after one of the collectives above:
+    # even a `tick` in between could meet a stop that the other ranks do not.
 
     def transpose(self, rows: np.ndarray, received: np.ndarray) -> None:
         """Send row r to rank r, and put what rank r sends in row r of `received`."""

@@ -17,6 +17,7 @@ from ppg_mpi.flags import Parser
 from ppg_mpi.parallel.failure import end_job_on_failure
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs.evaluate import MAX_STEPS, Episode, Player, Score, Task
+from ppg_mpi.runs.folder import read_run
 from ppg_mpi.runs.video import check_video_file, record_video
 from ppg_mpi.runs.weights import SavedModel, load_model
 from ppg_mpi.values import Rule
@@ -33,6 +34,7 @@ def main(argv: list[str]) -> int:
             task = _task(saved, flags.env_name)
             if world.rank == 0:
                 _check_outputs(flags)
+                _warn_of_env_fn(flags)
         # A run in progress may save new weights between one rank's reading and another's.
         saved.model.load_state_dict(world.broadcast(saved.model.state_dict()))
         player = Player(saved.model, task, flags.deterministic, flags.max_steps)
@@ -103,6 +105,16 @@ def _task(saved: SavedModel, env_name: str | None) -> Task:
                 "Give --env_name an environment like the one that it trained on."
             )
     return task
+
+
+def _warn_of_env_fn(flags: argparse.Namespace) -> None:
+    run = read_run(flags.run)
+    if run and run.made_with_env_fn and flags.env_name is None:
+        print(
+            f"warning: The run trained with env_fn, but this plays plain {run.config.env_name}. "
+            "--env_name module:Id names another environment.",
+            file=sys.stderr,
+        )
 
 
 def _spaces(owner: VecEnv | SavedModel) -> str:

@@ -30,6 +30,10 @@ class SavedRun:
     undivided: dict[str, Any]  # what batch_divisor changed, as it was before
     starts: list[dict[str, Any]]  # where and how each job ran
 
+    @property
+    def made_with_env_fn(self) -> bool:
+        return any(start.get("env_fn") for start in self.starts[:1])
+
 
 def read_run(path: Path) -> SavedRun | None:
     """None if the folder holds no run."""

@@ -19,10 +19,8 @@ from ppg_mpi.training.trainer import Row, Trainer
 
 
 class Job:
-    def __init__(
-        self, trainer: Trainer, env_fn: Callable[[], Any] | None, callback: Callable[[Row], object] | None
-    ) -> None:
-        self._trainer, self._env_fn, self._callback = trainer, env_fn, callback
+    def __init__(self, trainer: Trainer, callback: Callable[[Row], object] | None) -> None:
+        self._trainer, self._callback = trainer, callback
         self._progress = Progress(trainer)
         self._recorder = None if trainer.config.log_dir is None else Recorder(trainer, self._progress)
 
@@ -69,7 +67,7 @@ class Job:
         if not every or (trainer.interacts % every >= trainer.steps_per_iteration and not trainer.finished):
             return None
         with trainer.runtime.active():
-            return held_out_row(trainer.model, trainer.config, trainer.world, self._env_fn)
+            return held_out_row(trainer.model, trainer.config, trainer.world, trainer.env_fn)
 
     def _log(self, name: str, row: Row, scores: Row | None) -> None:
         if self._recorder:
@@ -77,8 +75,10 @@ class Job:
             if scores:
                 self._recorder.log(EVAL, {key: row[key] for key in ("Iter", "Misc/InteractCount")} | scores)
                 self._progress.say("held out: " + " | ".join(f"{k} {v:.4g}" for k, v in scores.items()))
-        if self._callback and name == PROGRESS and self._trainer.world.rank == 0:
-            self._callback(row | (scores or {}))
+        # A callback can meet this package's own errors, which end a job only if every rank raises them.
+        with self._trainer.world.together():
+            if self._callback and name == PROGRESS and self._trainer.world.rank == 0:
+                self._callback(row | (scores or {}))
 
 
 def _changed(before: Config, after: Config) -> dict[str, Any]:

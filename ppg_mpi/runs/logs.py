@@ -20,6 +20,11 @@ def require_tensorboard() -> None:
         raise InputError("tensorboard is not installed. Run: pip install tensorboard")
 
 
+def has_progress(folder: Path) -> bool:
+    path = folder / f"{PROGRESS}.csv"
+    return path.exists() and path.read_bytes().count(b"\n") > 1
+
+
 class Logs:
     """Appends to a run's logs, after cutting each back to the `rows` that its checkpoint had seen."""
 

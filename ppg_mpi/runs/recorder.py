@@ -12,11 +12,11 @@ from ppg_mpi.flags import show
 from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.runs import files, folder
 from ppg_mpi.runs.checkpoint import Checkpoints
-from ppg_mpi.runs.logs import Logs, require_tensorboard
+from ppg_mpi.runs.logs import Logs, has_progress, require_tensorboard
 from ppg_mpi.runs.progress import Progress
 from ppg_mpi.runs.resume import refuse_changes
 from ppg_mpi.runs.summary import machine
-from ppg_mpi.runs.weights import save_weights
+from ppg_mpi.runs.weights import MODEL_FILE, holds_weights, save_weights
 from ppg_mpi.training.trainer import Trainer
 
 
@@ -38,7 +38,8 @@ class Recorder:
         rows = self._restore(saved) if saved else {}
         with world.together(), files.reporting_write_errors(self.path):
             if world.rank == 0:
-                starts = [*(saved.starts if saved else []), folder.provenance() | machine(trainer)]
+                start = folder.provenance() | machine(trainer) | {"env_fn": trainer.env_fn is not None}
+                starts = [*(saved.starts if saved else []), start]
                 recorded = replace(config, log_dir=str(self.path.absolute()))
                 folder.write_run(self.path, folder.SavedRun(recorded, undivided, starts))
                 self._logs = Logs(self.path, rows, config.tensorboard)
@@ -96,6 +97,7 @@ class Recorder:
         trainer, progress, config = self._trainer, self._progress, self._trainer.config
         state = self._checkpoints.load([worker.index for worker in trainer.workers], progress.warn)
         if state is None:
+            self._refuse_to_overwrite_training()
             progress.say("The run has no checkpoint yet, so it starts again from its first step.")
             return {}
         shared = state["shared"]
@@ -103,23 +105,42 @@ class Recorder:
         refuse_changes(read_settings(shared["settings"]), asdict(config))
         with self._world.together():
             _check_fit(shared["weights"], trainer)
-        inexact = gather_parts(self._world, trainer.load_state_dict(state))
+            restarted = trainer.load_state_dict(state)
+        inexact = gather_parts(self._world, restarted)
         progress.say(f"Resuming after iteration {trainer.iteration}, at {trainer.interacts:,} steps.")
         if inexact:
             progress.warn(
                 f"The resume is inexact: the environments of worker {', '.join(map(str, inexact))} did not "
                 "come back to their saved state, so those episodes start again."
             )
+        if saved.made_with_env_fn and trainer.env_fn is None:
+            progress.warn(f"The run began with env_fn, but goes on with plain {config.env_name}.")
         for name, now in machine(trainer).items():
-            if name not in ("ranks", "aux_store") and (before := shared["machine"][name]) != now:
+            if name not in ("ranks", "aux_store") and (before := shared["machine"].get(name, now)) != now:
+                flag = name.removeprefix("vtrace_")
                 progress.warn(
-                    f"{name} is now {show(now)}. Bit-identical results need --{name} {show(before)}."
+                    f"{name} is now {show(now)}. Bit-identical results need --{flag} {show(before)}."
                 )
         if config.lr_decay and config.interacts_total != saved.config.interacts_total:
             progress.warn(
                 "The learning rate goes back up, since lr_decay now aims at the new interacts_total."
             )
         return shared["log_rows"]
+
+    def _refuse_to_overwrite_training(self) -> None:
+        """A run that never got to a checkpoint still has its first weights. Any other has lost its own."""
+        with self._world.together():
+            if self._world.rank != 0:
+                return
+            if (self.path / MODEL_FILE).exists():
+                trained = not holds_weights(self.path, self._trainer.model.state_dict())
+            else:
+                trained = has_progress(self.path)
+            if trained:
+                raise InputError(
+                    f"{self.path} holds a trained run but no checkpoint, so resuming would overwrite it. "
+                    "Restore its checkpoints folder, or start again with another log_dir."
+                )
 
     def _save_weights(self, weights: dict[str, Any]) -> None:
         save_weights(self.path, weights, self._trainer.observation_spec, self._trainer.action_spec)

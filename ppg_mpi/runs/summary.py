@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from ppg_mpi.config import DEFAULTS
 from ppg_mpi.flags import show
+from ppg_mpi.kernels import vtrace
 from ppg_mpi.models.build import IMPALA_ENCODERS
+from ppg_mpi.ops.distributions import Categorical
 from ppg_mpi.training.memory import gigabytes
 from ppg_mpi.training.trainer import Trainer
 
@@ -18,9 +21,18 @@ def machine(trainer: Trainer) -> dict[str, Any]:
         "device": runtime.device.type,
         "threads": runtime.threads,
         "kernel": runtime.kernel,
+        "vtrace_kernel": _vtrace_kernel(trainer),
         "micro_batch": runtime.micro_batch,
         "compile": trainer.config.compile,
     }
+
+
+def _vtrace_kernel(trainer: Trainer) -> str | None:
+    if trainer.config.objective != "vtrace":
+        return None
+    allowed = trainer.config.kernel != "torch" and isinstance(trainer.model.distribution, Categorical)
+    like_logits = trainer.model.policy_head.weight
+    return "fused" if allowed and not vtrace.why_unavailable(*[like_logits] * 3) else "torch"
 
 
 def summary(trainer: Trainer, undivided: dict[str, Any], folder: Path | None) -> str:
@@ -38,6 +50,7 @@ def summary(trainer: Trainer, undivided: dict[str, Any], folder: Path | None) ->
         "model": f"{runtime.encoder} encoder, {config.arch}, {weights:,} weights",
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, {config.precision}",
         "kernel": runtime.kernel + (f" ({runtime.why_not_fused})" if runtime.why_not_fused else ""),
+        "V-trace": _vtrace_kernel(trainer),
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",
         "folder": folder or "none, so nothing is saved",
     }
@@ -45,7 +58,7 @@ def summary(trainer: Trainer, undivided: dict[str, Any], folder: Path | None) ->
 
 
 def _idle_settings(trainer: Trainer) -> list[str]:
-    """Settings that nothing reads with this encoder and objective."""
+    """Settings that the others leave without any say in training."""
     config, encoder = trainer.config, trainer.runtime.encoder
     groups = [
         (encoder in IMPALA_ENCODERS, ["chans", "outsize"]),
@@ -53,5 +66,11 @@ def _idle_settings(trainer: Trainer) -> list[str]:
         (trainer.model.normalizer is not None, ["normalize_obs", "normalize_obs_steps"]),
         (config.objective == "vtrace", ["rho_clip_ratio", "c_clip_ratio", "rho_pg_clip_ratio"]),
         (config.staleness > 0, ["staleness_loss"]),
+        (config.has_aux_phase, [name for name in DEFAULTS if name.startswith("aux_")]),
+        (config.has_aux_phase, ["beta_clone", "vf_true_weight"]),
+        (config.normalize_reward, ["reward_gamma"]),
+        (config.normalize_advantage, ["adv_ewma_decay"]),
+        (config.n_epoch_vf > 0, ["vfcoef"]),
+        (trainer.env_fn is None, ["distribution_mode", "num_levels", "start_level"]),
     ]
     return [name for used, names in groups if not used for name in names]

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -33,18 +33,21 @@ def save_weights(folder: Path, weights: dict[str, Tensor], obs: ObservationSpec,
         files.write_arrays(temporary, arrays, {"ppg_mpi": json.dumps(about)})
 
 
+def holds_weights(folder: Path, weights: dict[str, Tensor]) -> bool:
+    """Whether the saved weights are these, but for another CPU's rounding."""
+    _, saved = _read(folder / MODEL_FILE)
+    return saved.keys() == weights.keys() and all(
+        saved[name].shape == ours.shape and saved[name].allclose(ours.cpu(), atol=1e-6)
+        for name, ours in weights.items()
+    )
+
+
 def load_model(folder: Path, encoder: EncoderFunction | None = None) -> SavedModel:
     """A run's model on the CPU. Needs no MPI and no environment."""
     run, path = read_run(folder), folder / MODEL_FILE
     if run is None:
         raise InputError(f"{folder} is not a run folder: it lacks config.json or run.json. Check the path.")
-    try:
-        with safe_open(path, "pt") as file:
-            about = json.loads((file.metadata() or {})["ppg_mpi"])
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-    except (OSError, SafetensorError, KeyError) as error:
-        raise InputError(f"Cannot read {path} ({error}). Training with --resume writes it again.") from None
-    files.check_format(about["format"], path)
+    about, weights = _read(path)
     observation, action = (
         ObservationSpec.from_json(about["observation"]),
         ActionSpec.from_json(about["action"]),
@@ -57,3 +60,14 @@ def load_model(folder: Path, encoder: EncoderFunction | None = None) -> SavedMod
             f"{path} does not fit the model. Use the run's own encoder and settings. {error}"
         ) from None
     return SavedModel(model, run.config, observation, action)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            about = json.loads((file.metadata() or {})["ppg_mpi"])
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    except (OSError, SafetensorError, KeyError) as error:
+        raise InputError(f"Cannot read {path} ({error}). --resume restores it from a checkpoint.") from None
+    files.check_format(about["format"], path)
+    return about, weights

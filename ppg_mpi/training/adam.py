@@ -29,7 +29,7 @@ class ClippedAdam:
         self._state: State = {}
         self._ones = [next(iter(weights.values())).new_ones(())] * len(weights)
         self.param_groups: list[dict[str, Any]] = [{"params": list(weights.values()), "lr": lr}]
-        self.step_began = 0.0
+        self.step_began = 0.0  # The solver's time before this moment is logged as communication.
 
     @torch.no_grad()
     def step(self) -> None:

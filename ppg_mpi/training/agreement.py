@@ -21,11 +21,14 @@ def agree_on(config: Config, world: World) -> Config:
     return replace(config, workers=config.workers or world.size, seed=seed)
 
 
-def workers_of_rank(workers: int, world: World) -> range:
+def workers_of_rank(config: Config, world: World) -> range:
+    workers = config.workers
+    assert workers is not None
     if workers % world.size:
+        cause = ", which is what batch_divisor leaves" if config.batch_divisor > 1 else ""
         fitting = ", ".join(str(ranks) for ranks in range(1, workers + 1) if workers % ranks == 0)
         raise InputError(
-            f"{world.size} ranks cannot share workers={workers} equally. Start {fitting} rank(s), "
+            f"{world.size} ranks cannot share workers={workers} equally{cause}. Start {fitting} rank(s), "
             f"or give a new run a multiple of {world.size} workers."
         )
     each = workers // world.size

@@ -42,10 +42,6 @@ class AuxPhase:
         self._old_policy: dict[int, Tensor] = {}  # by worker: (iteration, environment, time, P)
         self._old_known: set[tuple[int, Span]] = set()
 
-    @property
-    def under_way(self) -> bool:
-        return self._old_model is not None
-
     def advance(self, iteration: int, lr_factor: float) -> dict[str, float] | None:
         """Make one update. At the end of an epoch, return its log columns."""
         if self._old_model is None:

@@ -69,3 +69,5 @@ class AuxStore:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._footage = [Footage(**footage) for footage in state["footage"]]
         self._targets = list(state["targets"])
+        for footage in self._footage:
+            footage.check_playable(self._envs, self._world)

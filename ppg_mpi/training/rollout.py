@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.envs import Replayable, VecEnv
+from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.world import World
 
 
@@ -26,6 +27,14 @@ class Footage:
             return self
         assert isinstance(envs, Replayable) and self.start_states is not None
         return replace(self, obs=envs.replay(self.start_states, self.action, world.tick))
+
+    def check_playable(self, envs: VecEnv, world: World) -> None:
+        """Raise InputError now if `rendered` would fail later."""
+        if self.obs is not None or self.start_states is None:
+            return
+        if not isinstance(envs, Replayable):
+            raise InputError("The checkpoint holds Procgen states. Install the Procgen package in run.json.")
+        envs.replay(self.start_states[:1], self.action[:1, :1], world.tick)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self.compact()))

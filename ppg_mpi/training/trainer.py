@@ -46,13 +46,14 @@ class Trainer:
         world = self.world = comm if isinstance(comm, World) else World(comm, config.timeout)
         config = self.config = apply_batch_divisor(agree_on(config, world))
         assert config.workers is not None
+        self.env_fn = env_fn
         self.steps_per_iteration = config.workers * config.num_envs * config.nstep
-        indices = workers_of_rank(config.workers, world)
+        indices = workers_of_rank(config, world)
         cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
 
         with world.together():
             device = pick_device(config.device, world)
-            envs = [self._make_envs(index, env_fn) for index in indices]
+            envs = [self._make_envs(index) for index in indices]
             self.memory = plan_memory(config, envs[0], len(indices), device.type, memory)
             self.observation_spec, self.action_spec = envs[0].observation_spec, envs[0].action_spec
             runtime = self.runtime = Runtime(config, world, self.observation_spec, device, cores, encoder)
@@ -167,7 +168,7 @@ class Trainer:
         ranks = self.world.allgather(ours | self.runtime.stopwatch.lap())
         return ranks[0] | {"CpuMaxMemory": max(rank["CpuMaxMemory"] for rank in ranks)}
 
-    def _make_envs(self, worker: int, env_fn: Callable[[], Any] | None) -> VecEnv:
+    def _make_envs(self, worker: int) -> VecEnv:
         self.world.tick()
         config = self.config
         return make_envs(
@@ -177,7 +178,7 @@ class Trainer:
             distribution_mode=config.distribution_mode,
             num_levels=config.num_levels,
             start_level=config.start_level,
-            env_fn=env_fn,
+            env_fn=self.env_fn,
         )
 
     def state_dict(self) -> dict[str, Any]:

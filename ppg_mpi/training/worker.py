@@ -117,8 +117,10 @@ class Worker:
         self.rollouts_played = state["rollouts_played"]
         self.episodes.load_state_dict(state["episodes"])
         self._queue = deque(map(Rollout.from_state_dict, state["queue"]))
+        for rollout in self._queue:
+            rollout.footage.check_playable(self.envs, self.runtime.world)
         self.aux_store.load_state_dict(state["aux_store"])
-        exact = self.envs.load_state_dict(state["envs"])
+        exact = self.envs.load_state_dict(state["envs"], self.runtime.world.tick)
         if not exact:
             self.episodes.restart()
         return exact

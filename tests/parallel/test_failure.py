@@ -12,7 +12,7 @@ from tests.support import BIN, JOB_ENV, ROOT, finish, kill, run, start
 
 MAKE_A_WORLD = """
 from ppg_mpi.errors import InputError
-from ppg_mpi.parallel.failure import is_first_process
+from ppg_mpi.parallel.launcher import is_first_process
 from ppg_mpi.parallel.world import World
 try:
     print(World().size)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from ppg_mpi.errors import InputError, SharedError
-from ppg_mpi.parallel.failure import end_job_on_failure, is_first_process, stop_on_signals
-from ppg_mpi.parallel.launcher import start_mpi
+from ppg_mpi.parallel.failure import end_job_on_failure, stop_on_signals
+from ppg_mpi.parallel.launcher import is_first_process, start_mpi
 from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank
 from ppg_mpi.parallel.world import NOTE_BYTES, SUM_ITEMS, Stopped, World
 

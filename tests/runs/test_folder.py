@@ -62,6 +62,8 @@ def test_no_log_dir_writes_nothing(tmp_path, monkeypatch):
 def test_idle_settings_are_named(capsys):
     train_fn(**CARTPOLE, chans=(4,), c_clip_ratio=2, log_dir=None)
     assert "no effect chans, c_clip_ratio\n" in capsys.readouterr().out
+    train_fn(**CARTPOLE | {"n_pi": 0}, normalize_reward=False, reward_gamma=0.5, log_dir=None)
+    assert "no effect aux_mbsize, reward_gamma\n" in capsys.readouterr().out
 
 
 def test_held_out_scores_leave_the_weights_alone(tmp_path):

@@ -10,16 +10,19 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import gymnasium
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppg_mpi import Trainer, train_fn
+from ppg_mpi import Trainer, cli, train_fn
+from ppg_mpi.envs import make_envs
+from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs import files
-from ppg_mpi.runs.trees import read_tree
+from ppg_mpi.runs.trees import read_tree, write_tree
 from tests.support import ROOT, run
 from tests.tasks import CARTPOLE, PROCGEN, STALE_EWMA, Constant, command, outcome, rows
 
@@ -164,6 +167,11 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def remove(folder, *names):
+    for path in map(folder.joinpath, names):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
@@ -181,6 +189,9 @@ def edit_json(path, **changes):
         (lambda run: edit_json(checkpoints(run)[-1] / "manifest.json", format=99), {}, "format version 99"),
         (lambda run: flip_a_bit(checkpoints(run)[-1] / "shared.safetensors"), {}, "Every checkpoint"),
         (lambda run: (run / "run.json").unlink(), {}, "would overwrite"),
+        (lambda run: remove(run, "checkpoints"), {}, "trained run but no checkpoint"),
+        (lambda run: remove(run, "checkpoints", "progress.csv"), {}, "trained run but no checkpoint"),
+        (lambda run: remove(run, "checkpoints", "model.safetensors"), {}, "trained run but no checkpoint"),
     ],
 )
 def test_a_refusal_leaves_the_folder_as_it_was(prepare, given, message, tmp_path):
@@ -191,6 +202,65 @@ def test_a_refusal_leaves_the_folder_as_it_was(prepare, given, message, tmp_path
     with pytest.raises(InputError, match=message):
         train_fn(**{"log_dir": tmp_path, "resume": True} | given)
     assert contents(tmp_path) == before
+
+
+def test_a_run_that_died_before_its_first_checkpoint_starts_again(tmp_path):
+    name = "custom encoder"
+    with pytest.raises(ZeroDivisionError):
+        train_fn(**SCENARIOS[name], log_dir=tmp_path, callback=lambda row: 1 / (row["Iter"] - 2))
+    assert len(rows(tmp_path)) == 3
+    train_fn(log_dir=tmp_path, resume=True)
+    assert outcome(tmp_path) == unbroken(name)[0]
+
+
+@pytest.mark.parametrize("waiting", [{}, {"n_pi": 0, "staleness": 1}], ids=["auxiliary store", "queue"])
+def test_another_procgen_package_is_refused_before_any_training(waiting, tmp_path):
+    with mock.patch("ppg_mpi.envs.make.procgen_package", lambda: (procgen_package()[0], "0.0")):
+        train_fn(**PROCGEN | waiting | {"interacts_total": 64, "log_dir": tmp_path})
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match="Use the game and the package that saved it"):
+        train_fn(log_dir=tmp_path, resume=True, interacts_total=5 * 64, checkpoint_minutes=0)
+    assert contents(tmp_path) == before
+
+
+def test_playing_episodes_again_is_a_sign_of_life():
+    envs, twin = (make_envs("", 2, seed=0, env_fn=lambda: gymnasium.make("Pendulum-v1")) for _ in range(2))
+    for _ in range(30):
+        envs.step(np.zeros((2, 1), np.float32))
+    tick = mock.Mock()
+    assert twin.load_state_dict(envs.state_dict(), tick)
+    assert tick.call_count >= 2 * 30
+
+
+def test_each_save_has_a_new_temporary_name_and_clears_old_ones(tmp_path):
+    train_fn(**CARTPOLE | {"interacts_total": 64}, log_dir=tmp_path / "run")
+    (tmp_path / "run" / "checkpoints" / ".partial").mkdir()
+    with mock.patch("ppg_mpi.runs.checkpoint.write_tree", wraps=write_tree) as write:
+        train_fn(log_dir=tmp_path / "run", resume=True, interacts_total=5 * 64, checkpoint_minutes=0)
+    paths = [call.args[0] for call in write.call_args_list]
+    assert len(set(paths)) == len(paths) == 16 * 3
+    assert [path.name for path in checkpoints(tmp_path / "run")] == ["000016", "000017"]
+
+
+def test_another_vtrace_kernel_is_reported(tmp_path, capsys):
+    train_fn(**CARTPOLE | {"objective": "vtrace", "interacts_total": 64}, log_dir=tmp_path)
+    assert "V-trace   fused" in capsys.readouterr().out
+    train_fn(log_dir=tmp_path, resume=True, kernel="torch")
+    assert "vtrace_kernel is now torch. Bit-identical results need --kernel fused" in capsys.readouterr().err
+
+
+def test_a_forgotten_env_fn_is_reported(tmp_path, capsys):
+    options = CARTPOLE | {"env_fn": lambda: gymnasium.make("CartPole-v1", max_episode_steps=5)}
+    train_fn(**options, log_dir=tmp_path / "named")
+    train_fn(**options, log_dir=tmp_path / "named", resume=True)
+    assert "env_fn" not in capsys.readouterr().err
+    train_fn(log_dir=tmp_path / "named", resume=True)
+    assert "began with env_fn" in capsys.readouterr().err
+    assert cli.main(["eval", str(tmp_path / "named"), "--episodes=1"]) == 0
+    assert "trained with env_fn" in capsys.readouterr().err
+    train_fn(**options | {"env_name": None}, log_dir=tmp_path / "unnamed")
+    with pytest.raises(InputError, match="Give train_fn that again"):
+        train_fn(log_dir=tmp_path / "unnamed", resume=True)
 
 
 def test_two_live_jobs_cannot_share_a_folder(tmp_path):
