@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
@@ -19,6 +20,16 @@ else:
     import tomli as tomllib
 
 LARGEST_CONFIG_BYTES = 1_000_000
+# What other trainers call our settings. The nearest spelling would be a wrong guess.
+USUAL_NAMES = {
+    "--env": "--env_name",
+    "--env-id": "--env_name",
+    "--game": "--env_name",
+    "--learning-rate": "--lr",
+    "--steps": "--interacts_total",
+    "--timesteps": "--interacts_total",
+    "--total-timesteps": "--interacts_total",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,8 +51,9 @@ class Parser(argparse.ArgumentParser):
             flag, equals, value = word.partition("=")
             if flag.startswith("--"):
                 if _plain(flag) not in known:
-                    hint = did_you_mean(flag, known.values()) or f" See {self.prog} --help."
-                    raise InputError(f"There is no flag {flag}.{hint}")
+                    usual = USUAL_NAMES.get(_plain(flag), "")
+                    hint = did_you_mean(usual if usual in known.values() else flag, known.values())
+                    raise InputError(f"There is no flag {flag}.{hint or f' See {self.prog} --help.'}")
                 word = known[_plain(flag)] + equals + value
             words.append(word)
         return super().parse_args(words, namespace)
@@ -91,6 +103,9 @@ def train_parser() -> Parser:
 
 def read_flags(argv: Sequence[str]) -> dict[str, Any]:
     """The keyword arguments of `train_fn` that these flags stand for."""
+    for word, after in pairwise(argv):
+        if word == "--resume" and not after.startswith("-"):
+            raise InputError(f"--resume takes no value. Write --resume --log_dir {after}")
     flags = vars(train_parser().parse_args(argv))
     flags = {name: " ".join(value) if isinstance(value, list) else value for name, value in flags.items()}
     from_file = read_config_file(Path(flags.pop("config")).expanduser()) if "config" in flags else {}
@@ -111,7 +126,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise InputError(f"{path} is nested too deeply. Write one flat table of settings.") from None
     except ValueError as error:
-        raise InputError(f"{path} is not valid {kind}: {error}. Correct it, and save it as UTF-8.") from None
+        is_yaml = path.suffix.lower() in (".yaml", ".yml")
+        fix = "YAML is not read: write JSON or TOML." if is_yaml else "Correct it, and save it as UTF-8."
+        raise InputError(f"{path} is not valid {kind}: {error}. {fix}") from None
     if not isinstance(pairs, tuple):
         raise InputError(f'{path} must hold one table of settings, such as {{"lr": 0.001}}.')
     settings = _flat_settings(path, pairs)

@@ -97,14 +97,22 @@ def _import_function(path: str) -> EncoderFunction:
     # An installed command, unlike `python -m`, does not look in the current folder.
     sys.path.append(os.getcwd())
     try:
-        return getattr(importlib.import_module(module_name), function_name)
+        module = importlib.import_module(module_name)
     except (ImportError, AttributeError, TypeError) as error:
-        raise InputError(
-            f"Cannot import the encoder {path}: {error}. Put its module on PYTHONPATH, "
-            "or in Python pass the function itself as encoder=."
-        ) from None
+        fix = "Leave out the .py" if module_name.endswith(".py") else "Put its module on PYTHONPATH"
+        raise _not_importable(path, f"{error}. {fix}") from None
     finally:
         sys.path.remove(os.getcwd())
+    if not hasattr(module, function_name):
+        hint = did_you_mean(function_name, dir(module))
+        raise _not_importable(path, f"{module_name} has no {function_name}.{hint} Name a function in it")
+    return getattr(module, function_name)
+
+
+def _not_importable(path: str, advice: str) -> InputError:
+    return InputError(
+        f"Cannot import the encoder {path}: {advice}, or in Python pass the function itself as encoder=."
+    )
 
 
 def _custom_encoder(function: EncoderFunction, observation: ObservationSpec) -> nn.Module:

@@ -32,6 +32,8 @@ class Job:
             if recorder:
                 stack.enter_context(closing(recorder)).open(saved, undivided)
             progress.say(summary(trainer, undivided, recorder.path if recorder else None))
+            if trainer.finished:
+                progress.say("The run is already finished. A higher interacts_total extends it.")
             with progress.running():
                 while not trainer.finished:
                     self._advance()
@@ -74,7 +76,7 @@ class Job:
             self._recorder.log(name, row)
             if scores:
                 self._recorder.log(EVAL, {key: row[key] for key in ("Iter", "Misc/InteractCount")} | scores)
-                self._progress.say("held out: " + " | ".join(f"{k} {v:.4g}" for k, v in scores.items()))
+                self._progress.evaluated(scores)
         # A callback can meet this package's own errors, which end a job only if every rank raises them.
         with self._trainer.world.together():
             if self._callback and name == PROGRESS and self._trainer.world.rank == 0:

@@ -123,7 +123,7 @@ def _check_comparable(groups: list[Group]) -> None:
     examples = {task: runs[0] for group in groups for task, runs in group.runs.items()}
     for task, run in examples.items():
         if not has_normalized_score(*task):
-            fix = "Leave that run out." if run.settings else "Name its game with --env_name."
+            fix = "Leave out that run, or --normalized." if run.settings else "Name its game with --env_name."
             raise InputError(f"--normalized needs Procgen games, easy or hard; {run.log} plays {task}. {fix}")
     by_mode = {task.mode: run.log for task, run in examples.items()}
     if len(by_mode) > 1:

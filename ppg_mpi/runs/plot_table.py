@@ -44,7 +44,8 @@ def as_text(groups: list[Group], aggregates: list[Aggregate], column: str, last:
             rows.append(
                 [str(task), str(len(ends)), steps, _number(final["mean"]), _number(final["std"]), group.label]
             )
-    text = f"Final {column}: the mean of each run's last {last} rows\n{_aligned(rows)}"
+    how = "each run's last row" if last == 1 else f"the mean of each run's last {last} rows"
+    text = f"Final {column}: {how}\n{_aligned(rows)}"
     if not aggregates:
         return text
     rows = [["games", "mean", "95% interval", "interquartile mean", "95% interval", "group"]]

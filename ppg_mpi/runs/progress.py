@@ -72,6 +72,12 @@ class Progress:
             )
         self.say(f"{what} | {self._clock()}")
 
+    def evaluated(self, scores: dict[str, float]) -> None:
+        where = " on unseen levels" if scores["Eval/UnseenLevels"] else ""
+        margin = "" if math.isnan(scores["Eval/EpRewMargin"]) else f" +/- {scores['Eval/EpRewMargin']:.2f}"
+        mean = scores["Eval/EpRewMean"]
+        self.say(f"evaluation{where} | {self._trainer.interacts:,} steps | return {mean:.2f}{margin}")
+
     def _activity(self) -> str:
         trainer, phase = self._trainer, self._trainer.aux_phase
         if phase is None or not trainer.aux_phase_due:

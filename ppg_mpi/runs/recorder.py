@@ -121,10 +121,10 @@ class Recorder:
                 progress.warn(
                     f"{name} is now {show(now)}. Bit-identical results need --{flag} {show(before)}."
                 )
-        if config.lr_decay and config.interacts_total != saved.config.interacts_total:
-            progress.warn(
-                "The learning rate goes back up, since lr_decay now aims at the new interacts_total."
-            )
+        if config.interacts_total != (total := saved.config.interacts_total):
+            progress.say(f"interacts_total rises from {total:,} to {config.interacts_total:,}.")
+            if config.lr_decay:
+                progress.warn("The learning rate goes back up, since lr_decay now aims at the new total.")
         return shared["log_rows"]
 
     def _refuse_to_overwrite_training(self) -> None:

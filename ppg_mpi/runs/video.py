@@ -1,5 +1,6 @@
 """Filming a policy, as MP4 or GIF."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -27,6 +28,9 @@ def record_video(
     player: Player, episodes: Sequence[Episode], path: Path, seconds: float, tick: Callable[[], None]
 ) -> None:
     """Film the episodes one after another, until they are over or the video is `seconds` long."""
+    # pygame draws in memory here. Without these it looks for a screen and speakers, and reports errors.
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        os.environ.setdefault(driver, "dummy")
     with closing(player.task.make(episodes[0], render=True)) as envs:
         rate, first = envs.frames_per_second, envs.render()
     frames_left = max(1, round(seconds * rate))

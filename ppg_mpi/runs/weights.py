@@ -46,7 +46,9 @@ def load_model(folder: Path, encoder: EncoderFunction | None = None) -> SavedMod
     """A run's model on the CPU. Needs no MPI and no environment."""
     run, path = read_run(folder), folder / MODEL_FILE
     if run is None:
-        raise InputError(f"{folder} is not a run folder: it lacks config.json or run.json. Check the path.")
+        why = "it lacks config.json or run.json" if folder.is_dir() else "there is no such folder"
+        fix = f"Give {folder.parent}." if (folder.parent / "run.json").exists() else "Check the path."
+        raise InputError(f"{folder} is not a run folder: {why}. {fix}")
     about, weights = _read(path)
     observation, action = (
         ObservationSpec.from_json(about["observation"]),

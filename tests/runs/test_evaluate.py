@@ -183,6 +183,12 @@ def test_a_video_can_show_a_training_level(starpilot, tmp_path, capsys):
     assert np.abs(frame - trained_on).mean() < 4 < np.abs(frame - unseen).mean()
 
 
+def test_the_video_extra_films_a_classic_task(cartpole, tmp_path, capsys):
+    evaluate(capsys, cartpole, "--episodes", 1, "--max_steps", 5, "--video", tmp_path / "clip.mp4")
+    frames, _ = read_video(tmp_path / "clip.mp4")
+    assert frames.shape == (5, 400, 600, 3) and (frames[0] != frames[-1]).any()
+
+
 def test_an_mp4_keeps_its_colours_and_takes_odd_sizes(tmp_path):
     colours = np.uint8([[12, 12, 12], [245, 245, 245], [200, 40, 90]])
     with closing(VideoWriter(tmp_path / "odd.mp4", "mp4", (33, 35, 3), 12.5)) as writer:
@@ -197,6 +203,7 @@ def test_an_mp4_keeps_its_colours_and_takes_odd_sizes(tmp_path):
     ("flags", "message"),
     [
         ("{run}/nothing", "not a run folder"),
+        ("{run}/model.safetensors", "no such folder. Give "),
         ("{run} --episodes 0", "--episodes must be at least 1"),
         ("{run} --seed x", "--seed must be a whole number"),
         ("{run} --determinstic", "Did you mean --deterministic"),

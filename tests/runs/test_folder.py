@@ -66,10 +66,11 @@ def test_idle_settings_are_named(capsys):
     assert "no effect aux_mbsize, reward_gamma\n" in capsys.readouterr().out
 
 
-def test_held_out_scores_leave_the_weights_alone(tmp_path):
+def test_held_out_scores_leave_the_weights_alone(tmp_path, capsys):
     options = PROCGEN | {"env_name": "starpilot", "num_levels": 5}
     result = train_fn(**options, log_dir=tmp_path / "a", eval_every=128, eval_episodes=2)
     assert [row["Misc/InteractCount"] for row in rows(tmp_path / "a", "eval")] == ["128", "256", "320"]
+    assert "evaluation on unseen levels | 256 steps | return " in capsys.readouterr().out
     assert fingerprint(result.model) == fingerprint(trained(options).model)
     train_fn(**options, log_dir=tmp_path / "b", eval_every=1000, eval_episodes=5)
     assert rows(tmp_path / "b", "eval")[-1] != rows(tmp_path / "a", "eval")[-1]

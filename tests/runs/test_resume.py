@@ -95,12 +95,14 @@ def test_a_stop_anywhere_changes_nothing(data):
 
 
 @pytest.mark.parametrize("first_total", [3 * 64, 4 * 64], ids=["mid-cycle", "auxiliary phase due"])
-def test_a_finished_run_can_be_extended(first_total, tmp_path):
+def test_a_finished_run_can_be_extended(first_total, tmp_path, capsys):
     name = "procgen, stale, ewma"
     train_fn(**SCENARIOS[name] | {"interacts_total": first_total, "log_dir": tmp_path})
     train_fn(log_dir=tmp_path, resume=True, interacts_total=5 * 64, aux_store="memory")
     assert outcome(tmp_path) == unbroken(name)[0]
+    assert f"interacts_total rises from {first_total} to 320" in capsys.readouterr().out
     assert train_fn(log_dir=tmp_path, resume=True).stats["Misc/InteractCount"] == 5 * 64
+    assert "already finished" in capsys.readouterr().out
     assert outcome(tmp_path) == unbroken(name)[0]
 
 
