@@ -11,7 +11,7 @@ def test_world(ranks):
 
 def test_importing_starts_no_mpi_and_needs_no_torch():
     code = (
-        "import sys; from ppg_mpi.parallel import failure, resources, world;"
-        "print(failure.is_first_process(), {'mpi4py.MPI', 'torch'} & set(sys.modules))"
+        "import sys; from ppg_mpi.parallel import failure, launcher, resources, world;"
+        "print(launcher.is_first_process(), {'mpi4py.MPI', 'torch'} & set(sys.modules))"
     )
     assert run(None, "-c", code).stdout == "True set()\n"

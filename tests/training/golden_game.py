@@ -59,7 +59,7 @@ def check_case(name, workers=1, **machine):
         **settings, workers=workers, chans=(4, 4), outsize=8, seed=0, **{"device": "cpu"} | machine
     )
     with (
-        mock.patch.object(Trainer, "_make_envs", lambda _, worker, __: ScriptedEnvs(worker, config.num_envs)),
+        mock.patch.object(Trainer, "_make_envs", lambda _, worker: ScriptedEnvs(worker, config.num_envs)),
         mock.patch.object(Worker, "action_noise", forcing_noise),
     ):
         trainer = Trainer(config)
