@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,11 @@ class Moments:
         return np.sqrt(self.variance)
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"count": self.count, "total": self.total, "squares": self.squares}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Moments":
+        return cls(state["count"], state["total"], state["squares"])
 
 
 def gather_parts(world: World, parts: Iterable[Any]) -> list[Any]:

@@ -67,7 +67,7 @@ class AuxStore:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._footage = [Footage(**footage) for footage in state["footage"]]
+        self._footage = [Footage.from_state_dict(footage) for footage in state["footage"]]
         self._targets = list(state["targets"])
         for footage in self._footage:
             footage.check_playable(self._envs, self._world)

@@ -124,8 +124,8 @@ class Returns:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._running_return = Moments(**state["running_return"])
-        self._advantage = Moments(**state["advantage"])
+        self._running_return = Moments.from_state_dict(state["running_return"])
+        self._advantage = Moments.from_state_dict(state["advantage"])
 
 
 def vtrace_settings(config: Config) -> dict[str, Any]:

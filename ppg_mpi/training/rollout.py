@@ -37,7 +37,11 @@ class Footage:
         envs.replay(self.start_states[:1], self.action[:1, :1], world.tick)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self.compact()))
+        return {"obs": self.compact().obs, "start_states": self.start_states, "action": self.action}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Footage":
+        return cls(state["obs"], state["start_states"], state["action"])
 
 
 @dataclass(frozen=True)
@@ -61,11 +65,21 @@ class Rollout:
         return self.footage.action
 
     def state_dict(self) -> dict[str, Any]:
-        return vars(self) | {"footage": self.footage.state_dict()}
+        return {
+            "footage": self.footage.state_dict(),
+            "last_obs": self.last_obs,
+            "log_prob": self.log_prob,
+            "value": self.value,
+            "reward": self.reward,
+            "done": self.done,
+            "timeout_value": self.timeout_value,
+            "running_return": self.running_return,
+        }
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Rollout":
-        return replace(cls(**state), footage=Footage(**state["footage"]))
+        keys = ("last_obs", "log_prob", "value", "reward", "done", "timeout_value", "running_return")
+        return cls(Footage.from_state_dict(state["footage"]), *(state[key] for key in keys))
 
 
 def as_steps(array: np.ndarray) -> np.ndarray:

@@ -204,7 +204,7 @@ class Trainer:
         shared = state["shared"]
         self.iteration, self.seconds, self._stats = shared["iteration"], shared["seconds"], shared["stats"]
         self.model.load_state_dict(shared["weights"])
-        self._obs_moments = Moments(**shared["obs_moments"])
+        self._obs_moments = Moments.from_state_dict(shared["obs_moments"])
         self.returns.load_state_dict(shared["returns"])
         self.policy_phase.load_state_dict(shared["policy_phase"])
         if self.aux_phase:

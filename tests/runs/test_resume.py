@@ -319,18 +319,3 @@ def test_batch_divisor_is_applied_once(tmp_path, capsys):
     assert (saved["workers"], saved["num_envs"], saved["lr"], saved["n_pi"]) == (1, 2, 0.001, 8)
     train_fn(**saved | {"log_dir": tmp_path / "b"})
     assert outcome(tmp_path / "a") == outcome(tmp_path / "b")
-
-
-def test_format_1_still_resumes_and_plays(tmp_path):
-    """The fixture was stopped within an auxiliary epoch, with every optional part of the state in use."""
-    from ppg_mpi import load_policy
-
-    folder = shutil.copytree(ROOT / "tests" / "runs" / "format-1", tmp_path / "old")
-    assert load_policy(folder).act(np.zeros(4, np.float32)) in (0, 1)
-    saved = json.loads((folder / "config.json").read_text())
-    resumed = train_fn(log_dir=folder, resume=True).model.state_dict()
-    fresh = train_fn(**saved | {"log_dir": tmp_path / "new"}).model.state_dict()
-    # Not bit for bit: another kind of CPU may have written the fixture.
-    for name, weight in fresh.items():
-        np.testing.assert_allclose(resumed[name], weight, atol=1e-5)
-    assert [len(rows(folder, log)) for log in ("progress", "aux_phase")] == [5, 4]

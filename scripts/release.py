@@ -1,0 +1,17 @@
+"""An earlier release's source, from git's history, for checks that run it beside this tree."""
+
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+FORMAT_1_RELEASE = "93a49a2"
+
+
+def unpack(commit: str, folder: Path) -> Path | None:
+    """Put that commit's files in `folder`. None if the history lacks it, as in a shallow clone."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
+    if archive.returncode:
+        return None
+    folder.mkdir(parents=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
