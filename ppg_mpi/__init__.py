@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ppg_mpi.config import Config as Config
+    from ppg_mpi.evaluation.policy import load_policy as load_policy
     from ppg_mpi.models.impala import ImpalaEncoder as ImpalaEncoder
     from ppg_mpi.models.phasic import PhasicValueModel as PhasicValueModel
     from ppg_mpi.ops.vtrace import vtrace_loss as vtrace_loss
     from ppg_mpi.parallel.solver import DesyncError as DesyncError
     from ppg_mpi.parallel.solver import MPISolver as MPISolver
-    from ppg_mpi.runs.policy import load_policy as load_policy
     from ppg_mpi.train import train_fn as train_fn
     from ppg_mpi.training.ddppo import DDPPO as DDPPO
     from ppg_mpi.training.trainer import Trainer as Trainer
@@ -24,7 +24,7 @@ _HOMES = {
     "MPISolver": "parallel.solver",
     "PhasicValueModel": "models.phasic",
     "Trainer": "training.trainer",
-    "load_policy": "runs.policy",
+    "load_policy": "evaluation.policy",
     "train_fn": "train",
     "vtrace_loss": "ops.vtrace",
 }

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppg_mpi.config import DEFAULTS
+from ppg_mpi.config.presets import preset_settings
+from ppg_mpi.config.setup import agree_on
+from ppg_mpi.config.values import Rule
 from ppg_mpi.errors import InputError, RunStopped
+from ppg_mpi.job.resume import choose_config
 from ppg_mpi.parallel.failure import end_job_on_failure, stop_on_signals
 from ppg_mpi.parallel.world import World
-from ppg_mpi.presets import preset_settings
-from ppg_mpi.runs.resume import choose_config
-from ppg_mpi.training.agreement import agree_on
-from ppg_mpi.values import Rule
 
 if TYPE_CHECKING:
     from ppg_mpi.models.phasic import PhasicValueModel
@@ -65,7 +65,7 @@ def train_fn(
 
         with nullcontext() if config.log_dir is None else stop_on_signals(world):
             # Not before the settings are checked: torch takes seconds to import.
-            from ppg_mpi.runs.job import Job
+            from ppg_mpi.job.job import Job
             from ppg_mpi.training.trainer import Trainer
 
             world.barrier()

@@ -3,9 +3,9 @@
 from dataclasses import fields
 
 from ppg_mpi import Config
-from ppg_mpi.flags import show
-from ppg_mpi.presets import PRESETS
-from ppg_mpi.runs.resume import MAY_CHANGE
+from ppg_mpi.cli.flags import show
+from ppg_mpi.config.presets import PRESETS
+from ppg_mpi.job.resume import MAY_CHANGE
 
 INTRODUCTION = """# Settings
 

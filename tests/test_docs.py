@@ -3,7 +3,7 @@ import re
 import pytest
 
 from ppg_mpi import Config
-from ppg_mpi.flags import read_flags
+from ppg_mpi.cli.flags import read_flags
 from scripts import settings_page
 from tests.support import ROOT
 

@@ -1,1 +1,1 @@
-"""What a run leaves on disk, and the tools that read it."""
+"""The format of a run folder: its files, lock, logs, weights and checkpoints."""

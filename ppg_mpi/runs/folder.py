@@ -15,9 +15,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
+from ppg_mpi.cli.flags import read_config_file
 from ppg_mpi.config import Config, read_settings
 from ppg_mpi.errors import InputError
-from ppg_mpi.flags import read_config_file
 from ppg_mpi.runs import files
 
 RESULTS = ("config.json", "progress.csv", "aux_phase.csv", "eval.csv", "model.safetensors", "checkpoints")

@@ -1,1 +1,1 @@
-"""The one training path: the schedule, rollouts and the two phases."""
+"""The one training path: the schedule, the two phases, objectives and optimisers."""

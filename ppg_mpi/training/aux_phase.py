@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from ppg_mpi.config import Config
+from ppg_mpi.data.aux_store import Span
+from ppg_mpi.data.batch import as_steps
+from ppg_mpi.data.randomness import Purpose, stream
+from ppg_mpi.data.worker import Worker
+from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.build import frozen_copy, weights_of
 from ppg_mpi.models.phasic import PhasicValueModel
-from ppg_mpi.training.aux_store import Span
-from ppg_mpi.training.learner import Learner, Loss, Part
-from ppg_mpi.training.randomness import Purpose, stream
-from ppg_mpi.training.rollout import as_steps
-from ppg_mpi.training.runtime import Runtime
-from ppg_mpi.training.worker import Worker
+from ppg_mpi.training.stage import Learner, Loss, Part
 
 
 class AuxPhase:

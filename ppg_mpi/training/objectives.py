@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from ppg_mpi.config import Config
+from ppg_mpi.data.batch import as_steps
+from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.ops.distributions import Categorical
 from ppg_mpi.ops.losses import approximate_kl, capped_behaviour, clip_log_ratio, surrogate_loss
 from ppg_mpi.ops.vtrace import vtrace_loss, vtrace_loss_from_log_probs
-from ppg_mpi.training.learner import Loss
 from ppg_mpi.training.returns import Batch, vtrace_settings
-from ppg_mpi.training.rollout import as_steps
-from ppg_mpi.training.runtime import Runtime
+from ppg_mpi.training.stage import Loss
 
 LOGGED = (
     "entropy", "negent", "pg", "pi_kl", "clipfrac", "approxkl", "imp_samp_clipfrac", "loss_pi", "loss_vf"

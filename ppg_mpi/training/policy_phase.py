@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.config import Config
+from ppg_mpi.data.randomness import Purpose, stream
+from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.ewma import EwmaModel
 from ppg_mpi.models.phasic import PhasicValueModel
-from ppg_mpi.training.learner import Learner, Loss, Part
 from ppg_mpi.training.objectives import LOGGED, Objectives
-from ppg_mpi.training.randomness import Purpose, stream
 from ppg_mpi.training.returns import Batch
-from ppg_mpi.training.runtime import Runtime
+from ppg_mpi.training.stage import Learner, Loss, Part
 
 
 @dataclass(frozen=True)

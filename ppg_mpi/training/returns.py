@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ppg_mpi.config import Config
+from ppg_mpi.data.batch import Rollout, as_steps
+from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.ops.gae import gae
 from ppg_mpi.ops.vtrace import vtrace_targets
 from ppg_mpi.parallel.moments import Moments, pool
-from ppg_mpi.training.rollout import Rollout, as_steps
-from ppg_mpi.training.runtime import Runtime
 
 REWARD_LIMIT = 10.0
 EPSILON = 1e-8

@@ -8,22 +8,22 @@ import numpy as np
 import torch
 
 from ppg_mpi.config import Config
+from ppg_mpi.config.invariance import apply_batch_divisor
+from ppg_mpi.config.setup import agree_on, workers_of_rank
+from ppg_mpi.data.batch import Rollout, as_steps
+from ppg_mpi.data.episodes import episode_columns
+from ppg_mpi.data.randomness import Purpose, small_seed
+from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv, make_envs
-from ppg_mpi.invariance import apply_batch_divisor
+from ppg_mpi.machine.memory import peak_bytes, plan_memory
+from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.build import EncoderFunction, build_model, weights_of
 from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank, pick_device
 from ppg_mpi.parallel.world import World
-from ppg_mpi.training.agreement import agree_on, workers_of_rank
 from ppg_mpi.training.aux_phase import AuxPhase
-from ppg_mpi.training.episodes import episode_columns
-from ppg_mpi.training.memory import peak_bytes, plan_memory
 from ppg_mpi.training.policy_phase import PolicyPhase
-from ppg_mpi.training.randomness import Purpose, small_seed
 from ppg_mpi.training.returns import Returns
-from ppg_mpi.training.rollout import Rollout, as_steps
-from ppg_mpi.training.runtime import Runtime
-from ppg_mpi.training.worker import Worker
 
 Row = dict[str, float]
 

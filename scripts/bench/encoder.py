@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ppg_mpi.machine.runtime import FRAMES_PER_THREAD
 from ppg_mpi.models.impala import ImpalaEncoder
-from ppg_mpi.training.runtime import FRAMES_PER_THREAD
 from scripts.bench.common import alternate, report, timed
 
 TRAINING_FRAMES = 192

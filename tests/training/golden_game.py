@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from ppg_mpi import Config, Trainer
+from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Step, make_envs
-from ppg_mpi.training.worker import Worker
 from tests.support import GOLDEN
 
 EXPECTED = json.loads((GOLDEN / "ppg_expected.json").read_text())

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from ppg_mpi import Config, Trainer
+from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.config import DEFAULTS
-from ppg_mpi.flags import read_flags
 from ppg_mpi.training.adam import ClippedAdam
 from tests.tasks import CARTPOLE, PROCGEN, fingerprint, flags, trained
 

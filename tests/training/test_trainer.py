@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppg_mpi import Config, Trainer
+from ppg_mpi.data.episodes import Episodes
 from ppg_mpi.envs import GAMES, make_envs
 from ppg_mpi.errors import InputError
-from ppg_mpi.training.episodes import Episodes
-from ppg_mpi.training.memory import plan_memory
+from ppg_mpi.machine.memory import plan_memory
 from ppg_mpi.training.objectives import _logits_with
 from ppg_mpi.training.policy_phase import minibatches
 from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, SCHEDULE, Constant, fingerprint, trained

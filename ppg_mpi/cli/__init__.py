@@ -1,0 +1,69 @@
+"""The `ppg-mpi` command."""
+
+import importlib
+import os
+import sys
+from importlib import metadata
+
+from ppg_mpi.cli.flags import read_flags, train_parser
+from ppg_mpi.config import DEFAULTS
+from ppg_mpi.errors import InputError, SharedError, did_you_mean
+from ppg_mpi.parallel.launcher import is_first_process
+from ppg_mpi.parallel.world import World
+
+USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
+
+  train    train a policy, or resume a run
+  eval     play a run's policy, on training levels and on unseen ones
+  plot     draw learning curves and print final scores
+  doctor   check this machine and the MPI set-up
+
+Each command has its own --help.
+Exit status: 0 finished, 1 failed, 2 bad input, 75 stopped with a checkpoint."""
+# Imported only when called, since each needs other heavy libraries.
+TOOLS = {"eval": "ppg_mpi.cli.eval", "plot": "ppg_mpi.cli.plot", "doctor": "ppg_mpi.cli.doctor"}
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *flags = (sys.argv[1:] if argv is None else argv) or [""]
+    try:
+        return _run(command, flags)
+    except (InputError, SharedError) as error:
+        # Every rank gets here with the same error.
+        _print_once(f"ppg-mpi: error: {error}", to_stderr=True)
+        return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _run(command: str, flags: list[str]) -> int:
+    if command == "train":
+        _train(flags)
+    elif command in TOOLS:
+        return importlib.import_module(TOOLS[command]).main(flags)
+    elif command in ("-h", "--help"):
+        _print_once(USAGE)
+    elif command == "--version":
+        _print_once(f"ppg-mpi {metadata.version('ppg_mpi')}")
+    else:
+        problem = f"There is no command {command!r}." if command else "Give a command."
+        raise InputError(f"{problem}{did_you_mean(command, ['train', *TOOLS])}\n{USAGE}")
+    return 0
+
+
+def _train(flags: list[str]) -> None:
+    from ppg_mpi.train import train_fn
+
+    if {"-h", "--help"} & set(flags):
+        return _print_once(train_parser().format_help())
+    # Together, since a config file may be missing on one host only.
+    with World(timeout=DEFAULTS["timeout"]).together():
+        settings = read_flags(flags)
+    train_fn(**settings)
+
+
+def _print_once(text: str, to_stderr: bool = False) -> None:
+    if is_first_process():
+        print(text, file=sys.stderr if to_stderr else sys.stdout, flush=True)

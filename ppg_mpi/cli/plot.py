@@ -1,0 +1,160 @@
+"""`ppg-mpi plot RUN...`: a table of final scores, and learning curves."""
+
+import argparse
+import importlib.util
+import os
+import re
+import sys
+from pathlib import Path
+
+from ppg_mpi.cli.flags import Parser
+from ppg_mpi.config.values import Rule
+from ppg_mpi.envs.games import GAMES_BY_MODE
+from ppg_mpi.envs.scores import has_normalized_score
+from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.plots.groups import Group, Run, find_logs, group_runs, read_run
+from ppg_mpi.plots.scores import aggregate
+from ppg_mpi.plots.table import as_json, as_text
+
+FORMATS = (".png", ".pdf", ".svg")
+
+
+def main(argv: list[str]) -> int:
+    flags = _read_flags(argv)
+    groups = group_runs(_read_runs(flags))
+    if flags.labels:
+        _relabel(groups, flags.labels)
+    aggregates = []
+    if flags.normalized:
+        _check_comparable(groups)
+        aggregates = [aggregate(group, flags.last) for group in groups]
+    _note_doubts(groups, flags)
+    print((as_json if flags.json else as_text)(groups, aggregates, flags.column, flags.last), flush=True)
+    if flags.out:
+        from ppg_mpi.plots.figure import Look, draw_games, draw_normalized, save
+
+        look = Look(flags.column, flags.spread, flags.smooth)
+        save(draw_normalized(groups, aggregates, look) if aggregates else draw_games(groups, look), flags.out)
+        _note(f"Wrote {flags.out}")
+    return 0
+
+
+def _read_flags(argv: list[str]) -> argparse.Namespace:
+    parser = Parser(
+        prog="ppg-mpi plot",
+        usage="ppg-mpi plot RUN... [--out FILE] [flags]",
+        description="Print final scores and draw learning curves. Runs that differ only in seed are pooled.",
+    )
+    add = parser.add_argument
+    add("runs", metavar="RUN", nargs="+", type=_path, help="a run folder, a folder of them, or a CSV file")
+    add("--out", metavar="FILE", type=_path, help="the figure: .png, .pdf or .svg (default: only the table)")
+    add("--normalized", action="store_true", help="Procgen's normalised score over all the games")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add(
+        "--column",
+        metavar="NAME",
+        default="EpRewMean",
+        help="of progress.csv or eval.csv (default: EpRewMean)",
+    )
+    add("--last", metavar="ROWS", default=32, help="rows that a final score averages (default: 32)")
+    add("--until", metavar="STEPS", help="leave out the rows after this many steps, such as 25M")
+    add("--games", metavar="NAME", nargs="+", help="keep only these games or environments")
+    add("--labels", metavar="TEXT", nargs="+", help="names for the groups, in the table's order")
+    add("--spread", choices=("std", "range"), default="std", help="the band over seeds (default: std)")
+    add("--smooth", metavar="ROWS", default=1, help="draw a running mean of this many rows (default: 1)")
+    add = parser.add_argument_group("For logs with no config.json, such as OpenAI's").add_argument
+    add("--env_name", metavar="NAME", help="their game (default: the one in the path)")
+    add("--distribution_mode", choices=list(GAMES_BY_MODE), help="their mode (default: hard)")
+    flags = parser.parse_args(argv)
+    count = Rule("", at_least=1)
+    flags.last = count.read("--last", flags.last, int)
+    flags.smooth = count.read("--smooth", flags.smooth, int)
+    flags.until = count.read("--until", flags.until, int | None)
+    if flags.normalized and not flags.column.lower().endswith("eprewmean"):
+        raise InputError(f"--normalized needs returns, not {flags.column}. Use EpRewMean or Eval/EpRewMean.")
+    if flags.out:
+        _check_out(flags.out)
+    return flags
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _check_out(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"--out must end in one of {', '.join(FORMATS)}, and {path} does not.")
+    if os.path.isdir(path) or not os.path.isdir(path.parent):
+        raise InputError(f"Cannot write {path}. Give --out a file in a folder that exists.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError("--out needs matplotlib. Install the plot extra, or run: pip install matplotlib")
+
+
+def _read_runs(flags: argparse.Namespace) -> list[Run]:
+    mode = flags.distribution_mode or "hard"
+    runs = [read_run(log, flags.column, flags.env_name, mode) for log in find_logs(flags.runs)]
+    if flags.games:
+        wanted, present = re.findall(r"[^\s,]+", " ".join(flags.games).lower()), {r.task.game for r in runs}
+        for game in set(wanted) - set(map(str.lower, present)):
+            hint = did_you_mean(game, present)
+            raise InputError(f"No run plays {game}.{hint} --games takes: {', '.join(sorted(present))}.")
+        runs = [run for run in runs if run.task.game.lower() in wanted]
+    if flags.until:
+        runs = [run.until(flags.until) for run in runs]
+    lack = f"value of {flags.column} " + (f"within --until {flags.until:,} steps" if flags.until else "yet")
+    if not any(len(run.steps) for run in runs):
+        hint = " Training logs held-out scores only with --eval_every."
+        raise InputError(f"No run has a {lack}.{hint if flags.column.startswith('Eval/') else ''}")
+    for run in runs:
+        if not len(run.steps):
+            _note(f"Left out {run.log.parent if run.settings else run.log}, which has no {lack}.")
+    return [run for run in runs if len(run.steps)]
+
+
+def _relabel(groups: list[Group], labels: list[str]) -> None:
+    if len(labels) != len(groups):
+        listed = "".join(f"\n  {group.label}" for group in groups)
+        raise InputError(f"--labels has {len(labels)}; give one for each of these {len(groups)}:{listed}")
+    for group, label in zip(groups, labels, strict=True):
+        group.label = label
+
+
+def _check_comparable(groups: list[Group]) -> None:
+    examples = {task: runs[0] for group in groups for task, runs in group.runs.items()}
+    for task, run in examples.items():
+        if not has_normalized_score(*task):
+            fix = "Leave out that run, or --normalized." if run.settings else "Name its game with --env_name."
+            raise InputError(f"--normalized needs Procgen games, easy or hard; {run.log} plays {task}. {fix}")
+    by_mode = {task.mode: run.log for task, run in examples.items()}
+    if len(by_mode) > 1:
+        raise InputError(
+            f"--normalized cannot mix easy ({by_mode['easy']}) with hard ({by_mode['hard']}). "
+            "Plot them apart. Logs with no config.json are hard unless --distribution_mode says otherwise."
+        )
+    shared = [task.game for task in sorted(examples) if all(task in group.runs for group in groups)]
+    for group in groups:
+        if missing := [task.game for task in sorted(examples) if task not in group.runs]:
+            fix = f"Add --games {' '.join(shared)}" if shared else "Plot the groups apart."
+            raise InputError(
+                f"--normalized compares means over the same games, but {group.label} lacks "
+                f"{', '.join(missing)}. {fix}"
+            )
+
+
+def _note_doubts(groups: list[Group], flags: argparse.Namespace) -> None:
+    """What a reader of the table would otherwise take for granted."""
+    cells = [runs for group in groups for runs in group.runs.values()]
+    runs = [run for cell in cells for run in cell]
+    if not flags.distribution_mode and any(run.task.mode and not run.settings for run in runs):
+        _note("Logs with no config.json are taken as hard mode; --distribution_mode changes that.")
+    if short := sum(1 < len(run.values) <= flags.last for run in runs):
+        _note(f"In {short} of {len(runs)} runs the last {flags.last} rows are all the rows; see --last.")
+    for cell in cells:
+        seeds = [run.settings["seed"] for run in cell if run.settings and run.settings["seed"] is not None]
+        if any(seeds.count(seed) > 1 for seed in seeds):
+            folders = ", ".join(str(run.log.parent) for run in cell)
+            _note(f"A seed is repeated among {folders}, so their spread is too small.")
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr)

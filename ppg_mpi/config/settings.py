@@ -1,0 +1,256 @@
+"""Every setting of a run, with its default, its meaning and its limits."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from ppg_mpi.config.presets import preset_settings
+from ppg_mpi.config.values import Rule
+from ppg_mpi.envs import canonical_name, check_procgen_settings, is_procgen
+from ppg_mpi.errors import InputError, did_you_mean
+
+
+def setting(default: Any, help: str, *, section: str = "", **limits: Any) -> Any:
+    """A field of Config. `section` opens a new group in --help and in the settings reference."""
+    return field(default=default, metadata={"rule": Rule(help, **limits), "section": section})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings of a run. The defaults are the PPG paper's, but for `workers`, of which it had 4.
+
+    Values may be given as text ("100M", "1/4"). A bad one raises a ValueError that names it.
+    """
+
+    env_name: str = setting(
+        "coinrun", "a Procgen game, a Gymnasium or gym id, module:Id, or envpool:TASK", section="Task"
+    )
+    distribution_mode: str = setting(
+        "hard", "Procgen's difficulty", choices=("easy", "hard", "extreme", "memory", "exploration")
+    )
+    num_levels: int = setting(0, "Procgen levels to train on; 0 is all", at_least=0, below=2**31)
+    start_level: int = setting(0, "the first of those levels", at_least=0, below=2**31)
+    interacts_total: int = setting(100_000_000, "steps to train on, over all workers", at_least=1)
+    seed: int | None = setting(None, "source of all randomness; none draws one and logs it", at_least=0)
+
+    workers: int | None = setting(
+        None,
+        "logical workers, shared out among the ranks; none is one a rank",
+        at_least=1,
+        at_most=65536,
+        section="Batch",
+    )
+    num_envs: int = setting(64, "environments per worker", at_least=1, at_most=16384)
+    nstep: int = setting(256, "steps per environment in each iteration", at_least=1)
+    nminibatch: int = setting(8, "minibatches per epoch", at_least=1)
+    minibatch_unit: str = setting(
+        "trajectory", "what the policy phase shuffles", choices=("trajectory", "step")
+    )
+    batch_divisor: int = setting(
+        1, "divide the batch by this, and adjust other settings to keep the learning curve", at_least=1
+    )
+    applied_batch_divisor: int = setting(
+        1, "the divisor that the other settings already include; the trainer sets it", at_least=1
+    )
+
+    arch: str = setting(
+        "dual",
+        "the value head reads its own encoder, the policy's, or the policy's without gradient",
+        choices=("dual", "shared", "detach"),
+        section="Model",
+    )
+    encoder: str = setting(
+        "auto", "impala, impala-gap, mlp or package.module:function; auto follows the observation"
+    )
+    chans: tuple[int, ...] = setting((16, 32, 32), "channels of each IMPALA stack", at_least=1, at_most=2048)
+    outsize: int = setting(256, "features out of the IMPALA encoder", at_least=1, at_most=65536)
+    hidden_sizes: tuple[int, ...] = setting((64, 64), "layers of the MLP encoder", at_least=1, at_most=16384)
+    normalize_obs: bool = setting(False, "standardise vector observations with running statistics")
+    normalize_obs_steps: int | None = setting(
+        None, "freeze those statistics after this many steps; none is never", at_least=1
+    )
+
+    objective: str = setting("ppo", "the loss", choices=("ppo", "vtrace"), section="Policy phase")
+    n_epoch_pi: int = setting(1, "policy epochs per iteration", at_least=1)
+    n_epoch_vf: int = setting(1, "value epochs; if it differs from n_epoch_pi they run apart", at_least=0)
+    gamma: float = setting(0.999, "discount", at_least=0, at_most=1)
+    lambda_: float = setting(0.95, "lambda of GAE and V-trace", at_least=0, at_most=1)
+    lr: float = setting(5e-4, "Adam's step size", at_least=0)
+    lr_decay: bool = setting(False, "lower lr and aux_lr linearly, to 0 at interacts_total")
+    beta1: float = setting(0.9, "Adam's first-moment decay", at_least=0, below=1)
+    beta2: float = setting(0.999, "Adam's second-moment decay", at_least=0, below=1)
+    adam_eps: float = setting(1e-8, "Adam's epsilon, in both phases", above=0)
+    max_grad_norm: float | None = setting(None, "clip the gradient to this norm, in both phases", above=0)
+    clip_param: float = setting(0.2, "PPO's clipping range; 0 turns clipping off", at_least=0, below=1)
+    kl_penalty: float = setting(0.0, "weight of the KL penalty towards the proximal policy", at_least=0)
+    entcoef: float = setting(0.01, "weight of the entropy bonus", at_least=0)
+    vfcoef: float = setting(0.5, "weight of the value loss", at_least=0)
+    normalize_advantage: bool = setting(True, "standardise advantages over all workers")
+    normalize_reward: bool = setting(True, "divide rewards by the spread of their discounted sum")
+    reward_gamma: float = setting(0.99, "discount of that sum", at_least=0, at_most=1)
+    rho_clip_ratio: float = setting(1.0, "V-trace's cap on the ratio in each temporal difference", above=0)
+    c_clip_ratio: float = setting(1.0, "V-trace's cap on the ratio in the trace", above=0)
+    rho_pg_clip_ratio: float = setting(1.0, "V-trace's cap on the ratio in the policy gradient", above=0)
+
+    n_pi: int = setting(
+        32, "policy iterations per auxiliary phase; 0 is no such phase", at_least=0, section="Auxiliary phase"
+    )
+    n_aux_epochs: int = setting(6, "epochs per auxiliary phase; 0 is no such phase", at_least=0)
+    aux_mbsize: float = setting(4.0, "trajectories per worker in a minibatch: whole, or 1/k", at_least=1e-9)
+    aux_fraction: float = setting(1.0, "the random share of each minibatch that is used", above=0, at_most=1)
+    aux_lr: float = setting(5e-4, "Adam's step size", at_least=0)
+    aux_beta1: float = setting(0.9, "Adam's first-moment decay", at_least=0, below=1)
+    aux_beta2: float = setting(0.999, "Adam's second-moment decay", at_least=0, below=1)
+    beta_clone: float = setting(1.0, "weight of the KL term that holds the policy in place", at_least=0)
+    vf_true_weight: float = setting(1.0, "weight of the value head's loss", at_least=0)
+
+    kl_ewma_decay: float | None = setting(
+        None,
+        "use a moving average of the weights, with this decay, as the proximal policy",
+        at_least=0,
+        at_most=1,
+        section="EWMA and staleness",
+    )
+    adv_ewma_decay: float = setting(0.0, "decay of the advantage statistics", at_least=0, at_most=1)
+    staleness: int = setting(0, "iterations that a rollout waits before it is trained on", at_least=0)
+    staleness_loss: str = setting(
+        "decoupled", "how PPO's loss treats stale rollouts", choices=("decoupled", "behavior", "proximal")
+    )
+    imp_samp_max: float = setting(100.0, "cap on the importance ratio; 0 or less is no cap")
+
+    device: str = setting("auto", "where the model runs", choices=("auto", "cpu", "cuda"), section="Machine")
+    threads: int | None = setting(
+        None, "threads per rank; none is the rank's cores, or 1 for an MLP or a GPU", at_least=1, at_most=1024
+    )
+    kernel: str = setting(
+        "auto", "native code or plain torch, for the encoder and V-trace", choices=("auto", "fused", "torch")
+    )
+    precision: str = setting("float32", "arithmetic of the encoder", choices=("float32", "bf16"))
+    compile: bool = setting(False, "run the encoder through torch.compile")
+    micro_batch: int | None = setting(
+        None, "steps per pass through the model; none suits the device and the threads", at_least=1
+    )
+    aux_store: str = setting(
+        "auto",
+        "keep the auxiliary phase's frames, or render them again",
+        choices=("auto", "memory", "replay"),
+    )
+    backend: str = setting("mpi", "what sums the gradients", choices=("mpi", "gloo", "nccl"))
+    timeout: float = setting(600.0, "seconds without progress after which a rank counts as stuck", above=0)
+
+    log_dir: str | None = setting(
+        "auto", "the run folder; auto is a new one under runs/, and none writes nothing", section="Output"
+    )
+    checkpoint_minutes: float = setting(10.0, "minutes between checkpoints", at_least=0)
+    log_new_eps: bool = setting(False, "also log the episodes that ended since the last row")
+    tensorboard: bool = setting(False, "also write the logs for TensorBoard")
+    eval_every: int | None = setting(None, "steps between held-out scores in eval.csv", at_least=1)
+    eval_episodes: int = setting(128, "episodes in each of those scores", at_least=1)
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value = item.metadata["rule"].read(item.name, getattr(self, item.name), item.type)
+            object.__setattr__(self, item.name, value)
+        object.__setattr__(self, "env_name", canonical_name(self.env_name))
+        if is_procgen(self.env_name):
+            check_procgen_settings(self.env_name, self.distribution_mode, self.num_levels, self.start_level)
+        self._check_sizes()
+        self._check_objective()
+        self._check_machine()
+
+    @classmethod
+    def from_preset(cls, preset: str | None, /, **settings: Any) -> "Config":
+        """The preset's settings, overridden by `settings`. A misspelt name gets a suggestion."""
+        check_names(settings)
+        return cls(**{**preset_settings(preset), **settings})
+
+    @property
+    def has_aux_phase(self) -> bool:
+        return self.n_pi > 0 and self.n_aux_epochs > 0
+
+    @property
+    def aux_spans(self) -> int:
+        """The k of `aux_mbsize` = 1/k: how many spans of time each trajectory is cut into."""
+        return max(1, round(1 / self.aux_mbsize))
+
+    def non_default(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value != DEFAULTS[name]}
+
+    def _check_sizes(self) -> None:
+        steps = self.num_envs * self.nstep
+        if self.nminibatch > steps:
+            raise InputError(f"nminibatch={self.nminibatch} is above num_envs x nstep = {steps}. Lower it.")
+        cuts_in_time = self.minibatch_unit == "trajectory" and self.nminibatch > self.num_envs
+        if cuts_in_time and (self.nminibatch % self.num_envs or steps % self.nminibatch):
+            raise InputError(
+                f"nminibatch={self.nminibatch} is above num_envs={self.num_envs}, so each is cut into "
+                f"equal spans. Make it num_envs times a divisor of nstep={self.nstep}, "
+                "or set minibatch_unit=step."
+            )
+        count = max(self.aux_mbsize, 1 / self.aux_mbsize)
+        if not math.isclose(count, round(count), rel_tol=1e-6):
+            raise InputError(f"aux_mbsize must be a whole number or 1/k, not {self.aux_mbsize}.")
+        if self.has_aux_phase and self.nstep % self.aux_spans:
+            raise InputError(
+                f"aux_mbsize=1/{self.aux_spans} cannot cut nstep={self.nstep} into equal spans. "
+                "Use 1/k for a k that divides nstep."
+            )
+
+    def _check_objective(self) -> None:
+        if self.objective != "vtrace":
+            return
+        if unused := [name for name in PPO_ONLY if name in self.non_default()]:
+            raise InputError(
+                f"objective=vtrace has no use for {', '.join(unused)}, which only PPO's loss reads. "
+                "Leave that out, or set objective=ppo."
+            )
+        if self.n_epoch_pi != self.n_epoch_vf:
+            raise InputError("objective=vtrace has one loss. Make n_epoch_pi and n_epoch_vf equal.")
+        if self.minibatch_unit == "step" or self.nminibatch > self.num_envs:
+            raise InputError(
+                "objective=vtrace needs whole trajectories. "
+                "Set minibatch_unit=trajectory, and nminibatch to num_envs or less."
+            )
+
+    def _check_machine(self) -> None:
+        if self.kernel == "fused" and (self.compile or self.precision != "float32"):
+            raise InputError("kernel=fused excludes compile and precision=bf16. Set kernel=auto.")
+        if self.log_dir is None and (self.tensorboard or self.eval_every):
+            raise InputError("tensorboard and eval_every write to the run folder. Give a log_dir.")
+
+
+DEFAULTS: dict[str, Any] = {item.name: item.default for item in fields(Config)}
+PPO_ONLY = (
+    "clip_param",
+    "kl_penalty",
+    "kl_ewma_decay",
+    "normalize_advantage",
+    "adv_ewma_decay",
+    "staleness_loss",
+    "imp_samp_max",
+)
+# These leave the experiment as it is, though some of them change the rounding.
+BOOKKEEPING = frozenset(
+    {
+        "device", "threads", "kernel", "compile", "micro_batch", "aux_store", "backend", "timeout",
+        "log_dir", "checkpoint_minutes", "log_new_eps", "tensorboard", "eval_every", "eval_episodes",
+    }
+)  # fmt: skip
+
+
+def check_names(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in DEFAULTS:
+            raise InputError(f"There is no setting {name!r:.60}.{did_you_mean(name, DEFAULTS)}")
+
+
+def read_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Some of the settings, each as Config would hold it, without the checks that need all of them."""
+    check_names(settings)
+    known = {item.name: item for item in fields(Config)}
+    typed = {
+        name: known[name].metadata["rule"].read(name, value, known[name].type)
+        for name, value in settings.items()
+    }
+    return typed | ({"env_name": canonical_name(typed["env_name"])} if "env_name" in typed else {})

@@ -1,0 +1,201 @@
+"""Playing a policy for a fixed set of episodes, and summing them up.
+
+Each episode has an environment and a random stream of its own, and is played to its end. Stopping at the
+first N episodes to finish would favour short ones. Episodes run in fixed groups that the ranks share out,
+so the model sees the same batches, and gives the same bits, on any number of ranks.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppg_mpi.config import Config
+from ppg_mpi.envs import VecEnv, make_envs, normalized_score
+from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
+from ppg_mpi.envs.scores import has_normalized_score
+from ppg_mpi.errors import SharedError
+from ppg_mpi.evaluation.policy import choose_actions
+from ppg_mpi.models.build import frozen_copy
+from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.parallel.world import World
+
+GROUP_SIZE = 16
+MAX_STEPS = 30_000  # above the time limits of Procgen (6,000) and of Atari with frame skip (27,000)
+Z_95 = statistics.NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Which episode to play and, once it is played, how it went."""
+
+    levels: str  # "train": from what the run trained on; or "unseen"
+    level: int | None  # None where there is no level to choose
+    seed: int
+    reward: float = 0.0
+    length: int = 0
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class Task:
+    """The environment that a run trained on."""
+
+    config: Config
+    env_fn: Callable[[], Any] | None = None
+
+    @property
+    def procgen(self) -> tuple[str, str] | None:
+        """The game and its mode; None for other environments."""
+        return None if self.env_fn else game_and_mode(self.config.env_name, self.config.distribution_mode)
+
+    @property
+    def has_unseen_levels(self) -> bool:
+        return self.procgen is not None and 0 < self.config.num_levels < LEVEL_COUNT
+
+    @property
+    def held_out(self) -> str:
+        """The unseen levels, or failing those the training ones."""
+        return "unseen" if self.has_unseen_levels else "train"
+
+    def plan(self, levels: str, count: int, seed: int) -> list[Episode]:
+        """`count` episodes on levels drawn at random. None is played twice before all were played once."""
+        rng = np.random.default_rng([seed, levels == "unseen"])
+        seeds = rng.integers(2**31, size=count).tolist()
+        if self.procgen is None or self.procgen[1] == "exploration":
+            return [Episode(levels, None, one) for one in seeds]
+        start, trained = self.config.start_level, self.config.num_levels or LEVEL_COUNT
+        available = LEVEL_COUNT - trained if levels == "unseen" else trained
+        drawn = np.resize(rng.choice(available, min(count, available), replace=False), count)
+        chosen = drawn + trained * (drawn >= start) if levels == "unseen" else drawn + start
+        return [Episode(levels, level, one) for level, one in zip(chosen.tolist(), seeds, strict=True)]
+
+    def make(self, episode: Episode, render: bool = False) -> VecEnv:
+        return make_envs(
+            self.config.env_name,
+            1,
+            episode.seed,
+            distribution_mode=self.config.distribution_mode if self.procgen else "hard",
+            num_levels=0 if episode.level is None else 1,
+            start_level=episode.level or 0,
+            env_fn=self.env_fn,
+            render=render,
+        )
+
+
+@dataclass(frozen=True)
+class Player:
+    model: PhasicValueModel
+    task: Task
+    deterministic: bool = False
+    max_steps: int = MAX_STEPS  # an episode is cut off here, since some environments have no time limit
+
+    def play_all(self, episodes: Sequence[Episode], world: World) -> list[Episode]:
+        """Play the episodes, and give every rank all the results, in order. Collective."""
+        groups = [episodes[start : start + GROUP_SIZE] for start in range(0, len(episodes), GROUP_SIZE)]
+        with world.together():
+            mine = [self.play(group, world.tick) for group in groups[world.rank :: world.size]]
+        by_rank = world.allgather(mine)
+        return [one for i in range(len(groups)) for one in by_rank[i % world.size][i // world.size]]
+
+    def play(
+        self,
+        episodes: Sequence[Episode],
+        tick: Callable[[], None],
+        film: Callable[[VecEnv], None] | None = None,
+    ) -> list[Episode]:
+        """Play the episodes side by side. `film` gets the first one's environment before every step."""
+        rngs = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
+        rewards, lengths = [0.0] * len(episodes), [0] * len(episodes)
+        playing = list(range(len(episodes)))
+        with ExitStack() as stack, _one_thread():
+            envs = []
+            for episode in episodes:
+                tick()
+                envs.append(stack.enter_context(closing(self.task.make(episode, render=film is not None))))
+            while playing and lengths[playing[0]] < self.max_steps:
+                tick()
+                if film:
+                    film(envs[0])
+                obs = _finite("observation", np.concatenate([envs[i].observe() for i in playing]))
+                noise = [self.model.distribution.noise(rngs[i], 1) for i in playing]
+                actions = choose_actions(
+                    self.model, obs, None if self.deterministic else np.concatenate(noise)
+                )
+                for i, action in zip(list(playing), _finite("action", actions), strict=True):
+                    step = envs[i].step(action[None])
+                    rewards[i] += float(step.reward[0])
+                    lengths[i] += 1
+                    if step.done[0]:
+                        playing.remove(i)
+        _finite("reward", np.array(rewards))
+        return [
+            replace(episode, reward=rewards[i], length=lengths[i], finished=i not in playing)
+            for i, episode in enumerate(episodes)
+        ]
+
+
+@dataclass(frozen=True)
+class Score:
+    episodes: int
+    mean_return: float
+    margin: float  # half the width of the mean's 95% interval; NaN for a single episode
+    normalized_score: float  # NaN where the task has none
+    mean_length: float
+    cut_off: int  # episodes that had not ended by the step limit
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], task: Task) -> "Score":
+        rewards = [episode.reward for episode in episodes]
+        mean = statistics.fmean(rewards)
+        spread = statistics.stdev(rewards) if len(rewards) > 1 else math.nan
+        game, mode = task.procgen or ("", "")
+        normalized = normalized_score(game, mode, mean) if has_normalized_score(game, mode) else math.nan
+        return cls(
+            episodes=len(episodes),
+            mean_return=mean,
+            margin=Z_95 * spread / math.sqrt(len(rewards)),
+            normalized_score=normalized,
+            mean_length=statistics.fmean(episode.length for episode in episodes),
+            cut_off=sum(not episode.finished for episode in episodes),
+        )
+
+
+def held_out_row(
+    model: PhasicValueModel, config: Config, world: World, env_fn: Callable[[], Any] | None = None
+) -> dict[str, float]:
+    """A row of eval.csv. Every row plays the same episodes, those of `ppg-mpi eval`. Collective."""
+    task = Task(config, env_fn)
+    # A copy is not compiled, so these batch shapes cannot change which code the training runs.
+    player = Player(frozen_copy(model), task)
+    score = Score.of(player.play_all(task.plan(task.held_out, config.eval_episodes, seed=0), world), task)
+    return {
+        "Eval/EpRewMean": score.mean_return,
+        "Eval/EpRewMargin": score.margin,
+        "Eval/NormalizedScore": score.normalized_score,
+        "Eval/EpLenMean": score.mean_length,
+        "Eval/CutOff": score.cut_off,
+        "Eval/UnseenLevels": int(task.has_unseen_levels),
+    }
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The thread count can change the rounding, and a rank's share of the cores depends on the rank count."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _finite(what: str, array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise SharedError(f"Evaluation met a non-finite {what}. Check the environment for NaN and overflow.")
+    return array

@@ -1,0 +1,104 @@
+"""Filming a policy, as MP4 or GIF."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.evaluation.episodes import Episode, Player
+from ppg_mpi.runs.files import replacing
+
+
+def check_video_file(path: Path) -> None:
+    if path.suffix.lower() not in (".mp4", ".gif"):
+        raise InputError(f"A video's name must end in .mp4 or .gif, not {path.name!r}.")
+    try:
+        import av  # noqa: F401
+    except ImportError as error:
+        raise InputError(f"Video needs PyAV ({error}). Run: pip install 'ppg_mpi[video]'") from None
+
+
+def record_video(
+    player: Player, episodes: Sequence[Episode], path: Path, seconds: float, tick: Callable[[], None]
+) -> None:
+    """Film the episodes one after another, until they are over or the video is `seconds` long."""
+    # pygame draws in memory here. Without these it looks for a screen and speakers, and reports errors.
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        os.environ.setdefault(driver, "dummy")
+    with closing(player.task.make(episodes[0], render=True)) as envs:
+        rate, first = envs.frames_per_second, envs.render()
+    frames_left = max(1, round(seconds * rate))
+    try:
+        with (
+            replacing(path) as partial,
+            closing(VideoWriter(partial, path.suffix.lower()[1:], first.shape, rate)) as writer,
+        ):
+            for episode in episodes:
+                limited = replace(player, max_steps=min(player.max_steps, frames_left))
+                (played,) = limited.play([episode], tick, film=lambda envs: writer.add(envs.render()))
+                frames_left -= played.length
+                if not frames_left:
+                    break
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give --video another place.") from None
+
+
+class VideoWriter:
+    """Encodes RGB pictures as they come, so that a long video takes no more memory than a short one."""
+
+    def __init__(self, path: Path, kind: str, shape: tuple[int, ...], frames_per_second: float) -> None:
+        import av
+
+        self._av: Any = av
+        self._count = 0
+        rate = Fraction(frames_per_second).limit_denominator(1000)
+        height, width, _ = shape
+        gif = kind == "gif"
+        self._file = self._av.open(str(path.absolute()), "w", format=kind)
+        self._stream = self._file.add_stream("gif" if gif else "libx264", rate=rate)
+        self._filters = filters = self._av.filter.Graph()
+        source = filters.add_buffer(width=width, height=height, format="rgb24", time_base=1 / rate)
+        if gif:
+            # Each picture gets its own 256 colours: one palette for all levels would show bands.
+            split, palette = filters.add("split"), filters.add("palettegen", "stats_mode=single")
+            last = filters.add("paletteuse", "new=1:dither=none")
+            filters.link_nodes(source, split, last)
+            split.link_to(palette, 1, 0)
+            palette.link_to(last, 0, 1)
+        else:
+            # Players expect yuv420p, which needs even sides, in television's range of brightness.
+            # Left to convert it, the encoder would use the full range, and dark scenes would turn black.
+            height, width = height + height % 2, width + width % 2
+            pad, scale = filters.add("pad", f"{width}:{height}"), filters.add("scale", "out_range=tv")
+            last = filters.add("format", "yuv420p")
+            filters.link_nodes(source, pad, scale, last)
+        last.link_to(filters.add("buffersink"))
+        filters.configure()
+        self._stream.width, self._stream.height = width, height
+        self._stream.pix_fmt = "pal8" if gif else "yuv420p"
+
+    def add(self, picture: np.ndarray) -> None:
+        frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
+        frame.pts = self._count
+        self._count += 1
+        self._filter_and_encode(frame)
+
+    def close(self) -> None:
+        with self._file:
+            self._filter_and_encode(None)
+            self._file.mux(self._stream.encode(None))
+
+    def _filter_and_encode(self, frame: Any) -> None:
+        self._filters.push(frame)
+        while True:
+            try:
+                filtered = self._filters.pull()
+            except (BlockingIOError, EOFError):  # nothing more for now, or for good
+                return
+            self._file.mux(self._stream.encode(filtered))

@@ -1,0 +1,88 @@
+"""One job of a run: advance, log and save, until the run is finished or the job is told to stop."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.config import Config
+from ppg_mpi.errors import RunStopped
+from ppg_mpi.evaluation.episodes import held_out_row
+from ppg_mpi.job.progress import Progress
+from ppg_mpi.job.recorder import Recorder
+from ppg_mpi.job.summary import summary
+from ppg_mpi.parallel.world import Stopped
+from ppg_mpi.runs.folder import SavedRun
+from ppg_mpi.runs.logs import AUX_PHASE, EVAL, PROGRESS
+from ppg_mpi.training.trainer import Row, Trainer
+
+
+class Job:
+    def __init__(self, trainer: Trainer, callback: Callable[[Row], object] | None) -> None:
+        self._trainer, self._callback = trainer, callback
+        self._progress = Progress(trainer)
+        self._recorder = None if trainer.config.log_dir is None else Recorder(trainer, self._progress)
+
+    def run(self, requested: Config, saved: SavedRun | None) -> Path | None:
+        """Returns the run folder. `requested` is the config before `batch_divisor` was applied."""
+        trainer, recorder, progress = self._trainer, self._recorder, self._progress
+        undivided = saved.undivided if saved else _changed(requested, trainer.config)
+        with ExitStack() as stack:
+            if recorder:
+                stack.enter_context(closing(recorder)).open(saved, undivided)
+            progress.say(summary(trainer, undivided, recorder.path if recorder else None))
+            if trainer.finished:
+                progress.say("The run is already finished. A higher interacts_total extends it.")
+            with progress.running():
+                while not trainer.finished:
+                    self._advance()
+                    if recorder and (trainer.finished or recorder.checkpoint_due()):
+                        recorder.save(trainer.state_dict())
+        progress.say(f"Finished {trainer.interacts:,} steps." + (f" See {recorder.path}" if recorder else ""))
+        return recorder.path if recorder else None
+
+    def _advance(self) -> None:
+        trainer, recorder = self._trainer, self._recorder
+        in_aux_phase = trainer.aux_phase_due
+        # A policy iteration can outlast a scheduler's patience, so a stop abandons it and saves this instead.
+        before = trainer.state_dict() if recorder and not in_aux_phase else None
+        row = scores = None
+        stopped = False
+        try:
+            with trainer.world.stoppable():
+                row = trainer.advance()
+                scores = None if in_aux_phase else self._held_out_scores()
+        except Stopped:
+            stopped = True
+        if row and (in_aux_phase or not stopped):
+            self._log(AUX_PHASE if in_aux_phase else PROGRESS, row, scores)
+        if stopped:
+            assert recorder is not None, "signals are caught only for a run with a folder"
+            recorder.save(before or trainer.state_dict())
+            self._progress.say(f"Stopped with a checkpoint. To go on: --resume --log_dir {recorder.path}")
+            raise RunStopped
+        self._progress.advanced(row)
+
+    def _held_out_scores(self) -> Row | None:
+        trainer, every = self._trainer, self._trainer.config.eval_every
+        if not every or (trainer.interacts % every >= trainer.steps_per_iteration and not trainer.finished):
+            return None
+        with trainer.runtime.active():
+            return held_out_row(trainer.model, trainer.config, trainer.world, trainer.env_fn)
+
+    def _log(self, name: str, row: Row, scores: Row | None) -> None:
+        if self._recorder:
+            self._recorder.log(name, row)
+            if scores:
+                self._recorder.log(EVAL, {key: row[key] for key in ("Iter", "Misc/InteractCount")} | scores)
+                self._progress.evaluated(scores)
+        # A callback can meet this package's own errors, which end a job only if every rank raises them.
+        with self._trainer.world.together():
+            if self._callback and name == PROGRESS and self._trainer.world.rank == 0:
+                self._callback(row | (scores or {}))
+
+
+def _changed(before: Config, after: Config) -> dict[str, Any]:
+    changed = {name: value for name, value in asdict(before).items() if getattr(after, name) != value}
+    return {name: value for name, value in changed.items() if name != "applied_batch_divisor"}

@@ -1,0 +1,164 @@
+"""Keeping a run in its folder: logs, weights and checkpoints that agree with each other."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.cli.flags import show
+from ppg_mpi.config import read_settings
+from ppg_mpi.errors import InputError
+from ppg_mpi.job.progress import Progress
+from ppg_mpi.job.resume import refuse_changes
+from ppg_mpi.job.summary import machine
+from ppg_mpi.parallel.moments import gather_parts
+from ppg_mpi.runs import files, folder
+from ppg_mpi.runs.checkpoint import Checkpoints
+from ppg_mpi.runs.logs import Logs, has_progress, require_tensorboard
+from ppg_mpi.runs.weights import MODEL_FILE, holds_weights, save_weights
+from ppg_mpi.training.trainer import Trainer
+
+
+class Recorder:
+    """Every method but `close` is collective. Rank 0 holds the lock and writes all but the workers' state."""
+
+    def __init__(self, trainer: Trainer, progress: Progress) -> None:
+        self._trainer, self._progress, self._world = trainer, progress, trainer.world
+        self._open_files = ExitStack()
+        self._logs: Logs | None = None
+        self._last_save = time.monotonic()
+        self.path = Path()
+
+    def open(self, saved: folder.SavedRun | None, undivided: dict[str, Any]) -> None:
+        """Claim the folder, and put the trainer back where the `saved` run's newest checkpoint left it."""
+        trainer, world, config = self._trainer, self._world, self._trainer.config
+        self._claim(resuming=saved is not None)
+        self._checkpoints = Checkpoints(self.path, world)
+        rows = self._restore(saved) if saved else {}
+        with world.together(), files.reporting_write_errors(self.path):
+            if world.rank == 0:
+                start = folder.provenance() | machine(trainer) | {"env_fn": trainer.env_fn is not None}
+                starts = [*(saved.starts if saved else []), start]
+                recorded = replace(config, log_dir=str(self.path.absolute()))
+                folder.write_run(self.path, folder.SavedRun(recorded, undivided, starts))
+                self._logs = Logs(self.path, rows, config.tensorboard)
+                self._open_files.callback(self._logs.close)
+                self._save_weights(trainer.model.state_dict())
+        self._last_save = time.monotonic()
+
+    def log(self, name: str, row: dict[str, float]) -> None:
+        with self._world.together(), files.reporting_write_errors(self.path):
+            if self._logs:
+                self._logs.append(name, row)
+
+    def checkpoint_due(self) -> bool:
+        minutes = (time.monotonic() - self._last_save) / 60
+        return self._world.broadcast(minutes >= self._trainer.config.checkpoint_minutes)
+
+    def save(self, state: dict[str, Any]) -> None:
+        """`state` is a `Trainer.state_dict()` that has seen exactly the rows logged so far."""
+        with self._world.together(), files.reporting_write_errors(self.path):
+            if self._logs:
+                self._logs.flush_to_disk()
+        extras = {
+            "log_rows": self._logs and self._logs.rows,
+            "settings": asdict(self._trainer.config),
+            "machine": machine(self._trainer),
+        }
+        self._checkpoints.save(state | {"shared": state["shared"] | extras})
+        with self._world.together(), files.reporting_write_errors(self.path):
+            if self._world.rank == 0:
+                self._save_weights(state["shared"]["weights"])
+        self._last_save = time.monotonic()
+
+    def close(self) -> None:
+        self._open_files.close()
+
+    def _claim(self, resuming: bool) -> None:
+        world, config = self._world, self._trainer.config
+        assert config.log_dir is not None
+        with world.together():
+            if world.rank == 0:
+                if config.tensorboard:
+                    require_tensorboard()
+                auto = config.log_dir == "auto"
+                self.path = folder.new_folder(config.env_name) if auto else Path(config.log_dir).expanduser()
+                self._open_files.enter_context(folder.claim(self.path, resuming))
+        self.path = world.broadcast(self.path)
+        with world.together():
+            if not _appears(self.path / ".lock"):
+                raise InputError(
+                    f"Rank {world.rank} cannot see {self.path}. Choose a log_dir that all hosts share."
+                )
+
+    def _restore(self, saved: folder.SavedRun) -> dict[str, int]:
+        """Returns how many rows of each log the checkpoint had seen."""
+        trainer, progress, config = self._trainer, self._progress, self._trainer.config
+        state = self._checkpoints.load([worker.index for worker in trainer.workers], progress.warn)
+        if state is None:
+            self._refuse_to_overwrite_training()
+            progress.say("The run has no checkpoint yet, so it starts again from its first step.")
+            return {}
+        shared = state["shared"]
+        # config.json may have been edited since.
+        refuse_changes(read_settings(shared["settings"]), asdict(config))
+        with self._world.together():
+            _check_fit(shared["weights"], trainer)
+            restarted = trainer.load_state_dict(state)
+        inexact = gather_parts(self._world, restarted)
+        progress.say(f"Resuming after iteration {trainer.iteration}, at {trainer.interacts:,} steps.")
+        if inexact:
+            progress.warn(
+                f"The resume is inexact: the environments of worker {', '.join(map(str, inexact))} did not "
+                "come back to their saved state, so those episodes start again."
+            )
+        if saved.made_with_env_fn and trainer.env_fn is None:
+            progress.warn(f"The run began with env_fn, but goes on with plain {config.env_name}.")
+        for name, now in machine(trainer).items():
+            if name not in ("ranks", "aux_store") and (before := shared["machine"].get(name, now)) != now:
+                flag = name.removeprefix("vtrace_")
+                progress.warn(
+                    f"{name} is now {show(now)}. Bit-identical results need --{flag} {show(before)}."
+                )
+        if config.interacts_total != (total := saved.config.interacts_total):
+            progress.say(f"interacts_total rises from {total:,} to {config.interacts_total:,}.")
+            if config.lr_decay:
+                progress.warn("The learning rate goes back up, since lr_decay now aims at the new total.")
+        return shared["log_rows"]
+
+    def _refuse_to_overwrite_training(self) -> None:
+        """A run that never got to a checkpoint still has its first weights. Any other has lost its own."""
+        with self._world.together():
+            if self._world.rank != 0:
+                return
+            if (self.path / MODEL_FILE).exists():
+                trained = not holds_weights(self.path, self._trainer.model.state_dict())
+            else:
+                trained = has_progress(self.path)
+            if trained:
+                raise InputError(
+                    f"{self.path} holds a trained run but no checkpoint, so resuming would overwrite it. "
+                    "Restore its checkpoints folder, or start again with another log_dir."
+                )
+
+    def _save_weights(self, weights: dict[str, Any]) -> None:
+        save_weights(self.path, weights, self._trainer.observation_spec, self._trainer.action_spec)
+
+
+def _check_fit(weights: dict[str, Any], trainer: Trainer) -> None:
+    saved, ours = ({k: v.shape for k, v in state.items()} for state in (weights, trainer.model.state_dict()))
+    if differing := sorted(name for name, _ in saved.items() ^ ours.items()):
+        raise InputError(
+            f"The checkpoint does not fit the model, first at {differing[0]}. "
+            "Resume with the encoder and the environment that the run began with."
+        )
+
+
+def _appears(path: Path) -> bool:
+    """A network file system can take a moment to show another host's new file."""
+    for _ in range(50):
+        if path.exists():
+            return True
+        time.sleep(0.1)
+    return False

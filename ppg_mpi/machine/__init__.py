@@ -1,0 +1,1 @@
+"""What depends on the machine: device, threads, memory, kernels and time."""

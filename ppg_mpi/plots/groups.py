@@ -1,0 +1,167 @@
+"""Finds the runs under some paths, reads their curves, and groups those that repeat one experiment."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppg_mpi.cli.flags import show
+from ppg_mpi.config import BOOKKEEPING, DEFAULTS
+from ppg_mpi.envs.games import GAMES, game_and_mode
+from ppg_mpi.errors import InputError
+from ppg_mpi.plots.columns import MissingColumn, read_column
+
+DEEPEST = 4  # Levels of folders that are searched for runs; this also ends a loop of links.
+# The seed tells repeats apart, and the task picks the panel.
+EXPERIMENT = [
+    name for name in DEFAULTS if name not in {*BOOKKEEPING, "seed", "env_name", "distribution_mode"}
+]
+GAME = rf"(?<![a-z])(?:{'|'.join(GAMES)})(?![a-z])"
+REPEAT = r"(?<![a-z])(?:run|seed)[-_= ]?\d+"
+
+
+class Task(NamedTuple):
+    game: str
+    mode: str  # Empty unless the game is Procgen's.
+
+    def __str__(self) -> str:
+        return f"{self.game} ({self.mode})" if self.mode else self.game
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    log: Path
+    task: Task
+    settings: dict[str, Any] | None  # None without a config.json, as with OpenAI's logs.
+    steps: np.ndarray
+    values: np.ndarray
+
+    def until(self, steps: int) -> "Run":
+        kept = self.steps <= steps
+        return replace(self, steps=self.steps[kept], values=self.values[kept])
+
+
+@dataclass
+class Group:
+    label: str
+    runs: dict[Task, list[Run]]
+
+
+def find_logs(paths: list[Path]) -> list[Path]:
+    """The CSV files that these files and folders stand for, each once."""
+    logs: dict[Path, Path] = {}
+    for path in paths:
+        try:
+            if not path.exists():
+                raise InputError(f"There is no {path}. Give a run folder, a folder of them, or a CSV file.")
+            found = list(_logs_under(path, DEEPEST)) if path.is_dir() else [path]
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
+        if not found:
+            raise InputError(f"{path} holds no progress.csv or progress-GAME.csv. Give a run folder.")
+        for log in found:
+            logs.setdefault(log.resolve(), log)
+    return list(logs.values())
+
+
+def _logs_under(folder: Path, depth: int) -> Iterator[Path]:
+    if (folder / "progress.csv").exists() or (folder / "run.json").exists():
+        yield folder / "progress.csv"
+        return
+    yield from (log for game in GAMES if (log := folder / f"progress-{game}.csv").exists())
+    for child in sorted(folder.iterdir(), key=_natural_order) if depth else []:
+        if child.is_dir() and not child.name.startswith("."):
+            yield from _logs_under(child, depth - 1)
+
+
+def _natural_order(path: Path) -> str:
+    """Puts c4 before c16."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
+
+
+def read_run(log: Path, column: str, env_name: str | None, mode: str) -> Run:
+    """env_name and mode serve where there is no config.json. The curve is empty if no row has a value yet."""
+    settings = _read_settings(log.with_name("config.json"))
+    if settings:
+        env_name, mode = str(settings["env_name"]), str(settings["distribution_mode"])
+    else:
+        folders = " ".join(_absolute(log).parts[-4:-1])
+        env_name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
+    procgen = game_and_mode(env_name, mode)
+    task = Task(*procgen) if procgen else Task(env_name, "")
+    return Run(log, task, settings, *_read_curve(log, column))
+
+
+def _game_in(text: str) -> str | None:
+    games = re.findall(GAME, text.lower())
+    return games[-1] if games else None
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # resolve() would lose the name that the user gave to a link.
+
+
+def _read_curve(log: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
+    held_out = log.with_name("eval.csv")
+    if log.name == "progress.csv" and column.lower().startswith("eval/"):
+        log = held_out
+    if not log.exists():
+        return np.empty(0), np.empty(0)
+    try:
+        return read_column(log, column)
+    except MissingColumn as missing:
+        if log.name != "progress.csv" or not held_out.exists():
+            raise
+        try:
+            return read_column(held_out, column)
+        except MissingColumn as also_missing:
+            raise InputError(f"{missing}\n{also_missing}") from None
+
+
+def _read_settings(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        settings = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Correct it, or move it away.") from None
+    if not isinstance(settings, dict) or "env_name" not in settings:
+        return None  # Another program's file.
+    # Not through Config: a run from another release is still worth a plot.
+    return DEFAULTS | {
+        name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()
+    }
+
+
+def group_runs(runs: list[Run]) -> list[Group]:
+    """In order of first appearance. Runs go by their settings, or without a config.json by their paths."""
+    keys = [_settings_key(run.settings) if run.settings else _path_key(run.log) for run in runs]
+    by_settings = {key for key, run in zip(keys, runs, strict=True) if run.settings}
+    by_path = set(keys) - by_settings
+    labels = {key: " ".join(_distinctive(key, by_settings)) or "ppg_mpi" for key in by_settings}
+    labels |= {key: "/".join(_distinctive(key, by_path)) or key[-1] for key in by_path}
+    groups: dict[tuple[str, ...], Group] = {}
+    for key, run in zip(keys, runs, strict=True):
+        groups.setdefault(key, Group(labels[key], {})).runs.setdefault(run.task, []).append(run)
+    return list(groups.values())
+
+
+def _settings_key(settings: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(f"{name}={show(settings[name])}" for name in EXPERIMENT)
+
+
+def _path_key(log: Path) -> tuple[str, ...]:
+    """The path less games and repeats: ppg-run0/progress-maze.csv and ppg/seed1/progress.csv agree."""
+    parts = (*_absolute(log).parent.parts, log.stem.removeprefix("progress"))
+    words = (re.sub(rf"[-_. ]*(?:{GAME}|{REPEAT})", "", part, flags=re.I).strip("-_. ") for part in parts)
+    return tuple(filter(None, words))
+
+
+def _distinctive(key: tuple[str, ...], keys: set[tuple[str, ...]]) -> list[str]:
+    """The parts of a key in which some other key differs."""
+    return [part for at, part in enumerate(key) if any(other[at : at + 1] != (part,) for other in keys)]

@@ -1,0 +1,92 @@
+"""Statistics over seeds and games: final scores, their aggregates, and the bands around curves."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ppg_mpi.envs.scores import normalized_score
+from ppg_mpi.plots.groups import Group, Run
+
+RESAMPLES = 10_000
+
+
+def final_scores(runs: list[Run], last: int) -> np.ndarray:
+    return np.array([run.values[-last:].mean() for run in runs])
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """Normalised final scores over all games. The intervals are 95%, and need two seeds of every game."""
+
+    mean: float
+    mean_interval: tuple[float, float] | None
+    iqm: float
+    iqm_interval: tuple[float, float] | None
+
+
+def aggregate(group: Group, last: int) -> Aggregate:
+    """The bootstrap resamples the seeds within each game, since the games are no sample."""
+    # Sorted, so that the order of the arguments cannot change the interval.
+    games = [
+        np.sort(normalized_score(*task, final_scores(runs, last)))
+        for task, runs in sorted(group.runs.items())
+    ]
+    # Each game weighs the same, however many seeds it has.
+    weights = np.concatenate([np.full(len(seeds), 1 / len(seeds) / len(games)) for seeds in games])
+    scores = np.concatenate(games)
+    mean, iqm = float(scores @ weights), float(interquartile_mean(scores, weights))
+    if min(map(len, games)) < 2:
+        return Aggregate(mean, None, iqm, None)
+    rng = np.random.default_rng(0)
+    drawn = np.hstack([rng.choice(seeds, (RESAMPLES, len(seeds))) for seeds in games])
+    return Aggregate(mean, _interval(drawn @ weights), iqm, _interval(interquartile_mean(drawn, weights)))
+
+
+def _interval(estimates: np.ndarray) -> tuple[float, float]:
+    low, high = np.percentile(estimates, [2.5, 97.5])
+    return float(low), float(high)
+
+
+def interquartile_mean(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The mean of the middle half of the weight, on the last axis. A score on a quartile counts in part."""
+    order = scores.argsort(axis=-1)
+    kept = np.diff(weights[order].cumsum(axis=-1).clip(0.25, 0.75), prepend=0.25)
+    return 2 * (kept * np.take_along_axis(scores, order, axis=-1)).sum(axis=-1)
+
+
+class Band(NamedTuple):
+    steps: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def smoothed(values: np.ndarray, rows: int) -> np.ndarray:
+    """Each value's mean with those before it, `rows` in all where there are as many."""
+    sums = np.convolve(values, np.ones(min(rows, len(values))))[: len(values)]
+    return sums / np.arange(1, len(values) + 1).clip(max=rows)
+
+
+def band(games: list[list[Run]], spread: str, smooth: int, normalize: bool = False) -> Band:
+    """The mean over games of one seed from each: its mean, and its "std" or "range" over the choice of seeds.
+
+    It covers the steps that all runs cover, so that the mean does not jump where one of them ends.
+    """
+    runs = [run for seeds in games for run in seeds]
+    steps = np.unique(np.concatenate([run.steps for run in runs]))
+    steps = steps[
+        (steps >= max(run.steps[0] for run in runs)) & (steps <= min(run.steps[-1] for run in runs))
+    ]
+
+    def curve(run: Run) -> np.ndarray:
+        values = np.interp(steps, run.steps, smoothed(run.values, smooth))
+        return normalized_score(*run.task, values) if normalize else values
+
+    curves = [np.array([curve(run) for run in seeds]) for seeds in games]
+    mean = np.mean([seeds.mean(axis=0) for seeds in curves], axis=0)
+    if spread == "range":
+        low = np.mean([seeds.min(axis=0) for seeds in curves], axis=0)
+        return Band(steps, mean, low, np.mean([seeds.max(axis=0) for seeds in curves], axis=0))
+    std = np.sqrt(sum(seeds.var(axis=0, ddof=1) for seeds in curves if len(seeds) > 1)) / len(curves)
+    return Band(steps, mean, mean - std, mean + std)

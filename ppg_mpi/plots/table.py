@@ -1,0 +1,79 @@
+"""The groups' final scores, as text or as JSON. `aggregates` has one for each group, or is empty."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from ppg_mpi.plots.groups import Group, Run, Task
+from ppg_mpi.plots.scores import Aggregate, final_scores
+
+
+def _summary(task: Task, runs: list[Run], last: int) -> dict[str, Any]:
+    scores = final_scores(runs, last)
+    return {
+        "game": task.game,
+        "mode": task.mode or None,
+        "mean": scores.mean(),
+        "std": scores.std(ddof=1) if len(runs) > 1 else None,
+        "runs": [
+            {"log": str(run.log), "steps": int(run.steps[-1]), "score": score}
+            for run, score in zip(runs, scores, strict=True)
+        ],
+    }
+
+
+def as_json(groups: list[Group], aggregates: list[Aggregate], column: str, last: int) -> str:
+    described = [
+        {
+            "label": group.label,
+            "games": [_summary(task, runs, last) for task, runs in sorted(group.runs.items())],
+            "normalized": asdict(aggregates[index]) if aggregates else None,
+        }
+        for index, group in enumerate(groups)
+    ]
+    return json.dumps({"column": column, "last": last, "groups": described}, indent=2)
+
+
+def as_text(groups: list[Group], aggregates: list[Aggregate], column: str, last: int) -> str:
+    rows = [["game", "seeds", "steps", "mean", "std", "group"]]
+    for task in sorted({task for group in groups for task in group.runs}):
+        for group in (group for group in groups if task in group.runs):
+            final = _summary(task, group.runs[task], last)
+            ends = [run["steps"] for run in final["runs"]]
+            steps = " to ".join(f"{end:,}" for end in sorted({min(ends), max(ends)}))
+            rows.append(
+                [str(task), str(len(ends)), steps, _number(final["mean"]), _number(final["std"]), group.label]
+            )
+    how = "each run's last row" if last == 1 else f"the mean of each run's last {last} rows"
+    text = f"Final {column}: {how}\n{_aligned(rows)}"
+    if not aggregates:
+        return text
+    rows = [["games", "mean", "95% interval", "interquartile mean", "95% interval", "group"]]
+    for group, total in zip(groups, aggregates, strict=True):
+        cells = [*_estimate(total.mean, total.mean_interval), *_estimate(total.iqm, total.iqm_interval)]
+        rows.append([str(len(group.runs)), *cells, group.label])
+    remark = (
+        ""
+        if all(total.mean_interval for total in aggregates)
+        else "\nAn interval needs 2 seeds of every game."
+    )
+    return f"{text}\n\nNormalised score\n{_aligned(rows)}{remark}"
+
+
+def _number(number: float | None) -> str:
+    if number is None:
+        return "-"
+    return f"{number:.2e}" if 0 < abs(number) < 0.001 else f"{number:,.3f}"
+
+
+def _estimate(score: float, interval: tuple[float, float] | None) -> list[str]:
+    return [f"{score:.3f}", "{:.3f} to {:.3f}".format(*interval) if interval else "-"]
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    """Names at both ends and numbers between. The group comes last because its label may be long."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), label])
+        for first, *numbers, label in rows
+    )
