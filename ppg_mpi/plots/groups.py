@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppg_mpi.cli.flags import show
-from ppg_mpi.config import BOOKKEEPING, DEFAULTS
+from ppg_mpi.config import DEFAULTS, SETTINGS
+from ppg_mpi.config.values import show
 from ppg_mpi.envs.games import GAMES, game_and_mode
 from ppg_mpi.errors import InputError
-from ppg_mpi.plots.columns import MissingColumn, read_column
+from ppg_mpi.plots.columns import Curve, MissingColumn, read_column
 
 DEEPEST = 4  # Levels of folders that are searched for runs; this also ends a loop of links.
 # The seed tells repeats apart, and the task picks the panel.
 EXPERIMENT = [
-    name for name in DEFAULTS if name not in {*BOOKKEEPING, "seed", "env_name", "distribution_mode"}
+    name
+    for name, about in SETTINGS.items()
+    if not about.bookkeeping and name not in ("seed", "env_name", "distribution_mode")
 ]
 GAME = rf"(?<![a-z])(?:{'|'.join(GAMES)})(?![a-z])"
 REPEAT = r"(?<![a-z])(?:run|seed)[-_= ]?\d+"
@@ -94,7 +96,7 @@ def read_run(log: Path, column: str, env_name: str | None, mode: str) -> Run:
         env_name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
     procgen = game_and_mode(env_name, mode)
     task = Task(*procgen) if procgen else Task(env_name, "")
-    return Run(log, task, settings, *_read_curve(log, column))
+    return Run(log, task, settings, *_read_curve(log, column)[:2])
 
 
 def _game_in(text: str) -> str | None:
@@ -106,12 +108,12 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.abspath(path))  # resolve() would lose the name that the user gave to a link.
 
 
-def _read_curve(log: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
+def _read_curve(log: Path, column: str) -> Curve:
     held_out = log.with_name("eval.csv")
     if log.name == "progress.csv" and column.lower().startswith("eval/"):
         log = held_out
     if not log.exists():
-        return np.empty(0), np.empty(0)
+        return Curve(*np.empty((3, 0)))
     try:
         return read_column(log, column)
     except MissingColumn as missing:

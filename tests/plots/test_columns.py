@@ -13,7 +13,7 @@ HEADER = "Misc/InteractCount;EpRewMean\n"
 def read(tmp_path, content):
     path = tmp_path / "progress.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [array.tolist() for array in read_column(path, "EpRewMean")]
+    return [array.tolist() for array in read_column(path, "EpRewMean")[:2]]
 
 
 SAME = {
