@@ -4,13 +4,16 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS = pyproject.toml setup.py constraints.txt $(shell find ppg_mpi/kernels/csrc -type f)
 
-.PHONY: demo test lint docs bench gpu-check triton-check test-openmpi sanitize check-install check-procgen
+.PHONY: demo test quick lint docs bench gpu-check triton-check test-openmpi sanitize check-install check-procgen
 
 demo: $(VENV)/.installed
 	mpirun -np 2 ppg-mpi train --preset demo
 
 test: lint
-	python -m pytest --quiet --numprocesses 2
+	python -m pytest --quiet --numprocesses 2 --dist loadgroup
+
+quick: $(VENV)/.installed-dev
+	python -m pytest --quiet --numprocesses 2 -m "not slow"
 
 lint: $(VENV)/.installed-dev
 	ruff check .

@@ -3,16 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ppg_mpi import _moved
+
 if TYPE_CHECKING:
     from ppg_mpi.config import Config as Config
     from ppg_mpi.evaluation.policy import load_policy as load_policy
+    from ppg_mpi.job.launch import train_fn as train_fn
     from ppg_mpi.models.impala import ImpalaEncoder as ImpalaEncoder
     from ppg_mpi.models.phasic import PhasicValueModel as PhasicValueModel
     from ppg_mpi.ops.vtrace import vtrace_loss as vtrace_loss
     from ppg_mpi.parallel.solver import DesyncError as DesyncError
     from ppg_mpi.parallel.solver import MPISolver as MPISolver
-    from ppg_mpi.train import train_fn as train_fn
     from ppg_mpi.training.ddppo import DDPPO as DDPPO
+    from ppg_mpi.training.extension import Extension as Extension
     from ppg_mpi.training.trainer import Trainer as Trainer
 
 # Each is imported at first use, so that the solver brings no environments and a plot brings no torch.
@@ -20,15 +23,17 @@ _HOMES = {
     "Config": "config",
     "DDPPO": "training.ddppo",
     "DesyncError": "parallel.solver",
+    "Extension": "training.extension",
     "ImpalaEncoder": "models.impala",
     "MPISolver": "parallel.solver",
     "PhasicValueModel": "models.phasic",
     "Trainer": "training.trainer",
     "load_policy": "evaluation.policy",
-    "train_fn": "train",
+    "train_fn": "job.launch",
     "vtrace_loss": "ops.vtrace",
 }
 __all__ = list(_HOMES)
+_moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -10,3 +10,10 @@ def one_thread():
     """Tests run side by side, and exact comparisons hold at equal thread counts."""
     torch = pytest.importorskip("torch")
     torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The golden tests train too. They are marked here, since their files never change."""
+    for item in items:
+        if item.path.name == "test_golden.py":
+            item.add_marker(pytest.mark.slow)

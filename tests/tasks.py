@@ -6,11 +6,17 @@ import os
 import signal
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
+from torch import nn
+
+from ppg_mpi import Config, Extension, Trainer
+from ppg_mpi.envs import GAMES
 
 # Two full cycles and one more iteration, at sizes that take a fraction of a second.
 SCHEDULE = {
@@ -48,8 +54,6 @@ def fingerprint(model):
 
 
 def trained(settings, comm=None, **functions):
-    from ppg_mpi import Config, Trainer
-
     trainer = Trainer(Config(**settings), comm, **functions)
     while not trainer.finished:
         trainer.step()
@@ -151,7 +155,89 @@ gymnasium.register("Faulty-v0", Faulty, max_episode_steps=500, disable_env_check
 
 def dropout_encoder(obs_shape):
     """A user's encoder, with layers that would break exactness in training mode, and a frozen one."""
-    from torch import nn
-
     first = nn.Linear(obs_shape[0], 12).requires_grad_(False)
     return nn.Sequential(first, nn.BatchNorm1d(12), nn.Dropout(0.5), nn.Linear(12, 6), nn.Tanh())
+
+
+def first_observation(config):
+    if config.env_name in GAMES:
+        return np.zeros((64, 64, 3), np.uint8)
+    return gymnasium.make(config.env_name).reset(seed=0)[0]
+
+
+class Spy(torch.optim.SGD):
+    """An optimiser that notes the learning rate and the gradient's norm at each step."""
+
+    made: ClassVar[list] = []
+
+    def __init__(self, weights, lr):
+        super().__init__(weights, lr)
+        self.seen = []
+        self.made.append(self)
+
+    def step(self):
+        (group,) = self.param_groups
+        norm = sum(w.grad.square().sum() for w in group["params"] if w.grad is not None) ** 0.5
+        self.seen.append((group["lr"], norm.item()))
+        super().step()
+
+
+class NoisyEncoder(nn.Linear):
+    """Draws from the global generator in every pass."""
+
+    def __init__(self, obs_shape, width=6):
+        super().__init__(obs_shape[0], width)
+
+    def forward(self, obs):
+        return nn.functional.dropout(super().forward(obs + 0.1 * torch.randn_like(obs)), 0.2)
+
+
+class Curious(Extension):
+    """A random augmentation, a learned bonus and a running statistic."""
+
+    def __init__(self, model):
+        self.model = model
+        self.guess = nn.Linear(4, 1)
+        self.register_buffer("usual", torch.ones(()))
+        self.register_buffer("rollouts", torch.zeros((), dtype=torch.int64))
+
+    def surprise(self, obs):
+        return (self.guess(obs)[..., 0] - obs.sum(-1).sin()).square()
+
+    def reward(self, batch):
+        self.usual = 0.9 * self.usual + 0.1 * self.surprise(batch.next_obs).mean()
+        self.rollouts += 1
+        return batch.reward + self.surprise(batch.next_obs) / self.usual + 0.01 * torch.rand(())
+
+    def augment(self, obs):
+        return obs + 0.05 * torch.randn_like(obs)
+
+    def loss(self, model, batch, outputs):
+        terms = {"guess": self.surprise(batch.obs).mean()}
+        return terms | ({"l2": outputs.features.square().mean()} if batch.phase == "auxiliary" else {})
+
+
+class Witness(Extension):
+    """Changes nothing, and keeps the batches that it sees."""
+
+    def __init__(self, model):
+        self.rollouts, self.pieces = [], {"policy": [], "auxiliary": []}
+
+    def reward(self, batch):
+        self.rollouts.append(batch)
+        return batch.reward
+
+    def loss(self, model, batch, outputs):
+        self.pieces[batch.phase].append(batch)
+        return {}
+
+
+def halving(progress):
+    return 1 - progress / 2
+
+
+CURIOUS = CARTPOLE | {
+    "extension": "tests.tasks:Curious",
+    "optimizer": "rmsprop",
+    "lr_schedule": "tests.tasks:halving",
+}

@@ -7,7 +7,7 @@ from ppg_mpi.cli.flags import read_flags
 from scripts import settings_page
 from tests.support import ROOT
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 # An example that needs an outside service is fenced as `py`, and is not run.
 EXAMPLES = {
     f"{name}-{number}": code
@@ -21,6 +21,7 @@ def test_the_settings_page_is_current():
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.slow
 def test_python_example_runs(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(EXAMPLES[example], {"__name__": "__main__"})

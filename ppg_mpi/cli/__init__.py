@@ -54,12 +54,12 @@ def _run(command: str, flags: list[str]) -> int:
 
 
 def _train(flags: list[str]) -> None:
-    from ppg_mpi.train import train_fn
+    from ppg_mpi.job.launch import train_fn
 
     if {"-h", "--help"} & set(flags):
         return _print_once(train_parser().format_help())
-    # Together, since a config file may be missing on one host only.
-    with World(timeout=DEFAULTS["timeout"]).together():
+    # A config file may be missing on one host only, and then all ranks must stop.
+    with World(timeout=DEFAULTS["timeout"]).sharing_errors():
         settings = read_flags(flags)
     train_fn(**settings)
 

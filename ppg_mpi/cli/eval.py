@@ -19,7 +19,7 @@ from ppg_mpi.evaluation.episodes import MAX_STEPS, Episode, Player, Score, Task
 from ppg_mpi.evaluation.video import check_video_file, record_video
 from ppg_mpi.parallel.failure import end_job_on_failure
 from ppg_mpi.parallel.world import World
-from ppg_mpi.runs.folder import read_run
+from ppg_mpi.runs.folder import SavedRun
 from ppg_mpi.runs.weights import SavedModel, load_model
 
 CSV_COLUMNS = ["levels", "level", "seed", "return", "length", "finished"]
@@ -29,19 +29,19 @@ def main(argv: list[str]) -> int:
     flags = _read_flags(argv)
     world = World()
     with end_job_on_failure(world):
-        with world.together():
+        with world.sharing_errors():
             saved = load_model(flags.run)
-            task = _task(saved, flags.env_name)
+            task = _task(saved, flags)
             if world.rank == 0:
                 _check_outputs(flags)
-                _warn_of_env_fn(flags)
+                _warn_of_env_fn(saved.run, flags)
         # A run in progress may save new weights between one rank's reading and another's.
         saved.model.load_state_dict(world.broadcast(saved.model.state_dict()))
         player = Player(saved.model, task, flags.deterministic, flags.max_steps)
         count = flags.episodes or saved.config.eval_episodes
         sets = ["train", "unseen"] if task.has_unseen_levels else ["train"]
         plans = {levels: task.plan(levels, count, flags.seed) for levels in sets}
-        with world.together():
+        with world.sharing_errors():
             # First, because an environment that cannot draw should say so before the long part.
             if world.rank == 0 and flags.video:
                 _progress(f"Filming to {flags.video}")
@@ -90,9 +90,9 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def _task(saved: SavedModel, env_name: str | None) -> Task:
-    config = saved.config if env_name is None else replace(saved.config, env_name=env_name)
-    if config.env_name == "custom":
+def _task(saved: SavedModel, flags: argparse.Namespace) -> Task:
+    config = saved.config if flags.env_name is None else replace(saved.config, env_name=flags.env_name)
+    if flags.env_name is None and saved.run.needs_env_fn:
         raise InputError(
             "This run made its environments with env_fn. Register that function with Gymnasium and give "
             "--env_name module:Id, or play the policy in Python with load_policy."
@@ -107,9 +107,8 @@ def _task(saved: SavedModel, env_name: str | None) -> Task:
     return task
 
 
-def _warn_of_env_fn(flags: argparse.Namespace) -> None:
-    run = read_run(flags.run)
-    if run and run.made_with_env_fn and flags.env_name is None:
+def _warn_of_env_fn(run: SavedRun, flags: argparse.Namespace) -> None:
+    if run.made_with_env_fn and flags.env_name is None:
         print(
             f"warning: The run trained with env_fn, but this plays plain {run.config.env_name}. "
             "--env_name module:Id names another environment.",

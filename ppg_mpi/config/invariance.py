@@ -10,7 +10,7 @@ from ppg_mpi.errors import InputError
 
 def apply_batch_divisor(config: Config) -> Config:
     """Apply what is left of `batch_divisor`. Applying it to the result changes nothing."""
-    assert config.workers is not None
+    workers = config.workers or 1
     divisor, remainder = divmod(config.batch_divisor, config.applied_batch_divisor)
     if remainder:
         raise InputError(
@@ -24,15 +24,15 @@ def apply_batch_divisor(config: Config) -> Config:
             f"batch_divisor's rules hold for one policy epoch, not n_epoch_pi={config.n_epoch_pi}. "
             "Set it to 1, as the presets ppg-ewma and ppo-ewma do."
         )
-    worker_cut = math.gcd(config.workers, divisor)
+    worker_cut = math.gcd(workers, divisor)
     if config.num_envs % (divisor // worker_cut):
         raise InputError(
-            f"batch_divisor={config.batch_divisor} does not divide {config.workers} workers x "
-            f"{config.num_envs} environments. Choose a divisor of {config.workers * config.num_envs}."
+            f"batch_divisor={config.batch_divisor} does not divide {workers} workers x "
+            f"{config.num_envs} environments. Choose a divisor of {workers * config.num_envs}."
         )
     changes: dict[str, Any] = {
         "applied_batch_divisor": config.batch_divisor,
-        "workers": config.workers // worker_cut,
+        "workers": workers // worker_cut,
         "num_envs": config.num_envs // (divisor // worker_cut),
         "lr": config.lr / math.sqrt(divisor),
         "n_pi": config.n_pi * divisor,

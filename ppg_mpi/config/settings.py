@@ -11,9 +11,23 @@ from ppg_mpi.envs import canonical_name, check_procgen_settings, is_procgen
 from ppg_mpi.errors import InputError, did_you_mean
 
 
-def setting(default: Any, help: str, *, section: str = "", **limits: Any) -> Any:
-    """A field of Config. `section` opens a new group in --help and in the settings reference."""
-    return field(default=default, metadata={"rule": Rule(help, **limits), "section": section})
+@dataclass(frozen=True)
+class Setting(Rule):
+    """All that is known about a field of Config, beside its type and default."""
+
+    section: str = ""  # opens a new group in --help and in the settings reference
+    bookkeeping: bool = False  # leaves the experiment as it is, though it may change the rounding
+    may_rise: bool = False  # a resumed run may raise it
+    needs: tuple[str, ...] = ()  # it has no effect on a run that lacks one of these parts
+
+    @property
+    def may_change(self) -> bool:
+        """When a run is resumed."""
+        return self.bookkeeping or self.may_rise
+
+
+def setting(default: Any, help: str, *, needs: str = "", **about: Any) -> Any:
+    return field(default=default, metadata={"about": Setting(help, needs=tuple(needs.split()), **about)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +41,18 @@ class Config:
         "coinrun", "a Procgen game, a Gymnasium or gym id, module:Id, or envpool:TASK", section="Task"
     )
     distribution_mode: str = setting(
-        "hard", "Procgen's difficulty", choices=("easy", "hard", "extreme", "memory", "exploration")
+        "hard",
+        "Procgen's difficulty",
+        choices=("easy", "hard", "extreme", "memory", "exploration"),
+        needs="procgen",
     )
-    num_levels: int = setting(0, "Procgen levels to train on; 0 is all", at_least=0, below=2**31)
-    start_level: int = setting(0, "the first of those levels", at_least=0, below=2**31)
-    interacts_total: int = setting(100_000_000, "steps to train on, over all workers", at_least=1)
+    num_levels: int = setting(
+        0, "Procgen levels to train on; 0 is all", at_least=0, below=2**31, needs="procgen"
+    )
+    start_level: int = setting(0, "the first of those levels", at_least=0, below=2**31, needs="procgen")
+    interacts_total: int = setting(
+        100_000_000, "steps to train on, over all workers", at_least=1, may_rise=True
+    )
     seed: int | None = setting(None, "source of all randomness; none draws one and logs it", at_least=0)
 
     workers: int | None = setting(
@@ -63,12 +84,31 @@ class Config:
     encoder: str = setting(
         "auto", "impala, impala-gap, mlp or package.module:function; auto follows the observation"
     )
-    chans: tuple[int, ...] = setting((16, 32, 32), "channels of each IMPALA stack", at_least=1, at_most=2048)
-    outsize: int = setting(256, "features out of the IMPALA encoder", at_least=1, at_most=65536)
-    hidden_sizes: tuple[int, ...] = setting((64, 64), "layers of the MLP encoder", at_least=1, at_most=16384)
-    normalize_obs: bool = setting(False, "standardise vector observations with running statistics")
+    chans: tuple[int, ...] = setting(
+        (16, 32, 32), "channels of each IMPALA stack", at_least=1, at_most=2048, needs="impala"
+    )
+    outsize: int = setting(
+        256, "features out of the IMPALA encoder", at_least=1, at_most=65536, needs="impala"
+    )
+    hidden_sizes: tuple[int, ...] = setting(
+        (64, 64), "layers of the MLP encoder", at_least=1, at_most=16384, needs="mlp"
+    )
+    normalize_obs: bool = setting(
+        False, "standardise vector observations with running statistics", needs="normalizer"
+    )
     normalize_obs_steps: int | None = setting(
-        None, "freeze those statistics after this many steps; none is never", at_least=1
+        None, "freeze those statistics after this many steps; none is never", at_least=1, needs="normalizer"
+    )
+
+    extension: str | None = setting(
+        None, "your own reward, augmentation and loss terms: package.module:Class", section="Extending"
+    )
+    optimizer: str = setting(
+        "adam", "adam, a class of torch.optim such as rmsprop, or package.module:function"
+    )
+    lr_schedule: str | None = setting(
+        None,
+        "package.module:function, from progress (0 to 1) to a factor on lr and aux_lr; replaces lr_decay",
     )
 
     objective: str = setting("ppo", "the loss", choices=("ppo", "vtrace"), section="Policy phase")
@@ -76,34 +116,52 @@ class Config:
     n_epoch_vf: int = setting(1, "value epochs; if it differs from n_epoch_pi they run apart", at_least=0)
     gamma: float = setting(0.999, "discount", at_least=0, at_most=1)
     lambda_: float = setting(0.95, "lambda of GAE and V-trace", at_least=0, at_most=1)
-    lr: float = setting(5e-4, "Adam's step size", at_least=0)
-    lr_decay: bool = setting(False, "lower lr and aux_lr linearly, to 0 at interacts_total")
-    beta1: float = setting(0.9, "Adam's first-moment decay", at_least=0, below=1)
-    beta2: float = setting(0.999, "Adam's second-moment decay", at_least=0, below=1)
-    adam_eps: float = setting(1e-8, "Adam's epsilon, in both phases", above=0)
+    lr: float = setting(5e-4, "the optimiser's step size", at_least=0)
+    lr_decay: bool = setting(
+        False, "lower lr and aux_lr linearly, to 0 at interacts_total", needs="no_schedule"
+    )
+    beta1: float = setting(0.9, "Adam's first-moment decay", at_least=0, below=1, needs="adam")
+    beta2: float = setting(0.999, "Adam's second-moment decay", at_least=0, below=1, needs="adam")
+    adam_eps: float = setting(1e-8, "Adam's epsilon, in both phases", above=0, needs="adam")
     max_grad_norm: float | None = setting(None, "clip the gradient to this norm, in both phases", above=0)
-    clip_param: float = setting(0.2, "PPO's clipping range; 0 turns clipping off", at_least=0, below=1)
-    kl_penalty: float = setting(0.0, "weight of the KL penalty towards the proximal policy", at_least=0)
+    clip_param: float = setting(
+        0.2, "PPO's clipping range; 0 turns clipping off", at_least=0, below=1, needs="ppo"
+    )
+    kl_penalty: float = setting(
+        0.0, "weight of the KL penalty towards the proximal policy", at_least=0, needs="ppo"
+    )
     entcoef: float = setting(0.01, "weight of the entropy bonus", at_least=0)
-    vfcoef: float = setting(0.5, "weight of the value loss", at_least=0)
-    normalize_advantage: bool = setting(True, "standardise advantages over all workers")
+    vfcoef: float = setting(0.5, "weight of the value loss", at_least=0, needs="value_epochs")
+    normalize_advantage: bool = setting(True, "standardise advantages over all workers", needs="ppo")
     normalize_reward: bool = setting(True, "divide rewards by the spread of their discounted sum")
-    reward_gamma: float = setting(0.99, "discount of that sum", at_least=0, at_most=1)
-    rho_clip_ratio: float = setting(1.0, "V-trace's cap on the ratio in each temporal difference", above=0)
-    c_clip_ratio: float = setting(1.0, "V-trace's cap on the ratio in the trace", above=0)
-    rho_pg_clip_ratio: float = setting(1.0, "V-trace's cap on the ratio in the policy gradient", above=0)
+    reward_gamma: float = setting(0.99, "discount of that sum", at_least=0, at_most=1, needs="reward_scaling")
+    rho_clip_ratio: float = setting(
+        1.0, "V-trace's cap on the ratio in each temporal difference", above=0, needs="vtrace"
+    )
+    c_clip_ratio: float = setting(1.0, "V-trace's cap on the ratio in the trace", above=0, needs="vtrace")
+    rho_pg_clip_ratio: float = setting(
+        1.0, "V-trace's cap on the ratio in the policy gradient", above=0, needs="vtrace"
+    )
 
     n_pi: int = setting(
         32, "policy iterations per auxiliary phase; 0 is no such phase", at_least=0, section="Auxiliary phase"
     )
     n_aux_epochs: int = setting(6, "epochs per auxiliary phase; 0 is no such phase", at_least=0)
-    aux_mbsize: float = setting(4.0, "trajectories per worker in a minibatch: whole, or 1/k", at_least=1e-9)
-    aux_fraction: float = setting(1.0, "the random share of each minibatch that is used", above=0, at_most=1)
-    aux_lr: float = setting(5e-4, "Adam's step size", at_least=0)
-    aux_beta1: float = setting(0.9, "Adam's first-moment decay", at_least=0, below=1)
-    aux_beta2: float = setting(0.999, "Adam's second-moment decay", at_least=0, below=1)
-    beta_clone: float = setting(1.0, "weight of the KL term that holds the policy in place", at_least=0)
-    vf_true_weight: float = setting(1.0, "weight of the value head's loss", at_least=0)
+    aux_mbsize: float = setting(
+        4.0, "trajectories per worker in a minibatch: whole, or 1/k", at_least=1e-9, needs="aux_phase"
+    )
+    aux_fraction: float = setting(
+        1.0, "the random share of each minibatch that is used", above=0, at_most=1, needs="aux_phase"
+    )
+    aux_lr: float = setting(5e-4, "the optimiser's step size", at_least=0, needs="aux_phase")
+    aux_beta1: float = setting(0.9, "Adam's first-moment decay", at_least=0, below=1, needs="aux_phase adam")
+    aux_beta2: float = setting(
+        0.999, "Adam's second-moment decay", at_least=0, below=1, needs="aux_phase adam"
+    )
+    beta_clone: float = setting(
+        1.0, "weight of the KL term that holds the policy in place", at_least=0, needs="aux_phase"
+    )
+    vf_true_weight: float = setting(1.0, "weight of the value head's loss", at_least=0, needs="aux_phase")
 
     kl_ewma_decay: float | None = setting(
         None,
@@ -111,46 +169,77 @@ class Config:
         at_least=0,
         at_most=1,
         section="EWMA and staleness",
+        needs="ppo",
     )
-    adv_ewma_decay: float = setting(0.0, "decay of the advantage statistics", at_least=0, at_most=1)
+    adv_ewma_decay: float = setting(
+        0.0, "decay of the advantage statistics", at_least=0, at_most=1, needs="ppo advantage_scaling"
+    )
     staleness: int = setting(0, "iterations that a rollout waits before it is trained on", at_least=0)
     staleness_loss: str = setting(
-        "decoupled", "how PPO's loss treats stale rollouts", choices=("decoupled", "behavior", "proximal")
+        "decoupled",
+        "how PPO's loss treats stale rollouts",
+        choices=("decoupled", "behavior", "proximal"),
+        needs="ppo staleness",
     )
-    imp_samp_max: float = setting(100.0, "cap on the importance ratio; 0 or less is no cap")
+    imp_samp_max: float = setting(100.0, "cap on the importance ratio; 0 or less is no cap", needs="ppo")
 
-    device: str = setting("auto", "where the model runs", choices=("auto", "cpu", "cuda"), section="Machine")
+    device: str = setting(
+        "auto", "where the model runs", choices=("auto", "cpu", "cuda"), section="Machine", bookkeeping=True
+    )
     threads: int | None = setting(
-        None, "threads per rank; none is the rank's cores, or 1 for an MLP or a GPU", at_least=1, at_most=1024
+        None,
+        "threads per rank; none is the rank's cores, or 1 for an MLP or a GPU",
+        at_least=1,
+        at_most=1024,
+        bookkeeping=True,
     )
     kernel: str = setting(
-        "auto", "native code or plain torch, for the encoder and V-trace", choices=("auto", "fused", "torch")
+        "auto",
+        "native code or plain torch, for the encoder and V-trace",
+        choices=("auto", "fused", "torch"),
+        bookkeeping=True,
     )
     precision: str = setting("float32", "arithmetic of the encoder", choices=("float32", "bf16"))
-    compile: bool = setting(False, "run the encoder through torch.compile")
+    compile: bool = setting(False, "run the encoder through torch.compile", bookkeeping=True)
     micro_batch: int | None = setting(
-        None, "steps per pass through the model; none suits the device and the threads", at_least=1
+        None,
+        "steps per pass through the model; none suits the device and the threads",
+        at_least=1,
+        bookkeeping=True,
     )
     aux_store: str = setting(
         "auto",
         "keep the auxiliary phase's frames, or render them again",
         choices=("auto", "memory", "replay"),
+        needs="aux_phase",
+        bookkeeping=True,
     )
-    backend: str = setting("mpi", "what sums the gradients", choices=("mpi", "gloo", "nccl"))
-    timeout: float = setting(600.0, "seconds without progress after which a rank counts as stuck", above=0)
+    backend: str = setting(
+        "mpi", "what sums the gradients", choices=("mpi", "gloo", "nccl"), bookkeeping=True
+    )
+    timeout: float = setting(
+        600.0, "seconds without progress after which a rank counts as stuck", above=0, bookkeeping=True
+    )
 
     log_dir: str | None = setting(
-        "auto", "the run folder; auto is a new one under runs/, and none writes nothing", section="Output"
+        "auto",
+        "the run folder; auto is a new one under runs/, and none writes nothing",
+        section="Output",
+        bookkeeping=True,
     )
-    checkpoint_minutes: float = setting(10.0, "minutes between checkpoints", at_least=0)
-    log_new_eps: bool = setting(False, "also log the episodes that ended since the last row")
-    tensorboard: bool = setting(False, "also write the logs for TensorBoard")
-    eval_every: int | None = setting(None, "steps between held-out scores in eval.csv", at_least=1)
-    eval_episodes: int = setting(128, "episodes in each of those scores", at_least=1)
+    checkpoint_minutes: float = setting(10.0, "minutes between checkpoints", at_least=0, bookkeeping=True)
+    log_new_eps: bool = setting(
+        False, "also log the episodes that ended since the last row", bookkeeping=True
+    )
+    tensorboard: bool = setting(False, "also write the logs for TensorBoard", bookkeeping=True)
+    eval_every: int | None = setting(
+        None, "steps between held-out scores in eval.csv", at_least=1, bookkeeping=True
+    )
+    eval_episodes: int = setting(128, "episodes in each of those scores", at_least=1, bookkeeping=True)
 
     def __post_init__(self) -> None:
         for item in fields(self):
-            value = item.metadata["rule"].read(item.name, getattr(self, item.name), item.type)
+            value = SETTINGS[item.name].read(item.name, getattr(self, item.name), item.type)
             object.__setattr__(self, item.name, value)
         object.__setattr__(self, "env_name", canonical_name(self.env_name))
         if is_procgen(self.env_name):
@@ -173,6 +262,10 @@ class Config:
     def aux_spans(self) -> int:
         """The k of `aux_mbsize` = 1/k: how many spans of time each trajectory is cut into."""
         return max(1, round(1 / self.aux_mbsize))
+
+    @property
+    def keeps_trajectories_whole(self) -> bool:
+        return self.minibatch_unit == "trajectory" and self.nminibatch <= self.num_envs
 
     def non_default(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value != DEFAULTS[name]}
@@ -200,14 +293,14 @@ class Config:
     def _check_objective(self) -> None:
         if self.objective != "vtrace":
             return
-        if unused := [name for name in PPO_ONLY if name in self.non_default()]:
+        if unused := [name for name in self.non_default() if "ppo" in SETTINGS[name].needs]:
             raise InputError(
                 f"objective=vtrace has no use for {', '.join(unused)}, which only PPO's loss reads. "
                 "Leave that out, or set objective=ppo."
             )
         if self.n_epoch_pi != self.n_epoch_vf:
             raise InputError("objective=vtrace has one loss. Make n_epoch_pi and n_epoch_vf equal.")
-        if self.minibatch_unit == "step" or self.nminibatch > self.num_envs:
+        if not self.keeps_trajectories_whole:
             raise InputError(
                 "objective=vtrace needs whole trajectories. "
                 "Set minibatch_unit=trajectory, and nminibatch to num_envs or less."
@@ -221,22 +314,7 @@ class Config:
 
 
 DEFAULTS: dict[str, Any] = {item.name: item.default for item in fields(Config)}
-PPO_ONLY = (
-    "clip_param",
-    "kl_penalty",
-    "kl_ewma_decay",
-    "normalize_advantage",
-    "adv_ewma_decay",
-    "staleness_loss",
-    "imp_samp_max",
-)
-# These leave the experiment as it is, though some of them change the rounding.
-BOOKKEEPING = frozenset(
-    {
-        "device", "threads", "kernel", "compile", "micro_batch", "aux_store", "backend", "timeout",
-        "log_dir", "checkpoint_minutes", "log_new_eps", "tensorboard", "eval_every", "eval_episodes",
-    }
-)  # fmt: skip
+SETTINGS: dict[str, Setting] = {item.name: item.metadata["about"] for item in fields(Config)}
 
 
 def check_names(names: Iterable[str]) -> None:
@@ -248,9 +326,6 @@ def check_names(names: Iterable[str]) -> None:
 def read_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Some of the settings, each as Config would hold it, without the checks that need all of them."""
     check_names(settings)
-    known = {item.name: item for item in fields(Config)}
-    typed = {
-        name: known[name].metadata["rule"].read(name, value, known[name].type)
-        for name, value in settings.items()
-    }
+    types = {item.name: item.type for item in fields(Config)}
+    typed = {name: SETTINGS[name].read(name, value, types[name]) for name, value in settings.items()}
     return typed | ({"env_name": canonical_name(typed["env_name"])} if "env_name" in typed else {})

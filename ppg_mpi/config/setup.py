@@ -1,29 +1,61 @@
-"""Settling, among all ranks, the settings that a user may leave open."""
+"""Settling, once and among all ranks, what a user may leave open."""
 
 import secrets
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
+from ppg_mpi.config.functions import NameOrFunction, names_of
+from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.settings import Config
 from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.world import World
 
 
-def agree_on(config: Config, world: World) -> Config:
-    """Check that every rank has the same settings, and fill in `workers` and `seed`. Collective."""
-    first, *others = world.allgather(asdict(config))
+@dataclass(frozen=True)
+class Setup:
+    """A run's settings with nothing left open, and the Python objects that came with them."""
+
+    config: Config  # with `seed` and `workers` filled in, and `batch_divisor` applied
+    seed: int
+    workers: int
+    own_workers: range  # those that this rank holds
+    undivided: dict[str, Any]  # what `batch_divisor` changed, as it was before
+    env_fn: Callable[[], Any] | None
+    functions: dict[str, Callable[..., Any]]  # by setting, those that were given as objects
+
+
+def resolve(
+    config: Config, world: World, env_fn: Callable[[], Any] | None, choices: Mapping[str, NameOrFunction]
+) -> Setup:
+    """`choices` override the settings of the same names. Collective."""
+    with world.sharing_errors():
+        config = replace(config, **names_of(choices))
+    functions = {setting: choice for setting, choice in choices.items() if callable(choice)}
+    # A partial's arguments may rightly differ between ranks, as a device or a path does.
+    _require_same(
+        asdict(config) | {name: getattr(config, name).partition("(")[0] for name in functions}, world
+    )
+    seed = world.broadcast(secrets.randbelow(2**31)) if config.seed is None else config.seed
+    requested = replace(config, workers=config.workers or world.size, seed=seed)
+    config = apply_batch_divisor(requested)
+    undivided = {name: value for name, value in asdict(requested).items() if getattr(config, name) != value}
+    undivided.pop("applied_batch_divisor", None)
+    workers = config.workers or world.size
+    return Setup(config, seed, workers, _share(workers, world, config), undivided, env_fn, functions)
+
+
+def _require_same(ours: dict[str, Any], world: World) -> None:
+    first, *others = world.allgather(ours)
     for rank, settings in enumerate(others, 1):
         if name := next((name for name in first if settings.get(name) != first[name]), None):
             raise InputError(
                 f"The ranks were started with different settings: {name} is {first[name]} on rank 0 and "
                 f"{settings.get(name)} on rank {rank}. Give every rank the same flags and files."
             )
-    seed = world.broadcast(secrets.randbelow(2**31)) if config.seed is None else config.seed
-    return replace(config, workers=config.workers or world.size, seed=seed)
 
 
-def workers_of_rank(config: Config, world: World) -> range:
-    workers = config.workers
-    assert workers is not None
+def _share(workers: int, world: World, config: Config) -> range:
     if workers % world.size:
         cause = ", which is what batch_divisor leaves" if config.batch_divisor > 1 else ""
         fitting = ", ".join(str(ranks) for ranks in range(1, workers + 1) if workers % ranks == 0)

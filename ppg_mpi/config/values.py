@@ -64,6 +64,15 @@ class Rule:
             raise InputError(f"{name} must be {wanted}, not {number}.")
 
 
+def show(value: Any) -> str:
+    """A value as one would type it in a flag."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
 def read_float(value: Any) -> float:
     if isinstance(value, bool):
         raise TypeError

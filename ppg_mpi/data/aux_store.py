@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ppg_mpi.data.batch import Footage
+from ppg_mpi.data import storage
+from ppg_mpi.data.batch import Batch
 from ppg_mpi.envs import Replayable, VecEnv
-from ppg_mpi.parallel.world import World
 
 
 class Span(NamedTuple):
@@ -22,52 +24,59 @@ class Span(NamedTuple):
 class AuxStore:
     """Without `keep_frames` it holds each trajectory's starting state and actions, and renders on demand."""
 
-    def __init__(self, envs: VecEnv, world: World, keep_frames: bool) -> None:
-        self._envs, self._world, self._keep_frames = envs, world, keep_frames
-        self._footage: list[Footage] = []
-        self._targets: list[np.ndarray] = []
+    def __init__(self, worker: int, envs: VecEnv, tick: storage.Tick, keep_frames: bool) -> None:
+        self.worker, self._envs, self._tick, self._keep_frames = worker, envs, tick, keep_frames
+        self.batches: list[Batch] = []
 
-    def __len__(self) -> int:
-        return len(self._targets)
+    def add(self, batch: Batch) -> None:
+        kept = Batch(
+            batch.obs,
+            worker=self.worker,
+            start_states=batch.start_states,
+            action=batch.action,
+            target=batch.target,
+        )
+        self.batches.append(kept if self._keep_frames else storage.without_frames(kept))
 
-    def add(self, footage: Footage, target: np.ndarray) -> None:
-        self._footage.append(footage if self._keep_frames else footage.compact())
-        self._targets.append(target)
+    def take(self, spans: Sequence[Span]) -> Batch:
+        """One sequence for each span. They must be of one length."""
+        obs = self._stored_frames(spans) if self._keep_frames else self._rendered_frames(spans)
+        action, target = self._stack("action", spans), self._stack("target", spans)
+        return Batch(obs, worker=self.worker, phase="auxiliary", action=action, target=target)
 
-    def clear(self) -> None:
-        self._footage, self._targets = [], []
+    def _stack(self, field: str, spans: Sequence[Span]) -> Tensor:
+        return torch.stack(
+            [getattr(self.batches[i], field)[env, start:stop] for i, env, start, stop in spans]
+        )
 
-    def targets(self, spans: Sequence[Span]) -> np.ndarray:
-        """(span, time)."""
-        return np.stack([self._targets[i][env, start:stop] for i, env, start, stop in spans])
+    def _stored_frames(self, spans: Sequence[Span]) -> Tensor:
+        # A checkpoint leaves out the frames that it can, so after resuming they are rendered at first use.
+        for span in spans:
+            self.batches[span.iteration] = storage.with_frames(
+                self.batches[span.iteration], self._envs, self._tick
+            )
+        return self._stack("obs", spans)
 
-    def observations(self, spans: Sequence[Span]) -> np.ndarray:
-        """(span, time, ...)."""
-        if self._keep_frames:
-            return np.stack([self._kept(i)[env, start:stop] for i, env, start, stop in spans])
+    def _rendered_frames(self, spans: Sequence[Span]) -> Tensor:
         assert isinstance(self._envs, Replayable)
         longest = max(span.stop for span in spans)
-        states = [(self._footage[span.iteration].start_states or [])[span.env] for span in spans]
-        actions = np.stack([self._footage[span.iteration].action[span.env, :longest] for span in spans])
-        frames = self._envs.replay(states, actions, self._world.tick)
-        if all(span.start == 0 for span in spans):
-            return frames
-        return np.stack([row[span.start : span.stop] for row, span in zip(frames, spans, strict=True)])
-
-    def _kept(self, iteration: int) -> np.ndarray:
-        # A checkpoint leaves out the frames that it can, so after resuming they are rendered at first use.
-        footage = self._footage[iteration] = self._footage[iteration].rendered(self._envs, self._world)
-        assert footage.obs is not None
-        return footage.obs
+        states = [(self.batches[span.iteration].start_states or [])[span.env] for span in spans]
+        actions = self._stack("action", [span._replace(start=0, stop=longest) for span in spans])
+        frames = self._envs.replay(states, actions.numpy(), self._tick)
+        if any(span.start for span in spans):
+            frames = np.stack([row[span.start : span.stop] for row, span in zip(frames, spans, strict=True)])
+        return torch.from_numpy(frames)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "footage": [footage.state_dict() for footage in self._footage],
-            "targets": list(self._targets),
+            "footage": [storage.save_frames(batch) for batch in self.batches],
+            "targets": [batch.target.numpy() for batch in self.batches],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._footage = [Footage.from_state_dict(footage) for footage in state["footage"]]
-        self._targets = list(state["targets"])
-        for footage in self._footage:
-            footage.check_playable(self._envs, self._world)
+        self.batches = [
+            storage.load_frames(frames, self.worker, self._envs, self._tick).replace(
+                target=torch.from_numpy(target)
+            )
+            for frames, target in zip(state["footage"], state["targets"], strict=True)
+        ]

@@ -11,6 +11,8 @@ RECENT_EPISODES = 100
 
 
 class Episodes:
+    """Adds up rewards across rollouts, and remembers the episodes that have ended for the log."""
+
     def __init__(self, num_envs: int, reward_gamma: float) -> None:
         self._reward_gamma = reward_gamma
         # One column per environment: its episode's return, length and discounted return so far.
@@ -18,21 +20,27 @@ class Episodes:
         self._recent: deque[list[float]] = deque(maxlen=RECENT_EPISODES)
         self._unreported: list[list[float]] = []
 
-    def record(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
-        """Take in a rollout's (environment, time) arrays. Returns the discounted return at each step."""
-        total, length, discounted = self._running
-        running_return = np.empty(reward.shape)
+    def record(self, reward: np.ndarray, done: np.ndarray) -> None:
+        """Take in a rollout's (environment, time) arrays."""
+        total, length, _ = self._running
         for t, any_ended in enumerate(done.any(0)):
             total += reward[:, t]
             length += 1
-            discounted *= self._reward_gamma
-            discounted += reward[:, t]
-            running_return[:, t] = discounted
             if any_ended:
                 ended = self._running[:2, done[:, t]].T.tolist()
                 self._recent.extend(ended)
                 self._unreported.extend(ended)
-                self._running[:, done[:, t]] = 0
+                self._running[:2, done[:, t]] = 0
+
+    def discount(self, reward: np.ndarray, done: np.ndarray) -> np.ndarray:
+        """At each step, the discounted sum of its episode's rewards so far, raw or not."""
+        discounted, running_return = self._running[2], np.empty(reward.shape)
+        for t, any_ended in enumerate(done.any(0)):
+            discounted *= self._reward_gamma
+            discounted += reward[:, t]
+            running_return[:, t] = discounted
+            if any_ended:
+                discounted[done[:, t]] = 0
         return running_return
 
     def restart(self) -> None:

@@ -4,9 +4,11 @@ A stream is made afresh where it is used. So none depends on the rank that holds
 checkpoint needs only the counters that name the streams.
 """
 
+import hashlib
 from enum import IntEnum
 
 import numpy as np
+import torch
 
 
 class Purpose(IntEnum):
@@ -17,13 +19,34 @@ class Purpose(IntEnum):
     POLICY_SHUFFLE = 3
     AUX_SHUFFLE = 4
     AUX_SUBSET = 5
+    # These seed torch's global generator before users' code runs.
+    EXTENSION = 6
+    PLAYING = 7
+    REWARD = 8
+    TARGETS = 9
+    LOSS = 10
+    OPTIMIZER = 11
+    OLD_POLICY = 12
+    EVALUATION = 13
 
 
-def stream(seed: int | None, purpose: Purpose, *position: int) -> np.random.Generator:
-    assert seed is not None, "the trainer draws a missing seed first"
+def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *position)))
 
 
-def small_seed(seed: int | None, purpose: Purpose, *position: int) -> int:
+def small_seed(seed: int, purpose: Purpose, *position: int) -> int:
     """A seed for someone else's generator. Procgen takes nothing above 31 bits."""
     return int(stream(seed, purpose, *position).integers(2**31))
+
+
+def seed_torch(seed: int, purpose: Purpose, *position: int | str) -> None:
+    """Seed torch's global generators, which an encoder or an extension may draw from.
+
+    Call it inside `Runtime.active` or `torch.random.fork_rng`, which give the caller's state back.
+    """
+    # A hash, because this runs at every update and a SeedSequence takes ten times as long.
+    digest = hashlib.sha256(" ".join(map(str, (seed, purpose.value, *position))).encode()).digest()
+    number = int.from_bytes(digest[:8], "little")
+    torch.default_generator.manual_seed(number)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(number)

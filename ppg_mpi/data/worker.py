@@ -1,88 +1,94 @@
-"""A logical worker: its environments and all that it has seen. It is the same on whichever rank holds it."""
+"""A logical worker, which plays its environments in the same way on whichever rank holds it."""
 
 import time
 from collections import deque
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ppg_mpi.config import Config
-from ppg_mpi.data.aux_store import AuxStore
-from ppg_mpi.data.batch import Footage, Rollout, as_steps
+from ppg_mpi.config.setup import Setup
+from ppg_mpi.data import storage
+from ppg_mpi.data.batch import Batch, infer
 from ppg_mpi.data.episodes import Episodes
-from ppg_mpi.data.randomness import Purpose, stream
+from ppg_mpi.data.randomness import Purpose, seed_torch, stream
 from ppg_mpi.envs import Replayable, Step, VecEnv
 from ppg_mpi.errors import SharedError
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.models.phasic import POLICY, VALUE, PhasicValueModel
 from ppg_mpi.ops.distributions import Distribution
 
 
 class Worker:
-    def __init__(self, index: int, envs: VecEnv, config: Config, runtime: Runtime, keep_frames: bool) -> None:
-        self.index, self.envs, self.config, self.runtime = index, envs, config, runtime
-        self.episodes = Episodes(config.num_envs, config.reward_gamma)
-        self.aux_store = AuxStore(envs, runtime.world, keep_frames)
+    """Environments, their episodes, and the rollouts that wait `staleness` iterations to be trained on."""
+
+    def __init__(self, index: int, envs: VecEnv, setup: Setup, runtime: Runtime) -> None:
+        self.index, self.envs, self.config = index, envs, setup.config
+        self._seed, self._runtime = setup.seed, runtime
+        self.episodes = Episodes(self.config.num_envs, self.config.reward_gamma)
         self.rollouts_played = 0
-        self._queue: deque[Rollout] = deque()
-
-    def next_rollout(self, model: PhasicValueModel) -> Rollout:
-        """Play on, and hand over the rollout that has waited `staleness` iterations."""
-        while len(self._queue) <= self.config.staleness:
-            self._queue.append(self._play(model))
-        rollout = self._queue.popleft()
-        return replace(rollout, footage=rollout.footage.rendered(self.envs, self.runtime.world))
-
-    def action_noise(self, distribution: Distribution) -> np.ndarray:
-        """All the randomness of the next rollout's actions, as (time, environment, ...)."""
-        rng = stream(self.config.seed, Purpose.ACTIONS, self.index, self.rollouts_played)
-        return distribution.noise(rng, self.config.nstep, self.config.num_envs)
+        self.queue: deque[Batch] = deque()
 
     @torch.no_grad()
-    def _play(self, model: PhasicValueModel) -> Rollout:
-        runtime, distribution = self.runtime, model.distribution
+    def play(self, model: PhasicValueModel) -> Batch:
+        """The next `nstep` steps of every environment, with raw rewards."""
+        runtime, distribution = self._runtime, model.distribution
+        seed_torch(self._seed, Purpose.PLAYING, self.index, self.rollouts_played)
         shape = (self.config.num_envs, self.config.nstep)
         start_states = self.envs.save_states() if isinstance(self.envs, Replayable) else None
         obs = np.empty((*shape, *self.envs.observation_spec.shape), self.envs.observation_spec.dtype)
-        timeout_value = np.zeros(shape, np.float32)
+        timeout_value = torch.zeros(shape, dtype=torch.float32)
         # A value encoder of its own has no say in the actions, so it can run afterwards in larger batches.
-        value_later = model.arch == "dual"
-        steps, params, actions, values = [], [], [], []
+        wanted = POLICY if model.arch == "dual" else POLICY | VALUE
+        outputs, actions, steps = [], [], []
 
-        for t, noise in enumerate(runtime.tensor(self.action_noise(distribution))):
+        for t, noise in enumerate(runtime.tensor(self.action_noise(distribution)).unsqueeze(2)):
             obs[:, t] = seen = self._observe()
-            if value_later:
-                params.append(runtime.infer(model.policy, seen))
-            else:
-                both = runtime.infer(model.policy_beside_value, seen)
-                params.append(both[:, :-1])
-                values.append(both[:, -1])
-            actions.append(distribution.sample(params[-1], noise))
-            steps.append(step := self._step(actions[-1].cpu().numpy()))
+            outputs.append(infer(model, _one_step(seen), wanted, runtime))
+            actions.append(distribution.sample(outputs[-1].policy, noise))
+            steps.append(step := self._step(actions[-1].cpu().numpy()[:, 0]))
             if step.timed_out:
                 final_obs = self._finite("observation", np.stack(list(step.timed_out.values())))
-                timeout_value[list(step.timed_out), t] = runtime.infer(model.value, final_obs).cpu().numpy()
+                final_value = infer(model, _one_step(final_obs), VALUE, runtime).value
+                timeout_value[list(step.timed_out), t] = final_value[:, 0].cpu()
 
-        action = torch.stack(actions, 1)
-        log_prob = distribution.log_prob(torch.stack(params, 1), action)
-        value = (
-            runtime.infer(model.value, as_steps(obs)).view(shape) if value_later else torch.stack(values, 1)
-        )
+        if "value" in wanted:
+            value = torch.cat([output.value for output in outputs], 1).cpu()
+        else:
+            value = infer(model, torch.from_numpy(obs), VALUE, runtime).value.cpu()
+        action, policy = torch.cat(actions, 1), torch.cat([output.policy for output in outputs], 1)
         reward = self._finite("reward", np.stack([step.reward for step in steps], 1))
         done = np.stack([step.done for step in steps], 1)
+        last_obs = self._observe().copy()
+        self._finite("value estimate", value.numpy())
+        self.episodes.record(reward, done)
         self.rollouts_played += 1
-        return Rollout(
-            footage=Footage(obs, start_states, action.cpu().numpy()),
-            last_obs=self._observe().copy(),
-            log_prob=log_prob.cpu().numpy(),
-            value=self._finite("value estimate", value.cpu().numpy()),
-            reward=reward,
-            done=done,
+        return Batch(
+            torch.from_numpy(obs),
+            worker=self.index,
+            action=action.cpu(),
+            log_prob=distribution.log_prob(policy, action).cpu(),
+            value=value,
+            reward=torch.from_numpy(reward),
+            done=torch.from_numpy(done),
             timeout_value=timeout_value,
-            running_return=self.episodes.record(reward, done),
+            last_obs=_one_step(last_obs),
+            start_states=start_states,
         )
+
+    def enqueue(self, rollout: Batch) -> None:
+        """Take back a rollout from `play`, once it has the rewards to learn from."""
+        running_return = self.episodes.discount(rollout.reward.numpy(), rollout.done.numpy())
+        self.queue.append(rollout.replace(running_return=torch.from_numpy(running_return)))
+
+    def dequeue(self) -> Batch:
+        return storage.with_frames(self.queue.popleft(), self.envs, self._runtime.world.tick)
+
+    def action_noise(self, distribution: Distribution) -> np.ndarray:
+        """All the randomness of the next rollout's actions, as (time, environment, ...)."""
+        rng = stream(self._seed, Purpose.ACTIONS, self.index, self.rollouts_played)
+        return distribution.noise(rng, self.config.nstep, self.config.num_envs)
 
     def _observe(self) -> np.ndarray:
         # Checked at once: the action for a NaN observation is NaN too, and that can crash a simulator.
@@ -91,7 +97,7 @@ class Worker:
     def _step(self, action: np.ndarray) -> Step:
         start = time.perf_counter()
         step = self.envs.step(action)
-        self.runtime.stopwatch.seconds["environment"] += time.perf_counter() - start
+        self._runtime.stopwatch.seconds["environment"] += time.perf_counter() - start
         return step
 
     def _finite(self, what: str, array: np.ndarray) -> np.ndarray:
@@ -108,19 +114,21 @@ class Worker:
             "rollouts_played": self.rollouts_played,
             "envs": self.envs.state_dict(),
             "episodes": self.episodes.state_dict(),
-            "queue": [rollout.state_dict() for rollout in self._queue],
-            "aux_store": self.aux_store.state_dict(),
+            "queue": list(map(storage.save_rollout, self.queue)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """False if the environments could not be put back, and began new episodes instead."""
+        tick = self._runtime.world.tick
         self.rollouts_played = state["rollouts_played"]
         self.episodes.load_state_dict(state["episodes"])
-        self._queue = deque(map(Rollout.from_state_dict, state["queue"]))
-        for rollout in self._queue:
-            rollout.footage.check_playable(self.envs, self.runtime.world)
-        self.aux_store.load_state_dict(state["aux_store"])
-        exact = self.envs.load_state_dict(state["envs"], self.runtime.world.tick)
+        self.queue = deque(storage.load_rollout(one, self.index, self.envs, tick) for one in state["queue"])
+        exact = self.envs.load_state_dict(state["envs"], tick)
         if not exact:
             self.episodes.restart()
         return exact
+
+
+def _one_step(obs: np.ndarray) -> Tensor:
+    """Each environment's observation as a sequence of length 1."""
+    return torch.from_numpy(obs[:, None])

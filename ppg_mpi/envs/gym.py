@@ -19,6 +19,8 @@ MAX_REPLAY_STEPS = 120_000  # bounds the memory that an endless episode takes; A
 
 
 class GymEnvs:
+    """`num_envs` results of `env_fn()`, stepped one after another."""
+
     def __init__(self, env_fn: Callable[[], Any], num_envs: int, seed: int) -> None:
         self.num_envs = num_envs
         self._envs = [_checked(env_fn())]

@@ -1,14 +1,11 @@
 """From the id of an environment of Gymnasium or legacy gym to a function that makes it."""
 
-import importlib
-import os
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from ppg_mpi.envs.games import GAMES
-from ppg_mpi.envs.imports import import_quietly, installed
+from ppg_mpi.envs.imports import import_from_user, import_quietly, installed
 from ppg_mpi.errors import InputError, did_you_mean
 
 
@@ -33,15 +30,11 @@ def env_fn_for(name: str, render: bool) -> Callable[[], Any]:
 def _import_registering(module: str) -> None:
     if not all(word.isidentifier() for word in module.split(".")):
         raise InputError(f"{module!r} is not the name of a module. Write env_name as package.module:Id.")
-    # An installed command, unlike `python -m`, does not look in the current folder.
-    sys.path.append(os.getcwd())
     try:
-        importlib.import_module(module)
+        import_from_user(module)
     except ImportError as error:
         fix = did_you_mean(module, ["envpool"]) or " Install it, or add its folder to PYTHONPATH."
         raise InputError(f"The module {module} in env_name cannot be imported ({error}).{fix}") from error
-    finally:
-        sys.path.remove(os.getcwd())
 
 
 def _library_with(env_id: str) -> ModuleType:

@@ -1,8 +1,9 @@
-"""Importing the optional environment packages."""
+"""Importing optional packages and users' modules."""
 
 import contextlib
 import importlib
 import io
+import os
 import sys
 from importlib.util import find_spec
 from types import ModuleType
@@ -18,3 +19,12 @@ def import_quietly(module: str) -> ModuleType:
         return importlib.import_module(module)
     with contextlib.redirect_stderr(io.StringIO()):
         return importlib.import_module(module)
+
+
+def import_from_user(module: str) -> ModuleType:
+    """Import a module that is installed or in the current folder, where a console script does not look."""
+    sys.path.append(folder := os.getcwd())
+    try:
+        return importlib.import_module(module)
+    finally:
+        del sys.path[max(at for at, entry in enumerate(sys.path) if entry == folder)]

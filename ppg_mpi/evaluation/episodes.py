@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from ppg_mpi.config import Config
+from ppg_mpi.data.randomness import Purpose, seed_torch
 from ppg_mpi.envs import VecEnv, make_envs, normalized_score
 from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
 from ppg_mpi.envs.scores import has_normalized_score
@@ -98,7 +99,7 @@ class Player:
     def play_all(self, episodes: Sequence[Episode], world: World) -> list[Episode]:
         """Play the episodes, and give every rank all the results, in order. Collective."""
         groups = [episodes[start : start + GROUP_SIZE] for start in range(0, len(episodes), GROUP_SIZE)]
-        with world.together():
+        with world.sharing_errors():
             mine = [self.play(group, world.tick) for group in groups[world.rank :: world.size]]
         by_rank = world.allgather(mine)
         return [one for i in range(len(groups)) for one in by_rank[i % world.size][i // world.size]]
@@ -113,7 +114,8 @@ class Player:
         rngs = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
         rewards, lengths = [0.0] * len(episodes), [0] * len(episodes)
         playing = list(range(len(episodes)))
-        with ExitStack() as stack, _one_thread():
+        with ExitStack() as stack, _one_thread(), torch.random.fork_rng([]):
+            seed_torch(episodes[0].seed, Purpose.EVALUATION)
             envs = []
             for episode in episodes:
                 tick()
@@ -171,7 +173,7 @@ def held_out_row(
 ) -> dict[str, float]:
     """A row of eval.csv. Every row plays the same episodes, those of `ppg-mpi eval`. Collective."""
     task = Task(config, env_fn)
-    # A copy is not compiled, so these batch shapes cannot change which code the training runs.
+    # A copy, because torch.compile would take evaluation's batch shapes into account in the training model.
     player = Player(frozen_copy(model), task)
     score = Score.of(player.play_all(task.plan(task.held_out, config.eval_episodes, seed=0), world), task)
     return {

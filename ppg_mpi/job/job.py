@@ -2,11 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from ppg_mpi.config import Config
 from ppg_mpi.errors import RunStopped
 from ppg_mpi.evaluation.episodes import held_out_row
 from ppg_mpi.job.progress import Progress
@@ -19,15 +16,17 @@ from ppg_mpi.training.trainer import Row, Trainer
 
 
 class Job:
+    """Drives a Trainer, and passes what it yields to the recorder, the progress lines and the callback."""
+
     def __init__(self, trainer: Trainer, callback: Callable[[Row], object] | None) -> None:
         self._trainer, self._callback = trainer, callback
         self._progress = Progress(trainer)
         self._recorder = None if trainer.config.log_dir is None else Recorder(trainer, self._progress)
 
-    def run(self, requested: Config, saved: SavedRun | None) -> Path | None:
-        """Returns the run folder. `requested` is the config before `batch_divisor` was applied."""
+    def run(self, saved: SavedRun | None) -> Path | None:
+        """Returns the run folder."""
         trainer, recorder, progress = self._trainer, self._recorder, self._progress
-        undivided = saved.undivided if saved else _changed(requested, trainer.config)
+        undivided = saved.undivided if saved else trainer.setup.undivided
         with ExitStack() as stack:
             if recorder:
                 stack.enter_context(closing(recorder)).open(saved, undivided)
@@ -45,7 +44,8 @@ class Job:
     def _advance(self) -> None:
         trainer, recorder = self._trainer, self._recorder
         in_aux_phase = trainer.aux_phase_due
-        # A policy iteration can outlast a scheduler's patience, so a stop abandons it and saves this instead.
+        # A policy iteration can take longer than the notice that Slurm gives before a kill. So a stop
+        # abandons the iteration, and saves the state from before it.
         before = trainer.state_dict() if recorder and not in_aux_phase else None
         row = scores = None
         stopped = False
@@ -69,7 +69,7 @@ class Job:
         if not every or (trainer.interacts % every >= trainer.steps_per_iteration and not trainer.finished):
             return None
         with trainer.runtime.active():
-            return held_out_row(trainer.model, trainer.config, trainer.world, trainer.env_fn)
+            return held_out_row(trainer.model, trainer.config, trainer.world, trainer.setup.env_fn)
 
     def _log(self, name: str, row: Row, scores: Row | None) -> None:
         if self._recorder:
@@ -77,12 +77,7 @@ class Job:
             if scores:
                 self._recorder.log(EVAL, {key: row[key] for key in ("Iter", "Misc/InteractCount")} | scores)
                 self._progress.evaluated(scores)
-        # A callback can meet this package's own errors, which end a job only if every rank raises them.
-        with self._trainer.world.together():
+        # A callback may call this package and get an InputError. That must be raised on every rank.
+        with self._trainer.world.sharing_errors():
             if self._callback and name == PROGRESS and self._trainer.world.rank == 0:
                 self._callback(row | (scores or {}))
-
-
-def _changed(before: Config, after: Config) -> dict[str, Any]:
-    changed = {name: value for name, value in asdict(before).items() if getattr(after, name) != value}
-    return {name: value for name, value in changed.items() if name != "applied_batch_divisor"}

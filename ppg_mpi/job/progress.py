@@ -11,11 +11,11 @@ from ppg_mpi.training.trainer import Trainer
 
 LONGEST_SILENCE = 20.0
 SHORTEST_GAP = 1.0  # Small models make many iterations a second.
-BACKWARD_COST = 3  # A forward and a backward pass, in forward passes.
+BACKWARD_COST = 3  # A training pass costs about this many forward passes.
 
 
 class Progress:
-    """Prints on rank 0 only."""
+    """Prints a run's progress and the time left, on rank 0 only."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._prints = trainer, trainer.world.rank == 0

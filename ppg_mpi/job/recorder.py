@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.cli.flags import show
 from ppg_mpi.config import read_settings
+from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.progress import Progress
 from ppg_mpi.job.resume import refuse_changes
@@ -36,9 +36,9 @@ class Recorder:
         self._claim(resuming=saved is not None)
         self._checkpoints = Checkpoints(self.path, world)
         rows = self._restore(saved) if saved else {}
-        with world.together(), files.reporting_write_errors(self.path):
+        with world.sharing_errors(), files.reporting_write_errors(self.path):
             if world.rank == 0:
-                start = folder.provenance() | machine(trainer) | {"env_fn": trainer.env_fn is not None}
+                start = folder.provenance() | machine(trainer) | {"env_fn": trainer.setup.env_fn is not None}
                 starts = [*(saved.starts if saved else []), start]
                 recorded = replace(config, log_dir=str(self.path.absolute()))
                 folder.write_run(self.path, folder.SavedRun(recorded, undivided, starts))
@@ -48,7 +48,7 @@ class Recorder:
         self._last_save = time.monotonic()
 
     def log(self, name: str, row: dict[str, float]) -> None:
-        with self._world.together(), files.reporting_write_errors(self.path):
+        with self._world.sharing_errors(), files.reporting_write_errors(self.path):
             if self._logs:
                 self._logs.append(name, row)
 
@@ -58,7 +58,7 @@ class Recorder:
 
     def save(self, state: dict[str, Any]) -> None:
         """`state` is a `Trainer.state_dict()` that has seen exactly the rows logged so far."""
-        with self._world.together(), files.reporting_write_errors(self.path):
+        with self._world.sharing_errors(), files.reporting_write_errors(self.path):
             if self._logs:
                 self._logs.flush_to_disk()
         extras = {
@@ -67,7 +67,7 @@ class Recorder:
             "machine": machine(self._trainer),
         }
         self._checkpoints.save(state | {"shared": state["shared"] | extras})
-        with self._world.together(), files.reporting_write_errors(self.path):
+        with self._world.sharing_errors(), files.reporting_write_errors(self.path):
             if self._world.rank == 0:
                 self._save_weights(state["shared"]["weights"])
         self._last_save = time.monotonic()
@@ -78,7 +78,7 @@ class Recorder:
     def _claim(self, resuming: bool) -> None:
         world, config = self._world, self._trainer.config
         assert config.log_dir is not None
-        with world.together():
+        with world.sharing_errors():
             if world.rank == 0:
                 if config.tensorboard:
                     require_tensorboard()
@@ -86,7 +86,7 @@ class Recorder:
                 self.path = folder.new_folder(config.env_name) if auto else Path(config.log_dir).expanduser()
                 self._open_files.enter_context(folder.claim(self.path, resuming))
         self.path = world.broadcast(self.path)
-        with world.together():
+        with world.sharing_errors():
             if not _appears(self.path / ".lock"):
                 raise InputError(
                     f"Rank {world.rank} cannot see {self.path}. Choose a log_dir that all hosts share."
@@ -103,7 +103,7 @@ class Recorder:
         shared = state["shared"]
         # config.json may have been edited since.
         refuse_changes(read_settings(shared["settings"]), asdict(config))
-        with self._world.together():
+        with self._world.sharing_errors():
             _check_fit(shared["weights"], trainer)
             restarted = trainer.load_state_dict(state)
         inexact = gather_parts(self._world, restarted)
@@ -113,7 +113,7 @@ class Recorder:
                 f"The resume is inexact: the environments of worker {', '.join(map(str, inexact))} did not "
                 "come back to their saved state, so those episodes start again."
             )
-        if saved.made_with_env_fn and trainer.env_fn is None:
+        if saved.made_with_env_fn and trainer.setup.env_fn is None:
             progress.warn(f"The run began with env_fn, but goes on with plain {config.env_name}.")
         for name, now in machine(trainer).items():
             if name not in ("ranks", "aux_store") and (before := shared["machine"].get(name, now)) != now:
@@ -128,8 +128,10 @@ class Recorder:
         return shared["log_rows"]
 
     def _refuse_to_overwrite_training(self) -> None:
-        """A run that never got to a checkpoint still has its first weights. Any other has lost its own."""
-        with self._world.together():
+        """With no checkpoint, starting again is safe only if the folder's weights are still the untrained
+        ones.
+        """
+        with self._world.sharing_errors():
             if self._world.rank != 0:
                 return
             if (self.path / MODEL_FILE).exists():

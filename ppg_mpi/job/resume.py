@@ -4,13 +4,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.cli.flags import show
-from ppg_mpi.config import BOOKKEEPING, Config, read_settings
+from ppg_mpi.config import DEFAULTS, SETTINGS, Config, read_settings
+from ppg_mpi.config.functions import is_same_function
+from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs.folder import SavedRun, read_run
-
-# log_new_eps leaves the experiment alone too, but would change the log's header.
-MAY_CHANGE = BOOKKEEPING - {"log_new_eps"} | {"interacts_total"}
 
 
 def choose_config(given: dict[str, Any], resume: bool) -> tuple[Config, SavedRun | None]:
@@ -35,14 +33,16 @@ def choose_config(given: dict[str, Any], resume: bool) -> tuple[Config, SavedRun
             f"--resume can raise interacts_total but not lower it, here from {saved.config.interacts_total} "
             f"to {given['interacts_total']}. Give at least the run's."
         )
-    return replace(saved.config, **{name: given[name] for name in given if name in MAY_CHANGE}), saved
+    return replace(saved.config, **{name: given[name] for name in given if SETTINGS[name].may_change}), saved
 
 
 def refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
     changes = [
-        f"{name} (from {show(before[name])} to {show(value)})"
+        f"{name} (from {show(old)} to {show(value)})"
         for name, value in now.items()
-        if name not in MAY_CHANGE and before.get(name, value) != value
+        if not SETTINGS[name].may_change
+        and (old := before.get(name, DEFAULTS[name])) != value
+        and not is_same_function(old, value)
     ]
     if changes:
         raise InputError(

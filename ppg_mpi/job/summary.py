@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.cli.flags import show
-from ppg_mpi.config import DEFAULTS
-from ppg_mpi.kernels import vtrace
+from ppg_mpi.config import SETTINGS
+from ppg_mpi.config.values import show
 from ppg_mpi.machine.memory import gigabytes
 from ppg_mpi.models.build import IMPALA_ENCODERS
-from ppg_mpi.ops.distributions import Categorical
+from ppg_mpi.training.optimizers import OWN_OPTIMIZERS
 from ppg_mpi.training.trainer import Trainer
 
 
@@ -21,18 +20,10 @@ def machine(trainer: Trainer) -> dict[str, Any]:
         "device": runtime.device.type,
         "threads": runtime.threads,
         "kernel": runtime.kernel,
-        "vtrace_kernel": _vtrace_kernel(trainer),
+        "vtrace_kernel": runtime.vtrace_kernel,
         "micro_batch": runtime.micro_batch,
         "compile": trainer.config.compile,
     }
-
-
-def _vtrace_kernel(trainer: Trainer) -> str | None:
-    if trainer.config.objective != "vtrace":
-        return None
-    allowed = trainer.config.kernel != "torch" and isinstance(trainer.model.distribution, Categorical)
-    like_logits = trainer.model.policy_head.weight
-    return "fused" if allowed and not vtrace.why_unavailable(*[like_logits] * 3) else "torch"
 
 
 def summary(trainer: Trainer, undivided: dict[str, Any], folder: Path | None) -> str:
@@ -44,33 +35,36 @@ def summary(trainer: Trainer, undivided: dict[str, Any], folder: Path | None) ->
     lines = {
         "settings": " ".join(f"{name}={show(value)}" for name, value in changed.items()),
         "divided": ", ".join(divided),
-        "no effect": ", ".join(name for name in _idle_settings(trainer) if name in changed),
+        "no effect": ", ".join(
+            name for name in changed if _missing_parts(trainer) & set(SETTINGS[name].needs)
+        ),
         "batch": f"{config.workers} workers x {config.num_envs} environments x {config.nstep} steps = "
         f"{trainer.steps_per_iteration:,} steps an iteration, on {trainer.world.size} rank(s)",
         "model": f"{runtime.encoder} encoder, {config.arch}, {weights:,} weights",
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, {config.precision}",
         "kernel": runtime.kernel + (f" ({runtime.why_not_fused})" if runtime.why_not_fused else ""),
-        "V-trace": _vtrace_kernel(trainer),
+        "V-trace": runtime.vtrace_kernel,
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",
         "folder": folder or "none, so nothing is saved",
     }
     return "\n".join(f"{title:<10}{text}" for title, text in lines.items() if text)
 
 
-def _idle_settings(trainer: Trainer) -> list[str]:
-    """Settings that the others leave without any say in training."""
+def _missing_parts(trainer: Trainer) -> set[str]:
+    """Of the parts that a setting's `needs` can name, those that this run lacks."""
     config, encoder = trainer.config, trainer.runtime.encoder
-    groups = [
-        (encoder in IMPALA_ENCODERS, ["chans", "outsize"]),
-        (encoder == "mlp", ["hidden_sizes"]),
-        (trainer.model.normalizer is not None, ["normalize_obs", "normalize_obs_steps"]),
-        (config.objective == "vtrace", ["rho_clip_ratio", "c_clip_ratio", "rho_pg_clip_ratio"]),
-        (config.staleness > 0, ["staleness_loss"]),
-        (config.has_aux_phase, [name for name in DEFAULTS if name.startswith("aux_")]),
-        (config.has_aux_phase, ["beta_clone", "vf_true_weight"]),
-        (config.normalize_reward, ["reward_gamma"]),
-        (config.normalize_advantage, ["adv_ewma_decay"]),
-        (config.n_epoch_vf > 0, ["vfcoef"]),
-        (trainer.env_fn is None, ["distribution_mode", "num_levels", "start_level"]),
-    ]
-    return [name for used, names in groups if not used for name in names]
+    parts = {
+        "procgen": trainer.setup.env_fn is None,
+        "impala": encoder in IMPALA_ENCODERS,
+        "mlp": encoder == "mlp",
+        "normalizer": trainer.model.normalizer is not None,
+        "vtrace": trainer.runtime.vtrace_kernel is not None,
+        "staleness": config.staleness > 0,
+        "aux_phase": config.has_aux_phase,
+        "reward_scaling": config.normalize_reward,
+        "advantage_scaling": config.normalize_advantage,
+        "value_epochs": config.n_epoch_vf > 0,
+        "adam": config.optimizer.lower() in OWN_OPTIMIZERS,
+        "no_schedule": config.lr_schedule is None,
+    }
+    return {name for name, present in parts.items() if not present}

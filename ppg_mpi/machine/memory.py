@@ -31,7 +31,6 @@ class MemoryPlan:
 
 
 def plan_memory(config: Config, envs: VecEnv, local_workers: int, device: str, available: int) -> MemoryPlan:
-    assert config.workers is not None
     replayable = isinstance(envs, Replayable)
     if config.aux_store == "replay" and config.has_aux_phase and not replayable:
         raise InputError(
@@ -40,7 +39,7 @@ def plan_memory(config: Config, envs: VecEnv, local_workers: int, device: str, a
     spec, steps = envs.observation_spec, config.num_envs * config.nstep
     frames = steps * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
     rest = steps * OTHER_BYTES_PER_STEP + replayable * config.num_envs * SAVED_STATE_BYTES
-    iterations = math.ceil(config.interacts_total / (steps * config.workers))
+    iterations = math.ceil(config.interacts_total / (steps * (config.workers or 1)))
     stored = min(config.n_pi, iterations) if config.has_aux_phase else 0
     waiting = config.staleness + 1
     without_frames = WORKING_BYTES + local_workers * (waiting * (frames + rest) + stored * rest)

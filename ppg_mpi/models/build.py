@@ -1,9 +1,6 @@
 """From settings and spaces to a model."""
 
 import copy
-import importlib
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -11,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ppg_mpi.config import Config
+from ppg_mpi.config.functions import import_function
 from ppg_mpi.envs import ActionSpec, ObservationSpec
-from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.errors import InputError
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.mlp import MlpEncoder, ObsNormalizer
 from ppg_mpi.models.phasic import PhasicValueModel
@@ -46,7 +44,7 @@ def build_model(
             normalizer=ObsNormalizer(observation.shape[0]) if normalize else None,
             bf16=config.precision == "bf16",
         )
-    # Dropout and batch statistics would make a step's output depend on its micro-batch and its rank.
+    # In training mode, a batch-norm layer would make a step's output depend on its micro-batch and its rank.
     return model.eval()
 
 
@@ -76,7 +74,11 @@ def _encoder_maker(
 ) -> Callable[[], nn.Module]:
     name = encoder_name(config, observation)
     if function is not None or name not in BUILT_IN_ENCODERS:
-        return partial(_custom_encoder, function or _import_function(name), observation)
+        return partial(
+            _custom_encoder,
+            function or import_function("encoder", name, ("auto", *BUILT_IN_ENCODERS)),
+            observation,
+        )
     if name == "mlp":
         return partial(MlpEncoder, observation.shape, config.hidden_sizes)
     if observation.kind != "image":
@@ -85,34 +87,6 @@ def _encoder_maker(
         )
     pool = name == "impala-gap"
     return partial(ImpalaEncoder, observation.shape, config.chans, config.outsize, pool=pool, kernel=kernel)
-
-
-def _import_function(path: str) -> EncoderFunction:
-    module_name, _, function_name = path.partition(":")
-    if not module_name or not function_name:
-        raise InputError(
-            f"encoder must be auto, {', '.join(BUILT_IN_ENCODERS)} or package.module:function, "
-            f"not {path!r}.{did_you_mean(path, BUILT_IN_ENCODERS)}"
-        )
-    # An installed command, unlike `python -m`, does not look in the current folder.
-    sys.path.append(os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except (ImportError, AttributeError, TypeError) as error:
-        fix = "Leave out the .py" if module_name.endswith(".py") else "Put its module on PYTHONPATH"
-        raise _not_importable(path, f"{error}. {fix}") from None
-    finally:
-        sys.path.remove(os.getcwd())
-    if not hasattr(module, function_name):
-        hint = did_you_mean(function_name, dir(module))
-        raise _not_importable(path, f"{module_name} has no {function_name}.{hint} Name a function in it")
-    return getattr(module, function_name)
-
-
-def _not_importable(path: str, advice: str) -> InputError:
-    return InputError(
-        f"Cannot import the encoder {path}: {advice}, or in Python pass the function itself as encoder=."
-    )
 
 
 def _custom_encoder(function: EncoderFunction, observation: ObservationSpec) -> nn.Module:

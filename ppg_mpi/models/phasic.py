@@ -1,7 +1,8 @@
 """The policy, its auxiliary value head and the value function (arXiv 2009.04416)."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,33 @@ from ppg_mpi.models.mlp import ObsNormalizer
 from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distribution
 
 HEAD_NORM = 0.1
+POLICY, VALUE, AUX_VALUE, FEATURES = (
+    frozenset([name]) for name in ("policy", "value", "aux_value", "features")
+)
+EVERYTHING = POLICY | VALUE | AUX_VALUE | FEATURES
+ABSENT: Any = None  # The default of a tensor field that is filled only where it is needed.
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the model reads. Tensors begin with the axes (sequence, time)."""
+
+    obs: Tensor
 
 
 class Outputs(NamedTuple):
-    policy: Tensor  # (N, P): logits, or means followed by log standard deviations
+    """Tensors begin with the axes (sequence, time). Those that were not asked for are None."""
+
+    policy: Tensor = ABSENT  # logits, or means followed by log standard deviations
+    value: Tensor = ABSENT
+    aux_value: Tensor = ABSENT
+    features: Tensor = ABSENT  # what the policy head reads
+
+
+class Heads(NamedTuple):
+    """The result of `model(obs)`, for N observations."""
+
+    policy: Tensor  # (N, P)
     value: Tensor  # (N,)
     aux_value: Tensor  # (N,)
 
@@ -26,7 +50,7 @@ class PhasicValueModel(nn.Module):
     `outsize` attribute. `actions` is the number of discrete actions, or a distribution. The value head reads
     its own encoder (`arch="dual"`), the policy's ("shared"), or the policy's without gradient ("detach").
 
-    Calling the model gives all three outputs. The other methods run only what they need.
+    `model(obs)` gives the three heads' outputs for N observations. `model.run(batch)` takes sequences.
     """
 
     def __init__(
@@ -53,33 +77,34 @@ class PhasicValueModel(nn.Module):
         continuous = isinstance(self.distribution, DiagonalGaussian)
         self.log_std = nn.Parameter(torch.zeros(self.distribution.size)) if continuous else None
 
-    def forward(self, obs: Tensor) -> Outputs:
-        features = self._encode(self.policy_encoder, obs)
-        aux_value = self.aux_value_head(features).squeeze(-1)
-        return Outputs(self._policy(features), self._value(obs, features), aux_value)
-
-    def policy(self, obs: Tensor) -> Tensor:
-        return self._policy(self._encode(self.policy_encoder, obs))
-
-    def value(self, obs: Tensor) -> Tensor:
-        if self.value_encoder is not None:
-            return self.value_head(self._encode(self.value_encoder, obs)).squeeze(-1)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.arch == "shared"):
-            features = self._encode(self.policy_encoder, obs)
-        return self._value(obs, features)
-
-    def policy_and_value(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        features = self._encode(self.policy_encoder, obs)
-        return self._policy(features), self._value(obs, features)
-
-    def policy_beside_value(self, obs: Tensor) -> Tensor:
-        """The same as one tensor, (N, P + 1), with the value in the last column."""
-        policy, value = self.policy_and_value(obs)
-        return torch.cat([policy, value.unsqueeze(1)], 1)
-
-    def _encode(self, encoder: nn.Module, obs: Tensor) -> Tensor:
+    def run(self, inputs: Inputs, wanted: Set[str] = EVERYTHING) -> Outputs:
+        """The `wanted` fields of Outputs. An encoder that none of them needs is not run."""
+        shape, obs = inputs.obs.shape[:2], inputs.obs.flatten(0, 1)
         if self.normalizer is not None:
             obs = self.normalizer(obs)
+        if wanted != VALUE or self.arch == "shared":
+            features = self._encode(self.policy_encoder, obs)
+        elif self.arch == "detach":
+            with torch.no_grad():
+                features = self._encode(self.policy_encoder, obs)
+
+        # Autograd adds the heads' gradients in the reverse of this order, so the order decides the rounding.
+        found = {}
+        if "aux_value" in wanted:
+            found["aux_value"] = self.aux_value_head(features).view(shape)
+        if "policy" in wanted:
+            found["policy"] = self._policy(features).unflatten(0, shape)
+        if "features" in wanted:
+            found["features"] = features.unflatten(0, shape)
+        if "value" in wanted:
+            if self.value_encoder is not None:
+                features = self._encode(self.value_encoder, obs)
+            found["value"] = self.value_head(features.detach() if self.arch == "detach" else features).view(
+                shape
+            )
+        return Outputs(**found)
+
+    def _encode(self, encoder: nn.Module, obs: Tensor) -> Tensor:
         if not self.bf16:
             return encoder(obs)
         with torch.autocast(obs.device.type, torch.bfloat16):
@@ -89,8 +114,24 @@ class PhasicValueModel(nn.Module):
         params = self.policy_head(features)
         return params if self.log_std is None else torch.cat([params, self.log_std.expand_as(params)], -1)
 
-    def _value(self, obs: Tensor, policy_features: Tensor) -> Tensor:
-        if self.value_encoder is not None:
-            return self.value(obs)
-        features = policy_features.detach() if self.arch == "detach" else policy_features
-        return self.value_head(features).squeeze(-1)
+    # The rest is for users' code that has N separate observations. The trainer calls only `run`.
+
+    def forward(self, obs: Tensor) -> Heads:
+        return Heads(*self._run_steps(obs, POLICY | VALUE | AUX_VALUE))
+
+    def policy(self, obs: Tensor) -> Tensor:
+        return self._run_steps(obs, POLICY)[0]
+
+    def value(self, obs: Tensor) -> Tensor:
+        return self._run_steps(obs, VALUE)[0]
+
+    def policy_and_value(self, obs: Tensor) -> tuple[Tensor, ...]:
+        return self._run_steps(obs, POLICY | VALUE)
+
+    def policy_beside_value(self, obs: Tensor) -> Tensor:
+        """One tensor, (N, P + 1), with the value in the last column."""
+        return torch.column_stack(self.policy_and_value(obs))
+
+    def _run_steps(self, obs: Tensor, wanted: Set[str]) -> tuple[Tensor, ...]:
+        outputs = self.run(Inputs(obs.unsqueeze(1)), wanted)
+        return tuple(output.squeeze(1) for output in outputs if output is not None)

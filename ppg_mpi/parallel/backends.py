@@ -69,7 +69,7 @@ def _require_a_gpu_each(world: World, device: torch.device) -> None:
 
 def _process_group(name: str, world: World) -> Any:
     """A group that torch.distributed does not know of, so that the user's default group is left alone."""
-    with world.together():
+    with world.sharing_errors():
         if not (dist.is_available() and getattr(dist, f"is_{name}_available")()):
             raise InputError(f"torch {torch.__version__} was built without {name}. Use the mpi backend.")
     # Longer than the World's deadline, which names the rank at fault.

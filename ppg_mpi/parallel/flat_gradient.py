@@ -78,7 +78,8 @@ class FlatGradient:
         can_exchange = self._parts <= 1 and backend.name == "mpi" and self._world.size <= MAX_RANKS
         can_exchange &= self._flat.is_cpu or self._world.size == 1
         own = Summary(self.size, self._count, self._used, self._first_non_finite(), can_exchange)
-        summaries = list(map(Summary._make, self._world.allgather(tuple(own))))  # A tuple pickles shorter.
+        # As a plain tuple, whose pickle is short enough to travel in the collective's header.
+        summaries = list(map(Summary._make, self._world.allgather(tuple(own))))
         _require_sound(summaries)
         counts = [summary.samples for summary in summaries]
         used = functools.reduce(int.__or__, [summary.used for summary in summaries])
@@ -114,7 +115,7 @@ class FlatGradient:
         targets, sources = [], []
         for index, (grad, view) in enumerate(zip(grads, self._views, strict=True)):
             if grad is None:
-                view.fill_(-0.0)  # Adding this zero changes no bit, not even another zero's sign.
+                view.fill_(-0.0)  # x + -0.0 is x for every x, whereas -0.0 + 0.0 loses its sign.
             else:
                 self._used |= 1 << index
                 targets.append(view)
@@ -141,7 +142,7 @@ class FlatGradient:
         if self._parts == 0:
             return None
         held = (self._flat if self._parts == 1 else self._sum)[: self.size]
-        if math.isfinite(held.sum()):  # One quick pass. It can overflow, so only the search below decides.
+        if math.isfinite(held.sum()):  # A finite sum proves that all are; an infinite one may be overflow.
             return None
         pieces = zip(self.names, self.split(held), strict=True)
         return next((name for name, piece in pieces if not piece.isfinite().all()), None)
@@ -150,10 +151,10 @@ class FlatGradient:
 def _require_sound(summaries: list[Summary]) -> None:
     if len(set(sizes := [summary.size for summary in summaries])) > 1:
         raise SharedError(f"The ranks train different numbers of weights: {sizes}. Freeze the same on all.")
-    if culprits := {rank: own.non_finite for rank, own in enumerate(summaries) if own.non_finite}:
+    if non_finite := {rank: own.non_finite for rank, own in enumerate(summaries) if own.non_finite}:
         raise NonFiniteGradientError(
-            f"Non-finite gradient (NaN or infinity) on {', '.join(f'rank {rank}' for rank in culprits)}, "
-            f"first in {culprits[min(culprits)]}. No weight was changed. "
+            f"Non-finite gradient (NaN or infinity) on {', '.join(f'rank {rank}' for rank in non_finite)}, "
+            f"first in {non_finite[min(non_finite)]}. No weight was changed. "
             "Check the inputs and the loss, or lower the learning rate."
         )
 

@@ -65,4 +65,5 @@ def pool(world: World, parts: Iterable[dict[str, Moments]]) -> dict[str, Moments
     The parts travel one by one: adding a rank's own first would make the rounding depend on the rank count.
     """
     everyone = gather_parts(world, parts)
-    return {name: sum((part[name] for part in everyone), Moments()) for name in everyone[0]}
+    names = dict.fromkeys(name for part in everyone for name in part)
+    return {name: sum((part[name] for part in everyone if name in part), Moments()) for name in names}

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,7 +28,7 @@ class MPISolver:
 
     Making one gives every rank the state of rank 0. Before updates 0, `check_sync_iters`, twice that and so
     on (0: never), weights that differ raise DesyncError. Every rank must make every call, except those of
-    `accumulate` and `get_stepsize`.
+    `accumulate` and `get_stepsize`. With `max_grad_norm`, the mean gradient is scaled down to that norm.
     """
 
     def __init__(
@@ -37,20 +38,29 @@ class MPISolver:
         comm: Any = None,
         check_sync_iters: int = 1000,
         backend: str = "mpi",
+        *,
+        max_grad_norm: float | None = None,
     ) -> None:
         self.model, self.optimizer, self.check_sync_iters = model, optimizer, check_sync_iters
+        self.max_grad_norm = max_grad_norm
         self.iter = 0
+        self.communication_seconds = 0.0  # spent averaging gradients, and waiting for other ranks to do so
         self._accumulated: bool = False
         self._world = comm if isinstance(comm, World) else World(comm)
-        with self._world.together():
+        with self._world.sharing_errors():
             if backend not in BACKENDS:
                 hint = did_you_mean(str(backend), BACKENDS)
                 raise InputError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}.{hint}")
             if not isinstance(check_sync_iters, numbers.Integral) or check_sync_iters < 0:
                 raise InputError(f"check_sync_iters must be an integer, 0 or more; got {check_sync_iters!r}.")
+            if max_grad_norm is not None and not (
+                isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
+            ):
+                raise InputError(f"max_grad_norm must be a positive number, or None; got {max_grad_norm!r}.")
             self._device: torch.device = optimizer.param_groups[0]["params"][0].device
             self._lay_out()
         settings = f"{type(optimizer).__name__} with backend={backend}, check_sync_iters={check_sync_iters}"
+        settings += f", max_grad_norm={max_grad_norm and float(max_grad_norm)}"
         replicas.require_same_layout(model, self._gradient.names, settings, self._world)
         self._backend: Backend = Backend(backend, self._world, self._device)
         self.sync()
@@ -74,10 +84,14 @@ class MPISolver:
             if self._accumulated:
                 raise ValueError("A gradient came after the last accumulate(). Accumulate it before step().")
             self.accumulate(1)
+        start = time.perf_counter()
         try:
             if self.check_sync_iters and self.iter % self.check_sync_iters == 0:
                 self._require_synced()
             means = self._gradient.mean_over_ranks(self._backend)
+            self.communication_seconds += time.perf_counter() - start
+            if self.max_grad_norm is not None:
+                _clip([mean for mean in means if mean is not None], self.max_grad_norm)
             for weight, mean in zip(self._gradient.weights, means, strict=True):
                 weight.grad = mean
             self.optimizer.step()
@@ -163,6 +177,13 @@ class MPISolver:
     def _clear_grads(self) -> None:
         for weight in self._gradient.weights:
             weight.grad = None
+
+
+def _clip(grads: list[Tensor], max_norm: float) -> None:
+    """The arithmetic of torch's `clip_grad_norm_`, whose sorting of tensors takes a small model longer."""
+    if grads:
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp_(max=1))
 
 
 def _as_tensor(values: Any) -> Tensor:

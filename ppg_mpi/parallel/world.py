@@ -72,7 +72,9 @@ class World:
         self._meet(0)
 
     def _meet(self, number: int, note: bytes = b"") -> tuple[Sequence[int], Sequence[Any]]:
-        """Every rank's number and note. Collectives start with this, and a stop takes effect nowhere else."""
+        """Exchange headers: every rank's number and note. Each collective starts with this, and only this
+        raises Stopped.
+        """
         self._look_if_due()
         stop = self._stoppable and self._stop_pending()
         header = HEADER.pack(stop, number, note)
@@ -108,8 +110,8 @@ class World:
             self._transfer(self._comm.Ibcast(buffer[start : start + BROADCAST_BYTES]))
         return value if self.rank == 0 else pickle.loads(buffer)
 
-    # The next three move arrays and cannot be stopped. Use them straight after one of the collectives above:
-    # even a `tick` in between could meet a stop that the other ranks do not.
+    # The next three move arrays and cannot be stopped. Use them straight after one of the collectives above.
+    # A `tick` in between could make this rank stop, while the others wait for its array.
 
     def transpose(self, rows: np.ndarray, received: np.ndarray) -> None:
         """Send row r to rank r, and put what rank r sends in row r of `received`."""
@@ -126,7 +128,7 @@ class World:
                 self._transfer(self._comm.Iallreduce(self._mpi.IN_PLACE, array[start : start + SUM_ITEMS]))
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def sharing_errors(self) -> Iterator[None]:
         """If the block raises InputError or SharedError on any rank, every rank raises the lowest
         rank's at its end. The block must hold no collectives."""
         failure = None
@@ -143,7 +145,9 @@ class World:
         if monotonic() >= self._next_look:
             self._look_if_due()
             if self._stoppable and self._stop_pending():
-                self.barrier()  # Pairs with whichever collective the other ranks reach next.
+                # Every collective begins with the same exchange of headers. So this barrier meets whichever
+                # one the other ranks reach next, and all raise Stopped there.
+                self.barrier()
 
     def request_stop(self) -> None:
         """Ask every rank to raise Stopped, now or in the next `stoppable` block. Safe in a signal handler."""
@@ -157,7 +161,8 @@ class World:
         self._next_look = 0.0
         try:
             yield
-            self.barrier()  # No rank may leave while another can still stop inside.
+            # Otherwise one rank could leave the block while another stops inside it and waits for it.
+            self.barrier()
         finally:
             self._stoppable = outer
 
@@ -183,7 +188,7 @@ class World:
         self.wait(lambda: self._messages.receive() and self._messages.received == expected)
 
     def _transfer(self, request: Any) -> None:
-        # Every rank has arrived by now, and MPI moves data only while it is polled.
+        # Poll without sleeping for longer than usual: no rank is late, and MPI moves data only when polled.
         self.wait(request.Test, eager_seconds=0.1)
 
     def _stop_pending(self) -> bool:

@@ -27,17 +27,18 @@ class Checkpoints:
         world, trees = self._world, {_worker_file(index): own for index, own in state["workers"].items()}
         if world.rank == 0:
             trees[SHARED] = state["shared"]
-        # A new name each time: over NFS, another host may still take the last for the checkpoint it became.
+        # A new name each time. NFS caches names, so on another host the last one may still lead to the folder
+        # that has since been renamed, and writing there would damage that checkpoint.
         partial = self._folder / world.broadcast(f"{PARTIAL}-{secrets.token_hex(4)}")
         try:
-            with world.together(), files.reporting_write_errors(self._folder):
+            with world.sharing_errors(), files.reporting_write_errors(self._folder):
                 if world.rank == 0:
                     self._remove_partials()
                     partial.mkdir(parents=True)
-            with world.together(), files.reporting_write_errors(self._folder):
+            with world.sharing_errors(), files.reporting_write_errors(self._folder):
                 checksums = {name: self._write(partial / name, tree) for name, tree in trees.items()}
             checksums = {name: sha for part in world.allgather(checksums) for name, sha in part.items()}
-            with world.together(), files.reporting_write_errors(self._folder):
+            with world.sharing_errors(), files.reporting_write_errors(self._folder):
                 if world.rank == 0:
                     self._commit(partial, checksums)
         finally:
@@ -49,7 +50,7 @@ class Checkpoints:
         world, names = self._world, {index: _worker_file(index) for index in workers}
         damaged: dict[Path, str] = {}
         for folder in reversed(world.broadcast(self._all())):
-            with world.together():
+            with world.sharing_errors():
                 fault = self._fault(folder, [SHARED, *names.values()])
             if fault := next(filter(None, world.allgather(fault)), None):
                 damaged[folder] = fault
@@ -57,7 +58,7 @@ class Checkpoints:
             for bad, why in damaged.items():
                 warn(f"Checkpoint {bad} is damaged ({why}). Going back to {folder.name}.")
                 if world.rank == 0:
-                    # Out of the numbered ones, so that it cannot push a sound checkpoint out.
+                    # Only the newest numbered folders are kept, and a damaged one must not count among them.
                     bad.rename(bad.with_suffix(".damaged"))
             own = {index: read_tree(folder / name) for index, name in names.items()}
             return {"shared": read_tree(folder / SHARED), "workers": own}

@@ -15,11 +15,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
-from ppg_mpi.cli.flags import read_config_file
 from ppg_mpi.config import Config, read_settings
+from ppg_mpi.config.files import read_config_file
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files
 
+UNNAMED_TASK = "custom"  # The env_name in config.json of a run that was given only an env_fn.
 RESULTS = ("config.json", "progress.csv", "aux_phase.csv", "eval.csv", "model.safetensors", "checkpoints")
 PACKAGES = ("ppg_mpi", "torch", "numpy", "mpi4py", "gymnasium", "procgen", "procgen-mirror", "procgen-gym")
 
@@ -33,6 +34,11 @@ class SavedRun:
     @property
     def made_with_env_fn(self) -> bool:
         return any(start.get("env_fn") for start in self.starts[:1])
+
+    @property
+    def needs_env_fn(self) -> bool:
+        """Whether it has no name by which its environments could be made again."""
+        return self.made_with_env_fn and self.config.env_name == UNNAMED_TASK
 
 
 def read_run(path: Path) -> SavedRun | None:

@@ -38,14 +38,9 @@ class Logs:
             self._start_tensorboard()
 
     def append(self, name: str, row: dict[str, float]) -> None:
-        with self._path(name).open("a+", newline="") as file:
-            file.seek(0)
-            # The header that is there wins, so that a later release's new columns cannot shift a row.
-            header = next(csv.reader(file), None)
-            writer = csv.DictWriter(file, header or list(row), extrasaction="ignore", lineterminator="\n")
-            if header is None:
-                writer.writeheader()
-            writer.writerow(row)
+        header = self._widen(name, list(row))
+        with self._path(name).open("a", newline="") as file:
+            csv.DictWriter(file, header, lineterminator="\n").writerow(row)
         if self._events:
             self._add_scalars(name, row, self.rows[name])
             self._events.flush()
@@ -62,6 +57,21 @@ class Logs:
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.csv"
+
+    def _widen(self, name: str, columns: list[str]) -> list[str]:
+        """The log's header, after adding at its end those columns that it lacks. Earlier rows leave them
+        empty.
+        """
+        with self._path(name).open("a+", newline="") as file:
+            file.seek(0)
+            reader = csv.reader(file)
+            header = next(reader, [])
+            if new := [column for column in columns if column not in header]:
+                with files.replacing(self._path(name)) as temporary, temporary.open("w", newline="") as wider:
+                    writer = csv.writer(wider, lineterminator="\n")
+                    writer.writerow(header + new)
+                    writer.writerows(row + [""] * len(new) for row in reader)
+        return header + new
 
     def _rewind(self, name: str, rows: int) -> int:
         if not self._path(name).exists():
@@ -88,4 +98,7 @@ class Logs:
         # An auxiliary phase takes no steps, so its epochs are counted instead.
         step = number if name == AUX_PHASE else int(row["Misc/InteractCount"])
         for column, value in row.items():
-            self._events.add_scalar(column if name == PROGRESS else f"{name}/{column}", float(value), step)
+            if value != "":
+                self._events.add_scalar(
+                    column if name == PROGRESS else f"{name}/{column}", float(value), step
+                )

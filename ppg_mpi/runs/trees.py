@@ -19,7 +19,9 @@ def write_tree(path: Path, tree: Any) -> None:
     def set_aside(leaf: Any) -> Any:
         if isinstance(leaf, np.generic):
             return leaf.item()
-        if isinstance(leaf, torch.Tensor):
+        if isinstance(leaf, torch.Tensor) and leaf.dtype == torch.bfloat16:  # NumPy lacks the type.
+            kind, array = "bfloat16", leaf.detach().cpu().view(torch.int16).numpy()
+        elif isinstance(leaf, torch.Tensor):
             kind, array = "tensor", leaf.detach().cpu().numpy()
         elif isinstance(leaf, bytes):
             kind, array = "bytes", np.frombuffer(leaf, np.uint8)
@@ -37,6 +39,7 @@ def write_tree(path: Path, tree: Any) -> None:
 def read_tree(path: Path) -> Any:
     restore: dict[str, Callable[[np.ndarray], Any]] = {
         "tensor": torch.tensor,
+        "bfloat16": lambda bits: torch.tensor(bits).view(torch.bfloat16),
         "bytes": np.ndarray.tobytes,
         "array": np.asarray,
     }

@@ -13,16 +13,20 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.models.build import EncoderFunction, build_model
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.runs import files
-from ppg_mpi.runs.folder import read_run
+from ppg_mpi.runs.folder import SavedRun, read_run
 
 MODEL_FILE = "model.safetensors"
 
 
 class SavedModel(NamedTuple):
     model: PhasicValueModel
-    config: Config
+    run: SavedRun
     observation_spec: ObservationSpec
     action_spec: ActionSpec
+
+    @property
+    def config(self) -> Config:
+        return self.run.config
 
 
 def save_weights(folder: Path, weights: dict[str, Tensor], obs: ObservationSpec, action: ActionSpec) -> None:
@@ -61,7 +65,7 @@ def load_model(folder: Path, encoder: EncoderFunction | None = None) -> SavedMod
         raise InputError(
             f"{path} does not fit the model. Use the run's own encoder and settings. {error}"
         ) from None
-    return SavedModel(model, run.config, observation, action)
+    return SavedModel(model, run, observation, action)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

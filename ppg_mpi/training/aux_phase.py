@@ -1,37 +1,34 @@
 """The auxiliary phase, one minibatch at a time, so that a run can stop and resume anywhere within it."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
-from ppg_mpi.config import Config
-from ppg_mpi.data.aux_store import Span
-from ppg_mpi.data.batch import as_steps
-from ppg_mpi.data.randomness import Purpose, stream
+from ppg_mpi.data.aux_store import AuxStore, Span
+from ppg_mpi.data.batch import Batch, infer
+from ppg_mpi.data.randomness import Purpose, seed_torch, stream
 from ppg_mpi.data.worker import Worker
-from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.build import frozen_copy, weights_of
-from ppg_mpi.models.phasic import PhasicValueModel
-from ppg_mpi.training.stage import Learner, Loss, Part
+from ppg_mpi.models.phasic import POLICY, PhasicValueModel
+from ppg_mpi.training.objectives import Distillation, Objective
+from ppg_mpi.training.stage import Agent, Stage
 
 
 class AuxPhase:
-    def __init__(
-        self, config: Config, model: PhasicValueModel, runtime: Runtime, workers: list[Worker]
-    ) -> None:
-        self._config, self._model, self._runtime, self._workers = config, model, runtime, workers
-        betas = (config.aux_beta1, config.aux_beta2)
-        self.learner = Learner(model, config, runtime, config.aux_lr, betas)
-        self._loss_weights = {
-            "pol_distance": config.beta_clone,
-            "vf_aux": 1.0,
-            "vf_true": config.vf_true_weight,
-        }
+    """Stores `n_pi` iterations' batches, and then trains on them for `n_aux_epochs`."""
+
+    def __init__(self, agent: Agent, workers: list[Worker], keep_frames: bool) -> None:
+        config = self._config = agent.setup.config
+        self._seed, self._model, self._runtime = agent.setup.seed, agent.model, agent.runtime
+        self.stores = [AuxStore(w.index, w.envs, agent.runtime.world.tick, keep_frames) for w in workers]
+        self._objective = Distillation(config, agent.model)
+        objectives: list[Objective] = [self._objective, agent.hooks] if agent.hooks else [self._objective]
+        self.stage = Stage(
+            "auxiliary", objectives, agent, config.aux_lr, (config.aux_beta1, config.aux_beta2)
+        )
         self._span_count = config.n_pi * config.num_envs * config.aux_spans
         self._spans_per_minibatch = max(1, round(config.aux_mbsize))
         self.minibatches_per_epoch = math.ceil(self._span_count / self._spans_per_minibatch)
@@ -42,89 +39,104 @@ class AuxPhase:
         self._old_policy: dict[int, Tensor] = {}  # by worker: (iteration, environment, time, P)
         self._old_known: set[tuple[int, Span]] = set()
 
+    @property
+    def due(self) -> bool:
+        return len(self.stores[0].batches) == self._config.n_pi
+
+    def keep(self, batches: list[Batch]) -> None:
+        for store, batch in zip(self.stores, batches, strict=True):
+            store.add(batch)
+
     def advance(self, iteration: int, lr_factor: float) -> dict[str, float] | None:
         """Make one update. At the end of an epoch, return its log columns."""
         if self._old_model is None:
             self._old_model = self._runtime.prepare(frozen_copy(self._model))
-        # A stop can fall between an epoch's last update and its report.
+        # A resumed run may have made the epoch's last update already, and been stopped before its report.
         if self.minibatch < self.minibatches_per_epoch:
-            self.learner.scale_lr(lr_factor)
-            self.learner.update(self._part(worker, iteration) for worker in self._workers)
+            self.stage.scale_lr(lr_factor)
+            self.stage.update((self._minibatch(store, iteration) for store in self.stores), log=True)
             self.minibatch += 1
         return self._end_epoch() if self.minibatch == self.minibatches_per_epoch else None
 
     def _end_epoch(self) -> dict[str, float]:
-        means = self.learner.report()
+        means, weights = self.stage.report(), self._objective.weights
         row: dict[str, float] = {"Epoch": self.epoch}
-        row |= {f"unscaled/{name}": means[name] for name in self._loss_weights}
-        row |= {f"scaled/{name}": weight * means[name] for name, weight in self._loss_weights.items()}
+        row |= {f"unscaled/{name}": means[name] for name in weights}
+        row |= {f"scaled/{name}": weight * means.pop(name) for name, weight in weights.items()}
         self.epoch, self.minibatch = self.epoch + 1, 0
         if self.epoch == self._config.n_aux_epochs:
             self.epoch = 0
             self._forget_old_policy()
-            for worker in self._workers:
-                worker.aux_store.clear()
-        return row
+            for store in self.stores:
+                store.batches.clear()
+        return row | means
 
-    def _spans(self, worker: Worker, iteration: int) -> list[Span]:
+    def _minibatch(self, store: AuxStore, iteration: int) -> Batch:
+        config, spans = self._config, self._spans(store.worker, iteration)
+        with self._runtime.stopwatch.measure("environment"):
+            batch = store.take(spans)
+        old = [
+            self._old(store.worker, iteration, span, obs) for span, obs in zip(spans, batch.obs, strict=True)
+        ]
+        batch = batch.replace(old_policy=torch.stack(old)).as_steps()
+        if config.aux_fraction == 1:
+            return batch
+        rng = stream(self._seed, Purpose.AUX_SUBSET, store.worker, iteration, self.epoch, self.minibatch)
+        kept = rng.permutation(batch.steps)[: max(1, round(config.aux_fraction * batch.steps))]
+        return batch.take(torch.from_numpy(kept).unsqueeze(1))
+
+    def _spans(self, worker: int, iteration: int) -> list[Span]:
         config, size = self._config, self._spans_per_minibatch
-        rng = stream(config.seed, Purpose.AUX_SHUFFLE, worker.index, iteration, self.epoch)
+        rng = stream(self._seed, Purpose.AUX_SHUFFLE, worker, iteration, self.epoch)
         chosen = rng.permutation(self._span_count)[self.minibatch * size :][:size]
         places = np.stack(np.unravel_index(chosen, (config.n_pi, config.num_envs, config.aux_spans)), 1)
         length = config.nstep // config.aux_spans
         return [Span(i, env, k * length, (k + 1) * length) for i, env, k in places.tolist()]
 
-    def _part(self, worker: Worker, iteration: int) -> Part:
-        config, spans = self._config, self._spans(worker, iteration)
-        with self._runtime.stopwatch.measure("environment"):
-            obs = worker.aux_store.observations(spans)
-        old = torch.cat([self._old(worker, span, frames) for span, frames in zip(spans, obs, strict=True)])
-        obs, target = as_steps(obs), as_steps(worker.aux_store.targets(spans))
-        if config.aux_fraction < 1:
-            rng = stream(config.seed, Purpose.AUX_SUBSET, worker.index, iteration, self.epoch, self.minibatch)
-            kept = rng.permutation(len(obs))[: max(1, round(config.aux_fraction * len(obs)))]
-            obs, target, old = obs[kept], target[kept], old[self._runtime.tensor(kept)]
-        return Part(worker.index, len(obs), self._losses(obs, self._runtime.tensor(target), old))
+    def _old(self, worker: int, iteration: int, span: Span, obs: Tensor) -> Tensor:
+        """The old policy's output on one span.
 
-    def _old(self, worker: Worker, span: Span, obs: np.ndarray) -> Tensor:
-        # Span by span: rounding can depend on the batch, and a resumed run meets the spans in other company.
+        It is computed for each span alone. A row's rounding can depend on the rest of its batch, and a
+        resumed run computes it in a later epoch, where the span shares its minibatch with other spans.
+        """
         assert self._old_model is not None
         place = (span.iteration, span.env, slice(span.start, span.stop))
-        if (worker.index, span) not in self._old_known:
-            params = self._runtime.infer(self._old_model.policy, obs)
-            if worker.index not in self._old_policy:
-                shape = (self._config.n_pi, self._config.num_envs, self._config.nstep, params.shape[1])
-                self._old_policy[worker.index] = params.new_empty(shape)
-            self._old_policy[worker.index][place] = params
-            self._old_known.add((worker.index, span))
-        return self._old_policy[worker.index][place]
+        if (worker, span) not in self._old_known:
+            seed_torch(self._seed, Purpose.OLD_POLICY, worker, iteration, *span)
+            (policy,) = infer(self._old_model, obs.unsqueeze(0), POLICY, self._runtime).policy
+            if worker not in self._old_policy:
+                shape = (self._config.n_pi, self._config.num_envs, self._config.nstep, policy.shape[1])
+                self._old_policy[worker] = policy.new_empty(shape)
+            self._old_policy[worker][place] = policy
+            self._old_known.add((worker, span))
+        return self._old_policy[worker][place]
 
     def _forget_old_policy(self) -> None:
         self._old_model, self._old_policy, self._old_known = None, {}, set()
 
-    def _losses(self, obs: np.ndarray, target: Tensor, old_policy: Tensor) -> Iterator[Loss]:
-        for part in self._runtime.micro_batches(len(obs)):
-            outputs = self._model(self._runtime.tensor(obs[part]))
-            terms = {
-                "pol_distance": self._model.distribution.kl(old_policy[part], outputs.policy).mean(),
-                "vf_aux": 0.5 * mse_loss(outputs.aux_value, target[part]),
-                "vf_true": 0.5 * mse_loss(outputs.value, target[part]),
-            }
-            loss = torch.stack([weight * terms[name] for name, weight in self._loss_weights.items()]).sum()
-            yield Loss(loss, len(outputs.value), terms)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "learner": self.learner.state_dict(),
+    def state_dict(self) -> tuple[dict[str, Any], dict[int, dict[str, Any]]]:
+        """What all ranks share, and what belongs to each of this rank's workers."""
+        shared = {
+            "learner": self.stage.state_dict(),
             "epoch": self.epoch,
             "minibatch": self.minibatch,
             "old_weights": None if self._old_model is None else weights_of(self._old_model),
         }
+        return shared, {
+            store.worker: {
+                "aux_store": store.state_dict(),
+                "aux_log": self.stage.metrics.state_dict(store.worker),
+            }
+            for store in self.stores
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.learner.load_state_dict(state["learner"])
-        self.epoch, self.minibatch = state["epoch"], state["minibatch"]
+    def load_state_dict(self, shared: dict[str, Any], workers: dict[int, dict[str, Any]]) -> None:
+        self.stage.load_state_dict(shared["learner"])
+        self.epoch, self.minibatch = shared["epoch"], shared["minibatch"]
         self._forget_old_policy()
-        if state["old_weights"] is not None:
+        if shared["old_weights"] is not None:
             self._old_model = self._runtime.prepare(frozen_copy(self._model))
-            self._old_model.load_state_dict(state["old_weights"])
+            self._old_model.load_state_dict(shared["old_weights"])
+        for store in self.stores:
+            store.load_state_dict(workers[store.worker]["aux_store"])
+            self.stage.metrics.load_state_dict(store.worker, workers[store.worker]["aux_log"])

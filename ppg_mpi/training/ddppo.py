@@ -13,6 +13,7 @@ from typing import Any
 from ppg_mpi.config import Config
 from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.solver import DesyncError
+from ppg_mpi.parallel.world import World
 from ppg_mpi.training.trainer import Trainer
 
 logger = logging.getLogger("ppg_mpi.ddppo")
@@ -27,6 +28,7 @@ class DDPPO:
 
     With `keep_local_weights_in_sync`, rank 0's `local_model` is sent to all workers before each step, and
     every rank's is refreshed after it. Without, it is left alone, and `model` is the one that learns.
+    `functions` are Trainer's `encoder`, `extension`, `optimizer` and `lr_schedule`.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class DDPPO:
         comm: Any = None,
         *,
         env_fn: Callable[[], Any] | None = None,
+        **functions: Any,
     ) -> None:
         if not isinstance(config, Config):
             settings = dict(config)
@@ -56,8 +59,9 @@ class DDPPO:
             n_aux_epochs=0,
             backend=backend,
         )
-        self._trainer = Trainer(config, comm, env_fn=env_fn)
-        self._solver = self._trainer.policy_phase.stages["policy"].learner.solver
+        self._world = World(comm, config.timeout)
+        self._trainer = Trainer(config, self._world, env_fn=env_fn, **functions)
+        self._steps_taken = 0
         self._keep_in_sync = keep_local_weights_in_sync
         self._seconds = {"sync_weights_up_time": 0.0, "sync_weights_down_time": 0.0, "learn_time_ms": 0.0}
         self.model = self._trainer.model
@@ -65,7 +69,8 @@ class DDPPO:
 
     def step(self) -> dict[str, float]:
         """Sample and learn once, on every rank. Returns the `learner` part of `stats`."""
-        if self._trainer.finished and self._trainer.config.lr_decay:
+        config = self._trainer.config
+        if self._trainer.finished and config.lr_decay and config.lr_schedule is None:
             warnings.warn(
                 "lr_decay has brought the learning rate to 0, so step() no longer learns. "
                 "Raise interacts_total, or set lr_decay=False.",
@@ -73,13 +78,14 @@ class DDPPO:
             )
         if self._keep_in_sync:
             with self._timer("sync_weights_up_time"):
-                self.model.load_state_dict(self._trainer.world.broadcast(self._local_weights()))
+                self.model.load_state_dict(self._world.broadcast(self._local_weights()))
         with self._timer("learn_time_ms"):
             self._trainer.step()
+        self._steps_taken += 1
         # Ranks may log at different levels, and the comparison needs all of them.
-        debugging = any(self._trainer.world.allgather(logger.isEnabledFor(logging.DEBUG)))
-        if debugging and not self._solver.check_synced():
-            raise DesyncError(f"The workers' weights differ after step {self._trainer.iteration}.")
+        debugging = any(self._world.allgather(logger.isEnabledFor(logging.DEBUG)))
+        if debugging and not self._trainer.check_synced():
+            raise DesyncError(f"The workers' weights differ after step {self._steps_taken}.")
         if self._keep_in_sync:
             with self._timer("sync_weights_down_time"):
                 self.local_model.load_state_dict(self.model.state_dict())
@@ -87,12 +93,14 @@ class DDPPO:
 
     def stats(self) -> dict[str, Any]:
         """Step counts over all workers, mean milliseconds per `step`, and the last row of the log."""
-        trainer = self._trainer
+        row, steps = self._trainer.stats(), self._steps_taken
+        trained = int(row.get("Misc/InteractCount", 0))
         return {
-            "num_steps_sampled": trainer.workers[0].rollouts_played * trainer.steps_per_iteration,
-            "num_steps_trained": trainer.interacts,
-            **{name: 1000 * seconds / max(trainer.iteration, 1) for name, seconds in self._seconds.items()},
-            "learner": trainer.stats(),
+            # With staleness, that many more rollouts have been played and are waiting.
+            "num_steps_sampled": trained + trained // max(steps, 1) * self._trainer.config.staleness,
+            "num_steps_trained": trained,
+            **{name: 1000 * seconds / max(steps, 1) for name, seconds in self._seconds.items()},
+            "learner": row,
         }
 
     def _local_weights(self) -> dict[str, Any]:

@@ -1,131 +1,221 @@
-"""The policy phase's losses on one micro-batch: PPO's and V-trace's."""
+"""The losses. Each is an object that says which outputs it needs, and returns named terms."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Set
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from ppg_mpi.config import Config
-from ppg_mpi.data.batch import as_steps
+from ppg_mpi.data.batch import Batch, infer
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import PhasicValueModel
-from ppg_mpi.ops.distributions import Categorical
+from ppg_mpi.models.phasic import AUX_VALUE, POLICY, VALUE, Outputs, PhasicValueModel
+from ppg_mpi.ops.gae import gae
 from ppg_mpi.ops.losses import approximate_kl, capped_behaviour, clip_log_ratio, surrogate_loss
-from ppg_mpi.ops.vtrace import vtrace_loss, vtrace_loss_from_log_probs
-from ppg_mpi.training.returns import Batch, vtrace_settings
-from ppg_mpi.training.stage import Loss
-
-LOGGED = (
-    "entropy", "negent", "pg", "pi_kl", "clipfrac", "approxkl", "imp_samp_clipfrac", "loss_pi", "loss_vf"
-)  # fmt: skip
+from ppg_mpi.ops.vtrace import vtrace_loss, vtrace_loss_from_log_probs, vtrace_targets
 
 
-class Objectives:
-    """`steps` index a batch as (environment x time). With `log`, a loss also brings its log figures."""
+class Terms(NamedTuple):
+    """Means over one micro-batch."""
 
-    def __init__(
-        self, config: Config, model: PhasicValueModel, ewma: PhasicValueModel | None, runtime: Runtime
-    ) -> None:
-        self._config, self._model, self._ewma, self._runtime = config, model, ewma, runtime
+    loss: Tensor
+    logged: dict[str, Tensor]
 
-    def joint(self, batch: Batch, steps: np.ndarray, log: bool) -> Loss:
-        obs = self._take(batch.rollout.obs, steps)
-        params, value = self._model.policy_and_value(obs)
-        policy_loss = self._ppo(batch, steps, obs, params, log)
-        value_loss = self._regression(batch, steps, value, log)
-        return Loss(policy_loss.value + value_loss.value, len(steps), policy_loss.logged | value_loss.logged)
 
-    def policy(self, batch: Batch, steps: np.ndarray, log: bool) -> Loss:
-        obs = self._take(batch.rollout.obs, steps)
-        return self._ppo(batch, steps, obs, self._model.policy(obs), log)
+class Objective(ABC):
+    """One part of the loss of an update."""
 
-    def value(self, batch: Batch, steps: np.ndarray, log: bool) -> Loss:
-        return self._regression(batch, steps, self._model.value(self._take(batch.rollout.obs, steps)), log)
+    needs: Set[str]  # the fields of Outputs that it reads
+    whole_trajectories = False
 
-    def vtrace(self, batch: Batch, steps: np.ndarray, log: bool) -> Loss:
-        """`steps` must be whole trajectories."""
-        config, rollout, distribution = self._config, batch.rollout, self._model.distribution
+    @abstractmethod
+    def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
+        """Without `log`, nobody reads the logged terms, and those that take time can be left out."""
 
-        def by_time(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(0, (-1, config.nstep)).transpose(0, 1)
 
-        params, value = map(by_time, self._model.policy_and_value(self._take(rollout.obs, steps)))
-        arrays = (rollout.action, batch.behaviour, batch.reward, rollout.done)
-        action, behaviour, reward, done = (by_time(self._take(array, steps)) for array in arrays)
-        last_obs = rollout.last_obs[steps[:: config.nstep] // config.nstep]
-        value = torch.cat([value, self._runtime.infer(self._model.value, last_obs).unsqueeze(0)])
-        settings: dict[str, Any] = vtrace_settings(config) | {"done": done}
+class PolicyObjective(Objective):
+    """The policy phase's main loss, which also decides how a rollout gets its targets and advantages."""
 
-        if isinstance(distribution, Categorical):
-            logits = _logits_with(behaviour, action, distribution.size)
-            losses = vtrace_loss(params, logits, action, value, reward, kernel=config.kernel, **settings)
-        else:
-            log_prob, entropy = distribution.log_prob_and_entropy(params, action)
-            losses = vtrace_loss_from_log_probs(log_prob, behaviour, entropy, value, reward, **settings)
-        negent = -config.entcoef * losses.entropy_loss
-        loss_pi, loss_vf = losses.policy_loss + negent, config.vfcoef * losses.value_loss
-        if not log:
-            return Loss(loss_pi + loss_vf, len(steps), {})
-        log_prob = distribution.log_prob(params.detach(), action)
-        logged = {
-            "entropy": losses.entropy_loss,
-            "negent": negent,
-            "pg": losses.policy_loss,
-            "approxkl": approximate_kl(log_prob, behaviour),
-            "imp_samp_clipfrac": ((log_prob - behaviour).exp() > config.rho_pg_clip_ratio).float().mean(),
-            "loss_pi": loss_pi,
-            "loss_vf": loss_vf,
-        }
-        return Loss(loss_pi + loss_vf, len(steps), logged)
+    def __init__(self, config: Config, model: PhasicValueModel, runtime: Runtime) -> None:
+        self._config, self._model, self._runtime = config, model, runtime
 
-    def _ppo(self, batch: Batch, steps: np.ndarray, obs: Tensor, params: Tensor, log: bool) -> Loss:
+    def prepare(self, rollout: Batch) -> Batch:
+        """The rollout with GAE's advantages and value targets."""
+        value = self._with_last_value(rollout.value, rollout)
+        reward, done = _transposed(rollout.reward), _transposed(rollout.done)
+        advantage = _transposed(
+            gae(value, reward, done, gamma=self._config.gamma, lambda_=self._config.lambda_)
+        )
+        return rollout.replace(advantage=advantage, target=rollout.value + advantage)
+
+    def _with_last_value(self, value: Tensor, batch: Batch) -> Tensor:
+        """Time first, (T + 1, sequence), ending with the current value of what follows the last step."""
+        last = infer(self._model, batch.last_obs, VALUE, self._runtime).value
+        return torch.cat([value.T, last.to(value.device).T]).contiguous()
+
+    def _log_prob(self, policy: Tensor, rollout: Batch) -> Tensor:
+        return self._model.distribution.log_prob(policy, rollout.action.to(policy.device)).cpu()
+
+
+class PPO(PolicyObjective):
+    """The decoupled clipped loss (arXiv 2110.00641), with its entropy bonus and KL penalty."""
+
+    needs = POLICY
+    ewma: PhasicValueModel | None = None  # the proximal policy, if that is a moving average of the weights
+
+    def prepare(self, rollout: Batch) -> Batch:
+        config, batch = self._config, super().prepare(rollout)
+        as_behaviour = config.staleness_loss == "proximal"
+        as_proximal = config.staleness_loss == "decoupled" and self.ewma is None
+        if not config.staleness or not (as_behaviour or as_proximal):
+            return batch
+        current = self._log_prob(infer(self._model, batch.obs, POLICY, self._runtime).policy, batch)
+        return batch.replace(log_prob=current) if as_behaviour else batch.replace(proximal=current)
+
+    def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         config, distribution = self._config, self._model.distribution
-        action, recorded = self._take(batch.rollout.action, steps), self._take(batch.behaviour, steps)
         if config.entcoef or log:
-            log_prob, entropy = distribution.log_prob_and_entropy(params, action)
+            log_prob, entropy = distribution.log_prob_and_entropy(outputs.policy, batch.action)
         else:
-            log_prob = distribution.log_prob(params, action)
-        if self._ewma is None:
-            proximal = recorded if batch.proximal is batch.behaviour else self._take(batch.proximal, steps)
-        else:
+            log_prob = distribution.log_prob(outputs.policy, batch.action)
+        proximal = batch.log_prob if batch.proximal is None else batch.proximal
+        if self.ewma is not None:
             with torch.no_grad():
-                proximal = distribution.log_prob(self._ewma.policy(obs), action)
-        behaviour = capped_behaviour(log_prob, recorded, config.imp_samp_max)
-        advantage = self._take(batch.advantage, steps)
+                proximal = distribution.log_prob(self.ewma.run(batch, POLICY).policy, batch.action)
+        behaviour = capped_behaviour(log_prob, batch.log_prob, config.imp_samp_max)
 
-        loss = pg = surrogate_loss(log_prob, behaviour, proximal, advantage, config.clip_param)
+        loss = pg = surrogate_loss(log_prob, behaviour, proximal, batch.advantage, config.clip_param)
         if config.entcoef:
             loss = loss - config.entcoef * entropy.mean()
         if config.kl_penalty:
             loss = loss + config.kl_penalty * approximate_kl(log_prob, proximal)
         if not log:
-            return Loss(loss, len(steps), {})
+            return Terms(loss, {})
         with torch.no_grad():
             log_ratio, kl = log_prob - proximal, approximate_kl(log_prob, proximal)
             logged = {
-                "entropy": entropy.mean(),
-                "negent": -config.entcoef * entropy.mean(),
-                "pg": pg,
-                "pi_kl": config.kl_penalty * kl,
-                "clipfrac": (clip_log_ratio(log_ratio, config.clip_param) != log_ratio).float().mean(),
-                "approxkl": kl,
-                "imp_samp_clipfrac": (behaviour != recorded).float().mean(),
-                "loss_pi": loss,
+                "Opt/entropy": entropy.mean(),
+                "Opt/negent": -config.entcoef * entropy.mean(),
+                "Opt/pg": pg,
+                "Opt/pi_kl": config.kl_penalty * kl,
+                "Opt/clipfrac": (clip_log_ratio(log_ratio, config.clip_param) != log_ratio).float().mean(),
+                "Opt/approxkl": kl,
+                "Opt/imp_samp_clipfrac": (behaviour != batch.log_prob).float().mean(),
+                "Opt/loss_pi": loss,
             }
-        return Loss(loss, len(steps), logged)
-
-    def _regression(self, batch: Batch, steps: np.ndarray, value: Tensor, log: bool) -> Loss:
-        loss = self._config.vfcoef * mse_loss(value, self._take(batch.target, steps))
-        return Loss(loss, len(steps), {"loss_vf": loss} if log else {})
-
-    def _take(self, array: np.ndarray, steps: np.ndarray) -> Tensor:
-        return self._runtime.tensor(as_steps(array).take(steps, 0))
+        return Terms(loss, logged)
 
 
-def _logits_with(log_prob: Tensor, action: Tensor, size: int) -> Tensor:
-    """Logits under which `action` has `log_prob`. V-trace reads no more of the behaviour policy than that,
-    so rollouts need not keep its logits."""
+class ValueRegression(Objective):
+    """`vfcoef` mean (V - target)^2."""
+
+    needs = VALUE
+
+    def __init__(self, config: Config) -> None:
+        self._vfcoef = config.vfcoef
+
+    def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
+        loss = self._vfcoef * mse_loss(outputs.value, batch.target)
+        return Terms(loss, {"Opt/loss_vf": loss})
+
+
+class VTrace(PolicyObjective):
+    """IMPALA's policy, value and entropy losses (arXiv 1802.01561), whose targets follow the current
+    weights.
+    """
+
+    needs = POLICY | VALUE
+    whole_trajectories = True
+
+    def prepare(self, rollout: Batch) -> Batch:
+        """Only an auxiliary phase learns from these targets. With ratios of 1 they are GAE's, which cost
+        less.
+        """
+        config = self._config
+        ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
+        if not (ratios_matter and config.has_aux_phase):
+            return super().prepare(rollout)
+        outputs = infer(self._model, rollout.obs, self.needs, self._runtime)
+        target, advantage = vtrace_targets(
+            _transposed(self._log_prob(outputs.policy, rollout) - rollout.log_prob),
+            self._with_last_value(outputs.value.cpu(), rollout),
+            _transposed(rollout.reward),
+            _transposed(rollout.done),
+            **self._settings(),
+        )
+        return rollout.replace(target=_transposed(target), advantage=_transposed(advantage))
+
+    def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
+        config, distribution = self._config, self._model.distribution
+        policy, action, behaviour, reward, done = (
+            tensor.transpose(0, 1)
+            for tensor in (outputs.policy, batch.action, batch.log_prob, batch.reward, batch.done)
+        )
+        value = self._with_last_value(outputs.value, batch)
+        settings: dict[str, Any] = self._settings() | {"done": done}
+        if self._runtime.vtrace_kernel == "fused":
+            logits = logits_giving(behaviour, action, distribution.size)
+            losses = vtrace_loss(policy, logits, action, value, reward, kernel="fused", **settings)
+        else:
+            log_prob, entropy = distribution.log_prob_and_entropy(policy, action)
+            losses = vtrace_loss_from_log_probs(log_prob, behaviour, entropy, value, reward, **settings)
+        negent = -config.entcoef * losses.entropy_loss
+        loss_pi, loss_vf = losses.policy_loss + negent, config.vfcoef * losses.value_loss
+        if not log:
+            return Terms(loss_pi + loss_vf, {})
+        log_prob = distribution.log_prob(policy.detach(), action)
+        logged = {
+            "Opt/entropy": losses.entropy_loss,
+            "Opt/negent": negent,
+            "Opt/pg": losses.policy_loss,
+            "Opt/approxkl": approximate_kl(log_prob, behaviour),
+            "Opt/imp_samp_clipfrac": ((log_prob - behaviour).exp() > config.rho_pg_clip_ratio).float().mean(),
+            "Opt/loss_pi": loss_pi,
+            "Opt/loss_vf": loss_vf,
+        }
+        return Terms(loss_pi + loss_vf, logged)
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("gamma", "lambda_", "rho_clip_ratio", "c_clip_ratio", "rho_pg_clip_ratio")
+        return {name: getattr(self._config, name) for name in names}
+
+
+class Distillation(Objective):
+    """The auxiliary phase's loss (arXiv 2009.04416): both value heads learn, and the policy is held in
+    place.
+    """
+
+    needs = POLICY | VALUE | AUX_VALUE
+
+    def __init__(self, config: Config, model: PhasicValueModel) -> None:
+        self._distribution = model.distribution
+        # These names are also keys of a checkpoint.
+        self.weights = {"pol_distance": config.beta_clone, "vf_aux": 1.0, "vf_true": config.vf_true_weight}
+
+    def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
+        terms = {
+            "pol_distance": self._distribution.kl(batch.old_policy, outputs.policy).mean(),
+            "vf_aux": 0.5 * mse_loss(outputs.aux_value, batch.target),
+            "vf_true": 0.5 * mse_loss(outputs.value, batch.target),
+        }
+        return Terms(
+            torch.stack([weight * terms[name] for name, weight in self.weights.items()]).sum(), terms
+        )
+
+
+def logits_giving(log_prob: Tensor, action: Tensor, size: int) -> Tensor:
+    """Logits under which `action` has `log_prob`. The fused V-trace takes logits, and reads only that from
+    them.
+
+    Rollouts keep no logits. With these made up, the kernel still takes half of plain torch's time, on one
+    core and the impala preset's micro-batch.
+    """
     others = (-torch.expm1(log_prob) / max(size - 1, 1)).log()
     return others.unsqueeze(-1).repeat(1, 1, size).scatter_(-1, action.unsqueeze(-1), log_prob.unsqueeze(-1))
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    """Between a batch's (sequence, time) and the (time, sequence) that the recursions in ops/ take."""
+    return tensor.T.contiguous()

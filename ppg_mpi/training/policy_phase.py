@@ -1,94 +1,101 @@
 """The epochs of one policy iteration."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ppg_mpi.config import Config
+from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.randomness import Purpose, stream
-from ppg_mpi.machine.runtime import Runtime
+from ppg_mpi.errors import InputError
 from ppg_mpi.models.ewma import EwmaModel
-from ppg_mpi.models.phasic import PhasicValueModel
-from ppg_mpi.training.objectives import LOGGED, Objectives
-from ppg_mpi.training.returns import Batch
-from ppg_mpi.training.stage import Learner, Loss, Part
+from ppg_mpi.training.objectives import PPO, Objective, ValueRegression, VTrace
+from ppg_mpi.training.stage import Agent, Stage
 
-
-@dataclass(frozen=True)
-class Stage:
-    """Some epochs on one loss, with an Adam of their own."""
-
-    epochs: int
-    objective: Callable[[Batch, np.ndarray, bool], Loss]
-    learner: Learner
+# Scripts written for OpenAI's trainer read these, so every run has them all, in this order.
+STANDARD_COLUMNS = [
+    f"Opt/{name}"
+    for name in (
+        "entropy",
+        "negent",
+        "pg",
+        "pi_kl",
+        "clipfrac",
+        "approxkl",
+        "imp_samp_clipfrac",
+        "loss_pi",
+        "loss_vf",
+    )
+]
+POLICY_STAGE, VALUE_STAGE = "policy", "value"  # Also keys of a checkpoint.
 
 
 class PolicyPhase:
-    def __init__(self, config: Config, model: PhasicValueModel, runtime: Runtime) -> None:
-        self._config, self._runtime = config, runtime
-        self.ewma = None if config.kl_ewma_decay is None else EwmaModel(model, config.kl_ewma_decay)
-        objectives = Objectives(
-            config, model, runtime.prepare(self.ewma.model) if self.ewma else None, runtime
-        )
+    """One stage for both losses; or, if their epoch counts differ, a value stage and then a policy stage."""
 
-        if config.objective == "vtrace":
-            plan = {"policy": (config.n_epoch_pi, objectives.vtrace)}
-        elif config.n_epoch_pi == config.n_epoch_vf:
-            plan = {"policy": (config.n_epoch_pi, objectives.joint)}
+    def __init__(self, agent: Agent) -> None:
+        config = self._config = agent.setup.config
+        self._seed = agent.setup.seed
+        self.objective = {"ppo": PPO, "vtrace": VTrace}[config.objective](config, agent.model, agent.runtime)
+        self.ewma = None
+        if isinstance(self.objective, PPO) and config.kl_ewma_decay is not None:
+            self.ewma = EwmaModel(agent.model, config.kl_ewma_decay)
+            self.objective.ewma = agent.runtime.prepare(self.ewma.model)
+
+        value: list[Objective] = [] if "value" in self.objective.needs else [ValueRegression(config)]
+        extra: list[Objective] = [agent.hooks] if agent.hooks else []
+        if config.n_epoch_pi == config.n_epoch_vf:
+            plan = {POLICY_STAGE: [self.objective, *value, *extra]}
         else:
-            plan = {
-                "value": (config.n_epoch_vf, objectives.value),
-                "policy": (config.n_epoch_pi, objectives.policy),
-            }
-        betas = (config.beta1, config.beta2)
+            plan = {VALUE_STAGE: value, POLICY_STAGE: [self.objective, *extra]}
+        self._epochs = {VALUE_STAGE: config.n_epoch_vf, POLICY_STAGE: config.n_epoch_pi}
         self.stages = {
-            name: Stage(epochs, objective, Learner(model, config, runtime, config.lr, betas))
-            for name, (epochs, objective) in plan.items()
-            if epochs
+            name: Stage(name, objectives, agent, config.lr, (config.beta1, config.beta2))
+            for name, objectives in plan.items()
+            if self._epochs[name]
         }
+        if self.stages[POLICY_STAGE].whole_trajectories and not config.keeps_trajectories_whole:
+            raise InputError(
+                "The extension needs whole trajectories. "
+                "Set minibatch_unit=trajectory, and nminibatch to num_envs or less."
+            )
 
-    def train(self, batches: dict[int, Batch], iteration: int, lr_factor: float) -> dict[str, float]:
-        """Learn from this rank's batches, given by worker. Returns the last epoch's log columns."""
-        config = self._config
+    def train(self, batches: list[Batch], iteration: int, lr_factor: float) -> dict[str, float]:
+        """Learn from this rank's batches, one for each worker. Returns the last epoch's log columns."""
         if self.ewma and iteration == 0:
             self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
-        rngs = {worker: stream(config.seed, Purpose.POLICY_SHUFFLE, worker, iteration) for worker in batches}
-        means: dict[str, float] = {}
+        rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]
+        columns = dict.fromkeys(STANDARD_COLUMNS, 0.0)
         for name, stage in self.stages.items():
-            stage.learner.scale_lr(lr_factor)
-            for epoch in range(stage.epochs):
-                groups = {worker: minibatches(config, rng) for worker, rng in rngs.items()}
-                log = epoch == stage.epochs - 1
-                for i in range(config.nminibatch):
-                    stage.learner.update(self._part(stage, w, batches[w], groups[w][i], log) for w in batches)
-                    if self.ewma and name == "policy":
+            stage.scale_lr(lr_factor)
+            for epochs_left in reversed(range(self._epochs[name])):
+                dealt = [deal(self._config, rng, stage.whole_trajectories) for rng in rngs]
+                for steps_by_worker in zip(*dealt, strict=True):
+                    stage.update(map(Batch.take, batches, steps_by_worker), log=epochs_left == 0)
+                    if self.ewma and name == POLICY_STAGE:
                         self.ewma.update()
-            means |= stage.learner.report()
-        return {f"Opt/{name}": means.get(name, 0.0) for name in LOGGED}
-
-    def _part(self, stage: Stage, worker: int, batch: Batch, steps: np.ndarray, log: bool) -> Part:
-        unit = self._config.nstep if self._config.objective == "vtrace" else 1
-        passes = self._runtime.micro_batches(len(steps), unit)
-        return Part(worker, len(steps), (stage.objective(batch, steps[part], log) for part in passes))
+            columns |= stage.report()
+        return columns
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "learners": {name: stage.learner.state_dict() for name, stage in self.stages.items()},
+            "learners": {name: stage.state_dict() for name, stage in self.stages.items()},
             "ewma": self.ewma and self.ewma.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, stage in self.stages.items():
-            stage.learner.load_state_dict(state["learners"][name])
+            stage.load_state_dict(state["learners"][name])
         if self.ewma:
             self.ewma.load_state_dict(state["ewma"])
 
 
-def minibatches(config: Config, rng: np.random.Generator) -> list[np.ndarray]:
-    """Deal a worker's steps into `nminibatch` groups: of trajectories, of spans, or of single steps."""
+def deal(config: Config, rng: np.random.Generator, as_sequences: bool) -> list[Tensor]:
+    """Shuffle a worker's trajectories, spans or single steps into `nminibatch` groups, for `Batch.take`."""
     steps = config.num_envs * config.nstep
     count = steps if config.minibatch_unit == "step" else max(config.num_envs, config.nminibatch)
     units = np.arange(steps).reshape(count, -1)[rng.permutation(count)]
-    return [group.ravel() for group in np.array_split(units, config.nminibatch)]
+    groups = np.array_split(units, config.nminibatch)
+    return [torch.from_numpy(group if as_sequences else group.reshape(-1, 1)) for group in groups]

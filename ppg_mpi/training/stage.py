@@ -1,109 +1,102 @@
-"""One Adam behind the MPI solver. Every update of every phase is made here."""
+"""The update. Every optimiser step of every phase is made here."""
 
-import time
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ppg_mpi.config import Config
-from ppg_mpi.errors import SharedError
+from ppg_mpi.config.setup import Setup
+from ppg_mpi.data.batch import Batch
+from ppg_mpi.data.randomness import Purpose, seed_torch
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.parallel.moments import Moments, gather_parts, pool
+from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.solver import MPISolver, NonFiniteGradientError
-from ppg_mpi.training.adam import ClippedAdam
+from ppg_mpi.training.hooks import Hooks
+from ppg_mpi.training.metrics import Metrics, require_finite_losses
+from ppg_mpi.training.objectives import Objective, Terms
+from ppg_mpi.training.optimizers import load_optimizer, make_optimizer, save_optimizer
 
 
-class Loss(NamedTuple):
-    """Means over one micro-batch."""
+class Agent(NamedTuple):
+    """What every stage trains, and how it is run."""
 
-    value: Tensor
-    steps: int
-    logged: dict[str, Tensor]
-
-
-class Part(NamedTuple):
-    """One worker's share of an update. The losses are computed as they are asked for."""
-
-    worker: int
-    steps: int
-    losses: Iterator[Loss]
+    setup: Setup
+    runtime: Runtime
+    model: PhasicValueModel
+    hooks: Hooks | None  # the user's extension
 
 
-class Learner:
+class Stage:
+    """Objectives whose sum is minimised by an optimiser of their own."""
+
     def __init__(
-        self, model: nn.Module, config: Config, runtime: Runtime, lr: float, betas: tuple[float, float]
+        self, name: str, objectives: list[Objective], agent: Agent, lr: float, betas: tuple[float, float]
     ) -> None:
-        self._world, self._stopwatch = runtime.world, runtime.stopwatch
-        self._lr = lr
-        weights: dict[str, Tensor] = {name: w for name, w in model.named_parameters() if w.requires_grad}
-        self.optimizer = ClippedAdam(weights, lr, betas, config.adam_eps, config.max_grad_norm)
-        self.solver = MPISolver(model, cast(Any, self.optimizer), runtime.world, backend=config.backend)
-        # For each worker, sums over the steps since the last report. They stay on the device until then.
-        self._logged: dict[int, dict[str, Tensor]] = {}
-        self._steps: dict[int, int] = {}
+        self._name, self._objectives = name, objectives
+        setup, self._runtime, self._model, self._hooks = agent
+        self._seed, config, world = setup.seed, setup.config, self._runtime.world
+        self._needs = frozenset().union(*(objective.needs for objective in objectives))
+        self.whole_trajectories = any(objective.whole_trajectories for objective in objectives)
 
-    def scale_lr(self, factor: float) -> None:
-        self.optimizer.param_groups[0]["lr"] = self._lr * factor
+        trained: nn.Module = self._hooks.with_model if self._hooks else self._model
+        with world.sharing_errors():
+            seed_torch(self._seed, Purpose.OPTIMIZER, name)
+            optimizer = make_optimizer(setup, trained, lr, betas)
+        self._first_rates = [float(group["lr"]) for group in optimizer.param_groups]
+        self.solver = MPISolver(
+            trained, optimizer, world, backend=config.backend, max_grad_norm=config.max_grad_norm
+        )
+        self.metrics = Metrics(world)
 
-    def update(self, parts: Iterable[Part]) -> None:
-        """One step on the mean loss over all workers' parts. A stop leaves weights and logs untouched."""
+    def update(self, minibatches: Iterable[Batch], log: bool) -> None:
+        """One optimiser step on the mean loss over every worker's minibatch. Collective."""
         seen = []
-        for part in parts:
-            for loss in part.losses:
-                share = loss.value if loss.steps == part.steps else loss.value * (loss.steps / part.steps)
-                share.backward()
-                seen.append((part.worker, loss))
-            self.solver.accumulate(part.steps)
-        start = time.perf_counter()
+        # An extension's errors may arise on one rank only. Sharing them costs a round of messages.
+        with self._runtime.world.sharing_errors() if self._hooks else nullcontext():
+            for minibatch in minibatches:
+                seed_torch(self._seed, Purpose.LOSS, self._name, minibatch.worker, self.solver.iter)
+                for piece in minibatch.micro_batches(self._runtime):
+                    terms = self._terms(piece, log)
+                    share = piece.steps / minibatch.steps
+                    (terms.loss if share == 1 else terms.loss * share).backward()
+                    seen.append((piece.worker, terms, piece.steps))
+                # One part per worker, so that the sum does not depend on which rank holds it.
+                self.solver.accumulate(minibatch.steps)
+            if self._hooks:
+                self._hooks.require_unchanged_buffers()
+
+        seed_torch(self._seed, Purpose.OPTIMIZER, self._name, self.solver.iter)
+        waited = self.solver.communication_seconds
         try:
             self.solver.step()
         except NonFiniteGradientError:
-            self._name_culprits({worker for worker, loss in seen if not loss.value.isfinite()})
+            workers = (worker for worker, terms, _ in seen if not terms.loss.isfinite())
+            require_finite_losses(self._runtime.world, workers, self.solver.iter)
             raise
-        self._stopwatch.seconds["communication"] += self.optimizer.step_began - start
-        for worker, loss in seen:
-            if loss.logged:
-                self._record(worker, loss)
+        self._runtime.stopwatch.seconds["communication"] += self.solver.communication_seconds - waited
+        # Only now: a signal can abandon the update up to the step, and must leave the logs as they were.
+        for worker, terms, steps in seen if log else ():
+            self.metrics.add(worker, terms.logged, steps)
+
+    def _terms(self, batch: Batch, log: bool) -> Terms:
+        outputs = self._model.run(self._hooks.augment(batch) if self._hooks else batch, self._needs)
+        (loss, logged), *others = [objective(batch, outputs, log) for objective in self._objectives]
+        for terms in others:
+            loss, logged = loss + terms.loss, logged | terms.logged
+        return Terms(loss, logged)
+
+    def scale_lr(self, factor: float) -> None:
+        for group, rate in zip(self.solver.optimizer.param_groups, self._first_rates, strict=True):
+            group["lr"] = rate * factor
 
     def report(self) -> dict[str, float]:
-        """The means, over all workers, of what the losses logged since the last report."""
-        sums = {worker: {k: v.item() for k, v in logged.items()} for worker, logged in self._logged.items()}
-        self._name_culprits({worker for worker in sums if not np.isfinite(list(sums[worker].values())).all()})
-        parts = [
-            {name: Moments(self._steps[worker], total) for name, total in sums[worker].items()}
-            for worker in sorted(sums)
-        ]
-        means = {name: moments.mean for name, moments in pool(self._world, parts).items()}
-        self._logged, self._steps = {}, {}
-        return means
-
-    def _record(self, worker: int, loss: Loss) -> None:
-        sums = self._logged.setdefault(worker, {})
-        values = torch.stack(list(loss.logged.values())).detach().double() * loss.steps
-        for name, value in zip(loss.logged, values, strict=True):
-            sums[name] = sums[name] + value if name in sums else value
-        self._steps[worker] = self._steps.get(worker, 0) + loss.steps
-
-    def _name_culprits(self, workers: set[int]) -> None:
-        if culprits := gather_parts(self._world, sorted(workers)):
-            raise SharedError(
-                f"The loss of worker {', '.join(map(str, culprits))} is non-finite at update "
-                f"{self.solver.iter}. Lower lr, set max_grad_norm, or check the rewards' scale."
-            )
+        """The means of what was logged since the last report. Collective."""
+        return self.metrics.report(self.solver.iter)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self.solver.iter, "adam": self.optimizer.state_dict()}
+        return {"updates": self.solver.iter, **save_optimizer(self.solver.optimizer)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.solver.iter = state["updates"]
-        self.optimizer.load_state_dict(state["adam"])
-
-    def unreported(self, worker: int) -> dict[str, Any]:
-        """The part of the state that belongs to one worker."""
-        return {"steps": self._steps.get(worker, 0), "sums": dict(self._logged.get(worker, {}))}
-
-    def load_unreported(self, worker: int, state: dict[str, Any]) -> None:
-        self._steps[worker], self._logged[worker] = state["steps"], dict(state["sums"])
+        load_optimizer(self.solver.optimizer, state)

@@ -8,22 +8,25 @@ import numpy as np
 import torch
 
 from ppg_mpi.config import Config
-from ppg_mpi.config.invariance import apply_batch_divisor
-from ppg_mpi.config.setup import agree_on, workers_of_rank
-from ppg_mpi.data.batch import Rollout, as_steps
+from ppg_mpi.config.functions import NameOrFunction
+from ppg_mpi.config.setup import resolve
+from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.episodes import episode_columns
 from ppg_mpi.data.randomness import Purpose, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv, make_envs
 from ppg_mpi.machine.memory import peak_bytes, plan_memory
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.build import EncoderFunction, build_model, weights_of
+from ppg_mpi.models.build import build_model, weights_of
 from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank, pick_device
 from ppg_mpi.parallel.world import World
 from ppg_mpi.training.aux_phase import AuxPhase
-from ppg_mpi.training.policy_phase import PolicyPhase
+from ppg_mpi.training.hooks import Hooks
+from ppg_mpi.training.optimizers import make_schedule
+from ppg_mpi.training.policy_phase import POLICY_STAGE, PolicyPhase
 from ppg_mpi.training.returns import Returns
+from ppg_mpi.training.stage import Agent
 
 Row = dict[str, float]
 
@@ -31,8 +34,10 @@ Row = dict[str, float]
 class Trainer:
     """Trains `model` on the ranks of `comm` (default: all). It writes no files and prints nothing.
 
-    Every rank must make one, and call `step` on it. `env_fn()` returns one Gymnasium or gym environment,
-    in place of `config.env_name`; `encoder(obs_shape)` returns a torch module, in place of `config.encoder`.
+    Every rank must make one, and call `step` on it. `env_fn()` returns one Gymnasium or gym environment, in
+    place of `config.env_name`. The other four replace the settings of their names, each as a name or a
+    function: `encoder(obs_shape)` returns a torch module, `extension(model)` an Extension,
+    `optimizer(weights, lr)` a torch optimiser, and `lr_schedule(progress)` a factor.
     """
 
     def __init__(
@@ -41,34 +46,47 @@ class Trainer:
         comm: Any = None,
         *,
         env_fn: Callable[[], Any] | None = None,
-        encoder: EncoderFunction | None = None,
+        encoder: NameOrFunction = None,
+        extension: NameOrFunction = None,
+        optimizer: NameOrFunction = None,
+        lr_schedule: NameOrFunction = None,
     ) -> None:
         world = self.world = comm if isinstance(comm, World) else World(comm, config.timeout)
-        config = self.config = apply_batch_divisor(agree_on(config, world))
-        assert config.workers is not None
-        self.env_fn = env_fn
-        self.steps_per_iteration = config.workers * config.num_envs * config.nstep
-        indices = workers_of_rank(config, world)
+        choices = {
+            "encoder": encoder,
+            "extension": extension,
+            "optimizer": optimizer,
+            "lr_schedule": lr_schedule,
+        }
+        setup = self.setup = resolve(config, world, env_fn, choices)
+        config = self.config = setup.config
+        self.steps_per_iteration = setup.workers * config.num_envs * config.nstep
         cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
 
-        with world.together():
+        with world.sharing_errors():
+            self._schedule = make_schedule(setup)
             device = pick_device(config.device, world)
-            envs = [self._make_envs(index) for index in indices]
-            self.memory = plan_memory(config, envs[0], len(indices), device.type, memory)
-            self.observation_spec, self.action_spec = envs[0].observation_spec, envs[0].action_spec
-            runtime = self.runtime = Runtime(config, world, self.observation_spec, device, cores, encoder)
+            envs = {index: self._make_envs(index) for index in setup.own_workers}
+            first = envs[setup.own_workers[0]]
+            self.memory = plan_memory(config, first, len(envs), device.type, memory)
+            specs = self.observation_spec, self.action_spec = first.observation_spec, first.action_spec
+            runtime = self.runtime = Runtime(config, world, *specs, device, cores)
             with runtime.active():
-                seed = small_seed(config.seed, Purpose.WEIGHTS)
-                specs = (self.observation_spec, self.action_spec)
-                model = build_model(config, *specs, encoder=encoder, kernel=runtime.kernel, seed=seed)
-        self.model = runtime.prepare(model)
-        self.workers = [
-            Worker(index, env, config, runtime, self.memory.keep_frames)
-            for index, env in zip(indices, envs, strict=True)
-        ]
-        self.returns = Returns(config, model, runtime)
-        self.policy_phase = PolicyPhase(config, model, runtime)
-        self.aux_phase = AuxPhase(config, model, runtime, self.workers) if config.has_aux_phase else None
+                seed, function = small_seed(setup.seed, Purpose.WEIGHTS), setup.functions.get("encoder")
+                model = build_model(config, *specs, encoder=function, kernel=runtime.kernel, seed=seed)
+                self.model = runtime.prepare(model)
+                self._hooks = Hooks(config.extension, setup, model, runtime) if config.extension else None
+        self.extension = self._hooks.extension if self._hooks else None
+        self.workers = [Worker(index, own, setup, runtime) for index, own in envs.items()]
+        agent = Agent(setup, runtime, model, self._hooks)
+        with runtime.active():
+            self.policy_phase = PolicyPhase(agent)
+            self.aux_phase = (
+                AuxPhase(agent, self.workers, self.memory.keep_frames) if config.has_aux_phase else None
+            )
+        self.returns = Returns(setup, self.policy_phase.objective, world)
+        if self._hooks:
+            self._hooks.note_buffers()  # The stages' solvers have given every rank those of rank 0.
         self.iteration = 0
         self.seconds = 0.0
         self._obs_moments = Moments()
@@ -85,7 +103,7 @@ class Trainer:
 
     @property
     def aux_phase_due(self) -> bool:
-        return self.aux_phase is not None and len(self.workers[0].aux_store) == self.config.n_pi
+        return self.aux_phase is not None and self.aux_phase.due
 
     def step(self) -> Row:
         """One policy iteration, then the auxiliary phase if it is due and the run is not finished."""
@@ -99,6 +117,12 @@ class Trainer:
     def stats(self) -> Row:
         """The last policy iteration's row of progress.csv; empty before the first."""
         return dict(self._stats)
+
+    def check_synced(self) -> bool:
+        """Whether all ranks have the same weights, bit for bit. Every rank must ask, and gets the same
+        answer.
+        """
+        return self.policy_phase.stages[POLICY_STAGE].solver.check_synced()
 
     def advance(self) -> Row | None:
         """The smallest piece of work: an auxiliary minibatch if one is due, else a policy iteration.
@@ -122,22 +146,32 @@ class Trainer:
             worker.envs.close()
 
     def _policy_iteration(self) -> Row:
-        measure = self.runtime.stopwatch.measure
-        with measure("communication"), self.world.together(), measure("inference"):
-            rollouts = [worker.next_rollout(self.model) for worker in self.workers]
-        with measure("policy"):
-            batches, value_columns = self.returns.compute(rollouts)
-            by_worker = {worker.index: batch for worker, batch in zip(self.workers, batches, strict=True)}
-            loss_columns = self.policy_phase.train(by_worker, self.iteration, self._lr_factor())
+        with self.runtime.stopwatch.measure("inference"):
+            rollouts = self._collect()
+        with self.runtime.stopwatch.measure("policy"):
+            batches, value_columns = self.returns.compute(rollouts, self.iteration)
+            loss_columns = self.policy_phase.train(batches, self.iteration, self._lr_factor())
             # After the updates, which have to see the observations as the acting policy saw them.
-            self._update_normalizer(rollouts)
+            self._update_normalizer(batches)
         if self.aux_phase:
-            for worker, batch in zip(self.workers, batches, strict=True):
-                worker.aux_store.add(batch.rollout.footage, batch.target)
+            self.aux_phase.keep(batches)
         episodes = pool(self.world, [worker.episodes.report() for worker in self.workers])
         self.iteration += 1
         position = {"Iter": self.iteration - 1, "Misc/InteractCount": self.interacts}
         return position | episode_columns(episodes, self.config.log_new_eps) | value_columns | loss_columns
+
+    def _collect(self) -> list[Batch]:
+        """Play on, and return each worker's rollout that has waited `staleness` iterations."""
+        measure = self.runtime.stopwatch.measure
+        while len(self.workers[0].queue) <= self.config.staleness:
+            # The time at the end of the block is spent waiting for slower ranks.
+            with measure("communication"), self.world.sharing_errors(), measure("inference"):
+                rollouts = [worker.play(self.model) for worker in self.workers]
+            if self._hooks:
+                rollouts = self._hooks.rewarded(rollouts, self.workers[0].rollouts_played)
+            for worker, rollout in zip(self.workers, rollouts, strict=True):
+                worker.enqueue(rollout)
+        return [worker.dequeue() for worker in self.workers]
 
     def _aux_minibatch(self) -> Row | None:
         assert self.aux_phase is not None
@@ -148,12 +182,12 @@ class Trainer:
         return row and {"Iter": self.iteration - 1, "Misc/InteractCount": self.interacts} | row
 
     def _lr_factor(self) -> float:
-        return max(0.0, 1 - self.interacts / self.config.interacts_total) if self.config.lr_decay else 1.0
+        return self._schedule(min(self.interacts / self.config.interacts_total, 1.0))
 
-    def _update_normalizer(self, rollouts: list[Rollout]) -> None:
+    def _update_normalizer(self, batches: list[Batch]) -> None:
         if self.model.normalizer is None or self.interacts >= (self.config.normalize_obs_steps or np.inf):
             return
-        parts = [{"obs": Moments.of(as_steps(rollout.obs))} for rollout in rollouts]
+        parts = [{"obs": Moments.of(batch.obs.flatten(0, 1))} for batch in batches]
         self._obs_moments += pool(self.world, parts)["obs"]
         self.model.normalizer.set(torch.tensor(self._obs_moments.mean), torch.tensor(self._obs_moments.std))
         if self.policy_phase.ewma:
@@ -174,15 +208,16 @@ class Trainer:
         return make_envs(
             config.env_name,
             config.num_envs,
-            small_seed(config.seed, Purpose.ENVIRONMENTS, worker),
+            small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker),
             distribution_mode=config.distribution_mode,
             num_levels=config.num_levels,
             start_level=config.start_level,
-            env_fn=self.env_fn,
+            env_fn=self.setup.env_fn,
         )
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot that further training leaves alone: what all ranks share, and this rank's workers."""
+        aux_shared, aux_workers = self.aux_phase.state_dict() if self.aux_phase else (None, {})
         shared = {
             "iteration": self.iteration,
             "seconds": self.seconds,
@@ -191,12 +226,10 @@ class Trainer:
             "obs_moments": self._obs_moments.state_dict(),
             "returns": self.returns.state_dict(),
             "policy_phase": self.policy_phase.state_dict(),
-            "aux_phase": self.aux_phase and self.aux_phase.state_dict(),
+            "aux_phase": aux_shared,
+            "extension": self._hooks and self._hooks.state_dict(),
         }
-        workers = {worker.index: worker.state_dict() for worker in self.workers}
-        if self.aux_phase:
-            for index, state in workers.items():
-                state["aux_log"] = self.aux_phase.learner.unreported(index)
+        workers = {w.index: w.state_dict() | aux_workers.get(w.index, {}) for w in self.workers}
         return {"shared": shared, "workers": workers}
 
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
@@ -208,13 +241,12 @@ class Trainer:
         self.returns.load_state_dict(shared["returns"])
         self.policy_phase.load_state_dict(shared["policy_phase"])
         if self.aux_phase:
-            self.aux_phase.load_state_dict(shared["aux_phase"])
+            self.aux_phase.load_state_dict(shared["aux_phase"], state["workers"])
+        if self._hooks:
+            self._hooks.load_state_dict(shared["extension"])
         inexact = []
         for worker in self.workers:
             self.world.tick()
-            own = state["workers"][worker.index]
-            if self.aux_phase:
-                self.aux_phase.learner.load_unreported(worker.index, own["aux_log"])
-            if not worker.load_state_dict(own):
+            if not worker.load_state_dict(state["workers"][worker.index]):
                 inexact.append(worker.index)
         return inexact

@@ -13,6 +13,7 @@ ONE_RANK = SimpleNamespace(
 )
 
 
+@pytest.mark.slow
 def test_a_healthy_job_is_reported_once():
     result = run(2, *DOCTOR)
     lines = result.stdout.splitlines()
@@ -24,6 +25,7 @@ def test_a_healthy_job_is_reported_once():
     assert result.stderr == ""
 
 
+@pytest.mark.slow
 def test_failures_come_with_their_fixes_and_a_crash_in_c_is_survived(tmp_path):
     for module in ("procgen", "procgen_gym"):
         (tmp_path / f"{module}.py").write_text("import os; os.abort()")

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from ppg_mpi import Config
 from ppg_mpi.cli import main
-from ppg_mpi.cli.flags import read_flags, show
+from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.config import DEFAULTS
 from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.presets import PRESETS
+from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError
 from tests.support import run
 from tests.tasks import CARTPOLE, flags
@@ -214,6 +215,7 @@ def test_importing_starts_no_mpi_and_prints_nothing():
     assert result.stdout + result.stderr == ""
 
 
+@pytest.mark.slow
 def test_python_m_train_works_without_mpirun():
     result = run(None, "-m", "ppg_mpi.train", *flags(CARTPOLE), "--log_dir=none")
     assert "Finished 320 steps" in result.stdout and result.stderr == ""

@@ -21,6 +21,8 @@ from ppg_mpi.evaluation.video import VideoWriter
 from ppg_mpi.parallel.world import World
 from tests.support import run
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"num_envs": 2, "nstep": 8, "nminibatch": 1, "interacts_total": 32, "seed": 0, "eval_episodes": 3}
 SHORT["threads"] = 1  # a second thread would spin while other tests hold the cores
 STARPILOT = {**SHORT, "env_name": "starpilot", "distribution_mode": "easy", "chans": (4, 4), "outsize": 8}

@@ -7,6 +7,8 @@ from gymnasium import spaces
 from ppg_mpi import load_policy, train_fn
 from tests.support import run
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"preset": "control", "workers": 1, "num_envs": 2, "nstep": 8, "interacts_total": 32, "seed": 0}
 SHORT["threads"] = 1  # a second thread would spin while other tests hold the cores
 
@@ -72,7 +74,7 @@ def test_an_encoder_that_cannot_be_imported_is_passed_in(tmp_path):
         return torch.nn.Linear(shape[0], 5)
 
     trained = train_fn(encoder=encoder, log_dir=tmp_path, **SHORT).model
-    with pytest.raises(ValueError, match="pass the function"):
+    with pytest.raises(ValueError, match="Pass it again in Python, as encoder="):
         load_policy(tmp_path)
     torch.testing.assert_close(
         load_policy(tmp_path, encoder=encoder).model.state_dict(), trained.state_dict()

@@ -10,6 +10,8 @@ from ppg_mpi import train_fn
 from tests.support import run
 from tests.tasks import CARTPOLE, command, flags, outcome, rows
 
+pytestmark = pytest.mark.slow
+
 FAULTY = CARTPOLE | {"env_name": "tests.tasks:Faulty-v0", "checkpoint_minutes": 0}
 
 

@@ -15,6 +15,8 @@ from ppg_mpi.config import DEFAULTS
 from ppg_mpi.job import progress
 from tests.tasks import CARTPOLE, PROCGEN, Constant, dropout_encoder, fingerprint, outcome, rows, trained
 
+pytestmark = pytest.mark.slow
+
 VF_STATS = "EV VpredMean VpredStd VtargMean VtargStd AdvMean AdvStd AdvEwmaMean AdvEwmaStd"
 OPT = "entropy negent pg pi_kl clipfrac approxkl imp_samp_clipfrac loss_pi loss_vf"
 COLUMNS = {
@@ -63,7 +65,7 @@ def test_idle_settings_are_named(capsys):
     train_fn(**CARTPOLE, chans=(4,), c_clip_ratio=2, log_dir=None)
     assert "no effect chans, c_clip_ratio\n" in capsys.readouterr().out
     train_fn(**CARTPOLE | {"n_pi": 0}, normalize_reward=False, reward_gamma=0.5, log_dir=None)
-    assert "no effect aux_mbsize, reward_gamma\n" in capsys.readouterr().out
+    assert "no effect reward_gamma, aux_mbsize\n" in capsys.readouterr().out
 
 
 def test_held_out_scores_leave_the_weights_alone(tmp_path, capsys):

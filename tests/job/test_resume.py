@@ -24,7 +24,9 @@ from ppg_mpi.parallel.world import World
 from ppg_mpi.runs import files
 from ppg_mpi.runs.trees import read_tree, write_tree
 from tests.support import ROOT, run
-from tests.tasks import CARTPOLE, PROCGEN, STALE_EWMA, Constant, command, outcome, rows
+from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, STALE_EWMA, Constant, command, outcome, rows
+
+pytestmark = pytest.mark.slow
 
 SCENARIOS = {
     "procgen": PROCGEN | {"aux_store": "memory", "log_new_eps": True},
@@ -33,6 +35,7 @@ SCENARIOS = {
     | {"aux_store": "replay", "n_epoch_vf": 2, "aux_fraction": 0.5},
     "cartpole, stale, ewma": CARTPOLE | STALE_EWMA | {"normalize_obs": True, "lr_decay": True},
     "pendulum, vtrace": CARTPOLE | {"env_name": "Pendulum-v1", "objective": "vtrace", "staleness": 1},
+    "extension, random encoder": CURIOUS | STALE_EWMA | {"encoder": "tests.tasks:NoisyEncoder"},
     "custom encoder": CARTPOLE | {"encoder": "tests.tasks:dropout_encoder", "aux_mbsize": 0.5},
 }
 
@@ -72,7 +75,7 @@ def stop(options, at):
 def test_stops_in_both_phases_change_nothing(name, tmp_path):
     """Each job gets a little further than the last, so the stops fall all over the run."""
     options, phases = SCENARIOS[name] | {"log_dir": tmp_path, "resume": True}, set()
-    for at in itertools.islice(itertools.cycle([19, 3, 23, 8, 29]), 60):
+    for at in itertools.islice(itertools.cycle([19, 3, 23, 8, 29, 37]), 60):
         try:
             train_counting_meetings(options, at)
             break

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 
 from ppg_mpi.errors import InputError
 from ppg_mpi.kernels import library
-from ppg_mpi.models.impala import ImpalaEncoder, why_not_fused
+from ppg_mpi.kernels.encoder import why_not_covered
+from ppg_mpi.models.impala import ImpalaEncoder
 from tests.kernels.encoders import noise
 from tests.support import GOLDEN
 
@@ -144,7 +145,7 @@ def test_it_compiles_to_one_graph():
     ],
 )
 def test_shapes_that_are_not_covered(obs_shape, chans, reason):
-    assert reason in why_not_fused(obs_shape, chans)
+    assert reason in why_not_covered(obs_shape, chans)
     assert not is_fused(ImpalaEncoder(obs_shape, chans, 4)(noise(1, obs_shape)))
     with pytest.raises(ValueError, match=reason):
         ImpalaEncoder(obs_shape, chans, 4, kernel="fused")
@@ -153,18 +154,18 @@ def test_shapes_that_are_not_covered(obs_shape, chans, reason):
 def test_a_missing_library(monkeypatch, tmp_path):
     monkeypatch.setattr(library, "__file__", str(tmp_path / "library.py"))
     monkeypatch.setattr(library, "_load", library._load.__wrapped__)
-    assert "not built" in why_not_fused(SHAPE, (4, 4))
+    assert "not built" in why_not_covered(SHAPE, (4, 4))
     assert not is_fused(small()(FRAMES))
     with pytest.raises(ValueError, match="install a C compiler"):
         small("fused")
     (tmp_path / "_native.abi3.so").write_text("damaged")
-    assert "does not load" in why_not_fused(SHAPE, (4, 4))
+    assert "does not load" in why_not_covered(SHAPE, (4, 4))
 
 
 def test_an_unknown_instruction_set_is_refused_at_the_start(monkeypatch):
     monkeypatch.setenv("PPG_MPI_ISA", "mmx")
     with pytest.raises(InputError, match=r"PPG_MPI_ISA is 'mmx'.*portable"):
-        why_not_fused(SHAPE, (4, 4))
+        why_not_covered(SHAPE, (4, 4))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ import pytest
 from tests.parallel.jobs import HERE
 from tests.support import BIN, JOB_ENV, ROOT, finish, kill, run, start
 
+pytestmark = pytest.mark.slow
+
 MAKE_A_WORLD = """
 from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.launcher import is_first_process

@@ -4,6 +4,8 @@ import torch
 from tests.parallel.jobs import run_checks
 from tests.support import ROOT, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_solver(ranks):

@@ -1,7 +1,10 @@
+import pytest
 from safetensors.numpy import load_file
 
 from tests.parallel.two_hosts import two_hosts
 from tests.support import run
+
+pytestmark = pytest.mark.slow
 
 EPOCHS, MINIBATCHES, ITERATIONS = 2, 8, 2
 TRAIN = [

@@ -93,12 +93,12 @@ def test_bad_arguments(arguments):
 
 
 @pytest.mark.parametrize("kind", [InputError, SharedError])
-def test_together_raises_the_lowest_ranks_error(world, kind):
+def test_sharing_errors_raises_the_lowest_ranks_error(world, kind):
     lowest = min(1, LAST)
-    with pytest.raises(kind, match=f"from {lowest}"), end_job_on_failure(world), world.together():
+    with pytest.raises(kind, match=f"from {lowest}"), end_job_on_failure(world), world.sharing_errors():
         if lowest <= RANK:
             raise kind(f"from {RANK}")
-    with world.together():
+    with world.sharing_errors():
         pass
 
 

@@ -19,6 +19,8 @@ from scripts import release
 from tests.support import ROOT, run
 from tests.tasks import command, outcome, rows
 
+pytestmark = pytest.mark.slow
+
 needs_its_package = pytest.mark.skipif(
     procgen_package() != ("procgen-mirror", "0.10.7"), reason="the saved states are procgen-mirror's"
 )

@@ -5,7 +5,9 @@ import torch
 
 from ppg_mpi import DDPPO, Config, DesyncError
 from tests.support import run
-from tests.tasks import CARTPOLE, fingerprint, trained
+from tests.tasks import CARTPOLE, Spy, fingerprint, trained
+
+pytestmark = pytest.mark.slow
 
 CONFIG = Config(**CARTPOLE)
 
@@ -24,9 +26,9 @@ def test_ddppo_is_the_trainer_with_other_settings():
 
 
 def test_by_default_there_is_one_update_on_raw_advantages():
-    ddppo = DDPPO(CARTPOLE, 32)
+    ddppo = DDPPO(CARTPOLE, 32, optimizer=Spy)
     row = ddppo.step()
-    assert ddppo._solver.iter == 1
+    assert len(Spy.made[-1].seen) == 1
     assert row["Opt/pg"] == pytest.approx(-row["VFStats/AdvMean"], rel=1e-4)
 
 

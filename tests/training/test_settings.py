@@ -9,8 +9,9 @@ import torch
 from ppg_mpi import Config, Trainer
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.config import DEFAULTS
-from ppg_mpi.training.adam import ClippedAdam
-from tests.tasks import CARTPOLE, PROCGEN, fingerprint, flags, trained
+from tests.tasks import CARTPOLE, PROCGEN, Spy, Witness, fingerprint, flags, trained
+
+pytestmark = pytest.mark.slow
 
 BASES = {
     "cartpole": CARTPOLE | {"lr": 0.02},
@@ -32,7 +33,8 @@ CHANGES_THE_WEIGHTS = {
         "vfcoef": 0.001, "normalize_advantage": False, "normalize_reward": False, "reward_gamma": 0.5,
         "n_aux_epochs": 1, "aux_mbsize": "1/2", "aux_fraction": 0.5, "aux_lr": 0.01, "aux_beta1": 0.5,
         "aux_beta2": 0.9, "beta_clone": 10, "vf_true_weight": 0, "kl_ewma_decay": 0.9, "adv_ewma_decay": 0.9,
-        "staleness": 1, "precision": "bf16",
+        "staleness": 1, "precision": "bf16", "extension": "tests.tasks:Curious", "optimizer": "RMSprop",
+        "lr_schedule": "tests.tasks:halving",
     },
     "procgen": {"chans": (4, 4), "outsize": 4, "distribution_mode": "easy", "num_levels": 1},
     "levels": {"start_level": 7},
@@ -127,32 +129,29 @@ def test_bf16_is_only_in_the_encoder():
     assert row["Opt/loss_vf"] == pytest.approx(exact["Opt/loss_vf"], rel=0.1)
 
 
-def test_lr_falls_linearly():
-    trainer, rates = Trainer(Config(**CARTPOLE, lr=0.01, lr_decay=True)), []
-    while not trainer.finished:
-        trainer.step()
-        rates.append(trainer.policy_phase.stages["policy"].learner.solver.get_stepsize())
-    assert rates == pytest.approx([0.01, 0.008, 0.006, 0.004, 0.002])
+@pytest.mark.parametrize(
+    ("schedule", "factors"),
+    [
+        ({"lr_decay": True}, [1, 0.8, 0.6, 0.4, 0.2]),
+        ({"lr_decay": True, "lr_schedule": "tests.tasks:halving"}, [1, 0.9, 0.8, 0.7, 0.6]),
+    ],
+)
+def test_both_phases_follow_the_schedule(schedule, factors):
+    trained(CARTPOLE | schedule | {"lr": 0.01, "aux_lr": 0.1}, optimizer=Spy)
+    policy, aux = ([rate for rate, _ in spy.seen] for spy in Spy.made[-2:])
+    assert policy == pytest.approx(0.01 * np.repeat(factors, 2))
+    assert aux == pytest.approx(0.1 * np.repeat(factors[2::2], 6))
 
 
-def test_the_optimiser_gets_the_clipped_gradient(monkeypatch):
-    trainer, norms = Trainer(Config(**CARTPOLE, max_grad_norm=0.01)), []
-    weights, step = list(trainer.model.parameters()), ClippedAdam.step
-
-    def watched_step(adam):
-        step(adam)
-        norms.append(sum(w.grad.square().sum() for w in weights if w.grad is not None) ** 0.5)
-
-    monkeypatch.setattr(ClippedAdam, "step", watched_step)
-    trainer.step(), trainer.step()
-    assert norms == pytest.approx([0.01] * (2 * 2 + 2 * 3), rel=1e-3)
+def test_the_optimiser_gets_the_clipped_gradient():
+    trained(CARTPOLE | {"max_grad_norm": 0.01}, optimizer=Spy)
+    assert [norm for spy in Spy.made[-2:] for _, norm in spy.seen] == pytest.approx(
+        [0.01] * (10 + 12), rel=1e-3
+    )
 
 
 def test_the_normaliser_pools_all_workers_and_freezes():
-    trainer = Trainer(Config(**CARTPOLE | {"n_pi": 9}, normalize_obs=True, normalize_obs_steps=128))
-    for _ in range(4):
-        trainer.step()
-    seen = [footage["obs"] for w in trainer.workers for footage in w.aux_store.state_dict()["footage"][:2]]
-    obs = np.reshape(seen, (128, 4))
+    trainer = trained(CARTPOLE | {"normalize_obs": True, "normalize_obs_steps": 128}, extension=Witness)
+    obs = torch.cat([batch.obs for batch in trainer.extension.rollouts[:4]]).reshape(128, 4).numpy()
     np.testing.assert_allclose(trainer.model.normalizer.mean, obs.mean(0), atol=1e-6)
     np.testing.assert_allclose(trainer.model.normalizer.std, np.maximum(obs.std(0), 0.02), atol=1e-6)

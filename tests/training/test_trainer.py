@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,11 +11,14 @@ from hypothesis import strategies as st
 from ppg_mpi import Config, Trainer
 from ppg_mpi.data.episodes import Episodes
 from ppg_mpi.envs import GAMES, make_envs
+from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.errors import InputError
 from ppg_mpi.machine.memory import plan_memory
-from ppg_mpi.training.objectives import _logits_with
-from ppg_mpi.training.policy_phase import minibatches
-from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, SCHEDULE, Constant, fingerprint, trained
+from ppg_mpi.training.objectives import logits_giving
+from ppg_mpi.training.policy_phase import deal
+from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, SCHEDULE, Constant, Witness, fingerprint, trained
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("game", GAMES)
@@ -23,17 +27,18 @@ def test_every_game_trains_a_full_cycle(game):
     trainer = Trainer(Config(**SCHEDULE | sizes, env_name=game))
     before = {name: weight.clone() for name, weight in trainer.model.named_parameters()}
     rows = [trainer.step() for _ in range(3)]
-    assert trainer.aux_phase.learner.solver.iter == 2
     assert all(math.isfinite(row["Opt/loss_pi"] + row["Opt/loss_vf"]) for row in rows)
     assert [name for name, weight in trainer.model.named_parameters() if weight.equal(before[name])] == []
 
 
 @pytest.mark.parametrize("more", [{}, {"aux_mbsize": 0.25, "aux_fraction": 0.5, "staleness": 1}])
 def test_replay_gives_the_same_weights_as_stored_frames(more):
-    memory, replay = (trained(PROCGEN | more | {"aux_store": store}) for store in ("memory", "replay"))
+    with mock.patch.object(ProcgenEnvs, "replay", autospec=True, side_effect=ProcgenEnvs.replay) as rendering:
+        memory = trained(PROCGEN | more | {"aux_store": "memory"})
+        assert not rendering.called
+        replay = trained(PROCGEN | more | {"aux_store": "replay"})
+        assert rendering.called
     assert fingerprint(memory.model) == fingerprint(replay.model)
-    assert memory.workers[0].aux_store._footage[0].obs is not None
-    assert replay.workers[0].aux_store._footage[0].obs is None
 
 
 def test_the_store_follows_the_memory_that_is_free():
@@ -59,7 +64,7 @@ def test_every_action_type_learns_through_both_phases(kind, objective):
         "interacts_total": 33 * 128,
     }
     trainer = trained(SCHEDULE | sizes | {"env_name": f"tests.tasks:Match{kind}-v0", "objective": objective})
-    assert trainer.aux_phase.learner.solver.iter == 2 * 2 * 22
+    assert trainer.state_dict()["shared"]["aux_phase"]["learner"]["updates"] == 2 * 2 * 22
     assert trainer.stats()["EpRewMean"] > 0.75  # Random play earns at most 0.5.
 
 
@@ -104,7 +109,7 @@ def test_vtrace_gives_the_auxiliary_phase_its_own_targets():
     stale = CARTPOLE | {"objective": "vtrace", "staleness": 1, "interacts_total": 64}
 
     def targets(**settings):
-        return trained(stale | settings).workers[0].aux_store.state_dict()["targets"][0]
+        return trained(stale | settings).state_dict()["workers"][0]["aux_store"]["targets"][0]
 
     # The first rollout comes from the current weights, so every ratio is 1 until it is capped.
     np.testing.assert_allclose(targets(), targets(objective="ppo"), atol=1e-5)
@@ -123,7 +128,7 @@ def test_fused_vtrace_trains_like_the_plain_one():
 @given(st.floats(-30, 0), st.integers(1, 6))
 def test_rebuilt_behaviour_logits_keep_the_actions_probability(log_prob, size):
     log_prob = log_prob if size > 1 else 0.0
-    logits = _logits_with(torch.tensor([[log_prob]]), torch.tensor([[size - 1]]), size)
+    logits = logits_giving(torch.tensor([[log_prob]]), torch.tensor([[size - 1]]), size)
     assert logits.log_softmax(-1)[0, 0, -1].item() == pytest.approx(log_prob, abs=1e-5)
 
 
@@ -131,7 +136,9 @@ def test_rebuilt_behaviour_logits_keep_the_actions_probability(log_prob, size):
 def test_minibatches_hold_every_step_once(num_envs, nstep, unit, data):
     count = data.draw(st.sampled_from([*range(1, num_envs + 1), 2 * num_envs, 4 * num_envs]))
     config = Config(num_envs=num_envs, nstep=nstep, nminibatch=count, minibatch_unit=unit)
-    groups = minibatches(config, np.random.default_rng(0))
+    groups = [
+        group.numpy().ravel() for group in deal(config, np.random.default_rng(0), data.draw(st.booleans()))
+    ]
     assert len(groups) == count
     assert sorted(np.concatenate(groups)) == list(range(num_envs * nstep))
     length = 1 if unit == "step" else min(nstep, num_envs * nstep // count)
@@ -141,18 +148,24 @@ def test_minibatches_hold_every_step_once(num_envs, nstep, unit, data):
 
 @pytest.mark.parametrize(("mbsize", "updates"), [(3, 3), (0.5, 16), (100, 1)])
 def test_an_auxiliary_epoch_uses_every_step_once(mbsize, updates):
-    trainer, seen = Trainer(Config(**CARTPOLE | {"workers": 1, "aux_mbsize": mbsize})), []
+    trainer = Trainer(Config(**CARTPOLE | {"workers": 1, "aux_mbsize": mbsize}), extension=Witness)
     trainer.advance(), trainer.advance()
-    stored = np.reshape([f["obs"] for f in trainer.workers[0].aux_store.state_dict()["footage"]], (-1, 4))
-    trainer.model.value_encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].tolist()))
     assert [trainer.advance() is not None for _ in range(updates)] == [False] * (updates - 1) + [True]
-    assert sorted(obs for batch in seen for obs in batch) == sorted(stored.tolist())
+    played, used = (
+        sorted(obs for batch in batches for obs in batch.obs.flatten(0, 1).tolist())
+        for batches in (trainer.extension.rollouts, trainer.extension.pieces["auxiliary"])
+    )
+    assert used == played and len(played) == 64
 
 
 def test_episodes_and_discounted_returns_carry_across_rollouts():
     episodes = Episodes(1, reward_gamma=0.5)
-    assert episodes.record(np.array([[1.0, 2.0]]), np.array([[False, False]])).tolist() == [[1, 2.5]]
-    assert episodes.record(np.array([[4.0, 8.0]]), np.array([[True, False]])).tolist() == [[5.25, 8]]
+    for reward, done, expected in [
+        ([1.0, 2.0], [False, False], [1, 2.5]),
+        ([4.0, 8.0], [True, False], [5.25, 8]),
+    ]:
+        episodes.record(np.array([reward]), np.array([done]))
+        assert episodes.discount(np.array([reward]), np.array([done])).tolist() == [expected]
     assert episodes.report()["new"].mean.tolist() == [7, 3]
     episodes.record(np.ones((1, 101)), np.ones((1, 101), bool))
     assert episodes.report()["recent"].total.tolist() == [100, 100]

@@ -1,0 +1,66 @@
+"""Config files, in JSON or TOML, read into settings. Config checks the values."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.config.settings import DEFAULTS
+from ppg_mpi.errors import InputError, did_you_mean
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+LARGEST_CONFIG_BYTES = 1_000_000
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
+    if len(data) > LARGEST_CONFIG_BYTES:
+        raise InputError(f"{path} is over 1 MB, so it is no config file. Check the path.")
+    kind = "TOML" if path.suffix.lower() == ".toml" else "JSON"
+    try:
+        pairs = _parse_toml(data) if kind == "TOML" else json.loads(data, object_pairs_hook=tuple)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. Write one flat table of settings.") from None
+    except ValueError as error:
+        is_yaml = path.suffix.lower() in (".yaml", ".yml")
+        fix = "YAML is not read: write JSON or TOML." if is_yaml else "Correct it, and save it as UTF-8."
+        raise InputError(f"{path} is not valid {kind}: {error}. {fix}") from None
+    if not isinstance(pairs, tuple):
+        raise InputError(f'{path} must hold one table of settings, such as {{"lr": 0.001}}.')
+    settings = _flat_settings(path, pairs)
+    if path.name == "config.json" and path.with_name("run.json").exists():
+        # A run's own settings are read to repeat it, and the repeat needs a folder of its own.
+        settings.pop("log_dir", None)
+    return settings
+
+
+def _parse_toml(data: bytes) -> tuple[tuple[str, Any], ...]:
+    text = data.decode("utf-8-sig")
+    # The parser's time and memory grow with the square of a dotted key's length.
+    if any(line.count(".") > 200 for line in text.splitlines()):
+        raise RecursionError
+    return tuple(tomllib.loads(text).items())
+
+
+def _flat_settings(path: Path, pairs: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+    known = [*DEFAULTS, "preset", "resume"]
+    settings = {}
+    for key, value in pairs:
+        name = key.strip().replace("-", "_")
+        items = value if isinstance(value, list) else [value]
+        if any(isinstance(item, list | tuple | dict) for item in items):
+            raise InputError(f"{key!r:.60} in {path} is nested. Write one flat table of settings.")
+        if name not in known:
+            raise InputError(f"There is no setting {key!r:.60} (in {path}).{did_you_mean(name, known)}")
+        if name in settings:
+            raise InputError(f"{path} sets {name} twice. Keep one.")
+        settings[name] = value
+    return settings

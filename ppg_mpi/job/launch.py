@@ -1,0 +1,88 @@
+"""`train_fn`: a whole run, with its folder, its progress lines and its handling of signals and failures."""
+
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ppg_mpi.config import DEFAULTS
+from ppg_mpi.config.functions import NameOrFunction, names_of
+from ppg_mpi.config.presets import preset_settings
+from ppg_mpi.config.values import Rule
+from ppg_mpi.errors import InputError, RunStopped
+from ppg_mpi.job.resume import choose_config
+from ppg_mpi.parallel.failure import end_job_on_failure, stop_on_signals
+from ppg_mpi.parallel.world import World
+from ppg_mpi.runs.folder import UNNAMED_TASK
+
+if TYPE_CHECKING:
+    from ppg_mpi.models.phasic import PhasicValueModel
+
+
+@dataclass(frozen=True)
+class Result:
+    model: "PhasicValueModel"
+    log_dir: Path | None
+    stats: dict[str, float]  # the last row of progress.csv
+
+
+def train_fn(
+    env_name: str | None = None,
+    comm: Any = None,
+    *,
+    preset: str | None = None,
+    resume: bool = False,
+    env_fn: Callable[[], Any] | None = None,
+    encoder: NameOrFunction = None,
+    extension: NameOrFunction = None,
+    optimizer: NameOrFunction = None,
+    lr_schedule: NameOrFunction = None,
+    callback: Callable[[dict[str, float]], object] | None = None,
+    **settings: Any,
+) -> Result:
+    """Train on the ranks of `comm` (default: all). Every rank must make the same call.
+
+    `settings` are fields of Config, and win over the `preset`; `env_name` is coinrun if neither gives it.
+    `env_fn`, `encoder`, `extension`, `optimizer` and `lr_schedule` are as for Trainer. On rank 0, `callback`
+    gets each row of progress.csv. With `resume`, the run in `log_dir` goes on, or begins if there is none.
+
+    Bad input raises a ValueError on every rank. USR1, TERM and INT write a checkpoint and raise
+    SystemExit(75). Any other failure ends the whole job; with one rank it is raised instead.
+    """
+    choices = {"encoder": encoder, "extension": extension, "optimizer": optimizer, "lr_schedule": lr_schedule}
+    # The run's own timeout applies only once torch is imported, which on a network disk can take minutes.
+    world = World(comm, DEFAULTS["timeout"])
+    stop = None
+    with end_job_on_failure(world):
+        with world.sharing_errors():
+            for name, function in {"env_fn": env_fn, "callback": callback}.items():
+                if function is not None and not callable(function):
+                    raise InputError(f"{name} must be a function, not {function!r:.60}.")
+            given = preset_settings(preset) | settings | names_of(choices)
+            if env_name or env_fn:
+                given["env_name"] = env_name or UNNAMED_TASK
+            config, saved = choose_config(given, Rule("").read("resume", resume, bool))
+            if saved and saved.needs_env_fn and env_fn is None:
+                raise InputError("This run made its environments with env_fn. Give train_fn that again.")
+        if len(set(world.allgather(saved is None))) > 1:
+            raise InputError(
+                "Only some ranks found a run to resume. Give all --resume and one shared log_dir."
+            )
+
+        with nullcontext() if config.log_dir is None else stop_on_signals(world):
+            # Not before the settings are checked: torch takes seconds to import.
+            from ppg_mpi.job.job import Job
+            from ppg_mpi.training.trainer import Trainer
+
+            world.barrier()
+            world.timeout = config.timeout
+            with closing(Trainer(config, world, env_fn=env_fn, **choices)) as trainer:
+                try:
+                    log_dir = Job(trainer, callback).run(saved)
+                except RunStopped as stopped:
+                    stop = stopped
+        world.close()
+    if stop:
+        raise stop
+    return Result(trainer.model, log_dir, trainer.stats())

@@ -1,0 +1,52 @@
+"""Every feature, as settings. Under mpirun this trains each into a folder, for tests/test_properties.py."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from mpi4py import MPI
+
+from ppg_mpi import train_fn
+from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, STALE_EWMA
+
+CONTROL = CARTPOLE | {"normalize_obs": True, "minibatch_unit": "step", "max_grad_norm": 0.5, "lr_decay": True}
+FULL_SIZE = PROCGEN | {"chans": (16, 32, 32), "outsize": 256}
+FEATURES = {
+    name: settings | {"workers": 4, "interacts_total": 3 * 4 * settings["num_envs"] * settings["nstep"]}
+    for name, settings in {
+        "fused": FULL_SIZE | {"kernel": "fused"},
+        "torch": FULL_SIZE | {"kernel": "torch", "n_aux_epochs": 1},
+        "stale ewma": PROCGEN | STALE_EWMA | {"n_epoch_vf": 2, "aux_store": "replay", "aux_fraction": 0.5},
+        "cartpole": CONTROL,
+        "cartpole over gloo": CONTROL | {"backend": "gloo"},
+        "pendulum": CONTROL | {"env_name": "Pendulum-v1", "nstep": 128},
+        "cheetah": CONTROL | {"env_name": "HalfCheetah-v5"},
+        "vtrace": CARTPOLE | {"objective": "vtrace", "staleness": 2},
+        "custom encoder": CARTPOLE | {"encoder": "tests.tasks:dropout_encoder"},
+        "random encoder": CARTPOLE | STALE_EWMA | {"encoder": "tests.tasks:NoisyEncoder"},
+        "extension": CURIOUS,
+        "stale extension": CURIOUS | STALE_EWMA | {"n_epoch_vf": 2, "optimizer": "adam", "micro_batch": 5},
+        "drac": PROCGEN | {"extension": "scripts.examples.drac:DrAC", "arch": "shared"},
+        "rnd": CONTROL | {"env_name": "MountainCar-v0", "extension": "scripts.examples.rnd:RND"},
+    }.items()
+}
+
+
+def stop_after_the_second_iteration(row):
+    if row["Iter"] == 1:
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+
+if __name__ == "__main__":
+    folder, mode = Path(sys.argv[1]), sys.argv[2]
+    for name, settings in FEATURES.items():
+        if mode == "resume":
+            train_fn(log_dir=folder / name, resume=True)
+            continue
+        with suppress(SystemExit):
+            callback = stop_after_the_second_iteration if mode == "stop" else None
+            train_fn(**settings, log_dir=folder / name, callback=callback)
+    if mode == "whole":
+        train_fn(**FEATURES["cartpole"], comm=MPI.COMM_SELF, log_dir=folder / f"alone-{MPI.COMM_WORLD.rank}")
