@@ -9,6 +9,7 @@ from pathlib import Path
 from mpi4py import MPI
 
 from ppg_mpi import train_fn
+from ppg_mpi.config.presets import PRESETS
 from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, STALE_EWMA
 
 CONTROL = CARTPOLE | {"normalize_obs": True, "minibatch_unit": "step", "max_grad_norm": 0.5, "lr_decay": True}
@@ -28,6 +29,7 @@ FEATURES = {
         "random encoder": CARTPOLE | STALE_EWMA | {"encoder": "tests.tasks:NoisyEncoder"},
         "extension": CURIOUS,
         "stale extension": CURIOUS | STALE_EWMA | {"n_epoch_vf": 2, "optimizer": "adam", "micro_batch": 5},
+        "rapid": PRESETS["rapid"] | PROCGEN | {"chans": (4, 8), "nminibatch": 8},
         "drac": PROCGEN | {"extension": "scripts.examples.drac:DrAC", "arch": "shared"},
         "rnd": CONTROL | {"env_name": "MountainCar-v0", "extension": "scripts.examples.rnd:RND"},
     }.items()

@@ -14,6 +14,7 @@ from ppg_mpi.parallel.world import World
 USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
 
   train    train a policy, or resume a run
+  sweep    train once for each combination of some settings
   eval     play a run's policy, on training levels and on unseen ones
   plot     draw learning curves and print final scores
   doctor   check this machine and the MPI set-up
@@ -21,7 +22,12 @@ USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
 Each command has its own --help.
 Exit status: 0 finished, 1 failed, 2 bad input, 75 stopped with a checkpoint."""
 # Imported only when called, since each needs other heavy libraries.
-TOOLS = {"eval": "ppg_mpi.cli.eval", "plot": "ppg_mpi.cli.plot", "doctor": "ppg_mpi.cli.doctor"}
+TOOLS = {
+    "sweep": "ppg_mpi.cli.sweep",
+    "eval": "ppg_mpi.cli.eval",
+    "plot": "ppg_mpi.cli.plot",
+    "doctor": "ppg_mpi.cli.doctor",
+}
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -87,12 +87,15 @@ def train_parser() -> Parser:
     return parser
 
 
-def read_flags(argv: Sequence[str]) -> dict[str, Any]:
+def read_flags(argv: Sequence[str], parser: Parser | None = None) -> dict[str, Any]:
     """The keyword arguments of `train_fn` that these flags stand for."""
     for word, after in pairwise(argv):
         if word == "--resume" and not after.startswith("-"):
             raise InputError(f"--resume takes no value. Write --resume --log_dir {after}")
-    flags = vars(train_parser().parse_args(argv))
-    flags = {name: " ".join(value) if isinstance(value, list) else value for name, value in flags.items()}
+    flags = vars((parser or train_parser()).parse_args(argv))
+    flags = {
+        name: " ".join(value) if isinstance(value, list) and name in SETTINGS else value
+        for name, value in flags.items()
+    }
     from_file = read_config_file(Path(flags.pop("config")).expanduser()) if "config" in flags else {}
     return from_file | flags

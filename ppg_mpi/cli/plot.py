@@ -5,16 +5,20 @@ import importlib.util
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from ppg_mpi.cli.flags import Parser
 from ppg_mpi.config.values import Rule
 from ppg_mpi.envs.games import GAMES_BY_MODE
 from ppg_mpi.envs.scores import has_normalized_score
 from ppg_mpi.errors import InputError, did_you_mean
-from ppg_mpi.plots.groups import Group, Run, find_logs, group_runs, read_run
-from ppg_mpi.plots.scores import aggregate
-from ppg_mpi.plots.table import as_json, as_text
+from ppg_mpi.plots.columns import SECONDS
+from ppg_mpi.plots.groups import Group, Run, find_logs, group_runs, mode_in_path, read_run
+from ppg_mpi.plots.scores import aggregate, reached
+from ppg_mpi.plots.table import as_json, as_text, reach_as_text
 
 FORMATS = (".png", ".pdf", ".svg")
 
@@ -29,11 +33,16 @@ def main(argv: list[str]) -> int:
         _check_comparable(groups)
         aggregates = [aggregate(group, flags.last) for group in groups]
     _note_doubts(groups, flags)
-    print((as_json if flags.json else as_text)(groups, aggregates, flags.column, flags.last), flush=True)
+    reach = [] if flags.reach is None else reached(groups, flags.reach, flags.smooth, flags.normalized)
+    if flags.json:
+        print(as_json(groups, aggregates, flags.column, flags.last, reach), flush=True)
+    else:
+        tables = [as_text(groups, aggregates, flags.column, flags.last)]
+        print(*tables, *([reach_as_text(reach, flags.reach)] if reach else []), sep="\n\n", flush=True)
     if flags.out:
         from ppg_mpi.plots.figure import Look, draw_games, draw_normalized, save
 
-        look = Look(flags.column, flags.spread, flags.smooth)
+        look = Look(flags.column, flags.spread, flags.smooth, flags.x)
         save(draw_normalized(groups, aggregates, look) if aggregates else draw_games(groups, look), flags.out)
         _note(f"Wrote {flags.out}")
     return 0
@@ -56,7 +65,15 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         default="EpRewMean",
         help="of progress.csv or eval.csv (default: EpRewMean)",
     )
-    add("--last", metavar="ROWS", default=32, help="rows that a final score averages (default: 32)")
+    add(
+        "--last", metavar="ROWS", help="rows that a final score averages (default: the last 5%% of the steps)"
+    )
+    add(
+        "--reach",
+        metavar="SCORE",
+        help="also print the steps and seconds that each group takes to this score",
+    )
+    add("--x", choices=("steps", "seconds"), default="steps", help="the figure's x axis (default: steps)")
     add("--until", metavar="STEPS", help="leave out the rows after this many steps, such as 25M")
     add("--games", metavar="NAME", nargs="+", help="keep only these games or environments")
     add("--labels", metavar="TEXT", nargs="+", help="names for the groups, in the table's order")
@@ -64,10 +81,19 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--smooth", metavar="ROWS", default=1, help="draw a running mean of this many rows (default: 1)")
     add = parser.add_argument_group("For logs with no config.json, such as OpenAI's").add_argument
     add("--env_name", metavar="NAME", help="their game (default: the one in the path)")
-    add("--distribution_mode", choices=list(GAMES_BY_MODE), help="their mode (default: hard)")
+    add(
+        "--distribution_mode",
+        choices=list(GAMES_BY_MODE),
+        help="their mode (default: the one in the path, or hard)",
+    )
+    add("--steps_per_second", metavar="RATE", help="their speed, if they have no times")
     flags = parser.parse_args(argv)
     count = Rule("", at_least=1)
-    flags.last = count.read("--last", flags.last, int)
+    flags.last = count.read("--last", flags.last, int | None)
+    flags.reach = Rule("").read("--reach", flags.reach, float | None)
+    flags.steps_per_second = Rule("", above=0).read(
+        "--steps_per_second", flags.steps_per_second, float | None
+    )
     flags.smooth = count.read("--smooth", flags.smooth, int)
     flags.until = count.read("--until", flags.until, int | None)
     if flags.normalized and not flags.column.lower().endswith("eprewmean"):
@@ -91,14 +117,16 @@ def _check_out(path: Path) -> None:
 
 
 def _read_runs(flags: argparse.Namespace) -> list[Run]:
-    mode = flags.distribution_mode or "hard"
-    runs = [read_run(log, flags.column, flags.env_name, mode) for log in find_logs(flags.runs)]
+    runs = [
+        read_run(log, flags.column, flags.env_name, flags.distribution_mode) for log in find_logs(flags.runs)
+    ]
     if flags.games:
         wanted, present = re.findall(r"[^\s,]+", " ".join(flags.games).lower()), {r.task.game for r in runs}
         for game in set(wanted) - set(map(str.lower, present)):
             hint = did_you_mean(game, present)
             raise InputError(f"No run plays {game}.{hint} --games takes: {', '.join(sorted(present))}.")
         runs = [run for run in runs if run.task.game.lower() in wanted]
+    runs = [_timed(run, flags) for run in runs]
     if flags.until:
         runs = [run.until(flags.until) for run in runs]
     lack = f"value of {flags.column} " + (f"within --until {flags.until:,} steps" if flags.until else "yet")
@@ -109,6 +137,18 @@ def _read_runs(flags: argparse.Namespace) -> list[Run]:
         if not len(run.steps):
             _note(f"Left out {run.log.parent if run.settings else run.log}, which has no {lack}.")
     return [run for run in runs if len(run.steps)]
+
+
+def _timed(run: Run, flags: argparse.Namespace) -> Run:
+    if np.isfinite(run.seconds).all():
+        return run
+    if flags.steps_per_second:
+        return replace(run, seconds=run.steps / flags.steps_per_second)
+    if flags.x == "seconds":
+        raise InputError(
+            f"{run.log} has no {SECONDS} for --x seconds. Give its speed with --steps_per_second."
+        )
+    return run
 
 
 def _relabel(groups: list[Group], labels: list[str]) -> None:
@@ -145,9 +185,11 @@ def _note_doubts(groups: list[Group], flags: argparse.Namespace) -> None:
     """What a reader of the table would otherwise take for granted."""
     cells = [runs for group in groups for runs in group.runs.values()]
     runs = [run for cell in cells for run in cell]
-    if not flags.distribution_mode and any(run.task.mode and not run.settings for run in runs):
+    if not flags.distribution_mode and any(
+        run.task.mode and not (run.settings or mode_in_path(run.log)) for run in runs
+    ):
         _note("Logs with no config.json are taken as hard mode; --distribution_mode changes that.")
-    if short := sum(1 < len(run.values) <= flags.last for run in runs):
+    if short := sum(1 < len(run.values) <= (flags.last or 0) for run in runs):
         _note(f"In {short} of {len(runs)} runs the last {flags.last} rows are all the rows; see --last.")
     for cell in cells:
         seeds = [run.settings["seed"] for run in cell if run.settings and run.settings["seed"] is not None]

@@ -8,6 +8,26 @@ PPG: dict[str, Any] = {"workers": 4}
 PPO = PPG | {"arch": "shared", "n_epoch_pi": 3, "n_epoch_vf": 3, "n_aux_epochs": 0}
 EWMA = {"kl_ewma_decay": 8 / 9}
 ONE_EPOCH = {"n_epoch_pi": 1, "n_epoch_vf": 1}
+RAPID = {
+    "distribution_mode": "easy",
+    "interacts_total": 1_000_000,
+    "workers": 2,
+    "num_envs": 16,
+    "nstep": 64,
+    "nminibatch": 8,
+    "minibatch_unit": "step",
+    "arch": "shared",
+    "encoder": "impala-max",
+    "chans": (16, 32),
+    "stride": 2,
+    "optimizer": "soap",
+    "lr": 3e-3,
+    "lr_schedule": "trapezoid",
+    "beta2": 0.99,
+    "gamma": 0.99,
+    "lambda_": 0.9,
+    "n_aux_epochs": 0,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "ppg": PPG,
@@ -16,6 +36,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Batch size-invariance holds for one policy epoch only.
     "ppo-ewma": PPO | EWMA | ONE_EPOCH,
     "ppg-fast": PPG | {"arch": "detach", "aux_fraction": 0.25},
+    "rapid": RAPID,
     "impala": PPO | ONE_EPOCH | {"objective": "vtrace", "nstep": 32, "nminibatch": 4, "gamma": 0.99},
     "control": {
         "env_name": "CartPole-v1",

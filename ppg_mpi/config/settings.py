@@ -82,10 +82,17 @@ class Config:
         section="Model",
     )
     encoder: str = setting(
-        "auto", "impala, impala-gap, mlp or package.module:function; auto follows the observation"
+        "auto", "impala, impala-gap, impala-max, mlp or package.module:function; auto follows the observation"
     )
     chans: tuple[int, ...] = setting(
         (16, 32, 32), "channels of each IMPALA stack", at_least=1, at_most=2048, needs="impala"
+    )
+    stride: int = setting(
+        1,
+        "of the first IMPALA convolution; 2 leaves a quarter of the work",
+        at_least=1,
+        at_most=2,
+        needs="impala",
     )
     outsize: int = setting(
         256, "features out of the IMPALA encoder", at_least=1, at_most=65536, needs="impala"
@@ -104,11 +111,11 @@ class Config:
         None, "your own reward, augmentation and loss terms: package.module:Class", section="Extending"
     )
     optimizer: str = setting(
-        "adam", "adam, a class of torch.optim such as rmsprop, or package.module:function"
+        "adam", "adam, soap, a class of torch.optim such as rmsprop, or package.module:function"
     )
     lr_schedule: str | None = setting(
         None,
-        "package.module:function, from progress (0 to 1) to a factor on lr and aux_lr; replaces lr_decay",
+        "a factor on lr and aux_lr that replaces lr_decay: constant, linear, trapezoid or module:function",
     )
 
     objective: str = setting("ppo", "the loss", choices=("ppo", "vtrace"), section="Policy phase")

@@ -7,8 +7,8 @@ so the model sees the same batches, and gives the same bits, on any number of ra
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
 from ppg_mpi.envs.scores import has_normalized_score
 from ppg_mpi.errors import SharedError
 from ppg_mpi.evaluation.policy import choose_actions
+from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.world import World
@@ -114,7 +115,8 @@ class Player:
         rngs = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
         rewards, lengths = [0.0] * len(episodes), [0] * len(episodes)
         playing = list(range(len(episodes)))
-        with ExitStack() as stack, _one_thread(), torch.random.fork_rng([]):
+        # One thread, since their number changes the rounding and would depend on the rank count.
+        with ExitStack() as stack, torch_threads(1), torch.random.fork_rng([]):
             seed_torch(episodes[0].seed, Purpose.EVALUATION)
             envs = []
             for episode in episodes:
@@ -184,17 +186,6 @@ def held_out_row(
         "Eval/CutOff": score.cut_off,
         "Eval/UnseenLevels": int(task.has_unseen_levels),
     }
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """The thread count can change the rounding, and a rank's share of the cores depends on the rank count."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _finite(what: str, array: np.ndarray) -> np.ndarray:

@@ -19,8 +19,8 @@ MAX_STACKS = 8  # As in plan.h.
 class _Layout:
     """The functions and the buffers for one shape and instruction set. Equal encoders share them."""
 
-    def __init__(self, obs_shape: tuple[int, ...], chans: tuple[int, ...], isa: str) -> None:
-        self.shape = (c_int32 * (4 + MAX_STACKS))(*obs_shape, len(chans), *chans)
+    def __init__(self, obs_shape: tuple[int, ...], stride: int, chans: tuple[int, ...], isa: str) -> None:
+        self.shape = (c_int32 * (5 + MAX_STACKS))(*obs_shape, stride, len(chans), *chans)
         sizes = (c_int64 * 3)()
         library.function("encoder_sizes", None, c_void_p, c_void_p, isa=isa)(self.shape, sizes)
         self.packed_bytes, self.scratch_bytes, self.record_bytes = sizes
@@ -50,8 +50,8 @@ def _threads(batch: Tensor) -> int:
 class EncoderCalls:
     """The calls for one encoder, whose transformed convolution weights it keeps."""
 
-    def __init__(self, obs_shape: tuple[int, ...], chans: tuple[int, ...]) -> None:
-        key = (obs_shape, chans, library.instruction_set())
+    def __init__(self, obs_shape: tuple[int, ...], stride: int, chans: tuple[int, ...]) -> None:
+        key = (obs_shape, stride, chans, library.instruction_set())
         self._layout = _layouts.get(key) or _layouts.setdefault(key, _Layout(*key))
         self._packed = aligned_zeros(self._layout.packed_bytes)
         self._packed_address = self._packed.ctypes.data

@@ -67,18 +67,17 @@ class Runtime:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Set torch's global switches for the block. Afterwards they and its generators are as they were."""
-        threads, tf32 = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
-        torch.set_num_threads(self.threads)
+        tf32 = torch.backends.cudnn.allow_tf32
         # cuDNN would otherwise round float32 inputs to 10 bits.
         torch.backends.cudnn.allow_tf32 = False
         try:
             with (
+                torch_threads(self.threads),
                 torch.enable_grad(),
                 torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
             ):
                 yield
         finally:
-            torch.set_num_threads(threads)
             torch.backends.cudnn.allow_tf32 = tf32
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -91,3 +90,13 @@ class Runtime:
         for start in range(0, sequences, size):
             self.world.tick()
             yield slice(start, start + size)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -18,7 +18,11 @@ from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distributio
 
 # Takes the shape of one observation; the module maps a batch of them to (N, features).
 EncoderFunction = Callable[[tuple[int, ...]], nn.Module]
-IMPALA_ENCODERS = ("impala", "impala-gap")
+IMPALA_ENCODERS: dict[str, bool | str] = {
+    "impala": False,
+    "impala-gap": True,
+    "impala-max": "max",
+}  # their `pool`
 BUILT_IN_ENCODERS = (*IMPALA_ENCODERS, "mlp")
 
 
@@ -85,8 +89,15 @@ def _encoder_maker(
         raise InputError(
             f"encoder={name} needs images, and {config.env_name} gives vectors. Set encoder=mlp."
         )
-    pool = name == "impala-gap"
-    return partial(ImpalaEncoder, observation.shape, config.chans, config.outsize, pool=pool, kernel=kernel)
+    return partial(
+        ImpalaEncoder,
+        observation.shape,
+        config.chans,
+        config.outsize,
+        pool=IMPALA_ENCODERS[name],
+        stride=config.stride,
+        kernel=kernel,
+    )
 
 
 def _custom_encoder(function: EncoderFunction, observation: ObservationSpec) -> nn.Module:

@@ -1,5 +1,6 @@
 """The IMPALA convolutional encoder."""
 
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,8 +23,8 @@ def why_not_fused(obs_shape: Sequence[int], chans: Sequence[int]) -> str | None:
     return why_not_covered(obs_shape, chans)
 
 
-def _conv(inputs: int, outputs: int, norm: float) -> nn.Conv2d:
-    return normed(nn.Conv2d(inputs, outputs, 3, padding=1), norm)
+def _conv(inputs: int, outputs: int, norm: float, stride: int = 1) -> nn.Conv2d:
+    return normed(nn.Conv2d(inputs, outputs, 3, stride, padding=1), norm)
 
 
 class _Block(nn.Module):
@@ -37,9 +38,9 @@ class _Block(nn.Module):
 
 
 class _Stack(nn.Module):
-    def __init__(self, inputs: int, channels: int, block_norm: float) -> None:
+    def __init__(self, inputs: int, channels: int, block_norm: float, stride: int) -> None:
         super().__init__()
-        self.entry = _conv(inputs, channels, 1.0)
+        self.entry = _conv(inputs, channels, 1.0, stride)
         self.block0 = _Block(channels, block_norm)
         self.block1 = _Block(channels, block_norm)
 
@@ -51,9 +52,13 @@ class ImpalaEncoder(nn.Module):
     """Turns (N, height, width, channels) frames into (N, outsize) features.
 
     uint8 frames are divided by 255; floating-point frames are taken as they are. `pool` averages the
-    last feature map over its positions instead of flattening it. `kernel` is "fused", "torch", or "auto",
-    which takes the fused CPU kernel whenever it can do the work. The weights are the same for all three.
+    last feature map over its positions instead of flattening it, and `pool="max"` takes each channel's
+    largest value. `stride=2` has the first convolution skip every other row and column, which leaves a
+    quarter of the work. `kernel` is "fused", "torch", or "auto", which takes the fused CPU kernel whenever it
+    can do the work. The weights are the same for all three.
     """
+
+    stride = 1  # For an encoder that was pickled without one.
 
     def __init__(
         self,
@@ -61,7 +66,8 @@ class ImpalaEncoder(nn.Module):
         chans: Sequence[int] = (16, 32, 32),
         outsize: int = 256,
         *,
-        pool: bool = False,
+        pool: bool | str = False,
+        stride: int = 1,
         kernel: str = "auto",
     ) -> None:
         super().__init__()
@@ -71,6 +77,10 @@ class ImpalaEncoder(nn.Module):
             raise ValueError(f"chans must give each stack a positive width, like (16, 32, 32), not {chans}.")
         if outsize < 1:
             raise ValueError(f"outsize must be positive, not {outsize}.")
+        if isinstance(pool, str) and pool != "max":
+            raise ValueError(f"pool must be False, True or 'max', not {pool!r}.")
+        if stride not in (1, 2):
+            raise ValueError(f"stride must be 1 or 2, not {stride}.")
         if kernel not in ("auto", "fused", "torch"):
             raise ValueError(f"kernel must be 'auto', 'fused' or 'torch', not {kernel!r}.")
         if kernel == "fused" and (reason := why_not_fused(obs_shape, chans)):
@@ -79,12 +89,16 @@ class ImpalaEncoder(nn.Module):
         self.chans = tuple(map(int, chans))
         self.outsize = outsize
         self.pool = pool
+        self.stride = int(stride)
         self.kernel = kernel
 
         height, width, channels = self.obs_shape
+        height, width = math.ceil(height / stride), math.ceil(width / stride)
         block_norm = (len(chans) * BLOCKS_PER_STACK) ** -0.25
         for index, stack_channels in enumerate(self.chans):
-            self.add_module(f"stack{index}", _Stack(channels, stack_channels, block_norm))
+            self.add_module(
+                f"stack{index}", _Stack(channels, stack_channels, block_norm, 1 if index else self.stride)
+            )
             height, width, channels = (height + 1) // 2, (width + 1) // 2, stack_channels
         self.dense = normed(nn.Linear(channels if pool else channels * height * width, outsize), 1.4)
 
@@ -110,7 +124,10 @@ class ImpalaEncoder(nn.Module):
             x = x / 255
         for stack in self._stacks():
             x = stack(x)
-        x = x.mean((2, 3)) if self.pool else x.flatten(1)
+        if self.pool == "max":
+            x = x.flatten(2).max(2).values
+        else:
+            x = x.mean((2, 3)) if self.pool else x.flatten(1)
         return self.dense(x.relu()).relu()
 
     def _forward_fused(self, frames: Tensor) -> Tensor:
@@ -124,7 +141,7 @@ class ImpalaEncoder(nn.Module):
             raise Unsupported("torch.compile, torch.jit and torch.func cannot see inside it")
         weights = _collect_weights([*self._stacks(), self.dense], [])
         if self not in _fused:
-            _fused[self] = FusedEncoder(self.obs_shape, self.chans, self.outsize, self.pool)
+            _fused[self] = FusedEncoder(self.obs_shape, self.chans, self.outsize, self.pool, self.stride)
         return _fused[self](frames, weights)
 
     def _stacks(self) -> list[nn.Module]:

@@ -30,6 +30,12 @@ def start_mpi() -> Any:
     return mpi
 
 
+def launched_processes() -> int:
+    """How many copies of this command the launcher says that it started."""
+    variables = [*(size_variable for size_variable, _ in LAUNCHERS.values()), "SLURM_STEP_NUM_TASKS"]
+    return max(int(os.environ.get(name) or 1) for name in variables)
+
+
 def is_first_process() -> bool:
     """Whether this is the one process of the job that prints what all of them know."""
     mpi = _running_mpi()

@@ -26,7 +26,7 @@ MEMORY_FILES = [
 
 def cores_per_rank(world: World) -> int:
     """The cores that this rank can keep busy without taking them from another; at least 1. Collective."""
-    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    own = _own_cores()
     masks = world.allgather(own)
     users = Counter(core for rank in world.local_ranks for core in masks[rank])
     share = min(sum(1 / users[core] for core in own), _share(world, _cpu_quotas()))
@@ -35,7 +35,17 @@ def cores_per_rank(world: World) -> int:
 
 def memory_per_rank(world: World) -> int:
     """This rank's share of the bytes that can still be allocated on its host. Collective."""
-    return max(0, int(_share(world, {"host": psutil.virtual_memory().available, **_memory_headroom()})))
+    return max(0, int(_share(world, _memory_headroom())))
+
+
+def usable_cores() -> int:
+    """The cores that this process and its children can keep busy."""
+    return max(1, int(min([len(_own_cores()), *_cpu_quotas().values()])))
+
+
+def free_memory() -> int:
+    """The bytes that this process and its children can still allocate."""
+    return max(0, int(min(_memory_headroom().values())))
 
 
 def pick_device(name: str, world: World) -> "torch.device":
@@ -57,6 +67,10 @@ def pick_device(name: str, world: World) -> "torch.device":
     return device
 
 
+def _own_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def _share(world: World, limits: dict[str, float]) -> float:
     """The tightest of this rank's limits, each divided among the host's ranks that are under it."""
     names = world.allgather(list(limits))
@@ -76,7 +90,7 @@ def _cpu_quotas() -> dict[str, float]:
 
 
 def _memory_headroom() -> dict[str, float]:
-    headroom: dict[str, float] = {}
+    headroom: dict[str, float] = {"host": psutil.virtual_memory().available}
     for folder in _cgroups("memory"):
         for limit_file, use_file, cache_keys in MEMORY_FILES:
             words = _words(folder / limit_file) + _words(folder / use_file)

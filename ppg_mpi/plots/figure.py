@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -28,6 +29,7 @@ STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
 }
 CHARACTERS_PER_INCH = 13
+MOST_POINTS = 4000  # On a curve. More would not show, and take gigabytes.
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Look:
     column: str
     spread: str
     smooth: int
+    x: str = "steps"  # or "seconds"
 
 
 @matplotlib.rc_context(STYLE)
@@ -49,14 +52,19 @@ def draw_games(groups: list[Group], look: Look) -> Figure:
         for index, group in enumerate(groups):
             if runs := group.runs.get(task):
                 shared = band([runs], look.spread, look.smooth)
-                _draw_band(axes, shared, index)
+                _draw_band(axes, shared, index, look)
                 # Where one seed is ahead of another, it goes on as a thin line of its own.
                 for run in runs:
                     ahead = run.steps >= (shared.steps[-1] if len(shared.steps) else 0)
                     if ahead.sum() > 1 or not len(shared.steps):
                         values = smoothed(run.values, look.smooth)
-                        axes.plot(run.steps[ahead], values[ahead], linewidth=0.5, **_pen(index))
-        _label_steps(axes, at + columns >= len(tasks))
+                        axes.plot(
+                            _thinned(getattr(run, look.x)[ahead]),
+                            _thinned(values[ahead]),
+                            linewidth=0.5,
+                            **_pen(index),
+                        )
+        _label_x(axes, look, at + columns >= len(tasks))
         axes.set_ylabel("" if at % columns else look.column)
     return figure
 
@@ -67,7 +75,9 @@ def draw_normalized(groups: list[Group], aggregates: list[Aggregate], look: Look
     figure = _figure(groups, look, 9, 3.6)
     curves, finals = figure.subplots(1, 2, width_ratios=[5, 2])
     for index, (group, final) in enumerate(zip(groups, aggregates, strict=True)):
-        _draw_band(curves, band(list(group.runs.values()), look.spread, look.smooth, normalize=True), index)
+        _draw_band(
+            curves, band(list(group.runs.values()), look.spread, look.smooth, normalize=True), index, look
+        )
         offset = 0.6 * ((index + 0.5) / len(groups) - 0.5)
         for at, score, interval in (0, final.mean, final.mean_interval), (1, final.iqm, final.iqm_interval):
             finals.plot(at + offset, score, "o", markersize=4, color=_pen(index)["color"])
@@ -76,7 +86,7 @@ def draw_normalized(groups: list[Group], aggregates: list[Aggregate], look: Look
     first, *others = groups[0].runs
     curves.set_title(f"{1 + len(others)} games ({first.mode})" if others else str(first))
     curves.set_ylabel(f"mean normalised score, from {look.column}")
-    _label_steps(curves, True)
+    _label_x(curves, look, True)
     with_intervals = any(final.mean_interval for final in aggregates)
     finals.set(title="final score, 95% interval" if with_intervals else "final score", xlim=(-0.5, 1.5))
     finals.set_xticks([0, 1], ["mean", "interquartile\nmean"])
@@ -117,14 +127,23 @@ def _pen(index: int) -> dict[str, Any]:
     return {"color": f"C{index % 10}", "linestyle": ["-", "--", ":", "-."][index // 10 % 4]}
 
 
-def _draw_band(axes: Axes, curve: Band, index: int) -> None:
-    pen = _pen(index)
-    axes.fill_between(curve.steps, curve.low, curve.high, color=pen["color"], alpha=0.2, linewidth=0)
-    axes.plot(curve.steps, curve.mean, marker="o" if len(curve.steps) <= 12 else "", markersize=3, **pen)
+def _thinned(values: np.ndarray) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, min(len(values), MOST_POINTS)).round().astype(int)]
 
 
-def _label_steps(axes: Axes, named: bool) -> None:
-    axes.set_xlim(left=0)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.set_xlabel("steps" if named else "")
+def _draw_band(axes: Axes, curve: Band, index: int, look: Look) -> None:
+    pen, curve = _pen(index), Band(*map(_thinned, curve))
+    x = getattr(curve, look.x)
+    axes.fill_between(x, curve.low, curve.high, color=pen["color"], alpha=0.2, linewidth=0)
+    axes.plot(x, curve.mean, marker="o" if len(x) <= 12 else "", markersize=3, **pen)
+
+
+def _label_x(axes: Axes, look: Look, named: bool) -> None:
+    ends = [np.max(line.get_xdata(), initial=0) for line in axes.lines]
+    if look.x == "seconds" and max(ends) > 10 * min(ends) > 0:
+        axes.set_xscale("log")  # Or the quicker group would be a vertical line.
+    else:
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if look.x == "steps" else "{x:,g}")
+    axes.set_xlabel(look.x if named else "")

@@ -14,7 +14,7 @@ from ppg_mpi.config import DEFAULTS, SETTINGS
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.games import GAMES, game_and_mode
 from ppg_mpi.errors import InputError
-from ppg_mpi.plots.columns import Curve, MissingColumn, read_column
+from ppg_mpi.plots.columns import STEPS, Curve, MissingColumn, read_column
 
 DEEPEST = 4  # Levels of folders that are searched for runs; this also ends a loop of links.
 # The seed tells repeats apart, and the task picks the panel.
@@ -42,10 +42,11 @@ class Run:
     settings: dict[str, Any] | None  # None without a config.json, as with OpenAI's logs.
     steps: np.ndarray
     values: np.ndarray
+    seconds: np.ndarray  # NaN where the log has none.
 
     def until(self, steps: int) -> "Run":
         kept = self.steps <= steps
-        return replace(self, steps=self.steps[kept], values=self.values[kept])
+        return replace(self, steps=self.steps[kept], values=self.values[kept], seconds=self.seconds[kept])
 
 
 @dataclass
@@ -75,7 +76,8 @@ def _logs_under(folder: Path, depth: int) -> Iterator[Path]:
     if (folder / "progress.csv").exists() or (folder / "run.json").exists():
         yield folder / "progress.csv"
         return
-    yield from (log for game in GAMES if (log := folder / f"progress-{game}.csv").exists())
+    names = (f"progress-{game}{levels}.csv" for game in GAMES for levels in ("", "-train", "-test"))
+    yield from (folder / name for name in names if (folder / name).exists())
     for child in sorted(folder.iterdir(), key=_natural_order) if depth else []:
         if child.is_dir() and not child.name.startswith("."):
             yield from _logs_under(child, depth - 1)
@@ -86,7 +88,7 @@ def _natural_order(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
 
 
-def read_run(log: Path, column: str, env_name: str | None, mode: str) -> Run:
+def read_run(log: Path, column: str, env_name: str | None, mode: str | None) -> Run:
     """env_name and mode serve where there is no config.json. The curve is empty if no row has a value yet."""
     settings = _read_settings(log.with_name("config.json"))
     if settings:
@@ -94,9 +96,16 @@ def read_run(log: Path, column: str, env_name: str | None, mode: str) -> Run:
     else:
         folders = " ".join(_absolute(log).parts[-4:-1])
         env_name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
-    procgen = game_and_mode(env_name, mode)
+        mode = mode or mode_in_path(log)
+    procgen = game_and_mode(env_name, mode or "hard")
     task = Task(*procgen) if procgen else Task(env_name, "")
-    return Run(log, task, settings, *_read_curve(log, column)[:2])
+    return Run(log, task, settings, *_read_curve(log, column))
+
+
+def mode_in_path(log: Path) -> str | None:
+    """Easy or hard, if the file's name or its folder's says so."""
+    modes = re.findall(r"(?<![a-z])(?:easy|hard)(?![a-z])", " ".join(_absolute(log).parts[-2:]).lower())
+    return modes[-1] if modes else None
 
 
 def _game_in(text: str) -> str | None:
@@ -111,7 +120,7 @@ def _absolute(path: Path) -> Path:
 def _read_curve(log: Path, column: str) -> Curve:
     held_out = log.with_name("eval.csv")
     if log.name == "progress.csv" and column.lower().startswith("eval/"):
-        log = held_out
+        return _held_out_curve(log, column) if held_out.exists() else Curve(*np.empty((3, 0)))
     if not log.exists():
         return Curve(*np.empty((3, 0)))
     try:
@@ -120,9 +129,20 @@ def _read_curve(log: Path, column: str) -> Curve:
         if log.name != "progress.csv" or not held_out.exists():
             raise
         try:
-            return read_column(held_out, column)
+            return _held_out_curve(log, column)
         except MissingColumn as also_missing:
             raise InputError(f"{missing}\n{also_missing}") from None
+
+
+def _held_out_curve(log: Path, column: str) -> Curve:
+    """eval.csv has no times of its own, so they are those of the same steps in progress.csv."""
+    curve = read_column(log.with_name("eval.csv"), column)
+    timed = read_column(log, STEPS) if log.exists() else Curve(*np.empty((3, 0)))
+    return (
+        curve._replace(seconds=np.interp(curve.steps, timed.steps, timed.seconds))
+        if len(timed.steps)
+        else curve
+    )
 
 
 def _read_settings(path: Path) -> dict[str, Any] | None:

@@ -9,10 +9,16 @@ from ppg_mpi.envs.scores import normalized_score
 from ppg_mpi.plots.groups import Group, Run
 
 RESAMPLES = 10_000
+FINAL_SHARE = 0.05
 
 
-def final_scores(runs: list[Run], last: int) -> np.ndarray:
-    return np.array([run.values[-last:].mean() for run in runs])
+def final_score(steps: np.ndarray, values: np.ndarray, last: int | None = None) -> float:
+    """The mean over the last FINAL_SHARE of the steps, or over the `last` rows."""
+    return float((values[-last:] if last else values[steps >= (1 - FINAL_SHARE) * steps[-1]]).mean())
+
+
+def final_scores(runs: list[Run], last: int | None) -> np.ndarray:
+    return np.array([final_score(run.steps, run.values, last) for run in runs])
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class Aggregate:
     iqm_interval: tuple[float, float] | None
 
 
-def aggregate(group: Group, last: int) -> Aggregate:
+def aggregate(group: Group, last: int | None) -> Aggregate:
     """The bootstrap resamples the seeds within each game, since the games are no sample."""
     # Sorted, so that the order of the arguments cannot change the interval.
     games = [
@@ -60,6 +66,7 @@ class Band(NamedTuple):
     mean: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    seconds: np.ndarray  # that a run took to each of those steps: the mean over games of the mean over seeds
 
 
 def smoothed(values: np.ndarray, rows: int) -> np.ndarray:
@@ -85,8 +92,48 @@ def band(games: list[list[Run]], spread: str, smooth: int, normalize: bool = Fal
 
     curves = [np.array([curve(run) for run in seeds]) for seeds in games]
     mean = np.mean([seeds.mean(axis=0) for seeds in curves], axis=0)
+    seconds = np.mean(
+        [np.mean([np.interp(steps, run.steps, run.seconds) for run in seeds], axis=0) for seeds in games],
+        axis=0,
+    )
     if spread == "range":
         low = np.mean([seeds.min(axis=0) for seeds in curves], axis=0)
-        return Band(steps, mean, low, np.mean([seeds.max(axis=0) for seeds in curves], axis=0))
+        return Band(steps, mean, low, np.mean([seeds.max(axis=0) for seeds in curves], axis=0), seconds)
     std = np.sqrt(sum(seeds.var(axis=0, ddof=1) for seeds in curves if len(seeds) > 1)) / len(curves)
-    return Band(steps, mean, mean - std, mean + std)
+    return Band(steps, mean, mean - std, mean + std, seconds)
+
+
+class Reached(NamedTuple):
+    """When a group's mean curve first comes to a score. None if it never does, or the logs have no times."""
+
+    game: str
+    label: str
+    steps: int | None
+    seconds: float | None
+
+
+def reached(groups: list[Group], score: float, smooth: int, normalize: bool) -> list[Reached]:
+    """For each game and group; with `normalize`, for each group over all its games."""
+    cells = [
+        (name, group.label, games)
+        for group in groups
+        for name, games in (
+            [(f"all {len(group.runs)}", list(group.runs.values()))]
+            if normalize
+            else [(str(task), [runs]) for task, runs in group.runs.items()]
+        )
+    ]
+    results = []
+    for name, label, games in sorted(cells, key=lambda cell: cell[0]):
+        curve = band(games, "std", smooth, normalize)
+        at = next(iter(np.flatnonzero(curve.mean >= score)), None)
+        timed = at is not None and np.isfinite(curve.seconds[at])
+        results.append(
+            Reached(
+                name,
+                label,
+                None if at is None else int(curve.steps[at]),
+                float(curve.seconds[at]) if timed else None,
+            )
+        )
+    return results

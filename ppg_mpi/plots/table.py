@@ -5,10 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from ppg_mpi.plots.groups import Group, Run, Task
-from ppg_mpi.plots.scores import Aggregate, final_scores
+from ppg_mpi.plots.scores import FINAL_SHARE, Aggregate, Reached, final_scores
 
 
-def _summary(task: Task, runs: list[Run], last: int) -> dict[str, Any]:
+def _summary(task: Task, runs: list[Run], last: int | None) -> dict[str, Any]:
     scores = final_scores(runs, last)
     return {
         "game": task.game,
@@ -22,7 +22,9 @@ def _summary(task: Task, runs: list[Run], last: int) -> dict[str, Any]:
     }
 
 
-def as_json(groups: list[Group], aggregates: list[Aggregate], column: str, last: int) -> str:
+def as_json(
+    groups: list[Group], aggregates: list[Aggregate], column: str, last: int | None, reach: list[Reached]
+) -> str:
     described = [
         {
             "label": group.label,
@@ -31,10 +33,14 @@ def as_json(groups: list[Group], aggregates: list[Aggregate], column: str, last:
         }
         for index, group in enumerate(groups)
     ]
-    return json.dumps({"column": column, "last": last, "groups": described}, indent=2)
+    return json.dumps(
+        {"column": column, "last": last, "groups": described}
+        | ({"reach": [one._asdict() for one in reach]} if reach else {}),
+        indent=2,
+    )
 
 
-def as_text(groups: list[Group], aggregates: list[Aggregate], column: str, last: int) -> str:
+def as_text(groups: list[Group], aggregates: list[Aggregate], column: str, last: int | None) -> str:
     rows = [["game", "seeds", "steps", "mean", "std", "group"]]
     for task in sorted({task for group in groups for task in group.runs}):
         for group in (group for group in groups if task in group.runs):
@@ -42,10 +48,11 @@ def as_text(groups: list[Group], aggregates: list[Aggregate], column: str, last:
             ends = [run["steps"] for run in final["runs"]]
             steps = " to ".join(f"{end:,}" for end in sorted({min(ends), max(ends)}))
             rows.append(
-                [str(task), str(len(ends)), steps, _number(final["mean"]), _number(final["std"]), group.label]
+                [str(task), str(len(ends)), steps, number(final["mean"]), number(final["std"]), group.label]
             )
     how = "each run's last row" if last == 1 else f"the mean of each run's last {last} rows"
-    text = f"Final {column}: {how}\n{_aligned(rows)}"
+    how = how if last else f"each run's mean over the last {FINAL_SHARE:.0%} of its steps"
+    text = f"Final {column}: {how}\n{aligned(rows)}"
     if not aggregates:
         return text
     rows = [["games", "mean", "95% interval", "interquartile mean", "95% interval", "group"]]
@@ -57,20 +64,34 @@ def as_text(groups: list[Group], aggregates: list[Aggregate], column: str, last:
         if all(total.mean_interval for total in aggregates)
         else "\nAn interval needs 2 seeds of every game."
     )
-    return f"{text}\n\nNormalised score\n{_aligned(rows)}{remark}"
+    return f"{text}\n\nNormalised score\n{aligned(rows)}{remark}"
 
 
-def _number(number: float | None) -> str:
-    if number is None:
+def reach_as_text(reach: list[Reached], score: float) -> str:
+    rows = [["game", "steps", "seconds", "group"]]
+    for game, label, steps, seconds in reach:
+        rows.append(
+            [
+                game,
+                "never" if steps is None else f"{steps:,}",
+                "-" if seconds is None else f"{seconds:,.0f}",
+                label,
+            ]
+        )
+    return f"Until the mean over seeds first reaches {score:g}\n{aligned(rows)}"
+
+
+def number(value: float | None) -> str:
+    if value is None:
         return "-"
-    return f"{number:.2e}" if 0 < abs(number) < 0.001 else f"{number:,.3f}"
+    return f"{value:.2e}" if 0 < abs(value) < 0.001 else f"{value:,.3f}"
 
 
 def _estimate(score: float, interval: tuple[float, float] | None) -> list[str]:
     return [f"{score:.3f}", "{:.3f} to {:.3f}".format(*interval) if interval else "-"]
 
 
-def _aligned(rows: list[list[str]]) -> str:
+def aligned(rows: list[list[str]]) -> str:
     """Names at both ends and numbers between. The group comes last because its label may be long."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(

@@ -82,15 +82,9 @@ def claim(path: Path, resuming: bool) -> IO[str]:
         lock = (path / ".lock").open("a")
     except OSError as error:
         raise _unwritable(path, error) from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Some cluster file systems are mounted without locks. That should not rule out training on them.
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            lock.close()
-            raise InputError(
-                f"Another job is using {path}. Stop that one, or choose another log_dir."
-            ) from None
+    if not try_lock(lock):
+        lock.close()
+        raise InputError(f"Another job is using {path}. Stop that one, or choose another log_dir.")
     if not resuming and (taken := [name for name in RESULTS if (path / name).exists()]):
         lock.close()
         if (path / "run.json").exists() and "config.json" in taken:
@@ -99,6 +93,16 @@ def claim(path: Path, resuming: bool) -> IO[str]:
             )
         raise InputError(f"{path} holds a {taken[0]} that a new run would overwrite. Choose another log_dir.")
     return lock
+
+
+def try_lock(file: IO[Any]) -> bool:
+    """False if another process holds the lock."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Any other error means that the file system has no locks, as on some clusters. Training may go ahead.
+        return error.errno not in (errno.EWOULDBLOCK, errno.EACCES)
+    return True
 
 
 def provenance() -> dict[str, Any]:

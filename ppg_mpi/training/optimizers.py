@@ -14,13 +14,19 @@ from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.training.adam import Adam
+from ppg_mpi.training.soap import Soap
 
 # These read the settings for betas and epsilon.
-OWN_OPTIMIZERS: dict[str, Any] = {"adam": Adam}
+OWN_OPTIMIZERS: dict[str, Any] = {"adam": Adam, "soap": Soap}
 TORCH_OPTIMIZERS = {
     name.lower(): kind
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and kind is not torch.optim.Optimizer
+}
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1 - progress,
+    "trapezoid": lambda progress: min(1.0, 2 * (1 - progress)),
 }
 
 
@@ -63,6 +69,8 @@ def load_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
         raise InputError(
             f"The checkpoint does not fit the optimizer ({error}). Pass the run's own."
         ) from None
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return
     # torch rebuilds containers and casts tensors to their weight's dtype, which would round float64 sums.
     for index, own in saved.get("state", {}).items():
         if isinstance(index, int) and weights[index] in optimizer.state:
@@ -107,8 +115,9 @@ def make_schedule(setup: Setup) -> Callable[[float], float]:
     """From a run's progress, 0 to 1, to the factor on its learning rates."""
     name = setup.config.lr_schedule
     if name is None:
-        return (lambda progress: 1 - progress) if setup.config.lr_decay else (lambda progress: 1.0)
-    function = setup.functions.get("lr_schedule") or import_function("lr_schedule", name)
+        return SCHEDULES["linear" if setup.config.lr_decay else "constant"]
+    function = setup.functions.get("lr_schedule") or SCHEDULES.get(name.lower())
+    function = function or import_function("lr_schedule", name, list(SCHEDULES))
 
     def checked(progress: float, error_type: type[Exception] = SharedError) -> float:
         contract = f"The lr_schedule {name} must take the progress and return a finite number, 0 or more"

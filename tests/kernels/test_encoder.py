@@ -115,21 +115,28 @@ def test_the_shapes_that_people_train(obs_shape, chans, pool, count):
     assert not mismatches(encoder, clear_frames(encoder, noise(100 + count, obs_shape), count))
 
 
+@pytest.mark.parametrize("obs_shape", [(64, 64, 3), (33, 67, 4)])
+def test_a_strided_first_layer_and_a_global_maximum(obs_shape):
+    encoder = encoder_with_biases(obs_shape, (16, 32), 64, pool="max", stride=2)
+    assert not mismatches(encoder, clear_frames(encoder, noise(100, obs_shape), 3))
+
+
 @given(
     obs_shape=st.tuples(st.integers(1, 36), st.integers(1, 36), st.integers(1, 7)),
     chans=st.lists(st.integers(1, 40), min_size=1, max_size=3),
     outsize=st.integers(1, 70),
-    pool=st.booleans(),
+    pool=st.sampled_from([False, True, "max"]),
+    stride=st.sampled_from([1, 2]),
     count=st.integers(1, 20),
     threads=st.integers(1, 3),
 )
-@example(obs_shape=(1, 1, 1), chans=[1], outsize=1, pool=False, count=1, threads=2)
-@example(obs_shape=(2, 20, 1), chans=[1], outsize=1, pool=False, count=2, threads=1)
-@example(obs_shape=(4, 20, 1), chans=[1], outsize=1, pool=False, count=9, threads=1)
-@example(obs_shape=(3, 512, 1), chans=[3] * 8, outsize=9, pool=False, count=2, threads=1)
-@example(obs_shape=(5, 6, 33), chans=[49, 3], outsize=65, pool=True, count=35, threads=2)
-def test_any_shape(obs_shape, chans, outsize, pool, count, threads):
-    encoder = encoder_with_biases(obs_shape, chans, outsize, pool=pool)
+@example(obs_shape=(1, 1, 1), chans=[1], outsize=1, pool=False, stride=1, count=1, threads=2)
+@example(obs_shape=(2, 20, 1), chans=[1], outsize=1, pool=False, stride=1, count=2, threads=1)
+@example(obs_shape=(4, 20, 1), chans=[1], outsize=1, pool=False, stride=1, count=9, threads=1)
+@example(obs_shape=(3, 512, 1), chans=[3] * 8, outsize=9, pool=False, stride=1, count=2, threads=1)
+@example(obs_shape=(5, 6, 33), chans=[49, 3], outsize=65, pool=True, stride=1, count=35, threads=2)
+def test_any_shape(obs_shape, chans, outsize, pool, stride, count, threads):
+    encoder = encoder_with_biases(obs_shape, chans, outsize, pool=pool, stride=stride)
     frames = clear_frames(encoder, noise(30 + 3 * count, obs_shape), count)
     torch.set_num_threads(threads)
     try:

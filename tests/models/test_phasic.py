@@ -46,7 +46,12 @@ def test_the_ewma_is_the_weighted_mean_since_its_reset():
 
 @pytest.mark.parametrize(
     ("encoder", "weight", "shape"),
-    [("impala", "dense", (8, 256)), ("impala-gap", "dense", (8, 4)), ("mlp", "layers.0", (64, 12288))],
+    [
+        ("impala", "dense", (8, 256)),
+        ("impala-gap", "dense", (8, 4)),
+        ("impala-max", "dense", (8, 4)),
+        ("mlp", "layers.0", (64, 12288)),
+    ],
 )
 @pytest.mark.slow
 def test_each_built_in_encoder_trains_on_images(encoder, weight, shape):

@@ -247,3 +247,66 @@ def test_smoothing_looks_back_only(values, rows):
 def test_plotting_loads_neither_torch_nor_mpi():
     code = "import sys, ppg_mpi.cli.plot; print({'torch', 'mpi4py', 'matplotlib'} & set(sys.modules))"
     assert run(None, "-c", code).stdout == "set()\n"
+
+
+def test_the_logs_of_openais_baselines(tmp_path, plot):
+    for seed in (0, 1):
+        (folder := tmp_path / f"ppo-easy-200-run{seed}").mkdir()
+        for levels, score in ("train", 9), ("test", 6):
+            (folder / f"progress-maze-{levels}.csv").write_text(
+                f"eprewmean,misc/total_timesteps\n5,100\n{score + seed},200\n"
+            )
+    games = {label: group["games"] for label, group in plot(tmp_path).items()}
+    assert {label: (game["mode"], game["mean"]) for label, (game,) in games.items()} == {
+        "train": ("easy", 9.5),
+        "test": ("easy", 6.5),
+    }
+    assert plot.notes == ""
+
+
+def test_a_final_score_is_over_a_share_of_the_steps(tmp_path, plot, capsys):
+    write_run(tmp_path / "short", [10] * 19 + [500, 490], seed=0)
+    assert plot(tmp_path)["ppg_mpi"]["games"][0]["mean"] == 495
+    main([str(tmp_path)])
+    assert "the last 5% of its steps" in capsys.readouterr().out
+
+
+def test_steps_and_seconds_to_a_score(tmp_path, capsys):
+    for name, scores, pace in [
+        ("ours-run0", [5, 7, 9], 1),
+        ("ours-run1", [5, 9, 9], 3),
+        ("slow", [5, 5, 8], None),
+        ("bad", [5, 5, 5], 1),
+    ]:
+        (tmp_path / name).mkdir()
+        lines = [
+            f"{100 * row},{score}" + (f",{pace * row}" if pace else "") for row, score in enumerate(scores, 1)
+        ]
+        header = "Misc/InteractCount,EpRewMean" + (",Misc/TimeElapsed" if pace else "")
+        (tmp_path / name / "progress-maze.csv").write_text("\n".join([header, *lines, ""]))
+
+    def reach(*words):
+        main([str(tmp_path), "--json", *words])
+        return {
+            row["label"]: (row["steps"], row["seconds"])
+            for row in json.loads(capsys.readouterr().out)["reach"]
+        }
+
+    assert reach("--reach=8") == {"ours": (200, 4), "slow": (300, None), "bad": (None, None)}
+    assert reach("--reach=0.6", "--normalized", "--steps_per_second=2") == {
+        "ours": (200, 4),
+        "slow": (300, 150),
+        "bad": (None, None),
+    }
+    with pytest.raises(InputError, match="--steps_per_second"):
+        reach("--x=seconds")
+    main([str(tmp_path), "--reach=8"])
+    assert ["maze", "(hard)", "200", "4", "ours"] in [
+        line.split() for line in capsys.readouterr().out.splitlines()
+    ]
+    ours = groups_under(tmp_path / "ours-run1")
+    assert draw_games(ours, Look("EpRewMean", "std", 1, "seconds")).axes[0].lines[0].get_xdata().tolist() == [
+        3,
+        6,
+        9,
+    ]

@@ -45,7 +45,13 @@ def two_groups(weights, lr):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [*sorted(set(TORCH_OPTIMIZERS) - {"lbfgs", "sparseadam", "muon"}), muon_on_matrices, two_groups, Awkward],
+    [
+        *sorted(set(TORCH_OPTIMIZERS) - {"lbfgs", "sparseadam", "muon"}),
+        "soap",
+        muon_on_matrices,
+        two_groups,
+        Awkward,
+    ],
 )
 def test_any_optimiser_trains_and_resumes_exactly(optimizer, tmp_path):
     settings = CARTPOLE | {"lr_decay": True, "hidden_sizes": (8,)}

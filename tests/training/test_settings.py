@@ -36,7 +36,7 @@ CHANGES_THE_WEIGHTS = {
         "staleness": 1, "precision": "bf16", "extension": "tests.tasks:Curious", "optimizer": "RMSprop",
         "lr_schedule": "tests.tasks:halving",
     },
-    "procgen": {"chans": (4, 4), "outsize": 4, "distribution_mode": "easy", "num_levels": 1},
+    "procgen": {"chans": (4, 4), "outsize": 4, "stride": 2, "distribution_mode": "easy", "num_levels": 1},
     "levels": {"start_level": 7},
     "stale": {"staleness_loss": "behavior", "imp_samp_max": 1.01},
     "normalized": {"normalize_obs_steps": 64},
@@ -134,6 +134,7 @@ def test_bf16_is_only_in_the_encoder():
     [
         ({"lr_decay": True}, [1, 0.8, 0.6, 0.4, 0.2]),
         ({"lr_decay": True, "lr_schedule": "tests.tasks:halving"}, [1, 0.9, 0.8, 0.7, 0.6]),
+        ({"lr_schedule": "trapezoid"}, [1, 1, 1, 0.8, 0.4]),
     ],
 )
 def test_both_phases_follow_the_schedule(schedule, factors):

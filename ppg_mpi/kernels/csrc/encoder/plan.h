@@ -15,7 +15,7 @@
 
 // As encoder_calls.py passes it.
 typedef struct {
-    int32_t height, width, channels, stacks, chans[MAX_STACKS];
+    int32_t height, width, channels, stride, stacks, chans[MAX_STACKS];
 } Shape;
 
 typedef struct {
@@ -48,7 +48,7 @@ static Conv plan_conv(Plan *plan, int inputs, int outputs, int is_stem) {
 }
 
 static void plan_stacks(Plan *plan, const Shape *shape) {
-    int height = shape->height, width = shape->width, inputs = shape->channels;
+    int height = plan->image.rows, width = plan->image.columns, inputs = shape->channels;
     for (int s = 0; s < plan->count; s++) {
         Stack *stack = &plan->stacks[s];
         int channels = shape->chans[s];
@@ -92,7 +92,7 @@ static void plan_scratch(Plan *plan) {
 }
 
 static Plan make_plan(const Shape *shape) {
-    Plan plan = {make_image(shape->height, shape->width, shape->channels), shape->stacks};
+    Plan plan = {make_image(shape->height, shape->width, shape->channels, shape->stride), shape->stacks};
     plan_stacks(&plan, shape);
     plan_packed(&plan);
     plan_scratch(&plan);

@@ -9,15 +9,17 @@
 // A frame as floats, channels last, inside a border of zeros.
 typedef struct {
     int height, width, channels;
-    ptrdiff_t stride; // Floats from one row to the next.
+    int step;          // The convolution's stride in pixels: 1 or 2.
+    int rows, columns; // Of the convolution's output.
+    ptrdiff_t stride;  // Floats from one row to the next.
 } Image;
 
 // Rows are convolved SUMS pixels at a time.
-INLINE int padded_width(const Image *image) { return ceil_div(image->width, SUMS) * SUMS; }
+INLINE int padded_width(const Image *image) { return ceil_div(image->columns, SUMS) * SUMS; }
 
-static Image make_image(int height, int width, int channels) {
-    Image image = {height, width, channels, 0};
-    image.stride = (ptrdiff_t)(padded_width(&image) + 2) * channels;
+static Image make_image(int height, int width, int channels, int step) {
+    Image image = {height, width, channels, step, ceil_div(height, step), ceil_div(width, step), 0};
+    image.stride = (ptrdiff_t)(padded_width(&image) * step + 2) * channels;
     return image;
 }
 
@@ -59,25 +61,35 @@ static void unpack_stem_gradient(const Conv *conv, PartSums sums, float *gradien
 }
 
 // Adds one filter row's share of one input channel to SUMS pixels. Each input is loaded once, for three taps.
-INLINE void add_taps(vec sums[SUMS], const float *inputs, const vec *taps, ptrdiff_t channels) {
-    UNROLL for (int x = 0; x < SUMS + 2; x++) {
+INLINE void add_taps(vec sums[SUMS], const float *inputs, const vec *taps, ptrdiff_t channels, int step) {
+    UNROLL for (int x = 0; x < (SUMS - 1) * step + 3; x++) {
         vec input = splat(inputs[x * channels]);
         UNROLL for (int tap = 0; tap < 3; tap++)
-            if (x - tap >= 0 && x - tap < SUMS) sums[x - tap] += input * taps[tap * channels];
+            if (x >= tap && (x - tap) % step == 0 && x - tap < SUMS * step)
+                sums[(x - tap) / step] += input * taps[tap * channels];
     }
 }
 
-NOINLINE void convolve_row(const Image *image, const float *pixels, const vec *filters, vec bias, vec *out) {
+INLINE void convolve_row_by(int step, const Image *image, const float *pixels, const vec *filters, vec bias,
+                            vec *out) {
     ptrdiff_t channels = image->channels;
-    for (int x = 0; x < image->width; x += SUMS) {
+    for (int x = 0; x < image->columns; x += SUMS) {
         vec sums[SUMS];
         UNROLL for (int i = 0; i < SUMS; i++) sums[i] = splat(0);
         for (int row = 0; row < 3; row++)
             for (int c = 0; c < channels; c++)
-                add_taps(sums, pixels + row * image->stride + x * channels + c,
-                         filters + row * 3 * channels + c, channels);
+                add_taps(sums, pixels + row * image->stride + x * step * channels + c,
+                         filters + row * 3 * channels + c, channels, step);
         UNROLL for (int i = 0; i < SUMS; i++) out[x + i] = sums[i] + bias;
     }
+}
+
+// Row y of the output. Each step is compiled apart, so that the sums stay in registers.
+NOINLINE void convolve_row(const Image *image, const float *pixels, int y, const vec *filters, vec bias,
+                           vec *out) {
+    pixels += y * image->step * image->stride;
+    if (image->step == 1) convolve_row_by(1, image, pixels, filters, bias, out);
+    else convolve_row_by(2, image, pixels, filters, bias, out);
 }
 
 // Only three rows of the convolution's output exist at a time: row y is in `rows`, at y modulo 3.
@@ -86,13 +98,13 @@ NOINLINE void stem_forward(const Conv *conv, const vec *packed, const Image *ima
     int stride = padded_width(image);
     for (int block = 0; block < conv->out_blocks; block++) {
         const vec *filters = packed + conv->filters + block * TAPS * conv->inputs;
-        for (int y = 0; y < image->height; y += 2) {
+        for (int y = 0; y < image->rows; y += 2) {
             vec bias = packed[bias_offset(conv) + block], *middle = rows + y % 3 * stride;
             vec *above = y > 0 ? rows + (y - 1) % 3 * stride : NULL;
-            vec *below = y + 1 < image->height ? rows + (y + 1) % 3 * stride : NULL;
-            convolve_row(image, pixels + y * image->stride, filters, bias, middle);
-            if (below) convolve_row(image, pixels + (y + 1) * image->stride, filters, bias, below);
-            pool_row(above, middle, below, image->width, pixel(out, frame, block, y / 2, 0),
+            vec *below = y + 1 < image->rows ? rows + (y + 1) % 3 * stride : NULL;
+            convolve_row(image, pixels, y, filters, bias, middle);
+            if (below) convolve_row(image, pixels, y + 1, filters, bias, below);
+            pool_row(above, middle, below, image->columns, pixel(out, frame, block, y / 2, 0),
                      notes_row(notes, frame, block, y / 2));
         }
     }
@@ -122,7 +134,7 @@ INLINE void add_winning_patches(const Conv *conv, const Image *image, const floa
 // Only the pool's winners have a gradient, and the frame needs none, so the full-size map is never built.
 NOINLINE void stem_backward(const Conv *conv, vec *sums, const Image *image, const float *pixels,
                             ivec *patches, int frame, const Map *d_out, const Map *notes) {
-    int stride = image->stride, width = d_out->grid.width;
+    int down = image->step * image->stride, across = image->step * image->channels, width = d_out->grid.width;
     for (int block = 0; block < conv->out_blocks; block++) {
         vec total = {0}, *gradient = sums + conv->filters + block * LANES * 3 * row_vectors(conv);
         for (int y = 0; y < d_out->grid.height; y++) {
@@ -130,7 +142,7 @@ NOINLINE void stem_backward(const Conv *conv, vec *sums, const Image *image, con
                       *row_notes = pixel(notes, frame, block, y, 0);
             for (int x = 0; x < width; x++) {
                 ivec note = read_note(row_notes, x);
-                patches[x] = ((note >> 2) + 2 * y - 1) * stride + ((note & 3) + 2 * x - 1) * image->channels;
+                patches[x] = ((note >> 2) + 2 * y - 1) * down + ((note & 3) + 2 * x - 1) * across;
                 total += d_row[x];
             }
             add_winning_patches(conv, image, pixels, width, d_row, patches, gradient);

@@ -1,0 +1,124 @@
+"""`ppg-mpi sweep DIR --over NAME=A,B ...`: one run for each combination of values, and a table of them."""
+
+import os
+import shlex
+import shutil
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.cli.flags import Parser, read_flags, train_parser
+from ppg_mpi.config.values import Rule
+from ppg_mpi.errors import InputError
+from ppg_mpi.job import slurm
+from ppg_mpi.job.sweep import OUTPUT, Sweep
+from ppg_mpi.job.sweep_plan import PlannedRun, plan_runs, read_grid
+from ppg_mpi.parallel.launcher import launched_processes
+from ppg_mpi.plots.columns import read_column
+from ppg_mpi.plots.scores import FINAL_SHARE, final_score
+from ppg_mpi.plots.table import aligned, number
+
+OWN_FLAGS = ("folder", "over", "jobs", "slurm", "sbatch", "task")
+
+
+def main(argv: list[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(
+            _with_own_flags(
+                Parser(prog="ppg-mpi sweep", description=__doc__, epilog="And any flag of train.")
+            ).format_help()
+        )
+        return 0
+    flags, common = _read_flags(argv)
+    runs = plan_runs(flags["folder"], read_grid(flags["over"]), common)
+    if flags["task"] is not None:
+        runs = runs[flags["task"] :][:1]
+    elif flags["slurm"] and not all(run.finished for run in runs):
+        _say(slurm.submit(flags["folder"], runs, argv, flags["jobs"], flags["sbatch"]))
+        _say("When the jobs are over, the same command submits what is unfinished, or prints the table.")
+        return 0
+
+    sweep = Sweep(runs, flags["jobs"], _say)
+    sweep.run()
+    if sweep.stopped_by:
+        _say("Stopped. The same command finishes the sweep.")
+        if sweep.stopped_by == slurm.TIME_WARNING and flags["task"] is not None:
+            slurm.requeue()
+        return os.EX_TEMPFAIL
+    print(_table([run for run in runs if run.finished]), flush=True)
+    for name, why in sweep.failed.items():
+        _say(f"{name} failed: {why}\n  See {flags['folder'] / name / OUTPUT}")
+    return int(bool(sweep.failed))
+
+
+def _with_own_flags(parser: Parser) -> Parser:
+    add = parser.add_argument
+    add("folder", metavar="DIR", help="gets one run folder for each combination")
+    add(
+        "--over",
+        metavar="NAME=A,B",
+        action="append",
+        required=True,
+        help="a setting and its values; repeat it for more",
+    )
+    add("--jobs", metavar="N", help="runs at a time, memory allowing (default: as many as the cores allow)")
+    add("--slurm", action="store_true", help="submit a job array instead of running here")
+    add("--sbatch", metavar="TEXT", help="more options for sbatch, as in --sbatch='--time=2:00:00 --mem=4G'")
+    add("--task", metavar="N", help="run only this combination, counted from 0, as an array's task does")
+    return parser
+
+
+def _read_flags(argv: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The sweep's own flags, and the settings that all its runs share."""
+    parser = _with_own_flags(train_parser())
+    parser.prog = "ppg-mpi sweep"
+    common = read_flags(argv, parser)
+    flags = {name: common.pop(name, None) for name in OWN_FLAGS}
+    common.pop("resume", None)  # It always does.
+    if launched_processes() > 1:
+        raise InputError("A sweep starts its own processes. Run it without mpirun or srun.")
+    if common.pop("log_dir", "auto") != "auto":
+        raise InputError("A sweep names its runs' folders itself, under DIR. Leave log_dir out.")
+    folder = flags["folder"] = Path(flags["folder"]).expanduser()
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)) or (folder / "run.json").exists():
+        raise InputError(f"{folder} is a run, a file, or not writable. Give the sweep a folder of its own.")
+    flags["jobs"] = Rule("", at_least=1).read("--jobs", flags["jobs"], int | None)
+    flags["task"] = Rule("", at_least=0).read("--task", flags["task"], int | None)
+    if flags["sbatch"] and not flags["slurm"]:
+        raise InputError("--sbatch has options for --slurm. Give that too.")
+    if flags["slurm"] and flags["task"] is None and not shutil.which("sbatch"):
+        raise InputError(
+            "--slurm needs sbatch, which is not on the PATH. Run this on the cluster's login host."
+        )
+    try:
+        flags["sbatch"] = shlex.split(flags["sbatch"] or "")
+    except ValueError as error:
+        raise InputError(f"Cannot read --sbatch: {error}. Write it as you would after sbatch.") from None
+    return flags, common
+
+
+def _table(runs: list[PlannedRun]) -> str:
+    """One row for the runs that differ only in their seed. Within each task, the best come first."""
+    groups: dict[tuple[str, str], list[float]] = {}
+    for run in runs:
+        label = " ".join(
+            f"{name}={value}" for name, value in run.choices.items() if name not in ("seed", "env_name")
+        )
+        curve = read_column(run.folder / "progress.csv", "EpRewMean")
+        scores = groups.setdefault((run.config.env_name, label), [])
+        if len(curve.steps):
+            scores.append(final_score(curve.steps, curve.values))
+    rows = [["task", "seeds", "mean", "std", "lowest", "highest", "settings"]]
+    for (task, label), scores in sorted(
+        groups.items(), key=lambda item: (item[0][0], -statistics.fmean(item[1] or [-1e300]))
+    ):
+        spread = statistics.stdev(scores) if len(scores) > 1 else None
+        figures = [statistics.fmean(scores), spread, min(scores), max(scores)] if scores else [None] * 4
+        rows.append([task, str(len(scores)), *map(number, figures), label])
+    return f"Final EpRewMean: each run's mean over the last {FINAL_SHARE:.0%} of its steps\n{aligned(rows)}"
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,165 @@
+"""Running a sweep's runs as child processes, as many at a time as cores and memory allow."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.job.sweep_plan import PlannedRun, as_flags
+from ppg_mpi.parallel.resources import free_memory, usable_cores
+from ppg_mpi.runs.folder import try_lock
+
+OUTPUT = "output.log"
+PROCESS_BYTES = 700_000_000  # Python, torch and Procgen's pictures, before a run allocates anything.
+SECONDS_BETWEEN_REPORTS = 30.0
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@dataclass(eq=False)
+class _Child:
+    run: PlannedRun
+    memory: int
+    flags: list[str]
+    process: subprocess.Popen[bytes] | None = None
+
+
+class Sweep:
+    """Finishes the runs that are unfinished. A signal stops each with a checkpoint."""
+
+    def __init__(self, runs: list[PlannedRun], most_jobs: int | None, say: Callable[[str], None]) -> None:
+        self._runs, self._most_jobs, self._say = runs, most_jobs, say
+        self._cores, self._memory = usable_cores(), free_memory()
+        self._waiting = [self._size_up(run) for run in runs if not run.finished]
+        self._running: list[_Child] = []
+        self._done = len(runs) - len(self._waiting)
+        self.failed: dict[str, str] = {}  # by run, the last words of its output
+        self.stopped_by: int | None = None
+
+    def run(self) -> None:
+        previous = {
+            number: signal.signal(number, self._note_signal)
+            for number in STOP_SIGNALS
+            if signal.getsignal(number) != signal.SIG_IGN
+        }
+        self._say(f"{len(self._runs)} runs, of which {self._done} are finished.")
+        last_report = time.monotonic()
+        try:
+            while (self._waiting or self._running) and not self.stopped_by:
+                self._start_what_fits()
+                time.sleep(0.1)
+                self._collect()
+                if time.monotonic() > last_report + SECONDS_BETWEEN_REPORTS:
+                    last_report = time.monotonic()
+                    self._report()
+        finally:
+            for process in (processes := [child.process for child in self._running if child.process]):
+                process.terminate()
+            for process in processes:
+                process.wait()
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _note_signal(self, number: int, frame: object) -> None:
+        if self.stopped_by:
+            for child in self._running:
+                if child.process:
+                    child.process.kill()
+        self.stopped_by = number
+
+    def _size_up(self, run: PlannedRun) -> _Child:
+        at_once = self._most_jobs or max(1, self._cores // (run.config.threads or 1))
+        try:
+            try:
+                plan = run.memory(self._memory // min(at_once, len(self._runs)))
+            except InputError:
+                plan = run.memory(self._memory)  # It will have less company.
+        except InputError as error:
+            raise InputError(f"{run.folder.name}: {error}") from None
+        # Left to itself, each run would take the whole host's free memory for its own. No bit depends on
+        # this.
+        store = {"aux_store": "replay"} if run.config.has_aux_phase and not plan.keep_frames else {}
+        return _Child(run, PROCESS_BYTES + plan.needed, as_flags(run.settings | store))
+
+    def _fits(self, child: _Child) -> bool:
+        together = [*self._running, child]
+        if self._most_jobs:
+            has_cores = len(together) <= self._most_jobs
+        else:
+            has_cores = sum(one.run.config.threads or 1 for one in together) <= self._cores
+        return not self._running or (has_cores and sum(one.memory for one in together) <= self._memory)
+
+    def _start_what_fits(self) -> None:
+        for child in list(self._waiting):
+            if not self._fits(child):
+                return
+            try:
+                self._start(child)
+            except OSError as error:
+                self._waiting.remove(child)
+                self.failed[child.run.folder.name] = str(error)
+
+    def _start(self, child: _Child) -> None:
+        child.run.folder.mkdir(parents=True, exist_ok=True)
+        with (child.run.folder / OUTPUT).open("a") as output:
+            # The child inherits the lock with the file. So a job of an earlier sweep is waited for, not
+            # doubled.
+            if not try_lock(output):
+                return
+            if child.run.finished:
+                self._done += 1
+            else:
+                child.process = subprocess.Popen(
+                    [sys.executable, "-m", "ppg_mpi", "train", *child.flags, "--resume"],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=os.environ,  # Without what MPI, if this process has started it, has set from C.
+                    start_new_session=True,  # Ctrl-C reaches the sweep alone, which passes it on once.
+                    preexec_fn=_stop_with_parent,
+                )
+                self._running.append(child)
+                self._say(f"started   {child.run.folder.name}")
+        self._waiting.remove(child)
+
+    def _collect(self) -> None:
+        for child in list(self._running):
+            if child.process is None or (status := child.process.poll()) is None:
+                continue
+            self._running.remove(child)
+            name = child.run.folder.name
+            if status == 0:
+                child.run.mark_finished()
+                self._done += 1
+                self._say(f"finished  {name} ({self._done}/{len(self._runs)})")
+            else:
+                self.failed[name] = (
+                    _last_line(child.run) if status > 0 else f"ended by {signal.Signals(-status).name}"
+                )
+                self._say(f"FAILED    {name}")
+
+    def _report(self) -> None:
+        for child in self._running:
+            self._say(f"running   {child.run.folder.name}: {_last_line(child.run)}")
+        if not self._running and self._waiting:
+            self._say(f"waiting for another sweep's job in {self._waiting[0].run.folder}")
+
+
+def _stop_with_parent() -> None:
+    """Have Linux send this process TERM when the sweep dies, even by KILL."""
+    if sys.platform == "linux":
+        set_parent_death_signal = 1  # From linux/prctl.h.
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGTERM)
+
+
+def _last_line(run: PlannedRun) -> str:
+    try:
+        with (run.folder / OUTPUT).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 2000))
+            return file.read().decode(errors="replace").strip().rpartition("\n")[2]
+    except OSError as error:
+        return str(error)

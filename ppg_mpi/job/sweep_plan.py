@@ -1,0 +1,101 @@
+"""The runs of a sweep: one for each combination of values, all checked before any starts."""
+
+import hashlib
+import itertools
+import math
+import re
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.config import Config, read_settings
+from ppg_mpi.config.invariance import apply_batch_divisor
+from ppg_mpi.config.presets import preset_settings
+from ppg_mpi.config.values import show
+from ppg_mpi.envs import make_envs
+from ppg_mpi.errors import InputError
+from ppg_mpi.job.resume import choose_config
+from ppg_mpi.machine.memory import MemoryPlan, plan_memory
+
+MOST_RUNS = 10_000
+# A value runs to the next comma outside brackets, so that chans=[16,32],[32,32] has two.
+VALUE = re.compile(r"(?:\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|[^,])+")
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    folder: Path
+    choices: dict[str, str]  # its value of each swept setting
+    settings: dict[str, Any]  # all that it is given
+    config: Config
+
+    @property
+    def finished(self) -> bool:
+        """Whether a sweep saw its job exit with 0, at this length."""
+        marker = self.folder / ".finished"
+        return marker.exists() and marker.read_text() == str(self.config.interacts_total)
+
+    def mark_finished(self) -> None:
+        (self.folder / ".finished").write_text(str(self.config.interacts_total))
+
+    def memory(self, available: int) -> MemoryPlan:
+        config = apply_batch_divisor(replace(self.config, workers=self.config.workers or 1))
+        levels = {name: getattr(config, name) for name in ("distribution_mode", "num_levels", "start_level")}
+        with closing(make_envs(config.env_name, 1, 0, **levels)) as envs:
+            return plan_memory(config, envs, config.workers or 1, "cpu", available)
+
+
+def read_grid(texts: list[str]) -> dict[str, list[str]]:
+    """From each NAME=A,B,... the values, spelt in one way, so that 1e-3 and 0.001 name the same run."""
+    grid: dict[str, list[str]] = {}
+    for text in texts:
+        name, _, listed = text.partition("=")
+        name = name.strip().lstrip("-").replace("-", "_").replace("lambda", "lambda_").replace("__", "_")
+        values = [value.strip() for value in VALUE.findall(listed) if value.strip()]
+        if not values:
+            raise InputError(f"--over takes a setting and its values, such as seed=0,1,2, not {text!r:.60}.")
+        if name == "log_dir":
+            raise InputError("A sweep names its runs' folders itself. Leave log_dir out.")
+        if name != "preset":
+            values = [_spelt(read_settings({name: value})[name]) for value in values]
+        if name in grid or len(set(values)) < len(values):
+            raise InputError(f"--over has {name} twice, or one of its values twice. Give each once.")
+        grid[name] = values
+    if (count := math.prod(map(len, grid.values()))) > MOST_RUNS:
+        raise InputError(
+            f"That makes {count:,} runs, and a sweep takes up to {MOST_RUNS:,}. Give fewer values."
+        )
+    return grid
+
+
+def plan_runs(folder: Path, grid: dict[str, list[str]], common: dict[str, Any]) -> list[PlannedRun]:
+    """The last setting varies fastest. `common` is what every run is given."""
+    runs = []
+    for values in itertools.product(*grid.values()):
+        choices = dict(zip(grid, values, strict=True))
+        path = folder / _folder_name(choices)
+        settings = common | choices | {"log_dir": str(path)}
+        try:
+            settings = preset_settings(settings.pop("preset", None)) | settings
+            # Runs side by side use the cores better than threads within one.
+            settings = read_settings({"threads": 1} | settings)
+            config, _ = choose_config(settings, resume=True)
+        except InputError as error:
+            raise InputError(f"{path.name}: {error}") from None
+        runs.append(PlannedRun(path, choices, settings, config))
+    return runs
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    return [f"--{name}={_spelt(value)}" for name, value in settings.items()]
+
+
+def _spelt(value: Any) -> str:
+    return repr(value) if isinstance(value, float) else show(value)
+
+
+def _folder_name(choices: dict[str, str]) -> str:
+    name = ",".join(f"{setting}={value}" for setting, value in sorted(choices.items()))
+    safe = re.sub(r"[^\w=,.+-]", "_", name, flags=re.ASCII)[:200]
+    return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppg_mpi.training import soap
+from ppg_mpi.training.soap import Soap
+
+
+def descend(weight, gradient_of, steps, lr=0.1, eps=1e-8):
+    weight = weight.clone()
+    optimizer = Soap({"weight": weight}, lr, (0.9, 0.99), eps)
+    for step in range(steps):
+        weight.grad = gradient_of(weight, step)
+        optimizer.step()
+    return weight
+
+
+def normal(*shape, seed):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+@given(st.integers(2, 6), st.integers(0, 99))
+def test_it_is_adam_in_the_eigenbasis(size, seed):
+    """Until the first refinement the bases are the first gradient's singular vectors."""
+    grads = normal(soap.REFRESH_UPDATES, size, size, seed=seed)
+    left, _, right = torch.linalg.svd(grads[0])
+    rotated = torch.zeros(size, size, dtype=torch.float64)
+    adam = torch.optim.Adam([rotated], betas=(0.9, 0.99), eps=1e-3)
+    for step, grad in enumerate(grads):
+        adam.param_groups[0]["lr"] = 0.1 * min(1, (step + 1) / soap.WARM_UP_UPDATES)
+        rotated.grad = left.T @ grad @ right.T
+        adam.step()
+    ours = descend(torch.zeros_like(rotated), lambda _, step: grads[step], len(grads), eps=1e-3)
+    torch.testing.assert_close(ours, left @ rotated @ right)
+
+
+def test_the_basis_follows_the_gradients_and_beats_adam_on_a_rotated_valley(monkeypatch):
+    basis = torch.linalg.qr(normal(12, 12, seed=0)).Q
+    curvature = basis * torch.logspace(0, -4, 12, dtype=torch.float64) @ basis.T
+    start = normal(3, 12, seed=1)
+
+    def distance():
+        return descend(start, lambda weight, _: weight @ curvature, 200).norm() / start.norm()
+
+    ours = distance()
+    monkeypatch.setattr(soap, "LONGEST_SIDE", 0)
+    assert ours < 0.1 * distance()
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (1, 5), (4, 3, 3, 3), (2, 600)])
+def test_any_shape_and_a_zero_gradient_stay_finite(shape):
+    start = torch.ones(shape)
+    end = descend(start, lambda weight, step: weight * (step > 11), 25, lr=0.01)
+    assert end.norm() < start.norm()
