@@ -11,6 +11,7 @@ MOVED = {
     f"ppg_mpi.{old}": [f"ppg_mpi.{home}" for home in homes.split()]
     for old, homes in {
         "doctor": "cli.doctor",
+        "envs.specs": "envs.actions envs.observations",
         "flags": "cli.flags config.files",
         "invariance": "config.invariance",
         "presets": "config.presets",

@@ -10,7 +10,8 @@ from mpi4py import MPI
 
 from ppg_mpi import train_fn
 from ppg_mpi.config.presets import PRESETS
-from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, STALE_EWMA
+from tests.envs.toys import short_cartpole, vector_cartpole
+from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA
 
 CONTROL = CARTPOLE | {"normalize_obs": True, "minibatch_unit": "step", "max_grad_norm": 0.5, "lr_decay": True}
 FULL_SIZE = PROCGEN | {"chans": (16, 32, 32), "outsize": 256}
@@ -30,6 +31,39 @@ FEATURES = {
         "extension": CURIOUS,
         "stale extension": CURIOUS | STALE_EWMA | {"n_epoch_vf": 2, "optimizer": "adam", "micro_batch": 5},
         "rapid": PRESETS["rapid"] | PROCGEN | {"chans": (4, 8), "nminibatch": 8},
+        "gru": CONTROL
+        | STALE_EWMA
+        | {"recurrent": "gru", "nminibatch": 8, "aux_mbsize": 0.5, "recurrent_size": 8},
+        "lstm, memory mode": PROCGEN
+        | {
+            "env_name": "maze",
+            "distribution_mode": "memory",
+            "recurrent": "lstm",
+            "recurrent_size": 8,
+            "aux_store": "replay",
+            "objective": "vtrace",
+            "staleness": 1,
+        },
+        "robot": CONTROL
+        | {
+            "env_name": "tests.envs.toys:robot",
+            "env_kwargs": {"side": 8},
+            "chans": (4,),
+            "log_info": "luck",
+            "activation": "relu",
+            "log_std_init": -1,
+        },
+        "masks": CARTPOLE
+        | STALE_EWMA
+        | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}, "action_mask": True},
+        "vec_env_fn": CARTPOLE
+        | {
+            "vec_env_fn": vector_cartpole,
+            "eval_env_fn": lambda: short_cartpole(9),
+            "eval_every": 384,
+            "eval_episodes": 2,
+        },
+        "atari": PRESETS["atari"] | SCHEDULE | {"chans": (4, 4), "outsize": 8, "num_envs": 1, "n_pi": 0},
         "drac": PROCGEN | {"extension": "scripts.examples.drac:DrAC", "arch": "shared"},
         "rnd": CONTROL | {"env_name": "MountainCar-v0", "extension": "scripts.examples.rnd:RND"},
     }.items()
@@ -45,7 +79,8 @@ if __name__ == "__main__":
     folder, mode = Path(sys.argv[1]), sys.argv[2]
     for name, settings in FEATURES.items():
         if mode == "resume":
-            train_fn(log_dir=folder / name, resume=True)
+            functions = {key: value for key, value in settings.items() if callable(value)}
+            train_fn(log_dir=folder / name, resume=True, **functions)
             continue
         with suppress(SystemExit):
             callback = stop_after_the_second_iteration if mode == "stop" else None

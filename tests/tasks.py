@@ -17,6 +17,8 @@ from torch import nn
 
 from ppg_mpi import Config, Extension, Trainer
 from ppg_mpi.envs import GAMES
+from ppg_mpi.envs.atari import ATARI_OPTIONS, with_preprocessing
+from ppg_mpi.envs.gym_ids import env_fn_for
 
 # Two full cycles and one more iteration, at sizes that take a fraction of a second.
 SCHEDULE = {
@@ -162,7 +164,10 @@ def dropout_encoder(obs_shape):
 def first_observation(config):
     if config.env_name in GAMES:
         return np.zeros((64, 64, 3), np.uint8)
-    return gymnasium.make(config.env_name).reset(seed=0)[0]
+    make = env_fn_for(
+        config.env_name, (ATARI_OPTIONS if config.atari else {}) | (config.env_kwargs or {}), False
+    )
+    return (with_preprocessing(make) if config.atari else make)().reset(seed=0)[0]
 
 
 class Spy(torch.optim.SGD):

@@ -70,6 +70,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--deterministic", action="store_true", help="take the likeliest action instead of sampling one")
     add("--max_steps", metavar="N", default=MAX_STEPS, help=f"cut episodes off here (default: {MAX_STEPS})")
     add("--env_name", metavar="NAME", help="play this instead of the run's own environment")
+    add("--env_kwargs", metavar="JSON", help="the environment's options, instead of the run's")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--csv", metavar="FILE", type=_path, help="one row per episode (default: RUN/eval_episodes.csv)")
     add("--video", metavar="FILE", type=_path, help="film the first episodes, as .mp4 or .gif")
@@ -92,10 +93,12 @@ def _path(text: str) -> Path:
 
 def _task(saved: SavedModel, flags: argparse.Namespace) -> Task:
     config = saved.config if flags.env_name is None else replace(saved.config, env_name=flags.env_name)
+    if flags.env_kwargs is not None:
+        config = replace(config, env_kwargs=flags.env_kwargs)
     if flags.env_name is None and saved.run.needs_env_fn:
         raise InputError(
-            "This run made its environments with env_fn. Register that function with Gymnasium and give "
-            "--env_name module:Id, or play the policy in Python with load_policy."
+            "This run made its environments with env_fn. Put that function in a module and give "
+            "--env_name module:function, or play the policy in Python with load_policy."
         )
     task = Task(config)
     with closing(task.make(task.plan("train", 1, seed=0)[0])) as envs:
@@ -111,7 +114,7 @@ def _warn_of_env_fn(run: SavedRun, flags: argparse.Namespace) -> None:
     if run.made_with_env_fn and flags.env_name is None:
         print(
             f"warning: The run trained with env_fn, but this plays plain {run.config.env_name}. "
-            "--env_name module:Id names another environment.",
+            "--env_name module:function names another environment.",
             file=sys.stderr,
         )
 
@@ -158,7 +161,10 @@ def _gap(train: Score, unseen: Score) -> dict[str, float]:
 
 def _as_json(player: Player, scores: dict[str, Score], flags: argparse.Namespace) -> str:
     def without_nan(numbers: dict[str, Any]) -> dict[str, Any]:
-        return {name: None if math.isnan(value) else value for name, value in numbers.items()}
+        return {
+            name: without_nan(value) if isinstance(value, dict) else None if math.isnan(value) else value
+            for name, value in numbers.items()
+        }
 
     unseen = scores.get("unseen")
     report = {
@@ -176,7 +182,10 @@ def _as_json(player: Player, scores: dict[str, Score], flags: argparse.Namespace
 def _as_text(player: Player, scores: dict[str, Score], flags: argparse.Namespace) -> str:
     task = player.task
     titles = {"train": "training levels" if task.procgen else "", "unseen": "unseen levels"}
-    columns = {titles[levels]: asdict(score) for levels, score in scores.items()}
+    columns = {
+        titles[levels]: asdict(score) | {f"info {name}": mean for name, mean in score.info.items()}
+        for levels, score in scores.items()
+    }
     if "unseen" in scores:
         columns["gap"] = _gap(scores["train"], scores["unseen"])
     rows = {"": list(columns)}
@@ -186,6 +195,7 @@ def _as_text(player: Player, scores: dict[str, Score], flags: argparse.Namespace
         ("95% interval", "margin", "+/- {:.2f}"),
         ("normalised score", "normalized_score", "{:.3f}"),
         ("mean length", "mean_length", "{:.1f}"),
+        *((f"info {name}", f"info {name}", "{:.3f}") for name in scores["train"].info),
     ):
         values = [column.get(name, math.nan) for column in columns.values()]
         rows[label] = ["" if math.isnan(value) else form.format(value) for value in values]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn, get_origin
+from typing import Any, NoReturn, get_args, get_origin
 
 from ppg_mpi.config import SETTINGS, Config
 from ppg_mpi.config.files import read_config_file
@@ -81,8 +81,8 @@ def train_parser() -> Parser:
             group.add_argument(
                 f"--no_{item.name}", dest=item.name, action="store_false", help=argparse.SUPPRESS
             )
-        elif get_origin(item.type) is tuple:
-            options = {"nargs": "+", "metavar": "N"}
+        elif tuple in map(get_origin, (item.type, *get_args(item.type))):
+            options = {"nargs": "+", "metavar": "X"}
         group.add_argument(f"--{item.name}", help=f"{rule.help} (default: {show(item.default)})", **options)
     return parser
 

@@ -56,7 +56,9 @@ def _flat_settings(path: Path, pairs: tuple[tuple[str, Any], ...]) -> dict[str, 
     for key, value in pairs:
         name = key.strip().replace("-", "_")
         items = value if isinstance(value, list) else [value]
-        if any(isinstance(item, list | tuple | dict) for item in items):
+        if name == "env_kwargs":
+            value = _with_tables(value)
+        elif any(isinstance(item, list | tuple | dict) for item in items):
             raise InputError(f"{key!r:.60} in {path} is nested. Write one flat table of settings.")
         if name not in known:
             raise InputError(f"There is no setting {key!r:.60} (in {path}).{did_you_mean(name, known)}")
@@ -64,3 +66,12 @@ def _flat_settings(path: Path, pairs: tuple[tuple[str, Any], ...]) -> dict[str, 
             raise InputError(f"{path} sets {name} twice. Keep one.")
         settings[name] = value
     return settings
+
+
+def _with_tables(value: Any, depth: int = 0) -> Any:
+    """JSON objects are read as tuples of pairs, which show a repeated key. Make dicts of them again."""
+    if depth > 50:
+        raise InputError("env_kwargs is nested too deeply. Use a factory, as env_name=module:function.")
+    if isinstance(value, tuple):
+        return {key: _with_tables(item, depth + 1) for key, item in value}
+    return [_with_tables(item, depth + 1) for item in value] if isinstance(value, list) else value

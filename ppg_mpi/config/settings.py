@@ -26,8 +26,10 @@ class Setting(Rule):
         return self.bookkeeping or self.may_rise
 
 
-def setting(default: Any, help: str, *, needs: str = "", **about: Any) -> Any:
-    return field(default=default, metadata={"about": Setting(help, needs=tuple(needs.split()), **about)})
+def setting(default: Any, help: str, *, needs: str = "", hashable: bool = True, **about: Any) -> Any:
+    return field(
+        default=default, hash=hashable, metadata={"about": Setting(help, needs=tuple(needs.split()), **about)}
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,16 @@ class Config:
     """
 
     env_name: str = setting(
-        "coinrun", "a Procgen game, a Gymnasium or gym id, module:Id, or envpool:TASK", section="Task"
+        "coinrun",
+        "a Procgen game, a Gymnasium or gym id, module:Id, module:function, or envpool:TASK",
+        section="Task",
+    )
+    env_kwargs: dict[str, Any] | None = setting(  # noqa: RUF009
+        None, "a JSON object of the environment's own options", hashable=False
+    )
+    action_mask: bool = setting(False, "take only the actions that the environment says are legal")
+    atari: bool = setting(
+        False, "Atari's standard preprocessing: no-ops, frame skip, 84 x 84, grey, 4 frames"
     )
     distribution_mode: str = setting(
         "hard",
@@ -66,7 +77,7 @@ class Config:
     nstep: int = setting(256, "steps per environment in each iteration", at_least=1)
     nminibatch: int = setting(8, "minibatches per epoch", at_least=1)
     minibatch_unit: str = setting(
-        "trajectory", "what the policy phase shuffles", choices=("trajectory", "step")
+        "trajectory", "what the policy phase shuffles", choices=("trajectory", "step"), needs="no_memory"
     )
     batch_divisor: int = setting(
         1, "divide the batch by this, and adjust other settings to keep the learning curve", at_least=1
@@ -99,6 +110,18 @@ class Config:
     )
     hidden_sizes: tuple[int, ...] = setting(
         (64, 64), "layers of the MLP encoder", at_least=1, at_most=16384, needs="mlp"
+    )
+    activation: str = setting(
+        "tanh", "of the MLP encoder", choices=("tanh", "relu", "elu", "silu"), needs="mlp"
+    )
+    recurrent: str = setting("none", "memory after the encoder", choices=("none", "gru", "lstm"))
+    recurrent_size: int = setting(128, "units of that memory", at_least=1, at_most=16384, needs="memory")
+    log_std_init: float = setting(
+        0.0,
+        "the first log standard deviation of continuous actions",
+        at_least=-20,
+        at_most=5,
+        needs="continuous",
     )
     normalize_obs: bool = setting(
         False, "standardise vector observations with running statistics", needs="normalizer"
@@ -140,6 +163,9 @@ class Config:
     entcoef: float = setting(0.01, "weight of the entropy bonus", at_least=0)
     vfcoef: float = setting(0.5, "weight of the value loss", at_least=0, needs="value_epochs")
     normalize_advantage: bool = setting(True, "standardise advantages over all workers", needs="ppo")
+    clip_reward: float | None = setting(
+        None, "learn from rewards clipped to plus or minus this; the logs keep them whole", above=0
+    )
     normalize_reward: bool = setting(True, "divide rewards by the spread of their discounted sum")
     reward_gamma: float = setting(0.99, "discount of that sum", at_least=0, at_most=1, needs="reward_scaling")
     rho_clip_ratio: float = setting(
@@ -238,6 +264,9 @@ class Config:
     log_new_eps: bool = setting(
         False, "also log the episodes that ended since the last row", bookkeeping=True
     )
+    log_info: tuple[str, ...] | None = setting(
+        None, "entries of `info` at an episode's last step, to log as Info/<name>", bookkeeping=True
+    )
     tensorboard: bool = setting(False, "also write the logs for TensorBoard", bookkeeping=True)
     eval_every: int | None = setting(
         None, "steps between held-out scores in eval.csv", at_least=1, bookkeeping=True
@@ -271,8 +300,25 @@ class Config:
         return max(1, round(1 / self.aux_mbsize))
 
     @property
+    def shuffled_length(self) -> int:
+        """The steps that stay together when the policy phase shuffles: as many as `nminibatch` allows, or
+        1.
+        """
+        if self.minibatch_unit == "step" and self.recurrent == "none":
+            return 1
+        most = min(self.nstep, self.num_envs * self.nstep // self.nminibatch)
+        return next(length for length in range(most, 0, -1) if self.nstep % length == 0)
+
+    @property
     def keeps_trajectories_whole(self) -> bool:
-        return self.minibatch_unit == "trajectory" and self.nminibatch <= self.num_envs
+        return self.nminibatch <= self.num_envs and (
+            self.minibatch_unit == "trajectory" or self.recurrent != "none"
+        )
+
+    def env_options(self) -> dict[str, Any]:
+        """The keywords of `make_envs` that are settings."""
+        names = ("distribution_mode", "num_levels", "start_level", "env_kwargs", "action_mask", "atari")
+        return {name: getattr(self, name) for name in names}
 
     def non_default(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value != DEFAULTS[name]}

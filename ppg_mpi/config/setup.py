@@ -13,6 +13,31 @@ from ppg_mpi.parallel.world import World
 
 
 @dataclass(frozen=True)
+class EnvFunctions:
+    """A user's own ways to make environments, in place of `env_name`."""
+
+    env_fn: Callable[[], Any] | None = None
+    vec_env_fn: Callable[[int, int], Any] | None = None
+    eval_env_fn: Callable[[], Any] | None = None
+
+    @property
+    def replace_the_name(self) -> bool:
+        return self.env_fn is not None or self.vec_env_fn is not None
+
+    def check(self) -> None:
+        for name, function in vars(self).items():
+            if function is not None and not callable(function):
+                example = (
+                    "lambda num_envs, seed: gymnasium.make_vec(...)"
+                    if "vec" in name
+                    else "lambda: gymnasium.make(...)"
+                )
+                raise InputError(f"{name} must be a function, such as {example}, not {function!r:.60}.")
+        if self.env_fn and self.vec_env_fn:
+            raise InputError("env_fn and vec_env_fn both make the environments. Give one of them.")
+
+
+@dataclass(frozen=True)
 class Setup:
     """A run's settings with nothing left open, and the Python objects that came with them."""
 
@@ -21,15 +46,14 @@ class Setup:
     workers: int
     own_workers: range  # those that this rank holds
     undivided: dict[str, Any]  # what `batch_divisor` changed, as it was before
-    env_fn: Callable[[], Any] | None
+    envs: EnvFunctions
     functions: dict[str, Callable[..., Any]]  # by setting, those that were given as objects
 
 
-def resolve(
-    config: Config, world: World, env_fn: Callable[[], Any] | None, choices: Mapping[str, NameOrFunction]
-) -> Setup:
+def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[str, NameOrFunction]) -> Setup:
     """`choices` override the settings of the same names. Collective."""
     with world.sharing_errors():
+        envs.check()
         config = replace(config, **names_of(choices))
     functions = {setting: choice for setting, choice in choices.items() if callable(choice)}
     # A partial's arguments may rightly differ between ranks, as a device or a path does.
@@ -42,7 +66,7 @@ def resolve(
     undivided = {name: value for name, value in asdict(requested).items() if getattr(config, name) != value}
     undivided.pop("applied_batch_divisor", None)
     workers = config.workers or world.size
-    return Setup(config, seed, workers, _share(workers, world, config), undivided, env_fn, functions)
+    return Setup(config, seed, workers, _share(workers, world, config), undivided, envs, functions)
 
 
 def _require_same(ours: dict[str, Any], world: World) -> None:

@@ -1,5 +1,6 @@
 """Reading one setting's value, whether it comes from Python, a flag or a config file."""
 
+import json
 import math
 import numbers
 import operator
@@ -7,7 +8,7 @@ import os
 import re
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
 import numpy as np
 
@@ -31,14 +32,16 @@ class Rule:
 
     def read(self, name: str, value: Any, annotation: Any) -> Any:
         """The value as the annotated type, or an InputError that says what the setting takes."""
+        if value is None and "none" in self.choices:
+            return "none"
         if type(None) in get_args(annotation):
             if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
                 return None
             annotation = get_args(annotation)[0]
-        reader, wanted = READERS[get_origin(annotation) or annotation]
+        reader, wanted = READERS[annotation]
         try:
             result = reader(value)
-        except (ValueError, TypeError, KeyError, ArithmeticError):
+        except (ValueError, TypeError, KeyError, ArithmeticError, RecursionError):
             raise InputError(f"{name} must be {wanted}, not {value!r:.60}.") from None
         if self.choices:
             return self._choose(name, result)
@@ -66,6 +69,8 @@ class Rule:
 
 def show(value: Any) -> str:
     """A value as one would type it in a flag."""
+    if isinstance(value, dict):
+        return json.dumps(value, sort_keys=True)
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     if isinstance(value, float):
@@ -115,10 +120,28 @@ def read_ints(value: Any) -> tuple[int, ...]:
     return tuple(map(read_int, items))
 
 
+def read_names(value: Any) -> tuple[str, ...]:
+    names = re.findall(r"[^\s,()\[\]]+", value) if isinstance(value, str) else list(value)
+    if not names or not all(isinstance(name, str) and name.isprintable() for name in names):
+        raise ValueError
+    return tuple(dict.fromkeys(names))
+
+
+def read_table(value: Any) -> dict[str, Any]:
+    """Through JSON, so that a run gets exactly what its config.json will give back."""
+    table = json.loads(value if isinstance(value, str) else json.dumps(value, default=np.generic.item))
+    if not isinstance(table, dict):
+        raise TypeError
+    json.dumps(table, allow_nan=False)
+    return table
+
+
 READERS: dict[Any, Any] = {
     float: (read_float, "a finite number, such as 0.25, 5e-4 or 1/4"),
     int: (read_int, "a whole number, such as 64, 1e8, 100_000_000 or 100M"),
     bool: (read_bool, "true or false"),
     str: (read_text, "a name or path"),
-    tuple: (read_ints, "whole numbers, such as 16,32,32"),
+    dict[str, Any]: (read_table, """a JSON object, such as '{"g": 9.8, "fast": true}'"""),
+    tuple[str, ...]: (read_names, "names, such as is_success,score"),
+    tuple[int, ...]: (read_ints, "whole numbers, such as 16,32,32"),
 }

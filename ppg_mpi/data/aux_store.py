@@ -10,6 +10,7 @@ from torch import Tensor
 from ppg_mpi.data import storage
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.envs import Replayable, VecEnv
+from ppg_mpi.models.phasic import ABSENT
 
 
 class Span(NamedTuple):
@@ -29,8 +30,12 @@ class AuxStore:
         self.batches: list[Batch] = []
 
     def add(self, batch: Batch) -> None:
+        done = ABSENT if batch.state is None else batch.done
         kept = Batch(
             batch.obs,
+            batch.mask,
+            batch.state,
+            done,
             worker=self.worker,
             start_states=batch.start_states,
             action=batch.action,
@@ -41,8 +46,16 @@ class AuxStore:
     def take(self, spans: Sequence[Span]) -> Batch:
         """One sequence for each span. They must be of one length."""
         obs = self._stored_frames(spans) if self._keep_frames else self._rendered_frames(spans)
-        action, target = self._stack("action", spans), self._stack("target", spans)
-        return Batch(obs, worker=self.worker, phase="auxiliary", action=action, target=target)
+        first = self.batches[0]
+        present = [
+            field for field in ("action", "target", "mask", "done") if getattr(first, field) is not None
+        ]
+        fields: dict[str, Any] = {field: self._stack(field, spans) for field in present}
+        if first.state is not None:
+            stride = first.action.shape[1] // first.state.shape[1]
+            states = [self.batches[i].state[env, start // stride] for i, env, start, _ in spans]
+            fields["state"] = torch.stack(states).unsqueeze(1)
+        return Batch(obs, worker=self.worker, phase="auxiliary", **fields)
 
     def _stack(self, field: str, spans: Sequence[Span]) -> Tensor:
         return torch.stack(

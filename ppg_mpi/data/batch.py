@@ -1,6 +1,6 @@
 """The one type in which experience travels: from a worker to every loss and to the auxiliary store."""
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,12 +27,12 @@ class Batch(Inputs):
     log_prob: Tensor = ABSENT  # of the action, under the policy that took it
     value: Tensor = ABSENT  # as estimated then
     reward: Tensor = ABSENT
-    done: Tensor = ABSENT  # true on an episode's last step
     timeout_value: Tensor = (
         ABSENT  # the final observation's value where a time limit ended an episode, else 0
     )
     running_return: Tensor = ABSENT  # the discounted reward so far, whose spread scales the rewards
     last_obs: Tensor = ABSENT  # (sequence, 1, ...): what follows the last step
+    last_state: Tensor = ABSENT  # a recurrent model's, before `last_obs`
     start_states: list[bytes] | None = None  # of the environments, if `obs` can be rendered again from them
 
     # For learning.
@@ -43,10 +43,15 @@ class Batch(Inputs):
 
     @property
     def steps(self) -> int:
-        return self.obs.shape[0] * self.obs.shape[1]
+        return self.action.shape[0] * self.action.shape[1]
 
     @property
-    def next_obs(self) -> Tensor:
+    def after(self) -> Inputs:
+        """What follows each sequence's last step, if the sequences are whole trajectories."""
+        return Inputs(self.last_obs, state=self.last_state)
+
+    @property
+    def next_obs(self) -> Any:
         """What each action led to. After an episode's last step, that is the next episode's first
         observation.
         """
@@ -55,6 +60,8 @@ class Batch(Inputs):
                 "next_obs needs whole trajectories. A batch has them in reward(), and in the policy phase's "
                 "loss() if the extension sets whole_trajectories = True."
             )
+        if isinstance(self.obs, dict):  # As an extension gets named observations.
+            return {name: torch.cat([part[:, 1:], self.last_obs[name]], 1) for name, part in self.obs.items()}
         return torch.cat([self.obs[:, 1:], self.last_obs], 1)
 
     def replace(self, **fields: Any) -> "Batch":
@@ -62,7 +69,7 @@ class Batch(Inputs):
         return replace(self, **fields)
 
     def as_steps(self) -> "Batch":
-        """The same steps, each as a sequence of its own."""
+        """The same steps, each as a sequence of its own. Not for a recurrent model."""
         return self.replace(last_obs=None)._map(lambda tensor: tensor.flatten(0, 1).unsqueeze(1))
 
     def take(self, steps: Tensor) -> "Batch":
@@ -73,21 +80,31 @@ class Batch(Inputs):
             .index_select(0, flat.to(tensor.device))
             .view(*steps.shape, *tensor.shape[2:])
             for name, tensor in self._tensors().items()
-            if name != "last_obs"
+            if name not in ("state", "last_obs", "last_state")
         }
         if self.last_obs is not None and steps.shape[1] == length:
-            taken["last_obs"] = self.last_obs[steps[:, 0] // length]
+            rows = steps[:, 0] // length
+            taken |= {
+                "last_obs": self.last_obs[rows],
+                "last_state": None if self.state is None else self.last_state[rows],
+            }
+        if self.state is not None:
+            taken["state"] = self.state.flatten(0, 1)[steps[:, :1] // (length // self.state.shape[1])]
         return Batch(worker=self.worker, phase=self.phase, **taken)
+
+    def rows(self, rows: slice) -> "Batch":
+        """Some of the sequences, without copying them."""
+        return self._map(lambda tensor: tensor[rows])
 
     def micro_batches(self, runtime: Runtime) -> Iterator["Batch"]:
         """Groups of whole sequences, on the device, each small enough for one pass through the model."""
         sequences, length = self.obs.shape[:2]
         for rows in runtime.micro_batches(sequences, length):
-            piece = self if rows.stop - rows.start >= sequences else self._map(lambda tensor: tensor[rows])  # noqa: B023
+            piece = self if rows.stop - rows.start >= sequences else self.rows(rows)
             yield piece.to(runtime.device)
 
     def to(self, device: torch.device) -> "Batch":
-        if device.type == "cpu" and (self.obs is None or _is_aligned(self.obs)):
+        if device.type == "cpu" and _is_aligned(self.obs):
             return self
         return self._map(lambda tensor: _copy_to(tensor, device))
 
@@ -99,21 +116,24 @@ class Batch(Inputs):
 
 
 @torch.no_grad()
-def infer(model: PhasicValueModel, obs: Tensor, wanted: Set[str], runtime: Runtime) -> Outputs:
-    """The model's outputs, on the device and without gradient, for (sequence, time) observations of any
-    number.
-    """
-    shape = obs.shape[:2]
+def infer(model: PhasicValueModel, inputs: Inputs, wanted: Set[str], runtime: Runtime) -> Outputs:
+    """The model's outputs, on the device and without gradient, for inputs of any size."""
+
+    def run(tensors: Iterable[Any]) -> Outputs:
+        return model.run(
+            Inputs(*(ABSENT if one is None else _copy_to(one, runtime.device) for one in tensors)), wanted
+        )
+
+    shape, tensors = inputs.obs.shape[:2], [inputs.obs, inputs.mask, inputs.state, inputs.done]
     if shape.numel() <= runtime.micro_batch:
         runtime.world.tick()
-        return model.run(Inputs(_copy_to(obs, runtime.device)), wanted)
-    steps = obs.flatten(0, 1).unsqueeze(1)
-    parts = [
-        model.run(Inputs(_copy_to(steps[rows], runtime.device)), wanted)
-        for rows in runtime.micro_batches(len(steps), 1)
-    ]
-    joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in wanted}
-    return Outputs(**{name: tensor.view(*shape, *tensor.shape[2:]) for name, tensor in joined.items()})
+        return run(tensors)
+    if not model.state_size:  # Then a pass need not hold whole sequences.
+        tensors = [one if one is None else one.flatten(0, 1).unsqueeze(1) for one in tensors]
+    passes = runtime.micro_batches(*tensors[0].shape[:2])
+    parts = [run(one if one is None else one[rows] for one in tensors) for rows in passes]
+    joined = [None if column[0] is None else torch.cat(column) for column in zip(*parts, strict=True)]
+    return Outputs(*(ABSENT if one is None else one.view(*shape, *one.shape[2:]) for one in joined))
 
 
 def _is_aligned(tensor: Tensor) -> bool:

@@ -23,6 +23,7 @@ ROLLOUT_KEYS = {
     "timeout_value": "timeout_value",
     "running_return": "running_return",
 }
+OPTIONAL_KEYS = {"mask": "mask", "state": "state", "last_state": "last_state", "done": "done"}
 
 
 def without_frames(batch: Batch) -> Batch:
@@ -38,9 +39,14 @@ def with_frames(batch: Batch, envs: VecEnv, tick: Tick) -> Batch:
 
 
 def save_frames(batch: Batch) -> dict[str, Any]:
-    """The observations, or the means to render them, and the actions."""
+    """The observations, or the means to render them; the actions; and what else the model reads."""
     obs = batch.obs.numpy() if batch.start_states is None else None
-    return {"obs": obs, "start_states": batch.start_states, "action": batch.action.numpy()}
+    optional = {
+        key: tensor.numpy()
+        for key, field in OPTIONAL_KEYS.items()
+        if (tensor := getattr(batch, field)) is not None
+    }
+    return {"obs": obs, "start_states": batch.start_states, "action": batch.action.numpy(), **optional}
 
 
 def load_frames(state: dict[str, Any], worker: int, envs: VecEnv, tick: Tick) -> Batch:
@@ -51,7 +57,10 @@ def load_frames(state: dict[str, Any], worker: int, envs: VecEnv, tick: Tick) ->
             raise InputError("The checkpoint holds Procgen states. Install the Procgen package in run.json.")
         envs.replay(start_states[:1], action[:1, :1], tick)
     obs = ABSENT if obs is None else torch.from_numpy(obs)
-    return Batch(obs, worker=worker, start_states=start_states, action=torch.from_numpy(action))
+    optional: dict[str, Any] = {
+        field: torch.from_numpy(state[key]) for key, field in OPTIONAL_KEYS.items() if key in state
+    }
+    return Batch(obs, worker=worker, start_states=start_states, action=torch.from_numpy(action), **optional)
 
 
 def save_rollout(batch: Batch) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """Procgen, Gymnasium and envpool environments behind one small protocol. NumPy only: no torch, no MPI."""
 
+from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.games import GAMES, canonical_name, check_procgen_settings, is_procgen
 from ppg_mpi.envs.make import make_envs
-from ppg_mpi.envs.protocol import Replayable, Step, VecEnv
+from ppg_mpi.envs.observations import ObservationSpec
+from ppg_mpi.envs.protocol import Masked, Replayable, Step, VecEnv
 from ppg_mpi.envs.scores import normalized_score
-from ppg_mpi.envs.specs import ActionSpec, ObservationSpec
 
 __all__ = [
     "GAMES",
     "ActionSpec",
+    "Masked",
     "ObservationSpec",
     "Replayable",
     "Step",

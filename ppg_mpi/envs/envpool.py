@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.imports import import_quietly
+from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Step
-from ppg_mpi.envs.specs import ActionSpec, ObservationSpec
+from ppg_mpi.envs.vector import info_of_one
 from ppg_mpi.errors import InputError, did_you_mean
 
 INSTALL = "pip install 'ppg_mpi[envpool]' (Python 3.11 or later)"
@@ -16,35 +18,43 @@ INSTALL = "pip install 'ppg_mpi[envpool]' (Python 3.11 or later)"
 class EnvpoolEnvs:
     """envpool has no saved states and no seed per episode, so a resumed run restarts its episodes."""
 
+    on_resume = "starts new episodes, since envpool cannot save its state; so it is not exact"
+
     def __init__(
-        self, task: str, num_envs: int, seed: int, render: bool, procgen_levels: dict[str, int] | None = None
+        self,
+        task: str,
+        num_envs: int,
+        seed: int,
+        render: bool,
+        options: dict[str, Any],
+        procgen: bool = False,
     ) -> None:
         self.num_envs = num_envs
         self._task, self._seed, self._steps = task, seed, 0
-        self._options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
+        self._options: dict[str, Any] = options | ({"render_mode": "rgb_array"} if render else {})
         # A Procgen game behaves as in its own packages: channels last, and a time limit is a real end.
-        self._reports_time_limits = procgen_levels is None
-        if procgen_levels is not None:
-            self._options |= {"channel_first": False, **procgen_levels}
-        self.frames_per_second = 30.0 if procgen_levels is None else 15.0
+        self._reports_time_limits = not procgen
+        if procgen:
+            self._options |= {"channel_first": False}
+        self.frames_per_second = 15.0 if procgen else 30.0
         self._start()
 
     def observe(self) -> np.ndarray:
         return self._observations
 
     def step(self, action: np.ndarray) -> Step:
-        raw, reward, terminated, truncated, _ = self._pool.step(self.action_spec.decode(action))
+        raw, reward, terminated, truncated, info = self._pool.step(self.action_spec.decode(action))
         self._steps += 1
         self._observations = observations = self.observation_spec.encode(raw)
         done = terminated | truncated
-        timed_out = {}
+        timed_out, infos = {}, {index: info_of_one(info, index) for index in np.flatnonzero(done).tolist()}
         if done.any():
             if self._reports_time_limits:
                 timed_out = {i: observations[i].copy() for i in np.flatnonzero(done & ~terminated).tolist()}
             # Left alone, envpool would spend the next step on the reset: a transition that never happened.
             raw, info = self._pool.reset(np.flatnonzero(done).astype(np.int32))
             observations[info["env_id"]] = self.observation_spec.encode(raw)
-        return Step(reward.astype(np.float32), done, timed_out)
+        return Step(reward.astype(np.float32), done, timed_out, infos)
 
     def render(self) -> np.ndarray:
         return self._pool.render()[0]
@@ -78,6 +88,8 @@ class EnvpoolEnvs:
             )
         except ImportError as error:  # its message names the missing system library
             raise InputError(f"envpool cannot load {self._task}: {error}") from error
+        except (TypeError, ValueError, AssertionError) as error:
+            raise InputError(f"envpool's {self._task} does not take these env_kwargs: {error}") from error
         if self._pool.config["max_num_players"] > 1:
             raise InputError(f"envpool's {self._task} has several players. Only tasks for one are supported.")
         self.observation_spec = ObservationSpec.from_space(self._pool.observation_space)

@@ -1,6 +1,7 @@
 """Procgen's games, modes and level ranges. A bad value would end the process from C, so all are checked."""
 
 import re
+from collections.abc import Mapping
 from numbers import Integral
 
 from ppg_mpi.envs.scores import SCORE_RANGES
@@ -14,6 +15,14 @@ GAMES_BY_MODE = {
     "memory": ("caveflyer", "dodgeball", "heist", "jumper", "maze", "miner"),
     "exploration": ("caveflyer", "climber", "coinrun", "heist", "jumper", "leaper", "maze", "ninja"),
 }
+OPTIONS = (
+    "center_agent",
+    "paint_vel_info",
+    "restrict_themes",
+    "use_backgrounds",
+    "use_monochrome_assets",
+    "use_sequential_levels",
+)
 LEVEL_COUNT = 2**31 - 1  # levels are numbered from 0, and the end of a range must fit an int32
 
 
@@ -70,3 +79,18 @@ def check_procgen_settings(name: str, distribution_mode: str, num_levels: int, s
             f"Procgen would ignore start_level={start_level}, because num_levels=0 means all levels. "
             "Set num_levels too, or leave out start_level."
         )
+
+
+def check_procgen_options(options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if name in ("distribution_mode", "num_levels", "start_level"):
+            raise InputError(f"{name} is a setting of its own. Move it out of env_kwargs.")
+        if name == "use_generated_assets":
+            raise InputError("Procgen cannot save its state with use_generated_assets. Leave that out.")
+        if name not in OPTIONS:
+            raise InputError(
+                f"Procgen's env_kwargs are {', '.join(OPTIONS)}; not "
+                f"{name!r:.60}.{did_you_mean(name, OPTIONS)}"
+            )
+        if not isinstance(value, bool):
+            raise InputError(f"Procgen's {name} must be true or false, not {value!r:.60}.")

@@ -4,6 +4,7 @@ They have no saved state. So every episode starts from a seed of its own and its
 playing them again restores it, and a running checksum shows whether that worked.
 """
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,10 @@ from zlib import crc32
 
 import numpy as np
 
+from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.masks import Masks
+from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Step
-from ppg_mpi.envs.specs import ActionSpec, ObservationSpec
 from ppg_mpi.errors import InputError
 
 MAX_REPLAY_STEPS = 120_000  # bounds the memory that an endless episode takes; Atari's limit is 108,000
@@ -21,7 +24,11 @@ MAX_REPLAY_STEPS = 120_000  # bounds the memory that an endless episode takes; A
 class GymEnvs:
     """`num_envs` results of `env_fn()`, stepped one after another."""
 
-    def __init__(self, env_fn: Callable[[], Any], num_envs: int, seed: int) -> None:
+    on_resume = (
+        "plays the running episodes again from their seeds; if they come out differently, starts new ones"
+    )
+
+    def __init__(self, env_fn: Callable[[], Any], num_envs: int, seed: int, masked: bool = False) -> None:
         self.num_envs = num_envs
         self._envs = [_checked(env_fn())]
         self.observation_spec = ObservationSpec.from_space(self._envs[0].observation_space)
@@ -30,6 +37,7 @@ class GymEnvs:
         self._check_alike()
         self.frames_per_second = float(getattr(self._envs[0], "metadata", {}).get("render_fps") or 30)
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)
+        self._masks = Masks(self.action_spec, num_envs) if masked else None
         self._history = ActionHistory()
         # About each environment's current episode:
         self._seeds: list[int] = np.random.default_rng(seed).integers(2**31, size=num_envs).tolist()
@@ -43,23 +51,27 @@ class GymEnvs:
 
     def step(self, action: np.ndarray) -> Step:
         self._history.append(action, self._starts)
-        raw, rewards, terminated, truncated, _ = zip(
-            *[env.step(one) for env, one in zip(self._envs, self._decode(action), strict=True)], strict=True
+        raw, rewards, terminated, truncated, infos = zip(
+            *map(self._step_one, range(self.num_envs), self._decode(action)), strict=True
         )
         self._observations = self.observation_spec.encode(list(raw))
         self._checksums = list(map(crc32, self._observations, self._checksums))
         reward = np.array(rewards, np.float32).reshape(self.num_envs)
         self._returns = [total + one for total, one in zip(self._returns, reward.tolist(), strict=True)]
         done = np.zeros(self.num_envs, bool)
-        timed_out = {}
+        timed_out, final_infos = {}, {}
         if any(terminated) or any(truncated):
             for index in range(self.num_envs):
                 if terminated[index] or truncated[index]:
-                    done[index] = True
+                    done[index], final_infos[index] = True, infos[index]
                     if not terminated[index]:
                         timed_out[index] = self._observations[index].copy()
                     self._start_next_episode(index)
-        return Step(reward, done, timed_out)
+        return Step(reward, done, timed_out, final_infos)
+
+    def action_mask(self) -> np.ndarray:
+        assert self._masks is not None
+        return self._masks.legal
 
     def render(self) -> np.ndarray:
         try:
@@ -101,11 +113,25 @@ class GymEnvs:
             env.close()
 
     def _decode(self, actions: np.ndarray) -> Any:
+        if self.action_spec.parts:
+            return list(map(self.action_spec.decode, actions))
         decoded = self.action_spec.decode(actions)
         return decoded.tolist() if self.action_spec.kind == "discrete" else decoded
 
+    def _step_one(self, index: int, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+        """Copies of what the step returns, since environments may share a buffer, or reuse it at a reset."""
+        raw, reward, terminated, truncated, info = self._envs[index].step(action)
+        ended = terminated or truncated
+        if self._masks and not ended:
+            self._masks.read(index, raw, info, self._envs[index])
+        raw = raw.copy() if isinstance(raw, np.ndarray) else copy.deepcopy(raw)
+        reward = reward if isinstance(reward, float) else np.asarray(reward).item()
+        return raw, reward, bool(terminated), bool(truncated), dict(info) if ended else info
+
     def _reset(self, index: int) -> None:
-        raw, _ = self._envs[index].reset(seed=self._seeds[index])
+        raw, info = self._envs[index].reset(seed=self._seeds[index])
+        if self._masks:
+            self._masks.read(index, raw, info, self._envs[index])
         self._observations[index] = self.observation_spec.encode(raw)
         self._starts[index] = self._history.steps
         self._returns[index] = 0.0
@@ -131,7 +157,7 @@ class GymEnvs:
             return False
         for action in self._decode(actions[:, index]):
             tick()
-            raw, reward, terminated, truncated, _ = self._envs[index].step(action)
+            raw, reward, terminated, truncated, _ = self._step_one(index, action)
             if terminated or truncated:
                 return False
             self._observations[index] = self.observation_spec.encode(raw)
@@ -178,7 +204,9 @@ class ActionHistory:
 
 def _checked(env: Any) -> Any:
     if hasattr(env, "single_action_space"):
-        raise InputError("env_fn returned a vector environment. It must return a single one.")
+        raise InputError(
+            "env_fn returned a vector environment. It must return a single one; or pass it as vec_env_fn."
+        )
     if not all(
         hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step", "close")
     ):

@@ -1,51 +1,91 @@
-"""From the id of an environment of Gymnasium or legacy gym to a function that makes it."""
+"""From an id of Gymnasium or legacy gym, or the name of a factory, to a function that makes it."""
 
-from collections.abc import Callable
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from ppg_mpi.envs import atari
 from ppg_mpi.envs.games import GAMES
 from ppg_mpi.envs.imports import import_from_user, import_quietly, installed
 from ppg_mpi.errors import InputError, did_you_mean
 
 
-def env_fn_for(name: str, render: bool) -> Callable[[], Any]:
-    module, _, env_id = name.rpartition(":")
-    if module:
-        _import_registering(module)
-    library = _library_with(env_id)
-    options = {"render_mode": "rgb_array"} if render else {}
+def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[[], Any]:
+    module_name, _, env_id = name.rpartition(":")
+    module = _import(module_name) if module_name else None
+    if env_id.startswith("ALE/"):
+        atari.require("ale_py")
+    if callable(getattr(module, env_id, None)) and not is_registered(env_id):
+        return _from_factory(name, getattr(module, env_id), options, render)
+    library = _library_with(env_id, dir(module) if module else [])
+    # Legacy gym's checker fails under NumPy 2, and the specs check what matters here.
+    keywords = {"disable_env_checker": True, **options} | ({"render_mode": "rgb_array"} if render else {})
 
     def make() -> Any:
         try:
-            # Legacy gym's checker fails under NumPy 2, and the specs check what matters here.
-            return library.make(env_id, disable_env_checker=True, **options)
+            return library.make(env_id, **copy.deepcopy(keywords))
         except (ImportError, library.error.Error) as error:
             extra = " Install MuJoCo with: pip install 'ppg_mpi[mujoco]'" if "[mujoco]" in str(error) else ""
             raise InputError(f"{env_id} cannot be made: {str(error).rstrip('.')}.{extra}") from error
+        except (TypeError, ValueError, LookupError, AssertionError) as error:
+            if not options:
+                raise
+            raise InputError(
+                f"{env_id} cannot be made with these env_kwargs: {error!r}. Correct them."
+            ) from error
 
     return make
 
 
-def _import_registering(module: str) -> None:
+def is_registered(env_id: str) -> bool:
+    return any(env_id in library.envs.registry for library in _libraries())
+
+
+def _libraries() -> Iterator[ModuleType]:
+    return map(import_quietly, filter(installed, ("gymnasium", "gym")))
+
+
+def _from_factory(
+    name: str, factory: Callable[..., Any], options: Mapping[str, Any], render: bool
+) -> Callable[[], Any]:
+    signature = inspect.signature(factory)
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        raise InputError(f"{name}{signature} cannot be called with env_kwargs={options}: {error}.") from None
+    takes_mode = "render_mode" in signature.parameters
+
+    def make() -> Any:
+        env = factory(
+            **copy.deepcopy(dict(options)) | ({"render_mode": "rgb_array"} if render and takes_mode else {})
+        )
+        if render and not takes_mode:
+            env.unwrapped.render_mode = "rgb_array"  # Most environments read this only when they draw.
+        return env
+
+    return make
+
+
+def _import(module: str) -> ModuleType:
     if not all(word.isidentifier() for word in module.split(".")):
         raise InputError(f"{module!r} is not the name of a module. Write env_name as package.module:Id.")
     try:
-        import_from_user(module)
+        return import_from_user(module)
     except ImportError as error:
         fix = did_you_mean(module, ["envpool"]) or " Install it, or add its folder to PYTHONPATH."
         raise InputError(f"The module {module} in env_name cannot be imported ({error}).{fix}") from error
 
 
-def _library_with(env_id: str) -> ModuleType:
-    known = list(GAMES)
-    for name in filter(installed, ("gymnasium", "gym")):
-        library = import_quietly(name)
+def _library_with(env_id: str, functions: list[str]) -> ModuleType:
+    known = [*GAMES, *functions]
+    for library in _libraries():
         if env_id in library.envs.registry:
             return library
         known += library.envs.registry
     raise InputError(
         f"There is no environment {env_id!r}.{did_you_mean(env_id, known)} env_name takes a Procgen game, "
-        "a Gymnasium id, module:Id for an id that a module registers, or envpool:TASK."
+        "a Gymnasium id, module:Id for an id that a module registers, module:function, or envpool:TASK."
         + ("" if installed("gym") else " Ids of legacy gym need: pip install 'ppg_mpi[gym]'")
     )

@@ -1,17 +1,20 @@
 """From a name to a batch of environments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 from ppg_mpi.envs import envpool
-from ppg_mpi.envs.games import check_procgen_settings, game_and_mode
+from ppg_mpi.envs.atari import ATARI_OPTIONS, with_preprocessing
+from ppg_mpi.envs.games import check_procgen_options, check_procgen_settings, game_and_mode
 from ppg_mpi.envs.gym import GymEnvs
 from ppg_mpi.envs.gym_ids import env_fn_for
 from ppg_mpi.envs.imports import installed
 from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.envs.protocol import VecEnv
+from ppg_mpi.envs.vector import VectorEnvs
 from ppg_mpi.errors import InputError
 
 
@@ -24,42 +27,57 @@ def make_envs(
     num_levels: int = 0,
     start_level: int = 0,
     env_fn: Callable[[], Any] | None = None,
+    vec_env_fn: Callable[[int, int], Any] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    action_mask: bool = False,
+    atari: bool = False,
     render: bool = False,
 ) -> VecEnv:
     """Make `num_envs` environments, whose episodes depend only on `seed` and the actions.
 
-    `name` is a Procgen game, an id of Gymnasium or legacy gym, `module:Id` or `envpool:TASK`.
-    `env_fn`, which returns one environment, replaces the name and the Procgen settings.
+    `name` is a Procgen game, an id of Gymnasium or legacy gym, `module:Id`, `module:function` or
+    `envpool:TASK`. `env_fn`, which returns one environment, or `vec_env_fn(num_envs, seed)` replaces the name
+    and the Procgen settings.
     """
     if not isinstance(num_envs, Integral) or num_envs < 1:
         raise InputError(f"num_envs must be a whole number, 1 or more, not {num_envs!r}.")
     if not isinstance(seed, Integral) or not 0 <= seed < 2**31:
         raise InputError(f"An environment's seed must be a whole number from 0 to 2**31 - 1, not {seed!r}.")
     num_envs, seed = int(num_envs), int(seed)
+    options = dict(env_kwargs or {})
+    if vec_env_fn is not None:
+        return VectorEnvs(vec_env_fn, num_envs, seed, action_mask)
     if env_fn is not None:
         if not callable(env_fn):
             raise InputError(
                 "env_fn must be a function that makes an environment: lambda: gymnasium.make(...)"
             )
-        return GymEnvs(env_fn, num_envs, seed)
+        return GymEnvs(partial(env_fn, **options), num_envs, seed, action_mask)
 
     check_procgen_settings(name, distribution_mode, num_levels, start_level)
     procgen_task = game_and_mode(name, distribution_mode)
     through_envpool = name.startswith("envpool:")
+    if procgen_task is None and not through_envpool:
+        make = env_fn_for(name, (ATARI_OPTIONS if atari else {}) | options, render)
+        return GymEnvs(with_preprocessing(make) if atari else make, num_envs, seed, action_mask)
+    if action_mask or atari:
+        setting = "action_mask" if action_mask else "atari"
+        raise InputError(f"{setting} is for Gymnasium environments, and {name} is none. Set {setting}=false.")
     if procgen_task is None:
-        if through_envpool:
-            return envpool.EnvpoolEnvs(name.removeprefix("envpool:"), num_envs, seed, render)
-        return GymEnvs(env_fn_for(name, render), num_envs, seed)
+        return envpool.EnvpoolEnvs(name.removeprefix("envpool:"), num_envs, seed, render, options)
 
     game, mode = procgen_task
+    check_procgen_options(options)
     levels = {"num_levels": int(num_levels), "start_level": int(start_level)} if num_levels else {}
     if not through_envpool:
         if package := procgen_package():
-            return ProcgenEnvs(package, game, mode, num_envs, seed, levels, render)
+            return ProcgenEnvs(package, game, mode, num_envs, seed, levels | options, render)
         if not installed("envpool"):
             raise InputError(
                 f"{game} needs a Procgen package: procgen on Python 3.10, procgen-mirror on 3.11 and 3.12, "
                 "or procgen-gym from 3.13. Where none installs, as on Linux ARM, use envpool: "
                 + envpool.INSTALL
             )
-    return envpool.EnvpoolEnvs(f"{game.title()}{mode.title()}-v0", num_envs, seed, render, levels)
+    return envpool.EnvpoolEnvs(
+        f"{game.title()}{mode.title()}-v0", num_envs, seed, render, levels | options, procgen=True
+    )

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.procgen_packages import Games
 from ppg_mpi.envs.protocol import Step
-from ppg_mpi.envs.specs import ActionSpec, ObservationSpec
 from ppg_mpi.errors import InputError
 
 NUM_ACTIONS = 15
@@ -21,6 +22,7 @@ class ProcgenEnvs:
     observation_spec = ObservationSpec("image", (64, 64, 3), "uint8")
     action_spec = ActionSpec("discrete", (NUM_ACTIONS,))
     frames_per_second = 15.0
+    on_resume = ""
 
     def __init__(
         self,
@@ -29,12 +31,12 @@ class ProcgenEnvs:
         mode: str,
         num_envs: int,
         seed: int,
-        levels: dict[str, int],
+        options: dict[str, Any],
         render: bool,
     ) -> None:
         self.num_envs = num_envs
         self._package, version = package
-        self._settings = {"env_name": game, "distribution_mode": mode, "rand_seed": seed, **levels}
+        self._settings = {"env_name": game, "distribution_mode": mode, "rand_seed": seed, **options}
         self._games = Games(
             self._package, num_envs, render_mode="rgb_array" if render else None, **self._settings
         )
@@ -51,7 +53,8 @@ class ProcgenEnvs:
         games.actions[:] = _checked(action, (self.num_envs,))
         games.advance()
         self._saved = None
-        return Step(games.rewards.copy(), games.ended.astype(bool), {})
+        infos = {index: games.info(index) for index in np.flatnonzero(games.ended).tolist()}
+        return Step(games.rewards.copy(), games.ended.astype(bool), {}, infos)
 
     def render(self) -> np.ndarray:
         return self._games.picture()

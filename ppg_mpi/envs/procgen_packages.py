@@ -60,6 +60,10 @@ class Games:
         """Play `actions`. With no threads, the other buffers are filled by the time this returns."""
         self._call("libenv_act")
 
+    def info(self, index: int) -> dict[str, int]:
+        """About the episode that has just ended."""
+        return {name: int(self._info[name][index]) for name in ("prev_level_complete", "prev_level_seed")}
+
     def picture(self) -> np.ndarray:
         """The first game at full resolution, which is drawn only when asked for."""
         self._call("libenv_observe")

@@ -1,11 +1,13 @@
 """What the trainer needs from a batch of environments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from ppg_mpi.envs.specs import ActionSpec, ObservationSpec
+from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.observations import ObservationSpec
 
 
 class Step(NamedTuple):
@@ -14,6 +16,10 @@ class Step(NamedTuple):
     reward: np.ndarray  # float32 (N,)
     done: np.ndarray  # bool (N,)
     timed_out: dict[int, np.ndarray]  # index -> final observation, where only a time limit ended the episode
+    infos: Mapping[int, Mapping[str, Any]] = MappingProxyType({})  # index -> info, where an episode ended
+    skipped: tuple[
+        int, ...
+    ] = ()  # these spent the step on a reset. They count as done, but played no episode
 
 
 class VecEnv(Protocol):
@@ -22,6 +28,7 @@ class VecEnv(Protocol):
     num_envs: int
     observation_spec: ObservationSpec
     action_spec: ActionSpec
+    on_resume: str  # what a resume does with running episodes; empty if it restores them from a saved state
     frames_per_second: float  # for a video of one picture per step
 
     def observe(self) -> np.ndarray:
@@ -43,6 +50,16 @@ class VecEnv(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Masked(Protocol):
+    """Environments that were made with `action_mask=True`."""
+
+    def action_mask(self) -> np.ndarray:
+        """Which choices are legal now, as bool (N, choices of all components). The next step may overwrite
+        it.
+        """
 
 
 @runtime_checkable

@@ -9,16 +9,19 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from ppg_mpi.config import Config
+from ppg_mpi.config.setup import EnvFunctions
+from ppg_mpi.data.episodes import numbers_in
 from ppg_mpi.data.randomness import Purpose, seed_torch
-from ppg_mpi.envs import VecEnv, make_envs, normalized_score
+from ppg_mpi.envs import Masked, VecEnv, make_envs, normalized_score
 from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
+from ppg_mpi.envs.masks import require_a_legal_action
 from ppg_mpi.envs.scores import has_normalized_score
 from ppg_mpi.errors import SharedError
 from ppg_mpi.evaluation.policy import choose_actions
@@ -42,6 +45,7 @@ class Episode:
     reward: float = 0.0
     length: int = 0
     finished: bool = False
+    info: dict[str, float] = field(default_factory=dict)  # the entries of `log_info` at its last step
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,13 @@ class Task:
     """The environment that a run trained on."""
 
     config: Config
-    env_fn: Callable[[], Any] | None = None
+    functions: EnvFunctions = field(default_factory=EnvFunctions)
 
     @property
     def procgen(self) -> tuple[str, str] | None:
         """The game and its mode; None for other environments."""
-        return None if self.env_fn else game_and_mode(self.config.env_name, self.config.distribution_mode)
+        own = self.functions.replace_the_name or self.functions.eval_env_fn
+        return None if own else game_and_mode(self.config.env_name, self.config.distribution_mode)
 
     @property
     def has_unseen_levels(self) -> bool:
@@ -78,16 +83,17 @@ class Task:
         return [Episode(levels, level, one) for level, one in zip(chosen.tolist(), seeds, strict=True)]
 
     def make(self, episode: Episode, render: bool = False) -> VecEnv:
-        return make_envs(
-            self.config.env_name,
-            1,
-            episode.seed,
-            distribution_mode=self.config.distribution_mode if self.procgen else "hard",
-            num_levels=0 if episode.level is None else 1,
-            start_level=episode.level or 0,
-            env_fn=self.env_fn,
-            render=render,
-        )
+        own = self.functions
+        options: dict[str, Any] = self.config.env_options() | {
+            "num_levels": int(episode.level is not None),
+            "start_level": episode.level or 0,
+        }
+        if own.eval_env_fn:
+            options |= {"env_fn": own.eval_env_fn, "env_kwargs": None}
+        else:
+            options |= {"env_fn": own.env_fn, "vec_env_fn": own.vec_env_fn}
+        options |= {} if self.procgen else {"distribution_mode": "hard"}
+        return make_envs(self.config.env_name, 1, episode.seed, render=render, **options)
 
 
 @dataclass(frozen=True)
@@ -114,6 +120,8 @@ class Player:
         """Play the episodes side by side. `film` gets the first one's environment before every step."""
         rngs = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
         rewards, lengths = [0.0] * len(episodes), [0] * len(episodes)
+        infos: list[dict[str, float]] = [{} for _ in episodes]
+        states = np.zeros((len(episodes), self.model.state_size), np.float32)
         playing = list(range(len(episodes)))
         # One thread, since their number changes the rounding and would depend on the rank count.
         with ExitStack() as stack, torch_threads(1), torch.random.fork_rng([]):
@@ -126,22 +134,38 @@ class Player:
                 tick()
                 if film:
                     film(envs[0])
-                obs = _finite("observation", np.concatenate([envs[i].observe() for i in playing]))
-                noise = [self.model.distribution.noise(rngs[i], 1) for i in playing]
-                actions = choose_actions(
-                    self.model, obs, None if self.deterministic else np.concatenate(noise)
+                obs = np.concatenate([envs[i].observe() for i in playing])
+                if envs[0].observation_spec.non_finite_rows(obs):
+                    raise _non_finite("observation")
+                noise = np.concatenate([self.model.distribution.noise(rngs[i], 1) for i in playing])
+                masks, state = (
+                    self._masks([envs[i] for i in playing]),
+                    states[playing] if states.size else None,
                 )
+                actions, state = choose_actions(
+                    self.model, obs, None if self.deterministic else noise, masks, state
+                )
+                if state is not None:
+                    states[playing] = state
                 for i, action in zip(list(playing), _finite("action", actions), strict=True):
                     step = envs[i].step(action[None])
                     rewards[i] += float(step.reward[0])
                     lengths[i] += 1
                     if step.done[0]:
+                        infos[i] = numbers_in(step.infos.get(0, {}), self.task.config.log_info or ())
                         playing.remove(i)
         _finite("reward", np.array(rewards))
         return [
-            replace(episode, reward=rewards[i], length=lengths[i], finished=i not in playing)
+            replace(episode, reward=rewards[i], length=lengths[i], finished=i not in playing, info=infos[i])
             for i, episode in enumerate(episodes)
         ]
+
+    def _masks(self, envs: list[VecEnv]) -> np.ndarray | None:
+        if not self.task.config.action_mask:
+            return None
+        masks = np.concatenate([cast(Masked, one).action_mask() for one in envs])
+        require_a_legal_action(masks, envs[0].action_spec, f"of the evaluation ({self.task.config.env_name})")
+        return masks
 
 
 @dataclass(frozen=True)
@@ -152,6 +176,7 @@ class Score:
     normalized_score: float  # NaN where the task has none
     mean_length: float
     cut_off: int  # episodes that had not ended by the step limit
+    info: dict[str, float] = field(default_factory=dict)  # the means of `log_info`
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], task: Task) -> "Score":
@@ -167,14 +192,18 @@ class Score:
             normalized_score=normalized,
             mean_length=statistics.fmean(episode.length for episode in episodes),
             cut_off=sum(not episode.finished for episode in episodes),
+            info={
+                name: statistics.fmean([one.info[name] for one in episodes if name in one.info] or [math.nan])
+                for name in task.config.log_info or ()
+            },
         )
 
 
 def held_out_row(
-    model: PhasicValueModel, config: Config, world: World, env_fn: Callable[[], Any] | None = None
+    model: PhasicValueModel, config: Config, world: World, functions: EnvFunctions | None = None
 ) -> dict[str, float]:
     """A row of eval.csv. Every row plays the same episodes, those of `ppg-mpi eval`. Collective."""
-    task = Task(config, env_fn)
+    task = Task(config, functions or EnvFunctions())
     # A copy, because torch.compile would take evaluation's batch shapes into account in the training model.
     player = Player(frozen_copy(model), task)
     score = Score.of(player.play_all(task.plan(task.held_out, config.eval_episodes, seed=0), world), task)
@@ -185,10 +214,15 @@ def held_out_row(
         "Eval/EpLenMean": score.mean_length,
         "Eval/CutOff": score.cut_off,
         "Eval/UnseenLevels": int(task.has_unseen_levels),
+        **{f"Eval/Info/{name}": mean for name, mean in score.info.items()},
     }
 
 
 def _finite(what: str, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise SharedError(f"Evaluation met a non-finite {what}. Check the environment for NaN and overflow.")
+        raise _non_finite(what)
     return array
+
+
+def _non_finite(what: str) -> SharedError:
+    return SharedError(f"Evaluation met a non-finite {what}. Check the environment for NaN and overflow.")

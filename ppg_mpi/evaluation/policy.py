@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppg_mpi.envs.masks import MASK_KEY, as_masks, require_a_legal_action
 from ppg_mpi.models.build import EncoderFunction
-from ppg_mpi.models.phasic import POLICY, Inputs, PhasicValueModel
+from ppg_mpi.models.phasic import ABSENT, POLICY, Inputs, PhasicValueModel
 from ppg_mpi.runs.weights import SavedModel, load_model
 
 
@@ -20,25 +21,54 @@ class Policy:
         self._observation_spec, self._action_spec = saved.observation_spec, saved.action_spec
         self._seed, self._rng = seed, np.random.default_rng(seed)
         (self._torch_seeds,) = self._rng.spawn(1)
+        self._state: np.ndarray | None = None
 
-    def act(self, obs: Any, deterministic: bool = False) -> Any:
+    def act(self, obs: Any, deterministic: bool = False, *, mask: Any = None) -> Any:
         """The action for one observation as the environment gives it, or the actions for a batch.
 
-        They are ready for the environment's `step`. `deterministic` takes the likeliest action.
+        They are ready for the environment's `step`. `deterministic` takes the likeliest action. `mask` says
+        which are legal. A recurrent policy remembers each row of the batch until `reset`.
         """
         spec = self._observation_spec
         encoded = spec.encode(obs)
         batch = encoded.reshape(-1, *spec.shape)
         if not len(batch):
             raise ValueError("The batch of observations is empty.")
-        if not np.isfinite(batch).all():
+        if spec.non_finite_rows(batch):
             raise ValueError("The observation holds NaN or infinity.")
+        if self._state is not None and len(self._state) != len(batch):
+            raise ValueError(
+                f"The policy remembers {len(self._state)} environment(s), and got {len(batch)}. Call reset() "
+                "first."
+            )
+        legal = self._legal(obs, mask, len(batch))
         noise = None if deterministic else self.model.distribution.noise(self._rng, len(batch))
         with torch.random.fork_rng([], enabled=self._seed is not None):
             if self._seed is not None:  # For an encoder that draws random numbers.
                 torch.default_generator.manual_seed(int(self._torch_seeds.integers(2**31)))
-            actions = choose_actions(self.model, batch, noise)
+            actions, self._state = choose_actions(self.model, batch, noise, legal, self._state)
         return self._action_spec.decode(actions[0] if encoded.shape == spec.shape else actions)
+
+    def reset(self, which: Any = None) -> None:
+        """Clear a recurrent policy's memory: of all environments, or of those that these indices or flags
+        pick.
+        """
+        if which is None:
+            self._state = None
+        elif self._state is not None and np.size(which):
+            self._state[np.asarray(which)] = 0
+
+    def _legal(self, obs: Any, mask: Any, count: int) -> np.ndarray | None:
+        if mask is None and self.config.action_mask:
+            tables = obs if isinstance(obs, list) else [obs]
+            if not all(isinstance(table, dict) and MASK_KEY in table for table in tables):
+                raise ValueError("This run trained with action_mask. Give act the legal actions, as mask=.")
+            mask = [table[MASK_KEY] for table in obs] if isinstance(obs, list) else obs[MASK_KEY]
+        if mask is None:
+            return None
+        legal = as_masks(mask, self._action_spec, count)
+        require_a_legal_action(legal, self._action_spec, "of the batch", ValueError)
+        return legal
 
 
 def load_policy(
@@ -53,12 +83,25 @@ def load_policy(
 
 
 @torch.no_grad()
-def choose_actions(model: PhasicValueModel, obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
-    """Actions for a batch of encoded observations: sampled with `noise`, or without it the likeliest."""
+def choose_actions(
+    model: PhasicValueModel,
+    obs: np.ndarray,
+    noise: np.ndarray | None,
+    mask: np.ndarray | None = None,
+    state: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Actions for a batch of encoded observations, sampled with `noise` or else the likeliest; and the next
+    state.
+    """
     device = model.policy_head.weight.device
-    # The copy has torch's own alignment, on which a matrix product's rounding can depend.
-    inputs = Inputs(torch.tensor(np.ascontiguousarray(obs[:, None]), device=device))
-    params = model.run(inputs, POLICY).policy[:, 0].cpu()
-    if noise is None:
-        return model.distribution.mode(params).numpy()
-    return model.distribution.sample(params, torch.from_numpy(noise)).numpy()
+    # A copy has torch's own alignment, on which a matrix product's rounding can depend.
+    tensors = (
+        ABSENT if one is None else torch.tensor(np.ascontiguousarray(one[:, None]), device=device)
+        for one in (obs, mask, state)
+    )
+    outputs = model.run(Inputs(*tensors), POLICY)
+    params, distribution = outputs.policy[:, 0].cpu(), model.distribution
+    actions = (
+        distribution.mode(params) if noise is None else distribution.sample(params, torch.from_numpy(noise))
+    )
+    return actions.numpy(), None if outputs.state is None else outputs.state[:, 0].cpu().numpy()

@@ -69,7 +69,7 @@ class Job:
         if not every or (trainer.interacts % every >= trainer.steps_per_iteration and not trainer.finished):
             return None
         with trainer.runtime.active():
-            return held_out_row(trainer.model, trainer.config, trainer.world, trainer.setup.env_fn)
+            return held_out_row(trainer.model, trainer.config, trainer.world, trainer.setup.envs)
 
     def _log(self, name: str, row: Row, scores: Row | None) -> None:
         if self._recorder:

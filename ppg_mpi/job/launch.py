@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ppg_mpi.config import DEFAULTS
 from ppg_mpi.config.functions import NameOrFunction, names_of
 from ppg_mpi.config.presets import preset_settings
+from ppg_mpi.config.setup import EnvFunctions
 from ppg_mpi.config.values import Rule
 from ppg_mpi.errors import InputError, RunStopped
 from ppg_mpi.job.resume import choose_config
@@ -34,6 +35,8 @@ def train_fn(
     preset: str | None = None,
     resume: bool = False,
     env_fn: Callable[[], Any] | None = None,
+    vec_env_fn: Callable[[int, int], Any] | None = None,
+    eval_env_fn: Callable[[], Any] | None = None,
     encoder: NameOrFunction = None,
     extension: NameOrFunction = None,
     optimizer: NameOrFunction = None,
@@ -44,27 +47,34 @@ def train_fn(
     """Train on the ranks of `comm` (default: all). Every rank must make the same call.
 
     `settings` are fields of Config, and win over the `preset`; `env_name` is coinrun if neither gives it.
-    `env_fn`, `encoder`, `extension`, `optimizer` and `lr_schedule` are as for Trainer. On rank 0, `callback`
+    The functions that make environments, models and optimisers are as for Trainer. On rank 0, `callback`
     gets each row of progress.csv. With `resume`, the run in `log_dir` goes on, or begins if there is none.
 
     Bad input raises a ValueError on every rank. USR1, TERM and INT write a checkpoint and raise
     SystemExit(75). Any other failure ends the whole job; with one rank it is raised instead.
     """
-    choices = {"encoder": encoder, "extension": extension, "optimizer": optimizer, "lr_schedule": lr_schedule}
+    choices: dict[str, Any] = {
+        "encoder": encoder,
+        "extension": extension,
+        "optimizer": optimizer,
+        "lr_schedule": lr_schedule,
+    }
     # The run's own timeout applies only once torch is imported, which on a network disk can take minutes.
     world = World(comm, DEFAULTS["timeout"])
-    stop = None
+    envs, stop = EnvFunctions(env_fn, vec_env_fn, eval_env_fn), None
     with end_job_on_failure(world):
         with world.sharing_errors():
-            for name, function in {"env_fn": env_fn, "callback": callback}.items():
-                if function is not None and not callable(function):
-                    raise InputError(f"{name} must be a function, not {function!r:.60}.")
+            envs.check()
+            if callback is not None and not callable(callback):
+                raise InputError(f"callback must be a function, not {callback!r:.60}.")
             given = preset_settings(preset) | settings | names_of(choices)
-            if env_name or env_fn:
+            if env_name or envs.replace_the_name:
                 given["env_name"] = env_name or UNNAMED_TASK
             config, saved = choose_config(given, Rule("").read("resume", resume, bool))
-            if saved and saved.needs_env_fn and env_fn is None:
-                raise InputError("This run made its environments with env_fn. Give train_fn that again.")
+            if saved and saved.needs_env_fn and not envs.replace_the_name:
+                raise InputError(
+                    "This run made its environments with env_fn or vec_env_fn. Give train_fn that again."
+                )
         if len(set(world.allgather(saved is None))) > 1:
             raise InputError(
                 "Only some ranks found a run to resume. Give all --resume and one shared log_dir."
@@ -77,7 +87,7 @@ def train_fn(
 
             world.barrier()
             world.timeout = config.timeout
-            with closing(Trainer(config, world, env_fn=env_fn, **choices)) as trainer:
+            with closing(Trainer(config, world, **vars(envs), **choices)) as trainer:
                 try:
                     log_dir = Job(trainer, callback).run(saved)
                 except RunStopped as stopped:

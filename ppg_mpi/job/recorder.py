@@ -38,7 +38,9 @@ class Recorder:
         rows = self._restore(saved) if saved else {}
         with world.sharing_errors(), files.reporting_write_errors(self.path):
             if world.rank == 0:
-                start = folder.provenance() | machine(trainer) | {"env_fn": trainer.setup.env_fn is not None}
+                start = (
+                    folder.provenance() | machine(trainer) | {"env_fn": trainer.setup.envs.replace_the_name}
+                )
                 starts = [*(saved.starts if saved else []), start]
                 recorded = replace(config, log_dir=str(self.path.absolute()))
                 folder.write_run(self.path, folder.SavedRun(recorded, undivided, starts))
@@ -113,7 +115,7 @@ class Recorder:
                 f"The resume is inexact: the environments of worker {', '.join(map(str, inexact))} did not "
                 "come back to their saved state, so those episodes start again."
             )
-        if saved.made_with_env_fn and trainer.setup.env_fn is None:
+        if saved.made_with_env_fn and not trainer.setup.envs.replace_the_name:
             progress.warn(f"The run began with env_fn, but goes on with plain {config.env_name}.")
         for name, now in machine(trainer).items():
             if name not in ("ranks", "aux_store") and (before := shared["machine"].get(name, now)) != now:

@@ -45,6 +45,7 @@ def summary(trainer: Trainer, undivided: dict[str, Any], folder: Path | None) ->
         "kernel": runtime.kernel + (f" ({runtime.why_not_fused})" if runtime.why_not_fused else ""),
         "V-trace": runtime.vtrace_kernel,
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",
+        "resuming": folder and trainer.workers[0].envs.on_resume,
         "folder": folder or "none, so nothing is saved",
     }
     return "\n".join(f"{title:<10}{text}" for title, text in lines.items() if text)
@@ -54,9 +55,12 @@ def _missing_parts(trainer: Trainer) -> set[str]:
     """Of the parts that a setting's `needs` can name, those that this run lacks."""
     config, encoder = trainer.config, trainer.runtime.encoder
     parts = {
-        "procgen": trainer.setup.env_fn is None,
+        "procgen": not trainer.setup.envs.replace_the_name,
         "impala": encoder in IMPALA_ENCODERS,
-        "mlp": encoder == "mlp",
+        "mlp": encoder == "mlp" or trainer.observation_spec.kind == "named",
+        "memory": config.recurrent != "none",
+        "no_memory": config.recurrent == "none",
+        "continuous": trainer.model.log_std is not None,
         "normalizer": trainer.model.normalizer is not None,
         "vtrace": trainer.runtime.vtrace_kernel is not None,
         "staleness": config.staleness > 0,

@@ -41,8 +41,7 @@ class PlannedRun:
 
     def memory(self, available: int) -> MemoryPlan:
         config = apply_batch_divisor(replace(self.config, workers=self.config.workers or 1))
-        levels = {name: getattr(config, name) for name in ("distribution_mode", "num_levels", "start_level")}
-        with closing(make_envs(config.env_name, 1, 0, **levels)) as envs:
+        with closing(make_envs(config.env_name, 1, 0, **config.env_options())) as envs:
             return plan_memory(config, envs, config.workers or 1, "cpu", available)
 
 

@@ -20,6 +20,7 @@ class Kernels(NamedTuple):
 def choose_kernels(
     config: Config, observation: ObservationSpec, action: ActionSpec, device: torch.device
 ) -> Kernels:
+    images = [part.image for part in observation.parts if part.image] or [observation]
     reasons = [
         (config.kernel == "torch", "kernel=torch was asked for"),
         (device.type != "cpu", "the fused encoder is for CPUs"),
@@ -29,10 +30,11 @@ def choose_kernels(
         ),
         (config.precision != "float32", "the fused encoder is float32"),
         (config.compile, "compile was asked for"),
-        (observation.dtype != "uint8", "the fused encoder takes uint8 frames"),
+        (any(image.dtype != "uint8" for image in images), "the fused encoder takes uint8 frames"),
     ]
     why_not = next((reason for holds, reason in reasons if holds), None)
-    why_not = why_not or encoder.why_not_covered(observation.shape, config.chans)
+    for image in images:
+        why_not = why_not or encoder.why_not_covered(image.shape, config.chans)
     for_vtrace = _choose_for_vtrace(config, action, device)
     if config.kernel == "fused" and why_not and for_vtrace is None:
         raise InputError(f"kernel=fused cannot be used: {why_not}. Set kernel=auto.")

@@ -48,7 +48,7 @@ class Runtime:
         keep_freed_memory()
 
     def _suitable_micro_batch(self, observation: ObservationSpec) -> int:
-        if observation.kind != "image":
+        if observation.kind == "vector":
             return VECTORS
         if self.device.type == "cuda":
             return GPU_FRAMES

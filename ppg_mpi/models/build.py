@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +14,13 @@ from ppg_mpi.envs import ActionSpec, ObservationSpec
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.mlp import MlpEncoder, ObsNormalizer
+from ppg_mpi.models.named import CombinedEncoder, NamedObservations
 from ppg_mpi.models.phasic import PhasicValueModel
-from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distribution, MultiCategorical
+from ppg_mpi.models.recurrent import RecurrentCore
+from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distribution, Mixed, MultiCategorical
 
-# Takes the shape of one observation; the module maps a batch of them to (N, features).
-EncoderFunction = Callable[[tuple[int, ...]], nn.Module]
+# Takes the shape of one observation, or of each named part; the module maps a batch of them to (N, features).
+EncoderFunction = Callable[[Any], nn.Module]
 IMPALA_ENCODERS: dict[str, bool | str] = {
     "impala": False,
     "impala-gap": True,
@@ -37,7 +40,7 @@ def build_model(
 ) -> PhasicValueModel:
     """A new model on the CPU. `encoder` takes the place of `config.encoder`."""
     make_encoder = _encoder_maker(config, observation, encoder, kernel)
-    normalize = config.normalize_obs and observation.kind == "vector"
+    normalize = config.normalize_obs and observation.vector_size > 0
     # Layers initialise themselves from the global generator, which belongs to the caller.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -45,7 +48,12 @@ def build_model(
             make_encoder,
             _distribution(action),
             config.arch,
-            normalizer=ObsNormalizer(observation.shape[0]) if normalize else None,
+            normalizer=ObsNormalizer(observation.vector_size) if normalize else None,
+            make_core=None
+            if config.recurrent == "none"
+            else partial(RecurrentCore, config.recurrent, config.recurrent_size),
+            log_std_init=config.log_std_init,
+            named=NamedObservations(observation) if observation.kind == "named" else None,
             bf16=config.precision == "bf16",
         )
     # In training mode, a batch-norm layer would make a step's output depend on its micro-batch and its rank.
@@ -55,7 +63,7 @@ def build_model(
 def encoder_name(config: Config, observation: ObservationSpec) -> str:
     if config.encoder != "auto":
         return config.encoder
-    return "impala" if observation.kind == "image" else "mlp"
+    return "mlp" if observation.kind == "vector" else "impala"
 
 
 def frozen_copy(model: PhasicValueModel) -> PhasicValueModel:
@@ -70,7 +78,8 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 def _distribution(action: ActionSpec) -> Distribution:
     if action.kind == "discrete":
         return Categorical(action.sizes[0])
-    return DiagonalGaussian(action.sizes[0]) if action.kind == "box" else MultiCategorical(action.sizes)
+    choices, numbers = MultiCategorical(action.choices), DiagonalGaussian(action.numbers)
+    return Mixed(choices, numbers) if choices.size and numbers.size else choices if choices.size else numbers
 
 
 def _encoder_maker(
@@ -83,33 +92,34 @@ def _encoder_maker(
             function or import_function("encoder", name, ("auto", *BUILT_IN_ENCODERS)),
             observation,
         )
-    if name == "mlp":
-        return partial(MlpEncoder, observation.shape, config.hidden_sizes)
-    if observation.kind != "image":
-        raise InputError(
-            f"encoder={name} needs images, and {config.env_name} gives vectors. Set encoder=mlp."
-        )
-    return partial(
-        ImpalaEncoder,
-        observation.shape,
-        config.chans,
-        config.outsize,
-        pool=IMPALA_ENCODERS[name],
-        stride=config.stride,
-        kernel=kernel,
-    )
+    mlp = partial(MlpEncoder, hidden_sizes=config.hidden_sizes, activation=config.activation)
+    for_images: Callable[..., nn.Module] = mlp
+    if name != "mlp":
+        if observation.kind == "vector":
+            raise InputError(
+                f"encoder={name} needs images, and {config.env_name} gives vectors. Set encoder=mlp."
+            )
+        sizes = {"chans": config.chans, "outsize": config.outsize, "stride": config.stride}
+        for_images = partial(ImpalaEncoder, **sizes, pool=IMPALA_ENCODERS[name], kernel=kernel)  # type: ignore[arg-type]
+    if observation.kind == "named":
+        return partial(CombinedEncoder, observation, for_images, mlp)
+    return partial(for_images, observation.shape)
 
 
 def _custom_encoder(function: EncoderFunction, observation: ObservationSpec) -> nn.Module:
     """The user's module, tried on two blank observations to learn its `outsize`."""
-    contract = f"The encoder function must take a shape, here {observation.shape}, and return a torch module"
-    batch = torch.zeros(2, *observation.shape, dtype=getattr(torch, observation.dtype))
+    given: Any = observation.shape
+    batch: Any = torch.zeros(2, *given, dtype=getattr(torch, observation.dtype))
+    if observation.kind == "named":
+        batch = NamedObservations(observation).unpack(batch)
+        given = {name: tuple(tensor.shape[1:]) for name, tensor in batch.items()}
+    contract = f"The encoder function must take a shape, here {given}, and return a torch module"
     try:
-        module = function(observation.shape)
+        module = function(given)
         with torch.no_grad():
             shape = tuple(module.eval()(batch).shape)
     except Exception as error:
-        raise InputError(f"{contract} that takes a {observation.dtype} batch of them: {error!r}") from error
+        raise InputError(f"{contract} that takes a batch of such observations: {error!r}") from error
     if len(shape) != 2 or shape[0] != 2:
         raise InputError(f"{contract} whose output is (batch, features). For a batch of 2 it was {shape}.")
     module.outsize = shape[1]  # type: ignore[assignment]

@@ -1,7 +1,7 @@
 """The encoder and the normaliser for vector observations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -9,22 +9,33 @@ from torch import Tensor, nn
 
 from ppg_mpi.models.init import normed
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "elu": nn.functional.elu,
+    "silu": nn.functional.silu,
+}
+
 
 class MlpEncoder(nn.Module):
-    """Linear layers, each followed by tanh. Images are flattened, and bytes divided by 255."""
+    """Linear layers, each followed by the activation. Images are flattened, and bytes divided by 255."""
 
-    def __init__(self, obs_shape: Sequence[int], hidden_sizes: Sequence[int]) -> None:
+    activation = "tanh"  # For an encoder that was pickled without one.
+
+    def __init__(
+        self, obs_shape: Sequence[int], hidden_sizes: Sequence[int], activation: str = "tanh"
+    ) -> None:
         super().__init__()
         sizes = [math.prod(obs_shape), *hidden_sizes]
         self.layers = nn.ModuleList(normed(nn.Linear(a, b), 1.0) for a, b in pairwise(sizes))
-        self.outsize = sizes[-1]
+        self.outsize, self.activation = sizes[-1], activation
 
     def forward(self, obs: Tensor) -> Tensor:
         features = obs.flatten(1)
         if features.dtype == torch.uint8:
             features = features / 255
         for layer in self.layers:
-            features = layer(features).tanh()
+            features = ACTIVATIONS[self.activation](layer(features))
         return features
 
 

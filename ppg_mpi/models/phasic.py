@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from ppg_mpi.models.init import normed
 from ppg_mpi.models.mlp import ObsNormalizer
-from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distribution
+from ppg_mpi.models.named import NamedObservations
+from ppg_mpi.models.recurrent import RecurrentCore
+from ppg_mpi.ops.distributions import IMPOSSIBLE, Categorical, DiagonalGaussian, Distribution, Mixed
 
 HEAD_NORM = 0.1
 POLICY, VALUE, AUX_VALUE, FEATURES = (
@@ -24,6 +26,11 @@ class Inputs:
     """What the model reads. Tensors begin with the axes (sequence, time)."""
 
     obs: Tensor
+    mask: Tensor = ABSENT  # which choices are legal
+    state: Tensor = (
+        ABSENT  # a recurrent model's, (sequence, K, size): before each of K equal spans. None is zeros
+    )
+    done: Tensor = ABSENT  # true on an episode's last step, after which the state is cleared
 
 
 class Outputs(NamedTuple):
@@ -33,6 +40,7 @@ class Outputs(NamedTuple):
     value: Tensor = ABSENT
     aux_value: Tensor = ABSENT
     features: Tensor = ABSENT  # what the policy head reads
+    state: Tensor = ABSENT  # (sequence, 1, size): a recurrent model's after sequences of one step
 
 
 class Heads(NamedTuple):
@@ -53,6 +61,10 @@ class PhasicValueModel(nn.Module):
     `model(obs)` gives the three heads' outputs for N observations. `model.run(batch)` takes sequences.
     """
 
+    # For a model that was pickled without these.
+    named: NamedObservations | None = None
+    state_size = 0
+
     def __init__(
         self,
         make_encoder: Callable[[], nn.Module],
@@ -61,32 +73,43 @@ class PhasicValueModel(nn.Module):
         *,
         normalizer: ObsNormalizer | None = None,
         bf16: bool = False,
+        make_core: Callable[[int], RecurrentCore] | None = None,
+        log_std_init: float = 0.0,
+        named: NamedObservations | None = None,
     ) -> None:
         super().__init__()
         if arch not in ("dual", "shared", "detach"):
             raise ValueError(f"arch must be dual, shared or detach, not {arch!r}.")
-        self.arch, self.bf16, self.normalizer = arch, bf16, normalizer
+        self.arch, self.bf16, self.normalizer, self.named = arch, bf16, normalizer, named
         self.distribution = actions if isinstance(actions, Distribution) else Categorical(int(actions))
         self.policy_encoder = make_encoder()
         self.value_encoder = make_encoder() if arch == "dual" else None
-        features = self.policy_encoder.outsize
+        features: Any = self.policy_encoder.outsize
         assert isinstance(features, int)
+        if make_core:
+            self.policy_core: RecurrentCore = make_core(features)
+            self.value_core = make_core(features) if arch == "dual" else None
+            features, self.state_size = (
+                self.policy_core.outsize,
+                self.policy_core.state_size * (1 + (arch == "dual")),
+            )
         self.policy_head = normed(nn.Linear(features, self.distribution.size), HEAD_NORM)
         self.value_head = normed(nn.Linear(features, 1), HEAD_NORM)
         self.aux_value_head = normed(nn.Linear(features, 1), HEAD_NORM)
-        continuous = isinstance(self.distribution, DiagonalGaussian)
-        self.log_std = nn.Parameter(torch.zeros(self.distribution.size)) if continuous else None
+        gaussian = self.distribution.numbers if isinstance(self.distribution, Mixed) else self.distribution
+        continuous = isinstance(gaussian, DiagonalGaussian)
+        self.log_std = nn.Parameter(torch.full((gaussian.size,), float(log_std_init))) if continuous else None
 
     def run(self, inputs: Inputs, wanted: Set[str] = EVERYTHING) -> Outputs:
         """The `wanted` fields of Outputs. An encoder that none of them needs is not run."""
-        shape, obs = inputs.obs.shape[:2], inputs.obs.flatten(0, 1)
-        if self.normalizer is not None:
-            obs = self.normalizer(obs)
+        rows = self._packed(inputs.obs)
+        shape, obs = rows.shape[:2], self._for_encoders(rows.flatten(0, 1))
+        states = self._first_states(inputs, rows)
         if wanted != VALUE or self.arch == "shared":
-            features = self._encode(self.policy_encoder, obs)
+            features = self._encode("policy", obs, shape, inputs.done, states)
         elif self.arch == "detach":
             with torch.no_grad():
-                features = self._encode(self.policy_encoder, obs)
+                features = self._encode("policy", obs, shape, inputs.done, states)
 
         # Autograd adds the heads' gradients in the reverse of this order, so the order decides the rounding.
         found = {}
@@ -94,25 +117,63 @@ class PhasicValueModel(nn.Module):
             found["aux_value"] = self.aux_value_head(features).view(shape)
         if "policy" in wanted:
             found["policy"] = self._policy(features).unflatten(0, shape)
+            if inputs.mask is not None:
+                found["policy"] = found["policy"].masked_fill(~inputs.mask, IMPOSSIBLE)
         if "features" in wanted:
             found["features"] = features.unflatten(0, shape)
         if "value" in wanted:
             if self.value_encoder is not None:
-                features = self._encode(self.value_encoder, obs)
+                features = self._encode("value", obs, shape, inputs.done, states)
             found["value"] = self.value_head(features.detach() if self.arch == "detach" else features).view(
                 shape
             )
+        if states and shape[1] == 1:
+            found["state"] = torch.cat(list(states.values()), 1).unsqueeze(1)
         return Outputs(**found)
 
-    def _encode(self, encoder: nn.Module, obs: Tensor) -> Tensor:
-        if not self.bf16:
-            return encoder(obs)
-        with torch.autocast(obs.device.type, torch.bfloat16):
-            return encoder(obs).float()
+    def _packed(self, obs: Any) -> Tensor:
+        return self.named.pack(obs) if self.named and isinstance(obs, dict) else obs
+
+    def _for_encoders(self, obs: Tensor) -> Any:
+        if self.named:
+            return self.named.unpack(obs, self.normalizer)
+        return obs if self.normalizer is None else self.normalizer(obs)
+
+    def _first_states(self, inputs: Inputs, rows: Tensor) -> dict[str, Tensor]:
+        """For each recurrent core, its part of the state."""
+        if not self.state_size:
+            return {}
+        state = (
+            rows.new_zeros(len(rows), self.state_size, dtype=torch.float32)
+            if inputs.state is None
+            else inputs.state[:, 0]
+        )
+        return dict(zip(("policy", "value"), state.split(self.policy_core.state_size, 1), strict=False))
+
+    def _encode(
+        self, side: str, obs: Any, shape: torch.Size, done: Tensor | None, states: dict[str, Tensor]
+    ) -> Tensor:
+        """Features for the heads of one side, "policy" or "value". It moves that side's entry of `states`
+        on.
+        """
+        encoder = getattr(self, f"{side}_encoder")
+        if self.bf16:
+            with torch.autocast(self.policy_head.weight.device.type, torch.bfloat16):
+                features = encoder(obs).float()
+        else:
+            features = encoder(obs)
+        if not states:
+            return features
+        features, states[side] = getattr(self, f"{side}_core")(
+            features.unflatten(0, shape), states[side], done
+        )
+        return features.flatten(0, 1)
 
     def _policy(self, features: Tensor) -> Tensor:
         params = self.policy_head(features)
-        return params if self.log_std is None else torch.cat([params, self.log_std.expand_as(params)], -1)
+        return (
+            params if self.log_std is None else torch.cat([params, self.log_std.expand(len(params), -1)], -1)
+        )
 
     # The rest is for users' code that has N separate observations. The trainer calls only `run`.
 
@@ -133,5 +194,5 @@ class PhasicValueModel(nn.Module):
         return torch.column_stack(self.policy_and_value(obs))
 
     def _run_steps(self, obs: Tensor, wanted: Set[str]) -> tuple[Tensor, ...]:
-        outputs = self.run(Inputs(obs.unsqueeze(1)), wanted)
-        return tuple(output.squeeze(1) for output in outputs if output is not None)
+        outputs = self.run(Inputs(self._packed(obs).unsqueeze(1)), wanted)
+        return tuple(output.squeeze(1) for output in outputs[:3] if output is not None)

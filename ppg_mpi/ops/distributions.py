@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# The logit of a choice that cannot be made. Its probability is 0, yet it is finite, so 0 x log 0 stays 0.
+IMPOSSIBLE = -1e30
+
 
 @dataclass(frozen=True)
 class Categorical:
@@ -30,13 +33,13 @@ class Categorical:
         return params.log_softmax(-1).gather(-1, action.unsqueeze(-1)).squeeze(-1)
 
     def log_prob_and_entropy(self, params: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = params.log_softmax(-1)
+        log_probs = params.log_softmax(-1).clamp(min=IMPOSSIBLE)
         return log_probs.gather(-1, action.unsqueeze(-1)).squeeze(-1), -(log_probs.exp() * log_probs).sum(-1)
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
         """KL(old || new), of shape (N,)."""
-        old = old.log_softmax(-1)
-        return (old.exp() * (old - new.log_softmax(-1))).sum(-1)
+        old, new = (logits.log_softmax(-1).clamp(min=IMPOSSIBLE) for logits in (old, new))
+        return (old.exp() * (old - new)).sum(-1)
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,10 @@ class MultiCategorical:
         return Categorical(max(self.sizes)).kl(self._table(old), self._table(new)).sum(-1)
 
     def _table(self, params: Tensor) -> Tensor:
-        """Logits as (N, K, widest). The padding has probability 0, yet is finite, so 0 x log 0 stays 0."""
+        """Logits as (N, K, widest)."""
         widest = max(self.sizes)
         rows = params.split(list(self.sizes), -1)
-        padded = [torch.nn.functional.pad(row, (0, widest - row.shape[-1]), value=-1e30) for row in rows]
+        padded = [torch.nn.functional.pad(row, (0, widest - row.shape[-1]), value=IMPOSSIBLE) for row in rows]
         return torch.stack(padded, -2)
 
 
@@ -108,4 +111,46 @@ class DiagonalGaussian:
         return (0.5 * ((2 * log_ratio).exp() + distance - 1) - log_ratio).sum(-1)
 
 
-Distribution = Categorical | MultiCategorical | DiagonalGaussian
+@dataclass(frozen=True)
+class Mixed:
+    """Choices and numbers, all independent. Params and actions have the choices' part first; an action is
+    float32.
+    """
+
+    choices: MultiCategorical
+    numbers: DiagonalGaussian
+
+    @property
+    def size(self) -> int:
+        return self.choices.size + self.numbers.size
+
+    def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
+        return np.concatenate([self.choices.noise(rng, *shape), self.numbers.noise(rng, *shape)], -1)
+
+    def sample(self, params: Tensor, noise: Tensor) -> Tensor:
+        (logits, normal), (gumbel, unit) = self._split(params), self._split(noise)
+        return torch.cat([self.choices.sample(logits, gumbel), self.numbers.sample(normal, unit)], -1)
+
+    def mode(self, params: Tensor) -> Tensor:
+        logits, normal = self._split(params)
+        return torch.cat([self.choices.mode(logits), self.numbers.mode(normal)], -1)
+
+    def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        return self.log_prob_and_entropy(params, action)[0]
+
+    def log_prob_and_entropy(self, params: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        logits, normal = self._split(params)
+        indices, values = action.tensor_split([len(self.choices.sizes)], -1)
+        first = self.choices.log_prob_and_entropy(logits, indices.long())
+        second = self.numbers.log_prob_and_entropy(normal, values)
+        return first[0] + second[0], first[1] + second[1]
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        (old_logits, old_normal), (logits, normal) = self._split(old), self._split(new)
+        return self.choices.kl(old_logits, logits) + self.numbers.kl(old_normal, normal)
+
+    def _split(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        return tensor.tensor_split([self.choices.size], -1)
+
+
+Distribution = Categorical | MultiCategorical | DiagonalGaussian | Mixed

@@ -75,15 +75,16 @@ class AuxPhase:
         config, spans = self._config, self._spans(store.worker, iteration)
         with self._runtime.stopwatch.measure("environment"):
             batch = store.take(spans)
-        old = [
-            self._old(store.worker, iteration, span, obs) for span, obs in zip(spans, batch.obs, strict=True)
-        ]
-        batch = batch.replace(old_policy=torch.stack(old)).as_steps()
+        batch = batch.replace(
+            old_policy=torch.stack([self._old(batch, iteration, *one) for one in enumerate(spans)])
+        )
+        batch = batch if self._model.state_size else batch.as_steps()
         if config.aux_fraction == 1:
             return batch
         rng = stream(self._seed, Purpose.AUX_SUBSET, store.worker, iteration, self.epoch, self.minibatch)
-        kept = rng.permutation(batch.steps)[: max(1, round(config.aux_fraction * batch.steps))]
-        return batch.take(torch.from_numpy(kept).unsqueeze(1))
+        sequences = torch.arange(batch.steps).view(batch.obs.shape[:2])
+        kept = rng.permutation(len(sequences))[: max(1, round(config.aux_fraction * len(sequences)))]
+        return batch.take(sequences[kept])
 
     def _spans(self, worker: int, iteration: int) -> list[Span]:
         config, size = self._config, self._spans_per_minibatch
@@ -93,17 +94,17 @@ class AuxPhase:
         length = config.nstep // config.aux_spans
         return [Span(i, env, k * length, (k + 1) * length) for i, env, k in places.tolist()]
 
-    def _old(self, worker: int, iteration: int, span: Span, obs: Tensor) -> Tensor:
-        """The old policy's output on one span.
+    def _old(self, batch: Batch, iteration: int, row: int, span: Span) -> Tensor:
+        """The old policy's output on one span, which is that row of the batch.
 
         It is computed for each span alone. A row's rounding can depend on the rest of its batch, and a
         resumed run computes it in a later epoch, where the span shares its minibatch with other spans.
         """
         assert self._old_model is not None
-        place = (span.iteration, span.env, slice(span.start, span.stop))
+        worker, place = batch.worker, (span.iteration, span.env, slice(span.start, span.stop))
         if (worker, span) not in self._old_known:
             seed_torch(self._seed, Purpose.OLD_POLICY, worker, iteration, *span)
-            (policy,) = infer(self._old_model, obs.unsqueeze(0), POLICY, self._runtime).policy
+            (policy,) = infer(self._old_model, batch.rows(slice(row, row + 1)), POLICY, self._runtime).policy
             if worker not in self._old_policy:
                 shape = (self._config.n_pi, self._config.num_envs, self._config.nstep, policy.shape[1])
                 self._old_policy[worker] = policy.new_empty(shape)

@@ -34,7 +34,7 @@ class Extension(nn.Module):
         """
         return batch.reward
 
-    def augment(self, obs: Tensor) -> Tensor:
+    def augment(self, obs: Any) -> Any:
         """The observations for a training pass, shaped like `obs`, which is (steps, ...). Acting never sees
         them.
         """

@@ -43,7 +43,7 @@ class Hooks(Objective):
             for rollout in rollouts:
                 self._set_buffers(self._agreed_buffers)
                 seed_torch(self._seed, Purpose.REWARD, rollout.worker, number)
-                reward = self.extension.reward(rollout.to(self._runtime.device))
+                reward = self.extension.reward(self._for_user(rollout.to(self._runtime.device)))
                 reward = self._checked("reward", reward, rollout.reward.shape)
                 results.append(
                     rollout.replace(reward=reward.detach().to("cpu", torch.float32, copy=True).contiguous())
@@ -59,15 +59,24 @@ class Hooks(Objective):
     def augment(self, batch: Batch) -> Batch:
         if not self._overrides("augment"):
             return batch
-        obs = batch.obs.flatten(0, 1)
         # A copy, so that the losses still get the true observations if it works in place.
-        changed = self._checked("augment", self.extension.augment(obs.clone()), obs.shape)
-        if changed.dtype != obs.dtype:
-            raise self._error("augment", f"must return {obs.dtype}, as it was given, not {changed.dtype}")
+        obs, named = batch.obs.flatten(0, 1).clone(), self._model.named
+        if named:
+            given = named.unpack(obs)
+            result = self.extension.augment(dict(given))
+            if not isinstance(result, Mapping):
+                raise self._error(
+                    "augment", f"must return a dict, as it was given, not a {type(result).__name__}"
+                )
+            changed = named.pack(
+                {name: self._augmented(result.get(name), given[name], f" for {name!r}") for name in given}
+            )
+        else:
+            changed = self._augmented(self.extension.augment(obs), obs)
         return batch.replace(obs=changed.unflatten(0, batch.obs.shape[:2]))
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        terms = self.extension.loss(self._model, batch, outputs)
+        terms = self.extension.loss(self._model, self._for_user(batch), outputs)
         if not isinstance(terms, Mapping) or not all(isinstance(n, str) and n.isprintable() for n in terms):
             raise self._error("loss", f'must return a dict such as {{"name": tensor}}, not {terms!r:.60}')
         zero, logged = torch.zeros((), device=self._runtime.device), {}
@@ -104,6 +113,22 @@ class Hooks(Objective):
             for name, tensor in own.items():
                 tensor.copy_(state[name])
         self.note_buffers()
+
+    def _for_user(self, batch: Batch) -> Batch:
+        """With named observations as dicts of tensors."""
+        if not (named := self._model.named):
+            return batch
+        return batch.replace(
+            obs=named.unpack(batch.obs),
+            last_obs=None if batch.last_obs is None else named.unpack(batch.last_obs),
+        )
+
+    def _augmented(self, result: Any, given: Tensor, which: str = "") -> Tensor:
+        if self._checked("augment", result, given.shape, which).dtype != given.dtype:
+            raise self._error(
+                "augment", f"must return {given.dtype}{which}, as it was given, not {result.dtype}"
+            )
+        return result
 
     def _own_tensors(self) -> dict[str, Tensor]:
         return self._not_the_models(self.with_model.named_parameters()) | self._buffers()

@@ -52,7 +52,7 @@ class PolicyObjective(Objective):
 
     def _with_last_value(self, value: Tensor, batch: Batch) -> Tensor:
         """Time first, (T + 1, sequence), ending with the current value of what follows the last step."""
-        last = infer(self._model, batch.last_obs, VALUE, self._runtime).value
+        last = infer(self._model, batch.after, VALUE, self._runtime).value
         return torch.cat([value.T, last.to(value.device).T]).contiguous()
 
     def _log_prob(self, policy: Tensor, rollout: Batch) -> Tensor:
@@ -71,7 +71,7 @@ class PPO(PolicyObjective):
         as_proximal = config.staleness_loss == "decoupled" and self.ewma is None
         if not config.staleness or not (as_behaviour or as_proximal):
             return batch
-        current = self._log_prob(infer(self._model, batch.obs, POLICY, self._runtime).policy, batch)
+        current = self._log_prob(infer(self._model, batch, POLICY, self._runtime).policy, batch)
         return batch.replace(log_prob=current) if as_behaviour else batch.replace(proximal=current)
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
@@ -137,7 +137,7 @@ class VTrace(PolicyObjective):
         ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
         if not (ratios_matter and config.has_aux_phase):
             return super().prepare(rollout)
-        outputs = infer(self._model, rollout.obs, self.needs, self._runtime)
+        outputs = infer(self._model, rollout, self.needs, self._runtime)
         target, advantage = vtrace_targets(
             _transposed(self._log_prob(outputs.policy, rollout) - rollout.log_prob),
             self._with_last_value(outputs.value.cpu(), rollout),

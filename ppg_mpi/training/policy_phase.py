@@ -71,7 +71,10 @@ class PolicyPhase:
         for name, stage in self.stages.items():
             stage.scale_lr(lr_factor)
             for epochs_left in reversed(range(self._epochs[name])):
-                dealt = [deal(self._config, rng, stage.whole_trajectories) for rng in rngs]
+                dealt = [
+                    deal(self._config, rng, stage.whole_trajectories or self._config.recurrent != "none")
+                    for rng in rngs
+                ]
                 for steps_by_worker in zip(*dealt, strict=True):
                     stage.update(map(Batch.take, batches, steps_by_worker), log=epochs_left == 0)
                     if self.ewma and name == POLICY_STAGE:
@@ -94,8 +97,6 @@ class PolicyPhase:
 
 def deal(config: Config, rng: np.random.Generator, as_sequences: bool) -> list[Tensor]:
     """Shuffle a worker's trajectories, spans or single steps into `nminibatch` groups, for `Batch.take`."""
-    steps = config.num_envs * config.nstep
-    count = steps if config.minibatch_unit == "step" else max(config.num_envs, config.nminibatch)
-    units = np.arange(steps).reshape(count, -1)[rng.permutation(count)]
-    groups = np.array_split(units, config.nminibatch)
+    units = np.arange(config.num_envs * config.nstep).reshape(-1, config.shuffled_length)
+    groups = np.array_split(units[rng.permutation(len(units))], config.nminibatch)
     return [torch.from_numpy(group if as_sequences else group.reshape(-1, 1)) for group in groups]

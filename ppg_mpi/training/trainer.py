@@ -9,7 +9,7 @@ import torch
 
 from ppg_mpi.config import Config
 from ppg_mpi.config.functions import NameOrFunction
-from ppg_mpi.config.setup import resolve
+from ppg_mpi.config.setup import EnvFunctions, resolve
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.episodes import episode_columns
 from ppg_mpi.data.randomness import Purpose, small_seed
@@ -34,8 +34,9 @@ Row = dict[str, float]
 class Trainer:
     """Trains `model` on the ranks of `comm` (default: all). It writes no files and prints nothing.
 
-    Every rank must make one, and call `step` on it. `env_fn()` returns one Gymnasium or gym environment, in
-    place of `config.env_name`. The other four replace the settings of their names, each as a name or a
+    Every rank must make one, and call `step` on it. In place of `config.env_name`, `env_fn()` returns one
+    Gymnasium or gym environment, or `vec_env_fn(num_envs, seed)` a vector environment; `eval_env_fn()`
+    returns one to evaluate on. The other four replace the settings of their names, each as a name or a
     function: `encoder(obs_shape)` returns a torch module, `extension(model)` an Extension,
     `optimizer(weights, lr)` a torch optimiser, and `lr_schedule(progress)` a factor.
     """
@@ -46,6 +47,8 @@ class Trainer:
         comm: Any = None,
         *,
         env_fn: Callable[[], Any] | None = None,
+        vec_env_fn: Callable[[int, int], Any] | None = None,
+        eval_env_fn: Callable[[], Any] | None = None,
         encoder: NameOrFunction = None,
         extension: NameOrFunction = None,
         optimizer: NameOrFunction = None,
@@ -58,7 +61,7 @@ class Trainer:
             "optimizer": optimizer,
             "lr_schedule": lr_schedule,
         }
-        setup = self.setup = resolve(config, world, env_fn, choices)
+        setup = self.setup = resolve(config, world, EnvFunctions(env_fn, vec_env_fn, eval_env_fn), choices)
         config = self.config = setup.config
         self.steps_per_iteration = setup.workers * config.num_envs * config.nstep
         cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
@@ -77,7 +80,7 @@ class Trainer:
                 self.model = runtime.prepare(model)
                 self._hooks = Hooks(config.extension, setup, model, runtime) if config.extension else None
         self.extension = self._hooks.extension if self._hooks else None
-        self.workers = [Worker(index, own, setup, runtime) for index, own in envs.items()]
+        self.workers = [Worker(index, own, setup, runtime, model.state_size) for index, own in envs.items()]
         agent = Agent(setup, runtime, model, self._hooks)
         with runtime.active():
             self.policy_phase = PolicyPhase(agent)
@@ -187,7 +190,8 @@ class Trainer:
     def _update_normalizer(self, batches: list[Batch]) -> None:
         if self.model.normalizer is None or self.interacts >= (self.config.normalize_obs_steps or np.inf):
             return
-        parts = [{"obs": Moments.of(batch.obs.flatten(0, 1))} for batch in batches]
+        named, rows = self.model.named, [batch.obs.flatten(0, 1) for batch in batches]
+        parts = [{"obs": Moments.of(named.vector(obs) if named else obs)} for obs in rows]
         self._obs_moments += pool(self.world, parts)["obs"]
         self.model.normalizer.set(torch.tensor(self._obs_moments.mean), torch.tensor(self._obs_moments.std))
         if self.policy_phase.ewma:
@@ -209,10 +213,9 @@ class Trainer:
             config.env_name,
             config.num_envs,
             small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker),
-            distribution_mode=config.distribution_mode,
-            num_levels=config.num_levels,
-            start_level=config.start_level,
-            env_fn=self.setup.env_fn,
+            env_fn=self.setup.envs.env_fn,
+            vec_env_fn=self.setup.envs.vec_env_fn,
+            **config.env_options(),
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ SIZES = st.integers(1, 7)
 def numbered(sequences, length):
     number = torch.arange(sequences * length, dtype=torch.float32).view(sequences, length)
     obs = torch.stack([number] * 3, 2)
-    return Batch(obs, worker=5, reward=number, last_obs=obs[:, -1:] + 0.5)
+    return Batch(obs, worker=5, action=number, reward=number, last_obs=obs[:, -1:] + 0.5)
 
 
 def runtime_with(micro_batch):
@@ -48,4 +48,4 @@ def test_micro_batches_hold_whole_sequences_in_order_and_aligned(sequences, leng
 @given(SIZES, SIZES, st.integers(1, 50))
 def test_inference_in_pieces_is_one_pass(sequences, length, size):
     model, batch = PhasicValueModel(lambda: MlpEncoder((3,), (4,)), 2), numbered(sequences, length)
-    torch.testing.assert_close(infer(model, batch.obs, EVERYTHING, runtime_with(size)), model.run(batch))
+    torch.testing.assert_close(infer(model, batch, EVERYTHING, runtime_with(size)), model.run(batch))

@@ -46,7 +46,7 @@ def test_resets_are_in_the_same_step_and_only_time_limits_keep_their_last_observ
     envs = make_envs("", 3, 0, env_fn=Counter)
     envs.step(np.array([0, 0, 1]))
     envs.step(np.array([0, 0, 0]))
-    reward, done, timed_out = envs.step(np.array([0, 1, 0]))
+    reward, done, timed_out, *_ = envs.step(np.array([0, 1, 0]))
     np.testing.assert_array_equal(reward, np.float32([3, 3, 2]), strict=True)
     assert done.tolist() == [True, True, False]
     np.testing.assert_equal(timed_out, {0: [3]})

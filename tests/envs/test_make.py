@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ppg_mpi.envs import canonical_name, is_procgen, make, make_envs
-from ppg_mpi.envs.games import GAMES_BY_MODE
+from ppg_mpi.envs.games import GAMES_BY_MODE, OPTIONS
 from ppg_mpi.errors import InputError
 
 
@@ -32,6 +32,12 @@ def test_names():
         ("coinrun", {"num_levels": 1.5}, "num_levels must be"),
         ("coinrun", {"start_level": 5}, "would ignore start_level"),
         ("coinrun", {"num_levels": 2, "start_level": 2**31 - 2}, "at most"),
+        ("coinrun", {"env_kwargs": {"use_background": False}}, "Did you mean use_backgrounds"),
+        ("coinrun", {"env_kwargs": {"center_agent": "no"}}, "true or false"),
+        ("coinrun", {"env_kwargs": {"use_generated_assets": True}}, "cannot save its state"),
+        ("Pendulum-v1", {"env_kwargs": {"gravity": 1}}, "these env_kwargs.*gravity"),
+        ("tests.envs.toys:short_cartpole", {}, "missing a required argument: 'limit'"),
+        ("tests.envs.toys:robt", {}, "Did you mean robot"),
         ("coinrun", {"num_envs": 0}, "num_envs must be"),
         ("coinrun", {"seed": 2**31}, "seed must be"),
         ("coinrun", {"seed": None}, "seed must be"),
@@ -62,3 +68,13 @@ def test_without_a_package_the_message_names_the_extra(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "envpool", None)
     with pytest.raises(InputError, match=r"ppg_mpi\[envpool\]"):
         make_envs(name, 1, 0)
+
+
+@pytest.mark.parametrize("option", sorted(set(OPTIONS) - {"use_sequential_levels"}))
+def test_procgens_options_change_the_frames_and_are_replayed(option):
+    value = option not in ("center_agent", "use_backgrounds")
+    plain, changed = (make_envs("coinrun", 4, 0, env_kwargs=options) for options in ({}, {option: value}))
+    states, actions = changed.save_states(), np.full((4, 2), 7)
+    plain.step(actions[:, 0]), changed.step(actions[:, 0])
+    assert (plain.observe() != changed.observe()).any()
+    np.testing.assert_array_equal(changed.replay(states, actions, list)[:, 1], changed.observe())

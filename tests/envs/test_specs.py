@@ -105,14 +105,36 @@ def test_actions_are_sent_in_the_environments_form(space, kind, sizes, action, s
     ("spec", "space", "message"),
     [
         (ObservationSpec, spaces.Text(5), "Text observation"),
-        (ObservationSpec, spaces.Dict(a=spaces.MultiBinary(2)), "MultiBinary observation"),
-        (ObservationSpec, spaces.Dict(view=byte_box(8, 8, 3)), r"image at \['view'\]"),
+        (
+            ObservationSpec,
+            spaces.Dict(a=spaces.Sequence(spaces.Discrete(2))),
+            r"Sequence observation space \(at \['a'",
+        ),
+        (ObservationSpec, spaces.Graph(spaces.Discrete(2), None), "Graph observation"),
         (ObservationSpec, byte_box(2, 2, 2, 2, 2), "too many axes"),
         (ObservationSpec, spaces.Dict(), "empty"),
-        (ActionSpec, spaces.Tuple([spaces.Discrete(2)]), "Tuple action"),
+        (ActionSpec, spaces.Tuple([spaces.Text(2)]), "Text action"),
         (ActionSpec, spaces.Box(0, 1, (0,)), "empty"),
     ],
 )
 def test_other_spaces_are_refused_by_name(spec, space, message):
     with pytest.raises(InputError, match=message):
         spec.from_space(space)
+
+
+def test_multidiscrete_is_one_hot_and_mixed_actions_find_their_places():
+    spec = ObservationSpec.from_space(spaces.MultiDiscrete([[2], [3]], start=[[5], [0]]))
+    assert spec.encode(np.array([[6], [0]])).tolist() == [0, 1, 1, 0, 0]
+    inner = spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.MultiBinary(2)])
+    action = ActionSpec.from_space(
+        spaces.Dict(a=spaces.Box(0, 9, (2,)), b=inner, c=spaces.Discrete(3, start=4))
+    )
+    decoded = ActionSpec.from_json(action.to_json()).decode(np.array([1, 0, 2, 7, 8, -3], np.float32))
+    np.testing.assert_equal(decoded, {"a": [7, 8], "b": ([-1], [1, 0]), "c": 6})
+
+
+def test_nan_is_found_among_named_parts():
+    space = spaces.Dict(image=byte_box(3, 3, 1), vector=spaces.Box(0, 1, (2,)))
+    spec, raw = ObservationSpec.from_space(space), [space.sample() for _ in range(3)]
+    raw[0]["image"][:], raw[2]["vector"][1] = 255, np.nan
+    assert spec.non_finite_rows(spec.encode(raw)) == [2]

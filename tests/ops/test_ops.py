@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import distributions, tensor
 
-from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, MultiCategorical
+from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Mixed, MultiCategorical
 from ppg_mpi.ops.gae import gae
 from ppg_mpi.ops.losses import capped_behaviour, surrogate_loss
 from ppg_mpi.parallel.moments import Moments
@@ -76,3 +76,29 @@ def test_samples_follow_the_distribution(distribution, width):
 def test_pooled_moments_are_those_of_the_whole(parts):
     pooled, whole = sum(map(Moments.of, parts), Moments()), np.concatenate(parts)
     assert (pooled.mean, pooled.variance) == pytest.approx((whole.mean(), whole.var()), abs=1e-8)
+
+
+def test_a_logit_of_minus_infinity_gives_no_nan():
+    logits = torch.tensor([[0, -torch.inf, 0]], requires_grad=True)
+    _, entropy = Categorical(3).log_prob_and_entropy(logits, torch.tensor([0]))
+    kl = Categorical(3).kl(logits.detach(), logits)
+    (entropy + kl).backward()
+    assert (entropy.item(), kl.item()) == (pytest.approx(np.log(2)), 0) and logits.grad.isfinite().all()
+
+
+def test_mixed_actions_are_a_product_of_distributions():
+    generator, mixed = torch.Generator().manual_seed(0), Mixed(MultiCategorical((3,)), DiagonalGaussian(2))
+    old, new = torch.randn(2, 6, 7, generator=generator)
+    action = mixed.sample(new, torch.from_numpy(mixed.noise(np.random.default_rng(0), 6)))
+    theirs = torch.distributions
+    (old_choice, old_normal), (choice, normal) = (
+        (theirs.Categorical(logits=p[:, :3]), theirs.Normal(p[:, 3:5], p[:, 5:].exp())) for p in (old, new)
+    )
+    log_prob = choice.log_prob(action[:, 0]) + normal.log_prob(action[:, 1:]).sum(1)
+    torch.testing.assert_close(
+        mixed.log_prob_and_entropy(new, action), (log_prob, choice.entropy() + normal.entropy().sum(1))
+    )
+    torch.testing.assert_close(
+        mixed.kl(old, new),
+        theirs.kl_divergence(old_choice, choice) + theirs.kl_divergence(old_normal, normal).sum(1),
+    )

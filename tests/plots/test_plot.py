@@ -62,7 +62,7 @@ def test_seeds_are_pooled_and_labels_name_what_differs(tmp_path, plot):
     write_run(tmp_path / "b", [4] * 40, seed=1, nstep=32, threads=8)
     write_run(tmp_path / "c", [5] * 40, seed=0, nstep=32, env_name="maze")
     write_run(tmp_path / "d", [6] * 40, seed=0, nstep=32, chans=[4, 4], lr=0.001)
-    groups = plot(tmp_path, tmp_path / "a")
+    groups = plot(tmp_path, tmp_path / "a", "--last", 32)
     assert list(groups) == ["chans=16,32,32 lr=0.0005", "chans=4,4 lr=0.001"]
     coinrun, maze = groups["chans=16,32,32 lr=0.0005"]["games"]
     assert (coinrun["game"], coinrun["mean"], coinrun["std"]) == ("coinrun", 3, pytest.approx(math.sqrt(2)))
@@ -134,7 +134,7 @@ def test_runs_in_progress(tmp_path, plot):
         log.write("3,400,12")
     write_run(tmp_path / "starting", [], seed=1)
     write_run(tmp_path / "again", [2], seed=0)
-    (game,) = plot(tmp_path)["ppg_mpi"]["games"]
+    (game,) = plot(tmp_path, "--last", 32)["ppg_mpi"]["games"]
     assert [(one["steps"], one["score"]) for one in game["runs"]] == [(100, 2), (300, 2)]
     assert f"Left out {tmp_path / 'starting'}" in plot.notes
     assert "A seed is repeated" in plot.notes and "see --last" in plot.notes
@@ -153,7 +153,7 @@ def test_columns_of_either_log(tmp_path, plot):
         "EpLenMean": 7,
         "Misc/InteractCount": 150,
     }.items():
-        assert plot(folder, "--column", column)["ppg_mpi"]["games"][0]["mean"] == mean
+        assert plot(folder, "--column", column, "--last", 2)["ppg_mpi"]["games"][0]["mean"] == mean
     with pytest.raises(InputError, match="Did you mean EpLenMean"):
         plot(folder, "--column", "EpLen")
 

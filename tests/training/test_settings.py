@@ -20,6 +20,9 @@ BASES = {
     "stale": CARTPOLE | {"lr": 0.02, "staleness": 2},
     "normalized": CARTPOLE | {"normalize_obs": True},
     "vtrace": CARTPOLE | {"lr": 0.02, "objective": "vtrace", "staleness": 2},
+    "recurrent": CARTPOLE | {"recurrent": "gru"},
+    "pendulum": CARTPOLE | {"env_name": "Pendulum-v1"},
+    "taxi": CARTPOLE | {"env_name": "Taxi-v4"},
     "divided": CARTPOLE | {"batch_divisor": 2},
 }
 CHANGES_THE_WEIGHTS = {
@@ -34,9 +37,13 @@ CHANGES_THE_WEIGHTS = {
         "n_aux_epochs": 1, "aux_mbsize": "1/2", "aux_fraction": 0.5, "aux_lr": 0.01, "aux_beta1": 0.5,
         "aux_beta2": 0.9, "beta_clone": 10, "vf_true_weight": 0, "kl_ewma_decay": 0.9, "adv_ewma_decay": 0.9,
         "staleness": 1, "precision": "bf16", "extension": "tests.tasks:Curious", "optimizer": "RMSprop",
-        "lr_schedule": "tests.tasks:halving",
+        "lr_schedule": "tests.tasks:halving", "activation": "relu", "recurrent": "lstm",
+        "env_kwargs": '{"max_episode_steps": 3}',
     },
     "procgen": {"chans": (4, 4), "outsize": 4, "stride": 2, "distribution_mode": "easy", "num_levels": 1},
+    "recurrent": {"recurrent_size": 4},
+    "pendulum": {"log_std_init": -1, "clip_reward": 1},
+    "taxi": {"action_mask": True},
     "levels": {"start_level": 7},
     "stale": {"staleness_loss": "behavior", "imp_samp_max": 1.01},
     "normalized": {"normalize_obs_steps": 64},
@@ -45,6 +52,8 @@ CHANGES_THE_WEIGHTS = {
 }  # fmt: skip
 CHANGES_ONLY_THE_ROUNDING = {"kernel": "torch", "micro_batch": 5, "threads": 2}
 TESTED_BY_NAME = {
+    "atari": "test_frames_are_standard_and_episodes_are_restored_without_loading_the_rom",
+    "log_info": "test_memory_solves_what_cannot_be_solved_without",
     "aux_store": "test_replay_gives_the_same_weights_as_stored_frames",
     "backend": "test_rank_count_does_not_change_the_result",
     "checkpoint_minutes": "test_checkpoints_follow_the_clock_and_two_are_kept",

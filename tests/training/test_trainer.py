@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ppg_mpi import Config, Trainer
 from ppg_mpi.data.episodes import Episodes
-from ppg_mpi.envs import GAMES, make_envs
+from ppg_mpi.envs import GAMES, Step, make_envs
 from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.errors import InputError
 from ppg_mpi.machine.memory import plan_memory
@@ -164,10 +164,10 @@ def test_episodes_and_discounted_returns_carry_across_rollouts():
         ([1.0, 2.0], [False, False], [1, 2.5]),
         ([4.0, 8.0], [True, False], [5.25, 8]),
     ]:
-        episodes.record(np.array([reward]), np.array([done]))
+        episodes.record([Step(np.array([r]), np.array([d]), {}) for r, d in zip(reward, done, strict=True)])
         assert episodes.discount(np.array([reward]), np.array([done])).tolist() == [expected]
     assert episodes.report()["new"].mean.tolist() == [7, 3]
-    episodes.record(np.ones((1, 101)), np.ones((1, 101), bool))
+    episodes.record([Step(np.ones(1), np.ones(1, bool), {})] * 101)
     assert episodes.report()["recent"].total.tolist() == [100, 100]
 
 

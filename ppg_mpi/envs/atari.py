@@ -1,0 +1,56 @@
+"""Atari's standard preprocessing, from Gymnasium's wrappers, with resets that do not reload the ROM."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ppg_mpi.envs.imports import import_quietly
+from ppg_mpi.errors import InputError
+
+ATARI_OPTIONS: dict[str, Any] = {"frameskip": 1}  # The wrapper skips frames, and pools the last two.
+
+
+def require(module: str) -> None:
+    try:
+        library = import_quietly(module)
+    except ImportError as error:
+        raise InputError(f"Atari needs {module} ({error}). Run: pip install 'ppg_mpi[atari]'") from None
+    if module == "ale_py":
+        library.ALEInterface.setLoggerMode(library.LoggerMode.Error)  # Or each environment prints a banner.
+
+
+def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
+    import gymnasium
+    from gymnasium import wrappers
+
+    class QuickReset(gymnasium.Wrapper):
+        """Gives each episode the emulator as it was loaded, and takes all randomness from the episode's seed.
+
+        Given a seed, the emulator itself would load the ROM again, only to seed its sticky actions.
+        """
+
+        def __init__(self, env: Any) -> None:
+            super().__init__(env)
+            self._game = env.unwrapped
+            self._game.ale.setFloat("repeat_action_probability", 0.0)
+            self._game.reset(seed=0)
+            self._loaded = self._game.ale.cloneState(include_rng=True)
+
+        def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+            if seed is not None:
+                self._game.np_random, _ = gymnasium.utils.seeding.np_random(seed)
+                self._game.ale.restoreState(self._loaded)
+            return self.env.reset(options=options)
+
+    def make_wrapped() -> Any:
+        require("cv2")
+        env = make()
+        if not hasattr(env.unwrapped, "ale"):
+            raise InputError(
+                f"atari needs a game such as ALE/Pong-v5, not {env.unwrapped}. Name one, or set atari=false."
+            )
+        stickiness = env.unwrapped.ale.getFloat("repeat_action_probability")
+        env = wrappers.StickyAction(QuickReset(env), stickiness)
+        env.metadata = env.metadata | {"render_fps": 15}
+        return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), 4)
+
+    return make_wrapped

@@ -1,0 +1,228 @@
+"""Translation between an environment's own observations and the flat arrays that a model works with.
+
+A spec holds plain data only, so that a saved policy can be used with no environment at hand.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from ppg_mpi.envs import spaces
+from ppg_mpi.envs.spaces import flat, space_name
+from ppg_mpi.errors import InputError
+
+MIN_GREYSCALE_SIDE = 16  # a thinner table of bytes is a stack of vectors, such as Atari's RAM
+
+
+@dataclass(frozen=True)
+class Part:
+    """One Box, Discrete, MultiDiscrete or MultiBinary in an observation."""
+
+    path: tuple[str | int, ...]  # the keys that lead to it through Dicts and Tuples
+    shape: tuple[int, ...]
+    choices: int = 0  # of a Discrete; 0 for a Box
+    start: int = 0
+    sizes: tuple[int, ...] = field(default=(), metadata={"optional": True})  # of a MultiDiscrete
+    starts: tuple[int, ...] = field(default=(), metadata={"optional": True})
+    image: "ObservationSpec | None" = field(
+        default=None, metadata={"optional": True}
+    )  # inside a Dict or Tuple
+
+    @property
+    def name(self) -> str:
+        return "/".join(map(str, self.path))
+
+    @property
+    def size(self) -> int:
+        """Of what `flatten` makes of one observation."""
+        return self.choices or sum(self.sizes) or math.prod(self.shape)
+
+    def read(self, raw: Any) -> np.ndarray:
+        try:
+            for key in self.path:
+                raw = raw[key]
+        except (LookupError, TypeError):
+            raise ValueError(f"The observation has no entry {list(self.path)}.") from None
+        value = np.asarray(raw)
+        batch_axes = value.ndim - len(self.shape)
+        if batch_axes not in (0, 1) or value.shape[batch_axes:] != self.shape:
+            where = f" at {list(self.path)}" if self.path else ""
+            raise ValueError(
+                f"Expected an observation of shape {self.shape}{where}, or a batch, not {value.shape}."
+            )
+        if value.dtype.kind not in "biuf":
+            raise ValueError(f"Expected an observation made of numbers, not of {value.dtype}.")
+        return value
+
+    def flatten(self, raw: Any) -> np.ndarray:
+        """As float32, and one-hot if it is a choice. An image keeps its dtype."""
+        value = self.read(raw)
+        batch = value.shape[: value.ndim - len(self.shape)]
+        if self.image:
+            return self.image.encode(value).reshape(*batch, self.size)
+        value = value.reshape(*batch, math.prod(self.shape))
+        if not (self.choices or self.sizes):
+            return value.astype(np.float32, copy=False)
+        sizes, starts = self.sizes or (self.choices,), self.starts or (self.start,)
+        options = np.concatenate(
+            [np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+        )
+        one_hot = value.repeat(sizes, -1) == options
+        if (one_hot.sum(-1) < len(sizes)).any():
+            ranges = ", ".join(
+                f"from {start} to {start + size - 1}" for start, size in zip(starts, sizes, strict=True)
+            )
+            raise ValueError(f"Expected whole numbers {ranges:.200} as observation, not {value}.")
+        return one_hot.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class ObservationSpec:
+    """What the model sees: an (H, W, C) image or a (D,) vector, and how to make it from an observation.
+
+    A Dict or Tuple that holds an image is "named". It travels as one row of bytes, so that nothing between
+    the environment and the model needs to know its parts: all but the images as one float32 vector, then each
+    image.
+    """
+
+    kind: Literal["image", "vector", "named"]
+    shape: tuple[int, ...]
+    dtype: str  # "uint8" for images of bytes, otherwise "float32"
+    parts: tuple[Part, ...] = ()  # empty if observations already have this form
+    axes: tuple[int, ...] = ()  # an image's axes, counted from the end, in the order height, width, the rest
+
+    @classmethod
+    def from_space(cls, space: Any) -> "ObservationSpec":
+        """Describe a space of Gymnasium or of legacy gym."""
+        parts = tuple(_parts(space, ()))
+        if _is_image(space):
+            axes = _image_axes(space.shape)
+            height, width, *channels = (int(space.shape[axis]) for axis in axes)
+            dtype = "uint8" if space.dtype == np.uint8 else "float32"
+            return cls("image", (height, width, math.prod(channels)), dtype, parts, axes)
+        size = sum(part.size for part in parts if not part.image)
+        if images := [part.image for part in parts if part.image]:
+            if len({part.name for part in parts}) < len(parts):
+                raise InputError(f"Two parts of {space} get one name when keys are joined by /. Rename one.")
+            return cls("named", (4 * size + sum(image.bytes for image in images),), "uint8", parts)
+        if not size:
+            raise InputError(f"The observation space {space} is empty.")
+        return cls("vector", (size,), "float32", parts)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def vector_size(self) -> int:
+        """The numbers that are not an image's."""
+        if self.kind == "named":
+            return sum(part.size for part in self.parts if not part.image)
+        return self.shape[0] if self.kind == "vector" else 0
+
+    def layout(self) -> list[tuple[str, tuple[int, ...], str, slice]]:
+        """For each part of a named observation: its name, shape and dtype, and its bytes in the row."""
+        places, start = [], 0
+        for part in self._vectors_first():
+            form = part.image or ObservationSpec("vector", (part.size,), "float32")
+            places.append((part.name, form.shape, form.dtype, slice(start, start := start + form.bytes)))
+        return places
+
+    def non_finite_rows(self, batch: np.ndarray) -> list[int]:
+        """Those of a batch of encoded observations that hold NaN or infinity."""
+        floats = [batch] if self.dtype == "float32" else []
+        if self.kind == "named":
+            floats = [
+                batch[:, place].copy().view(dtype)
+                for _, _, dtype, place in self.layout()
+                if dtype == "float32"
+            ]
+        return [
+            row
+            for one in floats
+            if not np.isfinite(one).all()
+            for row in np.nonzero(~np.isfinite(one))[0].tolist()
+        ]
+
+    def _vectors_first(self) -> list[Part]:
+        return sorted(self.parts, key=lambda part: part.image is not None)
+
+    def encode(self, raw: Any) -> np.ndarray:
+        """One observation as an array of `shape`, or a batch as (N, *shape). It may share memory with `raw`.
+
+        A batch is a list of observations, or has the form that Gymnasium's vector environments return.
+        """
+        parts = self.parts or (Part((), self.shape),)
+        if parts[0].path and isinstance(raw, list) and raw and isinstance(raw[0], dict | tuple):
+            return np.stack([self.encode(one) for one in raw])
+        if self.kind == "vector":
+            pieces = [part.flatten(raw) for part in parts]
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=-1)
+        if self.kind == "named":
+            pieces = [
+                np.ascontiguousarray(part.flatten(raw)).view(np.uint8) for part in self._vectors_first()
+            ]
+            return np.concatenate(pieces, axis=-1)
+        image = parts[0].read(raw)
+        if (
+            self.dtype == "uint8"
+            and image.dtype != np.uint8
+            and not np.array_equal(image, image.clip(0, 255) // 1)
+        ):
+            raise ValueError("Expected an image of whole numbers from 0 to 255. Do not rescale it.")
+        batch = image.shape[: image.ndim - len(parts[0].shape)]
+        image = np.moveaxis(image, self.axes, range(-len(self.axes), 0))
+        return np.ascontiguousarray(image, self.dtype).reshape(*batch, *self.shape)
+
+    def to_json(self) -> str:
+        return spaces.to_json(self)
+
+    @classmethod
+    def from_json(cls, text: str) -> "ObservationSpec":
+        def build(table: dict[str, Any]) -> "ObservationSpec":
+            parts = (
+                Part(**{**part, "image": part.get("image") and build(part["image"])})
+                for part in table["parts"]
+            )
+            return cls(**{**table, "parts": tuple(parts)})
+
+        return build(spaces.from_json(text))
+
+
+def _parts(space: Any, path: tuple[str | int, ...]) -> list[Part]:
+    name = space_name(space)
+    if name in ("Dict", "Tuple"):
+        return [part for key, child in spaces.children(space) for part in _parts(child, (*path, key))]
+    if name == "Discrete":
+        return [Part(path, (), int(space.n), int(space.start))]
+    if name == "MultiDiscrete":
+        starts = np.broadcast_to(getattr(space, "start", 0), space.shape)  # legacy gym's has none
+        return [Part(path, flat(space.shape), sizes=flat(space.nvec), starts=flat(starts))]
+    if name not in ("Box", "MultiBinary"):
+        where = f" (at {list(path)})" if path else ""
+        raise InputError(
+            f"A {name} observation space{where} is not supported, since it has no fixed form as numbers. "
+            "Wrap the environment so that it gives Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or "
+            "Tuple of those."
+        )
+    if name == "Box" and len(space.shape) > 4:
+        raise InputError(f"A Box observation of shape {space.shape} has too many axes: the most is 4.")
+    if path and _is_image(space):
+        return [Part(path, flat(space.shape), image=ObservationSpec.from_space(space))]
+    return [Part(path, flat(space.shape))]
+
+
+def _is_image(space: Any) -> bool:
+    if space_name(space) != "Box" or len(space.shape) < 2:
+        return False
+    return len(space.shape) > 2 or (space.dtype == np.uint8 and min(space.shape) >= MIN_GREYSCALE_SIDE)
+
+
+def _image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Channels are taken to be first if that axis is shorter than both others. Stacked frames lead."""
+    if len(shape) == 2:
+        return (-2, -1)
+    stack = (-4,) if len(shape) == 4 else ()
+    return (-2, -1, *stack, -3) if shape[-3] < min(shape[-2:]) else (-3, -2, *stack, -1)

@@ -1,0 +1,42 @@
+"""What the specs of observations and actions share: reading a space, and JSON."""
+
+import json
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+
+def space_name(space: Any) -> str:
+    """Go by class name, so that Gymnasium's and legacy gym's spaces are alike and neither is imported."""
+    known = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
+    return next(
+        (base.__name__ for base in type(space).__mro__ if base.__name__ in known), type(space).__name__
+    )
+
+
+def children(space: Any) -> list[tuple[str | int, Any]]:
+    """The keys and spaces in a Dict or Tuple."""
+    return list(space.spaces.items() if space_name(space) == "Dict" else enumerate(space.spaces))
+
+
+def flat(values: Any) -> tuple[Any, ...]:
+    return tuple(np.ravel(values).tolist())
+
+
+def to_json(spec: Any) -> str:
+    """Fields marked `optional` are left out while they are empty, so that other specs keep their bytes."""
+
+    def as_table(node: Any) -> dict[str, Any]:
+        assert is_dataclass(node)
+        values = ((item, getattr(node, item.name)) for item in fields(node))
+        return {item.name: value for item, value in values if value or not item.metadata.get("optional")}
+
+    return json.dumps(spec, default=as_table)
+
+
+def from_json(text: str) -> dict[str, Any]:
+    def with_tuples(table: dict[str, Any]) -> dict[str, Any]:
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in table.items()}
+
+    return json.loads(text, object_hook=with_tuples)

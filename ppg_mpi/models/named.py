@@ -1,0 +1,66 @@
+"""Observations with named parts, images among them."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ppg_mpi.envs import ObservationSpec
+
+
+class NamedObservations:
+    """Between dicts of tensors and the rows of bytes in which they travel. Any axes may lead."""
+
+    def __init__(self, spec: ObservationSpec) -> None:
+        self._layout, self._vector_bytes = spec.layout(), 4 * spec.vector_size
+
+    def vector(self, rows: Tensor) -> Tensor:
+        """All but the images, side by side."""
+        return _as(rows[..., : self._vector_bytes], "float32")
+
+    def unpack(self, rows: Tensor, normalizer: nn.Module | None = None) -> dict[str, Tensor]:
+        if self._vector_bytes:
+            vector = self.vector(rows) if normalizer is None else normalizer(self.vector(rows))
+        return {
+            name: vector[..., place.start // 4 : place.stop // 4]
+            if len(shape) == 1
+            else _as(rows[..., place], dtype).unflatten(-1, shape)
+            for name, shape, dtype, place in self._layout
+        }
+
+    def pack(self, parts: Mapping[str, Tensor]) -> Tensor:
+        pieces = (
+            parts[name].detach().to(getattr(torch, dtype)).flatten(-len(shape))
+            for name, shape, dtype, _ in self._layout
+        )
+        return torch.cat([_as(piece, "uint8") for piece in pieces], -1)
+
+
+class CombinedEncoder(nn.Module):
+    """An encoder for each image. Their features and the other parts, joined, go through an MLP."""
+
+    def __init__(
+        self,
+        spec: ObservationSpec,
+        make_image_encoder: Callable[..., nn.Module],
+        make_mlp: Callable[..., nn.Module],
+    ) -> None:
+        super().__init__()
+        shapes = {name: shape for name, shape, _, _ in spec.layout()}
+        self.image_names = [name for name, shape in shapes.items() if len(shape) == 3]
+        self.other_names = [name for name, shape in shapes.items() if len(shape) == 1]
+        self.images = nn.ModuleList(make_image_encoder(shapes[name]) for name in self.image_names)
+        self.joint = make_mlp((spec.vector_size + sum(encoder.outsize for encoder in self.images),))  # type: ignore[misc]
+        self.outsize = self.joint.outsize
+
+    def forward(self, parts: Mapping[str, Tensor]) -> Tensor:
+        features = [encoder(parts[name]) for name, encoder in zip(self.image_names, self.images, strict=True)]
+        return self.joint(torch.cat([*features, *(parts[name] for name in self.other_names)], 1))
+
+
+def _as(data: Tensor, dtype: str) -> Tensor:
+    """The same bytes as another type. In a copy, since a view would have to start on a multiple of its
+    size.
+    """
+    flat = data.clone(memory_format=torch.contiguous_format).view(-1)
+    return flat.view(getattr(torch, dtype)).view(*data.shape[:-1], -1)

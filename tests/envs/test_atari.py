@@ -1,0 +1,29 @@
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from ppg_mpi.envs import make_envs
+from ppg_mpi.errors import InputError
+
+ale_py = pytest.importorskip("ale_py", reason="needs the atari extra")
+
+
+def play(envs, actions):
+    return [(envs.step(np.array([action])).done[0], envs.observe().sum()) for action in actions]
+
+
+def test_frames_are_standard_and_episodes_are_restored_without_loading_the_rom():
+    envs, twin = (make_envs("ALE/Breakout-v5", 1, seed, atari=True) for seed in (0, 1))
+    assert (envs.observe().shape, envs.observe().dtype) == ((1, 84, 84, 4), np.uint8)
+    actions = np.random.default_rng(0).integers(4, size=500)
+    with mock.patch.object(ale_py.AtariEnv, "load_game", side_effect=AssertionError):
+        first = play(envs, actions[:400])
+        assert any(done for done, _ in first) and first != play(twin, actions[:400])
+        assert twin.load_state_dict(envs.state_dict())
+        assert play(envs, actions[400:]) == play(twin, actions[400:])
+
+
+def test_another_task_is_refused():
+    with pytest.raises(InputError, match=r"CartPole-v1 cannot be made|atari needs a game"):
+        make_envs("CartPole-v1", 1, 0, atari=True)
