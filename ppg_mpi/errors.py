@@ -2,7 +2,9 @@
 
 import difflib
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -18,6 +20,26 @@ class RunStopped(SystemExit):
 
     def __init__(self) -> None:
         super().__init__(os.EX_TEMPFAIL)
+
+
+@contextmanager
+def exit_is_failure() -> Iterator[None]:
+    """Around users' environments and models, whose sys.exit(0) would pass an unfinished job off as
+    finished.
+    """
+    try:
+        yield
+    except SystemExit as error:
+        if error.code not in (0, None):
+            raise
+        raise RuntimeError(
+            "An environment, encoder or extension called sys.exit() before the work was done."
+        ) from error
+
+
+def discard_output() -> None:
+    """Once stdout's reader has gone. Python would otherwise fail again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -9,4 +9,5 @@ __all__ = ["Result", "train_fn"]
 if __name__ == "__main__":
     from ppg_mpi.cli import main
 
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.argv.insert(1, "train")
+    sys.exit(main())

@@ -1,6 +1,6 @@
 """Kill a run with SIGKILL at random moments, resume it each time, and compare it with an unbroken run.
 
-Every third kill waits for a checkpoint to be half written. The jobs take turns on 2, 1 and 4 ranks.
+Every third kill waits for a checkpoint to be half written. The jobs take turns on the numbers of ranks.
 """
 
 import argparse
@@ -17,22 +17,36 @@ from pathlib import Path
 
 import psutil
 
-SETTINGS = """
-    --env_name starpilot --seed 0 --threads 1 --device cpu --workers 4 --num_envs 2 --nstep 8 --nminibatch 2
-    --chans 4,4,4 --outsize 16 --n_pi 2 --n_aux_epochs 2 --staleness 1 --kl_ewma_decay 0.9 --aux_store replay
-    --checkpoint_minutes 0.001 --resume
+COMMON = """
+    --seed 0 --threads 1 --device cpu --workers 4 --num_envs 2 --nstep 8 --nminibatch 2 --n_pi 2
+    --n_aux_epochs 2 --staleness 1 --kl_ewma_decay 0.9 --checkpoint_minutes 0.001 --resume
 """
+RUNS = {
+    "procgen": "--env_name starpilot --chans 4,4,4 --outsize 16 --aux_store replay",
+    "recurrent": "--env_name CartPole-v1 --recurrent lstm --recurrent_size 8",
+    "extension": "--env_name MountainCar-v0 --normalize_obs --extension scripts.examples.rnd:RND --optimizer "
+    "soap",
+}
 COST_COLUMNS = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")
 # Each job is given more iterations than it can finish before it is killed.
-ITERATIONS_AHEAD = 12
+ITERATIONS_AHEAD = 40
 
 
 def start(folder: Path, ranks: int, iterations: int) -> subprocess.Popen[bytes]:
-    train = [sys.executable, "-m", "ppg_mpi", "train", *SETTINGS.split(), f"--log_dir={folder}"]
+    train = [
+        sys.executable,
+        "-m",
+        "ppg_mpi",
+        "train",
+        *COMMON.split(),
+        *RUNS[folder.parent.name].split(),
+        f"--log_dir={folder}",
+    ]
     return subprocess.Popen(
         ["mpirun", "-np", str(ranks), *train, f"--interacts_total={64 * iterations}"],
         env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
         stdout=subprocess.DEVNULL,
+        cwd=Path(__file__).parent.parent,
     )
 
 
@@ -76,25 +90,33 @@ def outcome(folder: Path) -> list[object]:
     return [(folder / "model.safetensors").read_bytes(), rows]
 
 
+def check(folder: Path, kills: int, rank_counts: list[int], rng: random.Random) -> None:
+    broken, unbroken, iterations, in_saves = folder / "broken", folder / "unbroken", 0, 0
+    for kill in range(kills):
+        log = broken / "progress.csv"
+        done = log.read_text().count("\n") if log.exists() else 0
+        iterations = max(iterations, done + ITERATIONS_AHEAD)
+        ranks, delay = rank_counts[kill % len(rank_counts)], rng.uniform(0, 0.5)
+        in_saves += kill_one_job(broken, ranks, iterations, delay, during_save=kill % 3 == 1)
+    if start(broken, 2, iterations).wait() or start(unbroken, 1, iterations).wait():
+        sys.exit("A job failed.")
+    if outcome(broken) != outcome(unbroken):
+        sys.exit(f"{folder.name}: the killed run's weights or logs differ from the unbroken run's.")
+    if left := [path for path in broken.rglob(".*") if path.name != ".lock"]:
+        sys.exit(f"{folder.name}: temporary files are left: {left}")
+    print(f"{folder.name}: {kills} kills, {in_saves} of them during a save: weights and logs are identical.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--kills", type=int, default=20, help="for each run")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--ranks", nargs="+", type=int, default=[2, 1, 4])
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng, iterations, in_saves = random.Random(args.seed), 0, 0
     with tempfile.TemporaryDirectory() as scratch:
-        broken, unbroken = Path(scratch, "broken"), Path(scratch, "unbroken")
-        for kill in range(args.kills):
-            log = broken / "progress.csv"
-            done = log.read_text().count("\n") if log.exists() else 0
-            iterations = max(iterations, done + ITERATIONS_AHEAD)
-            ranks, delay = (2, 1, 4)[kill % 3], rng.uniform(0, 0.6)
-            in_saves += kill_one_job(broken, ranks, iterations, delay, during_save=kill % 3 == 1)
-        if start(broken, 2, iterations).wait() or start(unbroken, 1, iterations).wait():
-            sys.exit("A job failed.")
-        if outcome(broken) != outcome(unbroken):
-            sys.exit("The killed run's weights or logs differ from the unbroken run's.")
-    print(f"{args.kills} kills, {in_saves} of them during a save: weights and logs are identical.")
+        for name in args.runs:
+            check(Path(scratch, name), args.kills, args.ranks, random.Random(args.seed))
 
 
 if __name__ == "__main__":

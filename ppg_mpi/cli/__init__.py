@@ -3,11 +3,13 @@
 import importlib
 import os
 import sys
+import threading
 from importlib import metadata
+from typing import Any
 
 from ppg_mpi.cli.flags import read_flags, train_parser
 from ppg_mpi.config import DEFAULTS
-from ppg_mpi.errors import InputError, SharedError, did_you_mean
+from ppg_mpi.errors import InputError, SharedError, did_you_mean, discard_output
 from ppg_mpi.parallel.launcher import is_first_process
 from ppg_mpi.parallel.world import World
 
@@ -21,6 +23,7 @@ USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
 
 Each command has its own --help.
 Exit status: 0 finished, 1 failed, 2 bad input, 75 stopped with a checkpoint."""
+THREAD_SECONDS = 3.0
 # Imported only when called, since each needs other heavy libraries.
 TOOLS = {
     "sweep": "ppg_mpi.cli.sweep",
@@ -32,16 +35,34 @@ TOOLS = {
 
 def main(argv: list[str] | None = None) -> int:
     command, *flags = (sys.argv[1:] if argv is None else argv) or [""]
+    status: Any = 1
     try:
-        return _run(command, flags)
+        status = _run(command, flags)
+        sys.stdout.flush()
     except (InputError, SharedError) as error:
         # Every rank gets here with the same error.
         _print_once(f"ppg-mpi: error: {error}", to_stderr=True)
-        return 2 if isinstance(error, InputError) else 1
-    except BrokenPipeError:
-        # The reader, such as `head`, has gone. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        status = 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # The reader, such as `head`, has gone.
+        discard_output()
+        status = 1
+    except SystemExit as error:
+        status = error.code
+        raise
+    finally:
+        if argv is None:  # Then the process is ours to end.
+            _outlast_threads(status if isinstance(status, int) else 1)
+    return status
+
+
+def _outlast_threads(status: int) -> None:
+    """Python waits at exit for every thread that is no daemon, and an environment may have left one
+    running.
+    """
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
+        timer = threading.Timer(THREAD_SECONDS, os._exit, [status])
+        timer.daemon = True
+        timer.start()
 
 
 def _run(command: str, flags: list[str]) -> int:

@@ -11,34 +11,49 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.cli.flags import Parser
+from ppg_mpi.cli.flags import TRUST_HELP, Parser
+from ppg_mpi.config import DEFAULTS
+from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.values import Rule
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.errors import InputError
 from ppg_mpi.evaluation.episodes import MAX_STEPS, Episode, Player, Score, Task
 from ppg_mpi.evaluation.video import check_video_file, record_video
 from ppg_mpi.parallel.failure import end_job_on_failure
+from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs.folder import SavedRun
+from ppg_mpi.runs.trust import require_trust
 from ppg_mpi.runs.weights import SavedModel, load_model
 
+MOST_EPISODES = 10**6
 CSV_COLUMNS = ["levels", "level", "seed", "return", "length", "finished"]
 
 
 def main(argv: list[str]) -> int:
     flags = _read_flags(argv)
-    world = World()
+    world = World(timeout=DEFAULTS["timeout"])
     with end_job_on_failure(world):
         with world.sharing_errors():
-            saved = load_model(flags.run)
+            require_one_job(world.size)
+            encoder = flags.encoder and import_function("encoder", flags.encoder)
+            saved = load_model(flags.run, encoder, flags.trust)
+            if not flags.trust and flags.env_name is None:
+                require_trust(flags.run, saved.run, ["env_name"])
             task = _task(saved, flags)
             if world.rank == 0:
                 _check_outputs(flags)
                 _warn_of_env_fn(saved.run, flags)
         # A run in progress may save new weights between one rank's reading and another's.
         saved.model.load_state_dict(world.broadcast(saved.model.state_dict()))
+        world.timeout = saved.config.timeout
         player = Player(saved.model, task, flags.deterministic, flags.max_steps)
         count = flags.episodes or saved.config.eval_episodes
+        if count > MOST_EPISODES:
+            raise InputError(
+                f"The run's eval_episodes is {count:,}, and eval plays up to {MOST_EPISODES:,}. Give "
+                "--episodes."
+            )
         sets = ["train", "unseen"] if task.has_unseen_levels else ["train"]
         plans = {levels: task.plan(levels, count, flags.seed) for levels in sets}
         with world.sharing_errors():
@@ -71,13 +86,17 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--max_steps", metavar="N", default=MAX_STEPS, help=f"cut episodes off here (default: {MAX_STEPS})")
     add("--env_name", metavar="NAME", help="play this instead of the run's own environment")
     add("--env_kwargs", metavar="JSON", help="the environment's options, instead of the run's")
+    add("--encoder", metavar="NAME", help="module:function, in place of the run's own custom encoder")
+    add("--trust", action="store_true", help=TRUST_HELP)
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--csv", metavar="FILE", type=_path, help="one row per episode (default: RUN/eval_episodes.csv)")
     add("--video", metavar="FILE", type=_path, help="film the first episodes, as .mp4 or .gif")
     add("--video_seconds", metavar="S", default=20, help="the longest that the video gets (default: 20)")
     add("--video_levels", choices=("unseen", "train"), help="film these (default: unseen, if there are any)")
     flags = parser.parse_args(argv)
-    flags.episodes = Rule("", at_least=1, at_most=10**6).read("--episodes", flags.episodes, int | None)
+    flags.episodes = Rule("", at_least=1, at_most=MOST_EPISODES).read(
+        "--episodes", flags.episodes, int | None
+    )
     flags.seed = Rule("", at_least=0).read("--seed", flags.seed, int)
     flags.max_steps = Rule("", at_least=1).read("--max_steps", flags.max_steps, int)
     flags.video_seconds = Rule("", above=0, at_most=86400).read("--video_seconds", flags.video_seconds, float)

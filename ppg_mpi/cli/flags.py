@@ -15,6 +15,7 @@ from ppg_mpi.config.presets import PRESETS
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError, did_you_mean
 
+TRUST_HELP = "let someone else's run import modules that are not installed"
 # What other trainers call our settings. The nearest spelling would be a wrong guess.
 USUAL_NAMES = {
     "--env": "--env_name",
@@ -70,6 +71,7 @@ def train_parser() -> Parser:
     parser.add_argument(
         "--resume", action="store_true", help="continue the run in --log_dir, if there is one"
     )
+    parser.add_argument("--trust", action="store_true", help=TRUST_HELP)
     group = parser.add_argument_group()
     for item in fields(Config):
         rule = SETTINGS[item.name]

@@ -76,6 +76,8 @@ def _read_flags(argv: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     common = read_flags(argv, parser)
     flags = {name: common.pop(name, None) for name in OWN_FLAGS}
     common.pop("resume", None)  # It always does.
+    if "trust" in common:
+        raise InputError("A sweep does not take --trust. Name the modules in its flags.")
     if launched_processes() > 1:
         raise InputError("A sweep starts its own processes. Run it without mpirun or srun.")
     if common.pop("log_dir", "auto") != "auto":

@@ -35,7 +35,7 @@ RAPID = {
     "nminibatch": 8,
     "minibatch_unit": "step",
     "arch": "shared",
-    "encoder": "impala-max",
+    "encoder": "impala-gap",
     "chans": (16, 32),
     "stride": 2,
     "optimizer": "soap",

@@ -93,7 +93,7 @@ class Config:
         section="Model",
     )
     encoder: str = setting(
-        "auto", "impala, impala-gap, impala-max, mlp or package.module:function; auto follows the observation"
+        "auto", "impala, impala-gap, mlp or package.module:function; auto follows the observation"
     )
     chans: tuple[int, ...] = setting(
         (16, 32, 32), "channels of each IMPALA stack", at_least=1, at_most=2048, needs="impala"

@@ -30,10 +30,19 @@ class GymEnvs:
 
     def __init__(self, env_fn: Callable[[], Any], num_envs: int, seed: int, masked: bool = False) -> None:
         self.num_envs = num_envs
-        self._envs = [_checked(env_fn())]
+        self._envs: list[Any] = []
+        try:
+            self._start(env_fn, seed, masked)
+        except BaseException:
+            self.close()  # Their threads would keep the process alive.
+            raise
+
+    def _start(self, env_fn: Callable[[], Any], seed: int, masked: bool) -> None:
+        num_envs = self.num_envs
+        self._envs.append(_checked(env_fn()))
         self.observation_spec = ObservationSpec.from_space(self._envs[0].observation_space)
         self.action_spec = ActionSpec.from_space(self._envs[0].action_space)
-        self._envs += [_checked(env_fn()) for _ in range(num_envs - 1)]
+        self._envs.extend(_checked(env_fn()) for _ in range(num_envs - 1))
         self._check_alike()
         self.frames_per_second = float(getattr(self._envs[0], "metadata", {}).get("render_fps") or 30)
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)

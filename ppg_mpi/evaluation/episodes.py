@@ -7,6 +7,7 @@ so the model sees the same batches, and gives the same bits, on any number of ra
 
 import math
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,7 @@ from ppg_mpi.envs import Masked, VecEnv, make_envs, normalized_score
 from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
 from ppg_mpi.envs.masks import require_a_legal_action
 from ppg_mpi.envs.scores import has_normalized_score
-from ppg_mpi.errors import SharedError
+from ppg_mpi.errors import SharedError, exit_is_failure
 from ppg_mpi.evaluation.policy import choose_actions
 from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.models.build import frozen_copy
@@ -82,6 +83,7 @@ class Task:
         chosen = drawn + trained * (drawn >= start) if levels == "unseen" else drawn + start
         return [Episode(levels, level, one) for level, one in zip(chosen.tolist(), seeds, strict=True)]
 
+    @exit_is_failure()
     def make(self, episode: Episode, render: bool = False) -> VecEnv:
         own = self.functions
         options: dict[str, Any] = self.config.env_options() | {
@@ -107,10 +109,26 @@ class Player:
         """Play the episodes, and give every rank all the results, in order. Collective."""
         groups = [episodes[start : start + GROUP_SIZE] for start in range(0, len(episodes), GROUP_SIZE)]
         with world.sharing_errors():
-            mine = [self.play(group, world.tick) for group in groups[world.rank :: world.size]]
+            mine = []
+            for group in groups[world.rank :: world.size]:
+                mine.append(self.play(group, world.tick))
+                if (
+                    world.rank == 0
+                    and len(mine) == 1
+                    and len(groups) > 1
+                    and not any(one.finished for one in mine[0])
+                ):
+                    print(
+                        f"warning: None of the first {len(group)} episodes ended within {self.max_steps:,} "
+                        "steps, so the rest may take long. Give the environment a time limit, or eval a "
+                        "lower --max_steps.",
+                        file=sys.stderr,
+                        flush=True,
+                    )
         by_rank = world.allgather(mine)
         return [one for i in range(len(groups)) for one in by_rank[i % world.size][i // world.size]]
 
+    @exit_is_failure()
     def play(
         self,
         episodes: Sequence[Episode],

@@ -72,14 +72,19 @@ class Policy:
 
 
 def load_policy(
-    run_folder: str | os.PathLike[str], *, encoder: EncoderFunction | None = None, seed: int | None = None
+    run_folder: str | os.PathLike[str],
+    *,
+    encoder: EncoderFunction | None = None,
+    seed: int | None = None,
+    trust: bool = False,
 ) -> Policy:
     """The latest policy of a run, on the CPU.
 
     `encoder` is the run's own encoder function, if that cannot be imported by name.
-    `seed` makes the sampled actions repeatable.
+    `seed` makes the sampled actions repeatable. `trust` lets someone else's run import an encoder that is not
+    installed.
     """
-    return Policy(load_model(Path(run_folder).expanduser(), encoder), seed)
+    return Policy(load_model(Path(run_folder).expanduser(), encoder, trust), seed)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """One job of a run: advance, log and save, until the run is finished or the job is told to stop."""
 
+import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -58,9 +59,12 @@ class Job:
         if row and (in_aux_phase or not stopped):
             self._log(AUX_PHASE if in_aux_phase else PROGRESS, row, scores)
         if stopped:
-            assert recorder is not None, "signals are caught only for a run with a folder"
-            recorder.save(before or trainer.state_dict())
-            self._progress.say(f"Stopped with a checkpoint. To go on: --resume --log_dir {recorder.path}")
+            if recorder:
+                recorder.save(before or trainer.state_dict())
+                self._progress.say(
+                    "Stopped with a checkpoint. To go on: --resume --log_dir "
+                    f"{shlex.quote(str(recorder.path))}"
+                )
             raise RunStopped
         self._progress.advanced(row)
 

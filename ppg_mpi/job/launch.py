@@ -12,8 +12,9 @@ from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.setup import EnvFunctions
 from ppg_mpi.config.values import Rule
 from ppg_mpi.errors import InputError, RunStopped
-from ppg_mpi.job.resume import choose_config
+from ppg_mpi.job.resume import choose_config, find_run
 from ppg_mpi.parallel.failure import end_job_on_failure, stop_on_signals
+from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs.folder import UNNAMED_TASK
 
@@ -34,6 +35,7 @@ def train_fn(
     *,
     preset: str | None = None,
     resume: bool = False,
+    trust: bool = False,
     env_fn: Callable[[], Any] | None = None,
     vec_env_fn: Callable[[int, int], Any] | None = None,
     eval_env_fn: Callable[[], Any] | None = None,
@@ -49,6 +51,7 @@ def train_fn(
     `settings` are fields of Config, and win over the `preset`; `env_name` is coinrun if neither gives it.
     The functions that make environments, models and optimisers are as for Trainer. On rank 0, `callback`
     gets each row of progress.csv. With `resume`, the run in `log_dir` goes on, or begins if there is none.
+    `trust` lets someone else's run import modules that are not installed.
 
     Bad input raises a ValueError on every rank. USR1, TERM and INT write a checkpoint and raise
     SystemExit(75). Any other failure ends the whole job; with one rank it is raised instead.
@@ -59,26 +62,35 @@ def train_fn(
         "optimizer": optimizer,
         "lr_schedule": lr_schedule,
     }
+    if isinstance(comm, str):  # OpenAI's train_fn has the mode in this place.
+        if "distribution_mode" in settings:
+            raise InputError(f"distribution_mode is given twice, first as {comm!r}. Keep one.")
+        comm, settings = None, settings | {"distribution_mode": comm}
     # The run's own timeout applies only once torch is imported, which on a network disk can take minutes.
     world = World(comm, DEFAULTS["timeout"])
     envs, stop = EnvFunctions(env_fn, vec_env_fn, eval_env_fn), None
     with end_job_on_failure(world):
         with world.sharing_errors():
             envs.check()
+            if comm is None:
+                require_one_job(world.size)
             if callback is not None and not callable(callback):
                 raise InputError(f"callback must be a function, not {callback!r:.60}.")
             given = preset_settings(preset) | settings | names_of(choices)
             if env_name or envs.replace_the_name:
                 given["env_name"] = env_name or UNNAMED_TASK
-            config, saved = choose_config(given, Rule("").read("resume", resume, bool))
+            resume, trust = Rule("").read("resume", resume, bool), Rule("").read("trust", trust, bool)
+            # Rank 0 alone looks, since NFS may show the hosts different things for a while.
+            saved = find_run(given) if resume and world.rank == 0 else None
+        if len(set(world.allgather(resume))) > 1:
+            raise InputError("Only some ranks were given --resume. Give all the same flags.")
+        saved = world.broadcast(saved)
+        with world.sharing_errors():
+            config = choose_config(given, saved, trust or world.rank != 0)
             if saved and saved.needs_env_fn and not envs.replace_the_name:
                 raise InputError(
                     "This run made its environments with env_fn or vec_env_fn. Give train_fn that again."
                 )
-        if len(set(world.allgather(saved is None))) > 1:
-            raise InputError(
-                "Only some ranks found a run to resume. Give all --resume and one shared log_dir."
-            )
 
         with nullcontext() if config.log_dir is None else stop_on_signals(world):
             # Not before the settings are checked: torch takes seconds to import.

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ppg_mpi.errors import discard_output
 from ppg_mpi.training.trainer import Trainer
 
 LONGEST_SILENCE = 20.0
@@ -26,7 +27,11 @@ class Progress:
 
     def say(self, text: str) -> None:
         if self._prints:
-            print(text + "\n", end="", flush=True)
+            try:
+                print(text + "\n", end="", flush=True)
+            except BrokenPipeError:  # The reader, such as `head`, has gone.
+                discard_output()
+                self._trainer.world.request_stop()
             self._last_line = time.monotonic()
 
     def warn(self, text: str) -> None:

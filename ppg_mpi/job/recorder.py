@@ -1,7 +1,8 @@
 """Keeping a run in its folder: logs, weights and checkpoints that agree with each other."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from ppg_mpi.job.summary import machine
 from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.runs import files, folder
 from ppg_mpi.runs.checkpoint import Checkpoints
-from ppg_mpi.runs.logs import Logs, has_progress, require_tensorboard
+from ppg_mpi.runs.claim import LOCK, PinnedFolder, claim
+from ppg_mpi.runs.events import require_tensorboard
+from ppg_mpi.runs.logs import Logs, has_progress, require_as_written
 from ppg_mpi.runs.weights import MODEL_FILE, holds_weights, save_weights
 from ppg_mpi.training.trainer import Trainer
 
@@ -34,23 +37,23 @@ class Recorder:
         """Claim the folder, and put the trainer back where the `saved` run's newest checkpoint left it."""
         trainer, world, config = self._trainer, self._world, self._trainer.config
         self._claim(resuming=saved is not None)
-        self._checkpoints = Checkpoints(self.path, world)
         rows = self._restore(saved) if saved else {}
-        with world.sharing_errors(), files.reporting_write_errors(self.path):
+        with self._writing():
             if world.rank == 0:
+                require_as_written(self.path, rows)
+                files.remove_leftovers(self._pinned.path)
                 start = (
                     folder.provenance() | machine(trainer) | {"env_fn": trainer.setup.envs.replace_the_name}
                 )
                 starts = [*(saved.starts if saved else []), start]
-                recorded = replace(config, log_dir=str(self.path.absolute()))
-                folder.write_run(self.path, folder.SavedRun(recorded, undivided, starts))
-                self._logs = Logs(self.path, rows, config.tensorboard)
-                self._open_files.callback(self._logs.close)
+                recorded = replace(config, log_dir=str(self.path.resolve()))
+                folder.write_run(self._pinned.path, folder.SavedRun(recorded, undivided, starts))
+                self._logs = Logs(self._pinned.path, rows, config.tensorboard)
                 self._save_weights(trainer.model.state_dict())
         self._last_save = time.monotonic()
 
     def log(self, name: str, row: dict[str, float]) -> None:
-        with self._world.sharing_errors(), files.reporting_write_errors(self.path):
+        with self._writing():
             if self._logs:
                 self._logs.append(name, row)
 
@@ -60,7 +63,7 @@ class Recorder:
 
     def save(self, state: dict[str, Any]) -> None:
         """`state` is a `Trainer.state_dict()` that has seen exactly the rows logged so far."""
-        with self._world.sharing_errors(), files.reporting_write_errors(self.path):
+        with self._writing():
             if self._logs:
                 self._logs.flush_to_disk()
         extras = {
@@ -68,8 +71,8 @@ class Recorder:
             "settings": asdict(self._trainer.config),
             "machine": machine(self._trainer),
         }
-        self._checkpoints.save(state | {"shared": state["shared"] | extras})
-        with self._world.sharing_errors(), files.reporting_write_errors(self.path):
+        Checkpoints(self._pinned.path, self._world).save(state | {"shared": state["shared"] | extras})
+        with self._writing():
             if self._world.rank == 0:
                 self._save_weights(state["shared"]["weights"])
         self._last_save = time.monotonic()
@@ -86,18 +89,30 @@ class Recorder:
                     require_tensorboard()
                 auto = config.log_dir == "auto"
                 self.path = folder.new_folder(config.env_name) if auto else Path(config.log_dir).expanduser()
-                self._open_files.enter_context(folder.claim(self.path, resuming))
+                self._open_files.enter_context(claim(self.path, resuming))
         self.path = world.broadcast(self.path)
         with world.sharing_errors():
-            if not _appears(self.path / ".lock"):
+            if not files.appears(self.path / LOCK, world.tick):
                 raise InputError(
                     f"Rank {world.rank} cannot see {self.path}. Choose a log_dir that all hosts share."
                 )
+            self._pinned = self._open_files.enter_context(closing(PinnedFolder(self.path)))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._world.sharing_errors(), files.reporting_write_errors(self._pinned.path):
+            self._pinned.check()
+            yield
+        if self._pinned.path.is_symlink() and self.path.resolve() != self._pinned.path.resolve():
+            self.path = self._pinned.path.resolve()
+            self._progress.warn(f"The run folder is now at {self.path}, and the run goes on there.")
 
     def _restore(self, saved: folder.SavedRun) -> dict[str, int]:
         """Returns how many rows of each log the checkpoint had seen."""
         trainer, progress, config = self._trainer, self._progress, self._trainer.config
-        state = self._checkpoints.load([worker.index for worker in trainer.workers], progress.warn)
+        state = Checkpoints(self.path, self._world).load(
+            [worker.index for worker in trainer.workers], progress.warn
+        )
         if state is None:
             self._refuse_to_overwrite_training()
             progress.say("The run has no checkpoint yet, so it starts again from its first step.")
@@ -147,7 +162,7 @@ class Recorder:
                 )
 
     def _save_weights(self, weights: dict[str, Any]) -> None:
-        save_weights(self.path, weights, self._trainer.observation_spec, self._trainer.action_spec)
+        save_weights(self._pinned.path, weights, self._trainer.observation_spec, self._trainer.action_spec)
 
 
 def _check_fit(weights: dict[str, Any], trainer: Trainer) -> None:
@@ -157,12 +172,3 @@ def _check_fit(weights: dict[str, Any], trainer: Trainer) -> None:
             f"The checkpoint does not fit the model, first at {differing[0]}. "
             "Resume with the encoder and the environment that the run began with."
         )
-
-
-def _appears(path: Path) -> bool:
-    """A network file system can take a moment to show another host's new file."""
-    for _ in range(50):
-        if path.exists():
-            return True
-        time.sleep(0.1)
-    return False

@@ -9,18 +9,26 @@ from ppg_mpi.config.functions import is_same_function
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs.folder import SavedRun, read_run
+from ppg_mpi.runs.trust import NAMING_CODE, require_trust
 
 
-def choose_config(given: dict[str, Any], resume: bool) -> tuple[Config, SavedRun | None]:
-    given = read_settings(given)
-    if not resume:
-        return Config(**given), None
-    if given.get("log_dir") in (None, "auto"):
+def find_run(given: dict[str, Any]) -> SavedRun | None:
+    """The run that a job with --resume and these settings continues."""
+    log_dir = read_settings(given).get("log_dir")
+    if log_dir in (None, "auto"):
         raise InputError("--resume needs --log_dir, the folder of the run to continue.")
-    saved = read_run(Path(given["log_dir"]).expanduser())
-    if saved is None:
-        return Config(**given), None
+    return read_run(Path(log_dir).expanduser())
 
+
+def choose_config(given: dict[str, Any], saved: SavedRun | None, trust: bool = False) -> Config:
+    given = read_settings(given)
+    if saved is None:
+        return Config(**given)
+
+    if not trust:
+        require_trust(
+            Path(given["log_dir"]).expanduser(), saved, [name for name in NAMING_CODE if name not in given]
+        )
     # Leaving these open means "whatever the run has".
     given = {
         name: value for name, value in given.items() if value is not None or name not in ("seed", "workers")
@@ -33,7 +41,7 @@ def choose_config(given: dict[str, Any], resume: bool) -> tuple[Config, SavedRun
             f"--resume can raise interacts_total but not lower it, here from {saved.config.interacts_total} "
             f"to {given['interacts_total']}. Give at least the run's."
         )
-    return replace(saved.config, **{name: given[name] for name in given if SETTINGS[name].may_change}), saved
+    return replace(saved.config, **{name: given[name] for name in given if SETTINGS[name].may_change})
 
 
 def refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.sweep_plan import PlannedRun, as_flags
 from ppg_mpi.parallel.resources import free_memory, usable_cores
-from ppg_mpi.runs.folder import try_lock
+from ppg_mpi.runs.claim import try_lock
 
 OUTPUT = "output.log"
 PROCESS_BYTES = 700_000_000  # Python, torch and Procgen's pictures, before a run allocates anything.

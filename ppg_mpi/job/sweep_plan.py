@@ -15,7 +15,7 @@ from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.values import show
 from ppg_mpi.envs import make_envs
 from ppg_mpi.errors import InputError
-from ppg_mpi.job.resume import choose_config
+from ppg_mpi.job.resume import choose_config, find_run
 from ppg_mpi.machine.memory import MemoryPlan, plan_memory
 
 MOST_RUNS = 10_000
@@ -79,7 +79,7 @@ def plan_runs(folder: Path, grid: dict[str, list[str]], common: dict[str, Any]) 
             settings = preset_settings(settings.pop("preset", None)) | settings
             # Runs side by side use the cores better than threads within one.
             settings = read_settings({"threads": 1} | settings)
-            config, _ = choose_config(settings, resume=True)
+            config = choose_config(settings, find_run(settings))
         except InputError as error:
             raise InputError(f"{path.name}: {error}") from None
         runs.append(PlannedRun(path, choices, settings, config))

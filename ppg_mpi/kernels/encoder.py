@@ -41,7 +41,7 @@ class FusedEncoder:
     """Maps uint8 frames to features. It keeps transformed weights, so each encoder should have its own."""
 
     def __init__(
-        self, obs_shape: tuple[int, ...], chans: tuple[int, ...], outsize: int, pool: bool | str, stride: int
+        self, obs_shape: tuple[int, ...], chans: tuple[int, ...], outsize: int, pool: bool, stride: int
     ) -> None:
         if reason := why_not_covered(obs_shape, chans):
             raise Unsupported(reason)
@@ -55,11 +55,10 @@ class FusedEncoder:
                 self._weight_shapes += [(channels, inputs, 3, 3), (channels,)]
                 inputs = channels
             height, width = (height + 1) // 2, (width + 1) // 2
-        # The dense layer reads, for each of its inputs, the mean or the largest of this many numbers of the
+        # The dense layer reads, for each of its inputs, the mean of this many numbers of the
         # last map.
-        self._pooled = height * width if pool else 1
-        self._takes_largest = pool == "max"
-        self._dense_inputs = inputs * height * width // self._pooled
+        self._averaged = height * width if pool else 1
+        self._dense_inputs = inputs * height * width // self._averaged
         self._weight_shapes += [(outsize, self._dense_inputs), (outsize,)]
         self._obs_shape = obs_shape
         self._calls = EncoderCalls(obs_shape, stride, chans)
@@ -72,29 +71,19 @@ class FusedEncoder:
 
     def forward(
         self, frames: Tensor, weights: Sequence[Tensor], differentiable: bool
-    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The features, and what `backward` needs: the dense layer's input, the tape, and where the maxima
         lie.
         """
         frames, *convs, dense, bias = self._checked(frames, weights)
         tape = self._calls.borrow_tape(len(frames)) if differentiable else None
-        maps = dense.new_empty(len(frames), self._dense_inputs, self._pooled)
+        maps = dense.new_empty(len(frames), self._dense_inputs, self._averaged)
         self._calls.stacks_forward(frames, convs, tape, maps)
-        if self._takes_largest:
-            x, winners = maps.max(2)
-        else:
-            x, winners = maps.mean(2) if self._pooled > 1 else maps.squeeze(2), None
-        return self._calls.dense_forward(x.relu_(), dense).add_(bias).relu_(), x, tape, winners
+        x = (maps.mean(2) if self._averaged > 1 else maps.squeeze(2)).relu_()
+        return self._calls.dense_forward(x, dense).add_(bias).relu_(), x, tape
 
     def backward(
-        self,
-        frames: Tensor,
-        weights: Sequence[Tensor],
-        y: Tensor,
-        x: Tensor,
-        tape: Tensor,
-        winners: Tensor | None,
-        d_y: Tensor,
+        self, frames: Tensor, weights: Sequence[Tensor], y: Tensor, x: Tensor, tape: Tensor, d_y: Tensor
     ) -> list[Tensor]:
         # Checked again, since `.data` can be swapped between the passes without autograd noticing.
         frames, *convs, dense, _ = self._checked(frames, weights)
@@ -105,12 +94,8 @@ class FusedEncoder:
             raise Unsupported("the fused encoder's backward pass needs plain CPU tensors; use kernel='torch'")
         d_x, d_dense = self._calls.dense_backward(x.contiguous(), dense, d_y)
         d_maps = _relu_backward(d_x, x)
-        if winners is not None:
-            d_maps = d_maps.new_zeros(*d_maps.shape, self._pooled).scatter_(
-                2, winners[..., None], d_maps[..., None]
-            )
-        elif self._pooled > 1:
-            d_maps = (d_maps / self._pooled).repeat_interleave(self._pooled, dim=1)
+        if self._averaged > 1:
+            d_maps = (d_maps / self._averaged).repeat_interleave(self._averaged, dim=1)
         return [*self._calls.stacks_backward(frames, convs, tape, d_maps), d_dense, d_y.sum(0)]
 
     def _checked(self, frames: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
@@ -127,17 +112,17 @@ class FusedEncoder:
 class _FusedPass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, encoder: FusedEncoder, frames: Tensor, *weights: Tensor) -> Tensor:
-        y, x, tape, winners = encoder.forward(frames, weights, differentiable=True)
+        y, x, tape = encoder.forward(frames, weights, differentiable=True)
         ctx.encoder = encoder
         # Saved like any tensor, the tape lives exactly as long as a backward pass may still need it.
-        ctx.save_for_backward(frames, y, x, tape, winners, *weights)
+        ctx.save_for_backward(frames, y, x, tape, *weights)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        frames, y, x, tape, winners, *weights = ctx.saved_tensors
-        return None, None, *ctx.encoder.backward(frames, weights, y, x, tape, winners, d_y)
+        frames, y, x, tape, *weights = ctx.saved_tensors
+        return None, None, *ctx.encoder.backward(frames, weights, y, x, tape, d_y)
 
 
 def _relu_backward(gradient: Tensor, output: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A rank's memory: whether a run fits, whether its auxiliary store keeps frames, and the allocator."""
 
 import ctypes
+import itertools
 import math
 import platform
 import resource
@@ -10,13 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppg_mpi.config import Config
-from ppg_mpi.envs import Replayable, VecEnv
+from ppg_mpi.envs import ObservationSpec, Replayable, VecEnv
 from ppg_mpi.errors import InputError
 
 # Actions, rewards, values, advantages and the old policy's output.
 OTHER_BYTES_PER_STEP = 128
 SAVED_STATE_BYTES = 16_000
-# The model, its optimisers and one micro-batch's activations, at the default sizes.
+PROCGEN_GAME_BYTES = 800_000
+EVAL_EPISODE_BYTES = 1_000
+# Buffers, and one micro-batch's activations at the default sizes.
 WORKING_BYTES = 300_000_000
 # The share of free memory that `auto` spends on frames. Rendering them again costs a CPU run a few per cent,
 # but would leave a GPU waiting.
@@ -39,10 +42,22 @@ def plan_memory(config: Config, envs: VecEnv, local_workers: int, device: str, a
     spec, steps = envs.observation_spec, config.num_envs * config.nstep
     frames = steps * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
     rest = steps * OTHER_BYTES_PER_STEP + replayable * config.num_envs * SAVED_STATE_BYTES
+    if config.recurrent != "none":  # Up to four vectors, wherever a sequence can begin.
+        rest += (
+            16
+            * config.recurrent_size
+            * steps
+            // math.gcd(config.shuffled_length, config.nstep // config.aux_spans or 1)
+        )
     iterations = math.ceil(config.interacts_total / (steps * (config.workers or 1)))
     stored = min(config.n_pi, iterations) if config.has_aux_phase else 0
     waiting = config.staleness + 1
-    without_frames = WORKING_BYTES + local_workers * (waiting * (frames + rest) + stored * rest)
+    model = _model_bytes(config, spec)
+    games = replayable * local_workers * config.num_envs * PROCGEN_GAME_BYTES
+    scores = config.eval_episodes * EVAL_EPISODE_BYTES if config.eval_every else 0
+    without_frames = (
+        WORKING_BYTES + model + games + scores + local_workers * (waiting * (frames + rest) + stored * rest)
+    )
     with_frames = without_frames + local_workers * stored * frames
 
     roomy = with_frames <= SHARE_FOR_FRAMES[device] * available
@@ -50,12 +65,45 @@ def plan_memory(config: Config, envs: VecEnv, local_workers: int, device: str, a
     needed = with_frames if keep_frames else without_frames
     if needed > available:
         fix = "Lower num_envs, nstep, n_pi or staleness, or spread the ranks over more hosts"
-        if replayable and without_frames <= available:
+        if model > needed / 2:
+            fix = "The model takes most of it: lower hidden_sizes, chans, outsize or recurrent_size"
+        elif scores > needed / 2:
+            fix = "Lower eval_episodes"
+        elif replayable and without_frames <= available:
             fix = f"Set aux_store=replay, which needs {gigabytes(without_frames)}"
         raise InputError(
             f"This run needs about {gigabytes(needed)} a rank, and {gigabytes(available)} is free. {fix}."
         )
     return MemoryPlan(keep_frames, needed, available)
+
+
+def _model_bytes(config: Config, spec: ObservationSpec) -> int:
+    """Of the weights, and all that training keeps for each. A user's own encoder is not counted."""
+    weights, features, inputs = 0, 0, spec.vector_size
+    for image in [part.image for part in spec.parts if part.image] or [spec] * (spec.kind == "image"):
+        height, width, channels = image.shape
+        if config.encoder == "mlp":
+            inputs += height * width * channels
+            continue
+        for wider in config.chans:
+            weights, channels = weights + 9 * wider * (channels + 4 * wider), wider
+        shrink = config.stride * 2 ** len(config.chans)
+        positions = (
+            1 if config.encoder == "impala-gap" else math.ceil(height / shrink) * math.ceil(width / shrink)
+        )
+        weights, features = weights + channels * positions * config.outsize, features + config.outsize
+    if inputs:
+        sizes = [inputs + features, *config.hidden_sizes]
+        weights, features = weights + sum(a * b for a, b in itertools.pairwise(sizes)), sizes[-1]
+    weights = 0 if ":" in config.encoder else weights
+    if config.recurrent != "none":
+        weights += 4 * config.recurrent_size * (features + config.recurrent_size)
+    stages = 1 + (config.n_epoch_pi != config.n_epoch_vf) + config.has_aux_phase
+    # In float32 copies. A stage has a flat gradient (1), its float64 sum (2), and two moments with their
+    # snapshot (4). The model has its gradient and its snapshot; so, but for the gradient, have the EWMA and
+    # the old policy.
+    copies = 7 * stages + 3 + 2 * (config.kl_ewma_decay is not None) + 2 * config.has_aux_phase
+    return 4 * copies * weights * (1 + (config.arch == "dual"))
 
 
 def keep_freed_memory() -> None:

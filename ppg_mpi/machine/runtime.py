@@ -1,7 +1,8 @@
 """How this rank runs the model: the device, the threads, the kernel and the micro-batch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from ppg_mpi.parallel.world import World
 # Steps per pass. On CPUs more frames than this cost memory and gain little; a GPU needs many to be busy.
 FRAMES_PER_THREAD, TORCH_IMPALA_FRAMES_PER_THREAD, MOST_CPU_FRAMES = 96, 16, 256
 GPU_FRAMES, VECTORS = 2048, 4096
+MOST_COMPILED_SHAPES = 1_000_000
 
 
 class Runtime:
@@ -67,18 +69,24 @@ class Runtime:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Set torch's global switches for the block. Afterwards they and its generators are as they were."""
-        tf32 = torch.backends.cudnn.allow_tf32
-        # cuDNN would otherwise round float32 inputs to 10 bits.
-        torch.backends.cudnn.allow_tf32 = False
-        try:
-            with (
-                torch_threads(self.threads),
-                torch.enable_grad(),
-                torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
-            ):
-                yield
-        finally:
-            torch.backends.cudnn.allow_tf32 = tf32
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with (
+            torch_threads(self.threads),
+            torch.enable_grad(),
+            torch.random.fork_rng(gpus),
+            ExitStack() as stack,
+        ):
+            if gpus:
+                stack.enter_context(_without_tf32())
+            if self._compile:
+                # Each batch shape is compiled apart. Past its limit on those, torch would run eagerly
+                # instead.
+                limits = {
+                    "recompile_limit": MOST_COMPILED_SHAPES,
+                    "accumulated_recompile_limit": MOST_COMPILED_SHAPES,
+                }
+                stack.enter_context(torch._dynamo.config.patch(limits))
+            yield
 
     def tensor(self, array: np.ndarray) -> Tensor:
         """A copy of the array on the device, in its own dtype."""
@@ -100,3 +108,18 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN would otherwise round float32 inputs to 10 bits."""
+    # From torch 2.9 on there are two switches, and reading the older fails once a caller has set the newer.
+    cudnn: Any = torch.backends.cudnn
+    switches = [(cudnn, "allow_tf32", False)]
+    if hasattr(torch.backends, "fp32_precision"):
+        switches = [(owner, "fp32_precision", "ieee") for owner in (cudnn.conv, cudnn.rnn)]  # type: ignore[misc]
+    with ExitStack() as stack:
+        for owner, name, value in switches:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield

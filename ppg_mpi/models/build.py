@@ -21,11 +21,7 @@ from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distributio
 
 # Takes the shape of one observation, or of each named part; the module maps a batch of them to (N, features).
 EncoderFunction = Callable[[Any], nn.Module]
-IMPALA_ENCODERS: dict[str, bool | str] = {
-    "impala": False,
-    "impala-gap": True,
-    "impala-max": "max",
-}  # their `pool`
+IMPALA_ENCODERS = ("impala", "impala-gap")
 BUILT_IN_ENCODERS = (*IMPALA_ENCODERS, "mlp")
 
 
@@ -100,7 +96,7 @@ def _encoder_maker(
                 f"encoder={name} needs images, and {config.env_name} gives vectors. Set encoder=mlp."
             )
         sizes = {"chans": config.chans, "outsize": config.outsize, "stride": config.stride}
-        for_images = partial(ImpalaEncoder, **sizes, pool=IMPALA_ENCODERS[name], kernel=kernel)  # type: ignore[arg-type]
+        for_images = partial(ImpalaEncoder, **sizes, pool=name == "impala-gap", kernel=kernel)  # type: ignore[arg-type]
     if observation.kind == "named":
         return partial(CombinedEncoder, observation, for_images, mlp)
     return partial(for_images, observation.shape)

@@ -52,10 +52,9 @@ class ImpalaEncoder(nn.Module):
     """Turns (N, height, width, channels) frames into (N, outsize) features.
 
     uint8 frames are divided by 255; floating-point frames are taken as they are. `pool` averages the
-    last feature map over its positions instead of flattening it, and `pool="max"` takes each channel's
-    largest value. `stride=2` has the first convolution skip every other row and column, which leaves a
-    quarter of the work. `kernel` is "fused", "torch", or "auto", which takes the fused CPU kernel whenever it
-    can do the work. The weights are the same for all three.
+    last feature map over its positions instead of flattening it. `stride=2` has the first convolution skip
+    every other row and column, which leaves a quarter of the work. `kernel` is "fused", "torch", or "auto",
+    which takes the fused CPU kernel whenever it can do the work. The weights are the same for all three.
     """
 
     stride = 1  # For an encoder that was pickled without one.
@@ -66,7 +65,7 @@ class ImpalaEncoder(nn.Module):
         chans: Sequence[int] = (16, 32, 32),
         outsize: int = 256,
         *,
-        pool: bool | str = False,
+        pool: bool = False,
         stride: int = 1,
         kernel: str = "auto",
     ) -> None:
@@ -77,8 +76,6 @@ class ImpalaEncoder(nn.Module):
             raise ValueError(f"chans must give each stack a positive width, like (16, 32, 32), not {chans}.")
         if outsize < 1:
             raise ValueError(f"outsize must be positive, not {outsize}.")
-        if isinstance(pool, str) and pool != "max":
-            raise ValueError(f"pool must be False, True or 'max', not {pool!r}.")
         if stride not in (1, 2):
             raise ValueError(f"stride must be 1 or 2, not {stride}.")
         if kernel not in ("auto", "fused", "torch"):
@@ -124,10 +121,7 @@ class ImpalaEncoder(nn.Module):
             x = x / 255
         for stack in self._stacks():
             x = stack(x)
-        if self.pool == "max":
-            x = x.flatten(2).max(2).values
-        else:
-            x = x.mean((2, 3)) if self.pool else x.flatten(1)
+        x = x.mean((2, 3)) if self.pool else x.flatten(1)
         return self.dense(x.relu()).relu()
 
     def _forward_fused(self, frames: Tensor) -> Tensor:

@@ -3,8 +3,10 @@
 import contextlib
 import math
 import signal
+import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 
@@ -14,13 +16,42 @@ from ppg_mpi.parallel.world import LOOK_SECONDS, Stopped, World
 
 INTERRUPT = signal.SIGURG  # Seldom used, and ignored by default, so one that comes late does no harm.
 UNWIND_SECONDS = 5.0
+REPEAT_SECONDS = 0.5  # A signal that comes again sooner is the same one, forwarded by the launcher.
 
 
 @contextlib.contextmanager
 def stop_on_signals(world: World) -> Iterator[None]:
-    """In this block USR1, TERM and INT request a stop. Off the main thread it does nothing."""
-    with _handling([signal.SIGUSR1, signal.SIGTERM, signal.SIGINT], world.request_stop):
+    """In this block USR1, TERM and INT request a stop, and a second TERM or INT ends the job at once.
+
+    Off the main thread it does nothing.
+    """
+    if not _on_main_thread():
         yield
+        return
+    # Python's handlers wait while the main thread is stuck in C code. This socket gets each signal at once.
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    thread = threading.Thread(target=_end_at_a_second_signal, args=[reader], daemon=True)
+    previous = signal.set_wakeup_fd(writer.fileno())
+    thread.start()
+    try:
+        with _handling([signal.SIGUSR1, signal.SIGTERM, signal.SIGINT], world.request_stop):
+            yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        writer.shutdown(socket.SHUT_WR)
+        thread.join()
+        reader.close()
+        writer.close()
+
+
+def _end_at_a_second_signal(reader: socket.socket) -> None:
+    first = math.inf
+    while number := reader.recv(1):
+        if number[0] in (signal.SIGTERM, signal.SIGINT):
+            if time.monotonic() > first + REPEAT_SECONDS:
+                abort("A second signal ends the job without waiting for a checkpoint. The last one is whole.")
+            first = min(first, time.monotonic())
 
 
 @contextlib.contextmanager

@@ -94,9 +94,15 @@ class FlatGradient:
             self._flat.copy_(self._sum.div_(self._sum.new_full((), sum(counts))))
         elif self._world.size > 1:
             self._exchange.mean_in_place(counts)
-        for mean, view in zip(self._means, self._views, strict=True):
+        for index, (mean, view) in enumerate(zip(self._means, self._views, strict=True)):
             if mean is not view:
                 mean.copy_(view)
+                # Every rank has the same mean, so all raise this together.
+                if mean.dtype != view.dtype and used >> index & 1 and not mean.isfinite().all():
+                    raise NonFiniteGradientError(
+                        f"The mean gradient of {self.names[index]} is too large for {mean.dtype}. No weight "
+                        "was changed. Lower grad_scale or the loss's scale, or keep the weights in float32."
+                    )
         return [mean if used >> index & 1 else None for index, mean in enumerate(self._means)]
 
     @functools.cached_property

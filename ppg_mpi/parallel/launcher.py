@@ -20,6 +20,7 @@ def start_mpi() -> Any:
     """mpi4py's MPI module, once it is known to belong to the launcher that started this process."""
     mpi = _load_mpi()
     if not mpi.Is_initialized():
+        _refuse_pmix(mpi)
         if family := _foreign_launcher(mpi):
             raise _mismatch(mpi, family)
         # mpi4py would ask for MPI_THREAD_MULTIPLE, which some clusters' networks cannot give.
@@ -28,6 +29,19 @@ def start_mpi() -> Any:
         if mpi.COMM_WORLD.size == 1 and os.environ.get(size_variable, "1") != "1":
             raise _mismatch(mpi, family)
     return mpi
+
+
+def require_one_job(size: int) -> None:
+    """Refuse if srun started several tasks, and they did not find each other. `size` is MPI's count of
+    them.
+    """
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if size == 1 and tasks != "1" and not any(name in os.environ for name, _ in LAUNCHERS.values()):
+        raise InputError(
+            f"srun started {tasks} tasks without telling MPI, so each would run alone. Use srun --mpi=pmi2, "
+            "or with Open MPI --mpi=pmix. For separate jobs on purpose, start each with env -u "
+            "SLURM_STEP_NUM_TASKS."
+        )
 
 
 def launched_processes() -> int:
@@ -86,6 +100,16 @@ def _foreign_launcher(mpi: Any) -> str | None:
     if vendor == "Open MPI" and version >= (5,) and not by_open_mpi and "PMIX_RANK" not in os.environ:
         return None if os.environ.get("PMI_SIZE", "1") == "1" else PMI
     return None
+
+
+def _refuse_pmix(mpi: Any) -> None:
+    """An MPICH that was built without PMIx, as the wheel is, ends the process from C when it meets that."""
+    by_srun = "PMIX_RANK" in os.environ and not any(name in os.environ for name, _ in LAUNCHERS.values())
+    if by_srun and mpi.get_vendor()[0] == "MPICH" and "pmix" not in mpi.Get_library_version():
+        raise InputError(
+            "This job was started with PMIx, which this MPICH does not speak. Use srun --mpi=pmi2, "
+            "or set MPI4PY_LIBMPI to the cluster's own libmpi.so."
+        )
 
 
 def _refusal(message: str) -> InputError:

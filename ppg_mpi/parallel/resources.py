@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -91,6 +92,8 @@ def _cpu_quotas() -> dict[str, float]:
 
 def _memory_headroom() -> dict[str, float]:
     headroom: dict[str, float] = {"host": psutil.virtual_memory().available}
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        headroom[f"ulimit of {os.getpid()}"] = limit - psutil.Process().memory_info().vms
     for folder in _cgroups("memory"):
         for limit_file, use_file, cache_keys in MEMORY_FILES:
             words = _words(folder / limit_file) + _words(folder / use_file)

@@ -182,7 +182,10 @@ class MPISolver:
 def _clip(grads: list[Tensor], max_norm: float) -> None:
     """The arithmetic of torch's `clip_grad_norm_`, whose sorting of tensors takes a small model longer."""
     if grads:
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        wide = [
+            grad.float() if grad.element_size() < 4 else grad for grad in grads
+        ]  # float16's norm overflows.
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(wide)))
         torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp_(max=1))
 
 

@@ -34,8 +34,10 @@ class Checkpoints:
             with world.sharing_errors(), files.reporting_write_errors(self._folder):
                 if world.rank == 0:
                     self._remove_partials()
-                    partial.mkdir(parents=True)
+                    self._folder.mkdir(exist_ok=True)
+                    partial.mkdir()
             with world.sharing_errors(), files.reporting_write_errors(self._folder):
+                files.appears(partial, world.tick)
                 checksums = {name: self._write(partial / name, tree) for name, tree in trees.items()}
             checksums = {name: sha for part in world.allgather(checksums) for name, sha in part.items()}
             with world.sharing_errors(), files.reporting_write_errors(self._folder):
@@ -50,7 +52,14 @@ class Checkpoints:
         world, names = self._world, {index: _worker_file(index) for index in workers}
         damaged: dict[Path, str] = {}
         for folder in reversed(world.broadcast(self._all())):
+            # What rank 0 sees is there, even while another host's cache says that it is not.
+            seen = world.broadcast([path.name for path in folder.glob("*")])
             with world.sharing_errors():
+                for name in {MANIFEST, SHARED, *names.values()}.intersection(seen):
+                    if not files.appears(folder / name, world.tick):
+                        raise InputError(
+                            f"Rank {world.rank} cannot see {folder / name}. Check that host's mount."
+                        )
                 fault = self._fault(folder, [SHARED, *names.values()])
             if fault := next(filter(None, world.allgather(fault)), None):
                 damaged[folder] = fault

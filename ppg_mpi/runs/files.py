@@ -1,10 +1,13 @@
 """Writing files so that a crash leaves the old one or the new one."""
 
+import errno
 import hashlib
 import json
 import os
+import shutil
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from safetensors import SafetensorError
 from ppg_mpi.errors import InputError, SharedError
 
 FORMAT_VERSION = 1
+NFS_SECONDS = 70.0  # By default NFS may say for a minute that another host's new file does not exist.
 
 
 def check_format(version: object, path: Path) -> None:
@@ -30,6 +34,10 @@ def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some cluster file systems cannot flush a folder. Its names are then as safe as they can be.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, 524) or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
 
@@ -53,9 +61,37 @@ def reporting_write_errors(folder: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         raise SharedError(
-            f"Cannot write to {folder}: {error}. Its earlier checkpoints are intact. "
-            "Free some space or mend the disk, and run again with --resume."
+            f"Cannot write to {os.path.realpath(folder)}: {getattr(error, 'strerror', None) or error}. Its "
+            "earlier checkpoints are intact. Free some space or mend the disk, and run again with --resume."
         ) from None
+
+
+def unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write to the run folder {folder}: {error.strerror}. Choose another log_dir.")
+
+
+def appears(path: Path, tick: Callable[[], None]) -> bool:
+    """Wait for a file that another host has made. False if it does not come."""
+    deadline = time.monotonic() + NFS_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        for folder in (path.parent.parent, path.parent):
+            with suppress(OSError):
+                os.listdir(folder)  # Opening a folder makes NFS ask the server about it again.
+        tick()
+        time.sleep(0.05)
+    return True
+
+
+def remove_leftovers(folder: Path) -> None:
+    """The temporary files of a killed job. The last pattern is that of safetensors' own."""
+    for pattern in (".*.partial", "checkpoints/.partial*", ".tmp??????"):
+        for path in folder.glob(pattern):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            elif path.suffixes[-2:-1] not in ([".mp4"], [".gif"]):  # `eval` may be writing that now.
+                path.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:

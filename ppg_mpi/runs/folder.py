@@ -1,7 +1,5 @@
-"""The run folder: claiming it, and its settings and provenance."""
+"""The run folder: its name, settings and provenance."""
 
-import errno
-import fcntl
 import itertools
 import json
 import platform
@@ -13,7 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ppg_mpi.config import Config, read_settings
 from ppg_mpi.config.files import read_config_file
@@ -21,7 +19,6 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files
 
 UNNAMED_TASK = "custom"  # The env_name in config.json of a run that was given only an env_fn.
-RESULTS = ("config.json", "progress.csv", "aux_phase.csv", "eval.csv", "model.safetensors", "checkpoints")
 PACKAGES = ("ppg_mpi", "torch", "numpy", "mpi4py", "gymnasium", "procgen", "procgen-mirror", "procgen-gym")
 
 
@@ -71,38 +68,8 @@ def new_folder(env_name: str) -> Path:
             break
         except OSError as error:
             if not path.exists():
-                raise _unwritable(path, error) from None
+                raise files.unwritable(path, error) from None
     return path
-
-
-def claim(path: Path, resuming: bool) -> IO[str]:
-    """Create the folder and lock it. The lock lasts until the returned file closes or the process dies."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock = (path / ".lock").open("a")
-    except OSError as error:
-        raise _unwritable(path, error) from None
-    if not try_lock(lock):
-        lock.close()
-        raise InputError(f"Another job is using {path}. Stop that one, or choose another log_dir.")
-    if not resuming and (taken := [name for name in RESULTS if (path / name).exists()]):
-        lock.close()
-        if (path / "run.json").exists() and "config.json" in taken:
-            raise InputError(
-                f"{path} already holds a run. Continue it with --resume, or choose another log_dir."
-            )
-        raise InputError(f"{path} holds a {taken[0]} that a new run would overwrite. Choose another log_dir.")
-    return lock
-
-
-def try_lock(file: IO[Any]) -> bool:
-    """False if another process holds the lock."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Any other error means that the file system has no locks, as on some clusters. Training may go ahead.
-        return error.errno not in (errno.EWOULDBLOCK, errno.EACCES)
-    return True
 
 
 def provenance() -> dict[str, Any]:
@@ -134,7 +101,3 @@ def _commit() -> str | None:
     except (OSError, subprocess.TimeoutExpired, metadata.PackageNotFoundError):
         return None
     return origin.get("vcs_info", {}).get("commit_id")
-
-
-def _unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(f"Cannot write to the run folder {path}: {error.strerror}. Choose another log_dir.")

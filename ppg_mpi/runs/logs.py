@@ -1,28 +1,62 @@
 """The CSV logs, and their copy for TensorBoard."""
 
 import csv
-import importlib.util
+import itertools
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files
+from ppg_mpi.runs.events import EventFile
 
 PROGRESS, AUX_PHASE, EVAL = "progress", "aux_phase", "eval"
 AUX_TERMS = ("pol_distance", "vf_aux", "vf_true")
 AUX_COLUMNS = ["Iter", "Misc/InteractCount", "Epoch"]
 AUX_COLUMNS += [f"{kind}/{term}" for kind in ("unscaled", "scaled") for term in AUX_TERMS]
-EVENT_SUFFIX = ".ppg_mpi"
-
-
-def require_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
-        raise InputError("tensorboard is not installed. Run: pip install tensorboard")
 
 
 def has_progress(folder: Path) -> bool:
     path = folder / f"{PROGRESS}.csv"
     return path.exists() and path.read_bytes().count(b"\n") > 1
+
+
+def require_as_written(folder: Path, rows: dict[str, int]) -> None:
+    """Refuse a log that has been saved in another form, since cutting it back by lines would lose rows."""
+    for name in (PROGRESS, AUX_PHASE, EVAL):
+        if (path := folder / f"{name}.csv").exists() and (
+            line := _first_foreign_line(path, rows.get(name, 0))
+        ):
+            raise InputError(
+                f"{path}, line {line} is not as the run wrote it: a spreadsheet may have saved the file. "
+                "Save it with commas, the header first and the rows in order; or rename it, and a new one "
+                "begins here."
+            )
+
+
+def _first_foreign_line(path: Path, saved_rows: int) -> int | None:
+    with path.open("rb") as file:
+        if not (first := file.readline()):
+            return None
+        header, last = _cells(first), 0
+        if not {"Iter", "Misc/InteractCount"} <= set(header):
+            return 1 if first.endswith(b"\n") or saved_rows else None
+        for number, line in enumerate(file, 1):
+            if number > saved_rows and not line.endswith(b"\n"):
+                return None  # A kill tore this row, and it will be logged again.
+            cells = _cells(line)
+            iteration = cells[header.index("Iter")].strip() if len(cells) == len(header) else ""
+            if not iteration.isdecimal() or int(iteration) < last:
+                return number + 1
+            last = int(iteration)
+    return None
+
+
+def _cells(line: bytes) -> list[str]:
+    try:
+        return next(csv.reader([line.decode("utf-8-sig")]), [])
+    except (UnicodeError, csv.Error):
+        return []
 
 
 class Logs:
@@ -31,29 +65,23 @@ class Logs:
     def __init__(self, folder: Path, rows: dict[str, int], tensorboard: bool) -> None:
         self._folder = folder
         self.rows = {name: self._rewind(name, rows.get(name, 0)) for name in (PROGRESS, AUX_PHASE, EVAL)}
-        if not self._path(AUX_PHASE).exists():
-            self._path(AUX_PHASE).write_text(",".join(AUX_COLUMNS) + "\n")
-        self._events: Any = None
+        self._widen(AUX_PHASE, AUX_COLUMNS)
+        self._events: EventFile | None = None
         if tensorboard:
             self._start_tensorboard()
 
     def append(self, name: str, row: dict[str, float]) -> None:
         header = self._widen(name, list(row))
-        with self._path(name).open("a", newline="") as file:
+        with self._path(name).open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, header, lineterminator="\n").writerow(row)
         if self._events:
             self._add_scalars(name, row, self.rows[name])
-            self._events.flush()
         self.rows[name] += 1
 
     def flush_to_disk(self) -> None:
         for name, count in self.rows.items():
             if count:
                 files.flush_to_disk(self._path(name))
-
-    def close(self) -> None:
-        if self._events:
-            self._events.close()
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.csv"
@@ -62,12 +90,15 @@ class Logs:
         """The log's header, after adding at its end those columns that it lacks. Earlier rows leave them
         empty.
         """
-        with self._path(name).open("a+", newline="") as file:
+        with self._path(name).open("a+", newline="", encoding="utf-8-sig") as file:
             file.seek(0)
             reader = csv.reader(file)
             header = next(reader, [])
             if new := [column for column in columns if column not in header]:
-                with files.replacing(self._path(name)) as temporary, temporary.open("w", newline="") as wider:
+                with (
+                    files.replacing(self._path(name)) as temporary,
+                    temporary.open("w", newline="", encoding="utf-8") as wider,
+                ):
                     writer = csv.writer(wider, lineterminator="\n")
                     writer.writerow(header + new)
                     writer.writerows(row + [""] * len(new) for row in reader)
@@ -77,28 +108,31 @@ class Logs:
         if not self._path(name).exists():
             return 0
         with self._path(name).open("rb+") as file:
-            kept = [line for line in file.readlines()[: rows + 1] if line.endswith(b"\n")]
-            file.truncate(sum(map(len, kept)))
+            kept = list(itertools.islice(file, rows + 1))
+            whole = kept[-1].endswith(b"\n") if kept else True
+            if not whole and not rows:
+                kept = []  # Half a header.
+            file.truncate(size := sum(map(len, kept)))
+            if kept and not whole:
+                file.seek(size)
+                file.write(b"\n")
         return max(len(kept) - 1, 0)
 
     def _start_tensorboard(self) -> None:
         """Write the events afresh from the CSVs, so that rows from after the checkpoint do not show twice."""
-        from torch.utils.tensorboard import SummaryWriter
-
-        folder = self._folder / "tensorboard"
-        for old in folder.glob(f"events.*{EVENT_SUFFIX}"):
-            old.unlink()
-        self._events = SummaryWriter(str(folder), filename_suffix=EVENT_SUFFIX)
+        self._events = EventFile(self._folder / "tensorboard")
         for name in (name for name, count in self.rows.items() if count):
-            with self._path(name).open(newline="") as file:
+            with self._path(name).open(newline="", encoding="utf-8-sig") as file:
                 for number, row in enumerate(csv.DictReader(file)):
                     self._add_scalars(name, row, number)
 
     def _add_scalars(self, name: str, row: dict[str, Any], number: int) -> None:
         # An auxiliary phase takes no steps, so its epochs are counted instead.
-        step = number if name == AUX_PHASE else int(row["Misc/InteractCount"])
+        step = number if name == AUX_PHASE else int(float(row["Misc/InteractCount"]))
+        prefix = "" if name == PROGRESS else f"{name}/"
+        scalars = {}
         for column, value in row.items():
-            if value != "":
-                self._events.add_scalar(
-                    column if name == PROGRESS else f"{name}/{column}", float(value), step
-                )
+            with suppress(ValueError):  # An empty cell, or a note that a user has added.
+                scalars[prefix + column] = float(value)
+        assert self._events is not None
+        self._events.add(scalars, step)

@@ -14,6 +14,7 @@ from ppg_mpi.models.build import EncoderFunction, build_model
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.runs import files
 from ppg_mpi.runs.folder import SavedRun, read_run
+from ppg_mpi.runs.trust import require_trust
 
 MODEL_FILE = "model.safetensors"
 
@@ -46,13 +47,15 @@ def holds_weights(folder: Path, weights: dict[str, Tensor]) -> bool:
     )
 
 
-def load_model(folder: Path, encoder: EncoderFunction | None = None) -> SavedModel:
+def load_model(folder: Path, encoder: EncoderFunction | None = None, trust: bool = False) -> SavedModel:
     """A run's model on the CPU. Needs no MPI and no environment."""
     run, path = read_run(folder), folder / MODEL_FILE
     if run is None:
         why = "it lacks config.json or run.json" if folder.is_dir() else "there is no such folder"
         fix = f"Give {folder.parent}." if (folder.parent / "run.json").exists() else "Check the path."
         raise InputError(f"{folder} is not a run folder: {why}. {fix}")
+    if encoder is None and not trust:
+        require_trust(folder, run, ["encoder"])
     about, weights = _read(path)
     observation, action = (
         ObservationSpec.from_json(about["observation"]),

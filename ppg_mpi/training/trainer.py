@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,11 @@ from ppg_mpi.data.episodes import episode_columns
 from ppg_mpi.data.randomness import Purpose, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv, make_envs
+from ppg_mpi.errors import exit_is_failure
 from ppg_mpi.machine.memory import peak_bytes, plan_memory
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.build import build_model, weights_of
+from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank, pick_device
 from ppg_mpi.parallel.world import World
@@ -29,6 +33,7 @@ from ppg_mpi.training.returns import Returns
 from ppg_mpi.training.stage import Agent
 
 Row = dict[str, float]
+FEW_ENVIRONMENTS = 512  # Up to this many on a rank are made before the memory is checked.
 
 
 class Trainer:
@@ -41,6 +46,7 @@ class Trainer:
     `optimizer(weights, lr)` a torch optimiser, and `lr_schedule(progress)` a factor.
     """
 
+    @exit_is_failure()
     def __init__(
         self,
         config: Config,
@@ -55,6 +61,8 @@ class Trainer:
         lr_schedule: NameOrFunction = None,
     ) -> None:
         world = self.world = comm if isinstance(comm, World) else World(comm, config.timeout)
+        if comm is None:
+            require_one_job(world.size)
         choices = {
             "encoder": encoder,
             "extension": extension,
@@ -64,15 +72,40 @@ class Trainer:
         setup = self.setup = resolve(config, world, EnvFunctions(env_fn, vec_env_fn, eval_env_fn), choices)
         config = self.config = setup.config
         self.steps_per_iteration = setup.workers * config.num_envs * config.nstep
-        cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
+        self.iteration = 0
+        self.seconds = 0.0
+        self._obs_moments = Moments()
+        self._stats: Row = {}
+        self._envs: dict[int, VecEnv] = {}  # by worker
+        try:
+            self._build()
+        except BaseException:
+            self.close()  # An environment's threads would keep the process alive.
+            raise
 
+    def _build(self) -> None:
+        setup, config, world = self.setup, self.config, self.world
+        cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
         with world.sharing_errors():
             self._schedule = make_schedule(setup)
             device = pick_device(config.device, world)
-            envs = {index: self._make_envs(index) for index in setup.own_workers}
-            first = envs[setup.own_workers[0]]
-            self.memory = plan_memory(config, first, len(envs), device.type, memory)
-            specs = self.observation_spec, self.action_spec = first.observation_spec, first.action_spec
+            plan = partial(
+                plan_memory,
+                config,
+                local_workers=len(setup.own_workers),
+                device=device.type,
+                available=memory,
+            )
+            if setup.envs.vec_env_fn is None and config.num_envs * len(setup.own_workers) > FEW_ENVIRONMENTS:
+                # One shows the spaces, and so whether the rest would fit.
+                with closing(
+                    make_envs(config.env_name, 1, 0, env_fn=setup.envs.env_fn, **config.env_options())
+                ) as one:
+                    plan(one)
+            for index in setup.own_workers:
+                self._envs[index] = envs = self._make_envs(index)
+            self.memory = plan(envs)
+            specs = self.observation_spec, self.action_spec = envs.observation_spec, envs.action_spec
             runtime = self.runtime = Runtime(config, world, *specs, device, cores)
             with runtime.active():
                 seed, function = small_seed(setup.seed, Purpose.WEIGHTS), setup.functions.get("encoder")
@@ -80,7 +113,9 @@ class Trainer:
                 self.model = runtime.prepare(model)
                 self._hooks = Hooks(config.extension, setup, model, runtime) if config.extension else None
         self.extension = self._hooks.extension if self._hooks else None
-        self.workers = [Worker(index, own, setup, runtime, model.state_size) for index, own in envs.items()]
+        self.workers = [
+            Worker(index, own, setup, runtime, model.state_size) for index, own in self._envs.items()
+        ]
         agent = Agent(setup, runtime, model, self._hooks)
         with runtime.active():
             self.policy_phase = PolicyPhase(agent)
@@ -90,10 +125,6 @@ class Trainer:
         self.returns = Returns(setup, self.policy_phase.objective, world)
         if self._hooks:
             self._hooks.note_buffers()  # The stages' solvers have given every rank those of rank 0.
-        self.iteration = 0
-        self.seconds = 0.0
-        self._obs_moments = Moments()
-        self._stats: Row = {}
 
     @property
     def interacts(self) -> int:
@@ -127,6 +158,7 @@ class Trainer:
         """
         return self.policy_phase.stages[POLICY_STAGE].solver.check_synced()
 
+    @exit_is_failure()
     def advance(self) -> Row | None:
         """The smallest piece of work: an auxiliary minibatch if one is due, else a policy iteration.
 
@@ -145,8 +177,8 @@ class Trainer:
         return self.stats()
 
     def close(self) -> None:
-        for worker in self.workers:
-            worker.envs.close()
+        for envs in self._envs.values():
+            envs.close()
 
     def _policy_iteration(self) -> Row:
         with self.runtime.stopwatch.measure("inference"):
@@ -235,6 +267,7 @@ class Trainer:
         workers = {w.index: w.state_dict() | aux_workers.get(w.index, {}) for w in self.workers}
         return {"shared": shared, "workers": workers}
 
+    @exit_is_failure()
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
         """Returns those of this rank's workers whose environments had to begin new episodes."""
         shared = state["shared"]

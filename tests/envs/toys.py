@@ -1,10 +1,13 @@
 """Environments with unusual spaces, masks and infos. Jobs name them as tests.envs.toys:function."""
 
 import copy
+import os
+import time
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
 
 
 class Anything(gymnasium.Env):
@@ -100,3 +103,10 @@ def short_cartpole(limit):
 
 def vector_cartpole(num_envs, seed):
     return gymnasium.make_vec("CartPole-v1", num_envs)
+
+
+class Dawdling(CartPoleEnv):
+    def step(self, action):
+        if os.path.exists(os.environ.get("DAWDLE", "")):
+            time.sleep(0.2)
+        return super().step(action)

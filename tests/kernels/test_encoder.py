@@ -116,8 +116,8 @@ def test_the_shapes_that_people_train(obs_shape, chans, pool, count):
 
 
 @pytest.mark.parametrize("obs_shape", [(64, 64, 3), (33, 67, 4)])
-def test_a_strided_first_layer_and_a_global_maximum(obs_shape):
-    encoder = encoder_with_biases(obs_shape, (16, 32), 64, pool="max", stride=2)
+def test_a_strided_first_layer(obs_shape):
+    encoder = encoder_with_biases(obs_shape, (16, 32), 64, stride=2)
     assert not mismatches(encoder, clear_frames(encoder, noise(100, obs_shape), 3))
 
 
@@ -125,7 +125,7 @@ def test_a_strided_first_layer_and_a_global_maximum(obs_shape):
     obs_shape=st.tuples(st.integers(1, 36), st.integers(1, 36), st.integers(1, 7)),
     chans=st.lists(st.integers(1, 40), min_size=1, max_size=3),
     outsize=st.integers(1, 70),
-    pool=st.sampled_from([False, True, "max"]),
+    pool=st.booleans(),
     stride=st.sampled_from([1, 2]),
     count=st.integers(1, 20),
     threads=st.integers(1, 3),

@@ -49,7 +49,6 @@ def test_the_ewma_is_the_weighted_mean_since_its_reset():
     [
         ("impala", "dense", (8, 256)),
         ("impala-gap", "dense", (8, 4)),
-        ("impala-max", "dense", (8, 4)),
         ("mlp", "layers.0", (64, 12288)),
     ],
 )

@@ -1,0 +1,38 @@
+"""A TensorBoard event file. It is written in the caller's thread, so a full disk is an ordinary OSError."""
+
+import importlib.util
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from ppg_mpi.errors import InputError
+
+SUFFIX = ".ppg_mpi"
+
+
+def require_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise InputError("tensorboard is not installed. Run: pip install tensorboard")
+
+
+class EventFile:
+    """Takes the place of this package's earlier event files in `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        for old in folder.glob(f"events.*{SUFFIX}"):
+            old.unlink()
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}{SUFFIX}"
+        self._write(file_version="brain.Event:2")
+
+    def add(self, scalars: Mapping[str, float], step: int) -> None:
+        self._write(
+            step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]}
+        )
+
+    def _write(self, **fields: object) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
