@@ -72,9 +72,7 @@ class FusedEncoder:
     def forward(
         self, frames: Tensor, weights: Sequence[Tensor], differentiable: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The features, and what `backward` needs: the dense layer's input, the tape, and where the maxima
-        lie.
-        """
+        """The features, and what `backward` needs: the dense layer's input and the tape."""
         frames, *convs, dense, bias = self._checked(frames, weights)
         tape = self._calls.borrow_tape(len(frames)) if differentiable else None
         maps = dense.new_empty(len(frames), self._dense_inputs, self._averaged)
