@@ -7,8 +7,10 @@ from ppg_mpi import _moved
 
 if TYPE_CHECKING:
     from ppg_mpi.config import Config as Config
+    from ppg_mpi.errors import Stop as Stop
     from ppg_mpi.evaluation.policy import load_policy as load_policy
     from ppg_mpi.job.launch import train_fn as train_fn
+    from ppg_mpi.job.trainer import Trainer as Trainer
     from ppg_mpi.models.impala import ImpalaEncoder as ImpalaEncoder
     from ppg_mpi.models.phasic import PhasicValueModel as PhasicValueModel
     from ppg_mpi.ops.vtrace import vtrace_loss as vtrace_loss
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
     from ppg_mpi.parallel.solver import MPISolver as MPISolver
     from ppg_mpi.training.ddppo import DDPPO as DDPPO
     from ppg_mpi.training.extension import Extension as Extension
-    from ppg_mpi.training.trainer import Trainer as Trainer
 
 # Each is imported at first use, so that the solver brings no environments and a plot brings no torch.
 _HOMES = {
@@ -27,7 +28,8 @@ _HOMES = {
     "ImpalaEncoder": "models.impala",
     "MPISolver": "parallel.solver",
     "PhasicValueModel": "models.phasic",
-    "Trainer": "training.trainer",
+    "Stop": "errors",
+    "Trainer": "job.trainer",
     "load_policy": "evaluation.policy",
     "train_fn": "job.launch",
     "vtrace_loss": "ops.vtrace",

@@ -40,6 +40,7 @@ MOVED = {
         "training.rollout": "data.batch",
         "training.runtime": "machine.runtime",
         "training.stopwatch": "machine.stopwatch",
+        "training.trainer": "training.loop job.trainer",
         "training.worker": "data.worker",
     }.items()
 }

@@ -15,6 +15,10 @@ class SharedError(RuntimeError):
     """A failure that every rank raises at the same point, so that none is left waiting. Exit status 1."""
 
 
+class Stop(Exception):
+    """Raise this in a callback to finish the run early, on every rank, with a checkpoint and status 0."""
+
+
 class RunStopped(SystemExit):
     """A signal stopped the run, and a checkpoint is written. If nobody catches it, the exit status is 75."""
 

@@ -11,6 +11,7 @@ from mpi4py import MPI
 from ppg_mpi import train_fn
 from ppg_mpi.config.presets import PRESETS
 from tests.envs.toys import short_cartpole, vector_cartpole
+from tests.support import GOLDEN
 from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA
 
 CONTROL = CARTPOLE | {"normalize_obs": True, "minibatch_unit": "step", "max_grad_norm": 0.5, "lr_decay": True}
@@ -64,6 +65,17 @@ FEATURES = {
             "eval_episodes": 2,
         },
         "atari": PRESETS["atari"] | SCHEDULE | {"chans": (4, 4), "outsize": 8, "num_envs": 1, "n_pi": 0},
+        "target_kl": CONTROL
+        | {
+            "n_epoch_pi": 4,
+            "n_epoch_vf": 4,
+            "lr": 0.01,
+            "target_kl": 1e-3,
+            "clip_value": 0.1,
+            "snapshot_every": 128,
+        },
+        "init_from": PROCGEN
+        | {"init_from": GOLDEN / "openai-detach.jd", "chans": (4, 8, 8), "outsize": 16, "arch": "detach"},
         "drac": PROCGEN | {"extension": "scripts.examples.drac:DrAC", "arch": "shared"},
         "rnd": CONTROL | {"env_name": "MountainCar-v0", "extension": "scripts.examples.rnd:RND"},
     }.items()

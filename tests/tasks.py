@@ -16,7 +16,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from torch import nn
 
 from ppg_mpi import Config, Extension, Trainer
-from ppg_mpi.envs import GAMES
+from ppg_mpi.envs import GAMES, make_envs
 from ppg_mpi.envs.atari import ATARI_OPTIONS, with_preprocessing
 from ppg_mpi.envs.gym_ids import env_fn_for
 
@@ -161,13 +161,13 @@ def dropout_encoder(obs_shape):
     return nn.Sequential(first, nn.BatchNorm1d(12), nn.Dropout(0.5), nn.Linear(12, 6), nn.Tanh())
 
 
-def first_observation(config):
+def first_observation(config, seed=0):
     if config.env_name in GAMES:
-        return np.zeros((64, 64, 3), np.uint8)
+        return make_envs(config.env_name, 1, seed).observe()[0].copy()
     make = env_fn_for(
         config.env_name, (ATARI_OPTIONS if config.atari else {}) | (config.env_kwargs or {}), False
     )
-    return (with_preprocessing(make) if config.atari else make)().reset(seed=0)[0]
+    return (with_preprocessing(make) if config.atari else make)().reset(seed=seed)[0]
 
 
 class Spy(torch.optim.SGD):

@@ -1,11 +1,13 @@
+import os
 import re
+import subprocess
 
 import pytest
 
 from ppg_mpi import Config
 from ppg_mpi.cli.flags import read_flags
 from scripts import settings_page
-from tests.support import ROOT
+from tests.support import JOB_ENV, ROOT, run
 
 PAGES = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 # An example that needs an outside service is fenced as `py`, and is not run.
@@ -37,3 +39,20 @@ def test_the_papers_experiments_are_valid_and_all_differ():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", PAGES[page].read_text())
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_at_a_small_size(tmp_path):
+    text = PAGES["tutorial.md"].read_text()
+    environment, deployment = re.findall(r"```py\n(.*?)```", text, re.DOTALL)
+    (tmp_path / "reach.py").write_text(environment)
+    commands = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("seed=0,1,2", "seed=0,1")
+    commands = re.sub(r"--interacts_total \w+", "--interacts_total 1 --nstep 16", commands).replace(
+        "episodes 32", "episodes 2"
+    )
+    done = subprocess.run(
+        ["sh", "-ec", commands], cwd=tmp_path, env=os.environ | JOB_ENV, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "Probability of improvement" in done.stdout, done.stderr
+    assert all((tmp_path / name).stat().st_size > 1000 for name in ("curves.png", "best.mp4", "policy.onnx"))
+    assert run(None, "-c", deployment, cwd=tmp_path).stdout.startswith("[[")

@@ -18,6 +18,7 @@ USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
   train    train a policy, or resume a run
   sweep    train once for each combination of some settings
   eval     play a run's policy, on training levels and on unseen ones
+  export   write a run's policy as ONNX
   plot     draw learning curves and print final scores
   doctor   check this machine and the MPI set-up
 
@@ -26,6 +27,7 @@ Exit status: 0 finished, 1 failed, 2 bad input, 75 stopped with a checkpoint."""
 THREAD_SECONDS = 3.0
 # Imported only when called, since each needs other heavy libraries.
 TOOLS = {
+    "export": "ppg_mpi.cli.export",
     "sweep": "ppg_mpi.cli.sweep",
     "eval": "ppg_mpi.cli.eval",
     "plot": "ppg_mpi.cli.plot",

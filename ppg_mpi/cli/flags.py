@@ -1,6 +1,7 @@
 """Flags, read into settings. Config checks the values."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -53,6 +54,10 @@ class Parser(argparse.ArgumentParser):
                 word = known[_plain(flag)] + equals + value
             words.append(word)
         return super().parse_args(words, namespace)
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
 
 
 def _plain(flag: str) -> str:

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ppg_mpi.cli.flags import Parser
+from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import Rule
 from ppg_mpi.envs.games import GAMES_BY_MODE
 from ppg_mpi.envs.scores import has_normalized_score
 from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.plots.columns import SECONDS
 from ppg_mpi.plots.groups import Group, Run, find_logs, group_runs, mode_in_path, read_run
-from ppg_mpi.plots.scores import aggregate, reached
-from ppg_mpi.plots.table import as_json, as_text, reach_as_text
+from ppg_mpi.plots.scores import aggregate, compare, reached
+from ppg_mpi.plots.table import as_json, as_text, intervals_as_text, reach_as_text
 
 FORMATS = (".png", ".pdf", ".svg")
 
@@ -34,10 +34,17 @@ def main(argv: list[str]) -> int:
         aggregates = [aggregate(group, flags.last) for group in groups]
     _note_doubts(groups, flags)
     reach = [] if flags.reach is None else reached(groups, flags.reach, flags.smooth, flags.normalized)
+    comparisons = compare(groups, flags.last) if flags.intervals else []
     if flags.json:
-        print(as_json(groups, aggregates, flags.column, flags.last, reach), flush=True)
+        print(
+            as_json(
+                groups, aggregates, flags.column, flags.last, {"reach": reach, "improvement": comparisons}
+            ),
+            flush=True,
+        )
     else:
         tables = [as_text(groups, aggregates, flags.column, flags.last)]
+        tables += [intervals_as_text(groups, flags.last, comparisons)] if flags.intervals else []
         print(*tables, *([reach_as_text(reach, flags.reach)] if reach else []), sep="\n\n", flush=True)
     if flags.out:
         from ppg_mpi.plots.figure import Look, draw_games, draw_normalized, save
@@ -55,9 +62,21 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         description="Print final scores and draw learning curves. Runs that differ only in seed are pooled.",
     )
     add = parser.add_argument
-    add("runs", metavar="RUN", nargs="+", type=_path, help="a run folder, a folder of them, or a CSV file")
-    add("--out", metavar="FILE", type=_path, help="the figure: .png, .pdf or .svg (default: only the table)")
+    add(
+        "runs", metavar="RUN", nargs="+", type=user_path, help="a run folder, a folder of them, or a CSV file"
+    )
+    add(
+        "--out",
+        metavar="FILE",
+        type=user_path,
+        help="the figure: .png, .pdf or .svg (default: only the table)",
+    )
     add("--normalized", action="store_true", help="Procgen's normalised score over all the games")
+    add(
+        "--intervals",
+        action="store_true",
+        help="add intervals over seeds, and how likely each group is to beat another",
+    )
     add("--json", action="store_true", help="print JSON instead of a table")
     add(
         "--column",
@@ -77,7 +96,11 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--until", metavar="STEPS", help="leave out the rows after this many steps, such as 25M")
     add("--games", metavar="NAME", nargs="+", help="keep only these games or environments")
     add("--labels", metavar="TEXT", nargs="+", help="names for the groups, in the table's order")
-    add("--spread", choices=("std", "range"), default="std", help="the band over seeds (default: std)")
+    add(
+        "--spread",
+        choices=("std", "range", "interval"),
+        help="the band over seeds (default: std; with --intervals, interval)",
+    )
     add("--smooth", metavar="ROWS", default=1, help="draw a running mean of this many rows (default: 1)")
     add = parser.add_argument_group("For logs with no config.json, such as OpenAI's").add_argument
     add("--env_name", metavar="NAME", help="their game (default: the one in the path)")
@@ -88,6 +111,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     )
     add("--steps_per_second", metavar="RATE", help="their speed, if they have no times")
     flags = parser.parse_args(argv)
+    flags.spread = flags.spread or ("interval" if flags.intervals else "std")
     count = Rule("", at_least=1)
     flags.last = count.read("--last", flags.last, int | None)
     flags.reach = Rule("").read("--reach", flags.reach, float | None)
@@ -101,10 +125,6 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     if flags.out:
         _check_out(flags.out)
     return flags
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
 
 
 def _check_out(path: Path) -> None:

@@ -64,6 +64,9 @@ class Config:
     interacts_total: int = setting(
         100_000_000, "steps to train on, over all workers", at_least=1, may_rise=True
     )
+    stop_at_return: float | None = setting(
+        None, "finish early, once EpRewMean has come to this", bookkeeping=True
+    )
     seed: int | None = setting(None, "source of all randomness; none draws one and logs it", at_least=0)
 
     workers: int | None = setting(
@@ -91,6 +94,9 @@ class Config:
         "the value head reads its own encoder, the policy's, or the policy's without gradient",
         choices=("dual", "shared", "detach"),
         section="Model",
+    )
+    init_from: str | None = setting(
+        None, "weights to start from: a run folder, a file or checkpoint of one, or OpenAI's model.jd"
     )
     encoder: str = setting(
         "auto", "impala, impala-gap, mlp or package.module:function; auto follows the observation"
@@ -156,6 +162,12 @@ class Config:
     max_grad_norm: float | None = setting(None, "clip the gradient to this norm, in both phases", above=0)
     clip_param: float = setting(
         0.2, "PPO's clipping range; 0 turns clipping off", at_least=0, below=1, needs="ppo"
+    )
+    clip_value: float | None = setting(
+        None, "clip the value's change to this, as PPO clips the policy's", above=0, needs="ppo value_epochs"
+    )
+    target_kl: float | None = setting(
+        None, "end an iteration's policy updates after one whose approxkl is above this", above=0
     )
     kl_penalty: float = setting(
         0.0, "weight of the KL penalty towards the proximal policy", at_least=0, needs="ppo"
@@ -260,6 +272,7 @@ class Config:
         section="Output",
         bookkeeping=True,
     )
+    label: str | None = setting(None, "the run's group in plots and tables", bookkeeping=True)
     checkpoint_minutes: float = setting(10.0, "minutes between checkpoints", at_least=0, bookkeeping=True)
     log_new_eps: bool = setting(
         False, "also log the episodes that ended since the last row", bookkeeping=True
@@ -268,6 +281,9 @@ class Config:
         None, "entries of `info` at an episode's last step, to log as Info/<name>", bookkeeping=True
     )
     tensorboard: bool = setting(False, "also write the logs for TensorBoard", bookkeeping=True)
+    snapshot_every: int | None = setting(
+        None, "steps between the weights kept in snapshots/", at_least=1, bookkeeping=True
+    )
     eval_every: int | None = setting(
         None, "steps between held-out scores in eval.csv", at_least=1, bookkeeping=True
     )
@@ -362,8 +378,10 @@ class Config:
     def _check_machine(self) -> None:
         if self.kernel == "fused" and (self.compile or self.precision != "float32"):
             raise InputError("kernel=fused excludes compile and precision=bf16. Set kernel=auto.")
-        if self.log_dir is None and (self.tensorboard or self.eval_every):
-            raise InputError("tensorboard and eval_every write to the run folder. Give a log_dir.")
+        if self.log_dir is None and (self.tensorboard or self.eval_every or self.snapshot_every):
+            raise InputError(
+                "tensorboard, eval_every and snapshot_every write to the run folder. Give a log_dir."
+            )
 
 
 DEFAULTS: dict[str, Any] = {item.name: item.default for item in fields(Config)}

@@ -44,6 +44,7 @@ class GymEnvs:
         self.action_spec = ActionSpec.from_space(self._envs[0].action_space)
         self._envs.extend(_checked(env_fn()) for _ in range(num_envs - 1))
         self._check_alike()
+        self.description = describe(self._envs[0])
         self.frames_per_second = float(getattr(self._envs[0], "metadata", {}).get("render_fps") or 30)
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)
         self._masks = Masks(self.action_spec, num_envs) if masked else None
@@ -209,6 +210,24 @@ class ActionHistory:
         """The rows from that step on, as far as they are kept."""
         step = max(step, self._first, self.steps - MAX_REPLAY_STEPS)
         return self._rows[step - self._first : self.steps - self._first]
+
+
+def describe(env: Any) -> str:
+    """What tells one task from another: its id or class, its arguments, its time limit and its wrappers."""
+    spec = getattr(getattr(env, "unwrapped", env), "spec", None)
+    words = [getattr(spec, "id", None) or type(getattr(env, "unwrapped", env)).__name__]
+    words += [
+        f"{key}={value}"
+        for key, value in getattr(spec, "kwargs", {}).items()
+        if isinstance(value, str | int | float)
+    ]
+    while hasattr(env, "unwrapped") and env is not env.unwrapped and hasattr(env, "env"):
+        name, limit = type(env).__name__, vars(env).get("_max_episode_steps")
+        words += (
+            [] if name in ("OrderEnforcing", "PassiveEnvChecker") else [f"{name}({limit})" if limit else name]
+        )
+        env = env.env
+    return " ".join(words)
 
 
 def _checked(env: Any) -> Any:

@@ -39,6 +39,14 @@ class Part:
         """Of what `flatten` makes of one observation."""
         return self.choices or sum(self.sizes) or math.prod(self.shape)
 
+    @property
+    def options(self) -> list[tuple[int, int]]:
+        """For each entry of the one-hot form: the component, and the value that it stands for. Empty for
+        numbers.
+        """
+        sizes, starts = self.sizes or (self.choices,), self.starts or (self.start,)
+        return [(at, start + offset) for at, start in enumerate(starts) for offset in range(sizes[at])]
+
     def read(self, raw: Any) -> np.ndarray:
         try:
             for key in self.path:

@@ -11,7 +11,7 @@ from zlib import crc32
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
-from ppg_mpi.envs.gym import MAX_REPLAY_STEPS, ActionHistory
+from ppg_mpi.envs.gym import MAX_REPLAY_STEPS, ActionHistory, describe
 from ppg_mpi.envs.masks import as_masks, find_mask
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Step
@@ -36,6 +36,7 @@ class VectorEnvs:
             )
         self.observation_spec = ObservationSpec.from_space(env.single_observation_space)
         self.action_spec = ActionSpec.from_space(env.single_action_space)
+        self.description = describe(getattr(env, "envs", [env])[0])
         self.frames_per_second = float(env.metadata.get("render_fps") or 30)
         # Not the metadata first: vector environments of one task share that dict, so it shows the last one's
         # mode.

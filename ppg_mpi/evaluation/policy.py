@@ -10,15 +10,18 @@ import torch
 from ppg_mpi.envs.masks import MASK_KEY, as_masks, require_a_legal_action
 from ppg_mpi.models.build import EncoderFunction
 from ppg_mpi.models.phasic import ABSENT, POLICY, Inputs, PhasicValueModel
-from ppg_mpi.runs.weights import SavedModel, load_model
+from ppg_mpi.runs.sources import SavedModel, load_model
 
 
 class Policy:
-    """`model` is the torch module, which may be moved to a GPU; `config` holds the run's settings."""
+    """`model` is the torch module, which may be moved to a GPU; `config` holds the run's settings. `file`
+    is where the weights came from, and `steps` how long they had trained.
+    """
 
     def __init__(self, saved: SavedModel, seed: int | None = None) -> None:
         self.model, self.config = saved.model, saved.config
-        self._observation_spec, self._action_spec = saved.observation_spec, saved.action_spec
+        self.file, self.steps = saved.source.file, saved.source.steps
+        self._observation_spec, self._action_spec = saved.source.observation, saved.source.action
         self._seed, self._rng = seed, np.random.default_rng(seed)
         (self._torch_seeds,) = self._rng.spawn(1)
         self._state: np.ndarray | None = None
@@ -78,7 +81,7 @@ def load_policy(
     seed: int | None = None,
     trust: bool = False,
 ) -> Policy:
-    """The latest policy of a run, on the CPU.
+    """The newest policy of a run, on the CPU; or that in one of its files or checkpoints, or in a model.jd.
 
     `encoder` is the run's own encoder function, if that cannot be imported by name.
     `seed` makes the sampled actions repeatable. `trust` lets someone else's run import an encoder that is not

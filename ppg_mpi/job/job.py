@@ -1,11 +1,12 @@
 """One job of a run: advance, log and save, until the run is finished or the job is told to stop."""
 
+import numbers
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from ppg_mpi.errors import RunStopped
+from ppg_mpi.errors import RunStopped, SharedError, Stop
 from ppg_mpi.evaluation.episodes import held_out_row
 from ppg_mpi.job.progress import Progress
 from ppg_mpi.job.recorder import Recorder
@@ -13,16 +14,22 @@ from ppg_mpi.job.summary import summary
 from ppg_mpi.parallel.world import Stopped
 from ppg_mpi.runs.folder import SavedRun
 from ppg_mpi.runs.logs import AUX_PHASE, EVAL, PROGRESS
-from ppg_mpi.training.trainer import Row, Trainer
+from ppg_mpi.training.loop import Row, TrainingLoop
 
 
 class Job:
-    """Drives a Trainer, and passes what it yields to the recorder, the progress lines and the callback."""
+    """Drives a TrainingLoop, and passes what it yields to the recorder, the progress lines and the
+    callback.
+    """
 
-    def __init__(self, trainer: Trainer, callback: Callable[[Row], object] | None) -> None:
+    def __init__(self, trainer: TrainingLoop, callback: Callable[[Row], object] | None) -> None:
         self._trainer, self._callback = trainer, callback
         self._progress = Progress(trainer)
-        self._recorder = None if trainer.config.log_dir is None else Recorder(trainer, self._progress)
+        self._recorder = (
+            None
+            if trainer.config.log_dir is None
+            else Recorder(trainer, self._progress, trainer.config.log_dir)
+        )
 
     def run(self, saved: SavedRun | None) -> Path | None:
         """Returns the run folder."""
@@ -33,7 +40,9 @@ class Job:
                 stack.enter_context(closing(recorder)).open(saved, undivided)
             progress.say(summary(trainer, undivided, recorder.path if recorder else None))
             if trainer.finished:
-                progress.say("The run is already finished. A higher interacts_total extends it.")
+                progress.say(
+                    "The run is already finished. A higher interacts_total or stop_at_return extends it."
+                )
             with progress.running():
                 while not trainer.finished:
                     self._advance()
@@ -56,8 +65,10 @@ class Job:
                 scores = None if in_aux_phase else self._held_out_scores()
         except Stopped:
             stopped = True
-        if row and (in_aux_phase or not stopped):
-            self._log(AUX_PHASE if in_aux_phase else PROGRESS, row, scores)
+        if row and in_aux_phase and recorder:
+            recorder.log(AUX_PHASE, row)
+        elif row and not in_aux_phase and not stopped:
+            self._after_iteration(row, scores)
         if stopped:
             if recorder:
                 recorder.save(before or trainer.state_dict())
@@ -69,19 +80,54 @@ class Job:
         self._progress.advanced(row)
 
     def _held_out_scores(self) -> Row | None:
-        trainer, every = self._trainer, self._trainer.config.eval_every
-        if not every or (trainer.interacts % every >= trainer.steps_per_iteration and not trainer.finished):
+        trainer = self._trainer
+        if not trainer.is_due(trainer.config.eval_every):
             return None
         with trainer.runtime.active():
             return held_out_row(trainer.model, trainer.config, trainer.world, trainer.setup.envs)
 
-    def _log(self, name: str, row: Row, scores: Row | None) -> None:
-        if self._recorder:
-            self._recorder.log(name, row)
-            if scores:
-                self._recorder.log(EVAL, {key: row[key] for key in ("Iter", "Misc/InteractCount")} | scores)
-                self._progress.evaluated(scores)
+    def _after_iteration(self, row: Row, scores: Row | None) -> None:
+        trainer, recorder = self._trainer, self._recorder
+        if recorder:
+            recorder.log(PROGRESS, row)
+        self._keep(row, scores)
+        more, stop = {}, False
         # A callback may call this package and get an InputError. That must be raised on every rank.
-        with self._trainer.world.sharing_errors():
-            if self._callback and name == PROGRESS and self._trainer.world.rank == 0:
-                self._callback(row | (scores or {}))
+        with trainer.world.sharing_errors():
+            if self._callback and trainer.world.rank == 0:
+                try:
+                    more = _new_columns(self._callback(row | (scores or {})), row | (scores or {}))
+                except Stop:
+                    stop = True
+        stop, any_more = trainer.world.broadcast((stop, bool(more)))
+        if recorder and any_more:
+            recorder.add_columns(PROGRESS, row, more)
+        if stop and not trainer.finished:
+            trainer.finish_early()
+            # A run's last iteration gets a score and a snapshot.
+            self._keep(row, None if scores else self._held_out_scores())
+
+    def _keep(self, row: Row, scores: Row | None) -> None:
+        if not self._recorder:
+            return
+        if scores:
+            self._recorder.log(EVAL, {key: row[key] for key in ("Iter", "Misc/InteractCount")} | scores)
+            self._progress.evaluated(scores)
+        self._recorder.keep_weights(scores["Eval/EpRewMean"] if scores else None)
+
+
+def _new_columns(result: object, row: Row) -> Row:
+    """The numbers that a callback returned under names of its own. Anything else that it returns is
+    ignored.
+    """
+    columns = {}
+    for name, value in result.items() if isinstance(result, Mapping) else ():
+        number = value.item() if getattr(value, "shape", None) == () else value
+        if isinstance(number, numbers.Real) and name not in row:
+            # A spreadsheet would take a cell that begins with one of these for a formula.
+            if not str(name).isprintable() or str(name)[:1] in "=+-@":
+                raise SharedError(
+                    f"A callback's column cannot be named {name!r}. Begin it with a letter, on one line."
+                )
+            columns[str(name)] = float(number)
+    return columns

@@ -50,8 +50,9 @@ def train_fn(
 
     `settings` are fields of Config, and win over the `preset`; `env_name` is coinrun if neither gives it.
     The functions that make environments, models and optimisers are as for Trainer. On rank 0, `callback`
-    gets each row of progress.csv. With `resume`, the run in `log_dir` goes on, or begins if there is none.
-    `trust` lets someone else's run import modules that are not installed.
+    gets each row of progress.csv, and may return a dict of more columns or raise Stop. With `resume`, the run
+    in `log_dir` goes on, or begins if there is none. `trust` lets someone else's run import modules that are
+    not installed.
 
     Bad input raises a ValueError on every rank. USR1, TERM and INT write a checkpoint and raise
     SystemExit(75). Any other failure ends the whole job; with one rank it is raised instead.
@@ -95,11 +96,16 @@ def train_fn(
         with nullcontext() if config.log_dir is None else stop_on_signals(world):
             # Not before the settings are checked: torch takes seconds to import.
             from ppg_mpi.job.job import Job
-            from ppg_mpi.training.trainer import Trainer
+            from ppg_mpi.job.trainer import Trainer
 
             world.barrier()
             world.timeout = config.timeout
-            with closing(Trainer(config, world, **vars(envs), **choices)) as trainer:
+            has_checkpoint = world.broadcast(
+                saved is not None and any(Path(config.log_dir or "").expanduser().glob("checkpoints/[0-9]*"))
+            )
+            with closing(
+                Trainer(config, world, **vars(envs), **choices, _from_checkpoint=has_checkpoint)
+            ) as trainer:
                 try:
                     log_dir = Job(trainer, callback).run(saved)
                 except RunStopped as stopped:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ppg_mpi.errors import discard_output
-from ppg_mpi.training.trainer import Trainer
+from ppg_mpi.training.loop import TrainingLoop
 
 LONGEST_SILENCE = 20.0
 SHORTEST_GAP = 1.0  # Small models make many iterations a second.
@@ -18,15 +18,16 @@ BACKWARD_COST = 3  # A training pass costs about this many forward passes.
 class Progress:
     """Prints a run's progress and the time left, on rank 0 only."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: TrainingLoop, quiet: bool = False) -> None:
         self._trainer, self._prints = trainer, trainer.world.rank == 0
+        self._quiet = quiet  # Then only warnings are printed.
         self._iterations = math.ceil(trainer.config.interacts_total / trainer.steps_per_iteration)
         self._last_line = self._start = self._advanced = time.monotonic()
         self._last_report = -math.inf
         self._work_at_start = self._work_done()
 
     def say(self, text: str) -> None:
-        if self._prints:
+        if self._prints and not self._quiet:
             try:
                 print(text + "\n", end="", flush=True)
             except BrokenPipeError:  # The reader, such as `head`, has gone.
@@ -59,7 +60,7 @@ class Progress:
             thread.join()
 
     def advanced(self, row: dict[str, float] | None) -> None:
-        """Call after each `Trainer.advance`, with its result."""
+        """Call after each `TrainingLoop.advance`, with its result."""
         self._advanced = time.monotonic()
         if row is None or (self._advanced < self._last_report + SHORTEST_GAP and not self._trainer.finished):
             return

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import read_settings
+from ppg_mpi.config.functions import name_of
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError
+from ppg_mpi.job.keeper import Keeper
 from ppg_mpi.job.progress import Progress
 from ppg_mpi.job.resume import refuse_changes
 from ppg_mpi.job.summary import machine
@@ -19,17 +21,19 @@ from ppg_mpi.runs.checkpoint import Checkpoints
 from ppg_mpi.runs.claim import LOCK, PinnedFolder, claim
 from ppg_mpi.runs.events import require_tensorboard
 from ppg_mpi.runs.logs import Logs, has_progress, require_as_written
-from ppg_mpi.runs.weights import MODEL_FILE, holds_weights, save_weights
-from ppg_mpi.training.trainer import Trainer
+from ppg_mpi.runs.weights import MODEL_FILE, are_close, read_weights
+from ppg_mpi.training.loop import TrainingLoop
 
 
 class Recorder:
     """Every method but `close` is collective. Rank 0 holds the lock and writes all but the workers' state."""
 
-    def __init__(self, trainer: Trainer, progress: Progress) -> None:
+    def __init__(self, trainer: TrainingLoop, progress: Progress, log_dir: str) -> None:
         self._trainer, self._progress, self._world = trainer, progress, trainer.world
         self._open_files = ExitStack()
+        self._log_dir = log_dir
         self._logs: Logs | None = None
+        self._keeper: Keeper | None = None
         self._last_save = time.monotonic()
         self.path = Path()
 
@@ -42,14 +46,13 @@ class Recorder:
             if world.rank == 0:
                 require_as_written(self.path, rows)
                 files.remove_leftovers(self._pinned.path)
-                start = (
-                    folder.provenance() | machine(trainer) | {"env_fn": trainer.setup.envs.replace_the_name}
-                )
+                start = folder.provenance() | machine(trainer) | _about_the_run(trainer)
                 starts = [*(saved.starts if saved else []), start]
                 recorded = replace(config, log_dir=str(self.path.resolve()))
                 folder.write_run(self._pinned.path, folder.SavedRun(recorded, undivided, starts))
                 self._logs = Logs(self._pinned.path, rows, config.tensorboard)
-                self._save_weights(trainer.model.state_dict())
+                self._keeper = Keeper(trainer, self._pinned.path)
+                self._keeper.checkpointed(trainer.model.state_dict())
         self._last_save = time.monotonic()
 
     def log(self, name: str, row: dict[str, float]) -> None:
@@ -57,12 +60,23 @@ class Recorder:
             if self._logs:
                 self._logs.append(name, row)
 
+    def add_columns(self, name: str, row: dict[str, float], more: dict[str, float]) -> None:
+        """To `row`, which was logged last."""
+        with self._writing():
+            if self._logs and more:
+                self._logs.amend(name, row, more)
+
+    def keep_weights(self, held_out_return: float | None) -> None:
+        with self._writing():
+            if self._keeper:
+                self._keeper.iterated(held_out_return)
+
     def checkpoint_due(self) -> bool:
         minutes = (time.monotonic() - self._last_save) / 60
         return self._world.broadcast(minutes >= self._trainer.config.checkpoint_minutes)
 
     def save(self, state: dict[str, Any]) -> None:
-        """`state` is a `Trainer.state_dict()` that has seen exactly the rows logged so far."""
+        """`state` is a `TrainingLoop.state_dict()` that has seen exactly the rows logged so far."""
         with self._writing():
             if self._logs:
                 self._logs.flush_to_disk()
@@ -73,8 +87,8 @@ class Recorder:
         }
         Checkpoints(self._pinned.path, self._world).save(state | {"shared": state["shared"] | extras})
         with self._writing():
-            if self._world.rank == 0:
-                self._save_weights(state["shared"]["weights"])
+            if self._keeper:
+                self._keeper.checkpointed(state["shared"]["weights"])
         self._last_save = time.monotonic()
 
     def close(self) -> None:
@@ -82,13 +96,12 @@ class Recorder:
 
     def _claim(self, resuming: bool) -> None:
         world, config = self._world, self._trainer.config
-        assert config.log_dir is not None
         with world.sharing_errors():
             if world.rank == 0:
                 if config.tensorboard:
                     require_tensorboard()
-                auto = config.log_dir == "auto"
-                self.path = folder.new_folder(config.env_name) if auto else Path(config.log_dir).expanduser()
+                auto = self._log_dir == "auto"
+                self.path = folder.new_folder(config.env_name) if auto else Path(self._log_dir).expanduser()
                 self._open_files.enter_context(claim(self.path, resuming))
         self.path = world.broadcast(self.path)
         with world.sharing_errors():
@@ -152,7 +165,9 @@ class Recorder:
             if self._world.rank != 0:
                 return
             if (self.path / MODEL_FILE).exists():
-                trained = not holds_weights(self.path, self._trainer.model.state_dict())
+                trained = not are_close(
+                    read_weights(self.path / MODEL_FILE)[1], self._trainer.model.state_dict()
+                )
             else:
                 trained = has_progress(self.path)
             if trained:
@@ -161,14 +176,18 @@ class Recorder:
                     "Restore its checkpoints folder, or start again with another log_dir."
                 )
 
-    def _save_weights(self, weights: dict[str, Any]) -> None:
-        save_weights(self._pinned.path, weights, self._trainer.observation_spec, self._trainer.action_spec)
 
-
-def _check_fit(weights: dict[str, Any], trainer: Trainer) -> None:
+def _check_fit(weights: dict[str, Any], trainer: TrainingLoop) -> None:
     saved, ours = ({k: v.shape for k, v in state.items()} for state in (weights, trainer.model.state_dict()))
     if differing := sorted(name for name, _ in saved.items() ^ ours.items()):
         raise InputError(
             f"The checkpoint does not fit the model, first at {differing[0]}. "
             "Resume with the encoder and the environment that the run began with."
         )
+
+
+def _about_the_run(trainer: TrainingLoop) -> dict[str, Any]:
+    """What config.json cannot say."""
+    function = trainer.setup.envs.env_fn or trainer.setup.envs.vec_env_fn
+    task = function and f"{getattr(trainer.workers[0].envs, 'description', '')} from {name_of(function)}"
+    return {"env_fn": function is not None, "task": task, "init_from": trainer.origin}

@@ -7,11 +7,11 @@ from ppg_mpi.config import SETTINGS
 from ppg_mpi.config.values import show
 from ppg_mpi.machine.memory import gigabytes
 from ppg_mpi.models.build import IMPALA_ENCODERS
+from ppg_mpi.training.loop import TrainingLoop
 from ppg_mpi.training.optimizers import OWN_OPTIMIZERS
-from ppg_mpi.training.trainer import Trainer
 
 
-def machine(trainer: Trainer) -> dict[str, Any]:
+def machine(trainer: TrainingLoop) -> dict[str, Any]:
     """What the settings left to the machine. All but the rank count and the store affect the rounding."""
     runtime = trainer.runtime
     return {
@@ -26,7 +26,7 @@ def machine(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def summary(trainer: Trainer, undivided: dict[str, Any], folder: Path | None) -> str:
+def summary(trainer: TrainingLoop, undivided: dict[str, Any], folder: Path | None) -> str:
     config, runtime, memory = trainer.config, trainer.runtime, trainer.memory
     changed = {name: value for name, value in config.non_default().items() if name != "log_dir"}
     divided = [f"{name} {show(old)} -> {show(getattr(config, name))}" for name, old in undivided.items()]
@@ -41,6 +41,7 @@ def summary(trainer: Trainer, undivided: dict[str, Any], folder: Path | None) ->
         "batch": f"{config.workers} workers x {config.num_envs} environments x {config.nstep} steps = "
         f"{trainer.steps_per_iteration:,} steps an iteration, on {trainer.world.size} rank(s)",
         "model": f"{runtime.encoder} encoder, {config.arch}, {weights:,} weights",
+        "weights": trainer.origin and _origin(trainer.origin),
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, {config.precision}",
         "kernel": runtime.kernel + (f" ({runtime.why_not_fused})" if runtime.why_not_fused else ""),
         "V-trace": runtime.vtrace_kernel,
@@ -51,7 +52,12 @@ def summary(trainer: Trainer, undivided: dict[str, Any], folder: Path | None) ->
     return "\n".join(f"{title:<10}{text}" for title, text in lines.items() if text)
 
 
-def _missing_parts(trainer: Trainer) -> set[str]:
+def _origin(origin: dict[str, Any]) -> str:
+    step = "" if origin["steps"] is None else f", step {origin['steps']:,}"
+    return f"from {origin['file']}{step}; made new: {', '.join(origin['made_new']) or 'nothing'}"
+
+
+def _missing_parts(trainer: TrainingLoop) -> set[str]:
     """Of the parts that a setting's `needs` can name, those that this run lacks."""
     config, encoder = trainer.config, trainer.runtime.encoder
     parts = {

@@ -18,15 +18,19 @@ class NamedObservations:
         """All but the images, side by side."""
         return _as(rows[..., : self._vector_bytes], "float32")
 
-    def unpack(self, rows: Tensor, normalizer: nn.Module | None = None) -> dict[str, Tensor]:
-        if self._vector_bytes:
-            vector = self.vector(rows) if normalizer is None else normalizer(self.vector(rows))
+    def unpack(self, rows: Tensor) -> dict[str, Tensor]:
         return {
-            name: vector[..., place.start // 4 : place.stop // 4]
-            if len(shape) == 1
-            else _as(rows[..., place], dtype).unflatten(-1, shape)
+            name: _as(rows[..., place], dtype).unflatten(-1, shape)
             for name, shape, dtype, place in self._layout
         }
+
+    def normalized(self, parts: dict[str, Tensor], normalizer: nn.Module | None) -> dict[str, Tensor]:
+        """The normaliser sees all but the images as one vector."""
+        if normalizer is None:
+            return parts
+        sizes = {name: shape[0] for name, shape, _, _ in self._layout if len(shape) == 1}
+        vector = normalizer(torch.cat([parts[name] for name in sizes], -1))
+        return parts | dict(zip(sizes, vector.split(list(sizes.values()), -1), strict=True))
 
     def pack(self, parts: Mapping[str, Tensor]) -> Tensor:
         pieces = (

@@ -102,8 +102,8 @@ class PhasicValueModel(nn.Module):
 
     def run(self, inputs: Inputs, wanted: Set[str] = EVERYTHING) -> Outputs:
         """The `wanted` fields of Outputs. An encoder that none of them needs is not run."""
-        rows = self._packed(inputs.obs)
-        shape, obs = rows.shape[:2], self._for_encoders(rows.flatten(0, 1))
+        rows: Tensor = next(iter(inputs.obs.values())) if isinstance(inputs.obs, dict) else inputs.obs
+        shape, obs = rows.shape[:2], self._for_encoders(inputs.obs)
         states = self._first_states(inputs, rows)
         if wanted != VALUE or self.arch == "shared":
             features = self._encode("policy", obs, shape, inputs.done, states)
@@ -131,20 +131,21 @@ class PhasicValueModel(nn.Module):
             found["state"] = torch.cat(list(states.values()), 1).unsqueeze(1)
         return Outputs(**found)
 
-    def _packed(self, obs: Any) -> Tensor:
-        return self.named.pack(obs) if self.named and isinstance(obs, dict) else obs
-
-    def _for_encoders(self, obs: Tensor) -> Any:
+    def _for_encoders(self, obs: Any) -> Any:
+        """Normalised, and with one axis in place of (sequence, time)."""
         if self.named:
-            return self.named.unpack(obs, self.normalizer)
-        return obs if self.normalizer is None else self.normalizer(obs)
+            parts = obs if isinstance(obs, dict) else self.named.unpack(obs)
+            return self.named.normalized(
+                {name: part.flatten(0, 1) for name, part in parts.items()}, self.normalizer
+            )
+        return obs.flatten(0, 1) if self.normalizer is None else self.normalizer(obs.flatten(0, 1))
 
     def _first_states(self, inputs: Inputs, rows: Tensor) -> dict[str, Tensor]:
         """For each recurrent core, its part of the state."""
         if not self.state_size:
             return {}
         state = (
-            rows.new_zeros(len(rows), self.state_size, dtype=torch.float32)
+            rows.new_zeros(rows.shape[0], self.state_size, dtype=torch.float32)
             if inputs.state is None
             else inputs.state[:, 0]
         )
@@ -172,7 +173,9 @@ class PhasicValueModel(nn.Module):
     def _policy(self, features: Tensor) -> Tensor:
         params = self.policy_head(features)
         return (
-            params if self.log_std is None else torch.cat([params, self.log_std.expand(len(params), -1)], -1)
+            params
+            if self.log_std is None
+            else torch.cat([params, self.log_std.expand(params.shape[0], -1)], -1)
         )
 
     # The rest is for users' code that has N separate observations. The trainer calls only `run`.
@@ -194,5 +197,8 @@ class PhasicValueModel(nn.Module):
         return torch.column_stack(self.policy_and_value(obs))
 
     def _run_steps(self, obs: Tensor, wanted: Set[str]) -> tuple[Tensor, ...]:
-        outputs = self.run(Inputs(self._packed(obs).unsqueeze(1)), wanted)
+        outputs = self.run(
+            Inputs((self.named.pack(obs) if self.named and isinstance(obs, dict) else obs).unsqueeze(1)),
+            wanted,
+        )
         return tuple(output.squeeze(1) for output in outputs[:3] if output is not None)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
+from zlib import crc32
 
 import torch
 from torch import Tensor
@@ -20,6 +21,10 @@ class NonFiniteGradientError(SharedError):
     """A gradient held NaN or infinity. No weight has changed, and the step's parts are dropped."""
 
 
+class DesyncError(SharedError):
+    """The ranks' weights are no longer the same, or would not be after this step."""
+
+
 class Summary(NamedTuple):
     """What each rank tells the others before any gradient is sent."""
 
@@ -28,6 +33,7 @@ class Summary(NamedTuple):
     used: int  # Bit i is set if weight i has a gradient.
     non_finite: str | None  # The first weight whose gradient is not finite.
     can_exchange: bool
+    step_sizes: int  # A checksum of them.
 
 
 class FlatGradient:
@@ -73,14 +79,27 @@ class FlatGradient:
         self._count += count
         self._parts += 1
 
-    def mean_over_ranks(self, backend: Backend) -> list[Tensor | None]:
+    def mean_over_ranks(self, backend: Backend, step_sizes: list[float]) -> list[Tensor | None]:
         """The mean gradient of each weight; None where no part had one. Collective."""
         can_exchange = self._parts <= 1 and backend.name == "mpi" and self._world.size <= MAX_RANKS
         can_exchange &= self._flat.is_cpu or self._world.size == 1
-        own = Summary(self.size, self._count, self._used, self._first_non_finite(), can_exchange)
+        own = Summary(
+            self.size,
+            self._count,
+            self._used,
+            self._first_non_finite(),
+            can_exchange,
+            crc32(repr(step_sizes).encode()),
+        )
         # As a plain tuple, whose pickle is short enough to travel in the collective's header.
         summaries = list(map(Summary._make, self._world.allgather(tuple(own))))
         _require_sound(summaries)
+        if len({summary.step_sizes for summary in summaries}) > 1:
+            raise DesyncError(
+                f"The ranks have different step sizes, by rank: {self._world.allgather(step_sizes)!r:.200}. "
+                "No weight was changed. Give all ranks the same learning rate, and step a scheduler on all "
+                "of them."
+            )
         counts = [summary.samples for summary in summaries]
         used = functools.reduce(int.__or__, [summary.used for summary in summaries])
         if not used:

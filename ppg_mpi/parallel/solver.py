@@ -10,17 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppg_mpi.errors import InputError, SharedError, did_you_mean
+from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.parallel import replicas
 from ppg_mpi.parallel.backends import BACKENDS, Backend
-from ppg_mpi.parallel.flat_gradient import FlatGradient, NonFiniteGradientError
+from ppg_mpi.parallel.flat_gradient import DesyncError, FlatGradient, NonFiniteGradientError
 from ppg_mpi.parallel.world import World
 
 __all__ = ["DesyncError", "MPISolver", "NonFiniteGradientError"]
-
-
-class DesyncError(SharedError):
-    """The ranks' weights are no longer the same."""
 
 
 class MPISolver:
@@ -88,7 +84,8 @@ class MPISolver:
         try:
             if self.check_sync_iters and self.iter % self.check_sync_iters == 0:
                 self._require_synced()
-            means = self._gradient.mean_over_ranks(self._backend)
+            step_sizes = [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
+            means = self._gradient.mean_over_ranks(self._backend, step_sizes)
             self.communication_seconds += time.perf_counter() - start
             if self.max_grad_norm is not None:
                 _clip([mean for mean in means if mean is not None], self.max_grad_norm)

@@ -16,7 +16,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ppg_mpi.errors import InputError
 from ppg_mpi.plots.groups import Group
-from ppg_mpi.plots.scores import Aggregate, Band, band, smoothed
+from ppg_mpi.plots.scores import Band, band, smoothed
+from ppg_mpi.plots.statistics import Aggregate
 
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -28,6 +29,7 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A folder's name may hold a $.
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
 }
+SPREADS = {"std": "standard deviation", "range": "range", "interval": "its 95% bootstrap interval"}
 CHARACTERS_PER_INCH = 13
 MOST_POINTS = 4000  # On a curve. More would not show, and take gigabytes.
 
@@ -113,7 +115,7 @@ def _figure(groups: list[Group], look: Look, width: float, height: float) -> Fig
     figure = Figure(figsize=(width, height + 0.15 * (lines + 2)), layout="constrained")
     remarks = []
     if any(len(runs) > 1 for group in groups for runs in group.runs.values()):
-        remarks.append(f"mean and {'range' if look.spread == 'range' else 'standard deviation'} over seeds")
+        remarks.append(f"mean and {SPREADS[look.spread]} over seeds")
     if look.smooth > 1:
         remarks.append(f"smoothed over {look.smooth} rows")
     pens = [Line2D([], [], linewidth=2, **_pen(index)) for index in range(len(groups))]

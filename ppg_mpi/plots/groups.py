@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from ppg_mpi.config import DEFAULTS, SETTINGS
 from ppg_mpi.config.values import show
@@ -16,6 +17,7 @@ from ppg_mpi.envs.games import GAMES, game_and_mode
 from ppg_mpi.errors import InputError
 from ppg_mpi.plots.columns import STEPS, Curve, MissingColumn, read_column
 
+SNAPSHOT_SCORES = "snapshots.csv"  # From `eval --snapshots`. It serves where a run has no eval.csv.
 DEEPEST = 4  # Levels of folders that are searched for runs; this also ends a loop of links.
 # The seed tells repeats apart, and the task picks the panel.
 EXPERIMENT = [
@@ -62,7 +64,7 @@ def find_logs(paths: list[Path]) -> list[Path]:
         try:
             if not path.exists():
                 raise InputError(f"There is no {path}. Give a run folder, a folder of them, or a CSV file.")
-            found = list(_logs_under(path, DEEPEST)) if path.is_dir() else [path]
+            found = list(logs_under(path)) if path.is_dir() else [path]
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
         if not found:
@@ -72,7 +74,7 @@ def find_logs(paths: list[Path]) -> list[Path]:
     return list(logs.values())
 
 
-def _logs_under(folder: Path, depth: int) -> Iterator[Path]:
+def logs_under(folder: Path, depth: int = DEEPEST) -> Iterator[Path]:
     if (folder / "progress.csv").exists() or (folder / "run.json").exists():
         yield folder / "progress.csv"
         return
@@ -80,7 +82,7 @@ def _logs_under(folder: Path, depth: int) -> Iterator[Path]:
     yield from (folder / name for name in names if (folder / name).exists())
     for child in sorted(folder.iterdir(), key=_natural_order) if depth else []:
         if child.is_dir() and not child.name.startswith("."):
-            yield from _logs_under(child, depth - 1)
+            yield from logs_under(child, depth - 1)
 
 
 def _natural_order(path: Path) -> str:
@@ -90,7 +92,16 @@ def _natural_order(path: Path) -> str:
 
 def read_run(log: Path, column: str, env_name: str | None, mode: str | None) -> Run:
     """env_name and mode serve where there is no config.json. The curve is empty if no row has a value yet."""
+    return Run(log, *identify(log, env_name, mode), *_read_curve(log, column))
+
+
+def identify(
+    log: Path, env_name: str | None = None, mode: str | None = None
+) -> tuple[Task, dict[str, Any] | None]:
+    """The task and the settings of the run that wrote this log."""
     settings = _read_settings(log.with_name("config.json"))
+    if settings and (own_task := _own_task(log.parent, str(settings["env_name"]))):
+        return Task(own_task, ""), settings
     if settings:
         env_name, mode = str(settings["env_name"]), str(settings["distribution_mode"])
     else:
@@ -98,8 +109,24 @@ def read_run(log: Path, column: str, env_name: str | None, mode: str | None) -> 
         env_name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
         mode = mode or mode_in_path(log)
     procgen = game_and_mode(env_name, mode or "hard")
-    task = Task(*procgen) if procgen else Task(env_name, "")
-    return Run(log, task, settings, *_read_curve(log, column))
+    return Task(*procgen) if procgen else Task(env_name, ""), settings
+
+
+def _own_task(folder: Path, env_name: str) -> str | None:
+    """For a run that made its environments with a function: what that made. The name in its settings says
+    too little.
+    """
+    try:
+        start = json.loads((folder / "run.json").read_bytes())["starts"][0]
+        if not start.get("env_fn") or start.get("task"):
+            return start.get("task")
+        # A folder without that record still has its spaces.
+        with safe_open(folder / "model.safetensors", "numpy") as file:
+            about = json.loads(file.metadata()["ppg_mpi"])
+        shape, sizes = json.loads(about["observation"])["shape"], json.loads(about["action"])["sizes"]
+        return f"{env_name} with observations {shape} and actions {sizes}"
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError):
+        return None
 
 
 def mode_in_path(log: Path) -> str | None:
@@ -118,7 +145,7 @@ def _absolute(path: Path) -> Path:
 
 
 def _read_curve(log: Path, column: str) -> Curve:
-    held_out = log.with_name("eval.csv")
+    held_out = _held_out_log(log)
     if log.name == "progress.csv" and column.lower().startswith("eval/"):
         return _held_out_curve(log, column) if held_out.exists() else Curve(*np.empty((3, 0)))
     if not log.exists():
@@ -134,9 +161,13 @@ def _read_curve(log: Path, column: str) -> Curve:
             raise InputError(f"{missing}\n{also_missing}") from None
 
 
+def _held_out_log(log: Path) -> Path:
+    return log.with_name("eval.csv" if log.with_name("eval.csv").exists() else SNAPSHOT_SCORES)
+
+
 def _held_out_curve(log: Path, column: str) -> Curve:
     """eval.csv has no times of its own, so they are those of the same steps in progress.csv."""
-    curve = read_column(log.with_name("eval.csv"), column)
+    curve = read_column(_held_out_log(log), column)
     timed = read_column(log, STEPS) if log.exists() else Curve(*np.empty((3, 0)))
     return (
         curve._replace(seconds=np.interp(curve.steps, timed.steps, timed.seconds))
@@ -161,19 +192,23 @@ def _read_settings(path: Path) -> dict[str, Any] | None:
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
-    """In order of first appearance. Runs go by their settings, or without a config.json by their paths."""
+    """In order of first appearance. Runs go by their label or else their settings, or without a config.json
+    by their paths.
+    """
     keys = [_settings_key(run.settings) if run.settings else _path_key(run.log) for run in runs]
-    by_settings = {key for key, run in zip(keys, runs, strict=True) if run.settings}
-    by_path = set(keys) - by_settings
+    by_settings = {key for key, run in zip(keys, runs, strict=True) if run.settings and len(key) > 1}
+    by_path = {key for key, run in zip(keys, runs, strict=True) if not run.settings}
     labels = {key: " ".join(_distinctive(key, by_settings)) or "ppg_mpi" for key in by_settings}
     labels |= {key: "/".join(_distinctive(key, by_path)) or key[-1] for key in by_path}
     groups: dict[tuple[str, ...], Group] = {}
     for key, run in zip(keys, runs, strict=True):
-        groups.setdefault(key, Group(labels[key], {})).runs.setdefault(run.task, []).append(run)
+        groups.setdefault(key, Group(labels.get(key) or key[0], {})).runs.setdefault(run.task, []).append(run)
     return list(groups.values())
 
 
 def _settings_key(settings: dict[str, Any]) -> tuple[str, ...]:
+    if settings["label"]:
+        return (str(settings["label"]),)
     return tuple(f"{name}={show(settings[name])}" for name in EXPERIMENT)
 
 

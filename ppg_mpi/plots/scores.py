@@ -1,14 +1,14 @@
 """Statistics over seeds and games: final scores, their aggregates, and the bands around curves."""
 
-from dataclasses import dataclass
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from ppg_mpi.envs.scores import normalized_score
 from ppg_mpi.plots.groups import Group, Run
+from ppg_mpi.plots.statistics import Aggregate, Interval, estimate, probability_of_improvement
 
-RESAMPLES = 10_000
 FINAL_SHARE = 0.05
 
 
@@ -21,44 +21,31 @@ def final_scores(runs: list[Run], last: int | None) -> np.ndarray:
     return np.array([final_score(run.steps, run.values, last) for run in runs])
 
 
-@dataclass(frozen=True)
-class Aggregate:
-    """Normalised final scores over all games. The intervals are 95%, and need two seeds of every game."""
-
-    mean: float
-    mean_interval: tuple[float, float] | None
-    iqm: float
-    iqm_interval: tuple[float, float] | None
-
-
 def aggregate(group: Group, last: int | None) -> Aggregate:
-    """The bootstrap resamples the seeds within each game, since the games are no sample."""
-    # Sorted, so that the order of the arguments cannot change the interval.
-    games = [
-        np.sort(normalized_score(*task, final_scores(runs, last)))
-        for task, runs in sorted(group.runs.items())
-    ]
-    # Each game weighs the same, however many seeds it has.
-    weights = np.concatenate([np.full(len(seeds), 1 / len(seeds) / len(games)) for seeds in games])
-    scores = np.concatenate(games)
-    mean, iqm = float(scores @ weights), float(interquartile_mean(scores, weights))
-    if min(map(len, games)) < 2:
-        return Aggregate(mean, None, iqm, None)
-    rng = np.random.default_rng(0)
-    drawn = np.hstack([rng.choice(seeds, (RESAMPLES, len(seeds))) for seeds in games])
-    return Aggregate(mean, _interval(drawn @ weights), iqm, _interval(interquartile_mean(drawn, weights)))
+    """Of the normalised final scores, over all games."""
+    return estimate(
+        [normalized_score(*task, final_scores(runs, last)) for task, runs in sorted(group.runs.items())]
+    )
 
 
-def _interval(estimates: np.ndarray) -> tuple[float, float]:
-    low, high = np.percentile(estimates, [2.5, 97.5])
-    return float(low), float(high)
+class Comparison(NamedTuple):
+    first: str
+    second: str
+    games: int  # that both played
+    probability: float  # that a run of the first beats a run of the second
+    interval: Interval
 
 
-def interquartile_mean(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The mean of the middle half of the weight, on the last axis. A score on a quartile counts in part."""
-    order = scores.argsort(axis=-1)
-    kept = np.diff(weights[order].cumsum(axis=-1).clip(0.25, 0.75), prepend=0.25)
-    return 2 * (kept * np.take_along_axis(scores, order, axis=-1)).sum(axis=-1)
+def compare(groups: list[Group], last: int | None) -> list[Comparison]:
+    """Each pair of groups that has a game in common."""
+    results = []
+    for pair in itertools.combinations(groups, 2):
+        if shared := sorted(pair[0].runs.keys() & pair[1].runs.keys()):
+            scores = ([final_scores(group.runs[task], last) for task in shared] for group in pair)
+            results.append(
+                Comparison(pair[0].label, pair[1].label, len(shared), *probability_of_improvement(*scores))
+            )
+    return results
 
 
 class Band(NamedTuple):
@@ -76,7 +63,8 @@ def smoothed(values: np.ndarray, rows: int) -> np.ndarray:
 
 
 def band(games: list[list[Run]], spread: str, smooth: int, normalize: bool = False) -> Band:
-    """The mean over games of one seed from each: its mean, and its "std" or "range" over the choice of seeds.
+    """The mean over games of one seed from each: its mean, and its "std", "range" or "interval" over the
+    choice of seeds.
 
     It covers the steps that all runs cover, so that the mean does not jump where one of them ends.
     """
@@ -99,6 +87,20 @@ def band(games: list[list[Run]], spread: str, smooth: int, normalize: bool = Fal
     if spread == "range":
         low = np.mean([seeds.min(axis=0) for seeds in curves], axis=0)
         return Band(steps, mean, low, np.mean([seeds.max(axis=0) for seeds in curves], axis=0), seconds)
+    if spread == "interval":
+        rng = np.random.default_rng(0)
+        # How often each seed is drawn, in each of 1,000 resamples.
+        draws = [
+            rng.multinomial(len(seeds), np.full(len(seeds), 1 / len(seeds)), 1000) / len(seeds)
+            for seeds in curves
+        ]
+        parts = np.array_split(np.arange(len(steps)), len(steps) // 1000 + 1)
+        means = (
+            sum(draw @ seeds[:, part] for draw, seeds in zip(draws, curves, strict=True)) / len(curves)
+            for part in parts
+        )
+        low, high = np.hstack([np.percentile(one, [2.5, 97.5], axis=0) for one in means])
+        return Band(steps, mean, low, high, seconds)
     std = np.sqrt(sum(seeds.var(axis=0, ddof=1) for seeds in curves if len(seeds) > 1)) / len(curves)
     return Band(steps, mean, mean - std, mean + std, seconds)
 

@@ -5,7 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ppg_mpi.plots.groups import Group, Run, Task
-from ppg_mpi.plots.scores import FINAL_SHARE, Aggregate, Reached, final_scores
+from ppg_mpi.plots.scores import FINAL_SHARE, Comparison, Reached, final_scores
+from ppg_mpi.plots.statistics import Aggregate, estimate
 
 
 def _summary(task: Task, runs: list[Run], last: int | None) -> dict[str, Any]:
@@ -13,7 +14,7 @@ def _summary(task: Task, runs: list[Run], last: int | None) -> dict[str, Any]:
     return {
         "game": task.game,
         "mode": task.mode or None,
-        "mean": scores.mean(),
+        **asdict(estimate([scores])),
         "std": scores.std(ddof=1) if len(runs) > 1 else None,
         "runs": [
             {"log": str(run.log), "steps": int(run.steps[-1]), "score": score}
@@ -23,7 +24,11 @@ def _summary(task: Task, runs: list[Run], last: int | None) -> dict[str, Any]:
 
 
 def as_json(
-    groups: list[Group], aggregates: list[Aggregate], column: str, last: int | None, reach: list[Reached]
+    groups: list[Group],
+    aggregates: list[Aggregate],
+    column: str,
+    last: int | None,
+    more: dict[str, list[Any]],
 ) -> str:
     described = [
         {
@@ -35,7 +40,7 @@ def as_json(
     ]
     return json.dumps(
         {"column": column, "last": last, "groups": described}
-        | ({"reach": [one._asdict() for one in reach]} if reach else {}),
+        | {name: [one._asdict() for one in rows] for name, rows in more.items() if rows},
         indent=2,
     )
 
@@ -65,6 +70,34 @@ def as_text(groups: list[Group], aggregates: list[Aggregate], column: str, last:
         else "\nAn interval needs 2 seeds of every game."
     )
     return f"{text}\n\nNormalised score\n{aligned(rows)}{remark}"
+
+
+def intervals_as_text(groups: list[Group], last: int | None, comparisons: list[Comparison]) -> str:
+    rows = [["game", "mean", "95% interval", "interquartile mean", "95% interval", "group"]]
+    for task in sorted({task for group in groups for task in group.runs}):
+        for group in (group for group in groups if task in group.runs):
+            one = estimate([final_scores(group.runs[task], last)])
+            rows.append(
+                [
+                    str(task),
+                    *_estimate(one.mean, one.mean_interval),
+                    *_estimate(one.iqm, one.iqm_interval),
+                    group.label,
+                ]
+            )
+    text = f"Bootstrap over seeds. It needs 2 seeds, and is too narrow below about 10\n{aligned(rows)}"
+    if not comparisons:
+        return text
+    rows = [["games", "probability", "95% interval", "that a run of"]]
+    rows += [
+        [
+            str(one.games),
+            *_estimate(one.probability, one.interval),
+            f"{one.first}  beats one of  {one.second}",
+        ]
+        for one in comparisons
+    ]
+    return f"{text}\n\nProbability of improvement\n{aligned(rows)}"
 
 
 def reach_as_text(reach: list[Reached], score: float) -> str:

@@ -11,7 +11,17 @@ from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.runs import files
 
 LOCK = ".lock"
-RESULTS = ("config.json", "progress.csv", "aux_phase.csv", "eval.csv", "model.safetensors", "checkpoints")
+RESULTS = (
+    "config.json",
+    "progress.csv",
+    "aux_phase.csv",
+    "eval.csv",
+    "model.safetensors",
+    "checkpoints",
+    "best.safetensors",
+    "latest.safetensors",
+    "snapshots",
+)
 _held: "weakref.WeakSet[IO[str]]" = weakref.WeakSet()
 
 

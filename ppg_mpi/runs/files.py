@@ -86,11 +86,21 @@ def appears(path: Path, tick: Callable[[], None]) -> bool:
 
 def remove_leftovers(folder: Path) -> None:
     """The temporary files of a killed job. The last pattern is that of safetensors' own."""
-    for pattern in (".*.partial", "checkpoints/.partial*", ".tmp??????"):
+    for pattern in (
+        ".*.partial",
+        "checkpoints/.partial*",
+        "snapshots/.*.partial",
+        "snapshots/.tmp??????",
+        ".tmp??????",
+    ):
         for path in folder.glob(pattern):
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
-            elif path.suffixes[-2:-1] not in ([".mp4"], [".gif"]):  # `eval` may be writing that now.
+            elif path.suffixes[-2:-1] not in (
+                [".mp4"],
+                [".gif"],
+                [".onnx"],
+            ):  # `eval` may be writing that now.
                 path.unlink(missing_ok=True)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -71,12 +72,17 @@ class Logs:
             self._start_tensorboard()
 
     def append(self, name: str, row: dict[str, float]) -> None:
-        header = self._widen(name, list(row))
-        with self._path(name).open("a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, header, lineterminator="\n").writerow(row)
+        self._write(name, row)
         if self._events:
             self._add_scalars(name, row, self.rows[name])
         self.rows[name] += 1
+
+    def amend(self, name: str, row: dict[str, float], more: dict[str, float]) -> None:
+        """Give more columns to `row`, which was appended last."""
+        os.truncate(self._path(name), self._last_row_at)
+        self._write(name, row | more)
+        if self._events:
+            self._add_scalars(name, {"Misc/InteractCount": row["Misc/InteractCount"]} | more, 0, skip=1)
 
     def flush_to_disk(self) -> None:
         for name, count in self.rows.items():
@@ -85,6 +91,12 @@ class Logs:
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.csv"
+
+    def _write(self, name: str, row: dict[str, float]) -> None:
+        header = self._widen(name, list(row))
+        with self._path(name).open("a", newline="", encoding="utf-8") as file:
+            self._last_row_at = file.tell()
+            csv.DictWriter(file, header, lineterminator="\n").writerow(row)
 
     def _widen(self, name: str, columns: list[str]) -> list[str]:
         """The log's header, after adding at its end those columns that it lacks. Earlier rows leave them
@@ -126,12 +138,12 @@ class Logs:
                 for number, row in enumerate(csv.DictReader(file)):
                     self._add_scalars(name, row, number)
 
-    def _add_scalars(self, name: str, row: dict[str, Any], number: int) -> None:
+    def _add_scalars(self, name: str, row: dict[str, Any], number: int, skip: int = 0) -> None:
         # An auxiliary phase takes no steps, so its epochs are counted instead.
         step = number if name == AUX_PHASE else int(float(row["Misc/InteractCount"]))
         prefix = "" if name == PROGRESS else f"{name}/"
         scalars = {}
-        for column, value in row.items():
+        for column, value in list(row.items())[skip:]:
             with suppress(ValueError):  # An empty cell, or a note that a user has added.
                 scalars[prefix + column] = float(value)
         assert self._events is not None

@@ -41,7 +41,10 @@ def _is_own(folder: Path, run: SavedRun, setting: str) -> bool:
     """Whether it is this user's, and lies where it was trained, or was trained on this host under that
     name.
     """
-    if (folder / "config.json").stat().st_uid != os.getuid():
+    if (
+        not any("host" in start for start in run.starts)
+        or (folder / "config.json").stat().st_uid != os.getuid()
+    ):
         return False
     # The recorded path is not resolved: /proc/self/cwd/RUN would match anywhere.
     recorded = str(json.loads((folder / "config.json").read_bytes()).get("log_dir"))

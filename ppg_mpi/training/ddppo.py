@@ -11,10 +11,12 @@ from dataclasses import replace
 from typing import Any
 
 from ppg_mpi.config import Config
+from ppg_mpi.config.functions import NameOrFunction
+from ppg_mpi.config.setup import EnvFunctions
 from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.solver import DesyncError
 from ppg_mpi.parallel.world import World
-from ppg_mpi.training.trainer import Trainer
+from ppg_mpi.training.loop import TrainingLoop
 
 logger = logging.getLogger("ppg_mpi.ddppo")
 
@@ -28,7 +30,7 @@ class DDPPO:
 
     With `keep_local_weights_in_sync`, rank 0's `local_model` is sent to all workers before each step, and
     every rank's is refreshed after it. Without, it is left alone, and `model` is the one that learns.
-    `functions` are Trainer's `encoder`, `extension`, `optimizer` and `lr_schedule`.
+    The arguments from `env_fn` on are as for Trainer.
     """
 
     def __init__(
@@ -43,7 +45,11 @@ class DDPPO:
         comm: Any = None,
         *,
         env_fn: Callable[[], Any] | None = None,
-        **functions: Any,
+        vec_env_fn: Callable[[int, int], Any] | None = None,
+        encoder: NameOrFunction = None,
+        extension: NameOrFunction = None,
+        optimizer: NameOrFunction = None,
+        lr_schedule: NameOrFunction = None,
     ) -> None:
         if not isinstance(config, Config):
             settings = dict(config)
@@ -59,8 +65,14 @@ class DDPPO:
             n_aux_epochs=0,
             backend=backend,
         )
+        choices = {
+            "encoder": encoder,
+            "extension": extension,
+            "optimizer": optimizer,
+            "lr_schedule": lr_schedule,
+        }
         self._world = World(comm, config.timeout)
-        self._trainer = Trainer(config, self._world, env_fn=env_fn, **functions)
+        self._trainer = TrainingLoop(config, self._world, EnvFunctions(env_fn, vec_env_fn), choices)
         self._steps_taken = 0
         self._keep_in_sync = keep_local_weights_in_sync
         self._seconds = {"sync_weights_up_time": 0.0, "sync_weights_down_time": 0.0, "learn_time_ms": 0.0}
@@ -118,6 +130,8 @@ def _check_arguments(
 ) -> None:
     if config.batch_divisor != config.applied_batch_divisor:
         raise InputError("DDPPO's batch is expected_batch_size. Leave batch_divisor at 1.")
+    if config.init_from:
+        raise InputError("DDPPO does not read init_from. Load the weights into its local_model instead.")
     if batch != config.num_envs * config.nstep:
         raise InputError(
             f"expected_batch_size is {batch}, but each worker samples num_envs x nstep = "

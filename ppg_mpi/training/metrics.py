@@ -39,8 +39,11 @@ class Metrics:
         ]
         pooled = pool(self._world, parts)
         steps = pooled.pop("").count
-        self._sums, self._steps = {}, {}
+        self.clear()
         return {name: moments.total / steps for name, moments in pooled.items()}
+
+    def clear(self) -> None:
+        self._sums, self._steps = {}, {}
 
     def state_dict(self, worker: int) -> dict[str, Any]:
         return {"steps": self._steps.get(worker, 0), "sums": dict(self._sums.get(worker, {}))}

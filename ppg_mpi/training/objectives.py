@@ -109,15 +109,22 @@ class PPO(PolicyObjective):
 
 
 class ValueRegression(Objective):
-    """`vfcoef` mean (V - target)^2."""
+    """`vfcoef` mean (V - target)^2. With `clip_value`, the larger of that and its like for a clipped V."""
 
     needs = VALUE
 
     def __init__(self, config: Config) -> None:
-        self._vfcoef = config.vfcoef
+        self._vfcoef, self._clip = config.vfcoef, config.clip_value
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        loss = self._vfcoef * mse_loss(outputs.value, batch.target)
+        if self._clip is None:
+            loss = self._vfcoef * mse_loss(outputs.value, batch.target)
+        else:
+            clipped = batch.value + (outputs.value - batch.value).clamp(-self._clip, self._clip)
+            loss = (
+                self._vfcoef
+                * torch.maximum((outputs.value - batch.target) ** 2, (clipped - batch.target) ** 2).mean()
+            )
         return Terms(loss, {"Opt/loss_vf": loss})
 
 

@@ -70,17 +70,27 @@ class PolicyPhase:
         columns = dict.fromkeys(STANDARD_COLUMNS, 0.0)
         for name, stage in self.stages.items():
             stage.scale_lr(lr_factor)
-            for epochs_left in reversed(range(self._epochs[name])):
-                dealt = [
-                    deal(self._config, rng, stage.whole_trajectories or self._config.recurrent != "none")
-                    for rng in rngs
-                ]
-                for steps_by_worker in zip(*dealt, strict=True):
-                    stage.update(map(Batch.take, batches, steps_by_worker), log=epochs_left == 0)
-                    if self.ewma and name == POLICY_STAGE:
-                        self.ewma.update()
+            first_update = stage.solver.iter
+            self._run_epochs(name, batches, rngs)
             columns |= stage.report()
-        return columns
+        return columns | ({"Opt/updates": stage.solver.iter - first_update} if self._config.target_kl else {})
+
+    def _run_epochs(self, name: str, batches: list[Batch], rngs: list[np.random.Generator]) -> None:
+        config, stage = self._config, self.stages[name]
+        target_kl = config.target_kl if name == POLICY_STAGE else None
+        for epochs_left in reversed(range(self._epochs[name])):
+            stage.metrics.clear()  # With target_kl any epoch may be the last, so all are logged.
+            dealt = [
+                deal(config, rng, stage.whole_trajectories or config.recurrent != "none") for rng in rngs
+            ]
+            for steps_by_worker in zip(*dealt, strict=True):
+                stage.update(
+                    map(Batch.take, batches, steps_by_worker), log=epochs_left == 0 or bool(target_kl)
+                )
+                if self.ewma and name == POLICY_STAGE:
+                    self.ewma.update()
+                if target_kl and stage.last_mean("Opt/approxkl") > target_kl:
+                    return
 
     def state_dict(self) -> dict[str, Any]:
         return {

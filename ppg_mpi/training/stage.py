@@ -48,10 +48,11 @@ class Stage:
             trained, optimizer, world, backend=config.backend, max_grad_norm=config.max_grad_norm
         )
         self.metrics = Metrics(world)
+        self._seen: list[tuple[int, Terms, int]] = []  # in the last update: worker, terms, steps
 
     def update(self, minibatches: Iterable[Batch], log: bool) -> None:
         """One optimiser step on the mean loss over every worker's minibatch. Collective."""
-        seen = []
+        seen = self._seen = []
         # An extension's errors may arise on one rank only. Sharing them costs a round of messages.
         with self._runtime.world.sharing_errors() if self._hooks else nullcontext():
             for minibatch in minibatches:
@@ -89,6 +90,13 @@ class Stage:
     def scale_lr(self, factor: float) -> None:
         for group, rate in zip(self.solver.optimizer.param_groups, self._first_rates, strict=True):
             group["lr"] = rate * factor
+
+    def last_mean(self, name: str) -> float:
+        """Of one logged term in the last update, over all workers. Collective."""
+        metrics = Metrics(self._runtime.world)
+        for worker, terms, steps in self._seen:
+            metrics.add(worker, {name: terms.logged[name]}, steps)
+        return metrics.report(self.solver.iter)[name]
 
     def report(self) -> dict[str, float]:
         """The means of what was logged since the last report. Collective."""

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from scripts.bench import cycle, encoder, peers, scale, solver, vtrace
+from scripts.bench import cycle, encoder, peers, recurrent, scale, solver, vtrace
 from scripts.bench.common import report
 
 
 def measure() -> list[dict[str, Any]]:
     return [
-        row for benchmark in (cycle, encoder, peers, scale, solver, vtrace) for row in benchmark.measure()
+        row
+        for benchmark in (cycle, encoder, peers, recurrent, scale, solver, vtrace)
+        for row in benchmark.measure()
     ]
 
 

@@ -38,6 +38,17 @@ OPTIMIZERS = {
 several_ranks = pytest.mark.skipif(SIZE == 1, reason="needs two ranks")
 
 
+@several_ranks
+def test_different_step_sizes_are_refused_before_any_weight_moves():
+    model = mlp()
+    solver = MPISolver(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    solver.optimizer.param_groups[0]["lr"] *= 1 + (RANK == LAST)
+    model(torch.ones(1, 5, device=DEVICE)).sum().backward()
+    with pytest.raises(DesyncError, match=r"different step sizes, by rank: \[\[0.1\].*\[0.2\]\]"):
+        solver.step()
+    assert_close(model.state_dict(), mlp().state_dict(), rtol=0, atol=0)
+
+
 def mlp(seed=0, dtype=torch.float32):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5)).to(DEVICE, dtype)

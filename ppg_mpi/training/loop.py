@@ -1,7 +1,7 @@
 """The schedule: policy iterations, with an auxiliary phase after every `n_pi` of them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from ppg_mpi.config import Config
 from ppg_mpi.config.functions import NameOrFunction
 from ppg_mpi.config.setup import EnvFunctions, resolve
 from ppg_mpi.data.batch import Batch
-from ppg_mpi.data.episodes import episode_columns
+from ppg_mpi.data.episodes import RECENT_EPISODES, episode_columns
 from ppg_mpi.data.randomness import Purpose, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv, make_envs
@@ -36,46 +36,28 @@ Row = dict[str, float]
 FEW_ENVIRONMENTS = 512  # Up to this many on a rank are made before the memory is checked.
 
 
-class Trainer:
-    """Trains `model` on the ranks of `comm` (default: all). It writes no files and prints nothing.
-
-    Every rank must make one, and call `step` on it. In place of `config.env_name`, `env_fn()` returns one
-    Gymnasium or gym environment, or `vec_env_fn(num_envs, seed)` a vector environment; `eval_env_fn()`
-    returns one to evaluate on. The other four replace the settings of their names, each as a name or a
-    function: `encoder(obs_shape)` returns a torch module, `extension(model)` an Extension,
-    `optimizer(weights, lr)` a torch optimiser, and `lr_schedule(progress)` a factor.
+class TrainingLoop:
+    """All of `ppg_mpi.Trainer` that needs no files. `choices` are the user's functions or names, by
+    setting.
     """
+
+    origin: dict[str, Any] | None = None  # about the weights that it started from, if those were not new
 
     @exit_is_failure()
     def __init__(
-        self,
-        config: Config,
-        comm: Any = None,
-        *,
-        env_fn: Callable[[], Any] | None = None,
-        vec_env_fn: Callable[[int, int], Any] | None = None,
-        eval_env_fn: Callable[[], Any] | None = None,
-        encoder: NameOrFunction = None,
-        extension: NameOrFunction = None,
-        optimizer: NameOrFunction = None,
-        lr_schedule: NameOrFunction = None,
+        self, config: Config, comm: Any, envs: EnvFunctions, choices: Mapping[str, NameOrFunction]
     ) -> None:
         world = self.world = comm if isinstance(comm, World) else World(comm, config.timeout)
         if comm is None:
             require_one_job(world.size)
-        choices = {
-            "encoder": encoder,
-            "extension": extension,
-            "optimizer": optimizer,
-            "lr_schedule": lr_schedule,
-        }
-        setup = self.setup = resolve(config, world, EnvFunctions(env_fn, vec_env_fn, eval_env_fn), choices)
+        setup = self.setup = resolve(config, world, envs, choices)
         config = self.config = setup.config
         self.steps_per_iteration = setup.workers * config.num_envs * config.nstep
         self.iteration = 0
         self.seconds = 0.0
         self._obs_moments = Moments()
         self._stats: Row = {}
+        self._stopped_under: list[float | None] | None = None
         self._envs: dict[int, VecEnv] = {}  # by worker
         try:
             self._build()
@@ -133,7 +115,26 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
-        return self.interacts >= self.config.interacts_total
+        return self.interacts >= self.config.interacts_total or self._stopped_under == self._goals()
+
+    def finish_early(self) -> None:
+        """The run stays finished, also across a resume, until it is given other goals."""
+        self._stopped_under = self._goals()
+
+    def is_due(self, every: int | None) -> bool:
+        """Whether the last iteration passed a multiple of `every` steps, or ended the run."""
+        return every is not None and (self.interacts % every < self.steps_per_iteration or self.finished)
+
+    def adopt_normalizer(self, steps: int) -> None:
+        """Count the normaliser's present statistics as those of this many steps, so that new ones add to
+        them.
+        """
+        if normalizer := self.model.normalizer:
+            mean, std = (buffer.cpu().double().numpy() for buffer in (normalizer.mean, normalizer.std))
+            self._obs_moments = Moments(1, mean, std**2 + mean**2) * steps
+
+    def _goals(self) -> list[float | None]:
+        return [self.config.interacts_total, self.config.stop_at_return]
 
     @property
     def aux_phase_due(self) -> bool:
@@ -192,6 +193,14 @@ class Trainer:
             self.aux_phase.keep(batches)
         episodes = pool(self.world, [worker.episodes.report() for worker in self.workers])
         self.iteration += 1
+        # The first episodes to end are the shortest, and no fair sample.
+        recent, enough = episodes["recent"], self.setup.workers * min(self.config.num_envs, RECENT_EPISODES)
+        if (
+            self.config.stop_at_return is not None
+            and recent.count >= enough
+            and recent.mean[0] >= self.config.stop_at_return
+        ):
+            self.finish_early()
         position = {"Iter": self.iteration - 1, "Misc/InteractCount": self.interacts}
         return position | episode_columns(episodes, self.config.log_new_eps) | value_columns | loss_columns
 
@@ -257,6 +266,7 @@ class Trainer:
             "iteration": self.iteration,
             "seconds": self.seconds,
             "stats": self.stats(),
+            "stopped_under": self._stopped_under,
             "weights": weights_of(self.model),
             "obs_moments": self._obs_moments.state_dict(),
             "returns": self.returns.state_dict(),
@@ -272,6 +282,7 @@ class Trainer:
         """Returns those of this rank's workers whose environments had to begin new episodes."""
         shared = state["shared"]
         self.iteration, self.seconds, self._stats = shared["iteration"], shared["seconds"], shared["stats"]
+        self._stopped_under = shared.get("stopped_under")
         self.model.load_state_dict(shared["weights"])
         self._obs_moments = Moments.from_state_dict(shared["obs_moments"])
         self.returns.load_state_dict(shared["returns"])

@@ -1,0 +1,205 @@
+"""A policy as an ONNX file: a batch of raw observations in, the likeliest actions out."""
+
+import contextlib
+import io
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppg_mpi.envs import ActionSpec
+from ppg_mpi.envs.observations import Part
+from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.evaluation.policy import Policy
+from ppg_mpi.models.build import frozen_copy
+from ppg_mpi.models.impala import ImpalaEncoder
+from ppg_mpi.models.phasic import ABSENT, POLICY, Inputs
+from ppg_mpi.runs.files import replacing
+from ppg_mpi.runs.sources import SavedModel
+
+CHECKED_BATCHES = (1, 5, 32)
+CHECKED_STEPS = 3
+
+
+class Deployed(nn.Module):
+    """What `ObservationSpec.encode`, the model and `ActionSpec.decode` do together, all in torch."""
+
+    def __init__(self, saved: SavedModel) -> None:
+        super().__init__()
+        self.model, self.observation, self.action = (
+            frozen_copy(saved.model),
+            saved.source.observation,
+            saved.source.action,
+        )
+        self.model.bf16 = False
+        for module in self.model.modules():
+            if isinstance(module, ImpalaEncoder):
+                module.kernel = "torch"
+        self.parts = self.observation.parts or (Part((), self.observation.shape),)
+        self.masked, self.recurrent = saved.config.action_mask, bool(self.model.state_size)
+        self.input_names = ["/".join(["obs", *map(str, part.path)]) for part in self.parts]
+        self.input_names += ["mask"] * self.masked + ["state"] * self.recurrent
+        self.output_names = [name for name, _ in _leaves(self.action, "action")] + [
+            "next_state"
+        ] * self.recurrent
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        given = dict(zip(self.input_names, inputs, strict=True))
+        pieces = {
+            part.name: self._encode(part, raw).unsqueeze(1)
+            for part, raw in zip(self.parts, inputs, strict=False)
+        }
+        obs: Any = pieces if self.observation.kind == "named" else torch.cat(list(pieces.values()), 2)
+        mask, state = (given[name].unsqueeze(1) if name in given else ABSENT for name in ("mask", "state"))
+        outputs = self.model.run(Inputs(obs, mask, state), POLICY)
+        flat = self.model.distribution.mode(outputs.policy[:, 0])
+        flat = flat.unsqueeze(1) if self.action.kind == "discrete" else flat
+        actions, index, number = [], 0, len(self.action.choices)
+        for _, leaf in _leaves(self.action, "action"):
+            if leaf.kind == "box":
+                value = flat[:, number : (number := number + leaf.numbers)].clamp(
+                    torch.tensor(leaf.low).float(), torch.tensor(leaf.high).float()
+                )
+                value = value if leaf.dtype.startswith("float") else value.round().long()
+            else:
+                value = flat[:, index : (index := index + len(leaf.sizes))].long() + torch.tensor(leaf.low)
+            actions.append(value.reshape(-1, *leaf.shape))
+        return (*actions, outputs.state[:, 0]) if self.recurrent else tuple(actions)
+
+    def _encode(self, part: Part, raw: Tensor) -> Tensor:
+        if image := self._image(part):
+            return raw.permute(0, *(raw.ndim + axis for axis in image.axes or (-3, -2, -1))).reshape(
+                -1, *image.shape
+            )
+        flat = raw.reshape(-1, math.prod(part.shape))
+        if not part.options:
+            return flat
+        component, option = (torch.tensor(column) for column in zip(*part.options, strict=True))
+        return (flat[:, component] == option).float()
+
+    def _image(self, part: Part) -> Any:
+        return self.observation if self.observation.kind == "image" else part.image
+
+    def random_inputs(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        arrays: list[np.ndarray] = []
+        for part in self.parts:
+            shape = (count, *part.shape)
+            if part.options:
+                starts = np.array(part.starts or [part.start])
+                arrays.append(
+                    rng.integers(starts, starts + (part.sizes or part.choices), (count, len(starts))).reshape(
+                        shape
+                    )
+                )
+            elif (image := self._image(part)) and image.dtype == "uint8":
+                arrays.append(rng.integers(256, size=shape, dtype=np.uint8))
+            else:
+                arrays.append(rng.standard_normal(shape, np.float32))
+        if self.masked:
+            draws = [rng.random((count, size)) for size in self.action.sizes]
+            arrays.append(np.hstack([draw >= np.median(draw, 1, keepdims=True) for draw in draws]))
+        if self.recurrent:
+            arrays.append(np.zeros((count, self.model.state_size), np.float32))
+        return dict(zip(self.input_names, arrays, strict=True))
+
+
+def export(saved: SavedModel, path: Path) -> list[str]:
+    """Write the file, if it gives the policy's actions. Returns a line about each input and output."""
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise InputError(f"Export needs ONNX ({error}). Run: pip install 'ppg_mpi[onnx]'") from None
+    deployed = Deployed(saved).eval()
+    data = _as_onnx(deployed)
+    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    _check(session, deployed, Policy(saved))
+    try:
+        with replacing(path) as temporary:
+            temporary.write_bytes(data)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give --out another place.") from None
+    sides = {"input": session.get_inputs(), "output": session.get_outputs()}
+    return [
+        f"{side:7}{one.name}: {one.type} {one.shape}" for side, tensors in sides.items() for one in tensors
+    ]
+
+
+def _as_onnx(deployed: Deployed) -> bytes:
+    example = tuple(map(torch.from_numpy, deployed.random_inputs(3, np.random.default_rng(0)).values()))
+    batch = torch.export.Dim("batch")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        warnings.simplefilter("ignore")
+        try:
+            program = torch.onnx.export(
+                deployed, example, input_names=deployed.input_names, output_names=deployed.output_names,
+                dynamic_shapes=(tuple({0: batch} for _ in example),), dynamo=True, verbose=False,
+            )  # fmt: skip
+        except Exception as error:
+            cause = str(error.__cause__ or error).strip().splitlines()[0]
+            raise SharedError(
+                f"torch cannot export this model: {cause}. Use only operations that ONNX has."
+            ) from error
+    assert program is not None
+    return program.model_proto.SerializeToString()
+
+
+def _check(session: Any, deployed: Deployed, policy: Policy) -> None:
+    """Against `Policy.act`, which shares with the file only the model."""
+    rng, agreeing = np.random.default_rng(1), []
+    for count in CHECKED_BATCHES:
+        policy.reset()
+        state: dict[str, np.ndarray] = {}
+        for _ in range(CHECKED_STEPS):
+            inputs = deployed.random_inputs(count, rng) | state
+            outputs = session.run(None, inputs)
+            state = {"state": outputs.pop()} if deployed.recurrent else {}
+            expected = policy.act(
+                _nested(deployed.parts, list(inputs.values())), True, mask=inputs.get("mask")
+            )
+            pairs = zip(outputs, _arrays(expected), strict=True)
+            agreeing += np.all(
+                [np.isclose(a, b, 1e-3, 1e-4).reshape(count, -1).all(1) for a, b in pairs], 0
+            ).tolist()
+    # Rounding may decide a near-tie between two actions the other way.
+    if (wrong := agreeing.count(False)) > 1:
+        raise SharedError(
+            f"The exported model disagrees with the policy on {wrong} of {len(agreeing)} inputs, so no file "
+            "was written. An encoder that draws random numbers, or precision=bf16, can cause that."
+        )
+
+
+def _leaves(spec: ActionSpec, name: str) -> Iterator[tuple[str, ActionSpec]]:
+    if not spec.parts:
+        yield name, spec
+    for key, part in zip(spec.keys, spec.parts, strict=True):
+        yield from _leaves(part, f"{name}/{key}")
+
+
+def _nested(parts: tuple[Part, ...], arrays: list[np.ndarray]) -> Any:
+    """The parts as one batch of observations. Dicts with whole numbers as keys stand in for tuples."""
+    top: dict[Any, Any] = {}
+    for part, array in zip(parts, arrays, strict=False):
+        *keys, last = ("obs", *part.path)
+        table = top
+        for key in keys:
+            table = table.setdefault(key, {})
+        table[last] = array
+    return top["obs"]
+
+
+def _arrays(action: Any) -> list[np.ndarray]:
+    if isinstance(action, dict | tuple):
+        return [
+            array
+            for part in (action.values() if isinstance(action, dict) else action)
+            for array in _arrays(part)
+        ]
+    return [action]

@@ -1,0 +1,106 @@
+"""What `eval` says about one policy, as text or for JSON."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ppg_mpi.evaluation.episodes import Episode, Player, Score
+from ppg_mpi.runs.sources import SavedModel
+
+
+class Result(NamedTuple):
+    saved: SavedModel
+    player: Player
+    seed: int
+    episodes: list[Episode]
+    scores: dict[str, Score]  # by set of levels
+
+    @property
+    def held_out(self) -> Score:
+        return self.scores[self.player.task.held_out]
+
+
+def _gap(train: Score, unseen: Score) -> dict[str, float]:
+    """How much better the policy does where it trained."""
+    return {
+        "mean_return": train.mean_return - unseen.mean_return,
+        "margin": math.hypot(train.margin, unseen.margin),
+        "normalized_score": train.normalized_score - unseen.normalized_score,
+    }
+
+
+def as_json(result: Result) -> dict[str, Any]:
+    player, scores = result.player, result.scores
+
+    def without_nan(numbers: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: without_nan(value) if isinstance(value, dict) else None if math.isnan(value) else value
+            for name, value in numbers.items()
+        }
+
+    unseen = scores.get("unseen")
+    report = {
+        "env_name": player.task.config.env_name,
+        "deterministic": player.deterministic,
+        "seed": result.seed,
+        "weights": str(result.saved.source.file),
+        "steps": result.saved.source.steps,
+        "train": without_nan(asdict(scores["train"])),
+        "unseen": unseen and without_nan(asdict(unseen)),
+        "gap": unseen and without_nan(_gap(scores["train"], unseen)),
+        "notes": _notes(player, scores),
+    }
+    return report
+
+
+def as_text(result: Result, csv: Path) -> str:
+    player, scores, task = result.player, result.scores, result.player.task
+    titles = {"train": "training levels" if task.procgen else "", "unseen": "unseen levels"}
+    columns = {
+        titles[levels]: asdict(score) | {f"info {name}": mean for name, mean in score.info.items()}
+        for levels, score in scores.items()
+    }
+    if "unseen" in scores:
+        columns["gap"] = _gap(scores["train"], scores["unseen"])
+    rows = {"": list(columns)}
+    for label, name, form in (
+        ("episodes", "episodes", "{:,}"),
+        ("mean return", "mean_return", "{:.2f}"),
+        ("95% interval", "margin", "+/- {:.2f}"),
+        ("normalised score", "normalized_score", "{:.3f}"),
+        ("mean length", "mean_length", "{:.1f}"),
+        *((f"info {name}", f"info {name}", "{:.3f}") for name in scores["train"].info),
+    ):
+        values = [column.get(name, math.nan) for column in columns.values()]
+        rows[label] = ["" if math.isnan(value) else form.format(value) for value in values]
+    table = [
+        f"{label:<16}{''.join(f'{cell:>18}' for cell in cells)}".rstrip()
+        for label, cells in rows.items()
+        if any(cells)
+    ]
+    name = " ".join(task.procgen or [task.config.env_name])
+    heading = f"{name}, {'likeliest' if player.deterministic else 'sampled'} actions"
+    return "\n".join(
+        [
+            heading,
+            *table,
+            f"Weights: {result.saved.describe()}",
+            *_notes(player, scores),
+            f"Each episode's result: {csv}",
+        ]
+    )
+
+
+def _notes(player: Player, scores: dict[str, Score]) -> list[str]:
+    notes, task = [], player.task
+    if task.procgen and task.procgen[1] == "exploration":
+        notes.append("The exploration mode has one fixed level, so there are no unseen ones.")
+    elif task.procgen and not task.has_unseen_levels:
+        notes.append("This run trained on all levels, so none is unseen. Train with --num_levels for a gap.")
+    if cut_off := sum(score.cut_off for score in scores.values()):
+        notes.append(
+            f"{cut_off:,} of the episodes had not ended after {player.max_steps:,} steps, and count with "
+            "their return so far. --max_steps sets that limit."
+        )
+    return notes

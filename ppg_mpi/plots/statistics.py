@@ -1,0 +1,71 @@
+"""Estimates over seeds with their intervals, after Agarwal et al. (arXiv 2108.13264).
+
+Scores come as one array of seeds for each task. The bootstrap resamples the seeds within each task, since the
+tasks are no sample. Each task weighs the same, however many seeds it has.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+RESAMPLES = 10_000
+Interval = tuple[float, float] | None  # 95%, by percentiles. It needs two seeds of every task.
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    mean: float
+    mean_interval: Interval
+    iqm: float
+    iqm_interval: Interval
+
+
+def estimate(tasks: Sequence[np.ndarray]) -> Aggregate:
+    tasks = [np.sort(seeds) for seeds in tasks]  # So that their order cannot change the rounding.
+    weights = np.concatenate([np.full(len(seeds), 1 / len(seeds) / len(tasks)) for seeds in tasks])
+    scores = np.concatenate(tasks)
+    mean, iqm = float(scores @ weights), float(interquartile_mean(scores, weights))
+    if min(map(len, tasks)) < 2:
+        return Aggregate(mean, None, iqm, None)
+    rng = np.random.default_rng(0)
+    drawn = np.hstack([_resampled(seeds, rng) for seeds in tasks])
+    return Aggregate(mean, _interval(drawn @ weights), iqm, _interval(interquartile_mean(drawn, weights)))
+
+
+def probability_of_improvement(
+    first: Sequence[np.ndarray], second: Sequence[np.ndarray]
+) -> tuple[float, Interval]:
+    """That a run of the first beats a run of the second, on a task picked at random. A tie counts as half."""
+
+    def chance(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        signs = [np.sign(ours[..., seed, None] - theirs).mean(-1) for seed in range(ours.shape[-1])]
+        return (np.mean(signs, 0) + 1) / 2
+
+    pairs = list(zip(first, second, strict=True))
+    probability = float(np.mean([chance(*pair) for pair in pairs]))
+    if min(map(len, [*first, *second])) < 2:
+        return probability, None
+    rng = np.random.default_rng(0)
+    return probability, _interval(
+        np.mean([chance(_resampled(a, rng), _resampled(b, rng)) for a, b in pairs], 0)
+    )
+
+
+def interquartile_mean(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """On the last axis. With equal weights it leaves out the lowest and highest quarter, rounded down to
+    whole scores.
+    """
+    order, cut = scores.argsort(axis=-1), len(weights) // 4 / len(weights)
+    kept = np.diff(weights[order].cumsum(axis=-1).clip(cut, 1 - cut), prepend=cut)
+    return (kept * np.take_along_axis(scores, order, axis=-1)).sum(axis=-1) / (1 - 2 * cut)
+
+
+def _resampled(seeds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    # Sorted, so that the order of the arguments cannot change an interval.
+    return rng.choice(np.sort(seeds), (RESAMPLES, len(seeds)))
+
+
+def _interval(estimates: np.ndarray) -> Interval:
+    low, high = np.percentile(estimates, [2.5, 97.5])
+    return float(low), float(high)
