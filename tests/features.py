@@ -31,7 +31,14 @@ FEATURES = {
         "random encoder": CARTPOLE | STALE_EWMA | {"encoder": "tests.tasks:NoisyEncoder"},
         "extension": CURIOUS,
         "stale extension": CURIOUS | STALE_EWMA | {"n_epoch_vf": 2, "optimizer": "adam", "micro_batch": 5},
-        "rapid": PRESETS["rapid"] | PROCGEN | {"chans": (4, 8), "nminibatch": 8},
+        "soap": PROCGEN
+        | {
+            "optimizer": "soap",
+            "encoder": "impala-gap",
+            "stride": 2,
+            "nminibatch": 8,
+            "lr_schedule": "trapezoid",
+        },
         "gru": CONTROL
         | STALE_EWMA
         | {"recurrent": "gru", "nminibatch": 8, "aux_mbsize": 0.5, "recurrent_size": 8},

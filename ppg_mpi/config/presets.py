@@ -26,26 +26,6 @@ CONTROL = {
     "entcoef": 0.0,
     "normalize_obs": True,
 }
-RAPID = {
-    "distribution_mode": "easy",
-    "interacts_total": 1_000_000,
-    "workers": 2,
-    "num_envs": 16,
-    "nstep": 64,
-    "nminibatch": 8,
-    "minibatch_unit": "step",
-    "arch": "shared",
-    "encoder": "impala-gap",
-    "chans": (16, 32),
-    "stride": 2,
-    "optimizer": "soap",
-    "lr": 3e-3,
-    "lr_schedule": "trapezoid",
-    "beta2": 0.99,
-    "gamma": 0.99,
-    "lambda_": 0.9,
-    "n_aux_epochs": 0,
-}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "ppg": PPG,
@@ -54,7 +34,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Batch size-invariance holds for one policy epoch only.
     "ppo-ewma": PPO | EWMA | ONE_EPOCH,
     "ppg-fast": PPG | {"arch": "detach", "aux_fraction": 0.25},
-    "rapid": RAPID,
     "impala": PPO | ONE_EPOCH | {"objective": "vtrace", "nstep": 32, "nminibatch": 4, "gamma": 0.99},
     "control": CONTROL,
     "memory": CONTROL
