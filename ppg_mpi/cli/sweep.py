@@ -33,8 +33,10 @@ def main(argv: list[str]) -> int:
     flags, common = _read_flags(argv)
     runs = plan_runs(flags["folder"], read_grid(flags["over"]), common)
     if flags["task"] is not None:
-        runs = runs[flags["task"] :][:1]
+        runs = [runs[Rule("", below=len(runs)).read("--task", flags["task"], int)]]
     elif flags["slurm"] and not all(run.finished for run in runs):
+        for run in runs:
+            run.memory(sys.maxsize)  # For its check of the environment. The memory is a compute node's.
         _say(slurm.submit(flags["folder"], runs, argv, flags["jobs"], flags["sbatch"]))
         _say("When the jobs are over, the same command submits what is unfinished, or prints the table.")
         return 0

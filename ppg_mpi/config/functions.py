@@ -1,9 +1,12 @@
 """Users' functions as settings: the name that config.json records for one, and the function for a name."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ppg_mpi.envs.imports import import_from_user
 from ppg_mpi.errors import InputError, did_you_mean
@@ -39,6 +42,14 @@ def _describe(value: Any) -> str:
     """Without any memory address, which would differ in the next job."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_describe, value))}]"
+    if isinstance(value, Mapping):
+        return (
+            "{"
+            + ", ".join(sorted(f"{_describe(key)}: {_describe(item)}" for key, item in value.items()))
+            + "}"
+        )
+    if isinstance(value, np.generic | os.PathLike):
+        value = value.item() if isinstance(value, np.generic) else os.fspath(value)
     if isinstance(value, str | int | float | None):
         return repr(value)
     return name_of(value if callable(value) else type(value))

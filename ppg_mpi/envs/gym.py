@@ -6,14 +6,14 @@ playing them again restores it, and a running checksum shows whether that worked
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
-from ppg_mpi.envs.masks import Masks
+from ppg_mpi.envs.masks import MASK_KEY, Masks
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Step
 from ppg_mpi.errors import InputError
@@ -140,6 +140,7 @@ class GymEnvs:
 
     def _reset(self, index: int) -> None:
         raw, info = self._envs[index].reset(seed=self._seeds[index])
+        self.offers_mask = any(isinstance(table, Mapping) and MASK_KEY in table for table in (raw, info))
         if self._masks:
             self._masks.read(index, raw, info, self._envs[index])
         self._observations[index] = self.observation_spec.encode(raw)

@@ -75,6 +75,7 @@ def _import(module: str) -> ModuleType:
         return import_from_user(module)
     except ImportError as error:
         fix = did_you_mean(module, ["envpool"]) or " Install it, or add its folder to PYTHONPATH."
+        fix = " Leave out the .py." if module.endswith(".py") else fix
         raise InputError(f"The module {module} in env_name cannot be imported ({error}).{fix}") from error
 
 

@@ -114,11 +114,13 @@ class VectorEnvs:
         """After a reset of some `rows`, the info is empty for the others."""
         self._observations = self.observation_spec.encode(raw).copy()
         if self._masked:
-            legal = as_masks(find_mask(raw, info, self._env), self.action_spec, self.num_envs)
+            mask = find_mask(raw, info, self._env)
             if rows is None:
-                self._legal = legal
+                self._legal = as_masks(mask, self.action_spec, self.num_envs)
+            elif getattr(mask, "dtype", None) == np.dtype(object):
+                self._legal[rows] = as_masks(mask[rows], self.action_spec, len(rows))
             else:
-                self._legal[rows] = legal[rows]
+                self._legal[rows] = as_masks(mask, self.action_spec, self.num_envs)[rows]
             self._legal[self._resetting] = True  # Their next action is ignored.
 
 

@@ -148,6 +148,7 @@ def _as_onnx(deployed: Deployed) -> bytes:
                 f"torch cannot export this model: {cause}. Use only operations that ONNX has."
             ) from error
     assert program is not None
+    program.model.doc_string = " ".join(_usage(deployed))
     return program.model_proto.SerializeToString()
 
 

@@ -24,6 +24,7 @@ class Progress:
         self._iterations = math.ceil(trainer.config.interacts_total / trainer.steps_per_iteration)
         self._last_line = self._start = self._advanced = time.monotonic()
         self._last_report = -math.inf
+        self._checked_info = False
         self._work_at_start = self._work_done()
 
     def say(self, text: str) -> None:
@@ -62,6 +63,12 @@ class Progress:
     def advanced(self, row: dict[str, float] | None) -> None:
         """Call after each `TrainingLoop.advance`, with its result."""
         self._advanced = time.monotonic()
+        if row and not self._checked_info and math.isfinite(row.get("EpRewMean", math.nan)):
+            self._checked_info = True
+            if empty := [name for name in row if name.startswith("Info/") and math.isnan(row[name])]:
+                self.warn(
+                    f"{', '.join(empty)} is empty: no episode so far had it in its last info. Check log_info."
+                )
         if row is None or (self._advanced < self._last_report + SHORTEST_GAP and not self._trainer.finished):
             return
         self._last_report = self._advanced

@@ -9,6 +9,7 @@ from ppg_mpi.config.functions import is_same_function
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs.folder import SavedRun, read_run
+from ppg_mpi.runs.logs import has_progress
 from ppg_mpi.runs.trust import NAMING_CODE, require_trust
 
 
@@ -35,7 +36,11 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None, trust: bool = F
     }
     # A requeued job repeats its flags as they were before batch_divisor changed them.
     repeated = {name for name, value in saved.undivided.items() if given.get(name) == value}
-    refuse_changes(asdict(saved.config), {name: given[name] for name in given if name not in repeated})
+    refuse_changes(
+        asdict(saved.config),
+        {name: given[name] for name in given if name not in repeated},
+        Path(given["log_dir"]).expanduser(),
+    )
     if given.get("interacts_total", saved.config.interacts_total) < saved.config.interacts_total:
         raise InputError(
             f"--resume can raise interacts_total but not lower it, here from {saved.config.interacts_total} "
@@ -44,7 +49,7 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None, trust: bool = F
     return replace(saved.config, **{name: given[name] for name in given if SETTINGS[name].may_change})
 
 
-def refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
+def refuse_changes(before: dict[str, Any], now: dict[str, Any], folder: Path | None = None) -> None:
     changes = [
         f"{name} (from {show(old)} to {show(value)})"
         for name, value in now.items()
@@ -53,7 +58,13 @@ def refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
         and not is_same_function(old, value)
     ]
     if changes:
+        untrained = folder and not has_progress(folder) and not (folder / "checkpoints").exists()
         raise InputError(
             f"Resuming cannot change {', '.join(changes)}: that would be another experiment. "
-            "Keep the run's settings, or start a new run with another log_dir."
+            "Keep the run's settings, or start a new run in another folder."
+            + (
+                f" {folder} has no logged iteration and no checkpoint, so you might delete it."
+                if untrained
+                else ""
+            )
         )

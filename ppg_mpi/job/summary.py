@@ -32,6 +32,7 @@ def summary(trainer: TrainingLoop, undivided: dict[str, Any], folder: Path | Non
     divided = [f"{name} {show(old)} -> {show(getattr(config, name))}" for name, old in undivided.items()]
     weights = sum(weight.numel() for weight in trainer.model.parameters())
     store = f"; auxiliary store: {machine(trainer)['aux_store']}" if config.has_aux_phase else ""
+    offers_mask = getattr(trainer.workers[0].envs, "offers_mask", False)
     lines = {
         "settings": " ".join(f"{name}={show(value)}" for name, value in changed.items()),
         "divided": ", ".join(divided),
@@ -46,6 +47,9 @@ def summary(trainer: TrainingLoop, undivided: dict[str, Any], folder: Path | Non
         "kernel": runtime.kernel + (f" ({runtime.why_not_fused})" if runtime.why_not_fused else ""),
         "V-trace": runtime.vtrace_kernel,
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",
+        "note": offers_mask
+        and not config.action_mask
+        and "the environment offers an action mask, which --action_mask would use",
         "resuming": folder and trainer.workers[0].envs.on_resume,
         "folder": folder or "none, so nothing is saved",
     }

@@ -32,12 +32,16 @@ class PlannedRun:
 
     @property
     def finished(self) -> bool:
-        """Whether a sweep saw its job exit with 0, at this length."""
+        """Whether a sweep saw its job exit with 0, with these goals."""
         marker = self.folder / ".finished"
-        return marker.exists() and marker.read_text() == str(self.config.interacts_total)
+        return marker.exists() and marker.read_text() == self._goals
+
+    @property
+    def _goals(self) -> str:
+        return f"{self.config.interacts_total} {self.config.stop_at_return}"
 
     def mark_finished(self) -> None:
-        (self.folder / ".finished").write_text(str(self.config.interacts_total))
+        (self.folder / ".finished").write_text(self._goals)
 
     def memory(self, available: int) -> MemoryPlan:
         config = apply_batch_divisor(replace(self.config, workers=self.config.workers or 1))

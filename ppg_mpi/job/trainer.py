@@ -63,7 +63,7 @@ class Trainer(TrainingLoop):
         The folder is `folder`; by default that of the last call, or else `config.log_dir`.
         """
         if self._recorder is None or (
-            folder is not None and Path(folder).expanduser() != self._recorder.path
+            folder is not None and Path(folder).expanduser().resolve() != self._recorder.path.resolve()
         ):
             self._open(self.config.log_dir if folder is None else os.fspath(folder), resuming=False)
         assert self._recorder is not None
@@ -81,9 +81,14 @@ class Trainer(TrainingLoop):
     def _open(self, log_dir: str | None, resuming: bool) -> None:
         if log_dir is None:
             raise InputError("log_dir is None, so there is no place to save. Give save() a folder.")
-        self._let_go()
+        if resuming:
+            self._let_go()  # It may be the folder that this holds.
         with self.world.sharing_errors():
             saved = read_run(Path(log_dir).expanduser()) if resuming else None
+            if saved and saved.config.seed != self.config.seed:
+                raise InputError(
+                    f"The run in {log_dir} has seed={saved.config.seed}. Put that in this Trainer's Config."
+                )
             if saved:
                 refuse_changes(asdict(saved.config), asdict(self.config))
         recorder = Recorder(self, Progress(self, quiet=True), log_dir)
@@ -92,6 +97,7 @@ class Trainer(TrainingLoop):
         except BaseException:
             recorder.close()
             raise
+        self._let_go()
         self._recorder = recorder
 
     def _let_go(self) -> None:

@@ -9,7 +9,17 @@ from ppg_mpi.runs import files
 from ppg_mpi.runs.sources import Source, read_source
 from ppg_mpi.training.loop import TrainingLoop
 
-SHAPE_SETTINGS = ("encoder", "chans", "outsize", "stride", "hidden_sizes", "activation", "normalize_obs")
+SHAPE_SETTINGS = (
+    "encoder",
+    "chans",
+    "outsize",
+    "stride",
+    "hidden_sizes",
+    "activation",
+    "normalize_obs",
+    "recurrent",
+    "recurrent_size",
+)
 ASSUMED_STEPS = 1_000_000  # behind a normaliser whose run's length is unknown
 
 
@@ -33,6 +43,8 @@ def warm_start(loop: TrainingLoop) -> dict[str, Any]:
         loop.config.arch == "dual"
     ):
         made_new.add("value_head")
+    if "policy_core" in made_new:
+        made_new |= {"policy_head", "value_head", "aux_value_head"}
     loop.model.load_state_dict(
         {name: source.weights[name] for name in ours if name.split(".")[0] not in made_new}, strict=False
     )
@@ -49,6 +61,8 @@ def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]
     theirs, ours = source.run.config, loop.config
     # Neither of these changes a weight's shape for sure, but both change what the weights compute.
     unlike = [name for name in ("stride", "activation") if getattr(theirs, name) != getattr(ours, name)]
+    if theirs.recurrent != "none":  # Without its memory it would be another policy.
+        unlike += [name for name in differing if name.startswith("policy_core.")]
     if unlike or any(name.startswith(("policy_encoder.", "normalizer.")) for name in differing):
         flags = [
             f"--{name} {show(getattr(theirs, name))}"
@@ -60,4 +74,4 @@ def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]
             if flags
             else f"It saw shape {source.observation.shape}, and this task shows {loop.observation_spec.shape}"
         )
-        raise InputError(f"The encoder in {source.file} does not fit this run's. {fix}.")
+        raise InputError(f"The encoder or memory in {source.file} does not fit this run's. {fix}.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import time
 from typing import Any, NoReturn
@@ -42,6 +43,19 @@ def require_one_job(size: int) -> None:
             "or with Open MPI --mpi=pmix. For separate jobs on purpose, start each with env -u "
             "SLURM_STEP_NUM_TASKS."
         )
+
+
+def unlink_shared_memory() -> None:
+    """Call once every process of the job has started MPI. The memory stays for as long as one of them uses
+    it.
+
+    MPICH names it after the job, and removes it only at a clean exit. A job that Slurm kills and requeues
+    keeps its name, so it would find its own old messages there, and crash as it starts.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/maps") as maps:
+        for path in set(re.findall(r"(/dev/shm/mpich_shm_\w+)$", maps.read(), re.MULTILINE)):
+            with contextlib.suppress(FileNotFoundError):  # Another rank was quicker.
+                os.unlink(path)
 
 
 def launched_processes() -> int:

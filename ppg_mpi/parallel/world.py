@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ppg_mpi.errors import InputError, SharedError
-from ppg_mpi.parallel.launcher import abort, start_mpi
+from ppg_mpi.parallel.launcher import abort, start_mpi, unlink_shared_memory
 from ppg_mpi.parallel.messages import Messages
 
 T = TypeVar("T")
@@ -54,6 +54,8 @@ class World:
         self.last_active = monotonic()
 
         hosts = self.allgather(socket.gethostname())
+        if self.size == self._mpi.COMM_WORLD.size:
+            unlink_shared_memory()
         self.local_ranks = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
         self.local_rank = self.local_ranks.index(self.rank)
         self.local_size = len(self.local_ranks)

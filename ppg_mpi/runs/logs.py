@@ -65,6 +65,7 @@ class Logs:
 
     def __init__(self, folder: Path, rows: dict[str, int], tensorboard: bool) -> None:
         self._folder = folder
+        self._last_row_at: dict[str, int] = {}  # by log, in bytes
         self.rows = {name: self._rewind(name, rows.get(name, 0)) for name in (PROGRESS, AUX_PHASE, EVAL)}
         self._widen(AUX_PHASE, AUX_COLUMNS)
         self._events: EventFile | None = None
@@ -79,7 +80,7 @@ class Logs:
 
     def amend(self, name: str, row: dict[str, float], more: dict[str, float]) -> None:
         """Give more columns to `row`, which was appended last."""
-        os.truncate(self._path(name), self._last_row_at)
+        os.truncate(self._path(name), self._last_row_at[name])
         self._write(name, row | more)
         if self._events:
             self._add_scalars(name, {"Misc/InteractCount": row["Misc/InteractCount"]} | more, 0, skip=1)
@@ -95,7 +96,7 @@ class Logs:
     def _write(self, name: str, row: dict[str, float]) -> None:
         header = self._widen(name, list(row))
         with self._path(name).open("a", newline="", encoding="utf-8") as file:
-            self._last_row_at = file.tell()
+            self._last_row_at[name] = file.tell()
             csv.DictWriter(file, header, lineterminator="\n").writerow(row)
 
     def _widen(self, name: str, columns: list[str]) -> list[str]:

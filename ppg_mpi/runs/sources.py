@@ -77,6 +77,8 @@ def read_source(path: Path) -> Source:
     if path.is_file():
         return _from_file(path) if path.suffix == ".safetensors" else _from_openai(path)
     if read_run(path) is None:
+        if path.suffix in (".safetensors", ".jd"):
+            raise InputError(f"There is no file or run folder {path}. Check the path.")
         why = "it lacks config.json or run.json" if path.is_dir() else "there is no such folder"
         fix = f"Give {path.parent}." if (path.parent / "run.json").exists() else "Check the path."
         raise InputError(f"{path} is not a run folder: {why}. {fix}")
@@ -92,7 +94,7 @@ def _from_file(path: Path) -> Source:
     if "settings" in about:
         # A file may have been copied into another run's folder.
         own = Config.from_preset(None, **about["settings"])
-        if run is None or run.config.seed != own.seed or run.config.env_name != own.env_name:
+        if run is None or any(getattr(run.config, name) != getattr(own, name) for name in about["settings"]):
             run = SavedRun(own, {}, [{"env_fn": own.env_name == UNNAMED_TASK}])
     if run is None:
         raise InputError(

@@ -49,7 +49,7 @@ class PlainPPG:
             logits, value, _ = self.model(obs)
             policy = Categorical(logits=logits)
             action = policy.sample()
-            reward, done, _ = self.envs.step(action.numpy())
+            reward, done, *_ = self.envs.step(action.numpy())
             steps.append(
                 (obs, action, policy.log_prob(action), value, torch.tensor(reward), torch.tensor(done))
             )

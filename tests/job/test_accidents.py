@@ -172,6 +172,16 @@ def test_sruns_wrong_ways_are_refused(env, tmp_path):
     assert "--mpi=pmi2" in support.run(None, *command(CARTPOLE), status=2, env=env, cwd=tmp_path).stderr
 
 
+def test_a_killed_job_leaves_no_shared_memory_for_its_requeued_self():
+    code = (
+        "from ppg_mpi.parallel.world import World; World().barrier(); print(open('/proc/self/maps').read())"
+    )
+    mapped = [line for line in support.run(2, "-c", code).stdout.splitlines() if "/dev/shm/mpich_shm" in line]
+    if not mapped:
+        pytest.skip("this MPI has no such files")
+    assert all(line.endswith("(deleted)") for line in mapped)
+
+
 def test_a_file_system_with_no_locks_and_no_folder_flush(tmp_path, unbroken):
     def fsync(descriptor):
         if stat.S_ISDIR(os.fstat(descriptor).st_mode):

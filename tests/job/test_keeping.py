@@ -148,7 +148,14 @@ def test_a_callback_adds_columns(tmp_path):
     def callback(row):
         return row | {"Mine/twice": torch.tensor(2 * row["Iter"]), "note": "text"} if row["Iter"] else None
 
-    train_fn(**CARTPOLE | {"interacts_total": 192}, log_dir=tmp_path, callback=callback, tensorboard=True)
+    train_fn(
+        **CARTPOLE | {"interacts_total": 192},
+        log_dir=tmp_path,
+        callback=callback,
+        tensorboard=True,
+        eval_every=128,
+        eval_episodes=1,
+    )
     train_fn(**CARTPOLE, log_dir=tmp_path, callback=callback, resume=True)
     assert [row["Mine/twice"] for row in rows(tmp_path)] == ["", "2.0", "4.0", "6.0", "8.0"]
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
@@ -213,6 +220,20 @@ def test_an_encoder_that_does_not_fit_is_refused(change, message, kept, tmp_path
     with pytest.raises(InputError, match=message):
         train_fn(**KEEPING | {"init_from": kept, "log_dir": tmp_path / "a"} | change)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_memory_is_never_dropped_in_silence(tmp_path):
+    train_fn(**CARTPOLE, recurrent="gru", recurrent_size=64, log_dir=tmp_path)
+    with pytest.raises(InputError, match="Add --recurrent gru --recurrent_size 64"):
+        Trainer(Config(**CARTPOLE, init_from=tmp_path))
+
+
+def test_a_file_in_another_runs_folder_keeps_its_own_settings(kept, tmp_path):
+    train_fn(**KEEPING, activation="relu", log_dir=tmp_path)
+    assert (
+        load_policy(shutil.copy(kept / "best.safetensors", tmp_path / "other.safetensors")).config.activation
+        == "tanh"
+    )
 
 
 def test_openais_model_is_played_and_trained_on(tmp_path, capsys):

@@ -118,7 +118,7 @@ def test_a_warned_job_requeues_and_ends_with_the_bits_of_an_unbroken_run(slurm, 
     until(lambda: state(slurm, job)["Restarts"] == "1" and state(slurm, job)["JobState"] == "PENDING", 240)
     assert 0 < len(rows(run)) < 60
     (tmp_path / "dawdle").unlink()
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would wait two minutes.
+    # Slurm waits two minutes now. Started sooner, the job would meet what is left of its earlier step.
     until(lambda: state(slurm, job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"), 240)
     printed = (tmp_path / f"slurm-{job}.out").read_text()
     assert state(slurm, job)["JobState"] == "COMPLETED", printed

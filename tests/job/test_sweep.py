@@ -116,6 +116,7 @@ def test_values_and_folder_names(tmp_path):
         ("--over env_name=CartPole-v1,CartPol-v1", "Did you mean CartPole-v1?"),
         ("--over nstep=8,1e12", "needs about"),
         ("--over seed=0 --log_dir x", "Leave log_dir out"),
+        ("--over seed=0,1 --task 2", "below 2"),
         ("--over seed=0 --jobs 0", "at least 1"),
         ("--over seed=0 --sbatch=-x", "Give that too"),
         (

@@ -265,9 +265,10 @@ def test_masks_that_cannot_work(task, error, message):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_vector_environments_of_any_mode_give_the_same_run(mode, tmp_path, capsys):
+@pytest.mark.parametrize("sizes", [(4,), (2, 3)])
+def test_vector_environments_of_any_mode_give_the_same_run(sizes, mode, tmp_path, capsys):
     def vector(mode):
-        make = partial(toys.Picky, "info")
+        make = partial(toys.Picky, "info", sizes)
         return lambda num_envs, seed: SyncVectorEnv([make] * num_envs, autoreset_mode=mode)
 
     options = SMALL | {"action_mask": True, "eval_every": 320, "eval_episodes": 2}
@@ -313,6 +314,25 @@ def test_another_environment_for_evaluation(tmp_path):
         log_dir=tmp_path,
     )
     assert rows(tmp_path, "eval")[0]["Eval/EpLenMean"] == "3.0" and float(rows(tmp_path)[-1]["EpLenMean"]) > 3
+
+
+def test_an_evaluation_environment_with_other_spaces_is_refused_at_the_start():
+    with pytest.raises(InputError, match="eval_env_fn"):
+        Trainer(Config(**CARTPOLE), eval_env_fn=lambda: gymnasium.make("Acrobot-v1"))
+
+
+def test_an_unused_mask_and_a_misspelt_info_are_pointed_out(capsys):
+    class Offering(toys.Glimpse):
+        def reset(self, **options):
+            return super().reset(**options)[0], {"action_mask": [1, 1]}
+
+    train_fn(**SMALL, env_fn=Offering, log_info="won,wno", log_dir=None)
+    printed = capsys.readouterr()
+    assert (
+        "--action_mask" in printed.out
+        and printed.err.count("Info/wno") == 1
+        and "Info/won" not in printed.err
+    )
 
 
 def test_a_factory_with_options_is_evaluated_and_filmed(tmp_path, capsys):
