@@ -1,6 +1,7 @@
 """The `ppg-mpi` command."""
 
 import importlib
+import io
 import os
 import sys
 import threading
@@ -37,6 +38,8 @@ TOOLS = {
 
 def main(argv: list[str] | None = None) -> int:
     command, *flags = (sys.argv[1:] if argv is None else argv) or [""]
+    if isinstance(sys.stdout, io.TextIOWrapper) and argv is None:
+        sys.stdout.reconfigure(errors="backslashreplace")  # A label must not end a run in an ASCII locale.
     status: Any = 1
     try:
         status = _run(command, flags)

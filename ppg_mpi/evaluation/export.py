@@ -126,8 +126,18 @@ def export(saved: SavedModel, path: Path) -> list[str]:
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Give --out another place.") from None
     sides = {"input": session.get_inputs(), "output": session.get_outputs()}
-    return [
+    lines = [
         f"{side:7}{one.name}: {one.type} {one.shape}" for side, tensors in sides.items() for one in tensors
+    ]
+    return lines + _usage(deployed)
+
+
+def _usage(deployed: Deployed) -> list[str]:
+    return [
+        "Give observations as the environment does. The actions are the likeliest, ready for its step.",
+        *["mask is true for each legal action, even if the observation shows that too."] * deployed.masked,
+        *["state is zeros when an episode starts, and from then on the last next_state."]
+        * deployed.recurrent,
     ]
 
 

@@ -82,27 +82,29 @@ class _Log:
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row's line number, and a cell for each name."""
-        width, latest = len(self._names), ""
+        width, separator = len(self._names), self._separator
         with self._path.open(encoding="utf-8-sig") as file:
-            lines = (latest := line for line in itertools.islice(file, self._header_line + 1, None))
-            reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
-            try:
-                for cells in reader:
-                    line = self._header_line + 1 + reader.line_num
-                    # A blank line is no row, but an empty cell is one: in a file without steps, it takes its
-                    # turn.
-                    if latest.isspace() or (len(cells) < width and not latest.endswith("\n")):
-                        continue  # In the second case, the run is writing this row now.
-                    if len(cells) > width and "".join(cells[width:]).strip():
-                        raise InputError(
-                            f"{self._path}, line {line} has more cells than the header's {width}. "
-                            "If its numbers have decimal commas, save it with semicolons between the cells."
-                        )
-                    yield line, cells if len(cells) >= width else cells + [""] * width
-            except csv.Error as error:
-                raise self._error(
-                    self._header_line + 1 + reader.line_num, f"{error}. Look for a stray quote."
-                ) from None
+            lines = itertools.islice(enumerate(file, 1), self._header_line + 1, None)
+            for line, text in lines:
+                # For a line with no quotes, split does the csv module's work, and much sooner.
+                cells = text.split(separator) if '"' not in text else self._quoted(line, text, lines)
+                # A blank line is no row, but an empty cell is one: in a file without steps, it takes its turn.
+                if text.isspace() or (len(cells) < width and not text.endswith("\n") and '"' not in text):
+                    continue  # In the second case, the run is writing this row now.
+                if len(cells) > width and "".join(cells[width:]).strip():
+                    raise InputError(
+                        f"{self._path}, line {line} has more cells than the header's {width}. "
+                        "If its numbers have decimal commas, save it with semicolons between the cells."
+                    )
+                yield line, cells if len(cells) >= width else cells + [""] * width
+
+    def _quoted(self, line: int, text: str, later: Iterator[tuple[int, str]]) -> list[str]:
+        """A quoted cell may go on into `later` lines."""
+        source = itertools.chain([text], (more for _, more in later))
+        try:
+            return next(csv.reader(source, delimiter=self._separator, skipinitialspace=True))
+        except csv.Error as error:
+            raise self._error(line, f"{error}. Look for a stray quote.") from None
 
     def _positions(self, column: str) -> list[int]:
         names = (column.lower(), OTHER_NAMES.get(column.lower()))

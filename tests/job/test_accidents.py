@@ -400,3 +400,8 @@ def test_new_episodes_can_be_logged_from_a_resume_on(tmp_path):
     train_fn(**PART, log_dir=tmp_path)
     train_fn(**CARTPOLE, log_dir=tmp_path, resume=True, log_new_eps=True)
     assert [row["NewEpNum"] != "" for row in rows(tmp_path)] == [False] * 3 + [True] * 2
+
+
+def test_a_label_that_the_locale_lacks_ends_no_run():
+    words = command(PART | {"log_dir": "none", "label": "Zo\xeb"})
+    assert "Finished" in support.run(None, *words, env={"PYTHONIOENCODING": "ascii"}).stdout
