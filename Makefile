@@ -57,7 +57,8 @@ check-floors:
 	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | grep -v '^setuptools' | sed 's/>=/==/' > .venv-floors/floors.txt
 	.venv-floors/bin/pip install --quiet --constraint .venv-floors/floors.txt --editable '.[dev]'
 	.venv-floors/bin/python -m pytest --quiet --numprocesses 2 -m "not slow"
-	.venv-floors/bin/python -m pytest --quiet -k "video or gloo or any_mode or tensorboard" tests/evaluation tests/parallel tests/training tests/job
+	.venv-floors/bin/python -m pytest --quiet -k "video or any_mode or tensorboard or (onnxruntime and gru)"
+	.venv-floors/bin/mpirun -np 2 .venv-floors/bin/ppg-mpi train --preset control --backend gloo --interacts_total 1 --log_dir none
 
 sanitize: $(VENV)/.installed-dev
 	scripts/sanitize.sh
