@@ -88,7 +88,8 @@ class _Log:
             for line, text in lines:
                 # For a line with no quotes, split does the csv module's work, and much sooner.
                 cells = text.split(separator) if '"' not in text else self._quoted(line, text, lines)
-                # A blank line is no row, but an empty cell is one: in a file without steps, it takes its turn.
+                # A blank line is no row, but an empty cell is one: in a file without steps, it takes its
+                # turn.
                 if text.isspace() or (len(cells) < width and not text.endswith("\n") and '"' not in text):
                     continue  # In the second case, the run is writing this row now.
                 if len(cells) > width and "".join(cells[width:]).strip():
