@@ -86,6 +86,8 @@ def train_fn(
         if len(set(world.allgather(resume))) > 1:
             raise InputError("Only some ranks were given --resume. Give all the same flags.")
         saved = world.broadcast(saved)
+        if saved and saved.made_with_env_fn and envs.replace_the_name and not env_name:
+            given["env_name"] = saved.config.env_name
         with world.sharing_errors():
             config = choose_config(given, saved, trust or world.rank != 0)
             if saved and saved.needs_env_fn and not envs.replace_the_name:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from ppg_mpi import Config, load_policy, train_fn
 from ppg_mpi.cli.eval import main
+from ppg_mpi.config.setup import EnvFunctions
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.errors import InputError, SharedError
@@ -133,15 +134,17 @@ def test_an_endless_environment_is_cut_off_and_a_broken_one_is_named(tmp_path):
         return gymnasium.make("Pendulum-v1").unwrapped
 
     model = train_fn(env_fn=endless, log_dir=tmp_path, **SHORT).model
-    task = Task(Config(), endless)
+    task = Task(Config(), EnvFunctions(endless))
     plan = task.plan("train", 2, seed=0)
     ticks = []
     played = Player(model, task, max_steps=250).play(plan, lambda: ticks.append(1))
     assert [(one.length, one.finished) for one in played] == [(250, False)] * 2 and len(ticks) >= 250
-    broken = Task(Config(), lambda: gymnasium.wrappers.TransformReward(endless(), lambda _: math.nan))
+    broken = Task(
+        Config(), EnvFunctions(lambda: gymnasium.wrappers.TransformReward(endless(), lambda _: math.nan))
+    )
     with pytest.raises(SharedError, match="non-finite reward"):
         Player(model, broken, max_steps=2).play_all(plan, World())
-    with pytest.raises(InputError, match="--env_name module:Id"):
+    with pytest.raises(InputError, match="--env_name module:function"):
         main([str(tmp_path)])
     assert main([str(tmp_path), "--env_name", "Pendulum-v1", "--episodes", "1"]) == 0
 
@@ -205,7 +208,7 @@ def test_an_mp4_keeps_its_colours_and_takes_odd_sizes(tmp_path):
     ("flags", "message"),
     [
         ("{run}/nothing", "not a run folder"),
-        ("{run}/model.safetensors", "no such folder. Give "),
+        ("{run}/best.safetensors", "There is no file"),
         ("{run} --episodes 0", "--episodes must be at least 1"),
         ("{run} --seed x", "--seed must be a whole number"),
         ("{run} --determinstic", "Did you mean --deterministic"),
