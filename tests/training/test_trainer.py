@@ -46,7 +46,7 @@ def test_the_store_follows_the_memory_that_is_free():
     assert not plan_memory(paper, envs, 2, "cpu", 16 * 10**9).keep_frames
     assert plan_memory(paper, envs, 2, "cuda", 20 * 10**9).keep_frames
     assert plan_memory(paper, envs, 2, "cpu", 100 * 10**9).keep_frames
-    with pytest.raises(InputError, match=r"needs about 13\.\d GB a rank, and 8\.0 GB .* aux_store=replay"):
+    with pytest.raises(InputError, match=r"needs about 14\.\d GB a rank, and 8\.0 GB .* aux_store=replay"):
         plan_memory(Config(workers=4, aux_store="memory"), envs, 2, "cpu", 8 * 10**9)
     with pytest.raises(InputError, match="Lower num_envs"):
         plan_memory(paper, envs, 4, "cpu", 10**9)
