@@ -88,7 +88,7 @@ def docs(old: Path, scratch: Path) -> None:
     lines = re.findall(r"ppg-mpi (.*)", fenced) + [
         f"train {flags}" for flags in re.findall(r"\| `(--[^`]*preset[^`]*)`", text)
     ]
-    brief = [*BRIEF.split(), "--eval_every=1", "--env_name=starpilot", "--num_levels=2"]
+    brief = [*BRIEF.split(), "--nstep=128", "--eval_every=1", "--env_name=starpilot", "--num_levels=2"]
     python(release.ROOT, "-m", "ppg_mpi", "train", *brief, "--log_dir=given/run", cwd=scratch)
     for number, line in enumerate(lines):
         command, *words = shlex.split(
