@@ -36,6 +36,7 @@ FEATURES = {
             "optimizer": "soap",
             "encoder": "impala-gap",
             "stride": 2,
+            "blocks": (0, 1, 2),
             "nminibatch": 8,
             "lr_schedule": "trapezoid",
         },
@@ -83,6 +84,7 @@ FEATURES = {
         },
         "init_from": PROCGEN
         | {"init_from": GOLDEN / "openai-detach.jd", "chans": (4, 8, 8), "outsize": 16, "arch": "detach"},
+        "mimic": PRESETS["mimic"] | SCHEDULE | {"hidden_sizes": (8,), "env_kwargs": {"episode_seconds": 0.3}},
         "drac": PROCGEN | {"extension": "scripts.examples.drac:DrAC", "arch": "shared"},
         "rnd": CONTROL | {"env_name": "MountainCar-v0", "extension": "scripts.examples.rnd:RND"},
     }.items()

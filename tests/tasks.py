@@ -162,7 +162,7 @@ def dropout_encoder(obs_shape):
 
 
 def first_observation(config, seed=0):
-    if config.env_name in GAMES:
+    if config.env_name in (*GAMES, "mimic"):
         return make_envs(config.env_name, 1, seed).observe()[0].copy()
     make = env_fn_for(
         config.env_name, (ATARI_OPTIONS if config.atari else {}) | (config.env_kwargs or {}), False

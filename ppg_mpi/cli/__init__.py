@@ -21,6 +21,7 @@ USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
   eval     play a run's policy, on training levels and on unseen ones
   export   write a run's policy as ONNX
   plot     draw learning curves and print final scores
+  motion   play a motion clip, or convert one from BVH
   doctor   check this machine and the MPI set-up
 
 Each command has its own --help.
@@ -32,6 +33,7 @@ TOOLS = {
     "sweep": "ppg_mpi.cli.sweep",
     "eval": "ppg_mpi.cli.eval",
     "plot": "ppg_mpi.cli.plot",
+    "motion": "ppg_mpi.cli.motion",
     "doctor": "ppg_mpi.cli.doctor",
 }
 

@@ -19,6 +19,7 @@ from ppg_mpi.config import DEFAULTS
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.values import Rule
 from ppg_mpi.envs import ActionSpec, ObservationSpec
+from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.errors import InputError
 from ppg_mpi.evaluation.episodes import MAX_STEPS, Player, Score, Task
 from ppg_mpi.evaluation.report import Result, as_json, as_text
@@ -98,7 +99,8 @@ def _play(saved: SavedModel, task: Task, flags: argparse.Namespace, world: World
     # A run in progress may save new weights between one rank's reading and another's.
     saved.model.load_state_dict(world.broadcast(saved.model.state_dict()))
     world.timeout = saved.config.timeout
-    player = Player(saved.model, task, flags.deterministic, flags.max_steps)
+    deterministic = flags.deterministic or (task.is_mimic and not flags.sample)
+    player = Player(saved.model, task, deterministic, flags.max_steps)
     count = flags.episodes or saved.config.eval_episodes
     sets = ["train", "unseen"] if task.has_unseen_levels else ["train"]
     plans = {levels: task.plan(levels, count, flags.seed) for levels in sets}
@@ -184,7 +186,9 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     )
     add("--episodes", metavar="N", help="episodes per set of levels (default: the run's eval_episodes)")
     add("--seed", metavar="N", default=0, help="picks the levels, the starts and the actions (default: 0)")
-    add("--deterministic", action="store_true", help="take the likeliest action instead of sampling one")
+    choose = parser.add_mutually_exclusive_group().add_argument
+    choose("--deterministic", action="store_true", help="take the likeliest action: the default for mimic")
+    choose("--sample", action="store_true", help="sample the actions: the default for other tasks")
     add("--max_steps", metavar="N", default=MAX_STEPS, help=f"cut episodes off here (default: {MAX_STEPS})")
     add("--env_name", metavar="NAME", help="play this instead of the run's own environment")
     add("--env_kwargs", metavar="JSON", help="the environment's options, instead of the run's")
@@ -210,6 +214,11 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
 
 def _task(saved: SavedModel, flags: argparse.Namespace) -> Task:
     changes = {name: getattr(flags, name) for name in ("env_name", "env_kwargs", "distribution_mode")}
+    if flags.env_kwargs and saved.config.env_name == mimic.NAME and flags.env_name in (None, mimic.NAME):
+        # Naming a moved file must not reset the physics.
+        changes["env_kwargs"] = (saved.config.env_kwargs or {}) | (
+            Rule("").read("--env_kwargs", flags.env_kwargs, dict[str, Any])
+        )
     config = replace(saved.config, **{name: value for name, value in changes.items() if value is not None})
     if flags.env_name is None and not saved.source.run.starts:
         raise InputError(f"{saved.source.file} does not say which game it plays. Give --env_name.")

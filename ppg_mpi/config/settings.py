@@ -8,6 +8,7 @@ from typing import Any
 from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.values import Rule
 from ppg_mpi.envs import canonical_name, check_procgen_settings, is_procgen
+from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.errors import InputError, did_you_mean
 
 
@@ -41,7 +42,7 @@ class Config:
 
     env_name: str = setting(
         "coinrun",
-        "a Procgen game, a Gymnasium or gym id, module:Id, module:function, or envpool:TASK",
+        "a Procgen game, mimic, a Gymnasium or gym id, module:Id, module:function, or envpool:TASK",
         section="Task",
     )
     env_kwargs: dict[str, Any] | None = setting(  # noqa: RUF009
@@ -103,6 +104,9 @@ class Config:
     )
     chans: tuple[int, ...] = setting(
         (16, 32, 32), "channels of each IMPALA stack", at_least=1, at_most=2048, needs="impala"
+    )
+    blocks: tuple[int, ...] | None = setting(
+        None, "residual blocks in each of those stacks; none is 2 each", at_least=0, at_most=2, needs="impala"
     )
     stride: int = setting(
         1,
@@ -296,6 +300,8 @@ class Config:
         object.__setattr__(self, "env_name", canonical_name(self.env_name))
         if is_procgen(self.env_name):
             check_procgen_settings(self.env_name, self.distribution_mode, self.num_levels, self.start_level)
+        if self.env_name == mimic.NAME:
+            object.__setattr__(self, "env_kwargs", mimic.in_full(self.env_kwargs))
         self._check_sizes()
         self._check_objective()
         self._check_machine()
@@ -340,6 +346,10 @@ class Config:
         return {name: value for name, value in asdict(self).items() if value != DEFAULTS[name]}
 
     def _check_sizes(self) -> None:
+        if self.blocks is not None and len(self.blocks) != len(self.chans):
+            raise InputError(
+                f"blocks={self.blocks} and chans={self.chans} differ in length. Give one of each per stack."
+            )
         steps = self.num_envs * self.nstep
         if self.nminibatch > steps:
             raise InputError(f"nminibatch={self.nminibatch} is above num_envs x nstep = {steps}. Lower it.")

@@ -80,13 +80,13 @@ def _import(module: str) -> ModuleType:
 
 
 def _library_with(env_id: str, functions: list[str]) -> ModuleType:
-    known = [*GAMES, *functions]
+    known = [*GAMES, "mimic", *functions]
     for library in _libraries():
         if env_id in library.envs.registry:
             return library
         known += library.envs.registry
     raise InputError(
         f"There is no environment {env_id!r}.{did_you_mean(env_id, known)} env_name takes a Procgen game, "
-        "a Gymnasium id, module:Id for an id that a module registers, module:function, or envpool:TASK."
+        "mimic, a Gymnasium id, module:Id for one that a module registers, module:function, or envpool:TASK."
         + ("" if installed("gym") else " Ids of legacy gym need: pip install 'ppg_mpi[gym]'")
     )

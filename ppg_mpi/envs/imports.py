@@ -8,9 +8,16 @@ import sys
 from importlib.util import find_spec
 from types import ModuleType
 
+from ppg_mpi.errors import InputError
+
 
 def installed(module: str) -> bool:
     return find_spec(module) is not None
+
+
+def require_mujoco() -> None:
+    if not (installed("mujoco") and installed("mujoco.batch")):
+        raise InputError("Motion imitation needs MuJoCo 4.2 or later. Run: pip install 'ppg_mpi[mimic]'")
 
 
 def import_quietly(module: str) -> ModuleType:

@@ -10,7 +10,8 @@ from ppg_mpi.envs.atari import ATARI_OPTIONS, with_preprocessing
 from ppg_mpi.envs.games import check_procgen_options, check_procgen_settings, game_and_mode
 from ppg_mpi.envs.gym import GymEnvs
 from ppg_mpi.envs.gym_ids import env_fn_for
-from ppg_mpi.envs.imports import installed
+from ppg_mpi.envs.imports import installed, require_mujoco
+from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.envs.protocol import VecEnv
@@ -35,7 +36,7 @@ def make_envs(
 ) -> VecEnv:
     """Make `num_envs` environments, whose episodes depend only on `seed` and the actions.
 
-    `name` is a Procgen game, an id of Gymnasium or legacy gym, `module:Id`, `module:function` or
+    `name` is a Procgen game, `mimic`, an id of Gymnasium or legacy gym, `module:Id`, `module:function` or
     `envpool:TASK`. `env_fn`, which returns one environment, or `vec_env_fn(num_envs, seed)` replaces the name
     and the Procgen settings.
     """
@@ -57,12 +58,17 @@ def make_envs(
     check_procgen_settings(name, distribution_mode, num_levels, start_level)
     procgen_task = game_and_mode(name, distribution_mode)
     through_envpool = name.startswith("envpool:")
-    if procgen_task is None and not through_envpool:
+    if procgen_task is None and not through_envpool and name != mimic.NAME:
         make = env_fn_for(name, (ATARI_OPTIONS if atari else {}) | options, render)
         return GymEnvs(with_preprocessing(make) if atari else make, num_envs, seed, action_mask)
     if action_mask or atari:
         setting = "action_mask" if action_mask else "atari"
         raise InputError(f"{setting} is for Gymnasium environments, and {name} is none. Set {setting}=false.")
+    if name == mimic.NAME:
+        require_mujoco()
+        from ppg_mpi.envs.mimic.task import MimicEnvs
+
+        return MimicEnvs(mimic.Options.read(options), num_envs, seed)
     if procgen_task is None:
         return envpool.EnvpoolEnvs(name.removeprefix("envpool:"), num_envs, seed, render, options)
 

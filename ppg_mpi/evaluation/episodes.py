@@ -23,6 +23,7 @@ from ppg_mpi.data.randomness import Purpose, seed_torch
 from ppg_mpi.envs import Masked, VecEnv, make_envs, normalized_score
 from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
 from ppg_mpi.envs.masks import require_a_legal_action
+from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.scores import has_normalized_score
 from ppg_mpi.errors import SharedError, exit_is_failure
 from ppg_mpi.evaluation.policy import choose_actions
@@ -57,10 +58,19 @@ class Task:
     functions: EnvFunctions = field(default_factory=EnvFunctions)
 
     @property
+    def name(self) -> str:
+        """Empty if the user's own function makes the environments."""
+        return "" if self.functions.replace_the_name or self.functions.eval_env_fn else self.config.env_name
+
+    @property
+    def is_mimic(self) -> bool:
+        """Then it is scored as DeepMimic does: without noise, over 20 s, as a share of the highest return."""
+        return self.name == mimic.NAME
+
+    @property
     def procgen(self) -> tuple[str, str] | None:
         """The game and its mode; None for other environments."""
-        own = self.functions.replace_the_name or self.functions.eval_env_fn
-        return None if own else game_and_mode(self.config.env_name, self.config.distribution_mode)
+        return game_and_mode(self.name, self.config.distribution_mode)
 
     @property
     def has_unseen_levels(self) -> bool:
@@ -94,6 +104,8 @@ class Task:
             options |= {"env_fn": own.eval_env_fn, "env_kwargs": None}
         else:
             options |= {"env_fn": own.env_fn, "vec_env_fn": own.vec_env_fn}
+        if self.is_mimic:
+            options["env_kwargs"] = options["env_kwargs"] | {"episode_seconds": mimic.TEST_SECONDS}
         options |= {} if self.procgen else {"distribution_mode": "hard"}
         return make_envs(self.config.env_name, 1, episode.seed, render=render, **options)
 
@@ -141,6 +153,7 @@ class Player:
         infos: list[dict[str, float]] = [{} for _ in episodes]
         states = np.zeros((len(episodes), self.model.state_size), np.float32)
         playing = list(range(len(episodes)))
+        wanted = [*(self.task.config.log_info or ()), *[mimic.SCORE] * self.task.is_mimic]
         # One thread, since their number changes the rounding and would depend on the rank count.
         with ExitStack() as stack, torch_threads(1), torch.random.fork_rng([]):
             seed_torch(episodes[0].seed, Purpose.EVALUATION)
@@ -170,7 +183,7 @@ class Player:
                     rewards[i] += float(step.reward[0])
                     lengths[i] += 1
                     if step.done[0]:
-                        infos[i] = numbers_in(step.infos.get(0, {}), self.task.config.log_info or ())
+                        infos[i] = numbers_in(step.infos.get(0, {}), wanted)
                         playing.remove(i)
         _finite("reward", np.array(rewards))
         return [
@@ -203,6 +216,8 @@ class Score:
         spread = statistics.stdev(rewards) if len(rewards) > 1 else math.nan
         game, mode = task.procgen or ("", "")
         normalized = normalized_score(game, mode, mean) if has_normalized_score(game, mode) else math.nan
+        if task.is_mimic:
+            normalized = statistics.fmean(episode.info.get(mimic.SCORE, math.nan) for episode in episodes)
         return cls(
             episodes=len(episodes),
             mean_return=mean,
@@ -223,7 +238,7 @@ def held_out_row(
     """A row of eval.csv. Every row plays the same episodes, those of `ppg-mpi eval`. Collective."""
     task = Task(config, functions or EnvFunctions())
     # A copy, because torch.compile would take evaluation's batch shapes into account in the training model.
-    player = Player(frozen_copy(model), task)
+    player = Player(frozen_copy(model), task, deterministic=task.is_mimic)
     score = Score.of(player.play_all(task.plan(task.held_out, config.eval_episodes, seed=0), world), task)
     return {
         "Eval/EpRewMean": score.mean_return,

@@ -1,8 +1,8 @@
 """Filming a policy, as MP4 or GIF."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -34,17 +34,23 @@ def record_video(
     with closing(player.task.make(episodes[0], render=True)) as envs:
         rate, first = envs.frames_per_second, envs.render()
     frames_left = max(1, round(seconds * rate))
+    with filming(path, first.shape, rate) as writer:
+        for episode in episodes:
+            limited = replace(player, max_steps=min(player.max_steps, frames_left))
+            (played,) = limited.play([episode], tick, film=lambda envs: writer.add(envs.render()))
+            frames_left -= played.length
+            if not frames_left:
+                break
+
+
+@contextmanager
+def filming(path: Path, shape: tuple[int, ...], frames_per_second: float) -> Iterator["VideoWriter"]:
     try:
         with (
             replacing(path) as partial,
-            closing(VideoWriter(partial, path.suffix.lower()[1:], first.shape, rate)) as writer,
+            closing(VideoWriter(partial, path.suffix.lower()[1:], shape, frames_per_second)) as writer,
         ):
-            for episode in episodes:
-                limited = replace(player, max_steps=min(player.max_steps, frames_left))
-                (played,) = limited.play([episode], tick, film=lambda envs: writer.add(envs.render()))
-                frames_left -= played.length
-                if not frames_left:
-                    break
+            yield writer
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Give --video another place.") from None
 

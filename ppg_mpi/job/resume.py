@@ -7,6 +7,7 @@ from typing import Any
 from ppg_mpi.config import DEFAULTS, SETTINGS, Config, read_settings
 from ppg_mpi.config.functions import is_same_function
 from ppg_mpi.config.values import show
+from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.logs import has_progress
@@ -34,6 +35,8 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None, trust: bool = F
     given = {
         name: value for name, value in given.items() if value is not None or name not in ("seed", "workers")
     }
+    if saved.config.env_name == given.get("env_name", mimic.NAME) == mimic.NAME and "env_kwargs" in given:
+        given["env_kwargs"] = mimic.in_full((saved.config.env_kwargs or {}) | (given["env_kwargs"] or {}))
     # A requeued job repeats its flags as they were before batch_divisor changed them.
     repeated = {name for name, value in saved.undivided.items() if given.get(name) == value}
     refuse_changes(
@@ -46,10 +49,16 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None, trust: bool = F
             f"--resume can raise interacts_total but not lower it, here from {saved.config.interacts_total} "
             f"to {given['interacts_total']}. Give at least the run's."
         )
-    return replace(saved.config, **{name: given[name] for name in given if SETTINGS[name].may_change})
+    # What is left of a change in env_kwargs is where the mimic task's files are.
+    return replace(
+        saved.config,
+        **{name: given[name] for name in given if SETTINGS[name].may_change or name == "env_kwargs"},
+    )
 
 
 def refuse_changes(before: dict[str, Any], now: dict[str, Any], folder: Path | None = None) -> None:
+    if before.get("env_name") == mimic.NAME and now.get("env_kwargs"):
+        before, now = (one | {"env_kwargs": mimic.without_files(one["env_kwargs"])} for one in (before, now))
     changes = [
         f"{name} (from {show(old)} to {show(value)})"
         for name, value in now.items()

@@ -13,6 +13,7 @@ SHAPE_SETTINGS = (
     "encoder",
     "chans",
     "outsize",
+    "blocks",
     "stride",
     "hidden_sizes",
     "activation",

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ppg_mpi.kernels import library
-from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls
+from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls, Stacks
 
-_CONVS_PER_STACK = 5
 # These keep every offset that the C code holds in an int below 2**31.
 _MAX_SIDE = 512
 _MAX_CHANNELS = 1024
@@ -40,28 +39,28 @@ def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | Non
 class FusedEncoder:
     """Maps uint8 frames to features. It keeps transformed weights, so each encoder should have its own."""
 
-    def __init__(
-        self, obs_shape: tuple[int, ...], chans: tuple[int, ...], outsize: int, pool: bool, stride: int
-    ) -> None:
+    def __init__(self, stacks: Stacks, outsize: int, pool: bool) -> None:
+        obs_shape, stride, chans, blocks = stacks
         if reason := why_not_covered(obs_shape, chans):
             raise Unsupported(reason)
         if stride not in (1, 2):
             raise Unsupported(f"the kernel covers strides of 1 and 2, not {stride}")
+        if not set(blocks) <= {0, 1, 2}:
+            raise Unsupported(f"the kernel covers up to 2 blocks a stack, not {blocks}")
         height, width, inputs = obs_shape
         height, width = math.ceil(height / stride), math.ceil(width / stride)
         self._weight_shapes: list[tuple[int, ...]] = []
-        for channels in chans:
-            for _ in range(_CONVS_PER_STACK):
+        for channels, count in zip(chans, blocks, strict=True):
+            for _ in range(1 + 2 * count):
                 self._weight_shapes += [(channels, inputs, 3, 3), (channels,)]
                 inputs = channels
             height, width = (height + 1) // 2, (width + 1) // 2
-        # The dense layer reads, for each of its inputs, the mean of this many numbers of the
-        # last map.
+        # The dense layer reads, for each of its inputs, the mean of this many numbers of the last map.
         self._averaged = height * width if pool else 1
         self._dense_inputs = inputs * height * width // self._averaged
         self._weight_shapes += [(outsize, self._dense_inputs), (outsize,)]
         self._obs_shape = obs_shape
-        self._calls = EncoderCalls(obs_shape, stride, chans)
+        self._calls = EncoderCalls(stacks)
 
     def __call__(self, frames: Tensor, weights: Sequence[Tensor]) -> Tensor:
         """`weights` has each layer's weight and bias in turn."""

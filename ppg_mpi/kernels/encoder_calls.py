@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from ctypes import c_int, c_int32, c_int64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +16,23 @@ from ppg_mpi.kernels.buffers import BufferPool, aligned_zeros
 MAX_STACKS = 8  # As in plan.h.
 
 
+class Stacks(NamedTuple):
+    """The shape of an encoder's convolutional part."""
+
+    obs_shape: tuple[int, ...]
+    stride: int
+    chans: tuple[int, ...]
+    blocks: tuple[int, ...]  # For each stack: 0, 1 or 2.
+
+
 class _Layout:
     """The functions and the buffers for one shape and instruction set. Equal encoders share them."""
 
-    def __init__(self, obs_shape: tuple[int, ...], stride: int, chans: tuple[int, ...], isa: str) -> None:
-        self.shape = (c_int32 * (5 + MAX_STACKS))(*obs_shape, stride, len(chans), *chans)
+    def __init__(self, stacks: Stacks, isa: str) -> None:
+        unused = (0,) * (MAX_STACKS - len(stacks.chans))
+        self.shape = (c_int32 * (5 + 2 * MAX_STACKS))(
+            *stacks.obs_shape, stacks.stride, len(stacks.chans), *stacks.chans, *unused, *stacks.blocks
+        )
         sizes = (c_int64 * 3)()
         library.function("encoder_sizes", None, c_void_p, c_void_p, isa=isa)(self.shape, sizes)
         self.packed_bytes, self.scratch_bytes, self.record_bytes = sizes
@@ -50,8 +62,8 @@ def _threads(batch: Tensor) -> int:
 class EncoderCalls:
     """The calls for one encoder, whose transformed convolution weights it keeps."""
 
-    def __init__(self, obs_shape: tuple[int, ...], stride: int, chans: tuple[int, ...]) -> None:
-        key = (obs_shape, stride, chans, library.instruction_set())
+    def __init__(self, stacks: Stacks) -> None:
+        key = (stacks, library.instruction_set())
         self._layout = _layouts.get(key) or _layouts.setdefault(key, _Layout(*key))
         self._packed = aligned_zeros(self._layout.packed_bytes)
         self._packed_address = self._packed.ctypes.data

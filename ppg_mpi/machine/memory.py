@@ -85,8 +85,8 @@ def _model_bytes(config: Config, spec: ObservationSpec) -> int:
         if config.encoder == "mlp":
             inputs += height * width * channels
             continue
-        for wider in config.chans:
-            weights, channels = weights + 9 * wider * (channels + 4 * wider), wider
+        for wider, blocks in zip(config.chans, config.blocks or itertools.repeat(2), strict=False):
+            weights, channels = weights + 9 * wider * (channels + 2 * blocks * wider), wider
         shrink = config.stride * 2 ** len(config.chans)
         positions = (
             1 if config.encoder == "impala-gap" else math.ceil(height / shrink) * math.ceil(width / shrink)

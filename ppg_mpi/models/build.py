@@ -95,8 +95,8 @@ def _encoder_maker(
             raise InputError(
                 f"encoder={name} needs images, and {config.env_name} gives vectors. Set encoder=mlp."
             )
-        sizes = {"chans": config.chans, "outsize": config.outsize, "stride": config.stride}
-        for_images = partial(ImpalaEncoder, **sizes, pool=name == "impala-gap", kernel=kernel)  # type: ignore[arg-type]
+        sizes = {name: getattr(config, name) for name in ("chans", "blocks", "outsize", "stride")}
+        for_images = partial(ImpalaEncoder, **sizes, pool=name == "impala-gap", kernel=kernel)
     if observation.kind == "named":
         return partial(CombinedEncoder, observation, for_images, mlp)
     return partial(for_images, observation.shape)

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ppg_mpi.kernels.encoder import FusedEncoder, Unsupported, why_not_covered
+from ppg_mpi.kernels.encoder_calls import Stacks
 from ppg_mpi.models.init import normed
-
-BLOCKS_PER_STACK = 2
 
 # Kept outside the encoders, so that copying or saving one carries no native state along.
 _fused: weakref.WeakKeyDictionary[nn.Module, FusedEncoder] = weakref.WeakKeyDictionary()
@@ -38,14 +37,18 @@ class _Block(nn.Module):
 
 
 class _Stack(nn.Module):
-    def __init__(self, inputs: int, channels: int, block_norm: float, stride: int) -> None:
+    def __init__(self, inputs: int, channels: int, blocks: int, block_norm: float, stride: int) -> None:
         super().__init__()
         self.entry = _conv(inputs, channels, 1.0, stride)
-        self.block0 = _Block(channels, block_norm)
-        self.block1 = _Block(channels, block_norm)
+        for index in range(blocks):
+            self.add_module(f"block{index}", _Block(channels, block_norm))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.block1(self.block0(F.max_pool2d(self.entry(x), 3, stride=2, padding=1)))
+        entry, *blocks = self.children()
+        x = F.max_pool2d(entry(x), 3, stride=2, padding=1)
+        for block in blocks:
+            x = block(x)
+        return x
 
 
 class ImpalaEncoder(nn.Module):
@@ -53,8 +56,9 @@ class ImpalaEncoder(nn.Module):
 
     uint8 frames are divided by 255; floating-point frames are taken as they are. `pool` averages the
     last feature map over its positions instead of flattening it. `stride=2` has the first convolution skip
-    every other row and column, which leaves a quarter of the work. `kernel` is "fused", "torch", or "auto",
-    which takes the fused CPU kernel whenever it can do the work. The weights are the same for all three.
+    every other row and column, which leaves a quarter of the work. `blocks` gives each stack's residual
+    blocks: 0, 1, or the usual 2. `kernel` is "fused", "torch", or "auto", which takes the fused CPU kernel
+    whenever it can do the work. The weights are the same for all three.
     """
 
     stride = 1  # For an encoder that was pickled without one.
@@ -67,6 +71,7 @@ class ImpalaEncoder(nn.Module):
         *,
         pool: bool = False,
         stride: int = 1,
+        blocks: Sequence[int] | None = None,
         kernel: str = "auto",
     ) -> None:
         super().__init__()
@@ -78,6 +83,9 @@ class ImpalaEncoder(nn.Module):
             raise ValueError(f"outsize must be positive, not {outsize}.")
         if stride not in (1, 2):
             raise ValueError(f"stride must be 1 or 2, not {stride}.")
+        blocks = (2,) * len(chans) if blocks is None else blocks
+        if len(blocks) != len(chans) or not set(blocks) <= {0, 1, 2}:
+            raise ValueError(f"blocks must give 0, 1 or 2 for each of the {len(chans)} stacks, not {blocks}.")
         if kernel not in ("auto", "fused", "torch"):
             raise ValueError(f"kernel must be 'auto', 'fused' or 'torch', not {kernel!r}.")
         if kernel == "fused" and (reason := why_not_fused(obs_shape, chans)):
@@ -91,11 +99,10 @@ class ImpalaEncoder(nn.Module):
 
         height, width, channels = self.obs_shape
         height, width = math.ceil(height / stride), math.ceil(width / stride)
-        block_norm = (len(chans) * BLOCKS_PER_STACK) ** -0.25
+        block_norm = max(1, sum(blocks)) ** -0.25
         for index, stack_channels in enumerate(self.chans):
-            self.add_module(
-                f"stack{index}", _Stack(channels, stack_channels, block_norm, 1 if index else self.stride)
-            )
+            stack = _Stack(channels, stack_channels, blocks[index], block_norm, 1 if index else self.stride)
+            self.add_module(f"stack{index}", stack)
             height, width, channels = (height + 1) // 2, (width + 1) // 2, stack_channels
         self.dense = normed(nn.Linear(channels if pool else channels * height * width, outsize), 1.4)
 
@@ -135,7 +142,9 @@ class ImpalaEncoder(nn.Module):
             raise Unsupported("torch.compile, torch.jit and torch.func cannot see inside it")
         weights = _collect_weights([*self._stacks(), self.dense], [])
         if self not in _fused:
-            _fused[self] = FusedEncoder(self.obs_shape, self.chans, self.outsize, self.pool, self.stride)
+            blocks = tuple(len(stack._modules) - 1 for stack in self._stacks())
+            stacks = Stacks(self.obs_shape, self.stride, self.chans, blocks)
+            _fused[self] = FusedEncoder(stacks, self.outsize, self.pool)
         return _fused[self](frames, weights)
 
     def _stacks(self) -> list[nn.Module]:

@@ -121,6 +121,12 @@ def test_a_strided_first_layer(obs_shape):
     assert not mismatches(encoder, clear_frames(encoder, noise(100, obs_shape), 3))
 
 
+@given(blocks=st.lists(st.integers(0, 2), min_size=1, max_size=3), count=st.integers(1, 20))
+def test_fewer_blocks(blocks, count):
+    encoder = encoder_with_biases((24, 20, 3), (16, 20, 8)[: len(blocks)], 32, blocks=blocks)
+    assert not mismatches(encoder, clear_frames(encoder, noise(30 + 3 * count, (24, 20, 3)), count))
+
+
 @given(
     obs_shape=st.tuples(st.integers(1, 36), st.integers(1, 36), st.integers(1, 7)),
     chans=st.lists(st.integers(1, 40), min_size=1, max_size=3),

@@ -41,7 +41,10 @@ CHANGES_THE_WEIGHTS = {
         "lr_schedule": "tests.tasks:halving", "activation": "relu", "clip_value": 0.001, "recurrent": "lstm",
         "env_kwargs": '{"max_episode_steps": 3}',
     },
-    "procgen": {"chans": (4, 4), "outsize": 4, "stride": 2, "distribution_mode": "easy", "num_levels": 1},
+    "procgen": {
+        "chans": (4, 4), "outsize": 4, "stride": 2, "distribution_mode": "easy", "num_levels": 1,
+        "blocks": (0, 1, 1),
+    },
     "recurrent": {"recurrent_size": 4},
     "pendulum": {"log_std_init": -1, "clip_reward": 1},
     "taxi": {"action_mask": True},

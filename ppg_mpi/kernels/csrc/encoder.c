@@ -13,12 +13,10 @@ typedef struct {
     float *const *tensors; // Each convolution's weight and then its bias, or their gradients.
 } Job;
 
-static const Conv *conv_number(const Plan *plan, int i) { return &plan->stacks[i / CONVS].convs[i % CONVS]; }
-
 // Repacks the convolutions whose bytes have changed. Zeroed buffers are right for weights of zero.
 static void refresh_part(void *argument, int part, int parts) {
-    const Job *job = argument;
-    for (int i = part; i < job->plan.count * CONVS; i += parts) {
+    Job *job = argument;
+    for (int i = part; i < job->plan.convs; i += parts) {
         const Conv *conv = conv_number(&job->plan, i);
         const float *weight = job->tensors[2 * i], *bias = job->tensors[2 * i + 1];
         vec *source = job->packed + conv->source;
@@ -71,9 +69,9 @@ static void backward_part(void *argument, int part, int parts) {
 }
 
 static void gradients_part(void *argument, int part, int parts) {
-    const Job *job = argument;
+    Job *job = argument;
     PartSums sums = {job->scratch + job->plan.sums, job->plan.scratch_size, parts};
-    for (int i = part; i < job->plan.count * CONVS; i += parts) {
+    for (int i = part; i < job->plan.convs; i += parts) {
         const Conv *conv = conv_number(&job->plan, i);
         (i == 0 ? unpack_stem_gradient : unpack_filter_gradient)(conv, sums, job->tensors[2 * i]);
         unpack_bias_gradient(conv, sums, job->tensors[2 * i + 1]);

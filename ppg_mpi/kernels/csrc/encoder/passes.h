@@ -47,7 +47,8 @@ static Map activation(const Chunk *chunk, int s, int first, int index) {
 static Map read_after(const Chunk *chunk, Group group, int index) {
     if (index > 0) return activation(chunk, group.s, group.first, index - 1);
     if (group.first == 0) return (Map){0};
-    return activation(chunk, group.s, group.first - chunk->plan->stacks[group.s].group, CONVS - 1);
+    const Stack *stack = &chunk->plan->stacks[group.s];
+    return activation(chunk, group.s, group.first - stack->group, stack->last);
 }
 
 static Map pool_notes(const Chunk *chunk, int s, int first) {
@@ -113,11 +114,10 @@ NOINLINE void entry_forward(const Chunk *chunk, Group group, const Map *in) {
 }
 
 NOINLINE void entry_backward(const Chunk *chunk, Group group, const Map *d_in) {
-    int s = group.s + 1;
+    int s = group.s + 1, last = chunk->plan->stacks[group.s].last;
     Map d_unpooled = unpooled_map(chunk, s), notes = pool_notes(chunk, s, group.first);
-    Map in = activation(chunk, group.s, group.first, CONVS - 1),
-        d_out = passing_map(chunk, s, group.first, 0);
-    Map next = read_after(chunk, group, CONVS - 1);
+    Map in = activation(chunk, group.s, group.first, last), d_out = passing_map(chunk, s, group.first, 0);
+    Map next = read_after(chunk, group, last);
     pool_backward(group.count, &d_out, &notes, &d_unpooled);
     conv_backward(&chunk->bench, chunk->plan->stacks[s].convs, group.count, &in, 0, &d_unpooled, NULL, d_in,
                   &next);
@@ -126,14 +126,13 @@ NOINLINE void entry_backward(const Chunk *chunk, Group group, const Map *d_in) {
 static void group_forward(const Chunk *chunk, Group group) {
     const Plan *plan = chunk->plan;
     Map first = activation(chunk, group.s, group.first, 0), notes = pool_notes(chunk, group.s, group.first);
-    Map last = activation(chunk, group.s, group.first, CONVS - 1);
+    Map last = activation(chunk, group.s, group.first, plan->stacks[group.s].last);
     if (group.s == 0)
         for (int frame = 0; frame < group.count; frame++)
             stem_forward(plan->stacks[0].convs, chunk->bench.packed, &plan->image,
                          load_frame(chunk, group.first + frame), chunk->scratch + plan->rows, frame, &first,
                          &notes);
-    block_forward(chunk, group, 0);
-    block_forward(chunk, group, 2);
+    for (int index = 0; index < plan->stacks[group.s].last; index += 2) block_forward(chunk, group, index);
     if (group.s + 1 < plan->count) entry_forward(chunk, group, &last);
     else copy_features(chunk, group, &last, 0);
 }
@@ -142,7 +141,7 @@ static void group_backward(const Chunk *chunk, Group group) {
     const Plan *plan = chunk->plan;
     Map d_first = passing_map(chunk, group.s, group.first, 0),
         notes = pool_notes(chunk, group.s, group.first);
-    Map d_last = passing_map(chunk, group.s, group.first, CONVS - 1);
+    Map d_last = passing_map(chunk, group.s, group.first, plan->stacks[group.s].last);
     if (group.s + 1 < plan->count) entry_backward(chunk, group, &d_last);
     else {
         // Channels that only fill up the last vector must not inherit a NaN from an earlier call.
@@ -150,8 +149,8 @@ static void group_backward(const Chunk *chunk, Group group) {
             memset(pixel(&d_last, frame, d_last.grid.blocks - 1, -1, -1), 0, d_last.grid.plane * sizeof(vec));
         copy_features(chunk, group, &d_last, 1);
     }
-    block_backward(chunk, group, 2);
-    block_backward(chunk, group, 0);
+    for (int index = plan->stacks[group.s].last - 2; index >= 0; index -= 2)
+        block_backward(chunk, group, index);
     if (group.s == 0)
         for (int frame = 0; frame < group.count; frame++)
             stem_backward(plan->stacks[0].convs, chunk->bench.sums, &plan->image,

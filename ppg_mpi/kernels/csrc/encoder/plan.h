@@ -8,18 +8,19 @@
 #include "stem.h"
 
 #define MAX_STACKS 8   // As in encoder_calls.py.
-#define CONVS 5        // Per stack: the entry, and two in each of two residual blocks. Each leaves one map.
+#define CONVS 5        // At most, per stack: the entry, and two in each residual block. Each leaves one map.
 #define PLACES 3       // Maps of a stack's blocks that are in use at once.
 #define CHUNK 64       // Frames that a thread takes through the whole network before it starts on more.
 #define GROUP_TILES 64 // About how many tiles go through a layer before the next layer starts on them.
 
 // As encoder_calls.py passes it.
 typedef struct {
-    int32_t height, width, channels, stride, stacks, chans[MAX_STACKS];
+    int32_t height, width, channels, stride, stacks, chans[MAX_STACKS], blocks[MAX_STACKS];
 } Shape;
 
 typedef struct {
     Conv convs[CONVS];
+    int last; // The index of its last convolution, and so of its last map.
     Grid grid, notes_grid, unpooled_grid;
     int group;             // Frames that go through a layer together: few enough to stay in cache.
     ptrdiff_t maps, notes; // In a frame's record.
@@ -29,7 +30,7 @@ typedef struct {
 
 typedef struct {
     Image image;
-    int count;
+    int count, convs; // Of stacks, and of convolutions in them all.
     Stack stacks[MAX_STACKS];
     ptrdiff_t packed_size, sums_size, record_size, scratch_size;
     ptrdiff_t sums, points, input_points, pixels, rows; // In a scratch buffer.
@@ -52,22 +53,31 @@ static void plan_stacks(Plan *plan, const Shape *shape) {
     for (int s = 0; s < plan->count; s++) {
         Stack *stack = &plan->stacks[s];
         int channels = shape->chans[s];
-        for (int i = 0; i < CONVS; i++)
+        stack->last = 2 * shape->blocks[s];
+        plan->convs += stack->last + 1;
+        for (int i = 0; i <= stack->last; i++)
             stack->convs[i] = plan_conv(plan, i ? channels : inputs, channels, s + i == 0);
         stack->unpooled_grid = make_grid(height, width, channels);
         height = ceil_div(height, 2), width = ceil_div(width, 2), inputs = channels;
         stack->grid = make_grid(height, width, channels);
         stack->notes_grid = notes_grid(stack->grid);
-        stack->maps = reserve(&plan->record_size, CONVS * grid_size(stack->grid));
+        stack->maps = reserve(&plan->record_size, (stack->last + 1) * grid_size(stack->grid));
         stack->notes = reserve(&plan->record_size, grid_size(stack->notes_grid));
         stack->group = smaller(CHUNK, ceil_div(GROUP_TILES, count_tiles(stack->grid)));
     }
 }
 
+// Counting through all the stacks, in the order of the weights.
+static Conv *conv_number(Plan *plan, int i) {
+    Stack *stack = plan->stacks;
+    while (i > stack->last) i -= stack++->last + 1;
+    return &stack->convs[i];
+}
+
 static void plan_packed(Plan *plan) {
     plan->packed_size = plan->sums_size;
-    for (int i = 0; i < plan->count * CONVS; i++) {
-        Conv *conv = &plan->stacks[i / CONVS].convs[i % CONVS];
+    for (int i = 0; i < plan->convs; i++) {
+        Conv *conv = conv_number(plan, i);
         conv->flipped = reserve(&plan->packed_size, i ? conv->size : 0);
         conv->source = reserve(&plan->packed_size, count_weights(conv) / LANES + 1);
     }

@@ -1,0 +1,126 @@
+"""`ppg-mpi motion`: play a clip, convert one from BVH, or write out the built-in biped's files."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.cli.flags import Parser, user_path
+from ppg_mpi.config.values import Rule
+from ppg_mpi.envs.imports import require_mujoco
+from ppg_mpi.envs.mimic import biped, bvh
+from ppg_mpi.envs.mimic.clip import read_character, read_motion
+from ppg_mpi.envs.mimic.files import as_text, read_table
+from ppg_mpi.envs.mimic.motion import as_table
+from ppg_mpi.envs.mimic.options import POLICY_HZ
+from ppg_mpi.errors import InputError
+
+CHARACTER_HELP = "a character file (default: the built-in biped)"
+
+
+def main(argv: list[str]) -> int:
+    commands = {"play": _play, "convert": _convert, "example": _example}
+    parser = Parser(prog="ppg-mpi motion", description=__doc__)
+    parser.add_argument("command", choices=commands, help="each has its own --help")
+    command = parser.parse_args(argv[:1]).command
+    commands[command](
+        Parser(prog=f"ppg-mpi motion {command}", description=commands[command].__doc__), argv[1:]
+    )
+    return 0
+
+
+def _play(parser: Parser, argv: list[str]) -> None:
+    """Film a clip on its own, without physics."""
+    add = parser.add_argument
+    add("motion", nargs="?", type=user_path, help="a motion file (default: the built-in walk)")
+    add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
+    add("--video", metavar="FILE", type=user_path, required=True, help="the .mp4 or .gif to write")
+    add("--seconds", metavar="S", help="how long to film (default: the clip once, or a loop three times)")
+    flags = parser.parse_args(argv)
+    from ppg_mpi.evaluation.video import check_video_file, filming
+
+    seconds = Rule("", above=0, at_most=3600).read("--seconds", flags.seconds, float | None)
+    check_video_file(flags.video)
+    require_mujoco()
+    from ppg_mpi.envs.mimic.picture import HEIGHT, WIDTH, Camera
+
+    character = read_character(flags.character and str(flags.character))
+    motion = read_motion(flags.motion and str(flags.motion), character)
+    seconds = seconds or min(motion.duration * (3 if motion.loops else 1), 3600)
+    with (
+        closing(Camera(character, 1)) as camera,
+        filming(flags.video, (HEIGHT, WIDTH, 3), POLICY_HZ) as writer,
+    ):
+        for frame in range(max(1, round(seconds * POLICY_HZ))):
+            writer.add(camera.take(list(motion.at(np.array([frame / POLICY_HZ]))[0])))
+    print(
+        f"Wrote {flags.video}. The clip has {len(motion.poses):,} frames, and lasts {motion.duration:.2f} s."
+    )
+
+
+def _convert(parser: Parser, argv: list[str]) -> None:
+    """Turn a BVH file into a motion file."""
+    add = parser.add_argument
+    add("bvh", type=user_path, help="the recording")
+    add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
+    add("--map", metavar="FILE", type=user_path, help="JSON, from its joints' names to the character's")
+    add("--out", metavar="FILE", type=user_path, required=True, help="the motion file to write")
+    add("--scale", metavar="X", help="metres per unit of the file (default: match the bones' lengths)")
+    add("--up", choices=bvh.AXES, default="y", help="the file's up axis (default: y)")
+    add("--forward", choices=bvh.AXES, help="where its rest pose looks (default: z; if z is up, =-y)")
+    add("--start", metavar="S", default=0, help="leave out what comes before this second")
+    add("--end", metavar="S", help="and after this one")
+    add("--loop", action="store_true", help="the clip repeats")
+    flags = parser.parse_args(argv)
+    scale = Rule("", above=0).read("--scale", flags.scale, float | None)
+    start = Rule("", at_least=0).read("--start", flags.start, float)
+    end = Rule("", above=start).read("--end", flags.end, float | None)
+    character = read_character(flags.character and str(flags.character))
+    recording = bvh.read_recording(
+        str(flags.bvh), flags.up, flags.forward or ("-y" if "z" in flags.up else "z")
+    )
+    sources = bvh.read_map(flags.map and read_table(str(flags.map)), recording, character)
+    scale = scale or bvh.bone_ratio(recording, character, sources)
+    poses = bvh.retarget(recording, character, sources, scale)
+    # In whole frames, since a file gives its frame time to only a few digits.
+    frames = np.arange(len(poses))
+    first, last = np.round(np.array([start, end or np.inf]) / recording.frame_seconds)
+    poses = poses[(frames >= first) & (frames <= last)]
+    if len(poses) < 2:
+        raise InputError(
+            f"--start and --end leave under two frames. {flags.bvh} lasts "
+            f"{frames[-1] * recording.frame_seconds:.2f} s."
+        )
+    _write_new({flags.out: as_table(poses, recording.frame_seconds, flags.loop)})
+    print(
+        f"{len(poses):,} frames at scale {scale:.4g}. The root's mean height is {poses[:, 1].mean():.2f} m."
+    )
+    if still := [
+        joint.name
+        for index, joint in enumerate(character.joints)
+        if index not in sources and joint.kind != "fixed"
+    ]:
+        print(f"Not in the map, and so held straight: {', '.join(still)}.")
+
+
+def _example(parser: Parser, argv: list[str]) -> None:
+    """Write the built-in biped's three files."""
+    add = parser.add_argument
+    add("folder", type=user_path)
+    flags = parser.parse_args(argv)
+    contents = {"character": biped.character(), "controller": biped.controller(), "walk": biped.walk()}
+    _write_new({flags.folder / f"{name}.txt": content for name, content in contents.items()})
+
+
+def _write_new(contents: dict[Path, dict[str, Any]]) -> None:
+    if taken := [path for path in contents if os.path.lexists(path)]:
+        raise InputError(f"{taken[0]} exists already. Delete it, or give another name.")
+    for path, content in contents.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(as_text(content))
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}. Give another place.") from None
+        print(f"Wrote {path}.")

@@ -1,0 +1,62 @@
+"""Unit quaternions, on the last axis of arrays of any shape."""
+
+import numpy as np
+
+IDENTITY = np.array([1.0, 0, 0, 0])
+_CONJUGATE = np.array([1.0, -1, -1, -1])
+# Row i of the matrix that multiplies by q from the left is q[_PARTS[i]] * _SIGNS[i].
+_PARTS = np.array([[0, 1, 2, 3], [1, 0, 3, 2], [2, 3, 0, 1], [3, 2, 1, 0]])
+_SIGNS = np.array([[1.0, -1, -1, -1], [1, 1, -1, 1], [1, 1, 1, -1], [1, -1, 1, 1]])
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("...i,...i->...", a, b)
+
+
+def length(vector: np.ndarray) -> np.ndarray:
+    return np.sqrt(dot(vector, vector))[..., None]
+
+
+def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The rotation b, followed by a."""
+    return np.einsum("...ij,...j->...i", a[..., _PARTS] * _SIGNS, b)
+
+
+def inverse(q: np.ndarray) -> np.ndarray:
+    return q * _CONJUGATE
+
+
+def rotate(q: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    pure = np.concatenate([np.zeros_like(vector[..., :1]), vector], -1)
+    return product(product(q, pure), inverse(q))[..., 1:]
+
+
+def from_vector(vector: np.ndarray) -> np.ndarray:
+    """From an axis times an angle."""
+    half = length(vector) / 2
+    return np.concatenate([np.cos(half), vector * (np.sinc(half / np.pi) / 2)], -1)
+
+
+def to_vector(q: np.ndarray) -> np.ndarray:
+    """The axis times the angle, the short way round."""
+    half = np.arctan2(length(q[..., 1:]), np.abs(q[..., :1]))
+    return q[..., 1:] * np.copysign(2 / np.sinc(half / np.pi), q[..., :1])
+
+
+def from_euler(x: float, y: float, z: float) -> np.ndarray:
+    """About X, then Y, then Z, all fixed axes."""
+    about_x, about_y, about_z = from_vector(np.diag([x, y, z]))
+    return product(about_z, product(about_y, about_x))
+
+
+def angle_between(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return 2 * np.arccos(np.minimum(np.abs(dot(a, b)), 1))
+
+
+def turning(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The smallest rotation that turns one direction into another. Opposite ones turn about any normal."""
+    axis = np.cross(start, end)
+    angle = np.arctan2(length(axis), dot(start, end))
+    if length(axis) < 1e-9 * length(start) * length(end):
+        axis = np.cross(start, np.eye(3)[np.argmin(np.abs(start))])
+    return from_vector(axis / length(axis) * angle)

@@ -1,0 +1,54 @@
+"""From actions to the poses that the PD controllers pull towards."""
+
+import math
+import os
+
+import numpy as np
+
+from ppg_mpi.envs.mimic.clip import Clip
+from ppg_mpi.envs.mimic.options import POLICY_HZ
+
+# Small enough that noise of standard deviation 1, which trainers start with, leaves a character standing.
+RADIANS_PER_OFFSET = float(os.environ.get("SC", 0.1))
+
+
+class Offsets:
+    """An action of zero follows the reference."""
+
+    bound = math.pi / RADIANS_PER_OFFSET
+
+    def __init__(self, clip: Clip) -> None:
+        self._clip = clip
+        kp, kd = clip.gains[clip.character.owners].T
+        # A PD controller trails a moving target by Kd / Kp, so the target runs that far ahead.
+        self._lead_seconds = np.divide(kd, kp, out=np.zeros_like(kd), where=kp > 0) * float(
+            os.environ.get("LEAD", 1)
+        )
+
+    def __call__(self, action: np.ndarray, times: np.ndarray) -> np.ndarray:
+        pose, velocity = self._clip.motion.at(times + 0.5 / POLICY_HZ)
+        change = velocity * self._lead_seconds
+        change[:, 6:] += RADIANS_PER_OFFSET * action
+        return self._clip.character.moved(pose, change)
+
+
+class Absolute:
+    """DeepMimic's own. Action u is the rotation vector pi u, or the angle (middle + 2 range u)."""
+
+    bound = 2.0
+
+    def __init__(self, clip: Clip) -> None:
+        character = self._character = clip.character
+        limits = [character.joints[index].limits or (-math.pi, math.pi) for index in character.hinges]
+        low, high = np.reshape(limits, (-1, 2)).T
+        self._middle = np.zeros(character.pose_size)
+        self._middle[character.quaternions[:, 0]], self._middle[character.angles] = 1, (low + high) / 2
+        self._scale, self._bounds = (
+            np.full(character.velocity_size, math.pi),
+            np.full(character.velocity_size, 2.0),
+        )
+        self._scale[character.rates], self._bounds[character.rates] = 2 * (high - low), 1
+
+    def __call__(self, action: np.ndarray, times: np.ndarray) -> np.ndarray:
+        change = np.pad(action, [(0, 0), (6, 0)]).clip(-self._bounds, self._bounds) * self._scale
+        return self._character.moved(np.tile(self._middle, (len(action), 1)), change)
