@@ -18,7 +18,7 @@ from pathlib import Path
 
 from scripts import release
 from scripts.bench.cycle import CYCLE
-from scripts.bench.peers import CARTPOLE
+from scripts.bench.small import CARTPOLE
 
 # Cut short, but through an auxiliary phase and into the next cycle.
 SHORT = "--num_envs 8 --nstep 8 --n_pi 2 --n_aux_epochs 2 --interacts_total 768 --env_name chaser"
@@ -131,7 +131,7 @@ def main() -> None:
         if old is None:
             sys.exit(f"git does not have {args.commit}. Fetch the whole history.")
         if {"bits", "speed"} & set(args.checks):
-            python(old, "setup.py", "--quiet", "build_ext", "--inplace", cwd=old)
+            release.build(old)
         for name in args.checks:
             checks[name](old, Path(scratch))
 

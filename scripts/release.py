@@ -1,6 +1,7 @@
 """An earlier release's source, from git's history, for checks that run it beside this tree."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -15,3 +16,9 @@ def unpack(commit: str, folder: Path) -> Path | None:
     folder.mkdir(parents=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
+
+
+def build(folder: Path) -> None:
+    """Compile an unpacked release's native library in place."""
+    command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+    subprocess.run(command, cwd=folder, capture_output=True, check=True)

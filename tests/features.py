@@ -23,6 +23,8 @@ FEATURES = {
         "torch": FULL_SIZE | {"kernel": "torch", "n_aux_epochs": 1},
         "stale ewma": PROCGEN | STALE_EWMA | {"n_epoch_vf": 2, "aux_store": "replay", "aux_fraction": 0.5},
         "cartpole": CONTROL,
+        "cartpole on torch": CONTROL | {"kernel": "torch"},
+        "rapid": PRESETS["rapid"] | SCHEDULE | {"n_pi": 0},
         "cartpole over gloo": CONTROL | {"backend": "gloo"},
         "pendulum": CONTROL | {"env_name": "Pendulum-v1", "nstep": 128},
         "cheetah": CONTROL | {"env_name": "HalfCheetah-v5"},

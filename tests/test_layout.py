@@ -10,8 +10,8 @@ from ppg_mpi import Config, _moved
 from tests.support import ROOT
 
 LAYERS = ["cli", "job", "plots", "evaluation", "runs", "training", "data", "machine", "models", "config"]
-# These know nothing of PPG. Of each other, ops knows only the V-trace kernel's entry point.
-FOUNDATIONS = {"ops": {"kernels"}, "envs": set(), "parallel": set(), "kernels": set()}
+# These know nothing of PPG. Of each other, they know only the kernels.
+FOUNDATIONS = {"ops": {"kernels"}, "envs": set(), "parallel": {"kernels"}, "kernels": set()}
 FOLDERS = sorted(path.parent.name for path in ROOT.glob("ppg_mpi/*/__init__.py"))
 
 

@@ -100,7 +100,8 @@ class Config:
         None, "weights to start from: a run folder, a file or checkpoint of one, or OpenAI's model.jd"
     )
     encoder: str = setting(
-        "auto", "impala, impala-gap, mlp or package.module:function; auto follows the observation"
+        "auto",
+        "impala, impala-gap, impala-peak, mlp or package.module:function; auto follows the observation",
     )
     chans: tuple[int, ...] = setting(
         (16, 32, 32), "channels of each IMPALA stack", at_least=1, at_most=2048, needs="impala"
@@ -248,7 +249,9 @@ class Config:
         choices=("auto", "fused", "torch"),
         bookkeeping=True,
     )
-    precision: str = setting("float32", "arithmetic of the encoder", choices=("float32", "bf16"))
+    precision: str = setting(
+        "float32", "arithmetic of the encoder; tf32 is for GPUs", choices=("float32", "tf32", "bf16")
+    )
     compile: bool = setting(False, "run the encoder through torch.compile", bookkeeping=True)
     micro_batch: int | None = setting(
         None,
@@ -386,7 +389,7 @@ class Config:
             )
 
     def _check_machine(self) -> None:
-        if self.kernel == "fused" and (self.compile or self.precision != "float32"):
+        if self.kernel == "fused" and (self.compile or self.precision == "bf16"):
             raise InputError("kernel=fused excludes compile and precision=bf16. Set kernel=auto.")
         if self.log_dir is None and (self.tensorboard or self.eval_every or self.snapshot_every):
             raise InputError(

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppg_mpi.machine.runtime import Runtime
+from ppg_mpi.models import fused_mlp
 from ppg_mpi.models.phasic import ABSENT, Inputs, Outputs, PhasicValueModel
 
 
@@ -115,10 +116,23 @@ class Batch(Inputs):
         return self.replace(**{name: function(tensor) for name, tensor in self._tensors().items()})
 
 
-@torch.no_grad()
+class Minibatch(NamedTuple):
+    """Steps of a batch, as `Batch.take` numbers them, or else all. The fused MLP needs no copy of them."""
+
+    batch: Batch
+    steps: Tensor | None = None
+
+
 def infer(model: PhasicValueModel, inputs: Inputs, wanted: Set[str], runtime: Runtime) -> Outputs:
     """The model's outputs, on the device and without gradient, for inputs of any size."""
+    if (fused := runtime.fused_mlp) and fused.model is model and wanted <= fused_mlp.OUTPUTS:
+        runtime.world.tick()
+        return fused.run(inputs, wanted)
+    return _infer_in_passes(model, inputs, wanted, runtime)
 
+
+@torch.no_grad()
+def _infer_in_passes(model: PhasicValueModel, inputs: Inputs, wanted: Set[str], runtime: Runtime) -> Outputs:
     def run(tensors: Iterable[Any]) -> Outputs:
         return model.run(
             Inputs(*(ABSENT if one is None else _copy_to(one, runtime.device) for one in tensors)), wanted

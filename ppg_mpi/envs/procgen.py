@@ -23,6 +23,7 @@ class ProcgenEnvs:
     action_spec = ActionSpec("discrete", (NUM_ACTIONS,))
     frames_per_second = 15.0
     on_resume = ""
+    steps_on_any_thread = True
 
     def __init__(
         self,

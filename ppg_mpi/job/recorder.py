@@ -145,6 +145,8 @@ class Recorder:
             )
         if saved.made_with_env_fn and not trainer.setup.envs.replace_the_name:
             progress.warn(f"The run began with env_fn, but goes on with plain {config.env_name}.")
+        if shared["machine"].get("kernel") == "torch":
+            trainer.runtime.keep_mlp_on_torch()
         for name, now in machine(trainer).items():
             if name not in ("ranks", "aux_store") and (before := shared["machine"].get(name, now)) != now:
                 flag = name.removeprefix("vtrace_")

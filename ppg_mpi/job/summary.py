@@ -43,7 +43,8 @@ def summary(trainer: TrainingLoop, undivided: dict[str, Any], folder: Path | Non
         f"{trainer.steps_per_iteration:,} steps an iteration, on {trainer.world.size} rank(s)",
         "model": f"{runtime.encoder} encoder, {config.arch}, {weights:,} weights",
         "weights": trainer.origin and _origin(trainer.origin),
-        "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, {config.precision}",
+        "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, "
+        + ("float32" if config.precision == "tf32" and not runtime.offloads else config.precision),
         "kernel": runtime.kernel + (f" ({runtime.why_not_fused})" if runtime.why_not_fused else ""),
         "V-trace": runtime.vtrace_kernel,
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",

@@ -39,7 +39,7 @@ def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | Non
 class FusedEncoder:
     """Maps uint8 frames to features. It keeps transformed weights, so each encoder should have its own."""
 
-    def __init__(self, stacks: Stacks, outsize: int, pool: bool) -> None:
+    def __init__(self, stacks: Stacks, outsize: int, pool: bool, peaks: bool) -> None:
         obs_shape, stride, chans, blocks = stacks
         if reason := why_not_covered(obs_shape, chans):
             raise Unsupported(reason)
@@ -57,8 +57,8 @@ class FusedEncoder:
             height, width = (height + 1) // 2, (width + 1) // 2
         # The dense layer reads, for each of its inputs, the mean of this many numbers of the last map.
         self._averaged = height * width if pool else 1
-        self._dense_inputs = inputs * height * width // self._averaged
-        self._weight_shapes += [(outsize, self._dense_inputs), (outsize,)]
+        self._means, self._peaks = inputs * height * width // self._averaged, peaks
+        self._weight_shapes += [(outsize, self._means * (1 + peaks)), (outsize,)]
         self._obs_shape = obs_shape
         self._calls = EncoderCalls(stacks)
 
@@ -70,38 +70,50 @@ class FusedEncoder:
 
     def forward(
         self, frames: Tensor, weights: Sequence[Tensor], differentiable: bool
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The features, and what `backward` needs: the dense layer's input and the tape."""
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The features, and what `backward` needs: the dense layer's input, the tape and the peaks' map."""
         frames, *convs, dense, bias = self._checked(frames, weights)
         tape = self._calls.borrow_tape(len(frames)) if differentiable else None
-        maps = dense.new_empty(len(frames), self._dense_inputs, self._averaged)
+        maps = dense.new_empty(len(frames), self._means, self._averaged)
         self._calls.stacks_forward(frames, convs, tape, maps)
-        x = (maps.mean(2) if self._averaged > 1 else maps.squeeze(2)).relu_()
-        return self._calls.dense_forward(x, dense).add_(bias).relu_(), x, tape
+        if self._peaks:
+            x = torch.cat([maps.relu_().mean(2), maps.amax(2)], 1)
+        else:
+            x = (maps.mean(2) if self._averaged > 1 else maps.squeeze(2)).relu_()
+        return self._calls.dense_forward(x, dense).add_(bias).relu_(), x, tape, maps if self._peaks else None
 
     def backward(
-        self, frames: Tensor, weights: Sequence[Tensor], y: Tensor, x: Tensor, tape: Tensor, d_y: Tensor
+        self,
+        frames: Tensor,
+        weights: Sequence[Tensor],
+        y: Tensor,
+        x: Tensor,
+        tape: Tensor,
+        maps: Tensor,
+        d_y: Tensor,
     ) -> list[Tensor]:
         # Checked again, since `.data` can be swapped between the passes without autograd noticing.
         frames, *convs, dense, _ = self._checked(frames, weights)
         d_y = _relu_backward(d_y, y).contiguous()
-        if not (
-            _is_plain(d_y, torch.float32) and _is_plain(x, torch.float32) and _is_plain(tape, torch.uint8)
-        ):
+        if not (is_plain(d_y, torch.float32) and is_plain(x, torch.float32) and is_plain(tape, torch.uint8)):
             raise Unsupported("the fused encoder's backward pass needs plain CPU tensors; use kernel='torch'")
         d_x, d_dense = self._calls.dense_backward(x.contiguous(), dense, d_y)
         d_maps = _relu_backward(d_x, x)
-        if self._averaged > 1:
+        if self._peaks:
+            d_means, d_peaks = d_maps.unsqueeze(2).chunk(2, 1)
+            d_maps = _relu_backward((d_means / self._averaged).expand_as(maps), maps).contiguous()
+            d_maps.scatter_add_(2, torch.from_numpy(maps.numpy().argmax(2)).unsqueeze(2), d_peaks)
+        elif self._averaged > 1:
             d_maps = (d_maps / self._averaged).repeat_interleave(self._averaged, dim=1)
         return [*self._calls.stacks_backward(frames, convs, tape, d_maps), d_dense, d_y.sum(0)]
 
     def _checked(self, frames: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-        if not _is_plain(frames, torch.uint8) or frames.shape[1:] != self._obs_shape:
+        if not is_plain(frames, torch.uint8) or frames.shape[1:] != self._obs_shape:
             raise Unsupported(f"it takes uint8 {self._obs_shape} frames on the CPU, not {_describe(frames)}")
         if len(weights) != len(self._weight_shapes):
             raise Unsupported(f"it takes {len(self._weight_shapes)} weights and biases, not {len(weights)}")
         for weight, shape in zip(weights, self._weight_shapes, strict=True):
-            if not _is_plain(weight, torch.float32) or weight.shape != shape:
+            if not is_plain(weight, torch.float32) or weight.shape != shape:
                 raise Unsupported(f"it takes a float32 {shape} weight on the CPU, not {_describe(weight)}")
         return [tensor.contiguous() for tensor in (frames, *weights)]
 
@@ -109,24 +121,24 @@ class FusedEncoder:
 class _FusedPass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, encoder: FusedEncoder, frames: Tensor, *weights: Tensor) -> Tensor:
-        y, x, tape = encoder.forward(frames, weights, differentiable=True)
+        y, x, tape, maps = encoder.forward(frames, weights, differentiable=True)
         ctx.encoder = encoder
         # Saved like any tensor, the tape lives exactly as long as a backward pass may still need it.
-        ctx.save_for_backward(frames, y, x, tape, *weights)
+        ctx.save_for_backward(frames, y, x, tape, maps, *weights)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        frames, y, x, tape, *weights = ctx.saved_tensors
-        return None, None, *ctx.encoder.backward(frames, weights, y, x, tape, d_y)
+        frames, y, x, tape, maps, *weights = ctx.saved_tensors
+        return None, None, *ctx.encoder.backward(frames, weights, y, x, tape, maps, d_y)
 
 
 def _relu_backward(gradient: Tensor, output: Tensor) -> Tensor:
     return torch.ops.aten.threshold_backward.default(gradient, output, 0)
 
 
-def _is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
+def is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Subclasses, such as fake and distributed tensors, may have no memory behind their pointer."""
     return (
         type(tensor) in (Tensor, nn.Parameter)

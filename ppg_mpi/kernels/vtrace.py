@@ -80,9 +80,24 @@ def _passes(device_type: str) -> ModuleType | str:
     if device_type != "cuda":
         return f"there is no fused form for {device_type}; move the tensors to a CPU or to CUDA"
     try:
-        return importlib.import_module("ppg_mpi.kernels.vtrace_triton")
+        passes = importlib.import_module("ppg_mpi.kernels.vtrace_triton")
     except ImportError as error:
         return f"Triton does not import ({error}); install the triton package that suits your torch"
+    return why_not_compiling(passes, "cuda") or passes
+
+
+def why_not_compiling(passes: Any, device: str) -> str | None:
+    """Triton compiles at the first call, for which it needs a C compiler, a cache folder and a recent GPU."""
+    logits, value, reward, notes = (
+        torch.zeros(shape, dtype=torch.float32, device=device)
+        for shape in [(2, 2, 2), (3, 2), (2, 2), (5, 2, 2)]
+    )
+    try:
+        losses = passes.forward(logits, logits, reward.long(), value, reward, None, None, (1.0,) * 5, notes)
+        passes.backward(logits, reward.long(), None, notes, losses, logits.clone(), value.clone())
+    except Exception as error:
+        return f"Triton cannot compile here ({error!r:.200}); it needs a C compiler and a writable cache"
+    return None
 
 
 class _FusedVTrace(torch.autograd.Function):

@@ -6,6 +6,7 @@ import math
 import platform
 import resource
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,17 +81,17 @@ def plan_memory(config: Config, envs: VecEnv, local_workers: int, device: str, a
 def _model_bytes(config: Config, spec: ObservationSpec) -> int:
     """Of the weights, and all that training keeps for each. A user's own encoder is not counted."""
     weights, features, inputs = 0, 0, spec.vector_size
-    for image in [part.image for part in spec.parts if part.image] or [spec] * (spec.kind == "image"):
+    for image in _images(spec):
         height, width, channels = image.shape
         if config.encoder == "mlp":
             inputs += height * width * channels
             continue
-        for wider, blocks in zip(config.chans, config.blocks or itertools.repeat(2), strict=False):
+        for wider, blocks in _stacks(config):
             weights, channels = weights + 9 * wider * (channels + 2 * blocks * wider), wider
         shrink = config.stride * 2 ** len(config.chans)
-        positions = (
-            1 if config.encoder == "impala-gap" else math.ceil(height / shrink) * math.ceil(width / shrink)
-        )
+        positions = {"impala-gap": 1, "impala-peak": 2}.get(config.encoder) or math.ceil(
+            height / shrink
+        ) * math.ceil(width / shrink)
         weights, features = weights + channels * positions * config.outsize, features + config.outsize
     if inputs:
         sizes = [inputs + features, *config.hidden_sizes]
@@ -104,6 +105,30 @@ def _model_bytes(config: Config, spec: ObservationSpec) -> int:
     # the old policy.
     copies = 7 * stages + 3 + 2 * (config.kl_ewma_decay is not None) + 2 * config.has_aux_phase
     return 4 * copies * weights * (1 + (config.arch == "dual"))
+
+
+def frames_that_fit(config: Config, spec: ObservationSpec, device_bytes: int, most: int) -> int:
+    """How many steps a pass in plain torch can take, if its activations get half of the device's memory."""
+    numbers = 0
+    for image in _images(spec):
+        height, width, channels = image.shape
+        numbers += 2 * height * width * channels
+        positions = height * width / config.stride**2
+        for wider, blocks in _stacks(config):
+            # The entry's output and its gradient; then, on a quarter of the positions, the pool's output, its
+            # int64 indices, and three maps for each block.
+            numbers += math.ceil(positions * wider * (2 + (3 + 3 * blocks) / 4))
+            positions /= 4
+    return max(1, min(most, device_bytes // 2 // (4 * numbers * (1 + (config.arch == "dual")))))
+
+
+def _images(spec: ObservationSpec) -> list[ObservationSpec]:
+    return [part.image for part in spec.parts if part.image] or [spec] * (spec.kind == "image")
+
+
+def _stacks(config: Config) -> Iterable[tuple[int, int]]:
+    """Each one's channels and blocks."""
+    return zip(config.chans, config.blocks or itertools.repeat(2), strict=False)
 
 
 def keep_freed_memory() -> None:

@@ -21,7 +21,7 @@ from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distributio
 
 # Takes the shape of one observation, or of each named part; the module maps a batch of them to (N, features).
 EncoderFunction = Callable[[Any], nn.Module]
-IMPALA_ENCODERS = ("impala", "impala-gap")
+IMPALA_ENCODERS = ("impala", "impala-gap", "impala-peak")
 BUILT_IN_ENCODERS = (*IMPALA_ENCODERS, "mlp")
 
 
@@ -96,7 +96,9 @@ def _encoder_maker(
                 f"encoder={name} needs images, and {config.env_name} gives vectors. Set encoder=mlp."
             )
         sizes = {name: getattr(config, name) for name in ("chans", "blocks", "outsize", "stride")}
-        for_images = partial(ImpalaEncoder, **sizes, pool=name == "impala-gap", kernel=kernel)
+        for_images = partial(
+            ImpalaEncoder, **sizes, pool=name != "impala", peaks=name == "impala-peak", kernel=kernel
+        )
     if observation.kind == "named":
         return partial(CombinedEncoder, observation, for_images, mlp)
     return partial(for_images, observation.shape)

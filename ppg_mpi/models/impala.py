@@ -54,14 +54,15 @@ class _Stack(nn.Module):
 class ImpalaEncoder(nn.Module):
     """Turns (N, height, width, channels) frames into (N, outsize) features.
 
-    uint8 frames are divided by 255; floating-point frames are taken as they are. `pool` averages the
-    last feature map over its positions instead of flattening it. `stride=2` has the first convolution skip
-    every other row and column, which leaves a quarter of the work. `blocks` gives each stack's residual
-    blocks: 0, 1, or the usual 2. `kernel` is "fused", "torch", or "auto", which takes the fused CPU kernel
-    whenever it can do the work. The weights are the same for all three.
+    uint8 frames are divided by 255; floating-point frames are taken as they are. `pool` averages the last
+    feature map over its positions instead of flattening it. With `peaks`, the map is rectified first, and
+    each channel's maximum is kept beside its mean. `stride=2` has the first convolution skip every other
+    row and column, which leaves a quarter of the work. `blocks` gives each stack's residual blocks: 0, 1,
+    or the usual 2. `kernel` is "fused", "torch", or "auto", which takes the fused CPU kernel whenever it can
+    do the work. The weights are the same for all three.
     """
 
-    stride = 1  # For an encoder that was pickled without one.
+    stride, peaks = 1, False  # For an encoder that was pickled without these.
 
     def __init__(
         self,
@@ -70,6 +71,7 @@ class ImpalaEncoder(nn.Module):
         outsize: int = 256,
         *,
         pool: bool = False,
+        peaks: bool = False,
         stride: int = 1,
         blocks: Sequence[int] | None = None,
         kernel: str = "auto",
@@ -81,6 +83,8 @@ class ImpalaEncoder(nn.Module):
             raise ValueError(f"chans must give each stack a positive width, like (16, 32, 32), not {chans}.")
         if outsize < 1:
             raise ValueError(f"outsize must be positive, not {outsize}.")
+        if peaks and not pool:
+            raise ValueError("peaks are kept beside the pooled means. Set pool=True too.")
         if stride not in (1, 2):
             raise ValueError(f"stride must be 1 or 2, not {stride}.")
         blocks = (2,) * len(chans) if blocks is None else blocks
@@ -93,7 +97,7 @@ class ImpalaEncoder(nn.Module):
         self.obs_shape = tuple(map(int, obs_shape))
         self.chans = tuple(map(int, chans))
         self.outsize = outsize
-        self.pool = pool
+        self.pool, self.peaks = pool, peaks
         self.stride = int(stride)
         self.kernel = kernel
 
@@ -104,7 +108,7 @@ class ImpalaEncoder(nn.Module):
             stack = _Stack(channels, stack_channels, blocks[index], block_norm, 1 if index else self.stride)
             self.add_module(f"stack{index}", stack)
             height, width, channels = (height + 1) // 2, (width + 1) // 2, stack_channels
-        self.dense = normed(nn.Linear(channels if pool else channels * height * width, outsize), 1.4)
+        self.dense = normed(nn.Linear(channels * (1 + peaks if pool else height * width), outsize), 1.4)
 
     def forward(self, frames: Tensor) -> Tensor:
         if not isinstance(frames, Tensor):
@@ -128,7 +132,11 @@ class ImpalaEncoder(nn.Module):
             x = x / 255
         for stack in self._stacks():
             x = stack(x)
-        x = x.mean((2, 3)) if self.pool else x.flatten(1)
+        if self.peaks:
+            x = x.flatten(2).relu()
+            x = torch.cat([x.mean(2), x.max(2).values], 1)
+        else:
+            x = x.mean((2, 3)) if self.pool else x.flatten(1)
         return self.dense(x.relu()).relu()
 
     def _forward_fused(self, frames: Tensor) -> Tensor:
@@ -144,7 +152,7 @@ class ImpalaEncoder(nn.Module):
         if self not in _fused:
             blocks = tuple(len(stack._modules) - 1 for stack in self._stacks())
             stacks = Stacks(self.obs_shape, self.stride, self.chans, blocks)
-            _fused[self] = FusedEncoder(stacks, self.outsize, self.pool)
+            _fused[self] = FusedEncoder(stacks, self.outsize, self.pool, self.peaks)
         return _fused[self](frames, weights)
 
     def _stacks(self) -> list[nn.Module]:

@@ -35,6 +35,7 @@ def vtrace_loss(
     c_clip_ratio: float = 1.0,
     rho_pg_clip_ratio: float = 1.0,
     kernel: str = "auto",
+    _trust_actions: bool = False,  # The trainer's own are in range, and checking waits for a GPU.
 ) -> VTraceLoss:
     """The V-trace losses of a categorical policy; see `vtrace_targets` and `vtrace_loss_from_log_probs`.
 
@@ -60,7 +61,8 @@ def vtrace_loss(
     _check_tensors((steps, batch, choices), device, behaviour_logits=behaviour_logits)
     _check_tensors((steps + 1, batch), device, value=value)
     _check_tensors((steps, batch), device, action=action, reward=reward, weight=weight, done=done)
-    _check_actions(action, choices)
+    if not _trust_actions:
+        _check_actions(action, choices)
 
     if kernel != "torch":
         obstacle = fused.why_unavailable(target_logits, behaviour_logits, value)

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ppg_mpi.errors import SharedError
+from ppg_mpi.kernels import sums
 from ppg_mpi.parallel.backends import Backend
 from ppg_mpi.parallel.exchange import MAX_RANKS, Exchange
+from ppg_mpi.parallel.shared_vector import SharedVector
 from ppg_mpi.parallel.world import World
 
 SCRATCH = 2**16
@@ -33,6 +35,7 @@ class Summary(NamedTuple):
     used: int  # Bit i is set if weight i has a gradient.
     non_finite: str | None  # The first weight whose gradient is not finite.
     can_exchange: bool
+    is_new: bool  # Its vector is not yet known to the others.
     step_sizes: int  # A checksum of them.
 
 
@@ -50,6 +53,11 @@ class FlatGradient:
         dtype = functools.reduce(torch.promote_types, [w.dtype for w in self.weights], torch.float32)
         # The latest part, and in the end the mean. It is padded to divide among the ranks.
         self._flat = torch.zeros(self.size + -self.size % world.size, dtype=dtype, device=device)
+        # Between ranks, a GPU's vector travels in a copy on the host.
+        self._is_staged = not self._flat.is_cpu and world.size > 1
+        self._shared = SharedVector(self._flat.cpu() if self._is_staged else self._flat, world)
+        self._flat = self._flat if self._is_staged else self._shared.vector
+        self._is_native = sums.covers(self._flat)
         self._views = self.split(self._flat[: self.size])
         # Optimisers need each gradient laid out like its weight.
         self._means = [
@@ -81,14 +89,16 @@ class FlatGradient:
 
     def mean_over_ranks(self, backend: Backend, step_sizes: list[float]) -> list[Tensor | None]:
         """The mean gradient of each weight; None where no part had one. Collective."""
-        can_exchange = self._parts <= 1 and backend.name == "mpi" and self._world.size <= MAX_RANKS
-        can_exchange &= self._flat.is_cpu or self._world.size == 1
+        can_exchange = self._parts <= 1 and backend.name == "mpi"
+        if can_exchange and self._is_staged:
+            self._shared.vector.copy_(self._flat)
         own = Summary(
             self.size,
             self._count,
             self._used,
             self._first_non_finite(),
             can_exchange,
+            self._shared.is_new,
             crc32(repr(step_sizes).encode()),
         )
         # As a plain tuple, whose pickle is short enough to travel in the collective's header.
@@ -100,19 +110,11 @@ class FlatGradient:
                 "No weight was changed. Give all ranks the same learning rate, and step a scheduler on all "
                 "of them."
             )
-        counts = [summary.samples for summary in summaries]
         used = functools.reduce(int.__or__, [summary.used for summary in summaries])
         if not used:
             return [None] * len(self.weights)
 
-        if not all(summary.can_exchange for summary in summaries):
-            if self._parts <= 1:
-                self._start_sum()
-            backend.sum_in_place(self._sum)
-            # Given a plain number, CUDA would multiply by its reciprocal, which rounds differently.
-            self._flat.copy_(self._sum.div_(self._sum.new_full((), sum(counts))))
-        elif self._world.size > 1:
-            self._exchange.mean_in_place(counts)
+        self._average(summaries, backend)
         for index, (mean, view) in enumerate(zip(self._means, self._views, strict=True)):
             if mean is not view:
                 mean.copy_(view)
@@ -124,6 +126,23 @@ class FlatGradient:
                     )
         return [mean if used >> index & 1 else None for index, mean in enumerate(self._means)]
 
+    def _average(self, summaries: list[Summary], backend: Backend) -> None:
+        """Leave the mean in `_flat`, by the quickest way that is open. All give the same bits."""
+        counts, size = [summary.samples for summary in summaries], self._world.size
+        if any(summary.is_new for summary in summaries):
+            self._shared.connect()
+        if not all(summary.can_exchange for summary in summaries) or (
+            size > MAX_RANKS and not self._shared.is_connected
+        ):
+            if self._parts <= 1:
+                self._start_sum()
+            backend.sum_in_place(self._sum)
+            self._divide_sum(sum(counts))
+        elif size > 1:
+            (self._shared if self._shared.is_connected else self._exchange).mean_in_place(counts)
+            if self._is_staged:
+                self._flat.copy_(self._shared.vector)
+
     @functools.cached_property
     def _sum(self) -> Tensor:
         return torch.zeros_like(self._flat, dtype=torch.float64)
@@ -134,7 +153,7 @@ class FlatGradient:
 
     @functools.cached_property
     def _exchange(self) -> Exchange:
-        return Exchange(self._flat, self._world)
+        return Exchange(self._shared.vector, self._world)
 
     def _pack(self, grads: Sequence[Tensor | None]) -> None:
         targets, sources = [], []
@@ -150,18 +169,27 @@ class FlatGradient:
                 torch._foreach_copy_(targets, sources)
 
     def _start_sum(self) -> None:
-        if self._parts:
+        if self._parts and self._is_native:
+            sums.add(self._sum, self._flat, self._count, first=True)
+        elif self._parts:
             self._sum.copy_(self._flat).mul_(self._count)
         else:
             self._sum.fill_(-0.0)
 
     def _add_to_sum(self, count: float) -> None:
-        if not self._flat.is_cpu:
+        if self._is_native:
+            sums.add(self._sum, self._flat, count, first=False)
+        elif not self._flat.is_cpu:
             self._sum.add_(self._flat, alpha=count)
-            return
-        # On the CPU that line would allocate a float64 copy of the whole part.
-        for total, part in zip(self._sum.split(SCRATCH), self._flat.split(SCRATCH), strict=True):
-            total.add_(self._scratch[: len(part)].copy_(part), alpha=count)
+        else:  # On the CPU that line would allocate a float64 copy of the whole part.
+            for total, part in zip(self._sum.split(SCRATCH), self._flat.split(SCRATCH), strict=True):
+                total.add_(self._scratch[: len(part)].copy_(part), alpha=count)
+
+    def _divide_sum(self, count: float) -> None:
+        if self._is_native:
+            sums.divide(self._sum, count, self._flat)
+        else:  # Given a plain number, CUDA would multiply by its reciprocal, which rounds differently.
+            self._flat.copy_(self._sum.div_(self._sum.new_full((), count)))
 
     def _first_non_finite(self) -> str | None:
         if self._parts == 0:

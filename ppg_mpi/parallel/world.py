@@ -112,8 +112,12 @@ class World:
             self._transfer(self._comm.Ibcast(buffer[start : start + BROADCAST_BYTES]))
         return value if self.rank == 0 else pickle.loads(buffer)
 
-    # The next three move arrays and cannot be stopped. Use them straight after one of the collectives above.
+    # The next four move arrays and cannot be stopped. Use them straight after one of the collectives above.
     # A `tick` in between could make this rank stop, while the others wait for its array.
+
+    def fence(self) -> None:
+        """Wait until every rank has done with the memory that they share."""
+        self._transfer(self._comm.Ibarrier())
 
     def transpose(self, rows: np.ndarray, received: np.ndarray) -> None:
         """Send row r to rank r, and put what rank r sends in row r of `received`."""

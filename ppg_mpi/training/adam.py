@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppg_mpi.kernels.adam import AdamCall
+
 State = dict[str, dict[str, Tensor]]
 
 
@@ -19,14 +21,32 @@ class Adam:
     def __init__(self, weights: dict[str, Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
         self._weights, self._betas, self._eps = weights, betas, eps
         self._state: State = {}
+        # Beside the fused MLP, the step is native too, and then it also clips the gradient.
+        self.native: bool = False
+        self.native_max_norm: float | None = None
+        self._call: tuple[list[tuple[int, int]], AdamCall] | None = None
         self._ones = [next(iter(weights.values())).new_ones(())] * len(weights)
         self.param_groups: list[dict[str, Any]] = [{"params": list(weights.values()), "lr": lr}]
 
-    @torch.no_grad()
     def step(self) -> None:
-        reached = {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
-        if not reached:
-            return
+        reached = {name: grad for name, weight in self._weights.items() if (grad := weight.grad) is not None}
+        if reached:
+            (self._step_natively if self.native else self._step_in_torch)(reached)
+
+    def _step_natively(self, reached: dict[str, Tensor]) -> None:
+        addresses = [(self._weights[name].data_ptr(), grad.data_ptr()) for name, grad in reached.items()]
+        if self._call is None or self._call[0] != addresses:
+            states = {name: self._state.get(name) or self._begin(name) for name in reached}
+            keys = ("exp_avg", "exp_avg_sq", "step")
+            entries = [
+                (self._weights[name], reached[name], *map(own.__getitem__, keys))
+                for name, own in states.items()
+            ]
+            self._call = addresses, AdamCall(entries)
+        self._call[1](self.param_groups[0]["lr"], self._betas, self._eps, self.native_max_norm)
+
+    @torch.no_grad()
+    def _step_in_torch(self, reached: dict[str, Tensor]) -> None:
         weights, grads = [self._weights[name] for name in reached], list(reached.values())
         states = [self._state.get(name) or self._begin(name) for name in reached]
         steps, means, squares = ([s[key] for s in states] for key in ("step", "exp_avg", "exp_avg_sq"))
@@ -47,7 +67,7 @@ class Adam:
         return {name: {k: v.clone() for k, v in kept.items()} for name, kept in self._state.items()}
 
     def load_state_dict(self, state: State) -> None:
-        self._state = {}
+        self._state, self._call = {}, None
         for name, saved in state.items():
             # Into fresh tensors, since the fused step needs each laid out like its weight.
             for key, tensor in self._begin(name).items():

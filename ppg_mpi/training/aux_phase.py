@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ppg_mpi.data.aux_store import AuxStore, Span
-from ppg_mpi.data.batch import Batch, infer
+from ppg_mpi.data.batch import Batch, Minibatch, infer
 from ppg_mpi.data.randomness import Purpose, seed_torch, stream
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.models.build import frozen_copy, weights_of
@@ -54,7 +54,9 @@ class AuxPhase:
         # A resumed run may have made the epoch's last update already, and been stopped before its report.
         if self.minibatch < self.minibatches_per_epoch:
             self.stage.scale_lr(lr_factor)
-            self.stage.update((self._minibatch(store, iteration) for store in self.stores), log=True)
+            self.stage.update(
+                (Minibatch(self._minibatch(store, iteration)) for store in self.stores), log=True
+            )
             self.minibatch += 1
         return self._end_epoch() if self.minibatch == self.minibatches_per_epoch else None
 

@@ -15,6 +15,7 @@ from ppg_mpi.config.setup import EnvFunctions, resolve
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.episodes import RECENT_EPISODES, episode_columns
 from ppg_mpi.data.randomness import Purpose, small_seed
+from ppg_mpi.data.team import play
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv, make_envs
 from ppg_mpi.errors import InputError, exit_is_failure
@@ -168,7 +169,8 @@ class TrainingLoop:
         auxiliary minibatch leaves `state_dict` sound; an interrupted policy iteration does not.
         """
         start = time.perf_counter()
-        with self.runtime.active():
+        with self.runtime.active(), self.runtime.explaining_a_full_device():
+            self.runtime.fuse(self.model)
             if self.aux_phase_due:
                 row = self._aux_minibatch()
                 self.seconds += time.perf_counter() - start
@@ -211,7 +213,7 @@ class TrainingLoop:
         while len(self.workers[0].queue) <= self.config.staleness:
             # The time at the end of the block is spent waiting for slower ranks.
             with measure("communication"), self.world.sharing_errors(), measure("inference"):
-                rollouts = [worker.play(self.model) for worker in self.workers]
+                rollouts = play(self.workers, self.model, self.runtime)
             if self._hooks:
                 rollouts = self._hooks.rewarded(rollouts, self.workers[0].rollouts_played)
             for worker, rollout in zip(self.workers, rollouts, strict=True):

@@ -164,7 +164,16 @@ class VTrace(PolicyObjective):
         settings: dict[str, Any] = self._settings() | {"done": done}
         if self._runtime.vtrace_kernel == "fused":
             logits = logits_giving(behaviour, action, distribution.size)
-            losses = vtrace_loss(policy, logits, action, value, reward, kernel="fused", **settings)
+            losses = vtrace_loss(
+                policy,
+                logits,
+                action,
+                value,
+                reward,
+                kernel="fused",
+                _trust_actions=action.is_cuda,
+                **settings,
+            )
         else:
             log_prob, entropy = distribution.log_prob_and_entropy(policy, action)
             losses = vtrace_loss_from_log_probs(log_prob, behaviour, entropy, value, reward, **settings)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ppg_mpi.config import Config
-from ppg_mpi.data.batch import Batch
+from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.randomness import Purpose, stream
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.ewma import EwmaModel
@@ -85,7 +85,7 @@ class PolicyPhase:
             ]
             for steps_by_worker in zip(*dealt, strict=True):
                 stage.update(
-                    map(Batch.take, batches, steps_by_worker), log=epochs_left == 0 or bool(target_kl)
+                    map(Minibatch, batches, steps_by_worker), log=epochs_left == 0 or bool(target_kl)
                 )
                 if self.ewma and name == POLICY_STAGE:
                     self.ewma.update()

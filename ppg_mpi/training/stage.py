@@ -4,14 +4,16 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ppg_mpi.config.setup import Setup
-from ppg_mpi.data.batch import Batch
+from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.randomness import Purpose, seed_torch
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.solver import MPISolver, NonFiniteGradientError
+from ppg_mpi.training.adam import Adam
+from ppg_mpi.training.fused_losses import FusedLosses, are_fused
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.metrics import Metrics, require_finite_losses
 from ppg_mpi.training.objectives import Objective, Terms
@@ -25,6 +27,14 @@ class Agent(NamedTuple):
     runtime: Runtime
     model: PhasicValueModel
     hooks: Hooks | None  # the user's extension
+
+
+class Piece(NamedTuple):
+    """The outcome of one pass through the model."""
+
+    worker: int
+    terms: Terms
+    steps: int
 
 
 class Stage:
@@ -48,26 +58,26 @@ class Stage:
             trained, optimizer, world, backend=config.backend, max_grad_norm=config.max_grad_norm
         )
         self.metrics = Metrics(world)
-        self._seen: list[tuple[int, Terms, int]] = []  # in the last update: worker, terms, steps
+        self._seen: list[Piece] = []  # in the last update
+        self._config = config
+        self._fused: FusedLosses | None = None
 
-    def update(self, minibatches: Iterable[Batch], log: bool) -> None:
+    def update(self, minibatches: Iterable[Minibatch], log: bool) -> None:
         """One optimiser step on the mean loss over every worker's minibatch. Collective."""
         seen = self._seen = []
         # An extension's errors may arise on one rank only. Sharing them costs a round of messages.
         with self._runtime.world.sharing_errors() if self._hooks else nullcontext():
             for minibatch in minibatches:
-                seed_torch(self._seed, Purpose.LOSS, self._name, minibatch.worker, self.solver.iter)
-                for piece in minibatch.micro_batches(self._runtime):
-                    terms = self._terms(piece, log)
-                    share = piece.steps / minibatch.steps
-                    (terms.loss if share == 1 else terms.loss * share).backward()
-                    seen.append((piece.worker, terms, piece.steps))
+                pieces = self._backward(*minibatch, log)
+                seen += pieces
                 # One part per worker, so that the sum does not depend on which rank holds it.
-                self.solver.accumulate(minibatch.steps)
+                self.solver.accumulate(sum(steps for _, _, steps in pieces))
             if self._hooks:
                 self._hooks.require_unchanged_buffers()
 
-        seed_torch(self._seed, Purpose.OPTIMIZER, self._name, self.solver.iter)
+        if not isinstance(self.solver.optimizer, Adam):  # Ours draws nothing, and seeding takes time.
+            seed_torch(self._seed, Purpose.OPTIMIZER, self._name, self.solver.iter)
+        self._runtime.finish_queued_work()
         waited = self.solver.communication_seconds
         try:
             self.solver.step()
@@ -79,6 +89,32 @@ class Stage:
         # Only now: a signal can abandon the update up to the step, and must leave the logs as they were.
         for worker, terms, steps in seen if log else ():
             self.metrics.add(worker, terms.logged, steps)
+
+    def _backward(self, batch: Batch, steps: Tensor | None, log: bool) -> list[Piece]:
+        """Leave the gradient of one worker's mean loss in the weights' `.grad`."""
+        if steps is not None and (fused := self._fused_losses()):
+            self._runtime.world.tick()
+            return [Piece(batch.worker, fused.backward(batch, steps, log), steps.numel())]
+        batch, pieces = batch if steps is None else batch.take(steps), []
+        seed_torch(self._seed, Purpose.LOSS, self._name, batch.worker, self.solver.iter)
+        for piece in batch.micro_batches(self._runtime):
+            terms, share = self._terms(piece, log), piece.steps / batch.steps
+            (terms.loss if share == 1 else terms.loss * share).backward()
+            pieces.append(Piece(batch.worker, terms, piece.steps))
+        return pieces
+
+    def _fused_losses(self) -> FusedLosses | None:
+        mlp = self._runtime.fused_mlp
+        if mlp is not (self._fused and self._fused.mlp):
+            self._fused = (
+                FusedLosses(self._config, self._objectives, mlp)
+                if mlp and are_fused(self._objectives)
+                else None
+            )
+            if isinstance(adam := self.solver.optimizer, Adam):
+                adam.native, adam.native_max_norm = self._fused is not None, self._config.max_grad_norm
+                self.solver.max_grad_norm = None if adam.native else self._config.max_grad_norm
+        return self._fused
 
     def _terms(self, batch: Batch, log: bool) -> Terms:
         outputs = self._model.run(self._hooks.augment(batch) if self._hooks else batch, self._needs)

@@ -34,11 +34,11 @@ def peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def job(ranks: int, *python_args: object) -> Any:
+def job(ranks: int, *python_args: object, cwd: Path | None = None) -> Any:
     """Run Python under mpirun, and return the JSON on the last line that it prints."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     command = ["mpirun", "-np", str(ranks), sys.executable, *map(str, python_args)]
-    done = subprocess.run(command, env={**os.environ, "PATH": path}, capture_output=True, text=True)
+    done = subprocess.run(command, env={**os.environ, "PATH": path}, cwd=cwd, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stdout}\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])

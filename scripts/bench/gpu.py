@@ -1,22 +1,25 @@
-"""The standard cycle on one GPU, in each precision, with and without compiling."""
+"""The standard cycle on one GPU, against the plain baseline on the same card. One round by default."""
 
+import os
 from typing import Any
 
-from scripts.bench.common import compare, report, training
+from scripts.bench.common import compare, job, report, training
 from scripts.bench.cycle import CYCLE
 
 LONGER = CYCLE | {"device": "cuda", "interacts_total": 6 * 4096}
 
 
 def measure() -> list[dict[str, Any]]:
-    base = "cycle on the GPU, 1 rank, float32"
-    others = {
-        "bf16": training(1, **LONGER, precision="bf16"),
-        "bf16, compile": training(1, **LONGER, precision="bf16", compile=True),
-        "backend=nccl": training(1, **LONGER, backend="nccl"),
-        "2 ranks on the one GPU": training(2, **LONGER),
+    os.environ.setdefault("ROUNDS", "1")
+    os.environ["WARM_UP_ROWS"] = "1"  # As for the baseline: the first auxiliary phase chooses kernels.
+    # The baseline has a rank for each worker, and torch's default, which is TF32 in convolutions.
+    base = "plain PyTorch, OpenAI's way, 2 ranks on the GPU"
+    ours = {
+        f"cycle on the GPU, {ranks} rank(s), {precision}": training(ranks, **LONGER, precision=precision)
+        for ranks, precision in [(1, "float32"), (1, "tf32"), (1, "bf16"), (2, "tf32")]
     }
-    return compare({base: training(1, **LONGER)} | others, [(name, base, None) for name in others])
+    sides = {base: lambda: job(2, "-m", "scripts.bench.plain_ppg", "cuda")} | ours
+    return compare(sides, [(name, base, 3) for name in ours])
 
 
 if __name__ == "__main__":

@@ -18,18 +18,6 @@ COINRUN = {
     "n_aux_epochs": 0,
     "interacts_total": 2 * 4096,
 }
-# Both sides have two 64 x 64 tanh networks and clip the gradient.
-CARTPOLE = {
-    "preset": "control",
-    "env_name": "CartPole-v1",
-    "normalize_obs": False,
-    "workers": 2,
-    "num_envs": 8,
-    "nstep": 128,
-    "nminibatch": 8,
-    "n_epoch_pi": 10,
-    "interacts_total": 21 * 2048,
-}
 
 
 def against_sb3(settings: dict[str, Any], goal: float) -> dict[str, Any]:
@@ -48,7 +36,7 @@ def against_sb3(settings: dict[str, Any], goal: float) -> dict[str, Any]:
 
 
 def measure() -> list[dict[str, Any]]:
-    return [against_sb3(COINRUN, 4), against_sb3(CARTPOLE, 2)]
+    return [against_sb3(COINRUN, 4)]
 
 
 if __name__ == "__main__":

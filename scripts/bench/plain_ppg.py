@@ -5,6 +5,7 @@ and one float32 Allreduce per update. It runs the standard cycle's sizes, and is
 """
 
 import json
+import sys
 import time
 
 import numpy as np
@@ -19,12 +20,13 @@ from ppg_mpi.ops.gae import gae
 from scripts.bench.common import peak_mb
 
 NUM_ENVS, NSTEP, AUX_MBSIZE, AUX_EPOCHS = 64, 32, 32, 6
+DEVICE = sys.argv[1] if __name__ == "__main__" and sys.argv[1:] else "cpu"
 
 
 class PlainPPG:
     def __init__(self) -> None:
         torch.manual_seed(0)
-        self.model = PhasicValueModel(lambda: ImpalaEncoder(kernel="torch"), 15)
+        self.model = PhasicValueModel(lambda: ImpalaEncoder(kernel="torch"), 15).to(DEVICE)
         torch.manual_seed(MPI.COMM_WORLD.rank)
         self.envs = make_envs("coinrun", NUM_ENVS, MPI.COMM_WORLD.rank)
         self.policy_adam = torch.optim.Adam(self.model.parameters(), 5e-4)
@@ -35,8 +37,10 @@ class PlainPPG:
         loss.backward()
         gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
         flat = parameters_to_vector(gradient.contiguous() for gradient in gradients)
-        MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, flat.numpy())
-        flat /= MPI.COMM_WORLD.size
+        if MPI.COMM_WORLD.size > 1:
+            flat = flat.cpu()
+            MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, flat.numpy())
+            flat = flat.to(DEVICE).div_(MPI.COMM_WORLD.size)
         for gradient, mean in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
             gradient.copy_(mean.view_as(gradient))
         adam.step()
@@ -45,16 +49,22 @@ class PlainPPG:
     def play(self) -> list[torch.Tensor]:
         steps = []
         for _ in range(NSTEP):
-            obs = torch.tensor(self.envs.observe())
+            obs = torch.tensor(self.envs.observe(), device=DEVICE)
             logits, value, _ = self.model(obs)
             policy = Categorical(logits=logits)
             action = policy.sample()
-            reward, done, *_ = self.envs.step(action.numpy())
+            reward, done, *_ = self.envs.step(action.cpu().numpy())
             steps.append(
-                (obs, action, policy.log_prob(action), value, torch.tensor(reward), torch.tensor(done))
+                (
+                    obs,
+                    action,
+                    policy.log_prob(action),
+                    value,
+                    *(torch.tensor(x, device=DEVICE) for x in (reward, done)),
+                )
             )
         obs, action, log_prob, value, reward, done = map(torch.stack, zip(*steps, strict=True))
-        last_value = self.model(torch.tensor(self.envs.observe())).value
+        last_value = self.model(torch.tensor(self.envs.observe(), device=DEVICE)).value
         advantage = gae(torch.cat([value, last_value[None]]), reward, done, gamma=0.999, lambda_=0.95)
         return [obs, action, log_prob, advantage, value + advantage]
 
@@ -87,10 +97,16 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     trainer = PlainPPG()
     trainer.policy_iteration()
-    start = time.perf_counter()
-    trainer.aux_phase()
-    trainer.policy_iteration()
-    speed = MPI.COMM_WORLD.size * NUM_ENVS * NSTEP / (time.perf_counter() - start)
+    warm_up, cycles = (
+        (0, 1) if DEVICE == "cpu" else (1, 4)
+    )  # A GPU spends its first cycle on choosing kernels.
+    for cycle in range(warm_up + cycles):
+        if cycle == warm_up:
+            start = time.perf_counter()
+        trainer.aux_phase()
+        trainer.policy_iteration()
+        float(trainer.model.value_head.bias.detach())  # This waits for a GPU.
+    speed = cycles * MPI.COMM_WORLD.size * NUM_ENVS * NSTEP / (time.perf_counter() - start)
     peak = MPI.COMM_WORLD.allreduce(peak_mb(), MPI.MAX)
     if MPI.COMM_WORLD.rank == 0:
         print(json.dumps({"speed": speed, "peak_mb": peak}))

@@ -1,5 +1,6 @@
 """Stable-Baselines3's PPO, timed after its first iteration. The argument is our settings, as JSON."""
 
+import importlib
 import json
 import sys
 import time
@@ -16,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from ppg_mpi import ImpalaEncoder
 from ppg_mpi.envs import is_procgen, make_envs
-from scripts.bench.common import peak_mb
+from scripts.bench.common import peak_mb, timed
 
 
 class Procgen(VecEnv):
@@ -59,7 +60,7 @@ if __name__ == "__main__":
     name, count = settings["env_name"], settings["workers"] * settings["num_envs"]
     batch = count * settings["nstep"]
     images = is_procgen(name)
-    model = PPO(
+    model = (importlib.import_module("sbx").PPO if settings.get("sbx") else PPO)(
         "CnnPolicy" if images else "MlpPolicy",
         Procgen(name, count) if images else make_vec_env(name, count),
         n_steps=settings["nstep"],
@@ -69,7 +70,15 @@ if __name__ == "__main__":
         device="cpu",
         seed=0,
     )
-    model.learn(batch)
+    first_seconds = timed(lambda: model.learn(batch))
     start, steps = time.perf_counter(), settings["interacts_total"] - batch
     model.learn(steps, reset_num_timesteps=False)
-    print(json.dumps({"speed": steps / (time.perf_counter() - start), "peak_mb": peak_mb()}))
+    print(
+        json.dumps(
+            {
+                "speed": steps / (time.perf_counter() - start),
+                "peak_mb": peak_mb(),
+                "first_seconds": first_seconds,
+            }
+        )
+    )

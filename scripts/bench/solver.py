@@ -86,7 +86,7 @@ def on_each_rank(store_file: str) -> None:
     dist.init_process_group("gloo", f"file://{store_file}", rank=world.rank, world_size=world.size)
     mlp = nn.Sequential(nn.Linear(17, 64), nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 6))
     rows = [
-        compare(PhasicValueModel(ImpalaEncoder, 15), world, repeats=12, target=1 / 0.7),
+        compare(PhasicValueModel(ImpalaEncoder, 15), world, repeats=12, target=2.5),
         compare(mlp, world, repeats=50, target=None),
     ]
     dist.destroy_process_group()

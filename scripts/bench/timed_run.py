@@ -1,6 +1,7 @@
 """Run under mpirun with settings as JSON: trains, and prints the speed after the first logged row."""
 
 import json
+import os
 import sys
 import time
 
@@ -13,6 +14,7 @@ if __name__ == "__main__":
         callback=lambda row: rows.append(row | {"now": time.perf_counter()}),
     )
     if rows:
+        rows = rows[int(os.environ.get("WARM_UP_ROWS", 0)) :]
         first, last = rows[0], rows[-1]
         seconds = last["now"] - first["now"]
         shares = {key: sum(row[key] for row in rows[1:]) / seconds for key in last if key.startswith("Time/")}

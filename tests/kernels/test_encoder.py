@@ -33,6 +33,8 @@ class CloseCalls(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         if function is torch.Tensor.relu:
             self.note(args[0].abs(), args[0])
+        elif function is torch.Tensor.max:
+            self.note(result.values[..., None] - args[0], args[0])
         elif function is F.max_pool2d:
             windows = F.pad(args[0], (1, 1, 1, 1), value=-torch.inf).unfold(2, 3, 2).unfold(3, 3, 2)
             self.note(result[..., None, None] - windows, args[0])
@@ -121,9 +123,13 @@ def test_a_strided_first_layer(obs_shape):
     assert not mismatches(encoder, clear_frames(encoder, noise(100, obs_shape), 3))
 
 
-@given(blocks=st.lists(st.integers(0, 2), min_size=1, max_size=3), count=st.integers(1, 20))
-def test_fewer_blocks(blocks, count):
-    encoder = encoder_with_biases((24, 20, 3), (16, 20, 8)[: len(blocks)], 32, blocks=blocks)
+@given(
+    blocks=st.lists(st.integers(0, 2), min_size=1, max_size=3), count=st.integers(1, 20), peaks=st.booleans()
+)
+def test_fewer_blocks_and_peaks(blocks, count, peaks):
+    encoder = encoder_with_biases(
+        (24, 20, 3), (16, 20, 8)[: len(blocks)], 32, blocks=blocks, pool=peaks, peaks=peaks
+    )
     assert not mismatches(encoder, clear_frames(encoder, noise(30 + 3 * count, (24, 20, 3)), count))
 
 

@@ -16,9 +16,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.kernels import sums
 from ppg_mpi.parallel.exchange import SHARD
 from ppg_mpi.parallel.launcher import start_mpi
 from ppg_mpi.parallel.resources import pick_device
+from ppg_mpi.parallel.shared_vector import SharedVector
 from ppg_mpi.parallel.solver import DesyncError, MPISolver, NonFiniteGradientError
 from ppg_mpi.parallel.world import Stopped, World
 
@@ -161,6 +163,36 @@ def test_the_bits_do_not_depend_on_who_has_which_part(parts, backend, width):
             solver.accumulate(count)
     solver.step()
     assert torch.equal(seen[0].cpu(), (total.cpu() / sum(count for count, _ in parts)).float())
+
+
+@several_ranks
+@pytest.mark.parametrize(
+    "obstacle", [None, "no memory to share", "another container", "no library", "staged"]
+)
+def test_every_way_between_ranks_gives_the_same_bits(obstacle, monkeypatch):
+    def refuse(*_):
+        raise OSError
+
+    if obstacle == "no memory to share" and RANK == LAST:
+        monkeypatch.setattr(os, "memfd_create", refuse)
+    if obstacle == "no library" and RANK == LAST:
+        monkeypatch.setattr(sums, "covers", lambda _: False)
+    model = nn.Linear(SIZE * SHARD + 7, 1, bias=False).to(DEVICE)
+    solver, seen = solver_for(model), []
+    solver.optimizer.register_step_pre_hook(lambda *_: seen.append(model.weight.grad.cpu().clone()))
+    gradient = solver._gradient
+    if obstacle == "another container" and RANK == LAST:
+        gradient._shared._address = (f"/proc/{os.getpid()}/fd/0", *gradient._shared._address[1:])
+    if obstacle == "staged":  # As on a GPU, the vector that travels is not the one that is filled.
+        gradient._is_staged, gradient._shared = True, SharedVector(gradient._flat.cpu().clone(), WORLD)
+    for counts in [4] * SIZE, range(1, SIZE + 1):
+        grads = [batch(*model.weight.shape, seed=rank + sum(counts)) for rank in range(SIZE)]
+        model.weight.grad = grads[RANK]
+        solver.accumulate(counts[RANK])
+        solver.step()
+        total = sum(count * grad.cpu().double() for count, grad in zip(counts, grads, strict=True))
+        assert torch.equal(seen[-1], (total / sum(counts)).float())
+    assert gradient._shared.is_connected == (obstacle in (None, "staged"))
 
 
 def test_a_weight_used_on_one_rank_moves_and_one_used_nowhere_does_not():

@@ -9,7 +9,17 @@ import torch
 from ppg_mpi import Config, Trainer
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.config import DEFAULTS
-from tests.tasks import CARTPOLE, PROCGEN, Spy, Witness, fingerprint, flags, trained
+from tests.tasks import (
+    CARTPOLE,
+    PROCGEN,
+    STALE_EWMA,
+    Spy,
+    Witness,
+    fingerprint,
+    flags,
+    trained,
+    without_costs,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -108,6 +118,30 @@ def test_setting_changes_only_the_rounding(name, value):
     plain, changed = run_with("procgen", adam_eps=1e-2), run_with("procgen", adam_eps=1e-2, **{name: value})
     assert getattr(changed.runtime, name) == value != getattr(plain.runtime, name)
     torch.testing.assert_close(changed.model.state_dict(), plain.model.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"env_name": "Pendulum-v1", "n_epoch_vf": 2, "arch": "detach"}, STALE_EWMA]
+)
+def test_the_fused_mlp_changes_only_the_rounding(more):
+    settings = CARTPOLE | {"adam_eps": 1e-2, "max_grad_norm": 0.1, "normalize_obs": True} | more
+    fused, plain = trained(settings | {"kernel": "fused"}), trained(settings | {"kernel": "torch"})
+    assert fingerprint(fused.model) != fingerprint(plain.model)
+    torch.testing.assert_close(fused.model.state_dict(), plain.model.state_dict(), atol=2e-6, rtol=0)
+    assert without_costs(fused.stats()).keys() == without_costs(plain.stats()).keys()
+
+
+def test_a_hook_added_between_iterations_is_called_and_the_gradient_is_still_clipped():
+    settings, calls = CARTPOLE | {"adam_eps": 1e-2, "max_grad_norm": 0.01}, []
+    trainer = Trainer(Config(**settings))
+    trainer.step()
+    trainer.model.policy_head.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    while not trainer.finished:
+        trainer.step()
+    assert set(calls) == {False, True}
+    torch.testing.assert_close(
+        trainer.model.state_dict(), trained(settings).model.state_dict(), atol=2e-6, rtol=0
+    )
 
 
 def test_threads_and_micro_batch_reach_the_encoder_and_threads_are_given_back():

@@ -23,6 +23,7 @@ _WEIGHTS = np.array(list(measures.REWARD_WEIGHTS.values()))
 
 class MimicEnvs:
     on_resume = ""
+    steps_on_any_thread = True
     frames_per_second = float(POLICY_HZ)
 
     def __init__(self, options: Options, num_envs: int, seed: int) -> None:

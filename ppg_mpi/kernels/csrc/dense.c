@@ -9,6 +9,7 @@
 #define ROWS 4
 #define COLUMNS (SUMS / ROWS)
 #define STRIP (COLUMNS * LANES) // Inputs that the backward pass takes at a time.
+#define PANEL (256 / STRIP)     // Strips that go together, so that memory is read and written in long runs.
 #define DEPTH 64                // Rows of a strip that are copied together.
 #define FRAMES 32               // Frames that stay in cache while the weights stream past.
 
@@ -92,24 +93,25 @@ INLINE void multiply_rows(int rows, int depth, Scalars a, const vec *strip, int 
     }
 }
 
-// out = a b, for the strip of columns from `first`. Rows of b are often a power of two apart, and would
-// evict one another from the cache, so the strip is copied.
-NOINLINE void multiply_strip(int64_t rows, int64_t depth, int64_t columns, int64_t first, Scalars a,
+// out = a b, for the `strips` strips of columns from `first`. Rows of b are often a power of two apart, and
+// would evict one another from the cache, so they are copied.
+NOINLINE void multiply_panel(int64_t rows, int64_t depth, int64_t columns, int64_t first, int strips, Scalars a,
                              const float *b, float *out) {
-    vec strip[DEPTH * COLUMNS];
-    int64_t width = columns - first;
+    vec panel[PANEL][DEPTH * COLUMNS + 1];
     for (int64_t done = 0; done == 0 || done < depth; done += DEPTH) {
         int steps = smaller(DEPTH, depth - done);
-        for (int i = 0; i < steps * COLUMNS; i++) {
-            int column = i % COLUMNS * LANES;
-            strip[i] = load_some(b + (done + i / COLUMNS) * columns + first + column, width - column);
-        }
-        for (int64_t row = 0; row < rows;) {
+        for (int step = 0; step < steps; step++)
+            for (int v = 0; v < strips * COLUMNS; v++)
+                panel[v / COLUMNS][step * COLUMNS + v % COLUMNS] =
+                    load_some(b + (done + step) * columns + first + v * LANES, columns - first - v * LANES);
+        for (int64_t row = 0; row < rows; row += row + ROWS <= rows ? ROWS : 1) {
             Scalars some = {a.start + row * a.row + done * a.step, a.row, a.step};
-            float *to = out + row * columns + first;
-            if (row + ROWS <= rows)
-                multiply_rows(ROWS, steps, some, strip, done > 0, to, columns, width), row += ROWS;
-            else multiply_rows(1, steps, some, strip, done > 0, to, columns, width), row++;
+            for (int s = 0; s < strips; s++) {
+                int64_t column = first + s * STRIP, width = columns - column;
+                float *to = out + row * columns + column;
+                if (row + ROWS <= rows) multiply_rows(ROWS, steps, some, panel[s], done > 0, to, columns, width);
+                else multiply_rows(1, steps, some, panel[s], done > 0, to, columns, width);
+            }
         }
     }
 }
@@ -118,9 +120,11 @@ static void backward_part(void *argument, int part, int parts) {
     const Dense *job = argument;
     int64_t strips = ceil_div(job->inputs, STRIP);
     Scalars by_frame = {job->y, job->outputs, 1}, by_output = {job->y, 1, job->outputs};
-    for (int64_t s = part_start(strips, part, parts); s < part_start(strips, part + 1, parts); s++) {
-        multiply_strip(job->frames, job->outputs, job->inputs, s * STRIP, by_frame, job->weight, job->d_x);
-        multiply_strip(job->outputs, job->frames, job->inputs, s * STRIP, by_output, job->x, job->d_weight);
+    int64_t end = part_start(strips, part + 1, parts);
+    for (int64_t s = part_start(strips, part, parts); s < end; s += PANEL) {
+        int count = smaller(PANEL, end - s);
+        multiply_panel(job->frames, job->outputs, job->inputs, s * STRIP, count, by_frame, job->weight, job->d_x);
+        multiply_panel(job->outputs, job->frames, job->inputs, s * STRIP, count, by_output, job->x, job->d_weight);
     }
 }
 

@@ -2,7 +2,7 @@
 // Every row's arithmetic is the same in whichever part it falls, so the thread count changes no bit.
 
 #include "threads.h"
-#include "vtrace_math.h"
+#include "vector_math.h"
 
 typedef double dvec __attribute__((vector_size(8 * LANES)));
 

@@ -5,6 +5,9 @@
 #include "winograd.h"
 
 #define TAPS 9
+#define GATHERED 16
+
+typedef float lone_float __attribute__((may_alias));
 
 // Offsets and sizes count vectors.
 typedef struct {
@@ -29,16 +32,18 @@ static void pack_filters(const Conv *conv, const float *weight, int flip, vec *f
     int inputs = flip ? conv->outputs : conv->inputs, outputs = flip ? conv->inputs : conv->outputs;
     ptrdiff_t depth = ceil_div(inputs, LANES) * LANES;
     for (int block = 0; block * LANES < outputs; block++)
-        for (int input = 0; input < inputs; input++) {
-            vec taps[3][3] = {0};
-            for (int lane = 0; lane < smaller(LANES, outputs - block * LANES); lane++) {
-                ptrdiff_t output = block * LANES + lane;
-                const float *from =
-                    weight + TAPS * (flip ? (ptrdiff_t)input * outputs + output : output * inputs + input);
-                UNROLL for (int tap = 0; tap < TAPS; tap++)
-                    taps[tap / 3][tap % 3][lane] = from[flip ? TAPS - 1 - tap : tap];
-            }
-            transform_filter(taps, filters + block * depth + input, conv->size / POINTS);
+        // Some inputs at a time: a vector that was just written lane by lane is slow to read.
+        for (int first = 0; first < inputs; first += GATHERED) {
+            vec taps[GATHERED][3][3] = {0};
+            int count = smaller(GATHERED, inputs - first);
+            for (int lane = 0; lane < smaller(LANES, outputs - block * LANES); lane++)
+                for (ptrdiff_t i = 0, output = block * LANES + lane; i < count; i++) {
+                    const float *from = weight + TAPS * (flip ? (first + i) * outputs + output : output * inputs + first + i);
+                    UNROLL for (int tap = 0; tap < TAPS; tap++)
+                        ((lone_float *)&taps[i][tap / 3][tap % 3])[lane] = from[flip ? TAPS - 1 - tap : tap];
+                }
+            for (int i = 0; i < count; i++)
+                transform_filter(taps[i], filters + block * depth + first + i, conv->size / POINTS);
         }
 }
 

@@ -1,0 +1,195 @@
+// A whole model of MLPs: its outputs, and the gradient of PPO's loss, in one call each.
+// docs/kernel.md describes the design. Nothing here allocates or checks shapes.
+
+#include "mlp/losses.h"
+
+#define MAX_DEPTH 8 // As in mlp.py, which also has these two structures.
+
+typedef struct {
+    int64_t depth, activation, dual, detach;
+    Layer towers[2][MAX_DEPTH], heads[2]; // The policy's, then the value's. Only a dual model has two towers.
+    const float *mean, *std, *log_std;    // Each may be NULL.
+    float *d_log_std, *scratch;
+} Model;
+
+// A rollout's tensors, a row for each step. `mask` may be NULL.
+typedef struct {
+    const float *obs;
+    const uint8_t *mask;
+    const void *action;
+    const float *log_prob, *proximal, *advantage, *value, *target;
+} Rollout;
+
+enum { POLICY, VALUE };
+
+// Places in the scratch buffer. Both towers take turns in `maps`, which begins with the observations.
+typedef struct {
+    float *maps[MAX_DEPTH + 1], *outputs[2], *gradients[2], *inverse_std;
+    int64_t rows;
+} Places;
+
+static Places find_places(const Model *model) {
+    Places places = {0};
+    int64_t widest = 0;
+#define TAKE(count) (places.rows += (count), model->scratch ? ROW(model->scratch, places.rows - (count)) : NULL)
+    places.maps[0] = TAKE(model->towers[0][0].inputs);
+    for (int i = 0; i < model->depth; i++) {
+        places.maps[i + 1] = TAKE(model->towers[0][i].outputs);
+        widest = larger(widest, model->towers[0][i].outputs);
+    }
+    for (int side = 0; side < 2; side++) {
+        places.outputs[side] = TAKE(model->heads[side].outputs);
+        places.gradients[side] = TAKE(widest);
+    }
+    // With rows to spare, which add_weight_gradients may read.
+    places.inverse_std = TAKE(model->heads[POLICY].outputs / STRIDE + LANES);
+    return places;
+}
+
+// `count` steps: those in `rows`, or without that those from `first` on.
+typedef struct {
+    const int64_t *rows;
+    int64_t first;
+    int count;
+} Block;
+
+INLINE int64_t row_of(Block block, int step) { return block.rows ? block.rows[block.first + step] : block.first + step; }
+
+NOINLINE void load_observations(const Model *model, const float *obs, Block block, float *x) {
+    int64_t size = model->towers[0][0].inputs;
+    for (int step = 0; step < padded(block.count); step++) {
+        const float *from = step < block.count ? obs + row_of(block, step) * size : NULL;
+        for (int i = 0; i < size; i++) ROW(x, i)[step] = from ? from[i] : model->mean ? model->mean[i] : 0;
+    }
+    for (int i = 0; i < size && model->mean; i++)
+        for (float *at = ROW(x, i); at < ROW(x, i) + block.count; at += LANES)
+            store(at, (load(at) - model->mean[i]) / model->std[i]);
+}
+
+static void tower_forward(const Model *model, int side, int steps, const Places *places) {
+    for (int i = 0; i < model->depth; i++)
+        layer_forward(&model->towers[side][i], model->activation, steps, places->maps[i], places->maps[i + 1]);
+}
+
+static float *head_forward(const Model *model, int side, const uint8_t *mask, Block block, const Places *places) {
+    const Layer *head = &model->heads[side];
+    float *out = places->outputs[side];
+    layer_forward(head, LINEAR, padded(block.count), places->maps[model->depth], out);
+    for (int step = 0; step < block.count && mask; step++)
+        for (int i = 0; i < head->outputs; i++)
+            if (!mask[row_of(block, step) * head->outputs + i]) ROW(out, i)[step] = IMPOSSIBLE;
+    return out;
+}
+
+static float *cleared(float *map, int64_t features) { return memset(map, 0, features * STRIDE * sizeof(float)); }
+
+// The head's outputs have been replaced by their gradient.
+static void head_backward(const Model *model, int side, int count, const Places *places, float *d_features) {
+    const Layer *head = &model->heads[side];
+    for (int i = 0; i < head->outputs; i++)
+        for (int step = count; step < padded(count); step++) ROW(places->outputs[side], i)[step] = 0;
+    layer_backward(head, padded(count), places->maps[model->depth], places->outputs[side], d_features);
+}
+
+// From the features' gradient, which is in gradients[0].
+static void tower_backward(const Model *model, int side, int steps, const Places *places) {
+    for (int i = model->depth - 1, turn = 0; i >= 0; i--, turn ^= 1) {
+        const Layer *layer = &model->towers[side][i];
+        float *d_y = places->gradients[turn], *d_x = i ? cleared(places->gradients[turn ^ 1], layer->inputs) : NULL;
+        activation_backward(model->activation, layer->outputs, steps, places->maps[i + 1], d_y);
+        layer_backward(layer, steps, places->maps[i], d_y, d_x);
+    }
+}
+
+NOINLINE void policy_loss(const Model *model, const Settings *settings, const Rollout *rollout, Block block,
+                          float share, const Places *places, Sums *sums) {
+    int size = model->heads[POLICY].outputs;
+    float *out = head_forward(model, POLICY, rollout->mask, block, places);
+    Spread spread = {0.5 * size * log(2 * M_PI), places->inverse_std, model->d_log_std};
+    for (int i = 0; i < size && model->log_std; i++) {
+        spread.log_scale += model->log_std[i];
+        places->inverse_std[i] = expf(-model->log_std[i]);
+    }
+    for (int step = 0; step < block.count; step++) {
+        int64_t row = row_of(block, step);
+        Experience seen = {rollout->log_prob[row], rollout->proximal[row], rollout->advantage[row]};
+        if (model->log_std)
+            gaussian_loss(settings, size, out + step, (const float *)rollout->action + row * size, spread, seen, share, sums);
+        else categorical_loss(settings, size, out + step, ((const int64_t *)rollout->action)[row], seen, share, sums);
+    }
+}
+
+NOINLINE void value_loss(const Model *model, const Settings *settings, const Rollout *rollout, Block block,
+                         float share, const Places *places, Sums *sums) {
+    float *out = head_forward(model, VALUE, NULL, block, places);
+    for (int step = 0; step < block.count; step++) {
+        int64_t row = row_of(block, step);
+        out[step] = share * value_slope(settings, out[step], rollout->value[row], rollout->target[row], sums);
+    }
+}
+
+static void clear_gradient(const Layer *layer) {
+    memset(layer->d_weight, 0, layer->inputs * layer->outputs * sizeof(float));
+    memset(layer->d_bias, 0, layer->outputs * sizeof(float));
+}
+
+EXPORT int64_t KERNEL(mlp_scratch_bytes)(const Model *model) {
+    return find_places(model).rows * STRIDE * sizeof(float);
+}
+
+// `policy` gets the logits, or the means and then the log standard deviations. It or `value` may be NULL.
+EXPORT void KERNEL(mlp_forward)(const Model *model, int64_t count, const float *obs, const uint8_t *mask,
+                                float *policy, float *value) {
+    Places places = find_places(model);
+    int64_t size = model->heads[POLICY].outputs, width = model->log_std ? 2 * size : size;
+    for (int64_t first = 0; first < count; first += BLOCK) {
+        Block block = {NULL, first, smaller(BLOCK, count - first)};
+        load_observations(model, obs, block, places.maps[0]);
+        if (policy || !model->dual) tower_forward(model, POLICY, padded(block.count), &places);
+        if (policy) {
+            const float *out = head_forward(model, POLICY, mask, block, &places);
+            for (int step = 0; step < block.count; step++)
+                for (int i = 0; i < width; i++)
+                    policy[(first + step) * width + i] = i < size ? ROW(out, i)[step] : model->log_std[i - size];
+        }
+        if (value && model->dual) tower_forward(model, VALUE, padded(block.count), &places);
+        if (value) memcpy(value + first, head_forward(model, VALUE, NULL, block, &places), block.count * sizeof(float));
+    }
+}
+
+// The gradient of the mean loss over these rows of the rollout: PPO's, the value's, or the sum of both.
+// It does nothing and returns 0 if a row is not below `length`.
+EXPORT int KERNEL(mlp_gradient)(const Model *model, const Settings *settings, const Rollout *rollout, int64_t length,
+                                int64_t count, const int64_t *rows, int policy, int value, Sums *sums) {
+    for (int64_t i = 0; i < count; i++)
+        if (rows[i] < 0 || rows[i] >= length) return 0;
+    Places places = find_places(model);
+    int64_t features = model->heads[POLICY].inputs;
+    *sums = (Sums){0};
+    for (int side = 0; side < 2; side++) {
+        clear_gradient(&model->heads[side]);
+        for (int i = 0; i < model->depth && side <= model->dual; i++) clear_gradient(&model->towers[side][i]);
+    }
+    if (model->log_std) memset(model->d_log_std, 0, model->heads[POLICY].outputs * sizeof(float));
+
+    for (int64_t first = 0; first < count; first += BLOCK) {
+        Block block = {rows, first, smaller(BLOCK, count - first)};
+        load_observations(model, rollout->obs, block, places.maps[0]);
+        for (int side = 0; side <= model->dual; side++) {
+            int with_policy = policy && side == POLICY, with_value = value && side == model->dual;
+            if (!with_policy && !with_value) continue;
+            tower_forward(model, side, padded(block.count), &places);
+            float *d_features = cleared(places.gradients[0], features);
+            if (with_policy) {
+                policy_loss(model, settings, rollout, block, 1.0 / count, &places, sums);
+                head_backward(model, POLICY, block.count, &places, d_features);
+            }
+            if (with_value) {
+                value_loss(model, settings, rollout, block, 1.0 / count, &places, sums);
+                head_backward(model, VALUE, block.count, &places, model->detach ? NULL : d_features);
+            }
+            if (with_policy || !model->detach) tower_backward(model, side, padded(block.count), &places);
+        }
+    }
+    return 1;
+}

@@ -1,0 +1,74 @@
+"""A model of MLPs on the native kernel, for as long as it is the plain model that the kernel computes."""
+
+from collections.abc import Set
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from ppg_mpi.kernels.mlp import ACTIVATIONS, MAX_DEPTH, MlpCalls
+from ppg_mpi.models.mlp import MlpEncoder, ObsNormalizer
+from ppg_mpi.models.phasic import POLICY, VALUE, Inputs, Outputs, PhasicValueModel
+from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian
+
+_PLAIN = {PhasicValueModel, MlpEncoder, ObsNormalizer, nn.ModuleList, nn.Linear}
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+OUTPUTS = POLICY | VALUE
+
+
+class FusedMlp:
+    """Raises ValueError, with the reason, for a model that the kernel would not compute as torch does."""
+
+    def __init__(self, model: PhasicValueModel) -> None:
+        self.model = model
+        _require_plain(model)
+        encoders: list[Any] = [model.policy_encoder, *filter(None, [model.value_encoder])]
+        activation = encoders[0].activation
+        if {encoder.activation for encoder in encoders} != {activation} & set(ACTIVATIONS):
+            raise ValueError(f"it has no {activation}")
+        if not 0 < len(encoders[0].layers) <= MAX_DEPTH:
+            raise ValueError(f"it has up to {MAX_DEPTH} layers")
+        self._calls = MlpCalls(
+            [[(layer.weight, layer.bias) for layer in encoder.layers] for encoder in encoders],
+            [(head.weight, head.bias) for head in (model.policy_head, model.value_head)],
+            model.log_std,
+            None if model.normalizer is None else (model.normalizer.mean, model.normalizer.std),
+            activation,
+            model.arch == "detach",
+        )
+
+    @property
+    def calls(self) -> MlpCalls:
+        if not self._calls.is_current():  # Some optimisers replace a weight's `.data`.
+            self._calls = FusedMlp(self.model)._calls
+        return self._calls
+
+    def run(self, inputs: Inputs, wanted: Set[str]) -> Outputs:
+        """Like the model's, for OUTPUTS and without gradient."""
+        return Outputs(*self.calls.forward(inputs.obs, inputs.mask, "policy" in wanted, "value" in wanted))
+
+    def reached_by(self, wanted: Set[str]) -> list[Tensor]:
+        """The weights that autograd would give a gradient, for a loss of these outputs."""
+        model, reached = self.model, []
+        if "policy" in wanted:
+            reached += [*model.policy_encoder.parameters(), *model.policy_head.parameters()]
+            reached += [] if model.log_std is None else [model.log_std]
+        if "value" in wanted:
+            below = {"dual": model.value_encoder, "shared": model.policy_encoder}.get(model.arch)
+            reached += [*model.value_head.parameters(), *(below.parameters() if below else ())]
+        return [weight for weight in dict.fromkeys(reached) if weight.requires_grad]
+
+
+def _require_plain(model: PhasicValueModel) -> None:
+    if type(model.distribution) not in (Categorical, DiagonalGaussian):
+        raise ValueError("it takes Discrete and Box actions")
+    for module in model.modules():
+        if type(module) not in _PLAIN or "forward" in vars(module) or "run" in vars(module):
+            raise ValueError(f"the model has a {type(module).__name__} of your own")
+        if any(getattr(module, f"_{name}") or getattr(torch_module, f"_global_{name}") for name in _HOOKS):
+            raise ValueError("it would skip the hooks on a layer")
+    if any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters()):
+        raise ValueError("it would skip the hooks on a weight")
+    if torch.is_autocast_enabled("cpu"):
+        raise ValueError("it computes in float32, but autocast is on")

@@ -1,0 +1,181 @@
+"""The fused MLP, its losses and its Adam, against torch and autograd."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ppg_mpi import Config
+from ppg_mpi.data.batch import Batch
+from ppg_mpi.envs import ActionSpec, ObservationSpec
+from ppg_mpi.kernels import library
+from ppg_mpi.models.build import build_model, frozen_copy
+from ppg_mpi.models.fused_mlp import OUTPUTS, FusedMlp
+from ppg_mpi.training.adam import Adam
+from ppg_mpi.training.fused_losses import FusedLosses
+from ppg_mpi.training.objectives import PPO, ValueRegression
+
+pytestmark = pytest.mark.skipif(bool(library.why_unavailable()), reason="needs the native library")
+
+MODELS = st.fixed_dictionaries(
+    {
+        "hidden_sizes": st.lists(st.integers(1, 40), min_size=1, max_size=3),
+        "activation": st.sampled_from(["tanh", "relu"]),
+        "arch": st.sampled_from(["dual", "shared", "detach"]),
+        "normalize_obs": st.booleans(),
+        "clip_param": st.sampled_from([0, 0.2]),
+        "clip_value": st.sampled_from([None, 0.3]),
+        "imp_samp_max": st.sampled_from([0, 1.3]),
+        "entcoef": st.sampled_from([0, 0.3]),
+        "kl_penalty": st.sampled_from([0, 0.7]),
+    }
+)
+
+
+def perturbed(model):
+    with torch.no_grad():
+        for tensor in model.state_dict().values():
+            tensor.add_(0.2 * torch.rand_like(tensor) - 0.1)
+    return model
+
+
+def model_and_batch(config, inputs=3, kind="discrete", size=3, length=5):
+    torch.manual_seed(inputs + size)
+    spec = ActionSpec("box" if kind == "box" else "discrete", (size,))
+    model = perturbed(build_model(config, ObservationSpec("vector", (inputs,), "float32"), spec))
+    mask = (
+        (torch.rand(3, length, size) < 0.6).index_fill(2, torch.tensor(0), True) if kind == "masked" else None
+    )
+    batch = Batch(torch.randn(3, length, inputs), mask=mask, worker=0)
+    with torch.no_grad():
+        policy, value, *_ = model.run(batch)
+    action = model.distribution.sample(policy, torch.randn(3, length, size))
+    log_prob, noise = model.distribution.log_prob(policy, action), 0.4 * torch.randn(5, 3, length)
+    fields = {"log_prob": log_prob, "proximal": log_prob, "value": value, "target": value, "advantage": 0}
+    return model, batch.replace(
+        action=action, **{name: base + more for (name, base), more in zip(fields.items(), noise, strict=True)}
+    )
+
+
+@pytest.mark.parametrize("isa", library.instruction_sets())
+@settings(max_examples=60)
+@given(
+    options=MODELS,
+    inputs=st.integers(1, 20),
+    kind=st.sampled_from(["discrete", "masked", "box"]),
+    size=st.integers(1, 18),
+    length=st.sampled_from([1, 7, 100]),
+    losses=st.sampled_from(["policy", "value", "policy value", "ewma policy value"]),
+)
+def test_outputs_terms_and_gradients_are_torchs(isa, options, inputs, kind, size, length, losses):
+    config = Config(**options)
+    model, batch = model_and_batch(config, inputs, kind, size, length)
+    objectives = [PPO(config, model, None)] * ("policy" in losses) + [ValueRegression(config)] * (
+        "value" in losses
+    )
+    if "ewma" in losses:
+        objectives[0].ewma = perturbed(frozen_copy(model))
+    steps = torch.randperm(3 * length)[: 2 * length + 1, None]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PPG_MPI_ISA", isa)
+        mlp = FusedMlp(model)
+        terms = FusedLosses(config, objectives, mlp).backward(batch, steps, log=True)
+    torch.testing.assert_close(mlp.run(batch, OUTPUTS)[:2], model.run(batch)[:2], atol=2e-6, rtol=1e-5)
+    gradients = {name: weight.grad for name, weight in model.named_parameters()}
+    model.zero_grad()
+
+    taken = batch.take(steps)
+    plain = [objective(taken, model.run(taken), log=True) for objective in objectives]
+    (loss := sum(one.loss for one in plain)).backward()
+    logged = {name: term for one in plain for name, term in one.logged.items()}
+    assert list(terms.logged) == list(logged)
+    torch.testing.assert_close((terms.loss, terms.logged), (loss, logged), atol=2e-5, rtol=1e-4)
+    expected = {name: weight.grad for name, weight in model.named_parameters()}
+    torch.testing.assert_close(gradients, expected, atol=2e-5, rtol=1e-4)
+
+
+def test_a_steps_bits_do_not_depend_on_its_batch_or_on_a_nan_before():
+    model, batch = model_and_batch(Config(), length=100)
+    mlp = FusedMlp(model)
+    whole = mlp.run(batch, OUTPUTS)
+    assert mlp.run(batch.replace(obs=batch.obs * torch.nan), OUTPUTS).value.isnan().all()
+    part = mlp.run(batch.replace(obs=batch.obs[2:, 37:40]), OUTPUTS)
+    assert torch.equal(part.policy, whole.policy[2:, 37:40]) and torch.equal(
+        part.value, whole.value[2:, 37:40]
+    )
+
+
+def test_it_follows_swapped_weights_and_leaves_frozen_ones():
+    config = Config()
+    model, batch = model_and_batch(config)
+    model.value_encoder.requires_grad_(False)
+    mlp = FusedMlp(model)
+    model.value_head.weight.data = 2 * model.value_head.weight.data
+    torch.testing.assert_close(mlp.run(batch, OUTPUTS).value, model.run(batch).value)
+    FusedLosses(config, [ValueRegression(config)], mlp).backward(batch, torch.arange(4), log=False)
+    assert {name.split(".")[0] for name, w in model.named_parameters() if w.grad is not None} == {
+        "value_head"
+    }
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.policy_head.register_forward_hook(lambda *_: None),
+        lambda model: model.policy_head.weight.register_hook(lambda grad: grad),
+        lambda model: model.policy_encoder.layers.append(torch.nn.Dropout()),
+        lambda model: setattr(model, "value_head", torch.nn.Linear(64, 1, bias=False)),
+        lambda model: setattr(model, "value_head", torch.nn.Linear(63, 1)),
+        lambda model: setattr(model, "value_encoder", model.policy_encoder),
+        lambda model: setattr(model.value_encoder, "activation", "relu"),
+        lambda model: torch.nn.utils.parametrizations.weight_norm(model.policy_head),
+        lambda model: model.double(),
+    ],
+)
+def test_a_changed_model_is_refused(change):
+    model, _ = model_and_batch(Config())
+    change(model)
+    with pytest.raises(ValueError, match=r"hooks|of your own|needs a|share|has no"):
+        FusedMlp(model)
+
+
+def test_wrong_tensors_never_reach_the_c_code():
+    config = Config()
+    model, batch = model_and_batch(config)
+    losses = FusedLosses(config, [PPO(config, model, None)], FusedMlp(model))
+    for steps in [-1], [15]:
+        with pytest.raises(IndexError):
+            losses.backward(batch, torch.tensor(steps), log=False)
+    for wrong in (
+        {"obs": batch.obs[..., :2]},
+        {"action": batch.action.int()},
+        {"advantage": batch.advantage[:1]},
+    ):
+        with pytest.raises(ValueError, match="needs a"):
+            losses.backward(batch.replace(**wrong), torch.arange(3), log=False)
+    assert losses.backward(batch.replace(action=batch.action + 99), torch.arange(3), log=False).loss.isnan()
+
+
+@pytest.mark.parametrize("max_norm", [None, 0.5, 1e3])
+def test_native_adam_clips_and_steps_like_torchs(max_norm):
+    torch.manual_seed(0)
+    ours = torch.nn.ParameterDict({"a": torch.randn(5, 7), "b": torch.randn(1), "late": torch.randn(3)})
+    theirs = copy.deepcopy(ours)
+    adam, plain = (
+        Adam(dict(ours), 0.01, (0.8, 0.9), 1e-3),
+        torch.optim.Adam(theirs.values(), 0.01, (0.8, 0.9), 1e-3),
+    )
+    adam.native, adam.native_max_norm = True, max_norm
+    grads = {name: torch.empty_like(weight) for name, weight in ours.items()}
+    for step in range(6):
+        for name in ["a", "b"] + ["late"] * (step > 2):
+            ours[name].grad, theirs[name].grad = grads[name].normal_(), grads[name].clone()
+        torch.nn.utils.clip_grad_norm_(theirs.values(), max_norm or torch.inf)
+        adam.step()
+        plain.step()
+        if step == 4:
+            adam.load_state_dict(adam.state_dict())
+    torch.testing.assert_close(dict(ours), dict(theirs), atol=1e-6, rtol=0)
+    torch.testing.assert_close(adam.state_dict(), {name: plain.state[w] for name, w in theirs.items()})

@@ -1,0 +1,144 @@
+"""What a run does differently on a GPU, as far as a CPU can show it."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ppg_mpi import Config, ImpalaEncoder, Trainer, load_policy, vtrace_loss
+from ppg_mpi.envs import ObservationSpec
+from ppg_mpi.errors import SharedError
+from ppg_mpi.kernels import vtrace, vtrace_cpu
+from ppg_mpi.machine.memory import frames_that_fit
+from ppg_mpi.machine.runtime import Runtime
+from tests.tasks import CARTPOLE, PROCGEN, trained
+
+pytestmark = pytest.mark.slow
+
+# A large epsilon keeps Adam from magnifying rounding errors.
+STEADY = {"adam_eps": 1e-2, "kernel": "torch", "workers": 4, "micro_batch": 512, "interacts_total": 384}
+
+
+@pytest.fixture
+def offload(monkeypatch):
+    return lambda: monkeypatch.setattr(Runtime, "offloads", True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        PROCGEN | {"aux_store": "replay"},
+        CARTPOLE | {"recurrent": "gru", "env_kwargs": {"max_episode_steps": 5}},
+        CARTPOLE | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}, "action_mask": True},
+        CARTPOLE | {"env_name": "mimic", "env_kwargs": {"episode_seconds": 0.1}},
+    ],
+)
+def test_workers_that_play_together_train_the_same_model(settings, offload, tmp_path):
+    settings = settings | STEADY | ({"interacts_total": 128} if settings["env_name"] == "mimic" else {})
+    apart = trained(settings)
+    offload()
+    together = trained(settings)
+    torch.testing.assert_close(together.model.state_dict(), apart.model.state_dict(), atol=1e-5, rtol=0)
+    saved = load_policy(together.save(tmp_path / "run")).model
+    torch.testing.assert_close(saved.state_dict(), together.model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_step_is_one_round_trip_and_games_step_on_other_threads_beside_the_value_encoder(offload):
+    offload()
+    trainer, events, valued = Trainer(Config(**PROCGEN | STEADY)), [], threading.Semaphore(0)
+    model, games = trainer.model, trainer.workers[0].envs
+    step = games.step
+
+    def step_once_valued(action):
+        events.append(
+            ("step", valued.acquire(timeout=20), threading.current_thread() is threading.main_thread())
+        )
+        return step(action)
+
+    games.step = step_once_valued
+    model.policy_encoder.register_forward_pre_hook(
+        lambda _, frames: events.append(("policy", len(frames[0])))
+    )
+    model.value_encoder.register_forward_pre_hook(lambda *_: valued.release())
+    with trainer.runtime.active():
+        trainer._collect()
+    assert events == [("policy", 16), ("step", True, False)] * 8
+    assert model.policy_encoder.stack1.entry.weight.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(("precision", "switch"), [("float32", "ieee"), ("tf32", "tf32")])
+def test_cudnn_is_tuned_and_tf32_follows_the_setting(precision, switch, offload):
+    def switches():
+        backends = torch.backends
+        return (
+            backends.cudnn.benchmark,
+            backends.cudnn.conv.fp32_precision,
+            backends.cuda.matmul.fp32_precision,
+        )
+
+    if not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("this torch has the older switches")
+    offload()
+    before = switches()
+    with Trainer(Config(**CARTPOLE, precision=precision)).runtime.active():
+        assert switches() == (True, switch, switch)
+    assert switches() == before
+
+
+@pytest.mark.parametrize(("side", "chans"), [(64, (16, 32, 32)), (96, (16, 32, 32)), (32, (64, 128, 128))])
+def test_the_micro_batch_follows_what_autograd_keeps(side, chans):
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() * (len(tensor) == 2)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        ImpalaEncoder((side, side, 3), chans, kernel="torch")(
+            torch.zeros(2, side, side, 3, dtype=torch.uint8)
+        )
+    spec, config = ObservationSpec("image", (side, side, 3), "uint8"), Config(chans=chans, arch="shared")
+    assert 0.2 < frames_that_fit(config, spec, 10**9, 10**6) * sum(kept.values()) / 2 / 10**9 < 0.5
+    assert frames_that_fit(config, spec, 10**12, 2048) == 2048
+
+
+def test_running_out_of_memory_names_the_fix():
+    def fill(*_):
+        raise torch.OutOfMemoryError
+
+    trainer = Trainer(Config(**CARTPOLE, micro_batch=64))
+    trainer.model.policy_head.register_forward_hook(fill)
+    with pytest.raises(SharedError, match="Resume with --micro_batch 16"):
+        trainer.step()
+
+
+def test_vtrace_reads_nothing_back_when_the_actions_are_trusted():
+    class Reads(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += function.__name__ in ("tolist", "item", "cpu", "__bool__", "__float__")
+            return function(*args, **kwargs or {})
+
+    inputs = (
+        *torch.zeros(2, 4, 3, 5),
+        torch.zeros(4, 3, dtype=torch.int64),
+        torch.zeros(5, 3),
+        torch.zeros(4, 3),
+    )
+    for trusted in True, False:
+        with Reads() as reads:
+            vtrace_loss(*inputs, _trust_actions=trusted)
+        assert reads.count == (not trusted)
+
+
+def test_a_kernel_that_cannot_compile_is_given_up():
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    assert vtrace.why_not_compiling(vtrace_cpu, "cpu") is None
+    assert "C compiler" in vtrace.why_not_compiling(
+        SimpleNamespace(forward=vtrace_cpu.forward, backward=fail), "cpu"
+    )
