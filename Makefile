@@ -3,11 +3,20 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS = pyproject.toml setup.py constraints.txt $(shell find ppg_mpi/kernels/csrc -type f)
+NOW := $(shell date +%Y%m%d-%H%M%S)
+RUN = runs/$@-$(NOW)
 
-.PHONY: demo test quick lint docs bench gpu-check triton-check test-openmpi test-slurm check-floors sanitize check-install check-procgen
+.PHONY: demo demo-mimic test quick lint docs bench gpu-check triton-check test-openmpi test-slurm check-floors sanitize check-install check-procgen
 
 demo: $(VENV)/.installed
-	mpirun -np 2 ppg-mpi train --preset demo
+	mpirun -np 2 ppg-mpi train --preset rapid --env_name starpilot --interacts_total $(or $(STEPS),350k) --log_dir $(RUN)
+	@echo "To watch it: $(VENV)/bin/pip install -e '.[video]' && $(VENV)/bin/ppg-mpi eval $(RUN) --episodes 16 --video clip.mp4"
+
+# Drawing needs OSMesa: apt-get install libosmesa6
+demo-mimic: $(VENV)/.installed-mimic
+	mpirun -np 2 ppg-mpi train --preset mimic --interacts_total $(or $(STEPS),1M) --log_dir $(RUN)
+	mpirun -np 2 ppg-mpi eval $(RUN) --video $(RUN)/walk.mp4 --video_seconds 6
+	@echo "The clip is $(RUN)/walk.mp4"
 
 test: lint
 	python -m pytest --quiet --numprocesses 2 --dist loadgroup

@@ -28,8 +28,9 @@ RUNS = [
     f"--preset ppg-fast {SHORT} --staleness 1 --n_epoch_vf 2",
     f"--preset ppo {SHORT} --n_aux_epochs 0",
     f"--preset impala {SHORT} --staleness 1",
-    "--preset control --interacts_total 8192",
-    "--preset control --interacts_total 8192 --env_name Pendulum-v1 --arch shared",
+    # The fused MLP rounds differently, and the release has none.
+    "--preset control --kernel torch --interacts_total 8192",
+    "--preset control --kernel torch --interacts_total 8192 --env_name Pendulum-v1 --arch shared",
     "--preset demo --interacts_total 9216",
 ]
 COSTS = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")

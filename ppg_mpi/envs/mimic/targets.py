@@ -1,7 +1,6 @@
 """From actions to the poses that the PD controllers pull towards."""
 
 import math
-import os
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from ppg_mpi.envs.mimic.clip import Clip
 from ppg_mpi.envs.mimic.options import POLICY_HZ
 
 # Small enough that noise of standard deviation 1, which trainers start with, leaves a character standing.
-RADIANS_PER_OFFSET = float(os.environ.get("SC", 0.1))
+RADIANS_PER_OFFSET = 0.1
 
 
 class Offsets:
@@ -21,9 +20,7 @@ class Offsets:
         self._clip = clip
         kp, kd = clip.gains[clip.character.owners].T
         # A PD controller trails a moving target by Kd / Kp, so the target runs that far ahead.
-        self._lead_seconds = np.divide(kd, kp, out=np.zeros_like(kd), where=kp > 0) * float(
-            os.environ.get("LEAD", 1)
-        )
+        self._lead_seconds = np.divide(kd, kp, out=np.zeros_like(kd), where=kp > 0)
 
     def __call__(self, action: np.ndarray, times: np.ndarray) -> np.ndarray:
         pose, velocity = self._clip.motion.at(times + 0.5 / POLICY_HZ)
