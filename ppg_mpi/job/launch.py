@@ -16,7 +16,7 @@ from ppg_mpi.job.resume import choose_config, find_run
 from ppg_mpi.parallel.failure import end_job_on_failure, stop_on_signals
 from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.world import World
-from ppg_mpi.runs.folder import UNNAMED_TASK
+from ppg_mpi.runs.folder import UNNAMED_TASK, checkpoints_of
 
 if TYPE_CHECKING:
     from ppg_mpi.models.phasic import PhasicValueModel
@@ -103,7 +103,7 @@ def train_fn(
             world.barrier()
             world.timeout = config.timeout
             has_checkpoint = world.broadcast(
-                saved is not None and any(Path(config.log_dir or "").expanduser().glob("checkpoints/[0-9]*"))
+                saved is not None and bool(checkpoints_of(Path(config.log_dir or "").expanduser()))
             )
             with closing(
                 Trainer(config, world, **vars(envs), **choices, _from_checkpoint=has_checkpoint)

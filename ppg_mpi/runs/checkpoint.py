@@ -10,6 +10,7 @@ from typing import Any
 from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs import files
+from ppg_mpi.runs.folder import checkpoints_of
 from ppg_mpi.runs.trees import read_tree, write_tree
 
 KEPT = 2
@@ -51,7 +52,7 @@ class Checkpoints:
         """The newest sound checkpoint's state for these workers; None if none has been written yet."""
         world, names = self._world, {index: _worker_file(index) for index in workers}
         damaged: dict[Path, str] = {}
-        for folder in reversed(world.broadcast(self._all())):
+        for folder in reversed(world.broadcast(checkpoints_of(self._folder.parent))):
             # What rank 0 sees is there, even while another host's cache says that it is not.
             seen = world.broadcast([path.name for path in folder.glob("*")])
             with world.sharing_errors():
@@ -79,9 +80,6 @@ class Checkpoints:
             )
         return None
 
-    def _all(self) -> list[Path]:
-        return sorted((p for p in self._folder.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))
-
     def _remove_partials(self) -> None:
         for partial in self._folder.glob(f"{PARTIAL}*"):
             shutil.rmtree(partial, ignore_errors=True)
@@ -97,7 +95,7 @@ class Checkpoints:
         taken = [int(path.stem) for path in self._folder.iterdir() if path.stem.isdecimal()]
         partial.rename(self._folder / f"{max(taken, default=0) + 1:06d}")
         files.flush_to_disk(self._folder)
-        for old in self._all()[:-KEPT]:
+        for old in checkpoints_of(self._folder.parent)[:-KEPT]:
             # Renamed first, so that a crash cannot leave half a checkpoint under a number.
             shutil.rmtree(old.rename(partial))
 

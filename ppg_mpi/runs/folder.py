@@ -52,6 +52,12 @@ def read_run(path: Path) -> SavedRun | None:
     return SavedRun(Config.from_preset(None, **read_config_file(config_file)), undivided, starts)
 
 
+def checkpoints_of(run_folder: Path) -> list[Path]:
+    """Oldest first."""
+    numbered = (path for path in run_folder.glob("checkpoints/*") if path.name.isdecimal())
+    return sorted(numbered, key=lambda path: int(path.name))
+
+
 def write_run(path: Path, run: SavedRun) -> None:
     # A run exists from the moment that config.json does, so that comes last.
     record = {"format": files.FORMAT_VERSION, "undivided": run.undivided, "starts": run.starts}

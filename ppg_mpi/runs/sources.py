@@ -18,7 +18,7 @@ from ppg_mpi.models.build import EncoderFunction, build_model
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.runs import files
 from ppg_mpi.runs.checkpoint import MANIFEST, SHARED
-from ppg_mpi.runs.folder import UNNAMED_TASK, SavedRun, read_run
+from ppg_mpi.runs.folder import UNNAMED_TASK, SavedRun, checkpoints_of, read_run
 from ppg_mpi.runs.openai import read_openai_model
 from ppg_mpi.runs.trees import read_tree
 from ppg_mpi.runs.trust import require_trust
@@ -108,9 +108,9 @@ def _from_file(path: Path) -> Source:
 
 def _steps_of(folder: Path, weights: dict[str, Tensor]) -> int | None:
     """model.safetensors does not say. The checkpoint that has the same weights does."""
-    for path in sorted(folder.glob(f"checkpoints/[0-9]*/{SHARED}"), reverse=True):
+    for path in reversed(checkpoints_of(folder)):
         with suppress(OSError, SafetensorError, ValueError, LookupError, TypeError):
-            if are_close((shared := read_tree(path))["weights"], weights, 0):
+            if are_close((shared := read_tree(path / SHARED))["weights"], weights, 0):
                 return _steps_in(shared)
     return None
 

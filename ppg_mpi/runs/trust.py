@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ppg_mpi.errors import InputError
-from ppg_mpi.runs.folder import SavedRun
+from ppg_mpi.runs.folder import SavedRun, checkpoints_of
 
 NAMING_CODE = ("env_name", "encoder", "extension", "optimizer", "lr_schedule")
 
@@ -56,9 +56,9 @@ def _is_own(folder: Path, run: SavedRun, setting: str) -> bool:
 
 def _as_trained(folder: Path, setting: str, name: str) -> bool:
     """False if a checkpoint shows that config.json has been edited since."""
-    for path in folder.glob("checkpoints/[0-9]*/shared.safetensors"):
+    for path in checkpoints_of(folder):
         try:
-            with safe_open(path, "numpy") as file:
+            with safe_open(path / "shared.safetensors", "numpy") as file:
                 return json.loads(file.metadata()["tree"])["settings"].get(setting) == name
         except (OSError, SafetensorError, ValueError, LookupError, TypeError):
             continue

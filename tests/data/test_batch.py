@@ -22,7 +22,7 @@ def numbered(sequences, length):
 def runtime_with(micro_batch):
     runtime = object.__new__(Runtime)
     vars(runtime).update(
-        micro_batch=micro_batch, device=torch.device("cpu"), world=SimpleNamespace(tick=list)
+        micro_batch=micro_batch, fused_mlp=None, device=torch.device("cpu"), world=SimpleNamespace(tick=list)
     )
     return runtime
 

@@ -38,7 +38,7 @@ def extension_with(**methods):
 )
 def test_an_extension_that_does_nothing_changes_no_bit(extension, more):
     assert fingerprint(trained(CARTPOLE | more, extension=extension).model) == fingerprint(
-        trained(CARTPOLE | more).model
+        trained(CARTPOLE | more, kernel="torch").model
     )
 
 

@@ -1,0 +1,89 @@
+"""What launchers and cluster file systems do."""
+
+import errno
+import os
+import signal
+import stat
+import time
+from unittest import mock
+
+import pytest
+
+from ppg_mpi import train_fn
+from tests import support
+from tests.tasks import CARTPOLE, command, outcome
+
+pytestmark = pytest.mark.slow
+PART = CARTPOLE | {"interacts_total": 192}
+
+
+@pytest.mark.parametrize(
+    "env", [{"SLURM_STEP_NUM_TASKS": "2"}, {"PMIX_RANK": "0", "PMIX_NAMESPACE": "slurm.pmix.1.0"}]
+)
+def test_sruns_wrong_ways_are_refused(env, tmp_path):
+    assert "--mpi=pmi2" in support.run(None, *command(CARTPOLE), status=2, env=env, cwd=tmp_path).stderr
+
+
+def test_a_killed_job_leaves_no_shared_memory_for_its_requeued_self():
+    code = (
+        "from ppg_mpi.parallel.world import World; World().barrier(); print(open('/proc/self/maps').read())"
+    )
+    mapped = [line for line in support.run(2, "-c", code).stdout.splitlines() if "/dev/shm/mpich_shm" in line]
+    if not mapped:
+        pytest.skip("this MPI has no such files")
+    assert all(line.endswith("(deleted)") for line in mapped)
+
+
+def test_a_file_system_with_no_locks_and_no_folder_flush(tmp_path, unbroken):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    with mock.patch("fcntl.flock", side_effect=OSError(524, "Unknown error")), mock.patch("os.fsync", fsync):
+        train_fn(**CARTPOLE, log_dir=tmp_path)
+    assert outcome(tmp_path) == unbroken
+
+
+LATE_FILES = """
+import errno, io, os, sys, time
+from mpi4py import MPI
+from ppg_mpi import cli
+
+first_asked = {}
+def late(function):
+    def call(path, *rest, **options):
+        name = os.path.basename(str(path))
+        if name in ("run.json", "worker-1.safetensors") and ".partial" not in str(path):
+            if time.monotonic() < first_asked.setdefault(name, time.monotonic()) + 0.5:
+                raise FileNotFoundError(errno.ENOENT, "No such file or directory", str(path))
+        return function(path, *rest, **options)
+    return call
+
+if MPI.COMM_WORLD.rank == 1:
+    os.stat, io.open = late(os.stat), late(io.open)
+sys.exit(cli.main())
+"""
+
+
+def test_a_rank_that_sees_new_files_late_waits_for_them(tmp_path, unbroken):
+    train_fn(**PART, log_dir=tmp_path)
+    result = support.run(2, "-c", LATE_FILES, *command(CARTPOLE | {"log_dir": tmp_path}, "--resume")[2:])
+    assert outcome(tmp_path) == unbroken and "damaged" not in result.stderr
+
+
+def test_a_forked_child_does_not_keep_the_lock(tmp_path):
+    children = []
+
+    def fork(row):
+        if not children:
+            children.append(os.fork())
+            if not children[0]:
+                time.sleep(60)
+                os._exit(0)
+
+    try:
+        train_fn(**PART, log_dir=tmp_path, callback=fork)
+        assert train_fn(**CARTPOLE, log_dir=tmp_path, resume=True).stats["Iter"] == 4
+    finally:
+        os.kill(children[0], signal.SIGKILL)
+        os.waitpid(children[0], 0)

@@ -1,0 +1,89 @@
+"""Sizes that cannot fit, and surroundings that a caller has changed."""
+
+import tracemalloc
+from unittest import mock
+
+import pytest
+import torch
+
+from ppg_mpi import cli, load_policy, train_fn
+from tests import support
+from tests.tasks import CARTPOLE, PROCGEN, command, trained
+
+pytestmark = pytest.mark.slow
+PART = CARTPOLE | {"interacts_total": 192}
+
+
+@pytest.mark.parametrize(
+    ("settings", "fix"),
+    [
+        (
+            {"env_name": "coinrun", "num_envs": 16000, "nstep": 1, "aux_mbsize": 1, "workers": 1},
+            "Lower num_envs",
+        ),
+        ({"hidden_sizes": (16384,) * 8}, "lower hidden_sizes"),
+        ({"env_name": "coinrun", "chans": (2048,) * 4}, "lower hidden_sizes, chans"),
+        ({"eval_every": 64, "eval_episodes": 10**9}, "Lower eval_episodes"),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_it_is_made(settings, fix, tmp_path):
+    code = "import resource, ppg_mpi; resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9,) * 2); "
+    code += f"ppg_mpi.train_fn(**{CARTPOLE | settings})"
+    stderr = support.run(None, "-c", code, status=1, cwd=tmp_path, timeout=60).stderr
+    assert "InputError: This run needs about" in stderr and fix in stderr
+
+
+def test_plot_does_not_hold_a_whole_log(tmp_path):
+    header = "Misc/InteractCount,EpRewMean" + "".join(f",c{n}" for n in range(30))
+    (tmp_path / "progress.csv").write_text(
+        "\n".join([header, *(f"{n},1.5" + ",0.123456789" * 30 for n in range(20_000)), ""])
+    )
+    cli.main(["plot", str(tmp_path), "--until=1"])
+    tracemalloc.start()
+    try:
+        assert cli.main(["plot", str(tmp_path)]) == 0
+        assert tracemalloc.get_traced_memory()[1] < (tmp_path / "progress.csv").stat().st_size / 2
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
+def test_a_caller_may_have_set_torchs_precision():
+    conv = torch.backends.cudnn.conv
+    before, conv.fp32_precision = conv.fp32_precision, "ieee"
+    try:
+        assert trained(PART).finished
+    finally:
+        conv.fp32_precision = before
+
+
+def test_compile_does_not_fall_back_on_eager_code():
+    compiled = []
+
+    class Noting(torch.nn.Linear):
+        def forward(self, obs):
+            return super().forward(obs) + (
+                0 if torch.compiler.is_compiling() else compiled.append(False) or 0
+            )
+
+    with (
+        torch._dynamo.config.patch(recompile_limit=1),
+        mock.patch.object(
+            Noting,
+            "compile",
+            lambda self, **options: torch.nn.Module.compile(self, backend="eager", **options),
+        ),
+    ):
+        trained(PART | {"compile": True, "arch": "shared"}, encoder=lambda shape: Noting(shape[0], 4))
+    assert len(compiled) == 1  # The trial that finds the encoder's size.
+
+
+def test_the_mode_may_come_second_as_in_openais_train_fn(tmp_path):
+    settings = {name: value for name, value in PROCGEN.items() if name != "env_name"} | {"interacts_total": 1}
+    train_fn("coinrun", "easy", **settings, log_dir=tmp_path)
+    assert load_policy(tmp_path).config.distribution_mode == "easy"
+
+
+def test_a_label_that_the_locale_lacks_ends_no_run():
+    words = command(PART | {"log_dir": "none", "label": "Zo\xeb"})
+    assert "Finished" in support.run(None, *words, env={"PYTHONIOENCODING": "ascii"}).stdout
