@@ -18,25 +18,31 @@ COINRUN = {
     "n_aux_epochs": 0,
     "interacts_total": 2 * 4096,
 }
+RAPID = {"preset": "rapid", "env_name": "coinrun", "interacts_total": 41 * 2048, "threads": 1}
 
 
 def against_sb3(settings: dict[str, Any], goal: float) -> dict[str, Any]:
     """The row against the faster of its two thread counts."""
-    ours = f"PPO on {settings['env_name']}, 2 ranks"
+    return _rows(settings, goal, {})[0]
+
+
+def _rows(settings: dict[str, Any], goal: float, others: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """`others` names further settings of ours, which take turns with the same rival."""
+    alike = f"PPO on {settings['env_name']}, 2 ranks"
+    ours = {name: training(2, **one) for name, one in ({alike: settings | {"threads": 1}} | others).items()}
     theirs = {
         f"Stable-Baselines3, {threads} thread(s)": lambda threads=threads: job(
             1, "-m", "scripts.bench.sb3_ppo", json.dumps(settings | {"threads": threads})
         )
         for threads in (1, 2)
     }
-    rows = compare(
-        {ours: training(2, **settings, threads=1)} | theirs, [(ours, name, goal) for name in theirs]
-    )
-    return min(rows, key=lambda row: row["speedup"])
+    rows = compare(ours | theirs, [(a, b, goal if a == alike else None) for a in ours for b in theirs])
+    fastest = max(rows, key=lambda row: row["theirs"])["against"]
+    return [row for row in rows if row["against"] == fastest]
 
 
 def measure() -> list[dict[str, Any]]:
-    return [against_sb3(COINRUN, 4)]
+    return _rows(COINRUN, 4, {"--preset rapid on coinrun, 2 ranks: less work a step": RAPID})
 
 
 if __name__ == "__main__":
