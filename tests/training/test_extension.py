@@ -34,11 +34,12 @@ def extension_with(**methods):
 
 @pytest.mark.parametrize("extension", [Extension, Witness])
 @pytest.mark.parametrize(
-    "more", [{}, {"objective": "vtrace", "staleness": 1}, {"n_epoch_vf": 2, "arch": "detach"}]
+    "more",
+    [{}, {"objective": "vtrace", "staleness": 1, "kernel": "torch"}, {"n_epoch_vf": 2, "arch": "detach"}],
 )
 def test_an_extension_that_does_nothing_changes_no_bit(extension, more):
     assert fingerprint(trained(CARTPOLE | more, extension=extension).model) == fingerprint(
-        trained(CARTPOLE | more, kernel="torch").model
+        trained(CARTPOLE | more | {"kernel": "torch"}).model
     )
 
 
