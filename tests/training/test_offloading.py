@@ -32,11 +32,12 @@ def offload(monkeypatch):
         PROCGEN | {"aux_store": "replay"},
         CARTPOLE | {"recurrent": "gru", "env_kwargs": {"max_episode_steps": 5}},
         CARTPOLE | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}, "action_mask": True},
-        CARTPOLE | {"env_name": "mimic", "env_kwargs": {"episode_seconds": 0.1}},
+        # At a spherical joint's torque limit, the last bit of an action can change the whole step.
+        CARTPOLE | {"env_name": "mimic", "env_kwargs": {"episode_seconds": 0.1, "torque_limits": False}},
     ],
 )
 def test_workers_that_play_together_train_the_same_model(settings, offload, tmp_path):
-    settings = settings | STEADY | ({"interacts_total": 128} if settings["env_name"] == "mimic" else {})
+    settings = settings | STEADY
     apart = trained(settings)
     offload()
     together = trained(settings)
