@@ -18,7 +18,9 @@ demo-mimic: $(VENV)/.installed-mimic
 	mpirun -np 2 ppg-mpi eval $(RUN) --video $(RUN)/walk.mp4 --video_seconds 6
 	@echo "The clip is $(RUN)/walk.mp4"
 
+# The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the package again.
 test: lint
+	python -m compileall -q ppg_mpi
 	python -m pytest --quiet --numprocesses 2 --dist loadgroup
 
 quick: $(VENV)/.installed-dev
