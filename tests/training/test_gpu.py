@@ -1,12 +1,11 @@
 import math
-import os
-import signal
 import warnings
 
 import pytest
 import torch
 
 from ppg_mpi import Config, Trainer, load_policy, train_fn
+from tests.features import FEATURES, stop_after_the_second_iteration
 from tests.support import run
 from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, STALE_EWMA, command, rows, trained
 
@@ -45,10 +44,23 @@ def test_cuda_in_bf16_and_compiled(more):
 def test_cuda_run_stops_resumes_and_loads_on_the_cpu(tmp_path):
     settings = PROCGEN | CUDA | STALE_EWMA | {"log_dir": tmp_path, "eval_every": 256, "eval_episodes": 2}
     with pytest.raises(SystemExit):
-        train_fn(**settings, callback=lambda row: row["Iter"] == 1 and os.kill(os.getpid(), signal.SIGUSR1))
+        train_fn(**settings, callback=stop_after_the_second_iteration)
     resumed = train_fn(**settings, resume=True)
     assert_same_training(resumed.model, trained(settings).model)
     assert 0 <= load_policy(tmp_path).act(torch.zeros(64, 64, 3, dtype=torch.uint8).numpy()) < 15
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_cuda_trains_and_resumes_every_feature(name, tmp_path):
+    settings = FEATURES[name] | CUDA | {"kernel": "torch"}
+    with pytest.raises(SystemExit):
+        train_fn(**settings, log_dir=tmp_path / "resumed", callback=stop_after_the_second_iteration)
+    resumed = train_fn(**settings, log_dir=tmp_path / "resumed", resume=True).model
+    assert resumed.value_head.weight.is_cuda
+    assert_same_training(load_policy(tmp_path / "resumed").model, resumed)
+    # SOAP's eigenvectors magnify rounding errors, which differ between any two runs on a GPU.
+    if settings.get("optimizer") != "soap":
+        assert_same_training(resumed, train_fn(**settings, log_dir=tmp_path / "whole").model)
 
 
 def test_cuda_resumes_within_an_auxiliary_epoch(tmp_path):
