@@ -36,7 +36,6 @@ VTRACE = STALE | {"objective": "vtrace", "staleness": 2, "nminibatch": 2, "inter
 CONTROL = {"preset": "control", "device": "cpu"}
 
 EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
-    "demo": {"starpilot": {"preset": "demo"}},
     # Runs are whole iterations of 2,048 steps, so these totals are the most that stay within round budgets.
     "control": {
         "cartpole": CONTROL | {"env_name": "CartPole-v1", "interacts_total": 97 * 2048},
