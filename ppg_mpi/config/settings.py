@@ -8,7 +8,7 @@ from typing import Any
 from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.values import Rule
 from ppg_mpi.envs import canonical_name, check_procgen_settings, is_procgen
-from ppg_mpi.envs.mimic import options as mimic
+from ppg_mpi.envs.task import complete_options
 from ppg_mpi.errors import InputError, did_you_mean
 
 
@@ -139,6 +139,9 @@ class Config:
     )
     normalize_obs_steps: int | None = setting(
         None, "freeze those statistics after this many steps; none is never", at_least=1, needs="normalizer"
+    )
+    model_version: int = setting(
+        2, "how the model scales its inputs and actions; a stored run keeps its own", at_least=1, at_most=2
     )
 
     extension: str | None = setting(
@@ -303,8 +306,7 @@ class Config:
         object.__setattr__(self, "env_name", canonical_name(self.env_name))
         if is_procgen(self.env_name):
             check_procgen_settings(self.env_name, self.distribution_mode, self.num_levels, self.start_level)
-        if self.env_name == mimic.NAME:
-            object.__setattr__(self, "env_kwargs", mimic.in_full(self.env_kwargs))
+        object.__setattr__(self, "env_kwargs", complete_options(self.env_name, self.env_kwargs))
         self._check_sizes()
         self._check_objective()
         self._check_machine()

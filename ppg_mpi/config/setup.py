@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ppg_mpi.config.functions import NameOrFunction, names_of
 from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.settings import Config
+from ppg_mpi.envs import VecEnv, make_envs
 from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.world import World
 
@@ -48,6 +50,34 @@ class Setup:
     undivided: dict[str, Any]  # what `batch_divisor` changed, as it was before
     envs: EnvFunctions
     functions: dict[str, Callable[..., Any]]  # by setting, those that were given as objects
+
+    @property
+    def makes_single_envs(self) -> bool:
+        """Whether one environment can be made cheaply, to look at its spaces."""
+        return self.envs.vec_env_fn is None
+
+    def make_envs(self, num_envs: int, seed: int) -> VecEnv:
+        own, config = self.envs, self.config
+        return make_envs(
+            config.env_name,
+            num_envs,
+            seed,
+            env_fn=own.env_fn,
+            vec_env_fn=own.vec_env_fn,
+            **config.env_options(),
+        )
+
+    def check_eval_env(self, training: VecEnv) -> None:
+        if function := self.envs.eval_env_fn:
+            with closing(make_envs("", 1, 0, env_fn=function, action_mask=self.config.action_mask)) as envs:
+                theirs, ours = (
+                    (one.observation_spec.shape, one.action_spec.sizes) for one in (envs, training)
+                )
+            if theirs != ours:
+                raise InputError(
+                    f"eval_env_fn has observations {theirs[0]} and actions {theirs[1]}, but training has "
+                    f"{ours[0]} and {ours[1]}. Give both the same spaces."
+                )
 
 
 def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[str, NameOrFunction]) -> Setup:

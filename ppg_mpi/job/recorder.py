@@ -9,6 +9,7 @@ from typing import Any
 
 from ppg_mpi.config import read_settings
 from ppg_mpi.config.functions import name_of
+from ppg_mpi.config.stored import as_trained
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.keeper import Keeper
@@ -132,7 +133,7 @@ class Recorder:
             return {}
         shared = state["shared"]
         # config.json may have been edited since.
-        refuse_changes(read_settings(shared["settings"]), asdict(config))
+        refuse_changes(read_settings(as_trained(shared["settings"])), asdict(config))
         with self._world.sharing_errors():
             _check_fit(shared["weights"], trainer)
             restarted = trainer.load_state_dict(state)

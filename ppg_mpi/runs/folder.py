@@ -15,6 +15,7 @@ from typing import Any
 
 from ppg_mpi.config import Config, read_settings
 from ppg_mpi.config.files import read_config_file
+from ppg_mpi.config.stored import as_trained
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files
 
@@ -49,7 +50,7 @@ def read_run(path: Path) -> SavedRun | None:
         undivided, starts = read_settings(record["undivided"]), record["starts"]
     except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
         raise InputError(f"Cannot read {record_file} ({error}). Restore it, or use another folder.") from None
-    return SavedRun(Config.from_preset(None, **read_config_file(config_file)), undivided, starts)
+    return SavedRun(Config.from_preset(None, **as_trained(read_config_file(config_file))), undivided, starts)
 
 
 def checkpoints_of(run_folder: Path) -> list[Path]:

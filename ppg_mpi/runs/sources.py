@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ppg_mpi.config import Config
+from ppg_mpi.config.stored import as_trained
 from ppg_mpi.data.randomness import Purpose, small_seed
 from ppg_mpi.envs import ActionSpec, ObservationSpec
 from ppg_mpi.errors import InputError
@@ -93,7 +94,7 @@ def _from_file(path: Path) -> Source:
     run = read_run(folder)
     if "settings" in about:
         # A file may have been copied into another run's folder.
-        own = Config.from_preset(None, **about["settings"])
+        own = Config.from_preset(None, **as_trained(about["settings"]))
         if run is None or any(getattr(run.config, name) != getattr(own, name) for name in about["settings"]):
             run = SavedRun(own, {}, [{"env_fn": own.env_name == UNNAMED_TASK}])
     if run is None:

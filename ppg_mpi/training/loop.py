@@ -17,8 +17,8 @@ from ppg_mpi.data.episodes import RECENT_EPISODES, episode_columns
 from ppg_mpi.data.randomness import Purpose, small_seed
 from ppg_mpi.data.team import play
 from ppg_mpi.data.worker import Worker
-from ppg_mpi.envs import VecEnv, make_envs
-from ppg_mpi.errors import InputError, exit_is_failure
+from ppg_mpi.envs import VecEnv
+from ppg_mpi.errors import exit_is_failure
 from ppg_mpi.machine.memory import peak_bytes, plan_memory
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.build import build_model, weights_of
@@ -79,17 +79,15 @@ class TrainingLoop:
                 device=device.type,
                 available=memory,
             )
-            if setup.envs.vec_env_fn is None and config.num_envs * len(setup.own_workers) > FEW_ENVIRONMENTS:
+            if setup.makes_single_envs and config.num_envs * len(setup.own_workers) > FEW_ENVIRONMENTS:
                 # One shows the spaces, and so whether the rest would fit.
-                with closing(
-                    make_envs(config.env_name, 1, 0, env_fn=setup.envs.env_fn, **config.env_options())
-                ) as one:
+                with closing(setup.make_envs(1, 0)) as one:
                     plan(one)
             for index in setup.own_workers:
                 self._envs[index] = envs = self._make_envs(index)
             self.memory = plan(envs)
             specs = self.observation_spec, self.action_spec = envs.observation_spec, envs.action_spec
-            self._check_eval_env()
+            setup.check_eval_env(envs)
             runtime = self.runtime = Runtime(config, world, *specs, device, cores)
             with runtime.active():
                 seed, function = small_seed(setup.seed, Purpose.WEIGHTS), setup.functions.get("encoder")
@@ -250,26 +248,10 @@ class TrainingLoop:
         ranks = self.world.allgather(ours | self.runtime.stopwatch.lap())
         return ranks[0] | {"CpuMaxMemory": max(rank["CpuMaxMemory"] for rank in ranks)}
 
-    def _check_eval_env(self) -> None:
-        if function := self.setup.envs.eval_env_fn:
-            with closing(make_envs("", 1, 0, env_fn=function, action_mask=self.config.action_mask)) as envs:
-                theirs, ours = ((one.observation_spec.shape, one.action_spec.sizes) for one in (envs, self))
-            if theirs != ours:
-                raise InputError(
-                    f"eval_env_fn has observations {theirs[0]} and actions {theirs[1]}, but training has "
-                    f"{ours[0]} and {ours[1]}. Give both the same spaces."
-                )
-
     def _make_envs(self, worker: int) -> VecEnv:
         self.world.tick()
-        config = self.config
-        return make_envs(
-            config.env_name,
-            config.num_envs,
-            small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker),
-            env_fn=self.setup.envs.env_fn,
-            vec_env_fn=self.setup.envs.vec_env_fn,
-            **config.env_options(),
+        return self.setup.make_envs(
+            self.config.num_envs, small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,6 +13,8 @@ FILES = ("motion", "character", "controller")
 POLICY_HZ = 30
 TEST_SECONDS = 20.0
 SCORE = "normalized_return"  # in the info of an episode's last step
+# For a run that was stored before an option existed: the value that describes how it was trained.
+BEFORE_IT_EXISTED: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
