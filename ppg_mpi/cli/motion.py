@@ -1,5 +1,6 @@
 """`ppg-mpi motion`: play a clip, convert one from BVH, or write out the built-in biped's files."""
 
+import json
 import os
 from contextlib import closing
 from pathlib import Path
@@ -9,12 +10,13 @@ import numpy as np
 
 from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import Rule
-from ppg_mpi.envs.imports import require_mujoco
-from ppg_mpi.envs.mimic import biped, bvh
+from ppg_mpi.envs.imports import installed, require_mujoco
+from ppg_mpi.envs.mimic import biped
 from ppg_mpi.envs.mimic.clip import read_character, read_motion
 from ppg_mpi.envs.mimic.files import as_text, read_table
 from ppg_mpi.envs.mimic.motion import as_table
 from ppg_mpi.envs.mimic.options import POLICY_HZ
+from ppg_mpi.envs.mimic.skeleton import AXES
 from ppg_mpi.errors import InputError
 
 CHARACTER_HELP = "a character file (default: the built-in biped)"
@@ -65,11 +67,18 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     add = parser.add_argument
     add("bvh", type=user_path, help="the recording")
     add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
-    add("--map", metavar="FILE", type=user_path, help="JSON, from its joints' names to the character's")
+    add(
+        "--map",
+        metavar="FILE",
+        type=user_path,
+        help="JSON, from its joints' names to the character's (default: by their shape)",
+    )
     add("--out", metavar="FILE", type=user_path, required=True, help="the motion file to write")
-    add("--scale", metavar="X", help="metres per unit of the file (default: match the bones' lengths)")
-    add("--up", choices=bvh.AXES, default="y", help="the file's up axis (default: y)")
-    add("--forward", choices=bvh.AXES, help="where its rest pose looks (default: z; if z is up, =-y)")
+    add("--scale", metavar="X", help="metres per unit of the file (default: match the legs' lengths)")
+    add("--up", choices=AXES, help="the file's up axis (default: found from the motion)")
+    add(
+        "--forward", choices=AXES, help="the file's axis that becomes X (default: where the clip first looks)"
+    )
     add("--start", metavar="S", default=0, help="leave out what comes before this second")
     add("--end", metavar="S", help="and after this one")
     add("--loop", action="store_true", help="the clip repeats")
@@ -77,32 +86,29 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     scale = Rule("", above=0).read("--scale", flags.scale, float | None)
     start = Rule("", at_least=0).read("--start", flags.start, float)
     end = Rule("", above=start).read("--end", flags.end, float | None)
+    _require_new([flags.out])
+    require_mujoco()
+    if not installed("mink"):
+        raise InputError("Converting BVH needs mink. Run: pip install 'ppg_mpi[mimic]'")
+    from ppg_mpi.envs.mimic.conversion import Choices, convert
+
     character = read_character(flags.character and str(flags.character))
-    recording = bvh.read_recording(
-        str(flags.bvh), flags.up, flags.forward or ("-y" if "z" in flags.up else "z")
+    table = flags.map and read_table(str(flags.map))
+    done = convert(
+        str(flags.bvh), character, Choices(table, scale, flags.up, flags.forward, start, end, flags.loop)
     )
-    sources = bvh.read_map(flags.map and read_table(str(flags.map)), recording, character)
-    scale = scale or bvh.bone_ratio(recording, character, sources)
-    poses = bvh.retarget(recording, character, sources, scale)
-    # In whole frames, since a file gives its frame time to only a few digits.
-    frames = np.arange(len(poses))
-    first, last = np.round(np.array([start, end or np.inf]) / recording.frame_seconds)
-    poses = poses[(frames >= first) & (frames <= last)]
-    if len(poses) < 2:
-        raise InputError(
-            f"--start and --end leave under two frames. {flags.bvh} lasts "
-            f"{frames[-1] * recording.frame_seconds:.2f} s."
-        )
-    _write_new({flags.out: as_table(poses, recording.frame_seconds, flags.loop)})
+    _write_new({flags.out: as_table(done.poses, done.frame_seconds, flags.loop)})
+    print(f"{len(done.poses):,} frames, with {done.up} up, at {done.scale:.4g} m per unit.")
+    if done.calibration_frames:
+        print(f"Calibration frames left out: {done.calibration_frames}.")
+    print("The map:", json.dumps({theirs: ours for ours, theirs in done.sources.items()}, ensure_ascii=False))
+    if done.held:
+        print(f"Not in the map, and so held straight: {', '.join(done.held)}.")
+    frame, joint = np.unravel_index(done.errors.argmax(), done.errors.shape)
     print(
-        f"{len(poses):,} frames at scale {scale:.4g}. The root's mean height is {poses[:, 1].mean():.2f} m."
+        f"The fit's error is {100 * done.errors.mean():.1f} cm on average, and at most "
+        f"{100 * done.errors.max():.1f} cm ({list(done.sources)[joint]}, frame {frame})."
     )
-    if still := [
-        joint.name
-        for index, joint in enumerate(character.joints)
-        if index not in sources and joint.kind != "fixed"
-    ]:
-        print(f"Not in the map, and so held straight: {', '.join(still)}.")
 
 
 def _example(parser: Parser, argv: list[str]) -> None:
@@ -114,9 +120,13 @@ def _example(parser: Parser, argv: list[str]) -> None:
     _write_new({flags.folder / f"{name}.txt": content for name, content in contents.items()})
 
 
-def _write_new(contents: dict[Path, dict[str, Any]]) -> None:
-    if taken := [path for path in contents if os.path.lexists(path)]:
+def _require_new(paths: list[Path]) -> None:
+    if taken := [path for path in paths if os.path.lexists(path)]:
         raise InputError(f"{taken[0]} exists already. Delete it, or give another name.")
+
+
+def _write_new(contents: dict[Path, dict[str, Any]]) -> None:
+    _require_new(list(contents))
     for path, content in contents.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

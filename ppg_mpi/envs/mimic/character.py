@@ -6,12 +6,38 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppg_mpi.envs.mimic import rotations
-from ppg_mpi.envs.mimic.files import Table
-from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.envs.mimic.files import Table, index_of
+from ppg_mpi.envs.mimic.options import POLICY_HZ
+from ppg_mpi.errors import InputError
 
 MOST_JOINTS = 256
 # By kind of joint: its numbers in a pose, and in a velocity. "none" is the free root.
 SIZES = {"none": (7, 6), "spherical": (4, 3), "revolute": (1, 1), "fixed": (0, 0)}
+# DeepMimic's keys: those that a misspelled key could be meant as, then the rest.
+_ATTACHMENT = [f"Attach{kind}{axis}" for kind in ("", "Theta") for axis in "XYZ"]
+_JOINT_KEYS = (
+    [
+        "Name",
+        "Type",
+        "Parent",
+        *_ATTACHMENT,
+        "LimLow0",
+        "LimHigh0",
+        "TorqueLim",
+        "IsEndEffector",
+        "DiffWeight",
+    ],
+    ["ID", "LimLow1", "LimHigh1", "LimLow2", "LimHigh2", "ForceLim", "Offset"],
+)
+_BODY_KEYS = (
+    ["Shape", "Mass", *_ATTACHMENT, "Param0", "Param1", "Param2", "ColGroup", "EnableFallContact"],
+    ["ID", "Name", "ColorR", "ColorG", "ColorB", "ColorA"],
+)
+_CONTROLLER_KEYS = (
+    ["PDControllers"],
+    ["QueryRate", "UpdateRate", "EnablePhaseInput", "RecordWorldRootPos", "RecordWorldRootRot"],
+)
+_GAIN_KEYS = (["Kp", "Kd"], ["ID", "Name", "UseWorldCoord", *(f"TargetTheta{index}" for index in range(7))])
 
 
 @dataclass(frozen=True)
@@ -48,7 +74,11 @@ class Character:
 
     def __init__(self, table: Table) -> None:
         self.where = table.where
-        joints, bodies = Table(table.get("Skeleton"), table.where).tables("Joints"), table.tables("BodyDefs")
+        table = table.with_keys(["Skeleton", "BodyDefs"], ["DrawShapeDefs"])
+        joints, bodies = (
+            table.table("Skeleton").with_keys(["Joints"]).tables("Joints"),
+            table.tables("BodyDefs"),
+        )
         if len(joints) != len(bodies) or not 2 <= len(joints) <= MOST_JOINTS:
             raise InputError(
                 f"{table.where} has {len(joints)} joints and {len(bodies)} bodies. "
@@ -75,12 +105,9 @@ class Character:
 
     def index(self, joint: int | str, setting: str) -> int:
         """Of a joint that is given by its name or its ID."""
-        if joint in self.names:
-            return self.names.index(str(joint))
         if type(joint) is int and 0 <= joint < len(self.names):
             return joint
-        hint = did_you_mean(str(joint), self.names) or f" It has {', '.join(self.names)}."
-        raise InputError(f"{setting} names {joint!r:.40}, which is no joint of {self.where}.{hint}")
+        return index_of(str(joint), self.names, setting, self.where)
 
     def moved(self, pose: np.ndarray, change: np.ndarray) -> np.ndarray:
         """Poses after one second at the velocities `change`."""
@@ -106,7 +133,8 @@ class Character:
 
 def read_gains(controller: Table, character: Character) -> np.ndarray:
     """Kp and Kd of each joint."""
-    entries = controller.tables("PDControllers")
+    controller = controller.with_keys(*_CONTROLLER_KEYS)
+    entries = [entry.with_keys(*_GAIN_KEYS) for entry in controller.tables("PDControllers")]
     if len(entries) != len(character.joints):
         raise InputError(
             f"{controller.where} has {len(entries)} PD controllers, but {character.where} has "
@@ -114,10 +142,13 @@ def read_gains(controller: Table, character: Character) -> np.ndarray:
         )
     for index, entry in enumerate(entries):
         _require_id(entry, index)
+        _require_supported(entry, "UseWorldCoord", 0)
+    _require_supported(controller, "QueryRate", POLICY_HZ)
     return np.array([[entry.number(key, 0, at_least=0) for key in ("Kp", "Kd")] for entry in entries])
 
 
 def _joint(index: int, table: Table, body: Table) -> Joint:
+    table, body = table.with_keys(*_JOINT_KEYS), body.with_keys(*_BODY_KEYS)
     _require_id(table, index)
     _require_id(body, index)
     parent, (offset, rotation) = table.number("Parent"), _attachment(table)
@@ -163,6 +194,11 @@ def _attachment(table: Table) -> tuple[np.ndarray, np.ndarray]:
         np.array([table.number(f"Attach{axis}", 0) for axis in "XYZ"]),
         rotations.from_euler(*(table.number(f"AttachTheta{axis}", 0) for axis in "XYZ")),
     )
+
+
+def _require_supported(table: Table, key: str, value: float) -> None:
+    if table.check_keys and table.number(key, value) != value:
+        raise InputError(f"{table.where}: only a {key} of {value} is supported. Set it to that.")
 
 
 def _require_id(table: Table, index: int) -> None:

@@ -1,9 +1,11 @@
 """DeepMimic's files: JSON, with comments allowed."""
 
+import difflib
 import json
 import math
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from ppg_mpi.errors import InputError, did_you_mean
@@ -16,10 +18,34 @@ _STRING_OR_COMMENT = re.compile(rb'("(?:[^"\\\n]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|
 class Table:
     """A JSON object whose errors say where it came from."""
 
-    def __init__(self, content: Any, where: str) -> None:
+    def __init__(self, content: Any, where: str, check_keys: bool = True) -> None:
         if not isinstance(content, dict):
             raise InputError(f"{where} must be a JSON object, not {content!r:.40}. Correct it.")
-        self.content, self.where = content, where
+        self.content, self.where, self.check_keys = content, where, check_keys
+
+    def with_keys(self, read: Sequence[str], others: Sequence[str] = ()) -> "Table":
+        """With its keys spelled as in `read` and `others`, which the format has but which may be left out.
+
+        An unknown key is taken for a note only if it cannot be meant as one of them.
+        """
+        if not self.check_keys:
+            return self
+        known = {_plain(key): key for key in (*read, *others)}
+        given: dict[str, str] = {}
+        for key in self.content:
+            if (proper := known.get(_plain(key))) and given.setdefault(proper, key) != key:
+                raise InputError(f"{self.where} has both {given[proper]} and {key}. Keep one.")
+        missing = [key for key in read if key not in given]
+        for key in self.content:
+            if key not in given.values() and (
+                missing or difflib.get_close_matches(_plain(key), known, 1, 0.8)
+            ):
+                hint = did_you_mean(key, missing) or did_you_mean(key, known.values())
+                raise InputError(
+                    f"{self.where} has {f'no {missing[0]}, and ' if missing else ''}the unknown key "
+                    f"{key!r:.40}.{hint} Correct or remove it, or check that this is the right file."
+                )
+        return Table({proper: self.content[key] for proper, key in given.items()}, self.where)
 
     def get(self, key: str, default: Any = None) -> Any:
         if key not in self.content and default is None:
@@ -47,32 +73,64 @@ class Table:
             raise InputError(f"{self.where}: {key} must be a list with entries, not {items!r:.40}.")
         return items
 
+    def table(self, key: str) -> "Table":
+        return Table(self.get(key), self.where, self.check_keys)
+
     def tables(self, key: str) -> list["Table"]:
-        return [Table(item, f"{self.where}, {key}[{index}]") for index, item in enumerate(self.items(key))]
+        return [
+            Table(item, f"{self.where}, {key}[{index}]", self.check_keys)
+            for index, item in enumerate(self.items(key))
+        ]
+
+
+def index_of(name: str, names: list[str], setting: str, where: str) -> int:
+    """Of the one joint with this name, in any case, and with or without a prefix such as `mixamorig:`."""
+    for spelling in (str, _plain, lambda one: _plain(one.rpartition(":")[2])):
+        found = [index for index, one in enumerate(names) if one and spelling(one) == spelling(name)]
+        if len(found) > 1:
+            raise InputError(
+                f"{setting} names {name!r:.40}, which is ambiguous: {where} has "
+                f"{' and '.join(names[index] for index in found)}. Give a name that only one joint has."
+            )
+        if found:
+            return found[0]
+    hint = did_you_mean(name, names) or f" It has {', '.join(filter(None, names))}."
+    raise InputError(f"{setting} names {name!r:.40}, which is no joint of {where}.{hint}")
+
+
+def _plain(key: str) -> str:
+    return re.sub(r"[\s_-]", "", key).lower()
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e100
 
 
-def require_file(path: str) -> None:
+def read_bytes(path: str) -> bytes:
     if not os.path.isfile(path):
         raise InputError(f"There is no file {path}. Check the path.")
     if os.path.getsize(path) > LARGEST_BYTES:
         raise InputError(f"{path} is over {LARGEST_BYTES // 10**6} MB. Check the path, or cut the clip.")
-
-
-def read_table(path: str) -> Table:
-    require_file(path)
     try:
         with open(path, "rb") as file:
-            # A comment's line ends stay, so that errors name the right line.
-            data = _STRING_OR_COMMENT.sub(
-                lambda found: found[1] or b"\n" * found[0].count(b"\n"), file.read()
-            )
-        return Table(json.loads(data), path)
+            return file.read()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+
+
+def read_table(path: str, check_keys: bool = True) -> Table:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        content: dict[str, Any] = {}
+        for key, value in pairs:
+            if check_keys and content.get(key, value) != value:
+                raise InputError(f"{path} gives {key!r:.40} twice in one object. Keep one.")
+            content[key] = value
+        return content
+
+    # A comment's line ends stay, so that errors name the right line.
+    data = _STRING_OR_COMMENT.sub(lambda found: found[1] or b"\n" * found[0].count(b"\n"), read_bytes(path))
+    try:
+        return Table(json.loads(data, object_pairs_hook=without_repeats), path, check_keys)
     except json.JSONDecodeError as error:
         if error.doc.lstrip().startswith("HIERARCHY"):
             raise InputError(

@@ -9,8 +9,11 @@ from ppg_mpi.envs.mimic.physics import Bodies
 REWARD_WEIGHTS = {"pose": 0.5, "velocity": 0.05, "end_effectors": 0.15, "root": 0.2, "center_of_mass": 0.1}
 
 
-def state(bodies: Bodies, phase: np.ndarray) -> np.ndarray:
-    """The phase, the root's height, then 9 numbers for each body's place, then 6 for each one's velocity."""
+def state(bodies: Bodies, phase: np.ndarray, turns: np.ndarray | None = None) -> np.ndarray:
+    """The phase, the root's height, then 9 numbers for each body's place, then 6 for each one's velocity.
+
+    `turns` is how far a loop has turned about Y. The policy cannot count cycles, so each must look the same.
+    """
     root, count = bodies.pose[:, :3], len(phase)
     vectors = np.stack(
         [
@@ -24,6 +27,8 @@ def state(bodies: Bodies, phase: np.ndarray) -> np.ndarray:
     )
     turned = _in_heading_frame(vectors, bodies.pose)
     turned[:, 0, 1:] = vectors[:, 0, 1:]  # The root's axes and velocities show which way the character faces.
+    if turns is not None:
+        turned[:, 0, 1:] = rotations.rotate(rotations.about_y(-turns)[:, None], vectors[:, 0, 1:])
     parts = [
         phase[:, None],
         root[:, 1:2],

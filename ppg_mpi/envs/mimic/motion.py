@@ -10,11 +10,22 @@ from ppg_mpi.envs.mimic.files import Table, is_number
 from ppg_mpi.errors import InputError
 
 ON_THE_GROUND = np.array([1.0, 0, 1])
+# Less than this over a cycle is a rough seam, not a turn: DeepMimic's straight walk ends 7 degrees off.
+LEAST_TURN = np.radians(10)
+_KEYS = (
+    ["Frames", "Loop"],
+    [
+        "RightJoints",
+        "LeftJoints",
+        "VelFilterCutoff",
+        *(f"CycleSyncRoot{one}" for one in ("Pos", "Rot", "Height")),
+    ],
+)
 
 
 class Motion:
-    def __init__(self, table: Table, character: Character) -> None:
-        self._character = character
+    def __init__(self, table: Table, character: Character, loop_turns: bool = True) -> None:
+        self._character, table = character, table.with_keys(*_KEYS)
         self.loops = table.word("Loop", ("wrap", "none"), "none") == "wrap"
         frames = _frames(table, character)
         durations, poses = frames[:-1, 0], frames[:, 1:]
@@ -34,6 +45,9 @@ class Motion:
         self.times = np.concatenate([[0], durations.cumsum()])
         self.duration = float(self.times[-1])
         self.cycle_offset = (poses[-1, :3] - poses[0, :3]) * ON_THE_GROUND
+        self.cycle_turn = cycle_turn(poses) if self.loops and loop_turns else 0.0
+        for shared in self.poses, self.velocities, self.times, self.cycle_offset:
+            shared.flags.writeable = False
 
     def cycles(self, times: np.ndarray) -> np.ndarray:
         """How often the clip has wrapped."""
@@ -49,12 +63,35 @@ class Motion:
         elapsed, before = (within - self.times[frame])[:, None], self.velocities[frame]
         # A frame's velocity leads to the next along the shortest arc, so this is slerp.
         pose = self._character.moved(self.poses[frame], before * elapsed)
-        pose[:, :3] += self.cycles(times)[:, None] * self.cycle_offset
         share = elapsed / (self.times[frame + 1] - self.times[frame])[:, None]
         velocity = before + share * (self.velocities[frame + 1] - before)
         if not self.loops:
             velocity[times >= self.duration] = 0
+        cycles, travel = self.cycles(times), self.cycle_offset
+        if self.cycle_turn:
+            angles = cycles * self.cycle_turn
+            pose, turns = turned(pose, angles), rotations.about_y(angles)
+            for root in slice(0, 3), slice(3, 6):
+                velocity[:, root] = rotations.rotate(turns, velocity[:, root])
+            # The cycles so far are equal chords of one circle, and together make a longer chord.
+            travel = rotations.rotate(rotations.about_y((angles - self.cycle_turn) / 2), travel)
+            cycles = np.sin(angles / 2) / np.sin(self.cycle_turn / 2)
+        pose[:, :3] += cycles[:, None] * travel
         return pose, velocity
+
+
+def cycle_turn(poses: np.ndarray) -> float:
+    """How far about Y each cycle of a loop is turned from the one before."""
+    turn = float(rotations.yaw(rotations.product(poses[-1, 3:7], rotations.inverse(poses[0, 3:7]))))
+    return turn if abs(turn) >= LEAST_TURN else 0.0
+
+
+def turned(poses: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """About the world's Y axis."""
+    turns, result = rotations.about_y(angles), poses.copy()
+    result[:, :3] = rotations.rotate(turns, poses[:, :3])
+    result[:, 3:7] = rotations.product(turns, poses[:, 3:7])
+    return result
 
 
 def as_table(poses: np.ndarray, frame_seconds: float, loops: bool) -> dict[str, Any]:

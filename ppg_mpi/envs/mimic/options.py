@@ -14,7 +14,7 @@ POLICY_HZ = 30
 TEST_SECONDS = 20.0
 SCORE = "normalized_return"  # in the info of an episode's last step
 # For a run that was stored before an option existed: the value that describes how it was trained.
-BEFORE_IT_EXISTED: dict[str, Any] = {}
+BEFORE_IT_EXISTED: dict[str, Any] = {"loop_turns": False, "spare_grounded": False, "check_keys": False}
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,15 @@ class Options:
     character: str | None = None
     controller: str | None = None
     fall_bodies: list[int | str] | None = None
+    spare_grounded: bool = True
+    loop_turns: bool = True
+    check_keys: bool = True
     episode_seconds: float = 4.0
     random_start: bool = True
     actions: str = "offset"
     physics_hz: int = 120
     torque_limits: bool = True
-    armature: float = 0.1
+    armature: float | None = None  # None goes by the character's mass.
     friction: float = 0.81
     self_collision: bool = False
 
@@ -60,10 +63,13 @@ def without_files(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in FILES}
 
 
-def _between(low: float, high: float) -> tuple[str, Any]:
+def _between(low: float, high: float, or_none: bool = False) -> tuple[str, Any]:
     return (
         f"a number from {low:g} to {high:g}",
-        lambda value: is_number(value) and not isinstance(value, bool) and low <= value <= high,
+        lambda value: (
+            (or_none and value is None)
+            or (is_number(value) and not isinstance(value, bool) and low <= value <= high)
+        ),
     )
 
 
@@ -72,6 +78,7 @@ _SWITCH = ("true or false", lambda value: isinstance(value, bool))
 _RULES: dict[str, tuple[str, Any]] = {
     **dict.fromkeys(FILES, _PATH),
     **dict.fromkeys(("random_start", "torque_limits", "self_collision"), _SWITCH),
+    **dict.fromkeys(("spare_grounded", "loop_turns", "check_keys"), _SWITCH),
     "fall_bodies": ("a list of joints' names or IDs", lambda value: value is None or isinstance(value, list)),
     "episode_seconds": _between(0.1, 1000),
     "actions": ("offset or absolute", lambda value: value in ("offset", "absolute")),
@@ -79,6 +86,6 @@ _RULES: dict[str, tuple[str, Any]] = {
         f"a multiple of {POLICY_HZ}, up to 6000",
         lambda value: type(value) is int and 0 < value <= 6000 and value % POLICY_HZ == 0,
     ),
-    "armature": _between(0, 10),
+    "armature": _between(0, 10, or_none=True),
     "friction": _between(0.01, 10),
 }

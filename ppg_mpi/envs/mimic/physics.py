@@ -46,6 +46,8 @@ def add_character(spec: Any, character: Character, prefix: str = "") -> list[Any
         bodies.append(parent.add_body(name=name, pos=joint.offset, quat=joint.rotation))
         if joint.kind != "fixed":
             bodies[-1].add_joint(name=name, type=_JOINT_TYPES[joint.kind], axis=[0, 0, 1])
+        if joint.kind == "revolute" and joint.limits:
+            spec.joint(name).range = [joint.limits[0], max(joint.limits[1], joint.limits[0] + 1e-6)]
         is_box = body.shape == "box"
         shape = bodies[-1].add_geom(
             type=getattr(mujoco.mjtGeom, f"mjGEOM_{body.shape.upper()}"),
@@ -75,6 +77,7 @@ def places(model: Any, character: Character, prefix: str = "") -> tuple[np.ndarr
 
 def kinematic_model(character: Character) -> Any:
     spec = mujoco.MjSpec()
+    spec.compiler.degree = False
     add_character(spec, character)
     spec.option.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONSTRAINT)
     return _compiled(spec, character)
@@ -91,6 +94,9 @@ def dynamic_model(character: Character, gains: np.ndarray, options: Options) -> 
         type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], quat=Z_TO_Y, conaffinity=0
     )
     ground.friction[0] = options.friction
+    # Inertia that steadies a person's joints would stiffen a light character's.
+    mass = sum(joint.body.mass for joint in character.joints)
+    armature = 0.1 * min(mass / 30, 1) if options.armature is None else options.armature
     groups = sorted({joint.body.group for joint in character.joints})
     for index, (joint, shape) in enumerate(
         zip(character.joints, add_character(spec, character), strict=True)
@@ -99,12 +105,12 @@ def dynamic_model(character: Character, gains: np.ndarray, options: Options) -> 
             shape.contype = 2 << groups.index(joint.body.group) % 30 if options.self_collision else 0
             shape.conaffinity, shape.friction[0] = shape.contype | ground.contype, options.friction
         if joint.kind in ("spherical", "revolute"):
+            spec.joint(str(index)).armature = armature
             _drive(spec, str(index), joint, *gains[index], options=options)
     return _compiled(spec, character)
 
 
 def _drive(spec: Any, name: str, joint: Joint, kp: float, kd: float, *, options: Options) -> None:
-    spec.joint(name).armature = options.armature
     actuator = spec.add_actuator(target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
     limit = joint.torque_limit if options.torque_limits else math.inf
     if limit == 0:
@@ -113,8 +119,6 @@ def _drive(spec: Any, name: str, joint: Joint, kp: float, kd: float, *, options:
         actuator.set_to_orientation(kp, kd, ctrlspec=int(mujoco.mjtCtrlChart.mjCHART_QUAT))
     else:
         actuator.set_to_position(kp, kd)
-        if joint.limits:
-            spec.joint(name).range = [joint.limits[0], max(joint.limits[1], joint.limits[0] + 1e-6)]
     if 0 < limit < math.inf:
         actuator.forcerange = [0 if joint.kind == "spherical" else -limit, limit]
 
@@ -190,3 +194,14 @@ class Simulations:
             centers[:, self._sites, 1] - rotations.dot(np.abs(upward), self._half_sides) - rim * self._radii
         )
         return np.where(self._is_solid, lowest, np.inf)
+
+
+def survey(character: Character, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each body's clearance and centre, in each of any number of poses."""
+    copies, clearances, centers = Simulations(kinematic_model(character), character, 64), [], []
+    for start in range(0, len(poses), 64):
+        some = poses[start : start + 64]
+        copies.place(some, np.zeros((len(some), character.velocity_size)), np.arange(len(some)))
+        clearances.append(copies.clearance()[: len(some)])
+        centers.append(copies.bodies().centers[: len(some)])
+    return np.concatenate(clearances), np.concatenate(centers)

@@ -53,10 +53,10 @@ def angle_between(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return 2 * np.arccos(np.minimum(np.abs(dot(a, b)), 1))
 
 
-def turning(start: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """The smallest rotation that turns one direction into another. Opposite ones turn about any normal."""
-    axis = np.cross(start, end)
-    angle = np.arctan2(length(axis), dot(start, end))
-    if length(axis) < 1e-9 * length(start) * length(end):
-        axis = np.cross(start, np.eye(3)[np.argmin(np.abs(start))])
-    return from_vector(axis / length(axis) * angle)
+def yaw(q: np.ndarray) -> np.ndarray:
+    """The part of a rotation that is about Y, from -pi to pi."""
+    return 2 * np.arctan2(q[..., 2] * np.copysign(1, q[..., 0]), np.abs(q[..., 0]))
+
+
+def about_y(angles: np.ndarray) -> np.ndarray:
+    return from_vector(np.multiply.outer(angles, [0, 1.0, 0]))

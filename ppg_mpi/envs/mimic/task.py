@@ -7,7 +7,7 @@ import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.mimic import measures, rotations
-from ppg_mpi.envs.mimic.clip import Clip
+from ppg_mpi.envs.mimic.clip import shared_clip
 from ppg_mpi.envs.mimic.motion import ON_THE_GROUND
 from ppg_mpi.envs.mimic.options import POLICY_HZ, SCORE, Options
 from ppg_mpi.envs.mimic.physics import Bodies, Simulations, dynamic_model, kinematic_model
@@ -28,10 +28,14 @@ class MimicEnvs:
 
     def __init__(self, options: Options, num_envs: int, seed: int) -> None:
         self.num_envs, self._options = num_envs, options
-        clip = self.clip = Clip(options.motion, options.character, options.controller)
+        clip = self.clip = shared_clip(options)
         character = clip.character
         self._fall_bodies = (
-            [index for index, joint in enumerate(character.joints) if joint.body.falls]
+            [
+                index
+                for index, joint in enumerate(character.joints)
+                if joint.body.falls and not (options.spare_grounded and clip.grounded[index])
+            ]
             if options.fall_bodies is None
             else [character.index(body, "fall_bodies") for body in options.fall_bodies]
         )
@@ -129,7 +133,9 @@ class MimicEnvs:
         }
 
     def _state(self, bodies: Bodies) -> np.ndarray:
-        return measures.state(bodies, self.clip.motion.phase(self._times))
+        motion, times = self.clip.motion, self._times
+        turns = motion.cycles(times) * motion.cycle_turn if motion.cycle_turn else None
+        return measures.state(bodies, motion.phase(times), turns)
 
     def _begin(self, rows: np.ndarray) -> None:
         """Reference state initialisation."""

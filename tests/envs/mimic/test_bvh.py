@@ -1,122 +1,223 @@
 """BVH files, written here from known poses, come back as those poses."""
 
 import json
+import re
 
 import numpy as np
 import pytest
-from scipy.spatial.transform import Rotation
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from ppg_mpi import cli
-from ppg_mpi.envs.mimic.clip import Clip, read_motion
+from ppg_mpi.envs.mimic import biped, conversion, rotations
+from ppg_mpi.envs.mimic.bvh import read_recording
+from ppg_mpi.envs.mimic.character import Character
+from ppg_mpi.envs.mimic.clip import Clip, read_character, read_motion
+from ppg_mpi.envs.mimic.files import Table
+from ppg_mpi.envs.mimic.motion import turned
+from ppg_mpi.envs.mimic.physics import survey
+from tests.envs.mimic.creatures import quadruped, write
+from tests.envs.mimic.recordings import BIPED, TRAITS, WALK, Y_UP, Z_UP, as_bvh
 
-CLIP = Clip(None, None, None)
-JOINTS = CLIP.character.joints
-# The rows are our forward, up and right, in the file's axes.
-Y_UP, Z_UP = np.array([[0, 0, 1], [0, 1, 0], [-1, 0, 0]]), np.array([[0, -1, 0], [0, 0, 1], [-1, 0, 0]])
-
-
-def world_turns(pose):
-    turns, character = {-1: Rotation.identity()}, CLIP.character
-    for index, joint in enumerate(JOINTS):
-        own = Rotation.identity()
-        if index in character.balls:
-            own = Rotation.from_quat(
-                pose[character.quaternions[character.balls == index][0]], scalar_first=True
-            )
-        elif index in character.hinges:
-            own = Rotation.from_rotvec([0, 0, pose[character.angles[character.hinges == index][0]]])
-        turns[index] = turns[joint.parent] * own
-    return turns
+pytestmark = pytest.mark.filterwarnings("ignore:Gimbal lock")
+CHARACTER, PLAIN = BIPED.character, as_bvh()
+MAP = {f"rig:{index}": name for index, name in enumerate(CHARACTER.names)}
+FROM_THE_ORIGIN = WALK - np.eye(len(WALK[0]))[2] * WALK[0, 2]
 
 
-def as_bvh(axes, order, six_channels):
-    """The built-in walk in centimetres, on a skeleton that has other names and rests in a T."""
-    rest = {-1: Rotation.identity()}
-    for index, joint in enumerate(JOINTS):
-        raised = -np.sign(joint.offset[2]) * np.pi / 2 * joint.name.endswith("shoulder")
-        rest[index] = rest[joint.parent] * Rotation.from_rotvec([raised, 0, 0])
-    offsets = [100 * rest[joint.parent].apply(joint.offset) @ axes for joint in JOINTS]
-
-    depth_first = []
-
-    def hierarchy(index):
-        depth_first.append(index)
-        channels = [f"{a}position" for a in "XYZ" if six_channels or not index] + [
-            f"{a}rotation" for a in order
-        ]
-        children = [hierarchy(i) for i, joint in enumerate(JOINTS) if joint.parent == index]
-        return "\n".join(
-            [
-                f"{'JOINT' if index else 'ROOT'} rig:{index}",
-                f"{{\n\tOFFSET {' '.join(map(str, offsets[index]))}",
-                f"\tCHANNELS {len(channels)} {' '.join(channels)}",
-                *(children or ["End Site\n{\nOFFSET 0 1 0\n}"]),
-                "}",
-            ]
-        )
-
-    lines = ["HIERARCHY", hierarchy(0), "MOTION", "Frames: 31", "Frame Time: 0.033333"]
-    for pose in CLIP.motion.poses:
-        turns, row = {i: turn * rest[i].inv() for i, turn in world_turns(pose).items()}, []
-        for index in depth_first:
-            row += list(offsets[index] if index else 100 * pose[:3] @ axes) * (six_channels or not index)
-            local = (turns[JOINTS[index].parent].inv() * turns[index]).as_rotvec() @ axes
-            row += list(Rotation.from_rotvec(local).as_euler(order, degrees=True))
-        lines.append(" ".join(map(str, row)))
-    return "\n".join(lines) + "\n"
+def gap(poses, expected=FROM_THE_ORIGIN, character=CHARACTER):
+    """The largest difference, in metres or radians."""
+    assert len(poses) == len(expected)
+    return np.abs(character.change(poses, expected)).max()
 
 
 @pytest.fixture
-def convert(tmp_path):
+def command(tmp_path):
     def call(text, *flags, names=None):
-        names = {f"rig:{i}": joint.name for i, joint in enumerate(JOINTS)} if names is None else names
         (tmp_path / "a.bvh").write_bytes(text.encode())
-        (tmp_path / "map.json").write_text(json.dumps(names))
-        files = [f"{tmp_path}/a.bvh", f"--map={tmp_path}/map.json", f"--out={tmp_path}/a.txt"]
-        return cli.main(["motion", "convert", *files, *flags])
+        if names is not None:
+            (tmp_path / "map.json").write_text(names if isinstance(names, str) else json.dumps(names))
+            flags += (f"--map={tmp_path}/map.json",)
+        return cli.main(["motion", "convert", f"{tmp_path}/a.bvh", f"--out={tmp_path}/a.txt", *flags])
 
     return call
 
 
-@pytest.mark.parametrize(
-    ("text", "flags"),
-    [
-        (as_bvh(Y_UP, "ZYX", False), []),
-        (as_bvh(Z_UP, "YZX", True), ["--up=z", "--scale=0.01"]),
-        ("\ufeff" + as_bvh(np.eye(3), "ZYX", False).replace("\n", "\r\n\r\n"), ["--forward=x"]),
-    ],
-    ids=["y up", "z up", "saved on Windows"],
+@pytest.fixture
+def convert(command, tmp_path):
+    def call(text, *flags, names=None, character=None):
+        assert command(text, *flags, *[f"--character={character}"] * bool(character), names=names) == 0
+        return read_motion(f"{tmp_path}/a.txt", read_character(character))
+
+    return call
+
+
+@settings(max_examples=12)
+@example(traits=TRAITS, rest="along X", axes=Z_UP, unit=1, floor=-3, heading=2, channels="YZXP")
+@given(
+    traits=st.sets(st.sampled_from(TRAITS)),
+    rest=st.sampled_from(["T", "own", "along X"]),
+    axes=st.sampled_from([Y_UP, Z_UP, Z_UP * [-1, -1, 1], np.eye(3)]),
+    unit=st.sampled_from([0.001, 0.0564, 1]),
+    floor=st.floats(-1, 1),
+    heading=st.floats(-3, 3),
+    channels=st.sampled_from(["pZYX", "PYXZ", "XZYp"]),
 )
-def test_a_round_trip(text, flags, convert, tmp_path):
-    assert convert(text, "--loop", *flags) == 0
-    motion = read_motion(f"{tmp_path}/a.txt", CLIP.character)
-    assert np.abs(CLIP.character.change(motion.poses, CLIP.motion.poses)).max() < 1e-5
-    assert motion.loops and motion.duration == pytest.approx(1, abs=1e-4)
+def test_any_rig_converts_with_no_flags(tmp_path_factory, heading, **rig):
+    path = tmp_path_factory.mktemp("bvh") / "a.bvh"
+    path.write_text(as_bvh(turned(WALK, np.array([heading])), **rig))
+    done = conversion.convert(str(path), CHARACTER, conversion.Choices())
+    assert done.sources == {ours: theirs for theirs, ours in MAP.items()}
+    assert done.scale == pytest.approx(rig["unit"], rel=1e-4)
+    assert gap(done.poses) < 0.01
 
 
-def test_a_cut_and_a_joint_that_the_map_leaves_out(convert, tmp_path, capsys):
-    names = {f"rig:{i}": joint.name for i, joint in enumerate(JOINTS) if joint.name != "torso"}
-    assert convert(as_bvh(Y_UP, "ZYX", False), "--start=0.1", "--end=0.5", names=names) == 0
-    motion = read_motion(f"{tmp_path}/a.txt", CLIP.character)
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: ("\ufeff" + text.replace("\n", "\r\n\r\n")).encode(),
+        lambda text: text.replace("\n", "\r").encode("utf-16"),
+        lambda text: text.replace("End Site", "End site").replace(" ", "\t").encode(),
+        lambda text: text.replace("\n{", " {").replace("rig:", "Bip01 L é ").encode("latin-1"),
+        lambda text: text.lower().encode(),
+    ],
+)
+def test_a_file_as_exporters_write_it_gives_the_same_recording(saved, tmp_path):
+    (tmp_path / "clean").write_text(PLAIN)
+    (tmp_path / "other").write_bytes(saved(PLAIN))
+    (clean, _), (other, seconds) = (read_recording(f"{tmp_path}/{name}") for name in ("clean", "other"))
+    np.testing.assert_array_equal(other.positions, clean.positions)
+    assert seconds == 0.1 and other.parents == clean.parents
+
+
+def test_position_channels_that_add_to_the_offsets(convert):
+    head, rows = as_bvh(channels="PZYX").split("Frame Time: 0.1\n")
+    frames = np.loadtxt(rows.splitlines()).reshape(len(WALK), -1, 6)
+    frames[:, 1:, :3] = 0
+    rows = "\n".join(" ".join(map(str, frame.flat)) for frame in frames)
+    assert gap(convert(f"{head}Frame Time: 0.1\n{rows}").poses) < 0.01
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 0), (3, 1)])
+def test_calibration_frames_are_left_out(before, after, convert, capsys):
+    still = WALK[:1].copy()
+    still[:, CHARACTER.quaternions[[4, 7]]] = rotations.from_vector(np.array([[-1.6, 0, 0], [1.6, 0, 0]]))
+    slow = BIPED.motion.at(np.arange(11) / 100)[0]
+    motion = convert(as_bvh(np.vstack([*[still] * before, slow, *[still] * after])))
+    assert gap(motion.poses, slow) < 0.02
+    assert f"Calibration frames left out: {before + after}." in capsys.readouterr().out
+
+
+def test_other_proportions_stand_on_the_floor_and_the_error_is_printed(convert, tmp_path, capsys):
+    tall = biped.character()
+    for joint, body in zip(tall["Skeleton"]["Joints"], tall["BodyDefs"], strict=True):
+        joint["AttachY"] *= 1.6 if "knee" in joint["Name"] else 1.2
+        body["AttachY"] -= 0.04 * ("ankle" in joint["Name"])
+    character = Character(Table(tall, "tall"))
+    sloping = WALK + np.outer(np.linspace(0, 0.04, len(WALK)), np.eye(len(WALK[0]))[1])
+    poses = convert(as_bvh(sloping, floor=0.2), **write(tmp_path, {"character": tall})).poses
+    clearances, centers = survey(character, poses)
+    np.testing.assert_allclose(clearances.min(1), 0, atol=0.002)
+    assert np.ptp(centers[:6, 5], axis=0).max() < 0.01  # The right foot stands for six frames.
+    assert 0 < float(re.search(r"error is (\S+) cm on average", capsys.readouterr().out)[1]) < 2
+
+
+def test_a_floor_that_drifts_far_is_levelled(convert):
+    poses = np.tile(FROM_THE_ORIGIN[0], (60, 1))
+    drifting = poses + np.outer(np.linspace(0, 0.3, 60), np.eye(len(WALK[0]))[1])
+    assert gap(convert(as_bvh(drifting)).poses, poses) < 0.01
+
+
+def test_a_jump_keeps_its_height(convert):
+    poses = np.tile(FROM_THE_ORIGIN[0], (21, 1))
+    times = np.arange(21) / 30
+    poses[:, 1] += np.maximum(0.2 - 4.9 * (times - times[10]) ** 2, 0)
+    assert gap(convert(as_bvh(poses).replace("Time: 0.1", "Time: 0.033333")).poses, poses) < 0.01
+
+
+@pytest.mark.parametrize("axes", [Y_UP, Z_UP])
+def test_a_crawl_is_not_stood_upright(axes, convert):
+    poses = WALK.copy()
+    poses[:, 1], poses[:, 3:7] = 0.3, rotations.from_euler(0, 0, -np.pi / 2)
+    root = convert(as_bvh(poses, axes=axes)).poses[:, 3:7]
+    assert rotations.angle_between(root, poses[:, 3:7]).max() < 0.01
+
+
+@pytest.mark.parametrize("turn", [0, 1.5])
+def test_a_loop_is_closed_and_keeps_its_turn(turn, convert):
+    motion = convert(as_bvh(turned(WALK, np.linspace(0, turn / 0.9, 11))), "--loop", "--end=0.9")
+    before, after = motion.at(motion.duration + np.array([-1e-7, 1e-7]))[0]
+    assert gap(before[None], after[None]) < 1e-4 and motion.cycle_turn == pytest.approx(turn, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("rig", "flags", "names"),
+    [
+        ({"axes": Z_UP, "channels": "PYZX"}, ["--up=z", "--scale=0.01"], MAP),
+        ({"axes": np.eye(3)}, ["--forward=x"], {key[4:]: name.upper() for key, name in MAP.items()}),
+    ],
+)
+def test_a_map_and_flags(rig, flags, names, convert):
+    motion = convert(as_bvh(**rig), "--loop", *flags, names=names)
+    assert gap(motion.poses) < 0.01 and motion.loops and motion.duration == pytest.approx(1)
+
+
+def test_forward_keeps_the_files_heading_and_scale_sets_the_stride(convert):
+    poses = convert(PLAIN, "--forward=x", "--scale=0.02").poses
+    np.testing.assert_allclose(poses[-1, [0, 2]], [0, 1.4], atol=0.01)
+
+
+def test_a_cut_and_a_joint_that_the_map_leaves_out(convert, capsys):
+    motion = convert(PLAIN, "--start=0.1", "--end=0.5", names={k: v for k, v in MAP.items() if v != "torso"})
     assert "held straight: torso." in capsys.readouterr().out and not motion.loops
-    np.testing.assert_allclose(motion.poses[:, 1], CLIP.motion.poses[3:16, 1], atol=1e-5)
+    np.testing.assert_allclose(motion.poses[:, 1], WALK[1:6, 1], atol=0.003)
     np.testing.assert_allclose(motion.poses[:, 7], 1)
 
 
-@pytest.mark.parametrize(
-    ("cut", "flags", "names", "message"),
-    [
-        (-2000, [], None, "declares 31 frames, but has"),
-        (-99, [], None, "frame 30 has"),
-        (0, [], None, "no line with Frames"),
-        (None, [], {}, "moves the character's root"),
-        (None, [], {"rig0": "pelvis"}, "Did you mean rig:0"),
-        (None, [], {"rig:0": "pelvs"}, "Did you mean pelvis"),
-        (None, [], {"rig:0": "pelvis"}, "Give --scale"),
-        (None, ["--forward=y"], None, "one axis"),
-        (None, ["--start=5"], None, "lasts 1.00 s"),
-    ],
-)
-def test_refusals(cut, flags, names, message, convert, tmp_path, capsys):
-    assert convert(as_bvh(Y_UP, "ZYX", False)[:cut], *flags, names=names) == 2
+def test_a_creature_that_is_no_humanoid_follows_its_map(convert, tmp_path):
+    files = write(tmp_path, quadruped())
+    clip = Clip(**files)
+    text, names = as_bvh(clip.motion.poses, clip.character, rest="own"), {f"rig:{i}": i for i in range(11)}
+    poses = convert(text, "--up=y", "--forward=z", names=names, character=files["character"]).poses
+    ours, theirs = (survey(clip.character, one)[1] for one in (poses, clip.motion.poses))
+    np.testing.assert_allclose(ours - ours[:, :1], theirs - theirs[:, :1], atol=1e-4)
+
+
+def test_a_character_that_cannot_take_the_poses_is_refused(command, tmp_path, capsys):
+    stiff = biped.character()
+    for joint in stiff["Skeleton"]["Joints"]:
+        joint["LimLow0"] = joint["LimHigh0"] = 2.5
+    assert command(PLAIN, "--character", write(tmp_path, {"character": stiff})["character"]) == 2
+    assert "cannot take the poses" in capsys.readouterr().err
+
+
+_ARMLESS = re.sub(r"(JOINT rig:(7|13)\n\{\n\tOFFSET)[^\n]*", r"\1 0 0 0", PLAIN)
+_LYING_STILL = np.tile(np.r_[5, 5, 5, rotations.from_euler(0, 0, -np.pi / 2), WALK[0, 7:]], (2, 1))
+REFUSALS = {
+    "declares 11 frames, but has": (PLAIN[:-2000], [], None),
+    "frame 10 has": (PLAIN[:-99], [], None),
+    "frame 10 has a number that is not finite": (PLAIN.rpartition(" ")[0] + " nan", [], None),
+    "no lines with MOTION": ("", [], None),
+    "line 4 has 'OFSET": (PLAIN.replace("OFFSET", "OFSET"), [], None),
+    "rig:0 must list 6 different": (PLAIN.replace("Yposition", "Xposition"), [], None),
+    "a } for each {": (PLAIN.replace("}", "", 1), [], None),
+    "does not show two arms and legs": (_ARMLESS, [], None),
+    "Give --up=y or --up=z": (as_bvh(_LYING_STILL), [], None),
+    "no joint that moves the root": (PLAIN, [], {}),
+    "Did you mean rig:0": (PLAIN, [], {"rig0": "pelvis"}),
+    "Did you mean pelvis": (PLAIN, [], {"rig:0": "pelvs"}),
+    "has rig:1 and rig:1": (PLAIN.replace("rig:2", "rig:1"), [], {"rig:1": "torso"}),
+    "has rig:1 and other:1": (PLAIN.replace("rig:2", "other:1"), [], {"1": "torso"}),
+    "gives torso both rig:1 and rig:2": (PLAIN, [], {"rig:1": "torso", "rig:2": "torso"}),
+    "gives 'rig:0' twice": (PLAIN, [], '{"rig:0": "pelvis", "rig:0": "torso"}'),
+    "Give --scale": (_ARMLESS, ["--up=y"], {"rig:0": "pelvis"}),
+    "the same axis": (PLAIN, ["--forward=y"], None),
+    "lasts 1.00 s": (PLAIN, ["--start=5"], None),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals(message, command, tmp_path, capsys):
+    text, flags, names = REFUSALS[message]
+    assert command(text, *flags, names=names) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "a.txt").exists()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +16,16 @@ from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.mimic.character import Character
 from ppg_mpi.envs.mimic.clip import Clip
 from ppg_mpi.envs.mimic.files import Table
-from ppg_mpi.envs.mimic.motion import Motion
+from ppg_mpi.envs.mimic.motion import Motion, turned
+from ppg_mpi.envs.mimic.options import BEFORE_IT_EXISTED
 from ppg_mpi.errors import InputError
 from tests.envs.mimic.creatures import local_turns, quadruped, write
 
 TIMES = [0, 0.2, 0.55, 0.65, 0.9]
 
 
-def motion_of(tables):
-    return Motion(Table(tables["motion"], "m"), Character(Table(tables["character"], "c")))
+def motion_of(tables, loop_turns=False):
+    return Motion(Table(tables["motion"], "m"), Character(Table(tables["character"], "c")), loop_turns)
 
 
 @given(seed=st.integers(0, 99), within=st.floats(0.001, 0.899), cycles=st.integers(0, 3))
@@ -39,6 +41,81 @@ def test_poses_are_slerped_and_cycles_add_their_offset(seed, within, cycles):
     for joint, turn in enumerate(local_turns(pose)[:6]):
         keys = Rotation.concatenate([local_turns(frame)[joint] for frame in frames])
         assert (Slerp(TIMES, keys)(within).inv() * turn).magnitude() < 1e-9
+
+
+@given(turn=st.floats(0.2, 3) | st.floats(-3, -0.2), within=st.floats(0.001, 0.899), cycles=st.integers(1, 9))
+def test_each_cycle_of_a_turning_loop_starts_where_the_last_one_ended(turn, within, cycles):
+    tables = quadruped()
+    frames = tables["motion"]["Frames"]
+    frames[-1][2], frames[-1][4:] = frames[0][2], turned(np.array(frames)[:1, 1:], np.array([turn]))[0, 3:]
+    motion = motion_of(tables, loop_turns=True)
+    times = np.array([-1e-9, 1e-9, within, within - 0.9 * cycles]) + 0.9 * cycles
+    (before, after, pose, first), velocities = motion.at(times)
+    np.testing.assert_allclose(after[:3], before[:3], atol=1e-6)
+    assert (local_turns(after)[0] * local_turns(before)[0].inv()).magnitude() < 1e-6
+    so_far = Rotation.from_rotvec([0, cycles * turn, 0])
+    np.testing.assert_allclose(pose[:3] - after[:3], so_far.apply(first[:3] - motion.poses[0, :3]), atol=1e-6)
+    np.testing.assert_allclose(
+        velocities[2, :6], so_far.apply(velocities[3, :6].reshape(2, 3)).flat, atol=1e-6
+    )
+
+
+def test_a_rough_seam_does_not_bend_a_straight_walk():
+    tables = quadruped()
+    frames = tables["motion"]["Frames"]
+    frames[-1][4:] = turned(np.array(frames)[:1, 1:], np.radians([7]))[0, 3:]
+    (pose,), _ = motion_of(tables, loop_turns=True).at(np.array([9 + 1e-9]))
+    np.testing.assert_allclose(pose[[0, 2]], [40 / 9, -2], atol=1e-6)
+
+
+def respelled(node, spell):
+    if isinstance(node, dict):
+        return {spell(key): respelled(value, spell) for key, value in node.items()}
+    return [respelled(item, spell) for item in node] if isinstance(node, list) else node
+
+
+def rewards(files, **options):
+    envs = make_envs("mimic", 2, 0, env_kwargs=files | options)
+    return [envs.step(np.ones((2, 19))).reward.tolist() for _ in range(30)]
+
+
+@pytest.mark.parametrize("spell", [str.lower, lambda key: re.sub("(?<=[a-z])(?=[A-Z])", "_", key).upper()])
+def test_keys_are_read_in_any_case(spell, tmp_path):
+    tables = quadruped()
+    expected = rewards(write(tmp_path, tables))
+    assert rewards(write(tmp_path, {name: respelled(one, spell) for name, one in tables.items()})) == expected
+
+
+@given(data=st.data())
+def test_no_misspelled_key_is_ignored(data, tmp_path_factory):
+    tables = quadruped()
+    keys = set(re.findall(r'"([A-Z]\w+)":', json.dumps(tables))) - {"ID"}
+    key = data.draw(st.sampled_from(sorted(keys)))
+    wrong = data.draw(st.sampled_from([key[:-1], f"{key}s", key[1] + key[0] + key[2:], "Repeat"]))
+    files = write(
+        tmp_path_factory.mktemp("keys"), respelled(tables, lambda one: wrong if one == key else one)
+    )
+    with pytest.raises(InputError, match=f"unknown key '{wrong}'"):
+        Clip(**files)
+
+
+def test_a_run_from_before_keys_were_checked_still_ignores_a_lower_case_loop(tmp_path):
+    tables = quadruped()
+    tables["motion"]["loop"] = tables["motion"].pop("Loop")
+    files = write(tmp_path, tables)
+    assert make_envs("mimic", 1, 0, env_kwargs=files).clip.motion.loops
+    assert not make_envs("mimic", 1, 0, env_kwargs=files | BEFORE_IT_EXISTED).clip.motion.loops
+
+
+def test_environments_share_a_clip_until_its_file_changes(tmp_path):
+    files = write(tmp_path, quadruped())
+    first, second = (make_envs("mimic", 1, seed, env_kwargs=files).clip for seed in (0, 1))
+    assert first is second
+    path = Path(files["motion"])
+    stamps = path.stat()
+    path.write_text(path.read_text().replace("0.35,", "0.45,"))
+    os.utime(path, ns=(stamps.st_atime_ns, stamps.st_mtime_ns))
+    assert make_envs("mimic", 1, 0, env_kwargs=files).clip.motion.duration == pytest.approx(1)
 
 
 def test_velocities_are_forward_differences_and_a_clip_that_ends_stands_still():
@@ -83,6 +160,11 @@ def test_a_file_as_people_save_it_gives_the_same_motion(saved, tmp_path):
         ("motion", ["Frames", 1, 0], 0, "frame 1: the duration must be above 0"),
         ("motion", ["Frames", 1, slice(8, 12)], [0] * 4, "frame 1: the quaternion of j1 is zero"),
         ("motion", ["Frames", slice(1, 9)], [], "has one frame"),
+        ("motion", ["loop"], "none", "has both Loop and loop"),
+        ("motion", ["Loops"], "none", "unknown key 'Loops'. Did you mean Loop"),
+        ("character", ["Skeleton", "Joints", 3, "TorqueLimit"], 5, "Did you mean TorqueLim"),
+        ("controller", ["PDControllers", 4, "UseWorldCoord"], 1, "only a UseWorldCoord of 0"),
+        ("controller", ["QueryRate"], 60, "only a QueryRate of 30"),
         ("motion", ["Loop"], "warp", "Did you mean wrap"),
         ("character", ["Skeleton", "Joints", 3, "Type"], "prismatic", r"Joints\[3\]: Type must be one of"),
         ("character", ["Skeleton", "Joints", 3, "Parent"], 7, "Parent must be an earlier"),

@@ -16,12 +16,12 @@ from scipy.spatial.transform import Rotation
 
 from ppg_mpi import cli, train_fn
 from ppg_mpi.envs import make_envs
-from ppg_mpi.envs.mimic import measures
+from ppg_mpi.envs.mimic import biped, measures
 from ppg_mpi.envs.mimic.character import Character
 from ppg_mpi.envs.mimic.clip import Clip
 from ppg_mpi.envs.mimic.files import Table
-from ppg_mpi.envs.mimic.motion import Motion
-from ppg_mpi.envs.mimic.options import FILES, Options
+from ppg_mpi.envs.mimic.motion import Motion, as_table, turned
+from ppg_mpi.envs.mimic.options import BEFORE_IT_EXISTED, FILES, Options
 from ppg_mpi.envs.mimic.physics import Simulations, kinematic_model
 from ppg_mpi.envs.mimic.targets import Absolute
 from ppg_mpi.errors import InputError
@@ -117,6 +117,40 @@ def test_a_character_held_on_its_reference_earns_1_and_the_reference_follows_it_
     assert list(steps[-1].timed_out) == [0] and not any(step.done[0] for step in steps[:-1])
 
 
+@pytest.mark.parametrize("stored", [{}, BEFORE_IT_EXISTED])
+def test_every_cycle_of_a_turning_loop_looks_and_pays_the_same(stored, tmp_path, monkeypatch):
+    curve = turned(Clip(None, None, None).motion.poses, np.linspace(0, 2, 31))
+    files = write(tmp_path, {"motion": as_table(curve, 1 / 30, loops=True)})
+    envs, onward = mimic(1, **files, **stored), Clip(files["motion"], None, None).motion
+
+    def follow(targets):
+        envs._actual.place(*onward.at(envs._times + 1 / 30))
+        return np.zeros(1, bool)
+
+    monkeypatch.setattr(envs._actual, "step", follow)
+    rewards, states = zip(*((play(envs, 1)[0].reward[0], envs.observe()[0]) for _ in range(31)), strict=True)
+    assert (min(rewards) > 0.999, np.allclose(states[0], states[30], atol=1e-4)) == (not stored, not stored)
+
+
+def test_a_body_that_the_clip_lays_on_the_ground_does_not_fall(tmp_path):
+    lying = Clip(None, None, None).motion.poses[[0, 0]]
+    lying[:, 1:7] = [0.1, 0, np.sqrt(0.5), 0, 0, np.sqrt(0.5)]
+    files = write(tmp_path, {"motion": as_table(lying, 1, loops=True)})
+    now, before = (mimic(1, **files, **stored) for stored in ({}, BEFORE_IT_EXISTED))
+    assert not any(step.done[0] for step in play(now, 8)) and any(step.done[0] for step in play(before, 8))
+
+
+def test_light_characters_move_like_heavier_ones(tmp_path):
+    def rewards(share):
+        character, controller = biped.character(), biped.controller()
+        for part in character["Skeleton"]["Joints"] + character["BodyDefs"] + controller["PDControllers"]:
+            part |= {key: share * part[key] for key in ("Mass", "TorqueLim", "Kp", "Kd") if key in part}
+        files = write(tmp_path, {"character": character, "controller": controller, "motion": biped.walk()})
+        return [step.reward for step in play(mimic(**files, torque_limits=False), 10)]
+
+    np.testing.assert_allclose(rewards(0.01), rewards(0.5), atol=1e-3)
+
+
 def test_starts_are_spread_over_the_clip_and_clear_the_ground(tmp_path):
     tables = quadruped()
     for frame in tables["motion"]["Frames"]:
@@ -160,7 +194,8 @@ def test_every_option_changes_the_steps():
         "actions": "absolute",
         "physics_hz": 240, "torque_limits": False, "armature": 0.2, "friction": 0.1, "self_collision": True,
     }  # fmt: skip
-    assert {*changes, *FILES} == {item.name for item in fields(Options)}
+    tested_apart = {"loop_turns", "spare_grounded", "check_keys"}
+    assert {*changes, *FILES, *tested_apart} == {item.name for item in fields(Options)}
     assert len({seen(), seen(), *(seen(**{name: value}) for name, value in changes.items())}) == 1 + len(
         changes
     )
@@ -221,9 +256,9 @@ def test_a_run_keeps_its_physics_finds_moved_files_and_refuses_changed_ones(tmp_
     train_fn(**settings, log_dir="whole", interacts_total=192)
     train_fn(**settings, log_dir="run", interacts_total=64)
     saved = json.loads(Path("run/config.json").read_text())["env_kwargs"]
-    assert (saved["physics_hz"], saved["armature"], saved["motion"]) == (
+    assert (saved["physics_hz"], saved["friction"], saved["motion"]) == (
         150,
-        0.1,
+        0.81,
         str(tmp_path / "a/walk.txt"),
     )
     train_fn(**settings, log_dir="run", interacts_total=128, resume=True)
