@@ -22,10 +22,7 @@ SAME = {
     "CR": LOG.replace("\n", "\r"),
     "semicolons": LOG.replace(",", ";"),
     "tabs": LOG.replace(",", "\t"),
-    "decimal commas": GERMAN,
-    "quoted decimal commas": "".join('"' + line.replace(";", '","') + '"\n' for line in GERMAN.splitlines()),
-    "both marks": GERMAN.replace("-2,5", "-2.5"),
-    "title": f"sep=;\nMy run, with EpRewMean by step\n\n{GERMAN}",
+    "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in LOG.splitlines()),
     "padding": LOG.replace(",", " , ").replace("\n", ",,\n") + ",,,,\n",
     "no last newline": LOG.rstrip(),
     "half a row": LOG + "4096,1",
@@ -37,10 +34,9 @@ def test_other_forms_of_one_log(tmp_path, form):
     assert read(tmp_path, SAME[form]) == [[2048, 3072], [1.125, -2.5e-5]]
 
 
-@pytest.mark.parametrize("mark", [".", ","])
 @pytest.mark.parametrize("gap", ["nan", '""'])
-def test_one_column_has_the_steps_of_the_paper(tmp_path, mark, gap):
-    assert read(tmp_path, f"EpRewMean\n1{mark}5\n  \n{gap}\n2{mark}125\n") == [
+def test_one_column_has_the_steps_of_the_paper(tmp_path, gap):
+    assert read(tmp_path, f"EpRewMean\n1.5\n  \n{gap}\n2.125\n") == [
         [65_536, 196_608],
         [1.5, 2.125],
     ]
@@ -56,10 +52,12 @@ def test_a_log_with_no_row_yet(tmp_path, content):
     [
         (LOG.encode("utf-16"), "not UTF-8"),
         (LOG.encode("utf-16-le"), "not UTF-8"),
-        (LOG.replace(".", ","), "line 2 has more cells.*decimal commas"),
-        (HEADER + "10;1,125\n", "line 2: '1,125' may hold a thousands separator"),
-        (HEADER + "10;1,5\n20;1.125\n", "line 3: '1.125' may hold a thousands separator"),
-        (HEADER + "65.000;1\n", "'65.000' may hold a thousands separator"),
+        (LOG.replace(".", ","), "line 2 has more cells.*decimal point"),
+        ("EpRewMean\n1,5\n", "line 2 has more cells.*decimal point"),
+        (GERMAN, "line 3: '1,125' is not a plain number.*decimal point"),
+        (f"My run\n{LOG}", "first line must be the header, and has: My run"),
+        (LOG.replace("0.25", '"0.25'), "stray quote"),
+        (HEADER + "65.000;1\n", "'65.000', which is no count.*thousands separator"),
         (HEADER + "10;26.530.611\n", "not a plain number"),
         (HEADER + "10;1\n;1\n", "line 3: Misc/InteractCount is '', which is no count"),
         (HEADER + "10;1\nTotal;1\n", "line 3: 'Total' is not a plain number"),
