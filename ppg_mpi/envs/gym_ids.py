@@ -15,7 +15,9 @@ from ppg_mpi.errors import InputError, did_you_mean
 def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[[], Any]:
     module_name, _, env_id = name.rpartition(":")
     module = _import(module_name) if module_name else None
-    if env_id.startswith("ALE/"):
+    # Importing ale_py registers its games, also under older ids such as PongNoFrameskip-v4 and Pong-v4.
+    is_atari = env_id.startswith("ALE/") or "NoFrameskip-" in env_id
+    if is_atari or (not module and not is_registered(env_id) and installed("ale_py")):
         atari.require("ale_py")
     if callable(getattr(module, env_id, None)) and not is_registered(env_id):
         return _from_factory(name, getattr(module, env_id), options, render)
@@ -43,6 +45,17 @@ def is_registered(env_id: str) -> bool:
     return any(env_id in library.envs.registry for library in _libraries())
 
 
+def require_callable_with(name: str, function: Any, options: Mapping[str, Any], *sizes: int) -> None:
+    if not callable(function):
+        raise InputError(f"{name} must be a function that makes an environment, not {function!r:.60}.")
+    try:
+        inspect.signature(function).bind(*sizes, **options)
+    except TypeError as error:
+        raise InputError(f"{name} cannot be called with env_kwargs={options}: {error}.") from None
+    except ValueError:  # Native code need not have a signature.
+        pass
+
+
 def _libraries() -> Iterator[ModuleType]:
     return map(import_quietly, filter(installed, ("gymnasium", "gym")))
 
@@ -50,12 +63,8 @@ def _libraries() -> Iterator[ModuleType]:
 def _from_factory(
     name: str, factory: Callable[..., Any], options: Mapping[str, Any], render: bool
 ) -> Callable[[], Any]:
-    signature = inspect.signature(factory)
-    try:
-        signature.bind(**options)
-    except TypeError as error:
-        raise InputError(f"{name}{signature} cannot be called with env_kwargs={options}: {error}.") from None
-    takes_mode = "render_mode" in signature.parameters
+    require_callable_with(name, factory, options)
+    takes_mode = "render_mode" in inspect.signature(factory).parameters
 
     def make() -> Any:
         env = factory(

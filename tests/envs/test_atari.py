@@ -5,6 +5,7 @@ import pytest
 
 from ppg_mpi.envs import make_envs
 from ppg_mpi.errors import InputError
+from tests.support import run
 
 ale_py = pytest.importorskip("ale_py", reason="needs the atari extra")
 
@@ -22,6 +23,12 @@ def test_frames_are_standard_and_episodes_are_restored_without_loading_the_rom()
         assert any(done for done, _ in first) and first != play(twin, actions[:400])
         assert twin.load_state_dict(envs.state_dict())
         assert play(envs, actions[400:]) == play(twin, actions[400:])
+
+
+def test_the_older_ids_are_known_in_a_new_process():
+    code = "from ppg_mpi.envs import make_envs; print(make_envs('{}', 1, 0, atari=True).observe().shape)"
+    for name in ("PongNoFrameskip-v4", "Pong-v4"):
+        assert run(None, "-c", code.format(name)).stdout == "(1, 84, 84, 4)\n"
 
 
 def test_another_task_is_refused():
