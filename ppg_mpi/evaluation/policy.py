@@ -59,7 +59,7 @@ class Policy:
         if which is None:
             self._state = None
         elif self._state is not None and np.size(which):
-            self._state[np.asarray(which)] = 0
+            self._state[_rows(np.ravel(which), len(self._state))] = 0
 
     def _legal(self, obs: Any, mask: Any, count: int) -> np.ndarray | None:
         if mask is None and self.config.action_mask:
@@ -74,6 +74,20 @@ class Policy:
         return legal
 
 
+def _rows(which: np.ndarray, count: int) -> np.ndarray:
+    """The rows that these flags or indices pick. Indices do not repeat, so most 0s and 1s are flags."""
+    if len(which) == count and np.isin(which, (0, 1)).all():
+        has_index_type = which.dtype.kind in "iu" and which.dtype.itemsize > 1
+        if has_index_type and sorted(which) == list(range(count)):
+            raise ValueError(
+                f"reset({which.tolist()}) could be flags or indices. Give bools, or nothing for all rows."
+            )
+        return np.flatnonzero(which)
+    if which.dtype.kind not in "iu" or (np.isin(which, (0, 1)).all() and len(set(which)) < len(which)):
+        raise ValueError(f"reset takes indices, or one flag for each of the {count} rows, not {which}.")
+    return which
+
+
 def load_policy(
     run_folder: str | os.PathLike[str],
     *,
@@ -84,8 +98,8 @@ def load_policy(
     """The newest policy of a run, on the CPU; or that in one of its files or checkpoints, or in a model.jd.
 
     `encoder` is the run's own encoder function, if that cannot be imported by name.
-    `seed` makes the sampled actions repeatable. `trust` lets someone else's run import an encoder that is not
-    installed.
+    `seed` makes the sampled actions repeatable. `trust` lets the run import an encoder that you have not
+    trained with on this machine.
     """
     return Policy(load_model(Path(run_folder).expanduser(), encoder, trust), seed)
 

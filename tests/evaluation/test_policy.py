@@ -96,3 +96,21 @@ def test_it_needs_neither_mpi_nor_an_environment(cartpole):
     )
     expected = load_policy(cartpole.log_dir).act([0, 0, 1, 1], deterministic=True)
     assert run(None, "-c", code, cartpole.log_dir).stdout == f"{expected}\n"
+
+
+def test_reset_reads_flags_of_any_type(tmp_path):
+    policy = load_policy(train_fn("CartPole-v1", log_dir=tmp_path, recurrent="gru", **SHORT).log_dir)
+
+    def cleared(which, count=3):
+        policy.reset()
+        policy.act(np.ones((count, 4)))
+        policy.reset(which)
+        return np.flatnonzero(~policy._state.any(1)).tolist()
+
+    for kind in (bool, np.uint8, np.int64, np.float32):
+        assert cleared(np.array([0, 0, 1], kind)) == [2]
+    assert cleared(np.uint8([0, 1]), 2) == [1] and cleared(np.uint8([2])) == [2] and cleared([0, 1]) == [0, 1]
+    with pytest.raises(ValueError, match="could be flags or indices"):
+        cleared([0, 1], 2)
+    with pytest.raises(ValueError, match="one flag for each of the 3 rows"):
+        cleared([0, 0, 1, 0])
