@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import gymnasium
 import numpy as np
+import safetensors.numpy
 import torch
 from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
@@ -77,7 +78,8 @@ def outcome(folder):
     logs = {
         path.stem: list(map(without_costs, rows(folder, path.stem))) for path in Path(folder).glob("*.csv")
     }
-    return logs, hashlib.sha256(Path(folder, "model.safetensors").read_bytes()).hexdigest()
+    weights = safetensors.numpy.load_file(Path(folder, "model.safetensors"))
+    return logs, hashlib.sha256(safetensors.numpy.save(weights)).hexdigest()
 
 
 class Match(gymnasium.Env):

@@ -6,8 +6,7 @@ import json
 import math
 import os
 import sys
-from contextlib import closing
-from dataclasses import replace
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,26 +14,33 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.cli.flags import TRUST_HELP, Parser, user_path
-from ppg_mpi.config import DEFAULTS
+from ppg_mpi.config import DEFAULTS, read_settings
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.values import Rule
-from ppg_mpi.envs import ActionSpec, ObservationSpec
-from ppg_mpi.envs.mimic import options as mimic
+from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError
-from ppg_mpi.evaluation.episodes import MAX_STEPS, Player, Score, Task
+from ppg_mpi.evaluation.episodes import DEFAULT_SEED, MAX_STEPS, Player, Score, held_out_levels, plan_episodes
 from ppg_mpi.evaluation.report import Result, as_json, as_text
+from ppg_mpi.evaluation.stored_task import task_to_play
 from ppg_mpi.evaluation.video import check_video_file, record_video
+from ppg_mpi.job.sweep import OUTPUT
 from ppg_mpi.parallel.failure import end_job_on_failure
 from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.world import World
-from ppg_mpi.plots.groups import SNAPSHOT_SCORES, Run, group_runs, identify, logs_under
+from ppg_mpi.plots.groups import (
+    SNAPSHOT_SCORES,
+    Panel,
+    Run,
+    group_runs,
+    logs_under,
+    panel_of,
+    split_off_repeats,
+)
 from ppg_mpi.plots.scores import compare
 from ppg_mpi.plots.table import aligned, intervals_as_text, number
 from ppg_mpi.plots.table import as_json as groups_as_json
-from ppg_mpi.runs.folder import SavedRun
-from ppg_mpi.runs.sources import SavedModel, load_model
-from ppg_mpi.runs.trust import require_trust
-from ppg_mpi.runs.weights import SNAPSHOTS
+from ppg_mpi.runs.sources import SavedModel, Source, load_model, read_source
+from ppg_mpi.runs.weights import BEST_FILE, SNAPSHOTS
 
 MOST_EPISODES = 10**6
 CSV_COLUMNS = ["levels", "level", "seed", "return", "length", "finished"]
@@ -46,48 +52,59 @@ def main(argv: list[str]) -> int:
     with end_job_on_failure(world):
         with world.sharing_errors():
             require_one_job(world.size)
-            paths = _find(flags.runs, flags.snapshots) if world.rank == 0 else []
-        paths = world.broadcast(paths)
-        alone = paths == flags.runs[:1]
+            paths, left_out = _find(flags.runs, flags.snapshots) if world.rank == 0 else ([], [])
+        paths, left_out = world.broadcast((paths, left_out))
+        alone = paths == flags.runs[:1] and not left_out
         with world.sharing_errors():
             if not alone and (flags.video or flags.csv):
                 raise InputError("--video and --csv are for one policy. Give one run folder or file.")
             # All are opened before any is played.
             models = [_load(path, flags) for path in paths]
-            tasks = [_task(saved, flags) for saved in models]
+            tasks = [task_to_play(saved.source, flags.task, flags.trust) for saved in models]
+            if flags.video_levels == "unseen" and not tasks[0][0].has_unseen_levels:
+                raise InputError("This run has no unseen levels to film. Leave out --video_levels.")
             flags.csv = flags.csv or models[0].source.folder / "eval_episodes.csv"
             if world.rank == 0 and alone:
                 _check_outputs(flags)
-        results = [_play(saved, task, flags, world) for saved, task in zip(models, tasks, strict=True)]
+        results = [_play(saved, *task, flags, world) for saved, task in zip(models, tasks, strict=True)]
     world.close()
-    if world.rank == 0:
-        (_report_one if alone else _report_many)(results, flags)
+    if world.rank == 0 and alone:
+        _report_one(results[0], flags)
+    elif world.rank == 0:
+        _report_many(results, left_out, flags)
     return 0
 
 
-def _find(paths: list[Path], snapshots: bool) -> list[Path]:
-    """Each path that is a folder of runs stands for those."""
+def _find(paths: list[Path], snapshots: bool) -> tuple[list[Path], list[str]]:
+    """What to play, each once, and a note on each run without weights. A folder stands for its runs."""
     found: list[Path] = []
     for path in paths:
-        holds_runs = path.is_dir() and not (path / "run.json").exists()
-        runs = (
-            [log.parent for log in logs_under(path) if log.with_name("run.json").exists()]
-            if holds_runs
-            else []
-        )
+        runs = []
+        if path.is_dir() and not (path / "run.json").exists():
+            runs = [log.parent for log in logs_under(path) if log.with_name("run.json").exists()]
+            runs += sorted(log.parent for log in path.glob(f"*/{OUTPUT}"))  # A sweep's run may fail at once.
         found += runs or [path]
-    if not snapshots:
-        return list(dict.fromkeys(found))
-    files = {run: sorted(run.glob(f"{SNAPSHOTS}/*.safetensors")) for run in found}
-    if lacking := [run for run in files if not files[run]]:
-        raise InputError(f"{lacking[0]} has no snapshots. A run keeps them with --snapshot_every.")
-    return [file for of_run in files.values() for file in of_run]
+    distinct = list({os.path.realpath(path): path for path in reversed(found)}.values())
+    files: dict[str, Path] = {}
+    left_out = []
+    for path in sorted(distinct, key=found.index):
+        try:
+            own = sorted(path.glob(f"{SNAPSHOTS}/*.safetensors")) if snapshots else [path]
+            if not own:
+                raise InputError(f"{path} has no snapshots. A run keeps them with --snapshot_every.")
+            for one in own:
+                files.setdefault(os.path.realpath(read_source(one).file), one)
+        except InputError as error:
+            if len(distinct) == 1 or not ((path / "run.json").exists() or (path / OUTPUT).exists()):
+                raise
+            left_out.append(f"Left out {path}: {error}")
+    if not files:
+        raise InputError("\n".join(["No run has weights to play.", *left_out]))
+    return list(files.values()), left_out
 
 
 def _load(path: Path, flags: argparse.Namespace) -> SavedModel:
     saved = load_model(path, flags.encoder and import_function("encoder", flags.encoder), flags.trust)
-    if not flags.trust and flags.env_name is None:
-        require_trust(saved.source.folder, saved.source.run, ["env_name"])
     if (count := flags.episodes or saved.config.eval_episodes) > MOST_EPISODES:
         raise InputError(
             f"The run's eval_episodes is {count:,}, and eval plays up to {MOST_EPISODES:,}. Give --episodes."
@@ -95,31 +112,34 @@ def _load(path: Path, flags: argparse.Namespace) -> SavedModel:
     return saved
 
 
-def _play(saved: SavedModel, task: Task, flags: argparse.Namespace, world: World) -> Result:
+def _play(
+    saved: SavedModel, task: Task, changes: list[str], flags: argparse.Namespace, world: World
+) -> Result:
     # A run in progress may save new weights between one rank's reading and another's.
     saved.model.load_state_dict(world.broadcast(saved.model.state_dict()))
     world.timeout = saved.config.timeout
-    deterministic = flags.deterministic or (task.is_mimic and not flags.sample)
-    player = Player(saved.model, task, deterministic, flags.max_steps)
+    deterministic = flags.deterministic or (task.scoring.deterministic and not flags.sample)
+    player = Player(saved.model, task, deterministic, flags.max_steps, saved.config.log_info or ())
     count = flags.episodes or saved.config.eval_episodes
     sets = ["train", "unseen"] if task.has_unseen_levels else ["train"]
-    plans = {levels: task.plan(levels, count, flags.seed) for levels in sets}
+    plans = {levels: plan_episodes(task, levels, count, flags.seed) for levels in sets}
     with world.sharing_errors():
         # First, because an environment that cannot draw should say so before the long part.
         if world.rank == 0 and flags.video:
             _progress(f"Filming to {flags.video}")
-            filmed = plans["train" if flags.video_levels == "train" else task.held_out]
+            filmed = plans["train" if flags.video_levels == "train" else held_out_levels(task)]
             record_video(player, filmed, flags.video, flags.video_seconds, world.tick)
     if world.rank == 0:
-        _warn_of_env_fn(saved.source.run, flags)
         _progress(f"Playing {count * len(sets):,} episodes with {saved.describe()}")
     played = player.play_all([episode for plan in plans.values() for episode in plan], world)
-    scores = {levels: Score.of([one for one in played if one.levels == levels], task) for levels in sets}
-    return Result(saved, player, flags.seed, played, scores)
+    scores = {
+        levels: Score.of([one for one in played if one.levels == levels], task, player.log_info)
+        for levels in sets
+    }
+    return Result(saved, player, flags.seed, played, scores, changes)
 
 
-def _report_one(results: list[Result], flags: argparse.Namespace) -> None:
-    (result,) = results
+def _report_one(result: Result, flags: argparse.Namespace) -> None:
     try:
         _write_csv(
             [
@@ -132,7 +152,7 @@ def _report_one(results: list[Result], flags: argparse.Namespace) -> None:
         print(json.dumps(as_json(result), indent=2) if flags.json else as_text(result, flags.csv))
 
 
-def _report_many(results: list[Result], flags: argparse.Namespace) -> None:
+def _report_many(results: list[Result], notes: list[str], flags: argparse.Namespace) -> None:
     rows = [["step", "return", "95% interval", "levels", "weights"]]
     for result in results:
         score, source = result.held_out, result.saved.source
@@ -142,17 +162,20 @@ def _report_many(results: list[Result], flags: argparse.Namespace) -> None:
                 step,
                 number(score.mean_return),
                 f"+/- {score.margin:.2f}",
-                result.player.task.held_out,
+                held_out_levels(result.player.task),
                 str(source.file),
             ]
         )
-    groups = [] if flags.snapshots else group_runs([_as_run(result) for result in results])
+    seeds, uncounted = ([], []) if flags.snapshots else _as_seeds(results)
+    groups, notes = group_runs(seeds), notes + uncounted
     comparisons = compare(groups, 1)
     if flags.json:
         report = json.loads(groups_as_json(groups, [], "Eval/EpRewMean", 1, {"improvement": comparisons}))
-        print(json.dumps({"runs": list(map(as_json, results)), **report}, indent=2))
+        print(json.dumps({"runs": list(map(as_json, results)), **report, "notes": notes}, indent=2))
     else:
         print(aligned(rows), *([intervals_as_text(groups, 1, comparisons)] if groups else []), sep="\n\n")
+    for note in notes:
+        print(note, file=sys.stderr)
     for folder, own in groupby(results, lambda result: result.saved.source.folder) if flags.snapshots else ():
         curve = [[one.saved.source.steps, one.held_out.mean_return, one.held_out.margin] for one in own]
         _write_csv(
@@ -161,12 +184,51 @@ def _report_many(results: list[Result], flags: argparse.Namespace) -> None:
         print(f"Wrote {folder / SNAPSHOT_SCORES}", file=sys.stderr)
 
 
-def _as_run(result: Result) -> Run:
-    log, curve = (
-        result.saved.source.folder / "progress.csv",
-        [result.saved.source.steps or 0, result.held_out.mean_return, math.nan],
-    )
-    return Run(log, *identify(log, result.player.task.config.env_name), *np.reshape(curve, (3, 1)))
+def _as_seeds(results: list[Result]) -> tuple[list[Run], list[str]]:
+    """Those that count in the statistics over seeds, and a note on each of the others."""
+    ends = [_end_of(result.saved.source) for result in results]
+    runs, notes = [], []
+    for result, end in zip(results, ends, strict=True):
+        source, config = result.saved.source, result.saved.config
+        # A run in one's own loop may never reach its total. It counts unless one with that total got further.
+        alike = [one.steps or 0 for one in ends if one.run.config.interacts_total == config.interacts_total]
+        if not end.finished and end.steps is not None and end.steps < max(1, *alike):
+            notes.append(f"Not counted as a seed: {source.file}, which is unfinished at step {end.steps:,}.")
+            continue
+        curve = np.reshape([source.steps or 0, result.held_out.mean_return, math.nan], (3, 1))
+        if source.is_openais:
+            runs.append(
+                Run(
+                    source.file,
+                    Panel(*result.player.task.procgen or (result.player.task.name, "")),
+                    None,
+                    None,
+                    *curve,
+                )
+            )
+        else:
+            runs.append(
+                Run(
+                    source.file,
+                    panel_of(source.run.task, config.env_name, source.folder),
+                    vars(config),
+                    source.run.task,
+                    *curve,
+                )
+            )
+    runs, repeats = split_off_repeats(runs)
+    return runs, notes + [
+        f"Not counted as a seed: {run.log}, which is of a run that is counted." for run in repeats
+    ]
+
+
+def _end_of(source: Source) -> Source:
+    """How far its run got. The best weights may be from any step, so for those it is the newest."""
+    if source.file.name == BEST_FILE:
+        with suppress(InputError):
+            return read_source(source.folder)
+        return source._replace(finished=True)
+    return source
 
 
 def _read_flags(argv: list[str]) -> argparse.Namespace:
@@ -185,13 +247,13 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         help=f"score each snapshot, and write the curve to RUN/{SNAPSHOT_SCORES}",
     )
     add("--episodes", metavar="N", help="episodes per set of levels (default: the run's eval_episodes)")
-    add("--seed", metavar="N", default=0, help="picks the levels, the starts and the actions (default: 0)")
+    add("--seed", metavar="N", default=DEFAULT_SEED, help=f"picks the episodes (default: {DEFAULT_SEED})")
     choose = parser.add_mutually_exclusive_group().add_argument
-    choose("--deterministic", action="store_true", help="take the likeliest action: the default for mimic")
-    choose("--sample", action="store_true", help="sample the actions: the default for other tasks")
+    choose("--deterministic", action="store_true", help="take the likeliest action")
+    choose("--sample", action="store_true", help="sample the actions, as most tasks do by default")
     add("--max_steps", metavar="N", default=MAX_STEPS, help=f"cut episodes off here (default: {MAX_STEPS})")
     add("--env_name", metavar="NAME", help="play this instead of the run's own environment")
-    add("--env_kwargs", metavar="JSON", help="the environment's options, instead of the run's")
+    add("--env_kwargs", metavar="JSON", help="options to lay over the run's, key by key; none drops those")
     add("--encoder", metavar="NAME", help="module:function, in place of the run's own custom encoder")
     add("--trust", action="store_true", help=TRUST_HELP)
     add("--distribution_mode", metavar="MODE", help="Procgen's, instead of the run's")
@@ -207,51 +269,13 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     flags.seed = Rule("", at_least=0).read("--seed", flags.seed, int)
     flags.max_steps = Rule("", at_least=1).read("--max_steps", flags.max_steps, int)
     flags.video_seconds = Rule("", above=0, at_most=86400).read("--video_seconds", flags.video_seconds, float)
+    names = ("env_name", "env_kwargs", "distribution_mode")
+    flags.task = read_settings({name: value for name in names if (value := getattr(flags, name)) is not None})
+    if flags.video_levels and not flags.video:
+        raise InputError("--video_levels is for --video. Give that too.")
     if flags.video:
         check_video_file(flags.video)
     return flags
-
-
-def _task(saved: SavedModel, flags: argparse.Namespace) -> Task:
-    changes = {name: getattr(flags, name) for name in ("env_name", "env_kwargs", "distribution_mode")}
-    if flags.env_kwargs and saved.config.env_name == mimic.NAME and flags.env_name in (None, mimic.NAME):
-        # Naming a moved file must not reset the physics.
-        changes["env_kwargs"] = (saved.config.env_kwargs or {}) | (
-            Rule("").read("--env_kwargs", flags.env_kwargs, dict[str, Any])
-        )
-    config = replace(saved.config, **{name: value for name, value in changes.items() if value is not None})
-    if flags.env_name is None and not saved.source.run.starts:
-        raise InputError(f"{saved.source.file} does not say which game it plays. Give --env_name.")
-    if flags.env_name is None and saved.source.run.needs_env_fn:
-        raise InputError(
-            "This run made its environments with env_fn. Put that function in a module and give "
-            "--env_name module:function, or play the policy in Python with load_policy."
-        )
-    task = Task(config)
-    with closing(task.make(task.plan("train", 1, seed=0)[0])) as envs:
-        played, trained = (
-            _spaces(envs.observation_spec, envs.action_spec),
-            _spaces(saved.source.observation, saved.source.action),
-        )
-        if played != trained:
-            raise InputError(
-                f"{config.env_name} has {played}, but the policy trained with {trained}. "
-                "Give --env_name an environment like the one that it trained on."
-            )
-    return task
-
-
-def _warn_of_env_fn(run: SavedRun, flags: argparse.Namespace) -> None:
-    if run.made_with_env_fn and flags.env_name is None:
-        print(
-            f"warning: The run trained with env_fn, but this plays plain {run.config.env_name}. "
-            "--env_name module:function names another environment.",
-            file=sys.stderr,
-        )
-
-
-def _spaces(obs: ObservationSpec, action: ActionSpec) -> str:
-    return f"{obs.dtype} observations {list(obs.shape)} and {action.kind} actions {list(action.sizes)}"
 
 
 def _check_outputs(flags: argparse.Namespace) -> None:

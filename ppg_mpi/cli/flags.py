@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
 from ppg_mpi.config import SETTINGS, Config
-from ppg_mpi.config.files import read_config_file
+from ppg_mpi.config.files import layered, read_config_file
 from ppg_mpi.config.presets import PRESETS
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError, did_you_mean
 
-TRUST_HELP = "let someone else's run import modules that are not installed"
+TRUST_HELP = "let a run call code that you have not trained with on this machine"
 # What other trainers call our settings. The nearest spelling would be a wrong guess.
 USUAL_NAMES = {
     "--env": "--env_name",
@@ -88,6 +88,8 @@ def train_parser() -> Parser:
             group.add_argument(
                 f"--no_{item.name}", dest=item.name, action="store_false", help=argparse.SUPPRESS
             )
+        elif item.name == "env_kwargs":
+            options["action"] = "append"
         elif tuple in map(get_origin, (item.type, *get_args(item.type))):
             options = {"nargs": "+", "metavar": "X"}
         group.add_argument(f"--{item.name}", help=f"{rule.help} (default: {show(item.default)})", **options)
@@ -101,8 +103,11 @@ def read_flags(argv: Sequence[str], parser: Parser | None = None) -> dict[str, A
             raise InputError(f"--resume takes no value. Write --resume --log_dir {after}")
     flags = vars((parser or train_parser()).parse_args(argv))
     flags = {
-        name: " ".join(value) if isinstance(value, list) and name in SETTINGS else value
+        name: " ".join(value)
+        if isinstance(value, list) and name in SETTINGS.keys() - {"env_kwargs"}
+        else value
         for name, value in flags.items()
     }
     from_file = read_config_file(Path(flags.pop("config")).expanduser()) if "config" in flags else {}
-    return from_file | flags
+    tables = [{"env_kwargs": table} for table in flags.pop("env_kwargs", ())]
+    return layered(from_file, flags, *tables)

@@ -15,8 +15,17 @@ from ppg_mpi.config.values import Rule
 from ppg_mpi.envs.games import GAMES_BY_MODE
 from ppg_mpi.envs.scores import has_normalized_score
 from ppg_mpi.errors import InputError, did_you_mean
-from ppg_mpi.plots.columns import SECONDS
-from ppg_mpi.plots.groups import Group, Run, find_logs, group_runs, mode_in_path, read_run
+from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, SECONDS, return_column
+from ppg_mpi.plots.groups import (
+    Group,
+    Run,
+    find_logs,
+    group_runs,
+    identify,
+    mode_in_path,
+    read_run,
+    split_off_repeats,
+)
 from ppg_mpi.plots.scores import aggregate, compare, reached
 from ppg_mpi.plots.table import as_json, as_text, intervals_as_text, reach_as_text
 
@@ -81,8 +90,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add(
         "--column",
         metavar="NAME",
-        default="EpRewMean",
-        help="of progress.csv or eval.csv (default: EpRewMean)",
+        help=f"of progress.csv or eval.csv (default: {RECENT_RETURN} if all have it, else {MEAN_RETURN})",
     )
     add(
         "--last", metavar="ROWS", help="rows that a final score averages (default: the last 5%% of the steps)"
@@ -120,7 +128,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     )
     flags.smooth = count.read("--smooth", flags.smooth, int)
     flags.until = count.read("--until", flags.until, int | None)
-    if flags.normalized and not flags.column.lower().endswith("eprewmean"):
+    if flags.normalized and not (flags.column or MEAN_RETURN).lower().endswith(("eprewmean", "eprewrecent")):
         raise InputError(f"--normalized needs returns, not {flags.column}. Use EpRewMean or Eval/EpRewMean.")
     if flags.out:
         _check_out(flags.out)
@@ -137,16 +145,18 @@ def _check_out(path: Path) -> None:
 
 
 def _read_runs(flags: argparse.Namespace) -> list[Run]:
-    runs = [
-        read_run(log, flags.column, flags.env_name, flags.distribution_mode) for log in find_logs(flags.runs)
-    ]
+    logs = find_logs(flags.runs)
     if flags.games:
-        wanted, present = re.findall(r"[^\s,]+", " ".join(flags.games).lower()), {r.task.game for r in runs}
+        games = {log: identify(log, flags.env_name, flags.distribution_mode)[0].game for log in logs}
+        wanted, present = re.findall(r"[^\s,]+", " ".join(flags.games).lower()), set(games.values())
         for game in set(wanted) - set(map(str.lower, present)):
             hint = did_you_mean(game, present)
             raise InputError(f"No run plays {game}.{hint} --games takes: {', '.join(sorted(present))}.")
-        runs = [run for run in runs if run.task.game.lower() in wanted]
-    runs = [_timed(run, flags) for run in runs]
+        logs = [log for log in logs if games[log].lower() in wanted]
+    flags.column = flags.column or return_column(logs)
+    runs = [
+        _timed(read_run(log, flags.column, flags.env_name, flags.distribution_mode), flags) for log in logs
+    ]
     if flags.until:
         runs = [run.until(flags.until) for run in runs]
     lack = f"value of {flags.column} " + (f"within --until {flags.until:,} steps" if flags.until else "yet")
@@ -156,7 +166,10 @@ def _read_runs(flags: argparse.Namespace) -> list[Run]:
     for run in runs:
         if not len(run.steps):
             _note(f"Left out {run.log.parent if run.settings else run.log}, which has no {lack}.")
-    return [run for run in runs if len(run.steps)]
+    runs, repeats = split_off_repeats([run for run in runs if len(run.steps)])
+    for run in repeats:
+        _note(f"Left out {run.log.parent}, which repeats another run's settings and seed.")
+    return runs
 
 
 def _timed(run: Run, flags: argparse.Namespace) -> Run:
@@ -203,19 +216,13 @@ def _check_comparable(groups: list[Group]) -> None:
 
 def _note_doubts(groups: list[Group], flags: argparse.Namespace) -> None:
     """What a reader of the table would otherwise take for granted."""
-    cells = [runs for group in groups for runs in group.runs.values()]
-    runs = [run for cell in cells for run in cell]
+    runs = [run for group in groups for seeds in group.runs.values() for run in seeds]
     if not flags.distribution_mode and any(
         run.task.mode and not (run.settings or mode_in_path(run.log)) for run in runs
     ):
         _note("Logs with no config.json are taken as hard mode; --distribution_mode changes that.")
     if short := sum(1 < len(run.values) <= (flags.last or 0) for run in runs):
         _note(f"In {short} of {len(runs)} runs the last {flags.last} rows are all the rows; see --last.")
-    for cell in cells:
-        seeds = [run.settings["seed"] for run in cell if run.settings and run.settings["seed"] is not None]
-        if any(seeds.count(seed) > 1 for seed in seeds):
-            folders = ", ".join(str(run.log.parent) for run in cell)
-            _note(f"A seed is repeated among {folders}, so their spread is too small.")
 
 
 def _note(message: str) -> None:

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import statistics
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from ppg_mpi.job import slurm
 from ppg_mpi.job.sweep import OUTPUT, Sweep
 from ppg_mpi.job.sweep_plan import PlannedRun, plan_runs, read_grid
 from ppg_mpi.parallel.launcher import launched_processes
-from ppg_mpi.plots.columns import read_column
-from ppg_mpi.plots.scores import FINAL_SHARE, final_score
+from ppg_mpi.plots.columns import return_column
+from ppg_mpi.plots.groups import group_runs, read_run
+from ppg_mpi.plots.scores import FINAL_SHARE, final_scores
 from ppg_mpi.plots.table import aligned, number
 
 OWN_FLAGS = ("folder", "over", "jobs", "slurm", "sbatch", "task")
@@ -36,8 +38,11 @@ def main(argv: list[str]) -> int:
         runs = [runs[Rule("", below=len(runs)).read("--task", flags["task"], int)]]
     elif flags["slurm"] and not all(run.finished for run in runs):
         for run in runs:
-            run.memory(sys.maxsize)  # For its check of the environment. The memory is a compute node's.
-        _say(slurm.submit(flags["folder"], runs, argv, flags["jobs"], flags["sbatch"]))
+            run.memory(
+                sys.maxsize
+            )  # This only checks the environment: a compute node's memory is not known here.
+        for answer in slurm.submit(flags["folder"], runs, argv, flags["jobs"], flags["sbatch"]):
+            _say(answer)
         _say("When the jobs are over, the same command submits what is unfinished, or prints the table.")
         return 0
 
@@ -105,15 +110,18 @@ def _read_flags(argv: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _table(runs: list[PlannedRun]) -> str:
     """One row for the runs that differ only in their seed. Within each task, the best come first."""
+    logs = {run.folder / "progress.csv": run for run in runs}
+    column, seeds = return_column(logs), defaultdict(list)
+    for log, run in logs.items():
+        swept = [f"{name}={value}" for name, value in run.choices.items() if name not in ("seed", "env_name")]
+        seeds[run.config.env_name, " ".join(swept)].append(read_run(log, column, None, None))
     groups: dict[tuple[str, str], list[float]] = {}
-    for run in runs:
-        label = " ".join(
-            f"{name}={value}" for name, value in run.choices.items() if name not in ("seed", "env_name")
-        )
-        curve = read_column(run.folder / "progress.csv", "EpRewMean")
-        scores = groups.setdefault((run.config.env_name, label), [])
-        if len(curve.steps):
-            scores.append(final_score(curve.steps, curve.values))
+    for (task, label), repeats in seeds.items():
+        # More than one, if a factory was edited to make another environment between two seeds.
+        for group in (variants := group_runs(repeats)):
+            scored = [run for own in group.runs.values() for run in own if len(run.steps)]
+            full_label = f"{label} {group.label}".strip() if len(variants) > 1 else label
+            groups[task, full_label] = final_scores(scored, None).tolist()
     rows = [["task", "seeds", "mean", "std", "lowest", "highest", "settings"]]
     for (task, label), scores in sorted(
         groups.items(), key=lambda item: (item[0][0], -statistics.fmean(item[1] or [-1e300]))
@@ -121,7 +129,7 @@ def _table(runs: list[PlannedRun]) -> str:
         spread = statistics.stdev(scores) if len(scores) > 1 else None
         figures = [statistics.fmean(scores), spread, min(scores), max(scores)] if scores else [None] * 4
         rows.append([task, str(len(scores)), *map(number, figures), label])
-    return f"Final EpRewMean: each run's mean over the last {FINAL_SHARE:.0%} of its steps\n{aligned(rows)}"
+    return f"Final {column}: each run's mean over the last {FINAL_SHARE:.0%} of its steps\n{aligned(rows)}"
 
 
 def _say(text: str) -> None:

@@ -1,11 +1,11 @@
-"""Config files, in JSON or TOML, read into settings. Config checks the values."""
+"""Config files, in JSON or TOML, and laying one source of settings over another. Config checks the values."""
 
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.config.settings import DEFAULTS
+from ppg_mpi.config.settings import DEFAULTS, read_settings
 from ppg_mpi.errors import InputError, did_you_mean
 
 if sys.version_info >= (3, 11):
@@ -14,6 +14,20 @@ else:
     import tomli as tomllib
 
 LARGEST_CONFIG_BYTES = 1_000_000
+
+
+def layered(*sources: dict[str, Any]) -> dict[str, Any]:
+    """Later sources win. They do so key by key in `env_kwargs`, which only `none` empties."""
+    settings: dict[str, Any] = {}
+    for source in sources:
+        below = settings.get("env_kwargs")
+        settings |= source
+        if below and "env_kwargs" in source:
+            old, new = (
+                read_settings({"env_kwargs": one})["env_kwargs"] for one in (below, source["env_kwargs"])
+            )
+            settings["env_kwargs"] = None if new is None else (old or {}) | new
+    return settings
 
 
 def read_config_file(path: Path) -> dict[str, Any]:

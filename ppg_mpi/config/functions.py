@@ -1,14 +1,11 @@
 """Users' functions as settings: the name that config.json records for one, and the function for a name."""
 
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ppg_mpi.envs.imports import import_from_user
+from ppg_mpi.envs.naming import name_of
 from ppg_mpi.errors import InputError, did_you_mean
 
 NameOrFunction = str | Callable[..., Any] | None
@@ -21,45 +18,6 @@ def names_of(choices: Mapping[str, NameOrFunction]) -> dict[str, Any]:
         for setting, choice in choices.items()
         if choice is not None
     }
-
-
-def name_of(function: Any) -> str:
-    """module:function, which can be imported again unless it has brackets of some kind.
-
-    A partial's arguments are part of its name, so that a resume with other arguments is refused.
-    """
-    if isinstance(function, partial):
-        keywords = [f"{key}={_describe(value)}" for key, value in sorted(function.keywords.items())]
-        return f"{name_of(function.func)}({', '.join([*map(_describe, function.args), *keywords])})"
-    if not hasattr(function, "__qualname__"):
-        return f"{name_of(type(function))}(...)"
-    if not isinstance(owner := getattr(function, "__self__", None), type | type(re) | None):
-        return f"{name_of(type(owner))}(...).{function.__name__}"  # A method, which needs its object.
-    return f"{function.__module__}:{function.__qualname__}"
-
-
-def _describe(value: Any) -> str:
-    """Without any memory address, which would differ in the next job."""
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_describe, value))}]"
-    if isinstance(value, Mapping):
-        return (
-            "{"
-            + ", ".join(sorted(f"{_describe(key)}: {_describe(item)}" for key, item in value.items()))
-            + "}"
-        )
-    if isinstance(value, np.generic | os.PathLike):
-        value = value.item() if isinstance(value, np.generic) else os.fspath(value)
-    if isinstance(value, str | int | float | None):
-        return repr(value)
-    return name_of(value if callable(value) else type(value))
-
-
-def is_same_function(recorded: Any, name: Any) -> bool:
-    """Whether `recorded` is the vaguer name that a run folder may hold for the function now called `name`."""
-    if not isinstance(name, str) or "(" not in name:
-        return False
-    return recorded in ("functools:partial", name.replace("(...)", ""))
 
 
 def import_function(setting: str, name: str, built_in: Sequence[str] = ()) -> Callable[..., Any]:

@@ -9,34 +9,12 @@ from typing import Any
 from ppg_mpi.config.functions import NameOrFunction, names_of
 from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.settings import Config
-from ppg_mpi.envs import VecEnv, make_envs
+from ppg_mpi.envs import VecEnv
+from ppg_mpi.envs.fit import describe_spaces, same_actions, same_observations
+from ppg_mpi.envs.identity import Identity
+from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.world import World
-
-
-@dataclass(frozen=True)
-class EnvFunctions:
-    """A user's own ways to make environments, in place of `env_name`."""
-
-    env_fn: Callable[[], Any] | None = None
-    vec_env_fn: Callable[[int, int], Any] | None = None
-    eval_env_fn: Callable[[], Any] | None = None
-
-    @property
-    def replace_the_name(self) -> bool:
-        return self.env_fn is not None or self.vec_env_fn is not None
-
-    def check(self) -> None:
-        for name, function in vars(self).items():
-            if function is not None and not callable(function):
-                example = (
-                    "lambda num_envs, seed: gymnasium.make_vec(...)"
-                    if "vec" in name
-                    else "lambda: gymnasium.make(...)"
-                )
-                raise InputError(f"{name} must be a function, such as {example}, not {function!r:.60}.")
-        if self.env_fn and self.vec_env_fn:
-            raise InputError("env_fn and vec_env_fn both make the environments. Give one of them.")
 
 
 @dataclass(frozen=True)
@@ -50,6 +28,11 @@ class Setup:
     undivided: dict[str, Any]  # what `batch_divisor` changed, as it was before
     envs: EnvFunctions
     functions: dict[str, Callable[..., Any]]  # by setting, those that were given as objects
+    identity: Identity  # of the task, with its files as they were before any environment was made
+
+    @property
+    def task(self) -> Task:
+        return Task.of(vars(self.config), self.envs)
 
     @property
     def makes_single_envs(self) -> bool:
@@ -57,26 +40,19 @@ class Setup:
         return self.envs.vec_env_fn is None
 
     def make_envs(self, num_envs: int, seed: int) -> VecEnv:
-        own, config = self.envs, self.config
-        return make_envs(
-            config.env_name,
-            num_envs,
-            seed,
-            env_fn=own.env_fn,
-            vec_env_fn=own.vec_env_fn,
-            **config.env_options(),
-        )
+        return self.task.make(num_envs, seed)
 
     def check_eval_env(self, training: VecEnv) -> None:
-        if function := self.envs.eval_env_fn:
-            with closing(make_envs("", 1, 0, env_fn=function, action_mask=self.config.action_mask)) as envs:
-                theirs, ours = (
-                    (one.observation_spec.shape, one.action_spec.sizes) for one in (envs, training)
-                )
-            if theirs != ours:
+        if self.envs.eval_env_fn:
+            with closing(self.task.for_evaluation().make(1, 0)) as envs:
+                ours, theirs = ((one.observation_spec, one.action_spec) for one in (training, envs))
+            version = self.config.model_version
+            if not (
+                same_observations(ours[0], theirs[0], version) and same_actions(ours[1], theirs[1], version)
+            ):
                 raise InputError(
-                    f"eval_env_fn has observations {theirs[0]} and actions {theirs[1]}, but training has "
-                    f"{ours[0]} and {ours[1]}. Give both the same spaces."
+                    f"eval_env_fn has {describe_spaces(*theirs)}, but training has {describe_spaces(*ours)}. "
+                    "Give both the same spaces."
                 )
 
 
@@ -96,7 +72,8 @@ def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[s
     undivided = {name: value for name, value in asdict(requested).items() if getattr(config, name) != value}
     undivided.pop("applied_batch_divisor", None)
     workers = config.workers or world.size
-    return Setup(config, seed, workers, _share(workers, world, config), undivided, envs, functions)
+    identity: Any = world.broadcast(Task.of(vars(config), envs).identity() if world.rank == 0 else None)
+    return Setup(config, seed, workers, _share(workers, world, config), undivided, envs, functions, identity)
 
 
 def _require_same(ours: dict[str, Any], world: World) -> None:

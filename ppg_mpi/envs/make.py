@@ -1,7 +1,7 @@
 """From a name to a batch of environments."""
 
+import copy
 from collections.abc import Callable, Mapping
-from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -9,7 +9,7 @@ from ppg_mpi.envs import envpool
 from ppg_mpi.envs.atari import ATARI_OPTIONS, with_preprocessing
 from ppg_mpi.envs.games import check_procgen_options, check_procgen_settings, game_and_mode
 from ppg_mpi.envs.gym import GymEnvs
-from ppg_mpi.envs.gym_ids import env_fn_for
+from ppg_mpi.envs.gym_ids import env_fn_for, require_callable_with
 from ppg_mpi.envs.imports import installed, require_mujoco
 from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.procgen import ProcgenEnvs
@@ -17,6 +17,9 @@ from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.envs.protocol import VecEnv
 from ppg_mpi.envs.vector import VectorEnvs
 from ppg_mpi.errors import InputError
+
+# These say how to make the environments of a name, so a user's function has no use for them.
+FOR_NAMED_TASKS = {"distribution_mode": "hard", "num_levels": 0, "start_level": 0, "atari": False}
 
 
 def make_envs(
@@ -27,8 +30,8 @@ def make_envs(
     distribution_mode: str = "hard",
     num_levels: int = 0,
     start_level: int = 0,
-    env_fn: Callable[[], Any] | None = None,
-    vec_env_fn: Callable[[int, int], Any] | None = None,
+    env_fn: Callable[..., Any] | None = None,
+    vec_env_fn: Callable[..., Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     action_mask: bool = False,
     atari: bool = False,
@@ -37,8 +40,8 @@ def make_envs(
     """Make `num_envs` environments, whose episodes depend only on `seed` and the actions.
 
     `name` is a Procgen game, `mimic`, an id of Gymnasium or legacy gym, `module:Id`, `module:function` or
-    `envpool:TASK`. `env_fn`, which returns one environment, or `vec_env_fn(num_envs, seed)` replaces the name
-    and the Procgen settings.
+    `envpool:TASK`. `env_fn`, which returns one environment, or `vec_env_fn(num_envs, seed)` replaces the
+    name. Each gets `env_kwargs` as keywords.
     """
     if not isinstance(num_envs, Integral) or num_envs < 1:
         raise InputError(f"num_envs must be a whole number, 1 or more, not {num_envs!r}.")
@@ -46,14 +49,23 @@ def make_envs(
         raise InputError(f"An environment's seed must be a whole number from 0 to 2**31 - 1, not {seed!r}.")
     num_envs, seed = int(num_envs), int(seed)
     options = dict(env_kwargs or {})
-    if vec_env_fn is not None:
-        return VectorEnvs(vec_env_fn, num_envs, seed, action_mask)
-    if env_fn is not None:
-        if not callable(env_fn):
-            raise InputError(
-                "env_fn must be a function that makes an environment: lambda: gymnasium.make(...)"
-            )
-        return GymEnvs(partial(env_fn, **options), num_envs, seed, action_mask)
+    if function := env_fn or vec_env_fn:
+        role, values = (
+            "env_fn" if env_fn else "vec_env_fn",
+            (distribution_mode, num_levels, start_level, atari),
+        )
+        for (setting, default), value in zip(FOR_NAMED_TASKS.items(), values, strict=True):
+            if value != default:
+                raise InputError(
+                    f"{setting} applies to an env_name, and {role} makes its own environments. Do that in "
+                    f"the function, and set {setting}={default!r}."
+                )
+        require_callable_with(role, function, options, *(() if env_fn else (num_envs, seed)))
+
+        def call(*sizes: int) -> Any:
+            return function(*sizes, **copy.deepcopy(options))
+
+        return (GymEnvs if env_fn else VectorEnvs)(call, num_envs, seed, action_mask)
 
     check_procgen_settings(name, distribution_mode, num_levels, start_level)
     procgen_task = game_and_mode(name, distribution_mode)

@@ -1,8 +1,143 @@
-"""The one description of a task."""
+"""The one description of a task: it makes environments, says what they can do, and gives its identity."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
+from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
+from ppg_mpi.envs.identity import INCIDENTAL, Identity, without_incidentals
+from ppg_mpi.envs.make import FOR_NAMED_TASKS, make_envs
 from ppg_mpi.envs.mimic import options as mimic
+from ppg_mpi.envs.naming import carried_values, name_of
+from ppg_mpi.envs.protocol import VecEnv
+from ppg_mpi.errors import InputError
+
+UNNAMED = "custom"  # The env_name of a run that was given only a function.
+
+
+class Scoring(NamedTuple):
+    """How a task's own field evaluates a policy."""
+
+    deterministic: bool = False
+    score_in_info: str | None = None  # the entry of an episode's last info that is its normalised score
+    env_kwargs: Mapping[str, Any] = {}
+
+
+# DeepMimic plays without noise, for 20 s, and reports the return as a share of the highest possible.
+SCORING = {mimic.NAME: Scoring(True, mimic.SCORE, {"episode_seconds": mimic.TEST_SECONDS})}
+
+
+@dataclass(frozen=True)
+class EnvFunctions:
+    """The part of a task that comes as Python objects, where the rest comes as settings."""
+
+    env_fn: Callable[..., Any] | None = None
+    vec_env_fn: Callable[..., Any] | None = None
+    eval_env_fn: Callable[[], Any] | None = None
+
+    def check(self) -> None:
+        for name, function in vars(self).items():
+            if function is not None and not callable(function):
+                example = " num_envs, seed: gymnasium.make_vec" if "vec" in name else ": gymnasium.make"
+                raise InputError(
+                    f"{name} must be a function, such as lambda{example}(...), not {function!r:.60}."
+                )
+        if self.env_fn and self.vec_env_fn:
+            raise InputError("env_fn and vec_env_fn both make the environments. Give one of them.")
+
+    @property
+    def replace_the_name(self) -> bool:
+        return self.env_fn is not None or self.vec_env_fn is not None
+
+
+@dataclass(frozen=True)
+class Task:
+    env_name: str
+    env_kwargs: Mapping[str, Any] | None = None
+    action_mask: bool = False
+    atari: bool = False
+    distribution_mode: str = "hard"
+    num_levels: int = 0
+    start_level: int = 0
+    functions: EnvFunctions = field(default_factory=EnvFunctions)
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], functions: EnvFunctions | None = None) -> "Task":
+        own = {name: settings[name] for name in TASK_SETTINGS if name in settings}
+        return cls(**own, functions=functions or EnvFunctions())
+
+    @property
+    def name(self) -> str:
+        function = self.functions.env_fn or self.functions.vec_env_fn
+        return name_of(function) if function else self.env_name
+
+    @property
+    def procgen(self) -> tuple[str, str] | None:
+        """The game and its mode; None for other environments."""
+        return game_and_mode(self.name, self.distribution_mode)
+
+    @property
+    def has_unseen_levels(self) -> bool:
+        return self.procgen is not None and 0 < self.num_levels < LEVEL_COUNT
+
+    @property
+    def scoring(self) -> Scoring:
+        return SCORING.get(self.name, Scoring())
+
+    def make(self, num_envs: int, seed: int, render: bool = False) -> VecEnv:
+        options = {name: getattr(self, name) for name in TASK_SETTINGS if name != "env_name"}
+        options |= {"env_fn": self.functions.env_fn, "vec_env_fn": self.functions.vec_env_fn}
+        return make_envs(self.env_name, num_envs, seed, render=render, **options)
+
+    def for_evaluation(self) -> "Task":
+        if function := self.functions.eval_env_fn:
+            return Task(UNNAMED, action_mask=self.action_mask, functions=EnvFunctions(function))
+        return replace(self, env_kwargs={**(self.env_kwargs or {}), **self.scoring.env_kwargs})
+
+    def identity(self) -> Identity:
+        """It reads the task's files, and makes no environment. `describe` gives its `makes`."""
+        function = self.functions.env_fn or self.functions.vec_env_fn
+        given_as = "env_fn" if self.functions.env_fn else "vec_env_fn" if function else "env_name"
+        carried = {f"{given_as}.{k}": v for k, v in carried_values(function).items() if k not in INCIDENTAL}
+        return Identity(self.name, given_as, self._arguments(bool(function)) | carried).with_files()
+
+    def describe(self, envs: VecEnv, identity: Identity) -> Identity:
+        """`identity` with what the user's code has made, which its name does not settle."""
+        description = getattr(envs, "description", "") if ":" in self.name else ""
+        return replace(identity, makes=without_incidentals(description, identity.arguments))
+
+    def _arguments(self, of_function: bool) -> dict[str, Any]:
+        defaults = {"action_mask": False} | ({} if of_function else FOR_NAMED_TASKS)
+        changed = {name: value for name in defaults if (value := getattr(self, name)) != defaults[name]}
+        return changed | {f"env_kwargs.{name}": value for name, value in (self.env_kwargs or {}).items()}
+
+
+TASK_SETTINGS = tuple(item.name for item in fields(Task) if item.name != "functions")
+
+
+def stored_identity(settings: Mapping[str, Any], record: Mapping[str, Any]) -> Identity:
+    """The task of a stored run. `record` is its run.json, or what a checkpoint or file of weights says.
+
+    The settings win over the record, since environments are made from them.
+    """
+    task = Task.of(settings)
+    if "task" in record:
+        stored = Identity(**record["task"])
+    else:  # Format 1 says at most "WHAT from FUNCTION".
+        start = (record.get("starts") or [{}])[0]
+        makes, _, maker = (start.get("task") or "").rpartition(" from ")
+        given_as = "function" if start.get("env_fn") or task.env_name == UNNAMED else "env_name"
+        stored = Identity(maker, given_as, {}, None, makes)
+    carried = {
+        name: value for name, value in stored.arguments.items() if name.startswith(f"{stored.given_as}.")
+    }
+    maker = stored.maker if stored.is_function else task.env_name
+    return replace(stored, maker=maker, arguments=task._arguments(stored.is_function) | carried)
+
+
+def checks_its_options(maker: str) -> bool:
+    """Whether its `env_kwargs` go to code of ours, which never imports or unpickles what they name."""
+    return maker == mimic.NAME
 
 
 def complete_options(env_name: str, options: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -11,20 +11,19 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
 
 from ppg_mpi.config import Config
-from ppg_mpi.config.setup import EnvFunctions
 from ppg_mpi.data.episodes import numbers_in
 from ppg_mpi.data.randomness import Purpose, seed_torch
-from ppg_mpi.envs import Masked, VecEnv, make_envs, normalized_score
-from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
+from ppg_mpi.envs import Masked, VecEnv, normalized_score
+from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.envs.masks import require_a_legal_action
-from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.scores import has_normalized_score
+from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import SharedError, exit_is_failure
 from ppg_mpi.evaluation.policy import choose_actions
 from ppg_mpi.machine.runtime import torch_threads
@@ -34,6 +33,8 @@ from ppg_mpi.parallel.world import World
 
 GROUP_SIZE = 16
 MAX_STEPS = 30_000  # above the time limits of Procgen (6,000) and of Atari with frame skip (27,000)
+# best.safetensors is chosen on the first seed's episodes, so a fair score of it needs other ones.
+TRAINING_SEED, DEFAULT_SEED = 0, 1
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
 
@@ -50,64 +51,27 @@ class Episode:
     info: dict[str, float] = field(default_factory=dict)  # the entries of `log_info` at its last step
 
 
-@dataclass(frozen=True)
-class Task:
-    """The environment that a run trained on."""
+def held_out_levels(task: Task) -> str:
+    return "unseen" if task.has_unseen_levels else "train"
 
-    config: Config
-    functions: EnvFunctions = field(default_factory=EnvFunctions)
 
-    @property
-    def name(self) -> str:
-        """Empty if the user's own function makes the environments."""
-        return "" if self.functions.replace_the_name or self.functions.eval_env_fn else self.config.env_name
+def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episode]:
+    """`count` episodes on levels drawn at random. None is played twice before all were played once."""
+    rng = np.random.default_rng([seed, levels == "unseen"])
+    seeds = rng.integers(2**31, size=count).tolist()
+    if task.procgen is None or task.procgen[1] == "exploration":
+        return [Episode(levels, None, one) for one in seeds]
+    start, trained = task.start_level, task.num_levels or LEVEL_COUNT
+    available = LEVEL_COUNT - trained if levels == "unseen" else trained
+    drawn = np.resize(rng.choice(available, min(count, available), replace=False), count)
+    chosen = drawn + trained * (drawn >= start) if levels == "unseen" else drawn + start
+    return [Episode(levels, level, one) for level, one in zip(chosen.tolist(), seeds, strict=True)]
 
-    @property
-    def is_mimic(self) -> bool:
-        """Then it is scored as DeepMimic does: without noise, over 20 s, as a share of the highest return."""
-        return self.name == mimic.NAME
 
-    @property
-    def procgen(self) -> tuple[str, str] | None:
-        """The game and its mode; None for other environments."""
-        return game_and_mode(self.name, self.config.distribution_mode)
-
-    @property
-    def has_unseen_levels(self) -> bool:
-        return self.procgen is not None and 0 < self.config.num_levels < LEVEL_COUNT
-
-    @property
-    def held_out(self) -> str:
-        """The unseen levels, or failing those the training ones."""
-        return "unseen" if self.has_unseen_levels else "train"
-
-    def plan(self, levels: str, count: int, seed: int) -> list[Episode]:
-        """`count` episodes on levels drawn at random. None is played twice before all were played once."""
-        rng = np.random.default_rng([seed, levels == "unseen"])
-        seeds = rng.integers(2**31, size=count).tolist()
-        if self.procgen is None or self.procgen[1] == "exploration":
-            return [Episode(levels, None, one) for one in seeds]
-        start, trained = self.config.start_level, self.config.num_levels or LEVEL_COUNT
-        available = LEVEL_COUNT - trained if levels == "unseen" else trained
-        drawn = np.resize(rng.choice(available, min(count, available), replace=False), count)
-        chosen = drawn + trained * (drawn >= start) if levels == "unseen" else drawn + start
-        return [Episode(levels, level, one) for level, one in zip(chosen.tolist(), seeds, strict=True)]
-
-    @exit_is_failure()
-    def make(self, episode: Episode, render: bool = False) -> VecEnv:
-        own = self.functions
-        options: dict[str, Any] = self.config.env_options() | {
-            "num_levels": int(episode.level is not None),
-            "start_level": episode.level or 0,
-        }
-        if own.eval_env_fn:
-            options |= {"env_fn": own.eval_env_fn, "env_kwargs": None}
-        else:
-            options |= {"env_fn": own.env_fn, "vec_env_fn": own.vec_env_fn}
-        if self.is_mimic:
-            options["env_kwargs"] = options["env_kwargs"] | {"episode_seconds": mimic.TEST_SECONDS}
-        options |= {} if self.procgen else {"distribution_mode": "hard"}
-        return make_envs(self.config.env_name, 1, episode.seed, render=render, **options)
+@exit_is_failure()
+def make_episode(task: Task, episode: Episode, render: bool = False) -> VecEnv:
+    one_level = replace(task, num_levels=int(episode.level is not None), start_level=episode.level or 0)
+    return one_level.make(1, episode.seed, render)
 
 
 @dataclass(frozen=True)
@@ -116,6 +80,7 @@ class Player:
     task: Task
     deterministic: bool = False
     max_steps: int = MAX_STEPS  # an episode is cut off here, since some environments have no time limit
+    log_info: Sequence[str] = ()
 
     def play_all(self, episodes: Sequence[Episode], world: World) -> list[Episode]:
         """Play the episodes, and give every rank all the results, in order. Collective."""
@@ -153,14 +118,14 @@ class Player:
         infos: list[dict[str, float]] = [{} for _ in episodes]
         states = np.zeros((len(episodes), self.model.state_size), np.float32)
         playing = list(range(len(episodes)))
-        wanted = [*(self.task.config.log_info or ()), *[mimic.SCORE] * self.task.is_mimic]
+        wanted = [*self.log_info, *filter(None, [self.task.scoring.score_in_info])]
         # One thread, since their number changes the rounding and would depend on the rank count.
         with ExitStack() as stack, torch_threads(1), torch.random.fork_rng([]):
             seed_torch(episodes[0].seed, Purpose.EVALUATION)
             envs = []
             for episode in episodes:
                 tick()
-                envs.append(stack.enter_context(closing(self.task.make(episode, render=film is not None))))
+                envs.append(stack.enter_context(closing(make_episode(self.task, episode, film is not None))))
             while playing and lengths[playing[0]] < self.max_steps:
                 tick()
                 if film:
@@ -192,10 +157,10 @@ class Player:
         ]
 
     def _masks(self, envs: list[VecEnv]) -> np.ndarray | None:
-        if not self.task.config.action_mask:
+        if not self.task.action_mask:
             return None
         masks = np.concatenate([cast(Masked, one).action_mask() for one in envs])
-        require_a_legal_action(masks, envs[0].action_spec, f"of the evaluation ({self.task.config.env_name})")
+        require_a_legal_action(masks, envs[0].action_spec, f"of the evaluation ({self.task.name})")
         return masks
 
 
@@ -210,14 +175,14 @@ class Score:
     info: dict[str, float] = field(default_factory=dict)  # the means of `log_info`
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode], task: Task) -> "Score":
+    def of(cls, episodes: Sequence[Episode], task: Task, log_info: Sequence[str] = ()) -> "Score":
         rewards = [episode.reward for episode in episodes]
         mean = statistics.fmean(rewards)
         spread = statistics.stdev(rewards) if len(rewards) > 1 else math.nan
         game, mode = task.procgen or ("", "")
         normalized = normalized_score(game, mode, mean) if has_normalized_score(game, mode) else math.nan
-        if task.is_mimic:
-            normalized = statistics.fmean(episode.info.get(mimic.SCORE, math.nan) for episode in episodes)
+        if entry := task.scoring.score_in_info:
+            normalized = statistics.fmean(episode.info.get(entry, math.nan) for episode in episodes)
         return cls(
             episodes=len(episodes),
             mean_return=mean,
@@ -227,7 +192,7 @@ class Score:
             cut_off=sum(not episode.finished for episode in episodes),
             info={
                 name: statistics.fmean([one.info[name] for one in episodes if name in one.info] or [math.nan])
-                for name in task.config.log_info or ()
+                for name in log_info
             },
         )
 
@@ -235,11 +200,12 @@ class Score:
 def held_out_row(
     model: PhasicValueModel, config: Config, world: World, functions: EnvFunctions | None = None
 ) -> dict[str, float]:
-    """A row of eval.csv. Every row plays the same episodes, those of `ppg-mpi eval`. Collective."""
-    task = Task(config, functions or EnvFunctions())
+    """A row of eval.csv. Every row plays the same episodes. Collective."""
+    task = Task.of(vars(config), functions).for_evaluation()
     # A copy, because torch.compile would take evaluation's batch shapes into account in the training model.
-    player = Player(frozen_copy(model), task, deterministic=task.is_mimic)
-    score = Score.of(player.play_all(task.plan(task.held_out, config.eval_episodes, seed=0), world), task)
+    player = Player(frozen_copy(model), task, task.scoring.deterministic, log_info=config.log_info or ())
+    plan = plan_episodes(task, held_out_levels(task), config.eval_episodes, TRAINING_SEED)
+    score = Score.of(player.play_all(plan, world), task, player.log_info)
     return {
         "Eval/EpRewMean": score.mean_return,
         "Eval/EpRewMargin": score.margin,

@@ -5,8 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ppg_mpi.evaluation.episodes import Episode, Player, Score
+from ppg_mpi.evaluation.episodes import TRAINING_SEED, Episode, Player, Score, held_out_levels
 from ppg_mpi.runs.sources import SavedModel
+from ppg_mpi.runs.weights import BEST_FILE
 
 
 class Result(NamedTuple):
@@ -15,10 +16,11 @@ class Result(NamedTuple):
     seed: int
     episodes: list[Episode]
     scores: dict[str, Score]  # by set of levels
+    changes: list[str]  # how the task that was played differs from the run's, as the user asked
 
     @property
     def held_out(self) -> Score:
-        return self.scores[self.player.task.held_out]
+        return self.scores[held_out_levels(self.player.task)]
 
 
 def _gap(train: Score, unseen: Score) -> dict[str, float]:
@@ -40,8 +42,8 @@ def as_json(result: Result) -> dict[str, Any]:
         }
 
     unseen = scores.get("unseen")
-    report = {
-        "env_name": player.task.config.env_name,
+    return {
+        "env_name": player.task.name,
         "deterministic": player.deterministic,
         "seed": result.seed,
         "weights": str(result.saved.source.file),
@@ -49,9 +51,8 @@ def as_json(result: Result) -> dict[str, Any]:
         "train": without_nan(asdict(scores["train"])),
         "unseen": unseen and without_nan(asdict(unseen)),
         "gap": unseen and without_nan(_gap(scores["train"], unseen)),
-        "notes": _notes(player, scores),
+        "notes": _notes(result),
     }
-    return report
 
 
 def as_text(result: Result, csv: Path) -> str:
@@ -79,21 +80,27 @@ def as_text(result: Result, csv: Path) -> str:
         for label, cells in rows.items()
         if any(cells)
     ]
-    name = " ".join(task.procgen or [task.config.env_name])
+    name = " ".join(task.procgen or [task.name])
     heading = f"{name}, {'likeliest' if player.deterministic else 'sampled'} actions"
     return "\n".join(
         [
             heading,
             *table,
             f"Weights: {result.saved.describe()}",
-            *_notes(player, scores),
+            *_notes(result),
             f"Each episode's result: {csv}",
         ]
     )
 
 
-def _notes(player: Player, scores: dict[str, Score]) -> list[str]:
-    notes, task = [], player.task
+def _notes(result: Result) -> list[str]:
+    notes, player, task, scores = [], result.player, result.player.task, result.scores
+    if result.changes:
+        notes.append(f"This is not the task that it trained on: {', '.join(result.changes)}.")
+    if result.seed == TRAINING_SEED and result.saved.source.file.name == BEST_FILE:
+        notes.append(
+            "These weights were chosen on this seed's episodes. Any other --seed gives a fair score."
+        )
     if task.procgen and task.procgen[1] == "exploration":
         notes.append("The exploration mode has one fixed level, so there are no unseen ones.")
     elif task.procgen and not task.has_unseen_levels:

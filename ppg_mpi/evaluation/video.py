@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.errors import InputError
-from ppg_mpi.evaluation.episodes import Episode, Player
+from ppg_mpi.evaluation.episodes import Episode, Player, make_episode
 from ppg_mpi.runs.files import replacing
 
 
@@ -31,7 +31,7 @@ def record_video(
     # pygame draws in memory here. Without these it looks for a screen and speakers, and reports errors.
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")
-    with closing(player.task.make(episodes[0], render=True)) as envs:
+    with closing(make_episode(player.task, episodes[0], render=True)) as envs:
         rate, first = envs.frames_per_second, envs.render()
     frames_left = max(1, round(seconds * rate))
     with filming(path, first.shape, rate) as writer:

@@ -2,21 +2,28 @@
 
 from collections.abc import Callable
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppg_mpi.config import DEFAULTS
+from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import NameOrFunction, names_of
 from ppg_mpi.config.presets import preset_settings
-from ppg_mpi.config.setup import EnvFunctions
 from ppg_mpi.config.values import Rule
+from ppg_mpi.envs.task import UNNAMED, EnvFunctions, Task
 from ppg_mpi.errors import InputError, RunStopped
-from ppg_mpi.job.resume import choose_config, find_run
+from ppg_mpi.job.resume import (
+    choose_config,
+    find_run,
+    refuse_another_task,
+    require_trust_to_resume,
+    with_recorded_functions,
+)
 from ppg_mpi.parallel.failure import end_job_on_failure, stop_on_signals
 from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.world import World
-from ppg_mpi.runs.folder import UNNAMED_TASK, checkpoints_of
+from ppg_mpi.runs.folder import checkpoints_of
 
 if TYPE_CHECKING:
     from ppg_mpi.models.phasic import PhasicValueModel
@@ -36,8 +43,8 @@ def train_fn(
     preset: str | None = None,
     resume: bool = False,
     trust: bool = False,
-    env_fn: Callable[[], Any] | None = None,
-    vec_env_fn: Callable[[int, int], Any] | None = None,
+    env_fn: Callable[..., Any] | None = None,
+    vec_env_fn: Callable[..., Any] | None = None,
     eval_env_fn: Callable[[], Any] | None = None,
     encoder: NameOrFunction = None,
     extension: NameOrFunction = None,
@@ -51,8 +58,8 @@ def train_fn(
     `settings` are fields of Config, and win over the `preset`; `env_name` is coinrun if neither gives it.
     The functions that make environments, models and optimisers are as for Trainer. On rank 0, `callback`
     gets each row of progress.csv, and may return a dict of more columns or raise Stop. With `resume`, the run
-    in `log_dir` goes on, or begins if there is none. `trust` lets someone else's run import modules that are
-    not installed.
+    in `log_dir` goes on, or begins if there is none. `trust` lets that run call code that you have not
+    trained with on this machine.
 
     Bad input raises a ValueError on every rank. USR1, TERM and INT write a checkpoint and raise
     SystemExit(75). Any other failure ends the whole job; with one rank it is raised instead.
@@ -77,23 +84,32 @@ def train_fn(
                 require_one_job(world.size)
             if callback is not None and not callable(callback):
                 raise InputError(f"callback must be a function, not {callback!r:.60}.")
-            given = preset_settings(preset) | settings | names_of(choices)
+            given = layered(preset_settings(preset), settings, names_of(choices))
             if env_name or envs.replace_the_name:
-                given["env_name"] = env_name or UNNAMED_TASK
+                given["env_name"] = env_name or UNNAMED
             resume, trust = Rule("").read("resume", resume, bool), Rule("").read("trust", trust, bool)
             # Rank 0 alone looks, since NFS may show the hosts different things for a while.
             saved = find_run(given) if resume and world.rank == 0 else None
         if len(set(world.allgather(resume))) > 1:
             raise InputError("Only some ranks were given --resume. Give all the same flags.")
         saved = world.broadcast(saved)
-        if saved and saved.made_with_env_fn and envs.replace_the_name and not env_name:
+        if saved and saved.task.is_function and envs.replace_the_name and not env_name:
             given["env_name"] = saved.config.env_name
         with world.sharing_errors():
-            config = choose_config(given, saved, trust or world.rank != 0)
-            if saved and saved.needs_env_fn and not envs.replace_the_name:
-                raise InputError(
-                    "This run made its environments with env_fn or vec_env_fn. Give train_fn that again."
-                )
+            config = choose_config(given, saved)
+            if eval_env_fn and not config.eval_every and not saved:
+                raise InputError("eval_env_fn is played every eval_every steps. Set that too.")
+            if saved and world.rank == 0 and not trust:
+                require_trust_to_resume(saved, given, envs)
+        with world.sharing_errors():  # No rank imports anything until rank 0 has allowed it.
+            if saved:
+                envs, folder = with_recorded_functions(saved, config, envs), Path(config.log_dir or "")
+                if envs.vec_env_fn and saved.task.given_as == "function" and "env_kwargs" not in given:
+                    config = replace(config, env_kwargs=None)  # Format 1 did not pass them to it.
+                if world.rank == 0:
+                    refuse_another_task(
+                        saved.task, Task.of(vars(config), envs).identity(), folder.expanduser()
+                    )
 
         with nullcontext() if config.log_dir is None else stop_on_signals(world):
             # Not before the settings are checked: torch takes seconds to import.
@@ -106,7 +122,9 @@ def train_fn(
                 saved is not None and bool(checkpoints_of(Path(config.log_dir or "").expanduser()))
             )
             with closing(
-                Trainer(config, world, **vars(envs), **choices, _from_checkpoint=has_checkpoint)
+                Trainer(
+                    config, world, **vars(envs), **choices, _from_checkpoint=has_checkpoint, _given=settings
+                )
             ) as trainer:
                 try:
                     log_dir = Job(trainer, callback).run(saved)

@@ -8,20 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import read_settings
-from ppg_mpi.config.functions import name_of
-from ppg_mpi.config.stored import as_trained
+from ppg_mpi.config.stored import as_trained, changed_settings
 from ppg_mpi.config.values import show
+from ppg_mpi.envs.naming import name_of
+from ppg_mpi.envs.task import stored_identity
 from ppg_mpi.errors import InputError
-from ppg_mpi.job.keeper import Keeper
 from ppg_mpi.job.progress import Progress
-from ppg_mpi.job.resume import refuse_changes
+from ppg_mpi.job.resume import refuse, refuse_another_task
 from ppg_mpi.job.summary import machine
+from ppg_mpi.job.weight_files import WeightFiles
 from ppg_mpi.parallel.moments import gather_parts
-from ppg_mpi.runs import files, folder
+from ppg_mpi.runs import files, folder, trust
 from ppg_mpi.runs.checkpoint import Checkpoints
 from ppg_mpi.runs.claim import LOCK, PinnedFolder, claim
 from ppg_mpi.runs.events import require_tensorboard
 from ppg_mpi.runs.logs import Logs, has_progress, require_as_written
+from ppg_mpi.runs.sources import steps_in
 from ppg_mpi.runs.weights import MODEL_FILE, are_close, read_weights
 from ppg_mpi.training.loop import TrainingLoop
 
@@ -34,13 +36,17 @@ class Recorder:
         self._open_files = ExitStack()
         self._log_dir = log_dir
         self._logs: Logs | None = None
-        self._keeper: Keeper | None = None
+        self._weight_files: WeightFiles | None = None
         self._last_save = time.monotonic()
         self.path = Path()
 
     def open(self, saved: folder.SavedRun | None, undivided: dict[str, Any]) -> None:
         """Claim the folder, and put the trainer back where the `saved` run's newest checkpoint left it."""
         trainer, world, config = self._trainer, self._world, self._trainer.config
+        setup = trainer.setup
+        self._task = world.broadcast(setup.task.describe(trainer.workers[0].envs, setup.identity))
+        if saved:
+            refuse_another_task(saved.task, self._task)
         self._claim(resuming=saved is not None)
         rows = self._restore(saved) if saved else {}
         with self._writing():
@@ -50,10 +56,12 @@ class Recorder:
                 start = folder.provenance() | machine(trainer) | _about_the_run(trainer)
                 starts = [*(saved.starts if saved else []), start]
                 recorded = replace(config, log_dir=str(self.path.resolve()))
-                folder.write_run(self._pinned.path, folder.SavedRun(recorded, undivided, starts))
+                run = folder.SavedRun(recorded, undivided, starts, self._task)
+                trust.remember(run)
+                folder.write_run(self._pinned.path, run)
                 self._logs = Logs(self._pinned.path, rows, config.tensorboard)
-                self._keeper = Keeper(trainer, self._pinned.path)
-                self._keeper.checkpointed(trainer.model.state_dict())
+                self._weight_files = WeightFiles(trainer, self._pinned.path, self._task)
+                self._weight_files.checkpointed(trainer.model.state_dict(), trainer.interacts)
         self._last_save = time.monotonic()
 
     def log(self, name: str, row: dict[str, float]) -> None:
@@ -69,8 +77,8 @@ class Recorder:
 
     def keep_weights(self, held_out_return: float | None) -> None:
         with self._writing():
-            if self._keeper:
-                self._keeper.iterated(held_out_return)
+            if self._weight_files:
+                self._weight_files.iterated(held_out_return)
 
     def checkpoint_due(self) -> bool:
         minutes = (time.monotonic() - self._last_save) / 60
@@ -84,12 +92,13 @@ class Recorder:
         extras = {
             "log_rows": self._logs and self._logs.rows,
             "settings": asdict(self._trainer.config),
+            "task": asdict(self._task),
             "machine": machine(self._trainer),
         }
         Checkpoints(self._pinned.path, self._world).save(state | {"shared": state["shared"] | extras})
         with self._writing():
-            if self._keeper:
-                self._keeper.checkpointed(state["shared"]["weights"])
+            if self._weight_files:
+                self._weight_files.checkpointed(state["shared"]["weights"], steps_in(state["shared"]))
         self._last_save = time.monotonic()
 
     def close(self) -> None:
@@ -133,8 +142,12 @@ class Recorder:
             return {}
         shared = state["shared"]
         # config.json may have been edited since.
-        refuse_changes(read_settings(as_trained(shared["settings"])), asdict(config))
+        trained = read_settings(as_trained(shared["settings"]))
+        refuse(changed_settings(trained, asdict(config)))
+        # In format 1, only run.json knows whether a function made the environments.
+        about = {"starts": [{"env_fn": saved.task.is_function}]} | shared
         with self._world.sharing_errors():
+            refuse_another_task(stored_identity(trained, about), self._task)
             _check_fit(shared["weights"], trainer)
             restarted = trainer.load_state_dict(state)
         inexact = gather_parts(self._world, restarted)
@@ -144,8 +157,6 @@ class Recorder:
                 f"The resume is inexact: the environments of worker {', '.join(map(str, inexact))} did not "
                 "come back to their saved state, so those episodes start again."
             )
-        if saved.made_with_env_fn and not trainer.setup.envs.replace_the_name:
-            progress.warn(f"The run began with env_fn, but goes on with plain {config.env_name}.")
         if shared["machine"].get("kernel") == "torch":
             trainer.runtime.keep_mlp_on_torch()
         for name, now in machine(trainer).items():
@@ -191,6 +202,5 @@ def _check_fit(weights: dict[str, Any], trainer: TrainingLoop) -> None:
 
 def _about_the_run(trainer: TrainingLoop) -> dict[str, Any]:
     """What config.json cannot say."""
-    function = trainer.setup.envs.env_fn or trainer.setup.envs.vec_env_fn
-    task = function and f"{getattr(trainer.workers[0].envs, 'description', '')} from {name_of(function)}"
-    return {"env_fn": function is not None, "task": task, "init_from": trainer.origin}
+    evaluator = trainer.config.eval_every and trainer.setup.envs.eval_env_fn
+    return {"eval_env_fn": name_of(evaluator) if evaluator else None, "init_from": trainer.origin}

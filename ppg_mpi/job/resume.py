@@ -1,13 +1,18 @@
-"""Which settings a job runs with: those it was given, or those of the run that it continues."""
+"""Which settings and task a job runs with: those it was given, or those of the run that it continues."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.config import DEFAULTS, SETTINGS, Config, read_settings
-from ppg_mpi.config.functions import is_same_function
-from ppg_mpi.config.values import show
-from ppg_mpi.envs.mimic import options as mimic
+from ppg_mpi.config import SETTINGS, Config, read_settings
+from ppg_mpi.config.files import layered
+from ppg_mpi.config.functions import import_function
+from ppg_mpi.config.stored import changed_settings
+from ppg_mpi.envs.identity import Identity
+from ppg_mpi.envs.make import FOR_NAMED_TASKS
+from ppg_mpi.envs.naming import name_of
+from ppg_mpi.envs.task import TASK_SETTINGS, EnvFunctions
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.logs import has_progress
@@ -22,58 +27,71 @@ def find_run(given: dict[str, Any]) -> SavedRun | None:
     return read_run(Path(log_dir).expanduser())
 
 
-def choose_config(given: dict[str, Any], saved: SavedRun | None, trust: bool = False) -> Config:
+def choose_config(given: dict[str, Any], saved: SavedRun | None) -> Config:
+    """`refuse_another_task` judges the task's settings, once its functions are known."""
     given = read_settings(given)
     if saved is None:
         return Config(**given)
-
-    if not trust:
-        require_trust(
-            Path(given["log_dir"]).expanduser(), saved, [name for name in NAMING_CODE if name not in given]
-        )
-    # Leaving these open means "whatever the run has".
-    given = {
-        name: value for name, value in given.items() if value is not None or name not in ("seed", "workers")
-    }
-    if saved.config.env_name == given.get("env_name", mimic.NAME) == mimic.NAME and "env_kwargs" in given:
-        given["env_kwargs"] = mimic.in_full((saved.config.env_kwargs or {}) | (given["env_kwargs"] or {}))
-    # A requeued job repeats its flags as they were before batch_divisor changed them.
-    repeated = {name for name, value in saved.undivided.items() if given.get(name) == value}
-    refuse_changes(
-        asdict(saved.config),
-        {name: given[name] for name in given if name not in repeated},
-        Path(given["log_dir"]).expanduser(),
-    )
+    refuse(changes_to(saved, given), Path(given["log_dir"]).expanduser())
     if given.get("interacts_total", saved.config.interacts_total) < saved.config.interacts_total:
         raise InputError(
             f"--resume can raise interacts_total but not lower it, here from {saved.config.interacts_total} "
             f"to {given['interacts_total']}. Give at least the run's."
         )
-    # What is left of a change in env_kwargs is where the mimic task's files are.
-    return replace(
-        saved.config,
-        **{name: given[name] for name in given if SETTINGS[name].may_change or name == "env_kwargs"},
-    )
+    free = {name: given[name] for name in given if SETTINGS[name].may_change or name in TASK_SETTINGS}
+    if saved.task.is_function:
+        free |= FOR_NAMED_TASKS  # Format 1 let these stand beside a function, where they did nothing.
+    return Config(**layered(asdict(saved.config), free))
 
 
-def refuse_changes(before: dict[str, Any], now: dict[str, Any], folder: Path | None = None) -> None:
-    if before.get("env_name") == mimic.NAME and now.get("env_kwargs"):
-        before, now = (one | {"env_kwargs": mimic.without_files(one["env_kwargs"])} for one in (before, now))
-    changes = [
-        f"{name} (from {show(old)} to {show(value)})"
-        for name, value in now.items()
-        if not SETTINGS[name].may_change
-        and (old := before.get(name, DEFAULTS[name])) != value
-        and not is_same_function(old, value)
-    ]
-    if changes:
+def changes_to(saved: SavedRun, given: dict[str, Any]) -> list[str]:
+    # None means "whatever the run has" for the first two. And a requeued job repeats its flags as they were
+    # before batch_divisor changed them.
+    same = [("seed", None), ("workers", None), *saved.undivided.items()]
+    return changed_settings(asdict(saved.config), {k: v for k, v in given.items() if (k, v) not in same})
+
+
+def require_trust_to_resume(saved: SavedRun, given: dict[str, Any], functions: EnvFunctions) -> None:
+    """For all that the job takes from the run, and not from its user."""
+    given = read_settings(given)
+    chosen = {*given, *(f"env_kwargs.{name}" for name in given.get("env_kwargs") or ())}
+    if functions.replace_the_name or ("env_name" in given and not saved.task.is_function):
+        chosen.add("maker")
+    needed = {*NAMING_CODE, "maker", *saved.task.arguments} - chosen
+    require_trust(Path(given["log_dir"]).expanduser(), saved, needed)
+
+
+def with_recorded_functions(saved: SavedRun, config: Config, functions: EnvFunctions) -> EnvFunctions:
+    """`functions`, and the one that made the run's environments if it is not given again."""
+    evaluator = (saved.starts or [{}])[-1].get("eval_env_fn")
+    if (
+        config.eval_every
+        and evaluator
+        and evaluator != (functions.eval_env_fn and name_of(functions.eval_env_fn))
+    ):
+        raise InputError(
+            f"This run is evaluated on the eval_env_fn {evaluator}. Give train_fn that again, or set "
+            "eval_every=none."
+        )
+    if functions.replace_the_name or not saved.task.is_function or config.env_name != saved.config.env_name:
+        return functions
+    if saved.task.given_as == "function":
+        raise InputError(
+            "This run made its environments with env_fn or vec_env_fn. Give train_fn that again."
+        )
+    return replace(functions, **{saved.task.given_as: import_function(saved.task.given_as, saved.task.maker)})
+
+
+def refuse_another_task(before: Identity, now: Identity, folder: Path | None = None) -> None:
+    refuse(now.changes_since(before).values(), folder)
+
+
+def refuse(changes: Iterable[str], folder: Path | None = None) -> None:
+    if listed := ", ".join(changes):
         untrained = folder and not has_progress(folder) and not (folder / "checkpoints").exists()
         raise InputError(
-            f"Resuming cannot change {', '.join(changes)}: that would be another experiment. "
-            "Keep the run's settings, or start a new run in another folder."
-            + (
-                f" {folder} has no logged iteration and no checkpoint, so you might delete it."
-                if untrained
-                else ""
-            )
+            f"Resuming cannot change {listed}: that would be another experiment. Keep what the run has, or "
+            "start a new run in another folder, where init_from can take these weights."
+            + f" {folder} has no logged iteration and no checkpoint, so you might delete it."
+            * bool(untrained)
         )

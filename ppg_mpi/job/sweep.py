@@ -26,6 +26,7 @@ class _Child:
     memory: int
     flags: list[str]
     process: subprocess.Popen[bytes] | None = None
+    gpu: str | None = None
 
 
 class Sweep:
@@ -35,6 +36,7 @@ class Sweep:
         self._runs, self._most_jobs, self._say = runs, most_jobs, say
         self._cores, self._memory = usable_cores(), free_memory()
         self._waiting = [self._size_up(run) for run in runs if not run.finished]
+        self._gpus = visible_gpus() if any(one.run.config.device != "cpu" for one in self._waiting) else []
         self._running: list[_Child] = []
         self._done = len(runs) - len(self._waiting)
         self.failed: dict[str, str] = {}  # by run, the last words of its output
@@ -77,11 +79,10 @@ class Sweep:
             try:
                 plan = run.memory(self._memory // min(at_once, len(self._runs)))
             except InputError:
-                plan = run.memory(self._memory)  # It will have less company.
+                plan = run.memory(self._memory)  # Fewer runs will then fit beside it.
         except InputError as error:
             raise InputError(f"{run.folder.name}: {error}") from None
-        # Left to itself, each run would take the whole host's free memory for its own. No bit depends on
-        # this.
+        # A run would choose its store as if all free memory were its own. The choice changes no result.
         store = {"aux_store": "replay"} if run.config.has_aux_phase and not plan.keep_frames else {}
         return _Child(run, PROCESS_BYTES + plan.needed, as_flags(run.settings | store))
 
@@ -106,25 +107,33 @@ class Sweep:
     def _start(self, child: _Child) -> None:
         child.run.folder.mkdir(parents=True, exist_ok=True)
         with (child.run.folder / OUTPUT).open("a") as output:
-            # The child inherits the lock with the file. So a job of an earlier sweep is waited for, not
-            # doubled.
+            # The child inherits this lock. If an earlier sweep's child still holds it, try again later.
             if not try_lock(output):
                 return
             if child.run.finished:
                 self._done += 1
             else:
+                child.gpu = self._idlest_gpu(child.run)
                 child.process = subprocess.Popen(
                     [sys.executable, "-m", "ppg_mpi", "train", *child.flags, "--resume"],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    env=os.environ,  # Without what MPI, if this process has started it, has set from C.
+                    # os.environ lacks the variables that MPI sets from C, which would mislead the child's.
+                    env=os.environ | ({"CUDA_VISIBLE_DEVICES": child.gpu} if child.gpu else {}),
                     start_new_session=True,  # Ctrl-C reaches the sweep alone, which passes it on once.
                     preexec_fn=_stop_with_parent,
                 )
                 self._running.append(child)
                 self._say(f"started   {child.run.folder.name}")
         self._waiting.remove(child)
+
+    def _idlest_gpu(self, run: PlannedRun) -> str | None:
+        if not self._gpus or run.config.device == "cpu":
+            return None
+        first = run.index % len(self._gpus)  # Tasks of an array cannot see each other's choice.
+        in_use = [child.gpu for child in self._running]
+        return min(self._gpus[first:] + self._gpus[:first], key=in_use.count)
 
     def _collect(self) -> None:
         for child in list(self._running):
@@ -147,6 +156,14 @@ class Sweep:
             self._say(f"running   {child.run.folder.name}: {_last_line(child.run)}")
         if not self._running and self._waiting:
             self._say(f"waiting for another sweep's job in {self._waiting[0].run.folder}")
+
+
+def visible_gpus() -> list[str]:
+    """Each as CUDA_VISIBLE_DEVICES would name it."""
+    import torch  # Only here, since it takes seconds.
+
+    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
 
 
 def _stop_with_parent() -> None:

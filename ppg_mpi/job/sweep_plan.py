@@ -4,19 +4,29 @@ import hashlib
 import itertools
 import math
 import re
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.config import Config, read_settings
+from ppg_mpi.config import DEFAULTS, Config, read_settings
+from ppg_mpi.config.files import layered
 from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.presets import preset_settings
+from ppg_mpi.config.stored import BEFORE_IT_EXISTED
 from ppg_mpi.config.values import show
-from ppg_mpi.envs import make_envs
+from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import InputError
-from ppg_mpi.job.resume import choose_config, find_run
+from ppg_mpi.job.resume import (
+    changes_to,
+    choose_config,
+    find_run,
+    refuse_another_task,
+    require_trust_to_resume,
+)
 from ppg_mpi.machine.memory import MemoryPlan, plan_memory
+from ppg_mpi.runs.folder import SavedRun
 
 MOST_RUNS = 10_000
 # A value runs to the next comma outside brackets, so that chans=[16,32],[32,32] has two.
@@ -25,6 +35,7 @@ VALUE = re.compile(r"(?:\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|[^,])+")
 
 @dataclass(frozen=True)
 class PlannedRun:
+    index: int
     folder: Path
     choices: dict[str, str]  # its value of each swept setting
     settings: dict[str, Any]  # all that it is given
@@ -45,7 +56,7 @@ class PlannedRun:
 
     def memory(self, available: int) -> MemoryPlan:
         config = apply_batch_divisor(replace(self.config, workers=self.config.workers or 1))
-        with closing(make_envs(config.env_name, 1, 0, **config.env_options())) as envs:
+        with closing(Task.of(vars(config)).make(1, 0)) as envs:
             return plan_memory(config, envs, config.workers or 1, "cpu", available)
 
 
@@ -74,20 +85,56 @@ def read_grid(texts: list[str]) -> dict[str, list[str]]:
 
 def plan_runs(folder: Path, grid: dict[str, list[str]], common: dict[str, Any]) -> list[PlannedRun]:
     """The last setting varies fastest. `common` is what every run is given."""
-    runs = []
+    planned = []
     for values in itertools.product(*grid.values()):
         choices = dict(zip(grid, values, strict=True))
         path = folder / _folder_name(choices)
-        settings = common | choices | {"log_dir": str(path)}
-        try:
-            settings = preset_settings(settings.pop("preset", None)) | settings
+        with _naming(path):
+            given = layered(common, choices, {"log_dir": str(path)})
             # Runs side by side use the cores better than threads within one.
-            settings = read_settings({"threads": 1} | settings)
-            config = choose_config(settings, find_run(settings))
-        except InputError as error:
-            raise InputError(f"{path.name}: {error}") from None
-        runs.append(PlannedRun(path, choices, settings, config))
+            settings = read_settings(
+                layered({"threads": 1}, preset_settings(given.pop("preset", None)), given)
+            )
+            planned.append((path, choices, settings, find_run(settings)))
+    # A sweep that an earlier release began is finished with that release's kind of model.
+    begun = [saved.config for *_, saved in planned if saved and not saved.config.init_from]
+    predated = {
+        name: getattr(one, name) for one in begun[:1] for name in BEFORE_IT_EXISTED if name not in grid
+    }
+    predated = {name: value for name, value in predated.items() if value != DEFAULTS[name]}
+    runs, omissions = [], {}
+    for index, (path, choices, settings, saved) in enumerate(planned):
+        with _naming(path):
+            settings = settings if settings.get("init_from") else predated | settings
+            config = choose_config(settings, saved)
+            if saved:
+                require_trust_to_resume(saved, settings, EnvFunctions())
+                refuse_another_task(saved.task, Task.of(vars(config)).identity(), path)
+            omissions[_left_out_of(settings, saved) if saved else ""] = path.name
+        runs.append(PlannedRun(index, path, choices, settings, config))
+    if len(omissions) > 1:
+        changes = max(omissions, key=len)
+        raise InputError(
+            f"This command would not make {omissions[changes]} as it was trained: it differs in {changes}. "
+            "The table would mix experiments. Give the flags that began the sweep, or use another folder."
+        )
     return runs
+
+
+def _left_out_of(settings: dict[str, Any], saved: SavedRun) -> str:
+    """What a run keeps from an earlier command, and a new run beside it would lack."""
+    fresh = vars(Config(**settings))
+    settled = ["applied_batch_divisor", *(BEFORE_IT_EXISTED if saved.config.init_from else ())]
+    changes = changes_to(saved, {name: value for name, value in fresh.items() if name not in settled})
+    return ", ".join([*changes, *Task.of(fresh).identity().changes_since(saved.task).values()])
+
+
+@contextmanager
+def _naming(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{run.name}: {error}") from None
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:

@@ -1,19 +1,22 @@
 """The public Trainer: the training loop, with the files that it can start from and be saved to."""
 
 import os
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Collection
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import Config
 from ppg_mpi.config.functions import NameOrFunction
-from ppg_mpi.config.setup import EnvFunctions
+from ppg_mpi.config.stored import BEFORE_IT_EXISTED, changed_settings
+from ppg_mpi.envs.task import EnvFunctions
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.progress import Progress
 from ppg_mpi.job.recorder import Recorder
-from ppg_mpi.job.resume import refuse_changes
-from ppg_mpi.job.warm_start import warm_start
+from ppg_mpi.job.resume import refuse
+from ppg_mpi.job.warm_start import read_origin, warm_start
+from ppg_mpi.parallel.launcher import require_one_job
+from ppg_mpi.parallel.world import World
 from ppg_mpi.runs.folder import read_run
 from ppg_mpi.training.loop import TrainingLoop
 
@@ -33,26 +36,32 @@ class Trainer(TrainingLoop):
         config: Config,
         comm: Any = None,
         *,
-        env_fn: Callable[[], Any] | None = None,
-        vec_env_fn: Callable[[int, int], Any] | None = None,
+        env_fn: Callable[..., Any] | None = None,
+        vec_env_fn: Callable[..., Any] | None = None,
         eval_env_fn: Callable[[], Any] | None = None,
         encoder: NameOrFunction = None,
         extension: NameOrFunction = None,
         optimizer: NameOrFunction = None,
         lr_schedule: NameOrFunction = None,
         _from_checkpoint: bool = False,  # Then `init_from` is not needed, and may be gone.
+        _given: Collection[str] = (),  # Settings that the user gave, which may equal their defaults.
     ) -> None:
         self._recorder: Recorder | None = None
-        choices = {
+        self._choices = {
             "encoder": encoder,
             "extension": extension,
             "optimizer": optimizer,
             "lr_schedule": lr_schedule,
         }
-        super().__init__(config, comm, EnvFunctions(env_fn, vec_env_fn, eval_env_fn), choices)
-        if self.config.init_from and not _from_checkpoint:
+        world = comm if isinstance(comm, World) else World(comm, config.timeout)
+        if comm is None:
+            require_one_job(world.size)
+        given = {*_given, *config.non_default()}
+        config, origin = (config, None) if _from_checkpoint else read_origin(config, world, given)
+        super().__init__(config, world, EnvFunctions(env_fn, vec_env_fn, eval_env_fn), self._choices)
+        if origin:
             try:
-                self.origin = warm_start(self)
+                self.origin = warm_start(self, origin, keep_spread="log_std_init" not in given)
             except InputError:
                 self.close()
                 raise
@@ -71,7 +80,10 @@ class Trainer(TrainingLoop):
         return self._recorder.path
 
     def resume(self, folder: str | os.PathLike[str]) -> None:
-        """Go back to the newest checkpoint in `folder`, if it holds a run. `save()` then writes there."""
+        """Go back to the newest checkpoint in `folder`, if it holds a run. `save()` then writes there.
+
+        A run of an earlier release needs its own kind of model, so `model` may be a new object afterwards.
+        """
         self._open(os.fspath(folder), resuming=True)
 
     def close(self) -> None:
@@ -89,16 +101,29 @@ class Trainer(TrainingLoop):
                 raise InputError(
                     f"The run in {log_dir} has seed={saved.config.seed}. Put that in this Trainer's Config."
                 )
-            if saved:
-                refuse_changes(asdict(saved.config), asdict(self.config))
+        if saved:
+            self._take_on(saved.config)
         recorder = Recorder(self, Progress(self, quiet=True), log_dir)
         try:
-            recorder.open(saved, self.setup.undivided)
+            recorder.open(saved, saved.undivided if saved else self.setup.undivided)
         except BaseException:
             recorder.close()
             raise
         self._let_go()
         self._recorder = recorder
+
+    def _take_on(self, trained: Config) -> None:
+        """Take from the run what a script cannot know, and refuse any other difference."""
+        # The weights come from the checkpoint, so their first source need not be named again.
+        config = replace(self.config, init_from=self.config.init_from or trained.init_from)
+        predated = {
+            name: getattr(trained, name) for name in BEFORE_IT_EXISTED if name not in config.non_default()
+        }
+        refuse(changed_settings(asdict(trained), asdict(config) | predated))
+        if (stored := replace(config, **predated)) != config:
+            super().close()
+            super().__init__(stored, self.world, self.setup.envs, self._choices)
+        self.config = stored
 
     def _let_go(self) -> None:
         if self._recorder:

@@ -1,38 +1,55 @@
 """`init_from`: a new run that starts from saved weights."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ppg_mpi.config import Config
 from ppg_mpi.config.values import show
+from ppg_mpi.envs.fit import describe_spaces, same_actions, same_observations
 from ppg_mpi.errors import InputError
+from ppg_mpi.models.build import BUILT_IN_ENCODERS, encoder_name
+from ppg_mpi.parallel.world import World
 from ppg_mpi.runs import files
 from ppg_mpi.runs.sources import Source, read_source
 from ppg_mpi.training.loop import TrainingLoop
 
 SHAPE_SETTINGS = (
-    "encoder",
-    "chans",
-    "outsize",
-    "blocks",
-    "stride",
-    "hidden_sizes",
-    "activation",
-    "normalize_obs",
-    "recurrent",
-    "recurrent_size",
-)
+    "encoder", "chans", "outsize", "blocks", "stride", "hidden_sizes", "activation", "normalize_obs",
+    "recurrent", "recurrent_size",
+)  # fmt: skip
 ASSUMED_STEPS = 1_000_000  # behind a normaliser whose run's length is unknown
 
 
-def warm_start(loop: TrainingLoop) -> dict[str, Any]:
-    """Load what fits, and return a record of that for run.json. Collective."""
-    world, path = loop.world, Path(loop.config.init_from or "").expanduser()
+class Origin(NamedTuple):
+    source: Source
+    checksum: str
+
+
+def read_origin(config: Config, world: World, given: Collection[str]) -> tuple[Config, Origin | None]:
+    """The weights that `init_from` names, if any, and `config` with the model_version that they need.
+
+    Collective. One rank reads, since the source may be a run that is still saving.
+    """
+    origin = None
     with world.sharing_errors():
-        source = read_source(path) if world.rank == 0 else None
-        checksum = source and files.checksum(source.file, world.tick)
-    # One rank reads, since the source may be a run that is still saving.
-    source, checksum = world.broadcast((source, checksum))
-    assert source is not None
+        if config.init_from and world.rank == 0:
+            source = read_source(Path(config.init_from).expanduser())
+            origin = Origin(source, files.checksum(source.file, world.tick))
+    origin = world.broadcast(origin)
+    if origin is None or origin.source.is_openais:  # Those compute the same under every version.
+        return config, origin
+    version = origin.source.run.config.model_version
+    with world.sharing_errors():
+        if "model_version" in given and config.model_version != version:
+            raise InputError(f"{origin.source.file} needs model_version={version}. Leave that setting out.")
+    return replace(config, model_version=version), origin
+
+
+def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[str, Any]:
+    """Load what fits, and return a record of that for run.json. The spread is that of continuous actions."""
+    source, checksum = origin
     ours = loop.model.state_dict()
     differing = {
         name for name in ours if name not in source.weights or source.weights[name].shape != ours[name].shape
@@ -46,6 +63,10 @@ def warm_start(loop: TrainingLoop) -> dict[str, Any]:
         made_new.add("value_head")
     if "policy_core" in made_new:
         made_new |= {"policy_head", "value_head", "aux_value_head"}
+    if not same_actions(source.action, loop.action_spec, loop.config.model_version):
+        made_new.add("policy_head")
+    if "log_std" in ours and ("policy_head" in made_new or not keep_spread):
+        made_new.add("log_std")
     loop.model.load_state_dict(
         {name: source.weights[name] for name in ours if name.split(".")[0] not in made_new}, strict=False
     )
@@ -60,8 +81,15 @@ def warm_start(loop: TrainingLoop) -> dict[str, Any]:
 
 def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]) -> None:
     theirs, ours = source.run.config, loop.config
-    # Neither of these changes a weight's shape for sure, but both change what the weights compute.
+    # These change what the weights compute, even where every shape fits.
     unlike = [name for name in ("stride", "activation") if getattr(theirs, name) != getattr(ours, name)]
+    encoders = {encoder_name(theirs, source.observation), encoder_name(ours, loop.observation_spec)}
+    if len(encoders) > 1 and encoders.intersection(BUILT_IN_ENCODERS):
+        unlike.append("encoder")
+    if not same_observations(
+        source.observation, loop.observation_spec, ours.model_version, any_image_size=True
+    ):
+        unlike.append("observations")
     if theirs.recurrent != "none":  # Without its memory it would be another policy.
         unlike += [name for name in differing if name.startswith("policy_core.")]
     if unlike or any(name.startswith(("policy_encoder.", "normalizer.")) for name in differing):
@@ -70,9 +98,9 @@ def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]
             for name in SHAPE_SETTINGS
             if getattr(theirs, name) != getattr(ours, name)
         ]
-        fix = (
-            f"Add {' '.join(flags)}"
-            if flags
-            else f"It saw shape {source.observation.shape}, and this task shows {loop.observation_spec.shape}"
+        spaces = (
+            f"It was trained with {describe_spaces(source.observation, source.action)}, and this task has "
+            f"{describe_spaces(loop.observation_spec, loop.action_spec)}"
         )
+        fix = f"Add {' '.join(flags)}" if flags else spaces
         raise InputError(f"The encoder or memory in {source.file} does not fit this run's. {fix}.")

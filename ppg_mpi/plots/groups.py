@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,24 +13,27 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ppg_mpi.config import DEFAULTS, SETTINGS
+from ppg_mpi.config.stored import as_trained
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.games import GAMES, game_and_mode
+from ppg_mpi.envs.identity import Identity, texts_in
+from ppg_mpi.envs.task import TASK_SETTINGS, stored_identity
 from ppg_mpi.errors import InputError
 from ppg_mpi.plots.columns import STEPS, Curve, MissingColumn, read_column
 
 SNAPSHOT_SCORES = "snapshots.csv"  # From `eval --snapshots`. It serves where a run has no eval.csv.
 DEEPEST = 4  # Levels of folders that are searched for runs; this also ends a loop of links.
-# The seed tells repeats apart, and the task picks the panel.
+# The seed tells repeats apart, and the task has an identity of its own.
 EXPERIMENT = [
-    name
-    for name, about in SETTINGS.items()
-    if not about.bookkeeping and name not in ("seed", "env_name", "distribution_mode")
+    name for name, about in SETTINGS.items() if not (about.bookkeeping or name in ("seed", *TASK_SETTINGS))
 ]
 GAME = rf"(?<![a-z])(?:{'|'.join(GAMES)})(?![a-z])"
 REPEAT = r"(?<![a-z])(?:run|seed)[-_= ]?\d+"
 
 
-class Task(NamedTuple):
+class Panel(NamedTuple):
+    """Runs are compared only within one of these."""
+
     game: str
     mode: str  # Empty unless the game is Procgen's.
 
@@ -40,8 +44,9 @@ class Task(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Run:
     log: Path
-    task: Task
+    task: Panel
     settings: dict[str, Any] | None  # None without a config.json, as with OpenAI's logs.
+    identity: Identity | None
     steps: np.ndarray
     values: np.ndarray
     seconds: np.ndarray  # NaN where the log has none.
@@ -54,7 +59,7 @@ class Run:
 @dataclass
 class Group:
     label: str
-    runs: dict[Task, list[Run]]
+    runs: dict[Panel, list[Run]]
 
 
 def find_logs(paths: list[Path]) -> list[Path]:
@@ -97,36 +102,36 @@ def read_run(log: Path, column: str, env_name: str | None, mode: str | None) -> 
 
 def identify(
     log: Path, env_name: str | None = None, mode: str | None = None
-) -> tuple[Task, dict[str, Any] | None]:
-    """The task and the settings of the run that wrote this log."""
-    settings = _read_settings(log.with_name("config.json"))
-    if settings and (own_task := _own_task(log.parent, str(settings["env_name"]))):
-        return Task(own_task, ""), settings
-    if settings:
-        env_name, mode = str(settings["env_name"]), str(settings["distribution_mode"])
-    else:
+) -> tuple[Panel, dict[str, Any] | None, Identity | None]:
+    """The panel, the settings and the task of the run that wrote this log."""
+    settings = _read_json(log.with_name("config.json"))
+    if "env_name" not in settings:  # There is none, or it is another program's.
         folders = " ".join(_absolute(log).parts[-4:-1])
-        env_name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
-        mode = mode or mode_in_path(log)
-    procgen = game_and_mode(env_name, mode or "hard")
-    return Task(*procgen) if procgen else Task(env_name, ""), settings
-
-
-def _own_task(folder: Path, env_name: str) -> str | None:
-    """For a run that made its environments with a function: what that made. The name in its settings says
-    too little.
-    """
+        name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
+        return Panel(*(game_and_mode(name, mode or mode_in_path(log) or "hard") or (name, ""))), None, None
+    # Not through Config: a run from a later release is still worth a plot.
+    tuples = {name: tuple(value) for name, value in settings.items() if isinstance(value, list)}
+    settings = DEFAULTS | as_trained(settings) | tuples
     try:
-        start = json.loads((folder / "run.json").read_bytes())["starts"][0]
-        if not start.get("env_fn") or start.get("task"):
-            return start.get("task")
-        # A folder without that record still has its spaces.
-        with safe_open(folder / "model.safetensors", "numpy") as file:
-            about = json.loads(file.metadata()["ppg_mpi"])
-        shape, sizes = json.loads(about["observation"])["shape"], json.loads(about["action"])["sizes"]
-        return f"{env_name} with observations {shape} and actions {sizes}"
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError):
-        return None
+        identity = stored_identity(settings, _read_json(log.with_name("run.json")))
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"Cannot read the task of {log.parent}: {error}. Restore its files.") from None
+    return panel_of(identity, settings["env_name"], log.parent), settings, identity
+
+
+def panel_of(identity: Identity, env_name: str, folder: Path) -> Panel:
+    if not identity.is_function:
+        mode = identity.arguments.get("distribution_mode", "hard")
+        return Panel(*(game_and_mode(identity.maker, mode) or (identity.maker, "")))
+    if not identity.maker:  # The first release recorded only the spaces.
+        with suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
+            with safe_open(folder / "model.safetensors", "numpy") as file:
+                about = json.loads(file.metadata()["ppg_mpi"])
+            shape, sizes = json.loads(about["observation"])["shape"], json.loads(about["action"])["sizes"]
+            return Panel(f"{env_name} with observations {shape} and actions {sizes}", "")
+    maker = identity.maker if identity.files is None else identity.function_name
+    carried = [part.partition(".")[2] for part in _arguments(identity) if part.startswith(identity.given_as)]
+    return Panel(" ".join([identity.makes, "from", maker or "env_fn", *carried]).strip(), "")
 
 
 def mode_in_path(log: Path) -> str | None:
@@ -176,40 +181,94 @@ def _held_out_curve(log: Path, column: str) -> Curve:
     )
 
 
-def _read_settings(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
+def _read_json(path: Path) -> dict[str, Any]:
     try:
-        settings = json.loads(path.read_bytes())
+        table = json.loads(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {error}. Correct it, or move it away.") from None
-    if not isinstance(settings, dict) or "env_name" not in settings:
-        return None  # Another program's file.
-    # Not through Config: a run from another release is still worth a plot.
-    return DEFAULTS | {
-        name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()
-    }
+    return table if isinstance(table, dict) else {}
+
+
+def split_off_repeats(runs: list[Run]) -> tuple[list[Run], list[Run]]:
+    """The runs that are seeds of their own, and the rest. Of a run and its copies, the longest counts."""
+    longest: dict[object, Run] = {}
+    for run in sorted(runs, key=lambda run: -run.steps[-1]):
+        key: object = run
+        if run.settings and run.settings["seed"] is not None and run.identity and run.identity.maker:
+            names = ("seed", "label", *(name for name in EXPERIMENT if name != "interacts_total"))
+            key = (
+                run.task,
+                run.identity.makes,
+                *_arguments(run.identity),
+                *(show(run.settings[name]) for name in names),
+            )
+        longest.setdefault(key, run)
+    kept = set(longest.values())
+    return [run for run in runs if run in kept], [run for run in runs if run not in kept]
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
     """In order of first appearance. Runs go by their label or else their settings, or without a config.json
-    by their paths.
+    by their paths. Runs of different tasks are never each other's seeds.
     """
-    keys = [_settings_key(run.settings) if run.settings else _path_key(run.log) for run in runs]
-    by_settings = {key for key, run in zip(keys, runs, strict=True) if run.settings and len(key) > 1}
-    by_path = {key for key, run in zip(keys, runs, strict=True) if not run.settings}
-    labels = {key: " ".join(_distinctive(key, by_settings)) or "ppg_mpi" for key in by_settings}
-    labels |= {key: "/".join(_distinctive(key, by_path)) or key[-1] for key in by_path}
-    groups: dict[tuple[str, ...], Group] = {}
+    keys = [
+        _settings_key(run.settings, run.identity) if run.settings and run.identity else _path_key(run.log)
+        for run in runs
+    ]
+    cells: dict[object, set[tuple[str, ...]]] = {}
     for key, run in zip(keys, runs, strict=True):
-        groups.setdefault(key, Group(labels.get(key) or key[0], {})).runs.setdefault(run.task, []).append(run)
+        cells.setdefault((key, run.task), set()).add(_variant(run))
+    groups: dict[tuple[str, ...], Group] = {}
+    by_settings = {
+        key for key, run in zip(keys, runs, strict=True) if run.settings and not run.settings["label"]
+    }
+    by_path = {key for key, run in zip(keys, runs, strict=True) if not run.settings}
+    shared, file_names = _shared(by_settings), _file_names(runs)
+    for key, run in zip(keys, runs, strict=True):
+        common = _shared(cells[key, run.task])
+        variant = [part for part in _variant(run) if part not in common]
+        if key in by_path:
+            label = "/".join(_distinctive(key, by_path)) or key[-1]
+        else:
+            words = [part for part in key if part not in shared]
+            label = " ".join([*words, *variant]) or "ppg_mpi"
+            label = re.sub(r"sha256:(\w{6})\w*", lambda sha: f"{file_names.get(sha[0], '')}#{sha[1]}", label)
+        groups.setdefault((*key, *variant), Group(label, {})).runs.setdefault(run.task, []).append(run)
     return list(groups.values())
 
 
-def _settings_key(settings: dict[str, Any]) -> tuple[str, ...]:
+def _settings_key(settings: dict[str, Any], identity: Identity) -> tuple[str, ...]:
     if settings["label"]:
         return (str(settings["label"]),)
-    return tuple(f"{name}={show(settings[name])}" for name in EXPERIMENT)
+    own = (
+        part for part in _arguments(identity) if not part.startswith(("distribution_mode", identity.given_as))
+    )
+    return (*own, *(f"{name}={show(settings[name])}" for name in EXPERIMENT))
+
+
+def _variant(run: Run) -> tuple[str, ...]:
+    """All that may tell two tasks apart in one panel."""
+    return (*_arguments(run.identity), *filter(None, [run.identity.makes])) if run.identity else ()
+
+
+def _arguments(identity: Identity) -> list[str]:
+    return [f"{name}={show(value)}" for name, value in sorted(identity.by_contents().items())]
+
+
+def _file_names(runs: list[Run]) -> dict[str, str]:
+    """A name for each file that tasks know by its checksum."""
+    return {
+        f"sha256:{task.files[place]}": os.path.basename(path)
+        for task in (run.identity for run in runs)
+        if task and task.files
+        for name, value in task.arguments.items()
+        for place, path in texts_in(value, name)
+        if place in task.files
+    }
+
+
+def _shared(keys: set[tuple[str, ...]]) -> set[str]:
+    return set.intersection(*map(set, keys)) if keys else set()
 
 
 def _path_key(log: Path) -> tuple[str, ...]:

@@ -4,12 +4,12 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from ppg_mpi.plots.groups import Group, Run, Task
+from ppg_mpi.plots.groups import Group, Panel, Run
 from ppg_mpi.plots.scores import FINAL_SHARE, Comparison, Reached, final_scores
 from ppg_mpi.plots.statistics import Aggregate, estimate
 
 
-def _summary(task: Task, runs: list[Run], last: int | None) -> dict[str, Any]:
+def _summary(task: Panel, runs: list[Run], last: int | None) -> dict[str, Any]:
     scores = final_scores(runs, last)
     return {
         "game": task.game,

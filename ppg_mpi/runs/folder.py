@@ -16,10 +16,11 @@ from typing import Any
 from ppg_mpi.config import Config, read_settings
 from ppg_mpi.config.files import read_config_file
 from ppg_mpi.config.stored import as_trained
+from ppg_mpi.envs.identity import Identity
+from ppg_mpi.envs.task import stored_identity
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files
 
-UNNAMED_TASK = "custom"  # The env_name in config.json of a run that was given only an env_fn.
 PACKAGES = ("ppg_mpi", "torch", "numpy", "mpi4py", "gymnasium", "procgen", "procgen-mirror", "procgen-gym")
 
 
@@ -28,15 +29,7 @@ class SavedRun:
     config: Config
     undivided: dict[str, Any]  # what batch_divisor changed, as it was before
     starts: list[dict[str, Any]]  # where and how each job ran
-
-    @property
-    def made_with_env_fn(self) -> bool:
-        return any(start.get("env_fn") for start in self.starts[:1])
-
-    @property
-    def needs_env_fn(self) -> bool:
-        """Whether it has no name by which its environments could be made again."""
-        return self.made_with_env_fn and self.config.env_name == UNNAMED_TASK
+    task: Identity
 
 
 def read_run(path: Path) -> SavedRun | None:
@@ -48,9 +41,10 @@ def read_run(path: Path) -> SavedRun | None:
         record = json.loads(record_file.read_bytes())
         files.check_format(record["format"], record_file)
         undivided, starts = read_settings(record["undivided"]), record["starts"]
-    except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
+        config = Config.from_preset(None, **as_trained(read_config_file(config_file)))
+        return SavedRun(config, undivided, starts, stored_identity(vars(config), record))
+    except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read {record_file} ({error}). Restore it, or use another folder.") from None
-    return SavedRun(Config.from_preset(None, **as_trained(read_config_file(config_file))), undivided, starts)
 
 
 def checkpoints_of(run_folder: Path) -> list[Path]:
@@ -61,8 +55,8 @@ def checkpoints_of(run_folder: Path) -> list[Path]:
 
 def write_run(path: Path, run: SavedRun) -> None:
     # A run exists from the moment that config.json does, so that comes last.
-    record = {"format": files.FORMAT_VERSION, "undivided": run.undivided, "starts": run.starts}
-    files.write_json(path / "run.json", record)
+    record = {"task": asdict(run.task), "undivided": run.undivided, "starts": run.starts}
+    files.write_json(path / "run.json", {"format": files.FORMAT_VERSION} | record)
     files.write_json(path / "config.json", asdict(run.config))
 
 

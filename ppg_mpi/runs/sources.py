@@ -11,15 +11,16 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ppg_mpi.config import Config
-from ppg_mpi.config.stored import as_trained
+from ppg_mpi.config.stored import as_trained, changed_settings
 from ppg_mpi.data.randomness import Purpose, small_seed
 from ppg_mpi.envs import ActionSpec, ObservationSpec
+from ppg_mpi.envs.task import UNNAMED, stored_identity
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.build import EncoderFunction, build_model
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.runs import files
 from ppg_mpi.runs.checkpoint import MANIFEST, SHARED
-from ppg_mpi.runs.folder import UNNAMED_TASK, SavedRun, checkpoints_of, read_run
+from ppg_mpi.runs.folder import SavedRun, checkpoints_of, read_run
 from ppg_mpi.runs.openai import read_openai_model
 from ppg_mpi.runs.trees import read_tree
 from ppg_mpi.runs.trust import require_trust
@@ -34,6 +35,11 @@ class Source(NamedTuple):
     run: SavedRun
     observation: ObservationSpec
     action: ActionSpec
+    finished: bool = False  # whether the run had reached its goal with these weights
+
+    @property
+    def is_openais(self) -> bool:
+        return self.file.suffix != ".safetensors"
 
 
 class SavedModel(NamedTuple):
@@ -46,9 +52,8 @@ class SavedModel(NamedTuple):
 
     def describe(self) -> str:
         steps = self.source.steps
-        when = (
-            "an unknown step" if steps is None else f"step {steps:,}" + ", which is UNTRAINED" * (steps == 0)
-        )
+        when = "an unknown step" if steps is None else f"step {steps:,}"
+        when += ", which is UNTRAINED" if steps == 0 and not self.config.init_from else ""
         return f"{self.source.file}, from {when}"
 
 
@@ -91,32 +96,52 @@ def read_source(path: Path) -> Source:
 def _from_file(path: Path) -> Source:
     about, weights = read_weights(path)
     folder = path.parent.parent if path.parent.name == SNAPSHOTS else path.parent
-    run = read_run(folder)
-    if "settings" in about:
-        # A file may have been copied into another run's folder.
-        own = Config.from_preset(None, **as_trained(about["settings"]))
-        if run is None or any(getattr(run.config, name) != getattr(own, name) for name in about["settings"]):
-            run = SavedRun(own, {}, [{"env_fn": own.env_name == UNNAMED_TASK}])
-    if run is None:
+    if (run := _run_of(about, read_run(folder))) is None:
         raise InputError(
             f"{path} needs the config.json and run.json of its run beside it. Give the run's folder."
         )
+    if "settings" not in about:
+        about |= _from_its_checkpoint(path, weights)
+    steps, finished = about.get("steps"), about.get("finished", False)
     specs = ObservationSpec.from_json(about["observation"]), ActionSpec.from_json(about["action"])
     return Source(
-        path, folder, about["steps"] if "steps" in about else _steps_of(folder, weights), weights, run, *specs
+        path, folder, steps, weights, run, *specs, finished or (steps or 0) >= run.config.interacts_total
     )
 
 
-def _steps_of(folder: Path, weights: dict[str, Tensor]) -> int | None:
-    """model.safetensors does not say. The checkpoint that has the same weights does."""
-    for path in reversed(checkpoints_of(folder)):
+def _run_of(about: dict[str, Any], beside: SavedRun | None) -> SavedRun | None:
+    """The run `beside` a file, unless the file says that it was copied there from another."""
+    if "settings" not in about:
+        return beside
+    config = Config.from_preset(None, **as_trained(about["settings"]))
+    own = SavedRun(config, {}, [], stored_identity(vars(config), about))
+    if beside is None or changed_settings(vars(config), vars(beside.config)):
+        return own
+    if "task" in about:
+        return own if beside.task.changes_since(own.task) else beside
+    # In format 1, only the folder knows whether a function made the environments.
+    same = all(getattr(config, name) == getattr(beside.config, name) for name in ("env_name", "action_mask"))
+    return beside if same and (beside.task.is_function or not beside.task.changes_since(own.task)) else own
+
+
+def _from_its_checkpoint(path: Path, weights: dict[str, Tensor]) -> dict[str, Any]:
+    """Format 1's model.safetensors does not say what it is. The checkpoint with the same weights does."""
+    others = 0
+    for folder in reversed(checkpoints_of(path.parent)):
         with suppress(OSError, SafetensorError, ValueError, LookupError, TypeError):
-            if are_close((shared := read_tree(path / SHARED))["weights"], weights, 0):
-                return _steps_in(shared)
-    return None
+            if are_close((shared := read_tree(folder / SHARED))["weights"], weights, 0):
+                return {"steps": steps_in(shared), "finished": bool(shared.get("stopped_under"))}
+            others += 1
+    if others:
+        raise InputError(
+            f"{path} does not say what it is, and no checkpoint of the run beside it has these weights. Put "
+            "it in a folder with only its own run's config.json and run.json."
+        )
+    return {}
 
 
-def _steps_in(shared: dict[str, Any]) -> int:
+def steps_in(shared: dict[str, Any]) -> int:
+    """The steps that a checkpoint's shared state was trained for."""
     return int(shared["stats"].get("Misc/InteractCount", 0))
 
 
@@ -131,12 +156,17 @@ def _from_checkpoint(folder: Path) -> Source:
     if not sound:
         raise InputError(f"The checkpoint {folder} is damaged. Give another, or the run's folder.")
     shared, of_run = read_tree(file), read_source(folder.absolute().parent.parent)
-    return of_run._replace(file=file, steps=_steps_in(shared), weights=shared["weights"])
+    if _run_of(shared, of_run.run) is not of_run.run:
+        raise InputError(f"The checkpoint {folder} is of another run than the folder around it. Put it back.")
+    steps = steps_in(shared)
+    finished = of_run.finished and steps == of_run.steps
+    return of_run._replace(file=file, steps=steps, weights=shared["weights"], finished=finished)
 
 
 def _from_openai(path: Path) -> Source:
     settings, weights = read_openai_model(path)
-    run = SavedRun(Config(env_name=UNNAMED_TASK, **settings), {}, [])
+    config = Config(env_name=UNNAMED, **settings)
+    run = SavedRun(config, {}, [], stored_identity(vars(config), {}))
     actions = ActionSpec("discrete", (len(weights["policy_head.bias"]),))
     return Source(
         path, path.parent, None, weights, run, ObservationSpec("image", (64, 64, 3), "uint8"), actions

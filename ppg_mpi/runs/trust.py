@@ -1,83 +1,86 @@
-"""Which modules a run folder's settings may import. docs/runs.md states the rule for users."""
+"""Which code a stored run may call. docs/runs.md states the rule for users.
 
-import importlib.util
+A sender can write anything in a run folder, so nothing in it earns trust. Instead, training leaves a mark in
+the user's own state folder for each function that it calls, and for each option with text that it passes.
+"""
+
+import hashlib
 import json
 import os
-import socket
-import sys
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
+from ppg_mpi.envs.identity import texts_in
+from ppg_mpi.envs.imports import locate
+from ppg_mpi.envs.task import checks_its_options
 from ppg_mpi.errors import InputError
-from ppg_mpi.runs.folder import SavedRun, checkpoints_of
+from ppg_mpi.runs.folder import SavedRun
 
-NAMING_CODE = ("env_name", "encoder", "extension", "optimizer", "lr_schedule")
-
-
-def require_trust(folder: Path, run: SavedRun, settings: Iterable[str]) -> None:
-    """Refuse if one of these settings of someone else's run would run code that the user did not choose."""
-    for setting in settings:
-        name = getattr(run.config, setting) or ""
-        module, colon, attribute = name.rpartition(":") if setting == "env_name" else name.partition(":")
-        if not colon or module == "envpool" or _is_own(folder, run, setting):
-            continue
-        if not _is_installed(module, folder):
-            problem = f"imports {module!r:.100}, which is not installed"
-        elif setting == "env_name" and attribute.isidentifier() and run.config.env_kwargs:
-            # Being installed is no protection here: os:system is installed.
-            problem = f"is called with {run.config.env_kwargs!r:.200}"
-        else:
-            continue
-        raise InputError(
-            f"{folder} was not made here, and its {setting}, {name!r:.100}, {problem}. That would run code "
-            "of its author's choice. If you trust it, add --trust (in Python, trust=True); or give "
-            f"{setting} yourself."
-        )
+NAMING_CODE = ("encoder", "extension", "optimizer", "lr_schedule")
 
 
-def _is_own(folder: Path, run: SavedRun, setting: str) -> bool:
-    """Whether it is this user's, and lies where it was trained, or was trained on this host under that
-    name.
+def remember(run: SavedRun) -> None:
+    """Mark all that this run calls as the user's own choice."""
+    with suppress(OSError):  # With a read-only home, the run trains all the same.
+        for _, _, marks in _risks(run):
+            for mark in marks:
+                mark.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                mark.touch()
+
+
+def require_trust(folder: Path, run: SavedRun, needed: Collection[str]) -> None:
+    """Refuse if something that is `needed` from the run would call code that the user has never chosen.
+
+    That is a setting of NAMING_CODE, "maker", or an argument of the task such as "env_kwargs.path".
     """
-    if (
-        not any("host" in start for start in run.starts)
-        or (folder / "config.json").stat().st_uid != os.getuid()
-    ):
-        return False
-    # The recorded path is not resolved: /proc/self/cwd/RUN would match anywhere.
-    recorded = str(json.loads((folder / "config.json").read_bytes()).get("log_dir"))
-    if os.path.normpath(recorded) in (os.path.abspath(folder), os.path.realpath(folder)):
-        return True
-    on_this_host = any(start.get("host") == socket.gethostname() for start in run.starts)
-    return on_this_host and _as_trained(folder, setting, getattr(run.config, setting))
+    for name, words, marks in _risks(run):
+        if name in needed and not any(map(os.path.exists, marks)):
+            raise InputError(
+                f"{folder} {words}, which could run any code, and there is no record that you have trained "
+                "with that: the run is someone else's, or from another machine or an earlier release. "
+                "If you trust it, add --trust (in Python, trust=True)."
+            )
 
 
-def _as_trained(folder: Path, setting: str, name: str) -> bool:
-    """False if a checkpoint shows that config.json has been edited since."""
-    for path in checkpoints_of(folder):
-        try:
-            with safe_open(path / "shared.safetensors", "numpy") as file:
-                return json.loads(file.metadata()["tree"])["settings"].get(setting) == name
-        except (OSError, SafetensorError, ValueError, LookupError, TypeError):
-            continue
-    return True
+def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
+    """Each way in which the run could call code: its name, some words, and the marks that would allow it."""
+    task, names = run.task, {setting: getattr(run.config, setting) or "" for setting in NAMING_CODE}
+    if task.given_as != "function":  # Format 1's functions are never imported.
+        names["maker"] = task.maker
+    for setting, name in names.items():
+        if setting == "maker" and not task.is_function:
+            module = "" if name.startswith("envpool:") else name.rpartition(":")[0]
+        else:  # `import_function` refuses a name with brackets.
+            module = name.partition(":")[0] if re.fullmatch(r"[^:]*:[^<(]*", name) else ""
+        if module and (place := locate(module)) is not None:
+            words = f"names {name!r:.100} as its {'environment' if setting == 'maker' else setting}"
+            yield setting, words, [mark for sign in _signs_of(place) for mark in _mark(name, sign)]
+    for name, value in task.by_contents().items():
+        if (
+            name.startswith("env_kwargs.")
+            and any(texts_in(value, name))
+            and not checks_its_options(task.maker)
+        ):
+            words = f"passes {name}={task.arguments[name]!r:.200} to its environment"
+            yield name, words, _mark(task.maker, name, value)
 
 
-def _is_installed(module: str, folder: Path) -> bool:
-    """Imported already, or found without looking in the current folder, the script's or the run's."""
-    parts = module.split(".")
-    if module in sys.modules:
-        return True
-    if "__main__" in parts or not all(part.isidentifier() for part in parts):
-        return False
+def _signs_of(place: str) -> list[Any]:
+    """What shows a module to be the user's own, and not a namesake that came with a run: its path, which
+    lasts through edits, or its file's inode and time, which last through a move.
+    """
     try:
-        spec = importlib.util.find_spec(parts[0])  # For a top-level name this runs none of its code.
-    except ValueError:
-        return False
-    places = spec and (list(spec.submodule_search_locations or []) or [spec.origin or ""])
-    unsafe = {Path.cwd().resolve(), folder.resolve(), Path(sys.argv[0]).resolve().parent}
-    return bool(places) and all(
-        Path(place).resolve().parent not in unsafe for place in places or [] if os.path.isabs(place)
-    )
+        status = os.stat(place)
+    except OSError:  # It is built in, or was typed at a prompt.
+        return [place]
+    return [os.path.realpath(place), [status.st_ino, status.st_mtime_ns]]
+
+
+def _mark(*facts: Any) -> list[Path]:
+    """Empty if the user has no home."""
+    homes = (os.environ.get("XDG_STATE_HOME", ""), os.path.expanduser("~/.local/state"))
+    name = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+    return [Path(home, "ppg_mpi", "trusted", name) for home in homes if os.path.isabs(home)][:1]

@@ -11,13 +11,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppg_mpi import Config, load_policy, train_fn
+from ppg_mpi import load_policy, train_fn
 from ppg_mpi.cli.eval import main
-from ppg_mpi.config.setup import EnvFunctions
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.games import LEVEL_COUNT
+from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import InputError, SharedError
-from ppg_mpi.evaluation.episodes import Episode, Player, Score, Task, held_out_row
+from ppg_mpi.evaluation.episodes import Episode, Player, Score, held_out_row, plan_episodes
 from ppg_mpi.evaluation.video import VideoWriter
 from ppg_mpi.parallel.world import World
 from tests.support import run
@@ -54,9 +54,11 @@ def read_csv(path):
     st.sampled_from([1, 7, 200, LEVEL_COUNT - 5]), st.integers(0, 3), st.integers(1, 40), st.integers(0, 9)
 )
 def test_levels_are_covered_evenly_and_unseen_ones_are_unseen(num_levels, start_level, count, seed):
-    task = Task(Config(num_levels=num_levels, start_level=start_level))
+    task = Task("coinrun", num_levels=num_levels, start_level=start_level)
     for levels, available in ("train", num_levels), ("unseen", LEVEL_COUNT - num_levels):
-        chosen, times = np.unique([one.level for one in task.plan(levels, count, seed)], return_counts=True)
+        chosen, times = np.unique(
+            [one.level for one in plan_episodes(task, levels, count, seed)], return_counts=True
+        )
         trained_on = (start_level <= chosen) & (chosen < start_level + num_levels)
         assert (trained_on == (levels == "train")).all() and 0 <= chosen[0] <= chosen[-1] < LEVEL_COUNT
         assert len(chosen) == min(count, available) and times.sum() == count and np.ptp(times) <= 1
@@ -64,9 +66,9 @@ def test_levels_are_covered_evenly_and_unseen_ones_are_unseen(num_levels, start_
 
 def test_a_score_by_hand():
     episodes = [Episode("train", 0, 0, *outcome) for outcome in [(5, 1, True), (5, 2, True), (11, 6, False)]]
-    score = Score.of(episodes, Task(Config(env_name="maze")))
+    score = Score.of(episodes, Task("maze"))
     assert score == Score(3, 7.0, pytest.approx(1.96 * 2, abs=1e-3), 0.5, 3.0, 1)
-    alone = Score.of(episodes[:1], Task(Config(env_name="maze", distribution_mode="memory")))
+    alone = Score.of(episodes[:1], Task("maze", distribution_mode="memory"))
     assert math.isnan(alone.margin) and math.isnan(alone.normalized_score)
 
 
@@ -106,7 +108,7 @@ def test_scores_during_training_leave_the_weights_alone_and_match_the_command(st
     train_fn(log_dir=tmp_path, num_levels=5, start_level=10, **STARPILOT)
     assert (tmp_path / "model.safetensors").read_bytes() == (starpilot / "model.safetensors").read_bytes()
     _, last = read_csv(starpilot / "eval.csv")
-    unseen = json.loads(evaluate(capsys, starpilot, "--json"))["unseen"]
+    unseen = json.loads(evaluate(capsys, starpilot, "--json", "--seed=0"))["unseen"]
     assert float(last["Eval/EpRewMean"]) == unseen["mean_return"]
     assert float(last["Eval/EpLenMean"]) == unseen["mean_length"]
 
@@ -134,13 +136,13 @@ def test_an_endless_environment_is_cut_off_and_a_broken_one_is_named(tmp_path):
         return gymnasium.make("Pendulum-v1").unwrapped
 
     model = train_fn(env_fn=endless, log_dir=tmp_path, **SHORT).model
-    task = Task(Config(), EnvFunctions(endless))
-    plan = task.plan("train", 2, seed=0)
+    task = Task("", functions=EnvFunctions(endless))
+    plan = plan_episodes(task, "train", 2, seed=0)
     ticks = []
     played = Player(model, task, max_steps=250).play(plan, lambda: ticks.append(1))
     assert [(one.length, one.finished) for one in played] == [(250, False)] * 2 and len(ticks) >= 250
     broken = Task(
-        Config(), EnvFunctions(lambda: gymnasium.wrappers.TransformReward(endless(), lambda _: math.nan))
+        "", functions=EnvFunctions(lambda: gymnasium.wrappers.TransformReward(endless(), lambda _: math.nan))
     )
     with pytest.raises(SharedError, match="non-finite reward"):
         Player(model, broken, max_steps=2).play_all(plan, World())
@@ -216,7 +218,7 @@ def test_an_mp4_keeps_its_colours_and_takes_odd_sizes(tmp_path):
         ("{run} --video {run}/nothing/clip.gif", "Cannot write"),
         ("{run} --csv {run}", "Cannot write"),
         ("{run} --csv {run}/progress.csv", "not from an earlier evaluation"),
-        ("{run} --env_name Pendulum-v1", r"box actions \[1\], but the policy trained with"),
+        ("{run} --env_name Pendulum-v1", r"box actions \[1\] from -2 to 2, but the policy trained with"),
     ],
 )
 def test_bad_input(cartpole, flags, message):

@@ -43,8 +43,8 @@ def kept(tmp_path_factory):
 
 
 def test_eval_takes_the_newest_weights_and_says_which(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("ppg_mpi.job.keeper.SECONDS_BETWEEN_LATEST", 0)
-    monkeypatch.setattr("ppg_mpi.job.keeper.SHARE_OF_TIME_FOR_LATEST", 1e9)
+    monkeypatch.setattr("ppg_mpi.job.weight_files.SECONDS_BETWEEN_LATEST", 0)
+    monkeypatch.setattr("ppg_mpi.job.weight_files.SHARE_OF_TIME_FOR_LATEST", 1e9)
     with pytest.raises(ZeroDivisionError):
         train_fn(**CARTPOLE, log_dir=tmp_path, callback=crash_at(2))
     assert fingerprint(load_policy(tmp_path).model) == fingerprint(
@@ -63,7 +63,9 @@ def test_snapshots_and_the_best_survive_a_resume_and_stand_alone(kept, tmp_path,
     assert [int(path.stem) for path in sorted(kept.glob("snapshots/*"))] == [128, 256, 320]
     best = max(rows(kept, "eval"), key=lambda row: float(row["Eval/EpRewMean"]))
     report = json.loads(
-        evaluate(capsys, shutil.copy(kept / "best.safetensors", tmp_path), "--episodes=4", "--json")
+        evaluate(
+            capsys, shutil.copy(kept / "best.safetensors", tmp_path), "--episodes=4", "--seed=0", "--json"
+        )
     )
     assert (report["steps"], report["train"]["mean_return"]) == (
         int(best["Misc/InteractCount"]),
@@ -81,7 +83,7 @@ def test_snapshots_give_a_held_out_curve(kept, tmp_path, capsys):
     folder = shutil.copytree(kept, tmp_path / "run")
     during = {row["Misc/InteractCount"]: row["Eval/EpRewMean"] for row in rows(kept, "eval")}
     (folder / "eval.csv").unlink()
-    evaluate(capsys, folder, "--snapshots")
+    evaluate(capsys, folder, "--snapshots", "--seed=0")
     assert [(row["Misc/InteractCount"], row["Eval/EpRewMean"]) for row in rows(folder, "snapshots")] == [
         (steps, during[steps]) for steps in ("128", "256", "320")
     ]
@@ -212,7 +214,7 @@ def test_a_head_of_another_shape_is_made_new_and_the_origin_is_recorded(kept, tm
         ({"hidden_sizes": 8}, "Add --hidden_sizes 64,64"),
         ({"normalize_obs": False}, "Add --normalize_obs true"),
         ({"activation": "relu"}, "Add --activation tanh"),
-        ({"env_name": "Acrobot-v1"}, r"shape \(4,\)"),
+        ({"env_name": "Acrobot-v1"}, r"trained with float32 observations \[4\]"),
         ({"init_from": "nowhere"}, "no such folder"),
     ],
 )

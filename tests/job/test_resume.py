@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppg_mpi import Trainer, cli, train_fn
+from ppg_mpi import Trainer, train_fn
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.errors import InputError, SharedError
@@ -190,7 +190,7 @@ def edit_json(path, **changes):
         (None, {"lr": 0.1, "gamma": 0.5}, r"cannot change lr \(from 0.0005 to 0.1\), gamma"),
         (None, {"interacts_total": 64}, "not lower it"),
         (None, {"preset": "ppo"}, "workers"),
-        (None, {"env_fn": lambda: Constant(False), "env_name": "CartPole-v1"}, "does not fit the model"),
+        (None, {"env_fn": lambda: Constant(False), "env_name": "CartPole-v1"}, "cannot change env_fn"),
         (lambda run: edit_json(run / "config.json", lr=0.1), {}, "cannot change lr"),
         (lambda run: edit_json(run / "run.json", format=99), {}, "format version 99"),
         (lambda run: edit_json(checkpoints(run)[-1] / "manifest.json", format=99), {}, "format version 99"),
@@ -254,20 +254,6 @@ def test_another_vtrace_kernel_is_reported(tmp_path, capsys):
     assert "V-trace   fused" in capsys.readouterr().out
     train_fn(log_dir=tmp_path, resume=True, kernel="torch")
     assert "vtrace_kernel is now torch. Bit-identical results need --kernel fused" in capsys.readouterr().err
-
-
-def test_a_forgotten_env_fn_is_reported(tmp_path, capsys):
-    options = CARTPOLE | {"env_fn": lambda: gymnasium.make("CartPole-v1", max_episode_steps=5)}
-    train_fn(**options, log_dir=tmp_path / "named")
-    train_fn(**options, log_dir=tmp_path / "named", resume=True)
-    assert "env_fn" not in capsys.readouterr().err
-    train_fn(log_dir=tmp_path / "named", resume=True)
-    assert "began with env_fn" in capsys.readouterr().err
-    assert cli.main(["eval", str(tmp_path / "named"), "--episodes=1"]) == 0
-    assert "trained with env_fn" in capsys.readouterr().err
-    train_fn(**options | {"env_name": None}, log_dir=tmp_path / "unnamed")
-    with pytest.raises(InputError, match="Give train_fn that again"):
-        train_fn(log_dir=tmp_path / "unnamed", resume=True)
 
 
 def test_two_live_jobs_cannot_share_a_folder(tmp_path):

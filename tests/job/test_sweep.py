@@ -1,13 +1,16 @@
+import json
 import os
-import shlex
 import signal
+import subprocess
+import sys
 import time
+from unittest import mock
 
 import psutil
 import pytest
 
 from ppg_mpi import cli, train_fn
-from ppg_mpi.job import sweep
+from ppg_mpi.job import slurm, sweep
 from ppg_mpi.job.sweep_plan import plan_runs, read_grid
 from tests import support
 from tests.tasks import CARTPOLE, PROCGEN, flags, outcome, rows
@@ -34,7 +37,8 @@ def test_each_run_equals_that_run_alone_and_a_failure_stops_no_other(tmp_path):
     assert result.stderr.count("started") == 1
     train_fn(**settings, seed=1, lr=0.01, log_dir=tmp_path / "alone")
     assert outcome(tmp_path / "alone") == outcome(tmp_path / "s" / "lr=0.01,seed=1")
-    finals = [float(rows(tmp_path / "s" / f"lr=0.01,seed={seed}")[-1]["EpRewMean"]) for seed in (0, 1)]
+    column = result.stdout.split()[1].rstrip(":")
+    finals = [float(rows(tmp_path / "s" / f"lr=0.01,seed={seed}")[-1][column]) for seed in (0, 1)]
     best, worst = (line.split() for line in result.stdout.splitlines()[2:])
     assert (best[-1], worst[-1], best[1]) == ("lr=0.01", "lr=0.0", "2")
     expected = [sum(finals) / 2, abs(finals[0] - finals[1]) / 2**0.5, min(finals), max(finals)]
@@ -130,31 +134,68 @@ def test_bad_input_is_refused_before_any_run(words, message, tmp_path, capsys):
     assert message in capsys.readouterr().err and list(tmp_path.iterdir()) == []
 
 
-def test_slurm_gets_an_array_of_the_unfinished_runs_and_names_stay_text(tmp_path, monkeypatch, capsys):
-    (tmp_path / "sbatch").write_text(
-        f'#!/bin/sh\nprintf "%s\\n" "$@" > {tmp_path}/options\ncat > {tmp_path}/script\n'
-    )
-    (tmp_path / "sbatch").chmod(0o755)
+@pytest.fixture
+def slurm_calls(tmp_path, monkeypatch):
+    """Puts an sbatch and an scontrol on the PATH, and returns the arguments and input of their calls."""
+    for name, answer in ("sbatch", "Submitted batch job 7"), ("scontrol", "MaxArraySize            = 4"):
+        (tmp_path / name).write_text(
+            f"#!{sys.executable} -S\nimport json, sys\n"
+            f"script = sys.stdin.read() if {name == 'sbatch'} else ''\n"
+            f"print(json.dumps([sys.argv[1:], script]), file=open(sys.argv[0] + '.calls', 'a'))\n"
+            f"print({answer!r})"
+        )
+        (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    return lambda name: list(map(json.loads, (tmp_path / f"{name}.calls").read_text().splitlines()))
+
+
+def test_slurm_gets_arrays_of_the_unfinished_runs_and_names_stay_text(tmp_path, slurm_calls):
     folder = tmp_path / "it's $(50%)"
-    words = [
-        "sweep",
-        str(folder),
-        *flags(BRIEF),
-        "--over",
-        "seed=0,1,2",
-        "--slurm",
-        "--sbatch=--time=5 -p 'a b'",
-    ]
+    words = ["sweep", str(folder), *flags(BRIEF), "--over", "seed=0,1,2,3,4,5", "--jobs=2"]
+    words += ["--slurm", "--sbatch=--time=5 -p 'a b'"]
     finished = plan_runs(folder, {"seed": ["1"]}, BRIEF)[0]
     finished.folder.mkdir(parents=True)
     finished.mark_finished()
     assert cli.main(words) == 0
-    options = (tmp_path / "options").read_text().splitlines()
-    assert "--array=0,2" in options and options[-3:] == ["--time=5", "-p", "a b"]
-    assert f"--output={tmp_path}/it's $(50%%)/slurm/%A_%a.out" in options
-    assert shlex.split((tmp_path / "script").read_text(), comments=True)[4:] == [
-        *words,
-        "--task",
-        "$SLURM_ARRAY_TASK_ID",
-    ]
+    (first, _), (second, script) = slurm_calls("sbatch")
+    assert "--array=0,2-3%2" in first and first[-3:] == ["--time=5", "-p", "a b"]
+    assert f"--output={tmp_path}/it's $(50%%)/slurm/%A_%a.out" in first
+    assert "--array=0-1%2" in second and second[-1] == "--dependency=afterany:7"
+    echo = script.replace("exec ", "printf '%s\\n' ", 1)
+    task = subprocess.check_output(
+        ["sh", "-c", echo], env=os.environ | {"SLURM_ARRAY_TASK_ID": "1"}, text=True
+    )
+    assert task.splitlines()[3:] == [*words, "--task", "5"]
+
+
+def test_a_task_requeues_itself_and_not_its_array(slurm_calls, monkeypatch):
+    for name, value in {"JOB_ID": "7", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "3"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    slurm.requeue()
+    assert slurm_calls("scontrol") == [[["requeue", "7_3"], ""]]
+
+
+def test_runs_share_out_the_gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr(sweep, "free_memory", lambda: 10**11)
+    planned = sweep.Sweep(
+        plan_runs(tmp_path, read_grid(["seed=0,1,2"]), BRIEF | {"device": "auto"}), 3, print
+    )
+    with mock.patch.object(sweep.subprocess, "Popen", **{"return_value.poll.return_value": 0}) as start:
+        planned.run()
+    assert [call.kwargs["env"]["CUDA_VISIBLE_DEVICES"] for call in start.call_args_list] == ["4", "6", "4"]
+
+
+@pytest.mark.parametrize(("second", "expected"), [("EpRewRecent", "EpRewRecent"), ("Other", "EpRewMean")])
+def test_the_table_and_plot_take_the_recent_return_where_all_have_it(second, expected, tmp_path, capsys):
+    for run, column in zip(
+        plan_runs(tmp_path, {"seed": ["0", "1"]}, BRIEF), ["EpRewRecent", second], strict=True
+    ):
+        run.folder.mkdir()
+        (run.folder / "progress.csv").write_text(f"Misc/InteractCount,EpRewMean,{column}\n1,1,nan\n64,2,9\n")
+        run.mark_finished()
+    for words in ["sweep", *flags(BRIEF), "--over=seed=0,1"], ["plot"]:
+        assert cli.main([*words, str(tmp_path)]) == 0
+        heading, _, row = capsys.readouterr().out.splitlines()
+        assert f"Final {expected}:" in heading and ("9.000" if second == expected else "2.000") in row

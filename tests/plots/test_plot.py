@@ -133,13 +133,21 @@ def test_runs_in_progress(tmp_path, plot):
     with (write_run(tmp_path / "going", ["nan", 1, 3], seed=0) / "progress.csv").open("a") as log:
         log.write("3,400,12")
     write_run(tmp_path / "starting", [], seed=1)
-    write_run(tmp_path / "again", [2], seed=0)
+    write_run(tmp_path / "again", [2], seed=2)
+    write_run(tmp_path / "copy", [1], seed=0)
     (game,) = plot(tmp_path, "--last", 32)["ppg_mpi"]["games"]
     assert [(one["steps"], one["score"]) for one in game["runs"]] == [(100, 2), (300, 2)]
     assert f"Left out {tmp_path / 'starting'}" in plot.notes
-    assert "A seed is repeated" in plot.notes and "see --last" in plot.notes
+    assert f"Left out {tmp_path / 'copy'}, which repeats" in plot.notes and "see --last" in plot.notes
     with pytest.raises(InputError, match="No run has a value of EpRewMean yet"):
         plot(tmp_path / "starting")
+
+
+def test_runs_of_an_earlier_model_version_are_another_group(tmp_path, plot):
+    write_run(tmp_path / "new", [1])
+    settings = write_run(tmp_path / "old", [2]) / "config.json"
+    settings.write_text(json.dumps({k: v for k, v in DEFAULTS.items() if k != "model_version"}))
+    assert list(plot(tmp_path)) == ["model_version=2", "model_version=1"]
 
 
 def test_columns_of_either_log(tmp_path, plot):

@@ -4,62 +4,105 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from unittest import mock
 
-import numpy as np
+import gymnasium
 import pytest
 
 from ppg_mpi import cli, load_policy, train_fn
 from ppg_mpi.errors import InputError
+from tests.support import ROOT
 from tests.tasks import CARTPOLE
 
 pytestmark = pytest.mark.slow
-PART = CARTPOLE | {"interacts_total": 192}
+PART = CARTPOLE | {"interacts_total": 64, "eval_episodes": 1}
+MARKING = """open('mark', 'w').close()
+from tests.tasks import Curious as extension, dropout_encoder as encoder
+import gymnasium
+def make(path=None): return gymnasium.make('CartPole-v1')
+"""
+EVAL, RESUME = ["eval", "run"], ["train", "--resume", "--log_dir=run"]
 
 
-def received(tmp_path, **changes):
-    """A run from another host, with these settings. The current folder has a module that leaves a mark."""
-    folder = train_fn(**PART, log_dir=tmp_path / "theirs").log_dir.rename(tmp_path / "received")
-    for name, change in {"config.json": changes, "run.json": {"starts": [{"host": "elsewhere"}]}}.items():
-        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | change))
-    (tmp_path / "marking.py").write_text(
-        "open('mark', 'w').close()\nfrom tests.tasks import dropout_encoder as make"
-    )
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """The current folder has a module that leaves a mark when it is imported."""
+    (folder := tmp_path / "project").mkdir()
+    (folder / "marking.py").write_text(MARKING)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    yield folder
     sys.modules.pop("marking", None)
-    return folder
+
+
+def as_in_a_new_process():
+    sys.modules.pop("marking", None)
+    sys.path_importer_cache.clear()
+    Path("mark").unlink(missing_ok=True)
+
+
+def importing(module):
+    """An environment whose option runs code, as that of Gymnasium's GymV26Environment-v0 does."""
+    exec(Path(f"{module}.py").read_text(), {})
+    return gymnasium.make("CartPole-v1").unwrapped
+
+
+gymnasium.register("Importing-v0", importing)
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("settings", "words"),
     [
-        ({"encoder": "marking:make"}, ["eval", "received"]),
-        ({"env_name": "marking:CartPole-v1"}, ["eval", "received"]),
-        ({"encoder": "marking:make"}, ["train", "--resume", "--log_dir=received"]),
-        ({"extension": "marking:make"}, ["train", "--resume", "--log_dir=received"]),
-        ({"env_name": "os:mkdir", "env_kwargs": {"path": "mark"}}, ["eval", "received"]),
+        ({"encoder": "marking:encoder"}, EVAL),
+        ({"env_name": "marking:CartPole-v1"}, EVAL),
+        ({"env_name": "Importing-v0", "env_kwargs": {"module": "marking"}}, EVAL),
+        (
+            {"env_name": "Importing-v0", "env_kwargs": {"module": "marking"}},
+            [*RESUME, "--env_name=Importing-v0"],
+        ),
+        ({"extension": "marking:extension"}, RESUME),
+        ({"env_fn": "make"}, EVAL),
+        ({"env_fn": "make"}, RESUME),
     ],
 )
-def test_a_received_run_imports_nothing_without_trust(changes, words, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)  # As under python -m.
-    received(tmp_path, **changes)
+def test_only_the_user_who_trained_a_run_needs_no_trust(settings, words, tmp_path, monkeypatch, capsys):
+    """The received run has this host's name and its own path, as a sender could write them."""
+    if "env_fn" in settings:
+        monkeypatch.syspath_prepend(Path.cwd())
+        settings = {"env_fn": __import__("marking").make}
+    train_fn(**PART | settings, log_dir="run")
+    as_in_a_new_process()
+    assert cli.main(words) == 0 and Path("mark").exists()
+    as_in_a_new_process()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "someone else's"))
     assert cli.main(words) == 2
-    message = capsys.readouterr().err
-    assert "--trust" in message and next(iter(changes.values())) in message and not Path("mark").exists()
-    cli.main([*words, "--trust"])
-    assert Path("mark").exists()
+    assert "add --trust" in capsys.readouterr().err and not Path("mark").exists()
+    assert cli.main([*words, "--trust"]) == 0 and Path("mark").exists()
 
 
-def test_own_runs_and_installed_modules_need_no_trust(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    folder = received(tmp_path, env_name="gymnasium.envs.toy_text:CartPole-v1")
-    assert cli.main(["eval", str(folder), "--episodes=1"]) == 0
-    train_fn(**PART, encoder="marking:make", log_dir="own")
-    for opened in ("own", shutil.copytree("own", "moved")):
-        sys.modules.pop("marking")
-        assert load_policy(opened).act(np.zeros(4)) in (0, 1)
-    sys.modules.pop("marking")
-    with mock.patch("socket.gethostname", return_value="login"):
-        with pytest.raises(InputError, match="trust=True"):
-            load_policy("moved")
-        assert load_policy("own").act(np.zeros(4)) in (0, 1)
+def test_an_installed_function_is_not_called_unasked(capsys):
+    folder = shutil.copytree(ROOT / "tests/runs/format-1", Path("run"))
+    settings = json.loads((folder / "config.json").read_text()) | {"env_name": "os:getcwd"}
+    (folder / "config.json").write_text(json.dumps(settings))
+    assert cli.main(EVAL) == 2 and "an earlier release" in capsys.readouterr().err
+
+
+def test_trust_follows_a_moved_project_and_not_a_namesake(project, tmp_path, monkeypatch):
+    train_fn(**PART, encoder="marking:encoder", log_dir="run")
+    monkeypatch.chdir(moved := project.rename(tmp_path / "moved"))
+    as_in_a_new_process()
+    load_policy(shutil.copy("run/model.safetensors", tmp_path))
+    monkeypatch.chdir(shutil.copytree(moved, tmp_path / "sent back"))
+    as_in_a_new_process()
+    with pytest.raises(InputError, match="trust=True"):
+        load_policy("run")
+    assert not Path("mark").exists()
+
+
+def test_a_home_that_cannot_be_written_stops_neither_training_nor_a_requeue(project, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(project / "marking.py"))
+    settings = PART | {"env_name": "marking:make", "env_kwargs": {"path": "text"}, "log_dir": "run"}
+    for total in (64, 128):
+        assert (
+            train_fn(**settings | {"interacts_total": total}, resume=True).stats["Misc/InteractCount"]
+            == total
+        )

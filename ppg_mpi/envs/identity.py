@@ -1,0 +1,137 @@
+"""A task's identity: its maker, its arguments and its files' contents, as plain data that a run records."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+from ppg_mpi.errors import InputError
+
+# Arguments of a user's function that differ between repeats or machines, and leave the task as it is.
+INCIDENTAL = ("seed", "rank", "device", "port", "num_envs", "render_mode")
+# An argument with such a word in its name is taken for a file that the environment writes.
+OUTPUT_NAME = re.compile(r"(?<![a-z])(log|logfile|out|output|save|monitor|record)(?![a-z])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Identity:
+    maker: str  # the env_name, or the name of the user's function; empty if the run does not say
+    given_as: str  # env_name, env_fn or vec_env_fn; "function" where format 1 does not say which
+    arguments: dict[str, Any]  # such as "atari", "env_kwargs.g", or "env_fn.size" for a value that it carries
+    files: dict[str, str] | None = field(default_factory=dict)  # SHA-256, by place in `arguments`
+    makes: str = ""  # for a user's code: the id, arguments, time limit and wrappers of what it returns
+
+    def __post_init__(self) -> None:
+        if self.given_as not in ("env_name", "env_fn", "vec_env_fn", "function"):
+            raise InputError(f"A run's task cannot be given as {self.given_as!r:.60}. Restore its files.")
+
+    @property
+    def is_function(self) -> bool:
+        return self.given_as != "env_name"
+
+    @property
+    def function_name(self) -> str:
+        """The maker without a partial's arguments."""
+        return re.sub(r"\(.*\)", "", self.maker)
+
+    def with_files(self) -> "Identity":
+        """With the checksums of the files that the arguments name, as they are now."""
+        texts = (leaf for name, value in self.arguments.items() for leaf in texts_in(value, name))
+        return replace(self, files={place: sha for place, text in texts if (sha := _checksum(place, text))})
+
+    def by_contents(self) -> dict[str, Any]:
+        """The arguments, with each file's checksum in place of its path."""
+        return {name: _substituted(value, name, self.files or {}) for name, value in self.arguments.items()}
+
+    def changes_since(self, before: "Identity") -> dict[str, str]:
+        """How this differs from a stored run's task, in words, by argument. A moved file is no change."""
+        now, changes = self, {}
+        if before.files is None:
+            before, now = _comparable_in_format_1(before, now)
+        if before.function_name != now.function_name or before.given_as != now.given_as != "env_name":
+            changes["maker"] = f"{now.given_as} (from {before.maker or 'a function'} to {now.maker})"
+        elif before.makes and now.makes and before.makes != now.makes:
+            changes["maker"] = f"what {now.maker} makes (from {before.makes} to {now.makes})"
+        # A file that has appeared since, such as the environment's own log, goes by its path.
+        known = before.files or {}
+        found = {place: sha for place, sha in (now.files or {}).items() if place in known}
+        old, new = before.by_contents(), replace(now, files=found).by_contents()
+        for name in (name for name in old | new if old.get(name) != new.get(name)):
+            values = (json.dumps(one.arguments.get(name), ensure_ascii=False) for one in (before, now))
+            how = "from {} to {}".format(*values)
+            for place, path in texts_in(now.arguments.get(name), name):
+                if place in known and place not in found:
+                    how = f"there is no file {path}; if it has moved, give the new path"
+                elif found.get(place) != known.get(place):
+                    how = f"the file {path} is not the one that this run trained on"
+            changes[name] = f"{name} ({how})"
+        return changes
+
+
+def _comparable_in_format_1(before: Identity, now: Identity) -> tuple[Identity, Identity]:
+    """Format 1 has no checksums, and says less of a function. What it does not say is taken to be as now."""
+    arguments = before.arguments
+    if before.is_function and now.is_function:
+        if now.given_as == "vec_env_fn":  # It was not given env_kwargs then.
+            arguments = {name: value for name, value in arguments.items() if "env_kwargs." not in name}
+        arguments = arguments | {name: value for name, value in now.arguments.items() if "_fn." in name}
+        if before.maker not in ("", now.maker):  # A partial's arguments are in its name.
+            return replace(before, given_as="function", arguments=arguments), now
+        before = replace(before, maker=now.maker, given_as=now.given_as, arguments=arguments)
+    places = {place for name, value in arguments.items() for place, _ in texts_in(value, name)}
+    moved = {place: sha for place, sha in (now.files or {}).items() if place in places}
+    makes = without_incidentals(before.makes, now.arguments)
+    return replace(before, files=moved | (before.with_files().files or {}), makes=makes), now
+
+
+def without_incidentals(description: str, arguments: Mapping[str, Any]) -> str:
+    """An environment's description, less the words that may differ, or that `arguments` say better."""
+    dropped = {*INCIDENTAL, *(name.rpartition(".")[2] for name in arguments)}
+
+    def kept(found: re.Match[str]) -> str:
+        return "" if found[1] in dropped or os.path.isfile(found[2]) else found[0]
+
+    return re.sub(r" (\w+)=(.*?)(?= \w+=| [A-Z]\w*(?:\(\d+\))?(?: |$)|$)", kept, description)
+
+
+def texts_in(value: Any, place: str) -> Iterator[tuple[str, str]]:
+    """Each text in nested lists and tables, with its place."""
+    if isinstance(value, str):
+        yield place, value
+    elif isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from texts_in(item, f"{place}.{key}")
+
+
+def _substituted(value: Any, place: str, files: Mapping[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _substituted(item, f"{place}.{key}", files) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_substituted(item, f"{place}.{at}", files) for at, item in enumerate(value)]
+    return f"sha256:{files[place]}" if place in files else value
+
+
+def _checksum(place: str, text: str) -> str | None:
+    """None unless the text is the path of a file to read. A bare word, such as "human", is no path."""
+    path = os.path.expanduser(text)
+    if not re.search(r"[./]", text) or OUTPUT_NAME.search(place) or not os.path.isfile(path):
+        return None
+    try:
+        status = os.stat(path)
+        return _sha256(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _sha256(path: str, version: tuple[int, ...]) -> str:
+    """Cached by the file's `version`, since each run of a sweep names the same files."""
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,71 @@
+"""The task on which to play saved weights: their own, but for what the user changes."""
+
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.config import Config
+from ppg_mpi.config.files import layered
+from ppg_mpi.config.functions import import_function
+from ppg_mpi.envs.fit import describe_spaces, same_actions, same_observations
+from ppg_mpi.envs.identity import Identity
+from ppg_mpi.envs.make import FOR_NAMED_TASKS
+from ppg_mpi.envs.task import EnvFunctions, Task
+from ppg_mpi.errors import InputError, exit_is_failure
+from ppg_mpi.runs.sources import Source
+from ppg_mpi.runs.trust import require_trust
+
+
+def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Task, list[str]]:
+    """Also returns how it differs from the run's. A difference that `given` does not ask for is refused."""
+    trained = source.run.task
+    settings = vars(source.run.config) | (FOR_NAMED_TASKS if trained.is_function else {})
+    asked = {*given, *(f"env_kwargs.{name}" for name in given.get("env_kwargs") or ())}
+    is_another = not trained.is_function and given.get("env_name", trained.maker) != trained.maker
+    if "env_kwargs" in given and (is_another or given["env_kwargs"] is None):
+        settings["env_kwargs"] = None
+        asked |= {name for name in trained.arguments if name.startswith("env_kwargs.")}
+    if "env_name" in given:
+        asked |= {"maker", *(name for name in trained.arguments if "_fn." in name)}
+    elif source.is_openais:
+        raise InputError(f"{source.file} does not say which game it plays. Give --env_name.")
+    if not trust:
+        require_trust(source.folder, source.run, {"maker", *trained.arguments} - asked)
+    config = Config(**layered(settings, given))
+    task = Task.of(vars(config), None if "env_name" in given else _functions_of(trained, source.file))
+
+    def changes(identity: Identity) -> list[str]:
+        found = identity.changes_since(trained)
+        if unasked := [found[name] for name in found if name in {"maker", *trained.arguments} - asked]:
+            raise InputError(
+                f"The task of {source.file} has changed: {', '.join(unasked)}. Restore it; or, to play "
+                "another, name that with --env_kwargs or --env_name."
+            )
+        return [] if source.is_openais else list(found.values())
+
+    changes(identity := task.identity())  # Before an environment reads a file that is not the run's.
+    with exit_is_failure(), closing(task.make(1, 0)) as envs:
+        observation, action, version = envs.observation_spec, envs.action_spec, config.model_version
+        if not (
+            same_observations(source.observation, observation, 1 if source.is_openais else version)
+            and same_actions(source.action, action, version)
+        ):
+            raise InputError(
+                f"{task.name} has {describe_spaces(observation, action)}, but the policy trained with "
+                f"{describe_spaces(source.observation, source.action)}. Give --env_name an environment like "
+                "the one that it trained on."
+            )
+        # Other options may rightly give other wrappers.
+        return task.for_evaluation(), changes(identity if given else task.describe(envs, identity))
+
+
+def _functions_of(trained: Identity, file: Path) -> EnvFunctions:
+    if not trained.is_function:
+        return EnvFunctions()
+    if trained.given_as != "function":
+        with suppress(InputError):  # Its advice is for train_fn.
+            return EnvFunctions(**{trained.given_as: import_function(trained.given_as, trained.maker)})
+    raise InputError(
+        f"{file} was trained on environments from {trained.maker or 'an env_fn'}, which eval cannot find by "
+        "itself. Give that as --env_name module:function, or play the policy in Python with load_policy."
+    )
