@@ -1,6 +1,7 @@
 """The encoder's C functions. They check nothing: encoder.py does, and passes only contiguous tensors."""
 
 import ctypes
+import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -10,10 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppg_mpi.kernels import library
+from ppg_mpi.kernels import library, threads
 from ppg_mpi.kernels.buffers import BufferPool, aligned_zeros
 
 MAX_STACKS = 8  # As in plan.h.
+# A slice's sums must be cleared and added to the total. Beside 12 frames of 64 x 64 pixels, that costs little.
+_SLICE_FRAMES, _SLICE_PIXELS = 12, 12 * 64 * 64
+_MOST_SLICES = 32
 
 
 class Stacks(NamedTuple):
@@ -33,15 +37,19 @@ class _Layout:
         self.shape = (c_int32 * (5 + 2 * MAX_STACKS))(
             *stacks.obs_shape, stacks.stride, len(stacks.chans), *stacks.chans, *unused, *stacks.blocks
         )
-        sizes = (c_int64 * 3)()
+        sizes = (c_int64 * 4)()
         library.function("encoder_sizes", None, c_void_p, c_void_p, isa=isa)(self.shape, sizes)
-        self.packed_bytes, self.scratch_bytes, self.record_bytes = sizes
-        self.scratches, self.tapes = BufferPool(), BufferPool()
+        self.packed_bytes, self.scratch_bytes, self.record_bytes, self.sums_bytes = sizes
+        self.scratches, self.tapes, self.sums = BufferPool(), BufferPool(), BufferPool()
+        pixels = math.prod(stacks.obs_shape[:2]) / stacks.stride**2
+        self.slice_frames = min(_SLICE_FRAMES, math.ceil(_SLICE_PIXELS / pixels))
         batch = [c_void_p, c_int64, *[c_void_p] * 5]
         dense = [*[c_int64] * 3, *[c_void_p] * 3]
         self.refresh = library.function("encoder_refresh", None, *[c_void_p] * 3, c_int, isa=isa)
         self.forward = library.function("encoder_forward", None, *batch, c_int, isa=isa)
-        self.backward = library.function("encoder_backward", None, *batch, c_void_p, c_int, isa=isa)
+        self.backward = library.function(
+            "encoder_backward", None, *batch, c_void_p, c_void_p, c_int, c_int, isa=isa
+        )
         self.dense_forward = library.function("dense_forward", None, *dense, c_int, isa=isa)
         self.dense_backward = library.function(
             "dense_backward", None, *dense, c_void_p, c_void_p, c_int, isa=isa
@@ -56,7 +64,14 @@ def _addresses(tensors: Sequence[Tensor]) -> ctypes.Array[c_void_p]:
 
 
 def _threads(batch: Tensor) -> int:
-    return max(1, min(torch.get_num_threads(), len(batch)))
+    return max(1, min(threads.available(), len(batch)))
+
+
+def _count_slices(frames: int, least_frames: int) -> int:
+    """Into how many slices the backward pass cuts a batch. This decides the order of the gradient's sums, so
+    it must not depend on the threads. A power of two divides evenly among the usual numbers of them.
+    """
+    return min(_MOST_SLICES, 2 ** (max(1, frames // least_frames).bit_length() - 1))
 
 
 class EncoderCalls:
@@ -82,7 +97,10 @@ class EncoderCalls:
         self, frames: Tensor, weights: Sequence[Tensor], tape: Tensor, d_maps: Tensor
     ) -> list[Tensor]:
         gradients = [torch.empty_like(weight) for weight in weights]
-        self._run(self._layout.backward, frames, weights, d_maps, tape.data_ptr(), _addresses(gradients))
+        slices = _count_slices(len(frames), self._layout.slice_frames)
+        sums = self._layout.sums.borrow(slices * self._layout.sums_bytes)
+        more = tape.data_ptr(), _addresses(gradients), sums.data_ptr(), slices
+        self._run(self._layout.backward, frames, weights, d_maps, *more)
         return gradients
 
     def dense_forward(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -99,9 +117,9 @@ class EncoderCalls:
     def _run(
         self, function: Any, frames: Tensor, weights: Sequence[Tensor], maps: Tensor, *more: Any
     ) -> None:
-        layout, packed, threads = self._layout, self._packed_address, _threads(frames)
-        scratch = layout.scratches.borrow(threads * layout.scratch_bytes)
+        layout, packed, count = self._layout, self._packed_address, _threads(frames)
+        scratch = layout.scratches.borrow(count * layout.scratch_bytes)
         buffers = frames.data_ptr(), maps.data_ptr(), packed, scratch.data_ptr()
         with self._packed_lock:
-            layout.refresh(layout.shape, _addresses(weights), packed, threads)
-            function(layout.shape, len(frames), *buffers, *more, threads)
+            layout.refresh(layout.shape, _addresses(weights), packed, count)
+            function(layout.shape, len(frames), *buffers, *more, count)

@@ -5,7 +5,7 @@ from ctypes import c_double, c_float, c_int, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from ppg_mpi.kernels import library
+from ppg_mpi.kernels import library, threads
 
 _LOGITS_PER_THREAD = 32_768  # Waking a thread for fewer takes about as long as they do.
 _SIZES = (c_int64, c_int64, c_int64, c_int)
@@ -49,4 +49,4 @@ def _addresses(*tensors: Tensor | None) -> list[int | None]:
 
 def _sizes(logits: Tensor) -> tuple[int, ...]:
     """T, B, N and the number of threads."""
-    return *logits.shape, max(1, min(torch.get_num_threads(), logits.numel() // _LOGITS_PER_THREAD))
+    return *logits.shape, max(1, min(threads.available(), logits.numel() // _LOGITS_PER_THREAD))

@@ -1,6 +1,7 @@
 """How this rank runs the model: the device, the threads, the kernel and the micro-batch."""
 
 import math
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from ppg_mpi.config import Config
 from ppg_mpi.envs import ActionSpec, ObservationSpec
 from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.kernels import threads as kernel_threads
 from ppg_mpi.machine.kernels import choose_kernels
 from ppg_mpi.machine.memory import frames_that_fit, keep_freed_memory
 from ppg_mpi.machine.stopwatch import Stopwatch
@@ -22,15 +24,18 @@ from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.launcher import abort
 from ppg_mpi.parallel.world import World
 
-# Steps per pass. On CPUs more frames than this cost memory and gain little; a GPU needs many to be busy.
-FRAMES_PER_THREAD, TORCH_IMPALA_FRAMES_PER_THREAD, MOST_CPU_FRAMES = 96, 16, 256
+# Steps per pass through the model. They show in the bits, so on a CPU none depends on the cores or the ranks.
+# The fused encoder needs many frames to share among threads, and a GPU to be busy. Torch gains nothing by them.
+FUSED_FRAMES, FEWEST_FUSED_FRAMES, TORCH_IMPALA_FRAMES, OTHER_FRAMES = 256, 96, 32, 96
 GPU_FRAMES, VECTORS = 2048, 4096
+FUSED_ROOM = 2_000_000_000  # Bytes, as `frames_that_fit` counts them. The paper's model needs a little less.
 MOST_COMPILED_SHAPES = 1_000_000
 
 
 class Runtime:
-    """This rank's way of running the model. Nothing here changes the experiment, though rounding can
-    differ.
+    """This rank's way of running the model. Nothing here changes the experiment, but the kernel, the
+    micro-batch and `torch_threads` change the rounding. Left to itself, it chooses those alike on any number
+    of ranks.
     """
 
     def __init__(
@@ -43,23 +48,42 @@ class Runtime:
         cores: int,
     ) -> None:
         self.world, self.device, self.cores = world, device, cores
-        self._tf32 = config.precision == "tf32"
+        self._config = config
         self.stopwatch = Stopwatch()
-        self._compile, self._must_fuse = config.compile, config.kernel == "fused"
+        self._must_fuse = config.kernel == "fused"
+        self._impala_encoders: weakref.WeakSet[ImpalaEncoder] = weakref.WeakSet()
         self.fused_mlp: FusedMlp | None = None
         self.encoder = encoder_name(config, observation)
-        # An MLP's operations are over before a second thread has woken up.
-        self.threads = config.threads or (1 if device.type == "cuda" or self.encoder == "mlp" else cores)
         self.kernel, self.why_not_fused, self.vtrace_kernel = choose_kernels(
             config, observation, action, device
         )
+        self.threads = config.threads or self._suitable_threads()
         self.micro_batch = config.micro_batch or self._suitable_micro_batch(config, observation)
         keep_freed_memory()
 
     @property
     def offloads(self) -> bool:
-        """Then a call of the model is a round trip, the cores are free, and no bits are promised."""
+        """Whether the model runs on a GPU. There each call waits for the device, so few large ones are best;
+        the cores are free for environments; and runs agree only up to rounding.
+        """
         return self.device.type != "cpu"
+
+    @property
+    def torch_threads(self) -> int:
+        """The threads for torch's own operations. Beside the fused encoder, all others work in the kernel."""
+        return 1 if self._fuses_frames else self.threads
+
+    @property
+    def _fuses_frames(self) -> bool:
+        return self.kernel == "fused" and self.encoder in IMPALA_ENCODERS
+
+    def _suitable_threads(self) -> int:
+        # An MLP's operations are over before a second thread has woken up.
+        if self.device.type == "cuda" or self.encoder == "mlp":
+            return 1
+        # Torch's sums depend on its thread count, and a rank's cores on the rank count. A run of one worker
+        # can only ever have one rank.
+        return self.cores if self._fuses_frames or self._config.workers == 1 else 1
 
     def _suitable_micro_batch(self, config: Config, observation: ObservationSpec) -> int:
         if observation.kind == "vector":
@@ -68,24 +92,54 @@ class Runtime:
             sharing = math.ceil(self.world.local_size / torch.cuda.device_count())
             room = torch.cuda.get_device_properties(self.device).total_memory // sharing
             return frames_that_fit(config, observation, room, GPU_FRAMES)
-        torch_impala = self.kernel == "torch" and self.encoder in IMPALA_ENCODERS
-        per_thread = TORCH_IMPALA_FRAMES_PER_THREAD if torch_impala else FRAMES_PER_THREAD
-        return min(per_thread * self.threads, MOST_CPU_FRAMES)
+        if self._fuses_frames:
+            fitting = frames_that_fit(config, observation, FUSED_ROOM, FUSED_FRAMES)
+            return max(FEWEST_FUSED_FRAMES, fitting - fitting % 32)
+        return TORCH_IMPALA_FRAMES if self.encoder in IMPALA_ENCODERS else OTHER_FRAMES
 
     def prepare(self, model: PhasicValueModel) -> PhasicValueModel:
         """Move the model to the device and compile it if asked. A copy of a model needs this again."""
         for encoder in (model.policy_encoder, model.value_encoder):
-            if self._compile and encoder is not None:
+            if self._config.compile and encoder is not None:
                 # With dynamic shapes, which code runs would depend on the calls so far, and so on resuming.
                 encoder.compile(dynamic=False)
+        impala_encoders = [module for module in model.modules() if isinstance(module, ImpalaEncoder)]
+        self._impala_encoders.update(impala_encoders)
         if self.offloads:
             # The frames are channels-last, and cuDNN would convert weights of another layout at every call.
-            for encoder in filter(lambda module: isinstance(module, ImpalaEncoder), model.modules()):
+            for encoder in impala_encoders:
                 encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return model.to(self.device)
 
+    def continue_as(self, machine: dict[str, Any]) -> dict[str, Any]:
+        """Round as the run that stored `machine` did: take its kernels, torch threads and micro-batch, except
+        where the user gave a setting. Returns the stored entries that show in the bits and still differ.
+        """
+        if machine.get("device", self.device.type) != self.device.type:
+            return {"device": machine["device"]}
+        if self.offloads:
+            return {}  # A GPU repeats no bits anyway, and its micro-batch must fit today's card.
+        config = self._config
+        # Torch can always replace a kernel. The reverse is never needed: `auto` has fused all that it can.
+        if config.kernel == "auto" and machine.get("vtrace_kernel") == "torch":
+            self.vtrace_kernel = "torch"
+        if config.kernel == "auto" and machine.get("kernel") == "torch" and self.kernel == "fused":
+            self.kernel, self.why_not_fused = "torch", "the run began on torch"
+            for encoder in self._impala_encoders:
+                encoder.kernel = "torch"
+        now: dict[str, Any] = {"kernel": self.kernel, "vtrace_kernel": self.vtrace_kernel}
+        now["compile"] = config.compile
+        # Another kernel's threads and micro-batch would bring back no bits, and could cost speed or memory.
+        if machine.get("kernel", self.kernel) == self.kernel:
+            now["micro_batch"] = self.micro_batch = (
+                config.micro_batch or machine.get("micro_batch") or self.micro_batch
+            )
+            if self.kernel == "torch":
+                now["threads"] = self.threads = config.threads or machine.get("threads") or self.threads
+        return {name: machine[name] for name, value in now.items() if machine.get(name, value) != value}
+
     def keep_mlp_on_torch(self) -> None:
-        """For a run that began there, and so goes on to the same bits."""
+        """Leave the fused MLP out of a resumed run that began without it, so that its bits stay the same."""
         if self.encoder == "mlp" and self.kernel == "fused" and not self._must_fuse:
             self.kernel, self.why_not_fused = "torch", "the run began on torch"
 
@@ -104,16 +158,16 @@ class Runtime:
         """Set torch's global switches for the block. Afterwards they and its generators are as they were."""
         gpus = [self.device] if self.device.type == "cuda" else []
         with (
-            torch_threads(self.threads),
+            torch_threads(self.torch_threads),
+            kernel_threads.using(self.threads),
             torch.enable_grad(),
             torch.random.fork_rng(gpus),
             ExitStack() as stack,
         ):
             if self.offloads:
-                stack.enter_context(_cuda_switches(self._tf32))
-            if self._compile:
-                # Each batch shape is compiled apart. Past its limit on those, torch would run eagerly
-                # instead.
+                stack.enter_context(_cuda_switches(self._config.precision == "tf32"))
+            if self._config.compile:
+                # Each batch shape is compiled apart, and past these limits torch would stop compiling.
                 limits = {
                     "recompile_limit": MOST_COMPILED_SHAPES,
                     "accumulated_recompile_limit": MOST_COMPILED_SHAPES,
@@ -130,12 +184,12 @@ class Runtime:
                 f"Rank {self.world.rank} ran out of memory on {self.device}. Resume with --micro_batch "
                 f"{max(1, self.micro_batch // 4)} (it is {self.micro_batch}), or put fewer ranks on each GPU."
             )
-            if self.world.size > 1:  # The others do not know, and would wait.
+            if self.world.size > 1:  # The other ranks know nothing of the error, and would wait for ever.
                 abort(message)
             raise SharedError(message) from None
 
     def finish_queued_work(self) -> None:
-        """Call before something that waits for the device anyway, so that the wait is not charged to that."""
+        """Wait for the GPU, so that the stopwatch does not charge its queued work to whatever comes next."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
@@ -144,7 +198,7 @@ class Runtime:
         return torch.tensor(array, device=self.device)
 
     def micro_batches(self, sequences: int, length: int) -> Iterator[slice]:
-        """Cut `sequences` of `length` steps into passes through the model. Each is a sign of life."""
+        """Cut `sequences` of `length` steps into passes through the model. Each resets the timeout."""
         size = max(1, self.micro_batch // length)
         for start in range(0, sequences, size):
             self.world.tick()

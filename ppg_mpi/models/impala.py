@@ -17,11 +17,6 @@ from ppg_mpi.models.init import normed
 _fused: weakref.WeakKeyDictionary[nn.Module, FusedEncoder] = weakref.WeakKeyDictionary()
 
 
-def why_not_fused(obs_shape: Sequence[int], chans: Sequence[int]) -> str | None:
-    """Why an encoder of this shape cannot run on the fused kernel; None if it can."""
-    return why_not_covered(obs_shape, chans)
-
-
 def _conv(inputs: int, outputs: int, norm: float, stride: int = 1) -> nn.Conv2d:
     return normed(nn.Conv2d(inputs, outputs, 3, stride, padding=1), norm)
 
@@ -92,7 +87,7 @@ class ImpalaEncoder(nn.Module):
             raise ValueError(f"blocks must give 0, 1 or 2 for each of the {len(chans)} stacks, not {blocks}.")
         if kernel not in ("auto", "fused", "torch"):
             raise ValueError(f"kernel must be 'auto', 'fused' or 'torch', not {kernel!r}.")
-        if kernel == "fused" and (reason := why_not_fused(obs_shape, chans)):
+        if kernel == "fused" and (reason := why_not_covered(obs_shape, chans)):
             raise _cannot_fuse(reason)
         self.obs_shape = tuple(map(int, obs_shape))
         self.chans = tuple(map(int, chans))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ppg_mpi.kernels import buffers, library
+from ppg_mpi.kernels import buffers, library, threads
 from tests.kernels.encoders import encoder_with_biases, evaluate, gradients, loss_of, noise
 
 SHAPE = (13, 10, 3)  # Tiles hang over both edges, and no channel count fills its vectors.
@@ -36,13 +36,15 @@ def test_a_frames_features_depend_on_nothing_else(encoder):
         assert_identical(encoder(FRAMES), expected)
 
 
-def test_gradients_repeat_bit_for_bit_on_threads(encoder):
-    alone = evaluate(encoder, FRAMES)
-    torch.set_num_threads(3)
-    first = evaluate(encoder, FRAMES)
-    torch.testing.assert_close(first, alone, rtol=1e-4, atol=1e-4)
-    for _ in range(3):
-        assert_identical(evaluate(encoder, FRAMES), first)
+@pytest.mark.parametrize("count", [3, 50, 131, 800])
+def test_threads_change_no_bit(count, encoder):
+    frames = noise(count, SHAPE)
+    # Its dense layer is wide enough to give each thread a share.
+    wide = encoder_with_biases(SHAPE, (18,), 70, stride=2)
+    alone = [evaluate(model, frames) for model in (encoder, wide)]
+    for number in (2, 3, 5):
+        with threads.using(number):
+            assert_identical([evaluate(model, frames) for model in (encoder, wide)], alone)
 
 
 def test_edits_that_autograd_cannot_see_are_noticed(encoder):

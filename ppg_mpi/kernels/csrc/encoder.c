@@ -11,7 +11,13 @@ typedef struct {
     float *features;
     vec *packed, *scratch, *tape;
     float *const *tensors; // Each convolution's weight and then its bias, or their gradients.
+    // The backward pass cuts the batch into slices, sums each one's gradient apart, and adds those sums in
+    // order. A thread takes whole slices, so the number of threads changes no bit.
+    vec *sums;
+    int slices;
 } Job;
+
+#define SPAN_ADDED 256 // Vectors of the total that stay in the first-level cache while every slice is added.
 
 // Repacks the convolutions whose bytes have changed. Zeroed buffers are right for weights of zero.
 static void refresh_part(void *argument, int part, int parts) {
@@ -33,13 +39,12 @@ static void refresh_part(void *argument, int part, int parts) {
     }
 }
 
-static Chunk chunk_at(const Job *job, int part, int64_t frame) {
+static Chunk chunk_at(const Job *job, int part, vec *sums, int64_t frame) {
     const Plan *plan = &job->plan;
     vec *scratch = job->scratch + part * plan->scratch_size;
     return (Chunk){
         .plan = plan,
-        .bench = {job->packed, scratch + plan->sums, (Points *)(scratch + plan->points),
-                  (Points *)(scratch + plan->input_points)},
+        .bench = {job->packed, sums, (Points *)(scratch + plan->points), (Points *)(scratch + plan->input_points)},
         .scratch = scratch,
         .frames = job->frames + frame * frame_bytes(&plan->image),
         .features = job->features + frame * count_features(plan),
@@ -51,39 +56,55 @@ static void forward_part(void *argument, int part, int parts) {
     const Job *job = argument;
     int64_t start = part_start(job->count, part, parts), end = part_start(job->count, part + 1, parts);
     for (; start < end; start += CHUNK) {
-        Chunk chunk = chunk_at(job, part, start);
+        Chunk chunk = chunk_at(job, part, NULL, start);
         chunk_forward(&chunk, smaller(CHUNK, end - start));
+    }
+}
+
+static void backward_slice(const Job *job, int part, int slice) {
+    int64_t start = part_start(job->count, slice, job->slices);
+    vec *sums = job->sums + slice * job->plan.sums_size;
+    memset(sums, 0, job->plan.sums_size * sizeof(vec));
+    // Last frames first: their records are the likeliest to be still in cache.
+    for (int64_t end = part_start(job->count, slice + 1, job->slices); end > start; end -= CHUNK) {
+        int count = smaller(CHUNK, end - start);
+        Chunk chunk = chunk_at(job, part, sums, end - count);
+        chunk_backward(&chunk, count);
     }
 }
 
 static void backward_part(void *argument, int part, int parts) {
     const Job *job = argument;
-    int64_t start = part_start(job->count, part, parts), end = part_start(job->count, part + 1, parts);
-    memset(chunk_at(job, part, start).bench.sums, 0, job->plan.sums_size * sizeof(vec));
-    // Last frames first: their records are the likeliest to be still in cache.
-    for (; end > start; end -= CHUNK) {
-        int count = smaller(CHUNK, end - start);
-        Chunk chunk = chunk_at(job, part, end - count);
-        chunk_backward(&chunk, count);
-    }
+    int first = part_start(job->slices, part, parts), end = part_start(job->slices, part + 1, parts);
+    for (int slice = end - 1; slice >= first; slice--) backward_slice(job, part, slice);
+}
+
+// Leaves the total of all slices' sums in the first slice's.
+static void add_slices_part(void *argument, int part, int parts) {
+    const Job *job = argument;
+    int64_t size = job->plan.sums_size, end = part_start(size, part + 1, parts);
+    vec *sums = job->sums;
+    for (int64_t start = part_start(size, part, parts); start < end; start += SPAN_ADDED)
+        for (int slice = 1; slice < job->slices; slice++)
+            for (int64_t i = start; i < smaller(start + SPAN_ADDED, end); i++) sums[i] += sums[slice * size + i];
 }
 
 static void gradients_part(void *argument, int part, int parts) {
     Job *job = argument;
-    PartSums sums = {job->scratch + job->plan.sums, job->plan.scratch_size, parts};
     for (int i = part; i < job->plan.convs; i += parts) {
         const Conv *conv = conv_number(&job->plan, i);
-        (i == 0 ? unpack_stem_gradient : unpack_filter_gradient)(conv, sums, job->tensors[2 * i]);
-        unpack_bias_gradient(conv, sums, job->tensors[2 * i + 1]);
+        (i == 0 ? unpack_stem_gradient : unpack_filter_gradient)(conv, job->sums, job->tensors[2 * i]);
+        unpack_bias_gradient(conv, job->sums, job->tensors[2 * i + 1]);
     }
 }
 
-// In bytes: the packed weights, one thread's scratch, and one frame's record on the tape.
-EXPORT void KERNEL(encoder_sizes)(const Shape *shape, int64_t sizes[3]) {
+// In bytes: the packed weights, one thread's scratch, one frame's record on the tape, and one slice's sums.
+EXPORT void KERNEL(encoder_sizes)(const Shape *shape, int64_t sizes[4]) {
     Plan plan = make_plan(shape);
     sizes[0] = plan.packed_size * sizeof(vec);
     sizes[1] = plan.scratch_size * sizeof(vec);
     sizes[2] = plan.record_size * sizeof(vec);
+    sizes[3] = plan.sums_size * sizeof(vec);
 }
 
 EXPORT void KERNEL(encoder_refresh)(const Shape *shape, float *const *weights, vec *packed, int threads) {
@@ -98,8 +119,9 @@ EXPORT void KERNEL(encoder_forward)(const Shape *shape, int64_t count, const uin
 
 EXPORT void KERNEL(encoder_backward)(const Shape *shape, int64_t count, const uint8_t *frames,
                                      float *d_features, vec *packed, vec *scratch, vec *tape,
-                                     float *const *gradients, int threads) {
-    Job job = {make_plan(shape), count, frames, d_features, packed, scratch, tape, gradients};
+                                     float *const *gradients, vec *sums, int slices, int threads) {
+    Job job = {make_plan(shape), count, frames, d_features, packed, scratch, tape, gradients, sums, slices};
     run_parts(backward_part, &job, threads);
+    run_parts(add_slices_part, &job, threads);
     run_parts(gradients_part, &job, threads);
 }

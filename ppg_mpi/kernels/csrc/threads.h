@@ -1,5 +1,5 @@
 // run_parts(work, job, parts) calls work(job, part, parts) for every part, side by side, and waits for them.
-// Results depend on the number of parts, never on how many threads the system grants.
+// Every kernel splits its work so that the number of parts changes no bit of the result.
 #pragma once
 
 #include <stdint.h>

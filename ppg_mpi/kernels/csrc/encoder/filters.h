@@ -47,29 +47,15 @@ static void pack_filters(const Conv *conv, const float *weight, int flip, vec *f
         }
 }
 
-// Reads one of the gradient sums that each of `parts` threads kept, adding them up in a fixed order.
-typedef struct {
-    const vec *start;
-    ptrdiff_t stride;
-    int parts;
-} PartSums;
-
-INLINE vec total_at(PartSums sums, ptrdiff_t index) {
-    vec total = sums.start[index];
-    for (int part = 1; part < sums.parts; part++) total += sums.start[part * sums.stride + index];
-    return total;
-}
-
 // The sums are the gradient of the flipped filters, at Winograd's points.
-static void unpack_filter_gradient(const Conv *conv, PartSums sums, float *gradient) {
+static void unpack_filter_gradient(const Conv *conv, const vec *sums, float *gradient) {
     ptrdiff_t step = conv->size / POINTS;
     for (int block = 0; block < conv->out_blocks; block++)
         for (int input = 0; input < conv->inputs; input++) {
             ptrdiff_t first = conv->filters + (ptrdiff_t)block * conv->in_blocks * LANES + input;
             vec column[SPAN], half[3][SPAN], taps[3][3];
             for (int x = 0; x < SPAN; x++) {
-                UNROLL for (int y = 0; y < SPAN; y++)
-                    column[y] = total_at(sums, first + (x * SPAN + y) * step);
+                UNROLL for (int y = 0; y < SPAN; y++) column[y] = sums[first + (x * SPAN + y) * step];
                 points_to_taps(column, &half[0][x], SPAN);
             }
             UNROLL for (int y = 0; y < 3; y++) points_to_taps(half[y], taps[y], 1);
@@ -80,7 +66,7 @@ static void unpack_filter_gradient(const Conv *conv, PartSums sums, float *gradi
         }
 }
 
-static void unpack_bias_gradient(const Conv *conv, PartSums sums, float *gradient) {
+static void unpack_bias_gradient(const Conv *conv, const vec *sums, float *gradient) {
     for (int output = 0; output < conv->outputs; output++)
-        gradient[output] = total_at(sums, bias_offset(conv) + output / LANES)[output % LANES];
+        gradient[output] = sums[bias_offset(conv) + output / LANES][output % LANES];
 }

@@ -1,7 +1,8 @@
-// Where everything lives in the three kinds of buffer that Python provides. All sizes count vectors.
+// Where everything lives in the four kinds of buffer that Python provides. All sizes count vectors.
 //   packed:  one encoder's transformed weights.
 //   tape:    one record per frame, of all that the backward pass needs.
 //   scratch: one per thread.
+//   sums:    the weights' gradient at Winograd's points, once for each slice of the batch.
 #pragma once
 
 #include "conv.h"
@@ -33,7 +34,7 @@ typedef struct {
     int count, convs; // Of stacks, and of convolutions in them all.
     Stack stacks[MAX_STACKS];
     ptrdiff_t packed_size, sums_size, record_size, scratch_size;
-    ptrdiff_t sums, points, input_points, pixels, rows; // In a scratch buffer.
+    ptrdiff_t points, input_points, pixels, rows; // In a scratch buffer.
 } Plan;
 
 static ptrdiff_t reserve(ptrdiff_t *size, ptrdiff_t more) {
@@ -94,7 +95,6 @@ static void plan_scratch(Plan *plan) {
         stack->places = reserve(size, PLACES * stack->group * map);
         blocks = larger(blocks, stack->grid.blocks);
     }
-    plan->sums = reserve(size, plan->sums_size);
     plan->points = reserve(size, blocks * sizeof(Points) / sizeof(vec));
     plan->input_points = reserve(size, blocks * sizeof(Points) / sizeof(vec));
     plan->pixels = reserve(size, image_size(&plan->image));

@@ -51,12 +51,12 @@ INLINE ptrdiff_t stem_size(const Conv *conv) {
     return (ptrdiff_t)conv->out_blocks * LANES * 3 * row_vectors(conv);
 }
 
-static void unpack_stem_gradient(const Conv *conv, PartSums sums, float *gradient) {
+static void unpack_stem_gradient(const Conv *conv, const vec *sums, float *gradient) {
     for (int output = 0; output < conv->outputs; output++)
         for (int input = 0; input < conv->inputs; input++)
             for (int tap = 0; tap < TAPS; tap++) {
                 int row = output * 3 + tap / 3, i = tap % 3 * conv->inputs + input;
-                *gradient++ = total_at(sums, conv->filters + row * row_vectors(conv) + i / LANES)[i % LANES];
+                *gradient++ = sums[conv->filters + row * row_vectors(conv) + i / LANES][i % LANES];
             }
 }
 
