@@ -177,13 +177,19 @@ class MPISolver:
 
 
 def _clip(grads: list[Tensor], max_norm: float) -> None:
-    """The arithmetic of torch's `clip_grad_norm_`, whose sorting of tensors takes a small model longer."""
-    if grads:
-        wide = [
-            grad.float() if grad.element_size() < 4 else grad for grad in grads
-        ]  # float16's norm overflows.
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(wide)))
-        torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp_(max=1))
+    """Scale the gradients down to this joint norm. Torch's `clip_grad_norm_` is slower on a small model, and
+    turns a gradient whose squares overflow into zeros.
+    """
+    if not grads:
+        return
+    wide = [grad.float() if grad.element_size() < 4 else grad for grad in grads]
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(wide)))
+    scale = max_norm / (norm + 1e-6)
+    # Looking at a GPU's norm would mean waiting for it, so there float64 is always taken.
+    if not norm.is_cpu or math.isinf(norm):
+        norms = torch.stack(torch._foreach_norm(wide, 2, torch.float64))
+        scale = (max_norm / (torch.linalg.vector_norm(norms) + 1e-6)).to(norm.dtype)
+    torch._foreach_mul_(grads, scale.clamp_(max=1))
 
 
 def _as_tensor(values: Any) -> Tensor:

@@ -11,6 +11,10 @@ COVARIANCE_DECAY = 0.99
 REFRESH_UPDATES = 10  # Between refinements of a basis.
 WARM_UP_UPDATES = 10
 LONGEST_SIDE = 512  # A longer side is not rotated, since its basis would cost more than the layer.
+# A basis can turn towards a direction whose second moment is still near zero, so a step needs a bound. It is
+# in units of the rate. With betas of 0.9 and 0.99, plain Adam stays below 2.4.
+LARGEST_STEP = 4.0
+LARGEST_GRADIENT = 1e9  # Leaves float32 room for the squares, and for their sums over a whole layer.
 
 
 class Soap:
@@ -22,7 +26,8 @@ class Soap:
 
     def __init__(self, weights: dict[str, Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
         self._weights, self._betas, self._eps = weights, betas, eps
-        # By weight: "step", "mean", "square", and for each rotated side "covariance0" and "basis0", or 1.
+        # For each weight: "step", the moments "mean" and "square", and "covarianceN" and "basisN" for each
+        # side N that is rotated (0 is the outputs, 1 the rest).
         self._state: dict[str, dict[str, Any]] = {}
         self.param_groups: list[dict[str, Any]] = [{"params": list(weights.values()), "lr": lr}]
 
@@ -32,12 +37,13 @@ class Soap:
         with torch_threads(1):
             for name, weight in self._weights.items():
                 if weight.grad is not None:
-                    # A copy, since a product's rounding can depend on where in memory its input starts.
-                    grad = weight.grad.reshape(len(weight) if weight.ndim > 1 else 1, -1).clone()
-                    state = self._state.get(name) or self._state.setdefault(
-                        name, _begin(grad, weight.ndim > 1)
-                    )
-                    self._update(weight, grad, state)
+                    is_matrix = weight.ndim > 1
+                    grad = weight.grad.reshape(len(weight) if is_matrix else 1, -1)
+                    # Not in place: a product's rounding can depend on where in memory its input starts.
+                    grad = grad.clamp(-LARGEST_GRADIENT, LARGEST_GRADIENT)
+                    if name not in self._state:
+                        self._state[name] = _begin(grad, is_matrix)
+                    self._update(weight, grad, self._state[name])
 
     def _update(self, weight: Tensor, grad: Tensor, state: dict[str, Any]) -> None:
         for side, matrix in enumerate((grad, grad.T)):
@@ -55,9 +61,11 @@ class Soap:
         rotated, rotated_mean = both if right is None else both @ right
         state["square"].mul_(beta2).addcmul_(rotated, rotated, value=1 - beta2)
         direction = rotated_mean / (state["square"] / (1 - beta2**step)).sqrt_().add_(self._eps)
+        bias_correction = 1 - beta1**step
+        direction.clamp_(-LARGEST_STEP * bias_correction, LARGEST_STEP * bias_correction)
         direction = direction if left is None else left @ direction
         direction = direction if right is None else direction @ right.T
-        rate = self.param_groups[0]["lr"] * min(1, step / WARM_UP_UPDATES) / (1 - beta1**step)
+        rate = self.param_groups[0]["lr"] * min(1, step / WARM_UP_UPDATES) / bias_correction
         weight.add_(direction.view(weight.shape), alpha=-rate)
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
@@ -84,11 +92,9 @@ def _refresh_basis(state: dict[str, Any], side: int) -> None:
     """Exact eigenvectors the first time. Later, one step of orthogonal iteration from the last basis."""
     covariance, basis = state[f"covariance{side}"], state.get(f"basis{side}")
     if basis is None:
-        # In float64, since one gradient's covariance is of low rank, and float32 can fail to converge on
-        # that.
-        state[f"basis{side}"] = (
-            torch.linalg.eigh(covariance.double()).eigenvectors.flip(1).to(covariance.dtype)
-        )
+        # One gradient's covariance is of low rank, on which float32's solver can fail to converge.
+        eigenvectors = torch.linalg.eigh(covariance.double()).eigenvectors
+        state[f"basis{side}"] = eigenvectors.flip(1).to(covariance.dtype)
         return
     product = covariance @ basis
     # QR needs the largest eigenvalues first, and the second moments must follow their vectors.

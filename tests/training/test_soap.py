@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ppg_mpi.training import soap
@@ -53,3 +53,33 @@ def test_any_shape_and_a_zero_gradient_stay_finite(shape):
     start = torch.ones(shape)
     end = descend(start, lambda weight, step: weight * (step > 11), 25, lr=0.01)
     assert end.norm() < start.norm()
+
+
+@given(
+    shape=st.sampled_from([(7,), (2, 2), (5, 9), (12, 3, 2), (3, 600)]),
+    # Each phase has gradients of one size and rank, so the next one's lie where the basis has seen none.
+    phases=st.lists(
+        st.tuples(st.floats(-45, 38), st.integers(1, 3), st.integers(1, 14)), min_size=1, max_size=4
+    ),
+    betas=st.sampled_from([(0.9, 0.99), (0.9, 0.999), (0.99, 0.5), (0.0, 0.0)]),
+)
+@example(shape=(5, 9), phases=[(20, 3, 12)], betas=(0.9, 0.99))
+@example(shape=(5, 9), phases=[(3, 1, 10), (3, 1, 1), (-9, 1, 12)], betas=(0.9, 0.99))
+def test_any_finite_gradient_gives_a_bounded_step(shape, phases, betas):
+    weight = torch.zeros(shape)
+    optimizer = Soap({"weight": weight}, 1.0, betas, 1e-8)
+    for seed, (exponent, rank, steps) in enumerate(phases):
+        grad = normal(shape[0], rank, seed=seed) @ normal(rank, weight[0].numel(), seed=seed + 9)
+        weight.grad = (grad / grad.abs().max() * 3 * 10.0**exponent).float().view(shape)
+        for _ in range(steps):
+            weight.zero_()
+            optimizer.step()
+            assert weight.square().mean().sqrt() <= 4.001
+    state = optimizer.state_dict()["weight"]
+    assert all(torch.as_tensor(value).isfinite().all() for value in state.values())
+
+
+@pytest.mark.parametrize("size", [1e20, 1e37])
+def test_huge_gradients_still_lead_downhill(size):
+    start = normal(4, 6, seed=0).float()
+    assert descend(start, lambda weight, _: weight * size, 40).norm() < 0.5 * start.norm()

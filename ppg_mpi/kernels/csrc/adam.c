@@ -5,6 +5,9 @@
 
 #include "simd.h"
 
+// The square of a much larger gradient would be infinite, and its weight would never move again.
+#define LARGEST_GRADIENT 1e18f
+
 // As adam.py passes it.
 typedef struct {
     int64_t size;
@@ -35,6 +38,7 @@ EXPORT void KERNEL(adam_step)(int count, const Entry *entries, double lr, double
         const float *restrict grads = entry->grad;
         for (int64_t i = 0; i < entry->size; i++) {
             float grad = grads[i] * scale;
+            grad = fabsf(grad) > LARGEST_GRADIENT ? copysignf(LARGEST_GRADIENT, grad) : grad;
             mean[i] += take1 * (grad - mean[i]);
             square[i] = keep2 * square[i] + take2 * grad * grad;
             weight[i] -= rate * mean[i] / (sqrtf(square[i]) * correction + epsilon);
