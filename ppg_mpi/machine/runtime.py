@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -217,19 +217,31 @@ def torch_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def _cuda_switches(tf32: bool) -> Iterator[None]:
-    """Let cuDNN time its algorithms. TF32, which it would use unasked, rounds float32 inputs to 10 bits."""
-    cudnn: Any = torch.backends.cudnn
-    matmul: Any = torch.backends.cuda.matmul
-    switches: list[tuple[Any, str, Any]] = [(cudnn, "benchmark", True)]
-    # From torch 2.9 on there are two switches, and reading the older fails once a caller has set the newer.
-    if hasattr(torch.backends, "fp32_precision"):
-        switches += [
-            (owner, "fp32_precision", "tf32" if tf32 else "ieee") for owner in (cudnn.conv, cudnn.rnn, matmul)
-        ]
-    else:
-        switches += [(owner, "allow_tf32", tf32) for owner in (cudnn, matmul)]
-    with ExitStack() as stack:
-        for owner, name, value in switches:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+    """Let cuDNN time its algorithms, and allow TF32 only if asked: it rounds float32 inputs to 10 bits.
+
+    From 2.9 on torch has older and newer switches for TF32. Its compiler reads both, and reading an older one
+    raises if the newer disagrees. So both are set, the older first, since that overwrites the newer.
+    """
+    backends: Any = torch.backends
+    cudnn, owners = backends.cudnn, []
+    if hasattr(backends, "fp32_precision"):
+        owners = [cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul]
+
+    def set_all(benchmark: bool, cudnn_tf32: bool, matmul: str, newer: list[str]) -> None:
+        cudnn.benchmark, cudnn.allow_tf32 = benchmark, cudnn_tf32
+        torch.set_float32_matmul_precision(matmul)
+        for owner, precision in zip(owners, newer, strict=True):
+            owner.fp32_precision = precision
+
+    # Where the caller has used only the newer switches, the older are unreadable and at their defaults.
+    cudnn_tf32, matmul = True, "highest"
+    with suppress(RuntimeError):
+        cudnn_tf32 = cudnn.allow_tf32
+    with suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    before = cudnn.benchmark, cudnn_tf32, matmul, [owner.fp32_precision for owner in owners]
+    set_all(True, tf32, "high" if tf32 else "highest", ["tf32" if tf32 else "ieee"] * len(owners))
+    try:
         yield
+    finally:
+        set_all(*before)
