@@ -115,7 +115,9 @@ def export(saved: SavedModel, path: Path) -> list[str]:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError as error:
-        raise InputError(f"Export needs ONNX ({error}). Run: pip install 'ppg_mpi[onnx]'") from None
+        raise InputError(
+            f"Export needs ONNX ({error}). In the project's folder, run: pip install '.[onnx]'"
+        ) from None
     deployed = Deployed(saved).eval()
     data = _as_onnx(deployed)
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
@@ -159,11 +161,23 @@ def _as_onnx(deployed: Deployed) -> bytes:
             ) from error
     assert program is not None
     program.model.doc_string = " ".join(_usage(deployed))
-    return program.model_proto.SerializeToString()
+    proto = program.model_proto
+    _drop_debug_notes(proto)
+    return proto.SerializeToString()
+
+
+def _drop_debug_notes(message: Any) -> None:
+    """Clear the metadata at every depth of an ONNX file. Torch's has stack traces, with this machine's paths."""
+    for field, value in message.ListFields():
+        if field.name == "metadata_props":
+            message.ClearField(field.name)
+        elif field.message_type:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                _drop_debug_notes(child)
 
 
 def _check(session: Any, deployed: Deployed, policy: Policy) -> None:
-    """Against `Policy.act`, which shares with the file only the model."""
+    """Compare the file's actions with those of `Policy.act`, which encodes and decodes by other code."""
     rng, agreeing = np.random.default_rng(1), []
     for count in CHECKED_BATCHES:
         policy.reset()

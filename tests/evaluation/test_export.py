@@ -1,10 +1,11 @@
 import json
+import sysconfig
 
 import numpy as np
 import pytest
 
 from ppg_mpi import cli, load_policy, train_fn
-from tests.support import run
+from tests.support import ROOT, run
 from tests.tasks import CARTPOLE, PROCGEN, first_observation
 
 pytestmark = pytest.mark.slow
@@ -50,6 +51,9 @@ def flattened(name, value):
 def test_onnxruntime_without_torch_gives_the_policys_actions(name, tmp_path):
     train_fn(**RUNS[name], log_dir=tmp_path)
     assert cli.main(["export", str(tmp_path), f"--out={tmp_path}/policy.onnx"]) == 0
+    data = (tmp_path / "policy.onnx").read_bytes()
+    private = [str(ROOT), str(tmp_path), sysconfig.get_path("purelib"), '.py", line']
+    assert [text for text in private if text.encode() in data] == []
     policy = load_policy(tmp_path)
     obs = [first_observation(policy.config, seed) for seed in range(7)]
     inputs = {key: np.stack([flattened("obs", one)[key] for one in obs]) for key in flattened("obs", obs[0])}
