@@ -61,9 +61,8 @@ static void forward_part(void *argument, int part, int parts) {
     }
 }
 
-static void backward_slice(const Job *job, int part, int slice) {
+static void backward_slice(const Job *job, int part, int slice, vec *sums) {
     int64_t start = part_start(job->count, slice, job->slices);
-    vec *sums = job->sums + slice * job->plan.sums_size;
     memset(sums, 0, job->plan.sums_size * sizeof(vec));
     // Last frames first: their records are the likeliest to be still in cache.
     for (int64_t end = part_start(job->count, slice + 1, job->slices); end > start; end -= CHUNK) {
@@ -73,20 +72,31 @@ static void backward_slice(const Job *job, int part, int slice) {
     }
 }
 
+INLINE vec *sums_of(const Job *job, int slice) { return job->sums + slice * job->plan.sums_size; }
+
+static void add_sums(vec *restrict total, const vec *restrict more, int64_t start, int64_t end) {
+    for (int64_t i = start; i < end; i++) total[i] += more[i];
+}
+
+// The total grows in the first slice's place. The first part's slices are next in order as soon as each is done,
+// so it adds them at once, from one place that stays in cache.
 static void backward_part(void *argument, int part, int parts) {
     const Job *job = argument;
     int first = part_start(job->slices, part, parts), end = part_start(job->slices, part + 1, parts);
-    for (int slice = end - 1; slice >= first; slice--) backward_slice(job, part, slice);
+    for (int slice = first; slice < end; slice++) {
+        int adds_now = part == 0 && slice > 0;
+        backward_slice(job, part, slice, sums_of(job, adds_now ? 1 : slice));
+        if (adds_now) add_sums(job->sums, sums_of(job, 1), 0, job->plan.sums_size);
+    }
 }
 
-// Leaves the total of all slices' sums in the first slice's.
+// Adds the other parts' slices, each thread to its own stretch of the total.
 static void add_slices_part(void *argument, int part, int parts) {
     const Job *job = argument;
     int64_t size = job->plan.sums_size, end = part_start(size, part + 1, parts);
-    vec *sums = job->sums;
     for (int64_t start = part_start(size, part, parts); start < end; start += SPAN_ADDED)
-        for (int slice = 1; slice < job->slices; slice++)
-            for (int64_t i = start; i < smaller(start + SPAN_ADDED, end); i++) sums[i] += sums[slice * size + i];
+        for (int slice = larger(1, part_start(job->slices, 1, parts)); slice < job->slices; slice++)
+            add_sums(job->sums, sums_of(job, slice), start, smaller(start + SPAN_ADDED, end));
 }
 
 static void gradients_part(void *argument, int part, int parts) {
