@@ -8,22 +8,24 @@ RUN = runs/$@-$(NOW)
 
 .PHONY: demo demo-mimic test quick lint docs bench gpu-check triton-check test-openmpi test-slurm check-floors sanitize check-install check-procgen
 
-demo: $(VENV)/.installed
+# A target's system packages must be there before its Python packages are built.
+.NOTPARALLEL:
+
+demo: system-demo $(VENV)/.installed
 	mpirun -np 2 ppg-mpi train --preset rapid --env_name starpilot --interacts_total $(or $(STEPS),350k) --log_dir $(RUN)
 	@echo "To watch it: $(VENV)/bin/pip install -e '.[video]' && $(VENV)/bin/ppg-mpi eval $(RUN) --episodes 16 --video clip.mp4"
 
-# Drawing needs OSMesa: apt-get install libosmesa6
-demo-mimic: $(VENV)/.installed-mimic
+demo-mimic: system-demo-mimic $(VENV)/.installed-mimic
 	mpirun -np 2 ppg-mpi train --preset mimic --interacts_total $(or $(STEPS),1M) --log_dir $(RUN)
 	mpirun -np 2 ppg-mpi eval $(RUN) --video $(RUN)/walk.mp4 --video_seconds 6
 	@echo "The clip is $(RUN)/walk.mp4"
 
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the package again.
-test: lint
+test: system-test lint
 	python -m compileall -q ppg_mpi
 	python -m pytest --quiet --numprocesses 2 --dist loadgroup
 
-quick: $(VENV)/.installed-dev
+quick: system-test $(VENV)/.installed-dev
 	python -m pytest --quiet --numprocesses 2 -m "not slow"
 
 lint: $(VENV)/.installed-dev
@@ -84,13 +86,17 @@ check-procgen:
 	.venv-procgen/bin/pip install --quiet --constraint constraints.txt -r .venv-procgen/requirements.txt
 	.venv-procgen/bin/python -m scripts.check_procgen
 
-$(VENV)/bin/python:
+system-%:
+	@PYTHON=$(PYTHON) scripts/system_packages.sh $*
+
+# Its pip marks a whole environment: without Debian's python3-venv, a failed attempt leaves bin/python behind.
+$(VENV)/bin/pip: | system-venv
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: $(BUILD_INPUTS) | $(VENV)/bin/python
+$(VENV)/.installed: $(BUILD_INPUTS) | $(VENV)/bin/pip
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.installed-%: $(BUILD_INPUTS) | $(VENV)/bin/python
+$(VENV)/.installed-%: $(BUILD_INPUTS) | $(VENV)/bin/pip
 	@$(INSTALL) --editable '.[$*]' >&2
 	@touch $@ $(VENV)/.installed
