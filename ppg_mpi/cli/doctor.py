@@ -111,7 +111,7 @@ def _allreduce(world: World) -> Finding:
 
 def _cores(world: World) -> Finding:
     cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
-    text = f"{_many(cores, 'core')} a rank, so {_many(cores, 'thread')}; {memory / 1e9:.1f} GB free a rank"
+    text = f"{_many(cores, 'core')} a rank; {memory / 1e9:.1f} GB free a rank"
     on_host = os.cpu_count() or 1
     if world.local_size > on_host:
         return Finding(WARN, f"{text}. {world.local_size} ranks share {_many(on_host, 'core')}: start fewer.")
@@ -144,7 +144,7 @@ def _gpu(world: World) -> Finding:
 
 
 def _in_child(world: World, probe: str, fix: str) -> Finding | None:
-    """Run a probe of this module once a host, in a process that C code is free to end."""
+    """Run the function named `probe` once a host, in a child process, since its C code may crash."""
     if world.local_rank:
         return None
     # A line break and a NUL set the finding apart from whatever the libraries print.

@@ -167,7 +167,7 @@ def _as_onnx(deployed: Deployed) -> bytes:
 
 
 def _drop_debug_notes(message: Any) -> None:
-    """Clear the metadata at every depth of an ONNX file. Torch's has stack traces, with this machine's paths."""
+    """Clear the metadata at every depth of an ONNX file. Torch's has stack traces, with local paths."""
     for field, value in message.ListFields():
         if field.name == "metadata_props":
             message.ClearField(field.name)

@@ -12,7 +12,7 @@ from ppg_mpi.kernels.encoder import is_plain
 
 
 class AdamCall:
-    """For fixed tensors. Each entry is a weight, its gradient, its two moments and its step count."""
+    """Steps the tensors it was given. An entry is a weight, its gradient, two moments and a step count."""
 
     def __init__(self, entries: Sequence[Sequence[Tensor]]) -> None:
         numbers = []

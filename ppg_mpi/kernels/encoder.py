@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from ppg_mpi.kernels import library
 from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls, Stacks
 
-# These keep every offset that the C code holds in an int below 2**31.
+# Within these limits, every offset that the C code holds in an int stays below 2**31.
 _MAX_SIDE = 512
 _MAX_CHANNELS = 1024
 
@@ -128,8 +127,13 @@ class _FusedPass(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        # Torch's `once_differentiable` would let some of these through, as constants that train nothing.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "The fused encoder has no gradients of gradients, which create_graph=True asks for. "
+                "Set kernel='torch'."
+            )
         frames, y, x, tape, maps, *weights = ctx.saved_tensors
         return None, None, *ctx.encoder.backward(frames, weights, y, x, tape, maps, d_y)
 
@@ -139,7 +143,7 @@ def _relu_backward(gradient: Tensor, output: Tensor) -> Tensor:
 
 
 def is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Subclasses, such as fake and distributed tensors, may have no memory behind their pointer."""
+    """Whether C can read it. Subclasses, such as fake and distributed tensors, may have no memory."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.dtype is dtype

@@ -15,7 +15,7 @@ from ppg_mpi.kernels import library, threads
 from ppg_mpi.kernels.buffers import BufferPool, aligned_zeros
 
 MAX_STACKS = 8  # As in plan.h.
-# A slice's sums must be cleared and added to the total. Beside 12 frames of 64 x 64 pixels, that costs little.
+# A slice's sums are cleared and added to the total. Beside 12 frames of 64 x 64 pixels, that costs little.
 _SLICE_FRAMES, _SLICE_PIXELS = 12, 12 * 64 * 64
 _MOST_SLICES = 32
 

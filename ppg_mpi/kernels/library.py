@@ -36,13 +36,13 @@ def why_unavailable() -> str | None:
 
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
-    """Those that can run here, narrowest first; none without the library."""
+    """The instruction sets that can run here, narrowest first; none without the library."""
     library = _load()
     return () if isinstance(library, str) else _NARROWEST_FIRST[: library.count_instruction_sets()]
 
 
 def instruction_set() -> str:
-    """The one in use: the widest, unless PPG_MPI_ISA names another."""
+    """The instruction set in use: the widest, unless PPG_MPI_ISA names another."""
     usable = instruction_sets()
     if not usable:
         raise RuntimeError(why_unavailable())

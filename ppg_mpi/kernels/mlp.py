@@ -1,4 +1,4 @@
-"""The C functions for a whole model of MLPs, behind the checks that they lack."""
+"""Calls csrc/mlp.c, which runs a whole model of MLPs, after checking what that code trusts."""
 
 import ctypes
 from collections.abc import Sequence
@@ -34,13 +34,13 @@ class _Model(ctypes.Structure):
 
 
 class LossSettings(ctypes.Structure):
-    """The clips bound the log ratio, and `log_cap` the importance ratio's log. Infinity is no bound."""
+    """PPO's settings. The clips bound the log ratio, and `log_cap` the log importance ratio; inf is none."""
 
     _fields_ = _fields(c_float, "clip_low clip_high log_cap entcoef kl_penalty vfcoef clip_value")
 
 
 class Sums(ctypes.Structure):
-    """Over the steps of a minibatch."""
+    """The logged terms of the loss, over the steps of a minibatch."""
 
     _fields_ = _fields(c_double, "entropy pg clipped kl capped value")
 
@@ -62,7 +62,7 @@ Linear = tuple[Tensor, Tensor]  # A weight and its bias.
 
 
 class MlpCalls:
-    """It reads the tensors where they lie. Its own `gradients` are overwritten by each call of `backward`."""
+    """Runs a model from its weights' own memory. Each call of `backward` overwrites `gradients`."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class MlpCalls:
         self._gaussian = log_std is not None
         self.gradients: dict[Tensor, Tensor] = {}
         self._tensors: list[Tensor] = []
-        self._kept: list[Tensor] = []  # A weight's `.data` can be swapped, but this memory must stay.
+        self._kept: list[Tensor] = []  # Keeps alive what C points at, even if a `.data` is swapped.
         sizes = [self._inputs, *(len(weight) for weight, _ in towers[0])]
         for side, tower in enumerate(towers):
             for index, (linear, inputs, outputs) in enumerate(zip(tower, sizes[:-1], sizes[1:], strict=True)):

@@ -67,7 +67,7 @@ def _constant(tensor: Tensor | None) -> Tensor | None:
 
 def _empty_like(logits: Tensor) -> Tensor:
     if logits.is_cpu and logits.nbytes >= 4 * 2**20:
-        # From this size numpy asks for huge pages. Faulting in torch's small ones takes as long as the loss.
+        # numpy gives arrays this large huge pages. Torch's small pages take as long to map as the loss does.
         return torch.from_numpy(np.empty(logits.shape, np.float32))
     return logits.new_empty(logits.shape)
 

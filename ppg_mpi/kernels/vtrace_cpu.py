@@ -2,7 +2,6 @@
 
 from ctypes import c_double, c_float, c_int, c_int64, c_void_p
 
-import torch
 from torch import Tensor
 
 from ppg_mpi.kernels import library, threads

@@ -25,7 +25,7 @@ from ppg_mpi.parallel.launcher import abort
 from ppg_mpi.parallel.world import World
 
 # Steps per pass through the model. They show in the bits, so on a CPU none depends on the cores or the ranks.
-# The fused encoder needs many frames to share among threads, and a GPU to be busy. Torch gains nothing by them.
+# The fused encoder needs many frames to share among threads, and a GPU to be busy. Torch needs few.
 FUSED_FRAMES, FEWEST_FUSED_FRAMES, TORCH_IMPALA_FRAMES, OTHER_FRAMES = 256, 96, 32, 96
 GPU_FRAMES, VECTORS = 2048, 4096
 FUSED_ROOM = 2_000_000_000  # Bytes, as `frames_that_fit` counts them. The paper's model needs a little less.

@@ -57,7 +57,7 @@ class ImpalaEncoder(nn.Module):
     do the work. The weights are the same for all three.
     """
 
-    stride, peaks = 1, False  # For an encoder that was pickled without these.
+    stride, peaks = 1, False  # Defaults for an encoder that was pickled before it had these options.
 
     def __init__(
         self,

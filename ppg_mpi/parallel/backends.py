@@ -17,7 +17,7 @@ BACKENDS = ("mpi", "gloo", "nccl")
 
 # The solvers of one World share a process group, which has sockets and threads of its own.
 _groups: "weakref.WeakKeyDictionary[World, dict[str, Any]]" = weakref.WeakKeyDictionary()
-# A group's thread that lets go of a tensor while Python shuts down aborts the process, so they end first.
+# End the groups before Python shuts down: if one's thread frees a tensor after that, the process aborts.
 atexit.register(_groups.clear)
 
 
@@ -49,7 +49,7 @@ class Backend:
             self._world.sum_in_place(flat.numpy())
         else:
             work = _groups[self._world][self.name].allreduce([flat])
-            # gloo's threads need this core, while nccl's work is done on the GPU.
+            # Sleep between polls for gloo, whose threads need this core. nccl works on the GPU.
             self._world.wait(work.is_completed, eager_seconds=0.0 if self.name == "gloo" else 0.1)
             work.wait()
 
@@ -72,7 +72,7 @@ def _process_group(name: str, world: World) -> Any:
     with world.sharing_errors():
         if not (dist.is_available() and getattr(dist, f"is_{name}_available")()):
             raise InputError(f"torch {torch.__version__} was built without {name}. Use the mpi backend.")
-    # Longer than the World's deadline, which names the rank at fault.
+    # Let the World's timeout expire first, since its message names the rank at fault.
     timeout = timedelta(seconds=2 * (world.timeout or 900) + 60)
     one_host = world.local_size == world.size
     host = "127.0.0.1" if one_host else socket.gethostname()

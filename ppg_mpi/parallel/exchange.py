@@ -1,6 +1,6 @@
-"""A quicker Allreduce for the usual step, in which no rank has more than one part.
+"""A quicker Allreduce for the usual step, in which no rank has accumulated more than one gradient.
 
-The gradients travel unwidened, at half the bytes. Each rank gets one shard of everyone's, takes its mean
+The gradients travel as float32, at half the bytes. Each rank gets one shard of everyone's, takes its mean
 in float64 while it is in the cache, and hands the rounded result back to all.
 """
 
@@ -22,7 +22,7 @@ class Exchange:
         longest = min(SHARD, len(flat) // world.size)
         received = flat.new_empty(world.size, longest).view(-1)
         wide = torch.empty(2, longest, dtype=torch.float64)
-        self._rounds = []  # Views are made once: for a small model they would take as long as the sums.
+        self._rounds = []  # Views are made once: for a small model, making them takes as long as the sums.
         for block in flat.split(longest * world.size):
             shards, length = block.view(world.size, -1), len(block) // world.size
             theirs = received[: len(block)].view_as(shards)
@@ -44,9 +44,9 @@ class Exchange:
 
 
 def _midpoint(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> bool:
-    """The mean of two needs no float64, since it rounds only once anyway. False if their sum overflows.
+    """Write (a + b) / 2 to `out`; False if the sum overflows.
 
-    It takes 0.6 of the general way's time, on a shard of 2**17 numbers and one core.
+    Halving is exact, so this rounds once and gives the bits of the float64 mean, in 0.6 of its time.
     """
     with np.errstate(over="raise", under="ignore"):
         try:

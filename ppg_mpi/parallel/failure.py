@@ -14,8 +14,8 @@ from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.parallel.launcher import abort
 from ppg_mpi.parallel.world import LOOK_SECONDS, Stopped, World
 
-INTERRUPT = signal.SIGURG  # Seldom used, and ignored by default, so one that comes late does no harm.
-UNWIND_SECONDS = 5.0
+INTERRUPT = signal.SIGURG  # The watchdog's signal. It is ignored by default, so a late one does no harm.
+UNWIND_SECONDS = 5.0  # How long an interrupted thread gets to raise, before the process is ended.
 REPEAT_SECONDS = 0.5  # A signal that comes again sooner is the same one, forwarded by the launcher.
 
 
@@ -123,13 +123,13 @@ def _goes_idle(world: World, finished: threading.Event) -> bool:
 @contextlib.contextmanager
 def _handling(numbers: list[signal.Signals], handler: Callable[[], None]) -> Iterator[None]:
     previous = {}
-    if _on_main_thread():  # Python sets handlers nowhere else.
+    if _on_main_thread():  # Python lets only the main thread set handlers.
         previous = {number: signal.signal(number, lambda *_: handler()) for number in numbers}
     try:
         yield
     finally:
         for number, old in previous.items():
-            signal.signal(number, signal.SIG_DFL if old is None else old)  # None: it was set from C.
+            signal.signal(number, signal.SIG_DFL if old is None else old)  # None means that C code set it.
 
 
 def _on_main_thread() -> bool:

@@ -34,9 +34,9 @@ class Summary(NamedTuple):
     samples: float
     used: int  # Bit i is set if weight i has a gradient.
     non_finite: str | None  # The first weight whose gradient is not finite.
-    can_exchange: bool
-    is_new: bool  # Its vector is not yet known to the others.
-    step_sizes: int  # A checksum of them.
+    can_exchange: bool  # It has at most one part and uses MPI, so its gradient can travel as float32.
+    is_new: bool  # The other ranks have not yet mapped its vector into their memory.
+    step_sizes: int  # A checksum of its learning rates.
 
 
 class FlatGradient:
@@ -51,7 +51,7 @@ class FlatGradient:
         self.size = sum(weight.numel() for weight in self.weights)
         self._world = world
         dtype = functools.reduce(torch.promote_types, [w.dtype for w in self.weights], torch.float32)
-        # The latest part, and in the end the mean. It is padded to divide among the ranks.
+        # Holds the latest part, and later the mean. Padding makes its length a multiple of the rank count.
         self._flat = torch.zeros(self.size + -self.size % world.size, dtype=dtype, device=device)
         # Between ranks, a GPU's vector travels in a copy on the host.
         self._is_staged = not self._flat.is_cpu and world.size > 1
@@ -127,7 +127,7 @@ class FlatGradient:
         return [mean if used >> index & 1 else None for index, mean in enumerate(self._means)]
 
     def _average(self, summaries: list[Summary], backend: Backend) -> None:
-        """Leave the mean in `_flat`, by the quickest way that is open. All give the same bits."""
+        """Leave the mean in `_flat`, by shared memory, an Exchange or an Allreduce, all with equal bits."""
         counts, size = [summary.samples for summary in summaries], self._world.size
         if any(summary.is_new for summary in summaries):
             self._shared.connect()
@@ -181,7 +181,7 @@ class FlatGradient:
             sums.add(self._sum, self._flat, count, first=False)
         elif not self._flat.is_cpu:
             self._sum.add_(self._flat, alpha=count)
-        else:  # On the CPU that line would allocate a float64 copy of the whole part.
+        else:  # In pieces, since on the CPU `add_` would allocate a float64 copy of the whole part.
             for total, part in zip(self._sum.split(SCRATCH), self._flat.split(SCRATCH), strict=True):
                 total.add_(self._scratch[: len(part)].copy_(part), alpha=count)
 
@@ -195,7 +195,9 @@ class FlatGradient:
         if self._parts == 0:
             return None
         held = (self._flat if self._parts == 1 else self._sum)[: self.size]
-        if math.isfinite(held.sum()):  # A finite sum proves that all are; an infinite one may be overflow.
+        if math.isfinite(
+            held.sum()
+        ):  # A finite sum proves every entry finite; an infinite one may be overflow.
             return None
         pieces = zip(self.names, self.split(held), strict=True)
         return next((name for name, piece in pieces if not piece.isfinite().all()), None)

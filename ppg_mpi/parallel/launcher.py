@@ -33,9 +33,7 @@ def start_mpi() -> Any:
 
 
 def require_one_job(size: int) -> None:
-    """Refuse if srun started several tasks, and they did not find each other. `size` is MPI's count of
-    them.
-    """
+    """Refuse if srun started several tasks that did not find each other. `size` is MPI's rank count."""
     tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
     if size == 1 and tasks != "1" and not any(name in os.environ for name, _ in LAUNCHERS.values()):
         raise InputError(
@@ -46,11 +44,10 @@ def require_one_job(size: int) -> None:
 
 
 def unlink_shared_memory() -> None:
-    """Call once every process of the job has started MPI. The memory stays for as long as one of them uses
-    it.
+    """Remove the name of MPICH's shared memory, which stays usable. Call once all ranks have started MPI.
 
-    MPICH names it after the job, and removes it only at a clean exit. A job that Slurm kills and requeues
-    keeps its name, so it would find its own old messages there, and crash as it starts.
+    MPICH names that memory after the job, and removes it only at a clean exit. A job that Slurm kills and
+    requeues keeps its name, so it would find its own old messages there, and crash as it starts.
     """
     with contextlib.suppress(OSError), open("/proc/self/maps") as maps:
         for path in set(re.findall(r"(/dev/shm/mpich_shm_\w+)$", maps.read(), re.MULTILINE)):
@@ -65,7 +62,7 @@ def launched_processes() -> int:
 
 
 def is_first_process() -> bool:
-    """Whether this is the one process of the job that prints what all of them know."""
+    """Whether this is the job's first process, which alone prints messages that all would repeat."""
     mpi = _running_mpi()
     if mpi and mpi.COMM_WORLD.size > 1:
         return mpi.COMM_WORLD.rank == 0
@@ -106,7 +103,7 @@ def _load_mpi() -> Any:
 
 
 def _foreign_launcher(mpi: Any) -> str | None:
-    """The mismatches that show before MPI starts, where it would abort from C or print riddles."""
+    """The launcher's family, if this MPI cannot work with it. Starting MPI would then abort from C."""
     vendor, version = mpi.get_vendor()
     by_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
     if vendor == "MPICH" and by_open_mpi and "PMI_SIZE" not in os.environ:
@@ -117,7 +114,7 @@ def _foreign_launcher(mpi: Any) -> str | None:
 
 
 def _refuse_pmix(mpi: Any) -> None:
-    """An MPICH that was built without PMIx, as the wheel is, ends the process from C when it meets that."""
+    """Refuse a PMIx launch if MPICH was built without PMIx, as its wheel is: it would abort from C."""
     by_srun = "PMIX_RANK" in os.environ and not any(name in os.environ for name, _ in LAUNCHERS.values())
     if by_srun and mpi.get_vendor()[0] == "MPICH" and "pmix" not in mpi.Get_library_version():
         raise InputError(
@@ -129,7 +126,7 @@ def _refuse_pmix(mpi: Any) -> None:
 def _refusal(message: str) -> InputError:
     # Without MPI nothing makes the ranks exit together, and Open MPI's launcher kills all when one fails.
     if "OMPI_COMM_WORLD_SIZE" in os.environ and not is_first_process():
-        time.sleep(2)  # Time for the first to print the message.
+        time.sleep(2)  # Gives the first process time to print the message.
     return InputError(message)
 
 

@@ -10,7 +10,7 @@ HEARTBEAT = 0  # Any other message is the number of the stop that its sender ask
 
 
 class Messages:
-    """One World's messages. Nothing here blocks, and nothing happens but in a call.
+    """One World's messages. No method blocks, and messages move only while one is running.
 
     Heartbeats go round a ring, each rank watching the one before it. That costs one message a rank
     however large the job, and a silent rank is reported once.
@@ -45,9 +45,9 @@ class Messages:
         if self._since_sent >= interval:
             self._since_sent = 0.0
             self._send(HEARTBEAT, (self._comm.rank + 1) % self._comm.size)
-        # A long gap means that this rank was away too, as when a scheduler suspends the whole job.
+        # A long gap counts as a short one: this rank was not running either, as in a suspended job.
         self._since_heard += min(elapsed, 0.25)
-        # The margin lets a stuck rank's own watchdog speak first: it knows where the rank is stuck.
+        # The margin lets a stuck rank's own watchdog report first, since it can print the stack.
         if self._since_heard > self.timeout + 2 * interval + 1:
             abort(
                 f"Rank {(self._comm.rank - 1) % self._comm.size} has been silent for more than "
@@ -56,7 +56,7 @@ class Messages:
 
     def receive(self) -> bool:
         """Take in what has arrived. True if all that this rank sent has left it."""
-        # A probe may only fetch a message from the network, for the next probe to find.
+        # Probe twice: the first may only fetch a message from the network, for the second to find.
         while message := self._comm.improbe(tag=self._tag) or self._comm.improbe(tag=self._tag):
             number = message.recv()
             self.received += 1

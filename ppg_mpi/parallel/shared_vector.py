@@ -19,11 +19,11 @@ Address = tuple[str, int, int]  # A path, and the device and inode that it must 
 
 
 class SharedVector:
-    """`vector` is this rank's own. Making one is not collective."""
+    """This rank's `vector`, in memory that the host's other ranks can map. Making one is not collective."""
 
     def __init__(self, like: Tensor, world: World) -> None:
         self.vector, self._world = like, world
-        self.is_new = world.size > 1  # Then the ranks have yet to `connect`.
+        self.is_new = world.size > 1  # True until the ranks have called `connect`.
         self._address: Address | None = None
         self._mean: sums.SpanMean | None = None
         if (
@@ -35,20 +35,19 @@ class SharedVector:
             with contextlib.suppress(OSError):
                 descriptor = os.memfd_create("gradient")
                 weakref.finalize(self, os.close, descriptor)
-                os.posix_fallocate(
-                    descriptor, 0, like.nbytes
-                )  # Too little memory shows now, and not as SIGBUS.
+                # Reserved now, so that a lack of memory is an OSError here and not a SIGBUS later.
+                os.posix_fallocate(descriptor, 0, like.nbytes)
                 status = os.fstat(descriptor)
                 address = f"/proc/{os.getpid()}/fd/{descriptor}", status.st_dev, status.st_ino
                 self.vector, self._address = _mapped(address), address
 
     @property
     def is_connected(self) -> bool:
-        """The same on every rank."""
+        """Whether all ranks could map all vectors. Every rank gets the same answer."""
         return self._mean is not None
 
     def connect(self) -> None:
-        """Collective."""
+        """Map the other ranks' vectors, if every rank can. Collective."""
         world, vectors = self._world, None
         addresses = world.allgather(self._address)
         if all(addresses):
@@ -63,7 +62,10 @@ class SharedVector:
         self.is_new = False
 
     def mean_in_place(self, counts: list[float]) -> None:
-        """Collective, and only straight after another collective, which shows that all vectors are ready."""
+        """Replace every rank's vector by their mean, weighted by `counts`. Collective.
+
+        Call it straight after another collective, which proves that every rank has filled its vector.
+        """
         assert self._mean is not None
         self._mean(counts)
         self._world.fence()
@@ -72,7 +74,7 @@ class SharedVector:
 def _mapped(address: Address) -> Tensor:
     path, *identity = address
     status = os.stat(path)
-    # In another container, that process number is somebody else's.
+    # If the ranks are in different containers, the path's process id may be another program's.
     if [status.st_dev, status.st_ino] != identity:
         raise FileNotFoundError(path)
     with open(path, "r+b", buffering=0) as file:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 LOOK_SECONDS = 0.05  # How often a rank that ticks or waits looks at its messages.
 BROADCAST_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
 SUM_ITEMS = 2**18  # MPI allocates scratch space as large as what it sums; this much stays in the cache.
-NOTE_BYTES = 80  # A value this short travels in the header, which saves every update a round of messages.
+NOTE_BYTES = 80  # A pickle this short travels in a collective's header, and needs no second message.
 HEADER = struct.Struct(f"?q{NOTE_BYTES}s")  # Whether to stop, a number and a note.
 
 
@@ -116,7 +116,7 @@ class World:
     # A `tick` in between could make this rank stop, while the others wait for its array.
 
     def fence(self) -> None:
-        """Wait until every rank has done with the memory that they share."""
+        """Wait until every rank has finished its work on the shared memory."""
         self._transfer(self._comm.Ibarrier())
 
     def transpose(self, rows: np.ndarray, received: np.ndarray) -> None:
@@ -180,7 +180,7 @@ class World:
             waited = monotonic() - start
             if waited >= eager_seconds:
                 sleep(1e-4 if waited < eager_seconds + 0.1 else 1e-3)
-            elif waited > 5e-5:  # Not at once: on a busy host, yielding costs a whole time slice.
+            elif waited > 5e-5:  # Spin first: on a busy host, yielding costs a whole time slice.
                 os.sched_yield()
 
     def close(self) -> None:
@@ -194,7 +194,7 @@ class World:
         self.wait(lambda: self._messages.receive() and self._messages.received == expected)
 
     def _transfer(self, request: Any) -> None:
-        # Poll without sleeping for longer than usual: no rank is late, and MPI moves data only when polled.
+        # Poll for longer before sleeping: all ranks have arrived, and MPI moves data only when polled.
         self.wait(request.Test, eager_seconds=0.1)
 
     def _stop_pending(self) -> bool:

@@ -93,10 +93,11 @@ def test_a_retained_graph_goes_backward_twice(encoder):
         loss.backward()
 
 
-def test_gradients_of_gradients_are_refused(encoder):
-    (gradient,) = torch.autograd.grad(encoder(FRAMES).square().sum(), encoder.dense.weight, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
+@pytest.mark.parametrize("power", [torch.clone, torch.square])
+def test_gradients_of_gradients_are_refused(power, encoder):
+    """Even where the loss is linear in the features, so that autograd sees nothing to differentiate."""
+    with pytest.raises(RuntimeError, match="kernel='torch'"):
+        torch.autograd.grad(power(encoder(FRAMES)).sum(), encoder.dense.weight, create_graph=True)
 
 
 def test_weights_changed_between_the_passes_are_refused(encoder):

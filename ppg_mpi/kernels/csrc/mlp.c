@@ -83,7 +83,7 @@ static float *head_forward(const Model *model, int side, const uint8_t *mask, Bl
 
 static float *cleared(float *map, int64_t features) { return memset(map, 0, features * STRIDE * sizeof(float)); }
 
-// The head's outputs have been replaced by their gradient.
+// Backward through a head, whose outputs the loss has replaced by their gradient.
 static void head_backward(const Model *model, int side, int count, const Places *places, float *d_features) {
     const Layer *head = &model->heads[side];
     for (int i = 0; i < head->outputs; i++)
@@ -91,7 +91,7 @@ static void head_backward(const Model *model, int side, int count, const Places 
     layer_backward(head, padded(count), places->maps[model->depth], places->outputs[side], d_features);
 }
 
-// From the features' gradient, which is in gradients[0].
+// Backward through a tower, from the gradient of its features in gradients[0].
 static void tower_backward(const Model *model, int side, int steps, const Places *places) {
     for (int i = model->depth - 1, turn = 0; i >= 0; i--, turn ^= 1) {
         const Layer *layer = &model->towers[side][i];

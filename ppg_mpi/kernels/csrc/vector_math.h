@@ -19,7 +19,7 @@ INLINE ivec lane_numbers(void) {
     return numbers;
 }
 
-// This and at_most give x if it is NaN.
+// at_least and at_most both give x if it is NaN.
 INLINE vec at_least(vec bound, vec x) {
     // On x86 this is one instruction, which compilers do not find from the blend.
 #if LANES == 16

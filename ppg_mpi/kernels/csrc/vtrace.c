@@ -71,7 +71,7 @@ INLINE Softmax softmax(const float *logits, const int64_t *action, int count, Ro
     return (Softmax){load(top), reduce_rows(sums, SUM), reduce_rows(moments, SUM), load(taken) - load(top)};
 }
 
-// The same result. Most policies' rows fit one vector, and with that constant the loops become straight code.
+// Compiled apart for rows that fit one vector, as most policies' do: their loops become straight code.
 INLINE Softmax softmax_block(const float *logits, const int64_t *action, int64_t rows_left, RowShape shape) {
     if (shape.whole == 0 && rows_left >= 2 * LANES)
         return softmax(logits, action, LANES, (RowShape){shape.choices, 0, shape.real}, NULL);
