@@ -48,7 +48,7 @@ class _Layout:
         self.refresh = library.function("encoder_refresh", None, *[c_void_p] * 3, c_int, isa=isa)
         self.forward = library.function("encoder_forward", None, *batch, c_int, isa=isa)
         self.backward = library.function(
-            "encoder_backward", None, *batch, c_void_p, c_void_p, c_int, c_int, isa=isa
+            "encoder_gradients", None, *batch, c_void_p, c_void_p, c_int, c_int, isa=isa
         )
         self.dense_forward = library.function("dense_forward", None, *dense, c_int, isa=isa)
         self.dense_backward = library.function(

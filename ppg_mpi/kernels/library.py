@@ -65,7 +65,8 @@ def _bind(symbol: str, result: Any, arguments: tuple[Any, ...]) -> Callable[...,
         bound = getattr(_load(), symbol)
     except AttributeError:
         raise RuntimeError(
-            f"The native library lacks {symbol}, so it is out of date. Install ppg_mpi again."
+            f"The native library lacks {symbol}, so it is out of date. Install ppg_mpi again, "
+            "or in a checkout run: python setup.py build_ext --inplace"
         ) from None
     bound.restype, bound.argtypes = result, arguments
     return bound

@@ -127,9 +127,9 @@ EXPORT void KERNEL(encoder_forward)(const Shape *shape, int64_t count, const uin
               threads);
 }
 
-EXPORT void KERNEL(encoder_backward)(const Shape *shape, int64_t count, const uint8_t *frames,
-                                     float *d_features, vec *packed, vec *scratch, vec *tape,
-                                     float *const *gradients, vec *sums, int slices, int threads) {
+EXPORT void KERNEL(encoder_gradients)(const Shape *shape, int64_t count, const uint8_t *frames,
+                                      float *d_features, vec *packed, vec *scratch, vec *tape,
+                                      float *const *gradients, vec *sums, int slices, int threads) {
     Job job = {make_plan(shape), count, frames, d_features, packed, scratch, tape, gradients, sums, slices};
     run_parts(backward_part, &job, threads);
     run_parts(add_slices_part, &job, threads);
