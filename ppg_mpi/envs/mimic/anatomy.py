@@ -103,7 +103,7 @@ def _limbs(skeleton: Skeleton, starts: tuple[int, int], usual: np.ndarray) -> _P
     """
     skeleton = skeleton.during(slice(None, None, 1 + len(skeleton.positions) // 50))
     chains = [_places(skeleton, start) for start in starts]
-    along = [skeleton.bones[skeleton.lineage(joint)].sum() for joint in chains[0]]
+    along, mirrored = (np.array([skeleton.bones[skeleton.lineage(j)].sum() for j in one]) for one in chains)
 
     def oddness(places: tuple[int, int, int]) -> float:
         (first, second, third), chain = places, chains[0]
@@ -116,7 +116,9 @@ def _limbs(skeleton: Skeleton, starts: tuple[int, int], usual: np.ndarray) -> _P
             rotations.length(skeleton.between(chain[a], chain[b])) for a, b in (places[:2], places[1:])
         )
         kink = 1 - np.mean(spans) / (upper + lower)
-        return (((shares - usual) / _USUAL_SPREAD) ** 2).sum() + (kink / 0.005) ** 2 + 3 * (third - first - 2)
+        lopsided = np.ptp(along[list(places)] - mirrored[list(places)]) / (upper + lower)
+        faults = [*(shares - usual) / _USUAL_SPREAD, kink / 0.005, lopsided / 0.025]
+        return np.square(faults).sum() + 3 * (third - first - 2)  # Each joint that is passed over counts too.
 
     choices = combinations(range(min(map(len, chains))), 3)
     least, places = min(((oddness(one), one) for one in choices), default=(np.inf, ()))

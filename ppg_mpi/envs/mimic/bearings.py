@@ -22,8 +22,7 @@ def find_up(recording: Skeleton, roles: Roles | None) -> str:
             return choices[0]
     # A root above the hips, or a prop, can stay at zero whatever the body does.
     body = recording.positions[:, list(roles.values()) if roles else slice(None)]
-    size = np.median(np.ptp(body, axis=1).max(1))
-    lowest = np.array([(body @ AXES[axis]).min(1) for axis in choices]) / size
+    lowest = np.array([(body @ AXES[axis]).min(1) for axis in choices]) / recording.size
     unevenness, distance_from_zero = np.ptp(np.percentile(lowest, [10, 60], 1), 0), abs(np.median(lowest, 1))
     for fault, noticeable in (unevenness, 0.05), (distance_from_zero, 0.15):
         if fault.max() > max(noticeable, 3 * fault.min()):

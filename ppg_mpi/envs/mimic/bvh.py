@@ -12,6 +12,7 @@ from ppg_mpi.envs.mimic.files import read_bytes
 from ppg_mpi.envs.mimic.skeleton import Skeleton
 from ppg_mpi.errors import InputError
 
+_LARGEST = 1e30  # Squares and sums of smaller numbers stay finite.
 _CHANNELS = [axis + kind for kind in ("position", "rotation") for axis in "xyz"]
 _MOTION = re.compile(r"^\s*MOTION\s+Frames\s*:\s*(\d+)\s+Frame\s*Time\s*:\s*(\S+)", re.I | re.M)
 # A name can hold spaces, so it runs up to the brace.
@@ -42,9 +43,11 @@ def read_recording(path: str) -> tuple[Skeleton, float]:
         if int(motion[1]) < 2 or not 0 < frame_seconds <= 1:
             raise ValueError("it needs two frames or more, and a Frame Time above 0 and up to 1 second")
         frames = _frames(text[motion.end() :], int(motion[1]), sum(len(node.columns) for node in nodes))
+        if not (recording := _posed(path, nodes, frames)).size:
+            raise ValueError("its bones have no length")
     except ValueError as error:
         raise InputError(f"{path} cannot be read as BVH: {error!s:.200}. Export it again.") from None
-    return _posed(path, nodes, frames), frame_seconds
+    return recording, frame_seconds
 
 
 def _hierarchy(text: str) -> list[_Node]:
@@ -73,7 +76,7 @@ def _hierarchy(text: str) -> list[_Node]:
             nodes[current].columns = {name: columns + i for i, name in enumerate(channels)}
             columns += len(channels)
         elif found["close"]:
-            if not np.isfinite(nodes[current].offset).all():
+            if not (abs(nodes[current].offset) < _LARGEST).all():
                 raise ValueError(f"{nodes[current].name or 'an End Site'} has no OFFSET of finite numbers")
             current = nodes[current].parent
         at = found.end()
@@ -91,7 +94,7 @@ def _frames(text: str, declared: int, channels: int) -> np.ndarray:
         if len(words) != channels:
             raise ValueError(f"frame {index} has {len(words)} numbers for {channels} channels")
         frames.append(np.array(words, float))
-        if not np.isfinite(frames[-1]).all():
+        if not (abs(frames[-1]) < _LARGEST).all():
             raise ValueError(f"frame {index} has a number that is not finite")
     return np.array(frames)
 

@@ -17,8 +17,7 @@ _NEAR_FLOOR, _DEEPEST = 0.08, 0.003  # as shares of the character's size
 
 def calibration_frames(recording: Skeleton) -> tuple[int, int]:
     """How many frames at the start and at the end are still poses, with a jump between them and the rest."""
-    size = np.median(np.ptp(recording.positions, axis=1).max(1))
-    moves = rotations.length(np.diff(recording.positions, axis=0)).max((1, 2)) / size
+    moves = rotations.length(np.diff(recording.positions, axis=0)).max((1, 2)) / recording.size
 
     def leading(moves: np.ndarray) -> int:
         count = 0

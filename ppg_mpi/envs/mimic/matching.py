@@ -1,10 +1,11 @@
 """Which joint of a recording each joint of a character follows."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from ppg_mpi.envs.mimic.anatomy import LIMBS, Roles, find_roles, with_trunk
+from ppg_mpi.envs.mimic.anatomy import ARMS, LEGS, LIMBS, Roles, find_roles, with_trunk
 from ppg_mpi.envs.mimic.bearings import standing_direction
 from ppg_mpi.envs.mimic.files import Table, index_of
 from ppg_mpi.envs.mimic.skeleton import AXES, Skeleton
@@ -38,9 +39,12 @@ def match(recording: Skeleton, character: Skeleton, table: Table | None, right: 
             f"The character has {', '.join(character.names)}."
         )
     theirs |= {role: sources[joint] for role, joint in ours.items() if joint in sources}
-    if ours and set(LIMBS) <= set(theirs):
-        return Match(sources, ours, with_trunk(recording, theirs))
-    return Match(sources, {}, {})
+    if not ours or not set(LIMBS) <= set(theirs):
+        return Match(sources, {}, {})
+    for start, end in (bone for limb in LEGS + ARMS for bone in pairwise(limb)):
+        if not recording.distance(theirs[start], theirs[end]):
+            raise InputError(f"{recording.where} has the {start} and the {end} in one place. Correct --map.")
+    return Match(sources, ours, with_trunk(recording, theirs))
 
 
 def _by_name(recording: Skeleton, character: Skeleton, table: Table | None) -> dict[int, int]:

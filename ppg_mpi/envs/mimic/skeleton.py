@@ -44,6 +44,11 @@ class Skeleton:
         return np.einsum("fij,fi->fj", self.turns[:, joint], vectors)
 
     @cached_property
+    def size(self) -> float:
+        """Roughly the body's height. It leaves out the farthest joints, since a root can stay behind."""
+        return float(np.median(np.ptp(np.percentile(self.positions, [10, 90], 1), 0).max(1)))
+
+    @cached_property
     def bones(self) -> np.ndarray:
         """Each joint's distance from its parent."""
         return np.array([self.distance(max(parent, 0), joint) for joint, parent in enumerate(self.parents)])

@@ -103,7 +103,8 @@ def test_calibration_frames_are_left_out(before, after, convert, capsys):
     still = WALK[:1].copy()
     still[:, CHARACTER.quaternions[[4, 7]]] = rotations.from_vector(np.array([[-1.6, 0, 0], [1.6, 0, 0]]))
     slow = BIPED.motion.at(np.arange(11) / 100)[0]
-    motion = convert(as_bvh(np.vstack([*[still] * before, slow, *[still] * after])))
+    far_from_its_root = np.vstack([*[still] * before, slow, *[still] * after]) + 20 * np.eye(len(WALK[0]))[0]
+    motion = convert(as_bvh(far_from_its_root, traits=["root above"]))
     assert gap(motion.poses, slow) < 0.02
     assert f"Calibration frames left out: {before + after}." in capsys.readouterr().out
 
@@ -202,6 +203,12 @@ REFUSALS = {
     "rig:0 must list 6 different": (PLAIN.replace("Yposition", "Xposition"), [], None),
     "a } for each {": (PLAIN.replace("}", "", 1), [], None),
     "does not show two arms and legs": (_ARMLESS, [], None),
+    "bones have no length": (re.sub("OFFSET.*", "OFFSET 0 0 0", PLAIN), [], MAP),
+    "two arms and legs, and": (
+        PLAIN.replace("OFFSET 23.0", "OFFSET 33.0").replace("OFFSET 22.0", "OFFSET 12.0"),
+        [],
+        None,
+    ),
     "Give --up=y or --up=z": (as_bvh(_LYING_STILL), [], None),
     "no joint that moves the root": (PLAIN, [], {}),
     "Did you mean rig:0": (PLAIN, [], {"rig0": "pelvis"}),
@@ -210,6 +217,7 @@ REFUSALS = {
     "has rig:1 and other:1": (PLAIN.replace("rig:2", "other:1"), [], {"1": "torso"}),
     "gives torso both rig:1 and rig:2": (PLAIN, [], {"rig:1": "torso", "rig:2": "torso"}),
     "gives 'rig:0' twice": (PLAIN, [], '{"rig:0": "pelvis", "rig:0": "torso"}'),
+    "right shoulder and the right elbow in one place": (_ARMLESS, [], MAP),
     "Give --scale": (_ARMLESS, ["--up=y"], {"rig:0": "pelvis"}),
     "the same axis": (PLAIN, ["--forward=y"], None),
     "lasts 1.00 s": (PLAIN, ["--start=5"], None),
