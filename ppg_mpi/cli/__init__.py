@@ -57,7 +57,7 @@ def main(argv: list[str] | None = None) -> int:
         status = error.code
         raise
     finally:
-        if argv is None:  # Then the process is ours to end.
+        if argv is None:  # This is the command itself, and not a call from a user's program.
             _outlast_threads(status if isinstance(status, int) else 1)
     return status
 

@@ -15,6 +15,7 @@ from ppg_mpi.config.files import layered, read_config_file
 from ppg_mpi.config.presets import PRESETS
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.runs.folder import read_run
 
 TRUST_HELP = "let a run call code that you have not trained with on this machine"
 # What other trainers call our settings. The nearest spelling would be a wrong guess.
@@ -108,6 +109,14 @@ def read_flags(argv: Sequence[str], parser: Parser | None = None) -> dict[str, A
         else value
         for name, value in flags.items()
     }
-    from_file = read_config_file(Path(flags.pop("config")).expanduser()) if "config" in flags else {}
+    from_file = {}
+    if "config" in flags:
+        from_file = read_config_file(path := Path(flags.pop("config")).expanduser())
+        run = read_run(path.parent) if path.name == "config.json" else None
+        if run and run.task.is_function and not {"env_name", "resume"} & flags.keys():
+            raise InputError(
+                f"The run of {path} made its environments with {run.task.maker or 'a function'}, which is no "
+                "setting. Give that as --env_name module:function."
+            )
     tables = [{"env_kwargs": table} for table in flags.pop("env_kwargs", ())]
     return layered(from_file, flags, *tables)

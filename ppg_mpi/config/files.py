@@ -53,6 +53,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
     if path.name == "config.json" and path.with_name("run.json").exists():
         # A run's own settings are read to repeat it, and the repeat needs a folder of its own.
         settings.pop("log_dir", None)
+        if settings.get("log_std_init") == DEFAULTS["log_std_init"]:
+            del settings["log_std_init"]  # Beside init_from, naming it would discard the learned spread.
     return settings
 
 

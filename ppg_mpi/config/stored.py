@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ppg_mpi.config.settings import DEFAULTS, SETTINGS
+from ppg_mpi.config.settings import DEFAULTS, SETTINGS, Config
 from ppg_mpi.config.values import show
-from ppg_mpi.envs.task import TASK_SETTINGS, stored_options
+from ppg_mpi.envs.task import TASK_SETTINGS, complete_options, stored_options
 
 # For a run that was stored before a setting existed: the value that describes how it was trained.
 BEFORE_IT_EXISTED = {"model_version": 1}
@@ -14,6 +14,17 @@ def as_trained(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings from a config.json, a checkpoint or a file of weights, with those that they predate."""
     options = stored_options(settings.get("env_name"), settings.get("env_kwargs"))
     return BEFORE_IT_EXISTED | settings | {"env_kwargs": options}
+
+
+def older_defaults(trained: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """What a run of an earlier release has where the `given` settings leave today's defaults."""
+    older = {name: value for name, value in BEFORE_IT_EXISTED.items() if getattr(trained, name) == value}
+    if not older or given.get("env_name") != trained.env_name:
+        return older
+    defaults, options = complete_options(trained.env_name, None) or {}, given.get("env_kwargs") or {}
+    stored = trained.env_kwargs or {}
+    left_open = {name: stored[name] for name, value in defaults.items() if options.get(name, value) == value}
+    return older | ({"env_kwargs": left_open} if left_open else {})
 
 
 def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ def require(module: str) -> None:
     except ImportError as error:
         raise InputError(f"Atari needs {module} ({error}). Run: pip install 'ppg_mpi[atari]'") from None
     if module == "ale_py":
-        library.ALEInterface.setLoggerMode(library.LoggerMode.Error)  # Or each environment prints a banner.
+        library.ALEInterface.setLoggerMode(library.LoggerMode.Error)  # Silences a banner per environment.
 
 
 def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:

@@ -22,7 +22,7 @@ def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[
     if callable(getattr(module, env_id, None)) and not is_registered(env_id):
         return _from_factory(name, getattr(module, env_id), options, render)
     library = _library_with(env_id, dir(module) if module else [])
-    # Legacy gym's checker fails under NumPy 2, and the specs check what matters here.
+    # Legacy gym's checker fails under NumPy 2, and ObservationSpec and ActionSpec check the spaces anyway.
     keywords = {"disable_env_checker": True, **options} | ({"render_mode": "rgb_array"} if render else {})
 
     def make() -> Any:

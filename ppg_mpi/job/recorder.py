@@ -141,7 +141,7 @@ class Recorder:
             progress.say("The run has no checkpoint yet, so it starts again from its first step.")
             return {}
         shared = state["shared"]
-        # config.json may have been edited since.
+        # The checkpoint is compared too, since config.json may have been edited after it was written.
         trained = read_settings(as_trained(shared["settings"]))
         refuse(changed_settings(trained, asdict(config)))
         # In format 1, only run.json knows whether a function made the environments.

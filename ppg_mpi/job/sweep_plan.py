@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.config import DEFAULTS, Config, read_settings
+from ppg_mpi.config import Config, read_settings
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.presets import preset_settings
-from ppg_mpi.config.stored import BEFORE_IT_EXISTED
+from ppg_mpi.config.stored import BEFORE_IT_EXISTED, older_defaults
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import InputError
@@ -96,16 +96,18 @@ def plan_runs(folder: Path, grid: dict[str, list[str]], common: dict[str, Any]) 
                 layered({"threads": 1}, preset_settings(given.pop("preset", None)), given)
             )
             planned.append((path, choices, settings, find_run(settings)))
-    # A sweep that an earlier release began is finished with that release's kind of model.
-    begun = [saved.config for *_, saved in planned if saved and not saved.config.init_from]
-    predated = {
-        name: getattr(one, name) for one in begun[:1] for name in BEFORE_IT_EXISTED if name not in grid
+    # A sweep that an earlier release began is finished under that release's defaults.
+    older = {
+        saved.config.env_name: older_defaults(saved.config, settings)
+        for _, _, settings, saved in planned
+        if saved and not saved.config.init_from
     }
-    predated = {name: value for name, value in predated.items() if value != DEFAULTS[name]}
     runs, omissions = [], {}
     for index, (path, choices, settings, saved) in enumerate(planned):
         with _naming(path):
-            settings = settings if settings.get("init_from") else predated | settings
+            if not settings.get("init_from"):
+                elsewhere = {k: v for one in older.values() for k, v in one.items() if k in BEFORE_IT_EXISTED}
+                settings = layered(older.get(settings.get("env_name", ""), elsewhere), settings)
             config = choose_config(settings, saved)
             if saved:
                 require_trust_to_resume(saved, settings, EnvFunctions())

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import Config
+from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import NameOrFunction
-from ppg_mpi.config.stored import BEFORE_IT_EXISTED, changed_settings
+from ppg_mpi.config.stored import changed_settings, older_defaults
 from ppg_mpi.envs.task import EnvFunctions
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.progress import Progress
@@ -116,11 +117,9 @@ class Trainer(TrainingLoop):
         """Take from the run what a script cannot know, and refuse any other difference."""
         # The weights come from the checkpoint, so their first source need not be named again.
         config = replace(self.config, init_from=self.config.init_from or trained.init_from)
-        predated = {
-            name: getattr(trained, name) for name in BEFORE_IT_EXISTED if name not in config.non_default()
-        }
-        refuse(changed_settings(asdict(trained), asdict(config) | predated))
-        if (stored := replace(config, **predated)) != config:
+        stored = Config(**layered(vars(config), older_defaults(trained, vars(config))))
+        refuse(changed_settings(asdict(trained), asdict(stored)))
+        if stored != config:
             super().close()
             super().__init__(stored, self.world, self.setup.envs, self._choices)
         self.config = stored

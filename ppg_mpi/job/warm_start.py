@@ -19,7 +19,7 @@ SHAPE_SETTINGS = (
     "encoder", "chans", "outsize", "blocks", "stride", "hidden_sizes", "activation", "normalize_obs",
     "recurrent", "recurrent_size",
 )  # fmt: skip
-ASSUMED_STEPS = 1_000_000  # behind a normaliser whose run's length is unknown
+ASSUMED_STEPS = 1_000_000  # the weight of a normaliser's statistics, if the source does not say its steps
 
 
 class Origin(NamedTuple):
@@ -55,7 +55,7 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[st
         name for name in ours if name not in source.weights or source.weights[name].shape != ours[name].shape
     }
     _require_the_encoder(loop, source, differing | (source.weights.keys() - ours.keys()))
-    # A part is taken whole or not at all. A value encoder that is new leaves its head nothing to read.
+    # A part is taken whole or not at all. A head is useless on the features of a new encoder or memory.
     made_new = {name.split(".")[0] for name in differing}
     if made_new & {"value_encoder", "value_core"} or (source.run.config.arch == "dual") != (
         loop.config.arch == "dual"

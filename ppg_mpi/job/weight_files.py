@@ -12,6 +12,7 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.runs.weights import BEST_FILE, LATEST_FILE, MODEL_FILE, SNAPSHOTS, read_weights, save_weights
 from ppg_mpi.training.loop import TrainingLoop
 
+# latest.safetensors is written at most this often, and in at most this share of the run's time.
 SECONDS_BETWEEN_LATEST, SHARE_OF_TIME_FOR_LATEST = 1.0, 0.005
 
 

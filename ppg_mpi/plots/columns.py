@@ -54,6 +54,8 @@ def return_column(logs: Iterable[Path]) -> str:
 def _points(path: Path, column: str) -> Iterator[tuple[float, float, float]]:
     rows, last = _rows(path), 0.0
     _, names = next(rows, (0, []))
+    while names and not names[-1]:
+        names.pop()
     for count, (line, cells) in enumerate(rows, start=1):
         where = f"{path}, line {line}"
         if count == 1:

@@ -21,7 +21,7 @@ from ppg_mpi.envs.task import TASK_SETTINGS, stored_identity
 from ppg_mpi.errors import InputError
 from ppg_mpi.plots.columns import STEPS, Curve, MissingColumn, read_column
 
-SNAPSHOT_SCORES = "snapshots.csv"  # From `eval --snapshots`. It serves where a run has no eval.csv.
+SNAPSHOT_SCORES = "snapshots.csv"  # From `eval --snapshots`. It is read if a run has no eval.csv.
 DEEPEST = 4  # Levels of folders that are searched for runs; this also ends a loop of links.
 # The seed tells repeats apart, and the task has an identity of its own.
 EXPERIMENT = [

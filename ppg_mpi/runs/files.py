@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from ppg_mpi.errors import InputError, SharedError
 
 FORMAT_VERSION = 2
+ENOTSUPP = 524  # Linux's own code for "not supported", which some network file systems let through.
 NFS_SECONDS = 70.0  # By default NFS may say for a minute that another host's new file does not exist.
 
 
@@ -36,7 +37,7 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     except OSError as error:
         # Some cluster file systems cannot flush a folder. Its names are then as safe as they can be.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, 524) or not path.is_dir():
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, ENOTSUPP) or not path.is_dir():
             raise
     finally:
         os.close(descriptor)
@@ -85,7 +86,7 @@ def appears(path: Path, tick: Callable[[], None]) -> bool:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """The temporary files of a killed job. The last pattern is that of safetensors' own."""
+    """The temporary files of a killed job. The safetensors library names its own .tmpXXXXXX."""
     for pattern in (
         ".*.partial",
         "checkpoints/.partial*",
@@ -96,11 +97,7 @@ def remove_leftovers(folder: Path) -> None:
         for path in folder.glob(pattern):
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
-            elif path.suffixes[-2:-1] not in (
-                [".mp4"],
-                [".gif"],
-                [".onnx"],
-            ):  # `eval` may be writing that now.
+            elif Path(path.stem).suffix not in (".mp4", ".gif", ".onnx"):  # eval or export may be writing it.
                 path.unlink(missing_ok=True)
 
 

@@ -295,3 +295,26 @@ def test_an_earlier_releases_sweep_is_extended_with_its_model_version():
     train_fn(**run.settings, model_version=1)
     runs = plan_runs(Path("s"), {"seed": ["0", "1"]}, CARTPOLE | BRIEF)
     assert [run.config.model_version for run in runs] == [1, 1]
+
+
+def test_an_earlier_releases_options_are_kept_by_a_trainer_and_a_sweep():
+    pytest.importorskip("mujoco.batch")
+    settings = BRIEF | {"env_name": "mimic", "env_kwargs": {"friction": 0.5}}
+    (run,) = plan_runs(Path("s"), {"seed": ["1"]}, settings)
+    train_fn(**run.settings | {"env_kwargs": {"friction": 0.5, "loop_turns": False}}, model_version=1)
+    trainer = Trainer(Config(**settings))
+    trainer.resume(run.folder)
+    _, new = plan_runs(Path("s"), {"seed": ["1", "2"]}, settings)
+    assert trainer.config.env_kwargs["loop_turns"] is new.config.env_kwargs["loop_turns"] is False
+
+
+def test_a_runs_config_file_stands_for_neither_its_function_nor_a_new_spread(capsys):
+    learned = saved(env_name="Pendulum-v1").log_std
+    words = ["train", "--config=source/config.json", "--init_from=source", "--lr=0", "--log_dir=run"]
+    assert cli.main(words) == 2 and "--env_name module:function" in capsys.readouterr().err
+    assert cli.main([*words, f"--env_name={__name__}:continuous"]) == 0
+    assert torch.equal(load_policy("run").model.log_std, learned)
+
+
+def continuous():
+    return Anything(VECTOR, VECTOR)

@@ -69,3 +69,7 @@ def test_a_log_with_no_row_yet(tmp_path, content):
 def test_what_cannot_be_read_is_explained(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+def test_one_column_may_end_with_a_separator(tmp_path):
+    assert read(tmp_path, "EpRewMean,\n1.5,\n") == [[65_536], [1.5]]
