@@ -35,6 +35,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 KillOnBadExit=1
+MaxArraySize=2
 MpiDefault=none
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}
@@ -155,12 +156,27 @@ def test_a_sweep(slurm, tmp_path):
         "a b",
         *flags(settings),
         "--over",
-        "seed=0,1",
+        "seed=0,1,2",
+        "--jobs=2",
         "--slurm",
         "--sbatch=--time=9",
     ]
     assert "Submitted batch job" in slurm(*words, cwd=tmp_path).stderr
     until(lambda: not slurm("squeue", "--noheader").stdout)
-    assert slurm(*words, cwd=tmp_path).stdout.splitlines()[-1].split()[:2] == ["CartPole-v1", "2"]
+    assert slurm(*words, cwd=tmp_path).stdout.splitlines()[-1].split()[:2] == ["CartPole-v1", "3"]
     train_fn(**CARTPOLE, log_dir=tmp_path / "alone")
     assert outcome(tmp_path / "a b" / "seed=1") == outcome(tmp_path / "alone")
+
+
+def test_a_warned_task_of_a_sweep_is_requeued_alone(slurm, tmp_path):
+    (tmp_path / "dawdle").touch()
+    words = ["ppg-mpi", "sweep", "s", *flags(RUN), "--over=seed=0,1", "--slurm"]
+    array = re.search(r"job (\d+)", slurm(*words, cwd=tmp_path, DAWDLE=str(tmp_path / "dawdle")).stderr)[1]
+    until(lambda: len(list(tmp_path.glob("s/*/progress.csv"))) == 2)
+    assert state(slurm, f"{array}_1")["JobId"] == array  # The last task has the array's own number.
+    slurm("scancel", "--batch", "--signal=USR2", f"{array}_1")
+    until(lambda: state(slurm, f"{array}_1")["Restarts"] == "1")
+    assert [state(slurm, f"{array}_0")[key] for key in ("JobState", "Restarts")] == ["RUNNING", "0"]
+    slurm("scancel", array)
+    (tmp_path / "dawdle").unlink()
+    until(lambda: not slurm("squeue", "--noheader").stdout)
