@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ppg_mpi import _moved
-
 if TYPE_CHECKING:
     from ppg_mpi.config import Config as Config
     from ppg_mpi.errors import Stop as Stop
@@ -18,6 +16,7 @@ if TYPE_CHECKING:
     from ppg_mpi.parallel.solver import MPISolver as MPISolver
     from ppg_mpi.training.ddppo import DDPPO as DDPPO
     from ppg_mpi.training.extension import Extension as Extension
+    from ppg_mpi.training.extension import Phase as Phase
 
 # Each is imported at first use, so that the solver brings no environments and a plot brings no torch.
 _HOMES = {
@@ -27,6 +26,7 @@ _HOMES = {
     "Extension": "training.extension",
     "ImpalaEncoder": "models.impala",
     "MPISolver": "parallel.solver",
+    "Phase": "training.extension",
     "PhasicValueModel": "models.phasic",
     "Stop": "errors",
     "Trainer": "job.trainer",
@@ -35,7 +35,6 @@ _HOMES = {
     "vtrace_loss": "ops.vtrace",
 }
 __all__ = list(_HOMES)
-_moved.install()
 
 
 def __getattr__(name: str) -> Any:

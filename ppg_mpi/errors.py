@@ -46,6 +46,11 @@ def discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def install_hint(extra: str) -> str:
+    """The project is in no package index, so an extra comes from its folder."""
+    return f"In the project's folder, run: pip install '.[{extra}]'"
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known word; empty if none is near."""
     by_lower_case = {name.lower(): name for name in known}

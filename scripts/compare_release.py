@@ -16,22 +16,25 @@ import sys
 import tempfile
 from pathlib import Path
 
+import safetensors.numpy
+
 from scripts import release
 from scripts.bench.cycle import CYCLE
 from scripts.bench.small import CARTPOLE
 
 # Cut short, but through an auxiliary phase and into the next cycle.
 SHORT = "--num_envs 8 --nstep 8 --n_pi 2 --n_aux_epochs 2 --interacts_total 768 --env_name chaser"
+# The releases sum the fused encoder's gradients in another order, and have other automatic micro-batches.
+SHORT += " --kernel torch --micro_batch 16"
 RUNS = [
     f"--preset ppg {SHORT}",
     f"--preset ppg-ewma {SHORT}",
     f"--preset ppg-fast {SHORT} --staleness 1 --n_epoch_vf 2",
     f"--preset ppo {SHORT} --n_aux_epochs 0",
     f"--preset impala {SHORT} --staleness 1",
-    # The fused MLP rounds differently, and the release has none.
-    "--preset control --kernel torch --interacts_total 8192",
-    "--preset control --kernel torch --interacts_total 8192 --env_name Pendulum-v1 --arch shared",
-    "--preset demo --interacts_total 9216",
+    "--preset control --interacts_total 8192 --normalize_obs false",
+    "--preset control --interacts_total 8192 --normalize_obs false --env_name MountainCarContinuous-v0",
+    "--preset demo --interacts_total 9216 --kernel torch --micro_batch 16",
 ]
 COSTS = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")
 # Later flags win, so these make any documented training command brief.
@@ -69,11 +72,15 @@ def bits(old: Path, scratch: Path) -> None:
             for row in csv.DictReader(log.read_text().splitlines())
         ]
         logged = [{name: cell for name, cell in row.items() if not name.startswith(COSTS)} for row in rows]
-        return hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest(), logged
+        weights = sorted(safetensors.numpy.load_file(folder / "model.safetensors").items())
+        return hashlib.sha256(b"".join(array.tobytes() for _, array in weights)).hexdigest(), logged
 
     for flags in RUNS:
         theirs, ours = outcome(old, flags), outcome(release.ROOT, flags)
-        if theirs != ours:
+        shared = [
+            {name: row[name] for name in old_row} for old_row, row in zip(theirs[1], ours[1], strict=True)
+        ]
+        if theirs != (ours[0], shared):
             sys.exit(f"DIFFERENT {'logs' if theirs[0] == ours[0] else 'weights'}: {flags}")
         print(f"same weights and logs: {flags}", flush=True)
 
@@ -125,7 +132,7 @@ def main() -> None:
     checks = {check.__name__: check for check in (bits, docs, speed)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checks", nargs="+", choices=checks)
-    parser.add_argument("--commit", default=release.FORMAT_1_RELEASE)
+    parser.add_argument("--commit", default=release.RELEASES[-1])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         old = release.unpack(args.commit, Path(scratch, "release"))

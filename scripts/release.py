@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-FORMAT_1_RELEASE = "93a49a2"
+RELEASES = ("93a49a2", "dd63b8f")  # oldest first
 
 
 def unpack(commit: str, folder: Path) -> Path | None:

@@ -4,17 +4,21 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from mpi4py import MPI
 
 from ppg_mpi import train_fn
 from ppg_mpi.config.presets import PRESETS
+from scripts.examples.dagger import DAgger
+from scripts.examples.gail import GAIL
 from tests.envs.toys import short_cartpole, vector_cartpole
-from tests.support import GOLDEN
+from tests.support import GOLDEN, ROOT
 from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA
 
 CONTROL = CARTPOLE | {"normalize_obs": True, "minibatch_unit": "step", "max_grad_norm": 0.5, "lr_decay": True}
+TEACHER = ROOT / "tests" / "runs" / "format-1"
 FULL_SIZE = PROCGEN | {"chans": (16, 32, 32), "outsize": 256}
 FEATURES = {
     name: settings | {"workers": 4, "interacts_total": 3 * 4 * settings["num_envs"] * settings["nstep"]}
@@ -89,6 +93,12 @@ FEATURES = {
         "mimic": PRESETS["mimic"] | SCHEDULE | {"hidden_sizes": (8,), "env_kwargs": {"episode_seconds": 0.3}},
         "drac": PROCGEN | {"extension": "scripts.examples.drac:DrAC", "arch": "shared"},
         "rnd": CONTROL | {"env_name": "MountainCar-v0", "extension": "scripts.examples.rnd:RND"},
+        "phase": CARTPOLE | {"extension": "tests.lessons:Copier", "objective": "none"},
+        "episode options": CARTPOLE
+        | {"env_name": "tests.lessons:Lock", "extension": "tests.lessons:HeadStart"},
+        "gail": CONTROL | {"extension": partial(GAIL, run=TEACHER, episodes=2)},
+        "dagger": CONTROL | {"extension": partial(DAgger, run=TEACHER), "objective": "none"},
+        "plr": PROCGEN | {"extension": "scripts.examples.plr:PLR", "num_levels": 200, "aux_store": "replay"},
     }.items()
 }
 

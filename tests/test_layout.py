@@ -1,17 +1,20 @@
-"""Imports point down the layers, and those of earlier releases keep working."""
+"""Imports point down the layers."""
 
 import ast
-import importlib
-import pickle
 
 import pytest
 
-from ppg_mpi import Config, _moved
 from tests.support import ROOT
 
 LAYERS = ["cli", "job", "plots", "evaluation", "runs", "training", "data", "machine", "models", "config"]
-# These know nothing of PPG. Of each other, they know only the kernels.
-FOUNDATIONS = {"ops": {"kernels"}, "envs": set(), "parallel": {"kernels"}, "kernels": set()}
+# These know nothing of PPG. Of each other, they know only the kernels and state.
+FOUNDATIONS = {
+    "ops": {"kernels"},
+    "envs": {"state"},
+    "state": set(),
+    "parallel": {"kernels"},
+    "kernels": set(),
+}
 FOLDERS = sorted(path.parent.name for path in ROOT.glob("ppg_mpi/*/__init__.py"))
 
 
@@ -33,22 +36,3 @@ def test_imports_point_down(folder):
         FOUNDATIONS[folder] if folder in FOUNDATIONS else {*LAYERS[LAYERS.index(folder) :], *FOUNDATIONS}
     )
     assert imported_folders(folder) - allowed == set()
-
-
-@pytest.mark.parametrize("module", _moved.MOVED)
-def test_a_moved_module_has_its_contents(module):
-    assert any(not name.startswith("_") for name in vars(importlib.import_module(module)))
-
-
-def test_released_imports_and_pickles():
-    from ppg_mpi.flags import read_config_file, read_flags, show
-    from ppg_mpi.presets import PRESETS
-    from ppg_mpi.runs.policy import load_policy
-
-    from ppg_mpi.cli import main
-    from ppg_mpi.parallel.solver import NonFiniteGradientError
-    from ppg_mpi.train import train_fn
-
-    assert all(map(callable, [main, read_config_file, show, NonFiniteGradientError, load_policy, train_fn]))
-    assert read_flags(["--preset", "ppo"])["preset"] in PRESETS
-    assert pickle.loads(b"cppg_mpi.config\nConfig\n.") is Config

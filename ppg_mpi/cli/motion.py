@@ -17,7 +17,7 @@ from ppg_mpi.envs.mimic.files import as_text, read_table
 from ppg_mpi.envs.mimic.motion import as_table
 from ppg_mpi.envs.mimic.options import POLICY_HZ
 from ppg_mpi.envs.mimic.skeleton import AXES
-from ppg_mpi.errors import InputError
+from ppg_mpi.errors import InputError, install_hint
 
 CHARACTER_HELP = "a character file (default: the built-in biped)"
 
@@ -89,7 +89,7 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     _require_new([flags.out])
     require_mujoco()
     if not installed("mink"):
-        raise InputError("Converting BVH needs mink. Run: pip install 'ppg_mpi[mimic]'")
+        raise InputError(f"Converting BVH needs mink. {install_hint('mimic')}")
     from ppg_mpi.envs.mimic.conversion import Choices, convert
 
     character = read_character(flags.character and str(flags.character))

@@ -66,7 +66,7 @@ class Config:
         100_000_000, "steps to train on, over all workers", at_least=1, may_rise=True
     )
     stop_at_return: float | None = setting(
-        None, "finish early, once EpRewMean has come to this", bookkeeping=True
+        None, "finish early, once EpRewRecent is surely at this or above", bookkeeping=True
     )
     seed: int | None = setting(None, "source of all randomness; none draws one and logs it", at_least=0)
 
@@ -129,7 +129,7 @@ class Config:
     recurrent_size: int = setting(128, "units of that memory", at_least=1, at_most=16384, needs="memory")
     log_std_init: float = setting(
         0.0,
-        "the first log standard deviation of continuous actions",
+        "the first log standard deviation of continuous actions, in half-widths of their bounds",
         at_least=-20,
         at_most=5,
         needs="continuous",
@@ -155,7 +155,12 @@ class Config:
         "a factor on lr and aux_lr that replaces lr_decay: constant, linear, trapezoid or module:function",
     )
 
-    objective: str = setting("ppo", "the loss", choices=("ppo", "vtrace"), section="Policy phase")
+    objective: str = setting(
+        "ppo",
+        "the loss; none leaves only an extension's",
+        choices=("ppo", "vtrace", "none"),
+        section="Policy phase",
+    )
     n_epoch_pi: int = setting(1, "policy epochs per iteration", at_least=1)
     n_epoch_vf: int = setting(1, "value epochs; if it differs from n_epoch_pi they run apart", at_least=0)
     gamma: float = setting(0.999, "discount", at_least=0, at_most=1)
@@ -241,7 +246,7 @@ class Config:
     )
     threads: int | None = setting(
         None,
-        "threads per rank; none is the rank's cores, or 1 for an MLP or a GPU",
+        "threads per rank; none is its cores where that changes no bit, else 1",
         at_least=1,
         at_most=1024,
         bookkeeping=True,
@@ -258,15 +263,15 @@ class Config:
     compile: bool = setting(False, "run the encoder through torch.compile", bookkeeping=True)
     micro_batch: int | None = setting(
         None,
-        "steps per pass through the model; none suits the device and the threads",
+        "steps per pass through the model; none suits the model and the device",
         at_least=1,
         bookkeeping=True,
     )
     aux_store: str = setting(
         "auto",
-        "keep the auxiliary phase's frames, or render them again",
+        "keep the frames that later phases read, or render them again",
         choices=("auto", "memory", "replay"),
-        needs="aux_phase",
+        needs="store",
         bookkeeping=True,
     )
     backend: str = setting(
@@ -284,6 +289,9 @@ class Config:
     )
     label: str | None = setting(None, "the run's group in plots and tables", bookkeeping=True)
     checkpoint_minutes: float = setting(10.0, "minutes between checkpoints", at_least=0, bookkeeping=True)
+    lossy_resume: bool = setting(
+        False, "resume although the checkpoint lacks something that your objects held", bookkeeping=True
+    )
     log_new_eps: bool = setting(
         False, "also log the episodes that ended since the last row", bookkeeping=True
     )
@@ -319,7 +327,7 @@ class Config:
 
     @property
     def has_aux_phase(self) -> bool:
-        return self.n_pi > 0 and self.n_aux_epochs > 0
+        return self.n_pi > 0 and self.n_aux_epochs > 0 and self.objective != "none"
 
     @property
     def aux_spans(self) -> int:
@@ -375,13 +383,17 @@ class Config:
             )
 
     def _check_objective(self) -> None:
-        if self.objective != "vtrace":
+        if self.objective == "ppo":
             return
         if unused := [name for name in self.non_default() if "ppo" in SETTINGS[name].needs]:
             raise InputError(
-                f"objective=vtrace has no use for {', '.join(unused)}, which only PPO's loss reads. "
-                "Leave that out, or set objective=ppo."
+                f"objective={self.objective} has no use for {', '.join(unused)}, which only PPO's loss "
+                "reads. Leave that out, or set objective=ppo."
             )
+        if self.objective == "none":
+            if self.target_kl:
+                raise InputError("objective=none logs no approxkl for target_kl to read. Leave that out.")
+            return
         if self.n_epoch_pi != self.n_epoch_vf:
             raise InputError("objective=vtrace has one loss. Make n_epoch_pi and n_epoch_vf equal.")
         if not self.keeps_trajectories_whole:

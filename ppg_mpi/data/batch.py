@@ -1,15 +1,18 @@
-"""The one type in which experience travels: from a worker to every loss and to the auxiliary store."""
+"""The one type in which experience travels: from playing, through the store, to every loss."""
 
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ppg_mpi.machine.inference import copy_to
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models import fused_mlp
-from ppg_mpi.models.phasic import ABSENT, Inputs, Outputs, PhasicValueModel
+from ppg_mpi.models.phasic import ABSENT, Inputs
+
+# These belong to a whole trajectory, and have no entry for each step.
+OF_TRAJECTORY = ("last_obs", "last_state", "final_obs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,19 +24,24 @@ class Batch(Inputs):
     """
 
     worker: int
-    phase: str = "policy"  # or "auxiliary"
+    phase: str = "policy"  # or "auxiliary", or the name of an extension's Phase
 
     # From playing.
     action: Tensor = ABSENT
-    log_prob: Tensor = ABSENT  # of the action, under the policy that took it
+    policy: Tensor = ABSENT  # the output from which the action was drawn
+    log_prob: Tensor = ABSENT  # of the action, under that policy
     value: Tensor = ABSENT  # as estimated then
-    reward: Tensor = ABSENT
-    timeout_value: Tensor = (
-        ABSENT  # the final observation's value where a time limit ended an episode, else 0
-    )
-    running_return: Tensor = ABSENT  # the discounted reward so far, whose spread scales the rewards
-    last_obs: Tensor = ABSENT  # (sequence, 1, ...): what follows the last step
+    reward: Tensor = ABSENT  # the environment's; in the policy phase, as returns.py has scaled it
+    extension_reward: Tensor = ABSENT
+    terminated: Tensor = ABSENT  # done, and not by a time limit
+    real: Tensor = ABSENT  # false on a step that a vector environment spent on a reset. None: all are real
+    timeout_value: Tensor = ABSENT  # the final observation's value where a time limit ended an episode, or 0
+    info_keys: tuple[str, ...] = ()
+    info_values: Tensor = ABSENT  # (sequence, time, key)
+    last_obs: Tensor = ABSENT  # (sequence, 1, ...): what the next rollout begins with
     last_state: Tensor = ABSENT  # a recurrent model's, before `last_obs`
+    final_obs: Tensor = ABSENT  # (sequence, K, ...): the last of each episode that ended, in order
+    following_obs: Tensor = ABSENT  # `next_obs`, where the sequences are no whole trajectories
     start_states: list[bytes] | None = None  # of the environments, if `obs` can be rendered again from them
 
     # For learning.
@@ -47,73 +55,90 @@ class Batch(Inputs):
         return self.action.shape[0] * self.action.shape[1]
 
     @property
+    def real_steps(self) -> int:
+        return self.steps if self.real is None else int(self.real.sum())
+
+    @property
+    def info(self) -> dict[str, Tensor]:
+        return {key: self.info_values[..., at] for at, key in enumerate(self.info_keys)}
+
+    @property
     def after(self) -> Inputs:
         """What follows each sequence's last step, if the sequences are whole trajectories."""
         return Inputs(self.last_obs, state=self.last_state)
 
     @property
     def next_obs(self) -> Any:
-        """What each action led to. After an episode's last step, that is the next episode's first
-        observation.
-        """
+        """What each action led to. Where an episode ends without showing that, as in Procgen, it is `obs`."""
+        if self.following_obs is not None:
+            return self.following_obs
         if self.last_obs is None:
             raise AttributeError(
-                "next_obs needs whole trajectories. A batch has them in reward(), and in the policy phase's "
-                "loss() if the extension sets whole_trajectories = True."
+                "next_obs needs whole trajectories. A batch has them in reward(), in a Phase, and in the "
+                "policy phase's loss() if the extension sets whole_trajectories = True."
             )
         if isinstance(self.obs, dict):  # As an extension gets named observations.
-            return {name: torch.cat([part[:, 1:], self.last_obs[name]], 1) for name, part in self.obs.items()}
-        return torch.cat([self.obs[:, 1:], self.last_obs], 1)
+            finals: Any = self.final_obs or {}
+            return {
+                key: self._next(obs, self.last_obs[key], finals.get(key)) for key, obs in self.obs.items()
+            }
+        return self._next(self.obs, self.last_obs, self.final_obs)
+
+    def _next(self, obs: Tensor, last: Tensor, final: Tensor | None) -> Tensor:
+        following = torch.cat([obs[:, 1:], last], 1)
+        ended = sequence, _ = self.done.nonzero(as_tuple=True)
+        following[ended] = obs[ended] if final is None else final[sequence, self.done.cumsum(1)[ended] - 1]
+        return following
 
     def replace(self, **fields: Any) -> "Batch":
         """A batch with other values in these fields."""
         return replace(self, **fields)
 
+    def only_real(self, values: Tensor) -> Tensor:
+        """The entries of a (sequence, time, ...) tensor for the real steps, along one axis."""
+        return values.flatten(0, 1) if self.real is None else values[self.real]
+
     def as_steps(self) -> "Batch":
-        """The same steps, each as a sequence of its own. Not for a recurrent model."""
-        return self.replace(last_obs=None)._map(lambda tensor: tensor.flatten(0, 1).unsqueeze(1))
+        """The real steps, each as a sequence of its own. A recurrent model cannot be run on those."""
+        steps = self.replace(state=None, real=None, **dict.fromkeys(OF_TRAJECTORY))
+        return steps._map(lambda tensor: self.only_real(tensor).unsqueeze(1))
 
     def take(self, steps: Tensor) -> "Batch":
         """A copy of some steps. `steps` is (sequence, time), and numbers ours as sequence x length + time."""
-        flat, length = steps.flatten(), self.obs.shape[1]
-        taken: dict[str, Any] = {
-            name: tensor.flatten(0, 1)
-            .index_select(0, flat.to(tensor.device))
-            .view(*steps.shape, *tensor.shape[2:])
-            for name, tensor in self._tensors().items()
-            if name not in ("state", "last_obs", "last_state")
-        }
-        if self.last_obs is not None and steps.shape[1] == length:
-            rows = steps[:, 0] // length
-            taken |= {
-                "last_obs": self.last_obs[rows],
-                "last_state": None if self.state is None else self.last_state[rows],
-            }
-        if self.state is not None:
-            taken["state"] = self.state.flatten(0, 1)[steps[:, :1] // (length // self.state.shape[1])]
-        return Batch(worker=self.worker, phase=self.phase, **taken)
+        flat, length, taken = steps.flatten(), self.action.shape[1], {}
+        for name, tensor in self.tensors().items():
+            if name == "state":
+                taken[name] = tensor.flatten(0, 1)[steps[:, :1] // (length // tensor.shape[1])]
+            elif name not in OF_TRAJECTORY:
+                rows = tensor.flatten(0, 1).index_select(0, flat.to(tensor.device))
+                taken[name] = rows.view(*steps.shape, *tensor.shape[2:])
+            elif steps.shape[1] == length:
+                taken[name] = tensor[steps[:, 0] // length]
+        fields: dict[str, Any] = {"obs": None, **taken}
+        return Batch(worker=self.worker, phase=self.phase, info_keys=self.info_keys, **fields)
 
-    def rows(self, rows: slice) -> "Batch":
-        """Some of the sequences, without copying them."""
+    def rows(self, rows: slice | Tensor) -> "Batch":
+        """Some of the sequences. A slice copies nothing."""
         return self._map(lambda tensor: tensor[rows])
 
     def micro_batches(self, runtime: Runtime) -> Iterator["Batch"]:
         """Groups of whole sequences, on the device, each small enough for one pass through the model."""
         sequences, length = self.obs.shape[:2]
         for rows in runtime.micro_batches(sequences, length):
-            piece = self if rows.stop - rows.start >= sequences else self.rows(rows)
-            yield piece.to(runtime.device)
+            part = self if rows.stop - rows.start >= sequences else self.rows(rows)
+            yield part.to(runtime.device)
 
     def to(self, device: torch.device) -> "Batch":
-        if device.type == "cpu" and _is_aligned(self.obs):
+        # A matrix product's rounding can depend on where its input starts. Torch's tensors start on 64 bytes.
+        if device.type == "cpu" and (not self.obs.is_floating_point() or self.obs.data_ptr() % 64 == 0):
             return self
-        return self._map(lambda tensor: _copy_to(tensor, device))
+        return self._map(lambda tensor: copy_to(tensor, device))
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        return self.replace(**{name: function(tensor) for name, tensor in self._tensors().items()})
+        return self.replace(**{name: function(tensor) for name, tensor in self.tensors().items()})
 
 
 class Minibatch(NamedTuple):
@@ -123,42 +148,14 @@ class Minibatch(NamedTuple):
     steps: Tensor | None = None
 
 
-def infer(model: PhasicValueModel, inputs: Inputs, wanted: Set[str], runtime: Runtime) -> Outputs:
-    """The model's outputs, on the device and without gradient, for inputs of any size."""
-    if (fused := runtime.fused_mlp) and fused.model is model and wanted <= fused_mlp.OUTPUTS:
-        runtime.world.tick()
-        return fused.run(inputs, wanted)
-    return _infer_in_passes(model, inputs, wanted, runtime)
-
-
-@torch.no_grad()
-def _infer_in_passes(model: PhasicValueModel, inputs: Inputs, wanted: Set[str], runtime: Runtime) -> Outputs:
-    def run(tensors: Iterable[Any]) -> Outputs:
-        return model.run(
-            Inputs(*(ABSENT if one is None else _copy_to(one, runtime.device) for one in tensors)), wanted
-        )
-
-    shape, tensors = inputs.obs.shape[:2], [inputs.obs, inputs.mask, inputs.state, inputs.done]
-    if shape.numel() <= runtime.micro_batch:
-        runtime.world.tick()
-        return run(tensors)
-    if not model.state_size:  # Then a pass need not hold whole sequences.
-        tensors = [one if one is None else one.flatten(0, 1).unsqueeze(1) for one in tensors]
-    passes = runtime.micro_batches(*tensors[0].shape[:2])
-    parts = [run(one if one is None else one[rows] for one in tensors) for rows in passes]
-    joined = [None if column[0] is None else torch.cat(column) for column in zip(*parts, strict=True)]
-    return Outputs(*(ABSENT if one is None else one.view(*shape, *one.shape[2:]) for one in joined))
-
-
-def _is_aligned(tensor: Tensor) -> bool:
-    """A matrix product's rounding can depend on where its input starts. Torch's own tensors start on 64
-    bytes.
-    """
-    return not tensor.is_floating_point() or tensor.data_ptr() % 64 == 0
-
-
-def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda":
-        # Through pinned memory, so that the host need not wait for the device.
-        return tensor if tensor.is_cuda else tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.clone() if tensor.is_floating_point() else tensor
+def joined(batches: Sequence[Batch], order: Tensor) -> Batch:
+    """The sequences of all these batches. `order` gives each one's place in the result."""
+    if len(batches) == 1:
+        return batches[0]
+    if any(batch.real is not None for batch in batches):
+        batches = [b if b.real is not None else b.replace(real=torch.ones_like(b.done)) for b in batches]
+    shared = set.intersection(*(set(batch.tensors()) for batch in batches))
+    picks, fields = order.argsort(), dict.fromkeys(batches[0].tensors(), ABSENT)
+    for name in shared:
+        fields[name] = torch.cat([getattr(batch, name) for batch in batches]).index_select(0, picks)
+    return batches[0].replace(**fields)

@@ -28,6 +28,9 @@ class Purpose(IntEnum):
     OPTIMIZER = 11
     OLD_POLICY = 12
     EVALUATION = 13
+    FIRST_EPISODES = 14
+    # For NumPy again.
+    PHASE = 15
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

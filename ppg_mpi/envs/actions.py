@@ -10,6 +10,8 @@ from ppg_mpi.envs import spaces
 from ppg_mpi.envs.spaces import flat, space_name
 from ppg_mpi.errors import InputError
 
+UNBOUNDED = 2.0**31 - 1  # Some environments write their type's largest number for no bound.
+
 
 @dataclass(frozen=True)
 class ActionSpec:
@@ -23,6 +25,8 @@ class ActionSpec:
     high: tuple[float, ...] = ()  # a box's upper bound
     parts: tuple["ActionSpec", ...] = field(default=(), metadata={"optional": True})  # of a dict or tuple
     keys: tuple[str | int, ...] = field(default=(), metadata={"optional": True})
+    # Of a box whose bounds only catch outliers, and so set no scale: the spread that suits it at first.
+    spread: float = field(default=0, compare=False, metadata={"optional": True})
 
     @property
     def choices(self) -> tuple[int, ...]:
@@ -33,6 +37,18 @@ class ActionSpec:
     def numbers(self) -> int:
         """How many continuous components there are."""
         return self.sizes[0] if self.kind == "box" else sum(part.numbers for part in self.parts)
+
+    def centers_and_scales(self) -> np.ndarray:
+        """(2, numbers): where each continuous action should begin, and how far it should range."""
+        if self.kind != "box":
+            return np.hstack([np.empty((2, 0)), *(part.centers_and_scales() for part in self.parts)])
+        if self.spread or not self.high:
+            return np.stack([np.zeros(self.numbers), np.ones(self.numbers)])
+        low, high = np.array([self.low, self.high], float).clip(-UNBOUNDED, UNBOUNDED)
+        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+        # With one bound, it begins at 0 or else just inside that bound.
+        center = np.where(bounded, (low + high) / 2, np.zeros_like(low).clip(low + 1, high - 1))
+        return np.stack([center, np.where(bounded & (high > low), (high - low) / 2, 1)])
 
     @classmethod
     def from_space(cls, space: Any) -> "ActionSpec":

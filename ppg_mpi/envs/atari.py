@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ppg_mpi.envs.imports import import_quietly
-from ppg_mpi.errors import InputError
+from ppg_mpi.errors import InputError, install_hint
 
 ATARI_OPTIONS: dict[str, Any] = {"frameskip": 1}  # The wrapper skips frames, and pools the last two.
 
@@ -13,7 +13,7 @@ def require(module: str) -> None:
     try:
         library = import_quietly(module)
     except ImportError as error:
-        raise InputError(f"Atari needs {module} ({error}). Run: pip install 'ppg_mpi[atari]'") from None
+        raise InputError(f"Atari needs {module} ({error}). {install_hint('atari')}") from None
     if module == "ale_py":
         library.ALEInterface.setLoggerMode(library.LoggerMode.Error)  # Silences a banner per environment.
 

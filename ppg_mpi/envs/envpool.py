@@ -1,6 +1,7 @@
 """envpool's tasks as a VecEnv."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from ppg_mpi.envs.imports import import_quietly
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Step
 from ppg_mpi.envs.vector import info_of_one
-from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.errors import InputError, did_you_mean, install_hint
 
-INSTALL = "pip install 'ppg_mpi[envpool]' (Python 3.11 or later)"
+INSTALL = f"{install_hint('envpool')} (Python 3.11 or later)"
 
 
 class EnvpoolEnvs:
@@ -47,14 +48,30 @@ class EnvpoolEnvs:
         self._steps += 1
         self._observations = observations = self.observation_spec.encode(raw)
         done = terminated | truncated
-        timed_out, infos = {}, {index: info_of_one(info, index) for index in np.flatnonzero(done).tolist()}
-        if done.any():
-            if self._reports_time_limits:
-                timed_out = {i: observations[i].copy() for i in np.flatnonzero(done & ~terminated).tolist()}
+        ended = np.flatnonzero(done).tolist()
+        infos = {index: info_of_one(info, index) for index in ended}
+        timed_out: dict[int, np.ndarray] = {}
+        terminal: dict[int, np.ndarray] = {}
+        for index in ended:
+            real_end = terminated[index] or not self._reports_time_limits
+            (terminal if real_end else timed_out)[index] = observations[index].copy()
+        # Atari's episodic_life and reward_clip are for learning. Its info has the game's own end and score.
+        is_atari = "lives" in info and "terminated" in info
+        lost_life = [i for i in ended if is_atari and not (info["terminated"][i] or truncated[i])]
+        if ended:
             # Left alone, envpool would spend the next step on the reset: a transition that never happened.
-            raw, info = self._pool.reset(np.flatnonzero(done).astype(np.int32))
-            observations[info["env_id"]] = self.observation_spec.encode(raw)
-        return Step(reward.astype(np.float32), done, timed_out, infos)
+            raw, began = self._pool.reset(np.array(ended, np.int32))
+            observations[began["env_id"]] = self.observation_spec.encode(raw)
+        return Step(
+            reward.astype(np.float32),
+            done,
+            timed_out,
+            infos,
+            terminal=terminal,
+            info_of=partial(info_of_one, info),
+            score=info["reward"] if is_atari else None,
+            lost_life=tuple(lost_life),
+        )
 
     def render(self) -> np.ndarray:
         return self._pool.render()[0]
@@ -75,7 +92,7 @@ class EnvpoolEnvs:
         try:
             envpool = import_quietly("envpool")
         except ImportError as error:
-            raise InputError(f"envpool cannot be imported ({error}). Install it with: {INSTALL}") from error
+            raise InputError(f"envpool cannot be imported ({error}). {INSTALL}") from error
         tasks = envpool.list_all_envs()
         if self._task not in tasks:
             raise InputError(f"envpool has no task {self._task!r}.{did_you_mean(self._task, tasks)}")

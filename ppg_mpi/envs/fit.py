@@ -12,8 +12,8 @@ def same_actions(trained: ActionSpec, other: ActionSpec, model_version: int) -> 
     if (trained.kind, trained.sizes, trained.keys) != (other.kind, other.sizes, other.keys):
         return False
     if trained.kind == "box":  # From version 2 on, its bounds set the centre and scale of the actions.
-        bounds = (trained.low + trained.high, other.low + other.high)
-        return model_version == 1 or bool(np.allclose(*bounds, rtol=1e-6, atol=0))
+        ours, theirs = trained.centers_and_scales(), other.centers_and_scales()
+        return model_version == 1 or bool(np.allclose(ours, theirs, rtol=1e-6, atol=0))
     parts = zip(trained.parts, other.parts, strict=True)
     return all(same_actions(*pair, model_version) for pair in parts)
 

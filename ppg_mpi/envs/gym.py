@@ -1,24 +1,43 @@
 """Environments of Gymnasium or legacy gym 0.26 as a VecEnv.
 
 They have no saved state. So every episode starts from a seed of its own and its actions are kept:
-playing them again restores it, and a running checksum shows whether that worked.
+playing them again restores it, and a running checksum shows whether that worked. What an environment
+carries from one episode to the next is saved from just before the reset at which the replay begins.
 """
 
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.carryover import Carryover
+from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
 from ppg_mpi.envs.masks import MASK_KEY, Masks
 from ppg_mpi.envs.observations import ObservationSpec
-from ppg_mpi.envs.protocol import Step
+from ppg_mpi.envs.protocol import EpisodeOptions, Step
 from ppg_mpi.errors import InputError
+from ppg_mpi.state.values import decode, encode
 
-MAX_REPLAY_STEPS = 120_000  # bounds the memory that an endless episode takes; Atari's limit is 108,000
+# Saving an environment's attributes takes time, so a replay spans at least this many steps, and one more for
+# each BYTES_PER_STEP of them.
+FEWEST_REPLAY_STEPS, BYTES_PER_STEP = 200, 1000
+
+
+@dataclass
+class _Replay:
+    """One environment's episodes since the reset from which a resume would play it again."""
+
+    seed: int  # of the first; each later one has the next
+    start: int  # the history's step count then
+    carried: list[Any] | None = None  # what `Carryover.save` gave before that reset
+    options: list[Any] = field(default_factory=list)  # of each episode
+    total: float = 0.0  # of the rewards
+    checksum: int = 0  # of the observations
 
 
 class GymEnvs:
@@ -27,6 +46,7 @@ class GymEnvs:
     on_resume = (
         "plays the running episodes again from their seeds; if they come out differently, starts new ones"
     )
+    _options: EpisodeOptions | None = None
 
     def __init__(self, env_fn: Callable[[], Any], num_envs: int, seed: int, masked: bool = False) -> None:
         self.num_envs = num_envs
@@ -49,35 +69,47 @@ class GymEnvs:
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)
         self._masks = Masks(self.action_spec, num_envs) if masked else None
         self._history = ActionHistory()
-        # About each environment's current episode:
-        self._seeds: list[int] = np.random.default_rng(seed).integers(2**31, size=num_envs).tolist()
-        self._starts = [0] * num_envs  # the history's step count when it began
-        self._returns = [0.0] * num_envs
-        self._checksums = [0] * num_envs  # of its observations so far
+        seeds = np.random.default_rng(seed).integers(2**31, size=num_envs).tolist()
+        self._replays = [_Replay((one + 1) % 2**31, 0) for one in seeds]
+        for index in range(num_envs):
+            self._reset(index, None)
+        # After the first reset, at which many environments open their simulator.
+        self._carryover = list(map(Carryover, self._envs))
+        self._untouched = True
+
+    def choose_episodes(self, options: EpisodeOptions) -> None:
+        self._options = options
         self._restart_all()
+
+    @property
+    def unsaved(self) -> list[str]:
+        return sorted({name for carryover in self._carryover for name in carryover.unsaved})
 
     def observe(self) -> np.ndarray:
         return self._observations
 
     def step(self, action: np.ndarray) -> Step:
-        self._history.append(action, self._starts)
+        self._untouched = False
+        self._history.append(action, lambda: min(replay.start for replay in self._replays))
         raw, rewards, terminated, truncated, infos = zip(
             *map(self._step_one, range(self.num_envs), self._decode(action)), strict=True
         )
         self._observations = self.observation_spec.encode(list(raw))
-        self._checksums = list(map(crc32, self._observations, self._checksums))
         reward = np.array(rewards, np.float32).reshape(self.num_envs)
-        self._returns = [total + one for total, one in zip(self._returns, reward.tolist(), strict=True)]
+        for replay, obs, one in zip(self._replays, self._observations, reward.tolist(), strict=True):
+            replay.checksum = crc32(obs, replay.checksum)
+            replay.total += one
         done = np.zeros(self.num_envs, bool)
-        timed_out, final_infos = {}, {}
+        timed_out: dict[int, np.ndarray] = {}
+        terminal: dict[int, np.ndarray] = {}
+        final_infos = {}
         if any(terminated) or any(truncated):
             for index in range(self.num_envs):
                 if terminated[index] or truncated[index]:
                     done[index], final_infos[index] = True, infos[index]
-                    if not terminated[index]:
-                        timed_out[index] = self._observations[index].copy()
+                    (terminal if terminated[index] else timed_out)[index] = self._observations[index].copy()
                     self._start_next_episode(index)
-        return Step(reward, done, timed_out, final_infos)
+        return Step(reward, done, timed_out, final_infos, (), terminal, infos.__getitem__)
 
     def action_mask(self) -> np.ndarray:
         assert self._masks is not None
@@ -96,26 +128,38 @@ class GymEnvs:
         return picture
 
     def state_dict(self) -> dict[str, Any]:
+        replays = self._replays
         return {
-            "seeds": list(self._seeds),
-            "lengths": [self._history.steps - start for start in self._starts],
-            "actions": self._history.since(min(self._starts)),
-            "returns": np.array(self._returns),
-            "checksums": list(self._checksums),
+            "seeds": [replay.seed for replay in replays],
+            "lengths": [self._history.steps - replay.start for replay in replays],
+            "actions": self._history.since(min(replay.start for replay in replays)),
+            "returns": np.array([replay.total for replay in replays]),
+            "checksums": [replay.checksum for replay in replays],
+            "options": [list(replay.options) for replay in replays],
+            "carried": [replay.carried for replay in replays],
+            # The replay brings large attributes up to date.
+            "attributes": [carryover.save(large=False) for carryover in self._carryover],
+            "unsaved": self.unsaved,
+            "lost": self._carryover[0].iterators,
         }
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
-        exact = len(state.get("seeds", ())) == self.num_envs
+        count = self.num_envs
+        exact = len(state.get("seeds", ())) == count
         if exact:
-            self._seeds = list(state["seeds"])
             self._history = ActionHistory(state["actions"])
-            exact = (
-                all(self._replay(index, length, tick) for index, length in enumerate(state["lengths"]))
-                and self._checksums == list(state["checksums"])
-                and np.array_equal(self._returns, state["returns"])
-            )
+            options, carried = state.get("options", [[None]] * count), state.get("carried", [None] * count)
+            for index, (seed, length) in enumerate(zip(state["seeds"], state["lengths"], strict=True)):
+                replay = _Replay(seed, self._history.steps - length, carried[index])
+                exact &= self._replay(index, replay, options[index], tick)
+                exact &= replay.checksum == state["checksums"][index]
+                exact &= bool(replay.total == state["returns"][index])
+        # Also after a replay that matched: environments may share an object, which each has now changed.
+        for carryover, saved in zip(self._carryover, state.get("attributes", ()), strict=False):
+            carryover.load(saved, undo=not exact)
         if not exact:
             self._restart_all()
+        self._untouched = False
         return exact
 
     def close(self) -> None:
@@ -138,43 +182,62 @@ class GymEnvs:
         reward = reward if isinstance(reward, float) else np.asarray(reward).item()
         return raw, reward, bool(terminated), bool(truncated), dict(info) if ended else info
 
-    def _reset(self, index: int) -> None:
-        raw, info = self._envs[index].reset(seed=self._seeds[index])
+    def _reset(self, index: int, options: Any) -> None:
+        """Begin the next episode of this environment's replay. `options` are encoded."""
+        replay, env = self._replays[index], self._envs[index]
+        seed = (replay.seed + len(replay.options)) % 2**31
+        replay.options.append(options)
+        raw, info = env.reset(seed=seed) if options is None else env.reset(seed=seed, options=decode(options))
         self.offers_mask = any(isinstance(table, Mapping) and MASK_KEY in table for table in (raw, info))
         if self._masks:
-            self._masks.read(index, raw, info, self._envs[index])
+            self._masks.read(index, raw, info, env)
         self._observations[index] = self.observation_spec.encode(raw)
-        self._starts[index] = self._history.steps
-        self._returns[index] = 0.0
-        self._checksums[index] = crc32(self._observations[index])
+        replay.checksum = crc32(self._observations[index], replay.checksum)
 
-    def _start_next_episode(self, index: int) -> None:
-        self._seeds[index] = (self._seeds[index] + 1) % 2**31
-        self._reset(index)
+    def _start_next_episode(self, index: int, new_replay: bool = False) -> None:
+        replay, carryover, now = self._replays[index], self._carryover[index], self._history.steps
+        enough = carryover and min(
+            FEWEST_REPLAY_STEPS + carryover.bytes // BYTES_PER_STEP, MAX_REPLAY_STEPS // 2
+        )
+        if new_replay or now - replay.start >= (enough or 0):
+            self._replays[index] = _Replay((replay.seed + len(replay.options)) % 2**31, now, carryover.save())
+        self._reset(index, encode(self._options()) if self._options else None)
 
     def _restart_all(self) -> None:
         for index in range(self.num_envs):
-            self._start_next_episode(index)
+            self._start_next_episode(index, new_replay=True)
 
-    def _replay(self, index: int, length: int, tick: Callable[[], None]) -> bool:
-        """Play an episode's first steps again. False if they were not all kept, or it ends too soon."""
+    def _replay(self, index: int, replay: _Replay, options: list[Any], tick: Callable[[], None]) -> bool:
+        """Play the episodes with these options again. False if their actions were not all kept, or they end
+        at other steps.
+        """
         tick()
-        self._reset(index)
-        if length == 0:
-            return True
-        self._starts[index] -= length
-        actions = self._history.since(self._starts[index])
-        if len(actions) < length:
+        made, carryover = self._replays[index], self._carryover[index]
+        self._replays[index] = replay
+        if replay.carried is not None:
+            carryover.load(replay.carried)
+            self._reset(index, options[0])
+        elif self._untouched and made.carried is None and made.seed == replay.seed:
+            # It is at the start of that very episode, and a curriculum would count a second reset.
+            replay.options, replay.checksum = made.options, made.checksum
+        else:
+            self._reset(index, options[0])
+            if not self._untouched:
+                carryover.load(None)
+        actions = self._history.since(replay.start)
+        if len(actions) < self._history.steps - replay.start:
             return False
-        for action in self._decode(actions[:, index]):
+        for action in self._decode(actions[:, index]) if len(actions) else ():
             tick()
             raw, reward, terminated, truncated, _ = self._step_one(index, action)
-            if terminated or truncated:
-                return False
             self._observations[index] = self.observation_spec.encode(raw)
-            self._checksums[index] = crc32(self._observations[index], self._checksums[index])
-            self._returns[index] += np.asarray(reward, np.float32).item()
-        return True
+            replay.checksum = crc32(self._observations[index], replay.checksum)
+            replay.total += np.asarray(reward, np.float32).item()
+            if terminated or truncated:
+                if len(replay.options) == len(options):
+                    return False
+                self._reset(index, options[len(replay.options)])
+        return len(replay.options) == len(options)
 
     def _check_alike(self) -> None:
         if len({id(getattr(env, "unwrapped", env)) for env in self._envs}) < self.num_envs:
@@ -187,30 +250,6 @@ class GymEnvs:
                 raise InputError(
                     "env_fn returned environments with different spaces. They must all be alike."
                 )
-
-
-class ActionHistory:
-    """The recent actions of all environments. No row is ever rewritten, so a slice is a free snapshot."""
-
-    def __init__(self, rows: np.ndarray | None = None) -> None:
-        self._rows = np.empty(0) if rows is None else rows
-        self._first = 0  # the step that row 0 holds
-        self.steps = len(self._rows)
-
-    def append(self, action: np.ndarray, episode_starts: list[int]) -> None:
-        if self.steps - self._first == len(self._rows):
-            kept = self.since(min(episode_starts))
-            self._rows = np.empty((2 * len(kept) + 256, *action.shape), action.dtype)
-            if len(kept):
-                self._rows[: len(kept)] = kept
-            self._first = self.steps - len(kept)
-        self._rows[self.steps - self._first] = action
-        self.steps += 1
-
-    def since(self, step: int) -> np.ndarray:
-        """The rows from that step on, as far as they are kept."""
-        step = max(step, self._first, self.steps - MAX_REPLAY_STEPS)
-        return self._rows[step - self._first : self.steps - self._first]
 
 
 def describe(env: Any) -> str:

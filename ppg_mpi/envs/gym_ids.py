@@ -9,7 +9,7 @@ from typing import Any
 from ppg_mpi.envs import atari
 from ppg_mpi.envs.games import GAMES
 from ppg_mpi.envs.imports import import_from_user, import_quietly, installed
-from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.errors import InputError, did_you_mean, install_hint
 
 
 def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[[], Any]:
@@ -29,7 +29,7 @@ def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[
         try:
             return library.make(env_id, **copy.deepcopy(keywords))
         except (ImportError, library.error.Error) as error:
-            extra = " Install MuJoCo with: pip install 'ppg_mpi[mujoco]'" if "[mujoco]" in str(error) else ""
+            extra = f" Install MuJoCo too. {install_hint('mujoco')}" if "[mujoco]" in str(error) else ""
             raise InputError(f"{env_id} cannot be made: {str(error).rstrip('.')}.{extra}") from error
         except (TypeError, ValueError, LookupError, AssertionError) as error:
             if not options:
@@ -97,5 +97,5 @@ def _library_with(env_id: str, functions: list[str]) -> ModuleType:
     raise InputError(
         f"There is no environment {env_id!r}.{did_you_mean(env_id, known)} env_name takes a Procgen game, "
         "mimic, a Gymnasium id, module:Id for one that a module registers, module:function, or envpool:TASK."
-        + ("" if installed("gym") else " Ids of legacy gym need: pip install 'ppg_mpi[gym]'")
+        + ("" if installed("gym") else f" Ids of legacy gym need an extra. {install_hint('gym')}")
     )

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from types import ModuleType
 
-from ppg_mpi.errors import InputError
+from ppg_mpi.errors import InputError, install_hint
 
 
 def installed(module: str) -> bool:
@@ -18,7 +18,7 @@ def installed(module: str) -> bool:
 
 def require_mujoco() -> None:
     if not (installed("mujoco") and installed("mujoco.batch")):
-        raise InputError("Motion imitation needs MuJoCo 4.2 or later. Run: pip install 'ppg_mpi[mimic]'")
+        raise InputError(f"Motion imitation needs MuJoCo 4.2 or later. {install_hint('mimic')}")
 
 
 def import_quietly(module: str) -> ModuleType:

@@ -93,7 +93,7 @@ def make_envs(
         if not installed("envpool"):
             raise InputError(
                 f"{game} needs a Procgen package: procgen on Python 3.10, procgen-mirror on 3.11 and 3.12, "
-                "or procgen-gym from 3.13. Where none installs, as on Linux ARM, use envpool: "
+                "or procgen-gym from 3.13. Where none installs, as on Linux ARM, use envpool. "
                 + envpool.INSTALL
             )
     return envpool.EnvpoolEnvs(

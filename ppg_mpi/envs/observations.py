@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ppg_mpi.envs import spaces
-from ppg_mpi.envs.spaces import flat, space_name
+from ppg_mpi.envs.spaces import as_array, flat, space_name
 from ppg_mpi.errors import InputError
 
 MIN_GREYSCALE_SIDE = 16  # a thinner table of bytes is a stack of vectors, such as Atari's RAM
@@ -26,9 +26,8 @@ class Part:
     start: int = 0
     sizes: tuple[int, ...] = field(default=(), metadata={"optional": True})  # of a MultiDiscrete
     starts: tuple[int, ...] = field(default=(), metadata={"optional": True})
-    image: "ObservationSpec | None" = field(
-        default=None, metadata={"optional": True}
-    )  # inside a Dict or Tuple
+    # Of an image inside a Dict or Tuple.
+    image: "ObservationSpec | None" = field(default=None, metadata={"optional": True})
 
     @property
     def name(self) -> str:
@@ -53,7 +52,7 @@ class Part:
                 raw = raw[key]
         except (LookupError, TypeError):
             raise ValueError(f"The observation has no entry {list(self.path)}.") from None
-        value = np.asarray(raw)
+        value = as_array(raw)
         batch_axes = value.ndim - len(self.shape)
         if batch_axes not in (0, 1) or value.shape[batch_axes:] != self.shape:
             where = f" at {list(self.path)}" if self.path else ""
@@ -100,6 +99,8 @@ class ObservationSpec:
     dtype: str  # "uint8" for images of bytes, otherwise "float32"
     parts: tuple[Part, ...] = ()  # empty if observations already have this form
     axes: tuple[int, ...] = ()  # an image's axes, counted from the end, in the order height, width, the rest
+    # The largest value of an image, if its space states one that its type does not.
+    brightest: float = field(default=0, compare=False, metadata={"optional": True})
 
     @classmethod
     def from_space(cls, space: Any) -> "ObservationSpec":
@@ -109,7 +110,7 @@ class ObservationSpec:
             axes = _image_axes(space.shape)
             height, width, *channels = (int(space.shape[axis]) for axis in axes)
             dtype = "uint8" if space.dtype == np.uint8 else "float32"
-            return cls("image", (height, width, math.prod(channels)), dtype, parts, axes)
+            return cls("image", (height, width, math.prod(channels)), dtype, parts, axes, _brightest(space))
         size = sum(part.size for part in parts if not part.image)
         if images := [part.image for part in parts if part.image]:
             if len({part.name for part in parts}) < len(parts):
@@ -226,6 +227,12 @@ def _is_image(space: Any) -> bool:
     if space_name(space) != "Box" or len(space.shape) < 2:
         return False
     return len(space.shape) > 2 or (space.dtype == np.uint8 and min(space.shape) >= MIN_GREYSCALE_SIDE)
+
+
+def _brightest(image: Any) -> float:
+    """Bounds below 0 or beyond 16 bits are seldom those of the values, so they are not taken."""
+    high, usual = float(image.high.max()), 255 if image.dtype == np.uint8 else 1
+    return high if image.low.min() >= 0 and 0 < high < 2**16 and high != usual else 0
 
 
 def _image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,19 +1,24 @@
 """Procgen as a VecEnv, with saved states and replay."""
 
+import struct
 import zlib
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.procgen_packages import Games
-from ppg_mpi.envs.protocol import Step
-from ppg_mpi.errors import InputError
+from ppg_mpi.envs.protocol import EpisodeOptions, Step
+from ppg_mpi.errors import InputError, SharedError
 
 NUM_ACTIONS = 15
 FORCE_RESET = -1
+ANY_LEVEL = -1
+LEVEL_RANGE = struct.Struct("<ii")  # as a game's state holds it
 
 
 class ProcgenEnvs:
@@ -45,6 +50,14 @@ class ProcgenEnvs:
         # This label on every state, and zlib's checksum, keep foreign or damaged bytes from the C code.
         self._label = f"{game} {mode}, {self._package} {version}".encode()
         self._saved: list[bytes] | None = None  # the checkpoint and the auxiliary store want the same states
+        self._options: EpisodeOptions | None = None
+        self._chosen: list[list[int]] = [[] for _ in range(num_envs)]  # levels, since `with_choices`
+        self._level_maker: tuple[Games, int] | None = None
+
+    def choose_episodes(self, options: EpisodeOptions) -> None:
+        self._options, self._saved = options, None
+        for index in range(self.num_envs):
+            self._begin_level(self._games, index, self._choose_level())
 
     def observe(self) -> np.ndarray:
         return self._games.frames
@@ -55,17 +68,32 @@ class ProcgenEnvs:
         games.advance()
         self._saved = None
         infos = {index: games.info(index) for index in np.flatnonzero(games.ended).tolist()}
-        return Step(games.rewards.copy(), games.ended.astype(bool), {}, infos)
+        step = Step(
+            games.rewards.copy(),
+            games.ended.astype(bool),
+            {},
+            infos,
+            info_of=lambda i: infos.get(i) or games.info(i),
+        )
+        for index in infos if self._options else ():
+            self._chosen[index].append(level := self._choose_level())
+            self._begin_level(games, index, level)
+        return step
 
     def render(self) -> np.ndarray:
         return self._games.picture()
 
     def save_states(self) -> list[bytes]:
         if self._saved is None:
-            self._saved = [
-                zlib.compress(self._label + b"\n" + state, 1) for state in self._games.get_states()
-            ]
+            states = map(self._games.get_state, range(self.num_envs))
+            self._saved = [zlib.compress(self._label + b"\n" + state, 1) for state in states]
         return list(self._saved)
+
+    def with_choices(self, states: list[bytes]) -> list[bytes]:
+        chosen, self._chosen = self._chosen, [[] for _ in states]
+        return [
+            state + np.array(levels, "<i4").tobytes() for state, levels in zip(states, chosen, strict=True)
+        ]
 
     def replay(self, states: list[bytes], actions: np.ndarray, tick: Callable[[], None]) -> np.ndarray:
         actions = _checked(actions, (len(states), *np.shape(actions)[-1:]))
@@ -76,11 +104,14 @@ class ProcgenEnvs:
         frame = game.frames[0]
         frames = np.empty((*actions.shape, *frame.shape), np.uint8)
         for trajectory, state, played in zip(frames, states, actions.tolist(), strict=True):
-            game.set_state(0, self._unpack(state))
+            start, levels = self._unpack(state)
+            game.set_state(0, start)
             trajectory[:1] = frame
             for time, action in enumerate(played[:-1], 1):
                 game.actions[0] = action
                 game.advance()
+                if levels and game.ended[0]:
+                    self._begin_level(game, 0, levels.pop(0))
                 trajectory[time] = frame
             tick()
         return frames
@@ -89,9 +120,9 @@ class ProcgenEnvs:
         return {"states": self.save_states()}
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
-        self._saved = None
+        self._saved, self._chosen = None, [[] for _ in self._chosen]
         try:
-            states = [self._unpack(packed) for packed in state.get("states", [])]
+            states = [self._unpack(packed)[0] for packed in state.get("states", [])]
         except InputError:
             states = []
         if len(states) != self.num_envs:
@@ -103,13 +134,49 @@ class ProcgenEnvs:
         return True
 
     def close(self) -> None:
-        self._games.close()
-        if self._replayer is not None:
-            self._replayer.close()
+        for games in filter(None, (self._games, self._replayer, self._level_maker and self._level_maker[0])):
+            games.close()
 
-    def _unpack(self, packed: bytes) -> bytes:
+    def _choose_level(self) -> int:
+        assert self._options is not None
+        options = self._options() or {}
+        first = self._settings.get("start_level", 0)
+        count = self._settings.get("num_levels", LEVEL_COUNT) * (
+            self._settings["distribution_mode"] != "exploration"
+        )
+        level = options.get("level")
+        if options and not (len(options) == 1 and isinstance(level, Integral) and 0 <= level - first < count):
+            raise SharedError(
+                f'For Procgen, episode_options must return None or {{"level": n}}, with one of the run\'s '
+                f"{count:,} levels from {first} on. It returned {options!r:.60}."
+            )
+        return ANY_LEVEL if level is None else int(level)
+
+    def _begin_level(self, games: Games, index: int, level: int) -> None:
+        """Procgen cannot be told a level. So a spare game takes this one's state, with a range of one level
+        written into it, and is reset.
+        """
+        if level == ANY_LEVEL:
+            return
+        if self._level_maker is None:
+            marker = 123_456_789
+            spare = Games(self._package, 1, **self._settings | {"start_level": marker, "num_levels": 1})
+            self._level_maker = spare, spare.get_state(0).index(LEVEL_RANGE.pack(marker, marker + 1))
+        spare, start = self._level_maker
+        old, end = games.get_state(index), start + LEVEL_RANGE.size
+        spare.set_state(0, old[:start] + LEVEL_RANGE.pack(level, level + 1) + old[end:])
+        spare.actions[0] = FORCE_RESET
+        spare.advance()
+        new = spare.get_state(0)
+        games.set_state(index, new[:start] + old[start:end] + new[end:])
+
+    def _unpack(self, packed: bytes) -> tuple[bytes, list[int]]:
+        """The state, and the levels that were chosen after it."""
+        reader = zlib.decompressobj()
         try:
-            label, _, state = zlib.decompress(packed).partition(b"\n")
+            label, _, state = reader.decompress(packed).partition(b"\n")
+            if not reader.eof:
+                raise zlib.error("it is cut short")
         except zlib.error as error:
             raise InputError(f"A saved Procgen state is damaged ({error}).") from None
         if label != self._label:
@@ -117,7 +184,7 @@ class ProcgenEnvs:
                 f"A saved Procgen state is from {label[:80].decode(errors='replace')} and cannot be played "
                 f"by {self._label.decode()}. Use the game and the package that saved it."
             )
-        return state
+        return state, np.frombuffer(reader.unused_data, "<i4").tolist()
 
 
 def _checked(action: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

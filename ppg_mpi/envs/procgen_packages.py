@@ -55,27 +55,25 @@ class Games:
         self.frames, self.actions = observations["rgb"], actions["action"]
         self._takes_ctypes = package == "procgen-gym"
         self._call = env.call_c_func
+        self._scratch = ctypes.create_string_buffer(MAX_STATE_BYTES)
 
     def advance(self) -> None:
         """Play `actions`. With no threads, the other buffers are filled by the time this returns."""
         self._call("libenv_act")
 
     def info(self, index: int) -> dict[str, int]:
-        """About the episode that has just ended."""
-        return {name: int(self._info[name][index]) for name in ("prev_level_complete", "prev_level_seed")}
+        """About the last step: its level, and whether it completed that."""
+        info = {name: int(self._info[name][index]) for name in ("prev_level_complete", "prev_level_seed")}
+        return info | {"level": info["prev_level_seed"]}
 
     def picture(self) -> np.ndarray:
         """The first game at full resolution, which is drawn only when asked for."""
         self._call("libenv_observe")
         return self._info["rgb"][0].copy()
 
-    def get_states(self) -> list[bytes]:
-        scratch = ctypes.create_string_buffer(MAX_STATE_BYTES)
-        pointer = scratch if self._takes_ctypes else self._owner._ffi.from_buffer(scratch)
-        return [
-            ctypes.string_at(scratch, self._call("get_state", index, pointer, MAX_STATE_BYTES))
-            for index in range(len(self.frames))
-        ]
+    def get_state(self, index: int) -> bytes:
+        pointer = self._scratch if self._takes_ctypes else self._owner._ffi.from_buffer(self._scratch)
+        return ctypes.string_at(self._scratch, self._call("get_state", index, pointer, MAX_STATE_BYTES))
 
     def set_state(self, index: int, state: bytes) -> None:
         """Restore one game and draw its frame. A state that is not this game's own ends the process."""

@@ -20,6 +20,11 @@ def children(space: Any) -> list[tuple[str | int, Any]]:
     return list(space.spaces.items() if space_name(space) == "Dict" else enumerate(space.spaces))
 
 
+def as_array(values: Any) -> np.ndarray:
+    """Also of a torch tensor, on any device."""
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+
+
 def flat(values: Any) -> tuple[Any, ...]:
     return tuple(np.ravel(values).tolist())
 

@@ -145,9 +145,9 @@ class Player:
                     states[playing] = state
                 for i, action in zip(list(playing), _finite("action", actions), strict=True):
                     step = envs[i].step(action[None])
-                    rewards[i] += float(step.reward[0])
+                    rewards[i] += float((step.reward if step.score is None else step.score)[0])
                     lengths[i] += 1
-                    if step.done[0]:
+                    if step.done[0] and not step.lost_life:
                         infos[i] = numbers_in(step.infos.get(0, {}), wanted)
                         playing.remove(i)
         _finite("reward", np.array(rewards))

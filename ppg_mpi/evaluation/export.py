@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ppg_mpi.envs import ActionSpec
 from ppg_mpi.envs.observations import Part
-from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.errors import InputError, SharedError, install_hint
 from ppg_mpi.evaluation.policy import Policy
 from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.impala import ImpalaEncoder
@@ -115,9 +115,7 @@ def export(saved: SavedModel, path: Path) -> list[str]:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError as error:
-        raise InputError(
-            f"Export needs ONNX ({error}). In the project's folder, run: pip install '.[onnx]'"
-        ) from None
+        raise InputError(f"Export needs ONNX ({error}). {install_hint('onnx')}") from None
     deployed = Deployed(saved).eval()
     data = _as_onnx(deployed)
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])

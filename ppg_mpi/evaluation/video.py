@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ppg_mpi.errors import InputError
+from ppg_mpi.errors import InputError, install_hint
 from ppg_mpi.evaluation.episodes import Episode, Player, make_episode
 from ppg_mpi.runs.files import replacing
 
@@ -21,7 +21,7 @@ def check_video_file(path: Path) -> None:
     try:
         import av  # noqa: F401
     except ImportError as error:
-        raise InputError(f"Video needs PyAV ({error}). Run: pip install 'ppg_mpi[video]'") from None
+        raise InputError(f"Video needs PyAV ({error}). {install_hint('video')}") from None
 
 
 def record_video(

@@ -2,6 +2,7 @@
 
 import numbers
 import shlex
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -13,8 +14,9 @@ from ppg_mpi.job.recorder import Recorder
 from ppg_mpi.job.summary import summary
 from ppg_mpi.parallel.world import Stopped
 from ppg_mpi.runs.folder import SavedRun
-from ppg_mpi.runs.logs import AUX_PHASE, EVAL, PROGRESS
-from ppg_mpi.training.loop import Row, TrainingLoop
+from ppg_mpi.runs.logs import EVAL, PROGRESS
+from ppg_mpi.training.loop import TrainingLoop
+from ppg_mpi.training.phase import Row
 
 
 class Job:
@@ -52,22 +54,25 @@ class Job:
         return recorder.path if recorder else None
 
     def _advance(self) -> None:
-        trainer, recorder = self._trainer, self._recorder
-        in_aux_phase = trainer.aux_phase_due
-        # A policy iteration can take longer than the notice that Slurm gives before a kill. So a stop
-        # abandons the iteration, and saves the state from before it.
-        before = trainer.state_dict() if recorder and not in_aux_phase else None
-        row = scores = None
-        stopped = False
+        trainer, recorder, phase = self._trainer, self._recorder, self._trainer.phase
+        resumable = phase is not None and phase.resumable
+        # Playing and the policy phase can take longer than the notice that Slurm gives before a kill. So a
+        # stop abandons them, and saves the state from before.
+        before = trainer.state_dict() if recorder and not resumable else None
+        # An extension may change its own state within an update, so that update is not abandoned.
+        uninterrupted = resumable and trainer.extension is not None
+        row, scores, stopped = trainer.advance() if uninterrupted else None, None, False
         try:
             with trainer.world.stoppable():
-                row = trainer.advance()
-                scores = None if in_aux_phase else self._held_out_scores()
+                row = row if uninterrupted else trainer.advance()
+                if row and not resumable:
+                    start, scores = time.perf_counter(), self._held_out_scores()
+                    row = trainer.count_seconds(time.perf_counter() - start) if scores else row
         except Stopped:
             stopped = True
-        if row and in_aux_phase and recorder:
-            recorder.log(AUX_PHASE, row)
-        elif row and not in_aux_phase and not stopped:
+        if row and phase and resumable and recorder:
+            recorder.log(phase.log, row)
+        elif row and not resumable and not stopped:
             self._after_iteration(row, scores)
         if stopped:
             if recorder:
@@ -77,7 +82,7 @@ class Job:
                     f"{shlex.quote(str(recorder.path))}"
                 )
             raise RunStopped
-        self._progress.advanced(row)
+        self._progress.advanced(row, phase)
 
     def _held_out_scores(self) -> Row | None:
         trainer = self._trainer

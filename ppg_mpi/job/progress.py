@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ppg_mpi.errors import discard_output
+from ppg_mpi.runs.logs import PROGRESS
 from ppg_mpi.training.loop import TrainingLoop
+from ppg_mpi.training.phase import BasePhase
 
 LONGEST_SILENCE = 20.0
 SHORTEST_GAP = 1.0  # Small models make many iterations a second.
-BACKWARD_COST = 3  # A training pass costs about this many forward passes.
 
 
 class Progress:
@@ -25,7 +26,7 @@ class Progress:
         self._last_line = self._start = self._advanced = time.monotonic()
         self._last_report = -math.inf
         self._checked_info = False
-        self._work_at_start = self._work_done()
+        self._work_at_start, self._steps_at_start = self._work_done(), trainer.interacts
 
     def say(self, text: str) -> None:
         if self._prints and not self._quiet:
@@ -44,7 +45,7 @@ class Progress:
     def running(self) -> Iterator[None]:
         """Start the clock. A thread breaks long silences, since one iteration can take minutes."""
         self._start = self._advanced = time.monotonic()
-        self._work_at_start = self._work_done()
+        self._work_at_start, self._steps_at_start = self._work_done(), self._trainer.interacts
         over = threading.Event()
 
         def break_silences() -> None:
@@ -60,8 +61,8 @@ class Progress:
             over.set()
             thread.join()
 
-    def advanced(self, row: dict[str, float] | None) -> None:
-        """Call after each `TrainingLoop.advance`, with its result."""
+    def advanced(self, row: dict[str, float] | None, phase: BasePhase | None) -> None:
+        """Call after each `TrainingLoop.advance`, with its result and the phase that it began in."""
         self._advanced = time.monotonic()
         if row and not self._checked_info and math.isfinite(row.get("EpRewMean", math.nan)):
             self._checked_info = True
@@ -72,17 +73,10 @@ class Progress:
         if row is None or (self._advanced < self._last_report + SHORTEST_GAP and not self._trainer.finished):
             return
         self._last_report = self._advanced
-        if "Epoch" in row:
-            what = (
-                f"auxiliary epoch {row['Epoch'] + 1}/{self._trainer.config.n_aux_epochs} | "
-                f"KL {row['unscaled/pol_distance']:.4f} | value loss {row['unscaled/vf_true']:.4f}"
-            )
-        else:
-            reward = "-" if math.isnan(row["EpRewMean"]) else f"{row['EpRewMean']:.2f}"
-            what = (
-                f"iteration {row['Iter'] + 1}/{self._iterations} | {row['Misc/InteractCount']:,} steps | "
-                f"return {reward} | entropy {row['Opt/entropy']:.2f}"
-            )
+        what = (phase and phase.describe(row)) or (
+            f"iteration {row['Iter'] + 1}/{self._iterations} | {row['Misc/InteractCount']:,} steps | "
+            f"return {_recent_return(row)} | entropy {row['Opt/entropy']:.2f}"
+        )
         self.say(f"{what} | {self._clock()}")
 
     def evaluated(self, scores: dict[str, float]) -> None:
@@ -92,36 +86,37 @@ class Progress:
         self.say(f"evaluation{where} | {self._trainer.interacts:,} steps | return {mean:.2f}{margin}")
 
     def _activity(self) -> str:
-        trainer, phase = self._trainer, self._trainer.aux_phase
-        if phase is None or not trainer.aux_phase_due:
-            return f"working on iteration {min(trainer.iteration + 1, self._iterations)}/{self._iterations}"
-        return (
-            f"working on auxiliary epoch {phase.epoch + 1}/{trainer.config.n_aux_epochs}, "
-            f"minibatch {phase.minibatch + 1}/{phase.minibatches_per_epoch}"
-        )
+        trainer, phase = self._trainer, self._trainer.phase
+        iteration = f"iteration {min(trainer.iteration + 1, self._iterations)}/{self._iterations}"
+        return f"working on {(phase and phase.describe(None)) or iteration}"
 
     def _clock(self) -> str:
-        trainer, elapsed = self._trainer, time.monotonic() - self._start
-        done = self._work_done() - self._work_at_start
-        if done <= 0 or not trainer.seconds:
+        """By this job's wall clock, which counts evaluation, saving and callbacks too."""
+        elapsed, done = time.monotonic() - self._start, self._work_done() - self._work_at_start
+        steps = self._trainer.interacts - self._steps_at_start
+        if done <= 0:
             return f"{_duration(elapsed)} so far"
-        total = self._work(self._iterations, (self._iterations - 1) // max(trainer.config.n_pi, 1))
+        # The run ends with its last row, so a phase with a log of its own does not follow that iteration.
+        total = sum(
+            one.cost * ((self._iterations - (one.log != PROGRESS)) // one.every)
+            for one in self._trainer.phases
+        )
         left = (self._advanced - self._start) / done * (total - self._work_at_start) - elapsed
-        return f"{trainer.interacts / trainer.seconds:,.0f} steps/s | {_duration(max(left, 0))} left"
+        rate = f"{steps / (self._advanced - self._start):,.0f} steps/s | " if steps else ""
+        return f"{rate}{_duration(max(left, 0))} left"
 
     def _work_done(self) -> float:
-        trainer, phase, config = self._trainer, self._trainer.aux_phase, self._trainer.config
-        phases = float(trainer.iteration // max(config.n_pi, 1))
-        if phase and trainer.aux_phase_due:
-            phases += (phase.epoch + phase.minibatch / phase.minibatches_per_epoch) / config.n_aux_epochs - 1
-        return self._work(trainer.iteration, phases)
+        """By the phases' costs, so that the time left allows for phases not yet seen."""
+        phases, ended = self._trainer.phases, self._trainer.iteration
+        begun = ended + any(phase.due and phase.log == PROGRESS for phase in phases)
+        return sum(one.cost * (begun // one.every - one.due * (1 - one.share_done)) for one in phases)
 
-    def _work(self, iterations: int, aux_phases: float) -> float:
-        """In forward passes over a rollout, so that the time left allows for phases not yet seen."""
-        config = self._trainer.config
-        iteration = 1 + BACKWARD_COST * (config.n_epoch_pi + config.n_epoch_vf) / 2
-        aux_phase = config.n_pi * (1 + BACKWARD_COST * config.n_aux_epochs * config.aux_fraction)
-        return iterations * iteration + config.has_aux_phase * aux_phases * aux_phase
+
+def _recent_return(row: dict[str, float]) -> str:
+    """Until every environment has ended an episode, there are only the short ones to show."""
+    if not math.isnan(row["EpRewRecent"]):
+        return f"{row['EpRewRecent']:.2f}"
+    return "-" if math.isnan(row["EpRewMean"]) else f"- (the first to end: {row['EpRewMean']:.2f})"
 
 
 def _duration(seconds: float) -> str:

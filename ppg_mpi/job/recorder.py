@@ -157,18 +157,16 @@ class Recorder:
                 f"The resume is inexact: the environments of worker {', '.join(map(str, inexact))} did not "
                 "come back to their saved state, so those episodes start again."
             )
-        if shared["machine"].get("kernel") == "torch":
-            trainer.runtime.keep_mlp_on_torch()
-        for name, now in machine(trainer).items():
-            if name not in ("ranks", "aux_store") and (before := shared["machine"].get(name, now)) != now:
-                flag = name.removeprefix("vtrace_")
-                progress.warn(
-                    f"{name} is now {show(now)}. Bit-identical results need --{flag} {show(before)}."
-                )
+        for name, before in trainer.runtime.continue_as(shared["machine"]).items():
+            now, flag = show(machine(trainer)[name]), name.removeprefix("vtrace_")
+            progress.warn(f"{name} is now {now}. Bit-identical results need --{flag} {show(before)}.")
         if config.interacts_total != (total := saved.config.interacts_total):
             progress.say(f"interacts_total rises from {total:,} to {config.interacts_total:,}.")
-            if config.lr_decay:
-                progress.warn("The learning rate goes back up, since lr_decay now aims at the new total.")
+            if cap := trainer.schedule.cap:
+                progress.say(
+                    f"The learning rate had fallen to {cap * config.lr:.3g}. It climbs back to the longer "
+                    "run's schedule by a tenth in each iteration."
+                )
         return shared["log_rows"]
 
     def _refuse_to_overwrite_training(self) -> None:

@@ -31,7 +31,9 @@ def summary(trainer: TrainingLoop, undivided: dict[str, Any], folder: Path | Non
     changed = {name: value for name, value in config.non_default().items() if name != "log_dir"}
     divided = [f"{name} {show(old)} -> {show(getattr(config, name))}" for name, old in undivided.items()]
     weights = sum(weight.numel() for weight in trainer.model.parameters())
-    store = f"; auxiliary store: {machine(trainer)['aux_store']}" if config.has_aux_phase else ""
+    store = (
+        "" if "store" in _missing_parts(trainer) else f"; auxiliary store: {machine(trainer)['aux_store']}"
+    )
     offers_mask = getattr(trainer.workers[0].envs, "offers_mask", False)
     lines = {
         "settings": " ".join(f"{name}={show(value)}" for name, value in changed.items()),
@@ -44,7 +46,7 @@ def summary(trainer: TrainingLoop, undivided: dict[str, Any], folder: Path | Non
         "model": f"{runtime.encoder} encoder, {config.arch}, {weights:,} weights",
         "weights": trainer.origin and _origin(trainer.origin),
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, "
-        + ("float32" if config.precision == "tf32" and not runtime.offloads else config.precision),
+        + ("float32" if config.precision == "tf32" and not runtime.on_gpu else config.precision),
         "kernel": runtime.kernel + (f" ({runtime.why_not_fused})" if runtime.why_not_fused else ""),
         "V-trace": runtime.vtrace_kernel,
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",
@@ -52,6 +54,9 @@ def summary(trainer: TrainingLoop, undivided: dict[str, Any], folder: Path | Non
         and not config.action_mask
         and "the environment offers an action mask, which --action_mask would use",
         "resuming": folder and trainer.workers[0].envs.on_resume,
+        "not saved": folder
+        and trainer.unsaved
+        and f"{', '.join(trainer.unsaved)}. A resume that would lose it stops, unless given --lossy_resume",
         "folder": folder or "none, so nothing is saved",
     }
     return "\n".join(f"{title:<10}{text}" for title, text in lines.items() if text)
@@ -76,6 +81,7 @@ def _missing_parts(trainer: TrainingLoop) -> set[str]:
         "vtrace": trainer.runtime.vtrace_kernel is not None,
         "staleness": config.staleness > 0,
         "aux_phase": config.has_aux_phase,
+        "store": any(phase.keep > 1 or phase.resumable for phase in trainer.phases),
         "reward_scaling": config.normalize_reward,
         "advantage_scaling": config.normalize_advantage,
         "value_epochs": config.n_epoch_vf > 0,

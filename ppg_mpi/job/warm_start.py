@@ -70,7 +70,7 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[st
     loop.model.load_state_dict(
         {name: source.weights[name] for name in ours if name.split(".")[0] not in made_new}, strict=False
     )
-    loop.adopt_normalizer(ASSUMED_STEPS if source.steps is None else source.steps)
+    loop.policy_phase.obs_statistics.adopt(ASSUMED_STEPS if source.steps is None else source.steps)
     return {
         "file": str(source.file.absolute()),
         "steps": source.steps,

@@ -30,6 +30,7 @@ class _Model(ctypes.Structure):
         ("towers", _Layer * MAX_DEPTH * 2),
         ("heads", _Layer * 2),
         *_fields(c_void_p, "mean std log_std d_log_std scratch"),
+        ("limit", c_float),
     )
 
 
@@ -69,7 +70,7 @@ class MlpCalls:
         towers: Sequence[Sequence[Linear]],
         heads: Sequence[Linear],
         log_std: Tensor | None,
-        normalizer: Linear | None,
+        normalizer: tuple[Tensor, Tensor, float] | None,  # mean, spread and limit
         activation: str,
         detach: bool,
     ) -> None:
@@ -87,7 +88,8 @@ class MlpCalls:
         if log_std is not None:
             model.log_std, model.d_log_std = self._address(log_std, self._actions), self._gradient(log_std)
         if normalizer is not None:
-            model.mean, model.std = (self._address(tensor, self._inputs) for tensor in normalizer)
+            model.mean, model.std = (self._address(tensor, self._inputs) for tensor in normalizer[:2])
+            model.limit = normalizer[2]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
         self._model_address = ctypes.addressof(model)

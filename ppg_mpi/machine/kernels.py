@@ -53,7 +53,6 @@ def _why_not_impala(config: Config, observation: ObservationSpec) -> str | None:
 def _why_not_mlp(config: Config, observation: ObservationSpec, action: ActionSpec) -> str | None:
     weights = sum(a * b for a, b in pairwise([observation.shape[0], *config.hidden_sizes]))
     why_not = _first(
-        (config.extension, "an extension runs on torch"),
         (config.recurrent != "none", "the fused MLP has no memory"),
         (observation.kind != "vector", "the fused MLP takes no images"),
         (action.kind not in ("discrete", "box"), "the fused MLP takes Discrete and Box actions"),

@@ -1,4 +1,4 @@
-"""A rank's memory: whether a run fits, whether its auxiliary store keeps frames, and the allocator."""
+"""A rank's memory: whether a run fits, whether its store keeps frames, and the allocator."""
 
 import ctypes
 import itertools
@@ -21,7 +21,7 @@ SAVED_STATE_BYTES = 16_000
 PROCGEN_GAME_BYTES = 800_000
 EVAL_EPISODE_BYTES = 1_000
 # Buffers, and one micro-batch's activations at the default sizes.
-WORKING_BYTES = 300_000_000
+WORKING_BYTES = 500_000_000
 # The share of free memory that `auto` spends on frames. Rendering them again costs a CPU run a few per cent,
 # but would leave a GPU waiting.
 SHARE_FOR_FRAMES = {"cpu": 0.25, "cuda": 0.8}
@@ -34,9 +34,12 @@ class MemoryPlan:
     available: int
 
 
-def plan_memory(config: Config, envs: VecEnv, local_workers: int, device: str, available: int) -> MemoryPlan:
+def plan_memory(
+    config: Config, envs: VecEnv, local_workers: int, device: str, available: int, keep: int = 0
+) -> MemoryPlan:
+    """`keep` is how many iterations an extension's phases look back."""
     replayable = isinstance(envs, Replayable)
-    if config.aux_store == "replay" and config.has_aux_phase and not replayable:
+    if config.aux_store == "replay" and (config.has_aux_phase or keep) and not replayable:
         raise InputError(
             f"aux_store=replay needs saved states, which {config.env_name} lacks. Set aux_store=auto."
         )
@@ -51,7 +54,12 @@ def plan_memory(config: Config, envs: VecEnv, local_workers: int, device: str, a
             // math.gcd(config.shuffled_length, config.nstep // config.aux_spans or 1)
         )
     iterations = math.ceil(config.interacts_total / (steps * (config.workers or 1)))
-    stored = min(config.n_pi, iterations) if config.has_aux_phase else 0
+    stored = min(max(config.n_pi * config.has_aux_phase, keep), iterations)
+    if keep:  # Then a rollout is kept whole, with the behaviour policy and the observations that follow it.
+        rest += (
+            steps * 8 * (sum(envs.action_spec.choices) + 2 * envs.action_spec.numbers)
+            + 2 * frames // config.nstep
+        )
     waiting = config.staleness + 1
     model = _model_bytes(config, spec)
     games = replayable * local_workers * config.num_envs * PROCGEN_GAME_BYTES
@@ -68,6 +76,8 @@ def plan_memory(config: Config, envs: VecEnv, local_workers: int, device: str, a
         fix = "Lower num_envs, nstep, n_pi or staleness, or spread the ranks over more hosts"
         if model > needed / 2:
             fix = "The model takes most of it: lower hidden_sizes, chans, outsize or recurrent_size"
+        elif keep >= stored > 1 and not (replayable and without_frames <= available):
+            fix = f"Lower the keep={keep:,} of the extension's Phase"
         elif scores > needed / 2:
             fix = "Lower eval_episodes"
         elif replayable and without_frames <= available:
@@ -99,11 +109,11 @@ def _model_bytes(config: Config, spec: ObservationSpec) -> int:
     weights = 0 if ":" in config.encoder else weights
     if config.recurrent != "none":
         weights += 4 * config.recurrent_size * (features + config.recurrent_size)
-    stages = 1 + (config.n_epoch_pi != config.n_epoch_vf) + config.has_aux_phase
-    # In float32 copies. A stage has a flat gradient (1), its float64 sum (2), and two moments with their
+    learners = 1 + (config.n_epoch_pi != config.n_epoch_vf) + config.has_aux_phase
+    # In float32 copies. A learner has a flat gradient (1), its float64 sum (2), and two moments with their
     # snapshot (4). The model has its gradient and its snapshot; so, but for the gradient, have the EWMA and
     # the old policy.
-    copies = 7 * stages + 3 + 2 * (config.kl_ewma_decay is not None) + 2 * config.has_aux_phase
+    copies = 7 * learners + 3 + 2 * (config.kl_ewma_decay is not None) + 2 * config.has_aux_phase
     return 4 * copies * weights * (1 + (config.arch == "dual"))
 
 

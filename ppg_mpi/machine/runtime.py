@@ -62,7 +62,7 @@ class Runtime:
         keep_freed_memory()
 
     @property
-    def offloads(self) -> bool:
+    def on_gpu(self) -> bool:
         """Whether the model runs on a GPU. There each call waits for the device, so few large ones are best;
         the cores are free for environments; and runs agree only up to rounding.
         """
@@ -105,7 +105,7 @@ class Runtime:
                 encoder.compile(dynamic=False)
         impala_encoders = [module for module in model.modules() if isinstance(module, ImpalaEncoder)]
         self._impala_encoders.update(impala_encoders)
-        if self.offloads:
+        if self.on_gpu:
             # The frames are channels-last, and cuDNN would convert weights of another layout at every call.
             for encoder in impala_encoders:
                 encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -117,7 +117,7 @@ class Runtime:
         """
         if machine.get("device", self.device.type) != self.device.type:
             return {"device": machine["device"]}
-        if self.offloads:
+        if self.on_gpu:
             return {}  # A GPU repeats no bits anyway, and its micro-batch must fit today's card.
         config = self._config
         # Torch can always replace a kernel. The reverse is never needed: `auto` has fused all that it can.
@@ -138,10 +138,11 @@ class Runtime:
                 now["threads"] = self.threads = config.threads or machine.get("threads") or self.threads
         return {name: machine[name] for name, value in now.items() if machine.get(name, value) != value}
 
-    def keep_mlp_on_torch(self) -> None:
-        """Leave the fused MLP out of a resumed run that began without it, so that its bits stay the same."""
-        if self.encoder == "mlp" and self.kernel == "fused" and not self._must_fuse:
-            self.kernel, self.why_not_fused = "torch", "the run began on torch"
+    def leave_fused_mlp(self, reason: str) -> None:
+        if self.encoder == "mlp" and self.kernel == "fused":
+            if self._must_fuse:
+                raise InputError(f"kernel=fused cannot be used: {reason}. Set kernel=auto.")
+            self.kernel, self.why_not_fused = "torch", reason
 
     def fuse(self, model: PhasicValueModel) -> None:
         """Set `fused_mlp` for the model as it is now. Between iterations, its user may have changed it."""
@@ -164,7 +165,7 @@ class Runtime:
             torch.random.fork_rng(gpus),
             ExitStack() as stack,
         ):
-            if self.offloads:
+            if self.on_gpu:
                 stack.enter_context(_cuda_switches(self._config.precision == "tf32"))
             if self._config.compile:
                 # Each batch shape is compiled apart, and past these limits torch would stop compiling.

@@ -1,6 +1,7 @@
 """From settings and spaces to a model."""
 
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,10 +14,11 @@ from ppg_mpi.config.functions import import_function
 from ppg_mpi.envs import ActionSpec, ObservationSpec
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.impala import ImpalaEncoder
-from ppg_mpi.models.mlp import MlpEncoder, ObsNormalizer
+from ppg_mpi.models.mlp import MlpEncoder
 from ppg_mpi.models.named import CombinedEncoder, NamedObservations
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.models.recurrent import RecurrentCore
+from ppg_mpi.models.scaling import ActionScale, ObsNormalizer, ScaledImages
 from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distribution, Mixed, MultiCategorical
 
 # Takes the shape of one observation, or of each named part; the module maps a batch of them to (N, features).
@@ -36,6 +38,7 @@ def build_model(
 ) -> PhasicValueModel:
     """A new model on the CPU. `encoder` takes the place of `config.encoder`."""
     make_encoder = _encoder_maker(config, observation, encoder, kernel)
+    scales = config.model_version > 1
     normalize = config.normalize_obs and observation.vector_size > 0
     # Layers initialise themselves from the global generator, which belongs to the caller.
     with torch.random.fork_rng(devices=[]):
@@ -44,12 +47,13 @@ def build_model(
             make_encoder,
             _distribution(action),
             config.arch,
-            normalizer=ObsNormalizer(observation.vector_size) if normalize else None,
+            normalizer=ObsNormalizer(observation.vector_size, clips=scales) if normalize else None,
             make_core=None
             if config.recurrent == "none"
             else partial(RecurrentCore, config.recurrent, config.recurrent_size),
-            log_std_init=config.log_std_init,
+            log_std_init=config.log_std_init or math.log((scales and action.spread) or 1),
             named=NamedObservations(observation) if observation.kind == "named" else None,
+            action_scale=_action_scale(action) if scales else None,
             bf16=config.precision == "bf16",
         )
     # In training mode, a batch-norm layer would make a step's output depend on its micro-batch and its rank.
@@ -78,6 +82,11 @@ def _distribution(action: ActionSpec) -> Distribution:
     return Mixed(choices, numbers) if choices.size and numbers.size else choices if choices.size else numbers
 
 
+def _action_scale(action: ActionSpec) -> ActionScale | None:
+    centers, scales = action.centers_and_scales()
+    return ActionScale(centers, scales, sum(action.choices)) if centers.any() or (scales != 1).any() else None
+
+
 def _encoder_maker(
     config: Config, observation: ObservationSpec, function: EncoderFunction | None, kernel: str
 ) -> Callable[[], nn.Module]:
@@ -99,9 +108,19 @@ def _encoder_maker(
         for_images = partial(
             ImpalaEncoder, **sizes, pool=name != "impala", peaks=name == "impala-peak", kernel=kernel
         )
-    if observation.kind == "named":
-        return partial(CombinedEncoder, observation, for_images, mlp)
-    return partial(for_images, observation.shape)
+    # An MLP or a recurrent core follows an IMPALA encoder, whose features are unbounded.
+    standardize = name != "mlp" and (observation.kind == "named" or config.recurrent != "none")
+
+    def make(spec: ObservationSpec) -> nn.Module:
+        encoder = for_images(spec.shape)
+        scales = config.model_version > 1 and (spec.brightest or standardize)
+        return ScaledImages(encoder, spec.brightest, standardize) if scales else encoder
+
+    return (
+        partial(CombinedEncoder, observation, make, mlp)
+        if observation.kind == "named"
+        else partial(make, observation)
+    )
 
 
 def _custom_encoder(function: EncoderFunction, observation: ObservationSpec) -> nn.Module:

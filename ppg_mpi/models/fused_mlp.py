@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ppg_mpi.kernels.mlp import ACTIVATIONS, MAX_DEPTH, MlpCalls
-from ppg_mpi.models.mlp import MlpEncoder, ObsNormalizer
+from ppg_mpi.models.mlp import MlpEncoder
 from ppg_mpi.models.phasic import POLICY, VALUE, Inputs, Outputs, PhasicValueModel
+from ppg_mpi.models.scaling import ActionScale, ObsNormalizer
 from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian
 
-_PLAIN = {PhasicValueModel, MlpEncoder, ObsNormalizer, nn.ModuleList, nn.Linear}
+_PLAIN = {PhasicValueModel, MlpEncoder, ObsNormalizer, ActionScale, nn.ModuleList, nn.Linear}
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 OUTPUTS = POLICY | VALUE
 
@@ -33,10 +34,11 @@ class FusedMlp:
             [[(layer.weight, layer.bias) for layer in encoder.layers] for encoder in encoders],
             [(head.weight, head.bias) for head in (model.policy_head, model.value_head)],
             model.log_std,
-            None if model.normalizer is None else (model.normalizer.mean, model.normalizer.std),
+            None if (own := model.normalizer) is None else (own.mean, own.std, own.limit),
             activation,
             model.arch == "detach",
         )
+        self.log_scale = 0.0 if model.action_scale is None else model.action_scale.log_volume
 
     @property
     def calls(self) -> MlpCalls:
@@ -46,7 +48,12 @@ class FusedMlp:
 
     def run(self, inputs: Inputs, wanted: Set[str]) -> Outputs:
         """Like the model's, for OUTPUTS and without gradient."""
-        return Outputs(*self.calls.forward(inputs.obs, inputs.mask, "policy" in wanted, "value" in wanted))
+        policy, value = self.calls.forward(inputs.obs, inputs.mask, "policy" in wanted, "value" in wanted)
+        scale = self.model.action_scale
+        return Outputs(policy if scale is None or policy is None else scale(policy), value)
+
+    def in_own_units(self, action: Tensor) -> Tensor:
+        return action if self.model.action_scale is None else self.model.action_scale.undo(action)
 
     def reached_by(self, wanted: Set[str]) -> list[Tensor]:
         """The weights that autograd would give a gradient, for a loss of these outputs."""

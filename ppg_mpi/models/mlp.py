@@ -1,4 +1,4 @@
-"""The encoder and the normaliser for vector observations."""
+"""The encoder for vector observations."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,8 +20,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class MlpEncoder(nn.Module):
     """Linear layers, each followed by the activation. Images are flattened, and bytes divided by 255."""
 
-    activation = "tanh"  # For an encoder that was pickled without one.
-
     def __init__(
         self, obs_shape: Sequence[int], hidden_sizes: Sequence[int], activation: str = "tanh"
     ) -> None:
@@ -37,24 +35,3 @@ class MlpEncoder(nn.Module):
         for layer in self.layers:
             features = ACTIVATIONS[self.activation](layer(features))
         return features
-
-
-class ObsNormalizer(nn.Module):
-    """Standardises observations. The statistics are buffers, so they are saved with the weights."""
-
-    mean: Tensor
-    std: Tensor
-    # A feature that has hardly varied so far must not explode when it first does.
-    SMALLEST_STD = 0.02
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("std", torch.ones(size))
-
-    def set(self, mean: Tensor, std: Tensor) -> None:
-        self.mean.copy_(mean)
-        self.std.copy_(std.clamp(min=self.SMALLEST_STD))
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return (obs - self.mean) / self.std

@@ -53,7 +53,8 @@ class CombinedEncoder(nn.Module):
         shapes = {name: shape for name, shape, _, _ in spec.layout()}
         self.image_names = [name for name, shape in shapes.items() if len(shape) == 3]
         self.other_names = [name for name, shape in shapes.items() if len(shape) == 1]
-        self.images = nn.ModuleList(make_image_encoder(shapes[name]) for name in self.image_names)
+        images = {part.name: part.image for part in spec.parts}
+        self.images = nn.ModuleList(make_image_encoder(images[name]) for name in self.image_names)
         self.joint = make_mlp((spec.vector_size + sum(encoder.outsize for encoder in self.images),))  # type: ignore[misc]
         self.outsize = self.joint.outsize
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ppg_mpi.models.init import normed
-from ppg_mpi.models.mlp import ObsNormalizer
 from ppg_mpi.models.named import NamedObservations
 from ppg_mpi.models.recurrent import RecurrentCore
+from ppg_mpi.models.scaling import ActionScale, ObsNormalizer
 from ppg_mpi.ops.distributions import IMPOSSIBLE, Categorical, DiagonalGaussian, Distribution, Mixed
 
 HEAD_NORM = 0.1
@@ -27,9 +27,8 @@ class Inputs:
 
     obs: Tensor
     mask: Tensor = ABSENT  # which choices are legal
-    state: Tensor = (
-        ABSENT  # a recurrent model's, (sequence, K, size): before each of K equal spans. None is zeros
-    )
+    # A recurrent model's, (sequence, K, size): before each of K equal spans of time. None is zeros.
+    state: Tensor = ABSENT
     done: Tensor = ABSENT  # true on an episode's last step, after which the state is cleared
 
 
@@ -61,10 +60,6 @@ class PhasicValueModel(nn.Module):
     `model(obs)` gives the three heads' outputs for N observations. `model.run(batch)` takes sequences.
     """
 
-    # For a model that was pickled without these.
-    named: NamedObservations | None = None
-    state_size = 0
-
     def __init__(
         self,
         make_encoder: Callable[[], nn.Module],
@@ -76,11 +71,13 @@ class PhasicValueModel(nn.Module):
         make_core: Callable[[int], RecurrentCore] | None = None,
         log_std_init: float = 0.0,
         named: NamedObservations | None = None,
+        action_scale: ActionScale | None = None,
     ) -> None:
         super().__init__()
         if arch not in ("dual", "shared", "detach"):
             raise ValueError(f"arch must be dual, shared or detach, not {arch!r}.")
         self.arch, self.bf16, self.normalizer, self.named = arch, bf16, normalizer, named
+        self.action_scale, self.state_size = action_scale, 0
         self.distribution = actions if isinstance(actions, Distribution) else Categorical(int(actions))
         self.policy_encoder = make_encoder()
         self.value_encoder = make_encoder() if arch == "dual" else None
@@ -172,33 +169,12 @@ class PhasicValueModel(nn.Module):
 
     def _policy(self, features: Tensor) -> Tensor:
         params = self.policy_head(features)
-        return (
-            params
-            if self.log_std is None
-            else torch.cat([params, self.log_std.expand(params.shape[0], -1)], -1)
-        )
+        if self.log_std is not None:
+            params = torch.cat([params, self.log_std.expand(params.shape[0], -1)], -1)
+        return params if self.action_scale is None else self.action_scale(params)
 
-    # The rest is for users' code that has N separate observations. The trainer calls only `run`.
-
-    def forward(self, obs: Tensor) -> Heads:
-        return Heads(*self._run_steps(obs, POLICY | VALUE | AUX_VALUE))
-
-    def policy(self, obs: Tensor) -> Tensor:
-        return self._run_steps(obs, POLICY)[0]
-
-    def value(self, obs: Tensor) -> Tensor:
-        return self._run_steps(obs, VALUE)[0]
-
-    def policy_and_value(self, obs: Tensor) -> tuple[Tensor, ...]:
-        return self._run_steps(obs, POLICY | VALUE)
-
-    def policy_beside_value(self, obs: Tensor) -> Tensor:
-        """One tensor, (N, P + 1), with the value in the last column."""
-        return torch.column_stack(self.policy_and_value(obs))
-
-    def _run_steps(self, obs: Tensor, wanted: Set[str]) -> tuple[Tensor, ...]:
-        outputs = self.run(
-            Inputs((self.named.pack(obs) if self.named and isinstance(obs, dict) else obs).unsqueeze(1)),
-            wanted,
-        )
-        return tuple(output.squeeze(1) for output in outputs[:3] if output is not None)
+    def forward(self, obs: Any) -> Heads:
+        """For users' code that has N separate observations. The trainer calls `run`."""
+        rows = self.named.pack(obs) if self.named and isinstance(obs, dict) else obs
+        outputs = self.run(Inputs(rows.unsqueeze(1)), POLICY | VALUE | AUX_VALUE)
+        return Heads(*(output.squeeze(1) for output in outputs[:3]))

@@ -8,6 +8,7 @@ from torch import Tensor
 from ppg_mpi.kernels.adam import AdamCall
 
 State = dict[str, dict[str, Tensor]]
+LARGEST_GRADIENT = 1e18  # A larger one's square would be infinite, and its weight would never move again.
 
 
 class Adam:
@@ -50,6 +51,8 @@ class Adam:
         weights, grads = [self._weights[name] for name in reached], list(reached.values())
         states = [self._state.get(name) or self._begin(name) for name in reached]
         steps, means, squares = ([s[key] for s in states] for key in ("step", "exp_avg", "exp_avg_sq"))
+        torch._foreach_clamp_min_(grads, -LARGEST_GRADIENT)
+        torch._foreach_clamp_max_(grads, LARGEST_GRADIENT)
         torch._foreach_add_(steps, self._ones[: len(steps)])
         torch._fused_adam_(
             weights, grads, means, squares, [], steps, lr=self.param_groups[0]["lr"], beta1=self._betas[0],

@@ -4,7 +4,6 @@ import copy
 import logging
 import math
 import time
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -81,13 +80,6 @@ class DDPPO:
 
     def step(self) -> dict[str, float]:
         """Sample and learn once, on every rank. Returns the `learner` part of `stats`."""
-        config = self._trainer.config
-        if self._trainer.finished and config.lr_decay and config.lr_schedule is None:
-            warnings.warn(
-                "lr_decay has brought the learning rate to 0, so step() no longer learns. "
-                "Raise interacts_total, or set lr_decay=False.",
-                stacklevel=2,
-            )
         if self._keep_in_sync:
             with self._timer("sync_weights_up_time"):
                 self.model.load_state_dict(self._world.broadcast(self._local_weights()))

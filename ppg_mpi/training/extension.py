@@ -1,32 +1,94 @@
 """The public way to change the algorithm."""
 
+import numbers
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ppg_mpi.data.batch import Batch
+from ppg_mpi.errors import InputError
 from ppg_mpi.models.phasic import Outputs, PhasicValueModel
+
+BUILT_IN_NAMES = ("policy", "value", "auxiliary", "log")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A training phase of your own. After every `every`-th iteration, `optimizer` makes `updates` steps.
+
+    Each minimises `loss(model, batch)`, a dict of named scalar means, on `steps` steps of every worker, which
+    are drawn from its last `keep` iterations. The terms are logged as Extra/<name>/<term>.
+    """
+
+    name: str
+    loss: Callable[[PhasicValueModel, Batch], dict[str, Tensor]]
+    optimizer: torch.optim.Optimizer
+    _: KW_ONLY
+    keep: int = 1
+    every: int = 1
+    updates: int = 1
+    steps: int = 256
+
+    def __post_init__(self) -> None:
+        if (
+            not (isinstance(self.name, str) and re.fullmatch(r"\w[\w .-]*", self.name))
+            or self.name in BUILT_IN_NAMES
+        ):
+            raise InputError(
+                f"A Phase cannot be named {self.name!r:.60}. "
+                f"Give it a word other than {', '.join(BUILT_IN_NAMES)}."
+            )
+        if not callable(self.loss) or not isinstance(self.optimizer, torch.optim.Optimizer):
+            raise InputError(f"Write Phase({self.name!r}, a function of (model, batch), a torch optimizer).")
+        for name in ("keep", "every", "updates", "steps"):
+            if not isinstance(count := getattr(self, name), numbers.Integral) or count < 1:  # type: ignore[operator]
+                raise InputError(
+                    f"The Phase {self.name} needs a whole number, 1 or more, as {name}, not {count!r:.60}."
+                )
+            object.__setattr__(self, name, int(count))
 
 
 class Extension(nn.Module):
-    """Your own reward, augmentation and loss terms. Override any of the three methods.
+    """Your own reward, augmentation, loss terms, phases and choice of episodes. Override any of the methods.
 
-    The trainer makes one on each rank, as `YourClass(model)`. Its weights are trained with the model's.
-    Its buffers may change in `reward` only: each worker starts from the same values, and afterwards they
-    become the mean over all workers. Draws from torch's global generator follow the run's seed.
+    The trainer makes one on each rank, as `YourClass(model)`. Its weights are trained with the model's, or by
+    the Phase whose optimiser holds them. Its buffers may change in `reward` only: each worker starts from the
+    same values, and afterwards they become the mean over all workers. Each worker has its own copy of
+    `worker_state` and of any other plain attribute. Draws from torch's global generator follow the seed.
     """
 
     whole_trajectories = False
     """Set this to get unbroken trajectories in the policy phase's `loss`, and so `batch.next_obs`."""
 
+    info_keys: Sequence[str] = ()
+    """Numbers to record from each step's info, as `batch.info[key]`."""
+
+    worker_state: dict[Any, Any]
+    """Tensors, numbers, text, lists and dicts. In every call it is that of the worker whose data this is."""
+
     def __new__(cls, *args: Any, **options: Any) -> "Extension":
         # So that a subclass can assign layers whether or not it calls super().__init__().
         extension = super().__new__(cls)
         nn.Module.__init__(extension)
+        extension.worker_state = {}
         return extension
 
     def __init__(self, model: PhasicValueModel | None = None) -> None:
         pass
+
+    def phases(self) -> Sequence[Phase]:
+        """Called once. They run in this order, after each iteration's policy phase."""
+        return []
+
+    def episode_options(self) -> dict[str, Any] | None:
+        """For the `reset(options=...)` of an episode that one of the worker's environments is about to begin.
+        Procgen takes "level".
+        """
+        return None
 
     def reward(self, batch: Batch) -> Tensor:
         """The reward to learn from, shaped like `batch.reward`. Called once on each new rollout, without

@@ -14,12 +14,16 @@ from ppg_mpi.models.phasic import POLICY
 from ppg_mpi.training.objectives import PPO, Objective, Terms, ValueRegression
 
 
-def are_fused(objectives: Sequence[Objective]) -> bool:
-    return all(type(objective) in (PPO, ValueRegression) for objective in objectives)
-
-
 class FusedLosses:
-    """For one stage and one policy iteration."""
+    """For one learner and one iteration."""
+
+    @classmethod
+    def covering(
+        cls, objectives: Sequence[Objective], config: Config, mlp: FusedMlp | None
+    ) -> "FusedLosses | None":
+        """None unless the model is on the fused MLP, as machine/kernels.py decides, and C has each loss."""
+        in_c = mlp and all(type(objective) in (PPO, ValueRegression) for objective in objectives)
+        return cls(config, objectives, mlp) if mlp and in_c else None
 
     def __init__(self, config: Config, objectives: Sequence[Objective], mlp: FusedMlp) -> None:
         self._config, self.mlp, clip = config, mlp, config.clip_param
@@ -46,6 +50,7 @@ class FusedLosses:
             self._calls, self._gradients = calls, [calls.gradients[weight] for weight in self._weights]
         for weight, gradient in zip(self._weights, self._gradients, strict=True):
             weight.grad = gradient
+        sums.entropy += self._policy * self.mlp.log_scale * steps.numel()
         negent, pi_kl = -config.entcoef * sums.entropy, config.kl_penalty * sums.kl
         loss_pi, logged = sums.pg + negent + pi_kl, {}
         if log and self._policy:
@@ -69,13 +74,15 @@ class FusedLosses:
     def _rollout(self, batch: Batch, steps: Tensor) -> Rollout:
         known, rollout = self._rollouts.get(batch.worker, (None, None))
         if known is not batch or rollout is None:
-            proximal = (batch.log_prob if batch.proximal is None else batch.proximal).clone()
-            tensors = (batch.obs, batch.mask, batch.action, batch.log_prob, proximal, batch.advantage)
+            # C has the Gaussian in units of the actions' scale.
+            action, log_prob = self.mlp.in_own_units(batch.action), batch.log_prob + self.mlp.log_scale
+            proximal = (batch.log_prob if batch.proximal is None else batch.proximal) + self.mlp.log_scale
+            tensors = (batch.obs, batch.mask, action, log_prob, proximal, batch.advantage)
             rollout = self.mlp.calls.checked(Rollout(*tensors, batch.value, batch.target))
             self._rollouts[batch.worker] = batch, rollout
         if self._ewma:
             taken, distribution = batch.take(steps), self.mlp.model.distribution
-            rollout.proximal.view(-1)[steps] = distribution.log_prob(
+            rollout.proximal.view(-1)[steps] = self.mlp.log_scale + distribution.log_prob(
                 self._ewma.run(taken, POLICY).policy, taken.action
             )
         return rollout

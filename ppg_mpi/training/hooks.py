@@ -1,7 +1,8 @@
 """Calling a user's Extension: checking what it returns, and keeping its buffers the same on every rank."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,26 +13,104 @@ from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.randomness import Purpose, seed_torch
+from ppg_mpi.data.worker import Worker
+from ppg_mpi.envs.protocol import TakesOptions
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import EVERYTHING, Outputs, PhasicValueModel
 from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.solver import DesyncError
-from ppg_mpi.training.extension import Extension
+from ppg_mpi.state.values import Unsavable, encode
+from ppg_mpi.training.extension import Extension, Phase
 from ppg_mpi.training.objectives import Objective, Terms
+from ppg_mpi.training.optimizers import require_a_plain_step
+from ppg_mpi.training.worker_attributes import WorkerAttributes
 
 
 class Hooks(Objective):
     """An extension, as the trainer sees it. Its `loss` is one more objective."""
 
-    def __init__(self, name: str, setup: Setup, model: PhasicValueModel, runtime: Runtime) -> None:
-        self._seed, self._model, self._runtime = setup.seed, model, runtime
+    is_users = True
+
+    def __init__(
+        self, setup: Setup, runtime: Runtime, model: PhasicValueModel, workers: list[Worker]
+    ) -> None:
+        self._seed, self._model, self._runtime, self._first_worker = (
+            setup.seed,
+            model,
+            runtime,
+            workers[0].index,
+        )
         seed_torch(setup.seed, Purpose.EXTENSION)
-        self.extension = _make(name, setup, model).to(runtime.device).eval()
-        self.with_model = nn.ModuleDict({"model": model, "extension": self.extension})
+        extension = self.extension = _make(setup, model).to(runtime.device).eval()
+        self.with_model = nn.ModuleDict({"model": model, "extension": extension})
         self.needs = EVERYTHING if self._overrides("loss") else frozenset()
-        self.whole_trajectories = self.extension.whole_trajectories
+        self.whole_trajectories = extension.whole_trajectories
+        # Without these two, the built-in phases go on as if there were no extension, fused kernel and all.
+        self.changes_updates = self._overrides("loss") or self._overrides("augment")
         self._agreed_buffers: dict[str, Tensor] = {}
+        self.phases = self._checked_phases()
+        if setup.config.objective == "none" and not (self._overrides("loss") or self.phases):
+            raise self._error(
+                "loss", "or phases must be there under objective=none, or nothing would learn", InputError
+            )
+        held = {id(weight) for phase in self.phases for weight in _weights(phase)}
+        self.main_weights = {  # those that the built-in phases train
+            name: weight
+            for name, weight in self.with_model.named_parameters()
+            if name.startswith("model.") or id(weight) not in held
+        }
+        constants = [*self.phases, *(phase.optimizer for phase in self.phases), *self.with_model.buffers()]
+        self.attributes = WorkerAttributes(
+            extension, [one.index for one in workers], constants, runtime.device
+        )
+        for worker in workers:
+            self._connect(worker)
+
+    def _checked_phases(self) -> list[Phase]:
+        phases, own = self.extension.phases(), set(map(id, self.with_model.parameters()))
+        if not isinstance(phases, list | tuple) or not all(isinstance(phase, Phase) for phase in phases):
+            raise self._error(
+                "phases", f"must return a list of ppg_mpi.Phase, not {phases!r:.60}", InputError
+            )
+        if len({phase.name for phase in phases}) < len(phases):
+            raise self._error("phases", "gives two phases one name. Rename one", InputError)
+        for phase in phases:
+            require_a_plain_step(phase.optimizer, f"The optimizer of the Phase {phase.name}")
+            if not own.issuperset(map(id, _weights(phase))):
+                problem = f"gives {phase.name} weights that the extension lacks. Make them its attributes"
+                raise self._error("phases", problem, InputError)
+        return list(phases)
+
+    def _connect(self, worker: Worker) -> None:
+        """Have the worker record the extension's `info_keys`, and ask it for each episode's options."""
+        keys = self.extension.info_keys
+        if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
+            raise self._error("info_keys", f'must be names, such as ("level",), not {keys!r:.60}', InputError)
+        worker.info_keys = tuple(keys)
+        if not self._overrides("episode_options"):
+            return
+        if not isinstance(worker.envs, TakesOptions):
+            problem = "needs Procgen or single Gymnasium environments, and this task resets by itself"
+            raise self._error("episode_options", problem, InputError)
+        seed_torch(self._seed, Purpose.FIRST_EPISODES, worker.index)
+        worker.envs.choose_episodes(partial(self._episode_options, worker.index))
+
+    def _episode_options(self, worker: int) -> dict[str, Any] | None:
+        with self.attributes.of(worker), torch.no_grad():
+            options = self.extension.episode_options()
+        try:
+            if options is None or isinstance(options, dict):
+                encode(options)  # A resume needs them again.
+                return options
+        except Unsavable:
+            pass
+        raise self._error(
+            "episode_options", f"must return None, or a dict of numbers, text and arrays, not {options!r:.60}"
+        )
+
+    def unsaved(self) -> list[str]:
+        return self.attributes.unsaved(self._first_worker)
 
     def rewarded(self, rollouts: list[Batch], number: int) -> list[Batch]:
         """This rank's rollouts, each its worker's `number`-th, with the extension's rewards. Collective."""
@@ -43,11 +122,11 @@ class Hooks(Objective):
             for rollout in rollouts:
                 self._set_buffers(self._agreed_buffers)
                 seed_torch(self._seed, Purpose.REWARD, rollout.worker, number)
-                reward = self.extension.reward(self._for_user(rollout.to(self._runtime.device)))
+                with self.attributes.of(rollout.worker):
+                    reward = self.extension.reward(self._for_user(rollout.to(self._runtime.device)))
                 reward = self._checked("reward", reward, rollout.reward.shape)
-                results.append(
-                    rollout.replace(reward=reward.detach().to("cpu", torch.float32, copy=True).contiguous())
-                )
+                reward = reward.detach().to("cpu", torch.float32, copy=True).contiguous()
+                results.append(rollout.replace(extension_reward=reward))
                 buffers.append(
                     {name: self._as_array(name, buffer) for name, buffer in self._buffers().items()}
                 )
@@ -59,6 +138,10 @@ class Hooks(Objective):
     def augment(self, batch: Batch) -> Batch:
         if not self._overrides("augment"):
             return batch
+        with self.attributes.of(batch.worker):
+            return self._augment(batch)
+
+    def _augment(self, batch: Batch) -> Batch:
         # A copy, so that the losses still get the true observations if it works in place.
         obs, named = batch.obs.flatten(0, 1).clone(), self._model.named
         if named:
@@ -76,13 +159,20 @@ class Hooks(Objective):
         return batch.replace(obs=changed.unflatten(0, batch.obs.shape[:2]))
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        terms = self.extension.loss(self._model, self._for_user(batch), outputs)
+        return self.terms(self.extension.loss, "Extra/", batch, outputs)
+
+    def terms(self, loss: Callable[..., Any], prefix: str, batch: Batch, *more: Any) -> Terms:
+        """Call the extension's `loss` or a Phase's, and check what it returns."""
+        with self.attributes.of(batch.worker):
+            terms = loss(self._model, self._for_user(batch), *more)
+        unnamed = f"phases()'s {batch.phase} loss"
+        method = "loss" if more else getattr(loss, "__name__", unnamed).replace("<lambda>", unnamed)
         if not isinstance(terms, Mapping) or not all(isinstance(n, str) and n.isprintable() for n in terms):
-            raise self._error("loss", f'must return a dict such as {{"name": tensor}}, not {terms!r:.60}')
+            raise self._error(method, f'must return a dict such as {{"name": tensor}}, not {terms!r:.60}')
         zero, logged = torch.zeros((), device=self._runtime.device), {}
         for name, term in terms.items():
             term = zero + term if isinstance(term, numbers.Real) else term
-            logged[f"Extra/{name}"] = self._checked("loss", term, torch.Size(), f" for {name!r}").to(zero)
+            logged[prefix + name] = self._checked(method, term, torch.Size(), f" for {name!r}").to(zero)
         return Terms(sum(logged.values(), zero), logged)
 
     def note_buffers(self) -> None:
@@ -119,8 +209,7 @@ class Hooks(Objective):
         if not (named := self._model.named):
             return batch
         return batch.replace(
-            obs=named.unpack(batch.obs),
-            last_obs=None if batch.last_obs is None else named.unpack(batch.last_obs),
+            **{name: named.unpack(one) for name, one in batch.tensors().items() if name.endswith("obs")}
         )
 
     def _augmented(self, result: Any, given: Tensor, which: str = "") -> Tensor:
@@ -170,14 +259,19 @@ class Hooks(Objective):
             )
         return result
 
-    def _error(self, method: str, problem: str) -> SharedError:
-        return SharedError(f"{type(self.extension).__name__}.{method} {problem}.")
+    def _error(self, method: str, problem: str, kind: type[Exception] = SharedError) -> Exception:
+        return kind(f"{type(self.extension).__name__}.{method} {problem}.")
 
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self.extension, method), "__func__", None) is not getattr(Extension, method)
 
 
-def _make(name: str, setup: Setup, model: PhasicValueModel) -> Extension:
+def _weights(phase: Phase) -> list[Tensor]:
+    return [weight for group in phase.optimizer.param_groups for weight in group["params"]]
+
+
+def _make(setup: Setup, model: PhasicValueModel) -> Extension:
+    name = str(setup.config.extension)
     function = setup.functions.get("extension") or import_function("extension", name)
     if isinstance(function, Extension):
         raise InputError(f"Pass the class {type(function).__name__} as extension, not an object of it.")

@@ -1,112 +1,112 @@
-"""The schedule: policy iterations, with an auxiliary phase after every `n_pi` of them."""
+"""The training loop: play, then each phase that is due. Start reading at `TrainingLoop._run`."""
 
 import time
-from collections.abc import Mapping
-from contextlib import closing
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
-from ppg_mpi.config import Config
-from ppg_mpi.config.functions import NameOrFunction
-from ppg_mpi.config.setup import EnvFunctions, resolve
-from ppg_mpi.data.batch import Batch
-from ppg_mpi.data.episodes import RECENT_EPISODES, episode_columns
-from ppg_mpi.data.randomness import Purpose, small_seed
-from ppg_mpi.data.team import play
-from ppg_mpi.data.worker import Worker
-from ppg_mpi.envs import VecEnv
-from ppg_mpi.errors import exit_is_failure
-from ppg_mpi.machine.memory import peak_bytes, plan_memory
-from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.build import build_model, weights_of
-from ppg_mpi.parallel.launcher import require_one_job
-from ppg_mpi.parallel.moments import Moments, pool
-from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank, pick_device
-from ppg_mpi.parallel.world import World
+from ppg_mpi.data.episodes import episode_columns, has_reached
+from ppg_mpi.data.play import play
+from ppg_mpi.errors import InputError, exit_is_failure
+from ppg_mpi.machine.memory import peak_bytes
+from ppg_mpi.models.build import weights_of
+from ppg_mpi.parallel.moments import pool
+from ppg_mpi.training import format_1
+from ppg_mpi.training.assembly import Assembly
 from ppg_mpi.training.aux_phase import AuxPhase
-from ppg_mpi.training.hooks import Hooks
-from ppg_mpi.training.optimizers import make_schedule
-from ppg_mpi.training.policy_phase import POLICY_STAGE, PolicyPhase
-from ppg_mpi.training.returns import Returns
-from ppg_mpi.training.stage import Agent
-
-Row = dict[str, float]
-FEW_ENVIRONMENTS = 512  # Up to this many on a rank are made before the memory is checked.
+from ppg_mpi.training.phase import BasePhase, Row
 
 
-class TrainingLoop:
-    """All of `ppg_mpi.Trainer` that needs no files. `choices` are the user's functions or names, by
-    setting.
-    """
+class TrainingLoop(Assembly):
+    """All of `ppg_mpi.Trainer` that needs no files."""
 
     origin: dict[str, Any] | None = None  # about the weights that it started from, if those were not new
 
-    @exit_is_failure()
-    def __init__(
-        self, config: Config, comm: Any, envs: EnvFunctions, choices: Mapping[str, NameOrFunction]
-    ) -> None:
-        world = self.world = comm if isinstance(comm, World) else World(comm, config.timeout)
-        if comm is None:
-            require_one_job(world.size)
-        setup = self.setup = resolve(config, world, envs, choices)
-        config = self.config = setup.config
-        self.steps_per_iteration = setup.workers * config.num_envs * config.nstep
-        self.iteration = 0
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.iteration = 0  # how many have ended
         self.seconds = 0.0
-        self._obs_moments = Moments()
         self._stats: Row = {}
         self._stopped_under: list[float | None] | None = None
-        self._envs: dict[int, VecEnv] = {}  # by worker
-        try:
-            self._build()
-        except BaseException:
-            self.close()  # An environment's threads would keep the process alive.
-            raise
+        self._running = self._run()
 
-    def _build(self) -> None:
-        setup, config, world = self.setup, self.config, self.world
-        cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
-        with world.sharing_errors():
-            self._schedule = make_schedule(setup)
-            device = pick_device(config.device, world)
-            plan = partial(
-                plan_memory,
-                config,
-                local_workers=len(setup.own_workers),
-                device=device.type,
-                available=memory,
-            )
-            if setup.makes_single_envs and config.num_envs * len(setup.own_workers) > FEW_ENVIRONMENTS:
-                # One shows the spaces, and so whether the rest would fit.
-                with closing(setup.make_envs(1, 0)) as one:
-                    plan(one)
-            for index in setup.own_workers:
-                self._envs[index] = envs = self._make_envs(index)
-            self.memory = plan(envs)
-            specs = self.observation_spec, self.action_spec = envs.observation_spec, envs.action_spec
-            setup.check_eval_env(envs)
-            runtime = self.runtime = Runtime(config, world, *specs, device, cores)
-            with runtime.active():
-                seed, function = small_seed(setup.seed, Purpose.WEIGHTS), setup.functions.get("encoder")
-                model = build_model(config, *specs, encoder=function, kernel=runtime.kernel, seed=seed)
-                self.model = runtime.prepare(model)
-                self._hooks = Hooks(config.extension, setup, model, runtime) if config.extension else None
-        self.extension = self._hooks.extension if self._hooks else None
-        self.workers = [
-            Worker(index, own, setup, runtime, model.state_size) for index, own in self._envs.items()
-        ]
-        agent = Agent(setup, runtime, model, self._hooks)
-        with runtime.active():
-            self.policy_phase = PolicyPhase(agent)
-            self.aux_phase = (
-                AuxPhase(agent, self.workers, self.memory.keep_frames) if config.has_aux_phase else None
-            )
-        self.returns = Returns(setup, self.policy_phase.objective, world)
-        if self._hooks:
-            self._hooks.note_buffers()  # The stages' solvers have given every rank those of rank 0.
+    def _run(self) -> Iterator[Row | None]:
+        """The whole schedule. It yields wherever the run may be saved. `advance` takes it on from there."""
+        while True:
+            if self.phase is None:  # A resumed run may be inside a phase.
+                self._play()
+                for phase in self.phases:
+                    phase.due = (self.iteration + 1) % phase.every == 0
+            for phase in self.phases:  # PPO's epochs, an extension's own, the log's row, PPG's distillation
+                if phase.due:
+                    yield from phase.train(self.iteration, self.schedule.factor(self.interacts))
+
+    def _play(self) -> None:
+        """Until each worker has a rollout that has waited `staleness` iterations."""
+        measure = self.runtime.stopwatch.measure
+        self.schedule.require_a_rate(self.interacts)
+        self.runtime.fuse(self.model)
+        while len(self.workers[0].store.waiting) <= self.config.staleness:
+            # The time at the end of the block is spent waiting for slower ranks.
+            with measure("communication"), self.world.sharing_errors(), measure("inference"):
+                rollouts = play(self.workers, self.model, self.runtime, extended=bool(self._hooks))
+            if self._hooks:
+                with measure("inference"):
+                    rollouts = self._hooks.rewarded(rollouts, self.workers[0].rollouts_played)
+            for worker, rollout in zip(self.workers, rollouts, strict=True):
+                worker.store.add(rollout)
+
+    def _end_iteration(self) -> Row:
+        episodes = pool(self.world, [worker.episodes.report(self.setup.workers) for worker in self.workers])
+        self.iteration += 1
+        self.schedule.next_iteration(self.interacts)
+        if self.config.stop_at_return is not None and has_reached(episodes, self.config.stop_at_return):
+            self.finish_early()
+        row = episode_columns(episodes, self.config.log_new_eps)
+        for phase in self.phases:
+            row, phase.columns = row | phase.columns, {}
+        return row
+
+    @exit_is_failure()
+    def advance(self) -> Row | None:
+        """The smallest piece of work: one update of a resumable phase, or else the iteration up to the next.
+
+        Returns the row that it finished, if any: an iteration's, or one for the log of the phase that it
+        began in.
+        """
+        start, iteration = time.perf_counter(), self.iteration
+        with self.runtime.active(), self.runtime.explaining_a_full_device():
+            try:
+                row = next(self._running)
+            except BaseException:
+                self._running = self._run()  # An exception ends a generator.
+                raise
+        if self.phase is None:
+            # What the phase that looks back furthest will read, less the rollouts that come before it is due.
+            needed = max(phase.keep - 1 - (-self.iteration - 1) % phase.every for phase in self.phases)
+            for worker in self.workers:
+                worker.store.forget_all_but(needed)
+        self.seconds += time.perf_counter() - start
+        row = row and {"Iter": self.iteration - 1, "Misc/InteractCount": self.interacts} | row
+        if row and self.iteration > iteration:
+            row = self._stats = row | self._cost_columns()
+        return row and dict(row)
+
+    def step(self) -> Row:
+        """One iteration, with the phases that follow it unless it finishes the run."""
+        iteration = self.iteration
+        self.schedule.require_a_rate(self.interacts)
+        while self.iteration == iteration or (self.phase and not self.finished):
+            self.advance()
+        return self.stats()
+
+    @property
+    def phase(self) -> BasePhase | None:
+        """The one that is under way or comes next. None between iterations."""
+        return next((phase for phase in self.phases if phase.due), None)
+
+    @property
+    def aux_phase_due(self) -> bool:
+        return isinstance(self.phase, AuxPhase)
 
     @property
     def interacts(self) -> int:
@@ -121,123 +121,22 @@ class TrainingLoop:
         """The run stays finished, also across a resume, until it is given other goals."""
         self._stopped_under = self._goals()
 
+    def _goals(self) -> list[float | None]:
+        return [self.config.interacts_total, self.config.stop_at_return]
+
     def is_due(self, every: int | None) -> bool:
         """Whether the last iteration passed a multiple of `every` steps, or ended the run."""
         return every is not None and (self.interacts % every < self.steps_per_iteration or self.finished)
 
-    def adopt_normalizer(self, steps: int) -> None:
-        """Count the normaliser's present statistics as those of this many steps, so that new ones add to
-        them.
-        """
-        if normalizer := self.model.normalizer:
-            mean, std = (buffer.cpu().double().numpy() for buffer in (normalizer.mean, normalizer.std))
-            self._obs_moments = Moments(1, mean, std**2 + mean**2) * steps
-
-    def _goals(self) -> list[float | None]:
-        return [self.config.interacts_total, self.config.stop_at_return]
-
-    @property
-    def aux_phase_due(self) -> bool:
-        return self.aux_phase is not None and self.aux_phase.due
-
-    def step(self) -> Row:
-        """One policy iteration, then the auxiliary phase if it is due and the run is not finished."""
-        while self.aux_phase_due:
-            self.advance()
-        self.advance()
-        while self.aux_phase_due and not self.finished:
-            self.advance()
-        return self.stats()
-
     def stats(self) -> Row:
-        """The last policy iteration's row of progress.csv; empty before the first."""
+        """The last iteration's row of progress.csv; empty before the first."""
         return dict(self._stats)
 
-    def check_synced(self) -> bool:
-        """Whether all ranks have the same weights, bit for bit. Every rank must ask, and gets the same
-        answer.
-        """
-        return self.policy_phase.stages[POLICY_STAGE].solver.check_synced()
-
-    @exit_is_failure()
-    def advance(self) -> Row | None:
-        """The smallest piece of work: an auxiliary minibatch if one is due, else a policy iteration.
-
-        Returns the row of the policy iteration or auxiliary epoch that it finished, if any. An interrupted
-        auxiliary minibatch leaves `state_dict` sound; an interrupted policy iteration does not.
-        """
-        start = time.perf_counter()
-        with self.runtime.active(), self.runtime.explaining_a_full_device():
-            self.runtime.fuse(self.model)
-            if self.aux_phase_due:
-                row = self._aux_minibatch()
-                self.seconds += time.perf_counter() - start
-                return row
-            row = self._policy_iteration()
-        self.seconds += time.perf_counter() - start
-        self._stats = row | self._cost_columns()
+    def count_seconds(self, seconds: float) -> Row:
+        """Add time that was spent on the last iteration outside the loop. Returns its row."""
+        self.seconds += seconds
+        self._stats |= {"Misc/TimeElapsed": self.seconds, "IPS_total": self.interacts / self.seconds}
         return self.stats()
-
-    def close(self) -> None:
-        for envs in self._envs.values():
-            envs.close()
-
-    def _policy_iteration(self) -> Row:
-        with self.runtime.stopwatch.measure("inference"):
-            rollouts = self._collect()
-        with self.runtime.stopwatch.measure("policy"):
-            batches, value_columns = self.returns.compute(rollouts, self.iteration)
-            loss_columns = self.policy_phase.train(batches, self.iteration, self._lr_factor())
-            # After the updates, which have to see the observations as the acting policy saw them.
-            self._update_normalizer(batches)
-        if self.aux_phase:
-            self.aux_phase.keep(batches)
-        episodes = pool(self.world, [worker.episodes.report() for worker in self.workers])
-        self.iteration += 1
-        # The first episodes to end are the shortest, and no fair sample.
-        recent, enough = episodes["recent"], self.setup.workers * min(self.config.num_envs, RECENT_EPISODES)
-        if (
-            self.config.stop_at_return is not None
-            and recent.count >= enough
-            and recent.mean[0] >= self.config.stop_at_return
-        ):
-            self.finish_early()
-        position = {"Iter": self.iteration - 1, "Misc/InteractCount": self.interacts}
-        return position | episode_columns(episodes, self.config.log_new_eps) | value_columns | loss_columns
-
-    def _collect(self) -> list[Batch]:
-        """Play on, and return each worker's rollout that has waited `staleness` iterations."""
-        measure = self.runtime.stopwatch.measure
-        while len(self.workers[0].queue) <= self.config.staleness:
-            # The time at the end of the block is spent waiting for slower ranks.
-            with measure("communication"), self.world.sharing_errors(), measure("inference"):
-                rollouts = play(self.workers, self.model, self.runtime)
-            if self._hooks:
-                rollouts = self._hooks.rewarded(rollouts, self.workers[0].rollouts_played)
-            for worker, rollout in zip(self.workers, rollouts, strict=True):
-                worker.enqueue(rollout)
-        return [worker.dequeue() for worker in self.workers]
-
-    def _aux_minibatch(self) -> Row | None:
-        assert self.aux_phase is not None
-        with self.runtime.stopwatch.measure("auxiliary"):
-            row = self.aux_phase.advance(self.iteration, self._lr_factor())
-        if self.policy_phase.ewma and not self.aux_phase_due:
-            self.policy_phase.ewma.reset()
-        return row and {"Iter": self.iteration - 1, "Misc/InteractCount": self.interacts} | row
-
-    def _lr_factor(self) -> float:
-        return self._schedule(min(self.interacts / self.config.interacts_total, 1.0))
-
-    def _update_normalizer(self, batches: list[Batch]) -> None:
-        if self.model.normalizer is None or self.interacts >= (self.config.normalize_obs_steps or np.inf):
-            return
-        named, rows = self.model.named, [batch.obs.flatten(0, 1) for batch in batches]
-        parts = [{"obs": Moments.of(named.vector(obs) if named else obs)} for obs in rows]
-        self._obs_moments += pool(self.world, parts)["obs"]
-        self.model.normalizer.set(torch.tensor(self._obs_moments.mean), torch.tensor(self._obs_moments.std))
-        if self.policy_phase.ewma:
-            self.policy_phase.ewma.copy_buffers()
 
     def _cost_columns(self) -> Row:
         ours = {
@@ -248,47 +147,77 @@ class TrainingLoop:
         ranks = self.world.allgather(ours | self.runtime.stopwatch.lap())
         return ranks[0] | {"CpuMaxMemory": max(rank["CpuMaxMemory"] for rank in ranks)}
 
-    def _make_envs(self, worker: int) -> VecEnv:
-        self.world.tick()
-        return self.setup.make_envs(
-            self.config.num_envs, small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)
-        )
+    def check_synced(self) -> bool:
+        """Whether all ranks have the same weights, bit for bit. Every rank must ask, and gets the same
+        answer.
+        """
+        return next(iter(self._learners.values())).solver.check_synced()
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot that further training leaves alone: what all ranks share, and this rank's workers."""
-        aux_shared, aux_workers = self.aux_phase.state_dict() if self.aux_phase else (None, {})
         shared = {
             "iteration": self.iteration,
             "seconds": self.seconds,
             "stats": self.stats(),
             "stopped_under": self._stopped_under,
+            "schedule": {"total": self.schedule.total, "cap": self.schedule.cap},
             "weights": weights_of(self.model),
-            "obs_moments": self._obs_moments.state_dict(),
-            "returns": self.returns.state_dict(),
-            "policy_phase": self.policy_phase.state_dict(),
-            "aux_phase": aux_shared,
+            "phases": {phase.name: phase.state_dict() for phase in self.phases},
+            "learners": {name: learner.state_dict() for name, learner in self._learners.items()},
             "extension": self._hooks and self._hooks.state_dict(),
         }
-        workers = {w.index: w.state_dict() | aux_workers.get(w.index, {}) for w in self.workers}
+        workers = {
+            worker.index: worker.state_dict()
+            | {
+                "metrics": {
+                    name: one.metrics.state_dict(worker.index) for name, one in self._learners.items()
+                },
+                "extension": self._hooks and self._hooks.attributes.state_dict(worker.index),
+            }
+            for worker in self.workers
+        }
         return {"shared": shared, "workers": workers}
 
     @exit_is_failure()
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
         """Returns those of this rank's workers whose environments had to begin new episodes."""
-        shared = state["shared"]
+        state = state if "phases" in state["shared"] else format_1.upgrade(state, self.config)
+        shared, self._running = state["shared"], self._run()
+        if differing := shared["phases"].keys() ^ {phase.name for phase in self.phases}:
+            raise InputError(
+                f"The checkpoint does not fit the extension, which differs in the phase {min(differing)}. "
+                "Resume with the extension that the run began with."
+            )
         self.iteration, self.seconds, self._stats = shared["iteration"], shared["seconds"], shared["stats"]
-        self._stopped_under = shared.get("stopped_under")
+        self._stopped_under, self.schedule.cap = shared["stopped_under"], shared["schedule"]["cap"]
+        if self.iteration and (old_total := shared["schedule"]["total"]) < self.schedule.total:
+            self.schedule.extend(old_total, self.interacts - self.steps_per_iteration, self.interacts)
         self.model.load_state_dict(shared["weights"])
-        self._obs_moments = Moments.from_state_dict(shared["obs_moments"])
-        self.returns.load_state_dict(shared["returns"])
-        self.policy_phase.load_state_dict(shared["policy_phase"])
-        if self.aux_phase:
-            self.aux_phase.load_state_dict(shared["aux_phase"], state["workers"])
         if self._hooks:
             self._hooks.load_state_dict(shared["extension"])
-        inexact = []
+        for phase in self.phases:
+            phase.load_state_dict(shared["phases"][phase.name])
+        restarted, lost = [], []
+        for name, learner in self._learners.items():
+            learner.load_state_dict(shared["learners"][name])
+            lost += shared["learners"][name].get("lost", [])
         for worker in self.workers:
             self.world.tick()
-            if not worker.load_state_dict(state["workers"][worker.index]):
-                inexact.append(worker.index)
-        return inexact
+            own = state["workers"][worker.index]
+            for name in own["metrics"].keys() & self._learners.keys():
+                self._learners[name].metrics.load_state_dict(worker.index, own["metrics"][name])
+            if not worker.load_state_dict(own):
+                restarted.append(worker.index)
+                lost += own["envs"].get("unsaved", [])
+            lost += own["envs"].get("lost", [])
+            # After the environments, which call the extension's episode_options if they restart.
+            lost += (
+                self._hooks.attributes.load_state_dict(worker.index, own["extension"]) if self._hooks else []
+            )
+        if lost and not self.config.lossy_resume:
+            raise InputError(
+                f"The checkpoint could not hold {', '.join(dict.fromkeys(lost))}, which would go back to its "
+                "start. Add --lossy_resume to go on all the same. For an exact resume of later runs, give "
+                "the object that holds it the methods state_dict and load_state_dict."
+            )
+        return restarted

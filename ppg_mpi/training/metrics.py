@@ -22,7 +22,7 @@ class Metrics:
 
     def add(self, worker: int, means: dict[str, Tensor], steps: int) -> None:
         sums = self._sums.setdefault(worker, {})
-        totals = torch.stack(list(means.values())).detach().double() * steps
+        totals = torch.stack(list(means.values())).detach().double() * steps if means else ()
         for name, total in zip(means, totals, strict=True):
             sums[name] = sums[name] + total if name in sums else total
         self._steps[worker] = self._steps.get(worker, 0) + steps
@@ -38,9 +38,9 @@ class Metrics:
             for worker, own in sums.items()
         ]
         pooled = pool(self._world, parts)
-        steps = pooled.pop("").count
+        steps = pooled.pop("", Moments()).count
         self.clear()
-        return {name: moments.total / steps for name, moments in pooled.items()}
+        return {name: moments.total / steps for name, moments in pooled.items() if steps}
 
     def clear(self) -> None:
         self._sums, self._steps = {}, {}

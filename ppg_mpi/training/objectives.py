@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from ppg_mpi.config import Config
-from ppg_mpi.data.batch import Batch, infer
+from ppg_mpi.data.batch import Batch
+from ppg_mpi.machine.inference import infer
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import AUX_VALUE, POLICY, VALUE, Outputs, PhasicValueModel
-from ppg_mpi.ops.gae import gae
 from ppg_mpi.ops.losses import approximate_kl, capped_behaviour, clip_log_ratio, surrogate_loss
-from ppg_mpi.ops.vtrace import vtrace_loss, vtrace_loss_from_log_probs, vtrace_targets
+from ppg_mpi.ops.vtrace import vtrace_loss, vtrace_loss_from_log_probs
 
 
 class Terms(NamedTuple):
@@ -29,50 +29,30 @@ class Objective(ABC):
 
     needs: Set[str]  # the fields of Outputs that it reads
     whole_trajectories = False
+    is_users = False  # whether it calls an extension's code
 
     @abstractmethod
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         """Without `log`, nobody reads the logged terms, and those that take time can be left out."""
 
-
-class PolicyObjective(Objective):
-    """The policy phase's main loss, which also decides how a rollout gets its targets and advantages."""
-
-    def __init__(self, config: Config, model: PhasicValueModel, runtime: Runtime) -> None:
-        self._config, self._model, self._runtime = config, model, runtime
-
-    def prepare(self, rollout: Batch) -> Batch:
-        """The rollout with GAE's advantages and value targets."""
-        value = self._with_last_value(rollout.value, rollout)
-        reward, done = _transposed(rollout.reward), _transposed(rollout.done)
-        advantage = _transposed(
-            gae(value, reward, done, gamma=self._config.gamma, lambda_=self._config.lambda_)
-        )
-        return rollout.replace(advantage=advantage, target=rollout.value + advantage)
-
-    def _with_last_value(self, value: Tensor, batch: Batch) -> Tensor:
-        """Time first, (T + 1, sequence), ending with the current value of what follows the last step."""
-        last = infer(self._model, batch.after, VALUE, self._runtime).value
-        return torch.cat([value.T, last.to(value.device).T]).contiguous()
-
-    def _log_prob(self, policy: Tensor, rollout: Batch) -> Tensor:
-        return self._model.distribution.log_prob(policy, rollout.action.to(policy.device)).cpu()
+    def reads_sequences(self, batch: Batch) -> bool:
+        """Then it must heed `batch.real` itself. Otherwise it gets the real steps alone."""
+        # A user's loss may run a recurrent model again.
+        return self.whole_trajectories or (self.is_users and batch.state is not None)
 
 
-class PPO(PolicyObjective):
-    """The decoupled clipped loss (arXiv 2110.00641), with its entropy bonus and KL penalty."""
+class PPO(Objective):
+    """The decoupled clipped loss (arXiv 2110.00641), with its entropy bonus and KL penalty.
+
+    For a plain MLP on a CPU this code does not run: C computes the same, with ValueRegression and the
+    gradient, in one call. `FusedLosses.covering` says when. `kernel=torch` always runs this.
+    """
 
     needs = POLICY
-    ewma: PhasicValueModel | None = None  # the proximal policy, if that is a moving average of the weights
 
-    def prepare(self, rollout: Batch) -> Batch:
-        config, batch = self._config, super().prepare(rollout)
-        as_behaviour = config.staleness_loss == "proximal"
-        as_proximal = config.staleness_loss == "decoupled" and self.ewma is None
-        if not config.staleness or not (as_behaviour or as_proximal):
-            return batch
-        current = self._log_prob(infer(self._model, batch, POLICY, self._runtime).policy, batch)
-        return batch.replace(log_prob=current) if as_behaviour else batch.replace(proximal=current)
+    def __init__(self, config: Config, model: PhasicValueModel, ewma: PhasicValueModel | None = None) -> None:
+        """`ewma` is the proximal policy, if that is a moving average of the weights."""
+        self._config, self._model, self.ewma = config, model, ewma
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         config, distribution = self._config, self._model.distribution
@@ -128,7 +108,7 @@ class ValueRegression(Objective):
         return Terms(loss, {"Opt/loss_vf": loss})
 
 
-class VTrace(PolicyObjective):
+class VTrace(Objective):
     """IMPALA's policy, value and entropy losses (arXiv 1802.01561), whose targets follow the current
     weights.
     """
@@ -136,23 +116,8 @@ class VTrace(PolicyObjective):
     needs = POLICY | VALUE
     whole_trajectories = True
 
-    def prepare(self, rollout: Batch) -> Batch:
-        """Only an auxiliary phase learns from these targets. With ratios of 1 they are GAE's, which cost
-        less.
-        """
-        config = self._config
-        ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
-        if not (ratios_matter and config.has_aux_phase):
-            return super().prepare(rollout)
-        outputs = infer(self._model, rollout, self.needs, self._runtime)
-        target, advantage = vtrace_targets(
-            _transposed(self._log_prob(outputs.policy, rollout) - rollout.log_prob),
-            self._with_last_value(outputs.value.cpu(), rollout),
-            _transposed(rollout.reward),
-            _transposed(rollout.done),
-            **self._settings(),
-        )
-        return rollout.replace(target=_transposed(target), advantage=_transposed(advantage))
+    def __init__(self, config: Config, model: PhasicValueModel, runtime: Runtime) -> None:
+        self._config, self._model, self._runtime = config, model, runtime
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         config, distribution = self._config, self._model.distribution
@@ -160,8 +125,10 @@ class VTrace(PolicyObjective):
             tensor.transpose(0, 1)
             for tensor in (outputs.policy, batch.action, batch.log_prob, batch.reward, batch.done)
         )
-        value = self._with_last_value(outputs.value, batch)
-        settings: dict[str, Any] = self._settings() | {"done": done}
+        value = with_last_value(outputs.value, batch, self._model, self._runtime)
+        settings: dict[str, Any] = vtrace_settings(config) | {"done": done}
+        if batch.real is not None:
+            settings["weight"] = batch.real.T * (batch.steps / batch.real_steps)
         if self._runtime.vtrace_kernel == "fused":
             logits = logits_giving(behaviour, action, distribution.size)
             losses = vtrace_loss(
@@ -181,7 +148,8 @@ class VTrace(PolicyObjective):
         loss_pi, loss_vf = losses.policy_loss + negent, config.vfcoef * losses.value_loss
         if not log:
             return Terms(loss_pi + loss_vf, {})
-        log_prob = distribution.log_prob(policy.detach(), action)
+        log_prob = batch.only_real(distribution.log_prob(outputs.policy.detach(), batch.action))
+        behaviour = batch.only_real(batch.log_prob)
         logged = {
             "Opt/entropy": losses.entropy_loss,
             "Opt/negent": negent,
@@ -192,10 +160,6 @@ class VTrace(PolicyObjective):
             "Opt/loss_vf": loss_vf,
         }
         return Terms(loss_pi + loss_vf, logged)
-
-    def _settings(self) -> dict[str, Any]:
-        names = ("gamma", "lambda_", "rho_clip_ratio", "c_clip_ratio", "rho_pg_clip_ratio")
-        return {name: getattr(self._config, name) for name in names}
 
 
 class Distillation(Objective):
@@ -232,6 +196,12 @@ def logits_giving(log_prob: Tensor, action: Tensor, size: int) -> Tensor:
     return others.unsqueeze(-1).repeat(1, 1, size).scatter_(-1, action.unsqueeze(-1), log_prob.unsqueeze(-1))
 
 
-def _transposed(tensor: Tensor) -> Tensor:
-    """Between a batch's (sequence, time) and the (time, sequence) that the recursions in ops/ take."""
-    return tensor.T.contiguous()
+def with_last_value(value: Tensor, batch: Batch, model: PhasicValueModel, runtime: Runtime) -> Tensor:
+    """Time first, (T + 1, sequence), ending with the current value of what follows the last step."""
+    last = infer(model, batch.after, VALUE, runtime).value
+    return torch.cat([value.T, last.to(value.device).T]).contiguous()
+
+
+def vtrace_settings(config: Config) -> dict[str, Any]:
+    names = ("gamma", "lambda_", "rho_clip_ratio", "c_clip_ratio", "rho_pg_clip_ratio")
+    return {name: getattr(config, name) for name in names}

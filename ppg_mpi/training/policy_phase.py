@@ -1,5 +1,6 @@
-"""The epochs of one policy iteration."""
+"""The policy phase: epochs of PPO or V-trace on each worker's next rollout."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,106 +8,135 @@ import torch
 from torch import Tensor
 
 from ppg_mpi.config import Config
+from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.randomness import Purpose, stream
+from ppg_mpi.data.worker import Worker
 from ppg_mpi.errors import InputError
+from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.ewma import EwmaModel
+from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.parallel.moments import Moments
+from ppg_mpi.training.fused_losses import FusedLosses
+from ppg_mpi.training.hooks import Hooks
+from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.objectives import PPO, Objective, ValueRegression, VTrace
-from ppg_mpi.training.stage import Agent, Stage
+from ppg_mpi.training.obs_statistics import ObsStatistics
+from ppg_mpi.training.phase import BACKWARD_COST, BasePhase, Row
+from ppg_mpi.training.returns import Returns
 
-# Scripts written for OpenAI's trainer read these, so every run has them all, in this order.
-STANDARD_COLUMNS = [
-    f"Opt/{name}"
-    for name in (
-        "entropy",
-        "negent",
-        "pg",
-        "pi_kl",
-        "clipfrac",
-        "approxkl",
-        "imp_samp_clipfrac",
-        "loss_pi",
-        "loss_vf",
-    )
-]
-POLICY_STAGE, VALUE_STAGE = "policy", "value"  # Also keys of a checkpoint.
+# Scripts written for OpenAI's trainer read these as Opt/<name>, so every run has them all, in this order.
+STANDARD_TERMS = "entropy negent pg pi_kl clipfrac approxkl imp_samp_clipfrac loss_pi loss_vf"
 
 
-class PolicyPhase:
-    """One stage for both losses; or, if their epoch counts differ, a value stage and then a policy stage."""
+class PolicyPhase(BasePhase):
+    """One learner for both losses; or, if their epoch counts differ, the value's and then the policy's."""
 
-    def __init__(self, agent: Agent) -> None:
-        config = self._config = agent.setup.config
-        self._seed = agent.setup.seed
-        self.objective = {"ppo": PPO, "vtrace": VTrace}[config.objective](config, agent.model, agent.runtime)
-        self.ewma = None
-        if isinstance(self.objective, PPO) and config.kl_ewma_decay is not None:
-            self.ewma = EwmaModel(agent.model, config.kl_ewma_decay)
-            self.objective.ewma = agent.runtime.prepare(self.ewma.model)
+    name = "policy"
 
-        value: list[Objective] = [] if "value" in self.objective.needs else [ValueRegression(config)]
-        extra: list[Objective] = [agent.hooks] if agent.hooks else []
+    def __init__(
+        self,
+        setup: Setup,
+        runtime: Runtime,
+        model: PhasicValueModel,
+        hooks: Hooks | None,
+        workers: list[Worker],
+    ) -> None:
+        config = self._config = setup.config
+        self._seed, self._runtime, self._workers = setup.seed, runtime, workers
+        self.cost = 1 + BACKWARD_COST * (config.n_epoch_pi + config.n_epoch_vf) / 2  # with the playing
+        self._returns = Returns(setup, runtime, model)
+        steps = setup.workers * config.num_envs * config.nstep
+        self.obs_statistics = ObsStatistics(
+            model, runtime.world, (config.normalize_obs_steps or np.inf) / steps
+        )
+        self.ewma = None if config.kl_ewma_decay is None else EwmaModel(model, config.kl_ewma_decay)
+
+        policy: list[Objective] = []
+        value: list[Objective] = []
+        if config.objective == "ppo":
+            policy = [PPO(config, model, runtime.prepare(self.ewma.model) if self.ewma else None)]
+            value = [ValueRegression(config)]
+        elif config.objective == "vtrace":
+            policy = [VTrace(config, model, runtime)]
+        extra: list[Objective] = [hooks] if hooks and hooks.changes_updates else []
         if config.n_epoch_pi == config.n_epoch_vf:
-            plan = {POLICY_STAGE: [self.objective, *value, *extra]}
+            plan = {"policy": [*policy, *value, *extra]}
         else:
-            plan = {VALUE_STAGE: value, POLICY_STAGE: [self.objective, *extra]}
-        self._epochs = {VALUE_STAGE: config.n_epoch_vf, POLICY_STAGE: config.n_epoch_pi}
-        self.stages = {
-            name: Stage(name, objectives, agent, config.lr, (config.beta1, config.beta2))
+            plan = {"value": value if config.n_epoch_vf else [], "policy": [*policy, *extra]}
+        optimizer = config.lr, (config.beta1, config.beta2)
+        self.learners = [
+            Learner(name, objectives, optimizer, setup, runtime, model, hooks)
             for name, objectives in plan.items()
-            if self._epochs[name]
-        }
-        if self.stages[POLICY_STAGE].whole_trajectories and not config.keeps_trajectories_whole:
+            if objectives
+        ]
+        if (
+            any(learner.whole_trajectories for learner in self.learners)
+            and not config.keeps_trajectories_whole
+        ):
             raise InputError(
                 "The extension needs whole trajectories. "
                 "Set minibatch_unit=trajectory, and nminibatch to num_envs or less."
             )
 
-    def train(self, batches: list[Batch], iteration: int, lr_factor: float) -> dict[str, float]:
-        """Learn from this rank's batches, one for each worker. Returns the last epoch's log columns."""
-        if self.ewma and iteration == 0:
-            self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
-        rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]
-        columns = dict.fromkeys(STANDARD_COLUMNS, 0.0)
-        for name, stage in self.stages.items():
-            stage.scale_lr(lr_factor)
-            first_update = stage.solver.iter
-            self._run_epochs(name, batches, rngs)
-            columns |= stage.report()
-        return columns | ({"Opt/updates": stage.solver.iter - first_update} if self._config.target_kl else {})
+    def train(self, iteration: int, lr_factor: float) -> Iterator[Row | None]:
+        with self._runtime.stopwatch.measure("policy"):
+            batches, columns = self._returns.compute(self._workers, iteration)
+            if self.ewma and iteration == 0:
+                self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
+            rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]
+            columns |= {f"Opt/{name}": 0.0 for name in STANDARD_TERMS.split()}
+            for learner in self.learners:
+                learner.scale_lr(lr_factor)
+                learner.use_kernel(
+                    FusedLosses.covering(learner.objectives, self._config, self._runtime.fused_mlp)
+                )
+                first_update = learner.solver.iter
+                self._run_epochs(learner, batches, rngs)
+                columns |= learner.report()
+                if self._config.target_kl and learner.name == "policy":
+                    columns["Opt/updates"] = learner.solver.iter - first_update
+            # After the updates, which have to see the observations as the acting policy saw them.
+            self.obs_statistics.update(batches, iteration)
+            if self.ewma:
+                self.ewma.copy_buffers()
+        self.columns, self.due = columns, False
+        yield from ()
 
-    def _run_epochs(self, name: str, batches: list[Batch], rngs: list[np.random.Generator]) -> None:
-        config, stage = self._config, self.stages[name]
-        target_kl = config.target_kl if name == POLICY_STAGE else None
-        for epochs_left in reversed(range(self._epochs[name])):
-            stage.metrics.clear()  # With target_kl any epoch may be the last, so all are logged.
-            dealt = [
-                deal(config, rng, stage.whole_trajectories or config.recurrent != "none") for rng in rngs
-            ]
-            for steps_by_worker in zip(*dealt, strict=True):
-                stage.update(
+    def _run_epochs(self, learner: Learner, batches: list[Batch], rngs: list[np.random.Generator]) -> None:
+        config, is_policy = self._config, learner.name == "policy"
+        target_kl = config.target_kl if is_policy else None
+        as_sequences = learner.whole_trajectories or config.recurrent != "none"
+        for epochs_left in reversed(range(config.n_epoch_pi if is_policy else config.n_epoch_vf)):
+            learner.metrics.clear()  # With target_kl any epoch may be the last, so all are logged.
+            epoch = [shuffle(config, rng, as_sequences, b.real) for b, rng in zip(batches, rngs, strict=True)]
+            for steps_by_worker in zip(*epoch, strict=True):
+                learner.update(
                     map(Minibatch, batches, steps_by_worker), log=epochs_left == 0 or bool(target_kl)
                 )
-                if self.ewma and name == POLICY_STAGE:
+                if self.ewma and is_policy:
                     self.ewma.update()
-                if target_kl and stage.last_mean("Opt/approxkl") > target_kl:
+                if target_kl and learner.last_mean("Opt/approxkl") > target_kl:
                     return
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "learners": {name: stage.state_dict() for name, stage in self.stages.items()},
-            "ewma": self.ewma and self.ewma.state_dict(),
-        }
+        own = {"returns": self._returns.state_dict(), "ewma": self.ewma and self.ewma.state_dict()}
+        return super().state_dict() | own | {"obs_moments": self.obs_statistics.moments.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, stage in self.stages.items():
-            stage.load_state_dict(state["learners"][name])
+        super().load_state_dict(state)
+        self._returns.load_state_dict(state["returns"])
+        self.obs_statistics.moments = Moments.from_state_dict(state["obs_moments"])
         if self.ewma:
             self.ewma.load_state_dict(state["ewma"])
 
 
-def deal(config: Config, rng: np.random.Generator, as_sequences: bool) -> list[Tensor]:
-    """Shuffle a worker's trajectories, spans or single steps into `nminibatch` groups, for `Batch.take`."""
+def shuffle(
+    config: Config, rng: np.random.Generator, as_sequences: bool, real: Tensor | None = None
+) -> list[Tensor]:
+    """A worker's trajectories, spans or single steps in `nminibatch` random groups, for `Batch.take`."""
     units = np.arange(config.num_envs * config.nstep).reshape(-1, config.shuffled_length)
     groups = np.array_split(units[rng.permutation(len(units))], config.nminibatch)
+    if real is not None and not as_sequences:
+        groups = [group[real.numpy().ravel()[group]] for group in groups]
     return [torch.from_numpy(group if as_sequences else group.reshape(-1, 1)) for group in groups]

@@ -1,48 +1,61 @@
-"""Scaling rewards and advantages, by running statistics that are pooled over all workers."""
+"""From what was played to what the policy phase learns from: rewards, value targets and advantages."""
 
 import math
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.randomness import Purpose, seed_torch
+from ppg_mpi.data.worker import Worker
+from ppg_mpi.machine.inference import infer
+from ppg_mpi.machine.runtime import Runtime
+from ppg_mpi.models.phasic import POLICY, VALUE, PhasicValueModel
+from ppg_mpi.ops.gae import gae
+from ppg_mpi.ops.vtrace import vtrace_targets
 from ppg_mpi.parallel.moments import Moments, pool
-from ppg_mpi.parallel.world import World
-from ppg_mpi.training.objectives import PolicyObjective
+from ppg_mpi.training.objectives import vtrace_settings, with_last_value
 
 REWARD_LIMIT = 10.0
 EPSILON = 1e-8
 
 
 class Returns:
-    """Turns rollouts into what the policy phase learns from, and holds the statistics for that."""
+    """It holds the running statistics that scale rewards and advantages. They are pooled over all workers."""
 
-    def __init__(self, setup: Setup, objective: PolicyObjective, world: World) -> None:
-        self._config, self._seed, self._objective, self._world = setup.config, setup.seed, objective, world
+    def __init__(self, setup: Setup, runtime: Runtime, model: PhasicValueModel) -> None:
+        self._config, self._seed, self._runtime, self._model = setup.config, setup.seed, runtime, model
         # Mean 0 and variance 1, with next to no weight.
         self._running_return = Moments(1e-4, 0.0, 1e-4)
         self._advantage = Moments()
 
-    def compute(self, rollouts: list[Batch], iteration: int) -> tuple[list[Batch], dict[str, float]]:
-        """The rollouts with scaled rewards, targets and advantages; and their log columns. Collective."""
-        config = self._config
-        parts = [{"return": Moments.of(rollout.running_return.flatten())} for rollout in rollouts]
-        self._running_return += pool(self._world, parts)["return"]
-        batches, parts = [], []
-        for rollout in rollouts:
-            seed_torch(self._seed, Purpose.TARGETS, rollout.worker, iteration)
-            scaled = self._scale(rollout.reward)
-            reward = scaled + config.gamma * rollout.timeout_value
-            batches.append(
-                self._objective.prepare(
-                    rollout.replace(reward=reward, timeout_value=None, running_return=None)
-                )
-            )
-            parts.append(_moments(batches[-1], scaled))
+    def compute(self, workers: list[Worker], iteration: int) -> tuple[list[Batch], dict[str, float]]:
+        """Each worker's oldest waiting rollout, ready to learn from; and the log's columns. Collective.
 
-        pooled = pool(self._world, parts)
+        The store goes on to keep the rollout as it was played, with its value targets.
+        """
+        config, world = self._config, self._runtime.world
+        rollouts = [self._with_own_reward(worker.store.oldest_waiting()) for worker in workers]
+        sums = [{"return": self._discounted(*pair)} for pair in zip(workers, rollouts, strict=True)]
+        self._running_return += pool(world, sums)["return"]
+        batches, parts = [], []
+        for worker, rollout in zip(workers, rollouts, strict=True):
+            reward = rollout.reward
+            if config.normalize_reward:
+                spread = math.sqrt(self._running_return.variance + EPSILON)
+                reward = (reward / spread).clamp(-REWARD_LIMIT, REWARD_LIMIT)
+            seed_torch(self._seed, Purpose.TARGETS, worker.index, iteration)
+            bootstrapped = reward + config.gamma * rollout.timeout_value
+            batches.append(
+                batch := self._with_targets(rollout.replace(reward=bootstrapped, timeout_value=None))
+            )
+            worker.store.keep_oldest_waiting(batch.target)
+            parts.append(_moments(batch, reward))
+
+        pooled = pool(world, parts)
         self._advantage = self._advantage * config.adv_ewma_decay + pooled["Adv"]
         if config.normalize_advantage:
             mean, std = float(self._advantage.mean), float(self._advantage.std)
@@ -51,12 +64,51 @@ class Returns:
             ]
         return batches, _columns(pooled | {"AdvEwma": self._advantage})
 
-    def _scale(self, reward: Tensor) -> Tensor:
-        if not self._config.normalize_reward:
-            return reward
-        return (reward / math.sqrt(self._running_return.variance + EPSILON)).clamp(
-            -REWARD_LIMIT, REWARD_LIMIT
-        )
+    def _with_own_reward(self, rollout: Batch) -> Batch:
+        """The reward that this run learns from, before scaling."""
+        reward = rollout.reward if rollout.extension_reward is None else rollout.extension_reward
+        if limit := self._config.clip_reward:
+            reward = reward.clamp(-limit, limit)
+        return rollout.replace(reward=reward, extension_reward=None)
+
+    def _discounted(self, worker: Worker, rollout: Batch) -> Moments:
+        """Of the discounted sum of its episode's rewards so far, at each step."""
+        reward, done, running = rollout.reward.numpy(), rollout.done.numpy(), worker.running_return
+        sums = np.empty(reward.shape)
+        for t, any_ended in enumerate(done.any(0)):
+            running += reward[:, t]
+            sums[:, t] = running
+            running *= self._config.reward_gamma
+            if any_ended:
+                running[done[:, t]] = 0
+        return Moments.of(rollout.only_real(torch.from_numpy(sums)))
+
+    def _with_targets(self, rollout: Batch) -> Batch:
+        config, model, runtime = self._config, self._model, self._runtime
+        reward, done = _transposed(rollout.reward), _transposed(rollout.done)
+        # V-trace's loss makes targets of its own. These are for later phases, and are GAE's if no ratio is
+        # cut or differs from 1.
+        ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
+        if config.objective == "vtrace" and ratios_matter and config.has_aux_phase:
+            outputs = infer(model, rollout, POLICY | VALUE, runtime)
+            log_ratio = _transposed(self._log_prob(outputs.policy, rollout) - rollout.log_prob)
+            value = with_last_value(outputs.value.cpu(), rollout, model, runtime)
+            target, advantage = vtrace_targets(log_ratio, value, reward, done, **vtrace_settings(config))
+            return rollout.replace(target=_transposed(target), advantage=_transposed(advantage))
+        value = with_last_value(rollout.value, rollout, model, runtime)
+        advantage = _transposed(gae(value, reward, done, gamma=config.gamma, lambda_=config.lambda_))
+        batch = rollout.replace(advantage=advantage, target=rollout.value + advantage)
+
+        # For a stale rollout, PPO may take the present policy as the behaviour or the proximal one.
+        as_behaviour = config.staleness_loss == "proximal"
+        as_proximal = config.staleness_loss == "decoupled" and config.kl_ewma_decay is None
+        if config.objective != "ppo" or not config.staleness or not (as_behaviour or as_proximal):
+            return batch
+        current = self._log_prob(infer(model, batch, POLICY, runtime).policy, batch)
+        return batch.replace(log_prob=current) if as_behaviour else batch.replace(proximal=current)
+
+    def _log_prob(self, policy: Tensor, rollout: Batch) -> Tensor:
+        return self._model.distribution.log_prob(policy, rollout.action.to(policy.device)).cpu()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -69,6 +121,11 @@ class Returns:
         self._advantage = Moments.from_state_dict(state["advantage"])
 
 
+def _transposed(tensor: Tensor) -> Tensor:
+    """Between a batch's (sequence, time) and the (time, sequence) that the recursions in ops/ take."""
+    return tensor.T.contiguous()
+
+
 def _moments(batch: Batch, scaled_reward: Tensor) -> dict[str, Moments]:
     tensors = {
         "reward": scaled_reward,
@@ -77,7 +134,7 @@ def _moments(batch: Batch, scaled_reward: Tensor) -> dict[str, Moments]:
         "Vtarg": batch.target,
         "Adv": batch.advantage,
     }
-    return {name: Moments.of(tensor.flatten()) for name, tensor in tensors.items()}
+    return {name: Moments.of(batch.only_real(tensor)) for name, tensor in tensors.items()}
 
 
 def _columns(pooled: dict[str, Moments]) -> dict[str, float]:

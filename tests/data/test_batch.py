@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppg_mpi import PhasicValueModel
-from ppg_mpi.data.batch import Batch, infer
+from ppg_mpi.data.batch import Batch
+from ppg_mpi.machine.inference import infer
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.mlp import MlpEncoder
 from ppg_mpi.models.phasic import EVERYTHING
@@ -16,7 +17,7 @@ SIZES = st.integers(1, 7)
 def numbered(sequences, length):
     number = torch.arange(sequences * length, dtype=torch.float32).view(sequences, length)
     obs = torch.stack([number] * 3, 2)
-    return Batch(obs, worker=5, action=number, reward=number, last_obs=obs[:, -1:] + 0.5)
+    return Batch(obs, done=number < 0, worker=5, action=number, reward=number, last_obs=obs[:, -1:] + 0.5)
 
 
 def runtime_with(micro_batch):

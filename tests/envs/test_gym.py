@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppg_mpi.envs import gym as adapter
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.imports import import_quietly
 from ppg_mpi.errors import InputError
@@ -38,7 +37,7 @@ def play(envs, steps, seed=0):
             action = rng.normal(size=(envs.num_envs, *spec.sizes)).astype(np.float32)
         else:
             action = rng.integers(spec.sizes[0], size=envs.num_envs)
-        record.append((envs.observe().copy(), *envs.step(action)))
+        record.append((envs.observe().copy(), *envs.step(action)._replace(info_of=None)))
     return record
 
 
@@ -113,7 +112,7 @@ def test_a_replay_that_differs_restarts_the_episodes(unseeded):
 
 
 def test_an_endless_episode_keeps_a_bounded_history(monkeypatch):
-    monkeypatch.setattr(adapter, "MAX_REPLAY_STEPS", 50)
+    monkeypatch.setattr("ppg_mpi.envs.history.MAX_REPLAY_STEPS", 50)
     envs = make_envs("", 1, 0, env_fn=lambda: gymnasium.make("Pendulum-v1").unwrapped)
     play(envs, 1000)
     state = envs.state_dict()

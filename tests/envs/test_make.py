@@ -66,7 +66,7 @@ def test_a_missing_dependency_of_a_task_is_bad_input():
 def test_without_a_package_the_message_names_the_extra(name, monkeypatch):
     monkeypatch.setattr(make, "procgen_package", lambda: None)
     monkeypatch.setitem(sys.modules, "envpool", None)
-    with pytest.raises(InputError, match=r"ppg_mpi\[envpool\]"):
+    with pytest.raises(InputError, match=r"install '\.\[envpool\]"):
         make_envs(name, 1, 0)
 
 

@@ -33,7 +33,7 @@ def cartpole(tmp_path_factory):
 
 def test_actions_follow_the_trained_model(cartpole):
     obs = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
-    logits = cartpole.model.policy(torch.from_numpy(obs)).detach()
+    logits = cartpole.model(torch.from_numpy(obs)).policy.detach()
     policy = load_policy(cartpole.log_dir, seed=0)
     assert set(logits.argmax(1).tolist()) == {0, 1}
     assert policy.act(obs, deterministic=True).tolist() == logits.argmax(1).tolist()

@@ -189,7 +189,7 @@ def test_ones_own_loop_saves_and_resumes(tmp_path, capsys):
 def test_a_new_run_starts_from_weights_and_their_normaliser(source, kept):
     trainer, old = Trainer(Config(**KEEPING | {"seed": 5}, init_from=kept / source)), load_policy(kept).model
     assert fingerprint(trainer.model) == fingerprint(old) and trainer.interacts == 0
-    assert trainer.state_dict()["shared"]["policy_phase"]["learners"]["policy"]["adam"] == {}
+    assert trainer.state_dict()["shared"]["learners"]["policy"]["adam"] == {}
     trainer.step()
     assert trainer.state_dict()["shared"]["obs_moments"]["count"] == 320 + 64
 

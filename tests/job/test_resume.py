@@ -116,7 +116,7 @@ def test_resume_on_other_rank_counts(tmp_path):
     advance = Trainer.advance
 
     def signal_within_an_auxiliary_epoch(trainer):
-        if trainer.aux_phase.minibatch == 1:
+        if trainer.aux_phase_due and trainer.phase.minibatch == 1:
             os.kill(os.getpid(), signal.SIGTERM)
         return advance(trainer)
 

@@ -43,7 +43,8 @@ def perturbed(model):
 
 def model_and_batch(config, inputs=3, kind="discrete", size=3, length=5):
     torch.manual_seed(inputs + size)
-    spec = ActionSpec("box" if kind == "box" else "discrete", (size,))
+    bounds = {"low": (1.0,) * size, "high": tuple(range(2, 2 + size))} if kind == "box" and inputs % 2 else {}
+    spec = ActionSpec("box" if kind == "box" else "discrete", (size,), **bounds)
     model = perturbed(build_model(config, ObservationSpec("vector", (inputs,), "float32"), spec))
     mask = (
         (torch.rand(3, length, size) < 0.6).index_fill(2, torch.tensor(0), True) if kind == "masked" else None

@@ -1,7 +1,8 @@
-"""Folders of released versions open whole. Both fixtures were stopped within an auxiliary epoch.
+"""Folders of released versions open whole. Every fixture was stopped within a phase.
 
 format-1 is CartPole, with every optional part of the state in use. format-1-procgen has the replay store,
-EWMA and staleness; its finished.safetensors is where the release that wrote it went on to.
+EWMA and staleness. format-2 has an extension's phase and attributes, a curriculum, and scaled actions. A
+finished.safetensors is where the release that wrote the folder went on to.
 """
 
 import json
@@ -14,17 +15,15 @@ import torch
 
 from ppg_mpi import load_policy, train_fn
 from ppg_mpi.envs.procgen_packages import procgen_package
-from ppg_mpi.runs.trees import read_tree
 from scripts import release
 from tests.support import ROOT, run
-from tests.tasks import command, outcome, rows
+from tests.tasks import CARTPOLE, PROCGEN, STALE_EWMA, outcome, rows
 
 pytestmark = pytest.mark.slow
 
 needs_its_package = pytest.mark.skipif(
     procgen_package() != ("procgen-mirror", "0.10.7"), reason="the saved states are procgen-mirror's"
 )
-FIXTURES = ["format-1", pytest.param("format-1-procgen", marks=needs_its_package)]
 
 
 def copy(fixture, to):
@@ -51,22 +50,46 @@ def test_procgen_resumes_to_the_recorded_weights(tmp_path):
     torch.testing.assert_close(resumed, expected, atol=1e-5, rtol=0)
 
 
-def keys(tree, path=""):
-    if isinstance(tree, dict):
-        return {found for key, child in tree.items() for found in keys(child, f"{path}/{key}")}
-    return {found for child in tree for found in keys(child, path)} if isinstance(tree, list) else {path}
+def test_format_2_resumes_to_the_recorded_weights(tmp_path, capsys):
+    folder = copy("format-2", tmp_path / "old")
+    assert 10 <= load_policy(folder).act(np.zeros(2, np.float32)).min() <= 30
+    resumed = train_fn(log_dir=folder, resume=True, trust=True).model.state_dict()
+    torch.testing.assert_close(
+        resumed, safetensors.torch.load_file(folder / "finished.safetensors"), atol=1e-4, rtol=0
+    )
+    assert "inexact" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("fixture", FIXTURES)
-def test_the_release_and_this_tree_resume_to_the_same_bits_and_keys(fixture, tmp_path):
+# Without its C library, an unpacked release runs on torch. Each is begun, and then continued by both trees.
+BEGUN = {
+    "pendulum": CARTPOLE
+    | STALE_EWMA
+    | {"env_name": "Pendulum-v1", "normalize_obs": True, "optimizer": "rmsprop"},
+    "procgen": PROCGEN | STALE_EWMA | {"aux_store": "replay"},
+}
+BY_THE_RELEASE = """
+import json, shutil, sys
+from ppg_mpi import Config, train_fn
+for name, settings in json.loads(sys.argv[1]).items():
+    known = {key: value for key, value in settings.items() if key in Config.__dataclass_fields__}
+    train_fn(**known | {"interacts_total": 3 * 64}, log_dir=f"{name}-ours")
+    train_fn(log_dir=shutil.copytree(f"{name}-ours", f"{name}-theirs"), resume=True, interacts_total=6 * 64)
+"""
+
+
+@pytest.mark.parametrize("commit", release.RELEASES)
+def test_a_release_and_this_tree_continue_its_runs_to_the_same_bits(commit, tmp_path):
     """Side by side, since bits are promised on one kind of CPU only."""
-    source = release.unpack(release.FORMAT_1_RELEASE, tmp_path / "source")
+    source = release.unpack(commit, tmp_path / "source")
     if source is None:
         pytest.skip("needs git's history")
-    theirs, ours = copy(fixture, tmp_path / "theirs"), copy(fixture, tmp_path / "ours")
-    run(None, *command({"log_dir": theirs}, "--resume"), cwd=source, env={"PYTHONPATH": str(source)})
-    train_fn(log_dir=ours, resume=True)
-    assert outcome(ours) == outcome(theirs)
-    for name in ("shared", "worker-1"):
-        old, new = (read_tree(max(run.glob(f"checkpoints/*/{name}.safetensors"))) for run in (theirs, ours))
-        assert keys(old) <= keys(new)
+    run(None, "-c", BY_THE_RELEASE, json.dumps(BEGUN), cwd=tmp_path, env={"PYTHONPATH": str(source)})
+    for name in BEGUN:
+        train_fn(log_dir=tmp_path / f"{name}-ours", resume=True, interacts_total=6 * 64)
+        (our_logs, our_weights), (logs, weights) = (
+            outcome(tmp_path / f"{name}-{who}") for who in ("ours", "theirs")
+        )
+        assert our_weights == weights
+        for ours, theirs in zip(our_logs["progress"], logs["progress"], strict=True):
+            figures = {name: pytest.approx(float(cell), nan_ok=True) for name, cell in theirs.items()}
+            assert {name: float(ours[name]) for name in theirs} == figures

@@ -79,8 +79,8 @@ if __name__ == "__main__":
     print("checked")
 
 
-def test_stepping_on_after_the_learning_rate_has_run_out_warns():
+def test_stepping_on_after_the_learning_rate_has_run_out_is_refused():
     ddppo = DDPPO(CARTPOLE | {"lr_decay": True, "interacts_total": 64}, 32)
     ddppo.step()
-    with pytest.warns(UserWarning, match="no longer learns"):
+    with pytest.raises(ValueError, match="learning rate to 0"):
         ddppo.step()

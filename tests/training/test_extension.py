@@ -38,9 +38,9 @@ def extension_with(**methods):
     [{}, {"objective": "vtrace", "staleness": 1, "kernel": "torch"}, {"n_epoch_vf": 2, "arch": "detach"}],
 )
 def test_an_extension_that_does_nothing_changes_no_bit(extension, more):
-    assert fingerprint(trained(CARTPOLE | more, extension=extension).model) == fingerprint(
-        trained(CARTPOLE | more | {"kernel": "torch"}).model
-    )
+    """One without a loss also keeps the fused kernel, whose rounding differs from torch's."""
+    plain = trained(CARTPOLE | more | {"kernel": "torch" if extension is Witness else "auto"})
+    assert fingerprint(trained(CARTPOLE | more, extension=extension).model) == fingerprint(plain.model)
 
 
 def test_a_loss_term_is_added_to_the_loss():
@@ -124,12 +124,11 @@ def test_terms_reach_the_logs_and_tensorboard(tmp_path):
 
 
 def test_a_term_that_appears_late_gets_a_column(tmp_path):
-    late = extension_with(loss=lambda self, model, batch, outputs: {'a,"b"': 2} if self.training else {})
-    trainer_of = mock.patch.object(
-        Trainer, "_lr_factor", lambda t: t.extension.train(t.iteration > 1) and 1.0
+    late = extension_with(
+        reward=lambda self, batch: setattr(self, "n", getattr(self, "n", 0) + 1) or batch.reward,
+        loss=lambda self, model, batch, outputs: {'a,"b"': 2} if self.n > 2 else {},
     )
-    with trainer_of:
-        train_fn(**CARTPOLE, log_dir=tmp_path, extension=late, tensorboard=True)
+    train_fn(**CARTPOLE, log_dir=tmp_path, extension=late, tensorboard=True)
     train_fn(log_dir=tmp_path, extension=late, resume=True)
     assert [row['Extra/a,"b"'] for row in rows(tmp_path)] == ["", "", "2.0", "2.0", "2.0"]
 

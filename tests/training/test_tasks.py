@@ -112,7 +112,7 @@ def test_bootstraps_use_the_state_that_the_episode_had_reached():
         last_value(torch.cat([batch.obs[0, :5], final[None]])), abs=1e-6
     )
     assert model.run(batch.after).value[0, 0].item() == pytest.approx(
-        last_value(batch.next_obs[0, 4:]), abs=1e-6
+        last_value(batch.next_obs[0, 4:].index_copy(0, torch.tensor(0), batch.obs[0, 5:6])), abs=1e-6
     )
 
 
@@ -294,7 +294,7 @@ def test_a_step_that_only_resets_is_no_episode_and_carries_no_return():
     batch, row = trainer.extension.rollouts[0], trainer.stats()
     resets = batch.reward == 0
     assert resets.any() and batch.done[resets].all() and batch.done.roll(1, 1)[resets].all()
-    torch.testing.assert_close(batch.timeout_value[resets], batch.value[resets])
+    assert torch.equal(batch.real, ~resets)
     assert row["EpRewMean"] == row["EpLenMean"] > 15
 
 

@@ -15,7 +15,7 @@ from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.errors import InputError
 from ppg_mpi.machine.memory import plan_memory
 from ppg_mpi.training.objectives import logits_giving
-from ppg_mpi.training.policy_phase import deal
+from ppg_mpi.training.policy_phase import shuffle
 from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, SCHEDULE, Constant, Witness, fingerprint, trained
 
 pytestmark = pytest.mark.slow
@@ -64,7 +64,7 @@ def test_every_action_type_learns_through_both_phases(kind, objective):
         "interacts_total": 33 * 128,
     }
     trainer = trained(SCHEDULE | sizes | {"env_name": f"tests.tasks:Match{kind}-v0", "objective": objective})
-    assert trainer.state_dict()["shared"]["aux_phase"]["learner"]["updates"] == 2 * 2 * 22
+    assert trainer.state_dict()["shared"]["learners"]["auxiliary"]["updates"] == 2 * 2 * 22
     assert trainer.stats()["EpRewMean"] > 0.75  # Random play earns at most 0.5.
 
 
@@ -109,7 +109,7 @@ def test_vtrace_gives_the_auxiliary_phase_its_own_targets():
     stale = CARTPOLE | {"objective": "vtrace", "staleness": 1, "interacts_total": 64}
 
     def targets(**settings):
-        return trained(stale | settings).state_dict()["workers"][0]["aux_store"]["targets"][0]
+        return trained(stale | settings).state_dict()["workers"][0]["store"]["kept"][0]["target"].numpy()
 
     # The first rollout comes from the current weights, so every ratio is 1 until it is capped.
     np.testing.assert_allclose(targets(), targets(objective="ppo"), atol=1e-5)
@@ -137,7 +137,7 @@ def test_minibatches_hold_every_step_once(num_envs, nstep, unit, data):
     count = data.draw(st.sampled_from([*range(1, num_envs + 1), 2 * num_envs, 4 * num_envs]))
     config = Config(num_envs=num_envs, nstep=nstep, nminibatch=count, minibatch_unit=unit)
     groups = [
-        group.numpy().ravel() for group in deal(config, np.random.default_rng(0), data.draw(st.booleans()))
+        group.numpy().ravel() for group in shuffle(config, np.random.default_rng(0), data.draw(st.booleans()))
     ]
     assert len(groups) == count
     assert sorted(np.concatenate(groups)) == list(range(num_envs * nstep))
@@ -158,17 +158,13 @@ def test_an_auxiliary_epoch_uses_every_step_once(mbsize, updates):
     assert used == played and len(played) == 64
 
 
-def test_episodes_and_discounted_returns_carry_across_rollouts():
-    episodes = Episodes(1, reward_gamma=0.5)
-    for reward, done, expected in [
-        ([1.0, 2.0], [False, False], [1, 2.5]),
-        ([4.0, 8.0], [True, False], [5.25, 8]),
-    ]:
+def test_episodes_carry_across_rollouts():
+    episodes = Episodes(1)
+    for reward, done in [([1.0, 2.0], [False, False]), ([4.0, 8.0], [True, False])]:
         episodes.record([Step(np.array([r]), np.array([d]), {}) for r, d in zip(reward, done, strict=True)])
-        assert episodes.discount(np.array([reward]), np.array([done])).tolist() == [expected]
-    assert episodes.report()["new"].mean.tolist() == [7, 3]
+    assert episodes.report(1)["new"].mean.tolist() == [7, 3]
     episodes.record([Step(np.ones(1), np.ones(1, bool), {})] * 101)
-    assert episodes.report()["recent"].total.tolist() == [100, 100]
+    assert episodes.report(1)["recent"].total.tolist() == [100, 100]
 
 
 def test_new_episodes_are_each_logged_once():

@@ -58,11 +58,6 @@ def in_full(given: Mapping[str, Any] | None) -> dict[str, Any]:
     return asdict(Options.read(given or {}))
 
 
-def without_files(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The files may move. A checkpoint knows them by their content."""
-    return {name: value for name, value in options.items() if name not in FILES}
-
-
 def _between(low: float, high: float, or_none: bool = False) -> tuple[str, Any]:
     return (
         f"a number from {low:g} to {high:g}",

@@ -14,7 +14,7 @@ RADIANS_PER_OFFSET = 0.1
 class Offsets:
     """An action of zero follows the reference."""
 
-    bound = math.pi / RADIANS_PER_OFFSET
+    bound, spread = math.pi / RADIANS_PER_OFFSET, 1.0
 
     def __init__(self, clip: Clip) -> None:
         self._clip = clip
@@ -32,7 +32,7 @@ class Offsets:
 class Absolute:
     """DeepMimic's own. Action u is the rotation vector pi u, or the angle (middle + 2 range u)."""
 
-    bound = 2.0
+    bound, spread = 2.0, 0.05
 
     def __init__(self, clip: Clip) -> None:
         character = self._character = clip.character

@@ -51,7 +51,9 @@ class MimicEnvs:
         self._term_sums = np.zeros((num_envs, len(_WEIGHTS)))
         self.restart(seed)
         size, bound = character.velocity_size - 6, self._targets.bound
-        self.action_spec = ActionSpec("box", (size,), (size,), "float32", (-bound,) * size, (bound,) * size)
+        self.action_spec = ActionSpec(
+            "box", (size,), (size,), "float32", (-bound,) * size, (bound,) * size, spread=self._targets.spread
+        )
         self.observation_spec = ObservationSpec("vector", self._observations.shape[1:], "float32")
 
     def restart(self, seed: int) -> None:
@@ -84,8 +86,9 @@ class MimicEnvs:
         ended, motion = np.flatnonzero(done).tolist(), self.clip.motion
         could_go_on = ~fell & (motion.loops | (self._times < motion.duration - 1e-9))
         timed_out = {row: self._observations[row] for row in ended if could_go_on[row]}
+        terminal = {row: self._observations[row] for row in ended if not could_go_on[row]}
         infos = {row: self._summary(row, bool(fell[row])) for row in ended}
-        return Step(rotations.dot(terms, _WEIGHTS).astype(np.float32), done, timed_out, infos)
+        return Step(rotations.dot(terms, _WEIGHTS).astype(np.float32), done, timed_out, infos, (), terminal)
 
     def render(self) -> np.ndarray:
         """The first character, with its reference beside it."""

@@ -10,6 +10,7 @@ typedef struct {
     Layer towers[2][MAX_DEPTH], heads[2]; // The policy's, then the value's. Only a dual model has two towers.
     const float *mean, *std, *log_std;    // Each may be NULL.
     float *d_log_std, *scratch;
+    float limit; // Of a standardised observation's size.
 } Model;
 
 // A rollout's tensors, a row for each step. `mask` may be NULL.
@@ -57,13 +58,16 @@ INLINE int64_t row_of(Block block, int step) { return block.rows ? block.rows[bl
 
 NOINLINE void load_observations(const Model *model, const float *obs, Block block, float *x) {
     int64_t size = model->towers[0][0].inputs;
+    vec limit = splat(model->limit);
     for (int step = 0; step < padded(block.count); step++) {
         const float *from = step < block.count ? obs + row_of(block, step) * size : NULL;
         for (int i = 0; i < size; i++) ROW(x, i)[step] = from ? from[i] : model->mean ? model->mean[i] : 0;
     }
     for (int i = 0; i < size && model->mean; i++)
-        for (float *at = ROW(x, i); at < ROW(x, i) + block.count; at += LANES)
-            store(at, (load(at) - model->mean[i]) / model->std[i]);
+        for (float *at = ROW(x, i); at < ROW(x, i) + block.count; at += LANES) {
+            vec scaled = (load(at) - model->mean[i]) / model->std[i];
+            store(at, at_most(limit, blend(scaled < -limit, -limit, scaled)));
+        }
 }
 
 static void tower_forward(const Model *model, int side, int steps, const Places *places) {

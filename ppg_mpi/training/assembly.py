@@ -1,0 +1,132 @@
+"""Making all that a run trains with: environments, model, extension and the list of phases."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from ppg_mpi.config import Config
+from ppg_mpi.config.functions import NameOrFunction
+from ppg_mpi.config.setup import EnvFunctions, resolve
+from ppg_mpi.data.randomness import Purpose, small_seed
+from ppg_mpi.data.worker import Worker
+from ppg_mpi.envs import VecEnv
+from ppg_mpi.errors import InputError, exit_is_failure
+from ppg_mpi.machine.memory import plan_memory
+from ppg_mpi.machine.runtime import Runtime
+from ppg_mpi.models.build import build_model
+from ppg_mpi.parallel.launcher import require_one_job
+from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank, pick_device
+from ppg_mpi.parallel.world import World
+from ppg_mpi.training.aux_phase import AuxPhase
+from ppg_mpi.training.hooks import Hooks
+from ppg_mpi.training.log_phase import LogPhase
+from ppg_mpi.training.phase import BasePhase, Row
+from ppg_mpi.training.policy_phase import PolicyPhase
+from ppg_mpi.training.schedule import Schedule
+from ppg_mpi.training.user_phase import UserPhase
+
+FEW_ENVIRONMENTS = 512  # Up to this many on a rank are made before the memory is checked.
+
+
+class Assembly(ABC):
+    """Collective. `choices` are the user's functions or names, by setting."""
+
+    @exit_is_failure()
+    def __init__(
+        self, config: Config, comm: Any, envs: EnvFunctions, choices: Mapping[str, NameOrFunction]
+    ) -> None:
+        world = self.world = comm if isinstance(comm, World) else World(comm, config.timeout)
+        if comm is None:
+            require_one_job(world.size)
+        setup = self.setup = resolve(config, world, envs, choices)
+        config = self.config = setup.config
+        self.steps_per_iteration = setup.workers * config.num_envs * config.nstep
+        self._envs: dict[int, VecEnv] = {}  # by worker
+        try:
+            self._build()
+        except BaseException:
+            self.close()  # An environment's threads would keep the process alive.
+            raise
+
+    def _build(self) -> None:
+        setup, config, world = self.setup, self.config, self.world
+        cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
+        with world.sharing_errors():
+            self.schedule = Schedule(setup)
+            device = pick_device(config.device, world)
+            plan = partial(
+                plan_memory,
+                config,
+                local_workers=len(setup.own_workers),
+                device=device.type,
+                available=memory,
+            )
+            if setup.makes_single_envs and config.num_envs * len(setup.own_workers) > FEW_ENVIRONMENTS:
+                # One environment shows the spaces, and so whether the rest would fit.
+                with closing(setup.make_envs(1, 0)) as one:
+                    plan(one)
+            for index in setup.own_workers:
+                self._envs[index] = envs = self._make_envs(index)
+            plan(envs)
+            specs = self.observation_spec, self.action_spec = envs.observation_spec, envs.action_spec
+            setup.check_eval_env(envs)
+            runtime = self.runtime = Runtime(config, world, *specs, device, cores)
+            with runtime.active():
+                seed, function = small_seed(setup.seed, Purpose.WEIGHTS), setup.functions.get("encoder")
+                model = build_model(config, *specs, encoder=function, kernel=runtime.kernel, seed=seed)
+                self.model = runtime.prepare(model)
+                self.workers = [
+                    Worker(i, own, setup, runtime, model.state_size) for i, own in self._envs.items()
+                ]
+                hooks = self._hooks = Hooks(setup, runtime, model, self.workers) if config.extension else None
+            if config.objective == "none" and not hooks:
+                raise InputError("objective=none leaves only an extension's loss. Give an extension.")
+            self.extension = hooks.extension if hooks else None
+            if hooks and hooks.changes_updates:
+                runtime.leave_fused_mlp("an extension's loss or augment runs on torch")
+            own_phases = hooks.phases if hooks else []
+            self.memory = plan(envs, keep=max((phase.keep for phase in own_phases), default=0))
+
+        with runtime.active():
+            self.policy_phase = PolicyPhase(setup, runtime, model, hooks, self.workers)
+            self.phases: list[BasePhase] = [self.policy_phase]
+            self.phases += [
+                UserPhase(one, setup, runtime, model, hooks, self.workers) for one in own_phases if hooks
+            ]
+            self.phases.append(LogPhase(self._end_iteration))
+            if config.has_aux_phase:
+                self.phases.append(aux_phase := AuxPhase(setup, runtime, model, hooks, self.workers))
+                aux_phase.ewma = self.policy_phase.ewma
+        self._learners = {learner.name: learner for phase in self.phases for learner in phase.learners}
+        reads = [phase.reads for phase in self.phases]
+        for worker in self.workers:
+            worker.store.keep_frames = self.memory.keep_frames
+            worker.store.fields = None if None in reads else {name for own in reads for name in own or ()}
+        if hooks:
+            hooks.note_buffers()  # The learners' solvers have given every rank those of rank 0.
+
+    def _make_envs(self, worker: int) -> VecEnv:
+        self.world.tick()
+        return self.setup.make_envs(
+            self.config.num_envs, small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)
+        )
+
+    def close(self) -> None:
+        for envs in self._envs.values():
+            envs.close()
+
+    @property
+    def unsaved(self) -> list[str]:
+        """What users' objects hold that no checkpoint can."""
+        names = [
+            *getattr(self.workers[0].envs, "unsaved", ()),
+            *(self._hooks.unsaved() if self._hooks else ()),
+        ]
+        return list(
+            dict.fromkeys(names + [n for one in self._learners.values() for n in one.optimizer_state.unsaved])
+        )
+
+    @abstractmethod
+    def _end_iteration(self) -> Row: ...

@@ -1,0 +1,18 @@
+"""The end of an iteration: counting it, and making its row of progress.csv."""
+
+from collections.abc import Callable, Iterator
+
+from ppg_mpi.training.phase import BasePhase, Row
+
+
+class LogPhase(BasePhase):
+    """It comes after the phases whose columns the row holds, and before those with a log of their own."""
+
+    name = "log"
+
+    def __init__(self, end_iteration: Callable[[], Row]) -> None:
+        self._end_iteration = end_iteration
+
+    def train(self, iteration: int, lr_factor: float) -> Iterator[Row | None]:
+        row, self.due = self._end_iteration(), False
+        yield row

@@ -1,0 +1,58 @@
+"""The factor on the learning rates, over a run."""
+
+import math
+from collections.abc import Callable
+
+from ppg_mpi.config.functions import import_function
+from ppg_mpi.config.setup import Setup
+from ppg_mpi.errors import InputError, SharedError
+
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1 - progress,
+    "trapezoid": lambda progress: min(1.0, 2 * (1 - progress)),
+}
+FASTEST_RISE = 1.1  # In each iteration, after interacts_total has been raised.
+
+
+class Schedule:
+    def __init__(self, setup: Setup) -> None:
+        config = setup.config
+        self.total = config.interacts_total
+        self._name = config.lr_schedule or ("linear" if config.lr_decay else "constant")
+        function = setup.functions.get("lr_schedule") or SCHEDULES.get(self._name.lower())
+        self._function = function or import_function("lr_schedule", self._name, list(SCHEDULES))
+        self._at(0.0, InputError)
+        self.cap: float | None = None  # while the rate climbs back to the schedule of a longer run
+
+    def factor(self, steps: int) -> float:
+        return min(self._at(steps / self.total), self.cap or math.inf)
+
+    def next_iteration(self, steps: int) -> None:
+        if self.cap:
+            self.cap = self.cap * FASTEST_RISE if self.cap < self._at(steps / self.total) else None
+
+    def extend(self, old_total: int, last_steps: int, steps: int) -> None:
+        """A rate that has decayed must not jump back up: a step ten times as long wrecks a settled policy."""
+        last = min(self._at(last_steps / old_total), self.cap or math.inf)
+        if 0 < last < self._at(steps / self.total):
+            self.cap = last
+
+    def require_a_rate(self, steps: int) -> None:
+        if steps >= self.total and not self.factor(steps):
+            raise InputError(
+                f"The run has made its {self.total:,} steps, and the {self._name} schedule has brought the "
+                "learning rate to 0. Raise interacts_total, or set lr_schedule=constant."
+            )
+
+    def _at(self, progress: float, error_type: type[Exception] = SharedError) -> float:
+        contract = (
+            f"The lr_schedule {self._name} must take the progress and return a finite number, 0 or more"
+        )
+        try:
+            factor = float(self._function(min(progress, 1.0)))
+        except Exception as error:
+            raise error_type(f"{contract}. At {progress:g}: {error!r}") from error
+        if not 0 <= factor < math.inf:
+            raise error_type(f"{contract}. At {progress:g} it gave {factor}.")
+        return factor

@@ -1,0 +1,163 @@
+"""Toy tasks, each of which needs some feature. Random play earns about half, and the best play 1."""
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from ppg_mpi import Extension, Phase
+
+COLOURS = np.array([[255, 0, 0], [0, 0, 255], [0, 0, 0]], np.uint8)
+# By view: its space, and what it shows for the cues 0 and 1, and for none (2).
+VIEWS = {
+    "vector": (spaces.Box(-1, 1, (2,)), lambda cue: np.eye(3, 2)[cue]),
+    "faint": (spaces.Box(-9, 9, (2,)), lambda cue: 0.5 + 2e-5 * np.eye(3, 2)[cue]),
+    "offset": (spaces.Box(-np.inf, np.inf, (2,)), lambda cue: 1000 + np.eye(3, 2)[cue]),
+    "image": (spaces.Box(0, 255, (8, 8, 3), np.uint8), lambda cue: COLOURS[cue]),
+    "frame": (spaces.Box(0, 255, (64, 64, 3), np.uint8), lambda cue: COLOURS[cue]),
+    "board": (
+        spaces.Box(0, 1, (5, 5, 1), np.uint8),
+        lambda cue: (np.arange(25) == 6 + 12 * cue).reshape(5, 5, 1),
+    ),
+    "floats": (spaces.Box(0, 255, (8, 8, 3), np.float32), lambda cue: COLOURS[cue]),
+}
+
+
+class Quiz(gymnasium.Env):
+    """Shows one of two cues. `delay` steps later, naming it earns 1.
+
+    With `bounds` the answer is a number, a quarter or three quarters of the way between them. With `masked`
+    it is one of two legal actions out of 40, which only the mask shows. Without `pays`, only the info tells.
+    """
+
+    def __init__(self, view="vector", delay=0, named=False, bounds=None, masked=False, pays=True):
+        self.delay, self.named, self.bounds, self.masked, self.pays = delay, named, bounds, masked, pays
+        self.space, self.draw = VIEWS[view]
+        clock = spaces.Box(0, delay + 1, (1,))
+        self.observation_space = spaces.Dict(shown=self.space, time=clock) if named else self.space
+        self.action_space = spaces.Box(*bounds, (2,)) if bounds else spaces.Discrete(40 if masked else 2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.time = int(self.np_random.integers(2)), 0
+        return self.observe({})
+
+    def observe(self, info):
+        shown = np.broadcast_to(self.draw(2 if self.time else self.cue), self.space.shape).astype(
+            self.space.dtype
+        )
+        if self.masked:
+            self.first = 2 * int(self.np_random.integers(20))
+            info["action_mask"] = np.arange(40) // 2 == self.first // 2
+        return {"shown": shown, "time": np.float32([self.time])} if self.named else shown, info
+
+    def step(self, action):
+        if self.bounds:
+            share = (action - self.bounds[0]) / (self.bounds[1] - self.bounds[0])
+            score = float(np.maximum(0, 1 - 2 * np.abs(share - 0.25 - self.cue / 2)).mean())
+        else:
+            score = float(action == self.cue + (self.first if self.masked else 0))
+        self.time += 1
+        over = self.time > self.delay
+        obs, info = self.observe({"score": score * over})
+        return obs, score * over * self.pays, over, False, info
+
+
+def next_step_quizzes(num_envs, seed):
+    """Behind a wrapper, so that it spends a step on each reset."""
+    envs = gymnasium.vector.SyncVectorEnv([Quiz] * num_envs)
+    return gymnasium.vector.VectorWrapper(envs)
+
+
+class Lock(gymnasium.Env):
+    """Pays after `length` right actions in a row, which chance hardly finds. Options give a head start."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, length=10):
+        self.length, self.observation_space = length, spaces.Discrete(length + 1)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = self.start = (options or {}).get("place", 0)
+        return self.place, {}
+
+    def step(self, action):
+        right = action == self.place % 3
+        self.place += int(right)
+        opened = self.place == self.length
+        return (
+            self.place,
+            float(opened),
+            opened or not right,
+            False,
+            {} if self.start else {"score": float(opened)},
+        )
+
+
+class FromInfo(Extension):
+    info_keys = ("score",)
+
+    def reward(self, batch):
+        return batch.info["score"]
+
+
+class HeadStart(Extension):
+    """Begins at each of the lock's places in turn, or now and then at its start."""
+
+    def episode_options(self):
+        count = self.worker_state["episodes"] = self.worker_state.get("episodes", 0) + 1
+        return None if torch.rand(()) < 0.1 else {"place": count % 10}
+
+
+class Copier(Extension):
+    """Learns, in a phase alone, to repeat the actions that were rewarded."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def phases(self):
+        optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
+        return [Phase("copy", self.copy_loss, optimizer, keep=3, updates=3, steps=24)]
+
+    def copy_loss(self, model, batch):
+        self.worker_state["calls"] = self.worker_state.get("calls", 0) + 1
+        log_prob = model.distribution.log_prob(model.run(batch).policy, batch.action)
+        return {"loss": -(batch.reward * log_prob).mean(), "calls": self.worker_state["calls"]}
+
+
+class Slider(gymnasium.Env):
+    """Eight steps along a line. Going right is what counts, but without `pays` only the info says so."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self, pays=True):
+        self.pays = pays
+
+    def reset(self, *, seed=None, options=None):
+        self.place = self.time = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.place, self.time = self.place + 2 * action - 1, self.time + 1
+        info = {"score": (self.place + 8) / 16}
+        return np.float32([self.place]), float(action * self.pays), False, self.time == 8, info
+
+
+class Needle(Quiz):
+    """Level 0 is the quiz. The other 39 are ten steps in which nothing matters."""
+
+    def reset(self, *, seed=None, options=None):
+        shown = super().reset(seed=seed)
+        self.level = (options or {}).get("level", int(self.np_random.integers(40)))
+        self.time = int(self.level > 0)
+        return self.observe({}) if self.level else shown
+
+    def step(self, action):
+        if not self.level:
+            obs, reward, *ends, info = super().step(action)
+            return obs, 2 * reward - 1, *ends, info | {"level": 0}
+        self.time += 1
+        return self.observe({})[0], 0.0, self.time > 10, False, {"level": self.level}
+
+
+gymnasium.register("Slider-v0", Slider)
