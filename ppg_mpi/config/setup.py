@@ -25,7 +25,7 @@ class Setup:
     seed: int
     workers: int
     own_workers: range  # those that this rank holds
-    undivided: dict[str, Any]  # what `batch_divisor` changed, as it was before
+    before_divisor: dict[str, Any]  # what `batch_divisor` changed, as it was before
     envs: EnvFunctions
     functions: dict[str, Callable[..., Any]]  # by setting, those that were given as objects
     identity: Identity  # of the task, with its files as they were before any environment was made
@@ -69,11 +69,15 @@ def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[s
     seed = world.broadcast(secrets.randbelow(2**31)) if config.seed is None else config.seed
     requested = replace(config, workers=config.workers or world.size, seed=seed)
     config = apply_batch_divisor(requested)
-    undivided = {name: value for name, value in asdict(requested).items() if getattr(config, name) != value}
-    undivided.pop("applied_batch_divisor", None)
+    before_divisor = {
+        name: value for name, value in asdict(requested).items() if getattr(config, name) != value
+    }
+    before_divisor.pop("applied_batch_divisor", None)
     workers = config.workers or world.size
     identity: Any = world.broadcast(Task.of(vars(config), envs).identity() if world.rank == 0 else None)
-    return Setup(config, seed, workers, _share(workers, world, config), undivided, envs, functions, identity)
+    return Setup(
+        config, seed, workers, _share(workers, world, config), before_divisor, envs, functions, identity
+    )
 
 
 def _require_same(ours: dict[str, Any], world: World) -> None:

@@ -36,11 +36,11 @@ class Job:
     def run(self, saved: SavedRun | None) -> Path | None:
         """Returns the run folder."""
         trainer, recorder, progress = self._trainer, self._recorder, self._progress
-        undivided = saved.undivided if saved else trainer.setup.undivided
+        before_divisor = saved.before_divisor if saved else trainer.setup.before_divisor
         with ExitStack() as stack:
             if recorder:
-                stack.enter_context(closing(recorder)).open(saved, undivided)
-            progress.say(summary(trainer, undivided, recorder.path if recorder else None))
+                stack.enter_context(closing(recorder)).open(saved, before_divisor)
+            progress.say(summary(trainer, before_divisor, recorder.path if recorder else None))
             if trainer.finished:
                 progress.say(
                     "The run is already finished. A higher interacts_total or stop_at_return extends it."

@@ -40,7 +40,7 @@ class Recorder:
         self._last_save = time.monotonic()
         self.path = Path()
 
-    def open(self, saved: folder.SavedRun | None, undivided: dict[str, Any]) -> None:
+    def open(self, saved: folder.SavedRun | None, before_divisor: dict[str, Any]) -> None:
         """Claim the folder, and put the trainer back where the `saved` run's newest checkpoint left it."""
         trainer, world, config = self._trainer, self._world, self._trainer.config
         setup = trainer.setup
@@ -56,7 +56,7 @@ class Recorder:
                 start = folder.provenance() | machine(trainer) | _about_the_run(trainer)
                 starts = [*(saved.starts if saved else []), start]
                 recorded = replace(config, log_dir=str(self.path.resolve()))
-                run = folder.SavedRun(recorded, undivided, starts, self._task)
+                run = folder.SavedRun(recorded, before_divisor, starts, self._task)
                 trust.remember(run)
                 folder.write_run(self._pinned.path, run)
                 self._logs = Logs(self._pinned.path, rows, config.tensorboard)

@@ -47,7 +47,7 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None) -> Config:
 def changes_to(saved: SavedRun, given: dict[str, Any]) -> list[str]:
     # None means "whatever the run has" for the first two. And a requeued job repeats its flags as they were
     # before batch_divisor changed them.
-    same = [("seed", None), ("workers", None), *saved.undivided.items()]
+    same = [("seed", None), ("workers", None), *saved.before_divisor.items()]
     return changed_settings(asdict(saved.config), {k: v for k, v in given.items() if (k, v) not in same})
 
 

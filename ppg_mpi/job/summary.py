@@ -26,10 +26,10 @@ def machine(trainer: TrainingLoop) -> dict[str, Any]:
     }
 
 
-def summary(trainer: TrainingLoop, undivided: dict[str, Any], folder: Path | None) -> str:
+def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path | None) -> str:
     config, runtime, memory = trainer.config, trainer.runtime, trainer.memory
     changed = {name: value for name, value in config.non_default().items() if name != "log_dir"}
-    divided = [f"{name} {show(old)} -> {show(getattr(config, name))}" for name, old in undivided.items()]
+    divided = [f"{name} {show(old)} -> {show(getattr(config, name))}" for name, old in before_divisor.items()]
     weights = sum(weight.numel() for weight in trainer.model.parameters())
     store = (
         "" if "store" in _missing_parts(trainer) else f"; auxiliary store: {machine(trainer)['aux_store']}"

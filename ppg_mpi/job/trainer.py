@@ -106,7 +106,7 @@ class Trainer(TrainingLoop):
             self._take_on(saved.config)
         recorder = Recorder(self, Progress(self, quiet=True), log_dir)
         try:
-            recorder.open(saved, saved.undivided if saved else self.setup.undivided)
+            recorder.open(saved, saved.before_divisor if saved else self.setup.before_divisor)
         except BaseException:
             recorder.close()
             raise

@@ -27,7 +27,7 @@ PACKAGES = ("ppg_mpi", "torch", "numpy", "mpi4py", "gymnasium", "procgen", "proc
 @dataclass(frozen=True)
 class SavedRun:
     config: Config
-    undivided: dict[str, Any]  # what batch_divisor changed, as it was before
+    before_divisor: dict[str, Any]  # what batch_divisor changed, as it was before
     starts: list[dict[str, Any]]  # where and how each job ran
     task: Identity
 
@@ -40,9 +40,9 @@ def read_run(path: Path) -> SavedRun | None:
             return None
         record = json.loads(record_file.read_bytes())
         files.check_format(record["format"], record_file)
-        undivided, starts = read_settings(record["undivided"]), record["starts"]
+        before_divisor, starts = read_settings(record["undivided"]), record["starts"]
         config = Config.from_preset(None, **as_trained(read_config_file(config_file)))
-        return SavedRun(config, undivided, starts, stored_identity(vars(config), record))
+        return SavedRun(config, before_divisor, starts, stored_identity(vars(config), record))
     except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read {record_file} ({error}). Restore it, or use another folder.") from None
 
@@ -55,7 +55,7 @@ def checkpoints_of(run_folder: Path) -> list[Path]:
 
 def write_run(path: Path, run: SavedRun) -> None:
     # A run exists from the moment that config.json does, so that comes last.
-    record = {"task": asdict(run.task), "undivided": run.undivided, "starts": run.starts}
+    record = {"task": asdict(run.task), "undivided": run.before_divisor, "starts": run.starts}
     files.write_json(path / "run.json", {"format": files.FORMAT_VERSION} | record)
     files.write_json(path / "config.json", asdict(run.config))
 

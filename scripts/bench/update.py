@@ -30,7 +30,7 @@ def milliseconds(steps: int, updates: int) -> float:
 
 def measure() -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
-        old = release.unpack(release.FORMAT_1_RELEASE, Path(folder, "release"))
+        old = release.unpack(release.RELEASES[-1], Path(folder, "release"))
         if old is None:
             print("The release is not in git's history, so its row is left out.", file=sys.stderr)
             return []
@@ -47,10 +47,10 @@ def measure() -> list[dict[str, Any]]:
         times = alternate(sides, int(os.environ.get("ROUNDS", 3)))
     work = {
         "work": "fixed cost of a Procgen update, 2 ranks",
-        "against": release.FORMAT_1_RELEASE,
+        "against": release.RELEASES[-1],
         "unit": "ms",
     }
-    return [work | times | {"speedup": times["theirs"] / times["ours"], "target": 3}]
+    return [work | times | {"speedup": times["theirs"] / times["ours"], "target": 2}]
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ppg_mpi.data.episodes import Episodes
 from ppg_mpi.envs import Replayable, make, make_envs
 from ppg_mpi.errors import InputError
 
@@ -49,3 +50,11 @@ def test_a_game_falls_back_on_envpool(monkeypatch):
     np.testing.assert_array_equal(envs.observe(), make_envs("envpool:MazeEasy-v0", 1, 9, **level).observe())
     steps = [envs.step(np.array([4])) for _ in range(500)]
     assert steps[-1].done.all() and not steps[-1].timed_out
+
+
+def test_a_game_of_breakout_is_one_episode_in_the_logs_however_many_lives_it_has():
+    envs = make_envs("envpool:Breakout-v5", 2, 0, env_kwargs={"episodic_life": True})
+    steps = [envs.step(action) for action in np.random.default_rng(0).integers(4, size=(600, 2))]
+    (episodes := Episodes(2)).record(steps)
+    ends, games = sum(step.done.sum() for step in steps), episodes.report(1)["recent"].count
+    assert games > 1 and 5 * games <= ends < 5 * (games + 2)

@@ -1,5 +1,8 @@
 """Vector environments as other libraries write them, and returns that could mislead."""
 
+import time
+from types import SimpleNamespace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -12,6 +15,8 @@ from hypothesis import strategies as st
 from ppg_mpi import Config, Trainer, train_fn
 from ppg_mpi.data.episodes import Episodes
 from ppg_mpi.envs import ActionSpec, Step
+from ppg_mpi.evaluation.episodes import held_out_row
+from ppg_mpi.job import job, progress
 from tests.tasks import CARTPOLE, SCHEDULE, Spy, Witness, fingerprint, trained
 
 pytestmark = pytest.mark.slow
@@ -176,3 +181,14 @@ def test_the_rate_of_an_extended_run_does_not_jump(tmp_path, capsys):
     assert rates[1] == last == pytest.approx(2e-4) and rates.max() == 1e-3
     assert (rates[1:] / rates[:-1]).max() == pytest.approx(1.1)
     assert "climbs back" in capsys.readouterr().out
+
+
+def test_steps_a_second_count_the_time_of_evaluation(tmp_path, capsys, monkeypatch):
+    """On a clock that only evaluation moves much."""
+    lost, clock = [], time.perf_counter
+    for module, name in [(job, "perf_counter"), (progress, "monotonic")]:
+        monkeypatch.setattr(module, "time", SimpleNamespace(**{name: lambda: clock() + sum(lost)}))
+    monkeypatch.setattr(job, "held_out_row", lambda *args: lost.append(1000) or held_out_row(*args))
+    stats = train_fn(**CARTPOLE, eval_every=64, eval_episodes=1, log_dir=tmp_path).stats
+    assert 320 / 5500 < stats["IPS_total"] < 320 / 5000
+    assert "| 0 steps/s | 0m 00s left\nFinished" in capsys.readouterr().out
