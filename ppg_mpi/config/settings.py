@@ -145,7 +145,7 @@ class Config:
     )
 
     extension: str | None = setting(
-        None, "your own reward, augmentation and loss terms: package.module:Class", section="Extending"
+        None, "your own reward, loss terms, phases and more: package.module:Class", section="Extending"
     )
     optimizer: str = setting(
         "adam", "adam, soap, a class of torch.optim such as rmsprop, or package.module:function"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.episodes import numbers_in
-from ppg_mpi.data.randomness import Purpose, seed_torch
+from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Masked, Replayable, Step
 from ppg_mpi.envs.masks import require_a_legal_action
@@ -55,7 +55,7 @@ class _Collector:
     @torch.no_grad()
     def play(self) -> list[Batch]:
         workers, runtime, first = self._workers, self._runtime, self._workers[0]
-        seed_torch(first.seed, Purpose.PLAYING, first.index, first.rollouts_played)
+        seed_globals(first.seed, Purpose.PLAYING, first.index, first.rollouts_played)
         saved = [
             worker.envs.save_states() if isinstance(worker.envs, Replayable) else None for worker in workers
         ]

@@ -5,6 +5,7 @@ checkpoint needs only the counters that name the streams.
 """
 
 import hashlib
+import random
 from enum import IntEnum
 
 import numpy as np
@@ -19,7 +20,7 @@ class Purpose(IntEnum):
     POLICY_SHUFFLE = 3
     AUX_SHUFFLE = 4
     AUX_SUBSET = 5
-    # These seed torch's global generator before users' code runs.
+    # These seed the global generators before users' code runs.
     EXTENSION = 6
     PLAYING = 7
     REWARD = 8
@@ -29,7 +30,8 @@ class Purpose(IntEnum):
     OLD_POLICY = 12
     EVALUATION = 13
     FIRST_EPISODES = 14
-    # For NumPy again.
+    MAKING_ENVIRONMENTS = 16
+    # A stream again.
     PHASE = 15
 
 
@@ -42,14 +44,16 @@ def small_seed(seed: int, purpose: Purpose, *position: int) -> int:
     return int(stream(seed, purpose, *position).integers(2**31))
 
 
-def seed_torch(seed: int, purpose: Purpose, *position: int | str) -> None:
-    """Seed torch's global generators, which an encoder or an extension may draw from.
+def seed_globals(seed: int, purpose: Purpose, *position: int | str) -> None:
+    """Seed the global generators of torch, NumPy and Python, which users' code may draw from.
 
-    Call it inside `Runtime.active` or `torch.random.fork_rng`, which give the caller's state back.
+    Call it inside `Runtime.active` or `borrowed_generators`, which give the caller's state back.
     """
     # A hash, because this runs at every update and a SeedSequence takes ten times as long.
     digest = hashlib.sha256(" ".join(map(str, (seed, purpose.value, *position))).encode()).digest()
     number = int.from_bytes(digest[:8], "little")
     torch.default_generator.manual_seed(number)
+    np.random.seed(number % 2**32)
+    random.seed(number)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(number)

@@ -3,7 +3,8 @@
 from types import SimpleNamespace
 from typing import Any
 
-from ppg_mpi.state.attributes import Attributes, offers_state
+from ppg_mpi.state.attributes import Attributes
+from ppg_mpi.state.known import offers_state
 
 # Their environments and wrappers begin each episode afresh, but for those named Normalize...
 LIBRARIES = ("gymnasium", "gym", "ale_py", "ppg_mpi")

@@ -58,9 +58,13 @@ class EnvpoolEnvs:
         # Atari's episodic_life and reward_clip are for learning. Its info has the game's own end and score.
         is_atari = "lives" in info and "terminated" in info
         lost_life = [i for i in ended if is_atari and not (info["terminated"][i] or truncated[i])]
-        if ended:
-            # Left alone, envpool would spend the next step on the reset: a transition that never happened.
-            raw, began = self._pool.reset(np.array(ended, np.int32))
+        # Left alone, envpool would spend the next step on the reset: a transition that never happened.
+        if over := [index for index in ended if index not in lost_life]:
+            raw, began = self._pool.reset(np.array(over, np.int32))
+            observations[began["env_id"]] = self.observation_spec.encode(raw)
+        if lost_life:  # Its reset() would begin a new game, so take that step now.
+            ids = np.array(lost_life, np.int32)
+            raw, *_, began = self._pool.step(np.zeros_like(ids), ids)
             observations[began["env_id"]] = self.observation_spec.encode(raw)
         return Step(
             reward.astype(np.float32),

@@ -44,10 +44,8 @@ class VectorEnvs:
         self.frames_per_second = float(env.metadata.get("render_fps") or 30)
         # The attribute comes first: vector environments of one task share their metadata, which therefore
         # shows the mode of the one that was made last.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get(
-            "autoreset_mode", "NextStep"
-        )
-        self._mode = vector.AutoresetMode(mode).name
+        self._declared = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = vector.AutoresetMode(self._declared or "NextStep").name
         # Left alone, NEXT_STEP spends a step on each reset. This class can be asked to reset at once.
         if self._mode == "NEXT_STEP" and type(env) is vector.SyncVectorEnv:
             self._mode = "DISABLED"
@@ -74,8 +72,12 @@ class VectorEnvs:
         done = terminated | self._for_each("truncated flags", truncated).astype(bool)
         ended = np.flatnonzero(done).tolist()
         infos = {index: dict(info_of_one(info, index)) for index in ended}
-        if self._mode == "NEXT_STEP" and any(_final_obs(one) is not None for one in infos.values()):
-            self._mode = "SAME_STEP"  # Only that mode gives these. Many environments declare none.
+        # Many declare no mode. Only the same-step one gives final observations, or plays right after an end.
+        played_on = not self._declared and (reward[self._resetting].any() or done[self._resetting].any())
+        if self._mode == "NEXT_STEP" and (
+            played_on or any(_final_obs(one) is not None for one in infos.values())
+        ):
+            self._mode, self._resetting = "SAME_STEP", []
         before, skipped = self._observations, self._resetting
         self._resetting = ended if self._mode == "NEXT_STEP" else []
         self._take_in(raw, info)

@@ -14,11 +14,10 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
-import torch
 
 from ppg_mpi.config import Config
 from ppg_mpi.data.episodes import numbers_in
-from ppg_mpi.data.randomness import Purpose, seed_torch
+from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.envs import Masked, VecEnv, normalized_score
 from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.envs.masks import require_a_legal_action
@@ -26,7 +25,7 @@ from ppg_mpi.envs.scores import has_normalized_score
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import SharedError, exit_is_failure
 from ppg_mpi.evaluation.policy import choose_actions
-from ppg_mpi.machine.runtime import torch_threads
+from ppg_mpi.machine.runtime import borrowed_generators, torch_threads
 from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.world import World
@@ -120,8 +119,8 @@ class Player:
         playing = list(range(len(episodes)))
         wanted = [*self.log_info, *filter(None, [self.task.scoring.score_in_info])]
         # One thread, since their number changes the rounding and would depend on the rank count.
-        with ExitStack() as stack, torch_threads(1), torch.random.fork_rng([]):
-            seed_torch(episodes[0].seed, Purpose.EVALUATION)
+        with ExitStack() as stack, torch_threads(1), borrowed_generators():
+            seed_globals(episodes[0].seed, Purpose.EVALUATION)
             envs = []
             for episode in episodes:
                 tick()

@@ -15,8 +15,8 @@ from ppg_mpi.job.summary import summary
 from ppg_mpi.parallel.world import Stopped
 from ppg_mpi.runs.folder import SavedRun
 from ppg_mpi.runs.logs import EVAL, PROGRESS
+from ppg_mpi.training.base_phase import Row
 from ppg_mpi.training.loop import TrainingLoop
-from ppg_mpi.training.phase import Row
 
 
 class Job:

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 from ppg_mpi.errors import discard_output
 from ppg_mpi.runs.logs import PROGRESS
+from ppg_mpi.training.base_phase import BasePhase
 from ppg_mpi.training.loop import TrainingLoop
-from ppg_mpi.training.phase import BasePhase
 
 LONGEST_SILENCE = 20.0
 SHORTEST_GAP = 1.0  # Small models make many iterations a second.

@@ -162,7 +162,7 @@ class Recorder:
             progress.warn(f"{name} is now {now}. Bit-identical results need --{flag} {show(before)}.")
         if config.interacts_total != (total := saved.config.interacts_total):
             progress.say(f"interacts_total rises from {total:,} to {config.interacts_total:,}.")
-            if cap := trainer.schedule.cap:
+            if cap := trainer.lr_schedule.cap:
                 progress.say(
                     f"The learning rate had fallen to {cap * config.lr:.3g}. It climbs back to the longer "
                     "run's schedule by a tenth in each iteration."

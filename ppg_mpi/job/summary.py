@@ -56,7 +56,7 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
         "resuming": folder and trainer.workers[0].envs.on_resume,
         "not saved": folder
         and trainer.unsaved
-        and f"{', '.join(trainer.unsaved)}. A resume that would lose it stops, unless given --lossy_resume",
+        and f"{', '.join(trainer.unsaved)}. If a resume finds it lost, it stops, unless given --lossy_resume",
         "folder": folder or "none, so nothing is saved",
     }
     return "\n".join(f"{title:<10}{text}" for title, text in lines.items() if text)

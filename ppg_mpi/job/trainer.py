@@ -91,6 +91,12 @@ class Trainer(TrainingLoop):
         super().close()
         self._let_go()
 
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
     def _open(self, log_dir: str | None, resuming: bool) -> None:
         if log_dir is None:
             raise InputError("log_dir is None, so there is no place to save. Give save() a folder.")

@@ -1,4 +1,8 @@
-"""The one place where a run's kernels are chosen: native code where it can run, else plain torch."""
+"""Where a run's kernels are chosen: native code where it can run, else plain torch.
+
+Nothing else turns a kernel on. Runtime leaves one for torch if an extension's loss, a user's hook on the
+model or a resumed run needs that.
+"""
 
 from itertools import pairwise
 from typing import NamedTuple

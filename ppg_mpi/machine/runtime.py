@@ -1,8 +1,9 @@
 """How this rank runs the model: the device, the threads, the kernel and the micro-batch."""
 
 import math
+import random
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -162,7 +163,7 @@ class Runtime:
             torch_threads(self.torch_threads),
             kernel_threads.using(self.threads),
             torch.enable_grad(),
-            torch.random.fork_rng(gpus),
+            borrowed_generators(gpus),
             ExitStack() as stack,
         ):
             if self.on_gpu:
@@ -204,6 +205,18 @@ class Runtime:
         for start in range(0, sequences, size):
             self.world.tick()
             yield slice(start, start + size)
+
+
+@contextmanager
+def borrowed_generators(gpus: Sequence[torch.device] = ()) -> Iterator[None]:
+    """After the block, the global generators of torch, NumPy and Python are as the caller had them."""
+    numpys, pythons = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        np.random.set_state(numpys)
+        random.setstate(pythons)
 
 
 @contextmanager

@@ -5,114 +5,159 @@ JSON alone would turn a tuple into a list and a key into text, and safetensors w
 
 import random
 import sys
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Sequence
+import types
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
 
-SCALARS = (type(None), bool, int, float, str, bytes)
-CONTAINERS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (list, tuple, set, frozenset, deque, dict, defaultdict, Counter, OrderedDict)
-}
-FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}  # of a defaultdict
+from ppg_mpi.state.known import CONTAINERS, DEEPEST, SCALARS, Known, is_plain, offers_state
+
+BUILT_IN: dict[str, Any] = {kind.__name__: kind for kind in (*CONTAINERS, int, float)}
+NOTHING_KNOWN = Known()
 
 
 class Unsavable(TypeError):
-    """Only a pickle could save this value. The message is its type's name."""
+    """Only a pickle could save this value, or bring it back. The message is its type's name."""
 
 
-def encode(value: Any, constants: Sequence[Any] = ()) -> Any:
-    """A copy of the value. Each of the `constants` within it is written as its place in that list."""
-    kind, torch = type(value), sys.modules.get("torch")
-    if kind in SCALARS:
+def encode(value: Any, known: Known = NOTHING_KNOWN, depth: int = 0) -> Any:
+    """A copy of the value."""
+    if type(value) in SCALARS:
         return value
+    if id(value) in known.constants:
+        return {"known": known.names[id(value)]}
+    if depth > DEEPEST:
+        raise Unsavable("cycle")
+    if (name := known.names.get(id(value))) is None:
+        return _content(value, known, depth + 1)
+    return {
+        "known": name,
+        "now": _content(value.state_dict() if offers_state(value) else value, known, depth + 1),
+    }
+
+
+def _content(value: Any, known: Known, depth: int) -> Any:
+    kind: Any = type(value)
+    torch = sys.modules.get("torch")
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return value.copy() if isinstance(value, np.ndarray) else {"scalar": np.array(value)}
-    if CONTAINERS.get(kind.__name__) is kind:
-        if isinstance(value, dict):
-            pairs = [[encode(key, constants), encode(item, constants)] for key, item in value.items()]
-            factory = getattr(getattr(value, "default_factory", None), "__name__", None)
-            return {kind.__name__: pairs} | ({"factory": factory} if factory else {})
-        items = [encode(item, constants) for item in value]
+    if kind in CONTAINERS and isinstance(value, dict):
+        pairs = [[encode(key, known, depth), encode(item, known, depth)] for key, item in value.items()]
+        factory = {"factory": encode(value.default_factory, known)} if isinstance(value, defaultdict) else {}
+        return {kind.__name__: pairs} | factory
+    if kind in CONTAINERS:
+        items = [encode(item, known, depth) for item in value]
         return {kind.__name__: items} | ({"most": value.maxlen} if kind is deque else {})
-    for place, constant in enumerate(constants):
-        if constant is value:
-            return {"constant": place}
     if torch and isinstance(value, torch.Tensor) and not (value.is_sparse or value.is_complex()):
         copy = value.detach().clone()
         return {"tensor": copy, "strides": list(copy.stride()), "on_cpu": copy.is_cpu}
-    if torch and isinstance(value, torch.Generator):
-        return {"torch_generator": value.get_state()}
-    if isinstance(value, np.random.Generator):
-        return {"generator": encode(value.bit_generator.state)}
-    if isinstance(value, np.random.RandomState):
-        return {"random_state": encode(value.get_state())}
-    if kind is random.Random:
-        return {"random": encode(value.getstate())}
+    if (generator := _generator_state(value)) is not None:
+        return {
+            "generator": kind.__module__.partition(".")[0] + "." + kind.__name__,
+            "state": encode(generator),
+        }
+    if kind is type and BUILT_IN.get(value.__name__) is value:
+        return {"type": value.__name__}
+    if kind is types.MethodType and id(value.__self__) in known.names:
+        return {"method": [known.names[id(value.__self__)], value.__name__]}
+    is_found = (
+        kind.__module__ in known.modules
+        and getattr(sys.modules[kind.__module__], kind.__name__, None) is kind
+    )
+    if is_plain(value) and (is_found or id(value) in known.names):
+        return {"object": [kind.__module__, kind.__name__], "state": _content(vars(value), known, depth)}
     raise Unsavable(kind.__name__)
 
 
-def decode(node: Any, old: Any = None, constants: Sequence[Any] = (), device: Any = "cpu") -> Any:
+def decode(node: Any, known: Known = NOTHING_KNOWN, device: Any = "cpu") -> Any:
     """The value that `encode` was given. `device` is for tensors that were on a GPU.
 
-    Containers and generators are filled into `old`, the value that this one replaces, since other objects
-    may share it.
+    A known object is filled in again, since others may share it. All else is made anew.
     """
-    if isinstance(node, np.ndarray):
-        if not (isinstance(old, np.ndarray) and (old.shape, old.dtype) == (node.shape, node.dtype)):
-            return node.copy()
-        # An equal array may be a view of a simulator's memory, and must stay one.
-        return old if np.array_equal(old, node) else node.copy()
+
+    def inner(item: Any) -> Any:
+        return decode(item, known, device)
+
     if not isinstance(node, dict):
-        return node
-    (kind,) = node.keys() - {"most", "factory", "strides", "on_cpu"}
+        return node.copy() if isinstance(node, np.ndarray) else node
+    (kind,) = node.keys() - {"most", "factory", "strides", "on_cpu", "now", "state"}
     content = node[kind]
-    if kind == "scalar":
-        return content[()]
-    if kind == "constant":
-        return constants[content]
+    if kind in ("known", "method"):
+        if (name := content if kind == "known" else content[0]) not in known.objects:
+            raise Unsavable(f"{name}, which this job lacks")
+        old = known.objects[name]
+        if kind == "method":
+            return getattr(old, content[1])
+        return (
+            _filled(old, inner(node["now"]["state"] if is_plain(old) else node["now"]))
+            if "now" in node
+            else old
+        )
+    if kind == "object":
+        make = getattr(sys.modules.get(content[0]), content[1], None) if content[0] in known.modules else None
+        if not isinstance(make, type):
+            raise Unsavable(content[1])
+        return _filled(make.__new__(make), inner(node["state"]))  # type: ignore[call-overload]
     if kind == "tensor":
-        place = old.device if isinstance(old, type(content)) else "cpu" if node["on_cpu"] else device
+        place = "cpu" if node["on_cpu"] else device
         return content.new_empty_strided(content.shape, node["strides"], device=place).copy_(content)
-    if kind not in CONTAINERS:
-        return _generator(kind, decode(content), old)
-
-    def inner(item: Any, before: Any = None) -> Any:
-        return decode(item, before, constants, device)
-
-    make = CONTAINERS[kind]
-    if issubclass(make, dict):
-        table = old if type(old) is make else make()
-        if make is defaultdict and table.default_factory is None:
-            table.default_factory = FACTORIES.get(node.get("factory", ""))
-        keys = [inner(key) for key, _ in content]
-        # Indexing a defaultdict makes a missing entry, which has the factory of a nested one.
-        fills = getattr(table, "default_factory", None)
-        known = [table[key] if fills or key in table else None for key in keys]
-        table.clear()
-        for key, (_, item), before in zip(keys, content, known, strict=True):
-            table[key] = inner(item, before)
-        return table
-    in_step = isinstance(old, list | tuple) and len(old) == len(content)
-    items = list(map(inner, content, old if in_step else [None] * len(content)))
-    if type(old) is make and make in (list, set, deque):
-        old.clear()
-        (old.update if make is set else old.extend)(items)
-        return old
-    return deque(items, node["most"]) if make is deque else make(items)
-
-
-def _generator(kind: str, state: Any, old: Any) -> Any:
     if kind == "generator":
-        bits = {one.__name__: one for one in np.random.BitGenerator.__subclasses__()}[state["bit_generator"]]
-        fits = isinstance(old, np.random.Generator) and type(old.bit_generator) is bits
-        generator = old if fits else np.random.Generator(bits())
+        return _generator(content, inner(node["state"]))
+    if kind in ("scalar", "type"):
+        return content[()] if kind == "scalar" else BUILT_IN[content]
+    if issubclass(make := BUILT_IN[kind], dict):
+        table = {inner(key): inner(item) for key, item in content}
+        return make(inner(node["factory"]), table) if make is defaultdict else make(table)
+    return deque(map(inner, content), node["most"]) if make is deque else make(map(inner, content))
+
+
+def _filled(old: Any, new: Any) -> Any:
+    """`old` with the contents of `new`; or `new`, if that cannot be done."""
+    if offers_state(old):
+        old.load_state_dict(new)
+    elif is_plain(old):
+        _filled(vars(old), new)
+    elif type(old) is not type(new) or isinstance(old, tuple | frozenset | np.generic):
+        return new
+    elif (state := _generator_state(new)) is not None:
+        _set_generator_state(old, state)
+    elif type(old) in CONTAINERS:
+        old.clear()
+        (old.extend if isinstance(old, list | deque) else old.update)(new)
+    elif (old.shape, old.dtype) != (new.shape, new.dtype):
+        return new
+    elif not isinstance(old, np.ndarray):
+        old.detach().copy_(new)
+    elif old.flags.writeable:
+        old[...] = new
+    return old
+
+
+def _generator_state(value: Any) -> Any:
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    is_torchs = type(value).__name__ == "Generator" and type(value).__module__.startswith("torch")
+    if is_torchs or isinstance(value, np.random.RandomState):
+        return value.get_state()
+    return value.getstate() if type(value) is random.Random else None
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
-        return generator
-    make: Any = {"random": random.Random, "random_state": np.random.RandomState}.get(kind)
-    make = make or sys.modules["torch"].Generator
-    generator = old if isinstance(old, make) else make()
-    (generator.setstate if kind == "random" else generator.set_state)(state)
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+def _generator(kind: str, state: Any) -> Any:
+    generator: Any
+    if kind == "numpy.Generator":
+        bits = {one.__name__: one for one in np.random.BitGenerator.__subclasses__()}
+        generator = np.random.Generator(bits[state["bit_generator"]]())
+    elif kind == "torch.Generator":
+        generator = sys.modules["torch"].Generator()
+    else:
+        generator = random.Random() if kind == "random.Random" else np.random.RandomState()
+    _set_generator_state(generator, state)
     return generator

@@ -1,1 +1,1 @@
-"""The one training path: the schedule, the two phases, objectives and optimisers."""
+"""The loop, its phases, their objectives and optimisers, and extensions. Start at loop.py."""

@@ -1,6 +1,5 @@
-"""Making all that a run trains with: environments, model, extension and the list of phases."""
+"""Making what a run trains with: environments, workers, model and extension."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
@@ -9,28 +8,23 @@ from typing import Any
 from ppg_mpi.config import Config
 from ppg_mpi.config.functions import NameOrFunction
 from ppg_mpi.config.setup import EnvFunctions, resolve
-from ppg_mpi.data.randomness import Purpose, small_seed
+from ppg_mpi.data.randomness import Purpose, seed_globals, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.machine.memory import plan_memory
-from ppg_mpi.machine.runtime import Runtime
+from ppg_mpi.machine.runtime import Runtime, borrowed_generators
 from ppg_mpi.models.build import build_model
 from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank, pick_device
 from ppg_mpi.parallel.world import World
-from ppg_mpi.training.aux_phase import AuxPhase
 from ppg_mpi.training.hooks import Hooks
-from ppg_mpi.training.log_phase import LogPhase
-from ppg_mpi.training.phase import BasePhase, Row
-from ppg_mpi.training.policy_phase import PolicyPhase
-from ppg_mpi.training.schedule import Schedule
-from ppg_mpi.training.user_phase import UserPhase
+from ppg_mpi.training.lr_schedule import LrSchedule
 
 FEW_ENVIRONMENTS = 512  # Up to this many on a rank are made before the memory is checked.
 
 
-class Assembly(ABC):
+class Assembly:
     """Collective. `choices` are the user's functions or names, by setting."""
 
     @exit_is_failure()
@@ -54,7 +48,7 @@ class Assembly(ABC):
         setup, config, world = self.setup, self.config, self.world
         cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
         with world.sharing_errors():
-            self.schedule = Schedule(setup)
+            self.lr_schedule = LrSchedule(setup)
             device = pick_device(config.device, world)
             plan = partial(
                 plan_memory,
@@ -89,44 +83,14 @@ class Assembly(ABC):
             own_phases = hooks.phases if hooks else []
             self.memory = plan(envs, keep=max((phase.keep for phase in own_phases), default=0))
 
-        with runtime.active():
-            self.policy_phase = PolicyPhase(setup, runtime, model, hooks, self.workers)
-            self.phases: list[BasePhase] = [self.policy_phase]
-            self.phases += [
-                UserPhase(one, setup, runtime, model, hooks, self.workers) for one in own_phases if hooks
-            ]
-            self.phases.append(LogPhase(self._end_iteration))
-            if config.has_aux_phase:
-                self.phases.append(aux_phase := AuxPhase(setup, runtime, model, hooks, self.workers))
-                aux_phase.ewma = self.policy_phase.ewma
-        self._learners = {learner.name: learner for phase in self.phases for learner in phase.learners}
-        reads = [phase.reads for phase in self.phases]
-        for worker in self.workers:
-            worker.store.keep_frames = self.memory.keep_frames
-            worker.store.fields = None if None in reads else {name for own in reads for name in own or ()}
-        if hooks:
-            hooks.note_buffers()  # The learners' solvers have given every rank those of rank 0.
-
     def _make_envs(self, worker: int) -> VecEnv:
         self.world.tick()
-        return self.setup.make_envs(
-            self.config.num_envs, small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)
-        )
+        with borrowed_generators():
+            seed_globals(self.setup.seed, Purpose.MAKING_ENVIRONMENTS, worker)
+            return self.setup.make_envs(
+                self.config.num_envs, small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)
+            )
 
     def close(self) -> None:
         for envs in self._envs.values():
             envs.close()
-
-    @property
-    def unsaved(self) -> list[str]:
-        """What users' objects hold that no checkpoint can."""
-        names = [
-            *getattr(self.workers[0].envs, "unsaved", ()),
-            *(self._hooks.unsaved() if self._hooks else ()),
-        ]
-        return list(
-            dict.fromkeys(names + [n for one in self._learners.values() for n in one.optimizer_state.unsaved])
-        )
-
-    @abstractmethod
-    def _end_iteration(self) -> Row: ...

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch, Minibatch
-from ppg_mpi.data.randomness import Purpose, seed_torch, stream
+from ppg_mpi.data.randomness import Purpose, seed_globals, stream
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.machine.inference import infer
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.build import frozen_copy, weights_of
 from ppg_mpi.models.ewma import EwmaModel
 from ppg_mpi.models.phasic import POLICY, PhasicValueModel
+from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.objectives import Distillation, Objective
-from ppg_mpi.training.phase import BACKWARD_COST, BasePhase, Row
 
 
 class AuxPhase(BasePhase):
@@ -28,10 +28,10 @@ class AuxPhase(BasePhase):
 
     name, log, resumable = "auxiliary", "aux_phase", True
     reads = ("obs", "mask", "state", "done", "real", "action", "target")
-    ewma: EwmaModel | None = None  # the policy phase's, which begins anew after this one
 
     def __init__(
         self,
+        ewma: EwmaModel | None,  # the policy phase's, which begins anew after this one
         setup: Setup,
         runtime: Runtime,
         model: PhasicValueModel,
@@ -40,6 +40,7 @@ class AuxPhase(BasePhase):
     ) -> None:
         config = self._config = setup.config
         self._seed, self._model, self._runtime, self._workers = setup.seed, model, runtime, workers
+        self.ewma = ewma
         self.every = self.keep = config.n_pi
         self.cost = config.n_pi * (1 + BACKWARD_COST * config.n_aux_epochs * config.aux_fraction)
         self._objective = Distillation(config, model)
@@ -111,7 +112,7 @@ class AuxPhase(BasePhase):
         assert self._old_model is not None
         worker, stop = batch.worker, start + self._span_length
         if (worker, rollout, env, start) not in self._old_known:
-            seed_torch(self._seed, Purpose.OLD_POLICY, worker, iteration, rollout, env, start, stop)
+            seed_globals(self._seed, Purpose.OLD_POLICY, worker, iteration, rollout, env, start, stop)
             (policy,) = infer(self._old_model, batch.rows(slice(row, row + 1)), POLICY, self._runtime).policy
             if worker not in self._old_policy:
                 shape = (self._config.n_pi, self._config.num_envs, self._config.nstep, policy.shape[1])

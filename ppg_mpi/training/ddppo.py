@@ -107,6 +107,10 @@ class DDPPO:
             "learner": row,
         }
 
+    def close(self) -> None:
+        """Close the environments."""
+        self._trainer.close()
+
     def _local_weights(self) -> dict[str, Any]:
         return {name: tensor.cpu() for name, tensor in self.local_model.state_dict().items()}
 

@@ -55,10 +55,10 @@ class Phase:
 class Extension(nn.Module):
     """Your own reward, augmentation, loss terms, phases and choice of episodes. Override any of the methods.
 
-    The trainer makes one on each rank, as `YourClass(model)`. Its weights are trained with the model's, or by
-    the Phase whose optimiser holds them. Its buffers may change in `reward` only: each worker starts from the
-    same values, and afterwards they become the mean over all workers. Each worker has its own copy of
-    `worker_state` and of any other plain attribute. Draws from torch's global generator follow the seed.
+    The trainer makes one on each rank, as `YourClass(model)`, in eval() mode. Its weights are trained with
+    the model's, or by the Phase whose optimiser holds them. Its buffers may change in `reward` only: each
+    worker starts from the same values, and afterwards they become the mean over all workers. Each worker has
+    its own copy of `worker_state` and of any other plain attribute. The global generators follow the seed.
     """
 
     whole_trajectories = False

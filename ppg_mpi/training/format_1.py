@@ -53,7 +53,7 @@ def _worker(old: dict[str, Any], config: Config) -> dict[str, Any]:
         "running_return": running_return,
         "store": {"waiting": list(map(_with_tensors, waiting)), "kept": list(map(_with_tensors, kept))},
         "metrics": {"auxiliary": old["aux_log"]} if aux else {},
-        "extension": {"attributes": {}, "lost": []},
+        "extension": {},
     }
 
 

@@ -1,7 +1,8 @@
 """Calling a user's Extension: checking what it returns, and keeping its buffers the same on every rank."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch
-from ppg_mpi.data.randomness import Purpose, seed_torch
+from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs.protocol import TakesOptions
 from ppg_mpi.errors import InputError, SharedError
@@ -41,7 +42,7 @@ class Hooks(Objective):
             runtime,
             workers[0].index,
         )
-        seed_torch(setup.seed, Purpose.EXTENSION)
+        seed_globals(setup.seed, Purpose.EXTENSION)
         extension = self.extension = _make(setup, model).to(runtime.device).eval()
         self.with_model = nn.ModuleDict({"model": model, "extension": extension})
         self.needs = EVERYTHING if self._overrides("loss") else frozenset()
@@ -61,9 +62,15 @@ class Hooks(Objective):
             if name.startswith("model.") or id(weight) not in held
         }
         constants = [*self.phases, *(phase.optimizer for phase in self.phases), *self.with_model.buffers()]
-        self.attributes = WorkerAttributes(
-            extension, [one.index for one in workers], constants, runtime.device
-        )
+        indices, ours = [worker.index for worker in workers], set(model.modules())
+        self._attributes = {
+            name: WorkerAttributes(module, indices, constants, runtime.device)
+            for name, module in extension.named_modules()
+            if module not in ours and not type(module).__module__.startswith(("torch.", "ppg_mpi.models"))
+        }
+        # A phase's loss may be a method of an attribute, and then it is that of each worker's copy.
+        self._attribute_names = {id(value): name for name, value in vars(extension).items()}
+        self._weights = list(self.with_model.parameters()) if setup.workers > 1 else []
         for worker in workers:
             self._connect(worker)
 
@@ -93,11 +100,11 @@ class Hooks(Objective):
         if not isinstance(worker.envs, TakesOptions):
             problem = "needs Procgen or single Gymnasium environments, and this task resets by itself"
             raise self._error("episode_options", problem, InputError)
-        seed_torch(self._seed, Purpose.FIRST_EPISODES, worker.index)
+        seed_globals(self._seed, Purpose.FIRST_EPISODES, worker.index)
         worker.envs.choose_episodes(partial(self._episode_options, worker.index))
 
     def _episode_options(self, worker: int) -> dict[str, Any] | None:
-        with self.attributes.of(worker), torch.no_grad():
+        with self._as_worker(worker, "episode_options"), torch.no_grad():
             options = self.extension.episode_options()
         try:
             if options is None or isinstance(options, dict):
@@ -109,8 +116,39 @@ class Hooks(Objective):
             "episode_options", f"must return None, or a dict of numbers, text and arrays, not {options!r:.60}"
         )
 
+    @contextmanager
+    def _as_worker(self, worker: int, method: str) -> Iterator[None]:
+        before = self._shared_marks()
+        with ExitStack() as stack:
+            for attributes in self._attributes.values():
+                stack.enter_context(attributes.of(worker))
+            yield
+        if self._weights and self._shared_marks() != before:
+            raise self._error(
+                method,
+                "changed a weight or a learning rate. It is called for each worker, so the result would "
+                "depend on the rank count. Train in a Phase, and do anything else in its optimizer's step()",
+            )
+
+    def _shared_marks(self) -> list[Any]:
+        """They change with what all of a rank's workers share."""
+        rates = [float(group["lr"]) for phase in self.phases for group in phase.optimizer.param_groups]
+        return [*rates, *(weight._version for weight in self._weights)]
+
     def unsaved(self) -> list[str]:
-        return self.attributes.unsaved(self._first_worker)
+        return [name for one in self._attributes.values() for name in one.unsaved(self._first_worker)]
+
+    def save_attributes(self, worker: int) -> dict[str, Any]:
+        return {name: one.state_dict(worker) for name, one in self._attributes.items()}
+
+    def load_attributes(self, worker: int, state: dict[str, Any]) -> list[str]:
+        """Returns what could not be put back."""
+        saved = state.keys() & self._attributes.keys()
+        return [
+            lost
+            for name in sorted(saved)
+            for lost in self._attributes[name].load_state_dict(worker, state[name])
+        ]
 
     def rewarded(self, rollouts: list[Batch], number: int) -> list[Batch]:
         """This rank's rollouts, each its worker's `number`-th, with the extension's rewards. Collective."""
@@ -121,8 +159,8 @@ class Hooks(Objective):
             self.require_unchanged_buffers()
             for rollout in rollouts:
                 self._set_buffers(self._agreed_buffers)
-                seed_torch(self._seed, Purpose.REWARD, rollout.worker, number)
-                with self.attributes.of(rollout.worker):
+                seed_globals(self._seed, Purpose.REWARD, rollout.worker, number)
+                with self._as_worker(rollout.worker, "reward"):
                     reward = self.extension.reward(self._for_user(rollout.to(self._runtime.device)))
                 reward = self._checked("reward", reward, rollout.reward.shape)
                 reward = reward.detach().to("cpu", torch.float32, copy=True).contiguous()
@@ -130,6 +168,7 @@ class Hooks(Objective):
                 buffers.append(
                     {name: self._as_array(name, buffer) for name, buffer in self._buffers().items()}
                 )
+        self.with_model.zero_grad()  # In case it has called backward().
         everyone = gather_parts(self._runtime.world, buffers)
         self._set_buffers({name: _mean([own[name] for own in everyone]) for name in self._agreed_buffers})
         self.note_buffers()
@@ -138,7 +177,7 @@ class Hooks(Objective):
     def augment(self, batch: Batch) -> Batch:
         if not self._overrides("augment"):
             return batch
-        with self.attributes.of(batch.worker):
+        with self._as_worker(batch.worker, "augment"):
             return self._augment(batch)
 
     def _augment(self, batch: Batch) -> Batch:
@@ -163,10 +202,13 @@ class Hooks(Objective):
 
     def terms(self, loss: Callable[..., Any], prefix: str, batch: Batch, *more: Any) -> Terms:
         """Call the extension's `loss` or a Phase's, and check what it returns."""
-        with self.attributes.of(batch.worker):
-            terms = loss(self._model, self._for_user(batch), *more)
         unnamed = f"phases()'s {batch.phase} loss"
         method = "loss" if more else getattr(loss, "__name__", unnamed).replace("<lambda>", unnamed)
+        with self._as_worker(batch.worker, method):
+            if name := self._attribute_names.get(id(getattr(loss, "__self__", loss))):
+                own = getattr(self.extension, name)
+                loss = getattr(own, loss.__name__) if hasattr(loss, "__self__") else own
+            terms = loss(self._model, self._for_user(batch), *more)
         if not isinstance(terms, Mapping) or not all(isinstance(n, str) and n.isprintable() for n in terms):
             raise self._error(method, f'must return a dict such as {{"name": tensor}}, not {terms!r:.60}')
         zero, logged = torch.zeros((), device=self._runtime.device), {}

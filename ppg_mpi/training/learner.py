@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch, Minibatch
-from ppg_mpi.data.randomness import Purpose, seed_torch
+from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import Outputs, PhasicValueModel
 from ppg_mpi.parallel.solver import MPISolver, NonFiniteGradientError
@@ -56,7 +56,7 @@ class Learner:
         self._max_grad_norm, self._augments = config.max_grad_norm if is_built_in else None, is_built_in
         with world.sharing_errors():
             if isinstance(optimizer, tuple):
-                seed_torch(self._seed, Purpose.OPTIMIZER, name)
+                seed_globals(self._seed, Purpose.OPTIMIZER, name)
                 weights = hooks.main_weights if hooks else dict(model.named_parameters())
                 optimizer = make_optimizer(setup, weights, *optimizer)
         assert not isinstance(optimizer, tuple)
@@ -91,7 +91,7 @@ class Learner:
                 self._hooks.require_unchanged_buffers()
 
         if not isinstance(self.solver.optimizer, Adam):  # Our Adam draws no random numbers.
-            seed_torch(self._seed, Purpose.OPTIMIZER, self.name, self.solver.iter)
+            seed_globals(self._seed, Purpose.OPTIMIZER, self.name, self.solver.iter)
         self._runtime.finish_queued_work()
         waited = self.solver.communication_seconds
         try:
@@ -113,7 +113,7 @@ class Learner:
             self._runtime.world.tick()
             return [Pass(batch.worker, self._fused.backward(batch, steps, log), steps.numel())]
         batch, passes = batch if steps is None else batch.take(steps), []
-        seed_torch(self._seed, Purpose.LOSS, self.name, batch.worker, self.solver.iter)
+        seed_globals(self._seed, Purpose.LOSS, self.name, batch.worker, self.solver.iter)
         for part in batch.micro_batches(self._runtime):
             if count := part.real_steps:
                 terms, share = self._terms(part, log), count / batch.real_steps

@@ -6,14 +6,19 @@ from typing import Any
 
 from ppg_mpi.data.episodes import episode_columns, has_reached
 from ppg_mpi.data.play import play
+from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.machine.memory import peak_bytes
+from ppg_mpi.machine.runtime import borrowed_generators
 from ppg_mpi.models.build import weights_of
 from ppg_mpi.parallel.moments import pool
 from ppg_mpi.training import format_1
 from ppg_mpi.training.assembly import Assembly
 from ppg_mpi.training.aux_phase import AuxPhase
-from ppg_mpi.training.phase import BasePhase, Row
+from ppg_mpi.training.base_phase import BasePhase, Row
+from ppg_mpi.training.end_of_iteration import EndOfIteration
+from ppg_mpi.training.policy_phase import PolicyPhase
+from ppg_mpi.training.user_phase import UserPhase
 
 
 class TrainingLoop(Assembly):
@@ -28,6 +33,27 @@ class TrainingLoop(Assembly):
         self._stats: Row = {}
         self._stopped_under: list[float | None] | None = None
         self._running = self._run()
+        try:
+            with exit_is_failure(), self.runtime.active():
+                self.phases = self._make_phases()
+        except BaseException:
+            self.close()
+            raise
+        self._learners = {learner.name: learner for phase in self.phases for learner in phase.learners}
+        reads = [phase.reads for phase in self.phases]
+        for worker in self.workers:
+            worker.store.keep_frames = self.memory.keep_frames
+            worker.store.fields = None if None in reads else {name for own in reads for name in own or ()}
+        if self._hooks:
+            self._hooks.note_buffers()  # The learners' solvers have given every rank those of rank 0.
+
+    def _make_phases(self) -> list[BasePhase]:
+        """In the order in which they run. A new one needs a name in extension.py's BUILT_IN_NAMES too."""
+        parts: Any = self.setup, self.runtime, self.model, self._hooks, self.workers
+        self.policy_phase = PolicyPhase(*parts)
+        users = [UserPhase(phase, *parts) for phase in (self._hooks.phases if self._hooks else ())]
+        auxiliary = [AuxPhase(self.policy_phase.ewma, *parts)] if self.config.has_aux_phase else []
+        return [self.policy_phase, *users, EndOfIteration(self._end_iteration), *auxiliary]
 
     def _run(self) -> Iterator[Row | None]:
         """The whole schedule. It yields wherever the run may be saved. `advance` takes it on from there."""
@@ -36,14 +62,14 @@ class TrainingLoop(Assembly):
                 self._play()
                 for phase in self.phases:
                     phase.due = (self.iteration + 1) % phase.every == 0
-            for phase in self.phases:  # PPO's epochs, an extension's own, the log's row, PPG's distillation
+            for phase in self.phases:
                 if phase.due:
-                    yield from phase.train(self.iteration, self.schedule.factor(self.interacts))
+                    yield from phase.train(self.iteration, self.lr_schedule.factor(self.interacts))
 
     def _play(self) -> None:
         """Until each worker has a rollout that has waited `staleness` iterations."""
         measure = self.runtime.stopwatch.measure
-        self.schedule.require_a_rate(self.interacts)
+        self.lr_schedule.require_a_rate(self.interacts)
         self.runtime.fuse(self.model)
         while len(self.workers[0].store.waiting) <= self.config.staleness:
             # The time at the end of the block is spent waiting for slower ranks.
@@ -58,7 +84,7 @@ class TrainingLoop(Assembly):
     def _end_iteration(self) -> Row:
         episodes = pool(self.world, [worker.episodes.report(self.setup.workers) for worker in self.workers])
         self.iteration += 1
-        self.schedule.next_iteration(self.interacts)
+        self.lr_schedule.next_iteration(self.interacts)
         if self.config.stop_at_return is not None and has_reached(episodes, self.config.stop_at_return):
             self.finish_early()
         row = episode_columns(episodes, self.config.log_new_eps)
@@ -94,7 +120,7 @@ class TrainingLoop(Assembly):
     def step(self) -> Row:
         """One iteration, with the phases that follow it unless it finishes the run."""
         iteration = self.iteration
-        self.schedule.require_a_rate(self.interacts)
+        self.lr_schedule.require_a_rate(self.interacts)
         while self.iteration == iteration or (self.phase and not self.finished):
             self.advance()
         return self.stats()
@@ -153,6 +179,17 @@ class TrainingLoop(Assembly):
         """
         return next(iter(self._learners.values())).solver.check_synced()
 
+    @property
+    def unsaved(self) -> list[str]:
+        """What users' objects hold that no checkpoint can."""
+        names = [
+            *getattr(self.workers[0].envs, "unsaved", ()),
+            *(self._hooks.unsaved() if self._hooks else ()),
+        ]
+        return list(
+            dict.fromkeys(names + [n for one in self._learners.values() for n in one.optimizer_state.unsaved])
+        )
+
     def state_dict(self) -> dict[str, Any]:
         """A snapshot that further training leaves alone: what all ranks share, and this rank's workers."""
         shared = {
@@ -160,7 +197,7 @@ class TrainingLoop(Assembly):
             "seconds": self.seconds,
             "stats": self.stats(),
             "stopped_under": self._stopped_under,
-            "schedule": {"total": self.schedule.total, "cap": self.schedule.cap},
+            "schedule": {"total": self.lr_schedule.total, "cap": self.lr_schedule.cap},
             "weights": weights_of(self.model),
             "phases": {phase.name: phase.state_dict() for phase in self.phases},
             "learners": {name: learner.state_dict() for name, learner in self._learners.items()},
@@ -172,7 +209,7 @@ class TrainingLoop(Assembly):
                 "metrics": {
                     name: one.metrics.state_dict(worker.index) for name, one in self._learners.items()
                 },
-                "extension": self._hooks and self._hooks.attributes.state_dict(worker.index),
+                "extension": self._hooks and self._hooks.save_attributes(worker.index),
             }
             for worker in self.workers
         }
@@ -189,9 +226,9 @@ class TrainingLoop(Assembly):
                 "Resume with the extension that the run began with."
             )
         self.iteration, self.seconds, self._stats = shared["iteration"], shared["seconds"], shared["stats"]
-        self._stopped_under, self.schedule.cap = shared["stopped_under"], shared["schedule"]["cap"]
-        if self.iteration and (old_total := shared["schedule"]["total"]) < self.schedule.total:
-            self.schedule.extend(old_total, self.interacts - self.steps_per_iteration, self.interacts)
+        self._stopped_under, self.lr_schedule.cap = shared["stopped_under"], shared["schedule"]["cap"]
+        if self.iteration and (old_total := shared["schedule"]["total"]) < self.lr_schedule.total:
+            self.lr_schedule.extend(old_total, self.interacts - self.steps_per_iteration, self.interacts)
         self.model.load_state_dict(shared["weights"])
         if self._hooks:
             self._hooks.load_state_dict(shared["extension"])
@@ -206,14 +243,15 @@ class TrainingLoop(Assembly):
             own = state["workers"][worker.index]
             for name in own["metrics"].keys() & self._learners.keys():
                 self._learners[name].metrics.load_state_dict(worker.index, own["metrics"][name])
-            if not worker.load_state_dict(own):
+            with borrowed_generators():
+                seed_globals(self.setup.seed, Purpose.MAKING_ENVIRONMENTS, worker.index, self.iteration)
+                exact = worker.load_state_dict(own)
+            if not exact:
                 restarted.append(worker.index)
                 lost += own["envs"].get("unsaved", [])
             lost += own["envs"].get("lost", [])
             # After the environments, which call the extension's episode_options if they restart.
-            lost += (
-                self._hooks.attributes.load_state_dict(worker.index, own["extension"]) if self._hooks else []
-            )
+            lost += self._hooks.load_attributes(worker.index, own["extension"]) if self._hooks else []
         if lost and not self.config.lossy_resume:
             raise InputError(
                 f"The checkpoint could not hold {', '.join(dict.fromkeys(lost))}, which would go back to its "

@@ -17,12 +17,12 @@ from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.ewma import EwmaModel
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.moments import Moments
+from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.fused_losses import FusedLosses
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.objectives import PPO, Objective, ValueRegression, VTrace
 from ppg_mpi.training.obs_statistics import ObsStatistics
-from ppg_mpi.training.phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.returns import Returns
 
 # Scripts written for OpenAI's trainer read these as Opt/<name>, so every run has them all, in this order.
@@ -82,10 +82,12 @@ class PolicyPhase(BasePhase):
     def train(self, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         with self._runtime.stopwatch.measure("policy"):
             batches, columns = self._returns.compute(self._workers, iteration)
+            # The rollouts are used up, so after a Ctrl-C among the updates a Trainer must go on from here.
+            columns |= {f"Opt/{name}": 0.0 for name in STANDARD_TERMS.split()}
+            self.columns, self.due = columns, False
             if self.ewma and iteration == 0:
                 self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
             rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]
-            columns |= {f"Opt/{name}": 0.0 for name in STANDARD_TERMS.split()}
             for learner in self.learners:
                 learner.scale_lr(lr_factor)
                 learner.use_kernel(
@@ -100,7 +102,6 @@ class PolicyPhase(BasePhase):
             self.obs_statistics.update(batches, iteration)
             if self.ewma:
                 self.ewma.copy_buffers()
-        self.columns, self.due = columns, False
         yield from ()
 
     def _run_epochs(self, learner: Learner, batches: list[Batch], rngs: list[np.random.Generator]) -> None:

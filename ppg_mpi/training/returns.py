@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch
-from ppg_mpi.data.randomness import Purpose, seed_torch
+from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.machine.inference import infer
 from ppg_mpi.machine.runtime import Runtime
@@ -47,12 +47,11 @@ class Returns:
             if config.normalize_reward:
                 spread = math.sqrt(self._running_return.variance + EPSILON)
                 reward = (reward / spread).clamp(-REWARD_LIMIT, REWARD_LIMIT)
-            seed_torch(self._seed, Purpose.TARGETS, worker.index, iteration)
+            seed_globals(self._seed, Purpose.TARGETS, worker.index, iteration)
             bootstrapped = reward + config.gamma * rollout.timeout_value
             batches.append(
                 batch := self._with_targets(rollout.replace(reward=bootstrapped, timeout_value=None))
             )
-            worker.store.keep_oldest_waiting(batch.target)
             parts.append(_moments(batch, reward))
 
         pooled = pool(world, parts)
@@ -62,6 +61,8 @@ class Returns:
             batches = [
                 batch.replace(advantage=(batch.advantage - mean) / (std + EPSILON)) for batch in batches
             ]
+        for worker, batch in zip(workers, batches, strict=True):
+            worker.store.keep_oldest_waiting(batch.target)
         return batches, _columns(pooled | {"AdvEwma": self._advantage})
 
     def _with_own_reward(self, rollout: Batch) -> Batch:

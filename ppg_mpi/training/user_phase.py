@@ -11,11 +11,11 @@ from ppg_mpi.data.randomness import Purpose, stream
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import Outputs, PhasicValueModel
+from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.extension import Phase
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.objectives import Objective, Terms
-from ppg_mpi.training.phase import BACKWARD_COST, BasePhase, Row
 
 
 class UserPhase(BasePhase, Objective):

@@ -1,4 +1,4 @@
-"""Each worker's own copy of an extension's plain attributes, `worker_state` among them.
+"""Each worker's own copy of the plain attributes of an extension and its modules, `worker_state` too.
 
 A rank has one extension for however many workers it holds. If they shared its attributes, a counter would
 count further on one rank than on two.
@@ -20,16 +20,16 @@ SMALL_DICT = 64  # Entries. A larger dict is taken as a whole, since each call w
 
 
 class WorkerAttributes:
-    """`constants` are never copied.
+    """For one module. `constants` are never copied.
 
     Between calls the user's program sees the values of the last call, and in a list what all of the rank's
     workers have appended. What it assigns there goes to every worker.
     """
 
     def __init__(
-        self, extension: nn.Module, workers: Iterable[int], constants: list[Any], device: torch.device
+        self, module: nn.Module, workers: Iterable[int], constants: list[Any], device: torch.device
     ) -> None:
-        self._extension, self._constants, self._device = extension, [extension, *constants], device
+        self._module, self._constants, self._device = module, [module, *constants], device
         self._holders = {index: SimpleNamespace(**self._copy(self._present())) for index in workers}
         self._saved = {
             index: Attributes(one, constants=self._constants) for index, one in self._holders.items()
@@ -38,7 +38,7 @@ class WorkerAttributes:
 
     @contextmanager
     def of(self, worker: int) -> Iterator[None]:
-        """Give the extension this worker's attributes for the block."""
+        """Give the module this worker's attributes for the block."""
         self._share_assignments()
         shown, own = self._present(), vars(self._holders[worker])
         before = _outline(own)
@@ -51,7 +51,7 @@ class WorkerAttributes:
             self._show_again(_updated(shown, own, before))
 
     def unsaved(self, worker: int) -> list[str]:
-        name = type(self._extension).__name__
+        name = type(self._module).__name__
         return [f"{name}.{path} ({kind})" for path, kind in self._saved[worker].unsaved.items()]
 
     def state_dict(self, worker: int) -> dict[str, Any]:
@@ -82,17 +82,25 @@ class WorkerAttributes:
         self._as_left = _outline(attributes)
 
     def _present(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self._extension).items() if name not in TORCHS_OWN}
+        return {name: value for name, value in vars(self._module).items() if name not in TORCHS_OWN}
 
     def _show(self, attributes: dict[str, Any]) -> None:
-        table = vars(self._extension)
+        table = vars(self._module)
         for name in table.keys() - TORCHS_OWN:
             del table[name]
         table.update(attributes)
 
     def _copy(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        shared = Attributes(SimpleNamespace(**attributes), constants=self._constants).not_copied()
-        return copy.deepcopy(attributes, {id(one): one for one in shared})
+        found = Attributes(SimpleNamespace(**attributes), constants=self._constants)
+        # An optimiser or its scheduler must go on acting on the real weights.
+        shared = {
+            id(one): one
+            for name, one in found.known.objects.items()
+            if id(one) in found.known.constants
+            or name.replace("/", ".") in found.unsaved
+            or isinstance(one, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
+        }
+        return copy.deepcopy(attributes, shared)
 
 
 def _outline(value: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from ppg_mpi import Config, Extension, Trainer, train_fn
+from ppg_mpi import Config, Extension, Phase, Trainer, train_fn
 from ppg_mpi.training.optimizers import OptimizerState
 from tests.tasks import CARTPOLE, SCHEDULE, fingerprint, outcome
 
@@ -90,6 +90,30 @@ class Annealed(Extension):
         return batch.reward * self.calls + self.usual.mean.sum() + self.visits[key] + self.rng.random()
 
 
+class Tally(torch.nn.Module):
+    count = 0
+
+
+class Helper:
+    count = 0
+
+    def fit(self, model, batch):
+        self.count += 1
+        return {"value": self.count * model.run(batch).value.mean()}
+
+
+class Nested(Extension):
+    def __init__(self, model):
+        self.model, self.tally, self.helper = model, Tally(), Helper()
+
+    def reward(self, batch):
+        self.tally.count += 1
+        return batch.reward * self.tally.count + np.random.random()
+
+    def phases(self):
+        return [Phase("own", self.helper.fit, torch.optim.SGD(self.model.parameters(), 1e-3), steps=4)]
+
+
 class Counting(Extension):
     def __init__(self, model):
         self.counter = itertools.count()
@@ -126,6 +150,7 @@ KEPT = {
     "a normalising wrapper": {"env_fn": normalized},
     "a vector's curriculum": vector_of(Curriculum),
     "an extension": CARTPOLE | {"extension": Annealed},
+    "an extension's parts": CARTPOLE | {"extension": Nested},
     "an optimizer": CARTPOLE | {"optimizer": Lookahead},
 }
 
@@ -191,3 +216,19 @@ def test_an_optimizers_state_follows_its_weights_to_another_device():
     OptimizerState(optimizer).load(OptimizerState(stepped("cpu")[0]).save())
     devices = {name: tensor.device.type for name, tensor in optimizer.state[weight].items()}
     assert devices == {"step": "cpu", "exp_avg": "meta", "exp_avg_sq": "meta"}
+
+
+def test_a_trainer_that_ctrl_c_met_among_its_updates_can_be_saved_and_goes_on(tmp_path):
+    class Impatient(torch.optim.SGD):
+        def step(self):
+            if not interrupted:
+                interrupted.append(True)
+                raise KeyboardInterrupt
+            super().step()
+
+    interrupted = []
+    with Trainer(Config(**CARTPOLE), optimizer=Impatient) as trainer:
+        with pytest.raises(KeyboardInterrupt):
+            trainer.step()
+        trainer.save(tmp_path)
+    assert train_fn(log_dir=tmp_path, resume=True, optimizer=Impatient).stats["Iter"] == 4

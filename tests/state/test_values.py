@@ -28,10 +28,10 @@ VALUES = st.recursive(
 )
 
 
-@given(VALUES, VALUES)
-def test_a_value_comes_back_from_a_file_whatever_it_replaces(tmp_path_factory, value, old):
+@given(VALUES)
+def test_a_value_comes_back_from_a_file(tmp_path_factory, value):
     write_tree(path := tmp_path_factory.getbasetemp() / "value.safetensors", encode(value))
-    assert repr(decode(read_tree(path), old)) == repr(value)
+    assert repr(decode(read_tree(path))) == repr(value)
 
 
 def test_generators_go_on_where_they_were():
@@ -43,7 +43,7 @@ def test_generators_go_on_where_they_were():
 
     draw(generators := make())
     saved = encode(generators)
-    assert draw(decode(saved)) == draw(decode(saved, make())) == draw(generators)
+    assert draw(decode(saved)) == draw(generators)
 
 
 class Inner:
@@ -54,7 +54,7 @@ class Inner:
 def test_only_what_changed_is_loaded_and_views_stay_views():
     def make(port):
         data = np.arange(6.0)
-        counts = defaultdict(lambda: defaultdict(lambda: 7))
+        counts = defaultdict(lambda: defaultdict(int))
         return SimpleNamespace(
             port=port, data=data, view=data[:2], window=data[:2], inner=Inner(), counts=counts
         )
@@ -66,10 +66,40 @@ def test_only_what_changed_is_loaded_and_views_stay_views():
     used.counts["a"]["b"] += 1
     Attributes(new).load(watching.save())
     assert (new.port, new.inner.level, new.late) == (2, 3, {1, 2})
-    assert (new.counts["a"]["b"], new.counts["a"]["c"]) == (8, 7)
+    assert (new.counts["a"]["b"], new.counts["a"]["c"]) == (1, 0)
     assert (new.data.tolist(), new.window.tolist()) == (
         [1, 2, 2, 3, 4, 5],
         [4, 5],
     ) and new.view.base is new.data
     watching.load({})
     assert used.inner.level == 0
+
+
+class Course:
+    def __init__(self):
+        self.levels = [{"size": size} for size in range(4)]
+        self.level, self.stage, self.rule, self.met = self.levels[0], Inner(), self.easy, [Inner()]
+
+    def easy(self):
+        return "easy"
+
+    def hard(self):
+        return "hard"
+
+
+class Later:
+    pass
+
+
+def test_an_attribute_that_moves_on_to_another_object_leaves_the_first_alone():
+    used, new = Course(), Course()
+    watching, first_stage = Attributes(used), used.stage
+    used.level, used.stage, used.rule = used.levels[2], Later(), used.hard
+    used.level["wins"], used.met[0].level = 1, 5
+    used.met.append(Inner())
+    Attributes(new).load(watching.save())
+    assert new.levels == used.levels and new.level is new.levels[2] and not watching.unsaved
+    assert (type(new.stage), new.rule(), new.rule.__self__) == (Later, "hard", new)
+    assert [one.level for one in new.met] == [5, 0]
+    watching.load({})
+    assert (used.stage, used.rule(), used.level, len(used.met)) == (first_stage, "easy", {"size": 0}, 1)

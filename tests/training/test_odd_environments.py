@@ -1,5 +1,6 @@
 """Vector environments as other libraries write them, and returns that could mislead."""
 
+import random
 import time
 from types import SimpleNamespace
 
@@ -64,6 +65,7 @@ SAME, NEXT = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
         ({"mode": SAME, "convert": lambda array: torch.as_tensor(array).float().view(-1, 1)}, {}),
         ({"mode": SAME, "infos": list, "final": True}, {}),
         ({"mode": None, "final": True}, {}),
+        ({"mode": None}, {}),
     ],
 )
 def test_a_value_of_10_is_learned_as_10(options, settings):
@@ -192,3 +194,18 @@ def test_steps_a_second_count_the_time_of_evaluation(tmp_path, capsys, monkeypat
     stats = train_fn(**CARTPOLE, eval_every=64, eval_episodes=1, log_dir=tmp_path).stats
     assert 320 / 5500 < stats["IPS_total"] < 320 / 5000
     assert "| 0 steps/s | 0m 00s left\nFinished" in capsys.readouterr().out
+
+
+def test_global_generators_follow_the_seed_and_the_worker_and_are_given_back():
+    class Careless(Gamble):
+        def step(self, action):
+            return 0, np.random.random() + random.random(), False, False, {}
+
+    draws = []
+    for own_seed in (1, 2):
+        np.random.seed(own_seed), random.seed(own_seed)
+        rollouts = trained(SCHEDULE, env_fn=Careless, extension=Witness).extension.rollouts
+        draws.append([batch.reward.sum().item() for batch in rollouts])
+        assert np.random.random() == np.random.RandomState(own_seed).random()
+        assert random.random() == random.Random(own_seed).random()
+    assert draws[0] == draws[1] and len(set(draws[0])) == 10

@@ -225,6 +225,7 @@ def judge_loss(self, model, batch):
     [
         ({"judge_loss": judge_loss, "factor": 1}, CARTPOLE, "Mine.judge_loss must return a scalar"),
         ({"judge_loss": lambda *_: {"fit": torch.nan}}, CARTPOLE, "judge loss returned NaN"),
+        ({"judge_loss": lambda self, *_: self.judge.bias.detach().add_(1)}, CARTPOLE, "changed a weight"),
         ({"episode_options": lambda self: 3}, CARTPOLE, "Mine.episode_options must return None"),
         ({"episode_options": lambda self: {"level": 5}}, PROCGEN | {"num_levels": 5}, "run's 5 levels"),
         ({"episode_options": lambda self: {"levle": 1}}, PROCGEN, "episode_options must return"),

@@ -15,7 +15,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 FASTEST_RISE = 1.1  # In each iteration, after interacts_total has been raised.
 
 
-class Schedule:
+class LrSchedule:
     def __init__(self, setup: Setup) -> None:
         config = setup.config
         self.total = config.interacts_total

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from ppg_mpi.training.phase import BasePhase, Row
+from ppg_mpi.training.base_phase import BasePhase, Row
 
 
-class LogPhase(BasePhase):
+class EndOfIteration(BasePhase):
     """It comes after the phases whose columns the row holds, and before those with a log of their own."""
 
     name = "log"
