@@ -1,5 +1,6 @@
 """The `ppg-mpi` command."""
 
+import gc
 import importlib
 import io
 import os
@@ -58,6 +59,7 @@ def main(argv: list[str] | None = None) -> int:
         raise
     finally:
         if argv is None:  # This is the command itself, and not a call from a user's program.
+            gc.freeze()  # Or Python would spend half a second on collecting torch's objects as it exits.
             _outlast_threads(status if isinstance(status, int) else 1)
     return status
 

@@ -1,7 +1,8 @@
 """`train_fn`: a whole run, with its folder, its progress lines and its handling of signals and failures."""
 
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -113,8 +114,9 @@ def train_fn(
 
         with nullcontext() if config.log_dir is None else stop_on_signals(world):
             # Not before the settings are checked: torch takes seconds to import.
-            from ppg_mpi.job.job import Job
-            from ppg_mpi.job.trainer import Trainer
+            with _collector_paused():
+                from ppg_mpi.job.job import Job
+                from ppg_mpi.job.trainer import Trainer
 
             world.barrier()
             world.timeout = config.timeout
@@ -134,3 +136,15 @@ def train_fn(
     if stop:
         raise stop
     return Result(trainer.model, log_dir, trainer.stats())
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python's garbage collector would walk torch's objects again and again while they are imported."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

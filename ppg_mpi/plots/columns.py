@@ -79,20 +79,21 @@ def _points(path: Path, column: str) -> Iterator[tuple[float, float, float]]:
 def _rows(path: Path) -> Generator[tuple[int, list[str]], None, None]:
     """The line number and the cells of the header, and then of each row."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
-        if any("\0" in line for line in lines[:1]):  # UTF-16 without its mark.
-            raise UnicodeError
-        separator = max(",;\t", key=next(filter(str.strip, lines), "").count)
-        reader, width = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
-        for cells in reader:
-            line = lines[reader.line_num - 1]
-            half_written = len(cells) < width and not line.endswith("\n")  # The run is writing this row now.
-            if line.strip() and not half_written:
-                cells = [cell.strip() for cell in cells]
-                if "\n" in "".join(cells):
-                    raise csv.Error("a quote is left open")
-                width = width or len(cells)
-                yield reader.line_num, cells
+        with path.open(encoding="utf-8-sig") as file:
+            header = next(filter(str.strip, file), "")
+            if "\0" in header:  # UTF-16 without its mark.
+                raise UnicodeError
+            file.seek(0)
+            line, width, separator = "", 0, max(",;\t", key=header.count)
+            reader = csv.reader(((line := one) for one in file), delimiter=separator, skipinitialspace=True)
+            for cells in reader:
+                half_written = len(cells) < width and not line.endswith("\n")  # The run is writing it now.
+                if line.strip() and not half_written:
+                    cells = [cell.strip() for cell in cells]
+                    if "\n" in "".join(cells):
+                        raise csv.Error("a quote is left open")
+                    width = width or len(cells)
+                    yield reader.line_num, cells
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeError:

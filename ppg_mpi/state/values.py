@@ -57,9 +57,9 @@ def _content(value: Any, known: Known, depth: int) -> Any:
             "generator": kind.__module__.partition(".")[0] + "." + kind.__name__,
             "state": encode(generator),
         }
-    if kind is type and BUILT_IN.get(value.__name__) is value:
+    if isinstance(value, type) and BUILT_IN.get(value.__name__) is value:
         return {"type": value.__name__}
-    if kind is types.MethodType and id(value.__self__) in known.names:
+    if isinstance(value, types.MethodType) and id(value.__self__) in known.names:
         return {"method": [known.names[id(value.__self__)], value.__name__]}
     is_found = (
         kind.__module__ in known.modules

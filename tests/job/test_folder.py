@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 VF_STATS = "EV VpredMean VpredStd VtargMean VtargStd AdvMean AdvStd AdvEwmaMean AdvEwmaStd"
 OPT = "entropy negent pg pi_kl clipfrac approxkl imp_samp_clipfrac loss_pi loss_vf"
 COLUMNS = {
-    *("Iter", "Misc/InteractCount", "Misc/TimeElapsed", "IPS_total", "EpRewMean", "EpLenMean"),
+    *("Iter", "Misc/InteractCount", "Misc/TimeElapsed", "IPS_total", "EpRewMean", "EpLenMean", "EpRewRecent"),
     *("Misc/FrameRewMean", "CpuMaxMemory"),
     *(f"VFStats/{name}" for name in VF_STATS.split()),
     *(f"Opt/{name}" for name in OPT.split()),
@@ -116,7 +116,7 @@ def test_an_encoder_function_trains_resumes_and_plays(tmp_path):
     obs = torch.randn(20, 4, generator=torch.Generator().manual_seed(0))
     assert (
         load_policy(tmp_path).act(obs.numpy(), deterministic=True).tolist()
-        == resumed.policy(obs).argmax(1).tolist()
+        == resumed(obs).policy.argmax(1).tolist()
     )
 
 

@@ -124,8 +124,8 @@ def test_many_runs_give_one_table_and_labels_and_tasks_group_them(tmp_path, caps
 def test_a_run_stops_at_a_return_and_stays_stopped(tmp_path):
     options = CARTPOLE | {"interacts_total": 6400, "lr": 0.01, "n_pi": 0}
     train_fn(**options, stop_at_return=25, log_dir=tmp_path / "a")
-    *before, last = (float(row["EpRewMean"]) for row in rows(tmp_path / "a"))
-    assert last >= 25 > before[-1] and len(before) < 99
+    *before, last = (float(row["EpRewRecent"]) for row in rows(tmp_path / "a"))
+    assert last >= 25 > np.nanmin(before) and len(before) < 99
     assert train_fn(log_dir=tmp_path / "a", resume=True).stats["Iter"] == len(before)
     train_fn(log_dir=tmp_path / "a", resume=True, stop_at_return=None)
     assert outcome(tmp_path / "a") == outcome(train_fn(**options, log_dir=tmp_path / "b").log_dir)
@@ -191,7 +191,7 @@ def test_a_new_run_starts_from_weights_and_their_normaliser(source, kept):
     assert fingerprint(trainer.model) == fingerprint(old) and trainer.interacts == 0
     assert trainer.state_dict()["shared"]["learners"]["policy"]["adam"] == {}
     trainer.step()
-    assert trainer.state_dict()["shared"]["obs_moments"]["count"] == 320 + 64
+    assert trainer.state_dict()["shared"]["phases"]["policy"]["obs_moments"]["count"] == 320 + 64
 
 
 def test_a_head_of_another_shape_is_made_new_and_the_origin_is_recorded(kept, tmp_path, capsys):

@@ -42,14 +42,18 @@ SCENARIOS = {
 
 def train_counting_meetings(options, stop_at=None):
     """A stop can only take effect where the ranks meet, so these are all the places to try."""
-    meet, count = World._meet, itertools.count()
+    meet, count, advance = World._meet, itertools.count(), Trainer.advance
+
+    def noting(trainer):
+        with mock.patch.object(trainer.world, "advancing", True, create=True):
+            return advance(trainer)
 
     def counting(world, *header):
-        if world._stoppable and next(count) == stop_at:
+        if (world._stoppable or hasattr(world, "advancing")) and next(count) == stop_at:
             os.kill(os.getpid(), signal.SIGUSR1)
         return meet(world, *header)
 
-    with mock.patch.object(World, "_meet", counting):
+    with mock.patch.object(World, "_meet", counting), mock.patch.object(Trainer, "advance", noting):
         train_fn(**options)
     return next(count)
 
@@ -80,7 +84,7 @@ def test_stops_in_both_phases_change_nothing(name, tmp_path):
             train_counting_meetings(options, at)
             break
         except SystemExit:
-            aux = read_tree(checkpoints(tmp_path)[-1] / "shared.safetensors")["aux_phase"]
+            aux = read_tree(checkpoints(tmp_path)[-1] / "shared.safetensors")["phases"]["auxiliary"]
             phases.add("policy" if aux["old_weights"] is None else "auxiliary")
     assert phases == {"policy", "auxiliary"}
     assert outcome(tmp_path) == unbroken(name)[0]
@@ -123,7 +127,10 @@ def test_resume_on_other_rank_counts(tmp_path):
     with mock.patch.object(Trainer, "advance", signal_within_an_auxiliary_epoch), pytest.raises(SystemExit):
         train_fn(**broken | {"interacts_total": 3 * 128})
     assert (
-        read_tree(checkpoints(tmp_path / "broken")[-1] / "shared.safetensors")["aux_phase"]["minibatch"] == 1
+        read_tree(checkpoints(tmp_path / "broken")[-1] / "shared.safetensors")["phases"]["auxiliary"][
+            "minibatch"
+        ]
+        == 1
     )
     run(4, *command(broken | {"interacts_total": 3 * 128}, "--resume"))
     run(2, *command({"log_dir": tmp_path / "broken", "interacts_total": 7 * 128}, "--resume"))

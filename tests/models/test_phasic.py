@@ -4,6 +4,7 @@ import torch
 from ppg_mpi import Config, ImpalaEncoder, PhasicValueModel, Trainer
 from ppg_mpi.models.ewma import EwmaModel
 from ppg_mpi.models.mlp import MlpEncoder
+from ppg_mpi.models.phasic import VALUE, Inputs
 from tests.tasks import PROCGEN
 
 
@@ -24,7 +25,7 @@ def test_the_papers_model():
 )
 @pytest.mark.parametrize(
     "value_of",
-    [PhasicValueModel.value, lambda m, obs: m(obs).value, lambda m, obs: m.policy_and_value(obs)[1]],
+    [lambda m, obs: m(obs).value, lambda m, obs: m.run(Inputs(obs[None]), VALUE).value],
 )
 def test_what_the_value_loss_reaches(arch, reached, value_of):
     model = small(arch)

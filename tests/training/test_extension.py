@@ -39,7 +39,7 @@ def extension_with(**methods):
 )
 def test_an_extension_that_does_nothing_changes_no_bit(extension, more):
     """One without a loss also keeps the fused kernel, whose rounding differs from torch's."""
-    plain = trained(CARTPOLE | more | {"kernel": "torch" if extension is Witness else "auto"})
+    plain = trained(CARTPOLE | more | ({"kernel": "torch"} if extension is Witness else {}))
     assert fingerprint(trained(CARTPOLE | more, extension=extension).model) == fingerprint(plain.model)
 
 
