@@ -57,7 +57,7 @@ def _content(value: Any, known: Known, depth: int) -> Any:
             "generator": kind.__module__.partition(".")[0] + "." + kind.__name__,
             "state": encode(generator),
         }
-    if isinstance(value, type) and BUILT_IN.get(value.__name__) is value:
+    if isinstance(value, type) and value in BUILT_IN.values():
         return {"type": value.__name__}
     if isinstance(value, types.MethodType) and id(value.__self__) in known.names:
         return {"method": [known.names[id(value.__self__)], value.__name__]}

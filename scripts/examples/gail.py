@@ -41,11 +41,12 @@ class GAIL(Extension):
         return self.judge((transitions - self.mean) / self.std).squeeze(-1)
 
     def reward(self, batch):
-        return softplus(self.logit(torch.cat([batch.obs, batch.next_obs], -1)))
+        # The logit itself, as in AIRL: the paper's softplus of it is flat where the agent is still poor.
+        return self.logit(torch.cat([batch.obs, batch.next_obs], -1))
 
     def phases(self):
-        optimizer = torch.optim.Adam(self.judge.parameters(), 1e-3)
-        return [Phase("judge", self.judge_loss, optimizer, keep=8, updates=8, steps=256)]
+        optimizer = torch.optim.Adam(self.judge.parameters(), 3e-3)
+        return [Phase("judge", self.judge_loss, optimizer, keep=8, updates=16, steps=256)]
 
     def judge_loss(self, model, batch):
         own = torch.cat([batch.obs, batch.next_obs], -1)
