@@ -32,7 +32,7 @@ COST_COLUMNS = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")
 ITERATIONS_AHEAD = 40
 
 
-def start(folder: Path, ranks: int, iterations: int) -> subprocess.Popen[bytes]:
+def start(folder: Path, ranks: int, iterations: int, *more: str) -> subprocess.Popen[bytes]:
     train = [
         sys.executable,
         "-m",
@@ -43,7 +43,7 @@ def start(folder: Path, ranks: int, iterations: int) -> subprocess.Popen[bytes]:
         f"--log_dir={folder}",
     ]
     return subprocess.Popen(
-        ["mpirun", "-np", str(ranks), *train, f"--interacts_total={64 * iterations}"],
+        ["mpirun", "-np", str(ranks), *train, f"--interacts_total={64 * iterations}", *more],
         env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
         stdout=subprocess.DEVNULL,
         cwd=Path(__file__).parent.parent,
@@ -98,7 +98,8 @@ def check(folder: Path, kills: int, rank_counts: list[int], rng: random.Random) 
         iterations = max(iterations, done + ITERATIONS_AHEAD)
         ranks, delay = rank_counts[kill % len(rank_counts)], rng.uniform(0, 0.5)
         in_saves += kill_one_job(broken, ranks, iterations, delay, during_save=kill % 3 == 1)
-    if start(broken, 2, iterations).wait() or start(unbroken, 1, iterations).wait():
+    seldom = "--checkpoint_minutes=10"  # Nothing kills these two.
+    if start(broken, 2, iterations, seldom).wait() or start(unbroken, 1, iterations, seldom).wait():
         sys.exit("A job failed.")
     if outcome(broken) != outcome(unbroken):
         sys.exit(f"{folder.name}: the killed run's weights or logs differ from the unbroken run's.")

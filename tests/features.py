@@ -24,7 +24,7 @@ FEATURES = {
     name: settings | {"workers": 4, "interacts_total": 3 * 4 * settings["num_envs"] * settings["nstep"]}
     for name, settings in {
         "fused": FULL_SIZE | {"kernel": "fused"},
-        "torch": FULL_SIZE | {"kernel": "torch", "n_aux_epochs": 1},
+        "torch": PROCGEN | {"kernel": "torch", "chans": (16, 32), "n_aux_epochs": 1},
         "stale ewma": PROCGEN | STALE_EWMA | {"n_epoch_vf": 2, "aux_store": "replay", "aux_fraction": 0.5},
         "cartpole": CONTROL,
         "cartpole on torch": CONTROL | {"kernel": "torch"},
@@ -118,5 +118,5 @@ if __name__ == "__main__":
         with suppress(SystemExit):
             callback = stop_after_the_second_iteration if mode == "stop" else None
             train_fn(**settings, log_dir=folder / name, callback=callback)
-    if mode == "whole":
+    if mode == "stop":
         train_fn(**FEATURES["cartpole"], comm=MPI.COMM_SELF, log_dir=folder / f"alone-{MPI.COMM_WORLD.rank}")

@@ -17,25 +17,25 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("properties")]
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
+    """Each feature whole on 1 rank; and begun on 4, stopped, and finished on 2."""
     folder = tmp_path_factory.mktemp("features")
-    for ranks in (1, 4):
-        run(ranks, features.__file__, folder / str(ranks), "whole", timeout=400)
-    run(2, features.__file__, folder / "resumed", "stop", timeout=400)
+    run(1, features.__file__, folder / "1", "whole", timeout=400)
+    run(4, features.__file__, folder / "resumed", "stop", timeout=400)
     assert {len(rows(folder / "resumed" / name)) for name in FEATURES} == {2}
     run(2, features.__file__, folder / "resumed", "resume", timeout=400)
     return folder
 
 
 @pytest.mark.timeout(900)
-def test_rank_count_does_not_change_the_result(runs):
+def test_features_differ_but_backends_and_communicators_do_not(runs):
     alone = {name: outcome(runs / "1" / name) for name in FEATURES}
-    assert {name: outcome(runs / "4" / name) for name in FEATURES} == alone
-    assert alone["cartpole over gloo"] == alone["cartpole"] == outcome(runs / "4" / "alone-3")
+    assert alone["cartpole over gloo"] == alone["cartpole"] == outcome(runs / "resumed" / "alone-3")
     assert len({weights for _, weights in alone.values()}) == len(FEATURES) - 1
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", FEATURES)
-def test_a_stop_and_a_resume_on_two_ranks_change_nothing(name, runs):
+def test_neither_the_rank_count_nor_a_resume_changes_the_result(name, runs):
     assert outcome(runs / "resumed" / name) == outcome(runs / "1" / name)
 
 

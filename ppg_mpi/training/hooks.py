@@ -1,4 +1,4 @@
-"""Calling a user's Extension: checking what it returns, and keeping its buffers the same on every rank."""
+"""Calling a user's Extension for one worker at a time, and checking what it returns."""
 
 import numbers
 from collections.abc import Callable, Iterator, Mapping
@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,10 +18,9 @@ from ppg_mpi.envs.protocol import TakesOptions
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import EVERYTHING, Outputs, PhasicValueModel
-from ppg_mpi.parallel.moments import gather_parts
-from ppg_mpi.parallel.solver import DesyncError
 from ppg_mpi.state.values import Unsavable, encode
 from ppg_mpi.training.extension import Extension, Phase
+from ppg_mpi.training.extension_tensors import ExtensionTensors
 from ppg_mpi.training.objectives import Objective, Terms
 from ppg_mpi.training.optimizers import require_a_plain_step
 from ppg_mpi.training.worker_attributes import WorkerAttributes
@@ -49,7 +47,7 @@ class Hooks(Objective):
         self.whole_trajectories = extension.whole_trajectories
         # Without these two, the built-in phases go on as if there were no extension, fused kernel and all.
         self.changes_updates = self._overrides("loss") or self._overrides("augment")
-        self._agreed_buffers: dict[str, Tensor] = {}
+        self.tensors = ExtensionTensors(self.with_model)
         self.phases = self._checked_phases()
         if setup.config.objective == "none" and not (self._overrides("loss") or self.phases):
             raise self._error(
@@ -156,22 +154,17 @@ class Hooks(Objective):
             return rollouts
         results, buffers = [], []
         with self._runtime.world.sharing_errors(), torch.no_grad():
-            self.require_unchanged_buffers()
+            self.tensors.require_unchanged_buffers()
             for rollout in rollouts:
-                self._set_buffers(self._agreed_buffers)
                 seed_globals(self._seed, Purpose.REWARD, rollout.worker, number)
                 with self._as_worker(rollout.worker, "reward"):
                     reward = self.extension.reward(self._for_user(rollout.to(self._runtime.device)))
                 reward = self._checked("reward", reward, rollout.reward.shape)
                 reward = reward.detach().to("cpu", torch.float32, copy=True).contiguous()
                 results.append(rollout.replace(extension_reward=reward))
-                buffers.append(
-                    {name: self._as_array(name, buffer) for name, buffer in self._buffers().items()}
-                )
+                buffers.append(self.tensors.take_buffers())
         self.with_model.zero_grad()  # In case it has called backward().
-        everyone = gather_parts(self._runtime.world, buffers)
-        self._set_buffers({name: _mean([own[name] for own in everyone]) for name in self._agreed_buffers})
-        self.note_buffers()
+        self.tensors.agree_on_mean(buffers, self._runtime.world)
         return results
 
     def augment(self, batch: Batch) -> Batch:
@@ -217,35 +210,6 @@ class Hooks(Objective):
             logged[prefix + name] = self._checked(method, term, torch.Size(), f" for {name!r}").to(zero)
         return Terms(sum(logged.values(), zero), logged)
 
-    def note_buffers(self) -> None:
-        """Call where the buffers are known to be the same on every rank."""
-        self._agreed_buffers = {name: buffer.clone() for name, buffer in self._buffers().items()}
-
-    def require_unchanged_buffers(self) -> None:
-        buffers, agreed = self._buffers(), self._agreed_buffers
-        for name in buffers | agreed:
-            if name not in buffers or name not in agreed or not torch.equal(buffers[name], agreed[name]):
-                raise DesyncError(
-                    f"{type(self.extension).__name__}'s buffer {name} changed outside reward(), so the ranks "
-                    "would drift apart. Update it in reward(), where the workers' values are pooled."
-                )
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {name: tensor.detach().clone() for name, tensor in self._own_tensors().items()}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        own = self._own_tensors()
-        saved, ours = ({(name, tensor.shape) for name, tensor in one.items()} for one in (state, own))
-        if differing := sorted(name for name, _ in saved ^ ours):
-            raise InputError(
-                f"The checkpoint does not fit the extension, first at {differing[0]}. "
-                "Resume with the extension that the run began with."
-            )
-        with torch.no_grad():
-            for name, tensor in own.items():
-                tensor.copy_(state[name])
-        self.note_buffers()
-
     def _for_user(self, batch: Batch) -> Batch:
         """With named observations as dicts of tensors."""
         if not (named := self._model.named):
@@ -260,33 +224,6 @@ class Hooks(Objective):
                 "augment", f"must return {given.dtype}{which}, as it was given, not {result.dtype}"
             )
         return result
-
-    def _own_tensors(self) -> dict[str, Tensor]:
-        return self._not_the_models(self.with_model.named_parameters()) | self._buffers()
-
-    def _buffers(self) -> dict[str, Tensor]:
-        return self._not_the_models(self.with_model.named_buffers())
-
-    @staticmethod
-    def _not_the_models(named: Any) -> dict[str, Tensor]:
-        """An extension may hold the model too. torch lists a shared tensor once, under its first name."""
-        return {
-            name.removeprefix("extension."): tensor for name, tensor in named if name.startswith("extension.")
-        }
-
-    @torch.no_grad()
-    def _set_buffers(self, values: dict[str, Tensor]) -> None:
-        for name, buffer in self._buffers().items():
-            buffer.copy_(values[name] if buffer.is_floating_point() else values[name].double().round())
-
-    def _as_array(self, name: str, buffer: Tensor) -> np.ndarray:
-        if name not in self._agreed_buffers or buffer.shape != self._agreed_buffers[name].shape:
-            raise self._error(
-                "reward", f"made or reshaped the buffer {name}. Register it in __init__, at its full size"
-            )
-        if not buffer.isfinite().all():
-            raise self._error("reward", f"left NaN or infinity in the buffer {name}")
-        return buffer.detach().to("cpu", torch.float64, copy=True).numpy()
 
     def _checked(self, method: str, result: Any, shape: torch.Size, which: str = "") -> Tensor:
         if not isinstance(result, Tensor) or result.shape != shape:
@@ -325,8 +262,3 @@ def _make(setup: Setup, model: PhasicValueModel) -> Extension:
     if not isinstance(extension, Extension):
         raise InputError(f"{contract}, not a {type(extension).__name__}.")
     return extension
-
-
-def _mean(values: list[np.ndarray]) -> Tensor:
-    """In worker order. Taken around the first, so that a value on which all agree stays exactly as it is."""
-    return torch.as_tensor(values[0] + sum(value - values[0] for value in values) / len(values))

@@ -88,7 +88,7 @@ class Learner:
                 if self._hooks:  # A user's loss may reach weights that another learner trains.
                     self._trained.zero_grad()
             if self._hooks:
-                self._hooks.require_unchanged_buffers()
+                self._hooks.tensors.require_unchanged_buffers()
 
         if not isinstance(self.solver.optimizer, Adam):  # Our Adam draws no random numbers.
             seed_globals(self._seed, Purpose.OPTIMIZER, self.name, self.solver.iter)

@@ -45,7 +45,7 @@ class TrainingLoop(Assembly):
             worker.store.keep_frames = self.memory.keep_frames
             worker.store.fields = None if None in reads else {name for own in reads for name in own or ()}
         if self._hooks:
-            self._hooks.note_buffers()  # The learners' solvers have given every rank those of rank 0.
+            self._hooks.tensors.note_buffers()  # The learners' solvers have given every rank those of rank 0.
 
     def _make_phases(self) -> list[BasePhase]:
         """In the order in which they run. A new one needs a name in extension.py's BUILT_IN_NAMES too."""
@@ -201,7 +201,7 @@ class TrainingLoop(Assembly):
             "weights": weights_of(self.model),
             "phases": {phase.name: phase.state_dict() for phase in self.phases},
             "learners": {name: learner.state_dict() for name, learner in self._learners.items()},
-            "extension": self._hooks and self._hooks.state_dict(),
+            "extension": self._hooks and self._hooks.tensors.state_dict(),
         }
         workers = {
             worker.index: worker.state_dict()
@@ -231,7 +231,7 @@ class TrainingLoop(Assembly):
             self.lr_schedule.extend(old_total, self.interacts - self.steps_per_iteration, self.interacts)
         self.model.load_state_dict(shared["weights"])
         if self._hooks:
-            self._hooks.load_state_dict(shared["extension"])
+            self._hooks.tensors.load_state_dict(shared["extension"])
         for phase in self.phases:
             phase.load_state_dict(shared["phases"][phase.name])
         restarted, lost = [], []

@@ -77,7 +77,7 @@ TESTED_BY_NAME = {
     "snapshot_every": "test_snapshots_and_the_best_survive_a_resume_and_stand_alone",
     "stop_at_return": "test_a_run_stops_at_a_return_and_stays_stopped",
     "aux_store": "test_replay_gives_the_same_weights_as_stored_frames",
-    "backend": "test_rank_count_does_not_change_the_result",
+    "backend": "test_features_differ_but_backends_and_communicators_do_not",
     "checkpoint_minutes": "test_checkpoints_follow_the_clock_and_two_are_kept",
     "compile": "test_compile_gives_the_same_training",
     "device": "test_cuda_agrees_with_the_cpu",
