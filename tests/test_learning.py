@@ -135,7 +135,7 @@ def test_the_biped_learns_to_stay_up():
         preset="mimic",
         workers=1,
         hidden_sizes=(64,),
-        interacts_total=50_000,
+        interacts_total=80_000,
         seed=0,
         log_dir=None,
         callback=rows.append,

@@ -35,6 +35,8 @@ class Store:
 
     def keep_oldest_waiting(self, target: Tensor) -> None:
         rollout = self.waiting.popleft().replace(target=target)
+        if self.fields is not None and not self.fields:
+            return  # No phase looks back.
         dropped = set() if self.fields is None else rollout.tensors().keys() - self.fields
         if rollout.start_states is not None and not self.keep_frames:
             dropped.add("obs")

@@ -218,7 +218,8 @@ def test_an_optimizers_state_follows_its_weights_to_another_device():
     assert devices == {"step": "cpu", "exp_avg": "meta", "exp_avg_sq": "meta"}
 
 
-def test_a_trainer_that_ctrl_c_met_among_its_updates_can_be_saved_and_goes_on(tmp_path):
+@pytest.mark.parametrize("n_pi", [0, 2])
+def test_a_trainer_that_ctrl_c_met_among_its_updates_can_be_saved_and_goes_on(n_pi, tmp_path):
     class Impatient(torch.optim.SGD):
         def step(self):
             if not interrupted:
@@ -227,7 +228,7 @@ def test_a_trainer_that_ctrl_c_met_among_its_updates_can_be_saved_and_goes_on(tm
             super().step()
 
     interrupted = []
-    with Trainer(Config(**CARTPOLE), optimizer=Impatient) as trainer:
+    with Trainer(Config(**CARTPOLE | {"n_pi": n_pi}), optimizer=Impatient) as trainer:
         with pytest.raises(KeyboardInterrupt):
             trainer.step()
         trainer.save(tmp_path)
