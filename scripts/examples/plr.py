@@ -1,7 +1,6 @@
 """Prioritized Level Replay (Jiang et al., arXiv 2010.03934): play again the levels that teach the most.
 
-A level's score is its mean absolute advantage, here over the last rollout that played it. Each worker keeps
-scores of its own.
+A level's score is the mean absolute advantage of its last episode. Each worker keeps scores of its own.
 
     mpirun -np 2 python scripts/examples/plr.py
 """
@@ -26,12 +25,6 @@ class PLR(Extension):
             "episodes": 0,
         }
 
-    def reward(self, batch):
-        """A new rollout, whose levels are about to be scored afresh."""
-        levels = batch.info["level"].long().cpu()
-        self.worker_state["errors"][levels] = self.worker_state["steps"][levels] = 0
-        return batch.reward
-
     def loss(self, model, batch, outputs):
         if batch.phase == "policy":
             levels = batch.info["level"].long().flatten().cpu()
@@ -47,6 +40,8 @@ class PLR(Extension):
         level = int(torch.multinomial(chances, 1))
         state["episodes"] += 1
         state["last_played"][level] = state["episodes"]
+        # It is scored afresh. Until then it ranks last, so the other environments take other levels.
+        state["errors"][level] = state["steps"][level] = 0
         return {"level": level}
 
     def replay_chances(self, seen):
