@@ -76,7 +76,7 @@ LESSONS = {
     ),
     "gail": (SLIDER | {"extension": partial(GAIL, run="slider", episodes=2), "n_pi": 0}, {"extension": None}),
     "dagger": (other(12, "Slider-v0", pays=False) | {"extension": partial(DAgger, run="slider")}, None),
-    "plr": (other(50, "Needle") | {"extension": partial(PLR, num_levels=40), "n_pi": 0}, None),
+    "plr": (other(90, "Needle") | {"extension": partial(PLR, num_levels=40), "n_pi": 0}, None),
 }
 PAIRS = {
     "a camera with memory": ("gru", quiz(60, view="image", named=True, delay=2) | CAMERA),
