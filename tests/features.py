@@ -13,6 +13,7 @@ from ppg_mpi import train_fn
 from ppg_mpi.config.presets import PRESETS
 from scripts.examples.dagger import DAgger
 from scripts.examples.gail import GAIL
+from tests.envs.mimic.features import MOTION_FEATURES
 from tests.envs.toys import short_cartpole, vector_cartpole
 from tests.support import GOLDEN, ROOT
 from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA
@@ -90,7 +91,7 @@ FEATURES = {
         },
         "init_from": PROCGEN
         | {"init_from": GOLDEN / "openai-detach.jd", "chans": (4, 8, 8), "outsize": 16, "arch": "detach"},
-        "mimic": PRESETS["mimic"] | SCHEDULE | {"hidden_sizes": (8,), "env_kwargs": {"episode_seconds": 0.3}},
+        **MOTION_FEATURES,
         "drac": PROCGEN | {"extension": "scripts.examples.drac:DrAC", "arch": "shared"},
         "rnd": CONTROL | {"env_name": "MountainCar-v0", "extension": "scripts.examples.rnd:RND"},
         "phase": CARTPOLE | {"extension": "tests.lessons:Copier", "objective": "none"},

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ppg_mpi.config.motion_presets import MOTION_PRESETS
 from ppg_mpi.errors import InputError, did_you_mean
 
 PPG: dict[str, Any] = {"workers": 4}
@@ -94,37 +95,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr_schedule": "trapezoid",
         "clip_reward": 1.0,
     },
-    "mimic": {
-        "env_name": "mimic",
-        "interacts_total": 2_000_000,
-        "workers": 2,
-        "num_envs": 64,
-        "nstep": 32,
-        "nminibatch": 4,
-        "minibatch_unit": "step",
-        "n_epoch_pi": 2,
-        "n_epoch_vf": 2,
-        "n_aux_epochs": 0,
-        "hidden_sizes": (256, 128),
-        "activation": "relu",
-        "normalize_obs": True,
-        "gamma": 0.95,
-        "optimizer": "soap",
-        "lr": 2e-3,
-        "beta2": 0.99,
-        "lr_schedule": "trapezoid",
-        "entcoef": 0.0,
-        "log_info": (
-            "normalized_return",
-            "fell",
-            "pose",
-            "velocity",
-            "end_effectors",
-            "root",
-            "center_of_mass",
-        ),
-        "eval_episodes": 32,
-    },
+    **MOTION_PRESETS,
     "demo": {
         "env_name": "starpilot",
         "distribution_mode": "easy",

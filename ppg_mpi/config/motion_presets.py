@@ -1,0 +1,37 @@
+"""The presets for characters and robots."""
+
+from typing import Any
+
+MOTION_PRESETS: dict[str, dict[str, Any]] = {
+    "mimic": {
+        "env_name": "mimic",
+        "interacts_total": 2_000_000,
+        "workers": 2,
+        "num_envs": 64,
+        "nstep": 32,
+        "nminibatch": 4,
+        "minibatch_unit": "step",
+        "n_epoch_pi": 2,
+        "n_epoch_vf": 2,
+        "n_aux_epochs": 0,
+        "hidden_sizes": (256, 128),
+        "activation": "relu",
+        "normalize_obs": True,
+        "gamma": 0.95,
+        "optimizer": "soap",
+        "lr": 2e-3,
+        "beta2": 0.99,
+        "lr_schedule": "trapezoid",
+        "entcoef": 0.0,
+        "log_info": (
+            "normalized_return",
+            "fell",
+            "pose",
+            "velocity",
+            "end_effectors",
+            "root",
+            "center_of_mass",
+        ),
+        "eval_episodes": 32,
+    },
+}
