@@ -69,6 +69,7 @@ FEATURES = {
             "activation": "relu",
             "log_std_init": -1,
         },
+        "critic_obs": CONTROL | {"env_name": "tests.lessons:Windfall", "critic_obs": "luck"},
         "masks": CARTPOLE
         | STALE_EWMA
         | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}, "action_mask": True},

@@ -28,13 +28,17 @@ class Quiz(gymnasium.Env):
 
     With `bounds` the answer is a number, a quarter or three quarters of the way between them. With `masked`
     it is one of two legal actions out of 40, which only the mask shows. Without `pays`, only the info tells.
+    With `hint`, the observation also has a part that always shows the cue.
     """
 
-    def __init__(self, view="vector", delay=0, named=False, bounds=None, masked=False, pays=True):
+    def __init__(self, view="vector", delay=0, named=False, bounds=None, masked=False, pays=True, hint=False):
         self.delay, self.named, self.bounds, self.masked, self.pays = delay, named, bounds, masked, pays
         self.space, self.draw = VIEWS[view]
         clock = spaces.Box(0, delay + 1, (1,))
         self.observation_space = spaces.Dict(shown=self.space, time=clock) if named else self.space
+        self.hint = hint
+        if hint:
+            self.observation_space = spaces.Dict(hint=spaces.Discrete(2), seen=self.observation_space)
         self.action_space = spaces.Box(*bounds, (2,)) if bounds else spaces.Discrete(40 if masked else 2)
 
     def reset(self, *, seed=None, options=None):
@@ -49,7 +53,8 @@ class Quiz(gymnasium.Env):
         if self.masked:
             self.first = 2 * int(self.np_random.integers(20))
             info["action_mask"] = np.arange(40) // 2 == self.first // 2
-        return {"shown": shown, "time": np.float32([self.time])} if self.named else shown, info
+        seen = {"shown": shown, "time": np.float32([self.time])} if self.named else shown
+        return {"hint": self.cue, "seen": seen} if self.hint else seen, info
 
     def step(self, action):
         if self.bounds:
@@ -67,6 +72,28 @@ def next_step_quizzes(num_envs, seed):
     """Behind a wrapper, so that it spends a step on each reset."""
     envs = gymnasium.vector.SyncVectorEnv([Quiz] * num_envs)
     return gymnasium.vector.VectorWrapper(envs)
+
+
+class Windfall(Quiz):
+    """The quiz, with a large reward that no action changes. Only the part `luck` foretells it."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Dict(luck=spaces.Box(-1, 1, (1,)), seen=self.space)
+
+    def observe(self, info):
+        self.luck = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return {"luck": self.luck, "seen": super().observe(info)[0]}, info
+
+    def step(self, action):
+        windfall = 100 * self.luck.item()
+        obs, reward, *rest = super().step(action)
+        return obs, reward + windfall, *rest
+
+
+class NoForesight(Windfall):
+    def observe(self, info):
+        return super().observe(info)[0] | {"luck": np.zeros(1, np.float32)}, info
 
 
 class Lock(gymnasium.Env):

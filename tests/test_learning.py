@@ -59,6 +59,10 @@ LESSONS = {
     "gru": (quiz(40, delay=2) | {"nminibatch": 2, "n_pi": 16, "aux_mbsize": 64}, {"recurrent": "none"}),
     "lstm, memory mode": (quiz(50, view="image", delay=1) | SMALL_CNN | {"n_pi": 0, "lr": 0.01}, None),
     "robot": (quiz(20, view="image", named=True) | SMALL_CNN, None),
+    "critic_obs": (
+        other(40, "Windfall") | {"n_pi": 0, "nminibatch": 4, "hidden_sizes": (8,)},
+        {"env_name": "tests.lessons:NoForesight"},
+    ),
     "masks": (quiz(40, masked=True), {"action_mask": False}),
     "vec_env_fn": (
         {"vec_env_fn": lessons.next_step_quizzes, "env_name": None, "interacts_total": 3200},

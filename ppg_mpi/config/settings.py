@@ -96,6 +96,9 @@ class Config:
         choices=("dual", "shared", "detach"),
         section="Model",
     )
+    critic_obs: tuple[str, ...] | None = setting(
+        None, "parts of the observation that only the value function sees; for PettingZoo also state"
+    )
     init_from: str | None = setting(
         None, "weights to start from: a run folder, a file or checkpoint of one, or OpenAI's model.jd"
     )
@@ -359,6 +362,11 @@ class Config:
         return {name: value for name, value in asdict(self).items() if value != DEFAULTS[name]}
 
     def _check_sizes(self) -> None:
+        if self.critic_obs and self.arch != "dual":
+            raise InputError(
+                f"critic_obs needs an encoder for the value alone, and arch={self.arch} has none. "
+                "Set arch=dual."
+            )
         if self.blocks is not None and len(self.blocks) != len(self.chans):
             raise InputError(
                 f"blocks={self.blocks} and chans={self.chans} differ in length. Give one of each per stack."

@@ -4,14 +4,15 @@ A spec holds plain data only, so that a saved policy can be used with no environ
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ppg_mpi.envs import spaces
 from ppg_mpi.envs.spaces import as_array, flat, space_name
-from ppg_mpi.errors import InputError
+from ppg_mpi.errors import InputError, did_you_mean
 
 MIN_GREYSCALE_SIDE = 16  # a thinner table of bytes is a stack of vectors, such as Atari's RAM
 
@@ -32,6 +33,11 @@ class Part:
     @property
     def name(self) -> str:
         return "/".join(map(str, self.path))
+
+    @property
+    def names(self) -> list[str]:
+        """Its own, and that of each Dict or Tuple around it."""
+        return ["/".join(map(str, self.path[: depth + 1])) for depth in range(len(self.path))]
 
     @property
     def size(self) -> int:
@@ -139,6 +145,27 @@ class ObservationSpec:
             places.append((part.name, form.shape, form.dtype, slice(start, start := start + form.bytes)))
         return places
 
+    def for_policy(self, critic_obs: Collection[str] | None) -> "PolicyView":
+        """What is left without the parts that only the value function sees."""
+        if not critic_obs:
+            return PolicyView(self, None)
+        known = list(dict.fromkeys(name for part in self.parts for name in part.names))
+        if unknown := [name for name in critic_obs if name not in known]:
+            fix = f"Its parts are {', '.join(known):.200}." if known else "Make it a Dict, to give it parts."
+            raise InputError(
+                f"critic_obs names {unknown[0]!r:.60}, which the observation lacks."
+                f"{did_you_mean(unknown[0], known)} {fix}"
+            )
+        seen = tuple(part for part in self.parts if not set(part.names) & set(critic_obs))
+        if not seen:
+            raise InputError("critic_obs names all of the observation. Leave the policy some part of it.")
+        parts = self._vectors_first()
+        widths = [part.size for part in parts]
+        if self.kind == "named":
+            widths = [place.stop - place.start for *_, place in self.layout()]
+        columns = np.flatnonzero(np.repeat([part in seen for part in parts], widths))
+        return PolicyView(replace(self, shape=(len(columns),), parts=seen), columns)
+
     def non_finite_rows(self, batch: np.ndarray) -> list[int]:
         """Those of a batch of encoded observations that hold NaN or infinity."""
         floats = [batch] if self.dtype == "float32" else []
@@ -198,6 +225,11 @@ class ObservationSpec:
             return cls(**{**table, "parts": tuple(parts)})
 
         return build(spaces.from_json(text))
+
+
+class PolicyView(NamedTuple):
+    spec: ObservationSpec
+    columns: np.ndarray | None  # where its encoded form lies in that of the whole; None if it is the whole
 
 
 def _parts(space: Any, path: tuple[str | int, ...]) -> list[Part]:

@@ -41,7 +41,8 @@ class Deployed(nn.Module):
         for module in self.model.modules():
             if isinstance(module, ImpalaEncoder):
                 module.kernel = "torch"
-        self.parts = self.observation.parts or (Part((), self.observation.shape),)
+        seen = self.observation.for_policy(saved.config.critic_obs).spec
+        self.parts = seen.parts or (Part((), seen.shape),)
         self.masked, self.recurrent = saved.config.action_mask, bool(self.model.state_size)
         self.input_names = ["/".join(["obs", *map(str, part.path)]) for part in self.parts]
         self.input_names += ["mask"] * self.masked + ["state"] * self.recurrent
@@ -54,6 +55,13 @@ class Deployed(nn.Module):
         pieces = {
             part.name: self._encode(part, raw).unsqueeze(1)
             for part, raw in zip(self.parts, inputs, strict=False)
+        }
+        # The model takes whole observations, so zeros stand in for the parts that only the critic sees.
+        pieces = {
+            part.name: pieces[part.name]
+            if part.name in pieces
+            else torch.zeros(inputs[0].shape[0], 1, *(part.image.shape if part.image else [part.size]))
+            for part in self.observation.parts or self.parts
         }
         obs: Any = pieces if self.observation.kind == "named" else torch.cat(list(pieces.values()), 2)
         mask, state = (given[name].unsqueeze(1) if name in given else ABSENT for name in ("mask", "state"))

@@ -21,7 +21,8 @@ class Policy:
     def __init__(self, saved: SavedModel, seed: int | None = None) -> None:
         self.model, self.config = saved.model, saved.config
         self.file, self.steps = saved.source.file, saved.source.steps
-        self._observation_spec, self._action_spec = saved.source.observation, saved.source.action
+        self._whole_shape, self._action_spec = saved.source.observation.shape, saved.source.action
+        self._observation_spec, self._columns = saved.source.observation.for_policy(saved.config.critic_obs)
         self._seed, self._rng = seed, np.random.default_rng(seed)
         (self._torch_seeds,) = self._rng.spawn(1)
         self._state: np.ndarray | None = None
@@ -30,7 +31,8 @@ class Policy:
         """The action for one observation as the environment gives it, or the actions for a batch.
 
         They are ready for the environment's `step`. `deterministic` takes the likeliest action. `mask` says
-        which are legal. A recurrent policy remembers each row of the batch until `reset`.
+        which are legal. A recurrent policy remembers each row of the batch until `reset`. The
+        parts in the run's `critic_obs` may be left out, and are never read.
         """
         spec = self._observation_spec
         encoded = spec.encode(obs)
@@ -44,6 +46,9 @@ class Policy:
                 f"The policy remembers {len(self._state)} environment(s), and got {len(batch)}. Call reset() "
                 "first."
             )
+        if self._columns is not None:  # The model takes whole rows.
+            seen, batch = batch, np.zeros((len(batch), *self._whole_shape), spec.dtype)
+            batch[:, self._columns] = seen
         legal = self._legal(obs, mask, len(batch))
         noise = None if deterministic else self.model.distribution.noise(self._rng, len(batch))
         with torch.random.fork_rng([], enabled=self._seed is not None):

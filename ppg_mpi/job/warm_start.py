@@ -17,7 +17,7 @@ from ppg_mpi.training.loop import TrainingLoop
 
 SHAPE_SETTINGS = (
     "encoder", "chans", "outsize", "blocks", "stride", "hidden_sizes", "activation", "normalize_obs",
-    "recurrent", "recurrent_size",
+    "recurrent", "recurrent_size", "critic_obs",
 )  # fmt: skip
 ASSUMED_STEPS = 1_000_000  # the weight of a normaliser's statistics, if the source does not say its steps
 
@@ -83,6 +83,8 @@ def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]
     theirs, ours = source.run.config, loop.config
     # These change what the weights compute, even where every shape fits.
     unlike = [name for name in ("stride", "activation") if getattr(theirs, name) != getattr(ours, name)]
+    if set(theirs.critic_obs or ()) != set(ours.critic_obs or ()):
+        unlike.append("critic_obs")
     encoders = {encoder_name(theirs, source.observation), encoder_name(ours, loop.observation_spec)}
     if len(encoders) > 1 and encoders.intersection(BUILT_IN_ENCODERS):
         unlike.append("encoder")

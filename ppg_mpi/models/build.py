@@ -16,7 +16,7 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.mlp import MlpEncoder
 from ppg_mpi.models.named import CombinedEncoder, NamedObservations
-from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.models.phasic import PhasicValueModel, Privileged
 from ppg_mpi.models.recurrent import RecurrentCore
 from ppg_mpi.models.scaling import ActionScale, ObsNormalizer, ScaledImages
 from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distribution, Mixed, MultiCategorical
@@ -37,7 +37,14 @@ def build_model(
     seed: int = 0,
 ) -> PhasicValueModel:
     """A new model on the CPU. `encoder` takes the place of `config.encoder`."""
-    make_encoder = _encoder_maker(config, observation, encoder, kernel)
+    seen, columns = observation.for_policy(config.critic_obs)
+    make_encoder, privileged = _encoder_maker(config, seen, encoder, kernel), None
+    if columns is not None:
+        for_value, names = _encoder_maker(config, observation, encoder, kernel), [p.name for p in seen.parts]
+        is_named = observation.kind == "named"
+        privileged = Privileged(
+            for_value, None if is_named else torch.tensor(columns), names if is_named else None
+        )
     scales = config.model_version > 1
     normalize = config.normalize_obs and observation.vector_size > 0
     # Layers initialise themselves from the global generator, which belongs to the caller.
@@ -54,6 +61,7 @@ def build_model(
             log_std_init=config.log_std_init or math.log((scales and action.spread) or 1),
             named=NamedObservations(observation) if observation.kind == "named" else None,
             action_scale=_action_scale(action) if scales else None,
+            privileged=privileged,
             bf16=config.precision == "bf16",
         )
     # In training mode, a batch-norm layer would make a step's output depend on its micro-batch and its rank.

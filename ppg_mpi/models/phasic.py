@@ -1,6 +1,6 @@
 """The policy, its auxiliary value head and the value function (arXiv 2009.04416)."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,6 +50,14 @@ class Heads(NamedTuple):
     aux_value: Tensor  # (N,)
 
 
+class Privileged(NamedTuple):
+    """For a value function that sees more than the policy does."""
+
+    make_encoder: Callable[[], nn.Module]  # the value's
+    policy_columns: Tensor | None  # what the policy sees of a vector,
+    policy_parts: Collection[str] | None  # or of named parts
+
+
 class PhasicValueModel(nn.Module):
     """Three heads on one or two encoders.
 
@@ -59,6 +67,9 @@ class PhasicValueModel(nn.Module):
 
     `model(obs)` gives the three heads' outputs for N observations. `model.run(batch)` takes sequences.
     """
+
+    policy_columns: Tensor | None
+    policy_parts: Collection[str] | None
 
     def __init__(
         self,
@@ -72,6 +83,7 @@ class PhasicValueModel(nn.Module):
         log_std_init: float = 0.0,
         named: NamedObservations | None = None,
         action_scale: ActionScale | None = None,
+        privileged: Privileged | None = None,
     ) -> None:
         super().__init__()
         if arch not in ("dual", "shared", "detach"):
@@ -79,19 +91,20 @@ class PhasicValueModel(nn.Module):
         self.arch, self.bf16, self.normalizer, self.named = arch, bf16, normalizer, named
         self.action_scale, self.state_size = action_scale, 0
         self.distribution = actions if isinstance(actions, Distribution) else Categorical(int(actions))
+        make_value_encoder, columns, self.policy_parts = privileged or (make_encoder, None, None)
+        self.register_buffer("policy_columns", columns, persistent=False)
         self.policy_encoder = make_encoder()
-        self.value_encoder = make_encoder() if arch == "dual" else None
+        self.value_encoder = make_value_encoder() if arch == "dual" else None
         features: Any = self.policy_encoder.outsize
+        value_features: Any = features if self.value_encoder is None else self.value_encoder.outsize
         assert isinstance(features, int)
         if make_core:
             self.policy_core: RecurrentCore = make_core(features)
-            self.value_core = make_core(features) if arch == "dual" else None
-            features, self.state_size = (
-                self.policy_core.outsize,
-                self.policy_core.state_size * (1 + (arch == "dual")),
-            )
+            self.value_core = make_core(value_features) if arch == "dual" else None
+            features = value_features = self.policy_core.outsize
+            self.state_size = self.policy_core.state_size * (1 + (arch == "dual"))
         self.policy_head = normed(nn.Linear(features, self.distribution.size), HEAD_NORM)
-        self.value_head = normed(nn.Linear(features, 1), HEAD_NORM)
+        self.value_head = normed(nn.Linear(value_features, 1), HEAD_NORM)
         self.aux_value_head = normed(nn.Linear(features, 1), HEAD_NORM)
         gaussian = self.distribution.numbers if isinstance(self.distribution, Mixed) else self.distribution
         continuous = isinstance(gaussian, DiagonalGaussian)
@@ -155,6 +168,10 @@ class PhasicValueModel(nn.Module):
         on.
         """
         encoder = getattr(self, f"{side}_encoder")
+        if side == "policy" and self.policy_columns is not None:
+            obs = obs.index_select(1, self.policy_columns)
+        elif side == "policy" and self.policy_parts is not None:
+            obs = {name: obs[name] for name in self.policy_parts}
         if self.bf16:
             with torch.autocast(self.policy_head.weight.device.type, torch.bfloat16):
                 features = encoder(obs).float()
