@@ -13,7 +13,7 @@ from ppg_mpi.kernels.buffers import aligned_zeros
 from ppg_mpi.kernels.encoder import is_plain
 
 MAX_DEPTH = 8  # As in mlp.c.
-ACTIVATIONS = {"tanh": 1, "relu": 2}
+ACTIVATIONS = {"tanh": 1, "relu": 2, "elu": 3, "silu": 4}
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -29,7 +29,7 @@ class _Model(ctypes.Structure):
         *_fields(c_int64, "depth activation dual detach"),
         ("towers", _Layer * MAX_DEPTH * 2),
         ("heads", _Layer * 2),
-        *_fields(c_void_p, "mean std log_std d_log_std scratch"),
+        *_fields(c_void_p, "mean std log_std policy_columns d_log_std scratch"),
         ("limit", c_float),
     )
 
@@ -73,15 +73,25 @@ class MlpCalls:
         normalizer: tuple[Tensor, Tensor, float] | None,  # mean, spread and limit
         activation: str,
         detach: bool,
+        policy_columns: Tensor | None = None,  # of an observation, if the policy's tower reads only some
     ) -> None:
         self._model = model = _Model(len(towers[0]), ACTIVATIONS[activation], len(towers) == 2, detach)
-        self._inputs, self._actions = towers[0][0][0].shape[-1], len(heads[0][0])
+        self._inputs, self._actions = towers[-1][0][0].shape[-1], len(heads[0][0])
         self._gaussian = log_std is not None
         self.gradients: dict[Tensor, Tensor] = {}
         self._tensors: list[Tensor] = []
         self._kept: list[Tensor] = []  # Keeps alive what C points at, even if a `.data` is swapped.
-        sizes = [self._inputs, *(len(weight) for weight, _ in towers[0])]
+        first_sizes = [self._inputs] * len(towers)
+        if policy_columns is not None:
+            first_sizes[0] = len(policy_columns)
+            # A copy, so that the numbers stay as they were checked.
+            self._columns = _checked(policy_columns, torch.int64, (first_sizes[0],)).clone()
+            columns = self._columns.tolist()
+            if len(towers) < 2 or len(set(columns) & set(range(self._inputs))) < len(columns):
+                raise ValueError("the policy needs a tower of its own, and columns of the observation")
+            model.policy_columns = self._columns.data_ptr()
         for side, tower in enumerate(towers):
+            sizes = [first_sizes[side], *(len(weight) for weight, _ in towers[0])]
             for index, (linear, inputs, outputs) in enumerate(zip(tower, sizes[:-1], sizes[1:], strict=True)):
                 model.towers[side][index] = self._layer(linear, inputs, outputs)
         model.heads[:] = self._layer(heads[0], sizes[-1], self._actions), self._layer(heads[1], sizes[-1], 1)
@@ -94,7 +104,7 @@ class MlpCalls:
 
         self._model_address = ctypes.addressof(model)
         self._scratch = aligned_zeros(
-            library.function("mlp_scratch_bytes", c_int64, c_void_p)(self._model_address)
+            library.function("mlp_scratch_size", c_int64, c_void_p)(self._model_address)
         )
         model.scratch = self._scratch.ctypes.data
         self._forward = library.function("mlp_forward", None, c_void_p, c_int64, *[c_void_p] * 4)

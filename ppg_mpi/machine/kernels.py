@@ -60,7 +60,6 @@ def _why_not_mlp(config: Config, observation: ObservationSpec, action: ActionSpe
         (config.recurrent != "none", "the fused MLP has no memory"),
         (observation.kind != "vector", "the fused MLP takes no images"),
         (action.kind not in ("discrete", "box"), "the fused MLP takes Discrete and Box actions"),
-        (config.activation not in mlp.ACTIVATIONS, f"the fused MLP has no {config.activation}"),
         ((config.threads or 1) > 1, "the fused MLP uses one thread"),
         (len(config.hidden_sizes) > mlp.MAX_DEPTH or weights > MOST_MLP_WEIGHTS, "the MLP is large"),
     )

@@ -37,6 +37,7 @@ class FusedMlp:
             None if (own := model.normalizer) is None else (own.mean, own.std, own.limit),
             activation,
             model.arch == "detach",
+            getattr(model, "policy_columns", None),
         )
         self.log_scale = 0.0 if model.action_scale is None else model.action_scale.log_volume
 

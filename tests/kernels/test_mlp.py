@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ppg_mpi import Config
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(bool(library.why_unavailable()), reason="needs t
 MODELS = st.fixed_dictionaries(
     {
         "hidden_sizes": st.lists(st.integers(1, 40), min_size=1, max_size=3),
-        "activation": st.sampled_from(["tanh", "relu"]),
+        "activation": st.sampled_from(["tanh", "relu", "elu", "silu"]),
         "arch": st.sampled_from(["dual", "shared", "detach"]),
         "normalize_obs": st.booleans(),
         "clip_param": st.sampled_from([0, 0.2]),
@@ -32,6 +32,7 @@ MODELS = st.fixed_dictionaries(
         "kl_penalty": st.sampled_from([0, 0.7]),
     }
 )
+WIDE = {"hidden_sizes": [70, 301, 270], "activation": "elu"}  # Products in several parts, and copied weights.
 
 
 def perturbed(model):
@@ -62,6 +63,7 @@ def model_and_batch(config, inputs=3, kind="discrete", size=3, length=5):
 
 @pytest.mark.parametrize("isa", library.instruction_sets())
 @settings(max_examples=60)
+@example(options=WIDE, inputs=270, kind="box", size=12, length=100, losses="policy value")
 @given(
     options=MODELS,
     inputs=st.integers(1, 20),
@@ -83,7 +85,8 @@ def test_outputs_terms_and_gradients_are_torchs(isa, options, inputs, kind, size
         patch.setenv("PPG_MPI_ISA", isa)
         mlp = FusedMlp(model)
         terms = FusedLosses(config, objectives, mlp).backward(batch, steps, log=True)
-    torch.testing.assert_close(mlp.run(batch, OUTPUTS)[:2], model.run(batch)[:2], atol=2e-6, rtol=1e-5)
+    atol = 1e-5 if options == WIDE else 2e-6  # Longer sums round more.
+    torch.testing.assert_close(mlp.run(batch, OUTPUTS)[:2], model.run(batch)[:2], atol=atol, rtol=1e-5)
     gradients = {name: weight.grad for name, weight in model.named_parameters()}
     model.zero_grad()
 
@@ -95,6 +98,17 @@ def test_outputs_terms_and_gradients_are_torchs(isa, options, inputs, kind, size
     torch.testing.assert_close((terms.loss, terms.logged), (loss, logged), atol=2e-5, rtol=1e-4)
     expected = {name: weight.grad for name, weight in model.named_parameters()}
     torch.testing.assert_close(gradients, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "elu", "silu"])
+@pytest.mark.parametrize("scale", [1e-20, 300, 1e30])
+def test_activations_hold_far_from_zero(activation, scale):
+    model, batch = model_and_batch(Config(activation=activation, hidden_sizes=(9,)))
+    batch = batch.replace(obs=batch.obs * scale)
+    torch.testing.assert_close(
+        FusedMlp(model).run(batch, OUTPUTS)[:2], model.run(batch)[:2], atol=1e-5, rtol=1e-4
+    )
+    assert FusedMlp(model).run(batch.replace(obs=batch.obs * torch.nan), OUTPUTS).value.isnan().all()
 
 
 def test_a_steps_bits_do_not_depend_on_its_batch_or_on_a_nan_before():

@@ -9,6 +9,7 @@ typedef struct {
     int64_t depth, activation, dual, detach;
     Layer towers[2][MAX_DEPTH], heads[2]; // The policy's, then the value's. Only a dual model has two towers.
     const float *mean, *std, *log_std;    // Each may be NULL.
+    const int64_t *policy_columns;        // Those of an observation that the policy's tower reads. NULL is all.
     float *d_log_std, *scratch;
     float limit; // Of a standardised observation's size.
 } Model;
@@ -25,7 +26,8 @@ enum { POLICY, VALUE };
 
 // Places in the scratch buffer. Both towers take turns in `maps`, which begins with the observations.
 typedef struct {
-    float *maps[MAX_DEPTH + 1], *outputs[2], *gradients[2], *inverse_std;
+    float *maps[MAX_DEPTH + 1], *notes[MAX_DEPTH], *outputs[2], *gradients[2], *inverse_std, *copies[2][MAX_DEPTH];
+    Scalars by_input[2][MAX_DEPTH]; // Of each tower's weights, once mlp_gradient has set them.
     int64_t rows;
 } Places;
 
@@ -33,17 +35,19 @@ static Places find_places(const Model *model) {
     Places places = {0};
     int64_t widest = 0;
 #define TAKE(count) (places.rows += (count), model->scratch ? ROW(model->scratch, places.rows - (count)) : NULL)
-    places.maps[0] = TAKE(model->towers[0][0].inputs);
+    places.maps[0] = TAKE(model->towers[model->dual][0].inputs);
     for (int i = 0; i < model->depth; i++) {
         places.maps[i + 1] = TAKE(model->towers[0][i].outputs);
+        places.notes[i] = model->activation == SILU ? TAKE(model->towers[0][i].outputs) : places.maps[i + 1];
         widest = larger(widest, model->towers[0][i].outputs);
     }
     for (int side = 0; side < 2; side++) {
         places.outputs[side] = TAKE(model->heads[side].outputs);
         places.gradients[side] = TAKE(widest);
+        for (int i = 1; i < model->depth; i++) places.copies[side][i] = TAKE(ceil_div(copy_size(&model->towers[side][i]), STRIDE));
     }
-    // With rows to spare, which add_weight_gradients may read.
-    places.inverse_std = TAKE(model->heads[POLICY].outputs / STRIDE + LANES);
+    // With rows to spare, which add_weight_tile may read.
+    places.inverse_std = TAKE(model->heads[POLICY].outputs / STRIDE + 4);
     return places;
 }
 
@@ -56,52 +60,61 @@ typedef struct {
 
 INLINE int64_t row_of(Block block, int step) { return block.rows ? block.rows[block.first + step] : block.first + step; }
 
-NOINLINE void load_observations(const Model *model, const float *obs, Block block, float *x) {
-    int64_t size = model->towers[0][0].inputs;
-    vec limit = splat(model->limit);
-    for (int step = 0; step < padded(block.count); step++) {
-        const float *from = step < block.count ? obs + row_of(block, step) * size : NULL;
-        for (int i = 0; i < size; i++) ROW(x, i)[step] = from ? from[i] : model->mean ? model->mean[i] : 0;
+NOINLINE void load_observations(const Model *model, int side, const float *obs, Block block, float *x) {
+    int64_t width = model->towers[model->dual][0].inputs, size = model->towers[side][0].inputs;
+    const int64_t *columns = side == POLICY ? model->policy_columns : NULL;
+    for (int step = 0; step < block.count; step++) {
+        const float *from = obs + row_of(block, step) * width;
+        for (int i = 0; i < size; i++) ROW(x, i)[step] = from[columns ? columns[i] : i];
     }
-    for (int i = 0; i < size && model->mean; i++)
-        for (float *at = ROW(x, i); at < ROW(x, i) + block.count; at += LANES) {
-            vec scaled = (load(at) - model->mean[i]) / model->std[i];
+    vec limit = splat(model->limit);
+    for (int i = 0; i < size; i++) {
+        int64_t column = columns ? columns[i] : i;
+        for (int step = block.count; step < padded(block.count); step++) ROW(x, i)[step] = model->mean ? model->mean[column] : 0;
+        for (float *at = ROW(x, i); at < ROW(x, i) + block.count && model->mean; at += LANES) {
+            vec scaled = (load(at) - model->mean[column]) / model->std[column];
             store(at, at_most(limit, blend(scaled < -limit, -limit, scaled)));
         }
+    }
 }
 
-static void tower_forward(const Model *model, int side, int steps, const Places *places) {
-    for (int i = 0; i < model->depth; i++)
-        layer_forward(&model->towers[side][i], model->activation, steps, places->maps[i], places->maps[i + 1]);
+// If it comes `after_policy`, the observations may be loaded already.
+static void tower_forward(const Model *model, int side, const float *obs, Block block, int after_policy,
+                          const Places *places) {
+    if (!after_policy || model->policy_columns) load_observations(model, side, obs, block, places->maps[0]);
+    for (int i = 0, steps = padded(block.count); i < model->depth; i++) {
+        const Layer *layer = &model->towers[side][i];
+        layer_forward(layer, steps, places->maps[i], places->maps[i + 1]);
+        activation_forward(model->activation, layer->outputs, steps, places->maps[i + 1], places->notes[i]);
+    }
 }
 
 static float *head_forward(const Model *model, int side, const uint8_t *mask, Block block, const Places *places) {
     const Layer *head = &model->heads[side];
     float *out = places->outputs[side];
-    layer_forward(head, LINEAR, padded(block.count), places->maps[model->depth], out);
+    layer_forward(head, padded(block.count), places->maps[model->depth], out);
     for (int step = 0; step < block.count && mask; step++)
         for (int i = 0; i < head->outputs; i++)
             if (!mask[row_of(block, step) * head->outputs + i]) ROW(out, i)[step] = IMPOSSIBLE;
     return out;
 }
 
-static float *cleared(float *map, int64_t features) { return memset(map, 0, features * STRIDE * sizeof(float)); }
-
 // Backward through a head, whose outputs the loss has replaced by their gradient.
-static void head_backward(const Model *model, int side, int count, const Places *places, float *d_features) {
+static void head_backward(const Model *model, int side, int count, const Places *places, float *d_features, int adds) {
     const Layer *head = &model->heads[side];
     for (int i = 0; i < head->outputs; i++)
         for (int step = count; step < padded(count); step++) ROW(places->outputs[side], i)[step] = 0;
-    layer_backward(head, padded(count), places->maps[model->depth], places->outputs[side], d_features);
+    Scalars weights = {head->weight, 1, head->inputs};
+    layer_backward(head, weights, padded(count), places->maps[model->depth], places->outputs[side], d_features, adds);
 }
 
 // Backward through a tower, from the gradient of its features in gradients[0].
 static void tower_backward(const Model *model, int side, int steps, const Places *places) {
     for (int i = model->depth - 1, turn = 0; i >= 0; i--, turn ^= 1) {
         const Layer *layer = &model->towers[side][i];
-        float *d_y = places->gradients[turn], *d_x = i ? cleared(places->gradients[turn ^ 1], layer->inputs) : NULL;
-        activation_backward(model->activation, layer->outputs, steps, places->maps[i + 1], d_y);
-        layer_backward(layer, steps, places->maps[i], d_y, d_x);
+        float *d_y = places->gradients[turn], *d_x = i ? places->gradients[turn ^ 1] : NULL;
+        activation_backward(model->activation, layer->outputs, steps, places->notes[i], d_y);
+        layer_backward(layer, places->by_input[side][i], steps, places->maps[i], d_y, d_x, 0);
     }
 }
 
@@ -137,7 +150,7 @@ static void clear_gradient(const Layer *layer) {
     memset(layer->d_bias, 0, layer->outputs * sizeof(float));
 }
 
-EXPORT int64_t KERNEL(mlp_scratch_bytes)(const Model *model) {
+EXPORT int64_t KERNEL(mlp_scratch_size)(const Model *model) {
     return find_places(model).rows * STRIDE * sizeof(float);
 }
 
@@ -148,15 +161,14 @@ EXPORT void KERNEL(mlp_forward)(const Model *model, int64_t count, const float *
     int64_t size = model->heads[POLICY].outputs, width = model->log_std ? 2 * size : size;
     for (int64_t first = 0; first < count; first += BLOCK) {
         Block block = {NULL, first, smaller(BLOCK, count - first)};
-        load_observations(model, obs, block, places.maps[0]);
-        if (policy || !model->dual) tower_forward(model, POLICY, padded(block.count), &places);
+        if (policy || !model->dual) tower_forward(model, POLICY, obs, block, 0, &places);
         if (policy) {
             const float *out = head_forward(model, POLICY, mask, block, &places);
             for (int step = 0; step < block.count; step++)
                 for (int i = 0; i < width; i++)
                     policy[(first + step) * width + i] = i < size ? ROW(out, i)[step] : model->log_std[i - size];
         }
-        if (value && model->dual) tower_forward(model, VALUE, padded(block.count), &places);
+        if (value && model->dual) tower_forward(model, VALUE, obs, block, policy != NULL, &places);
         if (value) memcpy(value + first, head_forward(model, VALUE, NULL, block, &places), block.count * sizeof(float));
     }
 }
@@ -168,29 +180,30 @@ EXPORT int KERNEL(mlp_gradient)(const Model *model, const Settings *settings, co
     for (int64_t i = 0; i < count; i++)
         if (rows[i] < 0 || rows[i] >= length) return 0;
     Places places = find_places(model);
-    int64_t features = model->heads[POLICY].inputs;
     *sums = (Sums){0};
     for (int side = 0; side < 2; side++) {
         clear_gradient(&model->heads[side]);
-        for (int i = 0; i < model->depth && side <= model->dual; i++) clear_gradient(&model->towers[side][i]);
+        for (int i = 0; i < model->depth && side <= model->dual; i++) {
+            clear_gradient(&model->towers[side][i]);
+            if (i) places.by_input[side][i] = by_input(&model->towers[side][i], places.copies[side][i]);
+        }
     }
     if (model->log_std) memset(model->d_log_std, 0, model->heads[POLICY].outputs * sizeof(float));
 
     for (int64_t first = 0; first < count; first += BLOCK) {
         Block block = {rows, first, smaller(BLOCK, count - first)};
-        load_observations(model, rollout->obs, block, places.maps[0]);
         for (int side = 0; side <= model->dual; side++) {
             int with_policy = policy && side == POLICY, with_value = value && side == model->dual;
             if (!with_policy && !with_value) continue;
-            tower_forward(model, side, padded(block.count), &places);
-            float *d_features = cleared(places.gradients[0], features);
+            tower_forward(model, side, rollout->obs, block, side == VALUE && policy, &places);
+            float *d_features = places.gradients[0];
             if (with_policy) {
                 policy_loss(model, settings, rollout, block, 1.0 / count, &places, sums);
-                head_backward(model, POLICY, block.count, &places, d_features);
+                head_backward(model, POLICY, block.count, &places, d_features, 0);
             }
             if (with_value) {
                 value_loss(model, settings, rollout, block, 1.0 / count, &places, sums);
-                head_backward(model, VALUE, block.count, &places, model->detach ? NULL : d_features);
+                head_backward(model, VALUE, block.count, &places, model->detach ? NULL : d_features, with_policy);
             }
             if (with_policy || !model->detach) tower_backward(model, side, padded(block.count), &places);
         }

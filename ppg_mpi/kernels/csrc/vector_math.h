@@ -79,15 +79,40 @@ INLINE vec log_from_one(vec x) {
     return blend(x == x, __builtin_convertvector(n, vec) * (float)M_LN2 + s * series, x);
 }
 
-// Every second lane of a and then of b, from lane `first`.
-INLINE vec every_second(vec a, vec b, int first) {
+// Lanes of a, and from number LANES on of b. The numbers must be constants.
+INLINE vec shuffle(vec a, vec b, ivec numbers) {
 #ifdef __clang__
     vec picked;
-    UNROLL for (int lane = 0; lane < LANES; lane++)
-        picked[lane] = (lane < LANES / 2 ? a : b)[(2 * lane + first) % LANES];
+    UNROLL for (int lane = 0; lane < LANES; lane++) picked[lane] = (numbers[lane] < LANES ? a : b)[numbers[lane] % LANES];
     return picked;
 #else
-    return __builtin_shuffle(a, b, 2 * lane_numbers() + first);
+    return __builtin_shuffle(a, b, numbers);
+#endif
+}
+
+// Every second lane of a and then of b, from lane `first`.
+INLINE vec every_second(vec a, vec b, int first) { return shuffle(a, b, 2 * lane_numbers() + first); }
+
+// In each group of four lanes: a0 + a1, a2 + a3, b0 + b1, b2 + b3. Shuffles within such groups are the quickest.
+INLINE vec add_neighbours(vec a, vec b) {
+    ivec lane = lane_numbers(), even = (lane & ~3) + 2 * (lane & 1) + LANES / 2 * (lane & 2);
+    return shuffle(a, b, even) + shuffle(a, b, even + 1);
+}
+
+typedef float quad __attribute__((vector_size(16), aligned(4)));
+
+// The sum of each of four vectors' lanes, taken in pairs.
+INLINE quad sum_four(const vec rows[4]) {
+    union {
+        vec whole;
+        quad groups[LANES / 4];
+    } sums = {add_neighbours(add_neighbours(rows[0], rows[1]), add_neighbours(rows[2], rows[3]))};
+#if LANES == 16
+    return (sums.groups[0] + sums.groups[1]) + (sums.groups[2] + sums.groups[3]);
+#elif LANES == 8
+    return sums.groups[0] + sums.groups[1];
+#else
+    return sums.groups[0];
 #endif
 }
 

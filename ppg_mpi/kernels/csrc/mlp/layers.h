@@ -1,16 +1,19 @@
 // Dense layers on a block of steps. Activations are [feature][step], so vectors run along the steps, and
 // torch's weights are used as they lie. Each step's result is the same in any block and at any place in it.
+// The sizes of the tiles change no bit: every sum takes its terms in one order.
 #pragma once
 
 #include "../encoder/counts.h"
 #include "../encoder/matmul.h"
-#include "../vector_math.h"
+#include "activations.h"
 
 #define BLOCK 128             // Steps that go through the network together.
 #define STRIDE (BLOCK + 16)   // Floats from one feature to the next. A power of two would thrash the cache.
 #define ROW(map, feature) ((map) + (ptrdiff_t)(feature) * STRIDE)
-
-typedef enum { LINEAR, TANH, RELU } Activation;
+#define TILE (LANES == 16 ? 16 : 12) // Sums held in registers.
+#ifndef DEPTH
+#define DEPTH 256                    // Terms of a product at a time. Their inputs stay in the first-level cache.
+#endif
 
 typedef struct {
     int64_t inputs, outputs;
@@ -21,69 +24,116 @@ typedef struct {
 // The steps that are computed for a block of `count`. Those past the end have zero inputs and gradients.
 INLINE int padded(int count) { return ceil_div(count, LANES) * LANES; }
 
-INLINE vec activate(Activation activation, vec x) {
-    if (activation != TANH) return activation == RELU ? at_least(splat(0), x) : x;
-    ivec sign = (ivec)x & INT32_MIN;
-    vec e = exp_floored(at_least(splat(EXP_FLOOR), -2 * (vec)((ivec)x ^ sign)));
-    return (vec)((ivec)((1 - e) / (1 + e)) | sign);
-}
+// out = a b, plus what `out` holds if the product `adds`, or else plus each row's `bias` unless that is NULL.
+typedef struct {
+    int depth, adds;
+    Scalars a;
+    const float *b, *bias;
+    float *out;
+} Product;
 
-INLINE void add_tile(int rows, int columns, int depth, Scalars a, const float *b, float *out) {
-    vec sums[SUMS];
-    UNROLL for (int s = 0; s < rows * columns; s++) sums[s] = load(ROW(out, s / columns) + s % columns * LANES);
-    multiply_add(sums, rows, columns, depth, a, (Vectors){(const vec *)b, 1, STRIDE / LANES});
+INLINE void multiply_tile(int rows, int columns, int first, Product p) {
+    vec sums[TILE];
+    float *out = ROW(p.out, first);
+    if (p.adds) UNROLL for (int s = 0; s < rows * columns; s++) sums[s] = load(ROW(out, s / columns) + s % columns * LANES);
+    else if (p.bias) UNROLL for (int s = 0; s < rows * columns; s++) sums[s] = splat(p.bias[first + s / columns]);
+    else UNROLL for (int s = 0; s < rows * columns; s++) sums[s] = splat(0);
+    p.a.start += first * p.a.row;
+    multiply_add(sums, rows, columns, p.depth, p.a, (Vectors){(const vec *)p.b, 1, STRIDE / LANES});
     UNROLL for (int s = 0; s < rows * columns; s++) store(ROW(out, s / columns) + s % columns * LANES, sums[s]);
 }
 
-INLINE void add_strip(int columns, int rows, int depth, Scalars a, const float *b, float *out) {
-    int row = 0, tile = SUMS / columns;
-    for (; row + tile <= rows; row += tile)
-        add_tile(tile, columns, depth, (Scalars){a.start + row * a.row, a.row, a.step}, b, ROW(out, row));
-    for (; row < rows; row++)
-        add_tile(1, columns, depth, (Scalars){a.start + row * a.row, a.row, a.step}, b, ROW(out, row));
+INLINE void multiply_strip(int tile, int columns, int rows, int step, Product p) {
+    int row = 0;
+    p.b += step, p.out += step;
+    for (; row + tile <= rows; row += tile) multiply_tile(tile, columns, row, p);
+    for (; row + 4 <= rows; row += 4) multiply_tile(4, columns, row, p);
+    for (; row + 2 <= rows; row += 2) multiply_tile(2, columns, row, p);
+    if (row < rows) multiply_tile(1, columns, row, p);
 }
 
-// out += a b
-NOINLINE void add_product(int rows, int depth, int steps, Scalars a, const float *b, float *out) {
-    int step = 0;
-    for (; step + 2 * LANES <= steps; step += 2 * LANES) add_strip(2, rows, depth, a, b + step, out + step);
-    if (step < steps) add_strip(1, rows, depth, a, b + step, out + step);
+NOINLINE void multiply(int rows, int steps, Product p) {
+    for (int left = p.depth; left > 0; left -= DEPTH) {
+        int step = 0;
+        p.depth = smaller(left, DEPTH);
+        for (; step + 2 * LANES <= steps; step += 2 * LANES) multiply_strip(TILE / 2, 2, rows, step, p);
+        if (step < steps) multiply_strip(8, 1, rows, step, p);
+        p.a.start += p.depth * p.a.step, p.b = ROW(p.b, p.depth), p.adds = 1;
+    }
 }
 
-NOINLINE void layer_forward(const Layer *layer, Activation activation, int steps, const float *x, float *y) {
-    for (int output = 0; output < layer->outputs; output++)
-        for (int step = 0; step < steps; step += LANES) store(ROW(y, output) + step, splat(layer->bias[output]));
-    add_product(layer->outputs, layer->inputs, steps, (Scalars){layer->weight, layer->inputs, 1}, x, y);
-    for (int output = 0; output < layer->outputs && activation != LINEAR; output++)
-        for (float *at = ROW(y, output); at < ROW(y, output) + steps; at += LANES)
-            store(at, activate(activation, load(at)));
+static void layer_forward(const Layer *layer, int steps, const float *x, float *y) {
+    multiply(layer->outputs, steps, (Product){layer->inputs, 0, {layer->weight, layer->inputs, 1}, x, layer->bias, y});
 }
 
-// From the gradient of an activation's output y to that of its input, in place.
-NOINLINE void activation_backward(Activation activation, int features, int steps, const float *y, float *d_y) {
+// Calls a function with a constant for its first argument, so that its loop has no branch.
+#define WITH_CONSTANT(function, activation, ...)                                                                       \
+    (activation == TANH   ? function(TANH, __VA_ARGS__)                                                                \
+     : activation == RELU ? function(RELU, __VA_ARGS__)                                                                \
+     : activation == ELU  ? function(ELU, __VA_ARGS__)                                                                 \
+                          : function(SILU, __VA_ARGS__))
+
+INLINE void activate_map(Activation activation, int features, int steps, float *y, float *notes) {
     for (int feature = 0; feature < features; feature++)
         for (int step = 0; step < steps; step += LANES) {
-            vec out = load(ROW(y, feature) + step), d = load(ROW(d_y, feature) + step);
-            store(ROW(d_y, feature) + step, activation == TANH ? d * (1 - out * out) : blend(out <= 0, splat(0), d));
+            Activated result = activate(activation, load(ROW(y, feature) + step));
+            store(ROW(y, feature) + step, result.output);
+            if (activation == SILU) store(ROW(notes, feature) + step, result.note);
         }
 }
 
-// Adds to the gradient of one output's weights from LANES inputs on. Past the last input, x has other rows.
-INLINE void add_weight_gradients(const Layer *layer, int output, int input, int steps, const float *x, const float *d_y) {
-    vec sums[LANES] = {0};
-    for (int step = 0; step < steps; step += LANES) {
-        vec d = load(ROW(d_y, output) + step);
-        UNROLL for (int i = 0; i < LANES; i++) sums[i] += d * load(ROW(x, input + i) + step);
-    }
-    float *to = layer->d_weight + output * layer->inputs + input;
-    store_some(to, layer->inputs - input, load_some(to, layer->inputs - input) + reduce_rows(sums, SUM));
+INLINE void through_map(Activation activation, int features, int steps, const float *notes, float *d_y) {
+    for (int feature = 0; feature < features; feature++)
+        for (int step = 0; step < steps; step += LANES)
+            store(ROW(d_y, feature) + step, through(activation, load(ROW(notes, feature) + step), load(ROW(d_y, feature) + step)));
 }
 
-// Adds to the layer's gradients, and to d_x unless that is NULL.
-NOINLINE void layer_backward(const Layer *layer, int steps, const float *x, const float *d_y, float *d_x) {
-    for (int input = 0; input < layer->inputs; input += LANES)
-        for (int output = 0; output < layer->outputs; output++)
-            add_weight_gradients(layer, output, input, steps, x, d_y);
+// In place. `notes` must be `y`, except for SiLU.
+NOINLINE void activation_forward(Activation activation, int features, int steps, float *y, float *notes) {
+    WITH_CONSTANT(activate_map, activation, features, steps, y, notes);
+}
+
+// From the gradient of an activation's output to that of its input, in place.
+NOINLINE void activation_backward(Activation activation, int features, int steps, const float *notes, float *d_y) {
+    WITH_CONSTANT(through_map, activation, features, steps, notes, d_y);
+}
+
+// Adds to the gradient of the weights from 4 inputs to some outputs. Past the last input, x has other rows.
+INLINE void add_weight_tile(int outputs, const Layer *layer, int output, int input, int steps, const float *x,
+                            const float *d_y) {
+    vec sums[TILE] = {0};
+    x = ROW(x, input), d_y = ROW(d_y, output);
+    _Pragma("GCC unroll 1") for (int step = 0; step < steps; step += LANES) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            vec in = load(ROW(x, i) + step);
+            UNROLL for (int o = 0; o < outputs; o++) sums[4 * o + i] += load(ROW(d_y, o) + step) * in;
+        }
+    }
+    UNROLL for (int o = 0; o < outputs; o++) {
+        float *to = layer->d_weight + (output + o) * layer->inputs + input;
+        quad totals = sum_four(sums + 4 * o);
+        if (__builtin_expect(input + 4 <= layer->inputs, 1)) *(quad *)to += totals;
+        else for (int i = 0; i < layer->inputs - input; i++) to[i] += totals[i];
+    }
+}
+
+#ifndef SPAN
+#define SPAN 32
+#endif
+NOINLINE void add_weight_gradients(const Layer *layer, int steps, const float *x, const float *d_y) {
+    Layer own = *layer;
+    for (int first = 0; first < own.inputs; first += SPAN) {
+        int output = 0, end = smaller(own.inputs, first + SPAN);
+        for (; output + TILE / 4 <= own.outputs; output += TILE / 4)
+            for (int input = first; input < end; input += 4) add_weight_tile(TILE / 4, &own, output, input, steps, x, d_y);
+        for (; output + 2 <= own.outputs; output += 2)
+            for (int input = first; input < end; input += 4) add_weight_tile(2, &own, output, input, steps, x, d_y);
+        for (int input = first; input < end && output < own.outputs; input += 4)
+            add_weight_tile(1, &own, output, input, steps, x, d_y);
+    }
+}
+
+NOINLINE void add_bias_gradients(const Layer *layer, int steps, const float *d_y) {
     for (int output = 0; output < layer->outputs; output++) {
         vec sum = {0};
         for (int step = 0; step < steps; step += LANES) sum += load(ROW(d_y, output) + step);
@@ -91,5 +141,27 @@ NOINLINE void layer_backward(const Layer *layer, int steps, const float *x, cons
         UNROLL for (int lane = 0; lane < LANES; lane++) total += sum[lane];
         layer->d_bias[output] += total;
     }
-    if (d_x) add_product(layer->inputs, layer->outputs, steps, (Scalars){layer->weight, 1, layer->inputs}, d_y, d_x);
+}
+
+// The floats that `by_input` needs for a copy. Reading a column of a large matrix would miss the cache.
+INLINE int64_t copy_size(const Layer *layer) {
+    return layer->inputs * layer->outputs > 4096 ? layer->inputs * layer->outputs : 0;
+}
+
+// The weights with a row for each input.
+NOINLINE Scalars by_input(const Layer *layer, float *copy) {
+    if (!copy_size(layer)) return (Scalars){layer->weight, 1, layer->inputs};
+    for (int64_t first = 0; first < layer->outputs; first += 8)
+        for (int64_t input = 0; input < layer->inputs; input++)
+            for (int64_t output = first; output < smaller(first + 8, layer->outputs); output++)
+                copy[input * layer->outputs + output] = layer->weight[output * layer->inputs + input];
+    return (Scalars){copy, layer->outputs, 1};
+}
+
+// Adds to the layer's gradients. Unless d_x is NULL it sets that, or `adds` to it, with `by_input`'s weights.
+static void layer_backward(const Layer *layer, Scalars weights, int steps, const float *x, const float *d_y, float *d_x,
+                           int adds) {
+    add_weight_gradients(layer, steps, x, d_y);
+    add_bias_gradients(layer, steps, d_y);
+    if (d_x) multiply(layer->inputs, steps, (Product){layer->outputs, adds, weights, d_y, NULL, d_x});
 }
