@@ -43,10 +43,7 @@ bench: $(VENV)/.installed-bench
 
 # Uses the Python that is active, since a GPU machine has its own build of torch.
 gpu-check:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	$(PYTHON) -m pytest --quiet --numprocesses 4 -k cuda tests/training tests/parallel tests/ops
-	$(PYTHON) -m scripts.bench.vtrace --device cuda
-	$(PYTHON) -m scripts.bench.gpu
+	$(PYTHON) -m scripts.gpu_check $(ARGS)
 
 triton-check: $(VENV)/.installed-dev
 	test -d .venv-triton || pip install --quiet --no-deps --target .venv-triton triton==3.6.0
