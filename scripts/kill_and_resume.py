@@ -29,7 +29,7 @@ RUNS = {
 }
 COST_COLUMNS = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")
 # Each job is given more iterations than it can finish before it is killed.
-ITERATIONS_AHEAD = 40
+ITERATIONS_AHEAD = {"procgen": 15, "recurrent": 40, "extension": 40}
 
 
 def start(folder: Path, ranks: int, iterations: int, *more: str) -> subprocess.Popen[bytes]:
@@ -95,7 +95,7 @@ def check(folder: Path, kills: int, rank_counts: list[int], rng: random.Random) 
     for kill in range(kills):
         log = broken / "progress.csv"
         done = log.read_text().count("\n") if log.exists() else 0
-        iterations = max(iterations, done + ITERATIONS_AHEAD)
+        iterations = max(iterations, done + ITERATIONS_AHEAD[folder.parent.name])
         ranks, delay = rank_counts[kill % len(rank_counts)], rng.uniform(0, 0.5)
         in_saves += kill_one_job(broken, ranks, iterations, delay, during_save=kill % 3 == 1)
     seldom = "--checkpoint_minutes=10"  # Nothing kills these two.

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -21,6 +22,10 @@ def one_thread():
     """Tests run side by side, and exact comparisons hold at equal thread counts."""
     torch = pytest.importorskip("torch")
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # All that has been imported stays, and each full collection would walk through it.
 
 
 def pytest_collection_modifyitems(items):

@@ -13,7 +13,9 @@ GOLDEN = Path(os.environ.get("PPG_MPI_GOLDEN") or ROOT / "tests" / "golden")
 BIN = Path(sys.executable).parent
 JOB_ENV = {
     "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [str(ROOT), str(ROOT / "tests" / "startup"), os.environ.get("PYTHONPATH")])
+    ),
     # Open MPI's forms of --oversubscribe and --allow-run-as-root, which MPICH would reject as flags.
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

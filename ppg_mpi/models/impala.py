@@ -57,8 +57,6 @@ class ImpalaEncoder(nn.Module):
     do the work. The weights are the same for all three.
     """
 
-    stride, peaks = 1, False  # Defaults for an encoder that was pickled before it had these options.
-
     def __init__(
         self,
         obs_shape: Sequence[int] = (64, 64, 3),

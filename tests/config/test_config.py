@@ -128,7 +128,7 @@ def refusal(words, capsys):
         ("--aux_mbsize 1/3", "cannot cut nstep=8"),
         ("--aux_store replay", "needs saved states"),
         ("--nstep 1e12", "This run needs about"),
-        ("--kernel fused --activation elu", "the fused MLP has no elu"),
+        ("--kernel fused --threads 2", "the fused MLP uses one thread"),
         ("--kernel fused --compile", "excludes compile"),
         ("--objective vtrace --kl_ewma_decay 0.9", "no use for kl_ewma_decay"),
         ("--objective vtrace --minibatch_unit step", "whole trajectories"),

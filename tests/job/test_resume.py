@@ -32,6 +32,7 @@ SCENARIOS = {
     "procgen": PROCGEN | {"aux_store": "memory", "log_new_eps": True},
     "procgen, stale, ewma": PROCGEN
     | STALE_EWMA
+    | {"stride": 2, "blocks": (0, 1, 0)}
     | {"aux_store": "replay", "n_epoch_vf": 2, "aux_fraction": 0.5},
     "cartpole, stale, ewma": CARTPOLE | STALE_EWMA | {"normalize_obs": True, "lr_decay": True},
     "pendulum, vtrace": CARTPOLE | {"env_name": "Pendulum-v1", "objective": "vtrace", "staleness": 1},
@@ -114,7 +115,7 @@ def test_a_finished_run_can_be_extended(first_total, tmp_path, capsys):
 
 
 def test_resume_on_other_rank_counts(tmp_path):
-    options = PROCGEN | STALE_EWMA | {"workers": 4, "interacts_total": 7 * 128}
+    options = PROCGEN | STALE_EWMA | {"stride": 2, "workers": 4, "interacts_total": 7 * 128}
     train_fn(**options, log_dir=tmp_path / "unbroken")
     broken = options | {"log_dir": tmp_path / "broken"}
     advance = Trainer.advance
