@@ -164,7 +164,9 @@ def dropout_encoder(obs_shape):
 
 
 def first_observation(config, seed=0):
-    if config.env_name in (*GAMES, "mimic"):
+    if config.env_name == "mimic":
+        return gymnasium.make("ppg_mpi.envs.mimic.single:Mimic-v0", **config.env_kwargs).reset(seed=seed)[0]
+    if config.env_name in GAMES:
         return make_envs(config.env_name, 1, seed).observe()[0].copy()
     make = env_fn_for(
         config.env_name, (ATARI_OPTIONS if config.atari else {}) | (config.env_kwargs or {}), False

@@ -9,6 +9,7 @@ from scripts.examples.dagger import DAgger
 from scripts.examples.gail import GAIL
 from scripts.examples.plr import PLR
 from tests import lessons
+from tests.envs.mimic.features import MOTION_FEATURES
 from tests.features import FEATURES
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("learning")]
@@ -106,7 +107,7 @@ def score(feature, task):
 
 
 def test_every_feature_has_a_lesson():
-    assert {*LESSONS, "mimic"} == set(FEATURES)
+    assert {*LESSONS, *MOTION_FEATURES} == set(FEATURES)
 
 
 @pytest.mark.parametrize("feature", LESSONS)

@@ -326,7 +326,10 @@ class Config:
     def from_preset(cls, preset: str | None, /, **settings: Any) -> "Config":
         """The preset's settings, overridden by `settings`. A misspelt name gets a suggestion."""
         check_names(settings)
-        return cls(**{**preset_settings(preset), **settings})
+        below = preset_settings(preset)
+        if below.get("env_kwargs") and isinstance(settings.get("env_kwargs"), dict):
+            settings["env_kwargs"] = below["env_kwargs"] | settings["env_kwargs"]
+        return cls(**{**below, **settings})
 
     @property
     def has_aux_phase(self) -> bool:

@@ -1,13 +1,14 @@
 """The one description of a task: it makes environments, says what they can do, and gives its identity."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
-from ppg_mpi.envs.identity import INCIDENTAL, Identity, without_incidentals
+from ppg_mpi.envs.identity import INCIDENTAL, Identity, texts_in, without_incidentals
 from ppg_mpi.envs.make import FOR_NAMED_TASKS, make_envs
 from ppg_mpi.envs.mimic import options as mimic
+from ppg_mpi.envs.mimic.sources import checksum_with_includes
 from ppg_mpi.envs.naming import carried_values, name_of
 from ppg_mpi.envs.protocol import VecEnv
 from ppg_mpi.errors import InputError
@@ -22,9 +23,15 @@ class Scoring(NamedTuple):
     score_in_info: str | None = None  # the entry of an episode's last info that is its normalised score
     env_kwargs: Mapping[str, Any] = {}
 
+    def cases_in(self, names: Iterable[str]) -> list[str]:
+        """Those entries of an info that give the score in one case of the task, as SCORE/CASE."""
+        prefix = f"{self.score_in_info}/"
+        return sorted({name for name in names if self.score_in_info and name.startswith(prefix)})
+
 
 # DeepMimic plays without noise, for 20 s, and reports the return as a share of the highest possible.
 SCORING = {mimic.NAME: Scoring(True, mimic.SCORE, {"episode_seconds": mimic.TEST_SECONDS})}
+CHECKSUMS = {mimic.NAME: checksum_with_includes}  # for a task whose files name further files
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,11 @@ class Task:
         function = self.functions.env_fn or self.functions.vec_env_fn
         given_as = "env_fn" if self.functions.env_fn else "vec_env_fn" if function else "env_name"
         carried = {f"{given_as}.{k}": v for k, v in carried_values(function).items() if k not in INCIDENTAL}
-        return Identity(self.name, given_as, self._arguments(bool(function)) | carried).with_files()
+        identity = Identity(self.name, given_as, self._arguments(bool(function)) | carried).with_files()
+        if checksum := CHECKSUMS.get(self.name):
+            paths = dict(leaf for name, value in identity.arguments.items() for leaf in texts_in(value, name))
+            return replace(identity, files={place: checksum(paths[place]) for place in identity.files or {}})
+        return identity
 
     def describe(self, envs: VecEnv, identity: Identity) -> Identity:
         """`identity` with what the user's code has made, which its name does not settle."""

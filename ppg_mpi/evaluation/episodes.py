@@ -147,7 +147,8 @@ class Player:
                     rewards[i] += float((step.reward if step.score is None else step.score)[0])
                     lengths[i] += 1
                     if step.done[0] and not step.lost_life:
-                        infos[i] = numbers_in(step.infos.get(0, {}), wanted)
+                        info = step.infos.get(0, {})
+                        infos[i] = numbers_in(info, [*wanted, *self.task.scoring.cases_in(info)])
                         playing.remove(i)
         _finite("reward", np.array(rewards))
         return [
@@ -182,6 +183,7 @@ class Score:
         normalized = normalized_score(game, mode, mean) if has_normalized_score(game, mode) else math.nan
         if entry := task.scoring.score_in_info:
             normalized = statistics.fmean(episode.info.get(entry, math.nan) for episode in episodes)
+        cases = task.scoring.cases_in(name for episode in episodes for name in episode.info)
         return cls(
             episodes=len(episodes),
             mean_return=mean,
@@ -191,7 +193,7 @@ class Score:
             cut_off=sum(not episode.finished for episode in episodes),
             info={
                 name: statistics.fmean([one.info[name] for one in episodes if name in one.info] or [math.nan])
-                for name in log_info
+                for name in (*log_info, *cases)
             },
         )
 

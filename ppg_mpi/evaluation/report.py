@@ -75,8 +75,9 @@ def as_text(result: Result, csv: Path) -> str:
     ):
         values = [column.get(name, math.nan) for column in columns.values()]
         rows[label] = ["" if math.isnan(value) else form.format(value) for value in values]
+    width = max(map(len, rows))
     table = [
-        f"{label:<16}{''.join(f'{cell:>18}' for cell in cells)}".rstrip()
+        f"{label:<{width}}{''.join(f'{cell:>18}' for cell in cells)}".rstrip()
         for label, cells in rows.items()
         if any(cells)
     ]
