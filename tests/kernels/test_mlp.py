@@ -32,7 +32,7 @@ MODELS = st.fixed_dictionaries(
         "kl_penalty": st.sampled_from([0, 0.7]),
     }
 )
-WIDE = {"hidden_sizes": [70, 301, 270], "activation": "elu"}  # Products in several parts, and copied weights.
+WIDE = {"hidden_sizes": [70, 301, 270], "activation": "elu"}  # Its weights are copied for the backward pass.
 
 
 def perturbed(model):

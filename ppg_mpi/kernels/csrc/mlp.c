@@ -60,6 +60,15 @@ typedef struct {
 
 INLINE int64_t row_of(Block block, int step) { return block.rows ? block.rows[block.first + step] : block.first + step; }
 
+// A minibatch's rows are scattered. Asked for together, they arrive many times sooner than one by one.
+INLINE void prefetch_rows(const void *start, int64_t bytes, Block block) {
+    for (int step = 0; step < block.count; step++) {
+        const char *row = (const char *)start + row_of(block, step) * bytes;
+        for (int64_t at = 0; at < bytes - 4; at += 64) __builtin_prefetch(row + at, 0, 2);
+        __builtin_prefetch(row + bytes - 4, 0, 2);
+    }
+}
+
 NOINLINE void load_observations(const Model *model, int side, const float *obs, Block block, float *x) {
     int64_t width = model->towers[model->dual][0].inputs, size = model->towers[side][0].inputs;
     const int64_t *columns = side == POLICY ? model->policy_columns : NULL;
@@ -192,6 +201,10 @@ EXPORT int KERNEL(mlp_gradient)(const Model *model, const Settings *settings, co
 
     for (int64_t first = 0; first < count; first += BLOCK) {
         Block block = {rows, first, smaller(BLOCK, count - first)};
+        prefetch_rows(rollout->obs, 4 * model->towers[model->dual][0].inputs, block);
+        prefetch_rows(rollout->action, model->log_std ? 4 * model->heads[POLICY].outputs : 8, block);
+        const float *numbers[] = {rollout->log_prob, rollout->proximal, rollout->advantage, rollout->value, rollout->target};
+        for (int i = 0; i < 5; i++) prefetch_rows(numbers[i], 4, block);
         for (int side = 0; side <= model->dual; side++) {
             int with_policy = policy && side == POLICY, with_value = value && side == model->dual;
             if (!with_policy && !with_value) continue;

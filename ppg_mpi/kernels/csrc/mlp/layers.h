@@ -11,9 +11,7 @@
 #define STRIDE (BLOCK + 16)   // Floats from one feature to the next. A power of two would thrash the cache.
 #define ROW(map, feature) ((map) + (ptrdiff_t)(feature) * STRIDE)
 #define TILE (LANES == 16 ? 16 : 12) // Sums held in registers.
-#ifndef DEPTH
-#define DEPTH 256                    // Terms of a product at a time. Their inputs stay in the first-level cache.
-#endif
+#define SPAN 48               // Inputs that stay in the first-level cache, while their weights get gradients.
 
 typedef struct {
     int64_t inputs, outputs;
@@ -53,13 +51,9 @@ INLINE void multiply_strip(int tile, int columns, int rows, int step, Product p)
 }
 
 NOINLINE void multiply(int rows, int steps, Product p) {
-    for (int left = p.depth; left > 0; left -= DEPTH) {
-        int step = 0;
-        p.depth = smaller(left, DEPTH);
-        for (; step + 2 * LANES <= steps; step += 2 * LANES) multiply_strip(TILE / 2, 2, rows, step, p);
-        if (step < steps) multiply_strip(8, 1, rows, step, p);
-        p.a.start += p.depth * p.a.step, p.b = ROW(p.b, p.depth), p.adds = 1;
-    }
+    int step = 0;
+    for (; step + 2 * LANES <= steps; step += 2 * LANES) multiply_strip(TILE / 2, 2, rows, step, p);
+    if (step < steps) multiply_strip(8, 1, rows, step, p);
 }
 
 static void layer_forward(const Layer *layer, int steps, const float *x, float *y) {
@@ -103,6 +97,8 @@ INLINE void add_weight_tile(int outputs, const Layer *layer, int output, int inp
                             const float *d_y) {
     vec sums[TILE] = {0};
     x = ROW(x, input), d_y = ROW(d_y, output);
+    // The next outputs' gradients are too far away for the CPU to foresee.
+    UNROLL for (int o = 0; o < outputs; o++) __builtin_prefetch(layer->d_weight + (output + outputs + o) * layer->inputs + input, 1);
     _Pragma("GCC unroll 1") for (int step = 0; step < steps; step += LANES) {
         UNROLL for (int i = 0; i < 4; i++) {
             vec in = load(ROW(x, i) + step);
@@ -117,9 +113,6 @@ INLINE void add_weight_tile(int outputs, const Layer *layer, int output, int inp
     }
 }
 
-#ifndef SPAN
-#define SPAN 32
-#endif
 NOINLINE void add_weight_gradients(const Layer *layer, int steps, const float *x, const float *d_y) {
     Layer own = *layer;
     for (int first = 0; first < own.inputs; first += SPAN) {
