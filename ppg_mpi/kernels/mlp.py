@@ -43,7 +43,7 @@ class LossSettings(ctypes.Structure):
 class Sums(ctypes.Structure):
     """The logged terms of the loss, over the steps of a minibatch."""
 
-    _fields_ = _fields(c_double, "entropy pg clipped kl capped value")
+    _fields_ = _fields(c_double, "entropy pg clipped kl capped value exact_kl")
 
 
 class Rollout(NamedTuple):
@@ -52,6 +52,7 @@ class Rollout(NamedTuple):
     obs: Tensor
     mask: Tensor | None
     action: Tensor
+    old_policy: Tensor | None  # the output from which `exact_kl` is measured
     log_prob: Tensor
     proximal: Tensor
     advantage: Tensor
@@ -104,7 +105,7 @@ class MlpCalls:
 
         self._model_address = ctypes.addressof(model)
         self._scratch = aligned_zeros(
-            library.function("mlp_scratch_size", c_int64, c_void_p)(self._model_address)
+            library.function("mlp_scratch_length", c_int64, c_void_p)(self._model_address)
         )
         model.scratch = self._scratch.ctypes.data
         self._forward = library.function("mlp_forward", None, c_void_p, c_int64, *[c_void_p] * 4)
@@ -129,12 +130,13 @@ class MlpCalls:
     def checked(self, rollout: Rollout) -> Rollout:
         """The rollout as `backward` needs it."""
         steps = rollout.obs.shape[:2]
-        each = (*steps, self._actions)
+        each, outputs = (*steps, self._actions), (*steps, self._actions * (1 + self._gaussian))
         return Rollout(
             _checked(rollout.obs, torch.float32, (*steps, self._inputs)),
             None if rollout.mask is None else _checked(rollout.mask, torch.bool, each),
             _checked(rollout.action, *((torch.float32, each) if self._gaussian else (torch.int64, steps))),
-            *(_checked(tensor, torch.float32, steps) for tensor in rollout[3:]),
+            None if rollout.old_policy is None else _checked(rollout.old_policy, torch.float32, outputs),
+            *(_checked(tensor, torch.float32, steps) for tensor in rollout[4:]),
         )
 
     def backward(

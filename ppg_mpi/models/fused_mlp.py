@@ -37,7 +37,7 @@ class FusedMlp:
             None if (own := model.normalizer) is None else (own.mean, own.std, own.limit),
             activation,
             model.arch == "detach",
-            getattr(model, "policy_columns", None),
+            model.policy_columns,
         )
         self.log_scale = 0.0 if model.action_scale is None else model.action_scale.log_volume
 
@@ -55,6 +55,10 @@ class FusedMlp:
 
     def in_own_units(self, action: Tensor) -> Tensor:
         return action if self.model.action_scale is None else self.model.action_scale.undo(action)
+
+    def policy_in_own_units(self, policy: Tensor | None) -> Tensor | None:
+        scale = self.model.action_scale
+        return policy if scale is None or policy is None else (policy - scale.offset) / scale.factor
 
     def reached_by(self, wanted: Set[str]) -> list[Tensor]:
         """The weights that autograd would give a gradient, for a loss of these outputs."""

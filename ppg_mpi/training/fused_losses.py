@@ -63,7 +63,7 @@ class FusedLosses:
                 "Opt/approxkl": sums.kl,
                 "Opt/imp_samp_clipfrac": sums.capped,
                 "Opt/loss_pi": loss_pi,
-            }
+            } | ({} if batch.old_policy is None else {"Opt/kl": sums.exact_kl})
         if log and self._value:
             logged["Opt/loss_vf"] = sums.value
         loss, *means = (
@@ -77,7 +77,8 @@ class FusedLosses:
             # C has the Gaussian in units of the actions' scale.
             action, log_prob = self.mlp.in_own_units(batch.action), batch.log_prob + self.mlp.log_scale
             proximal = (batch.log_prob if batch.proximal is None else batch.proximal) + self.mlp.log_scale
-            tensors = (batch.obs, batch.mask, action, log_prob, proximal, batch.advantage)
+            old_policy = self.mlp.policy_in_own_units(batch.old_policy)
+            tensors = (batch.obs, batch.mask, action, old_policy, log_prob, proximal, batch.advantage)
             rollout = self.mlp.calls.checked(Rollout(*tensors, batch.value, batch.target))
             self._rollouts[batch.worker] = batch, rollout
         if self._ewma:

@@ -17,6 +17,7 @@ if __name__ == "__main__":
         rows = rows[int(os.environ.get("WARM_UP_ROWS", 0)) :]
         first, last = rows[0], rows[-1]
         seconds = last["now"] - first["now"]
-        shares = {key: sum(row[key] for row in rows[1:]) / seconds for key in last if key.startswith("Time/")}
+        parts = {key for key in last if key.startswith("Time/")} - {"Time/waiting", "Time/slowest_rank"}
+        shares = {key: sum(row[key] for row in rows[1:]) / seconds for key in sorted(parts)}
         speed = (last["Misc/InteractCount"] - first["Misc/InteractCount"]) / seconds
         print(json.dumps({"speed": speed, "peak_mb": last["CpuMaxMemory"] / 1e6, "shares": shares}))

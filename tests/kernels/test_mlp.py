@@ -100,6 +100,22 @@ def test_outputs_terms_and_gradients_are_torchs(isa, options, inputs, kind, size
     torch.testing.assert_close(gradients, expected, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["discrete", "masked", "box"])
+def test_the_exact_kl_is_the_distributions(kind):
+    config = Config()
+    model, batch = model_and_batch(config, kind=kind, size=5, length=50)
+    now, old = (one.run(batch).policy.detach() for one in (model, perturbed(frozen_copy(model))))
+    losses, steps = (
+        FusedLosses(config, [PPO(config, model, None)], FusedMlp(model)),
+        torch.randperm(150)[:139],
+    )
+    for policy in old, now:
+        kl = losses.backward(batch.replace(old_policy=policy), steps, log=True).logged["Opt/kl"]
+        assert kl == pytest.approx(
+            float(model.distribution.kl(policy, now).flatten()[steps].mean()), 1e-4, 1e-7
+        )
+
+
 @pytest.mark.parametrize("activation", ["tanh", "elu", "silu"])
 @pytest.mark.parametrize("scale", [1e-20, 300, 1e30])
 def test_activations_hold_far_from_zero(activation, scale):

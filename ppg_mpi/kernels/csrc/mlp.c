@@ -14,22 +14,26 @@ typedef struct {
     float limit; // Of a standardised observation's size.
 } Model;
 
-// A rollout's tensors, a row for each step. `mask` may be NULL.
+// A rollout's tensors, a row for each step. `mask` and `old_policy` may be NULL.
 typedef struct {
     const float *obs;
     const uint8_t *mask;
     const void *action;
-    const float *log_prob, *proximal, *advantage, *value, *target;
+    const float *old_policy, *log_prob, *proximal, *advantage, *value, *target;
 } Rollout;
 
 enum { POLICY, VALUE };
 
 // Places in the scratch buffer. Both towers take turns in `maps`, which begins with the observations.
 typedef struct {
-    float *maps[MAX_DEPTH + 1], *notes[MAX_DEPTH], *outputs[2], *gradients[2], *inverse_std, *copies[2][MAX_DEPTH];
+    float *maps[MAX_DEPTH + 1], *notes[MAX_DEPTH], *outputs[2], *gradients[2], *old_policy, *inverse_std;
+    float *copies[2][MAX_DEPTH];
     Scalars by_input[2][MAX_DEPTH]; // Of each tower's weights, once mlp_gradient has set them.
     int64_t rows;
 } Places;
+
+// The logits, or the means and then the log standard deviations.
+INLINE int64_t policy_width(const Model *model) { return model->heads[POLICY].outputs * (model->log_std ? 2 : 1); }
 
 static Places find_places(const Model *model) {
     Places places = {0};
@@ -46,6 +50,7 @@ static Places find_places(const Model *model) {
         places.gradients[side] = TAKE(widest);
         for (int i = 1; i < model->depth; i++) places.copies[side][i] = TAKE(ceil_div(copy_size(&model->towers[side][i]), STRIDE));
     }
+    places.old_policy = TAKE(policy_width(model));
     // With rows to spare, which add_weight_tile may read.
     places.inverse_std = TAKE(model->heads[POLICY].outputs / STRIDE + 4);
     return places;
@@ -127,6 +132,21 @@ static void tower_backward(const Model *model, int side, int steps, const Places
     }
 }
 
+// The sum over a block of KL(old policy || the policy head's outputs).
+NOINLINE double exact_kl(const Model *model, const float *old_policy, Block block, const Places *places) {
+    int64_t size = model->heads[POLICY].outputs, width = policy_width(model);
+    float *old = places->old_policy, *out = places->outputs[POLICY];
+    for (int step = 0; step < block.count; step++)
+        for (int i = 0; i < width; i++) ROW(old, i)[step] = old_policy[row_of(block, step) * width + i];
+    double total = 0;
+    for (int step = 0; step < block.count; step += LANES) {
+        vec kl = model->log_std ? gaussian_kl(size, old + step, out + step, model->log_std, places->inverse_std)
+                                : categorical_kl(size, old + step, out + step);
+        for (int lane = 0; lane < smaller(LANES, block.count - step); lane++) total += kl[lane];
+    }
+    return total;
+}
+
 NOINLINE void policy_loss(const Model *model, const Settings *settings, const Rollout *rollout, Block block,
                           float share, const Places *places, Sums *sums) {
     int size = model->heads[POLICY].outputs;
@@ -136,6 +156,7 @@ NOINLINE void policy_loss(const Model *model, const Settings *settings, const Ro
         spread.log_scale += model->log_std[i];
         places->inverse_std[i] = expf(-model->log_std[i]);
     }
+    if (rollout->old_policy) sums->exact_kl += exact_kl(model, rollout->old_policy, block, places);
     for (int step = 0; step < block.count; step++) {
         int64_t row = row_of(block, step);
         Experience seen = {rollout->log_prob[row], rollout->proximal[row], rollout->advantage[row]};
@@ -159,15 +180,15 @@ static void clear_gradient(const Layer *layer) {
     memset(layer->d_bias, 0, layer->outputs * sizeof(float));
 }
 
-EXPORT int64_t KERNEL(mlp_scratch_size)(const Model *model) {
+EXPORT int64_t KERNEL(mlp_scratch_length)(const Model *model) {
     return find_places(model).rows * STRIDE * sizeof(float);
 }
 
-// `policy` gets the logits, or the means and then the log standard deviations. It or `value` may be NULL.
+// `policy` or `value` may be NULL.
 EXPORT void KERNEL(mlp_forward)(const Model *model, int64_t count, const float *obs, const uint8_t *mask,
                                 float *policy, float *value) {
     Places places = find_places(model);
-    int64_t size = model->heads[POLICY].outputs, width = model->log_std ? 2 * size : size;
+    int64_t size = model->heads[POLICY].outputs, width = policy_width(model);
     for (int64_t first = 0; first < count; first += BLOCK) {
         Block block = {NULL, first, smaller(BLOCK, count - first)};
         if (policy || !model->dual) tower_forward(model, POLICY, obs, block, 0, &places);
@@ -203,6 +224,7 @@ EXPORT int KERNEL(mlp_gradient)(const Model *model, const Settings *settings, co
         Block block = {rows, first, smaller(BLOCK, count - first)};
         prefetch_rows(rollout->obs, 4 * model->towers[model->dual][0].inputs, block);
         prefetch_rows(rollout->action, model->log_std ? 4 * model->heads[POLICY].outputs : 8, block);
+        if (rollout->old_policy) prefetch_rows(rollout->old_policy, 4 * policy_width(model), block);
         const float *numbers[] = {rollout->log_prob, rollout->proximal, rollout->advantage, rollout->value, rollout->target};
         for (int i = 0; i < 5; i++) prefetch_rows(numbers[i], 4, block);
         for (int side = 0; side <= model->dual; side++) {

@@ -11,7 +11,7 @@ typedef struct {
 } Settings;
 
 typedef struct {
-    double entropy, pg, clipped, kl, capped, value;
+    double entropy, pg, clipped, kl, capped, value, exact_kl;
 } Sums;
 
 typedef struct {
@@ -81,6 +81,35 @@ INLINE void gaussian_loss(const Settings *settings, int size, float *means, cons
         spread.d_log_std[i] += slope * (z * z - 1) - share * settings->entcoef;
         *ROW(means, i) = slope * z * spread.inverse_std[i];
     }
+}
+
+// The next three take the columns of LANES steps.
+
+INLINE vec log_sum_exp(int size, const float *logits) {
+    vec most = load(logits), total = {0};
+    for (int i = 1; i < size; i++) most = at_least(most, load(ROW(logits, i)));
+    for (int i = 0; i < size; i++) total += decay(load(ROW(logits, i)) - most);
+    return most + log_from_one(total);
+}
+
+// KL(old || new).
+INLINE vec categorical_kl(int size, const float *old, const float *logits) {
+    vec old_total = log_sum_exp(size, old), total = log_sum_exp(size, logits), kl = {0};
+    for (int i = 0; i < size; i++) {
+        vec old_log_prob = load(ROW(old, i)) - old_total;
+        kl += exp_any(old_log_prob) * (old_log_prob - (load(ROW(logits, i)) - total));
+    }
+    return kl;
+}
+
+// `old` has the means, and then the log standard deviations.
+INLINE vec gaussian_kl(int size, const float *old, const float *means, const float *log_std, const float *inverse_std) {
+    vec kl = {0};
+    for (int i = 0; i < size; i++) {
+        vec log_ratio = load(ROW(old, size + i)) - log_std[i], z = (load(ROW(old, i)) - load(ROW(means, i))) * inverse_std[i];
+        kl += 0.5f * (exp_any(2 * log_ratio) - 1 + z * z) - log_ratio;
+    }
+    return kl;
 }
 
 // The derivative of the step's loss by its value.
