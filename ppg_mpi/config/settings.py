@@ -11,6 +11,8 @@ from ppg_mpi.envs import canonical_name, check_procgen_settings, is_procgen
 from ppg_mpi.envs.task import complete_options
 from ppg_mpi.errors import InputError, did_you_mean
 
+NEED_A_FOLDER = ("tensorboard", "wandb", "eval_every", "snapshot_every", "video_every")
+
 
 @dataclass(frozen=True)
 class Setting(Rule):
@@ -302,6 +304,11 @@ class Config:
         None, "entries of `info` at an episode's last step, to log as Info/<name>", bookkeeping=True
     )
     tensorboard: bool = setting(False, "also write the logs for TensorBoard", bookkeeping=True)
+    wandb: str | None = setting(None, "also log to this Weights & Biases [ENTITY/]PROJECT", bookkeeping=True)
+    quiet: bool = setting(False, "print no progress lines", bookkeeping=True)
+    video_every: int | None = setting(
+        None, "steps between the clips in videos/", at_least=1, bookkeeping=True
+    )
     snapshot_every: int | None = setting(
         None, "steps between the weights kept in snapshots/", at_least=1, bookkeeping=True
     )
@@ -416,10 +423,8 @@ class Config:
     def _check_machine(self) -> None:
         if self.kernel == "fused" and (self.compile or self.precision == "bf16"):
             raise InputError("kernel=fused excludes compile and precision=bf16. Set kernel=auto.")
-        if self.log_dir is None and (self.tensorboard or self.eval_every or self.snapshot_every):
-            raise InputError(
-                "tensorboard, eval_every and snapshot_every write to the run folder. Give a log_dir."
-            )
+        if self.log_dir is None and (unmet := [name for name in NEED_A_FOLDER if getattr(self, name)]):
+            raise InputError(f"{unmet[0]} writes to the run folder. Give a log_dir.")
 
 
 DEFAULTS: dict[str, Any] = {item.name: item.default for item in fields(Config)}

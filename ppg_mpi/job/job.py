@@ -4,7 +4,7 @@ import numbers
 import shlex
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import nullcontext
 from pathlib import Path
 
 from ppg_mpi.errors import RunStopped, SharedError, Stop
@@ -26,7 +26,7 @@ class Job:
 
     def __init__(self, trainer: TrainingLoop, callback: Callable[[Row], object] | None) -> None:
         self._trainer, self._callback = trainer, callback
-        self._progress = Progress(trainer)
+        self._progress = Progress(trainer, trainer.config.quiet)
         self._recorder = (
             None
             if trainer.config.log_dir is None
@@ -37,9 +37,7 @@ class Job:
         """Returns the run folder."""
         trainer, recorder, progress = self._trainer, self._recorder, self._progress
         before_divisor = saved.before_divisor if saved else trainer.setup.before_divisor
-        with ExitStack() as stack:
-            if recorder:
-                stack.enter_context(closing(recorder)).open(saved, before_divisor)
+        with recorder.for_a_job(saved, before_divisor) if recorder else nullcontext():
             progress.say(summary(trainer, before_divisor, recorder.path if recorder else None))
             if trainer.finished:
                 progress.say(
@@ -68,6 +66,7 @@ class Job:
                 if row and not resumable:
                     start, scores = time.perf_counter(), self._held_out_scores()
                     row = trainer.count_seconds(time.perf_counter() - start) if scores else row
+                    self._film()
         except Stopped:
             stopped = True
         if row and phase and resumable and recorder:
@@ -91,11 +90,20 @@ class Job:
         with trainer.runtime.active():
             return held_out_row(trainer.model, trainer.config, trainer.world, trainer.setup.envs)
 
+    def _film(self) -> None:
+        if self._recorder and self._trainer.is_due(self._trainer.config.video_every):
+            self._recorder.film()
+
+    def _keep_clip(self) -> None:
+        if self._recorder and self._trainer.is_due(self._trainer.config.video_every):
+            self._recorder.keep_clip()
+
     def _after_iteration(self, row: Row, scores: Row | None) -> None:
         trainer, recorder = self._trainer, self._recorder
         if recorder:
             recorder.log(PROGRESS, row)
         self._keep(row, scores)
+        self._keep_clip()
         more, stop = {}, False
         # A callback may call this package and get an InputError. That must be raised on every rank.
         with trainer.world.sharing_errors():
@@ -108,9 +116,13 @@ class Job:
         if recorder and any_more:
             recorder.add_columns(PROGRESS, row, more)
         if stop and not trainer.finished:
+            has_clip = trainer.is_due(trainer.config.video_every)
             trainer.finish_early()
-            # A run's last iteration gets a score and a snapshot.
+            # A run's last iteration gets a score, a snapshot and a clip.
             self._keep(row, None if scores else self._held_out_scores())
+            if not has_clip:
+                self._film()
+                self._keep_clip()
 
     def _keep(self, row: Row, scores: Row | None) -> None:
         if not self._recorder:

@@ -1,5 +1,7 @@
 """Keeping a run in its folder: logs, weights and checkpoints that agree with each other."""
 
+import hashlib
+import json
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -12,18 +14,22 @@ from ppg_mpi.config.stored import as_trained, changed_settings
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.naming import name_of
 from ppg_mpi.envs.task import stored_identity
-from ppg_mpi.errors import InputError
+from ppg_mpi.errors import InputError, RunStopped, SharedError
+from ppg_mpi.job.clips import Camera
 from ppg_mpi.job.progress import Progress
 from ppg_mpi.job.resume import refuse, refuse_another_task
 from ppg_mpi.job.summary import machine
 from ppg_mpi.job.weight_files import WeightFiles
 from ppg_mpi.parallel.moments import gather_parts
+from ppg_mpi.parallel.world import Stopped
 from ppg_mpi.runs import files, folder, trust
 from ppg_mpi.runs.checkpoint import Checkpoints
 from ppg_mpi.runs.claim import LOCK, PinnedFolder, claim
 from ppg_mpi.runs.events import require_tensorboard
 from ppg_mpi.runs.logs import Logs, has_progress, require_as_written
 from ppg_mpi.runs.sources import steps_in
+from ppg_mpi.runs.status import FAILED, FINISHED, STOPPED, Heartbeat, Status
+from ppg_mpi.runs.tracker import Tracker, require_wandb
 from ppg_mpi.runs.weights import MODEL_FILE, are_close, read_weights
 from ppg_mpi.training.loop import TrainingLoop
 
@@ -37,6 +43,7 @@ class Recorder:
         self._log_dir = log_dir
         self._logs: Logs | None = None
         self._weight_files: WeightFiles | None = None
+        self._camera: Camera | None = None
         self._last_save = time.monotonic()
         self.path = Path()
 
@@ -57,12 +64,72 @@ class Recorder:
                 starts = [*(saved.starts if saved else []), start]
                 recorded = replace(config, log_dir=str(self.path.resolve()))
                 run = folder.SavedRun(recorded, before_divisor, starts, self._task)
+                self._first_start = starts[0]
                 trust.remember(run)
                 folder.write_run(self._pinned.path, run)
                 self._logs = Logs(self._pinned.path, rows, config.tensorboard)
                 self._weight_files = WeightFiles(trainer, self._pinned.path, self._task)
                 self._weight_files.checkpointed(trainer.model.state_dict(), trainer.interacts)
         self._last_save = time.monotonic()
+
+    @contextmanager
+    def for_a_job(self, saved: folder.SavedRun | None, before_divisor: dict[str, Any]) -> Iterator[None]:
+        """`open`, with what only a job has: clips, W&B, and a status that says how the block ended."""
+        config, is_first = self._trainer.config, self._world.rank == 0
+        with self._world.sharing_errors():
+            if is_first and config.wandb:
+                require_wandb()
+            self._camera = Camera(self._trainer) if is_first and config.video_every else None
+        with closing(self):
+            self.open(saved, before_divisor)
+            with self._writing():
+                if self._logs and config.wandb:
+                    self._logs.tracker = Tracker(self.path.resolve(), self._for_wandb(), self._progress.warn)
+            heartbeat, status = Heartbeat(self._pinned) if is_first else None, Status(FINISHED)
+            try:
+                yield
+            except BaseException as error:
+                why = str(error).strip().partition("\n")[0] or type(error).__name__
+                status = Status(STOPPED) if isinstance(error, RunStopped) else Status(FAILED, why)
+                raise
+            finally:
+                if heartbeat:
+                    heartbeat.end(status)
+                if self._logs and self._logs.tracker:
+                    self._logs.tracker.close(status.state == FAILED, self._world.tick)
+
+    def _for_wandb(self) -> dict[str, Any]:
+        config = self._trainer.config
+        entity, _, project = (config.wandb or "").rpartition("/")
+        first_start = json.dumps(self._first_start, sort_keys=True)  # All of a run's jobs share it.
+        return {
+            "entity": entity or None,
+            "project": project,
+            "id": hashlib.sha256(first_start.encode()).hexdigest()[:16],
+            "name": self.path.resolve().name,
+            "group": config.label,
+            "config": asdict(config),
+            "allow_val_change": True,
+        }
+
+    def film(self) -> None:
+        """It may be stopped, so `keep_clip` passes the clip on only once the iteration is logged."""
+        trainer = self._trainer
+        with self._writing():
+            if self._camera and self._logs:
+                path = self._logs.clip_path(trainer.interacts)
+                path.parent.mkdir(exist_ok=True)
+                try:
+                    self._camera.film(path, with_gif=trainer.config.tensorboard)
+                except (Stopped, SharedError):
+                    raise
+                except Exception as error:  # The training is worth more than its picture.
+                    self._progress.warn(f"There is no clip at {trainer.interacts:,} steps: {error!r:.200}")
+
+    def keep_clip(self) -> None:
+        with self._writing():
+            if self._logs:
+                self._logs.add_clip(self._trainer.interacts)
 
     def log(self, name: str, row: dict[str, float]) -> None:
         with self._writing():

@@ -13,6 +13,7 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.job.sweep_plan import PlannedRun, as_flags
 from ppg_mpi.parallel.resources import free_memory, usable_cores
 from ppg_mpi.runs.claim import try_lock
+from ppg_mpi.runs.files import last_line
 
 OUTPUT = "output.log"
 PROCESS_BYTES = 700_000_000  # Python, torch and Procgen's pictures, before a run allocates anything.
@@ -147,13 +148,15 @@ class Sweep:
                 self._say(f"finished  {name} ({self._done}/{len(self._runs)})")
             else:
                 self.failed[name] = (
-                    _last_line(child.run) if status > 0 else f"ended by {signal.Signals(-status).name}"
+                    last_line(child.run.folder / OUTPUT)
+                    if status > 0
+                    else f"ended by {signal.Signals(-status).name}"
                 )
                 self._say(f"FAILED    {name}")
 
     def _report(self) -> None:
         for child in self._running:
-            self._say(f"running   {child.run.folder.name}: {_last_line(child.run)}")
+            self._say(f"running   {child.run.folder.name}: {last_line(child.run.folder / OUTPUT)}")
         if not self._running and self._waiting:
             self._say(f"waiting for another sweep's job in {self._waiting[0].run.folder}")
 
@@ -171,12 +174,3 @@ def _stop_with_parent() -> None:
     if sys.platform == "linux":
         set_parent_death_signal = 1  # From linux/prctl.h.
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGTERM)
-
-
-def _last_line(run: PlannedRun) -> str:
-    try:
-        with (run.folder / OUTPUT).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 2000))
-            return file.read().decode(errors="replace").strip().rpartition("\n")[2]
-    except OSError as error:
-        return str(error)

@@ -1,6 +1,7 @@
 """A TensorBoard event file. It is written in the caller's thread, so a full disk is an ordinary OSError."""
 
 import importlib.util
+import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,6 +30,11 @@ class EventFile:
         self._write(
             step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]}
         )
+
+    def add_gif(self, gif: bytes, step: int) -> None:
+        width, height = struct.unpack_from("<HH", gif, 6)
+        image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": gif}
+        self._write(step=step, summary={"value": [{"tag": "video", "image": image}]})
 
     def _write(self, **fields: object) -> None:
         from tensorboard.compat.proto.event_pb2 import Event

@@ -4,6 +4,7 @@ import itertools
 import json
 import platform
 import re
+import secrets
 import socket
 import subprocess
 import time
@@ -79,7 +80,8 @@ def provenance() -> dict[str, Any]:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     when = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-    return {"time": when, "host": socket.gethostname(), "commit": _commit(), "versions": versions}
+    where = {"host": socket.gethostname(), "job": secrets.token_hex(8)}  # Many jobs may start in one second.
+    return {"time": when, **where, "commit": _commit(), "versions": versions}
 
 
 def _commit() -> str | None:

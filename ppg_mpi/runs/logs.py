@@ -1,4 +1,4 @@
-"""The CSV logs, and their copy for TensorBoard."""
+"""The CSV logs, and their copies for TensorBoard and W&B."""
 
 import csv
 import itertools
@@ -10,8 +10,10 @@ from typing import Any
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files
 from ppg_mpi.runs.events import EventFile
+from ppg_mpi.runs.tracker import Tracker
 
 PROGRESS, AUX_PHASE, EVAL = "progress", "aux_phase", "eval"
+VIDEOS = "videos"
 AUX_TERMS = ("pol_distance", "vf_aux", "vf_true")
 AUX_COLUMNS = ["Iter", "Misc/InteractCount", "Epoch"]
 AUX_COLUMNS += [f"{kind}/{term}" for kind in ("unscaled", "scaled") for term in AUX_TERMS]
@@ -65,6 +67,7 @@ class Logs:
 
     def __init__(self, folder: Path, rows: dict[str, int], tensorboard: bool) -> None:
         self._folder = folder
+        self.tracker: Tracker | None = None
         self._last_row_at: dict[str, int] = {}  # by log, in bytes
         self.rows = {name: self._rewind(name, rows.get(name, 0)) for name in (PROGRESS, AUX_PHASE, EVAL)}
         self._widen(AUX_PHASE, AUX_COLUMNS)
@@ -74,7 +77,7 @@ class Logs:
 
     def append(self, name: str, row: dict[str, float]) -> None:
         self._write(name, row)
-        if self._events:
+        if self._events or self.tracker:
             self._add_scalars(name, row, self.rows[name])
         self.rows[name] += 1
 
@@ -82,8 +85,18 @@ class Logs:
         """Give more columns to `row`, which was appended last."""
         os.truncate(self._path(name), self._last_row_at[name])
         self._write(name, row | more)
-        if self._events:
-            self._add_scalars(name, {"Misc/InteractCount": row["Misc/InteractCount"]} | more, 0, skip=1)
+        self._add_scalars(name, {"Misc/InteractCount": row["Misc/InteractCount"]} | more, 0, skip=1)
+
+    def clip_path(self, steps: int) -> Path:
+        return self._folder / VIDEOS / f"{steps:012d}.mp4"
+
+    def add_clip(self, steps: int) -> None:
+        """The one at `clip_path`, if there is one. TensorBoard shows the GIF beside it."""
+        clip = self.clip_path(steps)
+        if self._events and clip.with_suffix(".gif").exists():
+            self._events.add_gif(clip.with_suffix(".gif").read_bytes(), steps)
+        if self.tracker and clip.exists():
+            self.tracker.add(steps, clip=str(clip.resolve()))
 
     def flush_to_disk(self) -> None:
         for name, count in self.rows.items():
@@ -134,18 +147,22 @@ class Logs:
     def _start_tensorboard(self) -> None:
         """Write the events afresh from the CSVs, so that rows from after the checkpoint do not show twice."""
         self._events = EventFile(self._folder / "tensorboard")
+        has_clips = (self._folder / VIDEOS).exists()
         for name in (name for name, count in self.rows.items() if count):
             with self._path(name).open(newline="", encoding="utf-8-sig") as file:
                 for number, row in enumerate(csv.DictReader(file)):
                     self._add_scalars(name, row, number)
+                    if name == PROGRESS and has_clips:
+                        self.add_clip(int(float(row["Misc/InteractCount"])))
 
     def _add_scalars(self, name: str, row: dict[str, Any], number: int, skip: int = 0) -> None:
-        # An auxiliary phase takes no steps, so its epochs are counted instead.
-        step = number if name == AUX_PHASE else int(float(row["Misc/InteractCount"]))
+        steps = int(float(row["Misc/InteractCount"]))
         prefix = "" if name == PROGRESS else f"{name}/"
         scalars = {}
         for column, value in list(row.items())[skip:]:
             with suppress(ValueError):  # An empty cell, or a note that a user has added.
                 scalars[prefix + column] = float(value)
-        assert self._events is not None
-        self._events.add(scalars, step)
+        if self._events:  # An auxiliary phase takes no steps, so its epochs are counted instead.
+            self._events.add(scalars, number if name == AUX_PHASE else steps)
+        if self.tracker:
+            self.tracker.add(steps, scalars=scalars)

@@ -1,0 +1,53 @@
+"""Filming the policy while it trains, for `video_every`."""
+
+import itertools
+import os
+from contextlib import closing
+from pathlib import Path
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.evaluation.episodes import TRAINING_SEED, Player, held_out_levels, make_episode, plan_episodes
+from ppg_mpi.evaluation.video import check_video_file, filming, record_video
+from ppg_mpi.machine.runtime import borrowed_generators
+from ppg_mpi.models.build import frozen_copy
+from ppg_mpi.training.loop import TrainingLoop
+
+SECONDS, MOST_EPISODES = 10.0, 8
+GIF_SIDE, GIF_RATE = 256, 10  # pixels, and pictures a second. TensorBoard keeps every GIF in memory.
+
+
+class Camera:
+    """Every clip shows the same episodes, so that two differ only by what was learned."""
+
+    def __init__(self, trainer: TrainingLoop) -> None:
+        self._trainer, self._task = trainer, trainer.setup.task.for_evaluation()
+        self._episodes = plan_episodes(self._task, held_out_levels(self._task), MOST_EPISODES, TRAINING_SEED)
+        check_video_file(Path("clip.mp4"))
+        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # Or pygame looks for a screen and speakers.
+            os.environ.setdefault(driver, "dummy")
+        try:
+            with borrowed_generators(), closing(make_episode(self._task, self._episodes[0], True)) as envs:
+                envs.render()
+        except InputError as error:
+            raise InputError(f"video_every has nothing to film. {error}") from None
+
+    def film(self, path: Path, with_gif: bool) -> None:
+        trainer, task = self._trainer, self._task
+        with trainer.runtime.active(), borrowed_generators():
+            player = Player(frozen_copy(trainer.model), task, task.scoring.deterministic)
+            record_video(player, self._episodes, path, SECONDS, trainer.world.tick)
+        if with_gif:
+            _write_small_gif(path)
+
+
+def _write_small_gif(clip: Path) -> None:
+    import av
+
+    with av.open(str(clip)) as file:
+        stream = file.streams.video[0]
+        rate, scale = float(stream.average_rate or 1), min(1, GIF_SIDE / max(stream.width, stream.height))
+        height, width = max(1, round(stream.height * scale)), max(1, round(stream.width * scale))
+        stride = max(1, round(rate / GIF_RATE))
+        with filming(clip.with_suffix(".gif"), (height, width, 3), rate / stride) as gif:
+            for frame in itertools.islice(file.decode(stream), 0, None, stride):
+                gif.add(frame.to_ndarray(width=width, height=height, format="rgb24"))

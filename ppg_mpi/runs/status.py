@@ -1,0 +1,80 @@
+"""status.json: whether a run's job is alive, or how it ended. Reading it takes no lock."""
+
+import json
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from ppg_mpi.errors import SharedError
+from ppg_mpi.runs.claim import PinnedFolder
+
+STATUS = "status.json"
+ALIVE, FINISHED, STOPPED, FAILED, DEAD = "alive", "finished", "stopped", "failed", "dead"
+SECONDS_BETWEEN_BEATS = 10.0
+LONGEST_SILENCE = 120.0  # NFS may show another host a file's time a minute late.
+
+
+class Status(NamedTuple):
+    state: str
+    detail: str = ""
+
+
+class Heartbeat:
+    """Writes the file again and again, so that other hosts can tell a live job from a killed one."""
+
+    def __init__(self, folder: PinnedFolder) -> None:
+        self._folder, self._over = folder, threading.Event()
+        self._write(Status(ALIVE))
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+        self._thread.start()
+
+    def end(self, status: Status) -> None:
+        self._over.set()
+        self._thread.join()
+        self._write(status)
+
+    def _beat(self) -> None:
+        while not self._over.wait(SECONDS_BETWEEN_BEATS):
+            self._write(Status(ALIVE))
+
+    def _write(self, status: Status) -> None:
+        job = {"host": socket.gethostname(), "pid": os.getpid(), "pid_space": _pid_space()}
+        with suppress(OSError, SharedError):  # The job's own next write reports a full disk or a lost folder.
+            self._folder.check()
+            (partial := self._folder.path / f".{STATUS}.partial").write_text(
+                json.dumps(status._asdict() | job)
+            )
+            partial.replace(self._folder.path / STATUS)
+
+
+def read_status(folder: Path) -> Status | None:
+    """None if no job has left one, as in a run of an earlier release."""
+    try:
+        with (folder / STATUS).open("rb") as file:
+            job, silence = json.load(file), time.time() - os.fstat(file.fileno()).st_mtime
+        if job["state"] != ALIVE:
+            return Status(str(job["state"]), str(job["detail"]))
+        who = f"process {job['pid']} on {job['host']}"
+        if (job["host"], job["pid_space"]) == (socket.gethostname(), _pid_space()) and _is_gone(job["pid"]):
+            return Status(DEAD, f"{who} is gone")
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return Status(DEAD, f"{who} gives no sign of life") if silence > LONGEST_SILENCE else Status(ALIVE, who)
+
+
+def _pid_space() -> str:
+    """Containers on one host may share its name, and not its process ids."""
+    return os.path.basename(os.path.realpath("/proc/self/ns/pid"))
+
+
+def _is_gone(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return not psutil.pid_exists(pid)  # Another user's process may be hidden.

@@ -1,0 +1,24 @@
+"""The script that tracker.py starts. It reads one JSON object a line, and passes each on to W&B."""
+
+import json
+import sys
+
+import wandb
+
+
+def main() -> None:
+    # If the job is killed, its last line may be half written.
+    messages = (json.loads(line) for line in sys.stdin if line.endswith("\n"))
+    run = wandb.init(**next(messages), resume="allow")
+    first_new_step, exit_code = run.step, 1
+    for message in messages:
+        if "exit_code" in message:
+            exit_code = message["exit_code"]
+        elif message["step"] >= first_new_step:  # A resumed run repeats the rows since its checkpoint.
+            row = message.get("scalars") or {"video": wandb.Video(message["clip"], format="mp4")}
+            run.log(row, step=message["step"])
+    run.finish(exit_code)
+
+
+if __name__ == "__main__":
+    main()

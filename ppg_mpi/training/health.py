@@ -1,0 +1,66 @@
+"""Log columns from which plots/hints.py tells that a task or a job is set up wrongly."""
+
+import numpy as np
+
+from ppg_mpi.data.batch import Batch
+from ppg_mpi.envs import ActionSpec, VecEnv
+from ppg_mpi.parallel.moments import gather_parts
+from ppg_mpi.parallel.world import World
+
+SAMPLED_STEPS = 32  # of each worker's rollout. All of them would take a small model noticeable time.
+SHORT_VECTOR = 32  # Longer observations often have entries that are rightly constant, such as contact forces.
+GOLDEN_RATIO = 0.618034  # Its multiples spread evenly, and fall in step with no episode's length.
+
+
+class Health:
+    def __init__(self, envs: VecEnv, world: World) -> None:
+        self._world, spec = world, envs.observation_spec
+        self._places = np.arange(1, SAMPLED_STEPS + 1) * GOLDEN_RATIO % 1
+        self._low, self._high = np.reshape(_bounds(envs.action_spec), (-1, 2)).T
+        self._has_floats = spec.dtype == "float32"
+        # Of a short vector, which entries are numbers. A one-hot entry is constant until its choice comes up.
+        self._numbers = None
+        if spec.kind == "vector" and spec.shape[0] <= SHORT_VECTOR:
+            numbers = [not (part.choices or part.sizes) for part in spec.parts for _ in range(part.size)]
+            self._numbers = np.array(numbers or True)
+
+    def columns(self, batches: list[Batch]) -> dict[str, float]:
+        """Collective."""
+        lows, highs, clipped = zip(*gather_parts(self._world, map(self._sample, batches)), strict=True)
+        low, high = np.minimum.reduce(lows), np.maximum.reduce(highs)
+        constant = low == high
+        columns = {"Obs/ConstantShare": np.count_nonzero(constant) / len(constant)}
+        if self._numbers is not None:
+            columns["Obs/FirstConstant"] = [*np.flatnonzero(constant & self._numbers).tolist(), -1][0]
+        if self._has_floats:
+            columns["Obs/Largest"] = float(np.maximum(-low, high).max())
+        if len(self._low):
+            columns["Act/ClippedShare"] = sum(clipped) / len(clipped)
+        return columns
+
+    def _sample(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, float]:
+        """Each entry's lowest and highest observation, and the share of continuous actions out of bounds."""
+        steps = (self._places * batch.steps).astype(int)
+        obs, clipped = batch.obs.numpy().reshape(batch.steps, -1)[steps], 0.0
+        if len(self._low):
+            numbers = batch.action.numpy().reshape(batch.steps, -1)[steps, -len(self._low) :]
+            clipped = np.count_nonzero((numbers < self._low) | (numbers > self._high)) / numbers.size
+        return obs.min(0), obs.max(0), clipped
+
+
+def waiting_columns(ranks: list[dict[str, float]]) -> dict[str, float]:
+    """From each rank's times. The slowest waits for nobody, so what it communicates is the bare cost."""
+    if len(ranks) == 1:
+        return {}
+    seconds = [rank["Time/communication"] for rank in ranks]
+    waiting = (sum(seconds) - len(ranks) * min(seconds)) / (len(ranks) - 1)
+    return {"Time/waiting": waiting, "Time/slowest_rank": seconds.index(min(seconds))}
+
+
+def _bounds(spec: ActionSpec) -> list[tuple[float, float]]:
+    """Of each continuous component, in the model's order."""
+    if spec.kind == "box":
+        return (
+            list(zip(spec.low, spec.high, strict=True)) if spec.high else [(-np.inf, np.inf)] * spec.numbers
+        )
+    return [pair for part in spec.parts for pair in _bounds(part)]
