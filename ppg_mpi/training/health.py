@@ -1,6 +1,7 @@
 """Log columns from which plots/hints.py tells that a task or a job is set up wrongly."""
 
 import numpy as np
+from torch import Tensor
 
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.envs import ActionSpec, VecEnv
@@ -40,10 +41,13 @@ class Health:
 
     def _sample(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, float]:
         """Each entry's lowest and highest observation, and the share of continuous actions out of bounds."""
-        steps = (self._places * batch.steps).astype(int)
-        obs, clipped = batch.obs.numpy().reshape(batch.steps, -1)[steps], 0.0
+        steps = np.arange(batch.steps)
+        if batch.real is not None and batch.real.any():
+            steps = steps[batch.real.cpu().numpy().ravel()]
+        steps = steps[(self._places * len(steps)).astype(int)]
+        obs, clipped = _rows(batch.obs, steps), 0.0
         if len(self._low):
-            numbers = batch.action.numpy().reshape(batch.steps, -1)[steps, -len(self._low) :]
+            numbers = _rows(batch.action, steps)[:, -len(self._low) :]
             clipped = np.count_nonzero((numbers < self._low) | (numbers > self._high)) / numbers.size
         return obs.min(0), obs.max(0), clipped
 
@@ -55,6 +59,12 @@ def waiting_columns(ranks: list[dict[str, float]]) -> dict[str, float]:
     seconds = [rank["Time/communication"] for rank in ranks]
     waiting = (sum(seconds) - len(ranks) * min(seconds)) / (len(ranks) - 1)
     return {"Time/waiting": waiting, "Time/slowest_rank": seconds.index(min(seconds))}
+
+
+def _rows(tensor: Tensor, steps: np.ndarray) -> np.ndarray:
+    """One flat row for each of these steps. On a CPU, NumPy picks them several times faster than torch."""
+    places = np.divmod(steps, tensor.shape[1])
+    return (tensor.numpy()[places] if tensor.is_cpu else tensor[places].cpu().numpy()).reshape(len(steps), -1)
 
 
 def _bounds(spec: ActionSpec) -> list[tuple[float, float]]:

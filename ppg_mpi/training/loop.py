@@ -17,6 +17,7 @@ from ppg_mpi.training.assembly import Assembly
 from ppg_mpi.training.aux_phase import AuxPhase
 from ppg_mpi.training.base_phase import BasePhase, Row
 from ppg_mpi.training.end_of_iteration import EndOfIteration
+from ppg_mpi.training.health import waiting_columns
 from ppg_mpi.training.policy_phase import PolicyPhase
 from ppg_mpi.training.user_phase import UserPhase
 
@@ -171,7 +172,9 @@ class TrainingLoop(Assembly):
             "CpuMaxMemory": peak_bytes(),
         }
         ranks = self.world.allgather(ours | self.runtime.stopwatch.lap())
-        return ranks[0] | {"CpuMaxMemory": max(rank["CpuMaxMemory"] for rank in ranks)}
+        return (
+            ranks[0] | {"CpuMaxMemory": max(rank["CpuMaxMemory"] for rank in ranks)} | waiting_columns(ranks)
+        )
 
     def check_synced(self) -> bool:
         """Whether all ranks have the same weights, bit for bit. Every rank must ask, and gets the same

@@ -19,6 +19,7 @@ from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.moments import Moments
 from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.fused_losses import FusedLosses
+from ppg_mpi.training.health import Health
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.objectives import PPO, Objective, ValueRegression, VTrace
@@ -46,6 +47,7 @@ class PolicyPhase(BasePhase):
         self._seed, self._runtime, self._workers = setup.seed, runtime, workers
         self.cost = 1 + BACKWARD_COST * (config.n_epoch_pi + config.n_epoch_vf) / 2  # with the playing
         self._returns = Returns(setup, runtime, model)
+        self._health = Health(workers[0].envs, runtime.world)
         steps = setup.workers * config.num_envs * config.nstep
         self.obs_statistics = ObsStatistics(
             model, runtime.world, (config.normalize_obs_steps or np.inf) / steps
@@ -85,6 +87,7 @@ class PolicyPhase(BasePhase):
             # The rollouts are used up, so after a Ctrl-C among the updates a Trainer must go on from here.
             columns |= {f"Opt/{name}": 0.0 for name in STANDARD_TERMS.split()}
             self.columns, self.due = columns, False
+            columns |= self._health.columns(batches)
             if self.ewma and iteration == 0:
                 self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
             rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]

@@ -21,7 +21,7 @@ VF_STATS = "EV VpredMean VpredStd VtargMean VtargStd AdvMean AdvStd AdvEwmaMean 
 OPT = "entropy negent pg pi_kl clipfrac approxkl imp_samp_clipfrac loss_pi loss_vf"
 COLUMNS = {
     *("Iter", "Misc/InteractCount", "Misc/TimeElapsed", "IPS_total", "EpRewMean", "EpLenMean", "EpRewRecent"),
-    *("Misc/FrameRewMean", "CpuMaxMemory"),
+    *("Misc/FrameRewMean", "CpuMaxMemory", "Obs/ConstantShare"),
     *(f"VFStats/{name}" for name in VF_STATS.split()),
     *(f"Opt/{name}" for name in OPT.split()),
     *(f"Time/{name}" for name in ("environment", "inference", "policy", "auxiliary", "communication")),

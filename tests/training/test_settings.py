@@ -88,6 +88,9 @@ TESTED_BY_NAME = {
     "lossy_resume": "test_what_cannot_be_kept_is_named_at_the_start_and_stops_a_resume",
     "log_new_eps": "test_new_episodes_are_each_logged_once",
     "tensorboard": "test_tensorboard_has_each_row_once_across_a_resume",
+    "quiet": "test_quiet_prints_only_warnings",
+    "video_every": "test_clips_reach_the_folder_and_tensorboard_across_a_resume",
+    "wandb": "test_a_resumed_run_continues_its_wandb_run",
     "timeout": "test_a_failure_on_one_rank_ends_the_job_and_says_why",
 }
 
