@@ -70,6 +70,7 @@ FEATURES = {
             "log_std_init": -1,
         },
         "critic_obs": CONTROL | {"env_name": "tests.lessons:Windfall", "critic_obs": "luck"},
+        "adaptive rate": CONTROL | {"lr_schedule": "adaptive", "n_epoch_pi": 3, "desired_kl": 1e-4},
         "masks": CARTPOLE
         | STALE_EWMA
         | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}, "action_mask": True},

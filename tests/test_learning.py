@@ -64,6 +64,7 @@ LESSONS = {
         other(40, "Windfall") | {"n_pi": 0, "nminibatch": 4, "hidden_sizes": (8,)},
         {"env_name": "tests.lessons:NoForesight"},
     ),
+    "adaptive rate": (quiz(8) | {"lr": 1e-5, "desired_kl": 0.01, "n_pi": 0}, {"lr_schedule": "constant"}),
     "masks": (quiz(40, masked=True), {"action_mask": False}),
     "vec_env_fn": (
         {"vec_env_fn": lessons.next_step_quizzes, "env_name": None, "interacts_total": 3200},

@@ -157,7 +157,8 @@ class Config:
     )
     lr_schedule: str | None = setting(
         None,
-        "a factor on lr and aux_lr that replaces lr_decay: constant, linear, trapezoid or module:function",
+        "a factor on lr and aux_lr that replaces lr_decay: constant, linear, trapezoid or module:function; "
+        "or adaptive, which moves lr to hold desired_kl",
     )
 
     objective: str = setting(
@@ -186,6 +187,12 @@ class Config:
     )
     target_kl: float | None = setting(
         None, "end an iteration's policy updates after one whose approxkl is above this", above=0
+    )
+    desired_kl: float = setting(
+        0.01,
+        "the KL from an iteration's first policy that lr_schedule=adaptive holds",
+        above=0,
+        needs="adaptive",
     )
     kl_penalty: float = setting(
         0.0, "weight of the KL penalty towards the proximal policy", at_least=0, needs="ppo"
@@ -343,6 +350,10 @@ class Config:
         return self.n_pi > 0 and self.n_aux_epochs > 0 and self.objective != "none"
 
     @property
+    def adapts_lr(self) -> bool:
+        return str(self.lr_schedule).lower() == "adaptive"
+
+    @property
     def aux_spans(self) -> int:
         """The k of `aux_mbsize` = 1/k: how many spans of time each trajectory is cut into."""
         return max(1, round(1 / self.aux_mbsize))
@@ -401,6 +412,13 @@ class Config:
             )
 
     def _check_objective(self) -> None:
+        if self.adapts_lr and (
+            self.objective != "ppo" or self.n_epoch_pi * self.nminibatch < 2 or not self.lr
+        ):
+            raise InputError(
+                "lr_schedule=adaptive moves lr between PPO's updates. It needs objective=ppo, an lr above 0, "
+                "and nminibatch or n_epoch_pi above 1."
+            )
         if self.objective == "ppo":
             return
         if unused := [name for name in self.non_default() if "ppo" in SETTINGS[name].needs]:

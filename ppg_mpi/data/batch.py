@@ -48,7 +48,7 @@ class Batch(Inputs):
     target: Tensor = ABSENT  # of the value heads
     advantage: Tensor = ABSENT
     proximal: Tensor = ABSENT  # the action's log-probability that PPO stays near, where it is not `log_prob`
-    old_policy: Tensor = ABSENT  # the policy's output when the auxiliary phase began
+    old_policy: Tensor = ABSENT  # the policy's output when the phase began, if a loss or rate needs it
 
     @property
     def steps(self) -> int:

@@ -121,7 +121,11 @@ class _Collector:
         tensors["obs"] = obs = torch.from_numpy(self._obs)
         if "value" not in tensors:
             tensors["value"] = infer(self._model, Inputs(obs), VALUE, self._runtime).value
-        policy = tensors["policy"] if self._extended else tensors.pop("policy")
+        policy = (
+            tensors["policy"]
+            if self._extended or self._workers[0].config.adapts_lr
+            else tensors.pop("policy")
+        )
         tensors["log_prob"] = self._model.distribution.log_prob(policy, tensors["action"])
         tensors |= {"timeout_value": self._timeout_value, "last_state": self._state}
         return {name: tensor.cpu() for name, tensor in tensors.items() if tensor is not None}

@@ -86,6 +86,7 @@ def _missing_parts(trainer: TrainingLoop) -> set[str]:
         "advantage_scaling": config.normalize_advantage,
         "value_epochs": config.n_epoch_vf > 0,
         "adam": config.optimizer.lower() in OWN_OPTIMIZERS,
+        "adaptive": config.adapts_lr,
         "no_schedule": config.lr_schedule is None,
     }
     return {name for name, present in parts.items() if not present}

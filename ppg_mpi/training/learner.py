@@ -1,6 +1,6 @@
 """The update. Every optimiser step of every phase is made here."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import Outputs, PhasicValueModel
+from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.solver import MPISolver, NonFiniteGradientError
 from ppg_mpi.training.adam import Adam
 from ppg_mpi.training.fused_losses import FusedLosses
@@ -76,7 +77,9 @@ class Learner:
             adam.native, adam.native_max_norm = fused is not None, self._max_grad_norm
             self.solver.max_grad_norm = None if adam.native else self._max_grad_norm
 
-    def update(self, minibatches: Iterable[Minibatch], log: bool) -> None:
+    def update(
+        self, minibatches: Iterable[Minibatch], log: bool, before_step: Callable[[], None] | None = None
+    ) -> None:
         """One optimiser step on the mean loss over every worker's minibatch. Collective."""
         passes = self._last_passes = []
         with self._runtime.world.sharing_errors() if self._hooks else nullcontext():
@@ -90,6 +93,8 @@ class Learner:
             if self._hooks:
                 self._hooks.tensors.require_unchanged_buffers()
 
+        if before_step:
+            before_step()
         if not isinstance(self.solver.optimizer, Adam):  # Our Adam draws no random numbers.
             seed_globals(self._seed, Purpose.OPTIMIZER, self.name, self.solver.iter)
         self._runtime.finish_queued_work()
@@ -143,10 +148,8 @@ class Learner:
 
     def last_mean(self, name: str) -> float:
         """Of one logged term in the last update, over all workers. Collective."""
-        metrics = Metrics(self._runtime.world)
-        for worker, terms, steps in self._last_passes:
-            metrics.add(worker, {name: terms.logged[name]}, steps)
-        return metrics.report(self.solver.iter).get(name, 0.0)
+        parts = [{name: Moments(n, n * float(terms.logged[name]))} for _, terms, n in self._last_passes]
+        return pool(self._runtime.world, parts).get(name, Moments()).mean
 
     def report(self) -> dict[str, float]:
         """The means of what was logged since the last report. Collective."""

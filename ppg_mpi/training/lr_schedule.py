@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.setup import Setup
@@ -11,8 +12,23 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,
     "trapezoid": lambda progress: min(1.0, 2 * (1 - progress)),
+    "adaptive": lambda progress: 1.0,  # The policy phase has an AdaptiveRate instead.
 }
 FASTEST_RISE = 1.1  # In each iteration, after interacts_total has been raised.
+
+
+@dataclass
+class AdaptiveRate:
+    """rsl_rl's rule, which holds the KL from the iteration's first policy near a target."""
+
+    rate: float
+    desired_kl: float
+
+    def follow(self, kl: float) -> None:
+        if kl > 2 * self.desired_kl:
+            self.rate = max(1e-5, self.rate / 1.5)
+        elif kl < self.desired_kl / 2:
+            self.rate = min(1e-2, self.rate * 1.5)
 
 
 class LrSchedule:

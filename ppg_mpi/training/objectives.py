@@ -85,6 +85,8 @@ class PPO(Objective):
                 "Opt/imp_samp_clipfrac": (behaviour != batch.log_prob).float().mean(),
                 "Opt/loss_pi": loss,
             }
+            if batch.old_policy is not None:
+                logged["Opt/kl"] = distribution.kl(batch.old_policy, outputs.policy).mean()
         return Terms(loss, logged)
 
 

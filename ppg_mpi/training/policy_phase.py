@@ -1,6 +1,7 @@
 """The policy phase: epochs of PPO or V-trace on each worker's next rollout."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,17 @@ from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.randomness import Purpose, stream
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.errors import InputError
+from ppg_mpi.machine.inference import infer
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.ewma import EwmaModel
-from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.models.phasic import POLICY, PhasicValueModel
 from ppg_mpi.parallel.moments import Moments
 from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.fused_losses import FusedLosses
 from ppg_mpi.training.health import Health
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.learner import Learner
+from ppg_mpi.training.lr_schedule import AdaptiveRate
 from ppg_mpi.training.objectives import PPO, Objective, ValueRegression, VTrace
 from ppg_mpi.training.obs_statistics import ObsStatistics
 from ppg_mpi.training.returns import Returns
@@ -44,7 +47,7 @@ class PolicyPhase(BasePhase):
         workers: list[Worker],
     ) -> None:
         config = self._config = setup.config
-        self._seed, self._runtime, self._workers = setup.seed, runtime, workers
+        self._seed, self._runtime, self._workers, self._model = setup.seed, runtime, workers, model
         self.cost = 1 + BACKWARD_COST * (config.n_epoch_pi + config.n_epoch_vf) / 2  # with the playing
         self._returns = Returns(setup, runtime, model)
         self._health = Health(workers[0].envs, runtime.world)
@@ -53,6 +56,7 @@ class PolicyPhase(BasePhase):
             model, runtime.world, (config.normalize_obs_steps or np.inf) / steps
         )
         self.ewma = None if config.kl_ewma_decay is None else EwmaModel(model, config.kl_ewma_decay)
+        self._adaptive = AdaptiveRate(config.lr, config.desired_kl) if config.adapts_lr else None
 
         policy: list[Objective] = []
         value: list[Objective] = []
@@ -91,6 +95,9 @@ class PolicyPhase(BasePhase):
             if self.ewma and iteration == 0:
                 self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
             rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]
+            if self._adaptive:
+                batches = [batch.replace(old_policy=self._first_policy(batch)) for batch in batches]
+                lr_factor = self._adaptive.rate / self._config.lr
             for learner in self.learners:
                 learner.scale_lr(lr_factor)
                 learner.use_kernel(
@@ -101,30 +108,48 @@ class PolicyPhase(BasePhase):
                 columns |= learner.report()
                 if self._config.target_kl and learner.name == "policy":
                     columns["Opt/updates"] = learner.solver.iter - first_update
+            if self._adaptive:
+                columns["Opt/lr"] = self._adaptive.rate
             # After the updates, which have to see the observations as the acting policy saw them.
             self.obs_statistics.update(batches, iteration)
             if self.ewma:
                 self.ewma.copy_buffers()
         yield from ()
 
+    def _first_policy(self, batch: Batch) -> Tensor:
+        """The policy's output before this iteration's updates. A stale rollout was played by an older one."""
+        if not self._config.staleness:
+            return batch.policy
+        return infer(self._model, batch, POLICY, self._runtime).policy.cpu()
+
+    def _adapt(self, learner: Learner, adaptive: AdaptiveRate, first_update: int) -> None:
+        if learner.solver.iter > first_update:  # Before that the KL is 0, or a rounding error.
+            adaptive.follow(learner.last_mean("Opt/kl"))
+            learner.scale_lr(adaptive.rate / self._config.lr)
+
     def _run_epochs(self, learner: Learner, batches: list[Batch], rngs: list[np.random.Generator]) -> None:
         config, is_policy = self._config, learner.name == "policy"
         target_kl = config.target_kl if is_policy else None
         as_sequences = learner.whole_trajectories or config.recurrent != "none"
+        adaptive = self._adaptive if is_policy else None
+        adapt = partial(self._adapt, learner, adaptive, learner.solver.iter) if adaptive else None
         for epochs_left in reversed(range(config.n_epoch_pi if is_policy else config.n_epoch_vf)):
             learner.metrics.clear()  # With target_kl any epoch may be the last, so all are logged.
             epoch = [shuffle(config, rng, as_sequences, b.real) for b, rng in zip(batches, rngs, strict=True)]
             for steps_by_worker in zip(*epoch, strict=True):
-                learner.update(
-                    map(Minibatch, batches, steps_by_worker), log=epochs_left == 0 or bool(target_kl)
-                )
+                log = epochs_left == 0 or bool(target_kl or adapt)
+                learner.update(map(Minibatch, batches, steps_by_worker), log, adapt)
                 if self.ewma and is_policy:
                     self.ewma.update()
                 if target_kl and learner.last_mean("Opt/approxkl") > target_kl:
                     return
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"returns": self._returns.state_dict(), "ewma": self.ewma and self.ewma.state_dict()}
+        own: dict[str, Any] = {
+            "returns": self._returns.state_dict(),
+            "ewma": self.ewma and self.ewma.state_dict(),
+        }
+        own |= {"rate": self._adaptive.rate} if self._adaptive else {}
         return super().state_dict() | own | {"obs_moments": self.obs_statistics.moments.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -133,6 +158,8 @@ class PolicyPhase(BasePhase):
         self.obs_statistics.moments = Moments.from_state_dict(state["obs_moments"])
         if self.ewma:
             self.ewma.load_state_dict(state["ewma"])
+        if self._adaptive:
+            self._adaptive.rate = state["rate"]
 
 
 def shuffle(

@@ -9,6 +9,7 @@ import torch
 from ppg_mpi import Config, Trainer
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.config import DEFAULTS
+from ppg_mpi.models.build import frozen_copy
 from tests.tasks import (
     CARTPOLE,
     PROCGEN,
@@ -35,6 +36,7 @@ BASES = {
     "recurrent": CARTPOLE | {"recurrent": "gru"},
     "pendulum": CARTPOLE | {"env_name": "Pendulum-v1"},
     "epochs": CARTPOLE | {"n_epoch_pi": 3},
+    "adaptive": CARTPOLE | {"lr_schedule": "adaptive"},
     "taxi": CARTPOLE | {"env_name": "Taxi-v4"},
     "divided": CARTPOLE | {"batch_divisor": 2},
 }
@@ -60,6 +62,7 @@ CHANGES_THE_WEIGHTS = {
     "torch": {"objective": "vtrace", "precision": "bf16", "extension": "tests.tasks:Curious"},
     "recurrent": {"recurrent_size": 4},
     "pendulum": {"log_std_init": -1, "clip_reward": 1, "model_version": 1},
+    "adaptive": {"desired_kl": 1e-9},
     "taxi": {"action_mask": True},
     "epochs": {"target_kl": 1e-9},
     "levels": {"start_level": 7},
@@ -202,6 +205,31 @@ def test_both_phases_follow_the_schedule(schedule, factors):
     policy, aux = ([rate for rate, _ in spy.seen] for spy in Spy.made[-2:])
     assert policy == pytest.approx(0.01 * np.repeat(factors, 2))
     assert aux == pytest.approx(0.1 * np.repeat(factors[2::2], 6))
+
+
+@pytest.mark.parametrize("more", [{}, {"staleness": 1, "env_name": "Pendulum-v1"}])
+def test_the_adaptive_rate_follows_the_kl_before_each_step(more):
+    class Measuring(Witness):
+        def __init__(self, model):
+            super().__init__(model)
+            self.first = [frozen_copy(model)]
+
+        def loss(self, model, batch, outputs):
+            if len(kls) % 8 == 0:
+                self.first[0] = frozen_copy(model)
+            kls.append(model.distribution.kl(self.first[0].run(batch).policy, outputs.policy).mean().item())
+            return {}
+
+    kls, rate, expected = [], 1e-3, []
+    settings = CARTPOLE | {"workers": 1, "n_epoch_pi": 4, "n_epoch_vf": 4, "n_pi": 0, "lr": rate} | more
+    adaptive = {"lr_schedule": "adaptive", "desired_kl": 2e-6}
+    row = trained(settings | adaptive, optimizer=Spy, extension=Measuring).stats()
+    for update, kl in enumerate(kls):
+        if update % 8:
+            rate = max(1e-5, rate / 1.5) if kl > 4e-6 else min(1e-2, rate * 1.5) if kl < 1e-6 else rate
+        expected.append(rate)
+    assert [rate for rate, _ in Spy.made[-1].seen] == pytest.approx(expected)
+    assert set(np.sign(np.diff(expected))) == {-1, 0, 1} and row["Opt/lr"] == pytest.approx(rate)
 
 
 def test_the_optimiser_gets_the_clipped_gradient():
