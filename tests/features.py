@@ -27,10 +27,10 @@ FEATURES = {
         "fused": FULL_SIZE | {"kernel": "fused"},
         "torch": PROCGEN | {"kernel": "torch", "chans": (16, 32), "n_aux_epochs": 1},
         "stale ewma": PROCGEN | STALE_EWMA | {"n_epoch_vf": 2, "aux_store": "replay", "aux_fraction": 0.5},
-        "cartpole": CONTROL,
+        "cartpole": CONTROL | {"num_envs": 6},
         "cartpole on torch": CONTROL | {"kernel": "torch"},
         "rapid": PRESETS["rapid"] | SCHEDULE | {"n_pi": 0},
-        "cartpole over gloo": CONTROL | {"backend": "gloo"},
+        "cartpole over gloo": CONTROL | {"num_envs": 6, "backend": "gloo"},
         "pendulum": CONTROL | {"env_name": "Pendulum-v1", "nstep": 128},
         "cheetah": CONTROL | {"env_name": "HalfCheetah-v5"},
         "vtrace": CARTPOLE | {"objective": "vtrace", "staleness": 2},
@@ -71,6 +71,10 @@ FEATURES = {
         },
         "critic_obs": CONTROL | {"env_name": "tests.lessons:Windfall", "critic_obs": "luck"},
         "adaptive rate": CONTROL | {"lr_schedule": "adaptive", "n_epoch_pi": 3, "desired_kl": 1e-4},
+        "torch simulator": CONTROL
+        | {"env_name": None, "vec_env_fn": "tests.lessons:TorchQuiz", "critic_obs": "critic"},
+        "agents": CONTROL
+        | {"env_name": "tests.lessons:Relay", "critic_obs": "state", "num_envs": 1, "n_pi": 0},
         "masks": CARTPOLE
         | STALE_EWMA
         | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}, "action_mask": True},
@@ -104,6 +108,7 @@ FEATURES = {
         "plr": PROCGEN | {"extension": "scripts.examples.plr:PLR", "num_levels": 200, "aux_store": "replay"},
     }.items()
 }
+FEATURES["agents"]["interacts_total"] *= 4
 
 
 def stop_after_the_second_iteration(row):

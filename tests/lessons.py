@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
+from pettingzoo import ParallelEnv
 
 from ppg_mpi import Extension, Phase
 
@@ -94,6 +95,68 @@ class Windfall(Quiz):
 class NoForesight(Windfall):
     def observe(self, info):
         return super().observe(info)[0] | {"luck": np.zeros(1, np.float32)}, info
+
+
+class TorchQuiz:
+    """The quiz as a simulator of tensors, which draws from the global generator and reuses its buffers."""
+
+    single_action_space = spaces.Discrete(2)
+
+    def __init__(self, num_envs, seed, device="cpu"):
+        self.num_envs, self.cue = num_envs, torch.zeros(num_envs, 1, device=device)
+
+    def reset(self, *, seed):
+        torch.manual_seed(seed)
+        return self.observe(), {}
+
+    def observe(self):
+        return {"policy": self.cue.bernoulli_(), "critic": -self.cue}
+
+    def step(self, action):
+        score = (action == self.cue[:, 0]).float()
+        return self.observe(), score, score >= 0, score < 0, {"score": score, "log": {"right": score.mean()}}
+
+
+class Relay(ParallelEnv):
+    """Runner i is there for the steps i and i + 1, and at each is shown a cue, and paid for naming it.
+
+    The last is cut off by a time limit, and the reserve never runs. With `luck`, all get a large reward that
+    only the state foretells. Of three actions, the mask forbids the last.
+    """
+
+    possible_agents = ("first", "second", "third", "reserve")
+
+    def __init__(self, luck=0, foretold=True):
+        self.luck, self.foretold = luck, foretold
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def state(self):
+        return np.float32([self.windfall * self.foretold])
+
+    def reset(self, seed=None, options=None):
+        self.rng, self.time = np.random.default_rng(seed), 0
+        self.deal()
+        return self.cues, {agent: {"action_mask": [1, 1, 0]} for agent in self.agents}
+
+    def deal(self):
+        self.agents = list(self.possible_agents[:3][max(0, self.time - 1) : self.time + 1])
+        self.cues = {agent: self.rng.integers(2) for agent in self.possible_agents[:3]}
+        self.windfall = self.rng.uniform(-1, 1)
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        scores = {agent: float(action == self.cues[agent]) for agent, action in actions.items()}
+        rewards = {agent: score + self.luck * self.windfall for agent, score in scores.items()}
+        self.time += 1
+        self.deal()
+        gone = {agent: agent not in self.agents for agent in actions}
+        infos = {agent: {"score": scores.get(agent), "action_mask": [1, 1, 0]} for agent in self.cues}
+        return self.cues, rewards, gone | {"third": False}, {"third": self.time == 4}, infos
 
 
 class Lock(gymnasium.Env):

@@ -20,6 +20,7 @@ from ppg_mpi import Config, Extension, Trainer
 from ppg_mpi.envs import GAMES, make_envs
 from ppg_mpi.envs.atari import ATARI_OPTIONS, with_preprocessing
 from ppg_mpi.envs.gym_ids import env_fn_for
+from ppg_mpi.envs.imports import import_function
 
 # Two full cycles and one more iteration, at sizes that take a fraction of a second.
 SCHEDULE = {
@@ -164,6 +165,8 @@ def dropout_encoder(obs_shape):
 
 
 def first_observation(config, seed=0):
+    if config.vec_env_fn:
+        return import_function("vec_env_fn", config.vec_env_fn)(1, seed).reset(seed=seed)[0]
     if config.env_name == "mimic":
         return gymnasium.make("ppg_mpi.envs.mimic.single:Mimic-v0", **config.env_kwargs).reset(seed=seed)[0]
     if config.env_name in GAMES:
@@ -171,7 +174,9 @@ def first_observation(config, seed=0):
     make = env_fn_for(
         config.env_name, (ATARI_OPTIONS if config.atari else {}) | (config.env_kwargs or {}), False
     )
-    return (with_preprocessing(make) if config.atari else make)().reset(seed=seed)[0]
+    env = (with_preprocessing(make) if config.atari else make)()
+    obs = env.reset(seed=seed)[0]
+    return obs[env.agents[0]] if hasattr(env, "agents") else obs
 
 
 class Spy(torch.optim.SGD):

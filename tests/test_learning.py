@@ -65,6 +65,12 @@ LESSONS = {
         {"env_name": "tests.lessons:NoForesight"},
     ),
     "adaptive rate": (quiz(8) | {"lr": 1e-5, "desired_kl": 0.01, "n_pi": 0}, {"lr_schedule": "constant"}),
+    "torch simulator": ({"interacts_total": 15 * 128}, None),
+    "agents": (
+        other(120, "Relay", luck=60)
+        | {"num_envs": 8, "n_pi": 0, "nminibatch": 4, "hidden_sizes": (8,), "gamma": 0},
+        {"env_kwargs": {"luck": 60, "foretold": False}},
+    ),
     "masks": (quiz(40, masked=True), {"action_mask": False}),
     "vec_env_fn": (
         {"vec_env_fn": lessons.next_step_quizzes, "env_name": None, "interacts_total": 3200},

@@ -119,7 +119,9 @@ def _play(
     saved.model.load_state_dict(world.broadcast(saved.model.state_dict()))
     world.timeout = saved.config.timeout
     deterministic = flags.deterministic or (task.scoring.deterministic and not flags.sample)
-    player = Player(saved.model, task, deterministic, flags.max_steps, saved.config.log_info or ())
+    player = Player(
+        saved.model, task, deterministic, flags.max_steps, saved.config.log_info or (), saved.config.num_envs
+    )
     count = flags.episodes or saved.config.eval_episodes
     sets = ["train", "unseen"] if task.has_unseen_levels else ["train"]
     plans = {levels: plan_episodes(task, levels, count, flags.seed) for levels in sets}
@@ -253,6 +255,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     choose("--sample", action="store_true", help="sample the actions, as most tasks do by default")
     add("--max_steps", metavar="N", default=MAX_STEPS, help=f"cut episodes off here (default: {MAX_STEPS})")
     add("--env_name", metavar="NAME", help="play this instead of the run's own environment")
+    add("--vec_env_fn", metavar="NAME", help="likewise: module:function, which makes a batched simulator")
     add("--env_kwargs", metavar="JSON", help="options to lay over the run's, key by key; none drops those")
     add("--encoder", metavar="NAME", help="module:function, in place of the run's own custom encoder")
     add("--trust", action="store_true", help=TRUST_HELP)
@@ -269,7 +272,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     flags.seed = Rule("", at_least=0).read("--seed", flags.seed, int)
     flags.max_steps = Rule("", at_least=1).read("--max_steps", flags.max_steps, int)
     flags.video_seconds = Rule("", above=0, at_most=86400).read("--video_seconds", flags.video_seconds, float)
-    names = ("env_name", "env_kwargs", "distribution_mode")
+    names = ("env_name", "vec_env_fn", "env_kwargs", "distribution_mode")
     flags.task = read_settings({name: value for name in names if (value := getattr(flags, name)) is not None})
     if flags.video_levels and not flags.video:
         raise InputError("--video_levels is for --video. Give that too.")

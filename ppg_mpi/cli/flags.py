@@ -113,10 +113,16 @@ def read_flags(argv: Sequence[str], parser: Parser | None = None) -> dict[str, A
     if "config" in flags:
         from_file = read_config_file(path := Path(flags.pop("config")).expanduser())
         run = read_run(path.parent) if path.name == "config.json" else None
-        if run and run.task.is_function and not {"env_name", "resume"} & flags.keys():
+        if (
+            run
+            and run.task.is_function
+            and not run.config.vec_env_fn
+            and not {"env_name", "vec_env_fn", "resume"} & flags.keys()
+        ):
+            flag = "vec_env_fn" if run.task.given_as == "vec_env_fn" else "env_name"
             raise InputError(
                 f"The run of {path} made its environments with {run.task.maker or 'a function'}, which is no "
-                "setting. Give that as --env_name module:function."
+                f"setting. Give that as --{flag} module:function."
             )
     tables = [{"env_kwargs": table} for table in flags.pop("env_kwargs", ())]
     return layered(from_file, flags, *tables)

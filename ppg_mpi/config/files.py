@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config.settings import DEFAULTS, read_settings
+from ppg_mpi.envs.task import UNNAMED
 from ppg_mpi.errors import InputError, did_you_mean
 
 if sys.version_info >= (3, 11):
@@ -17,11 +18,21 @@ LARGEST_CONFIG_BYTES = 1_000_000
 
 
 def layered(*sources: dict[str, Any]) -> dict[str, Any]:
-    """Later sources win. They do so key by key in `env_kwargs`, which only `none` empties."""
+    """Later sources win. They do so key by key in `env_kwargs`, which only `none` empties.
+
+    Of `env_name` and `vec_env_fn`, the later replaces the earlier.
+    """
     settings: dict[str, Any] = {}
     for source in sources:
         below = settings.get("env_kwargs")
         settings |= source
+        is_named = source.get("env_name") not in (None, UNNAMED)
+        if read_settings({"vec_env_fn": source.get("vec_env_fn")})["vec_env_fn"]:
+            if is_named:
+                raise InputError("env_name and vec_env_fn both name the task. Give one of them.")
+            settings["env_name"] = UNNAMED
+        elif is_named and settings.get("vec_env_fn"):
+            settings["vec_env_fn"] = None
         if below and "env_kwargs" in source:
             old, new = (
                 read_settings({"env_kwargs": one})["env_kwargs"] for one in (below, source["env_kwargs"])

@@ -8,7 +8,7 @@ from typing import Any
 from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.values import Rule
 from ppg_mpi.envs import canonical_name, check_procgen_settings, is_procgen
-from ppg_mpi.envs.task import complete_options
+from ppg_mpi.envs.task import UNNAMED, complete_options
 from ppg_mpi.errors import InputError, did_you_mean
 
 NEED_A_FOLDER = ("tensorboard", "wandb", "eval_every", "snapshot_every", "video_every")
@@ -46,6 +46,9 @@ class Config:
         "coinrun",
         "a Procgen game, mimic, a Gymnasium or gym id, module:Id, module:function, or envpool:TASK",
         section="Task",
+    )
+    vec_env_fn: str | None = setting(
+        None, "in place of env_name: module:function, which makes a batched simulator from (num_envs, seed)"
     )
     env_kwargs: dict[str, Any] | None = setting(  # noqa: RUF009
         None, "a JSON object of the environment's own options", hashable=False
@@ -328,7 +331,7 @@ class Config:
         for item in fields(self):
             value = SETTINGS[item.name].read(item.name, getattr(self, item.name), item.type)
             object.__setattr__(self, item.name, value)
-        object.__setattr__(self, "env_name", canonical_name(self.env_name))
+        object.__setattr__(self, "env_name", UNNAMED if self.vec_env_fn else canonical_name(self.env_name))
         if is_procgen(self.env_name):
             check_procgen_settings(self.env_name, self.distribution_mode, self.num_levels, self.start_level)
         object.__setattr__(self, "env_kwargs", complete_options(self.env_name, self.env_kwargs))

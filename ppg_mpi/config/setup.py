@@ -29,18 +29,18 @@ class Setup:
     envs: EnvFunctions
     functions: dict[str, Callable[..., Any]]  # by setting, those that were given as objects
     identity: Identity  # of the task, with its files as they were before any environment was made
+    device: str = "cpu"  # the model's, once that is chosen
 
     @property
     def task(self) -> Task:
-        return Task.of(vars(self.config), self.envs)
+        return replace(Task.of(vars(self.config), self.envs), device=self.device)
 
-    @property
-    def makes_single_envs(self) -> bool:
-        """Whether one environment can be made cheaply, to look at its spaces."""
-        return self.envs.vec_env_fn is None
-
-    def make_envs(self, num_envs: int, seed: int) -> VecEnv:
-        return self.task.make(num_envs, seed)
+    def by_agent(self, agents: int) -> "Setup":
+        """For the training loop, to which each agent of an environment is an environment of its own."""
+        try:
+            return replace(self, config=replace(self.config, num_envs=self.config.num_envs * agents))
+        except InputError as error:
+            raise InputError(f"With {agents} agents, num_envs counts {agents} times here: {error}") from None
 
     def check_eval_env(self, training: VecEnv) -> None:
         if self.envs.eval_env_fn:
@@ -61,6 +61,10 @@ def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[s
     with world.sharing_errors():
         envs.check()
         config = replace(config, **names_of(choices))
+        if config.vec_env_fn and envs.env_fn:
+            raise InputError("env_fn and vec_env_fn both make the environments. Give one of them.")
+        if envs.vec_env_fn and config.vec_env_fn:
+            config = replace(config, vec_env_fn=None)  # The function itself replaces its name.
     functions = {setting: choice for setting, choice in choices.items() if callable(choice)}
     # A partial's arguments may rightly differ between ranks, as a device or a path does.
     _require_same(

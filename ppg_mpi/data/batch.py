@@ -105,7 +105,7 @@ class Batch(Inputs):
 
     def take(self, steps: Tensor) -> "Batch":
         """A copy of some steps. `steps` is (sequence, time), and numbers ours as sequence x length + time."""
-        flat, length, taken = steps.flatten(), self.action.shape[1], {}
+        flat, length, taken = steps.flatten().to(self.action.device), self.action.shape[1], {}
         for name, tensor in self.tensors().items():
             if name == "state":
                 taken[name] = tensor.flatten(0, 1)[steps[:, :1] // (length // tensor.shape[1])]

@@ -14,42 +14,58 @@ from ppg_mpi.parallel.moments import Moments
 
 RECENT_EPISODES = 100  # of each worker, in OpenAI's EpRewMean
 EPISODES_TO_STOP = 32  # of all workers, before their return may end a run
+NO_EPISODES = np.zeros((0, 2))
 
 
 class Episodes:
-    """Adds up rewards across rollouts, and remembers the episodes that have ended for the log."""
+    """Adds up rewards across rollouts, and remembers the episodes that have ended for the log.
 
-    def __init__(self, num_envs: int, log_info: Sequence[str] = ()) -> None:
+    With `agents`, each of them counts as an environment, and they follow each other in that order.
+    """
+
+    def __init__(self, num_envs: int, log_info: Sequence[str] = (), agents: Sequence[str] = ()) -> None:
         self._running = np.zeros((2, num_envs))  # each environment's return and length so far
         self._recent: deque[list[float]] = deque(maxlen=RECENT_EPISODES)
-        self._unreported: list[list[float]] = []
+        self._unreported = [NO_EPISODES]
+        self._by_agent: dict[str, deque[float]] = {name: deque(maxlen=RECENT_EPISODES) for name in agents}
+        self._logs: list[Mapping[str, Any]] = []  # a simulator's, in this rollout and still on its device
+        self._logged: dict[str, Moments] = {}  # those since the last report, by column
         self._info: dict[str, deque[float]] = {name: deque(maxlen=RECENT_EPISODES) for name in log_info}
         # Each environment's last returns, in a ring; how many it has had; and how many at the last report.
         self._returns = np.zeros((num_envs, EPISODES_TO_STOP))
         self._counts, self._reported = np.zeros((2, num_envs), np.int64)
 
+    def note(self, step: Step) -> None:
+        """Read a step's infos, before the next step overwrites them."""
+        self._logs += [step.log] if step.log else []
+        for env in sorted(step.infos.keys() - {*step.lost_life, *step.skipped}) if self._info else ():
+            for name, number in numbers_in(step.infos[env], self._info).items():
+                self._info[name].append(number)
+
     def record(self, steps: Sequence[Step]) -> None:
-        """Take in a rollout."""
+        """Take in a rollout's rewards and ends."""
         total, length = self._running
         for step in steps:
             total += step.reward if step.score is None else step.score
             length += 1
-            if not step.done.any():
-                continue
-            for env in np.flatnonzero(step.done).tolist():
-                if env in step.lost_life:
-                    continue
-                if env not in step.skipped:
-                    self._note_end(env, step.infos.get(env, {}))
-                total[env] = length[env] = 0
+            if step.skipped:
+                self._running[:, np.array(step.skipped)] = 0
+            if len(ended := step.done.nonzero()[0]):
+                ended = np.setdiff1d(ended, step.lost_life) if step.lost_life else ended
+                self._note_ends(ended[length[ended] > 0])
+                total[ended] = length[ended] = 0
+        for name, mean in (entry for log in self._logs for entry in log.items()):
+            self._logged[f"Env/{name}"] = self._logged.get(f"Env/{name}", Moments()) + Moments(1, float(mean))
+        self._logs = []
 
-    def _note_end(self, env: int, info: Mapping[str, Any]) -> None:
-        self._recent.append(episode := self._running[:, env].tolist())
-        self._unreported.append(episode)
-        self._returns[env, self._counts[env] % EPISODES_TO_STOP] = episode[0]
-        self._counts[env] += 1
-        for name, number in numbers_in(info, self._info).items():
-            self._info[name].append(number)
+    def _note_ends(self, envs: np.ndarray) -> None:
+        episodes = np.ascontiguousarray(self._running[:, envs].T)
+        self._recent.extend(episodes[-RECENT_EPISODES:].tolist())
+        self._unreported.append(episodes)
+        self._returns[envs, self._counts[envs] % EPISODES_TO_STOP] = episodes[:, 0]
+        self._counts[envs] += 1
+        for at, returns in enumerate(self._by_agent.values()):
+            returns.extend(episodes[envs % len(self._by_agent) == at, 0].tolist())
 
     def restart(self) -> None:
         """Forget the episodes under way."""
@@ -57,32 +73,45 @@ class Episodes:
 
     def report(self, workers: int) -> dict[str, Moments]:
         """Moments of this worker's episodes, to be pooled with those of the others."""
-        new, self._unreported = self._unreported, []
+        new, self._unreported = np.concatenate(self._unreported), [NO_EPISODES]
+        logged, self._logged = self._logged, {}
         report = {
             "recent": Moments.of(np.reshape(self._recent, (-1, 2))),
-            "new": Moments.of(np.reshape(new, (-1, 2))),
+            "new": Moments.of(new),
         }
         # The latest episodes to end are mostly short ones. So take equally many from each environment.
-        each = max(1, (self._counts - self._reported).min())
+        each = max(1, (self._counts - self._reported)[self._have_played()].min())
         self._reported = self._counts.copy()
         report["latest"] = self._last_of_each(each)
         report["enough"] = self._last_of_each(
             max(each, math.ceil(EPISODES_TO_STOP / workers / len(self._counts)))
         )
-        return report | {f"Info/{name}": Moments.of(list(numbers)) for name, numbers in self._info.items()}
+        report |= {f"Agent/{name}/EpRewMean": Moments.of(list(own)) for name, own in self._by_agent.items()}
+        return (
+            report
+            | logged
+            | {f"Info/{name}": Moments.of(list(numbers)) for name, numbers in self._info.items()}
+        )
+
+    def _have_played(self) -> np.ndarray:
+        """All, but for agents that have never joined."""
+        return (self._counts + self._running[1] > 0) | (not self._by_agent)
 
     def _last_of_each(self, count: int) -> Moments:
         """NaN while some environment has had fewer: those are the ones with the long episodes."""
-        if self._counts.min() < count:
+        played = self._have_played()
+        if self._counts[played].min() < count:
             return Moments(1, math.nan, math.nan)
         places = (self._counts[:, None] - 1 - np.arange(min(count, EPISODES_TO_STOP))) % EPISODES_TO_STOP
-        return Moments.of(np.take_along_axis(self._returns, places, 1).ravel())
+        return Moments.of(np.take_along_axis(self._returns, places, 1)[played].ravel())
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "running": self._running.copy(),
             "recent": np.array(self._recent),
-            "unreported": np.array(self._unreported),
+            "unreported": np.concatenate(self._unreported),
+            "agents": [[name, np.array(returns)] for name, returns in self._by_agent.items()],
+            "logged": [[name, moments.state_dict()] for name, moments in self._logged.items()],
             "info": [[name, np.array(numbers)] for name, numbers in self._info.items()],
             "returns": self._returns.copy(),
             "counts": np.stack([self._counts, self._reported]),
@@ -92,7 +121,9 @@ class Episodes:
         self._running, self._returns = state["running"].copy(), state["returns"].copy()
         self._counts, self._reported = state["counts"].copy()
         self._recent = deque(state["recent"].tolist(), maxlen=RECENT_EPISODES)
-        self._unreported = state["unreported"].tolist()
+        self._unreported = [state["unreported"].reshape(-1, 2)]
+        self._by_agent = {name: deque(own.tolist(), RECENT_EPISODES) for name, own in state.get("agents", ())}
+        self._logged = {name: Moments.from_state_dict(saved) for name, saved in state.get("logged", ())}
         saved = {name: numbers.tolist() for name, numbers in state["info"]}
         self._info = {name: deque(saved.get(name, []), RECENT_EPISODES) for name in self._info}
 
@@ -122,7 +153,7 @@ def episode_columns(pooled: dict[str, Moments], log_new_eps: bool) -> dict[str, 
         for what, value in zip(("Rew", "Len"), np.broadcast_to(pair, 2), strict=True)
     }
     columns["EpRewRecent"] = float(pooled["latest"].mean)
-    columns |= {name: float(moments.mean) for name, moments in pooled.items() if name.startswith("Info/")}
+    columns |= {name: float(moments.mean) for name, moments in pooled.items() if "/" in name}
     return columns | ({"NewEpNum": int(new.count)} if log_new_eps else {})
 
 

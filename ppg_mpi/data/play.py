@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, cast
@@ -16,6 +17,9 @@ from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Masked, Replayable, Step
 from ppg_mpi.envs.masks import require_a_legal_action
+from ppg_mpi.envs.protocol import Rows
+from ppg_mpi.envs.spaces import as_array
+from ppg_mpi.envs.tensors import is_finite
 from ppg_mpi.errors import SharedError
 from ppg_mpi.machine.inference import infer
 from ppg_mpi.machine.runtime import Runtime
@@ -42,7 +46,12 @@ class _Collector:
         config, spec = workers[0].config, workers[0].envs.observation_spec
         self._rows = [slice(i * config.num_envs, (i + 1) * config.num_envs) for i in range(len(workers))]
         shape = (len(workers) * config.num_envs, config.nstep)
-        self._obs = np.empty((*shape, *spec.shape), spec.dtype)
+        self._device = getattr(workers[0].envs, "device", None)  # of a simulator that speaks torch
+        self._obs: Any = (
+            np.empty((*shape, *spec.shape), spec.dtype)
+            if self._device is None
+            else torch.empty((*shape, *spec.shape), dtype=getattr(torch, spec.dtype), device=self._device)
+        )
         self._timeout_value = torch.zeros(shape, dtype=torch.float32)
         self._state = _joined([worker.state for worker in workers])
         self._columns: dict[str, list[Tensor]] = defaultdict(list)  # by field of Batch, an entry a step
@@ -75,7 +84,7 @@ class _Collector:
     def _play_step(self, t: int, noise: Tensor) -> None:
         model, columns, workers = self._model, self._columns, self._workers
         seen = [_finite_obs(worker, worker.envs.observe()) for worker in workers]
-        self._obs[:, t] = obs = seen[0] if len(seen) == 1 else np.concatenate(seen)
+        self._obs[:, t] = obs = _joined(seen)
         mask = _joined(list(map(_mask, workers))) if workers[0].config.action_mask else ABSENT
         if t % workers[0].steps_per_state == 0:
             columns["state"].append(self._state)
@@ -87,20 +96,22 @@ class _Collector:
         columns["action"].append(action)
         if not self._values_apart:
             columns["value"].append(outputs.value)
-        self._steps.append(steps := self._step(action.cpu().numpy()[:, 0], t))
+        taken = action.cpu().numpy() if self._device is None else action.to(self._device)
+        self._steps.append(steps := self._step(taken[:, 0], t))
         if workers[0].info_keys:
             columns["info_values"].append(_joined(list(map(_info_values, workers, steps))))
         for worker, rows, step in zip(workers, self._rows, steps, strict=True):
+            worker.episodes.note(step)
             if step.timed_out:
                 cut_off = [rows.start + env for env in step.timed_out]
-                final_obs = _one_step(_finite_obs(worker, np.stack(list(step.timed_out.values()))))
+                final_obs = _one_step(_finite_obs(worker, _stacked(step.timed_out)))
                 final = Inputs(final_obs, state=ABSENT if outputs.state is None else outputs.state[cut_off])
                 self._timeout_value[cut_off, t] = infer(model, final, VALUE, self._runtime).value[:, 0].cpu()
         if outputs.state is not None:
-            done = torch.from_numpy(np.concatenate([step.done for step in steps]))
+            done = torch.as_tensor(_joined([step.done for step in steps])).cpu()
             self._state = outputs.state.cpu().masked_fill(done[:, None, None], 0)
 
-    def _step(self, action: np.ndarray, t: int) -> list[Step]:
+    def _step(self, action: Any, t: int) -> list[Step]:
         pairs = zip(self._workers, self._rows, strict=True)
         if self._threads is None:
             start = time.perf_counter()
@@ -116,9 +127,11 @@ class _Collector:
         return steps
 
     def _tensors(self) -> dict[str, Tensor]:
-        """The fields that came from the model, for all these workers, on the CPU."""
+        """The fields that came from the model, for all these workers. The large ones stay with a simulator,
+        and all else is on the CPU.
+        """
         tensors = {name: _joined(column, 1) for name, column in self._columns.items()}
-        tensors["obs"] = obs = torch.from_numpy(self._obs)
+        tensors["obs"] = obs = torch.as_tensor(self._obs)
         if "value" not in tensors:
             tensors["value"] = infer(self._model, Inputs(obs), VALUE, self._runtime).value
         policy = (
@@ -128,18 +141,21 @@ class _Collector:
         )
         tensors["log_prob"] = self._model.distribution.log_prob(policy, tensors["action"])
         tensors |= {"timeout_value": self._timeout_value, "last_state": self._state}
-        return {name: tensor.cpu() for name, tensor in tensors.items() if tensor is not None}
+        places = dict.fromkeys(("obs", "action", "policy"), self._device)
+        return {name: one.to(places.get(name) or "cpu") for name, one in tensors.items() if one is not None}
 
     def _rollout(
         self, worker: Worker, steps: list[Step], saved: list[bytes] | None, fields: dict[str, Any]
     ) -> Batch:
+        if self._device is not None:  # The logs and the rewards' scale are worked out on the host.
+            rewards, ends = (
+                torch.stack(column).cpu().numpy() for column in list(zip(*steps, strict=True))[:2]
+            )
+            steps = [step._replace(reward=r, done=d) for step, r, d in zip(steps, rewards, ends, strict=True)]
+        fields["last_obs"] = _one_step(_finite_obs(worker, worker.envs.observe())).clone()
         reward = _finite(worker, "reward", np.stack([step.reward for step in steps], 1))
         done = np.stack([step.done for step in steps], 1)
-        arrays = {
-            "reward": reward,
-            "done": done,
-            "last_obs": _finite_obs(worker, worker.envs.observe())[:, None].copy(),
-        }
+        arrays = {"reward": reward, "done": done}
         _finite(worker, "value estimate", fields["value"].numpy())
         real, terminated = np.ones_like(done), done.copy()
         for t in np.flatnonzero(done.any(0)).tolist():
@@ -149,7 +165,7 @@ class _Collector:
                 )
         arrays |= {"terminated": terminated} | ({} if real.all() else {"real": real})
         if self._extended and any(step.timed_out or step.terminal for step in steps):
-            arrays["final_obs"] = _final_obs(steps, done, fields["obs"].numpy())
+            arrays["final_obs"] = _final_obs(steps, done, as_array(fields["obs"]))
         worker.episodes.record(steps)
         worker.rollouts_played += 1
         worker.state = fields.get("last_state", ABSENT)
@@ -165,7 +181,9 @@ class _Collector:
 def _final_obs(steps: list[Step], done: np.ndarray, obs: np.ndarray) -> np.ndarray:
     final, episode = np.zeros((len(done), done.sum(1).max(), *obs.shape[2:]), obs.dtype), done.cumsum(1) - 1
     for env, t in np.argwhere(done).tolist():
-        final[env, episode[env, t]] = steps[t].timed_out.get(env, steps[t].terminal.get(env, obs[env, t]))
+        final[env, episode[env, t]] = as_array(
+            steps[t].timed_out.get(env, steps[t].terminal.get(env, obs[env, t]))
+        )
     return final
 
 
@@ -186,9 +204,12 @@ def _mask(worker: Worker) -> Tensor:
     return torch.from_numpy(mask[:, None].copy())
 
 
-def _finite_obs(worker: Worker, obs: np.ndarray) -> np.ndarray:
+def _finite_obs(worker: Worker, obs: Any) -> Any:
     # Checked at once: the action for a NaN observation is NaN too, and that can crash a simulator.
-    if rows := worker.envs.observation_spec.non_finite_rows(obs):
+    spec = worker.envs.observation_spec
+    if not (isinstance(obs, Tensor) and is_finite(spec, obs)) and (
+        rows := spec.non_finite_rows(as_array(obs))
+    ):
         raise _non_finite(worker, "observation", rows[0])
     return obs
 
@@ -206,10 +227,16 @@ def _non_finite(worker: Worker, what: str, row: int) -> SharedError:
     )
 
 
-def _joined(tensors: list[Tensor], axis: int = 0) -> Any:
-    return tensors[0] if len(tensors) == 1 or tensors[0] is None else torch.cat(tensors, axis)
+def _joined(parts: list[Any], axis: int = 0) -> Any:
+    if len(parts) == 1 or parts[0] is None:
+        return parts[0]
+    return torch.cat(parts, axis) if isinstance(parts[0], Tensor) else np.concatenate(parts, axis)
 
 
-def _one_step(obs: np.ndarray) -> Tensor:
+def _stacked(table: Mapping[int, Any]) -> Any:
+    return table.rows if isinstance(table, Rows) else np.stack(list(table.values()))
+
+
+def _one_step(obs: Any) -> Tensor:
     """Each environment's observation as a sequence of length 1."""
-    return torch.from_numpy(obs[:, None])
+    return torch.as_tensor(obs[:, None])

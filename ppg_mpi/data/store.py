@@ -40,7 +40,8 @@ class Store:
         dropped = set() if self.fields is None else rollout.tensors().keys() - self.fields
         if rollout.start_states is not None and not self.keep_frames:
             dropped.add("obs")
-        self.kept.append(rollout.replace(**dict.fromkeys(dropped)))
+        on_host = {name: one.cpu() for name, one in rollout.tensors().items() if name not in dropped}
+        self.kept.append(rollout.replace(**on_host, **dict.fromkeys(dropped)))
 
     def forget_all_but(self, count: int) -> None:
         del self.kept[: max(0, len(self.kept) - count)]

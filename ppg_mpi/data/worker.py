@@ -22,7 +22,7 @@ class Worker:
     def __init__(self, index: int, envs: VecEnv, setup: Setup, runtime: Runtime, state_size: int) -> None:
         config = self.config = setup.config
         self.index, self.envs, self.seed, self._tick = index, envs, setup.seed, runtime.world.tick
-        self.episodes = Episodes(config.num_envs, config.log_info or ())
+        self.episodes = Episodes(config.num_envs, config.log_info or (), getattr(envs, "agents", ()))
         self.store = Store(index, envs, self._tick)
         self.info_keys: tuple[str, ...] = ()  # what to record from each step's info
         self.rollouts_played = 0

@@ -1,5 +1,6 @@
 """What an environment carries from one episode to the next, such as a curriculum."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,19 +8,20 @@ from ppg_mpi.state.attributes import Attributes
 from ppg_mpi.state.known import offers_state
 
 # Their environments and wrappers begin each episode afresh, but for those named Normalize...
-LIBRARIES = ("gymnasium", "gym", "ale_py", "ppg_mpi")
+LIBRARIES = ("gymnasium", "gym", "ale_py", "pettingzoo", "mpe2", "ppg_mpi")
 # A seeded reset sets the generator, and the rest is no state.
-NOT_STATE = ("env", "_np_random", "_np_random_seed", "metadata", "_metadata", "_saved_kwargs")
+NOT_STATE = ("env", "aec_env", "_np_random", "_np_random_seed", "metadata", "_metadata", "_saved_kwargs")
 
 
 class Carryover:
-    """The attributes of an environment and its wrappers, or what their `state_dict` gives."""
+    """The attributes of an environment and its wrappers, or what their `state_dict` gives.
 
-    def __init__(self, env: Any) -> None:
-        layers = [env]
-        while (inner := getattr(layers[-1], "__dict__", {}).get("env")) is not None and hasattr(
-            inner, "step"
-        ):
+    `only` picks the values to keep, and `device` is where their tensors go if those were on a GPU.
+    """
+
+    def __init__(self, env: Any, only: Callable[[Any], bool] | None = None, device: Any = "cpu") -> None:
+        layers, self._device = [env], device
+        while hasattr(inner := _inside(layers[-1]), "step"):
             layers.append(inner)
         self._parts: list[tuple[str, Attributes]] = []
         # A user's wrapper may change the environment inside it, so then every layer is looked at.
@@ -27,7 +29,8 @@ class Carryover:
             owner = SimpleNamespace(state_dict=layer) if offers_state(layer) else layer
             if hasattr(owner, "__dict__"):
                 others = [one for one in layers if one is not layer]
-                self._parts.append((type(layer).__name__, Attributes(owner, NOT_STATE, others, frugal=True)))
+                attributes = Attributes(owner, NOT_STATE, others, frugal=True, only=only)
+                self._parts.append((type(layer).__name__, attributes))
 
     def __bool__(self) -> bool:
         return bool(self._parts)
@@ -52,7 +55,12 @@ class Carryover:
     def load(self, saved: list[dict[str, Any]] | None, undo: bool = True) -> None:
         """None is the state that it had when this was made."""
         for (_, part), own in zip(self._parts, saved or [{}] * len(self._parts), strict=False):
-            part.load(own, undo=undo)
+            part.load(own, self._device, undo)
+
+
+def _inside(layer: Any) -> Any:
+    own = getattr(layer, "__dict__", {})
+    return own.get("env", own.get("aec_env"))  # The latter is in PettingZoo's conversion to a ParallelEnv.
 
 
 def _may_remember(layer: Any) -> bool:

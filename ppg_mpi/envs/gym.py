@@ -20,6 +20,7 @@ from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
 from ppg_mpi.envs.masks import MASK_KEY, Masks
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import EpisodeOptions, Step
+from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.errors import InputError
 from ppg_mpi.state.values import decode, encode
 
@@ -50,7 +51,7 @@ class GymEnvs:
 
     def __init__(self, env_fn: Callable[[], Any], num_envs: int, seed: int, masked: bool = False) -> None:
         self.num_envs = num_envs
-        self._envs: list[Any] = []
+        self.envs: list[Any] = []
         try:
             self._start(env_fn, seed, masked)
         except BaseException:
@@ -59,22 +60,21 @@ class GymEnvs:
 
     def _start(self, env_fn: Callable[[], Any], seed: int, masked: bool) -> None:
         num_envs = self.num_envs
-        self._envs.append(_checked(env_fn()))
-        self.observation_spec = ObservationSpec.from_space(self._envs[0].observation_space)
-        self.action_spec = ActionSpec.from_space(self._envs[0].action_space)
-        self._envs.extend(_checked(env_fn()) for _ in range(num_envs - 1))
+        self.envs.append(_checked(env_fn()))
+        self.observation_spec = ObservationSpec.from_space(self.envs[0].observation_space)
+        self.action_spec = ActionSpec.from_space(self.envs[0].action_space)
+        self.envs.extend(_checked(env_fn()) for _ in range(num_envs - 1))
         self._check_alike()
-        self.description = describe(self._envs[0])
-        self.frames_per_second = float(getattr(self._envs[0], "metadata", {}).get("render_fps") or 30)
+        self.description = describe(self.envs[0])
+        self.frames_per_second = float(getattr(self.envs[0], "metadata", {}).get("render_fps") or 30)
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)
         self._masks = Masks(self.action_spec, num_envs) if masked else None
         self._history = ActionHistory()
-        seeds = np.random.default_rng(seed).integers(2**31, size=num_envs).tolist()
-        self._replays = [_Replay((one + 1) % 2**31, 0) for one in seeds]
+        self._replays = [_Replay(one, 0) for one in first_seeds(seed, num_envs)]
         for index in range(num_envs):
             self._reset(index, None)
         # After the first reset, at which many environments open their simulator.
-        self._carryover = list(map(Carryover, self._envs))
+        self._carryover = list(map(Carryover, self.envs))
         self._untouched = True
 
     def choose_episodes(self, options: EpisodeOptions) -> None:
@@ -84,6 +84,10 @@ class GymEnvs:
     @property
     def unsaved(self) -> list[str]:
         return sorted({name for carryover in self._carryover for name in carryover.unsaved})
+
+    @property
+    def next_seeds(self) -> list[int]:
+        return [replay.seed + len(replay.options) for replay in self._replays]
 
     def observe(self) -> np.ndarray:
         return self._observations
@@ -116,16 +120,7 @@ class GymEnvs:
         return self._masks.legal
 
     def render(self) -> np.ndarray:
-        try:
-            picture = self._envs[0].render()
-        except Exception as error:  # each drawing library has its own errors for a missing package or display
-            raise InputError(
-                f"The environment cannot draw: {str(error).rstrip('.')}. "
-                "(For MuJoCo without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa.)"
-            ) from error
-        if not isinstance(picture, np.ndarray):
-            raise InputError('The environment draws no pictures. Make it with render_mode="rgb_array".')
-        return picture
+        return picture_of(self.envs[0])
 
     def state_dict(self) -> dict[str, Any]:
         replays = self._replays
@@ -163,7 +158,7 @@ class GymEnvs:
         return exact
 
     def close(self) -> None:
-        for env in self._envs:
+        for env in self.envs:
             env.close()
 
     def _decode(self, actions: np.ndarray) -> Any:
@@ -174,17 +169,17 @@ class GymEnvs:
 
     def _step_one(self, index: int, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         """Copies of what the step returns, since environments may share a buffer, or reuse it at a reset."""
-        raw, reward, terminated, truncated, info = self._envs[index].step(action)
+        raw, reward, terminated, truncated, info = self.envs[index].step(action)
         ended = terminated or truncated
         if self._masks and not ended:
-            self._masks.read(index, raw, info, self._envs[index])
+            self._masks.read(index, raw, info, self.envs[index])
         raw = raw.copy() if isinstance(raw, np.ndarray) else copy.deepcopy(raw)
         reward = reward if isinstance(reward, float) else np.asarray(reward).item()
         return raw, reward, bool(terminated), bool(truncated), dict(info) if ended else info
 
     def _reset(self, index: int, options: Any) -> None:
         """Begin the next episode of this environment's replay. `options` are encoded."""
-        replay, env = self._replays[index], self._envs[index]
+        replay, env = self._replays[index], self.envs[index]
         seed = (replay.seed + len(replay.options)) % 2**31
         replay.options.append(options)
         raw, info = env.reset(seed=seed) if options is None else env.reset(seed=seed, options=decode(options))
@@ -240,16 +235,36 @@ class GymEnvs:
         return len(replay.options) == len(options)
 
     def _check_alike(self) -> None:
-        if len({id(getattr(env, "unwrapped", env)) for env in self._envs}) < self.num_envs:
+        if len({id(getattr(env, "unwrapped", env)) for env in self.envs}) < self.num_envs:
             raise InputError(
                 "env_fn returned the same environment twice. It must make a new one at each call."
             )
-        for env in self._envs[1:]:
+        for env in self.envs[1:]:
             specs = ObservationSpec.from_space(env.observation_space), ActionSpec.from_space(env.action_space)
             if specs != (self.observation_spec, self.action_spec):
                 raise InputError(
                     "env_fn returned environments with different spaces. They must all be alike."
                 )
+
+
+def first_seeds(seed: int, num_envs: int) -> list[int]:
+    """Of each environment's first episode. Its later ones count on from there."""
+    return ((np.random.default_rng(seed).integers(2**31, size=num_envs) + 1) % 2**31).tolist()
+
+
+def picture_of(env: Any) -> np.ndarray:
+    """Of a vector environment, the first one's."""
+    try:
+        picture = env.render()
+    except Exception as error:  # each drawing library has its own errors for a missing package or display
+        raise InputError(
+            f"The environment cannot draw: {str(error).rstrip('.')}. "
+            "(For MuJoCo without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa.)"
+        ) from error
+    picture = as_array(picture[0] if isinstance(picture, list | tuple) else picture)
+    if picture.ndim not in (3, 4):
+        raise InputError('The environment draws no pictures. Make it with render_mode="rgb_array".')
+    return picture[0] if picture.ndim == 4 else picture
 
 
 def describe(env: Any) -> str:

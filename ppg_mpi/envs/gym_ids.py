@@ -1,8 +1,9 @@
-"""From an id of Gymnasium or legacy gym, or the name of a factory, to a function that makes it."""
+"""From an id of Gymnasium, legacy gym or PettingZoo, or a factory's name, to a function that makes it."""
 
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,10 @@ def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[
         atari.require("ale_py")
     if callable(getattr(module, env_id, None)) and not is_registered(env_id):
         return _from_factory(name, getattr(module, env_id), options, render)
+    if "/" in env_id and not is_registered(env_id) and installed("pettingzoo"):
+        zoo = import_quietly("pettingzoo")
+        if env_id in getattr(zoo, "parallel_registry", ()):  # It has one from 1.27 on.
+            return _from_factory(name, partial(zoo.make, "parallel", env_id), options, render)
     library = _library_with(env_id, dir(module) if module else [])
     # Legacy gym's checker fails under NumPy 2, and ObservationSpec and ActionSpec check the spaces anyway.
     keywords = {"disable_env_checker": True, **options} | ({"render_mode": "rgb_array"} if render else {})
@@ -71,7 +76,9 @@ def _from_factory(
             **copy.deepcopy(dict(options)) | ({"render_mode": "rgb_array"} if render and takes_mode else {})
         )
         if render and not takes_mode:
-            env.unwrapped.render_mode = "rgb_array"  # Most environments read this only when they draw.
+            getattr(
+                env, "unwrapped", env
+            ).render_mode = "rgb_array"  # Most environments read this only when they draw.
         return env
 
     return make

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
-from ppg_mpi.envs import envpool
+from ppg_mpi.envs import cartpole, envpool
 from ppg_mpi.envs.atari import ATARI_OPTIONS, with_preprocessing
+from ppg_mpi.envs.batched import make_batched
 from ppg_mpi.envs.games import check_procgen_options, check_procgen_settings, game_and_mode
 from ppg_mpi.envs.gym import GymEnvs
 from ppg_mpi.envs.gym_ids import env_fn_for, require_callable_with
@@ -15,7 +16,6 @@ from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.envs.protocol import VecEnv
-from ppg_mpi.envs.vector import VectorEnvs
 from ppg_mpi.errors import InputError
 
 # These say how to make the environments of a name, so a user's function has no use for them.
@@ -36,12 +36,15 @@ def make_envs(
     action_mask: bool = False,
     atari: bool = False,
     render: bool = False,
+    device: str = "cpu",
+    with_state: bool = False,
 ) -> VecEnv:
     """Make `num_envs` environments, whose episodes depend only on `seed` and the actions.
 
     `name` is a Procgen game, `mimic`, an id of Gymnasium or legacy gym, `module:Id`, `module:function` or
     `envpool:TASK`. `env_fn`, which returns one environment, or `vec_env_fn(num_envs, seed)` replaces the
-    name. Each gets `env_kwargs` as keywords.
+    name. Each gets `env_kwargs` as keywords. `device` is offered to a simulator. `with_state` adds
+    a PettingZoo environment's state to each agent's observation.
     """
     if not isinstance(num_envs, Integral) or num_envs < 1:
         raise InputError(f"num_envs must be a whole number, 1 or more, not {num_envs!r}.")
@@ -60,19 +63,25 @@ def make_envs(
                     f"{setting} applies to an env_name, and {role} makes its own environments. Do that in "
                     f"the function, and set {setting}={default!r}."
                 )
-        require_callable_with(role, function, options, *(() if env_fn else (num_envs, seed)))
-
-        def call(*sizes: int) -> Any:
-            return function(*sizes, **copy.deepcopy(options))
-
-        return (GymEnvs if env_fn else VectorEnvs)(call, num_envs, seed, action_mask)
+        if not env_fn:
+            return make_batched(
+                function, options, num_envs, seed, masked=action_mask, render=render, device=device
+            )
+        require_callable_with(role, function, options)
+        return _one_by_one(
+            lambda: function(**copy.deepcopy(options)), num_envs, seed, action_mask, with_state
+        )
 
     check_procgen_settings(name, distribution_mode, num_levels, start_level)
     procgen_task = game_and_mode(name, distribution_mode)
     through_envpool = name.startswith("envpool:")
     if procgen_task is None and not through_envpool and name != mimic.NAME:
         make = env_fn_for(name, (ATARI_OPTIONS if atari else {}) | options, render)
-        return GymEnvs(with_preprocessing(make) if atari else make, num_envs, seed, action_mask)
+        if not (atari or action_mask) and cartpole.suits(name, options, num_envs):
+            return cartpole.CartPoles(make, num_envs, seed)
+        return _one_by_one(
+            with_preprocessing(make) if atari else make, num_envs, seed, action_mask, with_state
+        )
     if action_mask or atari:
         setting = "action_mask" if action_mask else "atari"
         raise InputError(f"{setting} is for Gymnasium environments, and {name} is none. Set {setting}=false.")
@@ -99,3 +108,16 @@ def make_envs(
     return envpool.EnvpoolEnvs(
         f"{game.title()}{mode.title()}-v0", num_envs, seed, render, levels | options, procgen=True
     )
+
+
+def _one_by_one(env_fn: Callable[[], Any], count: int, seed: int, masked: bool, with_state: bool) -> VecEnv:
+    made = [env_fn()]  # The first shows their kind.
+
+    def make() -> Any:
+        return made.pop() if made else env_fn()
+
+    if not hasattr(made[0], "possible_agents"):
+        return GymEnvs(make, count, seed, masked)
+    from ppg_mpi.envs.teams import TeamEnvs
+
+    return TeamEnvs(make, count, seed, masked, with_state)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.errors import InputError, SharedError
 
 MASK_KEY = "action_mask"
@@ -37,10 +38,10 @@ def find_mask(obs: Any, info: Any, env: Any) -> Any:
             except AttributeError:
                 break
         layer = getattr(layer, "env", None)
+    name = type(getattr(env, "unwrapped", env)).__name__
     raise InputError(
-        f'action_mask is set, but {type(env.unwrapped).__name__} has no info["{MASK_KEY}"], no such entry in '
-        "its "
-        "observation, and no action_masks(). Add one, at resets too, or set action_mask=false."
+        f'action_mask is set, but {name} has no info["{MASK_KEY}"], no such entry in its observation, and no '
+        "action_masks(). Add one, at resets too, or set action_mask=false."
     )
 
 
@@ -78,4 +79,8 @@ def require_a_legal_action(
 
 def _flattened(mask: Any) -> np.ndarray:
     is_nested = isinstance(mask, list | tuple) or getattr(mask, "dtype", None) == np.dtype(object)
-    return np.concatenate([_flattened(part) for part in mask]) if is_nested and len(mask) else np.ravel(mask)
+    return (
+        np.concatenate([_flattened(part) for part in mask])
+        if is_nested and len(mask)
+        else as_array(mask).ravel()
+    )

@@ -52,13 +52,16 @@ class Part:
         sizes, starts = self.sizes or (self.choices,), self.starts or (self.start,)
         return [(at, start + offset) for at, start in enumerate(starts) for offset in range(sizes[at])]
 
-    def read(self, raw: Any) -> np.ndarray:
+    def find(self, raw: Any) -> Any:
         try:
             for key in self.path:
                 raw = raw[key]
         except (LookupError, TypeError):
             raise ValueError(f"The observation has no entry {list(self.path)}.") from None
-        value = as_array(raw)
+        return raw
+
+    def read(self, raw: Any) -> np.ndarray:
+        value = as_array(self.find(raw))
         batch_axes = value.ndim - len(self.shape)
         if batch_axes not in (0, 1) or value.shape[batch_axes:] != self.shape:
             where = f" at {list(self.path)}" if self.path else ""
@@ -140,7 +143,7 @@ class ObservationSpec:
     def layout(self) -> list[tuple[str, tuple[int, ...], str, slice]]:
         """For each part of a named observation: its name, shape and dtype, and its bytes in the row."""
         places, start = [], 0
-        for part in self._vectors_first():
+        for part in self.vectors_first():
             form = part.image or ObservationSpec("vector", (part.size,), "float32")
             places.append((part.name, form.shape, form.dtype, slice(start, start := start + form.bytes)))
         return places
@@ -159,7 +162,7 @@ class ObservationSpec:
         seen = tuple(part for part in self.parts if not set(part.names) & set(critic_obs))
         if not seen:
             raise InputError("critic_obs names all of the observation. Leave the policy some part of it.")
-        parts = self._vectors_first()
+        parts = self.vectors_first()
         widths = [part.size for part in parts]
         if self.kind == "named":
             widths = [place.stop - place.start for *_, place in self.layout()]
@@ -182,7 +185,7 @@ class ObservationSpec:
             for row in np.nonzero(~np.isfinite(one))[0].tolist()
         ]
 
-    def _vectors_first(self) -> list[Part]:
+    def vectors_first(self) -> list[Part]:
         return sorted(self.parts, key=lambda part: part.image is not None)
 
     def encode(self, raw: Any) -> np.ndarray:
@@ -197,9 +200,7 @@ class ObservationSpec:
             pieces = [part.flatten(raw) for part in parts]
             return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=-1)
         if self.kind == "named":
-            pieces = [
-                np.ascontiguousarray(part.flatten(raw)).view(np.uint8) for part in self._vectors_first()
-            ]
+            pieces = [np.ascontiguousarray(part.flatten(raw)).view(np.uint8) for part in self.vectors_first()]
             return np.concatenate(pieces, axis=-1)
         image = parts[0].read(raw)
         if (

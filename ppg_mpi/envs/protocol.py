@@ -1,6 +1,7 @@
 """What the trainer needs from a batch of environments."""
 
-from collections.abc import Callable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -9,22 +10,53 @@ import numpy as np
 from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.observations import ObservationSpec
 
-NOTHING: Mapping[int, Any] = MappingProxyType({})
+NOTHING: Mapping[Any, Any] = MappingProxyType({})
 EpisodeOptions = Callable[[], dict[str, Any] | None]
 
 
+class OnDemand(Mapping[int, Any]):
+    """A table whose entries are made when they are read. Of thousands of episodes' ends, most never are."""
+
+    def __init__(self, indices: list[int], entry: Callable[[int], Any]) -> None:
+        self._indices, self._entry = indices, entry
+
+    def __getitem__(self, index: int) -> Any:
+        at = bisect_left(self._indices, index)
+        if self._indices[at : at + 1] != [index]:
+            raise KeyError(index)
+        return self._entry(index)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+
+class Rows(OnDemand):
+    """A table that is the rows of one array or tensor. The indices rise."""
+
+    def __init__(self, indices: np.ndarray, rows: Any) -> None:
+        super().__init__(indices.tolist(), lambda index: rows[indices.searchsorted(index)])
+        self.rows = rows
+
+
 class Step(NamedTuple):
-    """The outcome of one step. Its tables go by the environments' indices."""
+    """The outcome of one step. Its tables go by the environments' indices.
+
+    Environments that have a `device` give tensors on it in place of arrays, here and in `observe`.
+    """
 
     reward: np.ndarray  # float32 (N,)
     done: np.ndarray  # bool (N,)
-    timed_out: dict[int, np.ndarray]  # the final observation, where only a time limit ended the episode
-    infos: Mapping[int, Mapping[str, Any]] = NOTHING  # where an episode ended
-    skipped: tuple[int, ...] = ()  # these spent the step on a reset. They count as done, but did not play
+    timed_out: Mapping[int, np.ndarray]  # the final observation, where only a time limit ended the episode
+    infos: Mapping[int, Mapping[str, Any]] = NOTHING  # where an episode ended; sound until the next step
+    skipped: tuple[int, ...] = ()  # these were being reset, or are absent agents. They count as done
     terminal: Mapping[int, np.ndarray] = NOTHING  # the final observation of a real end, if it is known
     info_of: Callable[[int], Mapping[str, Any]] | None = None  # any environment's, until the next step
     score: np.ndarray | None = None  # the game's own reward, if `reward` is clipped
     lost_life: tuple[int, ...] = ()  # these are done for learning, but their game goes on
+    log: Mapping[str, Any] = NOTHING  # a simulator's own means over the episodes that have just ended
 
 
 class VecEnv(Protocol):
@@ -33,8 +65,11 @@ class VecEnv(Protocol):
     num_envs: int
     observation_spec: ObservationSpec
     action_spec: ActionSpec
-    on_resume: str  # what a resume does with running episodes; empty if it restores them from a saved state
     frames_per_second: float  # for a video of one picture per step
+
+    @property
+    def on_resume(self) -> str:
+        """What a resume does with running episodes; empty if it restores them from a saved state."""
 
     def observe(self) -> np.ndarray:
         """The current observations, (N, *observation_spec.shape). The next step may overwrite them."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
 from ppg_mpi.envs.identity import INCIDENTAL, Identity, texts_in, without_incidentals
+from ppg_mpi.envs.imports import import_function
 from ppg_mpi.envs.make import FOR_NAMED_TASKS, make_envs
 from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.mimic.sources import checksum_with_includes
@@ -66,17 +67,33 @@ class Task:
     distribution_mode: str = "hard"
     num_levels: int = 0
     start_level: int = 0
+    vec_env_fn: str | None = None  # It is imported only to make environments, and `functions` win over it.
     functions: EnvFunctions = field(default_factory=EnvFunctions)
+    device: str = "cpu"  # offered to a simulator
+    with_state: bool = False  # whether the critic asks for a PettingZoo environment's state
+    check: Callable[[VecEnv], None] | None = None  # is shown the environments that `make` makes
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], functions: EnvFunctions | None = None) -> "Task":
         own = {name: settings[name] for name in TASK_SETTINGS if name in settings}
-        return cls(**own, functions=functions or EnvFunctions())
+        with_state = "state" in (settings.get("critic_obs") or ())
+        return cls(**own, functions=functions or EnvFunctions(), with_state=with_state)
 
     @property
     def name(self) -> str:
         function = self.functions.env_fn or self.functions.vec_env_fn
-        return name_of(function) if function else self.env_name
+        return name_of(function) if function else self.vec_env_fn or self.env_name
+
+    @property
+    def given_as(self) -> str:
+        if self.functions.env_fn:
+            return "env_fn"
+        return "vec_env_fn" if self.functions.vec_env_fn or self.vec_env_fn else "env_name"
+
+    @property
+    def is_batched(self) -> bool:
+        """Then making one environment may take as long as making thousands."""
+        return self.given_as == "vec_env_fn"
 
     @property
     def procgen(self) -> tuple[str, str] | None:
@@ -94,19 +111,43 @@ class Task:
     def make(self, num_envs: int, seed: int, render: bool = False) -> VecEnv:
         options = {name: getattr(self, name) for name in TASK_SETTINGS if name != "env_name"}
         options |= {"env_fn": self.functions.env_fn, "vec_env_fn": self.functions.vec_env_fn}
-        return make_envs(self.env_name, num_envs, seed, render=render, **options)
+        if self.vec_env_fn and not self.functions.replace_the_name:
+            options["vec_env_fn"] = import_function("vec_env_fn", self.vec_env_fn)
+        envs = make_envs(
+            self.env_name,
+            num_envs,
+            seed,
+            render=render,
+            device=self.device,
+            with_state=self.with_state,
+            **options,
+        )
+        try:
+            if self.check:
+                self.check(envs)
+        except InputError:
+            envs.close()
+            raise
+        return envs
 
     def for_evaluation(self) -> "Task":
         if function := self.functions.eval_env_fn:
-            return Task(UNNAMED, action_mask=self.action_mask, functions=EnvFunctions(function))
+            return Task(
+                UNNAMED,
+                action_mask=self.action_mask,
+                functions=EnvFunctions(function),
+                with_state=self.with_state,
+            )
         return replace(self, env_kwargs={**(self.env_kwargs or {}), **self.scoring.env_kwargs})
 
     def identity(self) -> Identity:
         """It reads the task's files, and makes no environment. `describe` gives its `makes`."""
         function = self.functions.env_fn or self.functions.vec_env_fn
-        given_as = "env_fn" if self.functions.env_fn else "vec_env_fn" if function else "env_name"
+        given_as = self.given_as
         carried = {f"{given_as}.{k}": v for k, v in carried_values(function).items() if k not in INCIDENTAL}
-        identity = Identity(self.name, given_as, self._arguments(bool(function)) | carried).with_files()
+        identity = Identity(
+            self.name, given_as, self._arguments(given_as != "env_name") | carried
+        ).with_files()
         if checksum := CHECKSUMS.get(self.name):
             paths = dict(leaf for name, value in identity.arguments.items() for leaf in texts_in(value, name))
             return replace(identity, files={place: checksum(paths[place]) for place in identity.files or {}})
@@ -123,7 +164,9 @@ class Task:
         return changed | {f"env_kwargs.{name}": value for name, value in (self.env_kwargs or {}).items()}
 
 
-TASK_SETTINGS = tuple(item.name for item in fields(Task) if item.name != "functions")
+TASK_SETTINGS = tuple(
+    item.name for item in fields(Task) if item.name not in ("functions", "device", "with_state", "check")
+)
 
 
 def stored_identity(settings: Mapping[str, Any], record: Mapping[str, Any]) -> Identity:
@@ -139,6 +182,8 @@ def stored_identity(settings: Mapping[str, Any], record: Mapping[str, Any]) -> I
         makes, _, maker = (start.get("task") or "").rpartition(" from ")
         given_as = "function" if start.get("env_fn") or task.env_name == UNNAMED else "env_name"
         stored = Identity(maker, given_as, {}, None, makes)
+    if task.vec_env_fn:
+        stored = replace(stored, maker=task.vec_env_fn, given_as="vec_env_fn")
     carried = {
         name: value for name, value in stored.arguments.items() if name.startswith(f"{stored.given_as}.")
     }

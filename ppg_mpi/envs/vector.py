@@ -1,10 +1,12 @@
-"""A ready Gymnasium vector environment as a VecEnv, in any autoreset mode.
+"""A ready vector environment with Gymnasium's methods as a VecEnv, in any autoreset mode.
 
 Its episodes have no seeds of their own. So a resume plays all its steps again from the start, while those are
 few.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -12,110 +14,125 @@ import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.carryover import Carryover
-from ppg_mpi.envs.gym import describe
+from ppg_mpi.envs.gym import describe, picture_of
 from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
 from ppg_mpi.envs.masks import MASK_KEY, as_masks, find_mask
 from ppg_mpi.envs.observations import ObservationSpec
-from ppg_mpi.envs.protocol import Step
+from ppg_mpi.envs.protocol import NOTHING, OnDemand, Rows, Step
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.errors import InputError, SharedError
 
+MAX_REPLAY_BYTES = 2**28  # of the actions, which every checkpoint holds
+# In Gymnasium 1 and rsl_rl; in Gymnasium 0.29 and ManiSkill; in Stable-Baselines3.
+FINAL_OBS_NAMES = ("final_obs", "final_observation", "terminal_observation")
+NOBODY = np.zeros(0, np.int64)
+
 
 class VectorEnvs:
-    on_resume = (
-        f"plays every step again, up to {MAX_REPLAY_STEPS:,} an environment; after that, starts new episodes"
-    )
-    _resetting: list[int]  # those whose next step only resets them
+    """`first` is what `env.reset(seed=seed)` has returned. The methods from `_read_spaces` on are those that
+    a simulator of tensors replaces.
+    """
+
+    _resetting: np.ndarray  # those whose next step only resets them
     _checksum: int  # of all observations and rewards so far
     _from_the_start = True  # whether the history leads from a newly made environment to this one
 
-    def __init__(self, vec_env_fn: Callable[[int, int], Any], num_envs: int, seed: int, masked: bool) -> None:
+    def __init__(self, env: Any, first: tuple[Any, Any], num_envs: int, seed: int, masked: bool) -> None:
         from gymnasium import vector
 
-        self.num_envs, self._seed, self._masked = num_envs, seed, masked
-        env = self._env = vec_env_fn(num_envs, seed)
-        if not isinstance(env, vector.VectorEnv) or env.num_envs != num_envs:
-            raise InputError(
-                f"vec_env_fn must return a Gymnasium vector environment of {num_envs}, not {env!r:.80}."
-            )
-        self.observation_spec = ObservationSpec.from_space(env.single_observation_space)
-        self.action_spec = ActionSpec.from_space(env.single_action_space)
+        self._env, self.num_envs, self._masked = env, num_envs, masked
+        self._read_spaces(first[0])
         self.description = describe(getattr(env, "envs", [env])[0])
-        self.frames_per_second = float(env.metadata.get("render_fps") or 30)
+        metadata = attribute(env, "metadata") or {}
+        self.frames_per_second = float(metadata.get("render_fps") or 30)
         # The attribute comes first: vector environments of one task share their metadata, which therefore
         # shows the mode of the one that was made last.
-        self._declared = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        declared = getattr(unwrapped(env), "autoreset_mode", None) or metadata.get("autoreset_mode")
+        self._declared = declared or self._usual_mode()
         self._mode = vector.AutoresetMode(self._declared or "NextStep").name
         # Left alone, NEXT_STEP spends a step on each reset. This class can be asked to reset at once.
         if self._mode == "NEXT_STEP" and type(env) is vector.SyncVectorEnv:
             self._mode = "DISABLED"
-        self._start(seed)
-        self._carryover = [Carryover(one) for one in (env, *getattr(env.unwrapped, "envs", ()))]
+        action_bytes = 8 * len(self.action_spec.choices) + 4 * self.action_spec.numbers
+        self._replay_steps = min(MAX_REPLAY_STEPS, MAX_REPLAY_BYTES // (num_envs * action_bytes))
+        self._start(seed, first)
+        self._carryover = self._carriers()
+
+    @property
+    def on_resume(self) -> str:
+        return (
+            f"plays every step again, up to {self._replay_steps:,} an environment; after that, or if they "
+            "come out differently, starts new episodes"
+        )
 
     @property
     def unsaved(self) -> list[str]:
-        elsewhere = ["the environments in other processes"] * hasattr(self._env.unwrapped, "processes")
+        elsewhere = ["the environments in other processes"] * hasattr(unwrapped(self._env), "processes")
         return sorted({name for carryover in self._carryover for name in carryover.unsaved}) + elsewhere
 
-    def observe(self) -> np.ndarray:
+    def observe(self) -> Any:
         return self._observations
 
     def action_mask(self) -> np.ndarray:
         return self._legal
 
-    def step(self, action: np.ndarray) -> Step:
-        history = self._history
-        history.append(action, lambda: 0 if history.steps < MAX_REPLAY_STEPS else history.steps)
-        raw, reward, terminated, truncated, info = self._env.step(self.action_spec.decode(action))
-        reward = self._for_each("rewards", reward).astype(np.float32)
-        terminated = self._for_each("terminated flags", terminated).astype(bool)
-        done = terminated | self._for_each("truncated flags", truncated).astype(bool)
-        ended = np.flatnonzero(done).tolist()
-        infos = {index: dict(info_of_one(info, index)) for index in ended}
-        # Many declare no mode. Only the same-step one gives final observations, or plays right after an end.
-        played_on = not self._declared and (reward[self._resetting].any() or done[self._resetting].any())
-        if self._mode == "NEXT_STEP" and (
-            played_on or any(_final_obs(one) is not None for one in infos.values())
-        ):
-            self._mode, self._resetting = "SAME_STEP", []
-        before, skipped = self._observations, self._resetting
-        self._resetting = ended if self._mode == "NEXT_STEP" else []
+    def step(self, action: Any) -> Step:
+        self._steps += 1
+        if is_kept := self._steps <= self._replay_steps:
+            self._history.append(as_array(action), lambda: 0)
+        raw, reward, terminated, truncated, info = self._send(action)
+        reward = self._for_each("rewards", reward, "float32")
+        terminated = self._for_each("terminated flags", terminated, "bool")
+        done = terminated | self._for_each("truncated flags", truncated, "bool")
+        ended, before, skipped = self._indices(done), self._observations, self._resetting
+        if self._mode == "NEXT_STEP":
+            # Many declare no mode. Only SAME_STEP gives final observations, or plays right after an end.
+            played_on = not self._declared and (reward[skipped].any() or done[skipped].any())
+            if played_on or (len(ended) and _has_final_obs(info)):
+                self._mode, skipped = "SAME_STEP", NOBODY
+        self._resetting = ended if self._mode == "NEXT_STEP" else NOBODY
         self._take_in(raw, info)
-        timed_out: dict[int, np.ndarray] = {}
-        terminal: dict[int, np.ndarray] = {}
-        for index in ended:
-            final = self._observations[index]
-            if self._mode == "SAME_STEP":
-                # Without a final observation, the one before it is the nearest. rsl_rl does the same.
-                given = _final_obs(infos[index])
-                final = before[index] if given is None else self.observation_spec.encode(given)
-            (terminal if terminated[index] else timed_out)[index] = final.copy()
-            infos[index] = dict(infos[index].get("final_info") or infos[index])
-        # A step that only resets is done too, which keeps it out of the next episode's returns and memory.
-        done[skipped], reward[skipped] = True, 0
-        if self._mode == "DISABLED" and ended:
-            raw, reset_info = self._env.reset(options={"reset_mask": done.copy()})
+        step = Step(reward, done, NOTHING, skipped=tuple(skipped.tolist()), info_of=partial(_last_info, info))
+        if len(ended):
+            step = self._with_ends(step, ended, terminated, before, info)
+        if len(
+            skipped
+        ):  # These are done too, which keeps the step out of the next episode's returns and memory.
+            done[skipped], reward[skipped] = True, 0
+        if self._mode == "DISABLED" and len(ended):
+            raw, reset_info = self._env.reset(options={"reset_mask": self._as(done, "bool")})
             self._take_in(raw, reset_info, ended)
-        self._checksum = crc32(reward.data, crc32(self._observations.data, self._checksum))
-        return Step(
-            reward,
-            done,
-            timed_out,
-            infos,
-            tuple(skipped),
-            terminal,
-            lambda i: infos.get(i) or info_of_one(info, i),
+        if is_kept:
+            self._checksum = crc32(
+                as_array(reward).data, crc32(as_array(self._observations).data, self._checksum)
+            )
+        return step
+
+    def _with_ends(self, step: Step, ended: np.ndarray, terminated: Any, before: Any, info: Any) -> Step:
+        if self._mode != "SAME_STEP":
+            final = self._observations[ended]
+        elif _has_final_obs(info):
+            with self._blaming("final observations", SharedError):
+                final = self._final_obs(info, ended, before[ended])
+        else:  # The observation before the final one is the nearest. rsl_rl does the same.
+            final = before[ended]
+        for_real = as_array(terminated[ended])
+        infos = OnDemand(ended.tolist(), partial(_last_info, info))
+        return step._replace(
+            timed_out=Rows(ended[~for_real], final[~for_real]),
+            terminal=Rows(ended[for_real], final[for_real]),
+            infos=dict(infos) if self._mode == "DISABLED" else infos,  # The reset may overwrite them.
+            log=self._episode_log(info, ended),
         )
 
     def render(self) -> np.ndarray:
-        return self._env.render()[0]
+        return picture_of(self._env)
 
     def state_dict(self) -> dict[str, Any]:
-        history = self._history
-        actions = history.since(0) if history.steps <= MAX_REPLAY_STEPS else None
+        actions = self._history.since(0) if self._steps <= self._replay_steps else None
         return {
             "seed": self._seed,
-            "steps": history.steps,
+            "steps": self._steps,
             "actions": actions if self._from_the_start else None,
             "checksum": self._checksum,
             "attributes": [carryover.save(large=actions is None) for carryover in self._carryover],
@@ -123,9 +140,10 @@ class VectorEnvs:
         }
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
-        if state.get("actions") is not None and "checksum" in state:
+        if state.get("actions") is not None and "checksum" in state and self._replay_steps:
+            self._replay_steps = max(self._replay_steps, len(state["actions"]))
             # A new one is at that very start, and a curriculum would count a second reset.
-            if self._history.steps or state["seed"] != self._seed:
+            if self._steps or state["seed"] != self._seed:
                 self._start(state["seed"])
                 for carryover in self._carryover:
                     carryover.load(None)
@@ -141,25 +159,26 @@ class VectorEnvs:
         return False
 
     def close(self) -> None:
-        self._env.close()
+        close(self._env)
 
-    def _start(self, seed: int) -> None:
-        self._seed, self._history, self._checksum = seed, ActionHistory(), 0
-        self._resetting = []
-        self._take_in(*self._env.reset(seed=seed))
+    def _start(self, seed: int, first: tuple[Any, Any] | None = None) -> None:
+        self._seed, self._history, self._checksum, self._steps = seed, ActionHistory(), 0, 0
+        self._resetting = NOBODY
+        self._take_in(*(first or self._env.reset(seed=seed)))
 
-    def _for_each(self, what: str, values: Any) -> np.ndarray:
-        array = as_array(values)
-        if array.size != self.num_envs:
-            raise SharedError(
-                f"The vector environment returned {what} of shape {array.shape}. "
-                f"It must return one for each of its {self.num_envs} environments."
-            )
-        return array.reshape(self.num_envs)
+    def _for_each(self, what: str, values: Any, dtype: str) -> Any:
+        with self._blaming(what, SharedError):
+            array = self._as(values, dtype)
+            if len(flat := array.reshape(-1)) != self.num_envs:
+                raise ValueError(f"Their shape is {tuple(array.shape)}.")
+        return flat
 
-    def _take_in(self, raw: Any, info: Any, rows: list[int] | None = None) -> None:
+    def _take_in(self, raw: Any, info: Any, rows: np.ndarray | None = None) -> None:
         """After a reset of some `rows`, the info is empty for the others."""
-        self._observations = self.observation_spec.encode(raw).copy()
+        with self._blaming("observations", SharedError if self._steps else InputError):
+            self._observations = self._encode(raw)
+            if self._observations.shape != (self.num_envs, *self.observation_spec.shape):
+                raise ValueError(f"Their shape is {tuple(self._observations.shape)}.")
         if self._masked:
             if isinstance(info, list | tuple) and MASK_KEY in info[0]:
                 info = {MASK_KEY: [one[MASK_KEY] for one in info]}
@@ -172,11 +191,72 @@ class VectorEnvs:
                 self._legal[rows] = as_masks(mask, self.action_spec, self.num_envs)[rows]
             self._legal[self._resetting] = True  # Their next action is ignored.
 
+    @contextmanager
+    def _blaming(self, what: str, kind: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise kind(
+                f"The vector environment returned {what} that do not fit. {error} It must return one for "
+                f"each of its {self.num_envs} environments."
+            ) from None
+
+    def _read_spaces(self, first_obs: Any) -> None:
+        spaces = [attribute(self._env, f"single_{side}_space") for side in ("observation", "action")]
+        if any(space is None for space in spaces):
+            raise InputError(
+                f"The {type(self._env).__name__} from vec_env_fn lacks single_observation_space or "
+                "single_action_space. Give it both, as a Gymnasium vector environment has."
+            )
+        self.observation_spec = ObservationSpec.from_space(spaces[0])
+        self.action_spec = ActionSpec.from_space(spaces[1])
+
+    def _usual_mode(self) -> str | None:
+        return "SameStep" if hasattr(self._env, "num_agents") else None  # That is PufferLib's mark.
+
+    def _carriers(self) -> list[Carryover]:
+        return [Carryover(one) for one in (self._env, *getattr(unwrapped(self._env), "envs", ()))]
+
+    def _send(self, action: Any) -> Any:
+        return self._env.step(self.action_spec.decode(action))
+
+    def _encode(self, raw: Any) -> Any:
+        return self.observation_spec.encode(raw).copy()
+
+    def _as(self, values: Any, dtype: str) -> Any:
+        return as_array(values).astype(dtype)
+
+    def _indices(self, flags: Any) -> np.ndarray:
+        return flags.nonzero()[0]
+
+    def _final_obs(self, info: Any, ended: np.ndarray, stand_ins: Any) -> Any:
+        for row, index in enumerate(ended.tolist()):
+            if (given := final_obs_in(info_of_one(info, index))) is not None:
+                stand_ins[row] = self.observation_spec.encode(given)
+        return stand_ins
+
+    def _episode_log(self, info: Any, ended: np.ndarray) -> Mapping[str, Any]:
+        return {}
+
+
+def unwrapped(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
+def attribute(env: Any, name: str) -> Any:
+    """None if it has none. Gymnasium's wrappers pass on only the attributes that they know."""
+    return getattr(env, name, getattr(unwrapped(env), name, None))
+
+
+def close(env: Any) -> None:
+    if hasattr(env, "close"):
+        env.close()
+
 
 def info_of_one(info: Any, index: int) -> Mapping[str, Any]:
     """From a list of infos, or a table of batches in which `_name` says which environments gave `name`."""
     if isinstance(info, list | tuple):
-        return info[index] or {}
+        return (index < len(info) and info[index]) or {}
     return {
         name: info_of_one(values, index) if isinstance(values, Mapping) else values[index]
         for name, values in info.items()
@@ -185,11 +265,21 @@ def info_of_one(info: Any, index: int) -> Mapping[str, Any]:
     }
 
 
+def final_obs_in(info: Mapping[str, Any]) -> Any:
+    return next((info[name] for name in FINAL_OBS_NAMES if name in info), None)
+
+
+def _last_info(info: Any, index: int) -> Mapping[str, Any]:
+    """That of the step itself, where the environment has since been reset."""
+    own = info_of_one(info, index)
+    return own.get("final_info") or own
+
+
 def _is_batch(values: Any) -> bool:
     return isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
 
 
-def _final_obs(info: Mapping[str, Any]) -> Any:
-    """By its names in Gymnasium 1, in Gymnasium 0.29 and ManiSkill, and in Stable-Baselines3."""
-    names = ("final_obs", "final_observation", "terminal_observation")
-    return next((info[name] for name in names if name in info), None)
+def _has_final_obs(info: Any) -> bool:
+    return any(
+        one and final_obs_in(one) is not None for one in (info if isinstance(info, list | tuple) else [info])
+    )

@@ -3,6 +3,8 @@
 Each episode has an environment and a random stream of its own, and is played to its end. Stopping at the
 first N episodes to finish would favour short ones. Episodes run in fixed groups that the ranks share out,
 so the model sees the same batches, and gives the same bits, on any number of ranks.
+
+A `vec_env_fn` is called only once. Each environment of that batch plays a share that is fixed beforehand.
 """
 
 import math
@@ -11,7 +13,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,6 +24,7 @@ from ppg_mpi.envs import Masked, VecEnv, normalized_score
 from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.envs.masks import require_a_legal_action
 from ppg_mpi.envs.scores import has_normalized_score
+from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import SharedError, exit_is_failure
 from ppg_mpi.evaluation.policy import choose_actions
@@ -48,6 +51,9 @@ class Episode:
     length: int = 0
     finished: bool = False
     info: dict[str, float] = field(default_factory=dict)  # the entries of `log_info` at its last step
+    agents: dict[str, float] = field(
+        default_factory=dict
+    )  # the return of each that played; `reward` is their mean
 
 
 def held_out_levels(task: Task) -> str:
@@ -80,10 +86,12 @@ class Player:
     deterministic: bool = False
     max_steps: int = MAX_STEPS  # an episode is cut off here, since some environments have no time limit
     log_info: Sequence[str] = ()
+    batch_size: int = 1  # the most environments to ask a vec_env_fn for
 
     def play_all(self, episodes: Sequence[Episode], world: World) -> list[Episode]:
         """Play the episodes, and give every rank all the results, in order. Collective."""
-        groups = [episodes[start : start + GROUP_SIZE] for start in range(0, len(episodes), GROUP_SIZE)]
+        size = len(episodes) if self.task.is_batched else GROUP_SIZE
+        groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
         with world.sharing_errors():
             mine = []
             for group in groups[world.rank :: world.size]:
@@ -121,10 +129,19 @@ class Player:
         # One thread, since their number changes the rounding and would depend on the rank count.
         with ExitStack() as stack, torch_threads(1), borrowed_generators():
             seed_globals(episodes[0].seed, Purpose.EVALUATION)
+            if self.task.is_batched:
+                size, seed = min(len(episodes), self.batch_size), episodes[0].seed
+                batch = stack.enter_context(closing(self.task.make(size, seed, film is not None)))
+                return self._play_batch(batch, [replace(one, seed=seed) for one in episodes], tick, film)
             envs = []
             for episode in episodes:
                 tick()
                 envs.append(stack.enter_context(closing(make_episode(self.task, episode, film is not None))))
+            if hasattr(envs[0], "agents"):
+                return [
+                    self._play_batch(own, [one], tick, film)[0]
+                    for own, one in zip(envs, episodes, strict=True)
+                ]
             while playing and lengths[playing[0]] < self.max_steps:
                 tick()
                 if film:
@@ -156,6 +173,55 @@ class Player:
             for i, episode in enumerate(episodes)
         ]
 
+    def _play_batch(
+        self,
+        envs: Any,
+        episodes: Sequence[Episode],
+        tick: Callable[[], None],
+        film: Callable[[VecEnv], None] | None,
+    ) -> list[Episode]:
+        """Of N environments, number i plays the episodes i, i + N, and so on. It has a row an agent."""
+        agents, results = getattr(envs, "agents", []), list(episodes)
+        size, rng = envs.num_envs // (len(agents) or 1), np.random.default_rng([episodes[0].seed, 1])
+        turn, cut_off = np.arange(size), np.zeros(size, bool)
+        returns, lengths = np.zeros((2, size, len(agents) or 1))
+        elapsed, state = np.zeros(size, int), None
+        while (due := turn < len(episodes)).any():
+            tick()
+            if cut_off[due].all():  # They cannot be reset singly. A state that cannot be loaded restarts all.
+                envs.load_state_dict({"seed": int(rng.integers(2**31))})
+                cut_off[:], returns[:], lengths[:], elapsed[:], state = False, 0, 0, 0, None
+            if film:
+                film(envs)
+            if envs.observation_spec.non_finite_rows(obs := as_array(envs.observe())):
+                raise _non_finite("observation")
+            noise = None if self.deterministic else self.model.distribution.noise(rng, len(obs))
+            actions, state = choose_actions(self.model, obs, noise, self._masks([envs]), state)
+            step = envs.step(_finite("action", actions))
+            done, real = as_array(step.done), ~np.isin(np.arange(len(obs)), step.skipped).reshape(size, -1)
+            if state is not None:
+                state[done] = 0
+            returns += _finite("reward", as_array(step.reward)).reshape(size, -1)
+            lengths += real
+            elapsed += real.any(1)
+            over = envs.over if agents else done & real[:, 0]
+            for env in np.flatnonzero(due & ~cut_off & (over | (elapsed >= self.max_steps))).tolist():
+                played = np.flatnonzero(lengths[env])
+                infos = [
+                    numbers_in(step.infos.get(row, {}), self.log_info) for row in env * len(real[0]) + played
+                ]
+                results[turn[env]] = replace(
+                    episodes[turn[env]],
+                    reward=float(returns[env, played].mean()),
+                    length=int(elapsed[env]),
+                    finished=bool(over[env]),
+                    info=_means(infos),
+                    agents={agents[at]: float(returns[env, at]) for at in played if agents},
+                )
+                turn[env] += size
+                cut_off[env], returns[env], lengths[env], elapsed[env] = not over[env], 0, 0, 0
+        return results
+
     def _masks(self, envs: list[VecEnv]) -> np.ndarray | None:
         if not self.task.action_mask:
             return None
@@ -173,6 +239,7 @@ class Score:
     mean_length: float
     cut_off: int  # episodes that had not ended by the step limit
     info: dict[str, float] = field(default_factory=dict)  # the means of `log_info`
+    agents: dict[str, float] = field(default_factory=dict)  # each one's mean return
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], task: Task, log_info: Sequence[str] = ()) -> "Score":
@@ -186,6 +253,7 @@ class Score:
         cases = task.scoring.cases_in(name for episode in episodes for name in episode.info)
         return cls(
             episodes=len(episodes),
+            agents=_means([episode.agents for episode in episodes]),
             mean_return=mean,
             margin=Z_95 * spread / math.sqrt(len(rewards)),
             normalized_score=normalized,
@@ -202,9 +270,18 @@ def held_out_row(
     model: PhasicValueModel, config: Config, world: World, functions: EnvFunctions | None = None
 ) -> dict[str, float]:
     """A row of eval.csv. Every row plays the same episodes. Collective."""
-    task = Task.of(vars(config), functions).for_evaluation()
+    task = replace(
+        Task.of(vars(config), functions), device=str(model.policy_head.weight.device)
+    ).for_evaluation()
     # A copy, because torch.compile would take evaluation's batch shapes into account in the training model.
-    player = Player(frozen_copy(model), task, task.scoring.deterministic, log_info=config.log_info or ())
+    player = Player(
+        frozen_copy(model),
+        task,
+        task.scoring.deterministic,
+        MAX_STEPS,
+        config.log_info or (),
+        config.num_envs,
+    )
     plan = plan_episodes(task, held_out_levels(task), config.eval_episodes, TRAINING_SEED)
     score = Score.of(player.play_all(plan, world), task, player.log_info)
     return {
@@ -215,7 +292,14 @@ def held_out_row(
         "Eval/CutOff": score.cut_off,
         "Eval/UnseenLevels": int(task.has_unseen_levels),
         **{f"Eval/Info/{name}": mean for name, mean in score.info.items()},
+        **{f"Eval/Agent/{name}/EpRewMean": mean for name, mean in score.agents.items()},
     }
+
+
+def _means(tables: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Of each name, over the tables that have it."""
+    names = dict.fromkeys(name for table in tables for name in table)
+    return {name: statistics.fmean(table[name] for table in tables if name in table) for name in names}
 
 
 def _finite(what: str, array: np.ndarray) -> np.ndarray:

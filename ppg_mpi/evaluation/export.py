@@ -3,7 +3,6 @@
 import contextlib
 import io
 import logging
-import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from ppg_mpi.envs import ActionSpec
 from ppg_mpi.envs.observations import Part
+from ppg_mpi.envs.tensors import decode, encode_part, leaves
 from ppg_mpi.errors import InputError, SharedError, install_hint
 from ppg_mpi.evaluation.policy import Policy
 from ppg_mpi.models.build import frozen_copy
@@ -46,14 +46,12 @@ class Deployed(nn.Module):
         self.masked, self.recurrent = saved.config.action_mask, bool(self.model.state_size)
         self.input_names = ["/".join(["obs", *map(str, part.path)]) for part in self.parts]
         self.input_names += ["mask"] * self.masked + ["state"] * self.recurrent
-        self.output_names = [name for name, _ in _leaves(self.action, "action")] + [
-            "next_state"
-        ] * self.recurrent
+        self.output_names = [*_names(self.action, "action")] + ["next_state"] * self.recurrent
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(self.input_names, inputs, strict=True))
         pieces = {
-            part.name: self._encode(part, raw).unsqueeze(1)
+            part.name: encode_part(self.observation, part, raw).unsqueeze(1)
             for part, raw in zip(self.parts, inputs, strict=False)
         }
         # The model takes whole observations, so zeros stand in for the parts that only the critic sees.
@@ -66,30 +64,8 @@ class Deployed(nn.Module):
         obs: Any = pieces if self.observation.kind == "named" else torch.cat(list(pieces.values()), 2)
         mask, state = (given[name].unsqueeze(1) if name in given else ABSENT for name in ("mask", "state"))
         outputs = self.model.run(Inputs(obs, mask, state), POLICY)
-        flat = self.model.distribution.mode(outputs.policy[:, 0])
-        flat = flat.unsqueeze(1) if self.action.kind == "discrete" else flat
-        actions, index, number = [], 0, len(self.action.choices)
-        for _, leaf in _leaves(self.action, "action"):
-            if leaf.kind == "box":
-                value = flat[:, number : (number := number + leaf.numbers)].clamp(
-                    torch.tensor(leaf.low).float(), torch.tensor(leaf.high).float()
-                )
-                value = value if leaf.dtype.startswith("float") else value.round().long()
-            else:
-                value = flat[:, index : (index := index + len(leaf.sizes))].long() + torch.tensor(leaf.low)
-            actions.append(value.reshape(-1, *leaf.shape))
+        actions = leaves(decode(self.action, self.model.distribution.mode(outputs.policy[:, 0])))
         return (*actions, outputs.state[:, 0]) if self.recurrent else tuple(actions)
-
-    def _encode(self, part: Part, raw: Tensor) -> Tensor:
-        if image := self._image(part):
-            return raw.permute(0, *(raw.ndim + axis for axis in image.axes or (-3, -2, -1))).reshape(
-                -1, *image.shape
-            )
-        flat = raw.reshape(-1, math.prod(part.shape))
-        if not part.options:
-            return flat
-        component, option = (torch.tensor(column) for column in zip(*part.options, strict=True))
-        return (flat[:, component] == option).float()
 
     def _image(self, part: Part) -> Any:
         return self.observation if self.observation.kind == "image" else part.image
@@ -195,7 +171,7 @@ def _check(session: Any, deployed: Deployed, policy: Policy) -> None:
             expected = policy.act(
                 _nested(deployed.parts, list(inputs.values())), True, mask=inputs.get("mask")
             )
-            pairs = zip(outputs, _arrays(expected), strict=True)
+            pairs = zip(outputs, leaves(expected), strict=True)
             agreeing += np.all(
                 [np.isclose(a, b, 1e-3, 1e-4).reshape(count, -1).all(1) for a, b in pairs], 0
             ).tolist()
@@ -207,11 +183,11 @@ def _check(session: Any, deployed: Deployed, policy: Policy) -> None:
         )
 
 
-def _leaves(spec: ActionSpec, name: str) -> Iterator[tuple[str, ActionSpec]]:
+def _names(spec: ActionSpec, name: str) -> Iterator[str]:
     if not spec.parts:
-        yield name, spec
+        yield name
     for key, part in zip(spec.keys, spec.parts, strict=True):
-        yield from _leaves(part, f"{name}/{key}")
+        yield from _names(part, f"{name}/{key}")
 
 
 def _nested(parts: tuple[Part, ...], arrays: list[np.ndarray]) -> Any:
@@ -224,13 +200,3 @@ def _nested(parts: tuple[Part, ...], arrays: list[np.ndarray]) -> Any:
             table = table.setdefault(key, {})
         table[last] = array
     return top["obs"]
-
-
-def _arrays(action: Any) -> list[np.ndarray]:
-    if isinstance(action, dict | tuple):
-        return [
-            array
-            for part in (action.values() if isinstance(action, dict) else action)
-            for array in _arrays(part)
-        ]
-    return [action]

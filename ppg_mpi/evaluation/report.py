@@ -59,7 +59,9 @@ def as_text(result: Result, csv: Path) -> str:
     player, scores, task = result.player, result.scores, result.player.task
     titles = {"train": "training levels" if task.procgen else "", "unseen": "unseen levels"}
     columns = {
-        titles[levels]: asdict(score) | {f"info {name}": mean for name, mean in score.info.items()}
+        titles[levels]: asdict(score)
+        | {f"info {name}": mean for name, mean in score.info.items()}
+        | {f"agent {name}": mean for name, mean in score.agents.items()}
         for levels, score in scores.items()
     }
     if "unseen" in scores:
@@ -68,6 +70,7 @@ def as_text(result: Result, csv: Path) -> str:
     for label, name, form in (
         ("episodes", "episodes", "{:,}"),
         ("mean return", "mean_return", "{:.2f}"),
+        *((f"  of {name}", f"agent {name}", "{:.2f}") for name in scores["train"].agents),
         ("95% interval", "margin", "+/- {:.2f}"),
         ("normalised score", "normalized_score", "{:.3f}"),
         ("mean length", "mean_length", "{:.1f}"),

@@ -1,12 +1,16 @@
 """The task on which to play saved weights: their own, but for what the user changes."""
 
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ppg_mpi.config import Config
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import import_function
+from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.fit import describe_spaces, same_actions, same_observations
 from ppg_mpi.envs.identity import Identity
 from ppg_mpi.envs.make import FOR_NAMED_TASKS
@@ -21,18 +25,24 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
     trained = source.run.task
     settings = vars(source.run.config) | (FOR_NAMED_TASKS if trained.is_function else {})
     asked = {*given, *(f"env_kwargs.{name}" for name in given.get("env_kwargs") or ())}
-    is_another = not trained.is_function and given.get("env_name", trained.maker) != trained.maker
+    is_named = "env_name" in given or given.get("vec_env_fn")
+    is_another = (
+        not trained.is_function
+        and (given.get("vec_env_fn") or given.get("env_name", trained.maker)) != trained.maker
+    )
     if "env_kwargs" in given and (is_another or given["env_kwargs"] is None):
         settings["env_kwargs"] = None
         asked |= {name for name in trained.arguments if name.startswith("env_kwargs.")}
-    if "env_name" in given:
+    if is_named:
         asked |= {"maker", *(name for name in trained.arguments if "_fn." in name)}
     elif source.is_openais:
         raise InputError(f"{source.file} does not say which game it plays. Give --env_name.")
     if not trust:
         require_trust(source.folder, source.run, {"maker", *trained.arguments} - asked)
     config = Config(**layered(settings, given))
-    task = Task.of(vars(config), None if "env_name" in given else _functions_of(trained, source.file))
+    task = Task.of(
+        vars(config), None if is_named or config.vec_env_fn else _functions_of(trained, source.file)
+    )
 
     def changes(identity: Identity) -> list[str]:
         found = identity.changes_since(trained)
@@ -43,8 +53,7 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
             )
         return [] if source.is_openais else list(found.values())
 
-    changes(identity := task.identity())  # Before an environment reads a file that is not the run's.
-    with exit_is_failure(), closing(task.make(1, 0)) as envs:
+    def check(envs: VecEnv) -> None:
         observation, action, version = envs.observation_spec, envs.action_spec, config.model_version
         if not (
             same_observations(source.observation, observation, 1 if source.is_openais else version)
@@ -55,8 +64,18 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
                 f"{describe_spaces(source.observation, source.action)}. Give --env_name an environment like "
                 "the one that it trained on."
             )
-        # Other options may rightly give other wrappers.
-        return task.for_evaluation(), changes(identity if given else task.describe(envs, identity))
+        if not given:  # Other options may rightly give other wrappers.
+            changes(task.describe(envs, identity))
+
+    differences = changes(
+        identity := task.identity()
+    )  # Before an environment reads a file that is not the run's.
+    if task.is_batched:  # It may take minutes to start, so the batch that is played is the one to check.
+        device = "cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu"
+        return replace(task, check=check, device=device), differences
+    with exit_is_failure(), closing(task.make(1, 0)) as envs:
+        check(envs)
+    return task.for_evaluation(), differences
 
 
 def _functions_of(trained: Identity, file: Path) -> EnvFunctions:
@@ -65,7 +84,8 @@ def _functions_of(trained: Identity, file: Path) -> EnvFunctions:
     if trained.given_as != "function":
         with suppress(InputError):  # Its advice is for train_fn.
             return EnvFunctions(**{trained.given_as: import_function(trained.given_as, trained.maker)})
+    flag = "vec_env_fn" if trained.given_as == "vec_env_fn" else "env_name"
     raise InputError(
         f"{file} was trained on environments from {trained.maker or 'an env_fn'}, which eval cannot find by "
-        "itself. Give that as --env_name module:function, or play the policy in Python with load_policy."
+        f"itself. Give that as --{flag} module:function, or play the policy in Python with load_policy."
     )

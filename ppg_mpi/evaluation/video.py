@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ppg_mpi.envs import VecEnv
 from ppg_mpi.errors import InputError, install_hint
-from ppg_mpi.evaluation.episodes import Episode, Player, make_episode
+from ppg_mpi.evaluation.episodes import Episode, Player
 from ppg_mpi.runs.files import replacing
 
 
@@ -31,16 +32,24 @@ def record_video(
     # pygame draws in memory here. Without these it looks for a screen and speakers, and reports errors.
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")
-    with closing(make_episode(player.task, episodes[0], render=True)) as envs:
-        rate, first = envs.frames_per_second, envs.render()
-    frames_left = max(1, round(seconds * rate))
-    with filming(path, first.shape, rate) as writer:
-        for episode in episodes:
-            limited = replace(player, max_steps=min(player.max_steps, frames_left))
-            (played,) = limited.play([episode], tick, film=lambda envs: writer.add(envs.render()))
-            frames_left -= played.length
-            if not frames_left:
-                break
+    with ExitStack() as stack:
+        writers: list[VideoWriter] = []  # Its size and rate are known only with the first picture.
+
+        def film(envs: VecEnv) -> None:
+            picture, rate = envs.render(), envs.frames_per_second
+            if not writers:
+                writers.append(stack.enter_context(filming(path, picture.shape, rate)))
+            writers[0].add(picture)
+            if writers[0].count >= round(seconds * rate):
+                raise _LongEnough
+
+        with suppress(_LongEnough):
+            for group in [episodes] if player.task.is_batched else [[episode] for episode in episodes]:
+                replace(player, batch_size=1).play(group, tick, film)
+
+
+class _LongEnough(Exception):
+    pass
 
 
 @contextmanager
@@ -62,7 +71,7 @@ class VideoWriter:
         import av
 
         self._av: Any = av
-        self._count = 0
+        self.count = 0
         rate = Fraction(frames_per_second).limit_denominator(1000)
         height, width, _ = shape
         gif = kind == "gif"
@@ -91,8 +100,8 @@ class VideoWriter:
 
     def add(self, picture: np.ndarray) -> None:
         frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
-        frame.pts = self._count
-        self._count += 1
+        frame.pts = self.count
+        self.count += 1
         self._filter_and_encode(frame)
 
     def close(self) -> None:

@@ -45,7 +45,7 @@ def train_fn(
     resume: bool = False,
     trust: bool = False,
     env_fn: Callable[..., Any] | None = None,
-    vec_env_fn: Callable[..., Any] | None = None,
+    vec_env_fn: NameOrFunction = None,
     eval_env_fn: Callable[[], Any] | None = None,
     encoder: NameOrFunction = None,
     extension: NameOrFunction = None,
@@ -77,6 +77,8 @@ def train_fn(
         comm, settings = None, settings | {"distribution_mode": comm}
     # The run's own timeout applies only once torch is imported, which on a network disk can take minutes.
     world = World(comm, DEFAULTS["timeout"])
+    if isinstance(vec_env_fn, str):
+        vec_env_fn, settings = None, settings | {"vec_env_fn": vec_env_fn}
     envs, stop = EnvFunctions(env_fn, vec_env_fn, eval_env_fn), None
     with end_job_on_failure(world):
         with world.sharing_errors():
@@ -85,9 +87,8 @@ def train_fn(
                 require_one_job(world.size)
             if callback is not None and not callable(callback):
                 raise InputError(f"callback must be a function, not {callback!r:.60}.")
-            given = layered(preset_settings(preset), settings, names_of(choices))
-            if env_name or envs.replace_the_name:
-                given["env_name"] = env_name or UNNAMED
+            named = {"env_name": env_name or UNNAMED} if env_name or envs.replace_the_name else {}
+            given = layered(preset_settings(preset), settings | named, names_of(choices))
             resume, trust = Rule("").read("resume", resume, bool), Rule("").read("trust", trust, bool)
             # Rank 0 alone looks, since NFS may show the hosts different things for a while.
             saved = find_run(given) if resume and world.rank == 0 else None

@@ -55,7 +55,8 @@ def require_trust_to_resume(saved: SavedRun, given: dict[str, Any], functions: E
     """For all that the job takes from the run, and not from its user."""
     given = read_settings(given)
     chosen = {*given, *(f"env_kwargs.{name}" for name in given.get("env_kwargs") or ())}
-    if functions.replace_the_name or ("env_name" in given and not saved.task.is_function):
+    is_named = given.get("vec_env_fn") or ("env_name" in given and not saved.task.is_function)
+    if functions.replace_the_name or is_named:
         chosen.add("maker")
     needed = {*NAMING_CODE, "maker", *saved.task.arguments} - chosen
     require_trust(Path(given["log_dir"]).expanduser(), saved, needed)
@@ -73,7 +74,8 @@ def with_recorded_functions(saved: SavedRun, config: Config, functions: EnvFunct
             f"This run is evaluated on the eval_env_fn {evaluator}. Give train_fn that again, or set "
             "eval_every=none."
         )
-    if functions.replace_the_name or not saved.task.is_function or config.env_name != saved.config.env_name:
+    is_given = functions.replace_the_name or config.vec_env_fn
+    if is_given or not saved.task.is_function or config.env_name != saved.config.env_name:
         return functions
     if saved.task.given_as == "function":
         raise InputError(

@@ -34,15 +34,20 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
     store = (
         "" if "store" in _missing_parts(trainer) else f"; auxiliary store: {machine(trainer)['aux_store']}"
     )
-    offers_mask = getattr(trainer.workers[0].envs, "offers_mask", False)
+    envs = trainer.workers[0].envs
+    offers_mask, agents = getattr(envs, "offers_mask", False), len(getattr(envs, "agents", ()))
+    seen = trainer.observation_spec.for_policy(config.critic_obs).spec.parts
+    exposed = [name for part in seen for name in part.names[:1] if name in ("critic", "privileged")]
     lines = {
         "settings": " ".join(f"{name}={show(value)}" for name, value in changed.items()),
         "divided": ", ".join(divided),
         "no effect": ", ".join(
             name for name in changed if _missing_parts(trainer) & set(SETTINGS[name].needs)
         ),
-        "batch": f"{config.workers} workers x {config.num_envs} environments x {config.nstep} steps = "
-        f"{trainer.steps_per_iteration:,} steps an iteration, on {trainer.world.size} rank(s)",
+        "batch": f"{config.workers} workers x {config.num_envs} environments x "
+        + f"{agents} agents x " * bool(agents)
+        + f"{config.nstep} steps = {trainer.steps_per_iteration:,} "
+        + f"steps an iteration, on {trainer.world.size} rank(s)",
         "model": f"{runtime.encoder} encoder, {config.arch}, {weights:,} weights",
         "weights": trainer.origin and _origin(trainer.origin),
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, "
@@ -53,7 +58,12 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
         "note": offers_mask
         and not config.action_mask
         and "the environment offers an action mask, which --action_mask would use",
-        "resuming": folder and trainer.workers[0].envs.on_resume,
+        "critic": exposed
+        and f"the policy sees the part {exposed[0]} too, which --critic_obs {exposed[0]} would hide",
+        "simulator": hasattr(envs, "device") and f"tensors on {vars(envs)['device']}",
+        "time-outs": getattr(envs, "resets_within_a_step", False)
+        and "where the info has no final observation, the one before it is bootstrapped, as in rsl_rl",
+        "resuming": folder and envs.on_resume,
         "not saved": folder
         and trainer.unsaved
         and f"{', '.join(trainer.unsaved)}. If a resume finds it lost, it stops, unless given --lossy_resume",
@@ -71,7 +81,7 @@ def _missing_parts(trainer: TrainingLoop) -> set[str]:
     """Of the parts that a setting's `needs` can name, those that this run lacks."""
     config, encoder = trainer.config, trainer.runtime.encoder
     parts = {
-        "procgen": not trainer.setup.envs.replace_the_name,
+        "procgen": trainer.setup.task.given_as == "env_name",
         "impala": encoder in IMPALA_ENCODERS,
         "mlp": encoder == "mlp" or trainer.observation_spec.kind == "named",
         "memory": config.recurrent != "none",

@@ -38,7 +38,7 @@ class Trainer(TrainingLoop):
         comm: Any = None,
         *,
         env_fn: Callable[..., Any] | None = None,
-        vec_env_fn: Callable[..., Any] | None = None,
+        vec_env_fn: NameOrFunction = None,
         eval_env_fn: Callable[[], Any] | None = None,
         encoder: NameOrFunction = None,
         extension: NameOrFunction = None,
@@ -57,6 +57,8 @@ class Trainer(TrainingLoop):
         world = comm if isinstance(comm, World) else World(comm, config.timeout)
         if comm is None:
             require_one_job(world.size)
+        if isinstance(vec_env_fn, str):
+            vec_env_fn, config = None, replace(config, vec_env_fn=vec_env_fn)
         given = {*_given, *config.non_default()}
         config, origin = (config, None) if _from_checkpoint else read_origin(config, world, given)
         super().__init__(config, world, EnvFunctions(env_fn, vec_env_fn, eval_env_fn), self._choices)

@@ -4,7 +4,7 @@ import functools
 import io
 import pickle
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from ppg_mpi.state.known import SCALARS, Known, is_plain
@@ -20,17 +20,23 @@ class Attributes:
     Attributes that never change are left alone: a port or a process id is right for its own job only. An
     object that has `state_dict` and `load_state_dict` is asked instead of being looked into, and `constants`
     are neither. A `frugal` one keeps no copy of large first values, and so cannot undo changes in those.
+    The owner's attributes that `skip` names, or whose value `only` rejects, are left alone too.
     """
 
     def __init__(
-        self, owner: Any, skip: Collection[str] = (), constants: Iterable[Any] = (), frugal: bool = False
+        self,
+        owner: Any,
+        skip: Collection[str] = (),
+        constants: Iterable[Any] = (),
+        frugal: bool = False,
+        only: Callable[[Any], bool] | None = None,
     ) -> None:
-        self._owner, self._skip, self.known = owner, skip, Known()
+        self._owner, self._skip, self._only, self.known = owner, skip, only, Known()
         for place, constant in enumerate([owner, *constants]):
             self.known.add(f"#{place}", constant, constant=True)
             self.known.modules.add(type(constant).__module__)
         self.known.modules -= {"builtins"}
-        for name in (name for name in vars(owner) if name not in skip):
+        for name in (name for name, value in vars(owner).items() if self._is_wanted(name, value)):
             self.known.add(name, vars(owner)[name])
         self.unsaved: dict[str, str] = {}  # what each attribute is that the last `save` had to leave out
         self.sizes: dict[str, int] = {}  # in bytes, as of the last `save`
@@ -71,12 +77,15 @@ class Attributes:
             except Unsavable as kind:
                 self.unsaved[path] = f"a {kind}"
 
+    def _is_wanted(self, name: str, value: Any) -> bool:
+        return name not in self._skip and (self._only is None or self._only(value))
+
     def _read(self, holder: Any, large: bool, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
         """For each attribute: its path, a copy, and a checksum that shows whether it has changed."""
         known = self.known
         for name, value in list(vars(holder).items()):
             path = prefix + name
-            if name in self._skip and not prefix:
+            if not prefix and not self._is_wanted(name, value):
                 continue
             if type(value) in SCALARS:
                 self.sizes[path] = 0

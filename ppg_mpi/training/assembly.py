@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from functools import partial
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from ppg_mpi.config import Config
 from ppg_mpi.config.functions import NameOrFunction
@@ -11,8 +13,9 @@ from ppg_mpi.config.setup import EnvFunctions, resolve
 from ppg_mpi.data.randomness import Purpose, seed_globals, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv
+from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError, exit_is_failure
-from ppg_mpi.machine.memory import plan_memory
+from ppg_mpi.machine.memory import MemoryPlan, plan_memory
 from ppg_mpi.machine.runtime import Runtime, borrowed_generators
 from ppg_mpi.models.build import build_model
 from ppg_mpi.parallel.launcher import require_one_job
@@ -35,8 +38,7 @@ class Assembly:
         if comm is None:
             require_one_job(world.size)
         setup = self.setup = resolve(config, world, envs, choices)
-        config = self.config = setup.config
-        self.steps_per_iteration = setup.workers * config.num_envs * config.nstep
+        self.config = setup.config
         self._envs: dict[int, VecEnv] = {}  # by worker
         try:
             self._build()
@@ -50,20 +52,23 @@ class Assembly:
         with world.sharing_errors():
             self.lr_schedule = LrSchedule(setup)
             device = pick_device(config.device, world)
-            plan = partial(
-                plan_memory,
-                config,
-                local_workers=len(setup.own_workers),
-                device=device.type,
-                available=memory,
-            )
-            if setup.makes_single_envs and config.num_envs * len(setup.own_workers) > FEW_ENVIRONMENTS:
+            setup = replace(setup, device=str(device))
+            task = setup.task
+
+            def plan(envs: VecEnv, keep: int = 0) -> MemoryPlan:
+                sizes = self.setup.by_agent(_agents(envs)).config
+                return plan_memory(sizes, envs, len(setup.own_workers), device.type, memory, keep)
+
+            if not task.is_batched and config.num_envs * len(setup.own_workers) > FEW_ENVIRONMENTS:
                 # One environment shows the spaces, and so whether the rest would fit.
-                with closing(setup.make_envs(1, 0)) as one:
+                with closing(task.make(1, 0)) as one:
                     plan(one)
             for index in setup.own_workers:
-                self._envs[index] = envs = self._make_envs(index)
+                self._envs[index] = envs = self._make_envs(task, index)
+                _require_reachable(envs, device)
             plan(envs)
+            setup = setup.by_agent(_agents(envs))
+            self.steps_per_iteration = setup.workers * envs.num_envs * config.nstep
             specs = self.observation_spec, self.action_spec = envs.observation_spec, envs.action_spec
             setup.check_eval_env(envs)
             runtime = self.runtime = Runtime(config, world, *specs, device, cores)
@@ -82,15 +87,26 @@ class Assembly:
                 runtime.leave_fused_mlp("an extension's loss or augment runs on torch")
             own_phases = hooks.phases if hooks else []
             self.memory = plan(envs, keep=max((phase.keep for phase in own_phases), default=0))
+            self.setup = setup
 
-    def _make_envs(self, worker: int) -> VecEnv:
+    def _make_envs(self, task: Task, worker: int) -> VecEnv:
         self.world.tick()
         with borrowed_generators():
             seed_globals(self.setup.seed, Purpose.MAKING_ENVIRONMENTS, worker)
-            return self.setup.make_envs(
-                self.config.num_envs, small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)
-            )
+            return task.make(self.config.num_envs, small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker))
 
     def close(self) -> None:
         for envs in self._envs.values():
             envs.close()
+
+
+def _agents(envs: VecEnv) -> int:
+    return len(getattr(envs, "agents", ())) or 1
+
+
+def _require_reachable(envs: VecEnv, device: torch.device) -> None:
+    if (place := getattr(envs, "device", device)).type != "cpu" and place != device:
+        raise InputError(
+            f"The simulator is on {place}, and the model on {device}. Set device=cuda, and give vec_env_fn "
+            "a parameter `device`, which then gets the model's."
+        )

@@ -19,7 +19,7 @@ class ObsStatistics:
         if normalizer is None or iteration >= self._most_iterations:
             return
         rows = [batch.only_real(batch.obs) for batch in batches]
-        parts = [{"obs": Moments.of(named.vector(obs) if named else obs)} for obs in rows]
+        parts = [{"obs": _moments(named.vector(obs) if named else obs)} for obs in rows]
         self.moments += pool(self._world, parts)["obs"]
         normalizer.set(torch.tensor(self.moments.mean), torch.tensor(self.moments.std))
 
@@ -28,3 +28,10 @@ class ObsStatistics:
         if normalizer := self._model.normalizer:
             mean, std = (buffer.cpu().double().numpy() for buffer in (normalizer.mean, normalizer.std))
             self.moments = Moments(1, mean, std**2 + mean**2) * steps
+
+
+def _moments(rows: torch.Tensor) -> Moments:
+    if rows.is_cpu:
+        return Moments.of(rows)
+    wide = rows.double()
+    return Moments(len(rows), wide.sum(0).cpu().numpy(), wide.square().sum(0).cpu().numpy())

@@ -98,6 +98,8 @@ class PolicyPhase(BasePhase):
             if self._adaptive:
                 batches = [batch.replace(old_policy=self._first_policy(batch)) for batch in batches]
                 lr_factor = self._adaptive.rate / self._config.lr
+            # What was played on a GPU is shuffled there.
+            batches = [batch if batch.obs.is_cpu else batch.to(batch.obs.device) for batch in batches]
             for learner in self.learners:
                 learner.scale_lr(lr_factor)
                 learner.use_kernel(
@@ -120,7 +122,7 @@ class PolicyPhase(BasePhase):
         """The policy's output before this iteration's updates. A stale rollout was played by an older one."""
         if not self._config.staleness:
             return batch.policy
-        return infer(self._model, batch, POLICY, self._runtime).policy.cpu()
+        return infer(self._model, batch, POLICY, self._runtime).policy.to(batch.obs.device)
 
     def _adapt(self, learner: Learner, adaptive: AdaptiveRate, first_update: int) -> None:
         if learner.solver.iter > first_update:  # Before that the KL is 0, or a rounding error.
@@ -169,5 +171,5 @@ def shuffle(
     units = np.arange(config.num_envs * config.nstep).reshape(-1, config.shuffled_length)
     groups = np.array_split(units[rng.permutation(len(units))], config.nminibatch)
     if real is not None and not as_sequences:
-        groups = [group[real.numpy().ravel()[group]] for group in groups]
+        groups = [group[real.cpu().numpy().ravel()[group]] for group in groups]
     return [torch.from_numpy(group if as_sequences else group.reshape(-1, 1)) for group in groups]

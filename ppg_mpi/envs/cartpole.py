@@ -1,0 +1,98 @@
+"""Gymnasium's CartPole with all carts in one array: the very episodes that GymEnvs would play, sooner."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.gym import GymEnvs, describe, first_seeds, picture_of
+from ppg_mpi.envs.observations import ObservationSpec
+from ppg_mpi.envs.protocol import NOTHING, EpisodeOptions, Rows, Step
+
+FEWEST_CARTS = 6  # Fewer are quicker one by one.
+
+
+def suits(name: str, options: Mapping[str, Any], num_envs: int) -> bool:
+    from gymnasium import registry
+
+    spec = registry.get(name)
+    is_cartpole = spec and spec.entry_point == "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
+    is_plain = (
+        spec and not (spec.kwargs or spec.additional_wrappers) and options.keys() <= {"max_episode_steps"}
+    )
+    return bool(is_cartpole and is_plain and num_envs >= FEWEST_CARTS)
+
+
+class CartPoles:
+    """Gymnasium's vector class moves the carts. It would spend a step on each reset, and draw all first
+    states from one generator, so a single environment does the resets.
+    """
+
+    on_resume = ""
+    _options: EpisodeOptions | None = None
+
+    def __init__(self, env_fn: Callable[[], Any], num_envs: int, seed: int) -> None:
+        from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+
+        self._env_fn, self._one, self.num_envs, self._seed = env_fn, env_fn(), num_envs, seed
+        self.observation_spec = ObservationSpec.from_space(self._one.observation_space)
+        self.action_spec = ActionSpec.from_space(self._one.action_space)
+        self.description, self.frames_per_second = (
+            describe(self._one),
+            float(self._one.metadata["render_fps"]),
+        )
+        self._carts: Any = CartPoleVectorEnv(num_envs, self._one.spec.max_episode_steps or 2**31 - 1)
+        self._carts.reset(seed=0)
+        self._next_seeds = first_seeds(seed, num_envs)
+        self._reset(range(num_envs))
+
+    def choose_episodes(self, options: EpisodeOptions) -> None:
+        self._options = options
+        self._reset(range(self.num_envs))
+
+    def observe(self) -> np.ndarray:
+        return self._carts.state.T.astype(np.float32, order="C")
+
+    def step(self, action: np.ndarray) -> Step:
+        final, reward, terminated, truncated, _ = self._carts.step(action)
+        done = terminated | truncated
+        if not done.any():
+            return Step(reward, done, NOTHING)
+        self._reset(done.nonzero()[0].tolist())
+        fell, cut_off = terminated.nonzero()[0], (done & ~terminated).nonzero()[0]
+        return Step(reward, done, Rows(cut_off, final[cut_off]), terminal=Rows(fell, final[fell]))
+
+    def _reset(self, indices: Any) -> None:
+        carts, one = self._carts, self._one.unwrapped
+        for index in indices:
+            one.reset(
+                seed=self._next_seeds[index] % 2**31, options=self._options() if self._options else None
+            )
+            carts.state[:, index], carts.steps[index], carts.prev_done[index] = one.state, 0, False
+            self._next_seeds[index] += 1
+
+    def render(self) -> np.ndarray:
+        self._one.unwrapped.state = self._carts.state[:, 0]
+        return picture_of(self._one.unwrapped)
+
+    def state_dict(self) -> dict[str, Any]:
+        carts = self._carts
+        return {"carts": carts.state.copy(), "times": carts.steps.copy(), "next": np.array(self._next_seeds)}
+
+    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+        exact = True
+        if "carts" not in state:  # An earlier release saved the actions, as GymEnvs does.
+            singles = GymEnvs(self._env_fn, self.num_envs, self._seed)
+            exact = singles.load_state_dict(state, tick)
+            state = {
+                "carts": np.stack([env.unwrapped.state for env in singles.envs], 1),
+                "times": [env.get_wrapper_attr("_elapsed_steps") for env in singles.envs],
+                "next": singles.next_seeds,
+            }
+        self._carts.state[:], self._carts.steps[:] = state["carts"], state["times"]
+        self._next_seeds = list(map(int, state["next"]))
+        return exact
+
+    def close(self) -> None:
+        self._one.close()

@@ -1,0 +1,183 @@
+"""A batched simulator that speaks torch, as those of Isaac Lab, mjlab and ManiSkill do, as a VecEnv."""
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from ppg_mpi.envs import tensors
+from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.carryover import Carryover
+from ppg_mpi.envs.observations import ObservationSpec
+from ppg_mpi.envs.protocol import Step
+from ppg_mpi.envs.vector import VectorEnvs, attribute, close, final_obs_in, unwrapped
+from ppg_mpi.errors import InputError
+from ppg_mpi.state.known import SCALARS, offers_state
+from ppg_mpi.state.values import Unsavable, decode, encode
+
+
+class TorchEnvs(VectorEnvs):
+    """Observations, actions, rewards and flags are tensors on `device`."""
+
+    device: torch.device
+
+    def __init__(self, env: Any, first: tuple[Any, Any], num_envs: int, seed: int, masked: bool) -> None:
+        self.device = tensors.leaves(first[0])[0].device
+        layers = (env, unwrapped(env))
+        self._saves_itself = next(filter(_has_own_state, layers), None)
+        super().__init__(env, first, num_envs, seed, masked)
+        if self._saves_itself is not None or self.device.type != "cpu":  # A GPU repeats no bits.
+            self._replay_steps = 0
+        try:
+            self.state_dict()
+        except Unsavable as kind:
+            raise InputError(
+                f"The simulator's state_dict() holds a {kind}, which only a pickle could save. "
+                "Keep its state in tensors, numbers, text, lists and dicts."
+            ) from None
+
+    @property
+    def on_resume(self) -> str:
+        if self._saves_itself is not None:
+            return ""
+        how = (
+            super().on_resume if self._replay_steps else "starts new episodes, since a GPU cannot replay them"
+        )
+        return f"{how}. Those keep only the simulator's own numbers and tensors, as it has no state_dict()"
+
+    @property
+    def resets_within_a_step(self) -> bool:
+        return self._mode == "SAME_STEP"
+
+    def step(self, action: Any) -> Step:
+        # Simulators draw from the global generator. This way a replay meets the same numbers.
+        torch.default_generator.manual_seed(hash((self._seed, self._steps)) % 2**32)
+        return super().step(action)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._saves_itself is None:
+            return super().state_dict()
+        return {
+            "simulator": encode(self._saves_itself.state_dict()),
+            "seed": self._seed,
+            "steps": self._steps,
+            "observations": self._observations.clone(),
+            "resetting": self._resetting,
+            "legal": self._legal.copy() if self._masked else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+        if self._saves_itself is None or "simulator" not in state:
+            return super().load_state_dict(state, tick)
+        self._saves_itself.load_state_dict(decode(state["simulator"], device=self.device))
+        self._seed, self._steps, self._resetting = state["seed"], state["steps"], state["resetting"]
+        self._observations, self._legal = state["observations"].to(self.device), state["legal"]
+        return True
+
+    def _read_spaces(self, first_obs: Any) -> None:
+        seen, taken = (attribute(self._env, f"single_{side}_space") for side in ("observation", "action"))
+        if taken is None:
+            raise InputError(
+                f"The {type(self._env).__name__} from vec_env_fn does not say what its actions are. Give it "
+                "a single_action_space, such as gymnasium.spaces.Box(-1, 1, (12,))."
+            )
+        if not isinstance(
+            taken, spaces.Space
+        ):  # mjlab has classes of its own, with little more than a shape.
+            taken = spaces.Box(
+                np.full(taken.shape, taken.low, np.float32), np.full(taken.shape, taken.high, np.float32)
+            )
+        self.observation_spec = ObservationSpec.from_space(
+            seen if isinstance(seen, spaces.Space) else _space_of(first_obs)
+        )
+        self.action_spec = ActionSpec.from_space(taken)
+
+    def _usual_mode(self) -> str:
+        return "SameStep"
+
+    def _carriers(self) -> list[Carryover]:
+        # Further down lie a physics engine's buffers, which only the engine can restore.
+        return [] if self._saves_itself is not None else [Carryover(self._env, _is_simple, self.device)]
+
+    def _send(self, action: Any) -> Any:
+        return self._env.step(tensors.decode(self.action_spec, torch.as_tensor(action, device=self.device)))
+
+    def _encode(self, raw: Any) -> Tensor:
+        return tensors.encode(self.observation_spec, raw, self.num_envs, self.device)
+
+    def _as(self, values: Any, dtype: str) -> Tensor:
+        tensors.require_on(self.device, values)
+        return values.detach().to(getattr(torch, dtype), copy=True)
+
+    def _indices(self, flags: Tensor) -> np.ndarray:
+        return flags.nonzero()[:, 0].cpu().numpy()
+
+    def _final_obs(self, info: Any, ended: np.ndarray, stand_ins: Tensor) -> Tensor:
+        return self._encode(final_obs_in(info))[ended]
+
+    def _episode_log(self, info: Any, ended: np.ndarray) -> dict[str, Any]:
+        """Under "log" are means over the episodes that have just ended; under "episode" those, or batches."""
+        if not isinstance(info, Mapping):
+            return {}
+        info = info.get("final_info") or info
+        means: dict[str, Any] = {}
+        for key in ("log", "episode"):
+            for name, value in info[key].items() if isinstance(info.get(key), Mapping) else ():
+                if isinstance(value, Tensor) and value.numel():
+                    is_batch = key == "episode" and value.shape == (self.num_envs,)
+                    means[name] = (value[ended] if is_batch else value).detach().double().mean()
+                elif isinstance(value, numbers.Real):
+                    means[name] = value
+        return {
+            name: mean for name, mean in means.items() if str(name).isprintable() and str(name)[:1] != "_"
+        }
+
+
+class FromRslRl:
+    """Gymnasium's methods for an environment that was written, or wrapped, for rsl_rl."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.unwrapped, self.num_envs = env, unwrapped(env), env.num_envs
+        self.single_observation_space = None  # Its groups need not be those of the space inside.
+        self.single_action_space = spaces.Box(-np.inf, np.inf, (env.num_actions,))
+
+    def reset(self, seed: int) -> tuple[Any, Any]:
+        if callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+        if hasattr(self.env, "reset"):
+            self.env.reset()
+        return self.env.get_observations(), {}
+
+    def step(self, action: Tensor) -> tuple[Any, ...]:
+        obs, reward, done, extras = self.env.step(action)
+        timed_out = done.bool() & (extras["time_outs"].bool() if "time_outs" in extras else False)
+        return obs, reward, done.bool() & ~timed_out, timed_out, extras
+
+    def render(self) -> Any:
+        return self.unwrapped.render()
+
+    def close(self) -> None:
+        close(self.env)
+
+
+def _space_of(batch: Any) -> spaces.Space[Any]:
+    if isinstance(batch, Mapping):
+        return spaces.Dict({name: _space_of(group) for name, group in batch.items()})
+    if isinstance(batch, tuple):
+        return spaces.Tuple(map(_space_of, batch))
+    shape = tuple(np.shape(batch)[1:])
+    is_bytes = getattr(batch, "dtype", None) == torch.uint8
+    return spaces.Box(0, 255, shape, np.uint8) if is_bytes else spaces.Box(-np.inf, np.inf, shape)
+
+
+def _has_own_state(env: Any) -> bool:
+    """The state_dict that a torch module inherits has its weights and buffers, and not all of its state."""
+    return offers_state(env) and type(env).state_dict is not torch.nn.Module.state_dict
+
+
+def _is_simple(value: Any) -> bool:
+    return type(value) in SCALARS or isinstance(value, Tensor | np.ndarray) or _has_own_state(value)

@@ -1,0 +1,90 @@
+"""What the specs' `encode` and `decode` do, in torch: for simulators on any device, and for export."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.observations import ObservationSpec, Part
+
+
+def encode_part(spec: ObservationSpec, part: Part, raw: Tensor) -> Tensor:
+    """A batch of one part, as (N, H, W, C) images or as flat numbers."""
+    if image := spec if spec.kind == "image" else part.image:
+        axes = (raw.ndim + axis for axis in image.axes or (-3, -2, -1))
+        return raw.permute(0, *axes).reshape(-1, *image.shape).to(getattr(torch, image.dtype))
+    flat = raw.reshape(-1, math.prod(part.shape))
+    if not (part.choices or part.sizes):
+        return flat.float()
+    component, option = (
+        torch.tensor(column, device=raw.device) for column in zip(*part.options, strict=True)
+    )
+    return (flat[:, component] == option).float()
+
+
+def encode(spec: ObservationSpec, raw: Any, count: int, device: torch.device) -> Tensor:
+    """A batch of `count` observations, in new memory."""
+    pieces = []
+    for part in spec.vectors_first():
+        value, where = part.find(raw), f" at {list(part.path)}" if part.path else ""
+        require_on(device, value, where)
+        if value.shape != (count, *part.shape):
+            raise ValueError(f"Their shape{where} is {tuple(value.shape)}, not {(count, *part.shape)}.")
+        piece = encode_part(spec, part, value.detach())
+        pieces.append(piece.reshape(-1).view(torch.uint8).view(count, -1) if spec.kind == "named" else piece)
+    return torch.cat(pieces, 1).contiguous()
+
+
+def require_on(device: torch.device, value: Any, where: str = "") -> None:
+    if not isinstance(value, Tensor) or value.device != device:
+        found = f"a tensor on {value.device}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise ValueError(
+            f"There is {found}{where}, where a tensor on the simulator's device, {device}, is due."
+        )
+
+
+def is_finite(spec: ObservationSpec, rows: Tensor) -> bool:
+    """A quick look at encoded observations. It also says no if their sum overflows."""
+    floats = [rows] if spec.dtype == "float32" else []
+    if spec.kind == "named":
+        places = (place for _, _, dtype, place in spec.layout() if dtype == "float32")
+        floats = [rows[:, place].clone().reshape(-1).view(torch.float32) for place in places]
+    return all(math.isfinite(one.sum()) for one in floats)
+
+
+def decode(spec: ActionSpec, action: Tensor) -> Any:
+    """A batch of the model's actions in the environment's form, in new memory."""
+    flat = action.unsqueeze(1) if spec.kind == "discrete" else action
+    return _decode(spec, flat[:, : len(spec.choices)], flat[:, len(spec.choices) :])
+
+
+def _decode(spec: ActionSpec, indices: Tensor, numbers: Tensor) -> Any:
+    if spec.parts:
+        own_indices = indices.split([len(part.choices) for part in spec.parts], 1)
+        own_numbers = numbers.split([part.numbers for part in spec.parts], 1)
+        values = map(_decode, spec.parts, own_indices, own_numbers)
+        return dict(zip(spec.keys, values, strict=True)) if spec.kind == "dict" else tuple(values)
+    if spec.kind != "box":
+        value = indices.long() + _constant(spec.low, indices, torch.int64)
+    else:
+        value = numbers.clamp(*(_constant(bound, numbers, torch.float32) for bound in (spec.low, spec.high)))
+        value = value if spec.dtype.startswith("float") else value.round().long()
+    return value.reshape(-1, *spec.shape)
+
+
+def _constant(values: tuple[float, ...], like: Tensor, dtype: torch.dtype) -> Tensor:
+    if len(set(values)) == 1:  # Then nothing is sent to the device.
+        return torch.full((), values[0], dtype=dtype, device=like.device)
+    return torch.tensor(values, dtype=dtype, device=like.device)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """What is inside nested dicts and tuples, in order. A TensorDict is a Mapping."""
+    if isinstance(tree, Mapping | tuple):
+        return [
+            leaf for one in (tree.values() if isinstance(tree, Mapping) else tree) for leaf in leaves(one)
+        ]
+    return [tree]

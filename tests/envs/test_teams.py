@@ -1,0 +1,89 @@
+"""PettingZoo's parallel environments."""
+
+import json
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from ppg_mpi import Config, Trainer, cli, load_policy, train_fn
+from ppg_mpi.envs import make_envs
+from ppg_mpi.errors import InputError
+from tests.lessons import Relay
+from tests.tasks import SCHEDULE, Witness, trained
+
+RELAY = SCHEDULE | {"env_name": "tests.lessons:Relay", "workers": 1, "num_envs": 2, "interacts_total": 128}
+
+
+class Paid(Relay):
+    """Each step pays the first runner 1, the second 2 and the third 3."""
+
+    def step(self, actions):
+        obs, _, *rest = super().step(actions)
+        return obs, {"first": 1, "second": 2, "third": 3}, *rest
+
+
+@pytest.mark.slow
+def test_agents_count_only_while_they_are_there():
+    trainer = trained(RELAY | {"action_mask": True, "critic_obs": "state"}, env_fn=Paid, extension=Witness)
+    rollout, row = trainer.extension.rollouts[0], trainer.stats()
+    there = np.tile([[1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 1, 1], [0, 0, 0, 0]], (2, 2))
+    np.testing.assert_equal(rollout.real.numpy(), there)
+    np.testing.assert_equal(rollout.reward.numpy(), there * np.tile([1, 2, 3, 0], 2)[:, None])
+    assert rollout.terminated[:4, :4].nonzero().tolist() == [[0, 1], [1, 2]]
+    assert rollout.timeout_value[:4, :4].nonzero().tolist() == [[2, 3]]
+    assert rollout.only_real(rollout.action).max() == 1
+    assert (rollout.obs[1, 1, 2] == rollout.obs[0, 1, 2] != rollout.obs[5, 1, 2]).item()  # The state.
+    returns = [row[f"Agent/{name}/EpRewMean"] for name in Relay.possible_agents]
+    np.testing.assert_equal(returns, [2, 4, 6, np.nan])
+    assert [row[name] for name in ("EpRewMean", "EpRewRecent", "EpLenMean", "Misc/InteractCount")] == [
+        4,
+        4,
+        2,
+        128,
+    ]
+
+
+@pytest.mark.slow
+def test_eval_gives_each_agents_return(tmp_path, capsys):
+    train_fn(**RELAY | {"env_name": "tests.envs.test_teams:Paid", "recurrent": "gru"}, log_dir=tmp_path)
+    capsys.readouterr()
+    assert cli.main(["eval", str(tmp_path), "--episodes=3", "--json"]) == 0
+    score = json.loads(capsys.readouterr().out)["train"]
+    assert score["agents"] == {"first": 2, "second": 4, "third": 6}
+    assert (score["episodes"], score["mean_return"], score["mean_length"], score["cut_off"]) == (3, 4, 4, 0)
+
+
+@pytest.mark.slow
+def test_simple_spread_is_restored_and_its_agents_act_without_the_state(tmp_path):
+    from mpe2 import simple_spread_v4
+
+    name = "mpe2:mpe/simple_spread-v4"
+    envs, other = (make_envs(name, 1, 0, with_state=True) for _ in range(2))
+    for action in np.random.default_rng(0).integers(5, size=(30, 3)):
+        envs.step(action)
+    assert other.load_state_dict(envs.state_dict()) and envs.observe().shape == (3, 18 + 54)
+    np.testing.assert_equal(other.observe(), envs.observe())
+    train_fn(**RELAY | {"env_name": name, "interacts_total": 1}, critic_obs="state", log_dir=tmp_path)
+    obs, _ = simple_spread_v4.parallel_env().reset(seed=0)
+    assert load_policy(tmp_path).act(list(obs.values())).shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        (
+            {"action_space": lambda _, agent: spaces.Discrete(3 + (agent == "third"))},
+            r"first has the action space Discrete\(3\) and third has Discrete\(4\)",
+        ),
+        (
+            {"observation_space": lambda _, agent: spaces.Discrete(len(agent))},
+            "observation space.*second has",
+        ),
+        ({"agent_iter": None}, "take turns"),
+        ({"state": Relay.__base__.state}, r"needs the environment's state\(\)"),
+    ],
+)
+def test_what_one_policy_cannot_play_is_refused(members, message):
+    with pytest.raises(InputError, match=message):
+        Trainer(Config(**RELAY, critic_obs="state"), env_fn=type("Odd", (Relay,), members | {"metadata": {}}))
