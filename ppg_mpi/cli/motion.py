@@ -4,7 +4,6 @@ import json
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,14 +11,14 @@ from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import Rule
 from ppg_mpi.envs.imports import installed, require_mujoco
 from ppg_mpi.envs.mimic import biped
-from ppg_mpi.envs.mimic.clip import read_character, read_motion
 from ppg_mpi.envs.mimic.files import as_text, read_table
 from ppg_mpi.envs.mimic.motion import as_table
-from ppg_mpi.envs.mimic.options import POLICY_HZ
+from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
 from ppg_mpi.envs.mimic.skeleton import AXES
+from ppg_mpi.envs.mimic.sources import is_mjcf
 from ppg_mpi.errors import InputError, install_hint
 
-CHARACTER_HELP = "a character file (default: the built-in biped)"
+CHARACTER_HELP = "an MJCF file, or DeepMimic's character file (default: the built-in biped)"
 
 
 def main(argv: list[str]) -> int:
@@ -36,20 +35,31 @@ def main(argv: list[str]) -> int:
 def _play(parser: Parser, argv: list[str]) -> None:
     """Film a clip on its own, without physics."""
     add = parser.add_argument
-    add("motion", nargs="?", type=user_path, help="a motion file (default: the built-in walk)")
+    add(
+        "motion",
+        nargs="?",
+        type=user_path,
+        help="a motion file, or a robot's CSV (default: the built-in walk)",
+    )
     add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
+    add("--fps", metavar="N", default=Options.fps, help="a CSV's frames a second (default: %(default)s)")
+    add("--quaternion", choices=("wxyz", "xyzw"), help="a CSV's order (default: the one that is upright)")
     add("--video", metavar="FILE", type=user_path, required=True, help="the .mp4 or .gif to write")
     add("--seconds", metavar="S", help="how long to film (default: the clip once, or a loop three times)")
     flags = parser.parse_args(argv)
     from ppg_mpi.evaluation.video import check_video_file, filming
 
     seconds = Rule("", above=0, at_most=3600).read("--seconds", flags.seconds, float | None)
+    fps = Rule("", at_least=1, at_most=10_000).read("--fps", flags.fps, float)
     check_video_file(flags.video)
     require_mujoco()
+    from ppg_mpi.envs.mimic.clip import read_character, read_motion
     from ppg_mpi.envs.mimic.picture import HEIGHT, WIDTH, Camera
 
     character = read_character(flags.character and str(flags.character))
-    motion = read_motion(flags.motion and str(flags.motion), character)
+    motion = read_motion(
+        flags.motion and str(flags.motion), character, Options(fps=fps, quaternion=flags.quaternion)
+    )
     seconds = seconds or min(motion.duration * (3 if motion.loops else 1), 3600)
     with (
         closing(Camera(character, 1)) as camera,
@@ -63,7 +73,7 @@ def _play(parser: Parser, argv: list[str]) -> None:
 
 
 def _convert(parser: Parser, argv: list[str]) -> None:
-    """Turn a BVH file into a motion file."""
+    """Turn a BVH file into a motion file; for an MJCF character, into a CSV."""
     add = parser.add_argument
     add("bvh", type=user_path, help="the recording")
     add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
@@ -90,14 +100,25 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     require_mujoco()
     if not installed("mink"):
         raise InputError(f"Converting BVH needs mink. {install_hint('mimic')}")
+    from ppg_mpi.envs.mimic import qpos
+    from ppg_mpi.envs.mimic.clip import read_character
     from ppg_mpi.envs.mimic.conversion import Choices, convert
 
     character = read_character(flags.character and str(flags.character))
+    is_robot = is_mjcf(flags.character)
+    if not is_robot and flags.out.suffix.lower() == ".csv":
+        raise InputError(
+            "Only a robot's clip is a CSV. Give an MJCF file as --character, or end --out in .txt."
+        )
     table = flags.map and read_table(str(flags.map))
     done = convert(
         str(flags.bvh), character, Choices(table, scale, flags.up, flags.forward, start, end, flags.loop)
     )
-    _write_new({flags.out: as_table(done.poses, done.frame_seconds, flags.loop)})
+    if is_robot:
+        _write_new({flags.out: qpos.as_csv(done.poses, character)})
+        print("For env_kwargs:", json.dumps({"fps": Options.fps, "quaternion": "wxyz", "loop": flags.loop}))
+    else:
+        _write_new({flags.out: as_text(as_table(done.poses, done.frame_seconds, flags.loop))})
     print(f"{len(done.poses):,} frames, with {done.up} up, at {done.scale:.4g} m per unit.")
     if done.calibration_frames:
         print(f"Calibration frames left out: {done.calibration_frames}.")
@@ -117,7 +138,7 @@ def _example(parser: Parser, argv: list[str]) -> None:
     add("folder", type=user_path)
     flags = parser.parse_args(argv)
     contents = {"character": biped.character(), "controller": biped.controller(), "walk": biped.walk()}
-    _write_new({flags.folder / f"{name}.txt": content for name, content in contents.items()})
+    _write_new({flags.folder / f"{name}.txt": as_text(content) for name, content in contents.items()})
 
 
 def _require_new(paths: list[Path]) -> None:
@@ -125,12 +146,12 @@ def _require_new(paths: list[Path]) -> None:
         raise InputError(f"{taken[0]} exists already. Delete it, or give another name.")
 
 
-def _write_new(contents: dict[Path, dict[str, Any]]) -> None:
+def _write_new(contents: dict[Path, str]) -> None:
     _require_new(list(contents))
     for path, content in contents.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(as_text(content))
+            path.write_text(content)
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}. Give another place.") from None
         print(f"Wrote {path}.")

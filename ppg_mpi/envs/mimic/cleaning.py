@@ -49,7 +49,7 @@ def on_the_floor(poses: np.ndarray, character: Character, frame_seconds: float, 
     """
     clearances, centers = survey(character, poses)
     lowest, width = clearances.min(1), _SMOOTHING_SECONDS / frame_seconds
-    height = np.average(centers[..., 1], 1, [joint.body.mass for joint in character.joints])
+    height = np.average(centers[..., 1], 1, character.masses)
     acceleration = np.diff(np.pad(height, 1, "reflect", reflect_type="odd"), 2) / frame_seconds**2
     # Smoothed only a little, or the push before a jump would hide its first moments.
     in_free_fall = gaussian_filter1d(acceleration, width / 2) < -GRAVITY / 2

@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppg_mpi.envs.mimic import cleaning, fitting
+from ppg_mpi.envs.mimic import cleaning, fitting, gimbals
 from ppg_mpi.envs.mimic.bearings import find_up
 from ppg_mpi.envs.mimic.bvh import read_recording
 from ppg_mpi.envs.mimic.character import Character
 from ppg_mpi.envs.mimic.files import Table
 from ppg_mpi.envs.mimic.goals import find_goals, size_ratio
 from ppg_mpi.envs.mimic.matching import match
-from ppg_mpi.envs.mimic.motion import ON_THE_GROUND, turned
+from ppg_mpi.envs.mimic.motion import ON_THE_GROUND, Motion, turned
+from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.envs.mimic.physics import kinematic_model, places
+from ppg_mpi.envs.mimic.robot import OWN, Robot
 from ppg_mpi.envs.mimic.rotations import yaw
 from ppg_mpi.envs.mimic.skeleton import AXES, Skeleton, facing
 from ppg_mpi.errors import InputError
@@ -78,12 +80,15 @@ def convert(path: str, character: Character, choices: Choices) -> Conversion:
         )
         for joint, goal in find_goals(recording, skeleton, matched, scale, axes, seconds).items()
     }
+    # A robot's hip is several hinges in a row, of which only the last has a goal.
+    is_robot = isinstance(character, Robot)
+    moving = {joint for goal in goals for joint in skeleton.lineage(goal)} if is_robot else goals
     held = [
         joint
         for joint in range(1, len(skeleton.names))
-        if joint not in goals and model.body_dofnum[joint + 1]
+        if joint not in moving and model.body_dofnum[joint + 1]
     ]
-    qpos, errors = fitting.fit(model, goals, held)
+    qpos, errors = fitting.fit(model, skeleton, goals, held)
     if not table and errors.mean() > _WORST_FIT * np.ptp(skeleton.rest, axis=0).max():
         raise InputError(
             f"{character.where} cannot take the poses of {path}: its joints stay "
@@ -94,6 +99,12 @@ def convert(path: str, character: Character, choices: Choices) -> Conversion:
     poses[:, :3] -= poses[0, :3] * ON_THE_GROUND
     if not choices.forward:
         poses = turned(poses, -yaw(poses[:1, 3:7]))
+    if is_robot:  # A CSV does not say its rate, so it gets the default one.
+        times = np.linspace(
+            0, duration := (len(poses) - 1) * seconds, max(round(duration * Options.fps), 1) + 1
+        )
+        fitted = Motion(poses, np.full(len(poses) - 1, seconds), character, loops=False)
+        poses, seconds = fitted.at(times)[0], 1 / Options.fps
     if choices.loop:
         poses = cleaning.with_seam_closed(poses, character, seconds)
     return Conversion(
@@ -114,10 +125,12 @@ def convert(path: str, character: Character, choices: Choices) -> Conversion:
 def _rig(character: Character, table: Table | None) -> tuple[Any, Skeleton, Table | None]:
     """The character in MuJoCo, which orders its joints in another way, so that the map must name them."""
     model = kinematic_model(character)
-    names = [character.names[int(model.body(body).name)] for body in range(1, model.nbody)]
+    is_robot = isinstance(character, Robot)
+    own = character.body_names if isinstance(character, Robot) else character.names
     if table:
-        named = {
-            key: character.names[character.index(ours, "The map")] for key, ours in table.content.items()
-        }
+        named = {key: own[character.index(ours, "The map")] for key, ours in table.content.items()}
         table = Table(named, table.where)
-    return model, fitting.skeleton_of(model, names, character.where), table
+    bodies = [model.body(body).name for body in range(1, model.nbody)]
+    names = [name.removeprefix(OWN) if is_robot else own[int(name)] for name in bodies]
+    skeleton = fitting.skeleton_of(model, names, character.where)
+    return model, gimbals.as_ball_joints(skeleton, model) if is_robot else skeleton, table

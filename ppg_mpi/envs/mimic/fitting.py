@@ -28,17 +28,21 @@ def skeleton_of(model: Any, names: list[str], where: str) -> Skeleton:
     return Skeleton(where, names, (model.body_parentid[1:] - 1).tolist(), rest, rest[None], unturned)
 
 
-def fit(model: Any, goals: dict[int, Goal], held: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def fit(
+    model: Any, skeleton: Skeleton, goals: dict[int, Goal], held: list[int]
+) -> tuple[np.ndarray, np.ndarray]:
     """Each frame's qpos within the joints' limits, and how far it leaves each goal's body from its position.
 
-    The keys of `goals`, and the joints in `held`, which stay at rest, are those of `skeleton_of`.
+    The keys of `goals`, and the joints in `held`, which stay at rest, are those of `skeleton`.
     """
     state, bodies = mink.Configuration(model), np.array(list(goals)) + 1
     tasks, targets = [], []
     for body, goal in zip(bodies, goals.values(), strict=True):
         tasks.append(mink.FrameTask(model.body(body).name, "body", goal.position_weight, goal.turn_weight))
         turns = Rotation.from_matrix(goal.turns @ state.data.xmat[body].reshape(3, 3))
-        targets.append(np.column_stack([turns.as_quat(scalar_first=True), goal.positions]))
+        # A skeleton may have a joint elsewhere than at its body's origin.
+        origins = goal.positions + goal.turns @ (state.data.xpos[body] - skeleton.rest[body - 1])
+        targets.append(np.column_stack([turns.as_quat(scalar_first=True), origins]))
     still = np.flatnonzero(np.isin(model.dof_bodyid - 1, held)).tolist()
     constraints = [mink.DofFreezingTask(model, still)] if still else None
     limits, by_frame = [mink.ConfigurationLimit(model)], np.stack(targets, 1)

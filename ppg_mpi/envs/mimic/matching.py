@@ -36,7 +36,7 @@ def match(recording: Skeleton, character: Skeleton, table: Table | None, right: 
         raise InputError(
             f"{'The map has no joint that moves the root' if table else cause}. Give --map a JSON file such "
             f'as {{"{names[0]}": "{character.names[0]}", ...}}. The recording has {", ".join(names)}. '
-            f"The character has {', '.join(character.names)}."
+            f"The character has {', '.join(filter(None, character.names))}."
         )
     theirs |= {role: sources[joint] for role, joint in ours.items() if joint in sources}
     if not ours or not set(LIMBS) <= set(theirs):
@@ -53,7 +53,7 @@ def _by_name(recording: Skeleton, character: Skeleton, table: Table | None) -> d
         joint = index_of(ours, character.names, "The map", character.where)
         if mapped.setdefault(joint, theirs) != theirs:
             raise InputError(f"The map gives {ours} both {mapped[joint]} and {theirs}. Keep one.")
-    equal = {joint: name for joint, name in enumerate(character.names) if name in recording.names}
+    equal = {joint: name for joint, name in enumerate(character.names) if name and name in recording.names}
     return {
         joint: index_of(name, recording.names, "The map", recording.where)
         for joint, name in sorted((equal | mapped).items())

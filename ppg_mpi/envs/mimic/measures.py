@@ -25,7 +25,7 @@ def state(bodies: Bodies, phase: np.ndarray, turns: np.ndarray | None = None) ->
         ],
         2,
     )
-    turned = _in_heading_frame(vectors, bodies.pose)
+    turned = in_heading_frame(vectors, bodies.pose)
     turned[:, 0, 1:] = vectors[:, 0, 1:]  # The root's axes and velocities show which way the character faces.
     if turns is not None:
         turned[:, 0, 1:] = rotations.rotate(rotations.about_y(-turns)[:, None], vectors[:, 0, 1:])
@@ -41,10 +41,9 @@ def state(bodies: Bodies, phase: np.ndarray, turns: np.ndarray | None = None) ->
 class Reward:
     def __init__(self, character: Character) -> None:
         self._character, joints = character, character.joints
-        weights, masses = np.array([(joint.weight, joint.body.mass) for joint in joints]).T
+        weights = np.array([joint.weight for joint in joints])
         self._weights = weights / weights.sum() * len(joints) / 15  # The scales were set for 15 joints.
-        self._mass_shares = masses / masses.sum()
-        self._ends = np.flatnonzero([joint.is_end_effector for joint in joints])
+        self._mass_shares = character.masses / character.masses.sum()
 
     def terms(self, actual: Bodies, reference: Bodies) -> np.ndarray:
         """(N, 5), each from 0 to 1, in the order of REWARD_WEIGHTS."""
@@ -71,16 +70,22 @@ class Reward:
         return np.exp(-np.column_stack([2 * pose, 0.1 * velocity, 10 * ends, 5 * root, dot(drift, drift)]))
 
     def _end_effectors(self, bodies: Bodies) -> np.ndarray:
-        """From the point on the ground below the root."""
-        return _in_heading_frame(
-            bodies.joints[:, self._ends] - bodies.pose[:, None, :3] * [1, 0, 1], bodies.pose
-        )
+        return in_heading_frame(over_the_ground(bodies)[:, self._character.end_effectors], bodies.pose)
 
 
-def _in_heading_frame(vectors: np.ndarray, pose: np.ndarray) -> np.ndarray:
+def over_the_ground(bodies: Bodies) -> np.ndarray:
+    """(N, J, 3): the joints' positions from the point on the ground below the root."""
+    return bodies.joints - bodies.pose[:, None, :3] * [1, 0, 1]
+
+
+def body_error(actual: Bodies, reference: Bodies) -> np.ndarray:
+    """The bodies' mean distance from the reference's, in metres, leaving out drift along the ground."""
+    return rotations.length(over_the_ground(actual) - over_the_ground(reference)).mean((1, 2))
+
+
+def in_heading_frame(vectors: np.ndarray, pose: np.ndarray) -> np.ndarray:
     """(N, ..., 3) vectors, turned about Y as far as it takes to make each root face along X."""
-    w, x, y, z = pose[:, 3:7].T
-    heading = np.arctan2(2 * (w * y - x * z), 1 - 2 * (y * y + z * z)).reshape(-1, *[1] * (vectors.ndim - 2))
+    heading = rotations.heading(pose[:, 3:7]).reshape(-1, *[1] * (vectors.ndim - 2))
     cos, sin, turned = np.cos(heading), np.sin(heading), vectors.copy()
     turned[..., 0] = cos * vectors[..., 0] - sin * vectors[..., 2]
     turned[..., 2] = sin * vectors[..., 0] + cos * vectors[..., 2]

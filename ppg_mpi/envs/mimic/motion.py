@@ -1,4 +1,4 @@
-"""A motion clip, as poses and velocities at any time."""
+"""Motion clips, as poses and velocities at any time."""
 
 from typing import Any
 
@@ -24,22 +24,17 @@ _KEYS = (
 
 
 class Motion:
-    def __init__(self, table: Table, character: Character, loop_turns: bool = True) -> None:
-        self._character, table = character, table.with_keys(*_KEYS)
-        self.loops = table.word("Loop", ("wrap", "none"), "none") == "wrap"
-        frames = _frames(table, character)
-        durations, poses = frames[:-1, 0], frames[:, 1:]
+    def __init__(
+        self,
+        poses: np.ndarray,
+        durations: np.ndarray,
+        character: Character,
+        loops: bool,
+        loop_turns: bool = True,
+    ) -> None:
+        """`durations` are the times from each pose to the next."""
+        self.character, self.loops = character, loops
         poses[:, :3] -= poses[0, :3] * ON_THE_GROUND
-        norms = rotations.length(poses[:, character.quaternions])
-        if durations.min() <= 0:
-            raise InputError(f"{table.where}, frame {durations.argmin()}: the duration must be above 0.")
-        if norms.min() < 1e-6:
-            frame, ball, _ = np.argwhere(norms < 1e-6)[0]
-            raise InputError(
-                f"{table.where}, frame {frame}: the quaternion of {character.names[character.balls[ball]]} "
-                "is zero. No rotation is written 1, 0, 0, 0."
-            )
-        poses[:, character.quaternions] /= norms
         velocities = character.change(poses[:-1], poses[1:]) / durations[:, None]
         self.poses, self.velocities = poses, np.concatenate([velocities, velocities[-1:]])
         self.times = np.concatenate([[0], durations.cumsum()])
@@ -49,35 +44,77 @@ class Motion:
         for shared in self.poses, self.velocities, self.times, self.cycle_offset:
             shared.flags.writeable = False
 
-    def cycles(self, times: np.ndarray) -> np.ndarray:
-        """How often the clip has wrapped."""
-        return np.floor(times / self.duration) * self.loops
-
-    def phase(self, times: np.ndarray) -> np.ndarray:
-        return np.minimum(times / self.duration - self.cycles(times), 1)
-
     def at(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return Motions([self]).at(np.zeros(len(times), int), times)
+
+
+class Motions:
+    """Several clips in one table. Each method takes a clip's index and a time in it, for each character."""
+
+    def __init__(self, motions: list[Motion]) -> None:
+        self.each, self._character = motions, motions[0].character
+        self.loops, self.durations, self.cycle_turns, self._cycle_offsets = (
+            np.array([getattr(motion, name) for motion in motions])
+            for name in ("loops", "duration", "cycle_turn", "cycle_offset")
+        )
+        self._poses, self._velocities, self._times = (
+            np.concatenate([getattr(motion, name) for motion in motions])
+            for name in ("poses", "velocities", "times")
+        )
+        # To search all clips at once, they are laid along one timeline, a second apart.
+        self._begins = np.concatenate([[0], (self.durations + 1).cumsum()[:-1]])
+        frames = [len(motion.times) for motion in motions]
+        self._timeline, self._last = self._times + self._begins.repeat(frames), np.cumsum(frames) - 1
+
+    def cycles(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """How often the clip has wrapped."""
+        return np.floor(times / self.durations[clips]) * self.loops[clips]
+
+    def phase(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return np.minimum(times / self.durations[clips] - self.cycles(clips, times), 1)
+
+    def at(self, clips: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A pose and a velocity for each time."""
-        within = self.phase(times) * self.duration
-        frame = np.minimum(self.times.searchsorted(within, "right"), len(self.times) - 1) - 1
-        elapsed, before = (within - self.times[frame])[:, None], self.velocities[frame]
+        durations = self.durations[clips]
+        within = self.phase(clips, times) * durations
+        frame = (
+            np.minimum(self._timeline.searchsorted(self._begins[clips] + within, "right"), self._last[clips])
+            - 1
+        )
+        elapsed, before = (within - self._times[frame])[:, None], self._velocities[frame]
         # A frame's velocity leads to the next along the shortest arc, so this is slerp.
-        pose = self._character.moved(self.poses[frame], before * elapsed)
-        share = elapsed / (self.times[frame + 1] - self.times[frame])[:, None]
-        velocity = before + share * (self.velocities[frame + 1] - before)
-        if not self.loops:
-            velocity[times >= self.duration] = 0
-        cycles, travel = self.cycles(times), self.cycle_offset
-        if self.cycle_turn:
-            angles = cycles * self.cycle_turn
-            pose, turns = turned(pose, angles), rotations.about_y(angles)
-            for root in slice(0, 3), slice(3, 6):
-                velocity[:, root] = rotations.rotate(turns, velocity[:, root])
+        pose = self._character.moved(self._poses[frame], before * elapsed)
+        share = elapsed / (self._times[frame + 1] - self._times[frame])[:, None]
+        velocity = before + share * (self._velocities[frame + 1] - before)
+        velocity[~self.loops[clips] & (times >= durations)] = 0
+        cycles, travel = self.cycles(clips, times), self._cycle_offsets[clips]
+        if len(rows := np.flatnonzero(self.cycle_turns[clips])):
+            turn = self.cycle_turns[clips[rows]]
+            angles = cycles[rows] * turn
+            pose[rows], velocity[rows] = turned(pose[rows], angles), turned_velocities(velocity[rows], angles)
             # The cycles so far are equal chords of one circle, and together make a longer chord.
-            travel = rotations.rotate(rotations.about_y((angles - self.cycle_turn) / 2), travel)
-            cycles = np.sin(angles / 2) / np.sin(self.cycle_turn / 2)
+            travel[rows] = rotations.rotate(rotations.about_y((angles - turn) / 2), travel[rows])
+            cycles[rows] = np.sin(angles / 2) / np.sin(turn / 2)
         pose[:, :3] += cycles[:, None] * travel
         return pose, velocity
+
+
+def deepmimic_motion(table: Table, character: Character, loop_turns: bool = True) -> Motion:
+    table = table.with_keys(*_KEYS)
+    loops = table.word("Loop", ("wrap", "none"), "none") == "wrap"
+    frames = _frames(table, character)
+    durations, poses = frames[:-1, 0], frames[:, 1:]
+    norms = rotations.length(poses[:, character.quaternions])
+    if durations.min() <= 0:
+        raise InputError(f"{table.where}, frame {durations.argmin()}: the duration must be above 0.")
+    if norms.min() < 1e-6:
+        frame, ball, _ = np.argwhere(norms < 1e-6)[0]
+        raise InputError(
+            f"{table.where}, frame {frame}: the quaternion of {character.names[character.balls[ball]]} "
+            "is zero. No rotation is written 1, 0, 0, 0."
+        )
+    poses[:, character.quaternions] /= norms
+    return Motion(poses, durations, character, loops, loop_turns)
 
 
 def cycle_turn(poses: np.ndarray) -> float:
@@ -91,6 +128,13 @@ def turned(poses: np.ndarray, angles: np.ndarray) -> np.ndarray:
     turns, result = rotations.about_y(angles), poses.copy()
     result[:, :3] = rotations.rotate(turns, poses[:, :3])
     result[:, 3:7] = rotations.product(turns, poses[:, 3:7])
+    return result
+
+
+def turned_velocities(velocities: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    turns, result = rotations.about_y(angles), velocities.copy()
+    for root in slice(0, 3), slice(3, 6):
+        result[:, root] = rotations.rotate(turns, velocities[:, root])
     return result
 
 

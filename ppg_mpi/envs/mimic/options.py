@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from ppg_mpi.envs.mimic.files import is_number
+from ppg_mpi.envs.mimic.sources import is_mjcf
 from ppg_mpi.errors import InputError, did_you_mean
 
 NAME = "mimic"
@@ -14,12 +15,15 @@ POLICY_HZ = 30
 TEST_SECONDS = 20.0
 SCORE = "normalized_return"  # in the info of an episode's last step
 # For a run that was stored before an option existed: the value that describes how it was trained.
-BEFORE_IT_EXISTED: dict[str, Any] = {"loop_turns": False, "spare_grounded": False, "check_keys": False}
+BEFORE_IT_EXISTED: dict[str, Any] = {
+    **dict.fromkeys(("loop_turns", "spare_grounded", "check_keys", "loop"), False),
+    **{"fps": 30, "observation": "state", "retry_share": 0.0, "randomize": 0.0, "goal": "none"},
+}
 
 
 @dataclass(frozen=True)
 class Options:
-    motion: str | None = None  # The three files. None is the built-in biped's.
+    motion: str | list[str] | None = None  # The three files. None is the built-in biped's.
     character: str | None = None
     controller: str | None = None
     fall_bodies: list[int | str] | None = None
@@ -34,6 +38,15 @@ class Options:
     armature: float | None = None  # None goes by the character's mass.
     friction: float = 0.81
     self_collision: bool = False
+    fps: float = 30  # These three describe a robot's CSV.
+    quaternion: str | None = None  # None works it out.
+    loop: bool = False
+    gains: dict[str, list[float]] | None = None
+    observation: str = "state"
+    error_limit: float | None = None
+    retry_share: float = 0.0
+    randomize: float = 0.0
+    goal: str = "none"
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":
@@ -46,11 +59,26 @@ class Options:
             if not holds(value):
                 raise InputError(f"The mimic task's {name} must be {wanted}, not {value!r:.60}.")
         options = cls(**given)
-        if options.character and not (options.motion and options.controller):
+        if is_mjcf(options.character):
+            if options.controller or not options.motion:
+                raise InputError(
+                    "An MJCF character needs a motion, as a CSV, and takes no controller file. Its PD gains "
+                    "come from the file, or from gains."
+                )
+        elif options.character and not (options.motion and options.controller):
             raise InputError("A character needs its own motion and controller files. Give all three.")
-        # Absolute, so that a run can be resumed and evaluated from any folder.
-        paths = {name: os.path.abspath(os.path.expanduser(given[name])) for name in FILES if given.get(name)}
-        return replace(options, **paths)  # type: ignore[arg-type]
+        elif for_csv := [
+            name for name in ("fps", "quaternion", "loop") if getattr(options, name) != getattr(cls, name)
+        ]:
+            raise InputError(
+                f"{for_csv[0]} describes a robot's CSV. Give an MJCF file as character, or leave it out."
+            )
+        return replace(options, **{name: _absolute(given[name]) for name in FILES if given.get(name)})
+
+
+def _absolute(path: Any) -> Any:
+    """So that a run can be resumed and evaluated from any folder."""
+    return list(map(_absolute, path)) if isinstance(path, list) else os.path.abspath(os.path.expanduser(path))
 
 
 def in_full(given: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -68,19 +96,49 @@ def _between(low: float, high: float, or_none: bool = False) -> tuple[str, Any]:
     )
 
 
-_PATH = ("a file's path", lambda value: value is None or (isinstance(value, str | os.PathLike) and value))
+def _one_of(*words: str | None) -> tuple[str, Any]:
+    return " or ".join(filter(None, words)), lambda value: value in words
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(value)
+
+
+def _are_gains(value: Any) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(pair, list | tuple) and len(pair) == 2 and all(map(_between(0, 1e9)[1], pair))
+        for pair in value.values()
+    )
+
+
+_PATH = ("a file's path", lambda value: value is None or _is_path(value))
 _SWITCH = ("true or false", lambda value: isinstance(value, bool))
 _RULES: dict[str, tuple[str, Any]] = {
-    **dict.fromkeys(FILES, _PATH),
-    **dict.fromkeys(("random_start", "torque_limits", "self_collision"), _SWITCH),
+    **dict.fromkeys(("character", "controller"), _PATH),
+    "motion": (
+        "a file's path, or a list of paths",
+        lambda value: _PATH[1](value) or (isinstance(value, list) and value and all(map(_is_path, value))),
+    ),
+    **dict.fromkeys(("random_start", "torque_limits", "self_collision", "loop"), _SWITCH),
     **dict.fromkeys(("spare_grounded", "loop_turns", "check_keys"), _SWITCH),
     "fall_bodies": ("a list of joints' names or IDs", lambda value: value is None or isinstance(value, list)),
     "episode_seconds": _between(0.1, 1000),
-    "actions": ("offset or absolute", lambda value: value in ("offset", "absolute")),
+    "actions": _one_of("offset", "absolute"),
     "physics_hz": (
         f"a multiple of {POLICY_HZ}, up to 6000",
         lambda value: type(value) is int and 0 < value <= 6000 and value % POLICY_HZ == 0,
     ),
     "armature": _between(0, 10, or_none=True),
     "friction": _between(0.01, 10),
+    "fps": _between(1, 10_000),
+    "quaternion": _one_of("wxyz", "xyzw", None),
+    "gains": (
+        'a table of Kp and Kd by joints\' names or patterns, such as {"*": [40, 2], "*knee*": [100, 5]}',
+        lambda value: value is None or _are_gains(value),
+    ),
+    "observation": _one_of("state", "sensors"),
+    "error_limit": _between(0.01, 100, or_none=True),
+    "retry_share": _between(0, 1),
+    "randomize": ("true, false or a number from 0 to 2", lambda value: is_number(value) and 0 <= value <= 2),
+    "goal": _one_of("none", "heading", "target"),
 }

@@ -1,6 +1,7 @@
 """Many copies of a character in MuJoCo, seen in the order and the axes of the character's file."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import mujoco
@@ -14,14 +15,9 @@ from ppg_mpi.errors import InputError
 
 GRAVITY = 9.8
 TOP_SPEED = 100.0  # In m/s or rad/s. A faster body means that the simulation has blown up.
-# MuJoCo's planes, capsules and cylinders point along Z, and DeepMimic's along Y.
-Z_TO_Y = rotations.from_euler(-math.pi / 2, 0, 0)
-_JOINT_TYPES = {
-    "none": mujoco.mjtJoint.mjJNT_FREE,
-    "spherical": mujoco.mjtJoint.mjJNT_BALL,
-    "revolute": mujoco.mjtJoint.mjJNT_HINGE,
-}
 _UP_TO_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL
+Rows = np.ndarray | slice  # some of the characters
+ALL = slice(None)
 
 
 class Bodies(NamedTuple):
@@ -36,82 +32,51 @@ class Bodies(NamedTuple):
     angular: np.ndarray  # (N, J, 3)
 
 
-def add_character(spec: Any, character: Character, prefix: str = "") -> list[Any]:
-    """Give the spec bodies, sites and joints, named by the prefix and the joint's ID. Returns the shapes."""
-    bodies: list[Any] = []
-    shapes = []
-    for index, joint in enumerate(character.joints):
-        name, body = f"{prefix}{index}", joint.body
-        parent = bodies[joint.parent] if index else spec.worldbody
-        bodies.append(parent.add_body(name=name, pos=joint.offset, quat=joint.rotation))
-        if joint.kind != "fixed":
-            bodies[-1].add_joint(name=name, type=_JOINT_TYPES[joint.kind], axis=[0, 0, 1])
-        if joint.kind == "revolute" and joint.limits:
-            spec.joint(name).range = [joint.limits[0], max(joint.limits[1], joint.limits[0] + 1e-6)]
-        is_box = body.shape == "box"
-        shape = bodies[-1].add_geom(
-            type=getattr(mujoco.mjtGeom, f"mjGEOM_{body.shape.upper()}"),
-            size=body.half_sides if is_box else [body.radius, body.half_sides[1], 0],
-            pos=body.center,
-            quat=body.rotation if is_box else rotations.product(body.rotation, Z_TO_Y),
-            mass=body.mass,
-            contype=0,
-            conaffinity=0,
-        )
-        shapes.append(shape)
-        bodies[-1].add_site(name=name, pos=body.center, quat=body.rotation, rgba=[0, 0, 0, 0])
-    return shapes
-
-
 def places(model: Any, character: Character, prefix: str = "") -> tuple[np.ndarray, np.ndarray]:
     """Where each number of a pose is in qpos, and of a velocity in qvel. MuJoCo orders joints depth first."""
     in_qpos: list[int] = []
     in_qvel: list[int] = []
-    for index, joint in enumerate(character.joints):
+    for joint in character.joints:
         if joint.kind != "fixed":
-            found, (pose_size, velocity_size) = model.joint(f"{prefix}{index}"), SIZES[joint.kind]
+            found, (pose_size, velocity_size) = model.joint(prefix + joint.name_in_model), SIZES[joint.kind]
             in_qpos += range(found.qposadr[0], found.qposadr[0] + pose_size)
             in_qvel += range(found.dofadr[0], found.dofadr[0] + velocity_size)
     return np.array(in_qpos), np.array(in_qvel)
 
 
-def kinematic_model(character: Character) -> Any:
+def new_spec() -> Any:
     spec = mujoco.MjSpec()
     spec.compiler.degree = False
-    add_character(spec, character)
+    return spec
+
+
+@lru_cache(maxsize=2)
+def kinematic_model(character: Character) -> Any:
+    spec = new_spec()
+    character.add_to(spec)
     spec.option.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONSTRAINT)
     return _compiled(spec, character)
 
 
 def dynamic_model(character: Character, gains: np.ndarray, options: Options) -> Any:
     """Its controls are a pose without the root: the PD targets."""
-    spec = mujoco.MjSpec()
-    spec.compiler.degree = False
+    spec = new_spec()
     spec.option.timestep, spec.option.gravity = 1 / options.physics_hz, [0, -GRAVITY, 0]
     # Like DeepMimic's stable PD, this integrator takes the springs and dampers at the end of the step.
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
     ground = spec.worldbody.add_geom(
-        type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], quat=Z_TO_Y, conaffinity=0
+        type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], quat=rotations.Z_TO_Y, conaffinity=0
     )
     ground.friction[0] = options.friction
-    # Inertia that steadies a person's joints would stiffen a light character's.
-    mass = sum(joint.body.mass for joint in character.joints)
-    armature = 0.1 * min(mass / 30, 1) if options.armature is None else options.armature
-    groups = sorted({joint.body.group for joint in character.joints})
-    for index, (joint, shape) in enumerate(
-        zip(character.joints, add_character(spec, character), strict=True)
-    ):
-        if joint.body.group:
-            shape.contype = 2 << groups.index(joint.body.group) % 30 if options.self_collision else 0
-            shape.conaffinity, shape.friction[0] = shape.contype | ground.contype, options.friction
+    character.add_to(spec, physics=options)
+    for joint, (kp, kd) in zip(character.joints, gains, strict=True):
         if joint.kind in ("spherical", "revolute"):
-            spec.joint(str(index)).armature = armature
-            _drive(spec, str(index), joint, *gains[index], options=options)
+            _drive(spec, joint, kp, kd, options)
     return _compiled(spec, character)
 
 
-def _drive(spec: Any, name: str, joint: Joint, kp: float, kd: float, *, options: Options) -> None:
-    actuator = spec.add_actuator(target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
+def _drive(spec: Any, joint: Joint, kp: float, kd: float, options: Options) -> None:
+    actuator = spec.add_actuator(target=joint.name_in_model, trntype=mujoco.mjtTrn.mjTRN_JOINT)
     limit = joint.torque_limit if options.torque_limits else math.inf
     if limit == 0:
         kp = kd = 0
@@ -124,6 +89,7 @@ def _drive(spec: Any, name: str, joint: Joint, kp: float, kd: float, *, options:
 
 
 def _compiled(spec: Any, character: Character) -> Any:
+    spec.compiler.discardvisual = True  # A robot's meshes would be copied for every batch.
     try:
         return spec.compile()
     except ValueError as error:
@@ -139,27 +105,21 @@ class Simulations:
         batch = self._batch = Batch(model, count, nthread=1)
         self.state: np.ndarray = batch.state  # all that the next step depends on
         self._in_qpos, self._in_qvel = places(model, character)
-        names = list(map(str, range(len(character.joints))))
-        self._bodies, self._sites = (
-            np.array([find(name).id for name in names]) for find in (model.body, model.site)
-        )
+        self._character = character
+        self._sites = np.array([model.site(str(index)).id for index in range(len(character.joints))])
+        self._bodies = model.site_bodyid[self._sites]
         self._qpos, self._qvel, self._time, self._ctrl = map(batch.bind, ("qpos", "qvel", "time", "ctrl"))
         self._derived = list(map(batch.bind, ("xpos", "site_xpos", "site_xmat", "cvel", "subtree_com")))
-        shapes = [joint.body for joint in character.joints]
-        self._half_sides = np.array([shape.half_sides for shape in shapes])
-        self._radii = np.array([shape.radius for shape in shapes])
-        self._is_cylinder = np.array([shape.shape == "cylinder" for shape in shapes])
-        self._is_solid = np.array([shape.group != 0 for shape in shapes])
 
-    def place(self, pose: np.ndarray, velocity: np.ndarray, rows: np.ndarray | None = None) -> None:
+    def place(self, pose: np.ndarray, velocity: np.ndarray, rows: Rows = ALL) -> None:
         """Put all the characters, or those in `rows`, in this state."""
-        chosen = np.arange(len(pose)) if rows is None else rows
+        chosen = np.arange(len(self.state))[rows]
         velocity = velocity.copy()
         velocity[:, 3:6] = rotations.rotate(rotations.inverse(pose[:, 3:7]), velocity[:, 3:6])
         self.state[chosen] = 0
         self._qpos[chosen[:, None], self._in_qpos] = pose
         self._qvel[chosen[:, None], self._in_qvel] = velocity
-        self._batch.forward(rows, _UP_TO_VELOCITIES)
+        self._batch.forward(chosen, _UP_TO_VELOCITIES)
 
     def step(self, targets: np.ndarray) -> np.ndarray:
         """One step of the policy, towards these poses. Says which simulations blew up."""
@@ -168,15 +128,29 @@ class Simulations:
         self._batch.step(None, round(1 / POLICY_HZ / self._batch.model.opt.timestep), _UP_TO_VELOCITIES)
         return (self._time < 1) | ~(np.abs(self._qvel).max(1) <= TOP_SPEED)
 
-    def bodies(self) -> Bodies:
-        joints, centers, axes, twists, centers_of_mass = self._derived
+    def push(self, velocities: np.ndarray) -> None:
+        """Add these to the roots' own."""
+        self._qvel[:, :3] += velocities
+
+    def vary(self, friction: np.ndarray, masses: np.ndarray) -> None:
+        """Multiply each simulation's friction, (N,), and its bodies' masses, (N, J), by these factors."""
+        batch, model = self._batch, self._batch.model
+        factors = np.ones((len(masses), model.nbody))
+        factors[:, self._bodies] = masses
+        batch.expand("geom_friction")[..., 0] = np.outer(friction, model.geom_friction[:, 0])
+        batch.expand("body_mass")[:] = factors * model.body_mass
+        batch.expand("body_inertia")[:] = factors[..., None] * model.body_inertia
+        batch.set_const()
+
+    def bodies(self, rows: Rows = ALL) -> Bodies:
+        joints, centers, axes, twists, centers_of_mass = (array[rows] for array in self._derived)
         centers, twists = centers[:, self._sites], twists[:, self._bodies]
         # MuJoCo gives each body's velocity at the whole character's centre of mass.
         angular, arm = twists[..., :3], centers - centers_of_mass[:, self._bodies[:1]]
-        velocity = self._qvel[:, self._in_qvel]
+        velocity = self._qvel[rows][:, self._in_qvel]
         velocity[:, 3:6] = angular[:, 0]
         return Bodies(
-            self._qpos[:, self._in_qpos],
+            self._qpos[rows][:, self._in_qpos],
             velocity,
             joints[:, self._bodies],
             centers,
@@ -185,15 +159,10 @@ class Simulations:
             angular,
         )
 
-    def clearance(self) -> np.ndarray:
+    def clearance(self, rows: Rows = ALL) -> np.ndarray:
         """(N, J): the height of each body's lowest point; infinite for one that collides with nothing."""
         _, centers, axes, _, _ = self._derived
-        upward = axes[:, self._sites, 3:6]  # how far each of the shape's axes points up
-        rim = np.where(self._is_cylinder, np.hypot(upward[..., 0], upward[..., 2]), 1)
-        lowest = (
-            centers[:, self._sites, 1] - rotations.dot(np.abs(upward), self._half_sides) - rim * self._radii
-        )
-        return np.where(self._is_solid, lowest, np.inf)
+        return self._character.clearance(centers[rows][:, self._sites, 1], axes[rows][:, self._sites, 3:6])
 
 
 def survey(character: Character, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,11 +10,12 @@ import numpy as np
 
 from ppg_mpi.envs.mimic import rotations
 from ppg_mpi.envs.mimic.character import Character
-from ppg_mpi.envs.mimic.physics import Z_TO_Y, add_character, places
+from ppg_mpi.envs.mimic.physics import new_spec, places
 from ppg_mpi.errors import InputError
 
 WIDTH, HEIGHT = 480, 320
 COLORS = ([0.95, 0.55, 0.2, 1], [0.45, 0.65, 0.9, 1])  # The last copy is the reference, and is blue.
+GOAL_COLOR = [0.1, 0.7, 0.25, 1]
 SKY = [0.93, 0.95, 0.98]
 
 
@@ -23,10 +24,12 @@ class Camera:
 
     def __init__(self, character: Character, copies: int) -> None:
         self._context = _gl_context()
-        spec = mujoco.MjSpec()
+        spec = new_spec()
         for copy, color in enumerate(COLORS[-copies:]):
-            for shape in add_character(spec, character, f"{copy}/"):
-                shape.rgba = color
+            before = len(spec.geoms)
+            character.add_to(spec, f"{copy}/")
+            for shape in spec.geoms[before:]:
+                shape.rgba, shape.material = color, ""
         _add_scenery(spec)
         model = self._model = spec.compile()
         self._data = mujoco.MjData(model)
@@ -39,7 +42,8 @@ class Camera:
         self._context.make_current()
         self._drawing = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
 
-    def take(self, poses: Sequence[np.ndarray]) -> np.ndarray:
+    def take(self, poses: Sequence[np.ndarray], goal: np.ndarray | None = None) -> np.ndarray:
+        """An arrow on the ground leads from the first copy to the point `goal`."""
         model, data, apart = self._model, self._data, 0.7 * self._size
         for copy, (in_qpos, pose) in enumerate(zip(self._places, poses, strict=True)):
             data.qpos[in_qpos] = pose
@@ -52,12 +56,27 @@ class Camera:
         mujoco.mjv_updateScene(
             model, data, mujoco.MjvOption(), None, self._view, mujoco.mjtCatBit.mjCAT_ALL, self._scene
         )
+        if goal is not None:
+            self._draw_arrow(poses[0][:3], goal)
         self._context.make_current()
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._drawing)
         picture, area = np.empty((HEIGHT, WIDTH, 3), np.uint8), mujoco.MjrRect(0, 0, WIDTH, HEIGHT)
         mujoco.mjr_render(area, self._scene, self._drawing)
         mujoco.mjr_readPixels(picture, None, area, self._drawing)
         return picture[::-1].copy()
+
+    def _draw_arrow(self, start: np.ndarray, end: np.ndarray) -> None:
+        arrow, kind, width = (
+            self._scene.geoms[self._scene.ngeom],
+            mujoco.mjtGeom.mjGEOM_ARROW,
+            self._size / 50,
+        )
+        self._scene.ngeom += 1
+        mujoco.mjv_initGeom(
+            arrow, kind, np.zeros(3), np.zeros(3), np.zeros(9), np.array(GOAL_COLOR, np.float32)
+        )
+        # MuJoCo draws an arrow half as long as it is told to.
+        mujoco.mjv_connector(arrow, kind, width, *([x, width, z] for x, _, z in (start, 2 * end - start)))
 
     def close(self) -> None:
         self._context.make_current()
@@ -89,7 +108,9 @@ def _add_scenery(spec: Any) -> None:
     spec.add_texture(name="tiles", type=kinds.mjTEXTURE_2D, builtin=patterns.mjBUILTIN_CHECKER, **tiles)
     floor = spec.add_material(name="floor", texuniform=True, texrepeat=[2, 2], specular=0)
     floor.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "tiles"
-    spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], quat=Z_TO_Y, material="floor")
+    spec.worldbody.add_geom(
+        type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], quat=rotations.Z_TO_Y, material="floor"
+    )
     sun = mujoco.mjtLightType.mjLIGHT_DIRECTIONAL
     spec.worldbody.add_light(
         type=sun, dir=[-0.2, -1, -0.4], diffuse=[0.25] * 3, ambient=[0.3] * 3, specular=[0] * 3

@@ -60,3 +60,12 @@ def yaw(q: np.ndarray) -> np.ndarray:
 
 def about_y(angles: np.ndarray) -> np.ndarray:
     return from_vector(np.multiply.outer(angles, [0, 1.0, 0]))
+
+
+def heading(q: np.ndarray) -> np.ndarray:
+    """The angle about Y from the world's X axis to the turned one."""
+    w, x, y, z = q.T
+    return np.arctan2(2 * (w * y - x * z), 1 - 2 * (y * y + z * z))
+
+
+Z_TO_Y = from_euler(-np.pi / 2, 0, 0)  # MuJoCo's up is Z, and ours is Y.

@@ -9,7 +9,7 @@ from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
 from ppg_mpi.envs.mimic.task import MimicEnvs
 
 
-class MimicEnv(gymnasium.Env[np.ndarray, np.ndarray]):
+class MimicEnv(gymnasium.Env[Any, np.ndarray]):
     metadata = {"render_modes": ["rgb_array"], "render_fps": POLICY_HZ}  # noqa: RUF012
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
@@ -17,24 +17,52 @@ class MimicEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         self._envs = MimicEnvs(Options.read(options), 1, seed=0)
         actions = self._envs.action_spec
         self.action_space = gymnasium.spaces.Box(actions.low[0], actions.high[0], actions.shape)
-        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self._envs.observation_spec.shape)
+        spec = self._envs.observation_spec
+        parts = [(part.name, gymnasium.spaces.Box(-np.inf, np.inf, part.shape)) for part in spec.parts]
+        self.observation_space = (
+            gymnasium.spaces.Dict(parts) if parts else gymnasium.spaces.Box(-np.inf, np.inf, spec.shape)
+        )
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._envs.restart(int(self.np_random.integers(2**31)))
-        return self._envs.observe()[0], {}
+        return self._observation(), {}
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         step = self._envs.advance(np.asarray(action)[None])
         truncated = bool(step.timed_out)
         terminated = bool(step.done[0]) and not truncated
         return (
-            self._envs.observe()[0],
+            self._observation(),
             float(step.reward[0]),
             terminated,
             truncated,
             dict(step.infos.get(0, {})),
         )
+
+    def steer(
+        self,
+        *,
+        heading: float | None = None,
+        target: tuple[float, float] | None = None,
+        speed: float | None = None,
+    ) -> Any:
+        """Set the goal, which then stays. Returns the observation with it.
+
+        `heading` is in radians to the left of the world's X axis. `target` is metres along X and to its left.
+        """
+        given = [
+            value for value in (heading, speed, *(() if target is None else target)) if value is not None
+        ]
+        if not np.isfinite(given).all() or (speed is not None and speed <= 0):
+            raise ValueError("A goal needs finite numbers, and a speed above 0.")
+        self._envs.steer(heading, None if target is None else np.array([target[0], 0, -target[1]]), speed)
+        return self._observation()
+
+    def _observation(self) -> Any:
+        row, parts = self._envs.observe()[0], self._envs.observation_spec.parts
+        ends = np.cumsum([part.size for part in parts], dtype=int)
+        return {part.name: row[end - part.size : end] for part, end in zip(parts, ends, strict=True)} or row
 
     def render(self) -> Any:
         return self._envs.render() if self.render_mode else None

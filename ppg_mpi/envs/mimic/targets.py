@@ -22,8 +22,8 @@ class Offsets:
         # A PD controller trails a moving target by Kd / Kp, so the target runs that far ahead.
         self._lead_seconds = np.divide(kd, kp, out=np.zeros_like(kd), where=kp > 0)
 
-    def __call__(self, action: np.ndarray, times: np.ndarray) -> np.ndarray:
-        pose, velocity = self._clip.motion.at(times + 0.5 / POLICY_HZ)
+    def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        pose, velocity = self._clip.motions.at(clips, times + 0.5 / POLICY_HZ)
         change = velocity * self._lead_seconds
         change[:, 6:] += RADIANS_PER_OFFSET * action
         return self._clip.character.moved(pose, change)
@@ -46,6 +46,6 @@ class Absolute:
         )
         self._scale[character.rates], self._bounds[character.rates] = 2 * (high - low), 1
 
-    def __call__(self, action: np.ndarray, times: np.ndarray) -> np.ndarray:
+    def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
         change = np.pad(action, [(0, 0), (6, 0)]).clip(-self._bounds, self._bounds) * self._scale
         return self._character.moved(np.tile(self._middle, (len(action), 1)), change)

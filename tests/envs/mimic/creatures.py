@@ -5,6 +5,9 @@ import json
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from ppg_mpi.envs.mimic.clip import Clip
+from ppg_mpi.envs.mimic.options import Options
+
 # Breadth first, so that MuJoCo's order is not the file's.
 PARENTS = [-1, 0, 0, 0, 0, 0, 1, 2, 3, 4, 5]
 TYPES = ["none", *["spherical"] * 5, *["revolute"] * 4, "fixed"]
@@ -56,6 +59,10 @@ def quadruped(seed=0, loop="wrap"):
         "controller": {"PDControllers": [{"ID": i, "Kp": 200, "Kd": 20} for i in range(len(TYPES))]},
         "motion": {"Loop": loop, "Frames": frames},
     }
+
+
+def clip_of(**options):
+    return Clip(Options.read(options))
 
 
 def write(folder, tables):

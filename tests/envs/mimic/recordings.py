@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from ppg_mpi.envs.mimic.clip import Clip
+from tests.envs.mimic.creatures import clip_of
 
-BIPED = Clip(None, None, None)
-WALK = BIPED.motion.poses[::3]
+BIPED = clip_of()
+WALK = BIPED.motions.each[0].poses[::3]
 # The rows are our forward, up and right, in the file's axes.
 Y_UP, Z_UP = np.array([[0, 0, 1], [0, 1, 0], [-1, 0, 0]]), np.array([[0, -1, 0], [0, 0, 1], [-1, 0, 0]])
 TRAITS = ["root above", "collars", "hip bones", "twists", "toes", "fingers", "tail", "left first"]
@@ -30,18 +30,18 @@ class Node:
 
 def skeleton(poses, character, traits):
     nodes = []
-    for index, joint in enumerate(character.joints):
-        name, offset = f"rig:{index}", joint.offset
+    for index, (joint, link) in enumerate(zip(character.joints, character.links, strict=True)):
+        name, offset = f"rig:{index}", link.offset
         if not index:
             node = Node(name, poses[:, :3], Rotation.identity(len(poses)))
         else:
-            parent, part = nodes[joint.parent], joint.name.rpartition("_")[2]
+            parent, part = nodes[link.parent], joint.name.rpartition("_")[2]
             extra = {"shoulder": "collars", "hip": "hip bones", "knee": "twists", "elbow": "twists"}.get(part)
             if extra in traits:
                 first = offset * {"collars": [0, 0.8, 0.2], "hip bones": 0, "twists": 0.5}[extra]
                 parent, offset = parent.add(f"Shoulder{index}", first), offset - first
             node = parent.add(name, offset)
-        node.attached = Rotation.from_quat(joint.rotation, scalar_first=True)
+        node.attached = Rotation.from_quat(link.rotation, scalar_first=True)
         node.turns = node.turns * node.attached
         for columns in character.quaternions[character.balls == index]:
             node.turns = node.turns * Rotation.from_quat(poses[:, columns], scalar_first=True)

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from ppg_mpi import cli
 from ppg_mpi.envs.mimic import biped, conversion, rotations
 from ppg_mpi.envs.mimic.bvh import read_recording
-from ppg_mpi.envs.mimic.character import Character
-from ppg_mpi.envs.mimic.clip import Clip, read_character, read_motion
+from ppg_mpi.envs.mimic.clip import read_character, read_motion
+from ppg_mpi.envs.mimic.deepmimic import DeepMimicCharacter
 from ppg_mpi.envs.mimic.files import Table
 from ppg_mpi.envs.mimic.motion import turned
 from ppg_mpi.envs.mimic.physics import survey
-from tests.envs.mimic.creatures import quadruped, write
+from tests.envs.mimic.creatures import clip_of, quadruped, write
 from tests.envs.mimic.recordings import BIPED, TRAITS, WALK, Y_UP, Z_UP, as_bvh
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gimbal lock")
@@ -102,7 +102,7 @@ def test_position_channels_that_add_to_the_offsets(convert):
 def test_calibration_frames_are_left_out(before, after, convert, capsys):
     still = WALK[:1].copy()
     still[:, CHARACTER.quaternions[[4, 7]]] = rotations.from_vector(np.array([[-1.6, 0, 0], [1.6, 0, 0]]))
-    slow = BIPED.motion.at(np.arange(11) / 100)[0]
+    slow = BIPED.motions.each[0].at(np.arange(11) / 100)[0]
     far_from_its_root = np.vstack([*[still] * before, slow, *[still] * after]) + 20 * np.eye(len(WALK[0]))[0]
     motion = convert(as_bvh(far_from_its_root, traits=["root above"]))
     assert gap(motion.poses, slow) < 0.02
@@ -114,7 +114,7 @@ def test_other_proportions_stand_on_the_floor_and_the_error_is_printed(convert, 
     for joint, body in zip(tall["Skeleton"]["Joints"], tall["BodyDefs"], strict=True):
         joint["AttachY"] *= 1.6 if "knee" in joint["Name"] else 1.2
         body["AttachY"] -= 0.04 * ("ankle" in joint["Name"])
-    character = Character(Table(tall, "tall"))
+    character = DeepMimicCharacter(Table(tall, "tall"))
     sloping = WALK + np.outer(np.linspace(0, 0.04, len(WALK)), np.eye(len(WALK[0]))[1])
     poses = convert(as_bvh(sloping, floor=0.2), **write(tmp_path, {"character": tall})).poses
     clearances, centers = survey(character, poses)
@@ -177,10 +177,13 @@ def test_a_cut_and_a_joint_that_the_map_leaves_out(convert, capsys):
 
 def test_a_creature_that_is_no_humanoid_follows_its_map(convert, tmp_path):
     files = write(tmp_path, quadruped())
-    clip = Clip(**files)
-    text, names = as_bvh(clip.motion.poses, clip.character, rest="own"), {f"rig:{i}": i for i in range(11)}
+    clip = clip_of(**files)
+    text, names = (
+        as_bvh(clip.motions.each[0].poses, clip.character, rest="own"),
+        {f"rig:{i}": i for i in range(11)},
+    )
     poses = convert(text, "--up=y", "--forward=z", names=names, character=files["character"]).poses
-    ours, theirs = (survey(clip.character, one)[1] for one in (poses, clip.motion.poses))
+    ours, theirs = (survey(clip.character, one)[1] for one in (poses, clip.motions.each[0].poses))
     np.testing.assert_allclose(ours - ours[:, :1], theirs - theirs[:, :1], atol=1e-4)
 
 

@@ -13,19 +13,20 @@ from scipy.spatial.transform import Rotation, Slerp
 
 from ppg_mpi import Config
 from ppg_mpi.envs import make_envs
-from ppg_mpi.envs.mimic.character import Character
-from ppg_mpi.envs.mimic.clip import Clip
+from ppg_mpi.envs.mimic.deepmimic import DeepMimicCharacter
 from ppg_mpi.envs.mimic.files import Table
-from ppg_mpi.envs.mimic.motion import Motion, turned
+from ppg_mpi.envs.mimic.motion import deepmimic_motion, turned
 from ppg_mpi.envs.mimic.options import BEFORE_IT_EXISTED
 from ppg_mpi.errors import InputError
-from tests.envs.mimic.creatures import local_turns, quadruped, write
+from tests.envs.mimic.creatures import clip_of, local_turns, quadruped, write
 
 TIMES = [0, 0.2, 0.55, 0.65, 0.9]
 
 
 def motion_of(tables, loop_turns=False):
-    return Motion(Table(tables["motion"], "m"), Character(Table(tables["character"], "c")), loop_turns)
+    return deepmimic_motion(
+        Table(tables["motion"], "m"), DeepMimicCharacter(Table(tables["character"], "c")), loop_turns
+    )
 
 
 @given(seed=st.integers(0, 99), within=st.floats(0.001, 0.899), cycles=st.integers(0, 3))
@@ -96,15 +97,15 @@ def test_no_misspelled_key_is_ignored(data, tmp_path_factory):
         tmp_path_factory.mktemp("keys"), respelled(tables, lambda one: wrong if one == key else one)
     )
     with pytest.raises(InputError, match=f"unknown key '{wrong}'"):
-        Clip(**files)
+        clip_of(**files)
 
 
 def test_a_run_from_before_keys_were_checked_still_ignores_a_lower_case_loop(tmp_path):
     tables = quadruped()
     tables["motion"]["loop"] = tables["motion"].pop("Loop")
     files = write(tmp_path, tables)
-    assert make_envs("mimic", 1, 0, env_kwargs=files).clip.motion.loops
-    assert not make_envs("mimic", 1, 0, env_kwargs=files | BEFORE_IT_EXISTED).clip.motion.loops
+    assert make_envs("mimic", 1, 0, env_kwargs=files).clip.motions.each[0].loops
+    assert not make_envs("mimic", 1, 0, env_kwargs=files | BEFORE_IT_EXISTED).clip.motions.each[0].loops
 
 
 def test_environments_share_a_clip_until_its_file_changes(tmp_path):
@@ -115,7 +116,7 @@ def test_environments_share_a_clip_until_its_file_changes(tmp_path):
     stamps = path.stat()
     path.write_text(path.read_text().replace("0.35,", "0.45,"))
     os.utime(path, ns=(stamps.st_atime_ns, stamps.st_mtime_ns))
-    assert make_envs("mimic", 1, 0, env_kwargs=files).clip.motion.duration == pytest.approx(1)
+    assert make_envs("mimic", 1, 0, env_kwargs=files).clip.motions.each[0].duration == pytest.approx(1)
 
 
 def test_velocities_are_forward_differences_and_a_clip_that_ends_stands_still():
@@ -145,9 +146,9 @@ def test_velocities_are_forward_differences_and_a_clip_that_ends_stands_still():
 )
 def test_a_file_as_people_save_it_gives_the_same_motion(saved, tmp_path):
     files = write(tmp_path, quadruped())
-    clean, path = Clip(**files).motion.poses, Path(files["motion"])
+    clean, path = clip_of(**files).motions.each[0].poses, Path(files["motion"])
     path.write_bytes(saved(path.read_text()))
-    np.testing.assert_array_equal(Clip(**files).motion.poses, clean)
+    np.testing.assert_array_equal(clip_of(**files).motions.each[0].poses, clean)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +184,7 @@ def test_a_wrong_entry_is_named_with_its_file(file, place, value, message, tmp_p
         node = node[key]
     node[place[-1]] = value
     with pytest.raises(InputError, match=f"{file}.txt.*{message}"):
-        Clip(**write(tmp_path, tables))
+        clip_of(**write(tmp_path, tables))
 
 
 def test_broken_swapped_missing_and_endless_files(tmp_path):
@@ -205,7 +206,7 @@ def test_broken_swapped_missing_and_endless_files(tmp_path):
         "pipe": "There is no file",
     }.items():
         with pytest.raises(InputError, match=message):
-            Clip(**files | {"motion": str(tmp_path / name)})
+            clip_of(**files | {"motion": str(tmp_path / name)})
 
 
 @pytest.mark.parametrize(

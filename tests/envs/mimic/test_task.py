@@ -14,18 +14,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from ppg_mpi import cli, train_fn
+from ppg_mpi import Config, cli, train_fn
+from ppg_mpi.config.stored import as_trained
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.mimic import biped, measures
-from ppg_mpi.envs.mimic.character import Character
-from ppg_mpi.envs.mimic.clip import Clip
+from ppg_mpi.envs.mimic.deepmimic import DeepMimicCharacter
 from ppg_mpi.envs.mimic.files import Table
-from ppg_mpi.envs.mimic.motion import Motion, as_table, turned
+from ppg_mpi.envs.mimic.motion import as_table, deepmimic_motion, turned
 from ppg_mpi.envs.mimic.options import BEFORE_IT_EXISTED, FILES, Options
 from ppg_mpi.envs.mimic.physics import Simulations, kinematic_model
 from ppg_mpi.envs.mimic.targets import Absolute
+from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError
-from tests.envs.mimic.creatures import kinematics, local_turns, quadruped, write
+from tests.envs.mimic.creatures import clip_of, kinematics, local_turns, quadruped, write
 from tests.support import run
 from tests.tasks import outcome, rows
 
@@ -57,8 +58,10 @@ def plainly(table, character, pose, velocity):
 @given(seed=st.integers(0, 99), time=st.floats(0, 2), heading=st.floats(-3, 3))
 def test_state_and_reward_follow_the_formulas(seed, time, heading):
     tables = quadruped(seed)
-    table, character = tables["character"], Character(Table(tables["character"], "c"))
-    poses, velocities = Motion(Table(tables["motion"], "m"), character).at(np.array([time, time + 0.04]))
+    table, character = tables["character"], DeepMimicCharacter(Table(tables["character"], "c"))
+    poses, velocities = deepmimic_motion(Table(tables["motion"], "m"), character).at(
+        np.array([time, time + 0.04])
+    )
     poses = character.moved(poses, np.tile(heading * np.eye(character.velocity_size)[4], (2, 1)))
     both = Simulations(kinematic_model(character), character, 2)
     both.place(poses, velocities)
@@ -103,7 +106,7 @@ def test_a_character_held_on_its_reference_earns_1_and_the_reference_follows_it_
     envs = mimic(1, random_start=False, episode_seconds=1.5)
 
     def hold(targets):
-        pose, velocity = envs.clip.motion.at(envs._times + 1 / 30)
+        pose, velocity = envs.clip.motions.each[0].at(envs._times + 1 / 30)
         pose[:, 2] += 0.1 * (envs._steps >= 10)
         envs._actual.place(pose, velocity)
         return np.zeros(1, bool)
@@ -119,9 +122,9 @@ def test_a_character_held_on_its_reference_earns_1_and_the_reference_follows_it_
 
 @pytest.mark.parametrize("stored", [{}, BEFORE_IT_EXISTED])
 def test_every_cycle_of_a_turning_loop_looks_and_pays_the_same(stored, tmp_path, monkeypatch):
-    curve = turned(Clip(None, None, None).motion.poses, np.linspace(0, 2, 31))
+    curve = turned(clip_of().motions.each[0].poses, np.linspace(0, 2, 31))
     files = write(tmp_path, {"motion": as_table(curve, 1 / 30, loops=True)})
-    envs, onward = mimic(1, **files, **stored), Clip(files["motion"], None, None).motion
+    envs, onward = mimic(1, **files, **stored), clip_of(**files).motions.each[0]
 
     def follow(targets):
         envs._actual.place(*onward.at(envs._times + 1 / 30))
@@ -133,7 +136,7 @@ def test_every_cycle_of_a_turning_loop_looks_and_pays_the_same(stored, tmp_path,
 
 
 def test_a_body_that_the_clip_lays_on_the_ground_does_not_fall(tmp_path):
-    lying = Clip(None, None, None).motion.poses[[0, 0]]
+    lying = clip_of().motions.each[0].poses[[0, 0]]
     lying[:, 1:7] = [0.1, 0, np.sqrt(0.5), 0, 0, np.sqrt(0.5)]
     files = write(tmp_path, {"motion": as_table(lying, 1, loops=True)})
     now, before = (mimic(1, **files, **stored) for stored in ({}, BEFORE_IT_EXISTED))
@@ -193,17 +196,41 @@ def test_every_option_changes_the_steps():
         "fall_bodies": ["left_ankle", 5], "episode_seconds": 0.2, "random_start": False,
         "actions": "absolute",
         "physics_hz": 240, "torque_limits": False, "armature": 0.2, "friction": 0.1, "self_collision": True,
+        "gains": {"*knee": [90, 9]}, "error_limit": 0.03, "randomize": True, "goal": "heading",
     }  # fmt: skip
-    tested_apart = {"loop_turns", "spare_grounded", "check_keys"}
+    tested_apart = {
+        "loop_turns",
+        "spare_grounded",
+        "check_keys",
+        "fps",
+        "quaternion",
+        "loop",
+        "observation",
+        "retry_share",
+    }
     assert {*changes, *FILES, *tested_apart} == {item.name for item in fields(Options)}
     assert len({seen(), seen(), *(seen(**{name: value}) for name, value in changes.items())}) == 1 + len(
         changes
     )
 
 
+def test_a_run_from_before_the_later_options_is_still_the_same_task():
+    first = {
+        "episode_seconds",
+        "random_start",
+        "actions",
+        "physics_hz",
+        "torque_limits",
+        "friction",
+        "self_collision",
+    }
+    stored = as_trained({"env_name": "mimic", "env_kwargs": {name: getattr(Options, name) for name in first}})
+    assert not Task.of(vars(Config(**stored))).identity().changes_since(Task.of(stored).identity())
+
+
 def test_absolute_actions_are_deepmimics(tmp_path):
     action = np.random.default_rng(0).uniform(-0.5, 0.5, 19)
-    (target,) = Absolute(Clip(**write(tmp_path, quadruped())))(action[None], None)
+    (target,) = Absolute(clip_of(**write(tmp_path, quadruped())))(action[None], None, None)
     turns = Rotation.concatenate(local_turns(target)[1:6])
     np.testing.assert_allclose(turns.as_rotvec().ravel(), np.pi * action[:15])
     np.testing.assert_allclose(target[27:], -0.5 + 2 * 3 * action[15:])
@@ -217,15 +244,17 @@ def test_the_controllers_pull_each_joint_to_its_target(tmp_path):
     envs, action = mimic(1, **write(tmp_path, tables)), np.linspace(-3, 3, 19)[None]
     for _ in range(40):
         envs.step(action)
-    change = envs.clip.character.change(envs.clip.motion.poses[:1], envs._actual.bodies().pose)
+    change = envs.clip.character.change(envs.clip.motions.each[0].poses[:1], envs._actual.bodies().pose)
     np.testing.assert_allclose(change[:, 6:], 0.1 * action, atol=1e-3)
 
 
 def test_the_built_in_walk_is_periodic_and_its_feet_do_not_slide():
-    clip = Clip(None, None, None)
-    np.testing.assert_allclose(clip.motion.poses[0, 1:], clip.motion.poses[-1, 1:], atol=1e-8)
+    clip = clip_of()
+    np.testing.assert_allclose(
+        clip.motions.each[0].poses[0, 1:], clip.motions.each[0].poses[-1, 1:], atol=1e-8
+    )
     frames = Simulations(kinematic_model(clip.character), clip.character, 31)
-    frames.place(clip.motion.poses, clip.motion.velocities)
+    frames.place(clip.motions.each[0].poses, clip.motions.each[0].velocities)
     foot = clip.character.names.index("right_ankle")
     np.testing.assert_allclose(frames.clearance().min(1), 0, atol=1e-7)
     assert (
