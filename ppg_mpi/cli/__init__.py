@@ -19,6 +19,8 @@ USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
 
   train    train a policy, or resume a run
   sweep    train once for each combination of some settings
+  tune     search for good settings
+  watch    follow a run or a sweep, with hints on what is wrong
   eval     play a run's policy, on training levels and on unseen ones
   export   write a run's policy as ONNX
   plot     draw learning curves and print final scores
@@ -32,6 +34,8 @@ THREAD_SECONDS = 3.0
 TOOLS = {
     "export": "ppg_mpi.cli.export",
     "sweep": "ppg_mpi.cli.sweep",
+    "tune": "ppg_mpi.cli.tune",
+    "watch": "ppg_mpi.cli.watch",
     "eval": "ppg_mpi.cli.eval",
     "plot": "ppg_mpi.cli.plot",
     "motion": "ppg_mpi.cli.motion",

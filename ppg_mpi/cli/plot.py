@@ -26,6 +26,7 @@ from ppg_mpi.plots.groups import (
     read_run,
     split_off_repeats,
 )
+from ppg_mpi.plots.hints import Evidence, find_hints
 from ppg_mpi.plots.scores import aggregate, compare, reached
 from ppg_mpi.plots.table import as_json, as_text, intervals_as_text, reach_as_text
 
@@ -34,6 +35,8 @@ FORMATS = (".png", ".pdf", ".svg")
 
 def main(argv: list[str]) -> int:
     flags = _read_flags(argv)
+    if flags.diagnostics:
+        return _diagnose(flags)
     groups = group_runs(_read_runs(flags))
     if flags.labels:
         _relabel(groups, flags.labels)
@@ -64,6 +67,24 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _diagnose(flags: argparse.Namespace) -> int:
+    log, *others = find_logs(flags.runs)
+    if others or log.name != "progress.csv":
+        raise InputError("--diagnostics is for one run. Give its folder; ppg-mpi watch has hints for many.")
+    run = Evidence(log.parent)
+    if not len(run.log):
+        raise InputError(f"{log.parent} has logged no iteration yet. Try again later.")
+    hints = find_hints(run)
+    print("\n".join(f"hint: {hint}" for hint in hints) or "No hints.", flush=True)
+    if flags.out:
+        from ppg_mpi.plots.diagnostics import draw_diagnostics
+        from ppg_mpi.plots.figure import save
+
+        save(draw_diagnostics(run, hints), flags.out)
+        _note(f"Wrote {flags.out}")
+    return 0
+
+
 def _read_flags(argv: list[str]) -> argparse.Namespace:
     parser = Parser(
         prog="ppg-mpi plot",
@@ -80,6 +101,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         type=user_path,
         help="the figure: .png, .pdf or .svg (default: only the table)",
     )
+    add("--diagnostics", action="store_true", help="one run's health and hints, instead of scores")
     add("--normalized", action="store_true", help="Procgen's normalised score over all the games")
     add(
         "--intervals",
@@ -119,6 +141,11 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     )
     add("--steps_per_second", metavar="RATE", help="their speed, if they have no times")
     flags = parser.parse_args(argv)
+    given = [name for name, value in vars(flags).items() if value != parser.get_default(name)]
+    if flags.diagnostics and (
+        unused := [name for name in given if name not in ("runs", "out", "diagnostics")]
+    ):
+        raise InputError(f"--diagnostics has no use for --{unused[0]}. Leave that out.")
     flags.spread = flags.spread or ("interval" if flags.intervals else "std")
     count = Rule("", at_least=1)
     flags.last = count.read("--last", flags.last, int | None)

@@ -6,6 +6,7 @@ import shutil
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,42 +22,51 @@ from ppg_mpi.plots.groups import group_runs, read_run
 from ppg_mpi.plots.scores import FINAL_SHARE, final_scores
 from ppg_mpi.plots.table import aligned, number
 
-OWN_FLAGS = ("folder", "over", "jobs", "slurm", "sbatch", "task")
+AddFlags = Callable[[Parser], Parser]
 
 
 def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
-        print(
-            _with_own_flags(
-                Parser(prog="ppg-mpi sweep", description=__doc__, epilog="And any flag of train.")
-            ).format_help()
-        )
-        return 0
-    flags, common = _read_flags(argv)
+        return print_help("sweep", __doc__, _with_own_flags)
+    flags, common = read_own_and_common("sweep", argv, _with_own_flags)
     runs = plan_runs(flags["folder"], read_grid(flags["over"]), common)
     if flags["task"] is not None:
         runs = [runs[Rule("", below=len(runs)).read("--task", flags["task"], int)]]
     elif flags["slurm"] and not all(run.finished for run in runs):
         for run in runs:
-            run.memory(
-                sys.maxsize
-            )  # This only checks the environment: a compute node's memory is not known here.
-        for answer in slurm.submit(flags["folder"], runs, argv, flags["jobs"], flags["sbatch"]):
-            _say(answer)
-        _say("When the jobs are over, the same command submits what is unfinished, or prints the table.")
+            run.check_environment()
+        tasks, cpus = (
+            [run.index for run in runs if not run.finished],
+            max(run.config.threads or 1 for run in runs),
+        )
+        for answer in slurm.submit(
+            flags["folder"], ["sweep", *argv], tasks, cpus, flags["jobs"], flags["sbatch"]
+        ):
+            say(answer)
+        say("When the jobs are over, the same command submits what is unfinished, or prints the table.")
         return 0
 
-    sweep = Sweep(runs, flags["jobs"], _say)
+    sweep = Sweep(runs, flags["jobs"], say)
     sweep.run()
     if sweep.stopped_by:
-        _say("Stopped. The same command finishes the sweep.")
-        if sweep.stopped_by == slurm.TIME_WARNING and flags["task"] is not None:
-            slurm.requeue()
-        return os.EX_TEMPFAIL
+        return stopped("sweep", sweep.stopped_by, flags["task"] is not None)
     print(_table([run for run in runs if run.finished]), flush=True)
     for name, why in sweep.failed.items():
-        _say(f"{name} failed: {why}\n  See {flags['folder'] / name / OUTPUT}")
+        say(f"{name} failed: {why}\n  See {flags['folder'] / name / OUTPUT}")
     return int(bool(sweep.failed))
+
+
+def print_help(command: str, about: str | None, add_flags: AddFlags) -> int:
+    parser = Parser(prog=f"ppg-mpi {command}", description=about, epilog="And any flag of train.")
+    print(add_flags(parser).format_help())
+    return 0
+
+
+def stopped(what: str, by_signal: int, is_task: bool) -> int:
+    say(f"Stopped. The same command finishes the {what}.")
+    if by_signal == slurm.TIME_WARNING and is_task:
+        slurm.requeue()
+    return os.EX_TEMPFAIL
 
 
 def _with_own_flags(parser: Parser) -> Parser:
@@ -70,29 +80,37 @@ def _with_own_flags(parser: Parser) -> Parser:
         help="a setting and its values; repeat it for more",
     )
     add("--jobs", metavar="N", help="runs at a time, memory allowing (default: as many as the cores allow)")
+    add("--task", metavar="N", help="run only this combination, counted from 0, as an array's task does")
+    return with_slurm_flags(parser)
+
+
+def with_slurm_flags(parser: Parser) -> Parser:
+    add = parser.add_argument
     add("--slurm", action="store_true", help="submit a job array instead of running here")
     add("--sbatch", metavar="TEXT", help="more options for sbatch, as in --sbatch='--time=2:00:00 --mem=4G'")
-    add("--task", metavar="N", help="run only this combination, counted from 0, as an array's task does")
     return parser
 
 
-def _read_flags(argv: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The sweep's own flags, and the settings that all its runs share."""
-    parser = _with_own_flags(train_parser())
-    parser.prog = "ppg-mpi sweep"
+def read_own_and_common(
+    command: str, argv: list[str], add_flags: AddFlags
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The command's own flags, and the settings that all its runs share."""
+    parser = add_flags(train_parser())
+    parser.prog = f"ppg-mpi {command}"
     common = read_flags(argv, parser)
-    flags = {name: common.pop(name, None) for name in OWN_FLAGS}
+    own = (action.dest for action in add_flags(Parser(add_help=False))._actions)
+    flags = {name: common.pop(name, None) for name in own}
     common.pop("resume", None)  # It always does.
     if "trust" in common:
-        raise InputError("A sweep does not take --trust. Name the modules in its flags.")
+        raise InputError(f"{parser.prog} does not take --trust. Name the modules in its flags.")
     if launched_processes() > 1:
-        raise InputError("A sweep starts its own processes. Run it without mpirun or srun.")
+        raise InputError(f"{parser.prog} starts its own processes. Run it without mpirun or srun.")
     if common.pop("log_dir", "auto") != "auto":
-        raise InputError("A sweep names its runs' folders itself, under DIR. Leave log_dir out.")
+        raise InputError(f"{parser.prog} names its runs' folders itself, under DIR. Leave log_dir out.")
     folder = flags["folder"] = Path(flags["folder"]).expanduser()
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK)) or (folder / "run.json").exists():
-        raise InputError(f"{folder} is a run, a file, or not writable. Give the sweep a folder of its own.")
+        raise InputError(f"{folder} is a run, a file, or not writable. Give a folder of its own.")
     flags["jobs"] = Rule("", at_least=1).read("--jobs", flags["jobs"], int | None)
     flags["task"] = Rule("", at_least=0).read("--task", flags["task"], int | None)
     if flags["sbatch"] and not flags["slurm"]:
@@ -132,5 +150,5 @@ def _table(runs: list[PlannedRun]) -> str:
     return f"Final {column}: each run's mean over the last {FINAL_SHARE:.0%} of its steps\n{aligned(rows)}"
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)

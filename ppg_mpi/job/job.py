@@ -48,6 +48,8 @@ class Job:
                     self._advance()
                     if recorder and (trainer.finished or recorder.checkpoint_due()):
                         recorder.save(trainer.state_dict())
+        if recorder:
+            progress.give_hints(recorder.path)
         progress.say(f"Finished {trainer.interacts:,} steps." + (f" See {recorder.path}" if recorder else ""))
         return recorder.path if recorder else None
 

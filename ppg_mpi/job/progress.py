@@ -5,9 +5,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from ppg_mpi.errors import discard_output
+from ppg_mpi.errors import InputError, discard_output
+from ppg_mpi.plots.hints import Evidence, find_hints
+from ppg_mpi.plots.table import duration
 from ppg_mpi.runs.logs import PROGRESS
 from ppg_mpi.training.base_phase import BasePhase
 from ppg_mpi.training.loop import TrainingLoop
@@ -21,7 +24,7 @@ class Progress:
 
     def __init__(self, trainer: TrainingLoop, quiet: bool = False) -> None:
         self._trainer, self._prints = trainer, trainer.world.rank == 0
-        self._quiet = quiet  # Then only warnings are printed.
+        self._quiet = quiet  # Then only warnings and hints are printed.
         self._iterations = math.ceil(trainer.config.interacts_total / trainer.steps_per_iteration)
         self._last_line = self._start = self._advanced = time.monotonic()
         self._last_report = -math.inf
@@ -40,6 +43,14 @@ class Progress:
     def warn(self, text: str) -> None:
         if self._prints:
             print(f"warning: {text}", file=sys.stderr, flush=True)
+
+    def give_hints(self, folder: Path) -> None:
+        if self._prints:
+            with suppress(
+                InputError
+            ):  # Someone has edited the log, which is no reason to fail a finished run.
+                for hint in find_hints(Evidence(folder)):
+                    print(f"hint: {hint}", file=sys.stderr, flush=True)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -95,7 +106,7 @@ class Progress:
         elapsed, done = time.monotonic() - self._start, self._work_done() - self._work_at_start
         steps = self._trainer.interacts - self._steps_at_start
         if done <= 0:
-            return f"{_duration(elapsed)} so far"
+            return f"{duration(elapsed)} so far"
         # The run ends with its last row, so a phase with a log of its own does not follow that iteration.
         total = sum(
             one.cost * ((self._iterations - (one.log != PROGRESS)) // one.every)
@@ -103,7 +114,7 @@ class Progress:
         )
         left = (self._advanced - self._start) / done * (total - self._work_at_start) - elapsed
         rate = f"{steps / (self._advanced - self._start):,.0f} steps/s | " if steps else ""
-        return f"{rate}{_duration(max(left, 0))} left"
+        return f"{rate}{duration(max(left, 0))} left"
 
     def _work_done(self) -> float:
         """By the phases' costs, so that the time left allows for phases not yet seen."""
@@ -117,10 +128,3 @@ def _recent_return(row: dict[str, float]) -> str:
     if not math.isnan(row["EpRewRecent"]):
         return f"{row['EpRewRecent']:.2f}"
     return "-" if math.isnan(row["EpRewMean"]) else f"- (the first to end: {row['EpRewMean']:.2f})"
-
-
-def _duration(seconds: float) -> str:
-    minutes, hours = int(seconds // 60), int(seconds // 3600)
-    if hours >= 48:
-        return f"{hours // 24}d {hours % 24}h"
-    return f"{hours}h {minutes % 60:02d}m" if hours else f"{minutes}m {int(seconds % 60):02d}s"

@@ -1,4 +1,4 @@
-"""Submitting a sweep as Slurm job arrays, with one task for each unfinished run."""
+"""Submitting a sweep or a search as Slurm job arrays."""
 
 import os
 import re
@@ -6,13 +6,12 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
 from ppg_mpi.errors import InputError
-from ppg_mpi.job.sweep_plan import PlannedRun
 
 # Not USR1, which is how a user stops a run for good.
 TIME_WARNING = signal.SIGUSR2
@@ -20,22 +19,22 @@ DEFAULT_MAX_ARRAY_SIZE = 1001
 
 
 def submit(
-    folder: Path, runs: list[PlannedRun], words: list[str], most_jobs: int | None, options: list[str]
+    folder: Path, words: list[str], tasks: Iterable[int], cpus: int, most_jobs: int | None, options: list[str]
 ) -> Iterator[str]:
-    """`words` are the sweep's own arguments, which each task repeats. Yields what sbatch prints.
+    """`words` are the command and its flags, which each task repeats. Yields what sbatch prints.
 
     An array's indices must stay below the site's limit, so each array counts from an offset of its own.
     """
     logs, size = folder.absolute() / "slurm", _max_array_size()
-    task = shlex.join([sys.executable, "-m", "ppg_mpi", "sweep", *words])
+    task = shlex.join([sys.executable, "-m", "ppg_mpi", *words])
     after: list[str] = []
-    for block, indices in groupby((run.index for run in runs if not run.finished), lambda at: at // size):
+    for block, indices in groupby(tasks, lambda at: at // size):
         command = [
             "sbatch",
-            "--job-name=ppg-mpi-sweep",
+            f"--job-name=ppg-mpi-{words[0]}",
             f"--array={_ranges([index % size for index in indices])}"
             + (f"%{most_jobs}" if most_jobs else ""),
-            f"--cpus-per-task={max(run.config.threads or 1 for run in runs)}",
+            f"--cpus-per-task={cpus}",
             f"--output={str(logs).replace('%', '%%')}/%A_%a.out",
             "--open-mode=append",
             "--requeue",
@@ -49,11 +48,11 @@ def submit(
             done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=120)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise InputError(
-                f"Cannot submit the sweep: {error}. Run it on a host where sbatch works."
+                f"Cannot submit the jobs: {error}. Run it on a host where sbatch works."
             ) from None
         if done.returncode:
             raise InputError(
-                f"sbatch refused the sweep: {done.stderr.strip()}. --sbatch passes options to it."
+                f"sbatch refused the jobs: {done.stderr.strip()}. --sbatch passes options to it."
             )
         # Slurm applies the limit on running tasks to each array, so the arrays take turns.
         if most_jobs and (job := re.search(r"(?:^|batch job )(\d+)", done.stdout, re.MULTILINE)):
@@ -68,7 +67,7 @@ def _max_array_size() -> int:
         limits = re.findall(r"\b(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", shown.stdout)
     if size := min(map(int, limits), default=DEFAULT_MAX_ARRAY_SIZE):
         return size
-    raise InputError("This Slurm has job arrays turned off. Run the sweep inside one job, without --slurm.")
+    raise InputError("This Slurm has job arrays turned off. Run the command inside one job, without --slurm.")
 
 
 def _ranges(indices: list[int]) -> str:

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.sweep_plan import PlannedRun, as_flags
@@ -22,7 +23,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, si
 
 
 @dataclass(eq=False)
-class _Child:
+class Child:
     run: PlannedRun
     memory: int
     flags: list[str]
@@ -33,12 +34,13 @@ class _Child:
 class Sweep:
     """Finishes the runs that are unfinished. A signal stops each with a checkpoint."""
 
+    poll_seconds = 0.1
+
     def __init__(self, runs: list[PlannedRun], most_jobs: int | None, say: Callable[[str], None]) -> None:
         self._runs, self._most_jobs, self._say = runs, most_jobs, say
         self._cores, self._memory = usable_cores(), free_memory()
         self._waiting = [self._size_up(run) for run in runs if not run.finished]
-        self._gpus = visible_gpus() if any(one.run.config.device != "cpu" for one in self._waiting) else []
-        self._running: list[_Child] = []
+        self._running: list[Child] = []
         self._done = len(runs) - len(self._waiting)
         self.failed: dict[str, str] = {}  # by run, the last words of its output
         self.stopped_by: int | None = None
@@ -49,13 +51,14 @@ class Sweep:
             for number in STOP_SIGNALS
             if signal.getsignal(number) != signal.SIG_IGN
         }
-        self._say(f"{len(self._runs)} runs, of which {self._done} are finished.")
+        self._say(self._opening())
         last_report = time.monotonic()
         try:
-            while (self._waiting or self._running) and not self.stopped_by:
+            while self._has_work() and not self.stopped_by:
                 self._start_what_fits()
-                time.sleep(0.1)
-                self._collect()
+                time.sleep(self.poll_seconds)
+                if not self.stopped_by:  # Slurm signals the runs too, and their ending is then no failure.
+                    self._collect()
                 if time.monotonic() > last_report + SECONDS_BETWEEN_REPORTS:
                     last_report = time.monotonic()
                     self._report()
@@ -67,6 +70,19 @@ class Sweep:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
+    def _opening(self) -> str:
+        return f"{len(self._runs)} runs, of which {self._done} are finished."
+
+    def _has_work(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def _name(self, run: PlannedRun) -> str:
+        return run.folder.name
+
+    @cached_property
+    def _gpus(self) -> list[str]:
+        return visible_gpus()
+
     def _note_signal(self, number: int, frame: object) -> None:
         if self.stopped_by:
             for child in self._running:
@@ -74,20 +90,20 @@ class Sweep:
                     child.process.kill()
         self.stopped_by = number
 
-    def _size_up(self, run: PlannedRun) -> _Child:
+    def _size_up(self, run: PlannedRun) -> Child:
         at_once = self._most_jobs or max(1, self._cores // (run.config.threads or 1))
         try:
             try:
-                plan = run.memory(self._memory // min(at_once, len(self._runs)))
+                plan = run.memory(self._memory // min(at_once, len(self._runs) or at_once))
             except InputError:
                 plan = run.memory(self._memory)  # Fewer runs will then fit beside it.
         except InputError as error:
             raise InputError(f"{run.folder.name}: {error}") from None
         # A run would choose its store as if all free memory were its own. The choice changes no result.
         store = {"aux_store": "replay"} if run.config.has_aux_phase and not plan.keep_frames else {}
-        return _Child(run, PROCESS_BYTES + plan.needed, as_flags(run.settings | store))
+        return Child(run, PROCESS_BYTES + plan.needed, as_flags(run.settings | store))
 
-    def _fits(self, child: _Child) -> bool:
+    def _fits(self, child: Child) -> bool:
         together = [*self._running, child]
         if self._most_jobs:
             has_cores = len(together) <= self._most_jobs
@@ -100,17 +116,18 @@ class Sweep:
             if not self._fits(child):
                 return
             try:
-                self._start(child)
+                if self._start(child):
+                    self._waiting.remove(child)
             except OSError as error:
                 self._waiting.remove(child)
                 self.failed[child.run.folder.name] = str(error)
 
-    def _start(self, child: _Child) -> None:
+    def _start(self, child: Child) -> bool:
+        """False if another sweep's child is still at work there."""
         child.run.folder.mkdir(parents=True, exist_ok=True)
         with (child.run.folder / OUTPUT).open("a") as output:
-            # The child inherits this lock. If an earlier sweep's child still holds it, try again later.
-            if not try_lock(output):
-                return
+            if not try_lock(output):  # The child inherits this lock.
+                return False
             if child.run.finished:
                 self._done += 1
             else:
@@ -126,11 +143,11 @@ class Sweep:
                     preexec_fn=_stop_with_parent,
                 )
                 self._running.append(child)
-                self._say(f"started   {child.run.folder.name}")
-        self._waiting.remove(child)
+                self._say(f"started   {self._name(child.run)}")
+        return True
 
     def _idlest_gpu(self, run: PlannedRun) -> str | None:
-        if not self._gpus or run.config.device == "cpu":
+        if run.config.device == "cpu" or not self._gpus:
             return None
         first = run.index % len(self._gpus)  # Tasks of an array cannot see each other's choice.
         in_use = [child.gpu for child in self._running]
@@ -141,22 +158,26 @@ class Sweep:
             if child.process is None or (status := child.process.poll()) is None:
                 continue
             self._running.remove(child)
-            name = child.run.folder.name
-            if status == 0:
-                child.run.mark_finished()
-                self._done += 1
-                self._say(f"finished  {name} ({self._done}/{len(self._runs)})")
+            if status < 0:
+                self._ended(child, f"ended by {signal.Signals(-status).name}")
             else:
-                self.failed[name] = (
-                    last_line(child.run.folder / OUTPUT)
-                    if status > 0
-                    else f"ended by {signal.Signals(-status).name}"
+                self._ended(
+                    child, (last_line(child.run.folder / OUTPUT) or f"exit {status}") if status else None
                 )
-                self._say(f"FAILED    {name}")
+
+    def _ended(self, child: Child, failure: str | None) -> None:
+        name = self._name(child.run)
+        if failure:
+            self.failed[name] = failure
+            self._say(f"FAILED    {name}")
+        else:
+            child.run.mark_finished()
+            self._done += 1
+            self._say(f"finished  {name} ({self._done}/{len(self._runs)})")
 
     def _report(self) -> None:
         for child in self._running:
-            self._say(f"running   {child.run.folder.name}: {last_line(child.run.folder / OUTPUT)}")
+            self._say(f"running   {self._name(child.run)}: {last_line(child.run.folder / OUTPUT)}")
         if not self._running and self._waiting:
             self._say(f"waiting for another sweep's job in {self._waiting[0].run.folder}")
 

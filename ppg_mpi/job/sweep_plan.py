@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.stored import BEFORE_IT_EXISTED, older_defaults
 from ppg_mpi.config.values import show
+from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.resume import (
@@ -31,6 +33,8 @@ from ppg_mpi.runs.folder import SavedRun
 MOST_RUNS = 10_000
 # A value runs to the next comma outside brackets, so that chans=[16,32],[32,32] has two.
 VALUE = re.compile(r"(?:\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|[^,])+")
+# A closed environment of each task, whose spaces give a run's size. A simulator may take a minute to start.
+_examined: dict[str, VecEnv] = {}
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,20 @@ class PlannedRun:
 
     def memory(self, available: int) -> MemoryPlan:
         config = apply_batch_divisor(replace(self.config, workers=self.config.workers or 1))
-        with closing(Task.of(vars(config)).make(1, 0)) as envs:
-            return plan_memory(config, envs, config.workers or 1, "cpu", available)
+        task = Task.of(vars(config))
+        if (key := repr(task)) not in _examined:
+            with closing(task.make(1, 0)) as envs:
+                _examined[key] = envs
+        return plan_memory(config, _examined[key], config.workers or 1, "cpu", available)
+
+    def check_environment(self) -> None:
+        """For a run on a host whose memory is not known here."""
+        with _naming(self.folder):
+            self.memory(sys.maxsize)
+
+
+def setting_name(text: str) -> str:
+    return text.strip().lstrip("-").replace("-", "_").replace("lambda", "lambda_").replace("__", "_")
 
 
 def read_grid(texts: list[str]) -> dict[str, list[str]]:
@@ -65,14 +81,14 @@ def read_grid(texts: list[str]) -> dict[str, list[str]]:
     grid: dict[str, list[str]] = {}
     for text in texts:
         name, _, listed = text.partition("=")
-        name = name.strip().lstrip("-").replace("-", "_").replace("lambda", "lambda_").replace("__", "_")
+        name = setting_name(name)
         values = [value.strip() for value in VALUE.findall(listed) if value.strip()]
         if not values:
             raise InputError(f"--over takes a setting and its values, such as seed=0,1,2, not {text!r:.60}.")
         if name == "log_dir":
             raise InputError("A sweep names its runs' folders itself. Leave log_dir out.")
         if name != "preset":
-            values = [_spelt(read_settings({name: value})[name]) for value in values]
+            values = [spelt(read_settings({name: value})[name]) for value in values]
         if name in grid or len(set(values)) < len(values):
             raise InputError(f"--over has {name} twice, or one of its values twice. Give each once.")
         grid[name] = values
@@ -85,10 +101,13 @@ def read_grid(texts: list[str]) -> dict[str, list[str]]:
 
 def plan_runs(folder: Path, grid: dict[str, list[str]], common: dict[str, Any]) -> list[PlannedRun]:
     """The last setting varies fastest. `common` is what every run is given."""
+    combinations = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
+    return plan_folders([(folder / _folder_name(choices), choices) for choices in combinations], common)
+
+
+def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[str, Any]) -> list[PlannedRun]:
     planned = []
-    for values in itertools.product(*grid.values()):
-        choices = dict(zip(grid, values, strict=True))
-        path = folder / _folder_name(choices)
+    for path, choices in runs_choices:
         with _naming(path):
             given = layered(common, choices, {"log_dir": str(path)})
             # Runs side by side use the cores better than threads within one.
@@ -140,10 +159,10 @@ def _naming(run: Path) -> Iterator[None]:
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:
-    return [f"--{name}={_spelt(value)}" for name, value in settings.items()]
+    return [f"--{name}={spelt(value)}" for name, value in settings.items()]
 
 
-def _spelt(value: Any) -> str:
+def spelt(value: Any) -> str:
     return repr(value) if isinstance(value, float) else show(value)
 
 

@@ -66,14 +66,14 @@ def _points(path: Path, column: str) -> Iterator[tuple[float, float, float]]:
             raise InputError(f"{where} has more cells than the header's {len(names)}. {PLAIN_NUMBERS}")
         cells += [""] * (len(names) - len(cells))
         # OpenAI's logs leave the cell empty in each auxiliary epoch; ours have NaN until an episode ends.
-        if not math.isfinite(value := _number(cells[value_at], where)):
+        if not math.isfinite(value := read_number(cells[value_at], where)):
             continue
         step = count * PUBLISHED_STEPS_PER_ROW if steps_at is None else _steps(cells[steps_at], where)
         if step < last:
             raise InputError(
                 f"{where}: {STEPS} falls from {last:.0f} to {step:.0f}. Keep one run in each file, in order."
             )
-        yield (last := step), value, math.nan if seconds_at is None else _number(cells[seconds_at], where)
+        yield (last := step), value, math.nan if seconds_at is None else read_number(cells[seconds_at], where)
 
 
 def _rows(path: Path) -> Generator[tuple[int, list[str]], None, None]:
@@ -122,7 +122,7 @@ def _position(path: Path, names: list[str], column: str) -> int:
     return positions[0]
 
 
-def _number(cell: str, where: str) -> float:
+def read_number(cell: str, where: str) -> float:
     try:
         return float(cell or "nan")
     except ValueError:
@@ -130,7 +130,7 @@ def _number(cell: str, where: str) -> float:
 
 
 def _steps(cell: str, where: str) -> float:
-    steps = _number(cell, where)
+    steps = read_number(cell, where)
     if not (steps >= 0 and steps.is_integer()) or cell.endswith(".000"):  # 65.000 may be 65,000.
         fix = "Remove any thousands separator, and any row that the run did not write."
         raise InputError(f"{where}: {STEPS} is {cell!r:.40}, which is no count of steps. {fix}")

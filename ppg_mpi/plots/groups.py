@@ -104,7 +104,7 @@ def identify(
     log: Path, env_name: str | None = None, mode: str | None = None
 ) -> tuple[Panel, dict[str, Any] | None, Identity | None]:
     """The panel, the settings and the task of the run that wrote this log."""
-    settings = _read_json(log.with_name("config.json"))
+    settings = read_json(log.with_name("config.json"))
     if "env_name" not in settings:  # There is none, or it is another program's.
         folders = " ".join(_absolute(log).parts[-4:-1])
         name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
@@ -113,7 +113,7 @@ def identify(
     tuples = {name: tuple(value) for name, value in settings.items() if isinstance(value, list)}
     settings = DEFAULTS | as_trained(settings) | tuples
     try:
-        identity = stored_identity(settings, _read_json(log.with_name("run.json")))
+        identity = stored_identity(settings, read_json(log.with_name("run.json")))
     except (LookupError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read the task of {log.parent}: {error}. Restore its files.") from None
     return panel_of(identity, settings["env_name"], log.parent), settings, identity
@@ -181,7 +181,7 @@ def _held_out_curve(log: Path, column: str) -> Curve:
     )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         table = json.loads(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError, RecursionError) as error:

@@ -33,6 +33,16 @@ def estimate(tasks: Sequence[np.ndarray]) -> Aggregate:
     return Aggregate(mean, _interval(drawn @ weights), iqm, _interval(interquartile_mean(drawn, weights)))
 
 
+def student_interval(scores: Sequence[float]) -> tuple[float, float]:
+    """The mean's 95% interval by Student's t. For a few seeds, the bootstrap's would be too narrow."""
+    # With t = sqrt(freedom) tan(angle), the angle's density is cos(angle) ** (freedom - 1).
+    freedom, edges = len(scores) - 1, np.linspace(0, np.pi / 2, 10_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    t = np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+    mean, margin = np.mean(scores), t * np.std(scores, ddof=1) / np.sqrt(len(scores))
+    return float(mean - margin), float(mean + margin)
+
+
 def probability_of_improvement(
     first: Sequence[np.ndarray], second: Sequence[np.ndarray]
 ) -> tuple[float, Interval]:

@@ -1,6 +1,7 @@
 """The groups' final scores, as text or as JSON. `aggregates` has one for each group, or is empty."""
 
 import json
+import math
 from dataclasses import asdict
 from typing import Any
 
@@ -118,6 +119,15 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.2e}" if 0 < abs(value) < 0.001 else f"{value:,.3f}"
+
+
+def duration(seconds: float) -> str:
+    if not math.isfinite(seconds):
+        return "-"
+    minutes, hours = int(seconds // 60), int(seconds // 3600)
+    if hours >= 48:
+        return f"{hours // 24}d {hours % 24}h"
+    return f"{hours}h {minutes % 60:02d}m" if hours else f"{minutes}m {int(seconds % 60):02d}s"
 
 
 def _estimate(score: float, interval: tuple[float, float] | None) -> list[str]:

@@ -18,10 +18,10 @@ class Health:
         self._world, spec = world, envs.observation_spec
         self._places = np.arange(1, SAMPLED_STEPS + 1) * GOLDEN_RATIO % 1
         self._low, self._high = np.reshape(_bounds(envs.action_spec), (-1, 2)).T
-        self._has_floats = spec.dtype == "float32"
+        self._is_vector = spec.kind == "vector"
         # Of a short vector, which entries are numbers. A one-hot entry is constant until its choice comes up.
         self._numbers = None
-        if spec.kind == "vector" and spec.shape[0] <= SHORT_VECTOR:
+        if self._is_vector and spec.shape[0] <= SHORT_VECTOR:
             numbers = [not (part.choices or part.sizes) for part in spec.parts for _ in range(part.size)]
             self._numbers = np.array(numbers or True)
 
@@ -33,7 +33,7 @@ class Health:
         columns = {"Obs/ConstantShare": np.count_nonzero(constant) / len(constant)}
         if self._numbers is not None:
             columns["Obs/FirstConstant"] = [*np.flatnonzero(constant & self._numbers).tolist(), -1][0]
-        if self._has_floats:
+        if self._is_vector:
             columns["Obs/Largest"] = float(np.maximum(-low, high).max())
         if len(self._low):
             columns["Act/ClippedShare"] = sum(clipped) / len(clipped)

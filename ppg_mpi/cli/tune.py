@@ -1,0 +1,172 @@
+"""`ppg-mpi tune DIR --over NAME=RANGE ...`: search for good settings, and write them to DIR/best.toml."""
+
+import json
+import shlex
+import statistics
+from typing import Any
+
+from ppg_mpi.cli import sweep
+from ppg_mpi.cli.flags import Parser
+from ppg_mpi.config import read_settings
+from ppg_mpi.config.values import Rule, show
+from ppg_mpi.errors import InputError
+from ppg_mpi.job import slurm
+from ppg_mpi.job.search import UNTUNED, Goal, Search, as_words
+from ppg_mpi.job.search_record import RECORD, SearchRecord
+from ppg_mpi.job.search_rules import FAILED, FINISHED, RUNNING, importances
+from ppg_mpi.job.search_space import FORMS, read_space
+from ppg_mpi.job.sweep import OUTPUT
+from ppg_mpi.job.sweep_plan import MOST_RUNS
+from ppg_mpi.plots.columns import RECENT_RETURN
+from ppg_mpi.plots.statistics import student_interval
+from ppg_mpi.plots.table import aligned, number
+from ppg_mpi.runs import files
+
+BEST = "best.toml"
+SLURM_TASKS = 4
+SLURM_POLL_SECONDS = 2.0  # Spares a shared file system.
+
+
+def main(argv: list[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        return sweep.print_help("tune", __doc__, _with_own_flags)
+    flags, common = sweep.read_own_and_common("tune", argv, _with_own_flags)
+    goal, is_task = _read_goal(flags, common), flags["task"] is not None
+    record = goal.open_record()
+    if flags["slurm"]:
+        record.require_locks()
+    with record.editing():
+        for run in record.runs.values():
+            if run.state == FAILED and not is_task:  # As in a sweep, the same command tries those again.
+                run.state, run.why = RUNNING, ""
+    if flags["slurm"] and not is_task and not goal.is_reached(record):
+        tasks, cpus = range(flags["jobs"] or SLURM_TASKS), goal.plan(UNTUNED, {}).config.threads or 1
+        for answer in slurm.submit(goal.folder, ["tune", *argv], tasks, cpus, None, flags["sbatch"]):
+            sweep.say(answer)
+        sweep.say(
+            "When the jobs are over, the same command submits what is unfinished, or prints the result."
+        )
+        return 0
+    search = Search(goal, record, 1 if is_task else flags["jobs"], sweep.say)
+    if is_task:
+        search.poll_seconds = SLURM_POLL_SECONDS
+    search.run()
+    if search.stopped_by:
+        return sweep.stopped("search", search.stopped_by, is_task)
+    found = _report(goal, record)
+    failed = {name: run.why for name, run in record.runs.items() if run.state == FAILED}
+    for name, why in failed.items():
+        sweep.say(f"{name} failed: {why}\n  See {goal.folder / name / OUTPUT}")
+    return int(bool(failed) or not found)
+
+
+def _with_own_flags(parser: Parser) -> Parser:
+    add = parser.add_argument
+    add("folder", metavar="DIR", help=f"gets a run folder for each trial, and {BEST}")
+    add(
+        "--over",
+        metavar="NAME=RANGE",
+        action="append",
+        required=True,
+        help=f"as in {FORMS}; repeat it for more",
+    )
+    add("--trials", metavar="N", default=30, help="settings to try (default: 30)")
+    add("--finalists", metavar="N", default=3, help="of those, how many run again on new seeds (default: 3)")
+    add("--final_seeds", metavar="N", default=5, help="new seeds for each finalist (default: 5)")
+    add("--column", metavar="NAME", default=RECENT_RETURN, help=f"what to raise (default: {RECENT_RETURN})")
+    add("--random", action="store_true", help="draw every trial at random, and prune none")
+    add("--jobs", metavar="N", help=f"runs at a time (default: as the cores allow; on Slurm, {SLURM_TASKS})")
+    add("--task", metavar="N", help="work as one of an array's tasks, on one run at a time")
+    return sweep.with_slurm_flags(parser)
+
+
+def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
+    folder, column = flags["folder"], flags["column"].strip()
+    if not (folder / RECORD).exists() and (
+        taken := [n for n in (BEST, "trials", "finals") if (folder / n).exists()]
+    ):
+        raise InputError(f"{folder} holds {taken[0]}, but no {RECORD}. Give the search a folder of its own.")
+    goal = Goal(
+        folder,
+        read_space(flags["over"]),
+        common,
+        seed=Rule("", at_least=0, below=2**32).read("seed", common.pop("seed", None), int | None) or 0,
+        trials=Rule("", at_least=1, at_most=MOST_RUNS).read("--trials", flags["trials"], int),
+        finalists=Rule("", at_least=1, at_most=100).read("--finalists", flags["finalists"], int),
+        final_seeds=Rule("", at_least=2, at_most=100).read("--final_seeds", flags["final_seeds"], int),
+        column=column,
+        at_random=bool(flags["random"]),
+    )
+    config = goal.plan(UNTUNED, {}).config
+    if column.lower().startswith("eval/") and not config.eval_every:
+        raise InputError(f"{column} is logged only with --eval_every. Give that too.")
+    if "Info/" in column and (entry := column.partition("Info/")[2]) not in (config.log_info or ()):
+        raise InputError(f"{column} is logged only with --log_info {entry}. Give that too.")
+    return goal
+
+
+def _report(goal: Goal, record: SearchRecord) -> bool:
+    """False if no finalist has a score."""
+    trials, final = record.trials, goal.final(record)
+    states = [trial.state for trial in trials.values()]
+    counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states)))
+    print(f"{len(trials)} trials in {sum(trial.steps for trial in trials.values()):,} steps: {counts}")
+    scores = {
+        player: [run.score for run in runs.values() if run.score is not None]
+        for player, runs in final.items()
+        if all(run.state == FINISHED for run in runs.values())
+    }
+    if not scores:
+        sweep.say(f"No settings finished all their runs, so there is no {BEST}. See {goal.folder / RECORD}")
+        return False
+    ranking = sorted(
+        scores, key=lambda player: (statistics.fmean(scores[player]), player == UNTUNED), reverse=True
+    )
+    rows = [["", "as a trial", "on new seeds", "95% interval", "settings"]]
+    for player in [*ranking, *(player for player in final if player not in scores)]:
+        figures = ["a run failed", "-"]
+        if own := scores.get(player):
+            figures = [number(statistics.fmean(own)), " to ".join(map(number, student_interval(own)))]
+        trial = trials.get(player)
+        rows.append(
+            [
+                player,
+                number(trial.score if trial else None),
+                *figures,
+                as_words(trial.choices) if trial else "as given",
+            ]
+        )
+    print(f"\nFinal {goal.column}, on {goal.final_seeds} new seeds\n{aligned(rows)}")
+    if shares := importances(goal.space, list(trials.values())):
+        print("\nWhat mattered:", ", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
+    best, choices = ranking[0], trials[ranking[0]].choices if ranking[0] in trials else {}
+    if best == UNTUNED:
+        print("\nNo trial beat the settings as given.")
+    elif UNTUNED in scores:
+        gains = [ours - theirs for ours, theirs in zip(scores[best], scores[UNTUNED], strict=True)]
+        if student_interval(gains)[0] <= 0:
+            print("\nThe gain over the settings as given may be luck. More --final_seeds would tell.")
+    with record.editing():  # Slurm's tasks all end together.
+        _write_best(
+            goal,
+            choices,
+            f"{goal.column} {rows[1][2]} (95% interval {rows[1][3]}) on {goal.final_seeds} new seeds",
+        )
+    print(f"\nTo use the best: ppg-mpi train --config {shlex.quote(str(goal.folder / BEST))}", flush=True)
+    return True
+
+
+def _write_best(goal: Goal, choices: dict[str, str], remark: str) -> None:
+    given = {name: value for name, value in goal.common.items() if name != "preset"}
+    # Left open, `workers` would follow the ranks of a later job, and with it the batch.
+    workers = {"workers": goal.plan(UNTUNED, choices).config.workers or 1}
+    preset = {"preset": goal.common["preset"]} if goal.common.get("preset") else {}
+    lines = [f"# {' '.join(remark.split())}"]
+    for name, value in (preset | read_settings(given | choices | workers)).items():
+        # TOML has no null, in a table or out of one. Its other values are written as JSON's are.
+        text = json.dumps(
+            show(value) if value is None or isinstance(value, dict) else value, ensure_ascii=False
+        )
+        lines.append(f"{name} = {text}")
+    with files.replacing(goal.folder / BEST) as temporary:
+        temporary.write_text("\n".join(lines) + "\n", encoding="utf-8")
