@@ -192,6 +192,8 @@ def measure(name: str, job: dict[str, Any]) -> dict[str, Any]:
     if "tree" in job:  # An earlier release's.
         sys.path.insert(0, job["tree"])
     trainer, results = {"ours": ours, "rsl_rl": rsl_rl, "pufferlib": pufferlib}[name], []
+    if "goal" in job:
+        solve(trainer, job["runs"][0], job["goal"], most=1)  # This pays for the imports.
     for settings in job["runs"]:
         torch.set_num_threads(settings["threads"])
         torch.manual_seed(settings["seed"])

@@ -104,7 +104,7 @@ def speeds(work: str, settings: Row, goals: dict[str, float | None], variants: l
 
 
 def solved() -> list[Row]:
-    """From making the trainer, over 3 seeds. A first run of one iteration pays for the imports."""
+    """From making the trainer, over 3 seeds."""
     if not is_installed("rsl_rl"):
         return []
     results = {}
