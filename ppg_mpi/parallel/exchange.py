@@ -4,6 +4,8 @@ The gradients travel as float32, at half the bytes. Each rank gets one shard of 
 in float64 while it is in the cache, and hands the rounded result back to all.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,7 +31,7 @@ class Exchange:
             tensors = (theirs.unbind(), shards[world.rank], wide[0, :length], wide[1, :length])
             self._rounds.append((shards.numpy(), theirs.numpy(), tensors))
 
-    def mean_in_place(self, counts: list[float]) -> None:
+    def mean_in_place(self, counts: Sequence[float]) -> None:
         """Replace the vector by its mean over the ranks, weighted by `counts`. Collective."""
         first, *others = [rank for rank, count in enumerate(counts) if count]
         two_halves = len(counts) == 2 and counts[0] == counts[1]

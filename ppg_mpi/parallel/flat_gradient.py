@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from zlib import crc32
 
@@ -13,10 +13,12 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.kernels import sums
 from ppg_mpi.parallel.backends import Backend
 from ppg_mpi.parallel.exchange import MAX_RANKS, Exchange
+from ppg_mpi.parallel.shared_step import Gradients
 from ppg_mpi.parallel.shared_vector import SharedVector
 from ppg_mpi.parallel.world import World
 
 SCRATCH = 2**16
+MODERATE = 1e9  # Far below the size whose square float32 cannot hold.
 
 
 class NonFiniteGradientError(SharedError):
@@ -27,16 +29,25 @@ class DesyncError(SharedError):
     """The ranks' weights are no longer the same, or would not be after this step."""
 
 
-class Summary(NamedTuple):
-    """What each rank tells the others before any gradient is sent."""
+class Summaries(NamedTuple):
+    """What the ranks tell each other before any gradient is sent. Each field has an entry for each rank."""
 
-    size: int
-    samples: float
-    used: int  # Bit i is set if weight i has a gradient.
-    non_finite: str | None  # The first weight whose gradient is not finite.
-    can_exchange: bool  # It has at most one part and uses MPI, so its gradient can travel as float32.
-    is_new: bool  # The other ranks have not yet mapped its vector into their memory.
-    step_sizes: int  # A checksum of its learning rates.
+    size: Sequence[int]
+    samples: Sequence[float]
+    used: Sequence[int]  # Bit i is set if weight i has a gradient.
+    non_finite: Sequence[str | None]  # The first weight whose gradient is not finite.
+    is_moderate: Sequence[bool]  # Every number in its gradient is known to be below MODERATE.
+    is_summed: Sequence[bool]  # It has several parts, so its gradient is a sum in float64.
+    can_share: Sequence[bool]  # It uses MPI, and its gradient is in the memory that it may share.
+    is_new: Sequence[bool]  # The other ranks have not yet mapped its vector into their memory.
+    step_sizes: Sequence[int]  # A checksum of its learning rates.
+
+
+class Packing(NamedTuple):
+    """How some gradients get into the vector."""
+
+    used: int
+    pack: Callable[[], float]  # Returns a bound on their size.
 
 
 class FlatGradient:
@@ -48,7 +59,8 @@ class FlatGradient:
 
     def __init__(self, weights: dict[str, Tensor], world: World, device: torch.device) -> None:
         self.names, self.weights = list(weights), list(weights.values())
-        self.size = sum(weight.numel() for weight in self.weights)
+        self._sizes = [weight.numel() for weight in self.weights]
+        self.size = sum(self._sizes)
         self._world = world
         dtype = functools.reduce(torch.promote_types, [w.dtype for w in self.weights], torch.float32)
         # Holds the latest part, and later the mean. Padding makes its length a multiple of the rank count.
@@ -64,88 +76,108 @@ class FlatGradient:
             view if _layout(view) == _layout(weight) else torch.empty_like(weight)
             for view, weight in zip(self._views, self.weights, strict=True)
         ]
+        self._copied = [index for index, mean in enumerate(self._means) if mean is not self._views[index]]
+        self._result: tuple[int, Gradients] = 0, {}  # The latest, and its `used`.
+        self._kept: tuple[Gradients | None, Packing | None] = None, None
         self.clear()
 
     def clear(self) -> None:
         self._count, self._parts, self._used = 0.0, 0, 0
+        self.is_moderate = True  # Of this rank's parts; after `mean_over_ranks`, of all.
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Views of a vector of `size` numbers, shaped like the weights."""
-        pieces = flat.split([weight.numel() for weight in self.weights])
+        pieces = flat.split(self._sizes)
         return [piece.view(weight.shape) for piece, weight in zip(pieces, self.weights, strict=True)]
 
     def add(self, grads: Sequence[Tensor | None], count: float, scale: float = 1.0) -> None:
+        self._add(self._packing(grads), count, scale)
+
+    def add_kept(self, gradients: Gradients, count: float) -> None:
+        """Quicker, for a dict that comes again and again with new numbers in the same memory."""
+        known, packing = self._kept
+        if known is not gradients or packing is None:
+            packing = self._packing([gradients.get(weight) for weight in self.weights])
+            self._kept = gradients, packing
+        self._add(packing, count, 1.0)
+
+    def _add(self, packing: Packing, count: float, scale: float) -> None:
         if count == 0:
             return  # The mean of no samples is NaN, which a weight of zero would not remove.
         if self._parts == 1:
             self._start_sum()
-        self._pack(grads)
+        self.is_moderate &= packing.pack() * abs(scale) < MODERATE
         if scale != 1:
             self._flat.mul_(scale)
         if self._parts:
             self._add_to_sum(count)
         self._count += count
         self._parts += 1
+        self._used |= packing.used
 
-    def mean_over_ranks(self, backend: Backend, step_sizes: list[float]) -> list[Tensor | None]:
-        """The mean gradient of each weight; None where no part had one. Collective."""
-        can_exchange = self._parts <= 1 and backend.name == "mpi"
-        if can_exchange and self._is_staged:
+    def mean_over_ranks(self, backend: Backend, step_sizes: list[float]) -> Gradients:
+        """The mean gradient of each weight that any part had one for. Collective.
+
+        The dict is the same object for as long as those weights are the same.
+        """
+        is_summed = self._parts > 1
+        can_share = backend.name == "mpi" and not (is_summed and self._is_staged)
+        if can_share and self._is_staged:
             self._shared.vector.copy_(self._flat)
-        own = Summary(
-            self.size,
-            self._count,
-            self._used,
-            self._first_non_finite(),
-            can_exchange,
-            self._shared.is_new,
-            crc32(repr(step_sizes).encode()),
-        )
         # As a plain tuple, whose pickle is short enough to travel in the collective's header.
-        summaries = list(map(Summary._make, self._world.allgather(tuple(own))))
-        _require_sound(summaries)
-        if len({summary.step_sizes for summary in summaries}) > 1:
+        own = self.size, self._count, self._used, self._first_non_finite(), bool(self.is_moderate), is_summed
+        checksum = crc32(repr(step_sizes).encode())
+        gathered = self._world.allgather((*own, can_share, self._shared.is_new, checksum))
+        ranks = Summaries._make(zip(*gathered, strict=True))
+        _require_sound(ranks)
+        if len(set(ranks.step_sizes)) > 1:
             raise DesyncError(
                 f"The ranks have different step sizes, by rank: {self._world.allgather(step_sizes)!r:.200}. "
                 "No weight was changed. Give all ranks the same learning rate, and step a scheduler on all "
                 "of them."
             )
-        used = functools.reduce(int.__or__, [summary.used for summary in summaries])
+        used, self.is_moderate = functools.reduce(int.__or__, ranks.used), all(ranks.is_moderate)
         if not used:
-            return [None] * len(self.weights)
+            return {}
 
-        self._average(summaries, backend)
-        for index, (mean, view) in enumerate(zip(self._means, self._views, strict=True)):
-            if mean is not view:
-                mean.copy_(view)
-                # Every rank has the same mean, so all raise this together.
-                if mean.dtype != view.dtype and used >> index & 1 and not mean.isfinite().all():
-                    raise NonFiniteGradientError(
-                        f"The mean gradient of {self.names[index]} is too large for {mean.dtype}. No weight "
-                        "was changed. Lower grad_scale or the loss's scale, or keep the weights in float32."
-                    )
-        return [mean if used >> index & 1 else None for index, mean in enumerate(self._means)]
+        self._average(ranks, backend)
+        for index in self._copied:
+            mean = self._means[index].copy_(self._views[index])
+            # Every rank has the same mean, so all raise this together.
+            if mean.dtype != self._flat.dtype and used >> index & 1 and not mean.isfinite().all():
+                raise NonFiniteGradientError(
+                    f"The mean gradient of {self.names[index]} is too large for {mean.dtype}. No weight "
+                    "was changed. Lower grad_scale or the loss's scale, or keep the weights in float32."
+                )
+        if used != self._result[0]:
+            pairs = enumerate(zip(self.weights, self._means, strict=True))
+            self._result = used, dict(pair for index, pair in pairs if used >> index & 1)
+        return self._result[1]
 
-    def _average(self, summaries: list[Summary], backend: Backend) -> None:
+    def _average(self, ranks: Summaries, backend: Backend) -> None:
         """Leave the mean in `_flat`, by shared memory, an Exchange or an Allreduce, all with equal bits."""
-        counts, size = [summary.samples for summary in summaries], self._world.size
-        if any(summary.is_new for summary in summaries):
+        world, counts = self._world, ranks.samples
+        if any(ranks.is_new):
             self._shared.connect()
-        if not all(summary.can_exchange for summary in summaries) or (
-            size > MAX_RANKS and not self._shared.is_connected
-        ):
+        can_exchange = all(ranks.can_share) and not any(ranks.is_summed) and world.size <= MAX_RANKS
+        # Where each rank has a host to itself, the other ways send fewer bytes or fewer messages.
+        is_pointless = len(world.hosts) == world.size and (can_exchange or world.size > MAX_RANKS)
+        if self._shared.is_connected and all(ranks.can_share) and not is_pointless:
+            self._shared.mean_in_place(counts, ranks.is_summed)
+        elif not can_exchange:
             if self._parts <= 1:
                 self._start_sum()
             backend.sum_in_place(self._sum)
             self._divide_sum(sum(counts))
-        elif size > 1:
-            (self._shared if self._shared.is_connected else self._exchange).mean_in_place(counts)
-            if self._is_staged:
-                self._flat.copy_(self._shared.vector)
+            return
+        elif world.size > 1:
+            self._exchange.mean_in_place(counts)
+        if self._is_staged:
+            self._flat.copy_(self._shared.vector)
 
     @functools.cached_property
     def _sum(self) -> Tensor:
-        return torch.zeros_like(self._flat, dtype=torch.float64)
+        return torch.zeros_like(self._flat, dtype=torch.float64) if self._is_staged else self._shared.total
 
     @functools.cached_property
     def _scratch(self) -> Tensor:
@@ -155,18 +187,10 @@ class FlatGradient:
     def _exchange(self) -> Exchange:
         return Exchange(self._shared.vector, self._world)
 
-    def _pack(self, grads: Sequence[Tensor | None]) -> None:
-        targets, sources = [], []
-        for index, (grad, view) in enumerate(zip(grads, self._views, strict=True)):
-            if grad is None:
-                view.fill_(-0.0)  # x + -0.0 is x for every x, whereas -0.0 + 0.0 loses its sign.
-            else:
-                self._used |= 1 << index
-                targets.append(view)
-                sources.append(grad.to_dense() if grad.is_sparse else grad)
-        if targets:
-            with torch.no_grad():
-                torch._foreach_copy_(targets, sources)
+    def _packing(self, grads: Sequence[Tensor | None]) -> Packing:
+        used = sum(1 << index for index, grad in enumerate(grads) if grad is not None)
+        native = sums.packer(grads, self._sizes, self._flat) if self._is_native else None
+        return Packing(used, native or functools.partial(_pack_in_torch, grads, self._views))
 
     def _start_sum(self) -> None:
         if self._parts and self._is_native:
@@ -192,21 +216,37 @@ class FlatGradient:
             self._flat.copy_(self._sum.div_(self._sum.new_full((), count)))
 
     def _first_non_finite(self) -> str | None:
-        if self._parts == 0:
+        if self._parts == 0 or self.is_moderate:
             return None
         held = (self._flat if self._parts == 1 else self._sum)[: self.size]
-        if math.isfinite(
-            held.sum()
-        ):  # A finite sum proves every entry finite; an infinite one may be overflow.
+        # A finite sum proves every entry finite; an infinite one may be overflow.
+        if math.isfinite(held.sum()):
             return None
         pieces = zip(self.names, self.split(held), strict=True)
         return next((name for name, piece in pieces if not piece.isfinite().all()), None)
 
 
-def _require_sound(summaries: list[Summary]) -> None:
-    if len(set(sizes := [summary.size for summary in summaries])) > 1:
-        raise SharedError(f"The ranks train different numbers of weights: {sizes}. Freeze the same on all.")
-    if non_finite := {rank: own.non_finite for rank, own in enumerate(summaries) if own.non_finite}:
+@torch.no_grad()
+def _pack_in_torch(grads: Sequence[Tensor | None], views: list[Tensor]) -> float:
+    targets, sources = [], []
+    for grad, view in zip(grads, views, strict=True):
+        if grad is None:
+            view.fill_(-0.0)  # x + -0.0 is x for every x, whereas -0.0 + 0.0 loses its sign.
+        else:
+            targets.append(view)
+            sources.append(grad.to_dense() if grad.is_sparse else grad)
+    if targets:
+        torch._foreach_copy_(targets, sources)
+    return math.inf
+
+
+def _require_sound(ranks: Summaries) -> None:
+    if len(set(ranks.size)) > 1:
+        raise SharedError(
+            f"The ranks train different numbers of weights: {list(ranks.size)}. Freeze the same on all."
+        )
+    if any(ranks.non_finite):
+        non_finite = {rank: name for rank, name in enumerate(ranks.non_finite) if name}
         raise NonFiniteGradientError(
             f"Non-finite gradient (NaN or infinity) on {', '.join(f'rank {rank}' for rank in non_finite)}, "
             f"first in {non_finite[min(non_finite)]}. No weight was changed. "

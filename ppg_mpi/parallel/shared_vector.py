@@ -1,81 +1,96 @@
-"""The quickest Allreduce, for ranks on one host: each averages its share of everyone's vector where it lies.
+"""The quickest Allreduce: each of a host's ranks adds its share of their vectors, where those lie.
 
-The memory is an anonymous file that the others open through /proc. Unlike /dev/shm, that has no size limit of
-its own, and nothing of it outlives a killed job. Where it cannot be opened, the ranks send messages instead.
+Several hosts then exchange their sums, so that the network carries one gradient for each host.
 """
 
-import contextlib
-import mmap
-import os
-import weakref
+import functools
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from ppg_mpi.kernels import sums
+from ppg_mpi.parallel.host_memory import HostMemory
 from ppg_mpi.parallel.world import World
-
-Address = tuple[str, int, int]  # A path, and the device and inode that it must lead to.
 
 
 class SharedVector:
-    """This rank's `vector`, in memory that the host's other ranks can map. Making one is not collective."""
+    """This rank's float32 `vector`, and a float64 `total` for a rank that has several parts, in memory that
+    the host's other ranks can map. Making one is not collective.
+    """
 
     def __init__(self, like: Tensor, world: World) -> None:
-        self.vector, self._world = like, world
+        self._world, self._length = world, len(like)
+        self._total_start = -(-like.nbytes // 64) * 64  # On a cache line.
+        size = self._total_start + 8 * len(like) if world.size > 1 and sums.covers(like) else 0
+        self._memory = HostMemory(size, like.nbytes)
+        self.vector = like if self._memory.own is None else self._vectors(self._memory.own)[0]
         self.is_new = world.size > 1  # True until the ranks have called `connect`.
-        self._address: Address | None = None
-        self._mean: sums.SpanMean | None = None
-        if (
-            1 < world.size == world.local_size
-            and hasattr(os, "memfd_create")
-            and sums.covers(like)
-            and len(like)
-        ):
-            with contextlib.suppress(OSError):
-                descriptor = os.memfd_create("gradient")
-                weakref.finalize(self, os.close, descriptor)
-                # Reserved now, so that a lack of memory is an OSError here and not a SIGBUS later.
-                os.posix_fallocate(descriptor, 0, like.nbytes)
-                status = os.fstat(descriptor)
-                address = f"/proc/{os.getpid()}/fd/{descriptor}", status.st_dev, status.st_ino
-                self.vector, self._address = _mapped(address), address
+        self.is_connected = False  # Whether all ranks could map their host's vectors. All agree on it.
 
-    @property
-    def is_connected(self) -> bool:
-        """Whether all ranks could map all vectors. Every rank gets the same answer."""
-        return self._mean is not None
+    @functools.cached_property
+    def total(self) -> Tensor:
+        if self._memory.own is None:
+            return torch.zeros_like(self.vector, dtype=torch.float64)
+        self._memory.reserve(len(self._memory.own))
+        return self._vectors(self._memory.own)[1]
 
     def connect(self) -> None:
-        """Map the other ranks' vectors, if every rank can. Collective."""
-        world, vectors = self._world, None
-        addresses = world.allgather(self._address)
-        if all(addresses):
-            with contextlib.suppress(OSError):
-                vectors = [
-                    self.vector if one == self._address else _mapped(one) for one in filter(None, addresses)
-                ]
-        self._mean = None
-        if all(world.allgather(vectors is not None)) and vectors:
-            share = len(self.vector) // world.size
-            self._mean = sums.SpanMean(vectors, world.rank * share, (world.rank + 1) * share)
-        self.is_new = False
+        """Collective."""
+        world, blocks = self._world, self._memory.connect(self._world)
+        self.is_new, self.is_connected = False, bool(blocks)
+        # Every host cuts the vector into the same spans. Ranks beyond the smallest host's count get none.
+        spans = min(map(len, world.hosts))
+        self._start, self._end = (min(world.local_rank + i, spans) * self._length // spans for i in (0, 1))
+        self._peers = [ranks[world.local_rank] for ranks in world.hosts] if world.local_rank < spans else []
+        if blocks:
+            self._local = sums.Span(list(map(self._vectors, blocks)), self._start, self._end)
 
-    def mean_in_place(self, counts: list[float]) -> None:
-        """Replace every rank's vector by their mean, weighted by `counts`. Collective.
+    def mean_in_place(self, counts: Sequence[float], in_total: Sequence[bool]) -> None:
+        """Replace every rank's vector by the mean of all parts. Collective.
 
-        Call it straight after another collective, which proves that every rank has filled its vector.
+        A rank has `counts[rank]` samples: their mean in its vector, or if `in_total[rank]` their sum in its
+        total. Call this straight after another collective, which proves that every rank has filled those.
         """
-        assert self._mean is not None
-        self._mean(counts)
-        self._world.fence()
+        world = self._world
+        self._local.weigh([(counts[rank], in_total[rank]) for rank in world.local_ranks])
+        if len(world.hosts) == 1:
+            self._local.mean_in_place()
+        else:
+            self._mean_over_hosts(sum(counts))
+        world.fence()
 
+    def _mean_over_hosts(self, count: float) -> None:
+        """The ranks that have this span each get one shard of every host's sum, and hand back its mean."""
+        world, span, shards = self._world, self.vector[self._start : self._end], self._shards
+        host_sum, received = self._buffers
+        start, length = shards.get(world.rank, (0, 0))
+        self._local.sum_into(host_sum)
+        rows = {rank: (row * length, length) for row, rank in enumerate(shards)}
+        world.send_pieces(host_sum.numpy(), shards, received.numpy(), rows)
+        for row in received[1:]:
+            received[0].add_(row)
+        mean = span[start : start + length]
+        if shards:
+            sums.divide(received[0], count, mean)
+        # From a copy, since MPI does not allow sending from the array that receives.
+        others = {rank: shard for rank, shard in shards.items() if rank != world.rank}
+        world.send_pieces(mean.numpy().copy(), dict.fromkeys(others, (0, length)), span.numpy(), others)
+        self._local.copy_from(world.local_rank)
 
-def _mapped(address: Address) -> Tensor:
-    path, *identity = address
-    status = os.stat(path)
-    # If the ranks are in different containers, the path's process id may be another program's.
-    if [status.st_dev, status.st_ino] != identity:
-        raise FileNotFoundError(path)
-    with open(path, "r+b", buffering=0) as file:
-        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.float32)
+    @functools.cached_property
+    def _shards(self) -> dict[int, tuple[int, int]]:
+        """The start and length of each peer's shard of the span."""
+        length, peers = self._end - self._start, self._peers
+        bounds = pairwise(length * index // max(1, len(peers)) for index in range(len(peers) + 1))
+        return {rank: (start, end - start) for rank, (start, end) in zip(peers, bounds, strict=True)}
+
+    @functools.cached_property
+    def _buffers(self) -> tuple[Tensor, Tensor]:
+        _, length = self._shards.get(self._world.rank, (0, 0))
+        shapes = (self._end - self._start,), (len(self._peers), length)
+        return torch.empty(shapes[0], dtype=torch.float64), torch.empty(shapes[1], dtype=torch.float64)
+
+    def _vectors(self, block: Tensor) -> tuple[Tensor, Tensor]:
+        return block[: 4 * self._length].view(torch.float32), block[self._total_start :].view(torch.float64)

@@ -14,6 +14,7 @@ from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.parallel import replicas
 from ppg_mpi.parallel.backends import BACKENDS, Backend
 from ppg_mpi.parallel.flat_gradient import DesyncError, FlatGradient, NonFiniteGradientError
+from ppg_mpi.parallel.shared_step import SEPARABLE, Gradients, SharedStep
 from ppg_mpi.parallel.world import World
 
 __all__ = ["DesyncError", "MPISolver", "NonFiniteGradientError"]
@@ -25,6 +26,8 @@ class MPISolver:
     Making one gives every rank the state of rank 0. Before updates 0, `check_sync_iters`, twice that and so
     on (0: never), weights that differ raise DesyncError. Every rank must make every call, except those of
     `accumulate` and `get_stepsize`. With `max_grad_norm`, the mean gradient is scaled down to that norm.
+
+    With `share_step`, each of a host's ranks steps only some of the weights.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class MPISolver:
         backend: str = "mpi",
         *,
         max_grad_norm: float | None = None,
+        share_step: bool = False,
     ) -> None:
         self.model, self.optimizer, self.check_sync_iters = model, optimizer, check_sync_iters
         self.max_grad_norm = max_grad_norm
@@ -53,22 +57,35 @@ class MPISolver:
                 isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
             ):
                 raise InputError(f"max_grad_norm must be a positive number, or None; got {max_grad_norm!r}.")
+            if share_step and type(optimizer) not in SEPARABLE:
+                kinds = ", ".join(kind.__name__ for kind in SEPARABLE)
+                raise InputError(
+                    f"share_step takes torch's {kinds}, not a {type(optimizer).__name__}. Leave it out."
+                )
             self._device: torch.device = optimizer.param_groups[0]["params"][0].device
             self._lay_out()
         settings = f"{type(optimizer).__name__} with backend={backend}, check_sync_iters={check_sync_iters}"
-        settings += f", max_grad_norm={max_grad_norm and float(max_grad_norm)}"
+        settings += f", max_grad_norm={max_grad_norm and float(max_grad_norm)}, share_step={bool(share_step)}"
         replicas.require_same_layout(model, self._gradient.names, settings, self._world)
         self._backend: Backend = Backend(backend, self._world, self._device)
+        self._share_step: bool = share_step
+        self._shared: SharedStep = SharedStep(optimizer, self._world)
         self.sync()
 
-    def accumulate(self, count: float) -> None:
-        """Fold in `.grad`, the gradient of a mean over `count` samples, and clear it."""
+    def accumulate(self, count: float, *, kept: Gradients | None = None) -> None:
+        """Fold in `.grad`, the gradient of a mean over `count` samples, and clear it.
+
+        A kernel that writes each gradient to the same tensors passes one dict of those as `kept` instead.
+        """
         if not 0 <= count < math.inf:
             raise ValueError(f"count must be a number of samples, 0 or more; got {count!r}.")
         self._follow_optimizer()
-        self._gradient.add([weight.grad for weight in self._gradient.weights], float(count))
+        if kept is None:
+            self._gradient.add([weight.grad for weight in self._gradient.weights], float(count))
+            self._clear_grads()
+        else:
+            self._gradient.add_kept(kept, float(count))
         self._accumulated = True
-        self._clear_grads()
 
     def step(self) -> None:
         """Update the weights with the count-weighted mean of all parts on all ranks, and clear `.grad`.
@@ -76,7 +93,7 @@ class MPISolver:
         With no `accumulate` before it, `.grad` is one part of count 1, or no part if there is none.
         """
         self._follow_optimizer()
-        if any(weight.grad is not None for weight in self._gradient.weights):
+        if [weight for weight in self._gradient.weights if weight.grad is not None]:
             if self._accumulated:
                 raise ValueError("A gradient came after the last accumulate(). Accumulate it before step().")
             self.accumulate(1)
@@ -88,14 +105,30 @@ class MPISolver:
             means = self._gradient.mean_over_ranks(self._backend, step_sizes)
             self.communication_seconds += time.perf_counter() - start
             if self.max_grad_norm is not None:
-                _clip([mean for mean in means if mean is not None], self.max_grad_norm)
-            for weight, mean in zip(self._gradient.weights, means, strict=True):
-                weight.grad = mean
-            self.optimizer.step()
+                _clip(list(means.values()), self.max_grad_norm)
+            # Our own optimisers say whether sharing pays.
+            if self._share_step or getattr(self.optimizer, "shares_its_step", False):
+                self._step_with(self._shared.own_part(means))
+                start = time.perf_counter()
+                self._shared.exchange()
+                self.communication_seconds += time.perf_counter() - start
+            else:
+                self._shared.stop()
+                self._step_with(means)
             self.iter += 1
         finally:
             self._accumulated = False
             self._gradient.clear()
+
+    def _step_with(self, gradients: Gradients) -> None:
+        if hasattr(type(self.optimizer), "step_with_gradients"):  # Our own need no detour through `.grad`.
+            self.optimizer.step_with_gradients(gradients, self._gradient.is_moderate)  # type: ignore[attr-defined]
+            return
+        try:
+            for weight, gradient in gradients.items():
+                weight.grad = gradient
+            self.optimizer.step()
+        finally:
             self._clear_grads()
 
     def update(self, grads: Iterable[Any] | None = None, grad_scale: float = 1.0) -> None:
@@ -130,6 +163,7 @@ class MPISolver:
 
     def sync(self) -> None:
         """Give every rank the weights, buffers, optimiser state and `iter` of rank 0."""
+        self._shared.stop()
         self.iter = self._world.broadcast(self.iter)
         replicas.copy_from_first_rank(self.model, self.optimizer, self._world)
 

@@ -19,6 +19,7 @@ from ppg_mpi.parallel.launcher import abort, start_mpi, unlink_shared_memory
 from ppg_mpi.parallel.messages import Messages
 
 T = TypeVar("T")
+Pieces = dict[int, tuple[int, int]]  # A start and a length in an array, by rank.
 
 LOOK_SECONDS = 0.05  # How often a rank that ticks or waits looks at its messages.
 BROADCAST_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
@@ -56,7 +57,11 @@ class World:
         hosts = self.allgather(socket.gethostname())
         if self.size == self._mpi.COMM_WORLD.size:
             unlink_shared_memory()
-        self.local_ranks = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+        ranks_by_host: dict[str, list[int]] = {}
+        for rank, host in enumerate(hosts):
+            ranks_by_host.setdefault(host, []).append(rank)
+        self.hosts = list(ranks_by_host.values())  # The ranks of each.
+        self.local_ranks = ranks_by_host[hosts[self.rank]]
         self.local_rank = self.local_ranks.index(self.rank)
         self.local_size = len(self.local_ranks)
 
@@ -79,6 +84,8 @@ class World:
         """
         self._look_if_due()
         stop = self._stoppable and self._stop_pending()
+        if self.size == 1 and not stop:
+            return [number], [note]
         header = HEADER.pack(stop, number, note)
         headers = bytearray(header * self.size)
         if self.size > 1:
@@ -112,7 +119,7 @@ class World:
             self._transfer(self._comm.Ibcast(buffer[start : start + BROADCAST_BYTES]))
         return value if self.rank == 0 else pickle.loads(buffer)
 
-    # The next four move arrays and cannot be stopped. Use them straight after one of the collectives above.
+    # The next five move arrays and cannot be stopped. Use them straight after one of the collectives above.
     # A `tick` in between could make this rank stop, while the others wait for its array.
 
     def fence(self) -> None:
@@ -126,6 +133,15 @@ class World:
     def share_rows(self, rows: np.ndarray) -> None:
         """Give every rank row r of rank r."""
         self._transfer(self._comm.Iallgather(self._mpi.IN_PLACE, rows))
+
+    def send_pieces(self, sent: np.ndarray, to: Pieces, received: np.ndarray, origins: Pieces) -> None:
+        """Send pieces of one array to some ranks, and put what some ranks send into pieces of another."""
+
+        def layout(array: np.ndarray, pieces: Pieces) -> list[Any]:
+            starts, lengths = zip(*(pieces.get(rank, (0, 0)) for rank in range(self.size)), strict=True)
+            return [array, (lengths, starts)]
+
+        self._transfer(self._comm.Ialltoallv(layout(sent, to), layout(received, origins)))
 
     def sum_in_place(self, array: np.ndarray) -> None:
         """Replace a flat array by its sum over the ranks."""

@@ -39,7 +39,8 @@ class FusedLosses:
         self._policy, self._value, self._weights = "policy" in needs, "value" in needs, mlp.reached_by(needs)
         ewma = next((objective.ewma for objective in objectives if isinstance(objective, PPO)), None)
         self._ewma = ewma and FusedMlp(ewma)
-        self._calls, self._gradients = mlp.calls, [mlp.calls.gradients[weight] for weight in self._weights]
+        self._calls = mlp.calls
+        self.gradients = {weight: self._calls.gradients[weight] for weight in self._weights}
         self._rollouts: dict[int, tuple[Batch, Rollout]] = {}  # by worker
 
     def backward(self, batch: Batch, steps: Tensor, log: bool) -> Terms:
@@ -47,8 +48,8 @@ class FusedLosses:
         config, calls = self._config, self.mlp.calls
         sums = calls.backward(self._rollout(batch, steps), steps, self._settings, self._policy, self._value)
         if calls is not self._calls:
-            self._calls, self._gradients = calls, [calls.gradients[weight] for weight in self._weights]
-        for weight, gradient in zip(self._weights, self._gradients, strict=True):
+            self._calls, self.gradients = calls, {weight: calls.gradients[weight] for weight in self._weights}
+        for weight, gradient in self.gradients.items():
             weight.grad = gradient
         sums.entropy += self._policy * self.mlp.log_scale * steps.numel()
         negent, pi_kl = -config.entcoef * sums.entropy, config.kl_penalty * sums.kl

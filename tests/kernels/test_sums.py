@@ -25,10 +25,24 @@ def test_every_way_gives_the_float64_mean_bit_for_bit(isa, size, counts):
             sums.add(total, part, count, first=index == 0)
         sums.divide(total, sum(counts), mean)
         for start, end in (0, size // 3), (size // 3, size):
-            sums.SpanMean(parts, start, end)(counts)
+            span = sums.Span(
+                [(part, part.double() * n) for part, n in zip(parts, counts, strict=True)], start, end
+            )
+            span.weigh([(count, count == 64) for count in counts])
+            span.mean_in_place()
     assert all(torch.equal(one, expected) for one in [mean, *parts])
 
 
 def test_a_span_outside_its_vectors_is_refused():
     with pytest.raises(ValueError, match="within"):
-        sums.SpanMean([torch.zeros(4), torch.zeros(3)], 0, 4)
+        sums.Span([(torch.zeros(size), torch.zeros(size).double()) for size in (4, 3)], 0, 4)
+
+
+@given(st.lists(st.none() | st.lists(st.floats(width=32), max_size=20), max_size=4))
+def test_packing_joins_the_gradients_and_finds_their_largest(lists):
+    grads = [None if numbers is None else torch.tensor(numbers) for numbers in lists]
+    expected = torch.cat([torch.zeros(1), *(torch.full((3,), -0.0) if g is None else g for g in grads)])
+    flat = torch.ones(len(expected) - 1)
+    largest = sums.packer(grads, [3 if grad is None else len(grad) for grad in grads], flat)()
+    assert torch.equal(flat.view(torch.int32), expected[1:].view(torch.int32))
+    assert largest == pytest.approx(float(expected.abs().max()), 0, 0, nan_ok=True)

@@ -4,7 +4,9 @@ test_solver.py starts them, and sets SOLVER_DEVICE.
 """
 
 import copy
+import io
 import os
+import socket
 
 import numpy as np
 import pytest
@@ -23,6 +25,8 @@ from ppg_mpi.parallel.resources import pick_device
 from ppg_mpi.parallel.shared_vector import SharedVector
 from ppg_mpi.parallel.solver import DesyncError, MPISolver, NonFiniteGradientError
 from ppg_mpi.parallel.world import Stopped, World
+from ppg_mpi.training import adam
+from ppg_mpi.training.soap import Soap
 
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
@@ -182,7 +186,8 @@ def test_every_way_between_ranks_gives_the_same_bits(obstacle, monkeypatch):
     solver.optimizer.register_step_pre_hook(lambda *_: seen.append(model.weight.grad.cpu().clone()))
     gradient = solver._gradient
     if obstacle == "another container" and RANK == LAST:
-        gradient._shared._address = (f"/proc/{os.getpid()}/fd/0", *gradient._shared._address[1:])
+        memory = gradient._shared._memory
+        memory._address = (f"/proc/{os.getpid()}/fd/0", *memory._address[1:])
     if obstacle == "staged":  # As on a GPU, the vector that travels is not the one that is filled.
         gradient._is_staged, gradient._shared = True, SharedVector(gradient._flat.cpu().clone(), WORLD)
     for counts in [4] * SIZE, range(1, SIZE + 1):
@@ -193,6 +198,74 @@ def test_every_way_between_ranks_gives_the_same_bits(obstacle, monkeypatch):
         total = sum(count * grad.cpu().double() for count, grad in zip(counts, grads, strict=True))
         assert torch.equal(seen[-1], (total / sum(counts)).float())
     assert gradient._shared.is_connected == (obstacle in (None, "staged"))
+
+
+def world_on(hosts, monkeypatch):
+    """A World in which each rank believes itself on the host of its letter."""
+    monkeypatch.setattr(socket, "gethostname", lambda: hosts[RANK])
+    return World(timeout=60)
+
+
+@several_ranks
+@pytest.mark.parametrize("hosts", ["aaaa", "abcd", "abab", "abbb"])
+@pytest.mark.parametrize("width", [1, 2501])
+def test_any_grouping_into_hosts_gives_the_same_bits(hosts, width, monkeypatch):
+    world = world_on(hosts, monkeypatch)
+    model = nn.Linear(width, 1, bias=False).to(DEVICE)
+    solver, seen = solver_for(model, comm=world), []
+    solver.optimizer.register_step_pre_hook(lambda *_: seen.append(model.weight.grad.cpu().clone()))
+    for owners in range(SIZE), [0, 0, 1], [LAST], [1, 1, LAST, 0]:
+        grads = [batch(1, width, seed=len(seen) + index) for index in range(len(owners))]
+        for index in [index for index, owner in enumerate(owners) if owner == RANK]:
+            model.weight.grad = grads[index]
+            solver.accumulate(3 + index)
+        solver.step()
+        total = sum((3 + index) * grad.cpu().double() for index, grad in enumerate(grads))
+        assert torch.equal(seen[-1], (total / sum(range(3, 3 + len(grads)))).float())
+    world.close()
+
+
+@several_ranks
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="steps are shared on CPUs")
+@pytest.mark.parametrize(
+    ("kind", "hosts"),
+    [("soap", "aaaa"), ("soap", "abab"), ("own", "aaaa"), ("adam", "aaaa"), ("momentum", "abbb")],
+)
+def test_a_shared_step_gives_the_weights_and_state_of_one_process(kind, hosts, monkeypatch):
+    monkeypatch.setattr(adam, "FEWEST_SHARED", 0)
+    world = world_on(hosts, monkeypatch)
+
+    def optimizer_for(model):
+        own = {"soap": Soap, "own": adam.Adam}.get(kind)
+        return (
+            own(dict(model.named_parameters()), 0.01, (0.9, 0.99), 1e-8)
+            if own
+            else OPTIMIZERS[kind](model.parameters())
+        )
+
+    def saved(optimizer):
+        torch.save(optimizer.state_dict(), file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()))
+
+    model, plain = mlp(), mlp()
+    solver = MPISolver(model, optimizer_for(model), world, share_step=kind in OPTIMIZERS)
+    alone = optimizer_for(plain)
+    for step in range(24):
+        for each in model, plain:  # The first layer joins late, and then the second sits a step out.
+            backward(each[2] if step < 3 else each[0] if step == 5 else each, batch(8, 5, seed=step))
+        solver.step()
+        alone.step()
+        plain.zero_grad()
+        if step == 12 or (step == 16 and RANK == 0):
+            solver.optimizer.load_state_dict(saved(solver.optimizer))
+        if step in (16, 19):
+            solver.sync()
+    assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    ours, expected = (state.get("state", state) for state in map(saved, (solver.optimizer, alone)))
+    assert_close(ours, expected, rtol=0, atol=0)
+    if len(world.hosts) < SIZE:
+        assert sum(world.allgather(len(solver._shared._own))) == 4 * len(world.hosts)
+    world.close()
 
 
 def test_a_weight_used_on_one_rank_moves_and_one_used_nowhere_does_not():
@@ -375,6 +448,8 @@ def test_bad_arguments():
         solver_for(model, check_sync_iters=-1)
     with pytest.raises(ValueError, match="weights that the model lacks"):
         MPISolver(model[0], OPTIMIZERS["sgd"](model.parameters()), WORLD)
+    with pytest.raises(InputError, match="share_step takes torch's Adam"):
+        MPISolver(model, torch.optim.Adagrad(model.parameters()), WORLD, share_step=True)
     with pytest.raises(InputError, match="a GPU for each rank"):
         solver_for(mlp().cpu() if GPU_EACH else model, backend="nccl")
     solver = solver_for(model)

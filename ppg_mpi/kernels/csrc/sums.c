@@ -31,15 +31,56 @@ EXPORT void KERNEL(sum_divide)(int64_t size, const double *sum, double count, fl
     divide(size, sum, count, mean);
 }
 
-// Replaces [start, end) of every part by their mean. A part whose count is 0 is not read.
-EXPORT void KERNEL(mean_in_place)(int64_t start, int64_t end, int parts, float *const *part, const double *counts) {
+// As sums.py passes it. A rank has the `mean` of `count` samples or, if that is `in_total`, their `total`.
+typedef struct {
+    float *mean;
+    const double *total;
+    double count;
+    int64_t in_total;
+} Part;
+
+// Of `size` numbers from `start` on. Returns the count of samples. A part whose count is 0 is not read.
+static double sum_parts(int64_t start, int64_t size, int parts, const Part *part, double *restrict sum) {
+    double count = 0;
+    for (const Part *one = part; one < part + parts; count += one++->count) {
+        if (!one->count) continue;
+        if (!one->in_total) add_part(size, sum, one->mean + start, one->count, count == 0);
+        else if (count == 0) memcpy(sum, one->total + start, size * sizeof(double));
+        else for (int64_t i = 0; i < size; i++) sum[i] += one->total[start + i];
+    }
+    for (int64_t i = 0; i < size && count == 0; i++) sum[i] = -0.0; // Adding it changes nothing, not even a sign.
+    return count;
+}
+
+EXPORT void KERNEL(span_sum)(int64_t start, int64_t end, int parts, const Part *part, double *sum) {
+    for (int64_t at = start; at < end; at += SPAN) sum_parts(at, smaller(SPAN, end - at), parts, part, sum + at - start);
+}
+
+// Replaces [start, end) of every part's mean by the mean of all.
+EXPORT void KERNEL(span_mean)(int64_t start, int64_t end, int parts, const Part *part) {
     double sum[SPAN];
     for (; start < end; start += SPAN) {
         int64_t size = smaller(SPAN, end - start);
-        double total = 0;
-        for (int p = 0; p < parts; total += counts[p++])
-            if (counts[p]) add_part(size, sum, part[p] + start, counts[p], total == 0);
-        divide(size, sum, total, part[0] + start);
-        for (int p = 1; p < parts; p++) memcpy(part[p] + start, part[0] + start, size * sizeof(float));
+        divide(size, sum, sum_parts(start, size, parts, part, sum), part[0].mean + start);
+        for (int p = 1; p < parts; p++) memcpy(part[p].mean + start, part[0].mean + start, size * sizeof(float));
     }
+}
+
+// Joins `count` arrays in `to`. One that is NULL gives -0.0. Returns the largest size of a number, or NaN.
+EXPORT float KERNEL(pack)(int count, const int64_t *sizes, const void *const *arrays, void *to) {
+    // Without its sign, a float's bits are in the order of its size, and NaN comes last.
+    int32_t largest = 0, *restrict out = to;
+    for (int a = 0; a < count; out += sizes[a++]) {
+        const int32_t *restrict from = arrays[a];
+        int64_t size = sizes[a];
+        if (!from) for (int64_t i = 0; i < size; i++) out[i] = INT32_MIN;
+        else
+            for (int64_t i = 0; i < size; i++) {
+                int32_t bits = (out[i] = from[i]) & INT32_MAX;
+                largest = bits > largest ? bits : largest;
+            }
+    }
+    float result;
+    memcpy(&result, &largest, sizeof result);
+    return result;
 }
