@@ -8,7 +8,7 @@
 
 #include "simd.h"
 
-// exp_floored gives exactly 0 here, so a masked action's 0 * -inf becomes 0 * EXP_FLOOR.
+// The exponentials give exactly 0 here, so a masked action's 0 * -inf becomes 0 * EXP_FLOOR.
 #define EXP_FLOOR -88.0f
 
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
@@ -65,6 +65,15 @@ INLINE vec exp_floored(vec x) {
     return series * (vec)((bits)rounded << 23);
 }
 
+// The same in two thirds of the steps that must follow each other, which are what bounds a loop of them. With
+// log(2) in one piece the relative error grows by 3e-9 |x|, which a softmax does not notice.
+INLINE vec exp_quickly(vec x) {
+    const float rounder = 0x1.8p23f + 127;
+    vec rounded = x * (float)M_LOG2E + rounder, r = x - (rounded - rounder) * (float)M_LN2, square = r * r;
+    vec upper = (0.499992316f + r * 0.166671145f) + square * (0.0418901347f + r * 0.00831253245f);
+    return ((1 + r) + square * upper) * (vec)((bits)rounded << 23);
+}
+
 INLINE vec exp_any(vec x) {
     ivec positive = x > 0;
     vec small = exp_floored(at_least(splat(EXP_FLOOR), blend(positive, -x, x)));
@@ -90,13 +99,20 @@ INLINE vec shuffle(vec a, vec b, ivec numbers) {
 #endif
 }
 
-// Every second lane of a and then of b, from lane `first`.
-INLINE vec every_second(vec a, vec b, int first) { return shuffle(a, b, 2 * lane_numbers() + first); }
+typedef enum { SUM, MAX } Reduction;
 
-// In each group of four lanes: a0 + a1, a2 + a3, b0 + b1, b2 + b3. Shuffles within such groups are the quickest.
-INLINE vec add_neighbours(vec a, vec b) {
+INLINE vec combine(Reduction reduction, vec a, vec b) { return reduction == SUM ? a + b : at_least(a, b); }
+
+// In each group of four lanes: a0 with a1, a2 with a3, b0 with b1, b2 with b3. Such shuffles are the quickest.
+INLINE vec pair_lanes(Reduction reduction, vec a, vec b) {
     ivec lane = lane_numbers(), even = (lane & ~3) + 2 * (lane & 1) + LANES / 2 * (lane & 2);
-    return shuffle(a, b, even) + shuffle(a, b, even + 1);
+    return combine(reduction, shuffle(a, b, even), shuffle(a, b, even + 1));
+}
+
+// Each group of four lanes with its neighbour: those of a, and then those of b.
+INLINE vec pair_groups(Reduction reduction, vec a, vec b) {
+    ivec lane = lane_numbers(), even = lane + (lane & ~3);
+    return combine(reduction, shuffle(a, b, even), shuffle(a, b, even + 4));
 }
 
 typedef float quad __attribute__((vector_size(16), aligned(4)));
@@ -106,7 +122,7 @@ INLINE quad sum_four(const vec rows[4]) {
     union {
         vec whole;
         quad groups[LANES / 4];
-    } sums = {add_neighbours(add_neighbours(rows[0], rows[1]), add_neighbours(rows[2], rows[3]))};
+    } sums = {pair_lanes(SUM, pair_lanes(SUM, rows[0], rows[1]), pair_lanes(SUM, rows[2], rows[3]))};
 #if LANES == 16
     return (sums.groups[0] + sums.groups[1]) + (sums.groups[2] + sums.groups[3]);
 #elif LANES == 8
@@ -116,16 +132,13 @@ INLINE quad sum_four(const vec rows[4]) {
 #endif
 }
 
-typedef enum { SUM, MAX } Reduction;
-
 // Lane i of the result reduces rows[i], which is overwritten. This takes one step a row, where
 // reducing each vector alone takes log2(LANES): with few actions, that would be most of the work.
 INLINE vec reduce_rows(vec rows[LANES], Reduction reduction) {
     UNROLL for (int step = 0; step < LANES - 1; step++) {
         // rows is a circular queue: take two, add one.
         vec a = rows[2 * step % LANES], b = rows[(2 * step + 1) % LANES];
-        vec even = every_second(a, b, 0), odd = every_second(a, b, 1);
-        rows[step] = reduction == SUM ? even + odd : at_least(even, odd);
+        rows[step] = step < LANES * 3 / 4 ? pair_lanes(reduction, a, b) : pair_groups(reduction, a, b);
     }
     return rows[LANES - 2];
 }

@@ -4,6 +4,8 @@
 #include "threads.h"
 #include "vector_math.h"
 
+#define AHEAD 512 // Floats by which the backward pass fetches ahead of itself.
+
 typedef double dvec __attribute__((vector_size(8 * LANES)));
 
 typedef struct {
@@ -57,11 +59,11 @@ INLINE Softmax softmax(const float *logits, const int64_t *action, int count, Ro
         const float *next = row + LANES * shape.choices;
         __builtin_prefetch(next + shape.whole);
         vec shifted = at_least(floor, load_last(row, shape, end) - top[lane]);
-        vec sum = exp_floored(shifted), moment = sum * shifted;
+        vec sum = exp_quickly(shifted), moment = sum * shifted;
         for (int64_t n = 0; n < shape.whole; n += LANES) {
             __builtin_prefetch(next + n);
             shifted = at_least(floor, load(row + n) - top[lane]);
-            vec odds = exp_floored(shifted);
+            vec odds = exp_quickly(shifted);
             sum += odds;
             moment += odds * shifted;
         }
@@ -175,7 +177,7 @@ typedef struct {
 // d log p_a / d logit = [a] - p and d entropy / d logit = -p (log p + entropy); this leaves out [a].
 INLINE vec gradient(vec logits, RowSlopes row) {
     vec log_prob = at_least(splat(EXP_FLOOR), (logits - row.top) - row.log_sum);
-    return exp_floored(log_prob) * (-row.by_log_prob - row.by_entropy * (log_prob + row.entropy));
+    return exp_quickly(log_prob) * (-row.by_log_prob - row.by_entropy * (log_prob + row.entropy));
 }
 
 static void gradient_rows(void *argument, int part, int parts) {
@@ -189,7 +191,11 @@ static void gradient_rows(void *argument, int part, int parts) {
                             job.weight ? by_entropy * job.weight[row] : by_entropy};
         const float *logits = job.logits + row * job.choices;
         float *grad = job.logits_grad + row * job.choices;
-        for (int64_t n = 0; n < shape.whole; n += LANES) store(grad + n, gradient(load(logits + n), slopes));
+        for (int64_t n = 0; n < shape.whole; n += LANES) {
+            __builtin_prefetch(logits + n + AHEAD);
+            __builtin_prefetch(grad + n + AHEAD, 1);
+            store(grad + n, gradient(load(logits + n), slopes));
+        }
         // The spare lanes spill into later rows, which overwrite them, but never into another part's.
         int64_t room = (stop - row) * job.choices - shape.whole;
         store_some(grad + shape.whole, room, gradient(load_some(logits + shape.whole, room), slopes));
