@@ -44,13 +44,11 @@ class FusedLosses:
         self._rollouts: dict[int, tuple[Batch, Rollout]] = {}  # by worker
 
     def backward(self, batch: Batch, steps: Tensor, log: bool) -> Terms:
-        """Set the weights' `.grad` to that of the mean loss over these steps."""
+        """Fill `gradients` with that of the mean loss over these steps."""
         config, calls = self._config, self.mlp.calls
         sums = calls.backward(self._rollout(batch, steps), steps, self._settings, self._policy, self._value)
         if calls is not self._calls:
             self._calls, self.gradients = calls, {weight: calls.gradients[weight] for weight in self._weights}
-        for weight, gradient in self.gradients.items():
-            weight.grad = gradient
         sums.entropy += self._policy * self.mlp.log_scale * steps.numel()
         negent, pi_kl = -config.entcoef * sums.entropy, config.kl_penalty * sums.kl
         loss_pi, logged = sums.pg + negent + pi_kl, {}

@@ -87,7 +87,8 @@ class Learner:
                 own = self._backward(*minibatch, log)
                 passes += own
                 # One part per worker, so that the sum does not depend on which rank holds it.
-                self.solver.accumulate(sum(steps for _, _, steps in own))
+                kept = self._fused.gradients if self._fused and minibatch.steps is not None else None
+                self.solver.accumulate(sum(steps for _, _, steps in own), kept=kept)
                 if self._hooks:  # A user's loss may reach weights that another learner trains.
                     self._trained.zero_grad()
             if self._hooks:
@@ -111,7 +112,7 @@ class Learner:
             self.metrics.add(worker, terms.logged, steps)
 
     def _backward(self, batch: Batch, steps: Tensor | None, log: bool) -> list[Pass]:
-        """Leave the gradient of one worker's mean loss, over its real steps, in the weights' `.grad`."""
+        """Leave the gradient of one worker's mean loss, over its real steps, in `.grad` or with C."""
         if steps is not None and not len(steps):
             return []
         if steps is not None and self._fused:

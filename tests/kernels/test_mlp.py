@@ -84,11 +84,11 @@ def test_outputs_terms_and_gradients_are_torchs(isa, options, inputs, kind, size
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PPG_MPI_ISA", isa)
         mlp = FusedMlp(model)
-        terms = FusedLosses(config, objectives, mlp).backward(batch, steps, log=True)
+        fused = FusedLosses(config, objectives, mlp)
+        terms = fused.backward(batch, steps, log=True)
     atol = 1e-5 if options == WIDE else 2e-6  # Longer sums round more.
     torch.testing.assert_close(mlp.run(batch, OUTPUTS)[:2], model.run(batch)[:2], atol=atol, rtol=1e-5)
-    gradients = {name: weight.grad for name, weight in model.named_parameters()}
-    model.zero_grad()
+    gradients = {name: fused.gradients.get(weight) for name, weight in model.named_parameters()}
 
     taken = batch.take(steps)
     plain = [objective(taken, model.run(taken), log=True) for objective in objectives]
@@ -114,6 +114,26 @@ def test_the_exact_kl_is_the_distributions(kind):
         assert kl == pytest.approx(
             float(model.distribution.kl(policy, now).flatten()[steps].mean()), 1e-4, 1e-7
         )
+
+
+def test_the_policy_reads_only_its_columns():
+    config = Config(normalize_obs=True, activation="elu")
+    model, batch = model_and_batch(config, inputs=5, length=50)
+    model.policy_columns, model.policy_encoder.layers[0] = torch.tensor([0, 2, 3]), torch.nn.Linear(3, 64)
+    objectives, steps = [PPO(config, model, None), ValueRegression(config)], torch.arange(150)[:, None]
+    fused = FusedLosses(config, objectives, FusedMlp(model))
+    fused.backward(batch, steps, log=False)
+    sum(objective(batch, model.run(batch), log=False).loss for objective in objectives).backward()
+    torch.testing.assert_close(list(fused.gradients.values()), [weight.grad for weight in fused.gradients])
+    seen = fused.mlp.run(batch, OUTPUTS)
+    torch.testing.assert_close(seen[:2], model.run(batch)[:2])
+    hidden = fused.mlp.run(
+        batch.replace(obs=batch.obs.index_fill(2, torch.tensor([1, 4]), torch.nan)), OUTPUTS
+    )
+    assert torch.equal(hidden.policy, seen.policy) and hidden.value.isnan().all()
+    model.policy_columns = torch.tensor([0, 2, 5])
+    with pytest.raises(ValueError, match="columns of the observation"):
+        FusedMlp(model)
 
 
 @pytest.mark.parametrize("activation", ["tanh", "elu", "silu"])
@@ -145,10 +165,9 @@ def test_it_follows_swapped_weights_and_leaves_frozen_ones():
     mlp = FusedMlp(model)
     model.value_head.weight.data = 2 * model.value_head.weight.data
     torch.testing.assert_close(mlp.run(batch, OUTPUTS).value, model.run(batch).value)
-    FusedLosses(config, [ValueRegression(config)], mlp).backward(batch, torch.arange(4), log=False)
-    assert {name.split(".")[0] for name, w in model.named_parameters() if w.grad is not None} == {
-        "value_head"
-    }
+    fused = FusedLosses(config, [ValueRegression(config)], mlp)
+    fused.backward(batch, torch.arange(4), log=False)
+    assert set(fused.gradients) == set(model.value_head.parameters())
 
 
 @pytest.mark.parametrize(
