@@ -1,13 +1,13 @@
-import os
 import re
-import subprocess
+import shlex
 
 import pytest
 
-from ppg_mpi import Config
+from ppg_mpi import Config, cli
 from ppg_mpi.cli.flags import read_flags
 from scripts import settings_page
-from tests.support import JOB_ENV, ROOT, run
+from tests.inline import InlineProcess, start_runs_with
+from tests.support import ROOT
 
 PAGES = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 # An example that needs an outside service is fenced as `py`, and is not run.
@@ -42,17 +42,25 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs_at_a_small_size(tmp_path):
+def test_the_tutorial_runs_at_a_small_size(tmp_path, monkeypatch, capsys):
     text = PAGES["tutorial.md"].read_text()
     environment, deployment = re.findall(r"```py\n(.*?)```", text, re.DOTALL)
     (tmp_path / "reach.py").write_text(environment)
-    commands = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("seed=0,1,2", "seed=0,1")
-    commands = re.sub(r"--interacts_total \w+", "--interacts_total 1 --nstep 16", commands).replace(
-        "episodes 32", "episodes 2"
-    )
-    done = subprocess.run(
-        ["sh", "-ec", commands], cwd=tmp_path, env=os.environ | JOB_ENV, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "Probability of improvement" in done.stdout, done.stderr
-    assert all((tmp_path / name).stat().st_size > 1000 for name in ("curves.png", "best.mp4", "policy.onnx"))
-    assert run(None, "-c", deployment, cwd=tmp_path).stdout.startswith("[[")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    start_runs_with(InlineProcess, monkeypatch)
+    commands = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    for full, small in {
+        "seed=0,1,2": "seed=0,1",
+        r"--interacts_total \w+": "--interacts_total 1 --num_envs 2 --nstep 64",
+        "episodes 32": "episodes 2",
+        r"--trials .* --final_seeds \d+": "--trials 1 --final_seeds 2",
+    }.items():
+        commands = re.sub(full, small, commands)
+    for command in commands.splitlines():
+        assert cli.main(shlex.split(command)[1:]) == 0, command
+    assert "Probability of improvement" in capsys.readouterr().out
+    made = ("health.png", "curves.png", "best.mp4", "policy.onnx")
+    assert all((tmp_path / name).stat().st_size > 1000 for name in made)
+    exec(deployment, {})
+    assert capsys.readouterr().out.startswith("[[")

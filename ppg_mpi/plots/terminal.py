@@ -109,13 +109,16 @@ def sweep_view(folder: Path, runs: list[Path], most: int, console: Console) -> R
             notes = [UNREADABLE]
         notes += [one.status.detail] * (state != ALIVE and bool(one.status.detail))
         name = f"{path.relative_to(folder)} {trials.get(path, (0, ''))[1]}".strip()
+        label = Text.assemble(_plain(name), (f"  {_plain('; '.join(notes)):.100}" if notes else "", "yellow"))
+        if console.is_terminal:  # One line each, so that the table fits the screen.
+            label.no_wrap, label.overflow = True, "ellipsis"
         table.add_row(
             Text(_plain(state), STATE_STYLES.get(state, "")),
             f"{one.share_done:.0%}",
             duration(one.seconds_left),
             _figure(one.last_return),
             _bars(one.run.log, one.run.log.return_column, 12, 1, console)[0][0] if one.run else "",
-            Text.assemble(_plain(name), (f"  {_plain('; '.join(notes)):.100}" if notes else "", "yellow")),
+            label,
         )
     heading = Text.assemble((_plain(str(folder)), "bold"), f"  {len(runs):,} runs: {_plain(counts)}")
     more = [Text(f"and {len(runs) - most:,} more; --runs shows them", "dim")] * (len(runs) > most)
@@ -147,7 +150,8 @@ def _bars(
     filled = np.unique(bars)
     means = np.interp(np.arange(width), filled, np.bincount(bars, values)[filled] / np.bincount(bars)[filled])
     low, high = means.min(), means.max()
-    spread = high - low if high - low > 1e-9 * abs(high) else math.inf
+    # A single line has no labels, so there a value that hardly moves must look flat.
+    spread = max(high - low, (0.1 if height == 1 else 1e-6) * abs(high)) or 1.0
     eighths = 1 + np.round((means - low) / spread * (8 * height - 1)).astype(int)
     eighths[: filled[0]] = 0
     blocks = ASCII_BLOCKS if console.options.ascii_only else BLOCKS

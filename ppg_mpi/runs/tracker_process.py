@@ -1,9 +1,12 @@
 """The script that tracker.py starts. It reads one JSON object a line, and passes each on to W&B."""
 
 import json
+import signal
 import sys
 
 import wandb
+
+SECONDS_TO_FINISH = 600
 
 
 def main() -> None:
@@ -17,6 +20,7 @@ def main() -> None:
         elif message["step"] >= first_new_step:  # A resumed run repeats the rows since its checkpoint.
             row = message.get("scalars") or {"video": wandb.Video(message["clip"], format="mp4")}
             run.log(row, step=message["step"])
+    signal.alarm(SECONDS_TO_FINISH)  # If the job was killed, nobody else would end this process.
     run.finish(exit_code)
 
 
