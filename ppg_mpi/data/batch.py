@@ -96,7 +96,10 @@ class Batch(Inputs):
 
     def only_real(self, values: Tensor) -> Tensor:
         """The entries of a (sequence, time, ...) tensor for the real steps, along one axis."""
-        return values.flatten(0, 1) if self.real is None else values[self.real]
+        steps = values.flatten(0, 1)
+        if self.real is not None and self.real.is_cpu and values.is_cpu:  # Several times as fast as a mask.
+            return steps.index_select(0, torch.from_numpy(self.real.numpy().ravel().nonzero()[0]))
+        return steps if self.real is None else values[self.real]
 
     def as_steps(self) -> "Batch":
         """The real steps, each as a sequence of its own. A recurrent model cannot be run on those."""
