@@ -147,6 +147,16 @@ class Faulty(CartPoleEnv):
         return obs, {"reward": np.inf, "huge reward": 1e30}.get(fault, reward), *rest
 
 
+class Straggler(CartPoleEnv):
+    """Slow on every rank but the first."""
+
+    def step(self, action):
+        from mpi4py import MPI
+
+        time.sleep(0.1 * MPI.COMM_WORLD.rank)
+        return super().step(action)
+
+
 ACTION_SPACES = {
     "Discrete": spaces.Discrete(3),
     "MultiDiscrete": spaces.MultiDiscrete([2, 3]),

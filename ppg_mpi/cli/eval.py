@@ -6,7 +6,7 @@ import json
 import math
 import os
 import sys
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -66,7 +66,8 @@ def main(argv: list[str]) -> int:
             flags.csv = flags.csv or models[0].source.folder / "eval_episodes.csv"
             if world.rank == 0 and alone:
                 _check_outputs(flags)
-        results = [_play(saved, *task, flags, world) for saved, task in zip(models, tasks, strict=True)]
+        with redirect_stdout(sys.stderr):  # Simulators print as they start, which would spoil the JSON.
+            results = [_play(saved, *task, flags, world) for saved, task in zip(models, tasks, strict=True)]
     world.close()
     if world.rank == 0 and alone:
         _report_one(results[0], flags)

@@ -88,6 +88,12 @@ class Config:
     minibatch_unit: str = setting(
         "trajectory", "what the policy phase shuffles", choices=("trajectory", "step"), needs="no_memory"
     )
+    preempt: float | None = setting(
+        None, "the share of workers whose finished rollout ends the others' early", above=0, at_most=1
+    )
+    preempt_from: str | None = setting(
+        None, "repeat a run with preempt: its folder, whose log has each rollout's length"
+    )
     batch_divisor: int = setting(
         1, "divide the batch by this, and adjust other settings to keep the learning curve", at_least=1
     )
@@ -372,6 +378,11 @@ class Config:
         return next(length for length in range(most, 0, -1) if self.nstep % length == 0)
 
     @property
+    def steps_per_state(self) -> int:
+        """A rollout records a recurrent state this often: wherever some phase can begin a sequence."""
+        return math.gcd(self.shuffled_length, self.nstep // self.aux_spans if self.has_aux_phase else 0)
+
+    @property
     def keeps_trajectories_whole(self) -> bool:
         return self.nminibatch <= self.num_envs and (
             self.minibatch_unit == "trajectory" or self.recurrent != "none"
@@ -391,6 +402,8 @@ class Config:
                 f"critic_obs needs an encoder for the value alone, and arch={self.arch} has none. "
                 "Set arch=dual."
             )
+        if self.preempt_from and not self.preempt:
+            raise InputError("preempt_from repeats a run with preempt. Give that run's preempt too.")
         if self.blocks is not None and len(self.blocks) != len(self.chans):
             raise InputError(
                 f"blocks={self.blocks} and chans={self.chans} differ in length. Give one of each per stack."

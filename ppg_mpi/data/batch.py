@@ -34,7 +34,7 @@ class Batch(Inputs):
     reward: Tensor = ABSENT  # the environment's; in the policy phase, as returns.py has scaled it
     extension_reward: Tensor = ABSENT
     terminated: Tensor = ABSENT  # done, and not by a time limit
-    real: Tensor = ABSENT  # false on a step that a vector environment spent on a reset. None: all are real
+    real: Tensor = ABSENT  # false for a reset's step, an absent agent or padding. None: all are real
     timeout_value: Tensor = ABSENT  # the final observation's value where a time limit ended an episode, or 0
     info_keys: tuple[str, ...] = ()
     info_values: Tensor = ABSENT  # (sequence, time, key)
@@ -119,6 +119,19 @@ class Batch(Inputs):
                 taken[name] = tensor[steps[:, 0] // length]
         fields: dict[str, Any] = {"obs": None, **taken}
         return Batch(worker=self.worker, phase=self.phase, info_keys=self.info_keys, **fields)
+
+    def padded(self, length: int, steps_per_state: int) -> "Batch":
+        """A rollout that ended early, filled up to `length` with steps that are not real."""
+        if self.action.shape[1] == length:
+            return self
+        fields = self.tensors() | ({"real": torch.ones_like(self.done)} if self.real is None else {})
+        for name in fields.keys() - OF_TRAJECTORY:
+            own = fields[name]
+            # The first of these observations is what the last real action led to.
+            filler = self.last_obs if name == "obs" else torch.full_like(own[:, :1], name == "mask")
+            missing = length // (steps_per_state if name == "state" else 1) - own.shape[1]
+            fields[name] = torch.cat([own, filler.expand(-1, missing, *own.shape[2:])], 1)
+        return self.replace(**fields)
 
     def rows(self, rows: slice | Tensor) -> "Batch":
         """Some of the sequences. A slice copies nothing."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.episodes import numbers_in
+from ppg_mpi.data.preemption import Preemption
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Masked, Replayable, Step
@@ -26,14 +27,26 @@ from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT, POLICY, VALUE, Inputs, PhasicValueModel
 
 
-def play(workers: list[Worker], model: PhasicValueModel, runtime: Runtime, extended: bool) -> list[Batch]:
+def play(
+    workers: list[Worker],
+    model: PhasicValueModel,
+    runtime: Runtime,
+    extended: bool,
+    preemption: Preemption | None = None,
+) -> list[Batch]:
     """The next `nstep` steps of every environment. `extended` says that an extension will read them.
 
     A row's rounding can depend on the rest of its batch, so on a CPU each worker plays alone. A GPU needs
     large batches, and gets all of the rank's workers at once.
     """
-    groups = [workers] if runtime.on_gpu else [[worker] for worker in workers]
-    return [rollout for group in groups for rollout in _Collector(group, model, runtime, extended).play()]
+    together = runtime.on_gpu and not (preemption and preemption.record)
+    groups = [workers] if together else [[worker] for worker in workers]
+    rollouts = [
+        one for group in groups for one in _Collector(group, model, runtime, extended).play(preemption)
+    ]
+    if preemption:
+        runtime.world.arrive()
+    return rollouts
 
 
 class _Collector:
@@ -62,7 +75,7 @@ class _Collector:
         self._threads: ThreadPoolExecutor | None = None
 
     @torch.no_grad()
-    def play(self) -> list[Batch]:
+    def play(self, preemption: Preemption | None) -> list[Batch]:
         workers, runtime, first = self._workers, self._runtime, self._workers[0]
         seed_globals(first.seed, Purpose.PLAYING, first.index, first.rollouts_played)
         saved = [
@@ -75,6 +88,8 @@ class _Collector:
                 self._threads = stack.enter_context(ThreadPoolExecutor(min(runtime.cores, len(workers))))
             for t, own_noise in enumerate(runtime.tensor(noise).unsqueeze(2).unbind()):
                 self._play_step(t, own_noise)
+                if preemption and preemption.ends(first.index, first.rollouts_played, t + 1):
+                    break
         tensors = self._tensors()
         return [
             self._rollout(worker, steps, states, {name: one[rows] for name, one in tensors.items()})
@@ -131,16 +146,16 @@ class _Collector:
         and all else is on the CPU.
         """
         tensors = {name: _joined(column, 1) for name, column in self._columns.items()}
-        tensors["obs"] = obs = torch.as_tensor(self._obs)
+        tensors["obs"] = obs = torch.as_tensor(self._obs)[:, : len(self._steps)].contiguous()
         if "value" not in tensors:
             tensors["value"] = infer(self._model, Inputs(obs), VALUE, self._runtime).value
-        policy = (
-            tensors["policy"]
-            if self._extended or self._workers[0].config.adapts_lr
-            else tensors.pop("policy")
-        )
+        is_read = self._extended or self._workers[0].config.adapts_lr
+        policy = tensors["policy"] if is_read else tensors.pop("policy")
         tensors["log_prob"] = self._model.distribution.log_prob(policy, tensors["action"])
-        tensors |= {"timeout_value": self._timeout_value, "last_state": self._state}
+        tensors |= {
+            "timeout_value": self._timeout_value[:, : len(self._steps)].contiguous(),
+            "last_state": self._state,
+        }
         places = dict.fromkeys(("obs", "action", "policy"), self._device)
         return {name: one.to(places.get(name) or "cpu") for name, one in tensors.items() if one is not None}
 
@@ -148,9 +163,8 @@ class _Collector:
         self, worker: Worker, steps: list[Step], saved: list[bytes] | None, fields: dict[str, Any]
     ) -> Batch:
         if self._device is not None:  # The logs and the rewards' scale are worked out on the host.
-            rewards, ends = (
-                torch.stack(column).cpu().numpy() for column in list(zip(*steps, strict=True))[:2]
-            )
+            columns: Any = [step.reward for step in steps], [step.done for step in steps]
+            rewards, ends = (torch.stack(column).cpu().numpy() for column in columns)
             steps = [step._replace(reward=r, done=d) for step, r, d in zip(steps, rewards, ends, strict=True)]
         fields["last_obs"] = _one_step(_finite_obs(worker, worker.envs.observe())).clone()
         reward = _finite(worker, "reward", np.stack([step.reward for step in steps], 1))

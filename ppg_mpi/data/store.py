@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppg_mpi.config import Config
 from ppg_mpi.data.batch import OF_TRAJECTORY, Batch, joined
 from ppg_mpi.envs import Replayable, VecEnv
 from ppg_mpi.errors import InputError
@@ -20,8 +21,8 @@ class Store:
     that the environments can render again are dropped, which leaves about 1/250 of the bytes.
     """
 
-    def __init__(self, worker: int, envs: VecEnv, tick: Callable[[], None]) -> None:
-        self._worker, self._envs, self._tick = worker, envs, tick
+    def __init__(self, worker: int, envs: VecEnv, tick: Callable[[], None], config: Config) -> None:
+        self._worker, self._envs, self._tick, self._config = worker, envs, tick, config
         self.fields: Collection[str] | None = None
         self.keep_frames = True
         self.waiting: deque[Batch] = deque()
@@ -37,6 +38,7 @@ class Store:
         rollout = self.waiting.popleft().replace(target=target)
         if self.fields is not None and not self.fields:
             return  # No phase looks back.
+        rollout = rollout.padded(self._config.nstep, self._config.steps_per_state)
         dropped = set() if self.fields is None else rollout.tensors().keys() - self.fields
         if rollout.start_states is not None and not self.keep_frames:
             dropped.add("obs")

@@ -1,6 +1,5 @@
 """A logical worker, which plays in the same way on whichever rank holds it."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -23,17 +22,16 @@ class Worker:
         config = self.config = setup.config
         self.index, self.envs, self.seed, self._tick = index, envs, setup.seed, runtime.world.tick
         self.episodes = Episodes(config.num_envs, config.log_info or (), getattr(envs, "agents", ()))
-        self.store = Store(index, envs, self._tick)
+        self.store = Store(index, envs, self._tick, config)
         self.info_keys: tuple[str, ...] = ()  # what to record from each step's info
         self.rollouts_played = 0
         # Each episode's discounted rewards so far, as they count towards the next step's. See returns.py.
         self.running_return = np.zeros(config.num_envs)
-        # A recurrent model's state. A rollout records it wherever some phase can begin a sequence.
+        # A recurrent model's.
         self.state = (
             torch.zeros(config.num_envs, 1, state_size, dtype=torch.float32) if state_size else ABSENT
         )
-        aux_length = config.nstep // config.aux_spans if config.has_aux_phase else 0
-        self.steps_per_state = math.gcd(config.shuffled_length, aux_length)
+        self.steps_per_state = config.steps_per_state
 
     def action_noise(self, distribution: Distribution) -> np.ndarray:
         """All the randomness of the next rollout's actions, as (time, environment, ...)."""

@@ -1,7 +1,8 @@
 """Gymnasium's CartPole with all carts in one array: the very episodes that GymEnvs would play, sooner."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 
@@ -44,6 +45,8 @@ class CartPoles:
         )
         self._carts: Any = CartPoleVectorEnv(num_envs, self._one.spec.max_episode_steps or 2**31 - 1)
         self._carts.reset(seed=0)
+        # The policy's actions are always valid, and checking that is a third of a small batch's step.
+        self._carts.action_space = cast(Any, SimpleNamespace(contains=lambda action: True))
         self._next_seeds = first_seeds(seed, num_envs)
         self._reset(range(num_envs))
 

@@ -48,6 +48,9 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
         + f"{agents} agents x " * bool(agents)
         + f"{config.nstep} steps = {trainer.steps_per_iteration:,} "
         + f"steps an iteration, on {trainer.world.size} rank(s)",
+        "preempt": config.preempt
+        and "timing decides the rollouts' lengths, so this run repeats only from their record in "
+        "progress.csv, with --preempt_from",
         "model": f"{runtime.encoder} encoder, {config.arch}, {weights:,} weights",
         "weights": trainer.origin and _origin(trainer.origin),
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, "

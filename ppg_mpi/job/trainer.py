@@ -1,7 +1,9 @@
 """The public Trainer: the training loop, with the files that it can start from and be saved to."""
 
+import csv
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from ppg_mpi.config import Config
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import NameOrFunction
 from ppg_mpi.config.stored import changed_settings, older_defaults
+from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.envs.task import EnvFunctions
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.progress import Progress
@@ -62,12 +65,17 @@ class Trainer(TrainingLoop):
         given = {*_given, *config.non_default()}
         config, origin = (config, None) if _from_checkpoint else read_origin(config, world, given)
         super().__init__(config, world, EnvFunctions(env_fn, vec_env_fn, eval_env_fn), self._choices)
-        if origin:
-            try:
+        try:
+            if origin:
                 self.origin = warm_start(self, origin, keep_spread="log_std_init" not in given)
-            except InputError:
-                self.close()
-                raise
+            if self.preemption and config.preempt_from:
+                with world.sharing_errors():
+                    self.preemption.record = _recorded_lengths(
+                        config.preempt_from, self.setup.workers, self.preemption
+                    )
+        except InputError:
+            self.close()
+            raise
 
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Write a checkpoint, in a run folder that `eval`, `load_policy` and a resume can open.
@@ -136,3 +144,21 @@ class Trainer(TrainingLoop):
         if self._recorder:
             self._recorder.close()
         self._recorder = None
+
+
+def _recorded_lengths(folder: str, workers: int, preemption: Preemption) -> list[list[int]]:
+    log, names = Path(folder, "progress.csv").expanduser(), list(map(LENGTH_COLUMN.format, range(workers)))
+    with (
+        suppress(OSError, LookupError, TypeError, ValueError, csv.Error),
+        log.open(encoding="utf-8-sig") as file,
+    ):
+        rows = list(csv.DictReader(file))
+        lengths = [[int(row[name]) for name in names] for row in rows]
+        if LENGTH_COLUMN.format(workers) not in rows[0] and all(
+            all(map(preemption.allows, one)) for one in lengths
+        ):
+            return lengths
+    raise InputError(
+        f"{log} is missing, or lacks rollouts' lengths that fit {workers} workers and this nstep. Give "
+        "preempt_from the folder of a run with preempt, and the same settings."
+    )

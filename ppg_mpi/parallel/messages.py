@@ -1,12 +1,15 @@
-"""What ranks tell each other between collectives: "I am alive" and "let us stop"."""
+"""What ranks tell each other between collectives: "I am alive", "I have arrived" and "let us stop"."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from ppg_mpi.parallel.launcher import abort
 
-HEARTBEAT = 0  # Any other message is the number of the stop that its sender asks for, from 1.
+# A message above this is the number of the stop that its sender asks for. One below is minus the number of
+# the race that its sender has finished.
+HEARTBEAT = 0
 
 
 class Messages:
@@ -23,6 +26,7 @@ class Messages:
         self.sent = np.zeros(comm.size, np.int64)
         self.received = 0
         self.latest_stop = 0
+        self.arrivals: Counter[int] = Counter()  # by race
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: float | None) -> None:
@@ -32,9 +36,12 @@ class Messages:
     def announce_stop(self, number: int) -> None:
         if number > self.latest_stop:
             self.latest_stop = number
-            for rank in range(self._comm.size):
-                if rank != self._comm.rank:
-                    self._send(number, rank)
+            self.tell_all(number)
+
+    def tell_all(self, number: int) -> None:
+        for rank in range(self._comm.size):
+            if rank != self._comm.rank:
+                self._send(number, rank)
 
     def keep_watch(self, elapsed: float) -> None:
         """Send a heartbeat if one is due, and end the job if the watched rank's are overdue."""
@@ -63,6 +70,8 @@ class Messages:
             self.latest_stop = max(self.latest_stop, number)
             if number == HEARTBEAT:
                 self._since_heard = 0.0
+            elif number < HEARTBEAT:
+                self.arrivals[-number] += 1
         self._sending = [request for request in self._sending if not request.Test()]
         return not self._sending
 

@@ -34,7 +34,7 @@ class Stopped(Exception):
 
 class World:
     """The ranks of `comm` (default: all). Making one is collective, as is every method but
-    `tick`, `wait` and `request_stop`.
+    `tick`, `wait`, `request_stop`, `arrive` and `arrivals`.
 
     A rank that neither ticks nor waits in a collective for `timeout` seconds ends the job.
     """
@@ -50,7 +50,7 @@ class World:
         self._comm, tags = _private_copy(comm, timeout)
         self._messages = Messages(self._comm, next(tags), timeout)
         self._stoppable = self._closed = False
-        self._stops_done = self._stop_wanted = 0
+        self._stops_done = self._stop_wanted = self._race = 0
         self._next_look = 0.0
         self.last_active = monotonic()
 
@@ -170,6 +170,20 @@ class World:
                 # Every collective begins with the same exchange of headers. So this barrier meets whichever
                 # one the other ranks reach next, and all raise Stopped there.
                 self.barrier()
+
+    def start_race(self) -> None:
+        """From here on, count the ranks that `arrive`."""
+        self._race += 1
+        self._messages.arrivals.clear()
+        self.barrier()
+
+    def arrive(self) -> None:
+        self._messages.tell_all(-self._race)
+
+    def arrivals(self) -> int:
+        """How many other ranks have arrived, as far as this one has heard."""
+        self._messages.receive()
+        return self._messages.arrivals[self._race]
 
     def request_stop(self) -> None:
         """Ask every rank to raise Stopped, now or in the next `stoppable` block. Safe in a signal handler."""

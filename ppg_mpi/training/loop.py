@@ -1,11 +1,13 @@
 """The training loop: play, then each phase that is due. Start reading at `TrainingLoop._run`."""
 
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from ppg_mpi.data.episodes import episode_columns, has_reached
 from ppg_mpi.data.play import play
+from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.machine.memory import peak_bytes
@@ -30,6 +32,9 @@ class TrainingLoop(Assembly):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.iteration = 0  # how many have ended
+        self.interacts = 0  # steps trained on so far, over all workers
+        self._last_steps = self.steps_per_iteration  # fewer, if the last iteration's rollouts were preempted
+        self.preemption = Preemption(self.setup.config, self.world) if self.config.preempt else None
         self.seconds = 0.0
         self._stats: Row = {}
         self._stopped_under: list[float | None] | None = None
@@ -73,9 +78,11 @@ class TrainingLoop(Assembly):
         self.lr_schedule.require_a_rate(self.interacts)
         self.runtime.fuse(self.model)
         while len(self.workers[0].store.waiting) <= self.config.staleness:
+            if self.preemption:
+                self.world.start_race()
             # The time at the end of the block is spent waiting for slower ranks.
             with measure("communication"), self.world.sharing_errors(), measure("inference"):
-                rollouts = play(self.workers, self.model, self.runtime, extended=bool(self._hooks))
+                rollouts = play(self.workers, self.model, self.runtime, bool(self._hooks), self.preemption)
             if self._hooks:
                 with measure("inference"):
                     rollouts = self._hooks.rewarded(rollouts, self.workers[0].rollouts_played)
@@ -84,7 +91,10 @@ class TrainingLoop(Assembly):
 
     def _end_iteration(self) -> Row:
         episodes = pool(self.world, [worker.episodes.report(self.setup.workers) for worker in self.workers])
-        self.iteration += 1
+        if self.preemption:
+            lengths = (self.policy_phase.columns[LENGTH_COLUMN.format(i)] for i in range(self.setup.workers))
+            self._last_steps = self.setup.config.num_envs * int(sum(lengths))
+        self.iteration, self.interacts = self.iteration + 1, self.interacts + self._last_steps
         self.lr_schedule.next_iteration(self.interacts)
         if self.config.stop_at_return is not None and has_reached(episodes, self.config.stop_at_return):
             self.finish_early()
@@ -136,9 +146,10 @@ class TrainingLoop(Assembly):
         return isinstance(self.phase, AuxPhase)
 
     @property
-    def interacts(self) -> int:
-        """Steps trained on so far, over all workers."""
-        return self.iteration * self.steps_per_iteration
+    def expected_iterations(self) -> int:
+        """In the whole run, if the rest are as long as those so far."""
+        each = self.interacts / self.iteration if self.iteration else self.steps_per_iteration
+        return self.iteration + max(0, math.ceil((self.config.interacts_total - self.interacts) / each))
 
     @property
     def finished(self) -> bool:
@@ -153,7 +164,7 @@ class TrainingLoop(Assembly):
 
     def is_due(self, every: int | None) -> bool:
         """Whether the last iteration passed a multiple of `every` steps, or ended the run."""
-        return every is not None and (self.interacts % every < self.steps_per_iteration or self.finished)
+        return every is not None and (self.interacts % every < self._last_steps or self.finished)
 
     def stats(self) -> Row:
         """The last iteration's row of progress.csv; empty before the first."""
@@ -229,6 +240,7 @@ class TrainingLoop(Assembly):
                 "Resume with the extension that the run began with."
             )
         self.iteration, self.seconds, self._stats = shared["iteration"], shared["seconds"], shared["stats"]
+        self.interacts = int(self._stats.get("Misc/InteractCount", self.iteration * self.steps_per_iteration))
         self._stopped_under, self.lr_schedule.cap = shared["stopped_under"], shared["schedule"]["cap"]
         if self.iteration and (old_total := shared["schedule"]["total"]) < self.lr_schedule.total:
             self.lr_schedule.extend(old_total, self.interacts - self.steps_per_iteration, self.interacts)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ppg_mpi.config import Config
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch, Minibatch
+from ppg_mpi.data.preemption import LENGTH_COLUMN
 from ppg_mpi.data.randomness import Purpose, stream
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.errors import InputError
@@ -18,7 +19,7 @@ from ppg_mpi.machine.inference import infer
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.ewma import EwmaModel
 from ppg_mpi.models.phasic import POLICY, PhasicValueModel
-from ppg_mpi.parallel.moments import Moments
+from ppg_mpi.parallel.moments import Moments, gather_parts
 from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.fused_losses import FusedLosses
 from ppg_mpi.training.health import Health
@@ -92,6 +93,9 @@ class PolicyPhase(BasePhase):
             columns |= {f"Opt/{name}": 0.0 for name in STANDARD_TERMS.split()}
             self.columns, self.due = columns, False
             columns |= self._health.columns(batches)
+            if self._config.preempt:
+                lengths = gather_parts(self._runtime.world, (batch.action.shape[1] for batch in batches))
+                columns |= {LENGTH_COLUMN.format(worker): length for worker, length in enumerate(lengths)}
             if self.ewma and iteration == 0:
                 self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
             rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]
@@ -137,7 +141,10 @@ class PolicyPhase(BasePhase):
         adapt = partial(self._adapt, learner, adaptive, learner.solver.iter) if adaptive else None
         for epochs_left in reversed(range(config.n_epoch_pi if is_policy else config.n_epoch_vf)):
             learner.metrics.clear()  # With target_kl any epoch may be the last, so all are logged.
-            epoch = [shuffle(config, rng, as_sequences, b.real) for b, rng in zip(batches, rngs, strict=True)]
+            epoch = [
+                shuffle(config, rng, as_sequences, b.real, b.action.shape[1])
+                for b, rng in zip(batches, rngs, strict=True)
+            ]
             for steps_by_worker in zip(*epoch, strict=True):
                 log = epochs_left == 0 or bool(target_kl or adapt)
                 learner.update(map(Minibatch, batches, steps_by_worker), log, adapt)
@@ -165,10 +172,12 @@ class PolicyPhase(BasePhase):
 
 
 def shuffle(
-    config: Config, rng: np.random.Generator, as_sequences: bool, real: Tensor | None = None
+    config: Config, rng: np.random.Generator, as_sequences: bool, real: Tensor | None = None, length: int = 0
 ) -> list[Tensor]:
     """A worker's trajectories, spans or single steps in `nminibatch` random groups, for `Batch.take`."""
-    units = np.arange(config.num_envs * config.nstep).reshape(-1, config.shuffled_length)
+    length = length or config.nstep  # It is less for a rollout that was preempted.
+    together = length if config.shuffled_length == config.nstep else config.shuffled_length
+    units = np.arange(config.num_envs * length).reshape(-1, together)
     groups = np.array_split(units[rng.permutation(len(units))], config.nminibatch)
     if real is not None and not as_sequences:
         groups = [group[real.cpu().numpy().ravel()[group]] for group in groups]

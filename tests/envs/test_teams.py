@@ -45,6 +45,12 @@ def test_agents_count_only_while_they_are_there():
 
 
 @pytest.mark.slow
+def test_a_minibatch_of_absent_agents_does_no_harm():
+    sizes = {"workers": 1, "num_envs": 1, "nminibatch": 4, "aux_mbsize": 1, "lr_schedule": "adaptive"}
+    assert all(weight.isfinite().all() for weight in trained(RELAY | sizes).model.parameters())
+
+
+@pytest.mark.slow
 def test_eval_gives_each_agents_return(tmp_path, capsys):
     train_fn(**RELAY | {"env_name": "tests.envs.test_teams:Paid", "recurrent": "gru"}, log_dir=tmp_path)
     capsys.readouterr()

@@ -77,6 +77,8 @@ TESTED_BY_NAME = {
     "log_info": "test_memory_solves_what_cannot_be_solved_without",
     "critic_obs": "test_the_critics_parts_reach_the_value_and_never_the_action",
     "vec_env_fn": "test_a_function_by_name_is_found_by_every_command",
+    "preempt": "test_a_straggler_is_cut_short_and_the_record_repeats_the_run",
+    "preempt_from": "test_a_straggler_is_cut_short_and_the_record_repeats_the_run",
     "init_from": "test_a_new_run_starts_from_weights_and_their_normaliser",
     "label": "test_many_runs_give_one_table_and_labels_and_tasks_group_them",
     "snapshot_every": "test_snapshots_and_the_best_survive_a_resume_and_stand_alone",
