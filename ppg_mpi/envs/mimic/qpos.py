@@ -89,14 +89,14 @@ def _check_angles(path: str, angles: np.ndarray, lines: list[int], robot: Charac
 
 
 def _numbers(path: str, robot: Character) -> tuple[np.ndarray, list[int]]:
-    """The rows, and the line that each is on. Lines without a number are titles, headers or notes."""
+    """The rows, and the line that each is on. Lines without a number before them are titles or a header."""
     data = read_bytes(path)
     text = data.decode(json.detect_encoding(data), "replace")
     if text.lstrip().startswith(("HIERARCHY", "{")) or "\0" in text:
         raise InputError(
             f"{path} is no CSV, which is what {robot.where} needs. ppg-mpi motion convert makes one from BVH."
         )
-    texts = [line.partition("#")[0].strip() for line in text.splitlines()]
+    texts = [line.strip() for line in text.splitlines()]
     delimiter = next((mark for mark in ";\t," if mark in max(texts, key=len, default="")), " ")
     rows: list[list[float]] = []
     names: list[str] = []
@@ -109,9 +109,11 @@ def _numbers(path: str, robot: Character) -> tuple[np.ndarray, list[int]]:
         while cells and not cells[-1]:
             cells.pop()
         values = [_number(cell) for cell in cells]
+        # A spreadsheet's error, such as #REF!, starts as a comment does.
+        is_comment = content.startswith("#") and len(cells) != robot.pose_size
         if not rows and (np.isnan(values).all() or values == list(range(len(values)))):
-            names = cells or names
-        elif cells:
+            names = cells if len(cells) == robot.pose_size else names
+        elif cells and not is_comment:
             if len(cells) != robot.pose_size:
                 raise InputError(
                     f"{path}, line {line}: it has {len(cells)} columns, but {robot.where} needs "
@@ -130,7 +132,7 @@ def _numbers(path: str, robot: Character) -> tuple[np.ndarray, list[int]]:
     if len(rows) < 2:
         raise InputError(f"{path} has {len(rows)} rows of numbers. Give it two or more frames.")
     qpos, hinges = np.array(rows), [robot.names[joint] for joint in robot.hinges]
-    if len(names) == robot.pose_size and set(hinges) <= set(names):  # The header says where each joint is.
+    if names and set(hinges) <= set(names):  # The header says where each joint is.
         qpos[:, robot.angles] = qpos.take([names.index(name) for name in hinges], 1)
     return qpos, lines
 

@@ -151,7 +151,7 @@ SWAPPED = "".join(",".join([*row[:7], *row[:6:-1]]) + "\n" for row in (x.split("
     [
         "\ufeff" + CLEAN.replace("\n", ",\r\n\r\n"),
         "A title\n\n" + CLEAN.replace(",", ";").replace(".", ","),
-        "# qpos\n" + CLEAN.replace(",", "  "),
+        "# qpos at 4 Hz\n" + CLEAN.replace(",", "  "),
         "x,y,z,qw,qx,qy,qz,lift,right,left,drive,steer\n" + SWAPPED,
     ],
 )
@@ -175,6 +175,7 @@ REFUSALS = {
     "length is not 1": changed(3, 0),
     "not on the floor": changed(2, 100),
     "line 1, column 3: write a finite number": changed(2, np.nan),
+    "not '#REF!'": "#REF!" + CLEAN[1:],
     "has 1 rows": ROWS[:1],
     "is no CSV": "HIERARCHY\n",
 }
