@@ -38,6 +38,7 @@ MOTION_PRESETS: dict[str, dict[str, Any]] = {
     "robot": _MIMIC
     | {
         "env_kwargs": {"observation": "sensors", "error_limit": 0.25, "retry_share": 0.5},
+        "interacts_total": 3_000_000,
         "critic_obs": ("privileged",),
         "gamma": 0.97,
         "log_info": ("normalized_return", "fell", "body_error"),

@@ -70,17 +70,18 @@ class Reward:
         return np.exp(-np.column_stack([2 * pose, 0.1 * velocity, 10 * ends, 5 * root, dot(drift, drift)]))
 
     def _end_effectors(self, bodies: Bodies) -> np.ndarray:
-        return in_heading_frame(over_the_ground(bodies)[:, self._character.end_effectors], bodies.pose)
+        return in_heading_frame(over_the_ground(bodies, self._character.end_effectors), bodies.pose)
 
 
-def over_the_ground(bodies: Bodies) -> np.ndarray:
-    """(N, J, 3): the joints' positions from the point on the ground below the root."""
-    return bodies.joints - bodies.pose[:, None, :3] * [1, 0, 1]
+def over_the_ground(bodies: Bodies, joints: np.ndarray) -> np.ndarray:
+    """(N, joints, 3): their positions from the point on the ground below the root."""
+    return bodies.joints[:, joints] - bodies.pose[:, None, :3] * [1, 0, 1]
 
 
 def body_error(actual: Bodies, reference: Bodies) -> np.ndarray:
     """The bodies' mean distance from the reference's, in metres, leaving out drift along the ground."""
-    return rotations.length(over_the_ground(actual) - over_the_ground(reference)).mean((1, 2))
+    drift = (actual.pose[:, :3] - reference.pose[:, :3]) * [1, 0, 1]
+    return rotations.length(actual.joints - reference.joints - drift[:, None]).mean((1, 2))
 
 
 def in_heading_frame(vectors: np.ndarray, pose: np.ndarray) -> np.ndarray:

@@ -121,6 +121,10 @@ class Simulations:
         self._qvel[chosen[:, None], self._in_qvel] = velocity
         self._batch.forward(chosen, _UP_TO_VELOCITIES)
 
+    def lift(self, heights: np.ndarray, rows: Rows) -> None:
+        self._qpos[rows, self._in_qpos[1]] += heights
+        self._batch.forward(np.arange(len(self.state))[rows], _UP_TO_VELOCITIES)
+
     def step(self, targets: np.ndarray) -> np.ndarray:
         """One step of the policy, towards these poses. Says which simulations blew up."""
         self._ctrl[:] = targets[:, 7:]
@@ -155,7 +159,7 @@ class Simulations:
             joints[:, self._bodies],
             centers,
             axes[:, self._sites].reshape(*centers.shape, 3),
-            twists[..., 3:] + np.cross(angular, arm),
+            twists[..., 3:] + rotations.cross(angular, arm),
             angular,
         )
 

@@ -13,6 +13,14 @@ def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("...i,...i->...", a, b)
 
 
+def cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """As np.cross, which spends most of its time on checks at our sizes."""
+    result = np.empty(a.shape)
+    for i, j, k in (0, 1, 2), (1, 2, 0), (2, 0, 1):
+        np.subtract(a[..., j] * b[..., k], a[..., k] * b[..., j], out=result[..., i])
+    return result
+
+
 def length(vector: np.ndarray) -> np.ndarray:
     return np.sqrt(dot(vector, vector))[..., None]
 

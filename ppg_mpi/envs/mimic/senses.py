@@ -45,7 +45,7 @@ def privileged(
     character: Character, actual: Bodies, reference: Bodies, seconds_left: np.ndarray
 ) -> np.ndarray:
     """What only a simulator knows: the root's velocity and drift, and where the end effectors are."""
-    ends, wanted = (measures.over_the_ground(one)[:, character.end_effectors] for one in (actual, reference))
+    ends, wanted = (measures.over_the_ground(one, character.end_effectors) for one in (actual, reference))
     drift = (reference.pose[:, :3] - actual.pose[:, :3]) * ON_THE_GROUND
     vectors = np.concatenate([actual.velocity[:, None, :3], drift[:, None], wanted - ends], 1)
     return np.column_stack(

@@ -61,10 +61,9 @@ class Steering:
                 array[:] = value
 
     def observe(self, pose: np.ndarray, rows: Rows) -> np.ndarray:
-        """The cosine and sine of the turn that the goal asks for, the speed, and a target's distance."""
+        """The cosine and sine of the turn that the goal asks for, and the speed."""
         turn = self._wanted(pose, rows) - rotations.heading(pose[:, 3:7])
-        distance = [self._distances(pose, rows).clip(0, TARGET_DISTANCES[1])] if self._has_target else []
-        return np.column_stack([np.cos(turn), np.sin(turn), self._speeds[rows], *distance])
+        return np.column_stack([np.cos(turn), np.sin(turn), self._speeds[rows]])
 
     def advance(self, bodies: Bodies, fell: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The reward for the step just made, from 0 to 1. Then the goals move on."""
@@ -74,7 +73,8 @@ class Steering:
         # The second half shows which way to turn even while the velocity is far off.
         facing = 1 - _between(wanted, rotations.heading(pose[:, 3:7])) / np.pi
         reward = ~fell * (np.exp(-2 * rotations.dot(miss, miss)) + facing) / 2
-        reached = self._has_target & (self._distances(pose) < REACHED) & (not self._by_user)
+        distances = rotations.length((self._targets - pose[:, :3]) * ON_THE_GROUND)[:, 0]
+        reached = (distances < REACHED) & (self._has_target and not self._by_user)
         self._sums += np.column_stack([reward, np.degrees(_between(wanted, _angle(velocity))), reached])
         if self._has_target:
             self._draw(reached, pose[reached], rng)
@@ -102,9 +102,6 @@ class Steering:
 
     def _wanted(self, pose: np.ndarray, rows: Rows = ALL) -> np.ndarray:
         return _angle(self._targets[rows] - pose[:, :3]) if self._has_target else self._headings[rows]
-
-    def _distances(self, pose: np.ndarray, rows: Rows = ALL) -> np.ndarray:
-        return rotations.length((self._targets[rows] - pose[:, :3]) * ON_THE_GROUND)[:, 0]
 
 
 def _speed(poses: np.ndarray, times: np.ndarray) -> float:

@@ -181,8 +181,7 @@ class MimicEnvs:
         clips, times = self._starts.draw(rng, len(self._clips[rows]))
         pose, velocity = self.clip.motions.at(clips, times)
         self._actual.place(pose, velocity, rows)
-        pose[:, 1] += np.maximum(START_CLEARANCE - self._actual.clearance(rows).min(1), 0)
-        self._actual.place(pose, velocity, rows)
+        self._actual.lift(np.maximum(START_CLEARANCE - self._actual.clearance(rows).min(1), 0), rows)
         steps_left = np.ceil(self._seconds_left(clips, times) * POLICY_HZ)
         self._step_limits[rows] = np.minimum(round(self._options.episode_seconds * POLICY_HZ), steps_left)
         self._clips[rows], self._start_times[rows] = clips, times

@@ -16,6 +16,7 @@ from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.mimic import qpos
 from ppg_mpi.envs.mimic.physics import Simulations, kinematic_model
 from ppg_mpi.envs.mimic.robot import Robot
+from ppg_mpi.envs.mimic.sources import checksum_with_includes
 from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError
 from scripts.examples import plain_mujoco
@@ -123,6 +124,20 @@ def test_the_identity_covers_included_files_wherever_they_are(tmp_path):
     assert list(moved.identity().changes_since(before.identity())) == ["env_kwargs.character"]
     with pytest.raises(InputError, match="not the one that this run trained on"):
         moved.make(1, 0).load_state_dict(state)
+
+
+def test_the_identity_covers_meshes_and_listed_clips_but_not_comments(tmp_path):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "a.xml").write_text(
+        "<compiler meshdir='parts'/><mesh file='a.stl'/><!-- <include file='b.xml'/> -->"
+    )
+    (tmp_path / "list.txt").write_text('{"Motions": [{"File": "parts/clip.txt"}]}')
+    seen = []
+    for names in ("parts/a.stl", "parts/clip.txt", "b.xml"), ("b.xml",), ("parts/a.stl", "parts/clip.txt"):
+        for name in names:
+            (tmp_path / name).write_text(str(len(seen)))
+        seen.append([checksum_with_includes(str(tmp_path / name)) for name in ("a.xml", "list.txt")])
+    assert seen[0] == seen[1] and not set(seen[1]) & set(seen[2])
 
 
 def turned_rows(turn, scalar_first=True):

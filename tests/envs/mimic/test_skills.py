@@ -116,9 +116,7 @@ def test_a_user_steers_and_the_reward_follows_the_goal():
     assert ahead["normalized_return"] - left["normalized_return"] == pytest.approx(
         0.3 * (ahead["goal"] - left["goal"])
     )
-    np.testing.assert_allclose(
-        last_step("target", target=(3, -3), speed=2)[0], [0.707, -0.707, 2, 4.243], atol=1e-3
-    )
+    np.testing.assert_allclose(last_step("target", target=(3, -3), speed=2)[0], [0.707, -0.707, 2], atol=1e-3)
     with pytest.raises(ValueError, match="goal is a target"):
         last_step("target", heading=1)
 

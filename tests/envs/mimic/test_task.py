@@ -316,20 +316,21 @@ def test_a_run_keeps_its_physics_finds_moved_files_and_refuses_changed_ones(tmp_
 
 
 @pytest.mark.slow
-def test_videos_show_the_character_and_its_reference_without_a_display(tmp_path):
+def test_videos_show_the_character_its_reference_and_its_goal_without_a_display(tmp_path):
     def colors(path):
         with av.open(str(path)) as video:
             pictures = [frame.to_ndarray(format="rgb24").astype(int) for frame in video.decode()]
         warmth = pictures[0][..., 0] - pictures[0][..., 2]
-        return len(pictures), (warmth > 60).sum() > 300, (warmth < -50).sum() > 300
+        green = pictures[0][..., 1] - pictures[0][..., ::2].max(-1)
+        return len(pictures), (warmth > 60).sum() > 300, (warmth < -50).sum() > 300, (green > 50).sum() > 50
 
-    train_fn(**SMALL, log_dir=tmp_path / "run", interacts_total=64)
+    train_fn(**SMALL, env_kwargs={"goal": "heading"}, log_dir=tmp_path / "run", interacts_total=64)
     command = ["-m", "ppg_mpi", "eval", tmp_path / "run", "--episodes=1", "--video_seconds=0.1", "--video"]
     run(None, *command, tmp_path / "a.mp4")
-    assert colors(tmp_path / "a.mp4") == (3, True, True)
+    assert colors(tmp_path / "a.mp4") == (3, True, True, True)
     files = write(tmp_path, quadruped())
     command = ["-m", "ppg_mpi", "motion", "play", files["motion"], "--character", files["character"]]
     run(None, *command, "--seconds=0.1", "--video", tmp_path / "b.gif")
-    assert colors(tmp_path / "b.gif") == (3, False, True)
+    assert colors(tmp_path / "b.gif") == (3, False, True, False)
     refusal = run(None, *command, "--video", tmp_path / "c.gif", env={"PYOPENGL_PLATFORM": "egl"}, status=2)
     assert "libosmesa6" in refusal.stderr
