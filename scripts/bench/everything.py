@@ -2,14 +2,38 @@
 
 from typing import Any
 
-from scripts.bench import cycle, encoder, mimic, peers, recurrent, scale, small, solver, update, vtrace
+from scripts.bench import (
+    cycle,
+    encoder,
+    mimic,
+    peers,
+    recurrent,
+    scale,
+    simulators,
+    small,
+    solver,
+    update,
+    vtrace,
+)
 from scripts.bench.common import report
 
 
 def measure() -> list[dict[str, Any]]:
     return [
         row
-        for benchmark in (cycle, encoder, mimic, peers, recurrent, scale, small, solver, update, vtrace)
+        for benchmark in (
+            cycle,
+            encoder,
+            mimic,
+            peers,
+            recurrent,
+            scale,
+            simulators,
+            small,
+            solver,
+            update,
+            vtrace,
+        )
         for row in benchmark.measure()
     ]
 

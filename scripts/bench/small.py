@@ -42,7 +42,7 @@ def against_sbx(settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def measure() -> list[dict[str, Any]]:
-    return [against_sb3(CARTPOLE, 4), against_sb3(CHEETAH, 3), *against_sbx(CARTPOLE)]
+    return [against_sb3(CARTPOLE, 6), against_sb3(CHEETAH, 3), *against_sbx(CARTPOLE)]
 
 
 if __name__ == "__main__":

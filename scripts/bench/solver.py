@@ -1,7 +1,7 @@
 """One update on 2 ranks, from gradients to new weights: MPISolver against DistributedDataParallel on gloo.
 
 Both sides run the same model, optimiser and backward pass. That pass only hands over ready-made gradients,
-since DistributedDataParallel does its work from inside it.
+since DistributedDataParallel does its work from inside it. Further rows show what SOAP gains from sharing.
 """
 
 import copy
@@ -16,10 +16,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ppg_mpi import Config
+from ppg_mpi.envs import ActionSpec, ObservationSpec
+from ppg_mpi.models.build import build_model
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.solver import MPISolver
 from ppg_mpi.parallel.world import World
+from ppg_mpi.training.soap import REFRESH_UPDATES, Soap
 from scripts.bench.common import alternate, job, peak_mb, report, timed
 
 
@@ -45,9 +49,16 @@ class ReadyGradients(nn.Module):
         return HandOver.apply(self.grads, *self.weights)
 
 
-def compare(model: nn.Module, world: World, repeats: int, target: float | None) -> dict[str, Any]:
+def milliseconds(step: Callable[[], None], world: World, repeats: int) -> float:
+    world.barrier()
+    return 1000 * max(world.allgather(timed(step, repeats)))
+
+
+def compare(
+    model: nn.Module, world: World, repeats: int, target: float | None, share: bool
+) -> dict[str, Any]:
     ours, theirs = ReadyGradients(model, world.rank), ReadyGradients(model, world.rank)
-    solver = MPISolver(ours, torch.optim.Adam(ours.parameters(), fused=True), world)
+    solver = MPISolver(ours, torch.optim.Adam(ours.parameters(), fused=True), world, share_step=share)
     ddp = nn.parallel.DistributedDataParallel(theirs, gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(theirs.parameters(), fused=True)
 
@@ -61,16 +72,14 @@ def compare(model: nn.Module, world: World, repeats: int, target: float | None) 
         optimizer.step()
         optimizer.zero_grad()
 
-    def milliseconds(step: Callable[[], None]) -> float:
-        world.barrier()
-        return 1000 * max(world.allgather(timed(step, repeats)))
-
-    sides = {"ours": partial(milliseconds, solver_step), "theirs": partial(milliseconds, ddp_step)}
+    steps = {"ours": solver_step, "theirs": ddp_step}
+    sides = {name: partial(milliseconds, step, world, repeats) for name, step in steps.items()}
     alternate(sides, rounds=1)  # Buffers and buckets are made in the first steps.
     times = alternate(sides, rounds=15)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     return {
-        "work": f"solver step with Adam, {sum(w.numel() for w in model.parameters()):,} weights, 2 ranks",
+        "work": f"solver step with Adam, {sum(w.numel() for w in model.parameters()):,} weights, 2 ranks"
+        + ", share_step" * share,
         "against": "DistributedDataParallel on gloo",
         "unit": "ms",
         **times,
@@ -80,14 +89,44 @@ def compare(model: nn.Module, world: World, repeats: int, target: float | None) 
     }
 
 
+def soap_models() -> dict[str, nn.Module]:
+    """About those of the presets that use SOAP."""
+    frames, vector = (
+        ObservationSpec("image", (64, 64, 3), "uint8"),
+        ObservationSpec("vector", (197,), "float32"),
+    )
+    choices, joints = ActionSpec("discrete", (15,)), ActionSpec("box", (28,))
+    spaces = {"rapid": (frames, choices), "mimic": (vector, joints)}
+    return {name: build_model(Config.from_preset(name), *pair) for name, pair in spaces.items()}
+
+
+def soap_sharing(preset: str, model: nn.Module, world: World) -> dict[str, Any]:
+    def side(shares: bool) -> Callable[[], float]:
+        own = ReadyGradients(model, world.rank)
+        soap = Soap(dict(own.named_parameters()), 1e-3, (0.9, 0.99), 1e-8)
+        soap.shares_its_step = shares
+        solver = MPISolver(own, soap, world)
+        return partial(milliseconds, lambda: solver.update(own.grads), world, REFRESH_UPDATES)
+
+    sides = {"ours": side(True), "theirs": side(False)}
+    alternate(sides, rounds=1)
+    times = alternate(sides, rounds=7)
+    work = {
+        "work": f"solver step with SOAP, --preset {preset}, 2 ranks",
+        "against": "each rank taking the whole step",
+    }
+    return work | times | {"unit": "ms", "speedup": times["theirs"] / times["ours"]}
+
+
 def on_each_rank(store_file: str) -> None:
     torch.set_num_threads(1)
     world = World(timeout=120)
     dist.init_process_group("gloo", f"file://{store_file}", rank=world.rank, world_size=world.size)
     mlp = nn.Sequential(nn.Linear(17, 64), nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 6))
     rows = [
-        compare(PhasicValueModel(ImpalaEncoder, 15), world, repeats=12, target=2.5),
-        compare(mlp, world, repeats=50, target=None),
+        *(compare(PhasicValueModel(ImpalaEncoder, 15), world, 12, 3, share) for share in (False, True)),
+        compare(mlp, world, repeats=50, target=None, share=False),
+        *(soap_sharing(name, model, world) for name, model in soap_models().items()),
     ]
     dist.destroy_process_group()
     world.close()

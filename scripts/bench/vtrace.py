@@ -15,7 +15,8 @@ from torch.nn.functional import threshold
 from ppg_mpi.ops.vtrace import vtrace_loss
 from scripts.bench.common import alternate, report, timed
 
-CPU_TARGETS = {(128, 128, 128): 12.0, (256, 64, 15): 20.0}
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+CPU_TARGETS = {(128, 128, 128): 12.0 if HAS_AVX512 else 9.0, (256, 64, 15): 20.0}
 GAMMA = 0.99
 LAMBDA = 1.0  # TorchRL has no lambda. With 1, all sides compute the same numbers, which is checked.
 ROUNDS, REPEATS = 15, 10

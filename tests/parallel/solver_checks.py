@@ -225,6 +225,22 @@ def test_any_grouping_into_hosts_gives_the_same_bits(hosts, width, monkeypatch):
     world.close()
 
 
+@pytest.mark.skipif(SIZE < 3 or DEVICE.type != "cpu", reason="needs a host with two ranks, and another")
+def test_a_host_sends_one_gradient_whatever_its_ranks(monkeypatch):
+    world, sent, send = world_on("abab", monkeypatch), [], World.send_pieces
+
+    def counting(world, array, to, *more):
+        sent.extend(
+            array.itemsize * length for rank, (_, length) in to.items() if rank not in world.local_ranks
+        )
+        send(world, array, to, *more)
+
+    monkeypatch.setattr(World, "send_pieces", counting)
+    solver_for(nn.Linear(1000, 6, bias=False), comm=world).update()
+    assert sum(world.allgather(sum(sent))) == 2 * 6 * 6000  # Half of a float64 sum, and half of the mean.
+    world.close()
+
+
 @several_ranks
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="steps are shared on CPUs")
 @pytest.mark.parametrize(

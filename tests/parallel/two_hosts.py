@@ -31,11 +31,11 @@ class TwoHosts:
         self.enter.write_text(ENTER.format(prefix=self.prefix))
         self.enter.chmod(0o755)
 
-    def run(self, *args):
-        """Run `python ARGS` with one rank on each host."""
+    def run(self, *args, ranks_each=1):
+        """Run `python ARGS` on both hosts."""
         launcher = ["mpirun", "-launcher", "ssh", "-launcher-exec", self.enter, "-hosts", ",".join(ADDRESSES)]
         # Otherwise UCX finds that the ranks share memory, and bypasses the link.
-        options = ["-iface", LINK, "-genv", "UCX_TLS", "tcp,self", "-np", "2"]
+        options = ["-iface", LINK, "-genv", "UCX_TLS", "tcp,self", "-ppn", ranks_each, "-np", 2 * ranks_each]
         command = [
             self.enter,
             ADDRESSES[0],
@@ -45,6 +45,11 @@ class TwoHosts:
         result = finish(subprocess.Popen(command, env={**os.environ, **JOB_ENV}, text=True, **pipes))
         assert result.returncode == 0, result
         return result
+
+    def limit_rate(self, rate):
+        for namespace in self.namespaces:
+            limit = f"qdisc add dev {LINK} root tbf rate {rate} burst 256kb limit 32mb".split()
+            subprocess.run(["tc", "-n", namespace, *limit], check=True)
 
     def bytes_each_way(self):
         counters = json.loads(ip("-n", self.namespaces[0], "-j", "-s", "link", "show", LINK))[0]["stats64"]

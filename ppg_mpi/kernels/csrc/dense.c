@@ -101,14 +101,17 @@ NOINLINE void multiply_panel(int64_t rows, int64_t depth, int64_t columns, int64
     for (int64_t done = 0; done == 0 || done < depth; done += DEPTH) {
         int steps = smaller(DEPTH, depth - done);
         for (int step = 0; step < steps; step++)
-            for (int v = 0; v < strips * COLUMNS; v++)
-                panel[v / COLUMNS][step * COLUMNS + v % COLUMNS] =
-                    load_some(b + (done + step) * columns + first + v * LANES, columns - first - v * LANES);
+            for (int v = 0; v < strips * COLUMNS; v++) {
+                const float *from = b + (done + step) * columns + first + v * LANES;
+                __builtin_prefetch(from + ROWS * columns, 0, 2);
+                panel[v / COLUMNS][step * COLUMNS + v % COLUMNS] = load_some(from, columns - first - v * LANES);
+            }
         for (int64_t row = 0; row < rows; row += row + ROWS <= rows ? ROWS : 1) {
             Scalars some = {a.start + row * a.row + done * a.step, a.row, a.step};
             for (int s = 0; s < strips; s++) {
                 int64_t column = first + s * STRIP, width = columns - column;
                 float *to = out + row * columns + column;
+                UNROLL for (int r = ROWS; r < 2 * ROWS; r++) __builtin_prefetch(to + r * columns, 1, 2);
                 if (row + ROWS <= rows) multiply_rows(ROWS, steps, some, panel[s], done > 0, to, columns, width);
                 else multiply_rows(1, steps, some, panel[s], done > 0, to, columns, width);
             }
