@@ -16,7 +16,7 @@ class Joints:
     """Twelve pendulums on springs, to be held at target angles. It has rsl_rl's interface, and a quadruped's
     48 observations and 12 actions. It costs little, so that what is timed is the trainer.
 
-    A step pays 1 if every joint is on target. Doing nothing earns about 0.4.
+    A step costs a tenth of the mean squared error, which is 0.033 for doing nothing.
     """
 
     num_actions, observations, max_episode_length, device, cfg = 12, 48, 200, "cpu", None
@@ -37,7 +37,7 @@ class Joints:
         pull = self._angle.roll(1, 1) - self._angle - 4 * self._angle.sin()
         self._speed = 0.8 * self._speed + 0.05 * (12 * self._torque + pull)
         self._angle = self._angle + 0.05 * self._speed
-        reward = (-4 * (self._target - self._angle).square()).exp().mean(1)
+        reward = -0.1 * (self._target - self._angle).square().mean(1)
         self.total_reward = self.total_reward + reward.sum()
         self._age = self._age + 1
         done = self._age == self.max_episode_length

@@ -1,7 +1,7 @@
 """Runs one trainer of simulators.py, and prints what was measured. The arguments are its name, and JSON.
 
 The JSON has our settings, which the rivals follow: `task`, and `num_envs` for all `workers` together.
-Each trainer calls `after_iteration` with the mean reward of the iteration's steps, until that returns True.
+Each trainer calls `after_iteration` with an environment of its own, until that returns True.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from scripts.bench.batched_tasks import Joints, cartpole
 from scripts.bench.common import peak_mb
 
 Settings = dict[str, Any]
-AfterIteration = Callable[[float], bool]
+AfterIteration = Callable[[Any], bool]
 TASKS = {"joints": Joints, "cartpole": cartpole}
 LONG = 10**9  # steps
 
@@ -35,12 +35,17 @@ LONG = 10**9  # steps
 def ours(settings: Settings, after_iteration: AfterIteration) -> None:
     import ppg_mpi
 
+    def make(num_envs: int, seed: int) -> Any:
+        made.append(TASKS[task](num_envs, seed))
+        return made[-1]
+
     def callback(row: dict[str, float]) -> None:
-        if after_iteration(row["Misc/FrameRewMean"]):
+        if after_iteration(made[0]):
             raise ppg_mpi.Stop
 
     settings = settings | {"num_envs": settings["num_envs"] // settings["workers"], "interacts_total": LONG}
-    ppg_mpi.train_fn(vec_env_fn=TASKS[settings.pop("task")], **settings, log_dir=None, callback=callback)
+    task, made = settings.pop("task"), []
+    ppg_mpi.train_fn(vec_env_fn=make, **settings, log_dir=None, callback=callback)
 
 
 def rsl_rl(settings: Settings, after_iteration: AfterIteration) -> None:
@@ -70,12 +75,10 @@ def rsl_rl(settings: Settings, after_iteration: AfterIteration) -> None:
         "check_for_nan": False,
         "torch_compile_mode": "default" if settings["compile"] else None,
     }
-    runner, earned = OnPolicyRunner(env, config), 0.0
-    while True:
+    runner = OnPolicyRunner(env, config)
+    runner.learn(1)
+    while not after_iteration(env):
         runner.learn(1)
-        before, earned = earned, float(env.total_reward)
-        if after_iteration((earned - before) / (env.num_envs * settings["nstep"])):
-            return
 
 
 class TwoNetworks(nn.Module):
@@ -160,19 +163,19 @@ def pufferlib(settings: Settings, after_iteration: AfterIteration) -> None:
         while True:
             trainer.evaluate()
             trainer.train()
-            if after_iteration(float(trainer.rewards.mean())):
+            if after_iteration(env):
                 return
     finally:
         trainer.utilization.stop()
 
 
 def speed(trainer: Callable[..., None], settings: Settings, seconds: float) -> float:
-    """Steps per second in the median iteration, of at least 3. The first, which may compile, is left out."""
+    """Steps per second in the median iteration, of at least 2. The first, which may compile, is left out."""
     times: list[float] = []
 
-    def after_iteration(_: float) -> bool:
+    def after_iteration(_: Any) -> bool:
         times.append(time.perf_counter())
-        return len(times) > 3 and times[-1] - times[0] > seconds
+        return len(times) > 2 and times[-1] - times[0] > seconds
 
     trainer(settings, after_iteration)
     lengths = [b - a for a, b in pairwise(times)] or [math.nan]  # Only the first rank is called back.
@@ -182,8 +185,13 @@ def speed(trainer: Callable[..., None], settings: Settings, seconds: float) -> f
 def solve(trainer: Callable[..., None], settings: Settings, goal: float, most: int) -> dict[str, float]:
     """Until an iteration's mean reward reaches the goal, or for the `most` iterations."""
     rewards: list[float] = []
+
+    def after_iteration(env: Joints) -> bool:
+        rewards.append(float(env.total_reward) / (env.num_envs * settings["nstep"]) - sum(rewards))
+        return rewards[-1] >= goal or len(rewards) == most
+
     start = time.perf_counter()
-    trainer(settings, lambda reward: rewards.append(reward) or reward >= goal or len(rewards) == most)
+    trainer(settings, after_iteration)
     steps = len(rewards) * settings["num_envs"] * settings["nstep"]
     return {"seconds": time.perf_counter() - start, "steps": steps, "reward": rewards[-1] if rewards else 0}
 

@@ -1,6 +1,6 @@
 """PPO on batched environments against rsl_rl, PufferLib and our last release, on 2 cores.
 
-All get the same environment, networks, batch and epochs. PARTS picks some of small, large, native and solved.
+All get the same environment, networks, batch and epochs. PARTS picks some of small, large, native, elu, solved.
 """
 
 import json
@@ -19,6 +19,7 @@ SHARED = {
     "lr_decay": False,
     "normalize_obs": False,
     "normalize_reward": False,
+    "adam_eps": 1e-8,
     "lr": 1e-3,
 }
 SHARED |= {
@@ -41,11 +42,11 @@ SMALL |= {
     "max_grad_norm": 1,
 }
 LARGE = SMALL | {"hidden_sizes": [512, 256, 128], "num_envs": 1024}
-# One epoch is PufferLib's default. The release has no fused ELU, and would be at a disadvantage with it.
+# One epoch is PufferLib's default. The release has a kernel for tanh, and none for ELU.
 NATIVE = SHARED | {"task": "cartpole", "hidden_sizes": [64, 64], "activation": "tanh", "nstep": 32}
 NATIVE |= {"n_epoch_pi": 1, "n_epoch_vf": 1}
 SECONDS = 2  # of timed iterations for each side
-SOLVED, MOST_ITERATIONS = 0.8, 150  # The mean reward of an iteration's steps.
+SOLVED, MOST_ITERATIONS = -0.005, 80  # The mean reward of an iteration's steps.
 RIVALS = {"rsl_rl": "rsl_rl", "pufferlib": "PufferLib"}
 EAGER, COMPILED, ONE_THREAD = ({"threads": n, "compile": on} for n, on in [(2, False), (2, True), (1, False)])
 
@@ -129,9 +130,8 @@ def measure() -> list[Row]:
     parts = {
         "small": lambda: speeds("joints, 64-64", SMALL, {"rsl_rl": 3, "pufferlib": None}, every),
         "large": lambda: speeds("joints, 512-256-128", LARGE, {"rsl_rl": 1.5, "pufferlib": None}, wide),
-        "native": lambda: speeds(
-            "batched CartPole, 1 epoch", NATIVE, {"release": 2, "pufferlib": None}, every
-        ),
+        "native": lambda: speeds("batched CartPole, tanh", NATIVE, {"release": 2, "pufferlib": None}, every),
+        "elu": lambda: speeds("batched CartPole, ELU", NATIVE | {"activation": "elu"}, {"release": 2}, []),
         "solved": solved,
     }
     return [row for name in os.environ.get("PARTS", " ".join(parts)).split() for row in parts[name]()]
