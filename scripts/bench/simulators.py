@@ -1,6 +1,6 @@
 """PPO on batched environments against rsl_rl, PufferLib and our last release, on 2 cores.
 
-All get the same environment, networks, batch and epochs. PARTS picks some of small, large, native, elu, solved.
+All get the same environment, networks, batch and epochs. PARTS, such as "small solved", picks some parts.
 """
 
 import json
