@@ -1,41 +1,15 @@
-"""Every CPU benchmark in one table. Set ROUNDS=1 for a quicker, noisier one."""
+"""Every CPU benchmark that needs no root, in one table. Set ROUNDS=1 for a quicker, noisier one."""
 
+from importlib import import_module
 from typing import Any
 
-from scripts.bench import (
-    cycle,
-    encoder,
-    mimic,
-    peers,
-    recurrent,
-    scale,
-    simulators,
-    small,
-    solver,
-    update,
-    vtrace,
-)
 from scripts.bench.common import report
+
+BENCHMARKS = "cycle encoder mimic peers recurrent scale simulators small solver update vtrace"
 
 
 def measure() -> list[dict[str, Any]]:
-    return [
-        row
-        for benchmark in (
-            cycle,
-            encoder,
-            mimic,
-            peers,
-            recurrent,
-            scale,
-            simulators,
-            small,
-            solver,
-            update,
-            vtrace,
-        )
-        for row in benchmark.measure()
-    ]
+    return [row for name in BENCHMARKS.split() for row in import_module(f"scripts.bench.{name}").measure()]
 
 
 if __name__ == "__main__":
