@@ -14,7 +14,7 @@ from ppg_mpi.job.search_rules import DIVERGED, FAILED, FINISHED, MILESTONES, PRU
 from ppg_mpi.job.search_space import Range, Space, examples
 from ppg_mpi.job.sweep import Child, Sweep
 from ppg_mpi.job.sweep_plan import PlannedRun, plan_folders, spelt
-from ppg_mpi.plots.columns import STEPS
+from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, STEPS
 from ppg_mpi.plots.groups import Run, read_run
 from ppg_mpi.plots.samples import Sample
 from ppg_mpi.plots.scores import final_score
@@ -175,9 +175,12 @@ class Search(Sweep):
             curve = self._curve(run)
         except InputError as error:
             return str(error)
-        if not len(curve.steps):
+        last = curve
+        if not len(curve.steps) and self._goal.column == RECENT_RETURN:  # Some first episode is still going.
+            last = read_run(curve.log, MEAN_RETURN, None, None)
+        if not len(last.steps):
             return f"It logged no value of {self._goal.column}. Train for longer, or choose another --column."
-        trial.state, trial.score = FINISHED, final_score(curve.steps, curve.values)
+        trial.state, trial.score = FINISHED, final_score(last.steps, last.values)
         trial.milestones = [_score_until(curve, share * run.config.interacts_total) for share in MILESTONES]
         return None
 

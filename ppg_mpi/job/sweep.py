@@ -7,7 +7,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ppg_mpi.errors import InputError
@@ -29,6 +30,8 @@ class Child:
     flags: list[str]
     process: subprocess.Popen[bytes] | None = None
     gpu: str | None = None
+    # Keeps its output locked until its end is noted, or another sweep would start it again in between.
+    lock: ExitStack = field(default_factory=ExitStack)
 
 
 class Sweep:
@@ -67,6 +70,8 @@ class Sweep:
                 process.terminate()
             for process in processes:
                 process.wait()
+            for child in self._running:
+                child.lock.close()
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
@@ -142,6 +147,7 @@ class Sweep:
                     start_new_session=True,  # Ctrl-C reaches the sweep alone, which passes it on once.
                     preexec_fn=_stop_with_parent,
                 )
+                child.lock.callback(os.close, os.dup(output.fileno()))
                 self._running.append(child)
                 self._say(f"started   {self._name(child.run)}")
         return True
@@ -158,12 +164,13 @@ class Sweep:
             if child.process is None or (status := child.process.poll()) is None:
                 continue
             self._running.remove(child)
+            failure = None
             if status < 0:
-                self._ended(child, f"ended by {signal.Signals(-status).name}")
-            else:
-                self._ended(
-                    child, (last_line(child.run.folder / OUTPUT) or f"exit {status}") if status else None
-                )
+                failure = f"ended by {signal.Signals(-status).name}"
+            elif status:
+                failure = last_line(child.run.folder / OUTPUT) or f"exit status {status}"
+            with child.lock:
+                self._ended(child, failure)
 
     def _ended(self, child: Child, failure: str | None) -> None:
         name = self._name(child.run)

@@ -17,6 +17,7 @@ from ppg_mpi.cli import tune
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.job.search_space import Range
 from ppg_mpi.plots.statistics import student_interval
+from ppg_mpi.runs.claim import try_lock
 from tests.inline import InlineProcess, start_runs_with
 from tests.job.test_sweep import BRIEF, slurm_calls  # noqa: F401
 from tests.tasks import flags, outcome, rows
@@ -41,6 +42,7 @@ def scripted(monkeypatch):
     """Stands in for training: each poll logs a quarter of the run, with the return that `score` gives."""
 
     class Scripted:
+        columns = "EpRewRecent"
         started = []  # noqa: RUF012
 
         @staticmethod
@@ -55,12 +57,14 @@ def scripted(monkeypatch):
                 stdout.name,
             )
             if not self.log.exists():
-                self.log.write_text("Misc/InteractCount,EpRewRecent\n")
+                self.log.write_text(f"Misc/InteractCount,{self.columns}\n")
             self.started.append(self.log.parent)
 
         def poll(self):
             quarters = self.log.read_text().count("\n")
             if self.status is None and quarters > 4:
+                with open(self.output) as output:
+                    assert not try_lock(output), "another task could start this run again"
                 self.status = 0
             elif self.status is None:
                 try:
@@ -120,6 +124,12 @@ def test_a_lucky_seed_does_not_win(scripted, tmp_path, capsys):
 def test_the_given_settings_win_if_nothing_beats_them(scripted, tmp_path, capsys):
     assert run_tune(tmp_path, *SPACE, "--lr=0.01", "--trials=2", "--final_seeds=2") == 0
     assert "No trial beat" in capsys.readouterr().out and best_settings(tmp_path)["lr"] == 0.01
+
+
+def test_a_run_whose_longest_episode_never_ended_is_scored_by_the_others(scripted, tmp_path):
+    scripted.columns, scripted.score = "EpRewRecent,EpRewMean", staticmethod(lambda settings: "nan,7")
+    assert run_tune(tmp_path, *SPACE, "--trials=1", "--final_seeds=2") == 0
+    assert {run["score"] for run in record(tmp_path).values()} == {7}
 
 
 def test_an_interrupted_search_ends_as_an_unbroken_one_and_can_be_extended(scripted, tmp_path):
