@@ -25,7 +25,6 @@ class Progress:
     def __init__(self, trainer: TrainingLoop, quiet: bool = False) -> None:
         self._trainer, self._prints = trainer, trainer.world.rank == 0
         self._quiet = quiet  # Then only warnings and hints are printed.
-        self._iterations = math.ceil(trainer.config.interacts_total / trainer.steps_per_iteration)
         self._last_line = self._start = self._advanced = time.monotonic()
         self._last_report = -math.inf
         self._checked_info = False
@@ -95,6 +94,10 @@ class Progress:
         margin = "" if math.isnan(scores["Eval/EpRewMargin"]) else f" +/- {scores['Eval/EpRewMargin']:.2f}"
         mean = scores["Eval/EpRewMean"]
         self.say(f"evaluation{where} | {self._trainer.interacts:,} steps | return {mean:.2f}{margin}")
+
+    @property
+    def _iterations(self) -> int:
+        return self._trainer.expected_iterations
 
     def _activity(self) -> str:
         trainer, phase = self._trainer, self._trainer.phase

@@ -104,6 +104,8 @@ def _last(values: np.ndarray, share: float) -> np.ndarray:
 def _no_episode(run: Evidence) -> Hint | None:
     steps = run.log.steps[-1]
     each = (run.log.last("Iter") + 1) * run.settings["nstep"]
+    if run.settings["preempt"]:  # Rollouts are then shorter than nstep.
+        each = min(each, steps / run.settings["workers"] / run.settings["num_envs"])
     enough = LONG_EPISODE if steps >= run.settings["interacts_total"] else LONGEST_EPISODE
     if len(run.values(MEAN_RETURN)) or not each > enough:
         return None
@@ -250,7 +252,7 @@ def _slow_rank(run: Evidence) -> Hint | None:
     return Hint(
         "slow rank",
         f"Rank {rank:.0f} keeps the others waiting for {share:.0%} of the time.",
-        "Give it a core of its own (see ppg-mpi doctor), or resume on fewer ranks.",
+        "Give it a core of its own (see ppg-mpi doctor), resume on fewer ranks, or set preempt.",
     )
 
 
