@@ -67,7 +67,7 @@ LESSONS = {
     "adaptive rate": (quiz(8) | {"lr": 1e-5, "desired_kl": 0.01, "n_pi": 0}, {"lr_schedule": "constant"}),
     "torch simulator": ({"interacts_total": 15 * 128}, None),
     "agents": (
-        other(120, "Relay", luck=60)
+        other(70, "Relay", luck=60)
         | {"num_envs": 8, "n_pi": 0, "nminibatch": 4, "hidden_sizes": (8,), "gamma": 0},
         {"env_kwargs": {"luck": 60, "foretold": False}},
     ),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from ppg_mpi.envs.gym import takes_a_seed
 from ppg_mpi.envs.gym_ids import require_callable_with
 from ppg_mpi.envs.protocol import VecEnv
 from ppg_mpi.envs.vector import VectorEnvs, attribute, close, unwrapped
@@ -47,9 +48,9 @@ def _adapted(env: Any, num_envs: int, seed: int, masked: bool) -> VecEnv:
         from ppg_mpi.envs.simulator import FromRslRl
 
         env = FromRslRl(env)
-    first = env.reset(seed=seed)
+    first = env.reset(seed=seed) if takes_a_seed(env) else None
     if not isinstance(first, tuple) or len(first) != 2:
-        raise InputError("The vector environment's reset(seed=...) must return (observations, info).")
+        raise InputError("The vector environment's reset must take seed=, and return (observations, info).")
     leaf = first[0]
     while isinstance(leaf, Mapping | tuple) and len(leaf):
         leaf = next(iter(leaf.values())) if isinstance(leaf, Mapping) else leaf[0]

@@ -285,6 +285,16 @@ def describe(env: Any) -> str:
     return " ".join(words)
 
 
+def takes_a_seed(env: Any) -> bool:
+    try:
+        inspect.signature(env.reset).bind_partial(seed=0)
+    except TypeError:
+        return False
+    except ValueError:  # Native code need not have a signature.
+        pass
+    return True
+
+
 def _checked(env: Any) -> Any:
     if hasattr(env, "single_action_space"):
         raise InputError(
@@ -294,11 +304,9 @@ def _checked(env: Any) -> Any:
         hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step", "close")
     ):
         raise InputError(f"env_fn must return a Gymnasium or gym environment, not {type(env).__name__}.")
-    try:
-        inspect.signature(getattr(env, "unwrapped", env).reset).bind_partial(seed=0)
-    except TypeError:
+    if not takes_a_seed(getattr(env, "unwrapped", env)):
         raise InputError(
             "The environment's reset() takes no seed, as before gym 0.26. Update it, or wrap it in "
             "gym.wrappers.EnvCompatibility."
-        ) from None
+        )
     return env

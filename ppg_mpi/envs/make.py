@@ -116,7 +116,7 @@ def _one_by_one(env_fn: Callable[[], Any], count: int, seed: int, masked: bool, 
     def make() -> Any:
         return made.pop() if made else env_fn()
 
-    if not hasattr(made[0], "possible_agents"):
+    if not (hasattr(made[0], "possible_agents") and callable(getattr(made[0], "action_space", None))):
         return GymEnvs(make, count, seed, masked)
     from ppg_mpi.envs.teams import TeamEnvs
 

@@ -80,7 +80,12 @@ class VectorEnvs:
         self._steps += 1
         if is_kept := self._steps <= self._replay_steps:
             self._history.append(as_array(action), lambda: 0)
-        raw, reward, terminated, truncated, info = self._send(action)
+        if len(results := self._send(action)) != 5:
+            raise SharedError(
+                f"The vector environment's step returned {len(results)} results. It must return "
+                "(observations, rewards, terminated, truncated, info), as in Gymnasium."
+            )
+        raw, reward, terminated, truncated, info = results
         reward = self._for_each("rewards", reward, "float32")
         terminated = self._for_each("terminated flags", terminated, "bool")
         done = terminated | self._for_each("truncated flags", truncated, "bool")

@@ -1,8 +1,11 @@
 """Batched simulators: by name, of tensors, and in evaluation."""
 
 import json
+import re
+import shutil
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -16,7 +19,8 @@ from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.job.sweep_plan import as_flags, plan_runs
 from scripts.examples.hover import Hover
 from tests.envs.toys import robot
-from tests.tasks import SCHEDULE, Witness, flags, outcome, rows, trained
+from tests.support import ROOT
+from tests.tasks import SCHEDULE, Witness, fingerprint, flags, outcome, rows, trained
 
 BRIEF = SCHEDULE | {"workers": 1, "interacts_total": 64}
 MADE = []
@@ -111,6 +115,21 @@ def test_a_function_by_name_is_found_by_every_command(tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_the_manuals_page_leads_to_an_onnx_file(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs" / "simulators.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "scripts" / "examples" / "hover.py", tmp_path)
+    (tmp_path / "sim.toml").write_text(
+        re.findall(r"```toml\n(.*?)```", page, re.DOTALL)[0].replace("1024", "2")
+    )
+    for line in re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[0].splitlines():
+        brief = line.replace("1M", "1").replace("--video", "--episodes 2 --video_seconds 0.2 --video")
+        assert cli.main(brief.split()[1:]) == 0
+    assert re.findall(r"input +(\S+):", capsys.readouterr().out) == ["obs/policy"]
+    assert all((tmp_path / name).stat().st_size > 1000 for name in ("hover.mp4", "policy.onnx"))
+
+
+@pytest.mark.slow
 def test_a_function_that_only_a_runs_config_names_is_not_trusted(tmp_path, capsys):
     train_fn(**BRIEF, env_name="CartPole-v1", log_dir=tmp_path)
     config = json.loads((tmp_path / "config.json").read_text()) | {"vec_env_fn": f"{__name__}:ForRslRl"}
@@ -129,6 +148,31 @@ def test_a_simulator_with_a_state_dict_resumes_exactly_without_a_replay(tmp_path
     monkeypatch.setattr(Hover, "step", lambda *args: steps.append(1) or step(*args))
     train_fn(log_dir=tmp_path / "parts", resume=True, interacts_total=96)
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole") and len(steps) == 8
+
+
+@pytest.mark.slow
+def test_tensors_train_as_the_same_arrays_do():
+    class AsTensors(gymnasium.vector.VectorWrapper):
+        def reset(self, seed):
+            return torch.tensor(self.env.reset(seed=seed)[0]), {}
+
+        def step(self, action):
+            return *map(torch.tensor, self.env.step(action.numpy())[:4]), {}
+
+    def arrays(num_envs, seed):
+        return gymnasium.make_vec("CartPole-v1", num_envs, max_episode_steps=12)
+
+    settings = BRIEF | {
+        "interacts_total": 160,
+        "normalize_obs": True,
+        "recurrent": "gru",
+        "recurrent_size": 4,
+    }
+    runs = arrays, lambda *sizes: AsTensors(arrays(*sizes))
+    plain, torchs = (trained(settings, vec_env_fn=make) for make in runs)
+    assert torchs.workers[0].envs.device.type == "cpu" and fingerprint(plain.model) == fingerprint(
+        torchs.model
+    )
 
 
 def test_a_simulator_that_does_not_repeat_restarts_and_keeps_its_counters():
@@ -158,6 +202,8 @@ def test_a_simulator_that_does_not_repeat_restarts_and_keeps_its_counters():
             "on meta, and the model on cpu",
         ),
         (type("Mute", (Clocks,), {"single_action_space": None}), "Give it a single_action_space"),
+        (type("Unseeded", (Clocks,), {"reset": lambda self: None}), "must take seed="),
+        (type("Old", (Clocks,), {"step": lambda self, action: (0, 0, 0, {})}), "returned 4 results"),
     ],
 )
 def test_a_misfit_is_named_before_any_update(make, message):

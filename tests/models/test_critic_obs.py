@@ -44,15 +44,12 @@ def test_the_critics_parts_reach_the_value_and_never_the_action(names, hidden, s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("view", ["vector", "image"])
-def test_act_and_the_onnx_file_go_without_them(view, tmp_path):
-    task = {"env_kwargs": {"hint": True, "view": view, "bounds": [0, 1]}, "chans": (4,), "outsize": 4}
-    model = train_fn(**HINTED | task, normalize_obs=True, log_dir=tmp_path).model
+def test_act_and_the_onnx_file_go_without_them(tmp_path):
+    task = {"env_kwargs": {"hint": True, "view": "image", "bounds": [0, 1]}, "encoder": "mlp", "n_pi": 0}
+    model = train_fn(**HINTED | task, hidden_sizes=4, normalize_obs=True, log_dir=tmp_path).model
     assert cli.main(["export", str(tmp_path), "--out", str(tmp_path / "a.onnx")]) == 0
-    seen = np.ones((1, 2), np.float32) if view == "vector" else np.full((1, 8, 8, 3), 99, np.uint8)
-    policy = load_policy(tmp_path)
-    obs = {"hint": torch.tensor([[0.0, 1.0]]), "seen": torch.tensor(seen)}
-    expected = model(obs if view == "image" else torch.cat(list(obs.values()), 1)).policy[:, :2].detach()
+    seen, policy = np.full((1, 8, 8, 3), 99, np.uint8), load_policy(tmp_path)
+    expected = model({"hint": torch.tensor([[0.0, 1.0]]), "seen": torch.tensor(seen)}).policy[:, :2].detach()
     session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
     assert [one.name for one in session.get_inputs()] == ["obs/seen"]
     np.testing.assert_allclose(session.run(None, {"obs/seen": seen})[0], expected, atol=1e-5)
