@@ -66,11 +66,16 @@ typedef struct {
 INLINE int64_t row_of(Block block, int step) { return block.rows ? block.rows[block.first + step] : block.first + step; }
 
 // A minibatch's rows are scattered. Asked for together, they arrive many times sooner than one by one.
+INLINE void gather(const float *numbers, Block block, float *to) {
+    for (int step = 0; step < block.count; step++) to[step] = numbers[row_of(block, step)];
+}
+
+// The same for rows that are read later, where they lie. Their `bytes` are a multiple of 4.
 INLINE void prefetch_rows(const void *start, int64_t bytes, Block block) {
     for (int step = 0; step < block.count; step++) {
         const char *row = (const char *)start + row_of(block, step) * bytes;
-        for (int64_t at = 0; at < bytes - 4; at += 64) __builtin_prefetch(row + at, 0, 2);
-        __builtin_prefetch(row + bytes - 4, 0, 2);
+        for (int64_t at = 0; at < bytes - 4; at += 64) __builtin_prefetch(row + at);
+        __builtin_prefetch(row + bytes - 4);
     }
 }
 
@@ -136,6 +141,7 @@ static void tower_backward(const Model *model, int side, int steps, const Places
 NOINLINE double exact_kl(const Model *model, const float *old_policy, Block block, const Places *places) {
     int64_t size = model->heads[POLICY].outputs, width = policy_width(model);
     float *old = places->old_policy, *out = places->outputs[POLICY];
+    prefetch_rows(old_policy, 4 * width, block);
     for (int step = 0; step < block.count; step++)
         for (int i = 0; i < width; i++) ROW(old, i)[step] = old_policy[row_of(block, step) * width + i];
     double total = 0;
@@ -157,22 +163,31 @@ NOINLINE void policy_loss(const Model *model, const Settings *settings, const Ro
         places->inverse_std[i] = expf(-model->log_std[i]);
     }
     if (rollout->old_policy) sums->exact_kl += exact_kl(model, rollout->old_policy, block, places);
+    float log_prob[BLOCK], proximal[BLOCK], advantage[BLOCK];
+    gather(rollout->log_prob, block, log_prob);
+    gather(rollout->proximal, block, proximal);
+    gather(rollout->advantage, block, advantage);
+    int64_t choices[BLOCK];
+    for (int step = 0; step < block.count && !model->log_std; step++)
+        choices[step] = ((const int64_t *)rollout->action)[row_of(block, step)];
+    if (model->log_std) prefetch_rows(rollout->action, 4 * size, block);
     for (int step = 0; step < block.count; step++) {
         int64_t row = row_of(block, step);
-        Experience seen = {rollout->log_prob[row], rollout->proximal[row], rollout->advantage[row]};
+        Experience seen = {log_prob[step], proximal[step], advantage[step]};
         if (model->log_std)
             gaussian_loss(settings, size, out + step, (const float *)rollout->action + row * size, spread, seen, share, sums);
-        else categorical_loss(settings, size, out + step, ((const int64_t *)rollout->action)[row], seen, share, sums);
+        else categorical_loss(settings, size, out + step, choices[step], seen, share, sums);
     }
 }
 
 NOINLINE void value_loss(const Model *model, const Settings *settings, const Rollout *rollout, Block block,
                          float share, const Places *places, Sums *sums) {
     float *out = head_forward(model, VALUE, NULL, block, places);
-    for (int step = 0; step < block.count; step++) {
-        int64_t row = row_of(block, step);
-        out[step] = share * value_slope(settings, out[step], rollout->value[row], rollout->target[row], sums);
-    }
+    float value[BLOCK], target[BLOCK];
+    gather(rollout->value, block, value);
+    gather(rollout->target, block, target);
+    for (int step = 0; step < block.count; step++)
+        out[step] = share * value_slope(settings, out[step], value[step], target[step], sums);
 }
 
 static void clear_gradient(const Layer *layer) {
@@ -223,10 +238,6 @@ EXPORT int KERNEL(mlp_gradient)(const Model *model, const Settings *settings, co
     for (int64_t first = 0; first < count; first += BLOCK) {
         Block block = {rows, first, smaller(BLOCK, count - first)};
         prefetch_rows(rollout->obs, 4 * model->towers[model->dual][0].inputs, block);
-        prefetch_rows(rollout->action, model->log_std ? 4 * model->heads[POLICY].outputs : 8, block);
-        if (rollout->old_policy) prefetch_rows(rollout->old_policy, 4 * policy_width(model), block);
-        const float *numbers[] = {rollout->log_prob, rollout->proximal, rollout->advantage, rollout->value, rollout->target};
-        for (int i = 0; i < 5; i++) prefetch_rows(numbers[i], 4, block);
         for (int side = 0; side <= model->dual; side++) {
             int with_policy = policy && side == POLICY, with_value = value && side == model->dual;
             if (!with_policy && !with_value) continue;
