@@ -28,7 +28,7 @@ from ppg_mpi.parallel.world import World
 # Steps per pass through the model. They show in the bits, so on a CPU none depends on the cores or the ranks.
 # The fused encoder needs many frames to share among threads, and a GPU to be busy. Torch needs few.
 FUSED_FRAMES, FEWEST_FUSED_FRAMES, TORCH_IMPALA_FRAMES, OTHER_FRAMES = 256, 96, 32, 96
-GPU_FRAMES, VECTORS = 2048, 4096
+GPU_FRAMES, GPU_VECTORS, VECTORS = 2048, 32768, 4096
 FUSED_ROOM = 2_000_000_000  # Bytes, as `frames_that_fit` counts them. The paper's model needs a little less.
 MOST_COMPILED_SHAPES = 1_000_000
 
@@ -88,7 +88,7 @@ class Runtime:
 
     def _suitable_micro_batch(self, config: Config, observation: ObservationSpec) -> int:
         if observation.kind == "vector":
-            return VECTORS
+            return GPU_VECTORS if self.device.type == "cuda" else VECTORS
         if self.device.type == "cuda":
             sharing = math.ceil(self.world.local_size / torch.cuda.device_count())
             room = torch.cuda.get_device_properties(self.device).total_memory // sharing
