@@ -131,8 +131,9 @@ def _table(runs: list[PlannedRun]) -> str:
     logs = {run.folder / "progress.csv": run for run in runs}
     column, seeds = return_column(logs), defaultdict(list)
     for log, run in logs.items():
-        swept = [f"{name}={value}" for name, value in run.choices.items() if name not in ("seed", "env_name")]
-        seeds[run.config.env_name, " ".join(swept)].append(read_run(log, column, None, None))
+        swept = [f"{k}={v}" for k, v in run.choices.items() if k not in ("seed", "env_name", "vec_env_fn")]
+        task = run.config.vec_env_fn or run.config.env_name
+        seeds[task, " ".join(swept)].append(read_run(log, column, None, None))
     groups: dict[tuple[str, str], list[float]] = {}
     for (task, label), repeats in seeds.items():
         # More than one, if a factory was edited to make another environment between two seeds.

@@ -1,6 +1,7 @@
 """`ppg-mpi tune DIR --over NAME=RANGE ...`: search for good settings, and write them to DIR/best.toml."""
 
 import json
+import re
 import shlex
 import statistics
 from typing import Any
@@ -100,8 +101,10 @@ def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
     config = goal.plan(UNTUNED, {}).config
     if column.lower().startswith("eval/") and not config.eval_every:
         raise InputError(f"{column} is logged only with --eval_every. Give that too.")
-    if "Info/" in column and (entry := column.partition("Info/")[2]) not in (config.log_info or ()):
-        raise InputError(f"{column} is logged only with --log_info {entry}. Give that too.")
+    if match := re.fullmatch("(?:eval/)?info/(.+)", column, re.IGNORECASE):
+        entry, logged = match[1], {name.lower() for name in config.log_info or ()}
+        if not {entry.lower(), entry.lower().partition("/")[0]} & logged:  # A score has cases, as SCORE/CASE.
+            raise InputError(f"{column} is logged only with --log_info {entry}. Give that too.")
     return goal
 
 

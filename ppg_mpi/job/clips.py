@@ -1,12 +1,11 @@
 """Filming the policy while it trains, for `video_every`."""
 
 import itertools
-import os
-from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from ppg_mpi.errors import InputError
-from ppg_mpi.evaluation.episodes import TRAINING_SEED, Player, held_out_levels, make_episode, plan_episodes
+from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.evaluation.episodes import TRAINING_SEED, Player, held_out_levels, plan_episodes
 from ppg_mpi.evaluation.video import check_video_file, filming, record_video
 from ppg_mpi.machine.runtime import borrowed_generators
 from ppg_mpi.models.build import frozen_copy
@@ -23,21 +22,29 @@ class Camera:
         self._trainer, self._task = trainer, trainer.setup.task.for_evaluation()
         self._episodes = plan_episodes(self._task, held_out_levels(self._task), MOST_EPISODES, TRAINING_SEED)
         check_video_file(Path("clip.mp4"))
-        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # Or pygame looks for a screen and speakers.
-            os.environ.setdefault(driver, "dummy")
         try:
-            with borrowed_generators(), closing(make_episode(self._task, self._episodes[0], True)) as envs:
-                envs.render()
+            with TemporaryDirectory() as folder:  # One picture, so that a fault shows before the training.
+                self._record(Path(folder, "clip.mp4"), seconds=0)
         except InputError as error:
             raise InputError(f"video_every has nothing to film. {error}") from None
+        except Exception as error:
+            if not self._task.is_batched or isinstance(error, SharedError):
+                raise
+            raise InputError(
+                f"video_every needs a second simulator, and making or drawing it failed: {error!r:.200}. "
+                "If a process can hold only one, use snapshot_every, and then eval --video."
+            ) from error
 
     def film(self, path: Path, with_gif: bool) -> None:
+        self._record(path, SECONDS)
+        if with_gif:
+            _write_small_gif(path)
+
+    def _record(self, path: Path, seconds: float) -> None:
         trainer, task = self._trainer, self._task
         with trainer.runtime.active(), borrowed_generators():
             player = Player(frozen_copy(trainer.model), task, task.scoring.deterministic)
-            record_video(player, self._episodes, path, SECONDS, trainer.world.tick)
-        if with_gif:
-            _write_small_gif(path)
+            record_video(player, self._episodes, path, seconds, trainer.world.tick)
 
 
 def _write_small_gif(clip: Path) -> None:

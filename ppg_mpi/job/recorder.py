@@ -177,8 +177,8 @@ class Recorder:
             if world.rank == 0:
                 if config.tensorboard:
                     require_tensorboard()
-                auto = self._log_dir == "auto"
-                self.path = folder.new_folder(config.env_name) if auto else Path(self._log_dir).expanduser()
+                auto, task = self._log_dir == "auto", config.vec_env_fn or config.env_name
+                self.path = folder.new_folder(task) if auto else Path(self._log_dir).expanduser()
                 self._open_files.enter_context(claim(self.path, resuming))
         self.path = world.broadcast(self.path)
         with world.sharing_errors():

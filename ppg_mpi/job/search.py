@@ -7,7 +7,7 @@ from typing import Any
 
 from ppg_mpi.config import SETTINGS
 from ppg_mpi.envs.task import Task
-from ppg_mpi.errors import InputError
+from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.job import search_rules as rules
 from ppg_mpi.job.search_record import FINALS, TRIALS, SearchRecord
 from ppg_mpi.job.search_rules import DIVERGED, FAILED, FINISHED, MILESTONES, PRUNED, RUNNING, Trial
@@ -109,6 +109,7 @@ class Search(Sweep):
 
     def _start_what_fits(self) -> None:
         for child in self._running:
+            self._require_column(child.run, is_over=False)
             self._judge(child)
         if self._running and not self._fits(self._running[-1]):
             return
@@ -136,6 +137,21 @@ class Search(Sweep):
             self._say(f"FAILED    {name}")
             return True
 
+    def _require_column(self, run: PlannedRun, is_over: bool) -> None:
+        """End the search at the first row that shows the column to be misspelt. The run can go on later."""
+        column, config = self._goal.column, run.config
+        kind = column.lower().partition("/")[0]
+        # These appear only once an episode has ended, or a phase has been due.
+        may_come = {"env": config.vec_env_fn, "extra": config.extension}.get(kind) and not is_over
+        if may_come or self._record.has_scores:
+            return
+        log = Sample(run.folder / ("eval.csv" if kind == "eval" else "progress.csv"), 2)
+        if len(log) and column.lower() not in map(str.lower, log.names):
+            raise InputError(
+                f"--column {column} is not in the log of {run.folder}.{did_you_mean(column, log.names)} "
+                f"Give one of these, and the search goes on: {', '.join(log.names):.2000}"
+            )
+
     def _judge(self, child: Child) -> None:
         """Prune it, if it has passed a milestone and is hopeless there."""
         name, log = self._name(child.run), child.run.folder / "progress.csv"
@@ -149,9 +165,9 @@ class Search(Sweep):
             trial = self._record.runs[name]
             try:
                 trial.milestones.append(_score_until(self._curve(child.run), ahead[0]))
-            except InputError as error:  # The log lacks the column.
-                trial.state, trial.why = FAILED, str(error)
-            if trial.state == RUNNING and rules.is_hopeless(trial, list(self._record.trials.values())):
+            except InputError:  # The log lacks the column so far.
+                trial.milestones.append(None)
+            if rules.is_hopeless(trial, list(self._record.trials.values())):
                 trial.state, trial.steps = PRUNED, int(steps)
         if trial.state != RUNNING and child.process:
             child.process.terminate()
@@ -159,6 +175,7 @@ class Search(Sweep):
     def _ended(self, child: Child, failure: str | None) -> None:
         name = self._name(child.run)
         with self._record.editing():
+            self._require_column(child.run, is_over=not failure)
             trial = self._record.runs[name]
             trial.steps = int(Sample(child.run.folder / "progress.csv", 2).steps.max(initial=0))
             if trial.state == RUNNING and (failure := failure or self._score(trial, child.run)):

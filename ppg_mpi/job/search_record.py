@@ -30,6 +30,10 @@ class SearchRecord:
     def trials(self) -> dict[str, Trial]:
         return {name: run for name, run in self.runs.items() if name.startswith(TRIALS)}
 
+    @property
+    def has_scores(self) -> bool:
+        return any(score is not None for run in self.runs.values() for score in (run.score, *run.milestones))
+
     @contextmanager
     def editing(self) -> Iterator[None]:
         """In the block, `runs` is current, and no other process changes it."""
@@ -72,6 +76,8 @@ class SearchRecord:
                 f"Cannot read {self._path} ({error}). Restore it, or use another folder."
             ) from None
         files.check_format(version, self._path)
+        if not self.has_scores:  # Nothing rests on the column yet, so a misspelt one can be put right.
+            before.pop("--column", None)
         # A setting that the file lacks is a later release's.
         if changes := [
             f"{name} (from {before[name]} to {value})"

@@ -64,6 +64,8 @@ class PlannedRun:
         if (key := repr(task)) not in _examined:
             with closing(task.make(1, 0)) as envs:
                 _examined[key] = envs
+        agents = len(getattr(_examined[key], "agents", ())) or 1  # Each has trajectories of its own.
+        config = replace(config, num_envs=config.num_envs * agents)
         return plan_memory(config, _examined[key], config.workers or 1, "cpu", available)
 
     def check_environment(self) -> None:

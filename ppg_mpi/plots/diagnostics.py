@@ -65,7 +65,7 @@ def draw_diagnostics(run: Evidence, found: list[Hint]) -> Figure:
         "\n".join(textwrap.fill(str(hint), int(WIDTH * CHARACTERS_PER_INCH)) for hint in found) or "No hints."
     )
     figure = Figure(figsize=(WIDTH, 0.8 + 2.1 * rows + 0.17 * text.count("\n")), layout="constrained")
-    figure.suptitle(f"{run.folder.resolve().name}: {run.settings['env_name']}", fontweight="bold")
+    figure.suptitle(f"{run.folder.resolve().name}: {run.task_name}", fontweight="bold")
     figure.supxlabel(
         text, x=0.01, ha="left", multialignment="left", fontsize=10, color=WARNING if found else "grey"
     )

@@ -58,6 +58,15 @@ class Evidence:
         value = self.settings[name]
         return f"{name} (now {value:g})" if isinstance(value, int | float) else name
 
+    @property
+    def task_name(self) -> str:
+        return self.settings["vec_env_fn"] or self.settings["env_name"]
+
+    @property
+    def update_size(self) -> str:
+        """The setting that decides it. An adaptive rate soon forgets the lr that it began with."""
+        return self.now("desired_kl" if str(self.settings["lr_schedule"]).lower() == "adaptive" else "lr")
+
     @cached_property
     def time_shares(self) -> dict[str, float]:
         """Over the later half of the rows, since the first hold the warming up."""
@@ -172,7 +181,7 @@ def _clipped(run: Evidence) -> Hint | None:
         return Hint("clipped actions", seen, f"Lower {run.now('log_std_init')}.")
     # A policy that has learned may rightly push as hard as it can.
     lower = f"{run.now('entcoef')} or " if run.settings["entcoef"] else ""
-    return Hint("clipped actions", seen, f"Lower {lower}{run.now('lr')}.") if run.is_stuck else None
+    return Hint("clipped actions", seen, f"Lower {lower}{run.update_size}.") if run.is_stuck else None
 
 
 def _large_updates(run: Evidence) -> Hint | None:
@@ -181,7 +190,7 @@ def _large_updates(run: Evidence) -> Hint | None:
     return Hint(
         "updates too large",
         f"Updates are too large: approxkl is {kl:.2g}, where 0.01 is usual, and the return is stuck.",
-        f"Divide {run.now('lr')} by 10, or set target_kl=0.02.",
+        f"Divide {run.update_size} by 10, or set target_kl=0.02.",
     )
 
 
@@ -197,7 +206,7 @@ def _small_updates(run: Evidence) -> Hint | None:
     return Hint(
         "updates too small",
         f"Updates are too small: approxkl is {kl:.1g}, where 0.01 is usual, and the return is stuck.",
-        f"Raise {run.now('lr')} tenfold or more.",
+        f"Raise {run.update_size} tenfold or more.",
     )
 
 
@@ -215,7 +224,7 @@ def _collapsed(run: Evidence) -> Hint | None:
     return Hint(
         "collapsed policy",
         f"The policy has collapsed: {seen}, so it tries nothing new, and the return is stuck.",
-        f"Lower {run.now('lr')}, or raise {more}.",
+        f"Lower {run.update_size}, or raise {more}.",
     )
 
 

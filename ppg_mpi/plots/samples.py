@@ -30,7 +30,8 @@ class Sample:
             names, cells = [], []
         except (OSError, UnicodeError, csv.Error) as error:
             raise InputError(f"Cannot read {path}: {error}. Save it as CSV UTF-8.") from None
-        self._places = {name.strip().lower(): at for at, name in enumerate(names)}
+        self.names = [name.strip() for name in names]
+        self._places = {name.lower(): at for at, name in enumerate(self.names)}
         self._rows = [row for row in cells if any(row)]
         self._columns: dict[str, np.ndarray] = {}
         self.steps = self[STEPS]

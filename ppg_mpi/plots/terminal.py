@@ -59,7 +59,7 @@ def run_view(glance: Glance, console: Console) -> RenderableType:
         ProgressBar(1, glance.share_done, width=min(40, console.width // 2)), f"{glance.share_done:.0%}"
     )
 
-    title = f"{run.settings['env_name']}: {log.return_column} {_figure(glance.last_return)}"
+    title = f"{run.task_name}: {log.return_column} {_figure(glance.last_return)}"
     if len(held_out := Sample(glance.folder / "eval.csv", 2)):
         title += f", held out {_figure(held_out.last('Eval/EpRewMean'))}"
     losses, width = _grid(), max(10, min(console.width, 120) - 32)

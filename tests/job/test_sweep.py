@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from ppg_mpi import cli, train_fn
-from ppg_mpi.job import slurm, sweep
+from ppg_mpi.job import slurm, sweep, sweep_plan
 from ppg_mpi.job.sweep_plan import plan_runs, read_grid
 from tests import support
 from tests.tasks import CARTPOLE, PROCGEN, flags, outcome, rows
@@ -98,6 +98,14 @@ def test_cores_and_memory_decide_how_many_run_at_once(
     monkeypatch.setattr(sweep.subprocess, "Popen", Process)
     planned.run()
     assert (max(counts), len(counts)) == (at_once, 5)
+
+
+def test_every_agent_counts_towards_a_runs_memory(tmp_path):
+    team = {"env_name": "mpe2:mpe/simple_spread-v4", "env_kwargs": {"N": 3}, "preset": "control"}
+    (run,) = plan_runs(tmp_path, {"seed": ["0"]}, team)
+    with mock.patch.object(sweep_plan, "plan_memory") as plan_memory:
+        run.memory(2**40)
+    assert plan_memory.call_args.args[0].num_envs == 3 * run.config.num_envs
 
 
 def test_values_and_folder_names(tmp_path):

@@ -13,9 +13,10 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ppg_mpi import Stop, train_fn
+from ppg_mpi import Stop, cli, train_fn
 from ppg_mpi.runs import tracker
-from tests.tasks import CARTPOLE, Constant, outcome, rows
+from scripts.examples.hover import Hover
+from tests.tasks import CARTPOLE, SCHEDULE, Constant, outcome, rows
 
 pytestmark = pytest.mark.slow
 
@@ -92,6 +93,19 @@ def test_no_picture_is_refused_at_once_and_a_later_failure_only_warns(tmp_path, 
     monkeypatch.setattr(Lamp, "pictures_left", 5)
     assert outcome(train_fn(**LAMP, log_dir=tmp_path, video_every=1000).log_dir) == plain
     assert "no clip at 320 steps" in capsys.readouterr().err and os.listdir(tmp_path / "videos") == []
+
+
+def test_a_simulator_is_filmed_unless_it_allows_no_second_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    task = SCHEDULE | {"workers": 1, "interacts_total": 64, "env_kwargs": {"steps": 3}}
+    plain = train_fn(**task, vec_env_fn=Hover, log_dir="plain").log_dir
+    filmed = train_fn(**task, vec_env_fn="scripts.examples.hover:Hover", video_every=32).log_dir
+    assert outcome(filmed) == outcome(plain) and len(os.listdir(filmed / "videos")) == 2
+    assert cli.main(["watch", str(filmed)]) == 0
+    assert "hover:Hover: EpRewRecent" in capsys.readouterr().out and "hover-Hover" in filmed.name
+    only_one = [Hover(SCHEDULE["num_envs"], 0)]
+    with pytest.raises(ValueError, match="needs a second simulator"):
+        train_fn(**task, vec_env_fn=lambda n, seed, steps: only_one.pop(), log_dir="one", video_every=32)
 
 
 def test_quiet_prints_only_warnings(tmp_path, plain, capsys):

@@ -176,9 +176,34 @@ def test_divergence_is_a_result_and_other_failures_are_tried_again(scripted, tmp
 
 
 def test_a_search_whose_trials_all_fail_gives_up_early(scripted, tmp_path, capsys):
-    assert run_tune(tmp_path, *SPACE, "--column=EpRewRecnt") == 1
-    assert len(scripted.started) == 4 and "Did you mean EpRewRecent?" in capsys.readouterr().err
+    scripted.score = staticmethod(lambda settings: "nan")
+    assert run_tune(tmp_path, *SPACE, "--column=eprewrecent") == 1
+    assert len(scripted.started) == 4 and "Train for longer" in capsys.readouterr().err
     assert not (tmp_path / "best.toml").exists()
+
+
+def test_a_misspelt_column_is_refused_at_the_first_row_and_can_be_put_right(scripted, tmp_path, capsys):
+    words = [*SPACE, "--trials=2", "--final_seeds=2"]
+    assert run_tune(tmp_path, *words, "--column=EpRewRecnt") == 2
+    assert "Did you mean EpRewRecent?" in capsys.readouterr().err
+    assert [len(rows(folder)) for folder in scripted.started] == [1]
+    assert run_tune(tmp_path, *words) == 0
+
+
+def test_a_simulators_column_may_come_late(scripted, tmp_path, capsys):
+    poll = scripted.poll
+
+    def with_a_late_column(self):
+        if len(rows(self.log.parent)) == 3:
+            self.log.write_text(self.log.read_text().replace("EpRewRecent", "Env/Info/won"))
+        return poll(self)
+
+    scripted.poll = with_a_late_column
+    simulator = ["--vec_env_fn=scripts.examples.hover:Hover", "--trials=2", "--final_seeds=2", "--jobs=1"]
+    words = ["tune", str(tmp_path), *flags(BRIEF | {"env_name": "custom"}), *SPACE, *simulator]
+    assert cli.main([*words, "--column=Env/Info/wn"]) == 2
+    assert "Did you mean Env/Info/won?" in capsys.readouterr().err and len(scripted.started) == 1
+    assert cli.main([*words, "--column=Env/Info/won"]) == 0
 
 
 def test_slurm_tasks_share_the_search(scripted, slurm_calls, tmp_path, monkeypatch):  # noqa: F811

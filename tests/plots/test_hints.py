@@ -31,6 +31,7 @@ SMALL |= {
     "lr": 0.01,
     "gamma": 0.5,
 }
+ADAPTIVE = {"lr_schedule": "adaptive", "desired_kl": 9}
 
 
 class Sign(gymnasium.Env):
@@ -101,6 +102,7 @@ def train(folder, fault=None, **settings):
         ("collapsed policy", "entropy", None, {"extension": AlwaysLeft, "lr": 0.03}),
         ("collapsed policy", "log_std_init (now -5)", "continuous", {"log_std_init": -5, "lr": 1e-5}),
         ("updates too large", "lr (now 0.01)", "continuous", {"log_std_init": -9}),
+        ("updates too large", "desired_kl (now 9)", "continuous", {"log_std_init": -9} | ADAPTIVE),
         ("updates too small", "lr (now 1e-06)", None, {"lr": 1e-6}),
         ("useless value", "recurrent=gru", "hidden", {"gamma": 0}),
         ("no reward", "No reward", "no reward", {}),
