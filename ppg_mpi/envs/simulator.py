@@ -15,7 +15,7 @@ from ppg_mpi.envs.carryover import Carryover
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Step
 from ppg_mpi.envs.vector import VectorEnvs, attribute, close, final_obs_in, unwrapped
-from ppg_mpi.errors import InputError
+from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.state.known import SCALARS, offers_state
 from ppg_mpi.state.values import Unsavable, decode, encode
 
@@ -63,6 +63,7 @@ class TorchEnvs(VectorEnvs):
             return super().state_dict()
         return {
             "simulator": encode(self._saves_itself.state_dict()),
+            "attributes": [carryover.save() for carryover in self._carryover],
             "seed": self._seed,
             "steps": self._steps,
             "observations": self._observations.clone(),
@@ -73,6 +74,8 @@ class TorchEnvs(VectorEnvs):
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         if self._saves_itself is None or "simulator" not in state:
             return super().load_state_dict(state, tick)
+        for carryover, saved in zip(self._carryover, state.get("attributes", ()), strict=False):
+            carryover.load(saved)
         self._saves_itself.load_state_dict(decode(state["simulator"], device=self.device))
         self._seed, self._steps, self._resetting = state["seed"], state["steps"], state["resetting"]
         self._observations, self._legal = state["observations"].to(self.device), state["legal"]
@@ -100,8 +103,12 @@ class TorchEnvs(VectorEnvs):
         return "SameStep"
 
     def _carriers(self) -> list[Carryover]:
-        # Further down lie a physics engine's buffers, which only the engine can restore.
-        return [] if self._saves_itself is not None else [Carryover(self._env, _is_simple, self.device)]
+        if self._saves_itself is None:
+            # Further down lie a physics engine's buffers, which only the engine can restore.
+            return [Carryover(self._env, _is_simple, self.device)]
+        # Its wrappers may have a state too, such as the last frames or a delayed action.
+        is_bare = self._saves_itself is (self._env.env if isinstance(self._env, FromRslRl) else self._env)
+        return [] if is_bare else [Carryover(self._env, None, self.device)]
 
     def _send(self, action: Any) -> Any:
         return self._env.step(tensors.decode(self.action_spec, torch.as_tensor(action, device=self.device)))
@@ -140,6 +147,8 @@ class TorchEnvs(VectorEnvs):
 class FromRslRl:
     """Gymnasium's methods for an environment that was written, or wrapped, for rsl_rl."""
 
+    _has_extra_groups = False
+
     def __init__(self, env: Any) -> None:
         self.env, self.unwrapped, self.num_envs = env, unwrapped(env), env.num_envs
         self.single_observation_space = None  # Its groups need not be those of the space inside.
@@ -150,10 +159,22 @@ class FromRslRl:
             self.env.seed(seed)
         if hasattr(self.env, "reset"):
             self.env.reset()
-        return self.env.get_observations(), {}
+        first = self.env.get_observations()
+        return self._groups(*first) if isinstance(first, tuple) else first, {}
+
+    def _groups(self, obs: Any, extras: Any) -> Any:
+        """Before version 3, rsl_rl gives the policy's group alone, and the others among the extras."""
+        self._has_extra_groups = True
+        return {**extras.get("observations", {}), "policy": obs}
 
     def step(self, action: Tensor) -> tuple[Any, ...]:
-        obs, reward, done, extras = self.env.step(action)
+        if len(results := self.env.step(action)) != 4:
+            raise SharedError(
+                f"The simulator's step returned {len(results)} results. As for rsl_rl, it must return "
+                "(observations, rewards, dones, extras), with any privileged ones as a group of the first."
+            )
+        obs, reward, done, extras = results
+        obs = self._groups(obs, extras) if self._has_extra_groups else obs
         timed_out = done.bool() & (extras["time_outs"].bool() if "time_outs" in extras else False)
         return obs, reward, done.bool() & ~timed_out, timed_out, extras
 

@@ -49,21 +49,16 @@ def train(preempt: float | None, seed: int) -> None:
 
 
 def measure() -> list[dict[str, Any]]:
+    def run(preempt: float | None, seed: int) -> list[float]:
+        return job(6, "-m", "scripts.bench.stragglers", "train", json.dumps([preempt, seed]))
+
+    pairs = [(run(0.6, seed), run(None, seed)) for seed in range(int(os.environ.get("SEEDS", 3)))]
     rows = []
-    for preempt in (None, 0.6):
-        seeds = range(int(os.environ.get("SEEDS", 3)))
-        runs = [
-            job(6, "-m", "scripts.bench.stragglers", "train", json.dumps([preempt, seed])) for seed in seeds
-        ]
-        speeds, returns = zip(*runs, strict=True)
-        rows.append(
-            {
-                "preempt": str(preempt),
-                "steps/s": statistics.median(speeds),
-                "return after 24k steps, by seed": ", ".join(f"{one:.0f}" for one in returns),
-            }
-        )
-    return [row | {"ratio": row["steps/s"] / rows[0]["steps/s"]} for row in rows]
+    for at, (unit, target) in enumerate([("steps/s", 1.5), ("return after 24k steps", None)]):
+        ours, theirs = (statistics.fmean(pair[side][at] for pair in pairs) for side in (0, 1))
+        row = {"work": "6 uneven workers, preempt 0.6", "against": "none", "unit": unit, "target": target}
+        rows.append(row | {"ours": ours, "theirs": theirs, "speedup": ours / theirs})
+    return rows
 
 
 if __name__ == "__main__":

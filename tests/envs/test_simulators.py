@@ -70,8 +70,34 @@ class ForRslRl:
         return self.get_observations(), reward, over.long(), info | {"time_outs": over}
 
 
+class ForRslRl2(ForRslRl):
+    def get_observations(self):
+        return self.clocks.time, {"observations": {}}
+
+    def step(self, action):
+        (obs, _), *rest = super().step(action)
+        return obs, *rest
+
+
+class Delayed:
+    """A wrapper with a state, around a simulator with a state_dict."""
+
+    def __init__(self, num_envs, seed, steps):
+        self.env = self.unwrapped = Hover(num_envs, seed, steps=steps)
+        self.num_envs, self.waiting = num_envs, torch.zeros(num_envs, 2)
+
+    def reset(self, *, seed):
+        return self.env.reset(seed=seed)
+
+    def step(self, action):
+        action, self.waiting = self.waiting, action
+        return self.env.step(action)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("make", "shown"), [(Clocks, 4), (partial(Clocks, final=True), 5), (ForRslRl, 4)])
+@pytest.mark.parametrize(
+    ("make", "shown"), [(Clocks, 4), (partial(Clocks, final=True), 5), (ForRslRl, 4), (ForRslRl2, 4)]
+)
 def test_a_time_out_is_bootstrapped_and_the_episode_logs_are_kept(make, shown):
     trainer = trained(BRIEF | {"lr": 0, "n_pi": 0, "log_info": "age"}, vec_env_fn=make, extension=Witness)
     rollout, row = trainer.extension.rollouts[0], trainer.stats()
@@ -140,8 +166,9 @@ def test_a_function_that_only_a_runs_config_names_is_not_trusted(tmp_path, capsy
 
 
 @pytest.mark.slow
-def test_a_simulator_with_a_state_dict_resumes_exactly_without_a_replay(tmp_path, monkeypatch):
-    task = BRIEF | {"vec_env_fn": Hover, "env_kwargs": {"steps": 11}, "critic_obs": "critic"}
+@pytest.mark.parametrize("make", [Hover, Delayed])
+def test_a_simulator_with_a_state_dict_resumes_exactly_without_a_replay(make, tmp_path, monkeypatch):
+    task = BRIEF | {"vec_env_fn": make, "env_kwargs": {"steps": 11}, "critic_obs": "critic"}
     train_fn(**task | {"interacts_total": 96}, log_dir=tmp_path / "whole")
     train_fn(**task, log_dir=tmp_path / "parts")
     steps, step = [], Hover.step
