@@ -1,6 +1,7 @@
 """`preempt` on 6 workers whose episodes each draw a step time, log-normal with sigma 1.
 
-The environments sleep, so 6 ranks need no 6 cores. SEEDS says how many runs each side gets.
+The environments sleep, so 6 ranks need no 6 cores. SEEDS says how many runs each side gets. One run's return
+is anywhere from 60 to 500 on either side, so comparing those takes many seeds.
 """
 
 import json
