@@ -43,6 +43,8 @@ def make_batched(
 
 
 def _adapted(env: Any, num_envs: int, seed: int, masked: bool) -> VecEnv:
+    from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
     _check(env, num_envs)
     if _is_for_rsl_rl(env):
         from ppg_mpi.envs.simulator import FromRslRl
@@ -54,7 +56,8 @@ def _adapted(env: Any, num_envs: int, seed: int, masked: bool) -> VecEnv:
     leaf = first[0]
     while isinstance(leaf, Mapping | tuple) and len(leaf):
         leaf = next(iter(leaf.values())) if isinstance(leaf, Mapping) else leaf[0]
-    if not hasattr(leaf, "detach"):
+    # Gymnasium's own classes take only arrays, whatever a wrapper makes of their observations.
+    if not hasattr(leaf, "detach") or isinstance(unwrapped(env), SyncVectorEnv | AsyncVectorEnv):
         return VectorEnvs(env, first, num_envs, seed, masked)
     from ppg_mpi.envs.simulator import TorchEnvs  # Other tasks go without torch.
 

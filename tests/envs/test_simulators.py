@@ -202,6 +202,17 @@ def test_tensors_train_as_the_same_arrays_do():
     )
 
 
+def test_a_wrapper_that_only_shows_tensors_gets_arrays():
+    class Shown(gymnasium.vector.VectorObservationWrapper):
+        def observations(self, observations):
+            return torch.tensor(observations)
+
+    envs = make_envs(
+        "custom", 2, 0, vec_env_fn=lambda n, _: Shown(gymnasium.make_vec("CartPole-v1", n, "sync"))
+    )
+    assert envs.step(np.ones(2, np.int64)).reward.tolist() == [1, 1]
+
+
 def test_a_simulator_that_does_not_repeat_restarts_and_keeps_its_counters():
     def make(reward):
         change = {"reward": torch.full((2,), reward)}
