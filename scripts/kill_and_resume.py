@@ -95,7 +95,7 @@ def check(folder: Path, kills: int, rank_counts: list[int], rng: random.Random) 
     for kill in range(kills):
         log = broken / "progress.csv"
         done = log.read_text().count("\n") if log.exists() else 0
-        iterations = max(iterations, done + ITERATIONS_AHEAD[folder.parent.name])
+        iterations = max(iterations, done + ITERATIONS_AHEAD[folder.name])
         ranks, delay = rank_counts[kill % len(rank_counts)], rng.uniform(0, 0.5)
         in_saves += kill_one_job(broken, ranks, iterations, delay, during_save=kill % 3 == 1)
     seldom = "--checkpoint_minutes=10"  # Nothing kills these two.

@@ -54,6 +54,14 @@ class Setup:
                     f"eval_env_fn has {describe_spaces(*theirs)}, but training has {describe_spaces(*ours)}. "
                     "Give both the same spaces."
                 )
+        elif self.config.eval_every and self.task.is_batched:
+            try:
+                self.task.for_evaluation().make(1, 0).close()
+            except Exception as error:
+                raise InputError(
+                    f"eval_every needs a second simulator, and making it failed: {error!r:.200}. "
+                    "If a process can hold only one, use snapshot_every, and then eval --snapshots."
+                ) from error
 
 
 def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[str, NameOrFunction]) -> Setup:

@@ -46,6 +46,9 @@ class Games:
             else:
                 self._owner = env = module.ProcgenGym3Env(count, num_threads=0, **settings)
                 buffers = env._ob, env._ac, env._info, env._rew, env._first
+                # cffi looks a function up under a lock that all games share. If that were left to the garbage
+                # collector, which closes forgotten games, it could wait for a lock that its own thread holds.
+                _ = env._c_lib.libenv_close
         except (ImportError, OSError) as error:
             fix = f"Reinstall it: pip install --force-reinstall {package}"
             if any(library in str(error) for library in ("libGL", "libglib", "libgthread")):

@@ -126,3 +126,14 @@ def test_normalized_score():
     assert normalized_score("maze", "hard", 7.0) == 0.5
     with pytest.raises(ValueError, match="easy or hard"):
         normalized_score("maze", "memory", 7.0)
+
+
+@pytest.mark.timeout(30)
+def test_the_garbage_collector_can_close_a_game_while_another_is_being_made():
+    package, _ = procgen_packages.procgen_package()
+    if package == "procgen-gym":
+        pytest.skip("procgen-gym does not use cffi")
+    forgotten = procgen_packages.Games(package, 1, env_name="maze")._owner
+    with forgotten._ffi._lock:
+        forgotten.__del__()
+    assert forgotten.closed

@@ -103,9 +103,11 @@ def test_a_simulator_is_filmed_unless_it_allows_no_second_one(tmp_path, monkeypa
     assert outcome(filmed) == outcome(plain) and len(os.listdir(filmed / "videos")) == 2
     assert cli.main(["watch", str(filmed)]) == 0
     assert "hover:Hover: EpRewRecent" in capsys.readouterr().out and "hover-Hover" in filmed.name
-    only_one = [Hover(SCHEDULE["num_envs"], 0)]
-    with pytest.raises(ValueError, match="needs a second simulator"):
-        train_fn(**task, vec_env_fn=lambda n, seed, steps: only_one.pop(), log_dir="one", video_every=32)
+    only_one = []
+    for setting in ("video_every", "eval_every"):
+        only_one.append(Hover(SCHEDULE["num_envs"], 0))
+        with pytest.raises(ValueError, match=f"{setting} needs a second simulator"):
+            train_fn(**task | {setting: 32}, vec_env_fn=lambda n, _, steps: only_one.pop(), log_dir=setting)
 
 
 def test_quiet_prints_only_warnings(tmp_path, plain, capsys):
