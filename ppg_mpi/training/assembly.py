@@ -13,7 +13,6 @@ from ppg_mpi.config.setup import EnvFunctions, resolve
 from ppg_mpi.data.randomness import Purpose, seed_globals, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv
-from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.machine.memory import MemoryPlan, plan_memory
 from ppg_mpi.machine.runtime import Runtime, borrowed_generators
@@ -52,7 +51,7 @@ class Assembly:
         with world.sharing_errors():
             self.lr_schedule = LrSchedule(setup)
             device = pick_device(config.device, world)
-            setup = replace(setup, device=str(device))
+            setup = self.setup = replace(setup, device=str(device))
             task = setup.task
 
             def plan(envs: VecEnv, keep: int = 0) -> MemoryPlan:
@@ -64,7 +63,7 @@ class Assembly:
                 with closing(task.make(1, 0)) as one:
                     plan(one)
             for index in setup.own_workers:
-                self._envs[index] = envs = self._make_envs(task, index)
+                self._envs[index] = envs = self._make_envs(index)
                 _require_reachable(envs, device)
             plan(envs)
             setup = setup.by_agent(_agents(envs))
@@ -89,11 +88,12 @@ class Assembly:
             self.memory = plan(envs, keep=max((phase.keep for phase in own_phases), default=0))
             self.setup = setup
 
-    def _make_envs(self, task: Task, worker: int) -> VecEnv:
+    def _make_envs(self, worker: int) -> VecEnv:
         self.world.tick()
         with borrowed_generators():
             seed_globals(self.setup.seed, Purpose.MAKING_ENVIRONMENTS, worker)
-            return task.make(self.config.num_envs, small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker))
+            seed = small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)
+            return self.setup.task.make(self.config.num_envs, seed)
 
     def close(self) -> None:
         for envs in self._envs.values():

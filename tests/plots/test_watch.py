@@ -28,7 +28,9 @@ def write_run(folder, returns, total=1000, state=None, **job):
 
 
 @pytest.fixture
-def view(capsys):
+def view(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "240")  # So that no line wraps, however long the temporary folder's name.
+
     def view(folder, *words, status=0):
         capsys.readouterr()
         assert cli.main(["watch", str(folder), "--once", *words]) == status
