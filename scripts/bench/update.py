@@ -55,6 +55,8 @@ def measure() -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--here"]:
-        print(json.dumps([milliseconds(1, updates=32), milliseconds(STEPS, updates=2)]))
+        times = [milliseconds(1, updates=32), milliseconds(STEPS, updates=2)]
+        # In one write, or the two ranks' lines could run together.
+        sys.stdout.write(json.dumps(times) + "\n")
     else:
         report(measure)
