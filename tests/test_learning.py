@@ -40,6 +40,7 @@ CAMERA = MEMORY | {
 }
 CAMERA |= {"chans": (8,), "outsize": 256, "lr_decay": False}
 BOX = {"lr": 0.03, "n_pi": 0, "nminibatch": 4, "hidden_sizes": (8,)}
+SHARP = {"num_levels": 40, "temperature": 0.1, "staleness_share": 0.1}
 # By feature: the task, and the settings that take the feature away. Without it the run must not learn.
 LESSONS = {
     "fused": (quiz(15, view="image") | SMALL_CNN, None),
@@ -88,7 +89,7 @@ LESSONS = {
     ),
     "gail": (SLIDER | {"extension": partial(GAIL, run="slider", episodes=2), "n_pi": 0}, {"extension": None}),
     "dagger": (other(12, "Slider-v0", pays=False) | {"extension": partial(DAgger, run="slider")}, None),
-    "plr": (other(90, "Needle") | {"extension": partial(PLR, num_levels=40), "n_pi": 0}, None),
+    "plr": (other(90, "Needle") | {"extension": partial(PLR, **SHARP), "n_pi": 0}, None),
 }
 PAIRS = {
     "a camera with memory": ("gru", quiz(60, view="image", named=True, delay=2) | CAMERA),
@@ -137,7 +138,7 @@ def test_level_replay_finds_the_level_that_teaches():
             return batch.reward
 
     shares = []
-    score("plr", LESSONS["plr"][0] | {"extension": partial(Counted, num_levels=40)})
+    score("plr", LESSONS["plr"][0] | {"extension": partial(Counted, **SHARP)})
     assert max(shares) > 0.1  # Drawn evenly, it would have 1 step in 391.
 
 
