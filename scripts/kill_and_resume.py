@@ -22,7 +22,8 @@ COMMON = """
     --n_aux_epochs 2 --staleness 1 --kl_ewma_decay 0.9 --checkpoint_minutes 0.001 --resume
 """
 RUNS = {
-    "procgen": "--env_name starpilot --chans 4,4,4 --outsize 16 --aux_store replay",
+    # It has just enough weights for the ranks to share Adam's step.
+    "procgen": "--env_name starpilot --chans 4,4,4 --outsize 400 --aux_store replay",
     "recurrent": "--env_name CartPole-v1 --recurrent lstm --recurrent_size 8",
     "extension": "--env_name MountainCar-v0 --normalize_obs --extension scripts.examples.rnd:RND --optimizer "
     "soap",

@@ -1,30 +1,58 @@
-"""Clipping and Adam's step as one native call. It rounds differently from torch's."""
+"""Adam's step as one native call, with the clipping or the mean before it. It rounds unlike torch's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_double, c_int, c_int64, c_void_p
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ppg_mpi.kernels import library
+from ppg_mpi.kernels import library, sums
 from ppg_mpi.kernels.encoder import is_plain
 
 
+class Entry(NamedTuple):
+    weight: Tensor
+    grad: Tensor
+    mean: Tensor
+    square: Tensor
+    step: Tensor
+    slot: Tensor | None = None  # gets the new weights, for the ranks that have other shares
+    group: int = 0
+    offset: int = 0  # of the gradient in the flat vector
+
+
+def _can_step(tensor: Tensor) -> bool:
+    return is_plain(tensor, torch.float32) and tensor.is_contiguous()
+
+
 class AdamCall:
-    """Steps the tensors it was given. An entry is a weight, its gradient, two moments and a step count."""
+    """Steps the numbers of these entries that lie in one share of the flat vector."""
 
-    def __init__(self, entries: Sequence[Sequence[Tensor]]) -> None:
-        numbers = []
+    def __init__(self, entries: Sequence[Entry], share: tuple[int, int] = (0, 2**62)) -> None:
+        numbers: list[int] = []
+        self._kept: list[Tensor] = []
         for entry in entries:
-            size = entry[0].numel()
-            is_sound = all(is_plain(tensor, torch.float32) and tensor.is_contiguous() for tensor in entry)
-            if not is_sound or [tensor.numel() for tensor in entry] != [size, size, size, size, 1]:
+            size, tensors = entry.weight.numel(), [tensor for tensor in entry if isinstance(tensor, Tensor)]
+            sizes = [size, size, size, size, 1, size][: len(tensors)]
+            if not all(map(_can_step, tensors)) or list(map(Tensor.numel, tensors)) != sizes:
                 raise ValueError("The native Adam needs contiguous float32 tensors of one size on the CPU.")
-            numbers += [size, *map(Tensor.data_ptr, entry)]
-        self._kept = [tensor.detach() for entry in entries for tensor in entry]
-        self._entries = len(entries), (c_int64 * len(numbers))(*numbers)
-        self._call = library.function("adam_step", None, c_int, c_void_p, *[c_double] * 5)
+            numbers += [size, entry.offset, entry.group, *map(Tensor.data_ptr, tensors), 0][:9]
+            self._kept += map(Tensor.detach, tensors)
+        self._arguments = len(entries), (c_int64 * len(numbers))(*numbers), *share
+        kinds = c_int, c_void_p, c_int64, c_int64
+        self._step = library.function("adam_step", None, *kinds, c_void_p, c_double, c_int, c_void_p)
+        self._collect = library.function("adam_collect", None, *kinds)
 
-    def __call__(self, lr: float, betas: tuple[float, float], eps: float, max_norm: float | None) -> None:
-        self._call(*self._entries, lr, *betas, eps, max_norm or math.inf)
+    def step(
+        self, groups: Sequence[Mapping[str, Any]], max_norm: float | None, parts: sums.Span | None = None
+    ) -> None:
+        """With `parts`, their mean takes the place of the entries' gradients, and cannot be clipped."""
+        settings = [float(one) for group in groups for one in (group["lr"], *group["betas"], group["eps"])]
+        array = (c_double * len(settings))(*settings)
+        self._step(*self._arguments, array, max_norm or math.inf, *(parts.parts if parts else (0, None)))
+
+    def collect(self) -> None:
+        """Take the other shares' weights from the slots, which every entry must have."""
+        self._collect(*self._arguments)

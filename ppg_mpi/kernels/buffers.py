@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 64
+_CACHE_LINE, _HUGE_PAGE = 64, 2**21
 _LARGEST_KEPT = 512 * 2**20
 
 
 def aligned_zeros(size: int) -> np.ndarray:
-    """`size` bytes that start on a cache line."""
-    # Unlike np.zeros, np.full asks for huge pages in every numpy version.
-    spare = np.full(size + _ALIGNMENT, 0, np.uint8)
-    start = -spare.ctypes.data % _ALIGNMENT
+    """`size` bytes that start on a cache line; or, if they are many, that lie in whole huge pages."""
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE / 2 else _CACHE_LINE
+    # From 4 MB on, np.empty asks the system for huge pages. What is never written takes no memory.
+    spare = np.empty(size + 2 * alignment, np.uint8)
+    start = -spare.ctypes.data % alignment
+    spare[start : start + size] = 0
     return spare[start : start + size]
 
 

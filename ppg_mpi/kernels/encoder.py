@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ppg_mpi.kernels import library
-from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls, Stacks
+from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls, Stacks, Tensors
 
 # Within these limits, every offset that the C code holds in an int stays below 2**31.
 _MAX_SIDE = 512
@@ -33,6 +33,16 @@ def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | Non
         return reason
     library.instruction_set()  # A bad PPG_MPI_ISA should stop a run now, not at its first step.
     return None
+
+
+class Trace(NamedTuple):
+    """A forward pass's result, and what the backward pass needs of it."""
+
+    features: Tensor
+    frames: Tensor
+    x: Tensor  # the dense layer's input
+    tape: Any  # None unless the pass was differentiable
+    maps: Any  # the last map, if its peaks are used
 
 
 class FusedEncoder:
@@ -65,38 +75,36 @@ class FusedEncoder:
         """`weights` has each layer's weight and bias in turn."""
         if torch.is_grad_enabled() and any(getattr(weight, "requires_grad", False) for weight in weights):
             return _FusedPass.apply(self, frames, *weights)
-        return self.forward(frames, weights, differentiable=False)[0]
+        return self.forward(frames, self.checked(weights), differentiable=False).features
 
-    def forward(
-        self, frames: Tensor, weights: Sequence[Tensor], differentiable: bool
-    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """The features, and what `backward` needs: the dense layer's input, the tape and the peaks' map."""
-        frames, *convs, dense, bias = self._checked(frames, weights)
+    def checked(self, weights: Sequence[Tensor]) -> Tensors:
+        if len(weights) != len(self._weight_shapes):
+            raise Unsupported(f"it takes {len(self._weight_shapes)} weights and biases, not {len(weights)}")
+        for weight, shape in zip(weights, self._weight_shapes, strict=True):
+            if not is_plain(weight, torch.float32) or weight.shape != shape:
+                raise Unsupported(f"it takes a float32 {shape} weight on the CPU, not {_describe(weight)}")
+        return Tensors([weight.contiguous() for weight in weights])
+
+    @torch.no_grad()
+    def forward(self, frames: Tensor, weights: Tensors, differentiable: bool) -> Trace:
+        frames = self._checked_frames(frames)
         tape = self._calls.borrow_tape(len(frames)) if differentiable else None
-        maps = dense.new_empty(len(frames), self._means, self._averaged)
-        self._calls.stacks_forward(frames, convs, tape, maps)
+        maps = weights.dense.new_empty(len(frames), self._means, self._averaged)
+        self._calls.stacks_forward(frames, weights, tape, maps)
         if self._peaks:
             x = torch.cat([maps.relu_().mean(2), maps.amax(2)], 1)
         else:
             x = (maps.mean(2) if self._averaged > 1 else maps.squeeze(2)).relu_()
-        return self._calls.dense_forward(x, dense).add_(bias).relu_(), x, tape, maps if self._peaks else None
+        features = self._calls.dense_forward(x, weights.dense).add_(weights.bias).relu_()
+        return Trace(features, frames, x, tape, maps if self._peaks else None)
 
-    def backward(
-        self,
-        frames: Tensor,
-        weights: Sequence[Tensor],
-        y: Tensor,
-        x: Tensor,
-        tape: Tensor,
-        maps: Tensor,
-        d_y: Tensor,
-    ) -> list[Tensor]:
-        # Checked again, since `.data` can be swapped between the passes without autograd noticing.
-        frames, *convs, dense, _ = self._checked(frames, weights)
-        d_y = _relu_backward(d_y, y).contiguous()
+    def backward(self, trace: Trace, weights: Tensors, d_y: Tensor, gradients: Tensors) -> None:
+        """Fill `gradients`. `d_y` is that of the features before their relu."""
+        _, frames, x, tape, maps = trace
         if not (is_plain(d_y, torch.float32) and is_plain(x, torch.float32) and is_plain(tape, torch.uint8)):
             raise Unsupported("the fused encoder's backward pass needs plain CPU tensors; use kernel='torch'")
-        d_x, d_dense = self._calls.dense_backward(x.contiguous(), dense, d_y)
+        torch.sum(d_y, 0, out=gradients.bias)
+        d_x = self._calls.dense_backward(x.contiguous(), weights.dense, d_y.contiguous(), gradients.dense)
         d_maps = _relu_backward(d_x, x)
         if self._peaks:
             d_means, d_peaks = d_maps.unsqueeze(2).chunk(2, 1)
@@ -104,27 +112,22 @@ class FusedEncoder:
             d_maps.scatter_add_(2, torch.from_numpy(maps.numpy().argmax(2)).unsqueeze(2), d_peaks)
         elif self._averaged > 1:
             d_maps = (d_maps / self._averaged).repeat_interleave(self._averaged, dim=1)
-        return [*self._calls.stacks_backward(frames, convs, tape, d_maps), d_dense, d_y.sum(0)]
+        self._calls.stacks_backward(self._checked_frames(frames), weights, tape, d_maps, gradients)
 
-    def _checked(self, frames: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    def _checked_frames(self, frames: Tensor) -> Tensor:
         if not is_plain(frames, torch.uint8) or frames.shape[1:] != self._obs_shape:
             raise Unsupported(f"it takes uint8 {self._obs_shape} frames on the CPU, not {_describe(frames)}")
-        if len(weights) != len(self._weight_shapes):
-            raise Unsupported(f"it takes {len(self._weight_shapes)} weights and biases, not {len(weights)}")
-        for weight, shape in zip(weights, self._weight_shapes, strict=True):
-            if not is_plain(weight, torch.float32) or weight.shape != shape:
-                raise Unsupported(f"it takes a float32 {shape} weight on the CPU, not {_describe(weight)}")
-        return [tensor.contiguous() for tensor in (frames, *weights)]
+        return frames.contiguous()
 
 
 class _FusedPass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, encoder: FusedEncoder, frames: Tensor, *weights: Tensor) -> Tensor:
-        y, x, tape, maps = encoder.forward(frames, weights, differentiable=True)
+        trace = encoder.forward(frames, encoder.checked(weights), differentiable=True)
         ctx.encoder = encoder
         # Saved like any tensor, the tape lives exactly as long as a backward pass may still need it.
-        ctx.save_for_backward(frames, y, x, tape, maps, *weights)
-        return y
+        ctx.save_for_backward(*trace._replace(frames=frames), *weights)
+        return trace.features
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
@@ -134,8 +137,12 @@ class _FusedPass(torch.autograd.Function):
                 "The fused encoder has no gradients of gradients, which create_graph=True asks for. "
                 "Set kernel='torch'."
             )
-        frames, y, x, tape, maps, *weights = ctx.saved_tensors
-        return None, None, *ctx.encoder.backward(frames, weights, y, x, tape, maps, d_y)
+        saved, count = ctx.saved_tensors, len(Trace._fields)
+        # Checked again, since `.data` can be swapped between the passes without autograd noticing.
+        trace, weights = Trace(*saved[:count]), ctx.encoder.checked(saved[count:])
+        gradients = [weight.new_empty(weight.shape) for weight in saved[count:]]
+        ctx.encoder.backward(trace, weights, _relu_backward(d_y, trace.features), Tensors(gradients))
+        return None, None, *gradients
 
 
 def _relu_backward(gradient: Tensor, output: Tensor) -> Tensor:

@@ -63,6 +63,14 @@ def _addresses(tensors: Sequence[Tensor]) -> ctypes.Array[c_void_p]:
     return (c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
 
 
+class Tensors:
+    """Each layer's weight and bias in turn, or their gradients."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        *self._of_stacks, self.dense, self.bias = tensors
+        self.stacks = _addresses(self._of_stacks)
+
+
 def _threads(batch: Tensor) -> int:
     return max(1, min(threads.available(), len(batch)))
 
@@ -87,39 +95,33 @@ class EncoderCalls:
     def borrow_tape(self, frames: int) -> Tensor:
         return self._layout.tapes.borrow(frames * self._layout.record_bytes)
 
-    def stacks_forward(
-        self, frames: Tensor, weights: Sequence[Tensor], tape: Tensor | None, maps: Tensor
-    ) -> None:
+    def stacks_forward(self, frames: Tensor, weights: Tensors, tape: Tensor | None, maps: Tensor) -> None:
         """Fill `maps`, and the tape if there is one."""
         self._run(self._layout.forward, frames, weights, maps, None if tape is None else tape.data_ptr())
 
     def stacks_backward(
-        self, frames: Tensor, weights: Sequence[Tensor], tape: Tensor, d_maps: Tensor
-    ) -> list[Tensor]:
-        gradients = [torch.empty_like(weight) for weight in weights]
+        self, frames: Tensor, weights: Tensors, tape: Tensor, d_maps: Tensor, gradients: Tensors
+    ) -> None:
         slices = _count_slices(len(frames), self._layout.slice_frames)
         sums = self._layout.sums.borrow(slices * self._layout.sums_bytes)
-        more = tape.data_ptr(), _addresses(gradients), sums.data_ptr(), slices
+        more = tape.data_ptr(), gradients.stacks, sums.data_ptr(), slices
         self._run(self._layout.backward, frames, weights, d_maps, *more)
-        return gradients
 
     def dense_forward(self, x: Tensor, weight: Tensor) -> Tensor:
         y = x.new_empty(len(x), len(weight))
         self._layout.dense_forward(*x.shape, len(weight), *_addresses([x, weight, y]), _threads(x))
         return y
 
-    def dense_backward(self, x: Tensor, weight: Tensor, d_y: Tensor) -> tuple[Tensor, Tensor]:
-        d_x, d_weight = torch.empty_like(x), torch.empty_like(weight)
+    def dense_backward(self, x: Tensor, weight: Tensor, d_y: Tensor, d_weight: Tensor) -> Tensor:
+        d_x = torch.empty_like(x)
         addresses = _addresses([x, weight, d_y, d_x, d_weight])
         self._layout.dense_backward(*x.shape, len(weight), *addresses, _threads(x))
-        return d_x, d_weight
+        return d_x
 
-    def _run(
-        self, function: Any, frames: Tensor, weights: Sequence[Tensor], maps: Tensor, *more: Any
-    ) -> None:
+    def _run(self, function: Any, frames: Tensor, weights: Tensors, maps: Tensor, *more: Any) -> None:
         layout, packed, count = self._layout, self._packed_address, _threads(frames)
         scratch = layout.scratches.borrow(count * layout.scratch_bytes)
         buffers = frames.data_ptr(), maps.data_ptr(), packed, scratch.data_ptr()
         with self._packed_lock:
-            layout.refresh(layout.shape, _addresses(weights), packed, count)
+            layout.refresh(layout.shape, weights.stacks, packed, count)
             function(layout.shape, len(frames), *buffers, *more, count)

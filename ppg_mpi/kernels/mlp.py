@@ -13,6 +13,7 @@ from ppg_mpi.kernels.buffers import aligned_zeros
 from ppg_mpi.kernels.encoder import is_plain
 
 MAX_DEPTH = 8  # As in mlp.c.
+WITH_POLICY, WITH_VALUE, DISTILS = 1, 2, 4  # Likewise: the losses.
 ACTIVATIONS = {"tanh": 1, "relu": 2, "elu": 3, "silu": 4}
 
 
@@ -28,26 +29,29 @@ class _Model(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "depth activation dual detach"),
         ("towers", _Layer * MAX_DEPTH * 2),
-        ("heads", _Layer * 2),
+        ("heads", _Layer * 3),
+        ("features", c_void_p * 2),
         *_fields(c_void_p, "mean std log_std policy_columns d_log_std scratch"),
         ("limit", c_float),
     )
 
 
 class LossSettings(ctypes.Structure):
-    """PPO's settings. The clips bound the log ratio, and `log_cap` the log importance ratio; inf is none."""
+    """The clips bound PPO's log ratio, and `log_cap` the log importance ratio; inf is none."""
 
-    _fields_ = _fields(c_float, "clip_low clip_high log_cap entcoef kl_penalty vfcoef clip_value")
+    _fields_ = _fields(
+        c_float, "clip_low clip_high log_cap entcoef kl_penalty vfcoef clip_value beta_clone vf_true_weight"
+    )
 
 
 class Sums(ctypes.Structure):
     """The logged terms of the loss, over the steps of a minibatch."""
 
-    _fields_ = _fields(c_double, "entropy pg clipped kl capped value exact_kl")
+    _fields_ = _fields(c_double, "entropy pg clipped kl capped value exact_kl aux_value")
 
 
 class Rollout(NamedTuple):
-    """Tensors that begin with the axes (sequence, time)."""
+    """Tensors that begin with the axes (sequence, time). Distilling needs none from `log_prob` to `value`."""
 
     obs: Tensor
     mask: Tensor | None
@@ -63,94 +67,74 @@ class Rollout(NamedTuple):
 Linear = tuple[Tensor, Tensor]  # A weight and its bias.
 
 
-class MlpCalls:
-    """Runs a model from its weights' own memory. Each call of `backward` overwrites `gradients`."""
+class HeadCalls:
+    """The heads and the losses, run from their weights' own memory. A subclass adds the encoders.
 
-    def __init__(
-        self,
-        towers: Sequence[Sequence[Linear]],
-        heads: Sequence[Linear],
-        log_std: Tensor | None,
-        normalizer: tuple[Tensor, Tensor, float] | None,  # mean, spread and limit
-        activation: str,
-        detach: bool,
-        policy_columns: Tensor | None = None,  # of an observation, if the policy's tower reads only some
-    ) -> None:
-        self._model = model = _Model(len(towers[0]), ACTIVATIONS[activation], len(towers) == 2, detach)
-        self._inputs, self._actions = towers[-1][0][0].shape[-1], len(heads[0][0])
+    Each call of `backward` overwrites `gradients`.
+    """
+
+    def __init__(self, heads: Sequence[Linear], log_std: Tensor | None, dual: bool, detach: bool) -> None:
+        """`heads` are the policy's, the value's and the auxiliary value's."""
+        model = self._model = _Model(dual=dual, detach=detach)
+        self._actions, self._features = heads[0][0].shape
         self._gaussian = log_std is not None
         self.gradients: dict[Tensor, Tensor] = {}
         self._tensors: list[Tensor] = []
         self._kept: list[Tensor] = []  # Keeps alive what C points at, even if a `.data` is swapped.
-        first_sizes = [self._inputs] * len(towers)
-        if policy_columns is not None:
-            first_sizes[0] = len(policy_columns)
-            # A copy, so that the numbers stay as they were checked.
-            self._columns = _checked(policy_columns, torch.int64, (first_sizes[0],)).clone()
-            columns = self._columns.tolist()
-            if len(towers) < 2 or len(set(columns) & set(range(self._inputs))) < len(columns):
-                raise ValueError("the policy needs a tower of its own, and columns of the observation")
-            model.policy_columns = self._columns.data_ptr()
-        for side, tower in enumerate(towers):
-            sizes = [first_sizes[side], *(len(weight) for weight, _ in towers[0])]
-            for index, (linear, inputs, outputs) in enumerate(zip(tower, sizes[:-1], sizes[1:], strict=True)):
-                model.towers[side][index] = self._layer(linear, inputs, outputs)
-        model.heads[:] = self._layer(heads[0], sizes[-1], self._actions), self._layer(heads[1], sizes[-1], 1)
+        self._addresses: list[int] = []
+        for index, outputs in enumerate([self._actions, 1, 1]):
+            model.heads[index] = self._layer(heads[index], self._features, outputs)
         if log_std is not None:
             model.log_std, model.d_log_std = self._address(log_std, self._actions), self._gradient(log_std)
-        if normalizer is not None:
-            model.mean, model.std = (self._address(tensor, self._inputs) for tensor in normalizer[:2])
-            model.limit = normalizer[2]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
-
         self._model_address = ctypes.addressof(model)
-        self._scratch = aligned_zeros(
-            library.function("mlp_scratch_length", c_int64, c_void_p)(self._model_address)
-        )
-        model.scratch = self._scratch.ctypes.data
-        self._forward = library.function("mlp_forward", None, c_void_p, c_int64, *[c_void_p] * 4)
         self._backward = library.function(
-            "mlp_gradient", c_int, *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_int, c_int, c_void_p
+            "mlp_backward", c_int, *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_int, c_void_p
         )
 
     def is_current(self) -> bool:
         """False once a tensor has moved to other memory."""
         return self._addresses == list(map(Tensor.data_ptr, self._tensors))
 
-    def forward(self, obs: Tensor, mask: Tensor | None, policy: bool, value: bool) -> tuple[Any, Any]:
-        """The policy's output and the value, each None unless it is asked for."""
-        sequences, length, _ = shape = obs.shape
-        obs = _checked(obs, torch.float32, (sequences, length, self._inputs))
-        mask = None if mask is None else _checked(mask, torch.bool, (sequences, length, self._actions))
-        policies = obs.new_empty(sequences, length, self._actions * (1 + self._gaussian)) if policy else None
-        values = obs.new_empty(shape[:2]) if value else None
-        self._forward(self._model_address, sequences * length, *_addresses((obs, mask, policies, values)))
-        return policies, values
-
-    def checked(self, rollout: Rollout) -> Rollout:
-        """The rollout as `backward` needs it."""
+    def checked(self, rollout: Rollout, losses: int) -> Rollout:
+        """The rollout as `backward` needs it for these losses."""
         steps = rollout.obs.shape[:2]
         each, outputs = (*steps, self._actions), (*steps, self._actions * (1 + self._gaussian))
-        return Rollout(
-            _checked(rollout.obs, torch.float32, (*steps, self._inputs)),
-            None if rollout.mask is None else _checked(rollout.mask, torch.bool, each),
-            _checked(rollout.action, *((torch.float32, each) if self._gaussian else (torch.int64, steps))),
-            None if rollout.old_policy is None else _checked(rollout.old_policy, torch.float32, outputs),
-            *(_checked(tensor, torch.float32, steps) for tensor in rollout[4:]),
+        mask, old_policy = rollout.mask, rollout.old_policy
+        if losses & DISTILS and (old_policy is None or self._gaussian):
+            raise ValueError("distilling needs a categorical old policy")
+        for_ppo = (one if losses & DISTILS else _checked(one, torch.float32, steps) for one in rollout[4:-1])
+        return Rollout._make(
+            [
+                self._checked_obs(rollout.obs),
+                None if mask is None else _checked(mask, torch.bool, each),
+                _checked(
+                    rollout.action, *((torch.float32, each) if self._gaussian else (torch.int64, steps))
+                ),
+                None if old_policy is None else _checked(old_policy, torch.float32, outputs),
+                *for_ppo,
+                _checked(rollout.target, torch.float32, steps),
+            ]
         )
 
-    def backward(
-        self, rollout: Rollout, steps: Tensor, settings: LossSettings, policy: bool, value: bool
-    ) -> Sums:
+    def backward(self, rollout: Rollout, steps: Tensor, settings: LossSettings, losses: int) -> Sums:
         """Fill `gradients`, for the mean loss over some steps of a rollout that `checked` has returned."""
         steps, sums = _checked(steps, torch.int64, steps.shape), Sums()
         addresses = (c_void_p * len(rollout))(*_addresses(rollout))
-        rows = rollout.value.numel(), steps.numel(), steps.data_ptr()
+        rows = rollout.target.numel(), steps.numel(), steps.data_ptr()
         if not self._backward(
-            self._model_address, ctypes.byref(settings), addresses, *rows, policy, value, ctypes.byref(sums)
+            self._model_address, ctypes.byref(settings), addresses, *rows, losses, ctypes.byref(sums)
         ):
             raise IndexError("The steps are not all in the rollout.")
         return sums
+
+    def _checked_obs(self, obs: Tensor) -> Tensor:
+        return obs.contiguous()
+
+    def _make_scratch(self) -> None:
+        """Once all layers are known."""
+        size = library.function("mlp_scratch_length", c_int64, c_void_p)(self._model_address)
+        self._scratch = aligned_zeros(size)
+        self._model.scratch = self._scratch.ctypes.data
 
     def _layer(self, linear: Linear, inputs: int, outputs: int) -> _Layer:
         weight, bias = linear
@@ -162,13 +146,64 @@ class MlpCalls:
             raise ValueError("a weight is not contiguous")
         self._tensors.append(tensor)
         self._kept.append(tensor.detach())
-        return tensor.data_ptr()
+        self._addresses.append(tensor.data_ptr())
+        return self._addresses[-1]
 
-    def _gradient(self, weight: Tensor) -> int:
+    def _gradient(self, weight: Tensor, place: Tensor | None = None) -> int:
         if weight in self.gradients:
             raise ValueError("two layers share a weight")
-        self.gradients[weight] = torch.empty_like(weight)
+        self.gradients[weight] = torch.empty_like(weight) if place is None else place
         return self.gradients[weight].data_ptr()
+
+
+class MlpCalls(HeadCalls):
+    """With MLPs for encoders, all is one call."""
+
+    def __init__(
+        self,
+        towers: Sequence[Sequence[Linear]],
+        heads: Sequence[Linear],
+        log_std: Tensor | None,
+        normalizer: tuple[Tensor, Tensor, float] | None,  # mean, spread and limit
+        activation: str,
+        detach: bool,
+        policy_columns: Tensor | None = None,  # of an observation, if the policy's tower reads only some
+    ) -> None:
+        super().__init__(heads, log_std, len(towers) == 2, detach)
+        model = self._model
+        model.depth, model.activation = len(towers[0]), ACTIVATIONS[activation]
+        self._inputs = towers[-1][0][0].shape[-1]
+        first_sizes = [self._inputs] * len(towers)
+        if policy_columns is not None:
+            first_sizes[0] = len(policy_columns)
+            # A copy, so that the numbers stay as they were checked.
+            self._columns = _checked(policy_columns, torch.int64, (first_sizes[0],)).clone()
+            columns = self._columns.tolist()
+            if len(towers) < 2 or len(set(columns) & set(range(self._inputs))) < len(columns):
+                raise ValueError("the policy needs a tower of its own, and columns of the observation")
+            model.policy_columns = self._columns.data_ptr()
+        for side, tower in enumerate(towers):
+            sizes = [first_sizes[side], *(len(weight) for weight, _ in towers[0][:-1]), self._features]
+            for index, (linear, inputs, outputs) in enumerate(zip(tower, sizes[:-1], sizes[1:], strict=True)):
+                model.towers[side][index] = self._layer(linear, inputs, outputs)
+        if normalizer is not None:
+            model.mean, model.std = (self._address(tensor, self._inputs) for tensor in normalizer[:2])
+            model.limit = normalizer[2]
+        self._make_scratch()
+        self._forward = library.function("mlp_forward", None, c_void_p, c_int64, *[c_void_p] * 4)
+
+    def forward(self, obs: Tensor, mask: Tensor | None, policy: bool, value: bool) -> tuple[Any, Any]:
+        """The policy's output and the value, each None unless it is asked for."""
+        sequences, length, _ = shape = obs.shape
+        obs = self._checked_obs(obs)
+        mask = None if mask is None else _checked(mask, torch.bool, (sequences, length, self._actions))
+        policies = obs.new_empty(sequences, length, self._actions * (1 + self._gaussian)) if policy else None
+        values = obs.new_empty(shape[:2]) if value else None
+        self._forward(self._model_address, sequences * length, *_addresses((obs, mask, policies, values)))
+        return policies, values
+
+    def _checked_obs(self, obs: Tensor) -> Tensor:
+        return _checked(obs, torch.float32, (*obs.shape[:2], self._inputs))
 
 
 def _checked(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:

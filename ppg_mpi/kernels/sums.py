@@ -62,7 +62,8 @@ class Span:
         self._parts = (_Part * len(ranks))(
             *(_Part(mean.data_ptr(), total.data_ptr()) for mean, total in ranks)
         )
-        self._arguments, kinds = (start, end, len(ranks), self._parts), (c_int64, c_int64, c_int, c_void_p)
+        self.parts = len(ranks), self._parts  # as C takes them
+        self._arguments, kinds = (start, end, *self.parts), (c_int64, c_int64, c_int, c_void_p)
         self._mean = library.function("span_mean", None, *kinds)
         self._sum = library.function("span_sum", None, *kinds, c_void_p)
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models import fused_mlp
+from ppg_mpi.models.fused import OUTPUTS
 from ppg_mpi.models.phasic import ABSENT, Inputs, Outputs, PhasicValueModel
 
 
 def infer(model: PhasicValueModel, inputs: Inputs, wanted: Set[str], runtime: Runtime) -> Outputs:
     """The model's outputs, on the device."""
-    if (fused := runtime.fused_mlp) and fused.model is model and wanted <= fused_mlp.OUTPUTS:
+    if (fused := runtime.fused_mlp) and fused.model is model and wanted <= OUTPUTS:
         runtime.world.tick()
         return fused.run(inputs, wanted)
     return _infer_in_passes(model, inputs, wanted, runtime)

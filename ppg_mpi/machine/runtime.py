@@ -19,7 +19,7 @@ from ppg_mpi.machine.kernels import choose_kernels
 from ppg_mpi.machine.memory import frames_that_fit, keep_freed_memory
 from ppg_mpi.machine.stopwatch import Stopwatch
 from ppg_mpi.models.build import IMPALA_ENCODERS, encoder_name
-from ppg_mpi.models.fused_mlp import FusedMlp
+from ppg_mpi.models.fused import FusedMlp
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.launcher import abort
@@ -72,10 +72,10 @@ class Runtime:
     @property
     def torch_threads(self) -> int:
         """The threads for torch's own operations. Beside the fused encoder, all others work in the kernel."""
-        return 1 if self._fuses_frames else self.threads
+        return 1 if self.fuses_frames else self.threads
 
     @property
-    def _fuses_frames(self) -> bool:
+    def fuses_frames(self) -> bool:
         return self.kernel == "fused" and self.encoder in IMPALA_ENCODERS
 
     def _suitable_threads(self) -> int:
@@ -84,7 +84,7 @@ class Runtime:
             return 1
         # Torch's sums depend on its thread count, and a rank's cores on the rank count. A run of one worker
         # can only ever have one rank.
-        return self.cores if self._fuses_frames or self._config.workers == 1 else 1
+        return self.cores if self.fuses_frames or self._config.workers == 1 else 1
 
     def _suitable_micro_batch(self, config: Config, observation: ObservationSpec) -> int:
         if observation.kind == "vector":
@@ -93,7 +93,7 @@ class Runtime:
             sharing = math.ceil(self.world.local_size / torch.cuda.device_count())
             room = torch.cuda.get_device_properties(self.device).total_memory // sharing
             return frames_that_fit(config, observation, room, GPU_FRAMES)
-        if self._fuses_frames:
+        if self.fuses_frames:
             fitting = frames_that_fit(config, observation, FUSED_ROOM, FUSED_FRAMES)
             return max(FEWEST_FUSED_FRAMES, fitting - fitting % 32)
         return TORCH_IMPALA_FRAMES if self.encoder in IMPALA_ENCODERS else OTHER_FRAMES

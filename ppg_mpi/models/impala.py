@@ -112,7 +112,8 @@ class ImpalaEncoder(nn.Module):
             raise ValueError(f"Frames must be uint8 or floating-point, not {frames.dtype}.")
         if self.kernel == "fused" or (self.kernel == "auto" and not torch.compiler.is_compiling()):
             try:
-                return self._forward_fused(frames)
+                fused, weights = self.on_kernel()
+                return fused(frames, weights)
             except Unsupported as reason:
                 if self.kernel == "fused":
                     raise _cannot_fuse(reason) from None
@@ -132,7 +133,8 @@ class ImpalaEncoder(nn.Module):
             x = x.mean((2, 3)) if self.pool else x.flatten(1)
         return self.dense(x.relu()).relu()
 
-    def _forward_fused(self, frames: Tensor) -> Tensor:
+    def on_kernel(self) -> tuple[FusedEncoder, list[Tensor]]:
+        """Its fused form, and the weights for that. Raises Unsupported if there is none."""
         if torch.is_autocast_enabled("cpu"):
             raise Unsupported("it computes in float32, but autocast is on")
         if (
@@ -146,10 +148,13 @@ class ImpalaEncoder(nn.Module):
             blocks = tuple(len(stack._modules) - 1 for stack in self._stacks())
             stacks = Stacks(self.obs_shape, self.stride, self.chans, blocks)
             _fused[self] = FusedEncoder(stacks, self.outsize, self.pool, self.peaks)
-        return _fused[self](frames, weights)
+        return _fused[self], weights
 
     def _stacks(self) -> list[nn.Module]:
         return [getattr(self, f"stack{index}") for index in range(len(self.chans))]
+
+
+MODULES = {ImpalaEncoder, _Stack, _Block, nn.Conv2d}  # beside nn.Linear, all that it is made of
 
 
 def _cannot_fuse(reason: object) -> ValueError:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 from zlib import crc32
 
@@ -13,10 +14,10 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.kernels import sums
 from ppg_mpi.parallel.backends import Backend
 from ppg_mpi.parallel.exchange import MAX_RANKS, Exchange
-from ppg_mpi.parallel.shared_step import Gradients
 from ppg_mpi.parallel.shared_vector import SharedVector
 from ppg_mpi.parallel.world import World
 
+Gradients = dict[Tensor, Tensor]  # by weight
 SCRATCH = 2**16
 MODERATE = 1e9  # Far below the size whose square float32 cannot hold.
 
@@ -61,6 +62,7 @@ class FlatGradient:
         self.names, self.weights = list(weights), list(weights.values())
         self._sizes = [weight.numel() for weight in self.weights]
         self.size = sum(self._sizes)
+        self.offsets = dict(zip(self.weights, accumulate(self._sizes, initial=0), strict=False))
         self._world = world
         dtype = functools.reduce(torch.promote_types, [w.dtype for w in self.weights], torch.float32)
         # Holds the latest part, and later the mean. Padding makes its length a multiple of the rank count.
@@ -77,18 +79,28 @@ class FlatGradient:
             for view, weight in zip(self._views, self.weights, strict=True)
         ]
         self._copied = [index for index, mean in enumerate(self._means) if mean is not self._views[index]]
+        pairs = zip(self.weights, self._views, self._means, strict=True)
+        self._places = {weight: view for weight, view, mean in pairs if mean is view}
+        self.is_plain = self._is_native and not self._copied  # C can read the weights and the means.
         self._result: tuple[int, Gradients] = 0, {}  # The latest, and its `used`.
         self._kept: tuple[Gradients | None, Packing | None] = None, None
         self.clear()
 
     def clear(self) -> None:
         self._count, self._parts, self._used = 0.0, 0, 0
-        self.is_moderate = True  # Of this rank's parts; after `mean_over_ranks`, of all.
+        self._has_sum = False
+        self.is_moderate = True  # Of this rank's parts; after `meet`, of all.
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Views of a vector of `size` numbers, shaped like the weights."""
         pieces = flat.split(self._sizes)
         return [piece.view(weight.shape) for piece, weight in zip(pieces, self.weights, strict=True)]
+
+    def places(self) -> Gradients:
+        """Where the next part's gradients can be written, so that `add` has nothing to copy."""
+        if self._parts:
+            self._start_sum()
+        return self._places
 
     def add(self, grads: Sequence[Tensor | None], count: float, scale: float = 1.0) -> None:
         self._add(self._packing(grads), count, scale)
@@ -104,7 +116,7 @@ class FlatGradient:
     def _add(self, packing: Packing, count: float, scale: float) -> None:
         if count == 0:
             return  # The mean of no samples is NaN, which a weight of zero would not remove.
-        if self._parts == 1:
+        if self._parts:
             self._start_sum()
         self.is_moderate &= packing.pack() * abs(scale) < MODERATE
         if scale != 1:
@@ -115,12 +127,13 @@ class FlatGradient:
         self._parts += 1
         self._used |= packing.used
 
-    def mean_over_ranks(self, backend: Backend, step_sizes: list[float]) -> Gradients:
-        """The mean gradient of each weight that any part had one for. Collective.
+    def meet(self, backend: Backend, step_sizes: list[float]) -> Gradients:
+        """Check that all ranks' parts are sound. Collective.
 
-        The dict is the same object for as long as those weights are the same.
+        Returns where `average` will put the mean of each weight that any part had a gradient for. The dict is
+        the same object for as long as those weights are the same.
         """
-        is_summed = self._parts > 1
+        is_summed = self._has_sum
         can_share = backend.name == "mpi" and not (is_summed and self._is_staged)
         if can_share and self._is_staged:
             self._shared.vector.copy_(self._flat)
@@ -137,10 +150,25 @@ class FlatGradient:
                 "of them."
             )
         used, self.is_moderate = functools.reduce(int.__or__, ranks.used), all(ranks.is_moderate)
-        if not used:
-            return {}
+        if used and any(ranks.is_new):
+            self._shared.connect()
+        if used != self._result[0]:
+            pairs = enumerate(zip(self.weights, self._means, strict=True))
+            self._result = used, dict(pair for index, pair in pairs if used >> index & 1)
+        self._met = ranks, backend
+        return self._result[1]
 
-        self._average(ranks, backend)
+    def parts_in_reach(self) -> sums.Span | None:
+        """After `meet`, every rank's parts, if all lie in this host's shared memory."""
+        ranks, _ = self._met
+        if len(self._world.hosts) == 1 and self._shared.is_connected and all(ranks.can_share):
+            return self._shared.weighed(ranks.samples, ranks.is_summed)
+        return None
+
+    def average(self) -> None:
+        """Straight after a `meet` that found a gradient. Collective."""
+        self._average(*self._met)
+        used, _ = self._result
         for index in self._copied:
             mean = self._means[index].copy_(self._views[index])
             # Every rank has the same mean, so all raise this together.
@@ -149,24 +177,17 @@ class FlatGradient:
                     f"The mean gradient of {self.names[index]} is too large for {mean.dtype}. No weight "
                     "was changed. Lower grad_scale or the loss's scale, or keep the weights in float32."
                 )
-        if used != self._result[0]:
-            pairs = enumerate(zip(self.weights, self._means, strict=True))
-            self._result = used, dict(pair for index, pair in pairs if used >> index & 1)
-        return self._result[1]
 
     def _average(self, ranks: Summaries, backend: Backend) -> None:
         """Leave the mean in `_flat`, by shared memory, an Exchange or an Allreduce, all with equal bits."""
         world, counts = self._world, ranks.samples
-        if any(ranks.is_new):
-            self._shared.connect()
         can_exchange = all(ranks.can_share) and not any(ranks.is_summed) and world.size <= MAX_RANKS
         # Where each rank has a host to itself, the other ways send fewer bytes or fewer messages.
         is_pointless = len(world.hosts) == world.size and (can_exchange or world.size > MAX_RANKS)
         if self._shared.is_connected and all(ranks.can_share) and not is_pointless:
             self._shared.mean_in_place(counts, ranks.is_summed)
         elif not can_exchange:
-            if self._parts <= 1:
-                self._start_sum()
+            self._start_sum()
             backend.sum_in_place(self._sum)
             self._divide_sum(sum(counts))
             return
@@ -193,6 +214,10 @@ class FlatGradient:
         return Packing(used, native or functools.partial(_pack_in_torch, grads, self._views))
 
     def _start_sum(self) -> None:
+        """The first part moves there, before another takes its place in the vector."""
+        if self._has_sum:
+            return
+        self._has_sum = True
         if self._parts and self._is_native:
             sums.add(self._sum, self._flat, self._count, first=True)
         elif self._parts:
@@ -218,7 +243,7 @@ class FlatGradient:
     def _first_non_finite(self) -> str | None:
         if self._parts == 0 or self.is_moderate:
             return None
-        held = (self._flat if self._parts == 1 else self._sum)[: self.size]
+        held = (self._sum if self._has_sum else self._flat)[: self.size]
         # A finite sum proves every entry finite; an infinite one may be overflow.
         if math.isfinite(held.sum()):
             return None

@@ -47,14 +47,19 @@ class SharedVector:
         if blocks:
             self._local = sums.Span(list(map(self._vectors, blocks)), self._start, self._end)
 
-    def mean_in_place(self, counts: Sequence[float], in_total: Sequence[bool]) -> None:
-        """Replace every rank's vector by the mean of all parts. Collective.
+    def weighed(self, counts: Sequence[float], in_total: Sequence[bool]) -> sums.Span:
+        """The parts of this host's ranks.
 
         A rank has `counts[rank]` samples: their mean in its vector, or if `in_total[rank]` their sum in its
-        total. Call this straight after another collective, which proves that every rank has filled those.
+        total. Call this straight after a collective, which proves that every rank has filled those.
         """
+        self._local.weigh([(counts[rank], in_total[rank]) for rank in self._world.local_ranks])
+        return self._local
+
+    def mean_in_place(self, counts: Sequence[float], in_total: Sequence[bool]) -> None:
+        """Replace every rank's vector by the mean of all parts, which are as for `weighed`. Collective."""
         world = self._world
-        self._local.weigh([(counts[rank], in_total[rank]) for rank in world.local_ranks])
+        self.weighed(counts, in_total)
         if len(world.hosts) == 1:
             self._local.mean_in_place()
         else:

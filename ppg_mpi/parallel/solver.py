@@ -3,7 +3,7 @@
 import math
 import numbers
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.parallel import replicas
+from ppg_mpi.parallel.adam_step import AdamStep, is_plain_adam
 from ppg_mpi.parallel.backends import BACKENDS, Backend
-from ppg_mpi.parallel.flat_gradient import DesyncError, FlatGradient, NonFiniteGradientError
-from ppg_mpi.parallel.shared_step import SEPARABLE, Gradients, SharedStep
+from ppg_mpi.parallel.flat_gradient import DesyncError, FlatGradient, Gradients, NonFiniteGradientError
+from ppg_mpi.parallel.shared_step import SEPARABLE, SharedStep
 from ppg_mpi.parallel.world import World
 
 __all__ = ["DesyncError", "MPISolver", "NonFiniteGradientError"]
@@ -66,11 +67,18 @@ class MPISolver:
             self._lay_out()
         settings = f"{type(optimizer).__name__} with backend={backend}, check_sync_iters={check_sync_iters}"
         settings += f", max_grad_norm={max_grad_norm and float(max_grad_norm)}, share_step={bool(share_step)}"
+        settings += " in C" * bool(share_step and is_plain_adam(optimizer))
         replicas.require_same_layout(model, self._gradient.names, settings, self._world)
         self._backend: Backend = Backend(backend, self._world, self._device)
         self._share_step: bool = share_step
         self._shared: SharedStep = SharedStep(optimizer, self._world)
+        self._adam: AdamStep = AdamStep(optimizer, self._world)
         self.sync()
+
+    def gradient_places(self) -> Gradients:
+        """Where a kernel may write the next part's gradients, which `accumulate` then need not copy."""
+        self._follow_optimizer()
+        return self._gradient.places()
 
     def accumulate(self, count: float, *, kept: Gradients | None = None) -> None:
         """Fold in `.grad`, the gradient of a mean over `count` samples, and clear it.
@@ -102,23 +110,44 @@ class MPISolver:
             if self.check_sync_iters and self.iter % self.check_sync_iters == 0:
                 self._require_synced()
             step_sizes = [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
-            means = self._gradient.mean_over_ranks(self._backend, step_sizes)
+            means = self._gradient.meet(self._backend, step_sizes)
             self.communication_seconds += time.perf_counter() - start
-            if self.max_grad_norm is not None:
-                _clip(list(means.values()), self.max_grad_norm)
-            # Our own optimisers say whether sharing pays.
-            if self._share_step or getattr(self.optimizer, "shares_its_step", False):
-                self._step_with(self._shared.own_part(means))
-                start = time.perf_counter()
-                self._shared.exchange()
-                self.communication_seconds += time.perf_counter() - start
-            else:
-                self._shared.stop()
+            if not means:
                 self._step_with(means)
+            elif not self._step_in_c(means):
+                self._step_in_torch(means)
             self.iter += 1
         finally:
             self._accumulated = False
             self._gradient.clear()
+
+    def _step_in_c(self, means: Gradients) -> bool:
+        """False if C has no such step."""
+        optimizer = self.optimizer
+        if not (getattr(optimizer, "steps_in_c", False) or (self._share_step and is_plain_adam(optimizer))):
+            return False
+        self._shared.stop()
+        if not self._adam.prepare(means, self._gradient):
+            return False
+        self._adam.step(self._gradient, self.max_grad_norm, self._communicating)
+        return True
+
+    def _step_in_torch(self, means: Gradients) -> None:
+        self._adam.stop()
+        self._communicating(self._gradient.average)
+        if self.max_grad_norm is not None:
+            _clip(list(means.values()), self.max_grad_norm)
+        # Our own optimisers say whether sharing pays.
+        if self._share_step or getattr(self.optimizer, "shares_its_step", False):
+            self._step_with(self._shared.own_part(means))
+            self._communicating(self._shared.exchange)
+        else:
+            self._step_with(means)
+
+    def _communicating(self, call: Callable[[], None]) -> None:
+        start = time.perf_counter()
+        call()
+        self.communication_seconds += time.perf_counter() - start
 
     def _step_with(self, gradients: Gradients) -> None:
         if hasattr(type(self.optimizer), "step_with_gradients"):  # Our own need no detour through `.grad`.
@@ -164,6 +193,7 @@ class MPISolver:
     def sync(self) -> None:
         """Give every rank the weights, buffers, optimiser state and `iter` of rank 0."""
         self._shared.stop()
+        self._adam.stop()
         self.iter = self._world.broadcast(self.iter)
         replicas.copy_from_first_rank(self.model, self.optimizer, self._world)
 

@@ -60,7 +60,7 @@ class AuxPhase(BasePhase):
 
     def train(self, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         (learner,) = self.learners
-        learner.scale_lr(lr_factor)
+        learner.begin(lr_factor)
         self._old_model = self._old_model or self._runtime.prepare(frozen_copy(self._model))
         while self.due:
             with self._runtime.stopwatch.measure("auxiliary"):

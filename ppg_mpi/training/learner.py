@@ -12,6 +12,7 @@ from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import Outputs, PhasicValueModel
+from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.solver import MPISolver, NonFiniteGradientError
 from ppg_mpi.training.adam import Adam
@@ -54,7 +55,7 @@ class Learner:
         # Users' code may fail on one rank only. Sharing its errors costs each update a round of messages.
         is_built_in = isinstance(optimizer, tuple)
         self._hooks = hooks if hooks and (hooks.changes_updates or not is_built_in) else None
-        self._max_grad_norm, self._augments = config.max_grad_norm if is_built_in else None, is_built_in
+        self._augments, max_norm = is_built_in, config.max_grad_norm if is_built_in else None
         with world.sharing_errors():
             if isinstance(optimizer, tuple):
                 seed_globals(self._seed, Purpose.OPTIMIZER, name)
@@ -63,19 +64,19 @@ class Learner:
         assert not isinstance(optimizer, tuple)
         self._first_rates = [float(group["lr"]) for group in optimizer.param_groups]
         self.solver = MPISolver(
-            self._trained, optimizer, world, backend=config.backend, max_grad_norm=self._max_grad_norm
+            self._trained, optimizer, world, backend=config.backend, max_grad_norm=max_norm
         )
         self.optimizer_state = OptimizerState(optimizer)
         self.metrics = Metrics(world)
         self._last_passes: list[Pass] = []
+        self._config = config
         self._fused: FusedLosses | None = None
 
-    def use_kernel(self, fused: FusedLosses | None) -> None:
-        """Have C compute the objectives and their gradient, and then Adam's step with its clipping too."""
-        self._fused = fused
-        if isinstance(adam := self.solver.optimizer, Adam):
-            adam.native, adam.native_max_norm = fused is not None, self._max_grad_norm
-            self.solver.max_grad_norm = None if adam.native else self._max_grad_norm
+    def begin(self, lr_factor: float) -> None:
+        """Before a run of its phase. Since the last one, the model's user may have changed it."""
+        self.scale_lr(lr_factor)
+        places = self.solver.gradient_places()
+        self._fused = FusedLosses.covering(self.objectives, self._config, self._runtime, self._model, places)
 
     def update(
         self, minibatches: Iterable[Minibatch], log: bool, before_step: Callable[[], None] | None = None
@@ -84,10 +85,9 @@ class Learner:
         passes = self._last_passes = []
         with self._runtime.world.sharing_errors() if self._hooks else nullcontext():
             for minibatch in minibatches:
-                own = self._backward(*minibatch, log)
+                own, kept = self._backward_in_c(*minibatch, log) or (self._backward(*minibatch, log), None)
                 passes += own
                 # One part per worker, so that the sum does not depend on which rank holds it.
-                kept = self._fused.gradients if self._fused and minibatch.steps is not None else None
                 self.solver.accumulate(sum(steps for _, _, steps in own), kept=kept)
                 if self._hooks:  # A user's loss may reach weights that another learner trains.
                     self._trained.zero_grad()
@@ -96,7 +96,9 @@ class Learner:
 
         if before_step:
             before_step()
-        if not isinstance(self.solver.optimizer, Adam):  # Our Adam draws no random numbers.
+        if isinstance(adam := self.solver.optimizer, Adam):
+            adam.steps_in_c = self._runtime.fuses_frames or self._fused is not None
+        else:  # Another optimiser may draw random numbers.
             seed_globals(self._seed, Purpose.OPTIMIZER, self.name, self.solver.iter)
         self._runtime.finish_queued_work()
         waited = self.solver.communication_seconds
@@ -111,13 +113,24 @@ class Learner:
         for worker, terms, steps in passes if log else ():
             self.metrics.add(worker, terms.logged, steps)
 
+    def _backward_in_c(
+        self, batch: Batch, steps: Tensor | None, log: bool
+    ) -> tuple[list[Pass], Gradients] | None:
+        """None unless C can compute this worker's mean loss, and its gradient."""
+        if not self._fused:
+            return None
+        steps = torch.arange(batch.steps).view(batch.obs.shape[:2]) if steps is None else steps
+        if not 0 < steps.numel() <= self._fused.most_steps:
+            return None
+        self._runtime.world.tick()
+        self.solver.gradient_places()  # The worker before must move out of them.
+        terms = self._fused.backward(batch, steps, log)
+        return [Pass(batch.worker, terms, steps.numel())], self._fused.gradients
+
     def _backward(self, batch: Batch, steps: Tensor | None, log: bool) -> list[Pass]:
-        """Leave the gradient of one worker's mean loss, over its real steps, in `.grad` or with C."""
+        """Leave the gradient of one worker's mean loss, over its real steps, in `.grad`."""
         if steps is not None and not len(steps):
             return []
-        if steps is not None and self._fused:
-            self._runtime.world.tick()
-            return [Pass(batch.worker, self._fused.backward(batch, steps, log), steps.numel())]
         batch, passes = batch if steps is None else batch.take(steps), []
         seed_globals(self._seed, Purpose.LOSS, self.name, batch.worker, self.solver.iter)
         for part in batch.micro_batches(self._runtime):
@@ -154,6 +167,8 @@ class Learner:
 
     def report(self) -> dict[str, float]:
         """The means of what was logged since the last report. Collective."""
+        if self._fused:
+            self._fused.forget_rollouts()
         return self.metrics.report(self.solver.iter)
 
     def state_dict(self) -> dict[str, Any]:

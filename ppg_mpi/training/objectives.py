@@ -44,8 +44,8 @@ class Objective(ABC):
 class PPO(Objective):
     """The decoupled clipped loss (arXiv 2110.00641), with its entropy bonus and KL penalty.
 
-    For a plain MLP on a CPU this code does not run: C computes the same, with ValueRegression and the
-    gradient, in one call. `FusedLosses.covering` says when. `kernel=torch` always runs this.
+    For a plain model on a CPU this code does not run: C computes the same, with ValueRegression and the
+    gradient. `FusedLosses.covering` says when. `kernel=torch` always runs this.
     """
 
     needs = POLICY

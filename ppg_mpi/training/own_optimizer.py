@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ppg_mpi.parallel.shared_step import Gradients
+from ppg_mpi.parallel.flat_gradient import Gradients
 
 State = dict[str, dict[str, Any]]
 
@@ -18,7 +18,9 @@ class OwnOptimizer:
     def __init__(self, weights: dict[str, Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
         self._weights, self._betas, self._eps = weights, betas, eps
         self.state: dict[Tensor, dict[str, Any]] = {}
-        self.param_groups: list[dict[str, Any]] = [{"params": list(weights.values()), "lr": lr}]
+        self.param_groups: list[dict[str, Any]] = [
+            {"params": list(weights.values()), "lr": lr, "betas": betas, "eps": eps}
+        ]
 
     def step(self) -> None:
         self.step_with_gradients({w: w.grad for w in self._weights.values() if w.grad is not None})

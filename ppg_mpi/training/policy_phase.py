@@ -21,7 +21,6 @@ from ppg_mpi.models.ewma import EwmaModel
 from ppg_mpi.models.phasic import POLICY, PhasicValueModel
 from ppg_mpi.parallel.moments import Moments, gather_parts
 from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
-from ppg_mpi.training.fused_losses import FusedLosses
 from ppg_mpi.training.health import Health
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.learner import Learner
@@ -105,10 +104,7 @@ class PolicyPhase(BasePhase):
             # What was played on a GPU is shuffled there.
             batches = [batch if batch.obs.is_cpu else batch.to(batch.obs.device) for batch in batches]
             for learner in self.learners:
-                learner.scale_lr(lr_factor)
-                learner.use_kernel(
-                    FusedLosses.covering(learner.objectives, self._config, self._runtime.fused_mlp)
-                )
+                learner.begin(lr_factor)
                 first_update = learner.solver.iter
                 self._run_epochs(learner, batches, rngs)
                 columns |= learner.report()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ppg_mpi.machine.runtime import torch_threads
-from ppg_mpi.parallel.shared_step import Gradients
+from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.training.own_optimizer import OwnOptimizer, State
 
 COVARIANCE_DECAY = 0.99

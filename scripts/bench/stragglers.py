@@ -1,7 +1,7 @@
 """`preempt` on 6 workers whose episodes each draw a step time, log-normal with sigma 1.
 
-The environments sleep, so 6 ranks need no 6 cores. SEEDS says how many runs each side gets. One run's return
-is anywhere from 60 to 500 on either side, so comparing those takes many seeds.
+The environments sleep, so 6 ranks need no 6 cores. SEEDS says how many runs each side gets. A last return is
+anywhere from 60 to 500 on either side, so learning is compared by the mean over the whole run.
 """
 
 import json
@@ -12,6 +12,7 @@ import time
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from scripts.bench.common import job, report
 
@@ -38,15 +39,14 @@ def train(preempt: float | None, seed: int) -> None:
     from mpi4py import MPI
 
     from ppg_mpi import train_fn
-    from ppg_mpi.config import Config
-    from ppg_mpi.evaluation.episodes import held_out_row
-    from ppg_mpi.parallel.world import World
 
     settings: dict[str, Any] = SETTINGS | {"preempt": preempt, "seed": seed}
-    result = train_fn(env_fn=Uneven, **settings)
-    score = held_out_row(result.model, Config(env_name="CartPole-v1", eval_episodes=48), World())
+    rows: list[dict[str, float]] = []
+    result = train_fn(env_fn=Uneven, callback=rows.append, **settings)
     if MPI.COMM_WORLD.rank == 0:
-        print(json.dumps([result.stats["IPS_total"], score["Eval/EpRewMean"]]))
+        steps = np.diff([0, *(row["Misc/InteractCount"] for row in rows)])
+        returns = np.nan_to_num([row["EpRewRecent"] for row in rows])
+        print(json.dumps([result.stats["IPS_total"], np.average(returns, weights=steps)]))
 
 
 def measure() -> list[dict[str, Any]]:
@@ -54,8 +54,9 @@ def measure() -> list[dict[str, Any]]:
         return job(6, "-m", "scripts.bench.stragglers", "train", json.dumps([preempt, seed]))
 
     pairs = [(run(0.6, seed), run(None, seed)) for seed in range(int(os.environ.get("SEEDS", 3)))]
+    print(f"With and without, by seed: {np.round(pairs).tolist()}", file=sys.stderr)
     rows = []
-    for at, (unit, target) in enumerate([("steps/s", 1.5), ("return after 24k steps", None)]):
+    for at, (unit, target) in enumerate([("steps/s", 1.5), ("mean return over 24k steps", None)]):
         ours, theirs = (statistics.fmean(pair[side][at] for pair in pairs) for side in (0, 1))
         row = {"work": "6 uneven workers, preempt 0.6", "against": "none", "unit": unit, "target": target}
         rows.append(row | {"ours": ours, "theirs": theirs, "speedup": ours / theirs})

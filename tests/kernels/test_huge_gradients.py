@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ppg_mpi import MPISolver
-from ppg_mpi.kernels.adam import AdamCall
+from ppg_mpi.kernels.adam import AdamCall, Entry
 
 SIZES = [1e3, 1e20, 1e30, 7e37]
 
@@ -14,9 +14,9 @@ SIZES = [1e3, 1e20, 1e30, 7e37]
 def test_the_native_adam_steps_by_its_rate(size, max_norm):
     weight, mean, square = torch.zeros(3, 20)
     signs = torch.tensor([1.0, -1.0]).repeat(10)
-    adam = AdamCall([(weight, 4 * size * signs, mean, square, torch.zeros(()))])
+    adam = AdamCall([Entry(weight, 4 * size * signs, mean, square, torch.zeros(()))])
     for _ in range(3):
-        adam(0.1, (0.9, 0.999), 1e-8, max_norm)
+        adam.step([{"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8}], max_norm)
     torch.testing.assert_close(weight, -0.3 * signs)
 
 

@@ -1,6 +1,4 @@
-"""The fused MLP, its losses and its Adam, against torch and autograd."""
-
-import copy
+"""The fused MLP and its losses, against torch and autograd."""
 
 import pytest
 import torch
@@ -12,8 +10,7 @@ from ppg_mpi.data.batch import Batch
 from ppg_mpi.envs import ActionSpec, ObservationSpec
 from ppg_mpi.kernels import library
 from ppg_mpi.models.build import build_model, frozen_copy
-from ppg_mpi.models.fused_mlp import OUTPUTS, FusedMlp
-from ppg_mpi.training.adam import Adam
+from ppg_mpi.models.fused import OUTPUTS, FusedMlp
 from ppg_mpi.training.fused_losses import FusedLosses
 from ppg_mpi.training.objectives import PPO, ValueRegression
 
@@ -125,9 +122,9 @@ def test_the_policy_reads_only_its_columns():
     fused.backward(batch, steps, log=False)
     sum(objective(batch, model.run(batch), log=False).loss for objective in objectives).backward()
     torch.testing.assert_close(list(fused.gradients.values()), [weight.grad for weight in fused.gradients])
-    seen = fused.mlp.run(batch, OUTPUTS)
+    seen = fused.fused.run(batch, OUTPUTS)
     torch.testing.assert_close(seen[:2], model.run(batch)[:2])
-    hidden = fused.mlp.run(
+    hidden = fused.fused.run(
         batch.replace(obs=batch.obs.index_fill(2, torch.tensor([1, 4]), torch.nan)), OUTPUTS
     )
     assert torch.equal(hidden.policy, seen.policy) and hidden.value.isnan().all()
@@ -206,26 +203,3 @@ def test_wrong_tensors_never_reach_the_c_code():
         with pytest.raises(ValueError, match="needs a"):
             losses.backward(batch.replace(**wrong), torch.arange(3), log=False)
     assert losses.backward(batch.replace(action=batch.action + 99), torch.arange(3), log=False).loss.isnan()
-
-
-@pytest.mark.parametrize("max_norm", [None, 0.5, 1e3])
-def test_native_adam_clips_and_steps_like_torchs(max_norm):
-    torch.manual_seed(0)
-    ours = torch.nn.ParameterDict({"a": torch.randn(5, 7), "b": torch.randn(1), "late": torch.randn(3)})
-    theirs = copy.deepcopy(ours)
-    adam, plain = (
-        Adam(dict(ours), 0.01, (0.8, 0.9), 1e-3),
-        torch.optim.Adam(theirs.values(), 0.01, (0.8, 0.9), 1e-3),
-    )
-    adam.native, adam.native_max_norm = True, max_norm
-    grads = {name: torch.empty_like(weight) for name, weight in ours.items()}
-    for step in range(6):
-        for name in ["a", "b"] + ["late"] * (step > 2):
-            ours[name].grad, theirs[name].grad = grads[name].normal_(), grads[name].clone()
-        torch.nn.utils.clip_grad_norm_(theirs.values(), max_norm or torch.inf)
-        adam.step()
-        plain.step()
-        if step == 4:
-            adam.load_state_dict(adam.state_dict())
-    torch.testing.assert_close(dict(ours), dict(theirs), atol=1e-6, rtol=0)
-    torch.testing.assert_close(adam.state_dict(), {name: plain.state[w] for name, w in theirs.items()})

@@ -19,6 +19,7 @@ from torch.testing import assert_close
 
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.kernels import sums
+from ppg_mpi.parallel import adam_step
 from ppg_mpi.parallel.exchange import SHARD
 from ppg_mpi.parallel.launcher import start_mpi
 from ppg_mpi.parallel.resources import pick_device
@@ -245,10 +246,10 @@ def test_a_host_sends_one_gradient_whatever_its_ranks(monkeypatch):
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="steps are shared on CPUs")
 @pytest.mark.parametrize(
     ("kind", "hosts"),
-    [("soap", "aaaa"), ("soap", "abab"), ("own", "aaaa"), ("adam", "aaaa"), ("momentum", "abbb")],
+    [("soap", "aaaa"), ("soap", "abab"), ("own", "aaaa"), ("momentum", "abbb")],
 )
 def test_a_shared_step_gives_the_weights_and_state_of_one_process(kind, hosts, monkeypatch):
-    monkeypatch.setattr(adam, "FEWEST_SHARED", 0)
+    monkeypatch.setattr(adam_step, "FEWEST_SHARED", 0)
     world = world_on(hosts, monkeypatch)
 
     def optimizer_for(model):
@@ -281,6 +282,44 @@ def test_a_shared_step_gives_the_weights_and_state_of_one_process(kind, hosts, m
     assert_close(ours, expected, rtol=0, atol=0)
     if len(world.hosts) < SIZE:
         assert sum(world.allgather(len(solver._shared._own))) == 4 * len(world.hosts)
+    world.close()
+
+
+@several_ranks
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="steps are shared on CPUs")
+@pytest.mark.parametrize(
+    ("hosts", "max_norm"), [("aaaa", None), ("aaaa", 0.1), ("abab", None), ("abbb", None)]
+)
+def test_adam_shared_in_c_gives_the_weights_and_state_of_one_process(hosts, max_norm, monkeypatch):
+    monkeypatch.setattr(adam_step, "FEWEST_SHARED", 0)
+    world = world_on(hosts, monkeypatch)
+
+    def train(comm, own_parts):
+        torch.manual_seed(0)
+        # The ranks' shares end inside the tensors, and not where their pieces do.
+        model = nn.ParameterList(torch.randn(size) for size in (3001, 7, 2500))
+        optimizer = torch.optim.Adam(model, 0.01)
+        solver = MPISolver(model, optimizer, comm, max_grad_norm=max_norm, share_step=True)
+        for step in range(12):
+            for part in own_parts:  # The first weight joins late, and then the last sits a step out.
+                torch.manual_seed(100 * step + part)
+                for weight in model[1:] if step < 2 else model[:2] if step == 4 else model:
+                    weight.grad = torch.randn_like(weight)
+                solver.accumulate(1 + part)
+            solver.step()
+            if step == 5:
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            if step == 7:
+                solver.sync()
+            if step == 9:
+                del optimizer.state[model[1]]
+            if step == 10:
+                optimizer.state[model[0]]["exp_avg"] = torch.ones(3001)
+        return model.state_dict(), optimizer.state_dict()["state"], solver._adam._state.slots
+
+    *shared, slots = train(world, range(RANK, SIZE + 1, SIZE))
+    assert_close(shared, train(MPI.COMM_SELF, range(SIZE + 1))[:2], rtol=0, atol=0)
+    assert len(slots) == 3 * (len(world.hosts) < SIZE)
     world.close()
 
 

@@ -1,4 +1,5 @@
 // A whole model of MLPs: its outputs, and the gradient of PPO's loss, in one call each.
+// With a depth of 0 it is only the heads and the losses, on the features of other encoders.
 // docs/kernel.md describes the design. Nothing here allocates or checks shapes.
 
 #include "mlp/losses.h"
@@ -7,7 +8,8 @@
 
 typedef struct {
     int64_t depth, activation, dual, detach;
-    Layer towers[2][MAX_DEPTH], heads[2]; // The policy's, then the value's. Only a dual model has two towers.
+    Layer towers[2][MAX_DEPTH], heads[3]; // The policy's, then the value's. Only a dual model has two towers.
+    float *features[2];                   // At depth 0: [step][feature] of a minibatch, which their gradient replaces.
     const float *mean, *std, *log_std;    // Each may be NULL.
     const int64_t *policy_columns;        // Those of an observation that the policy's tower reads. NULL is all.
     float *d_log_std, *scratch;
@@ -22,13 +24,15 @@ typedef struct {
     const float *old_policy, *log_prob, *proximal, *advantage, *value, *target;
 } Rollout;
 
-enum { POLICY, VALUE };
+enum { POLICY, VALUE, AUX_VALUE };
+// What `mlp_backward` minimises. DISTILS is the auxiliary phase's loss, for discrete actions, and needs both others.
+enum { WITH_POLICY = 1, WITH_VALUE = 2, DISTILS = 4 };
 
 // Places in the scratch buffer. Both towers take turns in `maps`, which begins with the observations.
 typedef struct {
-    float *maps[MAX_DEPTH + 1], *notes[MAX_DEPTH], *outputs[2], *gradients[2], *old_policy, *inverse_std;
+    float *maps[MAX_DEPTH + 1], *notes[MAX_DEPTH], *outputs[3], *gradients[2], *old_policy, *inverse_std;
     float *copies[2][MAX_DEPTH];
-    Scalars by_input[2][MAX_DEPTH]; // Of each tower's weights, once mlp_gradient has set them.
+    Scalars by_input[2][MAX_DEPTH]; // Of each tower's weights, once mlp_backward has set them.
     int64_t rows;
 } Places;
 
@@ -37,9 +41,9 @@ INLINE int64_t policy_width(const Model *model) { return model->heads[POLICY].ou
 
 static Places find_places(const Model *model) {
     Places places = {0};
-    int64_t widest = 0;
+    int64_t widest = model->heads[POLICY].inputs;
 #define TAKE(count) (places.rows += (count), model->scratch ? ROW(model->scratch, places.rows - (count)) : NULL)
-    places.maps[0] = TAKE(model->towers[model->dual][0].inputs);
+    places.maps[0] = TAKE(model->depth ? model->towers[model->dual][0].inputs : widest);
     for (int i = 0; i < model->depth; i++) {
         places.maps[i + 1] = TAKE(model->towers[0][i].outputs);
         places.notes[i] = model->activation == SILU ? TAKE(model->towers[0][i].outputs) : places.maps[i + 1];
@@ -50,6 +54,7 @@ static Places find_places(const Model *model) {
         places.gradients[side] = TAKE(widest);
         for (int i = 1; i < model->depth; i++) places.copies[side][i] = TAKE(ceil_div(copy_size(&model->towers[side][i]), STRIDE));
     }
+    places.outputs[AUX_VALUE] = TAKE(1);
     places.old_policy = TAKE(policy_width(model));
     // With rows to spare, which add_weight_tile may read.
     places.inverse_std = TAKE(model->heads[POLICY].outputs / STRIDE + 4);
@@ -97,10 +102,23 @@ NOINLINE void load_observations(const Model *model, int side, const float *obs, 
     }
 }
 
+static void load_features(const float *features, int64_t size, Block block, float *x) {
+    for (int step = 0; step < padded(block.count); step++)
+        for (int i = 0; i < size; i++) ROW(x, i)[step] = step < block.count ? features[(block.first + step) * size + i] : 0;
+}
+
+// The features come out of a relu, and the gradient goes back through that.
+static void store_slopes(float *features, int64_t size, Block block, const float *d_x) {
+    float *to = features + block.first * size;
+    for (int step = 0; step < block.count; step++)
+        for (int i = 0; i < size; i++, to++) *to = *to <= 0 ? 0 : ROW(d_x, i)[step];
+}
+
 // If it comes `after_policy`, the observations may be loaded already.
 static void tower_forward(const Model *model, int side, const float *obs, Block block, int after_policy,
                           const Places *places) {
-    if (!after_policy || model->policy_columns) load_observations(model, side, obs, block, places->maps[0]);
+    if (!model->depth) load_features(model->features[side], model->heads[side].inputs, block, places->maps[0]);
+    else if (!after_policy || model->policy_columns) load_observations(model, side, obs, block, places->maps[0]);
     for (int i = 0, steps = padded(block.count); i < model->depth; i++) {
         const Layer *layer = &model->towers[side][i];
         layer_forward(layer, steps, places->maps[i], places->maps[i + 1]);
@@ -128,8 +146,9 @@ static void head_backward(const Model *model, int side, int count, const Places 
 }
 
 // Backward through a tower, from the gradient of its features in gradients[0].
-static void tower_backward(const Model *model, int side, int steps, const Places *places) {
-    for (int i = model->depth - 1, turn = 0; i >= 0; i--, turn ^= 1) {
+static void tower_backward(const Model *model, int side, Block block, const Places *places) {
+    if (!model->depth) store_slopes(model->features[side], model->heads[side].inputs, block, places->gradients[0]);
+    for (int i = model->depth - 1, turn = 0, steps = padded(block.count); i >= 0; i--, turn ^= 1) {
         const Layer *layer = &model->towers[side][i];
         float *d_y = places->gradients[turn], *d_x = i ? places->gradients[turn ^ 1] : NULL;
         activation_backward(model->activation, layer->outputs, steps, places->notes[i], d_y);
@@ -190,6 +209,27 @@ NOINLINE void value_loss(const Model *model, const Settings *settings, const Rol
         out[step] = share * value_slope(settings, out[step], value[step], target[step], sums);
 }
 
+NOINLINE void cloning_loss(const Model *model, const Rollout *rollout, Block block, float share, const Places *places,
+                           Sums *sums) {
+    float *out = head_forward(model, POLICY, rollout->mask, block, places);
+    sums->exact_kl += exact_kl(model, rollout->old_policy, block, places);
+    for (int step = 0; step < block.count; step += LANES)
+        categorical_kl_slope(model->heads[POLICY].outputs, places->old_policy + step, out + step, share);
+}
+
+// Half the squared error of a value head. Returns its sum.
+NOINLINE double regression_loss(const Model *model, int head, const Rollout *rollout, Block block, float share,
+                                const Places *places) {
+    float *out = head_forward(model, head, NULL, block, places);
+    double total = 0;
+    for (int step = 0; step < block.count; step++) {
+        float error = out[step] - rollout->target[row_of(block, step)];
+        total += 0.5f * error * error;
+        out[step] = share * error;
+    }
+    return total;
+}
+
 static void clear_gradient(const Layer *layer) {
     memset(layer->d_weight, 0, layer->inputs * layer->outputs * sizeof(float));
     memset(layer->d_bias, 0, layer->outputs * sizeof(float));
@@ -218,14 +258,17 @@ EXPORT void KERNEL(mlp_forward)(const Model *model, int64_t count, const float *
     }
 }
 
-// The gradient of the mean loss over these rows of the rollout: PPO's, the value's, or the sum of both.
+// The gradient of the mean loss over these rows of the rollout: the sum of these `losses`.
 // It does nothing and returns 0 if a row is not below `length`.
-EXPORT int KERNEL(mlp_gradient)(const Model *model, const Settings *settings, const Rollout *rollout, int64_t length,
-                                int64_t count, const int64_t *rows, int policy, int value, Sums *sums) {
+EXPORT int KERNEL(mlp_backward)(const Model *model, const Settings *settings, const Rollout *rollout, int64_t length,
+                                int64_t count, const int64_t *rows, int losses, Sums *sums) {
     for (int64_t i = 0; i < count; i++)
         if (rows[i] < 0 || rows[i] >= length) return 0;
     Places places = find_places(model);
+    int policy = losses & WITH_POLICY, value = losses & WITH_VALUE, distils = losses & DISTILS;
+    float share = 1.0 / count;
     *sums = (Sums){0};
+    if (distils) clear_gradient(&model->heads[AUX_VALUE]);
     for (int side = 0; side < 2; side++) {
         clear_gradient(&model->heads[side]);
         for (int i = 0; i < model->depth && side <= model->dual; i++) {
@@ -237,21 +280,27 @@ EXPORT int KERNEL(mlp_gradient)(const Model *model, const Settings *settings, co
 
     for (int64_t first = 0; first < count; first += BLOCK) {
         Block block = {rows, first, smaller(BLOCK, count - first)};
-        prefetch_rows(rollout->obs, 4 * model->towers[model->dual][0].inputs, block);
+        if (model->depth) prefetch_rows(rollout->obs, 4 * model->towers[model->dual][0].inputs, block);
         for (int side = 0; side <= model->dual; side++) {
             int with_policy = policy && side == POLICY, with_value = value && side == model->dual;
             if (!with_policy && !with_value) continue;
             tower_forward(model, side, rollout->obs, block, side == VALUE && policy, &places);
             float *d_features = places.gradients[0];
             if (with_policy) {
-                policy_loss(model, settings, rollout, block, 1.0 / count, &places, sums);
+                if (distils) cloning_loss(model, rollout, block, settings->beta_clone * share, &places, sums);
+                else policy_loss(model, settings, rollout, block, share, &places, sums);
                 head_backward(model, POLICY, block.count, &places, d_features, 0);
             }
+            if (with_policy && distils) {
+                sums->aux_value += regression_loss(model, AUX_VALUE, rollout, block, share, &places);
+                head_backward(model, AUX_VALUE, block.count, &places, d_features, 1);
+            }
             if (with_value) {
-                value_loss(model, settings, rollout, block, 1.0 / count, &places, sums);
+                if (distils) sums->value += regression_loss(model, VALUE, rollout, block, settings->vf_true_weight * share, &places);
+                else value_loss(model, settings, rollout, block, share, &places, sums);
                 head_backward(model, VALUE, block.count, &places, model->detach ? NULL : d_features, with_policy);
             }
-            if (with_policy || !model->detach) tower_backward(model, side, padded(block.count), &places);
+            if (with_policy || !model->detach) tower_backward(model, side, block, &places);
         }
     }
     return 1;

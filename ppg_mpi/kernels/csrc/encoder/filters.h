@@ -5,7 +5,6 @@
 #include "winograd.h"
 
 #define TAPS 9
-#define GATHERED 16
 
 typedef float lone_float __attribute__((may_alias));
 
@@ -21,47 +20,78 @@ typedef struct {
 INLINE ptrdiff_t count_weights(const Conv *conv) { return (ptrdiff_t)conv->outputs * conv->inputs * TAPS; }
 INLINE ptrdiff_t bias_offset(const Conv *conv) { return conv->filters + conv->size; }
 
-static void transform_filter(vec taps[3][3], vec *points, ptrdiff_t step) {
+// Floats that are `step` apart, in the first `lanes` lanes. The rest are zero.
+INLINE vec gather(const float *from, ptrdiff_t step, int lanes) {
+    vec value = {0};
+    if (lanes == LANES) UNROLL for (int lane = 0; lane < LANES; lane++) value[lane] = from[lane * step];
+    else for (int lane = 0; lane < lanes; lane++) value[lane] = from[lane * step];
+    return value;
+}
+
+INLINE void transform_filter(vec taps[3][3], vec *points, ptrdiff_t step) {
     vec half[SPAN][3];
     UNROLL for (int y = 0; y < 3; y++) taps_to_points(taps[y], &half[0][y], 3);
     UNROLL for (int x = 0; x < SPAN; x++) taps_to_points(half[x], points + x * SPAN * step, step);
 }
 
+// A layer's points are often a power of two apart, and would evict one another from the cache. So they pass
+// through a buffer like this, and each is read or written in one run.
+typedef vec Run[POINTS][LANES + 1];
+
+// Asks for the i-th vector of every point's run, so that memory works while the transforms are computed.
+INLINE void prefetch_runs(const vec *first, ptrdiff_t step, int i) {
+    const int per_line = 64 / sizeof(vec);
+    for (int point = i % per_line; point < POINTS; point += per_line) __builtin_prefetch(first + point * step + i, 0, 2);
+}
+
 // The input gradient is a convolution too: `flip` turns each filter half round, and swaps inputs and outputs.
 static void pack_filters(const Conv *conv, const float *weight, int flip, vec *filters) {
     int inputs = flip ? conv->outputs : conv->inputs, outputs = flip ? conv->inputs : conv->outputs;
-    ptrdiff_t depth = ceil_div(inputs, LANES) * LANES;
+    ptrdiff_t depth = ceil_div(inputs, LANES) * LANES, step = conv->size / POINTS;
+    ptrdiff_t by_input = flip ? TAPS * outputs : TAPS, by_output = flip ? TAPS : TAPS * inputs;
     for (int block = 0; block * LANES < outputs; block++)
-        // Some inputs at a time: a vector that was just written lane by lane is slow to read.
-        for (int first = 0; first < inputs; first += GATHERED) {
-            vec taps[GATHERED][3][3] = {0};
-            int count = smaller(GATHERED, inputs - first);
-            for (int lane = 0; lane < smaller(LANES, outputs - block * LANES); lane++)
-                for (ptrdiff_t i = 0, output = block * LANES + lane; i < count; i++) {
-                    const float *from = weight + TAPS * (flip ? (first + i) * outputs + output : output * inputs + first + i);
-                    UNROLL for (int tap = 0; tap < TAPS; tap++)
-                        ((lone_float *)&taps[i][tap / 3][tap % 3])[lane] = from[flip ? TAPS - 1 - tap : tap];
-                }
-            for (int i = 0; i < count; i++)
-                transform_filter(taps[i], filters + block * depth + first + i, conv->size / POINTS);
+        for (int first = 0; first < inputs; first += LANES) {
+            Run run;
+            vec *to = filters + block * depth + first;
+            for (int i = 0; i < LANES; i++) {
+                prefetch_runs(to + LANES, step, i);
+                int lanes = first + i < inputs ? smaller(LANES, outputs - block * LANES) : 0;
+                const float *from = weight + block * LANES * by_output + (first + i) * by_input;
+                vec taps[3][3];
+                UNROLL for (int tap = 0; tap < TAPS; tap++)
+                    taps[tap / 3][tap % 3] = gather(from + (flip ? TAPS - 1 - tap : tap), by_output, lanes);
+                transform_filter(taps, &run[0][i], LANES + 1);
+            }
+            for (int point = 0; point < POINTS; point++)
+                UNROLL for (int i = 0; i < LANES; i++) to[point * step + i] = run[point][i];
         }
 }
 
 // The sums are the gradient of the flipped filters, at Winograd's points.
 static void unpack_filter_gradient(const Conv *conv, const vec *sums, float *gradient) {
-    ptrdiff_t step = conv->size / POINTS;
+    ptrdiff_t step = conv->size / POINTS, by_output = (ptrdiff_t)conv->inputs * TAPS;
     for (int block = 0; block < conv->out_blocks; block++)
-        for (int input = 0; input < conv->inputs; input++) {
-            ptrdiff_t first = conv->filters + (ptrdiff_t)block * conv->in_blocks * LANES + input;
-            vec column[SPAN], half[3][SPAN], taps[3][3];
-            for (int x = 0; x < SPAN; x++) {
-                UNROLL for (int y = 0; y < SPAN; y++) column[y] = sums[first + (x * SPAN + y) * step];
-                points_to_taps(column, &half[0][x], SPAN);
+        for (int first = 0; first < conv->inputs; first += LANES) {
+            Run run;
+            vec taps[LANES][3][3];
+            int count = smaller(LANES, conv->inputs - first);
+            const vec *from = sums + conv->filters + (ptrdiff_t)block * conv->in_blocks * LANES + first;
+            for (int point = 0; point < POINTS; point++)
+                UNROLL for (int i = 0; i < LANES; i++) run[point][i] = from[point * step + i];
+            for (int i = 0; i < count; i++) {
+                prefetch_runs(from + LANES, step, i);
+                vec column[SPAN], half[3][SPAN];
+                UNROLL for (int x = 0; x < SPAN; x++) {
+                    UNROLL for (int y = 0; y < SPAN; y++) column[y] = run[x * SPAN + y][i];
+                    points_to_taps(column, &half[0][x], SPAN);
+                }
+                UNROLL for (int y = 0; y < 3; y++) points_to_taps(half[y], taps[i][y], 1);
             }
-            UNROLL for (int y = 0; y < 3; y++) points_to_taps(half[y], taps[y], 1);
             for (int lane = 0; lane < smaller(LANES, conv->outputs - block * LANES); lane++) {
-                float *to = gradient + ((ptrdiff_t)(block * LANES + lane) * conv->inputs + input) * TAPS;
-                UNROLL for (int tap = 0; tap < TAPS; tap++) to[TAPS - 1 - tap] = taps[tap / 3][tap % 3][lane];
+                float *to = gradient + (block * LANES + lane) * by_output + first * TAPS;
+                for (int i = 0; i < count; i++)
+                    UNROLL for (int tap = 0; tap < TAPS; tap++)
+                        to[i * TAPS + TAPS - 1 - tap] = ((lone_float *)&taps[i][tap / 3][tap % 3])[lane];
             }
         }
 }

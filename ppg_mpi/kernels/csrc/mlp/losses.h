@@ -8,10 +8,11 @@
 // These two are as mlp.py passes them. A bound that does not apply is infinite.
 typedef struct {
     float clip_low, clip_high, log_cap, entcoef, kl_penalty, vfcoef, clip_value;
+    float beta_clone, vf_true_weight; // of the auxiliary phase
 } Settings;
 
 typedef struct {
-    double entropy, pg, clipped, kl, capped, value, exact_kl;
+    double entropy, pg, clipped, kl, capped, value, exact_kl, aux_value;
 } Sums;
 
 typedef struct {
@@ -83,7 +84,7 @@ INLINE void gaussian_loss(const Settings *settings, int size, float *means, cons
     }
 }
 
-// The next three take the columns of LANES steps.
+// The next four take the columns of LANES steps.
 
 INLINE vec log_sum_exp(int size, const float *logits) {
     vec most = load(logits), total = {0};
@@ -100,6 +101,13 @@ INLINE vec categorical_kl(int size, const float *old, const float *logits) {
         kl += exp_any(old_log_prob) * (old_log_prob - (load(ROW(logits, i)) - total));
     }
     return kl;
+}
+
+// Replaces the logits by the gradient of that, times `share`.
+INLINE void categorical_kl_slope(int size, const float *old, float *logits, float share) {
+    vec old_total = log_sum_exp(size, old), total = log_sum_exp(size, logits);
+    for (int i = 0; i < size; i++)
+        store(ROW(logits, i), share * (exp_any(load(ROW(logits, i)) - total) - exp_any(load(ROW(old, i)) - old_total)));
 }
 
 // `old` has the means, and then the log standard deviations.
