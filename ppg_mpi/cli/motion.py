@@ -54,7 +54,7 @@ def _play(parser: Parser, argv: list[str]) -> None:
     check_video_file(flags.video)
     require_mujoco()
     from ppg_mpi.envs.mimic.clip import read_character, read_motion
-    from ppg_mpi.envs.mimic.picture import HEIGHT, WIDTH, Camera
+    from ppg_mpi.envs.mimic.picture import COLORS, HEIGHT, WIDTH, Camera
 
     character = read_character(flags.character and str(flags.character))
     motion = read_motion(
@@ -62,7 +62,7 @@ def _play(parser: Parser, argv: list[str]) -> None:
     )
     seconds = seconds or min(motion.duration * (3 if motion.loops else 1), 3600)
     with (
-        closing(Camera(character, 1)) as camera,
+        closing(Camera(character, COLORS[1:])) as camera,
         filming(flags.video, (HEIGHT, WIDTH, 3), POLICY_HZ) as writer,
     ):
         for frame in range(max(1, round(seconds * POLICY_HZ))):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+AMP = "ppg_mpi.training.amp:AMP"
+AMP_PARTS = ("style", "example", "hint")  # of the observation, for that extension
 _MIMIC: dict[str, Any] = {
     "env_name": "mimic",
     "interacts_total": 2_000_000,
@@ -35,12 +37,24 @@ _MIMIC: dict[str, Any] = {
 }
 MOTION_PRESETS: dict[str, dict[str, Any]] = {
     "mimic": _MIMIC,
+    "amp": _MIMIC
+    | {
+        "env_kwargs": {"style": "amp", "goal": "heading"},
+        "extension": AMP,
+        "critic_obs": AMP_PARTS,
+        "interacts_total": 2_000_000,
+        "gamma": 0.97,
+        "lambda_": 0.9,
+        "lr": 1e-3,
+        "log_info": ("fell", "goal", "heading_error", "style_error"),
+    },
     "robot": _MIMIC
     | {
         "env_kwargs": {"observation": "sensors", "error_limit": 0.25, "retry_share": 0.5},
         "interacts_total": 3_000_000,
         "critic_obs": ("privileged",),
         "gamma": 0.97,
+        "lambda_": 0.8,
         "log_info": ("normalized_return", "fell", "body_error"),
     },
 }

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from ppg_mpi.config.motion_presets import AMP, AMP_PARTS
 from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.values import Rule
 from ppg_mpi.envs import canonical_name, check_procgen_settings, is_procgen
@@ -343,6 +344,7 @@ class Config:
         object.__setattr__(self, "env_kwargs", complete_options(self.env_name, self.env_kwargs))
         self._check_sizes()
         self._check_objective()
+        self._check_style()
         self._check_machine()
 
     @classmethod
@@ -425,6 +427,16 @@ class Config:
             raise InputError(
                 f"aux_mbsize=1/{self.aux_spans} cannot cut nstep={self.nstep} into equal spans. "
                 "Use 1/k for a k that divides nstep."
+            )
+
+    def _check_style(self) -> None:
+        """With only half of AMP, a run would go on, and learn no style."""
+        has_style = self.env_name == "mimic" and (self.env_kwargs or {}).get("style") == "amp"
+        is_whole = self.extension and self.normalize_obs and set(self.critic_obs or ()) == set(AMP_PARTS)
+        if (has_style and not is_whole) or (self.extension == AMP and not has_style):
+            raise InputError(
+                "AMP needs style=amp in env_kwargs, and the amp preset's extension, critic_obs and "
+                "normalize_obs. Use that preset, and leave those four as they are."
             )
 
     def _check_objective(self) -> None:

@@ -87,9 +87,9 @@ def make_envs(
         raise InputError(f"{setting} is for Gymnasium environments, and {name} is none. Set {setting}=false.")
     if name == mimic.NAME:
         require_mujoco()
-        from ppg_mpi.envs.mimic.task import MimicEnvs
+        from ppg_mpi.envs.mimic.task import make_characters
 
-        return MimicEnvs(mimic.Options.read(options), num_envs, seed)
+        return make_characters(mimic.Options.read(options), num_envs, seed)
     if procgen_task is None:
         return envpool.EnvpoolEnvs(name.removeprefix("envpool:"), num_envs, seed, render, options)
 

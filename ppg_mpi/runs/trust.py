@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ppg_mpi.config.motion_presets import AMP
 from ppg_mpi.envs.identity import texts_in
 from ppg_mpi.envs.imports import locate
 from ppg_mpi.envs.task import checks_its_options
@@ -55,7 +56,7 @@ def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
             module = "" if name.startswith("envpool:") else name.rpartition(":")[0]
         else:  # `import_function` refuses a name with brackets.
             module = name.partition(":")[0] if re.fullmatch(r"[^:]*:[^<(]*", name) else ""
-        if module and (place := locate(module)) is not None:
+        if module and name != AMP and (place := locate(module)) is not None:
             words = f"names {name!r:.100} as its {'environment' if setting == 'maker' else setting}"
             yield setting, words, [mark for sign in _signs_of(place) for mark in _mark(name, sign)]
     for name, value in task.by_contents().items():

@@ -18,6 +18,7 @@ SCORE = "normalized_return"  # in the info of an episode's last step
 BEFORE_IT_EXISTED: dict[str, Any] = {
     **dict.fromkeys(("loop_turns", "spare_grounded", "check_keys", "loop"), False),
     **{"fps": 30, "observation": "state", "retry_share": 0.0, "randomize": 0.0, "goal": "none"},
+    "style": "track",
 }
 
 
@@ -47,6 +48,7 @@ class Options:
     retry_share: float = 0.0
     randomize: float = 0.0
     goal: str = "none"
+    style: str = "track"
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":
@@ -59,6 +61,13 @@ class Options:
             if not holds(value):
                 raise InputError(f"The mimic task's {name} must be {wanted}, not {value!r:.60}.")
         options = cls(**given)
+        if options.style == "amp" and (
+            options.goal == "none" or options.actions != "offset" or options.error_limit
+        ):
+            raise InputError(
+                "style=amp follows a goal, and no reference. Set goal to heading or target, and leave out "
+                "actions and error_limit."
+            )
         if is_mjcf(options.character):
             if options.controller or not options.motion:
                 raise InputError(
@@ -141,4 +150,5 @@ _RULES: dict[str, tuple[str, Any]] = {
     "retry_share": _between(0, 1),
     "randomize": ("true, false or a number from 0 to 2", lambda value: is_number(value) and 0 <= value <= 2),
     "goal": _one_of("none", "heading", "target"),
+    "style": _one_of("track", "amp"),
 }

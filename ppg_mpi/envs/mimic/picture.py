@@ -14,7 +14,7 @@ from ppg_mpi.envs.mimic.physics import new_spec, places
 from ppg_mpi.errors import InputError
 
 WIDTH, HEIGHT = 480, 320
-COLORS = ([0.95, 0.55, 0.2, 1], [0.45, 0.65, 0.9, 1])  # The last copy is the reference, and is blue.
+COLORS = ([0.95, 0.55, 0.2, 1], [0.45, 0.65, 0.9, 1])  # a simulated character, and a reference
 GOAL_COLOR = [0.1, 0.7, 0.25, 1]
 SKY = [0.93, 0.95, 0.98]
 
@@ -22,10 +22,10 @@ SKY = [0.93, 0.95, 0.98]
 class Camera:
     """Follows the first of some copies of a character. The others are drawn to its left."""
 
-    def __init__(self, character: Character, copies: int) -> None:
+    def __init__(self, character: Character, colors: Sequence[Any]) -> None:
         self._context = _gl_context()
         spec = new_spec()
-        for copy, color in enumerate(COLORS[-copies:]):
+        for copy, color in enumerate(colors):
             before = len(spec.geoms)
             character.add_to(spec, f"{copy}/")
             for shape in spec.geoms[before:]:
@@ -33,7 +33,7 @@ class Camera:
         _add_scenery(spec)
         model = self._model = spec.compile()
         self._data = mujoco.MjData(model)
-        self._places = [places(model, character, f"{copy}/")[0] for copy in range(copies)]
+        self._places = [places(model, character, f"{copy}/")[0] for copy in range(len(colors))]
         mujoco.mj_kinematics(model, self._data)
         self._size = 2 * model.geom_rbound.max() + np.ptp(self._data.site_xpos, axis=0).max()
         model.stat.extent = self._size

@@ -8,6 +8,9 @@ from ppg_mpi.envs.mimic.motion import ON_THE_GROUND
 from ppg_mpi.envs.mimic.physics import Bodies
 
 AHEAD_SECONDS = np.array([0, 4, 12]) / 30  # when the policy is shown the reference
+# In a style, a velocity counts as the change that it makes in this time. In its own units, the tremor that
+# exploration causes would give the policy away, and the discriminator would look at nothing else.
+STYLE_SECONDS = 0.05
 _DOWN = np.array([0, -1.0, 0])
 
 
@@ -46,8 +49,8 @@ def privileged(
 ) -> np.ndarray:
     """What only a simulator knows: the root's velocity and drift, and where the end effectors are."""
     ends, wanted = (measures.over_the_ground(one, character.end_effectors) for one in (actual, reference))
-    drift = (reference.pose[:, :3] - actual.pose[:, :3]) * ON_THE_GROUND
-    vectors = np.concatenate([actual.velocity[:, None, :3], drift[:, None], wanted - ends], 1)
+    way = (reference.pose[:, :3] - actual.pose[:, :3]) * ON_THE_GROUND
+    vectors = np.concatenate([actual.velocity[:, None, :3], way[:, None], wanted - ends], 1)
     return np.column_stack(
         [
             _in_root_axes(character, actual.pose, vectors),
@@ -57,6 +60,20 @@ def privileged(
             seconds_left.clip(0, 2),  # The end of a clip ends the rewards.
         ]
     )
+
+
+def drift(actual: Bodies, reference: Bodies) -> np.ndarray:
+    """(N, 2): how far ahead and to the right the reference is, up to a metre, where the reward is spent."""
+    way = measures.in_heading_frame(reference.pose[:, :3] - actual.pose[:, :3], actual.pose)[:, ::2]
+    return way / np.maximum(rotations.length(way), 1)
+
+
+def style(character: Character, bodies: Bodies) -> np.ndarray:
+    """What AMP's discriminator sees of a state. Neither its place on the ground nor its heading shows."""
+    pose, velocity = bodies.pose, STYLE_SECONDS * bodies.velocity
+    ends = bodies.joints[:, character.end_effectors] - pose[:, None, :3]
+    vectors = _in_root_axes(character, pose, np.concatenate([velocity[:, None, :3], ends], 1))
+    return np.hstack([pose[:, 1:2], vectors, sensors(character, pose, velocity, pose[:, :0])])
 
 
 def _in_root_axes(character: Character, pose: np.ndarray, vectors: np.ndarray) -> np.ndarray:

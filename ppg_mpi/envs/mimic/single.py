@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
-from ppg_mpi.envs.mimic.task import MimicEnvs
+from ppg_mpi.envs.mimic.task import make_characters
 
 
 class MimicEnv(gymnasium.Env[Any, np.ndarray]):
@@ -14,7 +14,7 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self.render_mode = render_mode
-        self._envs = MimicEnvs(Options.read(options), 1, seed=0)
+        self._envs = make_characters(Options.read(options), 1, seed=0)
         actions = self._envs.action_spec
         self.action_space = gymnasium.spaces.Box(actions.low[0], actions.high[0], actions.shape)
         spec = self._envs.observation_spec

@@ -9,7 +9,6 @@ from ppg_mpi.envs.mimic.options import POLICY_HZ
 from ppg_mpi.envs.mimic.physics import ALL, Bodies, Rows
 from ppg_mpi.errors import InputError
 
-GOAL_WEIGHT = 0.3  # The rest of the reward is for following the clip.
 SECONDS_BETWEEN_CHANGES, DRIFT, SHARP_TURNS = 0.35, 0.15, 0.01  # of a heading: on average; radians; a share
 TARGET_DISTANCES, REACHED = (1.0, 5.0), 0.5  # metres
 SPEEDS = (0.8, 1.2)  # times the clip's own

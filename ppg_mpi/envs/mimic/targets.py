@@ -1,14 +1,23 @@
 """From actions to the poses that the PD controllers pull towards."""
 
 import math
+from typing import Protocol
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.character import Character
 from ppg_mpi.envs.mimic.clip import Clip
 from ppg_mpi.envs.mimic.options import POLICY_HZ
 
 # Small enough that noise of standard deviation 1, which trainers start with, leaves a character standing.
 RADIANS_PER_OFFSET = 0.1
+
+
+class Targets(Protocol):
+    bound: float  # of each entry of an action
+    spread: float  # of the noise that a policy starts with
+
+    def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray: ...
 
 
 class Offsets:
@@ -27,6 +36,24 @@ class Offsets:
         change = velocity * self._lead_seconds
         change[:, 6:] += RADIANS_PER_OFFSET * action
         return self._clip.character.moved(pose, change)
+
+
+class AroundTheMean:
+    """Without a reference, an action of zero is the mean of some poses."""
+
+    bound, spread = Offsets.bound, Offsets.spread
+
+    def __init__(self, character: Character, poses: np.ndarray) -> None:
+        self._character = character
+        changes = character.change(poses[:1].repeat(len(poses), 0), poses)
+        self._mean = character.moved(poses[:1], changes.mean(0, keepdims=True))
+
+    def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        change = np.pad(RADIANS_PER_OFFSET * action, [(0, 0), (6, 0)])
+        return self._character.moved(self._mean.repeat(len(action), 0), change)
+
+    def actions_for(self, poses: np.ndarray) -> np.ndarray:
+        return self._character.change(self._mean.repeat(len(poses), 0), poses)[:, 6:] / RADIANS_PER_OFFSET
 
 
 class Absolute:

@@ -8,7 +8,7 @@ from ppg_mpi.envs.mimic.physics import Bodies, Rows, Simulations
 
 FRICTION_FACTOR, MASS_FACTOR = 2.0, 1.15  # up or down
 ZERO_ERROR = 0.01  # radians
-PUSH_SPEED, SECONDS_BETWEEN_PUSHES = 0.5, 2.0  # along each level axis; on average
+PUSH_SPEED, SECONDS_BETWEEN_PUSHES = 0.5, 1.0  # along each level axis; on average
 ANGLE_NOISE, RATE_NOISE = 0.01, 0.5  # of a joint, in radians and rad/s
 TILT_NOISE, GYRO_NOISE = 0.02, 0.2
 

@@ -15,6 +15,9 @@ _HARD = {"randomize": 1, "error_limit": 0.02, "goal": "target"}
 
 MOTION_FEATURES = {
     "mimic": PRESETS["mimic"] | _SMALL | {"env_kwargs": _BRIEF},
+    "amp": PRESETS["amp"]
+    | _SMALL
+    | {"env_kwargs": PRESETS["amp"]["env_kwargs"] | CART | BOTH_CLIPS | _BRIEF},
     "mjcf, randomize, clips and a goal": PRESETS["robot"]
     | _SMALL
     | {"env_kwargs": PRESETS["robot"]["env_kwargs"] | CART | BOTH_CLIPS | _BRIEF | _HARD},

@@ -46,12 +46,17 @@ def test_a_file_of_clips_sets_their_shares_and_the_policy_sees_what_comes(tmp_pa
     envs = make_envs("mimic", 200, 0, env_kwargs=write(tmp_path / "data", {"motion": {"Motions": entries}}))
     assert envs.clip.names == ["walk", "slow"] and 35 < envs._clips.sum() < 65
     state, reference = envs.observation_spec.parts
-    assert (state.name, state.size, reference.name) == ("state", 1 + 15 * 15, "reference")
+    assert (state.name, state.size, reference.name) == ("state", 3 + 15 * 15, "reference")
     # The right knee is the seventh entry of an action. It is the same in the reference 0.4 s on.
     knee = envs.clip.character.angles[0]
     now, later = (envs.clip.motions.at(envs._clips, envs._times + ahead)[0][:, knee] for ahead in (0, 0.4))
     last = envs.observe()[:, state.size + 25 :].reshape(200, len(senses.AHEAD_SECONDS), -1)[:, -1]
     np.testing.assert_allclose(last[:, 3 + 6], later - now, atol=1e-6)
+    envs._shifts[:] = [0, 0, 0.3]
+    still(envs)
+    drift = envs._follow_reference(bodies := envs._actual.bodies()).pose[:, :3:2] - bodies.pose[:, :3:2]
+    np.testing.assert_allclose(envs.observe()[:, :2], drift, atol=0.03)
+    assert np.median(drift[:, 1]) > 0.25
     entries[0]["File"] = "data/run.txt"
     with pytest.raises(InputError, match=r"Motions\[0\]: there is no file data/run.txt"):
         clip_of(**write(tmp_path, {"motion": {"Motions": entries}}))

@@ -207,6 +207,7 @@ def test_every_option_changes_the_steps():
         "loop",
         "observation",
         "retry_share",
+        "style",
     }
     assert {*changes, *FILES, *tested_apart} == {item.name for item in fields(Options)}
     assert len({seen(), seen(), *(seen(**{name: value}) for name, value in changes.items())}) == 1 + len(
