@@ -13,7 +13,7 @@ from ppg_mpi.config.values import Rule, show
 from ppg_mpi.errors import InputError
 from ppg_mpi.job import slurm
 from ppg_mpi.job.search import UNTUNED, Goal, Search, as_words
-from ppg_mpi.job.search_record import RECORD, SearchRecord
+from ppg_mpi.job.search_record import FINALS, RECORD, TRIALS, SearchRecord
 from ppg_mpi.job.search_rules import FAILED, FINISHED, RUNNING, importances
 from ppg_mpi.job.search_space import FORMS, read_space
 from ppg_mpi.job.sweep import OUTPUT
@@ -84,7 +84,7 @@ def _with_own_flags(parser: Parser) -> Parser:
 def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
     folder, column = flags["folder"], flags["column"].strip()
     if not (folder / RECORD).exists() and (
-        taken := [n for n in (BEST, "trials", "finals") if (folder / n).exists()]
+        taken := [n for n in (BEST, TRIALS, FINALS) if (folder / n).exists()]
     ):
         raise InputError(f"{folder} holds {taken[0]}, but no {RECORD}. Give the search a folder of its own.")
     goal = Goal(

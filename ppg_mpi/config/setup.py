@@ -37,6 +37,8 @@ class Setup:
 
     def by_agent(self, agents: int) -> "Setup":
         """For the training loop, to which each agent of an environment is an environment of its own."""
+        if agents == 1:
+            return self
         try:
             return replace(self, config=replace(self.config, num_envs=self.config.num_envs * agents))
         except InputError as error:

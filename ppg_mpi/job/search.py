@@ -179,7 +179,7 @@ class Search(Sweep):
             trial = self._record.runs[name]
             trial.steps = int(Sample(child.run.folder / "progress.csv", 2).steps.max(initial=0))
             if trial.state == RUNNING and (failure := failure or self._score(trial, child.run)):
-                trial.state, trial.why = DIVERGED if "non-finite" in failure else FAILED, failure
+                trial.state, trial.why = DIVERGED if "non-finite" in failure.lower() else FAILED, failure
         score = trial.milestones[-1] if trial.state == PRUNED else trial.score
         outcome = ("" if score is None else f"{score:.4g} with ") + (
             as_words(trial.choices) or "the given settings"

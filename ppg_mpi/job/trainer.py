@@ -68,11 +68,7 @@ class Trainer(TrainingLoop):
         try:
             if origin:
                 self.origin = warm_start(self, origin, keep_spread="log_std_init" not in given)
-            if self.preemption and config.preempt_from:
-                with world.sharing_errors():
-                    self.preemption.record = _recorded_lengths(
-                        config.preempt_from, self.setup.workers, self.preemption
-                    )
+            self._read_lengths()
         except InputError:
             self.close()
             raise
@@ -138,7 +134,13 @@ class Trainer(TrainingLoop):
         if stored != config:
             super().close()
             super().__init__(stored, self.world, self.setup.envs, self._choices)
+            self._read_lengths()
         self.config = stored
+
+    def _read_lengths(self) -> None:
+        if self.preemption and (folder := self.config.preempt_from):
+            with self.world.sharing_errors():
+                self.preemption.record = _recorded_lengths(folder, self.setup.workers, self.preemption)
 
     def _let_go(self) -> None:
         if self._recorder:

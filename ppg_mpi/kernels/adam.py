@@ -11,6 +11,8 @@ from torch import Tensor
 from ppg_mpi.kernels import library, sums
 from ppg_mpi.kernels.encoder import is_plain
 
+WHOLE = 0, 2**62  # as a share
+
 
 class Entry(NamedTuple):
     weight: Tensor
@@ -30,7 +32,7 @@ def _can_step(tensor: Tensor) -> bool:
 class AdamCall:
     """Steps the numbers of these entries that lie in one share of the flat vector."""
 
-    def __init__(self, entries: Sequence[Entry], share: tuple[int, int] = (0, 2**62)) -> None:
+    def __init__(self, entries: Sequence[Entry], share: tuple[int, int] = WHOLE) -> None:
         numbers: list[int] = []
         self._kept: list[Tensor] = []
         for entry in entries:
@@ -38,6 +40,8 @@ class AdamCall:
             sizes = [size, size, size, size, 1, size][: len(tensors)]
             if not all(map(_can_step, tensors)) or list(map(Tensor.numel, tensors)) != sizes:
                 raise ValueError("The native Adam needs contiguous float32 tensors of one size on the CPU.")
+            if entry.slot is None and share != WHOLE:
+                raise ValueError("A share of the step needs a slot for every weight.")
             numbers += [size, entry.offset, entry.group, *map(Tensor.data_ptr, tensors), 0][:9]
             self._kept += map(Tensor.detach, tensors)
         self._arguments = len(entries), (c_int64 * len(numbers))(*numbers), *share

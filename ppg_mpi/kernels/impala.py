@@ -27,7 +27,9 @@ class ImpalaCalls(HeadCalls):
             for weight in weights:
                 self._address(weight, *weight.shape)
                 self._gradient(weight, places.get(weight))
-            self._encoders.append((encoder, checked, Tensors([self.gradients[w] for w in weights])))
+            is_frozen = not any(weight.requires_grad for weight in weights)
+            gradients = None if is_frozen else Tensors([self.gradients[weight] for weight in weights])
+            self._encoders.append((encoder, checked, gradients))
         self._make_scratch()
 
     def backward(self, rollout: Rollout, steps: Tensor, settings: LossSettings, losses: int) -> Sums:
@@ -37,13 +39,13 @@ class ImpalaCalls(HeadCalls):
                 losses & WITH_POLICY and not side,
                 losses & WITH_VALUE and side == model.dual,
             )
-            learns = bool(with_policy or (with_value and not model.detach))
+            learns = bool(gradients and (with_policy or (with_value and not model.detach)))
             if with_policy or with_value:
                 trace = encoder.forward(frames, weights, differentiable=learns)
                 model.features[side] = trace.features.data_ptr()
                 passes.append((learns, encoder, weights, trace, gradients))
         sums = super().backward(rollout, steps, settings, losses)
         for learns, encoder, weights, trace, gradients in reversed(passes):  # The last is still in the cache.
-            if learns:
+            if learns and gradients:
                 encoder.backward(trace, weights, trace.features, gradients)
         return sums

@@ -43,19 +43,19 @@ class AdamStep:
         self._state = SharedState(optimizer, world, private=["step"])
         self._prepared: list[int] = []
 
-    def prepare(self, means: Gradients, gradient: FlatGradient) -> bool:
-        """Whether `step` can take these weights."""
+    def _prepare(self, means: Gradients, gradient: FlatGradient) -> None:
         if self._marks(means) != self._prepared:
             if self._state.is_outdated():
                 self._state.release()
-            self._call = self._make_call(means, gradient) if gradient.is_plain else None
+            self._call = self._make_call(means, gradient)
             self._prepared = self._marks(means)
             self._marked = means, self._state.tensors()  # While they live, nothing else can have their ids.
-        return self._call is not None
 
-    def step(self, gradient: FlatGradient, max_norm: float | None, timed: Callable[[Any], None]) -> None:
+    def step(
+        self, means: Gradients, gradient: FlatGradient, max_norm: float | None, timed: Callable[[Any], None]
+    ) -> None:
         """Straight after the gradient's `meet`. `timed` makes the calls that involve other ranks."""
-        assert self._call
+        self._prepare(means, gradient)
         is_shared = bool(self._state.slots)
         # Clipping needs all of the mean first.
         parts = gradient.parts_in_reach() if is_shared and max_norm is None else None
@@ -81,7 +81,7 @@ class AdamStep:
         state.update({weight: first_state(weight) for weight in means if not state.get(weight)})
         if isinstance(optimizer, torch.optim.Optimizer):
             optimizer.step()  # It finds no gradient, but a scheduler would warn if it was never called.
-        if gradient.size >= FEWEST_SHARED:
+        if gradient.size >= FEWEST_SHARED or self._state.slots:  # It shares all of them, or none.
             self._state.take_in(means)
         slots, offsets = self._state.slots, gradient.offsets
         groups = {w: index for index, group in enumerate(optimizer.param_groups) for w in group["params"]}

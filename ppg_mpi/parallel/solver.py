@@ -26,7 +26,7 @@ class MPISolver:
 
     Making one gives every rank the state of rank 0. Before updates 0, `check_sync_iters`, twice that and so
     on (0: never), weights that differ raise DesyncError. Every rank must make every call, except those of
-    `accumulate` and `get_stepsize`. With `max_grad_norm`, the mean gradient is scaled down to that norm.
+    `accumulate`, `discard`, `gradient_places` and `get_stepsize`. With `max_grad_norm`, the mean gradient is scaled down to that norm.
 
     With `share_step`, each of a host's ranks steps only some of the weights.
     """
@@ -114,23 +114,25 @@ class MPISolver:
             self.communication_seconds += time.perf_counter() - start
             if not means:
                 self._step_with(means)
-            elif not self._step_in_c(means):
+            elif self._steps_in_c():
+                self._shared.stop()
+                self._adam.step(means, self._gradient, self.max_grad_norm, self._communicating)
+            else:
                 self._step_in_torch(means)
             self.iter += 1
         finally:
             self._accumulated = False
             self._gradient.clear()
 
-    def _step_in_c(self, means: Gradients) -> bool:
-        """False if C has no such step."""
-        optimizer = self.optimizer
-        if not (getattr(optimizer, "steps_in_c", False) or (self._share_step and is_plain_adam(optimizer))):
-            return False
-        self._shared.stop()
-        if not self._adam.prepare(means, self._gradient):
-            return False
-        self._adam.step(self._gradient, self.max_grad_norm, self._communicating)
-        return True
+    def discard(self) -> None:
+        """Drop this rank's parts and `.grad`, after an update that was cut short."""
+        self._accumulated = False
+        self._gradient.clear()
+        self._clear_grads()
+
+    def _steps_in_c(self) -> bool:
+        is_asked = getattr(self.optimizer, "steps_in_c", False)
+        return self._gradient.is_plain and (is_asked or (self._share_step and is_plain_adam(self.optimizer)))
 
     def _step_in_torch(self, means: Gradients) -> None:
         self._adam.stop()

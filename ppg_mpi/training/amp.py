@@ -21,6 +21,7 @@ class AMP(Extension):
     lead_in_iterations = 25  # In these the policy also copies the hints, so that it starts near the clips.
     # The count, the sum and the sum of squares of each rollout's mean example.
     moments: Tensor
+    is_new: Tensor  # A policy from `init_from` is not, and copying the hints would undo what it has learned.
 
     def __init__(self, model: Any) -> None:
         self._first, self._actions = len(model.policy_columns), len(model.log_std)
@@ -28,10 +29,13 @@ class AMP(Extension):
         self.discriminator = nn.Sequential(
             nn.Linear(2 * size, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 1)
         )
-        self.policy = nn.ModuleList([model.policy_encoder, model.policy_head])
+        self.policy = nn.ModuleDict({"encoder": model.policy_encoder, "head": model.policy_head})
         self.register_buffer("moments", torch.zeros(3, 2 * size))
+        self.register_buffer("is_new", torch.ones(()))
 
     def reward(self, batch: Batch) -> Tensor:
+        if not self.moments[0, 0]:
+            self.is_new.fill_(not self.policy.get_parameter("head.bias").any())  # A new head has no bias.
         shown = self._examples(batch).flatten(0, 1)
         self.moments += torch.stack([torch.ones_like(shown[0]), shown.mean(0), shown.square().mean(0)])
         score = self.discriminator(self._standardized(self._own(batch))).squeeze(-1)
@@ -57,7 +61,7 @@ class AMP(Extension):
         }
 
     def _lead_in_loss(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        if self.moments[0, 0] > self.lead_in_iterations:
+        if not self.is_new or self.moments[0, 0] > self.lead_in_iterations:
             return {"error": torch.zeros(())}
         means = model.run(batch, {"policy"}).policy[..., : self._actions]
         return {"error": nn.functional.mse_loss(means, batch.obs[..., -self._actions :])}

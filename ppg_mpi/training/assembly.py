@@ -73,7 +73,9 @@ class Assembly:
             runtime = self.runtime = Runtime(config, world, *specs, device, cores)
             with runtime.active():
                 seed, function = small_seed(setup.seed, Purpose.WEIGHTS), setup.functions.get("encoder")
-                model = build_model(config, *specs, encoder=function, kernel=runtime.kernel, seed=seed)
+                # With `auto`, an encoder still takes torch if a user later puts a hook on one of its layers.
+                kernel = config.kernel if runtime.kernel == "fused" else "torch"
+                model = build_model(config, *specs, encoder=function, kernel=kernel, seed=seed)
                 self.model = runtime.prepare(model)
                 self.workers = [
                     Worker(i, own, setup, runtime, model.state_size) for i, own in self._envs.items()

@@ -82,6 +82,15 @@ class Learner:
         self, minibatches: Iterable[Minibatch], log: bool, before_step: Callable[[], None] | None = None
     ) -> None:
         """One optimiser step on the mean loss over every worker's minibatch. Collective."""
+        try:
+            self._update(minibatches, log, before_step)
+        except BaseException:
+            self.solver.discard()  # After a Ctrl-C, a Trainer can go on, or back to a checkpoint.
+            raise
+
+    def _update(
+        self, minibatches: Iterable[Minibatch], log: bool, before_step: Callable[[], None] | None
+    ) -> None:
         passes = self._last_passes = []
         with self._runtime.world.sharing_errors() if self._hooks else nullcontext():
             for minibatch in minibatches:

@@ -29,6 +29,8 @@ def load_robot(path):
         spec.delete(actuator)
     for joint in spec.joints[1:]:
         kp, kd = joint.stiffness[0], joint.damping[0]
+        if kp <= 0 or joint.type != mujoco.mjtJoint.mjJNT_HINGE:
+            raise SystemExit(f"{joint.name} is no hinge with a stiffness. Adapt load_robot to this robot.")
         spec.add_actuator(target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT).set_to_position(kp, kd)
         joint.stiffness[0] = joint.damping[0] = 0
         leads.append(kd / kp)

@@ -159,7 +159,7 @@ def test_divergence_is_a_result_and_other_failures_are_tried_again(scripted, tmp
     score, words = scripted.score, [*SPACE, "--trials=3", "--final_seeds=2"]
 
     def failing(settings):
-        if why := {"0": "The loss is non-finite", "1": "The disk is full"}.get(settings["seed"]):
+        if why := {"0": "Non-finite gradient", "1": "The disk is full"}.get(settings["seed"]):
             raise RuntimeError(why)
         return score(settings)
 

@@ -291,7 +291,7 @@ def test_a_shared_step_gives_the_weights_and_state_of_one_process(kind, hosts, m
     ("hosts", "max_norm"), [("aaaa", None), ("aaaa", 0.1), ("abab", None), ("abbb", None)]
 )
 def test_adam_shared_in_c_gives_the_weights_and_state_of_one_process(hosts, max_norm, monkeypatch):
-    monkeypatch.setattr(adam_step, "FEWEST_SHARED", 0)
+    monkeypatch.setattr(adam_step, "FEWEST_SHARED", 100)
     world = world_on(hosts, monkeypatch)
 
     def train(comm, own_parts):
@@ -304,22 +304,27 @@ def test_adam_shared_in_c_gives_the_weights_and_state_of_one_process(hosts, max_
             for part in own_parts:  # The first weight joins late, and then the last sits a step out.
                 torch.manual_seed(100 * step + part)
                 for weight in model[1:] if step < 2 else model[:2] if step == 4 else model:
-                    weight.grad = torch.randn_like(weight)
+                    weight.grad = torch.randn_like(weight) if weight.requires_grad else None
                 solver.accumulate(1 + part)
             solver.step()
             if step == 5:
                 optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-            if step == 7:
+            if step == 6:
                 solver.sync()
-            if step == 9:
+            if step == 10:
                 del optimizer.state[model[1]]
+            if step == 8:  # What is left is too small to be worth sharing.
+                model[0].requires_grad_(False), model[2].requires_grad_(False)
+                optimizer.add_param_group({"params": [model.append(torch.ones(2))[3]]})
+            if step == 9:
+                model.requires_grad_()
             if step == 10:
                 optimizer.state[model[0]]["exp_avg"] = torch.ones(3001)
         return model.state_dict(), optimizer.state_dict()["state"], solver._adam._state.slots
 
     *shared, slots = train(world, range(RANK, SIZE + 1, SIZE))
     assert_close(shared, train(MPI.COMM_SELF, range(SIZE + 1))[:2], rtol=0, atol=0)
-    assert len(slots) == 3 * (len(world.hosts) < SIZE)
+    assert len(slots) == 4 * (len(world.hosts) < SIZE)
     world.close()
 
 

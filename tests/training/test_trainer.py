@@ -196,3 +196,35 @@ def test_time_is_all_accounted_for():
     spent = {name: sum(row[name] for row in rows) for name in rows[0] if name.startswith("Time/")}
     assert len(spent) == 5 and min(spent.values()) > 0
     assert sum(spent.values()) <= rows[-1]["Misc/TimeElapsed"]
+
+
+def test_an_update_that_was_interrupted_leaves_nothing_for_the_next(tmp_path, monkeypatch):
+    def weights(interrupted):
+        with Trainer(Config(**CARTPOLE | {"workers": 2})) as trainer:
+            trainer.save(folder := tmp_path / str(interrupted))
+            if interrupted:
+                solver = trainer._learners["policy"].solver
+                accumulate = solver.accumulate
+
+                def then_interrupt(*args, **options):
+                    accumulate(*args, **options)
+                    raise KeyboardInterrupt
+
+                with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                    patch.setattr(solver, "accumulate", then_interrupt)
+                    trainer.step()
+            trainer.resume(folder)
+            trainer.step()
+            return trainer.model.state_dict()
+
+    torch.testing.assert_close(weights(True), weights(False), rtol=0, atol=0)
+
+
+def test_a_hook_on_an_encoders_layer_moves_it_to_torch():
+    calls, small = [], {"chans": (4,), "outsize": 4, "num_envs": 1, "nstep": 2, "nminibatch": 1}
+    with Trainer(Config(**small, workers=1, log_dir=None)) as trainer:
+        trainer.model.policy_encoder.dense.register_forward_hook(
+            lambda *_: calls.append(torch.is_grad_enabled())
+        )
+        trainer.step()
+    assert set(calls) == {False, True}

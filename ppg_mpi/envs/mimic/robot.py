@@ -15,6 +15,7 @@ from ppg_mpi.errors import InputError
 
 OWN = "robot/"  # before the file's own names in our models
 LEAST_ARMATURE = 0.01  # kg m², for a joint that has none. A geared motor has about this much.
+_WEAKEST_GAIN = 0.1  # of a PD controller, as the share of its torque limit at an error of one radian
 _FREE, _BALL = mujoco.mjtJoint.mjJNT_FREE, mujoco.mjtJoint.mjJNT_BALL
 _SHAPE, _QUATERNION = mujoco.mjtGeom, mujoco.mjtOrientation.mjORIENTATION_QUAT
 _DIRECTIONS = np.array([way for way in product(range(-2, 3), repeat=3) if math.gcd(*way) == 1], float)
@@ -152,6 +153,7 @@ def _read(path: str) -> tuple[Any, Any]:
     read_bytes(path)  # for its messages about the path
     try:
         spec = mujoco.MjSpec.from_file(path)
+        spec.compiler.fusestatic = False  # It would merge the root away, once that has lost its free joint.
         for unused in (*spec.sensors, *spec.keys):
             spec.delete(unused)
         spec.nkey = 0
@@ -187,14 +189,31 @@ def _actuators(model: Any, joint: int | None = None) -> np.ndarray:
 
 
 def _is_passive(model: Any, joint: int) -> bool:
-    """In a file without actuators, every joint is taken to have a motor."""
-    return bool(len(_actuators(model))) and not len(_actuators(model, joint))
+    """In a file without actuators, or with some that act through tendons, any joint may be driven."""
+    return 0 < len(_actuators(model)) == len(model.actuator_trntype) and not len(_actuators(model, joint))
 
 
 def _springs_are_gains(model: Any, joint: int) -> bool:
     """Files whose actuators are bare motors often keep the PD gains in stiffness and damping."""
     has_servo = model.actuator_biasprm[_actuators(model, joint), 1].any()
-    return bool(model.jnt_stiffness[joint] > 0 and not has_servo and not _is_passive(model, joint))
+    if model.jnt_stiffness[joint] <= 0 or has_servo or _is_passive(model, joint):
+        return False
+    # If any is far weaker than its motor, they are the body's own springs, and could not hold it up.
+    springs = np.flatnonzero(model.jnt_stiffness > 0)
+    return not any(
+        model.jnt_stiffness[one] < _WEAKEST_GAIN * _torque_limit(model, one) < math.inf for one in springs
+    )
+
+
+def _torque_limit(model: Any, joint: int) -> float:
+    limits = [np.abs(model.jnt_actfrcrange[joint]).max() if model.jnt_actfrclimited[joint] else math.inf]
+    for actuator in map(model.actuator, _actuators(model, joint)):
+        gear = np.linalg.norm(actuator.gear)
+        if actuator.forcelimited:
+            limits.append(gear * np.abs(actuator.forcerange).max())
+        if actuator.ctrllimited and not actuator.biasprm[1:3].any():
+            limits.append(gear * abs(actuator.gainprm[0]) * np.abs(actuator.ctrlrange).max())
+    return min(limits)
 
 
 def _drive(model: Any, joint: int | None) -> tuple[float, float, float]:
@@ -202,19 +221,14 @@ def _drive(model: Any, joint: int | None) -> tuple[float, float, float]:
     if joint is None or model.jnt_type[joint] == _FREE or _is_passive(model, joint):
         return 0, 0, math.inf
     kp = kd = 0.0
-    limits = [np.abs(model.jnt_actfrcrange[joint]).max() if model.jnt_actfrclimited[joint] else math.inf]
     for index in _actuators(model, joint):
         actuator = model.actuator(index)
         gear, (_, spring, damper) = np.linalg.norm(actuator.gear), -actuator.biasprm[:3]
         share = gear**2 / (len(_actuators(model, joint)) if model.jnt_type[joint] == _BALL else 1)
         kp, kd = kp + share * spring, kd + share * damper
-        if actuator.forcelimited:
-            limits.append(gear * np.abs(actuator.forcerange).max())
-        if actuator.ctrllimited and not (spring or damper):
-            limits.append(gear * abs(actuator.gainprm[0]) * np.abs(actuator.ctrlrange).max())
     if _springs_are_gains(model, joint):
         kp, kd = model.jnt_stiffness[joint], model.dof_damping[model.jnt_dofadr[joint]]
-    return (kp, kd, min(limits)) if kp > 0 else (math.nan, math.nan, min(limits))
+    return *((kp, kd) if kp > 0 else (math.nan, math.nan)), _torque_limit(model, joint)
 
 
 def _outline(model: Any, shapes: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from ppg_mpi.envs.mimic.character import Character
 from ppg_mpi.envs.mimic.clip import Clip
 from ppg_mpi.envs.mimic.options import POLICY_HZ
+from ppg_mpi.envs.mimic.physics import places
 
 # Small enough that noise of standard deviation 1, which trainers start with, leaves a character standing.
 RADIANS_PER_OFFSET = 0.1
@@ -28,6 +29,7 @@ class Offsets:
     def __init__(self, clip: Clip) -> None:
         self._clip = clip
         kp, kd = clip.gains[clip.character.owners].T
+        kd = kd + clip.model.dof_damping[places(clip.model, clip.character)[1]]  # the joint's own
         # A PD controller trails a moving target by Kd / Kp, so the target runs that far ahead.
         self._lead_seconds = np.divide(kd, kp, out=np.zeros_like(kd), where=kp > 0)
 

@@ -104,7 +104,7 @@ class Dial(gymnasium.Env):
         ({"lead_in_iterations": 5, "style_weight": 0}, -2.7, -1.3),
     ],
 )
-def test_the_discriminator_and_the_lead_in_each_turn_a_dial(attributes, least, most):
+def test_the_discriminator_and_the_lead_in_each_turn_a_dial(attributes, least, most, tmp_path):
     settings = PRESETS["amp"] | {
         "env_name": None,
         "env_kwargs": None,
@@ -122,7 +122,14 @@ def test_the_discriminator_and_the_lead_in_each_turn_a_dial(attributes, least, m
     }
     settings["interacts_total"] = 128 * (24 if len(attributes) == 1 else 7)
     result = train_fn(
-        **settings | {"extension": type("Changed", (AMP,), attributes)}, env_fn=Dial, log_dir=None
+        **settings | {"extension": type("Changed", (AMP,), attributes)}, env_fn=Dial, log_dir=tmp_path / "a"
     )
     assert least < result.model(torch.tensor([[0.5, 0, 2, 2, -2]])).policy[0, 0] < most
     assert result.stats["Extra/lead-in/error"] == 0
+    if len(attributes) == 1:
+        settings |= {"extension": type("Same", (AMP,), {}), "interacts_total": 128, "log_dir": None}
+        errors = [
+            train_fn(**settings, env_fn=Dial, init_from=source).stats["Extra/lead-in/error"]
+            for source in (None, str(tmp_path / "a"))
+        ]
+        assert errors[0] > errors[1] == 0

@@ -99,6 +99,34 @@ def test_gains_and_torque_limits_come_from_the_file_or_from_gains(scene, tmp_pat
     assert cart.gains[5].tolist() == [3, 0.3] and not cart.model.jnt_stiffness[-1]
 
 
+def changed_cart(folder, old, new):
+    shutil.copytree(FOLDER, folder, dirs_exist_ok=True)
+    path = folder / "cart.xml"
+    path.write_text(path.read_text().replace(old, new))
+    return CART | {"character": str(path)}
+
+
+TENDON = (
+    '<tendon><fixed name="t"><joint joint="lift" coef="1"/></fixed></tendon><actuator><motor tendon="t"/>'
+)
+
+
+def test_weak_springs_are_no_gains_and_a_tendons_joint_is_not_passive(tmp_path):
+    with pytest.raises(InputError, match=r"no PD gains for .*lift"):
+        clip_of(
+            **changed_cart(tmp_path, '<motor joint="lift"/>', '<motor joint="lift" forcerange="-99 99"/>')
+        )
+    pulled = changed_cart(tmp_path, '<motor joint="lift"/>', "</actuator>" + TENDON)
+    assert clip_of(**pulled, gains={"*": [1, 1]}).character.gains[5].tolist() == [3, 0.3]
+
+
+def test_a_joints_own_damping_adds_to_the_lead_and_fused_bodies_load(tmp_path):
+    servo = changed_cart(tmp_path, '<motor joint="lift"/>', '<position joint="lift" kp="6" kv="0.9"/>')
+    assert make_envs("mimic", 1, 0, env_kwargs=servo)._targets._lead_seconds[-1] == pytest.approx(0.2)
+    fused = changed_cart(tmp_path, "<compiler ", '<compiler fusestatic="true" ')
+    assert clip_of(**fused).character.names == clip_of(**CART).character.names
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
