@@ -209,6 +209,9 @@ class Config:
     )
     entcoef: float = setting(0.01, "weight of the entropy bonus", at_least=0)
     vfcoef: float = setting(0.5, "weight of the value loss", at_least=0, needs="value_epochs")
+    change_coef: float = setting(
+        0.0, "weight of the loss for predicting where the action will change the picture", at_least=0
+    )
     normalize_advantage: bool = setting(True, "standardise advantages over all workers", needs="ppo")
     clip_reward: float | None = setting(
         None, "learn from rewards clipped to plus or minus this; the logs keep them whole", above=0
@@ -440,6 +443,14 @@ class Config:
             )
 
     def _check_objective(self) -> None:
+        if self.change_coef and (self.encoder, self.recurrent, self.precision == "bf16") != (
+            "impala-peak",
+            "none",
+            False,
+        ):
+            raise InputError(
+                "change_coef needs encoder=impala-peak, without memory or bf16. Set those, or change_coef=0."
+            )
         if self.adapts_lr and (
             self.objective != "ppo" or self.n_epoch_pi * self.nminibatch < 2 or not self.lr
         ):

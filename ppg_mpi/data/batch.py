@@ -48,6 +48,7 @@ class Batch(Inputs):
     target: Tensor = ABSENT  # of the value heads
     advantage: Tensor = ABSENT
     proximal: Tensor = ABSENT  # the action's log-probability that PPO stays near, where it is not `log_prob`
+    change: Tensor = ABSENT  # (sequence, time, place): how much of the picture the step changed there
     old_policy: Tensor = ABSENT  # the policy's output when the phase began, if a loss or rate needs it
 
     @property

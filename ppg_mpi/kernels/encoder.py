@@ -71,11 +71,12 @@ class FusedEncoder:
         self._obs_shape = obs_shape
         self._calls = EncoderCalls(stacks)
 
-    def __call__(self, frames: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        """`weights` has each layer's weight and bias in turn."""
+    def __call__(self, frames: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        """The features and, with peaks, the last map. `weights` has each layer's weight and bias in turn."""
         if torch.is_grad_enabled() and any(getattr(weight, "requires_grad", False) for weight in weights):
             return _FusedPass.apply(self, frames, *weights)
-        return self.forward(frames, self.checked(weights), differentiable=False).features
+        trace = self.forward(frames, self.checked(weights), differentiable=False)
+        return trace.features, trace.maps
 
     def checked(self, weights: Sequence[Tensor]) -> Tensors:
         if len(weights) != len(self._weight_shapes):
@@ -98,8 +99,10 @@ class FusedEncoder:
         features = self._calls.dense_forward(x, weights.dense).add_(weights.bias).relu_()
         return Trace(features, frames, x, tape, maps if self._peaks else None)
 
-    def backward(self, trace: Trace, weights: Tensors, d_y: Tensor, gradients: Tensors) -> None:
-        """Fill `gradients`. `d_y` is that of the features before their relu."""
+    def backward(
+        self, trace: Trace, weights: Tensors, d_y: Tensor, gradients: Tensors, d_map: Tensor | None = None
+    ) -> None:
+        """Fill `gradients`. `d_y` is that of the features before their relu; `d_map` is `trace.maps`'s."""
         _, frames, x, tape, maps = trace
         if not (is_plain(d_y, torch.float32) and is_plain(x, torch.float32) and is_plain(tape, torch.uint8)):
             raise Unsupported("the fused encoder's backward pass needs plain CPU tensors; use kernel='torch'")
@@ -108,7 +111,8 @@ class FusedEncoder:
         d_maps = _relu_backward(d_x, x)
         if self._peaks:
             d_means, d_peaks = d_maps.unsqueeze(2).chunk(2, 1)
-            d_maps = _relu_backward((d_means / self._averaged).expand_as(maps), maps).contiguous()
+            d_maps = (d_means / self._averaged).expand_as(maps)
+            d_maps = _relu_backward(d_maps if d_map is None else d_maps + d_map, maps).contiguous()
             d_maps.scatter_add_(2, torch.from_numpy(maps.numpy().argmax(2)).unsqueeze(2), d_peaks)
         elif self._averaged > 1:
             d_maps = (d_maps / self._averaged).repeat_interleave(self._averaged, dim=1)
@@ -122,15 +126,16 @@ class FusedEncoder:
 
 class _FusedPass(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, encoder: FusedEncoder, frames: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, encoder: FusedEncoder, frames: Tensor, *weights: Tensor) -> tuple[Tensor, Any]:
         trace = encoder.forward(frames, encoder.checked(weights), differentiable=True)
         ctx.encoder = encoder
+        ctx.set_materialize_grads(False)
         # Saved like any tensor, the tape lives exactly as long as a backward pass may still need it.
         ctx.save_for_backward(*trace._replace(frames=frames), *weights)
-        return trace.features
+        return trace.features, trace.maps
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_y: Tensor | None, d_map: Tensor | None) -> tuple[Tensor | None, ...]:
         # Torch's `once_differentiable` would let some of these through, as constants that train nothing.
         if torch.is_grad_enabled():
             raise RuntimeError(
@@ -141,7 +146,8 @@ class _FusedPass(torch.autograd.Function):
         # Checked again, since `.data` can be swapped between the passes without autograd noticing.
         trace, weights = Trace(*saved[:count]), ctx.encoder.checked(saved[count:])
         gradients = [weight.new_empty(weight.shape) for weight in saved[count:]]
-        ctx.encoder.backward(trace, weights, _relu_backward(d_y, trace.features), Tensors(gradients))
+        d_y = torch.zeros_like(trace.features) if d_y is None else _relu_backward(d_y, trace.features)
+        ctx.encoder.backward(trace, weights, d_y, Tensors(gradients), d_map)
         return None, None, *gradients
 
 

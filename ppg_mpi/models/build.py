@@ -37,6 +37,13 @@ def build_model(
     seed: int = 0,
 ) -> PhasicValueModel:
     """A new model on the CPU. `encoder` takes the place of `config.encoder`."""
+    if config.change_coef and (
+        observation.kind != "image" or observation.brightest or action.kind != "discrete"
+    ):
+        raise InputError(
+            "change_coef needs one image that spans 0 to 255, or 0 to 1, and Discrete actions, which "
+            f"{config.env_name} lacks. Set change_coef=0."
+        )
     seen, columns = observation.for_policy(config.critic_obs)
     make_encoder, privileged = _encoder_maker(config, seen, encoder, kernel), None
     if columns is not None:
@@ -63,6 +70,7 @@ def build_model(
             action_scale=_action_scale(action) if scales else None,
             privileged=privileged,
             bf16=config.precision == "bf16",
+            map_channels=config.chans[-1] if config.change_coef else 0,
         )
     # In training mode, a batch-norm layer would make a step's output depend on its micro-batch and its rank.
     return model.eval()

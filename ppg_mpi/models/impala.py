@@ -103,7 +103,12 @@ class ImpalaEncoder(nn.Module):
             height, width, channels = (height + 1) // 2, (width + 1) // 2, stack_channels
         self.dense = normed(nn.Linear(channels * (1 + peaks if pool else height * width), outsize), 1.4)
 
-    def forward(self, frames: Tensor) -> Tensor:
+    def forward(self, frames: Tensor, with_map: bool = False) -> Any:
+        """`with_map` needs `peaks`, and adds the rectified last map, as (N, channels, places)."""
+        features, last_map = self._features_and_map(frames)
+        return (features, last_map) if with_map else features
+
+    def _features_and_map(self, frames: Tensor) -> tuple[Tensor, Any]:
         if not isinstance(frames, Tensor):
             raise ValueError(f"Frames must be a tensor, not a {type(frames).__name__}. Use torch.as_tensor.")
         if frames.shape[1:] != self.obs_shape:
@@ -119,19 +124,18 @@ class ImpalaEncoder(nn.Module):
                     raise _cannot_fuse(reason) from None
         return self._forward_in_torch(frames)
 
-    def _forward_in_torch(self, frames: Tensor) -> Tensor:
+    def _forward_in_torch(self, frames: Tensor) -> tuple[Tensor, Any]:
         # The permutation leaves memory channels-last, which is torch's fastest layout here.
         x = frames.contiguous().permute(0, 3, 1, 2).to(self.dense.weight.dtype)
         if frames.dtype == torch.uint8:
             x = x / 255
         for stack in self._stacks():
             x = stack(x)
-        if self.peaks:
-            x = x.flatten(2).relu()
-            x = torch.cat([x.mean(2), x.max(2).values], 1)
+        if (last_map := x.flatten(2).relu() if self.peaks else None) is not None:
+            x = torch.cat([last_map.mean(2), last_map.max(2).values], 1)
         else:
             x = x.mean((2, 3)) if self.pool else x.flatten(1)
-        return self.dense(x.relu()).relu()
+        return self.dense(x.relu()).relu(), last_map
 
     def on_kernel(self) -> tuple[FusedEncoder, list[Tensor]]:
         """Its fused form, and the weights for that. Raises Unsupported if there is none."""

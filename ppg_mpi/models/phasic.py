@@ -14,8 +14,8 @@ from ppg_mpi.models.scaling import ActionScale, ObsNormalizer
 from ppg_mpi.ops.distributions import IMPOSSIBLE, Categorical, DiagonalGaussian, Distribution, Mixed
 
 HEAD_NORM = 0.1
-POLICY, VALUE, AUX_VALUE, FEATURES = (
-    frozenset([name]) for name in ("policy", "value", "aux_value", "features")
+POLICY, VALUE, AUX_VALUE, FEATURES, LAST_MAP = (
+    frozenset([name]) for name in ("policy", "value", "aux_value", "features", "last_map")
 )
 EVERYTHING = POLICY | VALUE | AUX_VALUE | FEATURES
 ABSENT: Any = None  # The default of a tensor field that is filled only where it is needed.
@@ -39,6 +39,7 @@ class Outputs(NamedTuple):
     value: Tensor = ABSENT
     aux_value: Tensor = ABSENT
     features: Tensor = ABSENT  # what the policy head reads
+    last_map: Tensor = ABSENT  # (sequence, time, channel, place): the policy's encoder's, if that has peaks
     state: Tensor = ABSENT  # (sequence, 1, size): a recurrent model's after sequences of one step
 
 
@@ -84,6 +85,7 @@ class PhasicValueModel(nn.Module):
         named: NamedObservations | None = None,
         action_scale: ActionScale | None = None,
         privileged: Privileged | None = None,
+        map_channels: int = 0,  # of the policy encoder's last map, if a head predicts the picture's change
     ) -> None:
         super().__init__()
         if arch not in ("dual", "shared", "detach"):
@@ -109,20 +111,27 @@ class PhasicValueModel(nn.Module):
         gaussian = self.distribution.numbers if isinstance(self.distribution, Mixed) else self.distribution
         continuous = isinstance(gaussian, DiagonalGaussian)
         self.log_std = nn.Parameter(torch.full((gaussian.size,), float(log_std_init))) if continuous else None
+        # For training/picture_change.py: an output for each action, and one that is added to them all.
+        self.change_head = (
+            normed(nn.Linear(map_channels, self.distribution.size + 1), HEAD_NORM) if map_channels else None
+        )
 
     def run(self, inputs: Inputs, wanted: Set[str] = EVERYTHING) -> Outputs:
         """The `wanted` fields of Outputs. An encoder that none of them needs is not run."""
         rows: Tensor = next(iter(inputs.obs.values())) if isinstance(inputs.obs, dict) else inputs.obs
         shape, obs = rows.shape[:2], self._for_encoders(inputs.obs)
         states = self._first_states(inputs, rows)
-        if wanted != VALUE or self.arch == "shared":
+        found = {}
+        if "last_map" in wanted:
+            features, last_map = self.policy_encoder(obs, with_map=True)
+            found["last_map"] = last_map.unflatten(0, shape)
+        elif wanted != VALUE or self.arch == "shared":
             features = self._encode("policy", obs, shape, inputs.done, states)
         elif self.arch == "detach":
             with torch.no_grad():
                 features = self._encode("policy", obs, shape, inputs.done, states)
 
         # Autograd adds the heads' gradients in the reverse of this order, so the order decides the rounding.
-        found = {}
         if "aux_value" in wanted:
             found["aux_value"] = self.aux_value_head(features).view(shape)
         if "policy" in wanted:

@@ -26,7 +26,8 @@ class MPISolver:
 
     Making one gives every rank the state of rank 0. Before updates 0, `check_sync_iters`, twice that and so
     on (0: never), weights that differ raise DesyncError. Every rank must make every call, except those of
-    `accumulate`, `discard`, `gradient_places` and `get_stepsize`. With `max_grad_norm`, the mean gradient is scaled down to that norm.
+    `accumulate`, `discard`, `gradient_places` and `get_stepsize`. With `max_grad_norm`, the mean gradient is
+    scaled down to that norm.
 
     With `share_step`, each of a host's ranks steps only some of the weights.
     """

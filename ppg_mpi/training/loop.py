@@ -11,7 +11,7 @@ from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.machine.memory import peak_bytes
-from ppg_mpi.machine.runtime import borrowed_generators
+from ppg_mpi.machine.runtime import borrowed_generators, torch_threads
 from ppg_mpi.models.build import weights_of
 from ppg_mpi.parallel.moments import pool
 from ppg_mpi.training import format_1
@@ -204,6 +204,8 @@ class TrainingLoop(Assembly):
             dict.fromkeys(names + [n for one in self._learners.values() for n in one.optimizer_state.unsaved])
         )
 
+    # A job calls it at every iteration. Threads that woke to copy would then spin on other ranks' cores.
+    @torch_threads(1)
     def state_dict(self) -> dict[str, Any]:
         """A snapshot that further training leaves alone: what all ranks share, and this rank's workers."""
         shared = {

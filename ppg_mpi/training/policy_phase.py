@@ -27,6 +27,7 @@ from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.lr_schedule import AdaptiveRate
 from ppg_mpi.training.objectives import PPO, Objective, ValueRegression, VTrace
 from ppg_mpi.training.obs_statistics import ObsStatistics
+from ppg_mpi.training.picture_change import PictureChange
 from ppg_mpi.training.returns import Returns
 
 # Scripts written for OpenAI's trainer read these as Opt/<name>, so every run has them all, in this order.
@@ -65,6 +66,8 @@ class PolicyPhase(BasePhase):
             value = [ValueRegression(config)]
         elif config.objective == "vtrace":
             policy = [VTrace(config, model, runtime)]
+        self._change = PictureChange(config, model) if config.change_coef else None
+        policy += [self._change] if self._change else []
         extra: list[Objective] = [hooks] if hooks and hooks.changes_updates else []
         if config.n_epoch_pi == config.n_epoch_vf:
             plan = {"policy": [*policy, *value, *extra]}
@@ -98,6 +101,8 @@ class PolicyPhase(BasePhase):
             if self.ewma and iteration == 0:
                 self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
             rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]
+            if self._change:
+                batches = list(map(self._change.with_targets, batches))
             if self._adaptive:
                 batches = [batch.replace(old_policy=self._first_policy(batch)) for batch in batches]
                 lr_factor = self._adaptive.rate / self._config.lr

@@ -38,6 +38,7 @@ BASES = {
     "epochs": CARTPOLE | {"n_epoch_pi": 3},
     "adaptive": CARTPOLE | {"lr_schedule": "adaptive"},
     "taxi": CARTPOLE | {"env_name": "Taxi-v4"},
+    "peaks": PROCGEN | {"interacts_total": 64, "encoder": "impala-peak"},
     "divided": CARTPOLE | {"batch_divisor": 2},
 }
 CHANGES_THE_WEIGHTS = {
@@ -69,6 +70,7 @@ CHANGES_THE_WEIGHTS = {
     "stale": {"staleness_loss": "behavior", "imp_samp_max": 1.01},
     "normalized": {"normalize_obs_steps": 64},
     "vtrace": {"rho_clip_ratio": 0.5, "c_clip_ratio": 0.5, "rho_pg_clip_ratio": 0.5},
+    "peaks": {"change_coef": 1},
     "divided": {"applied_batch_divisor": 2},
 }  # fmt: skip
 CHANGES_ONLY_THE_ROUNDING = {"kernel": "torch", "micro_batch": 5, "threads": 2}

@@ -14,6 +14,7 @@ from ppg_mpi.envs import GAMES, Step, make_envs
 from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.errors import InputError
 from ppg_mpi.machine.memory import plan_memory
+from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.training.objectives import logits_giving
 from ppg_mpi.training.policy_phase import shuffle
 from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, SCHEDULE, Constant, Witness, fingerprint, trained
@@ -228,3 +229,11 @@ def test_a_hook_on_an_encoders_layer_moves_it_to_torch():
         )
         trainer.step()
     assert set(calls) == {False, True}
+
+
+def test_a_snapshot_wakes_no_other_thread():
+    trainer, counts = trained(CARTPOLE), []
+    trainer.model.register_state_dict_pre_hook(lambda *_: counts.append(torch.get_num_threads()))
+    with torch_threads(2):
+        trainer.state_dict()
+    assert counts == [1]

@@ -1,0 +1,60 @@
+"""`change_coef`: the encoder also learns to predict where an action will change the picture.
+
+Rewards can be too rare to teach it what the player looks like, what moves, and what is in the way. Every step
+shows that. It is akin to UNREAL's pixel control (arXiv 1611.05397), but looks one step ahead.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ppg_mpi.config import Config
+from ppg_mpi.data.batch import Batch
+from ppg_mpi.models.phasic import LAST_MAP, Outputs, PhasicValueModel
+from ppg_mpi.training.objectives import Objective, Terms
+
+LEAST_VARIANCE = 1e-4  # In a picture that stands still, there is nothing to learn.
+
+
+class PictureChange(Objective):
+    needs = LAST_MAP
+
+    def __init__(self, config: Config, model: PhasicValueModel) -> None:
+        self._model = model
+        self._weight, self._cell = config.change_coef, config.stride * 2 ** len(config.chans)
+
+    def with_targets(self, rollout: Batch) -> Batch:
+        """For each place of the last map: the root of the share of its pixels that the step changed."""
+        pairs = zip(rollout.obs.cpu().numpy(), rollout.last_obs.cpu().numpy(), strict=True)
+        change = np.stack([self._of_trajectory(np.concatenate(frames)) for frames in pairs])
+        return rollout.replace(change=torch.from_numpy(change).flatten(2).to(rollout.obs.device))
+
+    def _of_trajectory(self, frames: np.ndarray) -> np.ndarray:
+        differs, cell = frames[1:] != frames[:-1], self._cell
+        steps, height, width, channels = differs.shape
+        rows, columns = math.ceil(height / cell), math.ceil(width / cell)
+        pixels = np.zeros((steps, rows * cell, columns * cell), bool)
+        for channel in range(channels):  # Several times as fast as `any` along so short an axis.
+            pixels[:, :height, :width] |= differs[..., channel]
+        by_column = pixels.reshape(steps, rows, cell, -1).sum(2, np.uint16)
+        return np.sqrt(by_column.reshape(steps, rows, columns, cell).sum(3, np.float32)) / cell
+
+    def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
+        head = self._model.change_head
+        assert head is not None
+        # Only the action that was taken has a target, so only its outputs are computed.
+        weight, bias = (F.embedding(batch.action, one) + one[-1] for one in (head.weight, head.bias[:, None]))
+        predicted = (weight.unsqueeze(2) @ outputs.last_map).squeeze(2) + bias
+        # After an episode's last step comes another level, which nobody could predict.
+        errors, target = (predicted - batch.change)[~batch.done], batch.change[~batch.done]
+        # As a share of the variance, so that one weight suits calm games and busy ones.
+        unexplained = _mean(errors.square()) / (_mean((target - _mean(target)).square()) + LEAST_VARIANCE)
+        return Terms(self._weight * unexplained, {"Opt/change_unexplained": unexplained})
+
+
+def _mean(values: Tensor) -> Tensor:
+    """0 for none."""
+    return values.sum() / max(1, values.numel())

@@ -1,0 +1,97 @@
+from types import SimpleNamespace
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from ppg_mpi import Config, Trainer, train_fn
+from ppg_mpi.data.batch import Batch
+from ppg_mpi.errors import InputError
+from ppg_mpi.models.impala import ImpalaEncoder
+from ppg_mpi.models.phasic import Outputs
+from ppg_mpi.training.picture_change import PictureChange
+from tests.kernels.encoders import noise
+
+ON = {"encoder": "impala-peak", "change_coef": 1, "log_dir": None}
+
+
+@given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 4), st.integers(1, 2), st.integers(1, 3))
+def test_a_target_for_each_place_of_the_map(height, width, channels, stride, stacks):
+    torch.manual_seed(0)
+    frames = (torch.rand(2, 4, height, width, channels) < 0.1).byte()
+    objective = PictureChange(Config(**ON, stride=stride, chans=(2,) * stacks), None)
+    found = objective.with_targets(Batch(frames[:, :3], last_obs=frames[:, 3:], worker=0)).change
+    differs, cell = frames.diff(dim=1).any(-1).float(), stride * 2**stacks
+    shares = F.avg_pool2d(F.pad(differs, (0, -width % cell, 0, -height % cell)), cell)
+    torch.testing.assert_close(found, shares.sqrt().flatten(2))
+    encoder = ImpalaEncoder(frames.shape[2:], (2,) * stacks, 2, pool=True, peaks=True, stride=stride)
+    assert encoder(frames[0], with_map=True)[1].shape[2] == found.shape[2]
+
+
+@pytest.mark.parametrize("of_features", [0, 1])
+def test_the_maps_gradient_is_torchs(of_features):
+    def gradients(kernel):
+        torch.manual_seed(0)
+        encoder = ImpalaEncoder((9, 8, 3), (5, 6), 4, pool=True, peaks=True, kernel=kernel)
+        features, last_map = encoder(noise(3, (9, 8, 3)), with_map=True)
+        loss = (last_map * torch.randn(last_map.shape)).sum()
+        (loss + features.sum() if of_features else loss).backward()
+        return [weight.grad for name, weight in encoder.named_parameters() if "stack" in name]
+
+    torch.testing.assert_close(gradients("fused"), gradients("torch"), atol=1e-4, rtol=1e-4)
+
+
+def test_the_loss_reads_the_action_taken_and_leaves_out_an_episodes_end():
+    target, action = torch.tensor([[[0.0, 1]], [[1, 0]], [[9, 9]]]), torch.tensor([[0], [1], [0]])
+    head, outputs = torch.nn.Linear(1, 3), Outputs(last_map=torch.ones(3, 1, 1, 2))
+    head.weight.data, head.bias.data = torch.tensor([[1.0], [2], [-3]]), torch.tensor([0, -0.5, 2])
+    objective = PictureChange(Config(**ON | {"change_coef": 2}), SimpleNamespace(change_head=head))
+    for done, expected in ([False, False, True], 2 * 0.375 / 0.25), ([True] * 3, 0):
+        batch = Batch(target, done=torch.tensor(done)[:, None], worker=0, action=action, change=target)
+        assert objective(batch, outputs, log=True).loss.item() == pytest.approx(expected, 1e-3)
+
+
+class Lamp(gymnasium.Env):
+    """Action 1 moves a dot to the other corner of its cell, or back. Nothing pays."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (8, 8, 1), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.integers(8, size=2)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.place ^= action
+        frame = np.zeros((8, 8, 1), np.uint8)
+        frame[tuple(self.place)] = 255
+        return frame, 0.0, self.np_random.random() < 0.1, False, {}
+
+
+def test_it_learns_where_the_player_is_without_a_reward():
+    rows, small = [], {"chans": (8,), "blocks": (0,), "outsize": 4, "workers": 1, "nstep": 8, "lr": 0.02}
+    train_fn(
+        preset="rapid",
+        **ON,
+        **small,
+        env_fn=Lamp,
+        distribution_mode="hard",
+        interacts_total=2560,
+        seed=0,
+        callback=rows.append,
+    )
+    assert rows[-1]["Opt/change_unexplained"] < 0.5 < rows[0]["Opt/change_unexplained"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"encoder": "impala"}, {"recurrent": "gru"}, {"precision": "bf16"}, {"env_name": "CartPole-v1"}],
+)
+def test_it_is_refused_where_it_cannot_work(settings):
+    with pytest.raises(InputError, match="change_coef=0"):
+        Trainer(Config(**ON | settings))
