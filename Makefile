@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
-INSTALL = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+INSTALL = $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
+# pip would do this on one core. Some packages hold files that are not meant to compile.
+COMPILE = $(VENV)/bin/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 BUILD_INPUTS = pyproject.toml setup.py constraints.txt $(shell find ppg_mpi/kernels/csrc -type f)
 NOW := $(shell date +%Y%m%d-%H%M%S)
 RUN = runs/$@-$(NOW)
@@ -92,8 +94,10 @@ $(VENV)/bin/pip: | system-venv
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(VENV)/bin/pip
 	$(INSTALL) --editable .
+	@$(COMPILE)
 	@touch $@
 
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(VENV)/bin/pip
 	@$(INSTALL) --editable '.[$*]' >&2
+	@$(COMPILE)
 	@touch $@ $(VENV)/.installed

@@ -5,6 +5,8 @@ import platform
 import shlex
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -38,14 +40,15 @@ class BuildKernels(build_ext):
 
     def build_extension(self, ext):
         threads = ["-fopenmp" if self.has_openmp() else "-pthread"]
+        sources = [source for source in ext.sources if source != CPU_PROBE]
+
+        def compile_for(name):
+            folder, flags = os.path.join(self.build_temp, name), FLAGS + threads + INSTRUCTION_SETS[name]
+            return self.compiler.compile(sources, folder, [("INSTRUCTION_SET", name)], extra_postargs=flags)
+
         objects = self.compiler.compile([CPU_PROBE], self.build_temp, extra_postargs=FLAGS)
-        for name, flags in INSTRUCTION_SETS.items():
-            objects += self.compiler.compile(
-                [source for source in ext.sources if source != CPU_PROBE],
-                os.path.join(self.build_temp, name),
-                macros=[("INSTRUCTION_SET", name)],
-                extra_postargs=FLAGS + threads + flags,
-            )
+        with ThreadPoolExecutor() as pool:
+            objects += chain.from_iterable(pool.map(compile_for, INSTRUCTION_SETS))
         self.compiler.link_shared_object(
             objects, self.get_ext_fullpath(ext.name), libraries=["m"], extra_postargs=threads
         )

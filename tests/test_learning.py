@@ -57,9 +57,9 @@ LESSONS = {
     "random encoder": (quiz(30) | {"lr": 0.03}, None),
     "extension": (quiz(15, pays=False) | {"extension": lessons.FromInfo, "lr": 0.002}, {"extension": None}),
     "stale extension": (quiz(25, pays=False) | {"extension": lessons.FromInfo}, None),
-    "soap": (quiz(15, view="image") | {"lr": 0.01, "n_pi": 0}, None),
+    "soap": (quiz(22, view="image") | {"lr": 0.01, "n_pi": 0}, None),
     "gru": (quiz(40, delay=2) | {"nminibatch": 2, "n_pi": 16, "aux_mbsize": 64}, {"recurrent": "none"}),
-    "lstm, memory mode": (quiz(50, view="image", delay=1) | SMALL_CNN | {"n_pi": 0, "lr": 0.01}, None),
+    "lstm, memory mode": (quiz(50, view="image", delay=1) | SMALL_CNN | {"n_pi": 0}, None),
     "robot": (quiz(20, view="image", named=True) | SMALL_CNN, None),
     "critic_obs": (
         other(40, "Windfall") | {"n_pi": 0, "nminibatch": 4, "hidden_sizes": (8,)},
