@@ -19,18 +19,19 @@ ppo() {
         --clip_value 0.2 --minibatch_unit step --vfcoef 0.25 --adam_eps 1e-5 --interacts_total 786432
 }
 
-# Each changes one thing. PPO is flat on these games for 2M steps, so shorter runs would show nothing.
+# Each changes one thing, beside predicting the picture's change, which gets both games started.
 trials() {
     while read -r name flags; do
         # shellcheck disable=SC2086
-        ppg-mpi sweep "$folder/$name" --over env_name=dodgeball,maze --preset rapid --seed 0 --num_envs 32 \
+        ppg-mpi sweep "$folder/$name" --over env_name=dodgeball,maze --preset rapid --seed 0 --change_coef 1 \
             --lr_schedule constant --interacts_total 3M --label "$name" $flags </dev/null
     done <<'LIST'
 base
+half-rate --lr 1e-3
 two-epochs --n_epoch_pi 2 --n_epoch_vf 2
 wide-strided --stride 2 --chans 32,32,64 --blocks 1,1,1
 wide --chans 16,32,64
-positions --encoder impala --chans 16,16,32,32 --blocks 0,1,1,0
+deeper --chans 16,16,32,64 --blocks 0,1,1,1
 distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99
 LIST
 }
