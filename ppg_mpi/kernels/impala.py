@@ -39,13 +39,13 @@ class ImpalaCalls(HeadCalls):
                 losses & WITH_POLICY and not side,
                 losses & WITH_VALUE and side == model.dual,
             )
-            learns = bool(gradients and (with_policy or (with_value and not model.detach)))
+            wanted = gradients if with_policy or (with_value and not model.detach) else None
             if with_policy or with_value:
-                trace = encoder.forward(frames, weights, differentiable=learns)
+                trace = encoder.forward(frames, weights, differentiable=wanted is not None)
                 model.features[side] = trace.features.data_ptr()
-                passes.append((learns, encoder, weights, trace, gradients))
+                passes.append((encoder, weights, trace, wanted))  # C reads its features, so it must live.
         sums = super().backward(rollout, steps, settings, losses)
-        for learns, encoder, weights, trace, gradients in reversed(passes):  # The last is still in the cache.
-            if learns and gradients:
-                encoder.backward(trace, weights, trace.features, gradients)
+        for encoder, weights, trace, wanted in reversed(passes):  # The last is still in the cache.
+            if wanted:
+                encoder.backward(trace, weights, trace.features, wanted)
         return sums
