@@ -29,7 +29,7 @@ FEATURES = {
         "stale ewma": PROCGEN | STALE_EWMA | {"n_epoch_vf": 2, "aux_store": "replay", "aux_fraction": 0.5},
         "cartpole": CONTROL | {"num_envs": 6},
         "cartpole on torch": CONTROL | {"kernel": "torch"},
-        "rapid": PRESETS["rapid"] | SCHEDULE | {"n_pi": 0, "change_coef": 1},
+        "benchmark": PRESETS["benchmark"] | SCHEDULE | {"env_name": "bigfish", "n_pi": 0},
         "cartpole over gloo": CONTROL | {"num_envs": 6, "backend": "gloo"},
         "pendulum": CONTROL | {"env_name": "Pendulum-v1", "nstep": 128},
         "cheetah": CONTROL | {"env_name": "HalfCheetah-v5"},

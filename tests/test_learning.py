@@ -48,7 +48,7 @@ LESSONS = {
     "stale ewma": (quiz(25, view="image") | SMALL_CNN | {"aux_store": "auto"}, None),
     "cartpole": (quiz(15, view="faint"), {"model_version": 1}),
     "cartpole on torch": (quiz(15, view="faint"), {"normalize_obs": False}),
-    "rapid": (quiz(20, view="image"), None),
+    "benchmark": (quiz(20, view="image"), None),
     "cartpole over gloo": (quiz(15), None),
     "pendulum": (quiz(50, bounds=[10, 30]) | BOX, {"model_version": 1}),
     "cheetah": (quiz(60, view="offset", bounds=[0, 100]) | BOX, {"normalize_obs": False}),

@@ -27,6 +27,26 @@ CONTROL = {
     "entcoef": 0.0,
     "normalize_obs": True,
 }
+RAPID = {
+    "distribution_mode": "easy",
+    "interacts_total": 1_000_000,
+    "workers": 2,
+    "num_envs": 16,
+    "nstep": 64,
+    "nminibatch": 4,
+    "minibatch_unit": "step",
+    "arch": "shared",
+    "encoder": "impala-peak",
+    "chans": (16, 16, 32),
+    "blocks": (0, 1, 1),
+    "n_aux_epochs": 0,
+    "gamma": 0.99,
+    "lambda_": 0.9,
+    "optimizer": "soap",
+    "lr": 2e-3,
+    "beta2": 0.99,
+    "lr_schedule": "trapezoid",
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "ppg": PPG,
@@ -35,26 +55,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Batch size-invariance holds for one policy epoch only.
     "ppo-ewma": PPO | EWMA | ONE_EPOCH,
     "ppg-fast": PPG | {"arch": "detach", "aux_fraction": 0.25},
-    "rapid": {
-        "distribution_mode": "easy",
-        "interacts_total": 1_000_000,
-        "workers": 2,
-        "num_envs": 16,
-        "nstep": 64,
-        "nminibatch": 4,
-        "minibatch_unit": "step",
-        "arch": "shared",
-        "encoder": "impala-peak",
-        "chans": (16, 16, 32),
-        "blocks": (0, 1, 1),
-        "n_aux_epochs": 0,
-        "gamma": 0.99,
-        "lambda_": 0.9,
-        "optimizer": "soap",
-        "lr": 2e-3,
-        "beta2": 0.99,
-        "lr_schedule": "trapezoid",
-    },
+    "rapid": RAPID,
+    "benchmark": RAPID
+    | {"interacts_total": 8_000_000, "blocks": (0, 1, 2), "horizon_growth": 4.0, "change_coef": 0.5},
     "impala": PPO | ONE_EPOCH | {"objective": "vtrace", "nstep": 32, "nminibatch": 4, "gamma": 0.99},
     "control": CONTROL,
     "memory": CONTROL

@@ -181,6 +181,9 @@ class Config:
     n_epoch_vf: int = setting(1, "value epochs; if it differs from n_epoch_pi they run apart", at_least=0)
     gamma: float = setting(0.999, "discount", at_least=0, at_most=1)
     lambda_: float = setting(0.95, "lambda of GAE and V-trace", at_least=0, at_most=1)
+    horizon_growth: float = setting(
+        1.0, "1 - gamma and 1 - lambda_ shrink by this factor over the run", at_least=1, needs="ppo"
+    )
     lr: float = setting(5e-4, "the optimiser's step size", at_least=0)
     lr_decay: bool = setting(
         False, "lower lr and aux_lr linearly, to 0 at interacts_total", needs="no_schedule"

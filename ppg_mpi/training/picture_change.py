@@ -17,6 +17,10 @@ from ppg_mpi.models.phasic import LAST_MAP, Outputs, PhasicValueModel
 from ppg_mpi.training.objectives import Objective, Terms
 
 LEAST_VARIANCE = 1e-4  # In a picture that stands still, there is nothing to learn.
+# Where more of the picture changes in an average step, the view is moving. Learning its background would then
+# use up the encoder. Procgen's games with a fixed view change up to 10%, and those that scroll 27% or more.
+MOST_CHANGE = 0.15
+NO_TARGET = -1.0
 
 
 class PictureChange(Objective):
@@ -30,6 +34,10 @@ class PictureChange(Objective):
         """For each place of the last map: the root of the share of its pixels that the step changed."""
         pairs = zip(rollout.obs.cpu().numpy(), rollout.last_obs.cpu().numpy(), strict=True)
         change = np.stack([self._of_trajectory(np.concatenate(frames)) for frames in pairs])
+        # After an episode's last step comes another level, which nobody could predict.
+        known = ~rollout.done.cpu().numpy()
+        known &= np.square(change[known]).sum() <= MOST_CHANGE * change[known].size
+        change[~known] = NO_TARGET
         return rollout.replace(change=torch.from_numpy(change).flatten(2).to(rollout.obs.device))
 
     def _of_trajectory(self, frames: np.ndarray) -> np.ndarray:
@@ -48,8 +56,8 @@ class PictureChange(Objective):
         # Only the action that was taken has a target, so only its outputs are computed.
         weight, bias = (F.embedding(batch.action, one) + one[-1] for one in (head.weight, head.bias[:, None]))
         predicted = (weight.unsqueeze(2) @ outputs.last_map).squeeze(2) + bias
-        # After an episode's last step comes another level, which nobody could predict.
-        errors, target = (predicted - batch.change)[~batch.done], batch.change[~batch.done]
+        known = batch.change[..., 0] != NO_TARGET
+        errors, target = (predicted - batch.change)[known], batch.change[known]
         # As a share of the variance, so that one weight suits calm games and busy ones.
         unexplained = _mean(errors.square()) / (_mean((target - _mean(target)).square()) + LEAST_VARIANCE)
         return Terms(self._weight * unexplained, {"Opt/change_unexplained": unexplained})

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppg_mpi.config import Config
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.randomness import Purpose, seed_globals
@@ -28,6 +29,7 @@ class Returns:
 
     def __init__(self, setup: Setup, runtime: Runtime, model: PhasicValueModel) -> None:
         self._config, self._seed, self._runtime, self._model = setup.config, setup.seed, runtime, model
+        self._steps_per_iteration = setup.workers * self._config.num_envs * self._config.nstep
         # Mean 0 and variance 1, with next to no weight.
         self._running_return = Moments(1e-4, 0.0, 1e-4)
         self._advantage = Moments()
@@ -41,6 +43,7 @@ class Returns:
         rollouts = [self._with_own_reward(worker.store.oldest_waiting()) for worker in workers]
         sums = [{"return": self._discounted(*pair)} for pair in zip(workers, rollouts, strict=True)]
         self._running_return += pool(world, sums)["return"]
+        gamma, lambda_ = horizons(config, iteration * self._steps_per_iteration)
         batches, parts = [], []
         for worker, rollout in zip(workers, rollouts, strict=True):
             reward = rollout.reward
@@ -48,10 +51,8 @@ class Returns:
                 spread = math.sqrt(self._running_return.variance + EPSILON)
                 reward = (reward / spread).clamp(-REWARD_LIMIT, REWARD_LIMIT)
             seed_globals(self._seed, Purpose.TARGETS, worker.index, iteration)
-            bootstrapped = reward + config.gamma * rollout.timeout_value
-            batches.append(
-                batch := self._with_targets(rollout.replace(reward=bootstrapped, timeout_value=None))
-            )
+            bootstrapped = rollout.replace(reward=reward + gamma * rollout.timeout_value, timeout_value=None)
+            batches.append(batch := self._with_targets(bootstrapped, gamma, lambda_))
             parts.append(_moments(batch, reward))
 
         pooled = pool(world, parts)
@@ -84,7 +85,7 @@ class Returns:
                 running[done[:, t]] = 0
         return Moments.of(rollout.only_real(torch.from_numpy(sums)))
 
-    def _with_targets(self, rollout: Batch) -> Batch:
+    def _with_targets(self, rollout: Batch, gamma: float, lambda_: float) -> Batch:
         config, model, runtime = self._config, self._model, self._runtime
         reward, done = _transposed(rollout.reward), _transposed(rollout.done)
         # V-trace's loss makes targets of its own. These are for later phases, and are GAE's if no ratio is
@@ -97,7 +98,7 @@ class Returns:
             target, advantage = vtrace_targets(log_ratio, value, reward, done, **vtrace_settings(config))
             return rollout.replace(target=_transposed(target), advantage=_transposed(advantage))
         value = with_last_value(rollout.value, rollout, model, runtime)
-        advantage = _transposed(gae(value, reward, done, gamma=config.gamma, lambda_=config.lambda_))
+        advantage = _transposed(gae(value, reward, done, gamma=gamma, lambda_=lambda_))
         batch = rollout.replace(advantage=advantage, target=rollout.value + advantage)
 
         # For a stale rollout, PPO may take the present policy as the behaviour or the proximal one.
@@ -120,6 +121,14 @@ class Returns:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._running_return = Moments.from_state_dict(state["running_return"])
         self._advantage = Moments.from_state_dict(state["advantage"])
+
+
+def horizons(config: Config, steps: int) -> tuple[float, float]:
+    """gamma and lambda after so many steps. A short horizon has less noise, which starts learning sooner, but
+    its best policy takes risks to save time.
+    """
+    shrunk = 1 - config.horizon_growth ** -min(1, steps / config.interacts_total)
+    return config.gamma + shrunk * (1 - config.gamma), config.lambda_ + shrunk * (1 - config.lambda_)
 
 
 def _transposed(tensor: Tensor) -> Tensor:

@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from ppg_mpi import Config, Trainer, train_fn
+from ppg_mpi.config.presets import PRESETS
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.phasic import Outputs
-from ppg_mpi.training.picture_change import PictureChange
+from ppg_mpi.training.picture_change import NO_TARGET, PictureChange
 from tests.kernels.encoders import noise
+from tests.tasks import fingerprint, trained
 
 ON = {"encoder": "impala-peak", "change_coef": 1, "log_dir": None}
 
@@ -22,14 +24,33 @@ ON = {"encoder": "impala-peak", "change_coef": 1, "log_dir": None}
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 4), st.integers(1, 2), st.integers(1, 3))
 def test_a_target_for_each_place_of_the_map(height, width, channels, stride, stacks):
     torch.manual_seed(0)
-    frames = (torch.rand(2, 4, height, width, channels) < 0.1).byte()
+    frames, done = (torch.rand(2, 4, height, width, channels) < 0.01).byte(), torch.zeros(2, 3, dtype=bool)
     objective = PictureChange(Config(**ON, stride=stride, chans=(2,) * stacks), None)
-    found = objective.with_targets(Batch(frames[:, :3], last_obs=frames[:, 3:], worker=0)).change
+    found = objective.with_targets(Batch(frames[:, :3], last_obs=frames[:, 3:], done=done, worker=0)).change
     differs, cell = frames.diff(dim=1).any(-1).float(), stride * 2**stacks
     shares = F.avg_pool2d(F.pad(differs, (0, -width % cell, 0, -height % cell)), cell)
     torch.testing.assert_close(found, shares.sqrt().flatten(2))
     encoder = ImpalaEncoder(frames.shape[2:], (2,) * stacks, 2, pool=True, peaks=True, stride=stride)
     assert encoder(frames[0], with_map=True)[1].shape[2] == found.shape[2]
+
+
+@pytest.mark.parametrize(("pixels", "has_targets"), [(9, True), (10, False)])
+def test_no_target_at_an_episodes_end_or_while_the_view_moves(pixels, has_targets):
+    frames, done = torch.zeros(1, 4, 64, dtype=torch.uint8), torch.tensor([[False, False, True]])
+    frames[0, 1, :pixels], frames[0, 3] = 1, 2
+    frames = frames.view(1, 4, 8, 8, 1)
+    rollout = Batch(frames[:, :3], last_obs=frames[:, 3:], done=done, worker=0)
+    change = PictureChange(Config(**ON), None).with_targets(rollout).change
+    assert (change[0, :, 0] != NO_TARGET).tolist() == [has_targets, has_targets, False]
+
+
+@pytest.mark.parametrize(("game", "scrolls"), [("starpilot", True), ("coinrun", True), ("bossfight", False)])
+def test_a_game_that_scrolls_trains_as_it_would_without(game, scrolls):
+    def encoder(weight):
+        sizes = {"workers": 1, "nstep": 16, "interacts_total": 512, "seed": 0, "change_coef": weight}
+        return fingerprint(trained(PRESETS["rapid"] | sizes | {"env_name": game}).model.policy_encoder)
+
+    assert (encoder(1) == encoder(100)) == scrolls
 
 
 @pytest.mark.parametrize("of_features", [0, 1])
@@ -45,13 +66,13 @@ def test_the_maps_gradient_is_torchs(of_features):
     torch.testing.assert_close(gradients("fused"), gradients("torch"), atol=1e-4, rtol=1e-4)
 
 
-def test_the_loss_reads_the_action_taken_and_leaves_out_an_episodes_end():
-    target, action = torch.tensor([[[0.0, 1]], [[1, 0]], [[9, 9]]]), torch.tensor([[0], [1], [0]])
+def test_the_loss_reads_the_action_taken_and_only_steps_with_a_target():
+    target, action = torch.tensor([[[0.0, 1]], [[1, 0]], [[NO_TARGET] * 2]]), torch.tensor([[0], [1], [0]])
     head, outputs = torch.nn.Linear(1, 3), Outputs(last_map=torch.ones(3, 1, 1, 2))
     head.weight.data, head.bias.data = torch.tensor([[1.0], [2], [-3]]), torch.tensor([0, -0.5, 2])
     objective = PictureChange(Config(**ON | {"change_coef": 2}), SimpleNamespace(change_head=head))
-    for done, expected in ([False, False, True], 2 * 0.375 / 0.25), ([True] * 3, 0):
-        batch = Batch(target, done=torch.tensor(done)[:, None], worker=0, action=action, change=target)
+    for change, expected in (target, 2 * 0.375 / 0.25), (torch.full_like(target, NO_TARGET), 0):
+        batch = Batch(target, worker=0, action=action, change=change)
         assert objective(batch, outputs, log=True).loss.item() == pytest.approx(expected, 1e-3)
 
 

@@ -54,7 +54,7 @@ CHANGES_THE_WEIGHTS = {
         "aux_beta2": 0.9, "beta_clone": 10, "vf_true_weight": 0, "kl_ewma_decay": 0.9, "adv_ewma_decay": 0.9,
         "staleness": 1, "optimizer": "RMSprop",
         "lr_schedule": "tests.tasks:halving", "activation": "relu", "clip_value": 0.001, "recurrent": "lstm",
-        "env_kwargs": '{"max_episode_steps": 3}',
+        "env_kwargs": '{"max_episode_steps": 3}', "horizon_growth": 4,
     },
     "procgen": {
         "chans": (4, 4), "outsize": 4, "stride": 2, "distribution_mode": "easy", "num_levels": 1,

@@ -1,0 +1,57 @@
+import gymnasium
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppg_mpi import Config, train_fn
+from ppg_mpi.errors import InputError
+from ppg_mpi.training.returns import horizons
+
+
+def test_the_horizons_grow_by_equal_factors_and_stop_at_the_runs_end():
+    config = Config(gamma=0.99, lambda_=0.9, horizon_growth=4, interacts_total=100)
+    found = [one for steps in (0, 50, 100, 999) for one in horizons(config, steps)]
+    assert found == pytest.approx([0.99, 0.9, 0.995, 0.95, 0.9975, 0.975, 0.9975, 0.975])
+
+
+@given(st.floats(0, 1), st.floats(0, 1), st.integers(0, 10**9))
+def test_without_growth_no_bit_changes(gamma, lambda_, steps):
+    assert horizons(Config(gamma=gamma, lambda_=lambda_), steps) == (gamma, lambda_)
+
+
+def test_vtrace_refuses_it():
+    with pytest.raises(InputError, match="no use for horizon_growth"):
+        Config(objective="vtrace", horizon_growth=2)
+
+
+class Patience(gymnasium.Env):
+    """Action 0 takes 1 at once. Action 1 gets 2, a step later."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.has_waited = False
+        return 0, {}
+
+    def step(self, action):
+        if self.has_waited or not action:
+            return 0, 1.0 + self.has_waited, True, False, {}
+        self.has_waited = True
+        return 1, 0.0, False, False, {}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_policy_that_began_impatient_learns_to_wait(seed):
+    sizes = {
+        "workers": 1,
+        "num_envs": 16,
+        "nstep": 8,
+        "nminibatch": 2,
+        "n_pi": 0,
+        "interacts_total": 40 * 128,
+    }
+    settings = sizes | {"gamma": 0.2, "lr": 0.01, "entcoef": 0.2, "seed": seed, "log_dir": None}
+    fixed, growing = (
+        train_fn(**settings, env_fn=Patience, horizon_growth=growth).stats["EpRewMean"] for growth in (1, 100)
+    )
+    assert fixed < 1.2 < 1.8 < growing
