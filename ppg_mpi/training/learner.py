@@ -19,7 +19,7 @@ from ppg_mpi.training.adam import Adam
 from ppg_mpi.training.fused_losses import FusedLosses
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.metrics import Metrics, require_finite_losses
-from ppg_mpi.training.objectives import Objective, Terms
+from ppg_mpi.training.objectives import Objective, Terms, only_real_steps
 from ppg_mpi.training.optimizers import OptimizerState, make_optimizer
 
 
@@ -153,10 +153,7 @@ class Learner:
     def _terms(self, batch: Batch, log: bool) -> Terms:
         inputs = self._hooks.augment(batch) if self._hooks and self._augments else batch
         outputs = self._model.run(inputs, self._needs) if self._needs else Outputs()
-        real = batch, outputs
-        if batch.real is not None:
-            steps: Any = (one if one is None else batch.only_real(one).unsqueeze(1) for one in outputs[:-1])
-            real = batch.as_steps(), Outputs(*steps)
+        real = only_real_steps(batch, outputs)
         (loss, logged), *others = [
             objective(*((batch, outputs) if objective.reads_sequences(batch) else real), log)
             for objective in self.objectives

@@ -41,6 +41,14 @@ class Objective(ABC):
         return self.whole_trajectories or (self.is_users and batch.state is not None)
 
 
+def only_real_steps(batch: Batch, outputs: Outputs) -> tuple[Batch, Outputs]:
+    """Of both, only the steps that a loss may count."""
+    if batch.real is None:
+        return batch, outputs
+    steps: Any = (one if one is None else batch.only_real(one).unsqueeze(1) for one in outputs[:-1])
+    return batch.as_steps(), Outputs(*steps)
+
+
 class PPO(Objective):
     """The decoupled clipped loss (arXiv 2110.00641), with its entropy bonus and KL penalty.
 
@@ -54,16 +62,21 @@ class PPO(Objective):
         """`ewma` is the proximal policy, if that is a moving average of the weights."""
         self._config, self._model, self.ewma = config, model, ewma
 
+    def reads_sequences(self, batch: Batch) -> bool:
+        return self.ewma is not None and batch.state is not None  # The average needs its memory too.
+
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         config, distribution = self._config, self._model.distribution
+        if self.ewma is not None:
+            with torch.no_grad():
+                average = self.ewma.run(batch, POLICY).policy
+                batch = batch.replace(proximal=distribution.log_prob(average, batch.action))
+        batch, outputs = only_real_steps(batch, outputs)
         if config.entcoef or log:
             log_prob, entropy = distribution.log_prob_and_entropy(outputs.policy, batch.action)
         else:
             log_prob = distribution.log_prob(outputs.policy, batch.action)
         proximal = batch.log_prob if batch.proximal is None else batch.proximal
-        if self.ewma is not None:
-            with torch.no_grad():
-                proximal = distribution.log_prob(self.ewma.run(batch, POLICY).policy, batch.action)
         behaviour = capped_behaviour(log_prob, batch.log_prob, config.imp_samp_max)
 
         loss = pg = surrogate_loss(log_prob, behaviour, proximal, batch.advantage, config.clip_param)

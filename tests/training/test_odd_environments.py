@@ -209,3 +209,14 @@ def test_global_generators_follow_the_seed_and_the_worker_and_are_given_back():
         assert np.random.random() == np.random.RandomState(own_seed).random()
         assert random.random() == random.Random(own_seed).random()
     assert draws[0] == draws[1] and len(set(draws[0])) == 10
+
+
+@pytest.mark.parametrize("memory", ["gru", "none"])
+def test_the_moving_average_has_its_memory_although_steps_are_left_out(memory):
+    def envs(num_envs, seed):
+        cartpoles = [lambda: gymnasium.make("CartPole-v1", max_episode_steps=5)] * num_envs
+        return gymnasium.vector.VectorWrapper(gymnasium.vector.SyncVectorEnv(cartpoles))
+
+    # At a rate of 0 the average is the model, so their policies must agree.
+    still = SCHEDULE | {"lr": 0, "n_pi": 0, "kl_ewma_decay": 0.9, "recurrent": memory}
+    assert trained(still, vec_env_fn=envs).stats()["Opt/approxkl"] < 1e-12
