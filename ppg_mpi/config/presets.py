@@ -57,7 +57,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ppg-fast": PPG | {"arch": "detach", "aux_fraction": 0.25},
     "rapid": RAPID,
     "benchmark": RAPID
-    | {"interacts_total": 8_000_000, "blocks": (0, 1, 2), "horizon_growth": 4.0, "change_coef": 0.5},
+    | {
+        "interacts_total": 8_000_000,
+        "blocks": (0, 1, 2),
+        "horizon_growth": 4.0,
+        "change_coef": 0.5,
+        "last_action": True,
+    },
     "impala": PPO | ONE_EPOCH | {"objective": "vtrace", "nstep": 32, "nminibatch": 4, "gamma": 0.99},
     "control": CONTROL,
     "memory": CONTROL

@@ -142,6 +142,7 @@ class Config:
     )
     recurrent: str = setting("none", "memory after the encoder", choices=("none", "gru", "lstm"))
     recurrent_size: int = setting(128, "units of that memory", at_least=1, at_most=16384, needs="memory")
+    last_action: bool = setting(False, "the IMPALA encoder also reads the episode's previous action")
     log_std_init: float = setting(
         0.0,
         "the first log standard deviation of continuous actions, in half-widths of their bounds",
@@ -388,6 +389,8 @@ class Config:
     @property
     def steps_per_state(self) -> int:
         """A rollout records a recurrent state this often: wherever some phase can begin a sequence."""
+        if self.last_action:
+            return 1
         return math.gcd(self.shuffled_length, self.nstep // self.aux_spans if self.has_aux_phase else 0)
 
     @property
@@ -409,6 +412,10 @@ class Config:
             raise InputError(
                 f"critic_obs needs an encoder for the value alone, and arch={self.arch} has none. "
                 "Set arch=dual."
+            )
+        if self.last_action and self.recurrent != "none":
+            raise InputError(
+                "last_action and recurrent are two kinds of memory. Set last_action=0, or recurrent=none."
             )
         if self.preempt_from and not self.preempt:
             raise InputError("preempt_from repeats a run with preempt. Give that run's preempt too.")

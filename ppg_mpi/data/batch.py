@@ -103,7 +103,7 @@ class Batch(Inputs):
         return steps if self.real is None else values[self.real]
 
     def as_steps(self) -> "Batch":
-        """The real steps, each as a sequence of its own. A recurrent model cannot be run on those."""
+        """The real steps, each as a sequence of its own. A model with memory cannot be run on those."""
         steps = self.replace(state=None, real=None, **dict.fromkeys(OF_TRAJECTORY))
         return steps._map(lambda tensor: self.only_real(tensor).unsqueeze(1))
 
@@ -111,7 +111,7 @@ class Batch(Inputs):
         """A copy of some steps. `steps` is (sequence, time), and numbers ours as sequence x length + time."""
         flat, length, taken = steps.flatten().to(self.action.device), self.action.shape[1], {}
         for name, tensor in self.tensors().items():
-            if name == "state":
+            if name == "state" and tensor.shape[1] < length:
                 taken[name] = tensor.flatten(0, 1)[steps[:, :1] // (length // tensor.shape[1])]
             elif name not in OF_TRAJECTORY:
                 rows = tensor.flatten(0, 1).index_select(0, flat.to(tensor.device))

@@ -106,6 +106,7 @@ class _Collector:
         wanted = POLICY if self._values_apart else POLICY | VALUE
         outputs = infer(model, Inputs(_one_step(obs), mask, self._state), wanted, self._runtime)
         action = model.distribution.sample(outputs.policy, noise)
+        state = model.next_state(outputs, action)
         columns["mask"].append(mask)
         columns["policy"].append(outputs.policy)
         columns["action"].append(action)
@@ -120,11 +121,11 @@ class _Collector:
             if step.timed_out:
                 cut_off = [rows.start + env for env in step.timed_out]
                 final_obs = _one_step(_finite_obs(worker, _stacked(step.timed_out)))
-                final = Inputs(final_obs, state=ABSENT if outputs.state is None else outputs.state[cut_off])
+                final = Inputs(final_obs, state=ABSENT if state is None else state[cut_off])
                 self._timeout_value[cut_off, t] = infer(model, final, VALUE, self._runtime).value[:, 0].cpu()
-        if outputs.state is not None:
+        if state is not None:
             done = torch.as_tensor(_joined([step.done for step in steps])).cpu()
-            self._state = outputs.state.cpu().masked_fill(done[:, None, None], 0)
+            self._state = state.cpu().masked_fill(done[:, None, None], 0)
 
     def _step(self, action: Any, t: int) -> list[Step]:
         pairs = zip(self._workers, self._rows, strict=True)

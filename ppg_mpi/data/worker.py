@@ -27,7 +27,7 @@ class Worker:
         self.rollouts_played = 0
         # Each episode's discounted rewards so far, as they count towards the next step's. See returns.py.
         self.running_return = np.zeros(config.num_envs)
-        # A recurrent model's.
+        # The model's memory, if it has one.
         self.state = (
             torch.zeros(config.num_envs, 1, state_size, dtype=torch.float32) if state_size else ABSENT
         )

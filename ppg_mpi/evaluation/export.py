@@ -64,8 +64,9 @@ class Deployed(nn.Module):
         obs: Any = pieces if self.observation.kind == "named" else torch.cat(list(pieces.values()), 2)
         mask, state = (given[name].unsqueeze(1) if name in given else ABSENT for name in ("mask", "state"))
         outputs = self.model.run(Inputs(obs, mask, state), POLICY)
-        actions = leaves(decode(self.action, self.model.distribution.mode(outputs.policy[:, 0])))
-        return (*actions, outputs.state[:, 0]) if self.recurrent else tuple(actions)
+        chosen = self.model.distribution.mode(outputs.policy[:, 0])
+        actions = leaves(decode(self.action, chosen))
+        return (*actions, self.model.next_state(outputs, chosen)[:, 0]) if self.recurrent else tuple(actions)
 
     def _image(self, part: Part) -> Any:
         return self.observation if self.observation.kind == "image" else part.image

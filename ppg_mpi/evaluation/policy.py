@@ -31,7 +31,7 @@ class Policy:
         """The action for one observation as the environment gives it, or the actions for a batch.
 
         They are ready for the environment's `step`. `deterministic` takes the likeliest action. `mask` says
-        which are legal. A recurrent policy remembers each row of the batch until `reset`. The
+        which are legal. A policy with memory remembers each row of the batch until `reset`. The
         parts in the run's `critic_obs` may be left out, and are never read.
         """
         spec = self._observation_spec
@@ -58,9 +58,7 @@ class Policy:
         return self._action_spec.decode(actions[0] if encoded.shape == spec.shape else actions)
 
     def reset(self, which: Any = None) -> None:
-        """Clear a recurrent policy's memory: of all environments, or of those that these indices or flags
-        pick.
-        """
+        """Clear the policy's memory: of all environments, or of those that these indices or flags pick."""
         if which is None:
             self._state = None
         elif self._state is not None and np.size(which):
@@ -131,4 +129,5 @@ def choose_actions(
     actions = (
         distribution.mode(params) if noise is None else distribution.sample(params, torch.from_numpy(noise))
     )
-    return actions.numpy(), None if outputs.state is None else outputs.state[:, 0].cpu().numpy()
+    after = model.next_state(outputs, actions)
+    return actions.numpy(), None if after is None else after[:, 0].cpu().numpy()

@@ -17,7 +17,7 @@ from ppg_mpi.training.loop import TrainingLoop
 
 SHAPE_SETTINGS = (
     "encoder", "chans", "outsize", "blocks", "stride", "hidden_sizes", "activation", "normalize_obs",
-    "recurrent", "recurrent_size", "critic_obs",
+    "recurrent", "recurrent_size", "last_action", "critic_obs",
 )  # fmt: skip
 ASSUMED_STEPS = 1_000_000  # the weight of a normaliser's statistics, if the source does not say its steps
 

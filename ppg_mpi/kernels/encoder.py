@@ -71,11 +71,18 @@ class FusedEncoder:
         self._obs_shape = obs_shape
         self._calls = EncoderCalls(stacks)
 
-    def __call__(self, frames: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        """The features and, with peaks, the last map. `weights` has each layer's weight and bias in turn."""
-        if torch.is_grad_enabled() and any(getattr(weight, "requires_grad", False) for weight in weights):
-            return _FusedPass.apply(self, frames, *weights)
-        trace = self.forward(frames, self.checked(weights), differentiable=False)
+    def __call__(
+        self, frames: Tensor, weights: Sequence[Tensor], offset: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """The features and, with peaks, the last map. `weights` has each layer's weight and bias in turn.
+
+        `offset` is added to the features before their relu.
+        """
+        if torch.is_grad_enabled() and any(
+            getattr(one, "requires_grad", False) for one in (*weights, offset)
+        ):
+            return _FusedPass.apply(self, frames, offset, *weights)
+        trace = self.forward(frames, self.checked(weights), differentiable=False, offset=offset)
         return trace.features, trace.maps
 
     def checked(self, weights: Sequence[Tensor]) -> Tensors:
@@ -87,7 +94,9 @@ class FusedEncoder:
         return Tensors([weight.contiguous() for weight in weights])
 
     @torch.no_grad()
-    def forward(self, frames: Tensor, weights: Tensors, differentiable: bool) -> Trace:
+    def forward(
+        self, frames: Tensor, weights: Tensors, differentiable: bool, offset: Tensor | None = None
+    ) -> Trace:
         frames = self._checked_frames(frames)
         tape = self._calls.borrow_tape(len(frames)) if differentiable else None
         maps = weights.dense.new_empty(len(frames), self._means, self._averaged)
@@ -96,7 +105,8 @@ class FusedEncoder:
             x = torch.cat([maps.relu_().mean(2), maps.amax(2)], 1)
         else:
             x = (maps.mean(2) if self._averaged > 1 else maps.squeeze(2)).relu_()
-        features = self._calls.dense_forward(x, weights.dense).add_(weights.bias).relu_()
+        features = self._calls.dense_forward(x, weights.dense).add_(weights.bias)
+        (features if offset is None else features.add_(offset)).relu_()
         return Trace(features, frames, x, tape, maps if self._peaks else None)
 
     def backward(
@@ -126,8 +136,10 @@ class FusedEncoder:
 
 class _FusedPass(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, encoder: FusedEncoder, frames: Tensor, *weights: Tensor) -> tuple[Tensor, Any]:
-        trace = encoder.forward(frames, encoder.checked(weights), differentiable=True)
+    def forward(
+        ctx: Any, encoder: FusedEncoder, frames: Tensor, offset: Tensor | None, *weights: Tensor
+    ) -> tuple[Tensor, Any]:
+        trace = encoder.forward(frames, encoder.checked(weights), differentiable=True, offset=offset)
         ctx.encoder = encoder
         ctx.set_materialize_grads(False)
         # Saved like any tensor, the tape lives exactly as long as a backward pass may still need it.
@@ -148,7 +160,7 @@ class _FusedPass(torch.autograd.Function):
         gradients = [weight.new_empty(weight.shape) for weight in saved[count:]]
         d_y = torch.zeros_like(trace.features) if d_y is None else _relu_backward(d_y, trace.features)
         ctx.encoder.backward(trace, weights, d_y, Tensors(gradients), d_map)
-        return None, None, *gradients
+        return None, None, d_y if ctx.needs_input_grad[2] else None, *gradients
 
 
 def _relu_backward(gradient: Tensor, output: Tensor) -> Tensor:

@@ -37,15 +37,17 @@ def build_model(
     seed: int = 0,
 ) -> PhasicValueModel:
     """A new model on the CPU. `encoder` takes the place of `config.encoder`."""
-    if config.change_coef and (
-        observation.kind != "image" or observation.brightest or action.kind != "discrete"
-    ):
-        raise InputError(
-            "change_coef needs one image that spans 0 to 255, or 0 to 1, and Discrete actions, which "
-            f"{config.env_name} lacks. Set change_coef=0."
-        )
+    is_plain_image = observation.kind == "image" and not observation.brightest
+    is_impala = encoder is None and encoder_name(config, observation) in IMPALA_ENCODERS
+    for name in ("change_coef", "last_action"):
+        if getattr(config, name) and not (is_plain_image and is_impala and action.kind == "discrete"):
+            raise InputError(
+                f"{name} needs an IMPALA encoder on one image that spans 0 to 255, or 0 to 1, and Discrete "
+                f"actions, which this run of {config.env_name} lacks. Set {name}=0."
+            )
+    actions = action.sizes[0] if config.last_action else 0
     seen, columns = observation.for_policy(config.critic_obs)
-    make_encoder, privileged = _encoder_maker(config, seen, encoder, kernel), None
+    make_encoder, privileged = _encoder_maker(config, seen, encoder, kernel, actions), None
     if columns is not None:
         for_value, names = _encoder_maker(config, observation, encoder, kernel), [p.name for p in seen.parts]
         is_named = observation.kind == "named"
@@ -71,6 +73,7 @@ def build_model(
             privileged=privileged,
             bf16=config.precision == "bf16",
             map_channels=config.chans[-1] if config.change_coef else 0,
+            last_action=config.last_action,
         )
     # In training mode, a batch-norm layer would make a step's output depend on its micro-batch and its rank.
     return model.eval()
@@ -104,7 +107,11 @@ def _action_scale(action: ActionSpec) -> ActionScale | None:
 
 
 def _encoder_maker(
-    config: Config, observation: ObservationSpec, function: EncoderFunction | None, kernel: str
+    config: Config,
+    observation: ObservationSpec,
+    function: EncoderFunction | None,
+    kernel: str,
+    actions: int = 0,
 ) -> Callable[[], nn.Module]:
     name = encoder_name(config, observation)
     if function is not None or name not in BUILT_IN_ENCODERS:
@@ -122,7 +129,12 @@ def _encoder_maker(
             )
         sizes = {name: getattr(config, name) for name in ("chans", "blocks", "outsize", "stride")}
         for_images = partial(
-            ImpalaEncoder, **sizes, pool=name != "impala", peaks=name == "impala-peak", kernel=kernel
+            ImpalaEncoder,
+            **sizes,
+            pool=name != "impala",
+            peaks=name == "impala-peak",
+            kernel=kernel,
+            actions=actions,
         )
     # An MLP or a recurrent core follows an IMPALA encoder, whose features are unbounded.
     standardize = name != "mlp" and (observation.kind == "named" or config.recurrent != "none")

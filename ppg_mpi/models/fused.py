@@ -124,6 +124,8 @@ class FusedImpala(FusedModel[ImpalaCalls]):
 def _require_plain(model: PhasicValueModel, kinds: Set[type]) -> None:
     if type(model.distribution) not in (Categorical, DiagonalGaussian):
         raise ValueError("it takes Discrete and Box actions")
+    if model.state_size:
+        raise ValueError("it has no memory")
     for module in model.modules():
         if type(module) not in kinds or "forward" in vars(module) or "run" in vars(module):
             raise ValueError(f"the model has a {type(module).__name__} of your own")

@@ -54,7 +54,8 @@ class ImpalaEncoder(nn.Module):
     each channel's maximum is kept beside its mean. `stride=2` has the first convolution skip every other
     row and column, which leaves a quarter of the work. `blocks` gives each stack's residual blocks: 0, 1,
     or the usual 2. `kernel` is "fused", "torch", or "auto", which takes the fused CPU kernel whenever it can
-    do the work. The weights are the same for all three.
+    do the work. The weights are the same for all three. With `actions`, the dense layer also reads the last
+    action, as one-hot rows of that length.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class ImpalaEncoder(nn.Module):
         stride: int = 1,
         blocks: Sequence[int] | None = None,
         kernel: str = "auto",
+        actions: int = 0,
     ) -> None:
         super().__init__()
         if len(obs_shape) != 3 or min(obs_shape) < 1:
@@ -102,13 +104,19 @@ class ImpalaEncoder(nn.Module):
             self.add_module(f"stack{index}", stack)
             height, width, channels = (height + 1) // 2, (width + 1) // 2, stack_channels
         self.dense = normed(nn.Linear(channels * (1 + peaks if pool else height * width), outsize), 1.4)
+        if actions:
+            # Its entries are as large as the dense layer's, as if they were more of its columns.
+            self.of_last_action = nn.Parameter(
+                torch.randn(actions, outsize) * 1.4 / self.dense.in_features**0.5
+            )
 
-    def forward(self, frames: Tensor, with_map: bool = False) -> Any:
+    def forward(self, frames: Tensor, with_map: bool = False, last_action: Tensor | None = None) -> Any:
         """`with_map` needs `peaks`, and adds the rectified last map, as (N, channels, places)."""
-        features, last_map = self._features_and_map(frames)
+        offset = None if last_action is None else last_action @ self.of_last_action
+        features, last_map = self._features_and_map(frames, offset)
         return (features, last_map) if with_map else features
 
-    def _features_and_map(self, frames: Tensor) -> tuple[Tensor, Any]:
+    def _features_and_map(self, frames: Tensor, offset: Tensor | None) -> tuple[Tensor, Any]:
         if not isinstance(frames, Tensor):
             raise ValueError(f"Frames must be a tensor, not a {type(frames).__name__}. Use torch.as_tensor.")
         if frames.shape[1:] != self.obs_shape:
@@ -118,13 +126,13 @@ class ImpalaEncoder(nn.Module):
         if self.kernel == "fused" or (self.kernel == "auto" and not torch.compiler.is_compiling()):
             try:
                 fused, weights = self.on_kernel()
-                return fused(frames, weights)
+                return fused(frames, weights, offset)
             except Unsupported as reason:
                 if self.kernel == "fused":
                     raise _cannot_fuse(reason) from None
-        return self._forward_in_torch(frames)
+        return self._forward_in_torch(frames, offset)
 
-    def _forward_in_torch(self, frames: Tensor) -> tuple[Tensor, Any]:
+    def _forward_in_torch(self, frames: Tensor, offset: Tensor | None) -> tuple[Tensor, Any]:
         # The permutation leaves memory channels-last, which is torch's fastest layout here.
         x = frames.contiguous().permute(0, 3, 1, 2).to(self.dense.weight.dtype)
         if frames.dtype == torch.uint8:
@@ -135,7 +143,8 @@ class ImpalaEncoder(nn.Module):
             x = torch.cat([last_map.mean(2), last_map.max(2).values], 1)
         else:
             x = x.mean((2, 3)) if self.pool else x.flatten(1)
-        return self.dense(x.relu()).relu(), last_map
+        x = self.dense(x.relu())
+        return (x if offset is None else x + offset).relu(), last_map
 
     def on_kernel(self) -> tuple[FusedEncoder, list[Tensor]]:
         """Its fused form, and the weights for that. Raises Unsupported if there is none."""

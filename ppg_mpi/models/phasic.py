@@ -27,7 +27,8 @@ class Inputs:
 
     obs: Tensor
     mask: Tensor = ABSENT  # which choices are legal
-    # A recurrent model's, (sequence, K, size): before each of K equal spans of time. None is zeros.
+    # A model's memory, (sequence, K, size): before each of K equal spans of time. None is zeros. If it is the
+    # last action, it is one-hot, and there for every step.
     state: Tensor = ABSENT
     done: Tensor = ABSENT  # true on an episode's last step, after which the state is cleared
 
@@ -86,6 +87,7 @@ class PhasicValueModel(nn.Module):
         action_scale: ActionScale | None = None,
         privileged: Privileged | None = None,
         map_channels: int = 0,  # of the policy encoder's last map, if a head predicts the picture's change
+        last_action: bool = False,  # whether the encoders read it
     ) -> None:
         super().__init__()
         if arch not in ("dual", "shared", "detach"):
@@ -105,6 +107,9 @@ class PhasicValueModel(nn.Module):
             self.value_core = make_core(value_features) if arch == "dual" else None
             features = value_features = self.policy_core.outsize
             self.state_size = self.policy_core.state_size * (1 + (arch == "dual"))
+        self.reads_last_action = last_action
+        if last_action:
+            self.state_size = self.distribution.size
         self.policy_head = normed(nn.Linear(features, self.distribution.size), HEAD_NORM)
         self.value_head = normed(nn.Linear(value_features, 1), HEAD_NORM)
         self.aux_value_head = normed(nn.Linear(features, 1), HEAD_NORM)
@@ -121,15 +126,17 @@ class PhasicValueModel(nn.Module):
         rows: Tensor = next(iter(inputs.obs.values())) if isinstance(inputs.obs, dict) else inputs.obs
         shape, obs = rows.shape[:2], self._for_encoders(inputs.obs)
         states = self._first_states(inputs, rows)
-        found = {}
+        found, more = {}, {}
+        if self.reads_last_action and inputs.state is not None:
+            more["last_action"] = inputs.state.flatten(0, 1)
         if "last_map" in wanted:
-            features, last_map = self.policy_encoder(obs, with_map=True)
+            features, last_map = self.policy_encoder(obs, with_map=True, **more)
             found["last_map"] = last_map.unflatten(0, shape)
         elif wanted != VALUE or self.arch == "shared":
-            features = self._encode("policy", obs, shape, inputs.done, states)
+            features = self._encode("policy", obs, shape, inputs.done, states, **more)
         elif self.arch == "detach":
             with torch.no_grad():
-                features = self._encode("policy", obs, shape, inputs.done, states)
+                features = self._encode("policy", obs, shape, inputs.done, states, **more)
 
         # Autograd adds the heads' gradients in the reverse of this order, so the order decides the rounding.
         if "aux_value" in wanted:
@@ -142,13 +149,19 @@ class PhasicValueModel(nn.Module):
             found["features"] = features.unflatten(0, shape)
         if "value" in wanted:
             if self.value_encoder is not None:
-                features = self._encode("value", obs, shape, inputs.done, states)
+                features = self._encode("value", obs, shape, inputs.done, states, **more)
             found["value"] = self.value_head(features.detach() if self.arch == "detach" else features).view(
                 shape
             )
         if states and shape[1] == 1:
             found["state"] = torch.cat(list(states.values()), 1).unsqueeze(1)
         return Outputs(**found)
+
+    def next_state(self, outputs: Outputs, action: Tensor) -> Tensor:
+        """After sequences of one step, in which `action` was taken. None without memory."""
+        if not self.reads_last_action:
+            return outputs.state
+        return (action.reshape(-1, 1, 1) == torch.arange(self.state_size, device=action.device)).float()
 
     def _for_encoders(self, obs: Any) -> Any:
         """Normalised, and with one axis in place of (sequence, time)."""
@@ -161,7 +174,7 @@ class PhasicValueModel(nn.Module):
 
     def _first_states(self, inputs: Inputs, rows: Tensor) -> dict[str, Tensor]:
         """For each recurrent core, its part of the state."""
-        if not self.state_size:
+        if not self.state_size or self.reads_last_action:
             return {}
         state = (
             rows.new_zeros(rows.shape[0], self.state_size, dtype=torch.float32)
@@ -171,7 +184,13 @@ class PhasicValueModel(nn.Module):
         return dict(zip(("policy", "value"), state.split(self.policy_core.state_size, 1), strict=False))
 
     def _encode(
-        self, side: str, obs: Any, shape: torch.Size, done: Tensor | None, states: dict[str, Tensor]
+        self,
+        side: str,
+        obs: Any,
+        shape: torch.Size,
+        done: Tensor | None,
+        states: dict[str, Tensor],
+        **more: Tensor,
     ) -> Tensor:
         """Features for the heads of one side, "policy" or "value". It moves that side's entry of `states`
         on.
@@ -183,9 +202,9 @@ class PhasicValueModel(nn.Module):
             obs = {name: obs[name] for name in self.policy_parts}
         if self.bf16:
             with torch.autocast(self.policy_head.weight.device.type, torch.bfloat16):
-                features = encoder(obs).float()
+                features = encoder(obs, **more).float()
         else:
-            features = encoder(obs)
+            features = encoder(obs, **more)
         if not states:
             return features
         features, states[side] = getattr(self, f"{side}_core")(

@@ -58,7 +58,7 @@ CHANGES_THE_WEIGHTS = {
     },
     "procgen": {
         "chans": (4, 4), "outsize": 4, "stride": 2, "distribution_mode": "easy", "num_levels": 1,
-        "blocks": (0, 1, 1),
+        "blocks": (0, 1, 1), "last_action": True,
     },
     "torch": {"objective": "vtrace", "precision": "bf16", "extension": "tests.tasks:Curious"},
     "recurrent": {"recurrent_size": 4},
