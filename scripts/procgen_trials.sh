@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Runs that have yet to be made, in order: two checks of fidelity, then trials towards a preset that reaches
-# the Procgen paper's final score. The same command goes on after a stop or a kill.
-#     scripts/procgen_trials.sh FOLDER [ninja | ppo | trials]
+# Runs that have yet to be made: two checks of fidelity, and the proof of --preset benchmark. The same command
+# goes on after a stop or a kill.
+#     scripts/procgen_trials.sh FOLDER [ninja | ppo | games | more | ablations]
 set -euo pipefail
 folder=$1
 
@@ -19,21 +19,34 @@ ppo() {
         --clip_value 0.2 --minibatch_unit step --vfcoef 0.25 --adam_eps 1e-5 --interacts_total 786432
 }
 
-# Each changes one thing, beside predicting the picture's change, which gets both games started.
-trials() {
+benchmark() { ppg-mpi sweep "$folder/$1" --preset benchmark "${@:2}"; }
+
+# A game takes about 72 minutes of one Zen 3 core.
+games() {
+    local tuned=starpilot,dodgeball,maze,plunder
+    local others=bigfish,bossfight,caveflyer,chaser,climber,coinrun,fruitbot,heist,jumper,leaper,miner,ninja
+    benchmark games --over "env_name=$tuned,$others" --seed 0
+}
+
+more() {
+    benchmark second-seed --over env_name=starpilot,dodgeball,maze,plunder --seed 1
+    benchmark 200-levels --over env_name=starpilot,maze --num_levels 200 --eval_every 1M --seed 0
+    benchmark hard --over env_name=starpilot,bigfish --distribution_mode hard --seed 0
+}
+
+# Each takes one ingredient away, but for the last, which adds an auxiliary phase.
+ablations() {
     while read -r name flags; do
         # shellcheck disable=SC2086
-        ppg-mpi sweep "$folder/$name" --over env_name=dodgeball,maze --preset rapid --seed 0 --change_coef 1 \
-            --lr_schedule constant --interacts_total 3M --label "$name" $flags </dev/null
+        benchmark "$name" --over env_name=starpilot,maze --interacts_total 2.5M --seed 0 --label "$name" $flags </dev/null
     done <<'LIST'
-base
-half-rate --lr 1e-3
-two-epochs --n_epoch_pi 2 --n_epoch_vf 2
-wide-strided --stride 2 --chans 32,32,64 --blocks 1,1,1
-wide --chans 16,32,64
-deeper --chans 16,16,32,64 --blocks 0,1,1,1
+whole
+no-change --change_coef 0
+no-last-action --last_action false
+fixed-horizon --horizon_growth 1
+shallower --blocks 0,1,1
 distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99
 LIST
 }
 
-for part in ${2:-ninja ppo trials}; do "$part"; done
+for part in ${2:-ninja ppo games more ablations}; do "$part"; done

@@ -459,7 +459,8 @@ class Config:
             False,
         ):
             raise InputError(
-                "change_coef needs encoder=impala-peak, without memory or bf16. Set those, or change_coef=0."
+                "change_coef needs encoder=impala-peak and recurrent=none, without bf16. Set those, or "
+                "change_coef=0."
             )
         if self.adapts_lr and (
             self.objective != "ppo" or self.n_epoch_pi * self.nminibatch < 2 or not self.lr

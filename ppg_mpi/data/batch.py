@@ -103,8 +103,9 @@ class Batch(Inputs):
         return steps if self.real is None else values[self.real]
 
     def as_steps(self) -> "Batch":
-        """The real steps, each as a sequence of its own. A model with memory cannot be run on those."""
-        steps = self.replace(state=None, real=None, **dict.fromkeys(OF_TRAJECTORY))
+        """The real steps, each as a sequence of its own. They keep a state only if each step has one."""
+        state = self.state if self.state is None or self.state.shape[1] == self.action.shape[1] else None
+        steps = self.replace(state=state, real=None, **dict.fromkeys(OF_TRAJECTORY))
         return steps._map(lambda tensor: self.only_real(tensor).unsqueeze(1))
 
     def take(self, steps: Tensor) -> "Batch":

@@ -54,6 +54,8 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[st
     differing = {
         name for name in ours if name not in source.weights or source.weights[name].shape != ours[name].shape
     }
+    of_actions = {name for name in ours.keys() & source.weights.keys() if name.endswith(".of_last_action")}
+    differing -= of_actions
     _require_the_encoder(loop, source, differing | (source.weights.keys() - ours.keys()))
     # A part is taken whole or not at all. A head is useless on the features of a new encoder or memory.
     made_new = {name.split(".")[0] for name in differing}
@@ -64,11 +66,12 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[st
     if "policy_core" in made_new:
         made_new |= {"policy_head", "value_head", "aux_value_head"}
     if not same_actions(source.action, loop.action_spec, loop.config.model_version):
-        made_new.add("policy_head")
+        made_new |= {"policy_head", *of_actions}
     if "log_std" in ours and ("policy_head" in made_new or not keep_spread):
         made_new.add("log_std")
     loop.model.load_state_dict(
-        {name: source.weights[name] for name in ours if name.split(".")[0] not in made_new}, strict=False
+        {name: source.weights[name] for name in ours if not {name, name.split(".")[0]} & made_new},
+        strict=False,
     )
     loop.policy_phase.obs_statistics.adopt(ASSUMED_STEPS if source.steps is None else source.steps)
     return {

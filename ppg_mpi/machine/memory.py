@@ -46,6 +46,7 @@ def plan_memory(
     spec, steps = envs.observation_spec, config.num_envs * config.nstep
     frames = steps * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
     rest = steps * OTHER_BYTES_PER_STEP + replayable * config.num_envs * SAVED_STATE_BYTES
+    rest += 4 * steps * sum(envs.action_spec.sizes) if config.last_action else 0
     if config.recurrent != "none":  # Up to four vectors, wherever a sequence can begin.
         rest += (
             16

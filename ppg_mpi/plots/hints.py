@@ -243,11 +243,10 @@ def _useless_value(run: Evidence) -> Hint | None:
     if is_early or not explained < LOW_EXPLAINED_VARIANCE:
         return None
     advice = f"Lower {run.now('gamma')}"
-    advice += (
-        "; or, if the observation hides something, set recurrent=gru."
-        if settings["recurrent"] == "none"
-        else "."
+    can_remember = settings["recurrent"] == "none" and not any(
+        map(settings.get, ("last_action", "change_coef"))
     )
+    advice += "; or, if the observation hides something, set recurrent=gru." if can_remember else "."
     if untrained := [name for name in ("vfcoef", "n_epoch_vf") if not settings[name]]:
         advice = f"Raise {run.now(untrained[0])}."
     seen = f"The value function explains nothing: VFStats/EV is {explained:.2f}, and the return is stuck."

@@ -95,7 +95,7 @@ class AuxPhase(BasePhase):
             batch = worker.store.spans(spans - [config.n_pi, 0, 0], self._span_length)
         old_policy = [self._old(batch, row, iteration, *span) for row, span in enumerate(spans.tolist())]
         batch = batch.replace(phase=self.name, old_policy=torch.stack(old_policy))
-        batch = batch if self._model.state_size else batch.as_steps()
+        batch = batch.as_steps() if config.recurrent == "none" else batch
         if config.aux_fraction == 1:
             return Minibatch(batch)
         rng = stream(self._seed, Purpose.AUX_SUBSET, worker.index, iteration, self.epoch, self.minibatch)

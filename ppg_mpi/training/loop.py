@@ -66,6 +66,7 @@ class TrainingLoop(Assembly):
         while True:
             if self.phase is None:  # A resumed run may be inside a phase.
                 self._play()
+                self.policy_phase.returns.note_progress(self.interacts)
                 for phase in self.phases:
                     phase.due = (self.iteration + 1) % phase.every == 0
             for phase in self.phases:

@@ -50,7 +50,7 @@ class PolicyPhase(BasePhase):
         config = self._config = setup.config
         self._seed, self._runtime, self._workers, self._model = setup.seed, runtime, workers, model
         self.cost = 1 + BACKWARD_COST * (config.n_epoch_pi + config.n_epoch_vf) / 2  # with the playing
-        self._returns = Returns(setup, runtime, model)
+        self.returns = Returns(setup, runtime, model)
         self._health = Health(workers[0].envs, runtime.world)
         steps = setup.workers * config.num_envs * config.nstep
         self.obs_statistics = ObsStatistics(
@@ -90,7 +90,7 @@ class PolicyPhase(BasePhase):
 
     def train(self, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         with self._runtime.stopwatch.measure("policy"):
-            batches, columns = self._returns.compute(self._workers, iteration)
+            batches, columns = self.returns.compute(self._workers, iteration)
             # The rollouts are used up, so after a Ctrl-C among the updates a Trainer must go on from here.
             columns |= {f"Opt/{name}": 0.0 for name in STANDARD_TERMS.split()}
             self.columns, self.due = columns, False
@@ -156,7 +156,7 @@ class PolicyPhase(BasePhase):
 
     def state_dict(self) -> dict[str, Any]:
         own: dict[str, Any] = {
-            "returns": self._returns.state_dict(),
+            "returns": self.returns.state_dict(),
             "ewma": self.ewma and self.ewma.state_dict(),
         }
         own |= {"rate": self._adaptive.rate} if self._adaptive else {}
@@ -164,7 +164,7 @@ class PolicyPhase(BasePhase):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._returns.load_state_dict(state["returns"])
+        self.returns.load_state_dict(state["returns"])
         self.obs_statistics.moments = Moments.from_state_dict(state["obs_moments"])
         if self.ewma:
             self.ewma.load_state_dict(state["ewma"])

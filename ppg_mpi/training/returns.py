@@ -29,10 +29,14 @@ class Returns:
 
     def __init__(self, setup: Setup, runtime: Runtime, model: PhasicValueModel) -> None:
         self._config, self._seed, self._runtime, self._model = setup.config, setup.seed, runtime, model
-        self._steps_per_iteration = setup.workers * self._config.num_envs * self._config.nstep
+        self.progress = 0.0  # the share of the run that is done
         # Mean 0 and variance 1, with next to no weight.
         self._running_return = Moments(1e-4, 0.0, 1e-4)
         self._advantage = Moments()
+
+    def note_progress(self, steps: int) -> None:
+        """It holds when a run is extended, so that a horizon which has grown does not jump back."""
+        self.progress = max(self.progress, min(1, steps / self._config.interacts_total))
 
     def compute(self, workers: list[Worker], iteration: int) -> tuple[list[Batch], dict[str, float]]:
         """Each worker's oldest waiting rollout, ready to learn from; and the log's columns. Collective.
@@ -43,7 +47,7 @@ class Returns:
         rollouts = [self._with_own_reward(worker.store.oldest_waiting()) for worker in workers]
         sums = [{"return": self._discounted(*pair)} for pair in zip(workers, rollouts, strict=True)]
         self._running_return += pool(world, sums)["return"]
-        gamma, lambda_ = horizons(config, iteration * self._steps_per_iteration)
+        gamma, lambda_ = horizons(config, self.progress)
         batches, parts = [], []
         for worker, rollout in zip(workers, rollouts, strict=True):
             reward = rollout.reward
@@ -116,18 +120,17 @@ class Returns:
         return {
             "running_return": self._running_return.state_dict(),
             "advantage": self._advantage.state_dict(),
-        }
+        } | ({"progress": self.progress} if self._config.horizon_growth > 1 else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._running_return = Moments.from_state_dict(state["running_return"])
         self._advantage = Moments.from_state_dict(state["advantage"])
+        self.progress = state.get("progress", 0.0)
 
 
-def horizons(config: Config, steps: int) -> tuple[float, float]:
-    """gamma and lambda after so many steps. A short horizon has less noise, which starts learning sooner, but
-    its best policy takes risks to save time.
-    """
-    shrunk = 1 - config.horizon_growth ** -min(1, steps / config.interacts_total)
+def horizons(config: Config, progress: float) -> tuple[float, float]:
+    """gamma and lambda. A short horizon has less noise, but its best policy takes risks to save time."""
+    shrunk = 1 - config.horizon_growth**-progress
     return config.gamma + shrunk * (1 - config.gamma), config.lambda_ + shrunk * (1 - config.lambda_)
 
 

@@ -3,20 +3,34 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppg_mpi import Config, train_fn
+from ppg_mpi import Config, Trainer, train_fn
 from ppg_mpi.errors import InputError
 from ppg_mpi.training.returns import horizons
+from tests.tasks import CARTPOLE, trained
 
 
-def test_the_horizons_grow_by_equal_factors_and_stop_at_the_runs_end():
-    config = Config(gamma=0.99, lambda_=0.9, horizon_growth=4, interacts_total=100)
-    found = [one for steps in (0, 50, 100, 999) for one in horizons(config, steps)]
-    assert found == pytest.approx([0.99, 0.9, 0.995, 0.95, 0.9975, 0.975, 0.9975, 0.975])
+def test_the_horizons_grow_by_equal_factors():
+    config = Config(gamma=0.99, lambda_=0.9, horizon_growth=4)
+    found = [one for progress in (0, 0.5, 1) for one in horizons(config, progress)]
+    assert found == pytest.approx([0.99, 0.9, 0.995, 0.95, 0.9975, 0.975])
 
 
-@given(st.floats(0, 1), st.floats(0, 1), st.integers(0, 10**9))
-def test_without_growth_no_bit_changes(gamma, lambda_, steps):
-    assert horizons(Config(gamma=gamma, lambda_=lambda_), steps) == (gamma, lambda_)
+@given(st.floats(0, 1), st.floats(0, 1), st.floats(0, 1))
+def test_without_growth_no_bit_changes(gamma, lambda_, progress):
+    assert horizons(Config(gamma=gamma, lambda_=lambda_), progress) == (gamma, lambda_)
+
+
+def test_progress_counts_the_steps_played_and_holds_when_a_run_is_extended(tmp_path):
+    (tmp_path / "progress.csv").write_text("Rollout/steps_0,Rollout/steps_1\n" + "4,4\n" * 9)
+    settings = CARTPOLE | {"horizon_growth": 4, "preempt": 0.5, "preempt_from": tmp_path, "n_pi": 0}
+    first = trained(settings | {"interacts_total": 128})
+    longer = Trainer(Config(**settings | {"interacts_total": 256}))
+    longer.load_state_dict(first.state_dict())
+    shares = []
+    while not longer.finished:
+        longer.step()
+        shares.append(longer.policy_phase.returns.progress)
+    assert shares == [0.75, 0.75, 0.75, 0.875]
 
 
 def test_vtrace_refuses_it():

@@ -63,11 +63,12 @@ def test_every_phase_sees_what_the_player_saw(settings):
                 torch.testing.assert_close(outputs.value, batch.value)
             else:
                 torch.testing.assert_close(outputs.policy, batch.old_policy)
-                assert batch.state.shape[:2] == batch.action.shape
+                assert batch.state.shape == (8, 1, 2)
             phases.add(batch.phase)
             return {}
 
     phases, still = set(), {"lr": 0, "aux_lr": 0, "n_pi": 2, "n_aux_epochs": 1, "interacts_total": 384}
+    still |= {"aux_fraction": 0.25}
     train_fn(**SMALL | still | settings, env_fn=Stride, extension=Check)
     assert phases == {"policy", "auxiliary"}
 
@@ -80,6 +81,17 @@ def test_it_learns_what_the_picture_cannot_show_and_a_loaded_policy_remembers(tm
     for _ in range(2):
         assert [policy.act(Stride.frame, deterministic=True) for _ in range(3)] == [1, 0, 1]
         policy.reset()
+
+
+def test_init_from_keeps_its_weights_only_for_the_same_actions(tmp_path):
+    class Wider(Stride):
+        action_space = gymnasium.spaces.Discrete(3)
+
+    task, name = SMALL | {"interacts_total": 1, "arch": "shared"}, "policy_encoder.of_last_action"
+    source = train_fn(**task | {"log_dir": tmp_path}, env_fn=Stride).model.state_dict()
+    for env_fn, new in (Stride, set()), (Wider, {name, "policy_head.weight", "policy_head.bias"}):
+        ours = train_fn(**task, env_fn=env_fn, init_from=tmp_path, lr=0).model.state_dict()
+        assert {key for key in ours if not torch.equal(ours[key], source[key])} == new
 
 
 @pytest.mark.parametrize("settings", [{"recurrent": "gru"}, {"encoder": "mlp"}, {"env_name": "CartPole-v1"}])
