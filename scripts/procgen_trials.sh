@@ -21,7 +21,7 @@ ppo() {
 
 benchmark() { ppg-mpi sweep "$folder/$1" --preset benchmark "${@:2}"; }
 
-# A game takes about 72 minutes of one Zen 3 core.
+# A game takes about 76 minutes of one Zen 3 core.
 games() {
     local tuned=starpilot,dodgeball,maze,plunder
     local others=bigfish,bossfight,caveflyer,chaser,climber,coinrun,fruitbot,heist,jumper,leaper,miner,ninja
