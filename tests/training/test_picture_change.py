@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
@@ -24,9 +25,11 @@ ON = {"encoder": "impala-peak", "change_coef": 1, "log_dir": None}
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 4), st.integers(1, 2), st.integers(1, 3))
 def test_a_target_for_each_place_of_the_map(height, width, channels, stride, stacks):
     torch.manual_seed(0)
-    frames, done = (torch.rand(2, 4, height, width, channels) < 0.01).byte(), torch.zeros(2, 3, dtype=bool)
+    frames, done = (torch.rand(2, 4, height, width, channels) < 0.1).byte(), torch.zeros(2, 3, dtype=bool)
     objective = PictureChange(Config(**ON, stride=stride, chans=(2,) * stacks), None)
-    found = objective.with_targets(Batch(frames[:, :3], last_obs=frames[:, 3:], done=done, worker=0)).change
+    rollout = Batch(frames[:, :3], last_obs=frames[:, 3:], done=done, worker=0)
+    with patch("ppg_mpi.training.picture_change.MOST_CHANGE", 2):  # Such noise would pass for a moving view.
+        found = objective.with_targets(rollout).change
     differs, cell = frames.diff(dim=1).any(-1).float(), stride * 2**stacks
     shares = F.avg_pool2d(F.pad(differs, (0, -width % cell, 0, -height % cell)), cell)
     torch.testing.assert_close(found, shares.sqrt().flatten(2))
