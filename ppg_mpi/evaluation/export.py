@@ -161,27 +161,34 @@ def _drop_debug_notes(message: Any) -> None:
 
 def _check(session: Any, deployed: Deployed, policy: Policy) -> None:
     """Compare the file's actions with those of `Policy.act`, which encodes and decodes by other code."""
-    rng, agreeing = np.random.default_rng(1), []
+    rng, wrong = np.random.default_rng(1), 0
     for count in CHECKED_BATCHES:
-        policy.reset()
-        state: dict[str, np.ndarray] = {}
-        for _ in range(CHECKED_STEPS):
-            inputs = deployed.random_inputs(count, rng) | state
-            outputs = session.run(None, inputs)
-            state = {"state": outputs.pop()} if deployed.recurrent else {}
-            expected = policy.act(
-                _nested(deployed.parts, list(inputs.values())), True, mask=inputs.get("mask")
-            )
-            pairs = zip(outputs, leaves(expected), strict=True)
-            agreeing += np.all(
-                [np.isclose(a, b, 1e-3, 1e-4).reshape(count, -1).all(1) for a, b in pairs], 0
-            ).tolist()
-    # Rounding may decide a near-tie between two actions the other way.
-    if (wrong := agreeing.count(False)) > 1:
-        raise SharedError(
-            f"The exported model disagrees with the policy on {wrong} of {len(agreeing)} inputs, so no file "
-            "was written. An encoder that draws random numbers, or precision=bf16, can cause that."
-        )
+        # Rounding may decide one near-tie between two actions the other way. With last_action the two then
+        # remember different things, so they start afresh.
+        while found := _first_disagreements(session, deployed, policy, count, rng):
+            if (wrong := wrong + found) > 1:
+                raise SharedError(
+                    f"The exported model disagrees with the policy on {wrong} random inputs, so no file was "
+                    "written. An encoder that draws random numbers, or precision=bf16, can cause that."
+                )
+
+
+def _first_disagreements(
+    session: Any, deployed: Deployed, policy: Policy, count: int, rng: np.random.Generator
+) -> int:
+    """Play `count` episodes until a step in which some actions differ. Returns how many do, or 0."""
+    policy.reset()
+    state: dict[str, np.ndarray] = {}
+    for _ in range(CHECKED_STEPS):
+        inputs = deployed.random_inputs(count, rng) | state
+        outputs = session.run(None, inputs)
+        state = {"state": outputs.pop()} if deployed.recurrent else {}
+        expected = policy.act(_nested(deployed.parts, list(inputs.values())), True, mask=inputs.get("mask"))
+        pairs = zip(outputs, leaves(expected), strict=True)
+        agreeing = np.all([np.isclose(a, b, 1e-3, 1e-4).reshape(count, -1).all(1) for a, b in pairs], 0)
+        if not agreeing.all():
+            return int((~agreeing).sum())
+    return 0
 
 
 def _names(spec: ActionSpec, name: str) -> Iterator[str]:

@@ -3,13 +3,17 @@ import sysconfig
 
 import numpy as np
 import pytest
+import torch
 
 from ppg_mpi import cli, load_policy, train_fn
+from ppg_mpi.errors import SharedError
+from ppg_mpi.evaluation import export
+from ppg_mpi.runs.sources import load_model
 from tests.support import ROOT, run
 from tests.tasks import CARTPOLE, PROCGEN, first_observation
 
 pytestmark = pytest.mark.slow
-pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+onnxruntime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
 VECTOR = CARTPOLE | {"normalize_obs": True, "lr": 0.02}
 RUNS = {
     "discrete": VECTOR,
@@ -72,3 +76,24 @@ def test_a_file_that_disagrees_with_the_policy_is_not_written(tmp_path, capsys):
     train_fn(**VECTOR | {"env_name": "Pendulum-v1", "encoder": "tests.tasks:NoisyEncoder"}, log_dir=tmp_path)
     assert cli.main(["export", str(tmp_path), f"--out={tmp_path}/policy.onnx"]) == 1
     assert "disagrees with the policy" in capsys.readouterr().err and not (tmp_path / "policy.onnx").exists()
+
+
+def test_one_near_tie_is_forgiven_even_if_later_actions_follow_from_it(tmp_path, monkeypatch):
+    train_fn(**RUNS["image"], last_action=True, log_dir=tmp_path)
+    saved, session_run, ties = load_model(tmp_path), onnxruntime.InferenceSession.run, []
+    with torch.no_grad():
+        saved.model.policy_encoder.of_last_action.mul_(1000)
+
+    def run_with_ties(session, names, inputs):
+        action, state = session_run(session, names, inputs)
+        if ties and ties.pop(0):
+            action[0], state[0] = (action[0] + 1) % 15, np.roll(state[0], 1)
+        return [action, state]
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run_with_ties)
+    ties[:] = [True]
+    export.export(saved, tmp_path / "one.onnx")
+    ties[:] = [False, True, False, True]
+    with pytest.raises(SharedError, match="disagrees with the policy on 2"):
+        export.export(saved, tmp_path / "two.onnx")
+    assert [path.name for path in tmp_path.glob("*.onnx")] == ["one.onnx"]
