@@ -60,6 +60,10 @@ class Batch(Inputs):
         return self.steps if self.real is None else int(self.real.sum())
 
     @property
+    def _steps_per_state(self) -> int:
+        return self.action.shape[1] // self.state.shape[1]
+
+    @property
     def info(self) -> dict[str, Tensor]:
         return {key: self.info_values[..., at] for at, key in enumerate(self.info_keys)}
 
@@ -104,7 +108,7 @@ class Batch(Inputs):
 
     def as_steps(self) -> "Batch":
         """The real steps, each as a sequence of its own. They keep a state only if each step has one."""
-        state = self.state if self.state is None or self.state.shape[1] == self.action.shape[1] else None
+        state = self.state if self.state is None or self._steps_per_state == 1 else None
         steps = self.replace(state=state, real=None, **dict.fromkeys(OF_TRAJECTORY))
         return steps._map(lambda tensor: self.only_real(tensor).unsqueeze(1))
 
@@ -112,8 +116,8 @@ class Batch(Inputs):
         """A copy of some steps. `steps` is (sequence, time), and numbers ours as sequence x length + time."""
         flat, length, taken = steps.flatten().to(self.action.device), self.action.shape[1], {}
         for name, tensor in self.tensors().items():
-            if name == "state" and tensor.shape[1] < length:
-                taken[name] = tensor.flatten(0, 1)[steps[:, :1] // (length // tensor.shape[1])]
+            if name == "state" and self._steps_per_state > 1:
+                taken[name] = tensor.flatten(0, 1)[steps[:, :1] // self._steps_per_state]
             elif name not in OF_TRAJECTORY:
                 rows = tensor.flatten(0, 1).index_select(0, flat.to(tensor.device))
                 taken[name] = rows.view(*steps.shape, *tensor.shape[2:])

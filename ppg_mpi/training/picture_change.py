@@ -8,7 +8,6 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn import functional as F
 
 from ppg_mpi.config import Config
@@ -53,16 +52,13 @@ class PictureChange(Objective):
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         head = self._model.change_head
         assert head is not None
+        known = batch.change[..., 0] != NO_TARGET
+        if not known.any():
+            return Terms(zero := batch.change.new_zeros(()), {"Opt/change_unexplained": zero})
         # Only the action that was taken has a target, so only its outputs are computed.
         weight, bias = (F.embedding(batch.action, one) + one[-1] for one in (head.weight, head.bias[:, None]))
         predicted = (weight.unsqueeze(2) @ outputs.last_map).squeeze(2) + bias
-        known = batch.change[..., 0] != NO_TARGET
         errors, target = (predicted - batch.change)[known], batch.change[known]
         # As a share of the variance, so that one weight suits calm games and busy ones.
-        unexplained = _mean(errors.square()) / (_mean((target - _mean(target)).square()) + LEAST_VARIANCE)
+        unexplained = errors.square().mean() / ((target - target.mean()).square().mean() + LEAST_VARIANCE)
         return Terms(self._weight * unexplained, {"Opt/change_unexplained": unexplained})
-
-
-def _mean(values: Tensor) -> Tensor:
-    """0 for none."""
-    return values.sum() / max(1, values.numel())
