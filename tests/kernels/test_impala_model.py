@@ -15,7 +15,7 @@ from ppg_mpi.models.build import build_model, frozen_copy
 from ppg_mpi.training.fused_losses import FusedLosses
 from ppg_mpi.training.objectives import PPO, Distillation, ValueRegression
 from tests.kernels.encoders import noise
-from tests.kernels.test_mlp import perturbed
+from tests.kernels.test_mlp import assert_as_autograd, perturbed
 
 pytestmark = pytest.mark.skipif(bool(library.why_unavailable()), reason="needs the native library")
 
@@ -68,16 +68,7 @@ def test_terms_and_gradients_are_autograds(isa, arch, encoder, kind, length, los
             return
         terms = fused.backward(batch, steps, log=True)
     assert all(fused.gradients.get(weight, place) is place for weight, place in places.items())
-
-    taken = batch.take(steps)
-    plain = [objective(taken, model.run(taken), log=True) for objective in objectives]
-    (loss := sum(one.loss for one in plain)).backward()
-    logged = {name: term for one in plain for name, term in one.logged.items()}
-    assert list(terms.logged) == list(logged)
-    torch.testing.assert_close((terms.loss, terms.logged), (loss, logged), atol=2e-5, rtol=1e-4)
-    weights = list(model.parameters())
-    found, expected = list(map(fused.gradients.get, weights)), [weight.grad for weight in weights]
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    assert_as_autograd(terms, fused.gradients, model, objectives, batch.take(steps))
 
 
 @pytest.mark.parametrize(

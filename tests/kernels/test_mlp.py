@@ -32,6 +32,17 @@ MODELS = st.fixed_dictionaries(
 WIDE = {"hidden_sizes": [70, 301, 270], "activation": "elu"}  # Its weights are copied for the backward pass.
 
 
+def assert_as_autograd(terms, gradients, model, objectives, batch):
+    found = {name: gradients.get(weight) for name, weight in model.named_parameters()}
+    plain = [objective(batch, model.run(batch), log=True) for objective in objectives]
+    (loss := sum(one.loss for one in plain)).backward()
+    logged = {name: term for one in plain for name, term in one.logged.items()}
+    assert list(terms.logged) == list(logged)
+    torch.testing.assert_close((terms.loss, terms.logged), (loss, logged), atol=2e-5, rtol=1e-4)
+    expected = {name: weight.grad for name, weight in model.named_parameters()}
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+
+
 def perturbed(model):
     with torch.no_grad():
         for tensor in model.state_dict().values():
@@ -85,16 +96,7 @@ def test_outputs_terms_and_gradients_are_torchs(isa, options, inputs, kind, size
         terms = fused.backward(batch, steps, log=True)
     atol = 1e-5 if options == WIDE else 2e-6  # Longer sums round more.
     torch.testing.assert_close(mlp.run(batch, OUTPUTS)[:2], model.run(batch)[:2], atol=atol, rtol=1e-5)
-    gradients = {name: fused.gradients.get(weight) for name, weight in model.named_parameters()}
-
-    taken = batch.take(steps)
-    plain = [objective(taken, model.run(taken), log=True) for objective in objectives]
-    (loss := sum(one.loss for one in plain)).backward()
-    logged = {name: term for one in plain for name, term in one.logged.items()}
-    assert list(terms.logged) == list(logged)
-    torch.testing.assert_close((terms.loss, terms.logged), (loss, logged), atol=2e-5, rtol=1e-4)
-    expected = {name: weight.grad for name, weight in model.named_parameters()}
-    torch.testing.assert_close(gradients, expected, atol=2e-5, rtol=1e-4)
+    assert_as_autograd(terms, fused.gradients, model, objectives, batch.take(steps))
 
 
 @pytest.mark.parametrize("kind", ["discrete", "masked", "box"])
