@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs that have yet to be made: two checks of fidelity, and the proof of --preset benchmark. The same command
-# goes on after a stop or a kill.
+# goes on after a stop or a kill. Run it in the project's folder.
 #     scripts/procgen_trials.sh FOLDER [ninja | ppo | games | more | ablations]
 set -euo pipefail
 folder=$1
@@ -21,11 +21,20 @@ ppo() {
 
 benchmark() { ppg-mpi sweep "$folder/$1" --preset benchmark "${@:2}"; }
 
-# A game takes about 76 minutes of one Zen 3 core.
+# A game takes about 80 minutes of one Zen 3 core. Those that have a curve are left out.
+game() {
+    local run=$1/games/$2 curve=docs/curves/benchmark-easy-run0/progress-$2.csv
+    [ -e "$curve" ] && return
+    ppg-mpi train --preset benchmark --env_name "$2" --seed 0 --threads 1 --quiet --log_dir "$run" --resume || return
+    awk -F, 'NR == 1 || ($2 % 16384 == 0 && $3 != "nan") { print $2 "," (NR == 1 ? $3 : sprintf("%.2f", $3)) }' \
+        "$run/progress.csv" >"$curve"
+}
+
 games() {
-    local tuned=starpilot,dodgeball,maze,plunder
-    local others=bigfish,bossfight,caveflyer,chaser,climber,coinrun,fruitbot,heist,jumper,leaper,miner,ninja
-    benchmark games --over "env_name=$tuned,$others" --seed 0
+    export -f game
+    # shellcheck disable=SC2016
+    printf '%s\n' starpilot dodgeball maze plunder bigfish bossfight caveflyer chaser climber coinrun fruitbot heist \
+        jumper leaper miner ninja | xargs -P "$(nproc)" -n 1 bash -c 'game "$@"' - "$folder"
 }
 
 more() {
