@@ -32,6 +32,7 @@ game() {
 
 games() {
     export -f game
+    mkdir -p docs/curves/benchmark-easy-run0
     # shellcheck disable=SC2016
     printf '%s\n' starpilot dodgeball maze plunder bigfish bossfight caveflyer chaser climber coinrun fruitbot heist \
         jumper leaper miner ninja | xargs -P "$(nproc)" -n 1 bash -c 'game "$@"' - "$folder"
@@ -52,6 +53,7 @@ ablations() {
 whole
 no-change --change_coef 0
 no-last-action --last_action false
+unhalved --lr_halved_at none
 fixed-horizon --horizon_growth 1
 shallower --blocks 0,1,1
 distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99

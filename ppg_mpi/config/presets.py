@@ -60,6 +60,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {
         "interacts_total": 8_000_000,
         "blocks": (0, 1, 2),
+        "lr_halved_at": 1_000_000,
         "horizon_growth": 4.0,
         "change_coef": 0.5,
         "last_action": True,

@@ -189,6 +189,9 @@ class Config:
     lr_decay: bool = setting(
         False, "lower lr and aux_lr linearly, to 0 at interacts_total", needs="no_schedule"
     )
+    lr_halved_at: int | None = setting(
+        None, "beside any schedule, divide lr and aux_lr by 1 + steps / this", at_least=1
+    )
     beta1: float = setting(0.9, "Adam's first-moment decay", at_least=0, below=1, needs="adam")
     beta2: float = setting(0.999, "Adam's second-moment decay", at_least=0, below=1, needs="adam")
     adam_eps: float = setting(1e-8, "Adam's epsilon, in both phases", above=0, needs="adam")
@@ -462,6 +465,8 @@ class Config:
                 "change_coef needs encoder=impala-peak and recurrent=none, without bf16. Set those, or "
                 "change_coef=0."
             )
+        if self.adapts_lr and self.lr_halved_at:
+            raise InputError("lr_schedule=adaptive sets the rate by itself. Set lr_halved_at=none.")
         if self.adapts_lr and (
             self.objective != "ppo" or self.n_epoch_pi * self.nminibatch < 2 or not self.lr
         ):

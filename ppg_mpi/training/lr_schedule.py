@@ -34,7 +34,7 @@ class AdaptiveRate:
 class LrSchedule:
     def __init__(self, setup: Setup) -> None:
         config = setup.config
-        self.total = config.interacts_total
+        self.total, self._halved_at = config.interacts_total, config.lr_halved_at or math.inf
         self._name = config.lr_schedule or ("linear" if config.lr_decay else "constant")
         function = setup.functions.get("lr_schedule") or SCHEDULES.get(self._name.lower())
         self._function = function or import_function("lr_schedule", self._name, list(SCHEDULES))
@@ -42,16 +42,16 @@ class LrSchedule:
         self.cap: float | None = None  # while the rate climbs back to the schedule of a longer run
 
     def factor(self, steps: int) -> float:
-        return min(self._at(steps / self.total), self.cap or math.inf)
+        return min(self._planned(steps, self.total), self.cap or math.inf)
 
     def next_iteration(self, steps: int) -> None:
         if self.cap:
-            self.cap = self.cap * FASTEST_RISE if self.cap < self._at(steps / self.total) else None
+            self.cap = self.cap * FASTEST_RISE if self.cap < self._planned(steps, self.total) else None
 
     def extend(self, old_total: int, last_steps: int, steps: int) -> None:
         """A rate that has decayed must not jump back up: a step ten times as long wrecks a settled policy."""
-        last = min(self._at(last_steps / old_total), self.cap or math.inf)
-        if 0 < last < self._at(steps / self.total):
+        last = min(self._planned(last_steps, old_total), self.cap or math.inf)
+        if 0 < last < self._planned(steps, self.total):
             self.cap = last
 
     def require_a_rate(self, steps: int) -> None:
@@ -60,6 +60,9 @@ class LrSchedule:
                 f"The run has made its {self.total:,} steps, and the {self._name} schedule has brought the "
                 "learning rate to 0. Raise interacts_total, or set lr_schedule=constant."
             )
+
+    def _planned(self, steps: int, total: int) -> float:
+        return self._at(steps / total) / (1 + steps / self._halved_at)
 
     def _at(self, progress: float, error_type: type[Exception] = SharedError) -> float:
         contract = (

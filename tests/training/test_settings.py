@@ -54,7 +54,7 @@ CHANGES_THE_WEIGHTS = {
         "aux_beta2": 0.9, "beta_clone": 10, "vf_true_weight": 0, "kl_ewma_decay": 0.9, "adv_ewma_decay": 0.9,
         "staleness": 1, "optimizer": "RMSprop",
         "lr_schedule": "tests.tasks:halving", "activation": "relu", "clip_value": 0.001, "recurrent": "lstm",
-        "env_kwargs": '{"max_episode_steps": 3}', "horizon_growth": 4,
+        "env_kwargs": '{"max_episode_steps": 3}', "horizon_growth": 4, "lr_halved_at": 64,
     },
     "procgen": {
         "chans": (4, 4), "outsize": 4, "stride": 2, "distribution_mode": "easy", "num_levels": 1,
@@ -203,6 +203,7 @@ def test_bf16_is_only_in_the_encoder():
         ({"lr_decay": True}, [1, 0.8, 0.6, 0.4, 0.2]),
         ({"lr_decay": True, "lr_schedule": "tests.tasks:halving"}, [1, 0.9, 0.8, 0.7, 0.6]),
         ({"lr_schedule": "trapezoid"}, [1, 1, 1, 0.8, 0.4]),
+        ({"lr_schedule": "trapezoid", "lr_halved_at": 64}, [1, 1 / 2, 1 / 3, 0.8 / 4, 0.4 / 5]),
     ],
 )
 def test_both_phases_follow_the_schedule(schedule, factors):
@@ -210,6 +211,11 @@ def test_both_phases_follow_the_schedule(schedule, factors):
     policy, aux = ([rate for rate, _ in spy.seen] for spy in Spy.made[-2:])
     assert policy == pytest.approx(0.01 * np.repeat(factors, 2))
     assert aux == pytest.approx(0.1 * np.repeat(factors[2::2], 6))
+
+
+def test_the_adaptive_rate_cannot_be_halved():
+    with pytest.raises(ValueError, match="Set lr_halved_at=none"):
+        Config(lr_schedule="adaptive", lr_halved_at=64)
 
 
 @pytest.mark.parametrize("more", [{}, {"staleness": 1, "env_name": "Pendulum-v1"}])
