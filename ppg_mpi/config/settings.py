@@ -190,7 +190,7 @@ class Config:
         False, "lower lr and aux_lr linearly, to 0 at interacts_total", needs="no_schedule"
     )
     lr_halved_at: int | None = setting(
-        None, "beside any schedule, divide lr and aux_lr by 1 + steps / this", at_least=1
+        None, "beside any schedule but adaptive, divide lr and aux_lr by 1 + steps / this", at_least=1
     )
     beta1: float = setting(0.9, "Adam's first-moment decay", at_least=0, below=1, needs="adam")
     beta2: float = setting(0.999, "Adam's second-moment decay", at_least=0, below=1, needs="adam")
