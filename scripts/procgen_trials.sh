@@ -19,37 +19,45 @@ ppo() {
         --clip_value 0.2 --minibatch_unit step --vfcoef 0.25 --adam_eps 1e-5 --interacts_total 786432
 }
 
-benchmark() { ppg-mpi sweep "$folder/$1" --preset benchmark "${@:2}"; }
-
-# A game takes about 80 minutes of one Zen 3 core. Those that have a curve are left out.
-game() {
-    local run=$1/games/$2 curve=docs/curves/benchmark-easy-run0/progress-$2.csv
+# One run of the benchmark preset on one core, unless it has a curve: FOLDER NAME GAME [FLAG...]
+# 8M steps take about 80 minutes of a Zen 3 core.
+trial() {
+    local run=$1/$2/$3 curve=docs/curves/$2/progress-$3.csv
     [ -e "$curve" ] && return
-    ppg-mpi train --preset benchmark --env_name "$2" --seed 0 --threads 1 --quiet --log_dir "$run" --resume || return
-    awk -F, 'NR == 1 || ($2 % 16384 == 0 && $3 != "nan") { print $2 "," (NR == 1 ? $3 : sprintf("%.2f", $3)) }' \
-        "$run/progress.csv" >"$curve"
+    ppg-mpi train --preset benchmark --env_name "$3" --seed 0 --threads 1 --quiet --log_dir "$run" --resume \
+        "${@:4}" || return
+    mkdir -p "${curve%/*}"
+    awk -F, '
+        NR == 1 { for (i = 1; i <= NF; i++) column[$i] = i; print "Misc/InteractCount,EpRewMean"; next }
+        { steps = $column["Misc/InteractCount"]; score = $column["EpRewMean"] }
+        steps % 16384 == 0 && score != "nan" { printf "%d,%.2f\n", steps, score }
+    ' "$run/progress.csv" >"$curve"
+}
+
+# Reads lines of NAME GAME [FLAG...], and keeps every core busy with them.
+trials() {
+    export -f trial
+    xargs -P "$(nproc)" -L 1 bash -c 'trial "$@"' - "$folder"
 }
 
 games() {
-    export -f game
-    mkdir -p docs/curves/benchmark-easy-run0
-    # shellcheck disable=SC2016
-    printf '%s\n' starpilot dodgeball maze plunder bigfish bossfight caveflyer chaser climber coinrun fruitbot heist \
-        jumper leaper miner ninja | xargs -P "$(nproc)" -n 1 bash -c 'game "$@"' - "$folder"
+    printf 'benchmark-easy-run0 %s\n' plunder heist dodgeball maze bigfish chaser leaper miner caveflyer jumper ninja \
+        coinrun fruitbot climber bossfight starpilot | trials
 }
 
 more() {
-    benchmark second-seed --over env_name=starpilot,dodgeball,maze,plunder --seed 1
-    benchmark 200-levels --over env_name=starpilot,maze --num_levels 200 --eval_every 1M --seed 0
-    benchmark hard --over env_name=starpilot,bigfish --distribution_mode hard --seed 0
+    {
+        printf 'benchmark-easy-run1 %s --seed 1\n' starpilot dodgeball maze plunder
+        printf 'benchmark-200-easy-run0 %s --num_levels 200 --eval_every 1M\n' starpilot maze
+        printf 'benchmark-hard-run0 %s --distribution_mode hard\n' starpilot bigfish
+    } | trials
 }
 
 # Each takes one ingredient away, but for the last, which adds an auxiliary phase.
 ablations() {
     while read -r name flags; do
-        # shellcheck disable=SC2086
-        benchmark "$name" --over env_name=starpilot,maze --interacts_total 2.5M --seed 0 --label "$name" $flags </dev/null
-    done <<'LIST'
+        for game in starpilot maze; do echo "ablation-$name-easy-run0 $game $flags --interacts_total 2.5M"; done
+    done <<'LIST' | trials
 whole
 no-change --change_coef 0
 no-last-action --last_action false
