@@ -27,10 +27,11 @@ trial() {
     ppg-mpi train --preset benchmark --env_name "$3" --seed 0 --threads 1 --quiet --log_dir "$run" --resume \
         "${@:4}" || return
     mkdir -p "${curve%/*}"
+    [ -e "$run/eval.csv" ] && cp "$run/eval.csv" "${curve%/*}/eval-$3.csv"
     awk -F, '
-        NR == 1 { for (i = 1; i <= NF; i++) column[$i] = i; print "Misc/InteractCount,EpRewMean"; next }
-        { steps = $column["Misc/InteractCount"]; score = $column["EpRewMean"] }
-        steps % 16384 == 0 && score != "nan" { printf "%d,%.2f\n", steps, score }
+        NR == 1 { for (i = 1; i <= NF; i++) column[$i] = i; print "Misc/InteractCount,EpRewMean,Misc/TimeElapsed"; next }
+        { steps = $column["Misc/InteractCount"]; score = $column["EpRewMean"]; time = $column["Misc/TimeElapsed"] }
+        steps % 16384 == 0 && score != "nan" { printf "%d,%.2f,%d\n", steps, score, time }
     ' "$run/progress.csv" >"$curve"
 }
 
