@@ -41,6 +41,12 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_the_files_that_a_page_names_exist(page):
+    names = re.findall(r"\b(?:tests|scripts|ppg_mpi)/[\w/]+\.(?:py|sh|c|h)\b", PAGES[page].read_text())
+    assert [name for name in names if not (ROOT / name).exists()] == []
+
+
 @pytest.mark.slow
 def test_the_tutorial_runs_at_a_small_size(tmp_path, monkeypatch, capsys):
     text = PAGES["tutorial.md"].read_text()
