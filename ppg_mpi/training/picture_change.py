@@ -4,8 +4,6 @@ Rewards can be too rare to teach it what the player looks like, what moves, and 
 shows that. It is akin to UNREAL's pixel control (arXiv 1611.05397), but looks one step ahead.
 """
 
-import math
-
 import numpy as np
 import torch
 from torch.nn import functional as F
@@ -41,13 +39,15 @@ class PictureChange(Objective):
 
     def _of_trajectory(self, frames: np.ndarray) -> np.ndarray:
         differs, cell = frames[1:] != frames[:-1], self._cell
-        steps, height, width, channels = differs.shape
-        rows, columns = math.ceil(height / cell), math.ceil(width / cell)
-        pixels = np.zeros((steps, rows * cell, columns * cell), bool)
-        for channel in range(channels):  # Several times as fast as `any` along so short an axis.
-            pixels[:, :height, :width] |= differs[..., channel]
-        by_column = pixels.reshape(steps, rows, cell, -1).sum(2, np.uint16)
-        return np.sqrt(by_column.reshape(steps, rows, columns, cell).sum(3, np.float32)) / cell
+        _, height, width, channels = differs.shape
+        # Each pixel's first channel takes in its others. numpy is several times as fast on unbroken memory,
+        # so the rest are carried along until the rows are summed.
+        merged = differs.copy()
+        for shift in range(1, channels):
+            merged.reshape(-1)[:-shift] |= differs.reshape(-1)[shift:]
+        bands = (merged[:, top : top + cell].view(np.uint8) for top in range(0, height, cell))
+        by_column = np.stack([band.sum(1, np.min_scalar_type(cell))[..., 0] for band in bands], 1)
+        return np.sqrt(np.add.reduceat(by_column, range(0, width, cell), 2, np.float32)) / cell
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         head = self._model.change_head

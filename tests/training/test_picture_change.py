@@ -37,6 +37,15 @@ def test_a_target_for_each_place_of_the_map(height, width, channels, stride, sta
     assert encoder(frames[0], with_map=True)[1].shape[2] == found.shape[2]
 
 
+@pytest.mark.parametrize("stacks", [7, 8])
+def test_counts_of_pixels_do_not_overflow_in_a_large_cell(stacks):
+    frames = torch.arange(2, dtype=torch.uint8).view(1, 2, 1, 1, 1).repeat(1, 1, 2**stacks, 2**stacks, 3)
+    rollout = Batch(frames[:, :1], last_obs=frames[:, 1:], done=torch.tensor([[False]]), worker=0)
+    with patch("ppg_mpi.training.picture_change.MOST_CHANGE", 2):
+        found = PictureChange(Config(**ON, stride=1, chans=(2,) * stacks), None).with_targets(rollout).change
+    assert found.tolist() == [[[1]]]
+
+
 @pytest.mark.parametrize(("pixels", "has_targets"), [(9, True), (10, False)])
 def test_no_target_at_an_episodes_end_or_while_the_view_moves(pixels, has_targets):
     frames, done = torch.zeros(1, 4, 64, dtype=torch.uint8), torch.tensor([[False, False, True]])
