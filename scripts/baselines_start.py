@@ -1,4 +1,8 @@
-"""An extension that only gives the model first weights like those of OpenAI's baselines."""
+"""How OpenAI's baselines begin a run, where no flag covers it: their first weights, and TensorFlow's Adam."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,3 +19,18 @@ class BaselinesStart(Extension):
                 torch.nn.init.xavier_uniform_(layer.weight)
         normed(model.value_head, 1.0)
         normed(model.policy_head, 0.01)
+
+
+class TensorFlowAdam(torch.optim.Adam):
+    """TensorFlow adds epsilon before the bias correction, which is like 32 times as much of it in the
+    first update, and twice as much in the 290th."""
+
+    def __init__(self, weights: Iterable[nn.Parameter], lr: float) -> None:
+        super().__init__(weights, lr)
+        self.updates = 0
+
+    def step(self, closure: Any = None) -> Any:
+        self.updates += 1
+        for group in self.param_groups:
+            group["eps"] = 1e-5 / math.sqrt(1 - group["betas"][1] ** self.updates)
+        return super().step(closure)

@@ -12,11 +12,13 @@ ninja() {
         --log_dir "$folder/ninja" --resume
 }
 
-# Whether the first weights explain our lag behind the published PPO: see docs/results.md.
+# Whether the baselines' first weights and Adam explain our lag behind their PPO: see docs/results.md.
+# Each seed takes about an hour of a Zen 3 core.
 ppo() {
-    ppg-mpi sweep "$folder/ppo" --over seed=1,2 --over extension=none,scripts.baselines_start:BaselinesStart \
-        --preset ppo --env_name starpilot --distribution_mode easy --workers 1 --max_grad_norm 0.5 \
-        --clip_value 0.2 --minibatch_unit step --vfcoef 0.25 --adam_eps 1e-5 --interacts_total 786432
+    ppg-mpi sweep "$folder/ppo" --over seed=0,1,2 --preset ppo --env_name starpilot --distribution_mode easy \
+        --workers 1 --max_grad_norm 0.5 --clip_value 0.2 --minibatch_unit step --vfcoef 0.25 \
+        --extension scripts.baselines_start:BaselinesStart --optimizer scripts.baselines_start:TensorFlowAdam \
+        --interacts_total 1048576
 }
 
 # One run of the benchmark preset on one core, unless it has a curve: FOLDER NAME GAME [FLAG...]
