@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ppg_mpi.errors import InputError, discard_output
 from ppg_mpi.plots.hints import Evidence, find_hints
@@ -19,16 +20,24 @@ LONGEST_SILENCE = 20.0
 SHORTEST_GAP = 1.0  # Small models make many iterations a second.
 
 
+class _Mark(NamedTuple):
+    """Taken between advances: within one, the trainer's counters run ahead of the work."""
+
+    time: float
+    work: float
+    steps: int
+
+
 class Progress:
     """Prints a run's progress and the time left, on rank 0 only."""
 
     def __init__(self, trainer: TrainingLoop, quiet: bool = False) -> None:
         self._trainer, self._prints = trainer, trainer.world.rank == 0
         self._quiet = quiet  # Then only warnings and hints are printed.
-        self._last_line = self._start = self._advanced = time.monotonic()
+        self._last_line = time.monotonic()
         self._last_report = -math.inf
         self._checked_info = False
-        self._work_at_start, self._steps_at_start = self._work_done(), trainer.interacts
+        self._start = self._latest = self._mark()
 
     def say(self, text: str) -> None:
         if self._prints and not self._quiet:
@@ -54,8 +63,7 @@ class Progress:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Start the clock. A thread breaks long silences, since one iteration can take minutes."""
-        self._start = self._advanced = time.monotonic()
-        self._work_at_start, self._steps_at_start = self._work_done(), self._trainer.interacts
+        self._start = self._latest = self._mark()
         over = threading.Event()
 
         def break_silences() -> None:
@@ -73,16 +81,17 @@ class Progress:
 
     def advanced(self, row: dict[str, float] | None, phase: BasePhase | None) -> None:
         """Call after each `TrainingLoop.advance`, with its result and the phase that it began in."""
-        self._advanced = time.monotonic()
+        self._latest = self._mark()
+        now = self._latest.time
         if row and not self._checked_info and math.isfinite(row.get("EpRewMean", math.nan)):
             self._checked_info = True
             if empty := [name for name in row if name.startswith("Info/") and math.isnan(row[name])]:
                 self.warn(
                     f"{', '.join(empty)} is empty: no episode so far had it in its last info. Check log_info."
                 )
-        if row is None or (self._advanced < self._last_report + SHORTEST_GAP and not self._trainer.finished):
+        if row is None or (now < self._last_report + SHORTEST_GAP and not self._trainer.finished):
             return
-        self._last_report = self._advanced
+        self._last_report = now
         what = (phase and phase.describe(row)) or (
             f"iteration {row['Iter'] + 1}/{self._iterations} | {row['Misc/InteractCount']:,} steps | "
             f"return {_recent_return(row)} | entropy {row['Opt/entropy']:.2f}"
@@ -106,8 +115,9 @@ class Progress:
 
     def _clock(self) -> str:
         """By this job's wall clock, which counts evaluation, saving and callbacks too."""
-        elapsed, done = time.monotonic() - self._start, self._work_done() - self._work_at_start
-        steps = self._trainer.interacts - self._steps_at_start
+        start, latest = self._start, self._latest
+        elapsed, spent = time.monotonic() - start.time, latest.time - start.time
+        done, steps = latest.work - start.work, latest.steps - start.steps
         if done <= 0:
             return f"{duration(elapsed)} so far"
         # The run ends with its last row, so a phase with a log of its own does not follow that iteration.
@@ -115,9 +125,12 @@ class Progress:
             one.cost * ((self._iterations - (one.log != PROGRESS)) // one.every)
             for one in self._trainer.phases
         )
-        left = (self._advanced - self._start) / done * (total - self._work_at_start) - elapsed
-        rate = f"{steps / (self._advanced - self._start):,.0f} steps/s | " if steps else ""
+        left = spent / done * (total - start.work) - elapsed
+        rate = f"{steps / spent:,.0f} steps/s | " if steps else ""
         return f"{rate}{duration(max(left, 0))} left"
+
+    def _mark(self) -> _Mark:
+        return _Mark(time.monotonic(), self._work_done(), self._trainer.interacts)
 
     def _work_done(self) -> float:
         """By the phases' costs, so that the time left allows for phases not yet seen."""

@@ -109,6 +109,24 @@ def test_a_long_iteration_is_not_silent(monkeypatch, capsys):
     assert "steps/s | 0m 00s left" in capsys.readouterr().out
 
 
+def test_an_iteration_under_way_does_not_count_as_done(monkeypatch, capsys):
+    lines = []
+
+    class Waiting(torch.optim.SGD):
+        def step(self):
+            if not lines:
+                capsys.readouterr()
+                # The first line may have been worked out before the update began.
+                while len(lines) < 2:
+                    time.sleep(0.01)
+                    lines.extend(capsys.readouterr().out.splitlines())
+            super().step()
+
+    monkeypatch.setattr(progress, "LONGEST_SILENCE", 0.05)
+    train_fn(**CARTPOLE, optimizer=lambda weights, lr: Waiting(weights, lr), log_dir=None, timeout=30)
+    assert lines[-1].startswith("working on iteration 1/5") and lines[-1].endswith("so far")
+
+
 def test_an_encoder_function_trains_resumes_and_plays(tmp_path):
     train_fn(**CARTPOLE | {"interacts_total": 128}, encoder=dropout_encoder, log_dir=tmp_path)
     resumed = train_fn(log_dir=tmp_path, resume=True, interacts_total=320).model
