@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Runs that have yet to be made: two checks of fidelity, and the proof of --preset benchmark. The same command
 # goes on after a stop or a kill. Run it in the project's folder.
-#     scripts/procgen_trials.sh FOLDER [ninja | ppo | games | more | ablations]
+#     scripts/procgen_trials.sh FOLDER [ninja | ppo | short | more | ablations]
 set -euo pipefail
 folder=$1
 
 # The authors' runs with short cycles average 2.7 to 2.8 over rows 21 to 24, and 3.3 to 3.6 over rows 29 to 32.
-# About 3 hours of 2 Zen 5 cores, and over 5 of Zen 3.
+# On 2 Zen 3 cores, row 24 comes after 2h 20m, and row 32 about 65 minutes later.
 ninja() {
     mpirun -np 2 ppg-mpi train --preset ppg --env_name ninja --n_pi 8 --interacts_total 2097152 --seed 0 \
         --log_dir "$folder/ninja" --resume
@@ -43,9 +43,10 @@ trials() {
     xargs -P "$(nproc)" -L 1 bash -c 'trial "$@"' - "$folder"
 }
 
-games() {
-    printf 'benchmark-easy-run0 %s\n' plunder heist dodgeball maze bigfish chaser leaper miner caveflyer jumper ninja \
-        coinrun fruitbot climber bossfight starpilot | trials
+# Whether `rapid` can become the benchmark preset's short form: compare with docs/curves/rapid-easy-run0.
+short() {
+    printf 'benchmark-1.5M-easy-run0 %s --interacts_total 1.5M\n' starpilot fruitbot bigfish bossfight caveflyer chaser \
+        climber coinrun dodgeball heist jumper leaper maze miner ninja plunder | trials
 }
 
 more() {
@@ -71,4 +72,4 @@ distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.9
 LIST
 }
 
-for part in ${2:-ninja ppo games more ablations}; do "$part"; done
+for part in ${2:-ninja ppo short more ablations}; do "$part"; done
