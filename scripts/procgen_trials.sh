@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Runs that have yet to be made: two checks of fidelity, and the proof of --preset benchmark. The same command
+# Runs that have yet to be made: the end of a check of fidelity, and the proof of --preset benchmark. The same command
 # goes on after a stop or a kill. Run it in the project's folder.
-#     scripts/procgen_trials.sh FOLDER [ninja | ppo | short | more | ablations]
+#     scripts/procgen_trials.sh FOLDER [ninja | short | more | ablations]
 set -euo pipefail
 folder=$1
 
@@ -10,15 +10,6 @@ folder=$1
 ninja() {
     mpirun -np 2 ppg-mpi train --preset ppg --env_name ninja --n_pi 8 --interacts_total 2097152 --seed 0 \
         --log_dir "$folder/ninja" --resume
-}
-
-# Whether the baselines' first weights and Adam explain our lag behind their PPO: see docs/results.md.
-# Each seed takes about an hour of a Zen 3 core.
-ppo() {
-    ppg-mpi sweep "$folder/ppo" --over seed=0,1,2 --preset ppo --env_name starpilot --distribution_mode easy \
-        --workers 1 --max_grad_norm 0.5 --clip_value 0.2 --minibatch_unit step --vfcoef 0.25 \
-        --extension scripts.baselines_start:BaselinesStart --optimizer scripts.baselines_start:TensorFlowAdam \
-        --interacts_total 1048576
 }
 
 # One run of the benchmark preset on one core, unless it has a curve: FOLDER NAME GAME [FLAG...]
@@ -72,4 +63,4 @@ distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.9
 LIST
 }
 
-for part in ${2:-ninja ppo short more ablations}; do "$part"; done
+for part in ${2:-ninja short more ablations}; do "$part"; done
