@@ -7,7 +7,7 @@ from typing import Any
 
 from ppg_mpi.config.motion_presets import AMP, AMP_PARTS
 from ppg_mpi.config.presets import preset_settings
-from ppg_mpi.config.values import Rule
+from ppg_mpi.config.values import Rule, show
 from ppg_mpi.envs import canonical_name, check_procgen_settings, is_procgen
 from ppg_mpi.envs.task import UNNAMED, complete_options
 from ppg_mpi.errors import InputError, did_you_mean
@@ -477,9 +477,11 @@ class Config:
         if self.objective == "ppo":
             return
         if unused := [name for name in self.non_default() if "ppo" in SETTINGS[name].needs]:
+            # Spelled out, since what a preset gave cannot be left out.
+            defaults = " ".join(f"{name}={show(DEFAULTS[name])}" for name in unused)
             raise InputError(
                 f"objective={self.objective} has no use for {', '.join(unused)}, which only PPO's loss "
-                "reads. Leave that out, or set objective=ppo."
+                f"reads. Set {defaults}, or objective=ppo."
             )
         if self.objective == "none":
             if self.target_kl:
