@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs that have yet to be made: the end of a check of fidelity, and the proof of --preset benchmark. The same command
 # goes on after a stop or a kill. Run it in the project's folder.
-#     scripts/procgen_trials.sh FOLDER [ninja | short | more | ablations]
+#     scripts/procgen_trials.sh FOLDER [ninja | more | ablations]
 set -euo pipefail
 folder=$1
 
@@ -34,12 +34,6 @@ trials() {
     xargs -P "$(nproc)" -L 1 bash -c 'trial "$@"' - "$folder"
 }
 
-# Whether `rapid` can become the benchmark preset's short form: compare with docs/curves/rapid-easy-run0.
-short() {
-    printf 'benchmark-1.5M-easy-run0 %s --interacts_total 1.5M\n' starpilot fruitbot bigfish bossfight caveflyer chaser \
-        climber coinrun dodgeball heist jumper leaper maze miner ninja plunder | trials
-}
-
 more() {
     {
         printf 'benchmark-easy-run1 %s --seed 1\n' starpilot dodgeball maze plunder
@@ -63,4 +57,4 @@ distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.9
 LIST
 }
 
-for part in ${2:-ninja short more ablations}; do "$part"; done
+for part in ${2:-ninja more ablations}; do "$part"; done

@@ -27,9 +27,9 @@ CONTROL = {
     "entcoef": 0.0,
     "normalize_obs": True,
 }
-RAPID = {
+BENCHMARK = {
     "distribution_mode": "easy",
-    "interacts_total": 1_000_000,
+    "interacts_total": 8_000_000,
     "workers": 2,
     "num_envs": 16,
     "nstep": 64,
@@ -38,14 +38,18 @@ RAPID = {
     "arch": "shared",
     "encoder": "impala-peak",
     "chans": (16, 16, 32),
-    "blocks": (0, 1, 1),
+    "blocks": (0, 1, 2),
+    "last_action": True,
+    "change_coef": 0.5,
     "n_aux_epochs": 0,
     "gamma": 0.99,
     "lambda_": 0.9,
+    "horizon_growth": 4.0,
     "optimizer": "soap",
     "lr": 2e-3,
     "beta2": 0.99,
     "lr_schedule": "trapezoid",
+    "lr_halved_at": 1_000_000,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -55,16 +59,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Batch size-invariance holds for one policy epoch only.
     "ppo-ewma": PPO | EWMA | ONE_EPOCH,
     "ppg-fast": PPG | {"arch": "detach", "aux_fraction": 0.25},
-    "rapid": RAPID,
-    "benchmark": RAPID
-    | {
-        "interacts_total": 8_000_000,
-        "blocks": (0, 1, 2),
-        "lr_halved_at": 1_000_000,
-        "horizon_growth": 4.0,
-        "change_coef": 0.5,
-        "last_action": True,
-    },
+    "benchmark": BENCHMARK,
+    # The first eighth of that run, in which the horizon grows by 4^(1/8). Its whole schedules, squeezed
+    # into so few steps, score lower.
+    "rapid": BENCHMARK
+    | {"interacts_total": 1_000_000, "lr_schedule": "constant", "horizon_growth": 1.189207115},
     "impala": PPO | ONE_EPOCH | {"objective": "vtrace", "nstep": 32, "nminibatch": 4, "gamma": 0.99},
     "control": CONTROL,
     "memory": CONTROL

@@ -18,9 +18,8 @@ COINRUN = {
     "n_aux_epochs": 0,
     "interacts_total": 2 * 4096,
 }
-RAPID = {"preset": "rapid", "env_name": "coinrun", "interacts_total": 41 * 2048, "threads": 1}
 # In a game that scrolls, as coinrun does, this preset would skip its prediction of the picture's change.
-BENCHMARK = RAPID | {"preset": "benchmark", "env_name": "dodgeball"}
+BENCHMARK = {"preset": "benchmark", "env_name": "dodgeball", "interacts_total": 41 * 2048, "threads": 1}
 
 
 def against_sb3(settings: dict[str, Any], goal: float) -> dict[str, Any]:
@@ -44,8 +43,7 @@ def _rows(settings: dict[str, Any], goal: float, others: dict[str, dict[str, Any
 
 
 def measure() -> list[dict[str, Any]]:
-    name = "--preset {preset} on {env_name}, 2 ranks: less work a step".format_map
-    return _rows(COINRUN, 4, {name(settings): settings for settings in (RAPID, BENCHMARK)})
+    return _rows(COINRUN, 4, {"--preset benchmark on dodgeball, 2 ranks: less work a step": BENCHMARK})
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gymnasium
 import pytest
 from hypothesis import given
@@ -33,9 +35,26 @@ def test_progress_counts_the_steps_played_and_holds_when_a_run_is_extended(tmp_p
     assert shares == [0.75, 0.75, 0.75, 0.875]
 
 
-def test_vtrace_refuses_it():
-    with pytest.raises(InputError, match="no use for horizon_growth"):
-        Config(objective="vtrace", horizon_growth=2)
+def test_rapid_makes_the_first_steps_of_benchmark():
+    def plan(preset):
+        config = Config.from_preset(preset, env_name="maze", seed=0, log_dir=None)
+        with Trainer(config) as trainer:
+            steps = range(0, 1_000_001, 125_000)
+            rates = [trainer.lr_schedule.factor(one) for one in steps]
+        discounts = [x for one in steps for x in horizons(config, one / config.interacts_total)]
+        schedules = {"interacts_total": 1, "lr_schedule": None, "horizon_growth": 1}
+        return replace(config, **schedules), rates, discounts
+
+    rapid, benchmark = plan("rapid"), plan("benchmark")
+    assert rapid[:2] == benchmark[:2]
+    assert rapid[2] == pytest.approx(benchmark[2], abs=1e-10)
+
+
+def test_vtrace_refuses_it_with_advice_that_works_on_a_preset():
+    vtrace = {"objective": "vtrace", "minibatch_unit": "trajectory"}
+    with pytest.raises(InputError, match=r"no use for horizon_growth.* Set horizon_growth=1,"):
+        Config.from_preset("rapid", **vtrace)
+    Config.from_preset("rapid", **vtrace, horizon_growth=1)
 
 
 class Patience(gymnasium.Env):
