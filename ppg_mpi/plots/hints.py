@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from ppg_mpi.config import DEFAULTS
 from ppg_mpi.machine.stopwatch import ACTIVITIES
-from ppg_mpi.plots.columns import MEAN_RETURN
+from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN
 from ppg_mpi.plots.groups import read_json
 from ppg_mpi.plots.samples import MOST_ROWS, Sample
 
@@ -78,7 +78,8 @@ class Evidence:
     @cached_property
     def is_stuck(self) -> bool:
         """Whether the return is no better than at the start, or has lost most of what it gained."""
-        returns = self.values(self.log.return_column)
+        # Until EpRewRecent has a value, EpRewMean knows only the shortest episodes: in a maze, the wins.
+        returns = self.values(RECENT_RETURN if RECENT_RETURN in self.log.names else MEAN_RETURN)
         if len(returns) < FEWEST_ROWS:
             return False
         means = [part.mean() for part in np.array_split(returns, 5)]

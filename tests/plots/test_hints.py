@@ -69,6 +69,15 @@ class Sign(gymnasium.Env):
         return self.observe(), float(reward), self.age == 4 and self.fault != "endless", False, {}
 
 
+class QuickWins(Sign):
+    """As in a maze: half of the episodes are won at once, and the others are lost at a distant time limit."""
+
+    def step(self, action):
+        self.age += 1
+        has_won = self.age == 1 and self.number > 0
+        return self.observe(), float(has_won), bool(has_won), self.age == 1000, {}
+
+
 class AlwaysLeft(Extension):
     """A bonus that drowns the task's reward."""
 
@@ -125,6 +134,14 @@ def test_a_run_that_has_learned_gets_none_nor_does_its_continuation(tmp_path):
     assert train(tmp_path / "a", "huge", lr=0.1, interacts_total=40 * 128) == []
     assert float(rows(tmp_path / "a")[-1]["Opt/entropy"]) < hints.LOW_ENTROPY
     assert train(tmp_path / "b", "huge", lr=1e-6, init_from=tmp_path / "a") == []
+
+
+@pytest.mark.parametrize("lr", [0.01, 1e-6])
+def test_the_return_is_not_judged_while_only_short_episodes_have_ended(lr, tmp_path):
+    train_fn(**SMALL | {"lr": lr}, env_fn=QuickWins, log_dir=tmp_path, quiet=True)
+    assert {row["EpRewMean"] for row in rows(tmp_path)} == {"1.0"}
+    run = hints.Evidence(tmp_path)
+    assert not run.is_stuck and hints.find_hints(run) == []
 
 
 def test_a_slow_rank_is_named(tmp_path, monkeypatch):
