@@ -13,12 +13,12 @@ ninja() {
 }
 
 # One run of the benchmark preset on one core, unless it has a curve: FOLDER NAME GAME [FLAG...]
-# 8M steps take about 80 minutes of a Zen 3 core.
+# 8M steps take about 75 minutes of a Zen 3 core. With $minutes, the run is stopped after that long.
 trial() {
     local run=$1/$2/$3 curve=docs/curves/$2/progress-$3.csv
     [ -e "$curve" ] && return
-    ppg-mpi train --preset benchmark --env_name "$3" --seed 0 --threads 1 --quiet --log_dir "$run" --resume \
-        "${@:4}" || return
+    timeout --foreground "${minutes:-0}m" ppg-mpi train --preset benchmark --env_name "$3" --seed 0 --threads 1 \
+        --quiet --log_dir "$run" --resume "${@:4}" || [ $? = 124 ] || return
     mkdir -p "${curve%/*}"
     [ -e "$run/eval.csv" ] && cp "$run/eval.csv" "${curve%/*}/eval-$3.csv"
     awk -F, '
@@ -37,23 +37,23 @@ trials() {
 more() {
     {
         printf 'benchmark-easy-run1 %s --seed 1\n' starpilot dodgeball maze plunder
-        printf 'benchmark-200-easy-run0 %s --num_levels 200 --eval_every 1M\n' starpilot maze
-        printf 'benchmark-hard-run0 %s --distribution_mode hard\n' starpilot bigfish
+        printf 'benchmark-200-easy-run0 %s --interacts_total 4M --num_levels 200 --eval_every 1M\n' starpilot maze
+        printf 'benchmark-hard-run0 %s --interacts_total 4M --distribution_mode hard\n' starpilot bigfish
     } | trials
 }
 
-# Each takes one ingredient away, but for the last, which adds an auxiliary phase.
+# Each changes one ingredient, and gets the same time. So make them all on one machine, with nothing else running.
 ablations() {
     while read -r name flags; do
-        for game in starpilot maze; do echo "ablation-$name-easy-run0 $game $flags --interacts_total 2.5M"; done
-    done <<'LIST' | trials
-whole
+        for game in starpilot maze; do echo "ablation-$name-easy-run0 $game${flags:+ $flags}"; done
+    done <<'LIST' | minutes=12 trials
+whole --seed 2
+distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99 --aux_fraction 0.5
+two-epochs --n_epoch_pi 2 --n_epoch_vf 2
+adam --optimizer adam --lr 5e-4
 no-change --change_coef 0
 no-last-action --last_action false
-unhalved --lr_halved_at none
-fixed-horizon --horizon_growth 1
 shallower --blocks 0,1,1
-distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99
 LIST
 }
 
