@@ -36,9 +36,8 @@ trials() {
 
 more() {
     {
-        printf 'benchmark-easy-run1 %s --seed 1\n' starpilot dodgeball maze plunder
         printf 'benchmark-200-easy-run0 %s --interacts_total 4M --num_levels 200 --eval_every 1M\n' starpilot maze
-        printf 'benchmark-hard-run0 %s --interacts_total 4M --distribution_mode hard\n' starpilot bigfish
+        printf 'benchmark-hard-run0 %s --interacts_total 3M --distribution_mode hard\n' starpilot bigfish
     } | trials
 }
 
