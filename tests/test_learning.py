@@ -148,7 +148,7 @@ def test_the_biped_learns_to_stay_up():
         preset="mimic",
         workers=1,
         hidden_sizes=(64,),
-        interacts_total=80_000,
+        interacts_total=160_000,  # Episodes grow 1.6 to 1.8 times over seeds. With half, some miss the bar.
         seed=0,
         log_dir=None,
         callback=rows.append,
