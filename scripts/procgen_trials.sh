@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Runs that have yet to be made: the end of a check of fidelity, and the proof of --preset benchmark. The same command
+# Runs that have yet to be made: the end of a check of fidelity, and the ablations of --preset benchmark. The same command
 # goes on after a stop or a kill. Run it in the project's folder.
-#     scripts/procgen_trials.sh FOLDER [ninja | more | ablations]
+#     scripts/procgen_trials.sh FOLDER [ninja | ablations]
 set -euo pipefail
 folder=$1
 
@@ -13,14 +13,13 @@ ninja() {
 }
 
 # One run of the benchmark preset on one core, unless it has a curve: FOLDER NAME GAME [FLAG...]
-# 8M steps take about 75 minutes of a Zen 3 core. With $minutes, the run is stopped after that long.
+# With $minutes, the run is stopped after that long.
 trial() {
     local run=$1/$2/$3 curve=docs/curves/$2/progress-$3.csv
     [ -e "$curve" ] && return
     timeout --foreground "${minutes:-0}m" ppg-mpi train --preset benchmark --env_name "$3" --seed 0 --threads 1 \
         --quiet --log_dir "$run" --resume "${@:4}" || [ $? = 124 ] || return
     mkdir -p "${curve%/*}"
-    [ -e "$run/eval.csv" ] && cp "$run/eval.csv" "${curve%/*}/eval-$3.csv"
     awk -F, '
         NR == 1 { for (i = 1; i <= NF; i++) column[$i] = i; print "Misc/InteractCount,EpRewMean,Misc/TimeElapsed"; next }
         { steps = $column["Misc/InteractCount"]; score = $column["EpRewMean"]; time = $column["Misc/TimeElapsed"] }
@@ -32,13 +31,6 @@ trial() {
 trials() {
     export -f trial
     xargs -P "$(nproc)" -L 1 bash -c 'trial "$@"' - "$folder"
-}
-
-more() {
-    {
-        printf 'benchmark-200-easy-run0 %s --interacts_total 4M --num_levels 200 --eval_every 1M\n' starpilot maze
-        printf 'benchmark-hard-run0 %s --interacts_total 3M --distribution_mode hard\n' starpilot bigfish
-    } | trials
 }
 
 # Each changes one ingredient, and gets the same time. So make them all on one machine, with nothing else running.
@@ -56,4 +48,4 @@ shallower --blocks 0,1,1
 LIST
 }
 
-for part in ${2:-ninja more ablations}; do "$part"; done
+for part in ${2:-ninja ablations}; do "$part"; done
