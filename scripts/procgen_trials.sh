@@ -12,12 +12,11 @@ ninja() {
         --log_dir "$folder/ninja" --resume
 }
 
-# One run of the benchmark preset on one core, unless it has a curve: FOLDER NAME GAME [FLAG...]
-# With $minutes, the run is stopped after that long.
+# 12 minutes of the benchmark preset on one core, unless it has a curve: FOLDER NAME GAME [FLAG...]
 trial() {
     local run=$1/$2/$3 curve=docs/curves/$2/progress-$3.csv
     [ -e "$curve" ] && return
-    timeout --foreground "${minutes:-0}m" ppg-mpi train --preset benchmark --env_name "$3" --seed 0 --threads 1 \
+    timeout --foreground 12m ppg-mpi train --preset benchmark --env_name "$3" --seed 0 --threads 1 \
         --quiet --log_dir "$run" --resume "${@:4}" || [ $? = 124 ] || return
     mkdir -p "${curve%/*}"
     awk -F, '
@@ -37,7 +36,7 @@ trials() {
 ablations() {
     while read -r name flags; do
         for game in starpilot maze; do echo "ablation-$name-easy-run0 $game${flags:+ $flags}"; done
-    done <<'LIST' | minutes=12 trials
+    done <<'LIST' | trials
 whole --seed 2
 distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99 --aux_fraction 0.5
 two-epochs --n_epoch_pi 2 --n_epoch_vf 2
