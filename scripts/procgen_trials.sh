@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs that have yet to be made: the end of a check of fidelity, and the ablations of --preset benchmark. The same command
-# goes on after a stop or a kill. Run it in the project's folder.
+# A check of the auxiliary phase against the authors' runs, and the ablations of --preset benchmark. The same
+# command goes on after a stop or a kill. Run it in the project's folder.
 #     scripts/procgen_trials.sh FOLDER [ninja | ablations]
 set -euo pipefail
 folder=$1
@@ -33,17 +33,18 @@ trials() {
 }
 
 # Each changes one ingredient, and gets the same time. So make them all on one machine, with nothing else running.
+# The picture's change is never learned on starpilot, which scrolls, so dodgeball stands in for it there.
 ablations() {
-    while read -r name flags; do
-        for game in starpilot maze; do echo "ablation-$name-easy-run0 $game${flags:+ $flags}"; done
+    while read -r name games flags; do
+        for game in ${games//,/ }; do echo "ablation-$name-easy-run0 $game${flags:+ $flags}"; done
     done <<'LIST' | trials
-whole --seed 2
-distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99 --aux_fraction 0.5
-two-epochs --n_epoch_pi 2 --n_epoch_vf 2
-adam --optimizer adam --lr 5e-4
-no-change --change_coef 0
-no-last-action --last_action false
-shallower --blocks 0,1,1
+whole starpilot,maze,dodgeball --seed 2
+distilled starpilot,maze,dodgeball --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99 --aux_fraction 0.5
+two-epochs starpilot,maze --n_epoch_pi 2 --n_epoch_vf 2
+adam starpilot,maze --optimizer adam --lr 5e-4
+no-change maze,dodgeball --change_coef 0
+no-last-action starpilot,maze --last_action false
+shallower starpilot,maze --blocks 0,1,1
 LIST
 }
 
