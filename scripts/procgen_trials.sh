@@ -12,39 +12,44 @@ ninja() {
         --log_dir "$folder/ninja" --resume
 }
 
-# 12 minutes of the benchmark preset on one core, unless it has a curve: FOLDER NAME GAME [FLAG...]
+# The start of a benchmark run on one core, unless it has a curve: FOLDER NAME GAME STEPS [FLAG...]
+# It is stopped from outside, since a lower interacts_total would change its schedules.
 trial() {
     local run=$1/$2/$3 curve=docs/curves/$2/progress-$3.csv
     [ -e "$curve" ] && return
-    timeout --foreground 12m ppg-mpi train --preset benchmark --env_name "$3" --seed 0 --threads 1 \
-        --quiet --log_dir "$run" --resume "${@:4}" || [ $? = 124 ] || return
+    ppg-mpi train --preset benchmark --env_name "$3" --seed 0 --threads 1 --quiet --log_dir "$run" --resume "${@:5}" &
+    until awk -F, -v last="$4" 'NR > 1 && $2 >= last { done = 1 } END { exit !done }' "$run/progress.csv" 2>/dev/null; do
+        kill -0 $! 2>/dev/null || return
+        sleep 5
+    done
+    kill $! && wait $!
     mkdir -p "${curve%/*}"
-    awk -F, '
-        NR == 1 { for (i = 1; i <= NF; i++) column[$i] = i; print "Misc/InteractCount,EpRewMean,Misc/TimeElapsed"; next }
-        { steps = $column["Misc/InteractCount"]; score = $column["EpRewMean"]; time = $column["Misc/TimeElapsed"] }
-        steps % 16384 == 0 && score != "nan" { printf "%d,%.2f,%d\n", steps, score, time }
+    awk -F, -v last="$4" '
+        NR == 1 { print "Misc/InteractCount,EpRewMean" }
+        NR > 1 && $2 <= last && $2 % 16384 == 0 && $3 != "nan" { printf "%d,%.2f\n", $2, $3 }
     ' "$run/progress.csv" >"$curve"
 }
 
-# Reads lines of NAME GAME [FLAG...], and keeps every core busy with them.
+# Reads lines of NAME GAME STEPS [FLAG...], and keeps every core busy with them.
 trials() {
     export -f trial
     xargs -P "$(nproc)" -L 1 bash -c 'trial "$@"' - "$folder"
 }
 
-# Each changes one ingredient, and gets the same time. So make them all on one machine, with nothing else running.
+# Each changes one ingredient, and gets the steps that it makes while the whole preset makes 1M (docs/results.md).
+# A clock would not be fair: a shared machine's speed can halve from one run to the next.
 # The picture's change is never learned on starpilot, which scrolls, so dodgeball stands in for it there.
 ablations() {
-    while read -r name games flags; do
-        for game in ${games//,/ }; do echo "ablation-$name-easy-run0 $game${flags:+ $flags}"; done
+    while read -r name games steps flags; do
+        for game in ${games//,/ }; do echo "ablation-$name $game $steps${flags:+ $flags}"; done
     done <<'LIST' | trials
-whole starpilot,maze,dodgeball --seed 2
-distilled starpilot,maze,dodgeball --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99 --aux_fraction 0.5
-two-epochs starpilot,maze --n_epoch_pi 2 --n_epoch_vf 2
-adam starpilot,maze --optimizer adam --lr 5e-4
-no-change maze,dodgeball --change_coef 0
-no-last-action starpilot,maze --last_action false
-shallower starpilot,maze --blocks 0,1,1
+whole-easy-run2 starpilot,maze,dodgeball 1000000 --seed 2
+distilled-easy-run0 starpilot,maze,dodgeball 670000 --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99 --aux_fraction 0.5
+two-epochs-easy-run0 starpilot,maze 640000 --n_epoch_pi 2 --n_epoch_vf 2
+adam-easy-run0 starpilot,maze 1040000 --optimizer adam --lr 5e-4
+no-change-easy-run0 maze,dodgeball 1020000 --change_coef 0
+no-last-action-easy-run0 starpilot,maze 1030000 --last_action false
+shallower-easy-run0 starpilot,maze 1100000 --blocks 0,1,1
 LIST
 }
 
