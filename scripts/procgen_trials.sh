@@ -50,6 +50,8 @@ adam-easy-run0 starpilot,maze 1040000 --optimizer adam --lr 5e-4
 no-change-easy-run0 maze,dodgeball 1020000 --change_coef 0
 no-last-action-easy-run0 starpilot,maze 1030000 --last_action false
 shallower-easy-run0 starpilot,maze 1100000 --blocks 0,1,1
+flattened-easy-run0 starpilot 850000 --encoder impala --change_coef 0
+fixed-horizon-easy-run0 starpilot 3997696 --interacts_total 4M --horizon_growth 1
 LIST
 }
 
