@@ -43,15 +43,17 @@ ablations() {
     while read -r name games steps flags; do
         for game in ${games//,/ }; do echo "ablation-$name $game $steps${flags:+ $flags}"; done
     done <<'LIST' | trials
-whole-easy-run2 starpilot,maze,dodgeball 1000000 --seed 2
+fixed-horizon-easy-run0 starpilot 3997696 --interacts_total 4M --horizon_growth 1
 distilled-easy-run0 starpilot,maze,dodgeball 670000 --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99 --aux_fraction 0.5
-two-epochs-easy-run0 starpilot,maze 640000 --n_epoch_pi 2 --n_epoch_vf 2
-adam-easy-run0 starpilot,maze 1040000 --optimizer adam --lr 5e-4
-no-change-easy-run0 maze,dodgeball 1020000 --change_coef 0
-no-last-action-easy-run0 starpilot,maze 1030000 --last_action false
 shallower-easy-run0 starpilot,maze 1100000 --blocks 0,1,1
 flattened-easy-run0 starpilot 850000 --encoder impala --change_coef 0
-fixed-horizon-easy-run0 starpilot 3997696 --interacts_total 4M --horizon_growth 1
+adam-easy-run0 starpilot 1040000 --optimizer adam --lr 5e-4
+two-epochs-easy-run0 starpilot 640000 --n_epoch_pi 2 --n_epoch_vf 2
+no-last-action-easy-run0 maze 1030000 --last_action false
+no-change-easy-run0 maze,dodgeball 1020000 --change_coef 0
+two-epochs-easy-run0 maze 640000 --n_epoch_pi 2 --n_epoch_vf 2
+adam-easy-run0 maze 1040000 --optimizer adam --lr 5e-4
+no-last-action-easy-run0 starpilot 1030000 --last_action false
 LIST
 }
 
