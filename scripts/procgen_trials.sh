@@ -38,7 +38,7 @@ trials() {
 
 # Each changes one ingredient, and gets the steps that it makes while the whole preset makes 1M (docs/results.md).
 # A clock would not be fair: a shared machine's speed can halve from one run to the next.
-# The picture's change is never learned on starpilot, which scrolls, so dodgeball stands in for it there.
+# The horizon hardly grows in 1M steps, so it gets a whole run of 4M, which is first since it is longest.
 ablations() {
     while read -r name games steps flags; do
         for game in ${games//,/ }; do echo "ablation-$name $game $steps${flags:+ $flags}"; done
@@ -50,10 +50,7 @@ flattened-easy-run0 starpilot 850000 --encoder impala --change_coef 0
 adam-easy-run0 starpilot 1040000 --optimizer adam --lr 5e-4
 two-epochs-easy-run0 starpilot 640000 --n_epoch_pi 2 --n_epoch_vf 2
 no-last-action-easy-run0 maze 1030000 --last_action false
-no-change-easy-run0 maze,dodgeball 1020000 --change_coef 0
-two-epochs-easy-run0 maze 640000 --n_epoch_pi 2 --n_epoch_vf 2
-adam-easy-run0 maze 1040000 --optimizer adam --lr 5e-4
-no-last-action-easy-run0 starpilot 1030000 --last_action false
+no-change-easy-run0 maze 1020000 --change_coef 0
 LIST
 }
 
