@@ -41,16 +41,16 @@ trials() {
 # The horizon hardly grows in 1M steps, so it gets a whole run of 4M, which is first since it is longest.
 ablations() {
     while read -r name games steps flags; do
-        for game in ${games//,/ }; do echo "ablation-$name $game $steps${flags:+ $flags}"; done
+        for game in ${games//,/ }; do echo "ablation-$name-easy-run0 $game $steps${flags:+ $flags}"; done
     done <<'LIST' | trials
-fixed-horizon-easy-run0 starpilot 3997696 --interacts_total 4M --horizon_growth 1
-distilled-easy-run0 starpilot,maze,dodgeball 670000 --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99 --aux_fraction 0.5
-shallower-easy-run0 starpilot,maze 1100000 --blocks 0,1,1
-flattened-easy-run0 starpilot 850000 --encoder impala --change_coef 0
-adam-easy-run0 starpilot 1040000 --optimizer adam --lr 5e-4
-two-epochs-easy-run0 starpilot 640000 --n_epoch_pi 2 --n_epoch_vf 2
-no-last-action-easy-run0 maze 1030000 --last_action false
-no-change-easy-run0 maze 1020000 --change_coef 0
+fixed-horizon starpilot 3997696 --interacts_total 4M --horizon_growth 1
+distilled starpilot,maze,dodgeball 670000 --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99 --aux_fraction 0.5
+shallower starpilot,maze 1100000 --blocks 0,1,1
+flattened starpilot 850000 --encoder impala --change_coef 0
+adam starpilot 1040000 --optimizer adam --lr 5e-4
+two-epochs starpilot 640000 --n_epoch_pi 2 --n_epoch_vf 2
+no-last-action maze 1030000 --last_action false
+no-change maze 1020000 --change_coef 0
 LIST
 }
 
