@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # A check of the auxiliary phase against the authors' runs, and the ablations of --preset benchmark. The same
 # command goes on after a stop or a kill. Run it in the project's folder.
-#     scripts/procgen_trials.sh FOLDER [ninja | ablations]
+#     scripts/procgen_trials.sh FOLDER [ninja | ablations | candidates]
 set -euo pipefail
 folder=$1
 
@@ -51,6 +51,22 @@ adam starpilot 1040000 --optimizer adam --lr 5e-4
 two-epochs starpilot 640000 --n_epoch_pi 2 --n_epoch_vf 2
 no-last-action maze 1030000 --last_action false
 no-change maze 1020000 --change_coef 0
+LIST
+}
+
+# Candidates for a better preset, on the first 4M steps of its 8M schedule. "lean" drops the two ingredients
+# that gave nothing in the ablations, and each of the others changes one more thing.
+candidates() {
+    local lean="--blocks 0,1,1 --horizon_growth 1"
+    while read -r name flags; do
+        for game in ninja caveflyer starpilot plunder; do
+            echo "candidate-$name-easy-run0 $game 3997696 $lean${flags:+ $flags}"
+        done
+    done <<'LIST' | trials
+lean
+distilled --n_pi 8 --n_aux_epochs 1 --aux_mbsize 8 --aux_lr 2e-3 --aux_beta2 0.99 --aux_fraction 0.5
+large-batch --num_envs 64 --lr_halved_at none
+long-horizon --gamma 0.997
 LIST
 }
 

@@ -13,8 +13,8 @@ from ppg_mpi import train_fn
 from ppg_mpi.config.presets import PRESETS
 from scripts.examples.dagger import DAgger
 from scripts.examples.gail import GAIL
-from tests.envs.mimic.features import MOTION_FEATURES
 from tests.envs.toys import short_cartpole, vector_cartpole
+from tests.motion.features import MOTION_FEATURES
 from tests.support import GOLDEN, ROOT
 from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA
 

@@ -4,7 +4,7 @@ import types
 from contextlib import redirect_stderr, redirect_stdout
 
 from ppg_mpi import cli
-from ppg_mpi.job import sweep
+from ppg_mpi.sweeps import sweep
 
 
 class InlineProcess:

@@ -6,11 +6,13 @@ import pytest
 
 from tests.support import ROOT
 
-LAYERS = ["cli", "job", "plots", "evaluation", "runs", "training", "data", "machine", "models", "config"]
+LAYERS = ["cli", "sweeps", "job", "watch", "plots", "evaluation", "runs", "training", "data", "machine"]
+LAYERS += ["models", "config"]
 # These know nothing of PPG. Of each other, they know only the kernels and state.
 FOUNDATIONS = {
     "ops": {"kernels"},
-    "envs": {"state"},
+    "envs": {"state", "motion"},
+    "motion": {"envs"},
     "state": set(),
     "parallel": {"kernels"},
     "kernels": set(),

@@ -9,8 +9,8 @@ from scripts.examples.dagger import DAgger
 from scripts.examples.gail import GAIL
 from scripts.examples.plr import PLR
 from tests import lessons
-from tests.envs.mimic.features import MOTION_FEATURES
 from tests.features import FEATURES
+from tests.motion.features import MOTION_FEATURES
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("learning")]
 

@@ -23,7 +23,6 @@ from ppg_mpi.evaluation.episodes import DEFAULT_SEED, MAX_STEPS, Player, Score, 
 from ppg_mpi.evaluation.report import Result, as_json, as_text
 from ppg_mpi.evaluation.stored_task import task_to_play
 from ppg_mpi.evaluation.video import check_video_file, record_video
-from ppg_mpi.job.sweep import OUTPUT
 from ppg_mpi.parallel.failure import end_job_on_failure
 from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.world import World
@@ -41,6 +40,7 @@ from ppg_mpi.plots.table import aligned, intervals_as_text, number
 from ppg_mpi.plots.table import as_json as groups_as_json
 from ppg_mpi.runs.sources import SavedModel, Source, load_model, read_source
 from ppg_mpi.runs.weights import BEST_FILE, SNAPSHOTS
+from ppg_mpi.sweeps.sweep import OUTPUT
 
 MOST_EPISODES = 10**6
 CSV_COLUMNS = ["levels", "level", "seed", "return", "length", "finished"]

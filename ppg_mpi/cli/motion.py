@@ -10,13 +10,13 @@ import numpy as np
 from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import Rule
 from ppg_mpi.envs.imports import installed, require_mujoco
-from ppg_mpi.envs.mimic import biped
-from ppg_mpi.envs.mimic.files import as_text, read_table
-from ppg_mpi.envs.mimic.motion import as_table
-from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
-from ppg_mpi.envs.mimic.skeleton import AXES
-from ppg_mpi.envs.mimic.sources import is_mjcf
 from ppg_mpi.errors import InputError, install_hint
+from ppg_mpi.motion import biped
+from ppg_mpi.motion.files import as_text, read_table
+from ppg_mpi.motion.motion import as_table
+from ppg_mpi.motion.options import POLICY_HZ, Options
+from ppg_mpi.motion.retargeting.skeleton import AXES
+from ppg_mpi.motion.sources import is_mjcf
 
 CHARACTER_HELP = "an MJCF file, or DeepMimic's character file (default: the built-in biped)"
 
@@ -53,8 +53,8 @@ def _play(parser: Parser, argv: list[str]) -> None:
     fps = Rule("", at_least=1, at_most=10_000).read("--fps", flags.fps, float)
     check_video_file(flags.video)
     require_mujoco()
-    from ppg_mpi.envs.mimic.clip import read_character, read_motion
-    from ppg_mpi.envs.mimic.picture import COLORS, HEIGHT, WIDTH, Camera
+    from ppg_mpi.motion.clip import read_character, read_motion
+    from ppg_mpi.motion.picture import COLORS, HEIGHT, WIDTH, Camera
 
     character = read_character(flags.character and str(flags.character))
     motion = read_motion(
@@ -100,9 +100,9 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     require_mujoco()
     if not installed("mink"):
         raise InputError(f"Converting BVH needs mink. {install_hint('mimic')}")
-    from ppg_mpi.envs.mimic import qpos
-    from ppg_mpi.envs.mimic.clip import read_character
-    from ppg_mpi.envs.mimic.conversion import Choices, convert
+    from ppg_mpi.motion import qpos
+    from ppg_mpi.motion.clip import read_character
+    from ppg_mpi.motion.retargeting.conversion import Choices, convert
 
     character = read_character(flags.character and str(flags.character))
     is_robot = is_mjcf(flags.character)

@@ -26,9 +26,9 @@ from ppg_mpi.plots.groups import (
     read_run,
     split_off_repeats,
 )
-from ppg_mpi.plots.hints import Evidence, find_hints
 from ppg_mpi.plots.scores import aggregate, compare, reached
 from ppg_mpi.plots.table import as_json, as_text, intervals_as_text, reach_as_text
+from ppg_mpi.watch.hints import Evidence, find_hints
 
 FORMATS = (".png", ".pdf", ".svg")
 
@@ -77,8 +77,8 @@ def _diagnose(flags: argparse.Namespace) -> int:
     hints = find_hints(run)
     print("\n".join(f"hint: {hint}" for hint in hints) or "No hints.", flush=True)
     if flags.out:
-        from ppg_mpi.plots.diagnostics import draw_diagnostics
         from ppg_mpi.plots.figure import save
+        from ppg_mpi.watch.diagnostics import draw_diagnostics
 
         save(draw_diagnostics(run, hints), flags.out)
         _note(f"Wrote {flags.out}")

@@ -13,14 +13,14 @@ from typing import Any
 from ppg_mpi.cli.flags import Parser, read_flags, train_parser
 from ppg_mpi.config.values import Rule
 from ppg_mpi.errors import InputError
-from ppg_mpi.job import slurm
-from ppg_mpi.job.sweep import OUTPUT, Sweep
-from ppg_mpi.job.sweep_plan import PlannedRun, plan_runs, read_grid
 from ppg_mpi.parallel.launcher import launched_processes
 from ppg_mpi.plots.columns import return_column
 from ppg_mpi.plots.groups import group_runs, read_run
 from ppg_mpi.plots.scores import FINAL_SHARE, final_scores
 from ppg_mpi.plots.table import aligned, number
+from ppg_mpi.sweeps import slurm
+from ppg_mpi.sweeps.sweep import OUTPUT, Sweep
+from ppg_mpi.sweeps.sweep_plan import PlannedRun, plan_runs, read_grid
 
 AddFlags = Callable[[Parser], Parser]
 

@@ -11,17 +11,17 @@ from ppg_mpi.cli.flags import Parser
 from ppg_mpi.config import read_settings
 from ppg_mpi.config.values import Rule, show
 from ppg_mpi.errors import InputError
-from ppg_mpi.job import slurm
-from ppg_mpi.job.search import UNTUNED, Goal, Search, as_words
-from ppg_mpi.job.search_record import FINALS, RECORD, TRIALS, SearchRecord
-from ppg_mpi.job.search_rules import FAILED, FINISHED, RUNNING, importances
-from ppg_mpi.job.search_space import FORMS, read_space
-from ppg_mpi.job.sweep import OUTPUT
-from ppg_mpi.job.sweep_plan import MOST_RUNS
 from ppg_mpi.plots.columns import RECENT_RETURN
 from ppg_mpi.plots.statistics import student_interval
 from ppg_mpi.plots.table import aligned, number
 from ppg_mpi.runs import files
+from ppg_mpi.sweeps import slurm
+from ppg_mpi.sweeps.search import UNTUNED, Goal, Search, as_words
+from ppg_mpi.sweeps.search_record import FINALS, RECORD, TRIALS, SearchRecord
+from ppg_mpi.sweeps.search_rules import FAILED, FINISHED, RUNNING, importances
+from ppg_mpi.sweeps.search_space import FORMS, read_space
+from ppg_mpi.sweeps.sweep import OUTPUT
+from ppg_mpi.sweeps.sweep_plan import MOST_RUNS
 
 BEST = "best.toml"
 SLURM_TASKS = 4

@@ -11,9 +11,9 @@ from rich.live import Live
 from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import Rule
 from ppg_mpi.errors import InputError
-from ppg_mpi.plots.overview import glance_at, is_run, runs_under
 from ppg_mpi.plots.samples import MOST_ROWS
-from ppg_mpi.plots.terminal import run_view, sweep_view
+from ppg_mpi.watch.overview import glance_at, is_run, runs_under
+from ppg_mpi.watch.terminal import run_view, sweep_view
 
 RUNS_IN_A_PIPE = 40
 

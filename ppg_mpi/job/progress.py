@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ppg_mpi.errors import InputError, discard_output
-from ppg_mpi.plots.hints import Evidence, find_hints
 from ppg_mpi.plots.table import duration
 from ppg_mpi.runs.logs import PROGRESS
 from ppg_mpi.training.base_phase import BasePhase
 from ppg_mpi.training.loop import TrainingLoop
+from ppg_mpi.watch.hints import Evidence, find_hints
 
 LONGEST_SILENCE = 20.0
 SHORTEST_GAP = 1.0  # Small models make many iterations a second.

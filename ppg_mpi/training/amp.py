@@ -1,7 +1,7 @@
 """Adversarial motion priors (Peng et al., arXiv 2104.02180), for the mimic task with style=amp.
 
 A discriminator learns to tell two successive states of the clips from two of the policy's, and the policy
-earns what fools it. Both kinds come in the observation's last parts, as envs/mimic/styled.py describes.
+earns what fools it. Both kinds come in the observation's last parts, as motion/styled.py describes.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Log columns from which plots/hints.py tells that a task or a job is set up wrongly."""
+"""Log columns from which watch/hints.py tells that a task or a job is set up wrongly."""
 
 import numpy as np
 from torch import Tensor

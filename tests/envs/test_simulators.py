@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from ppg_mpi import Config, Trainer, cli, train_fn
 from ppg_mpi.envs import ActionSpec, ObservationSpec, make_envs, tensors
 from ppg_mpi.errors import InputError, SharedError
-from ppg_mpi.job.sweep_plan import as_flags, plan_runs
+from ppg_mpi.sweeps.sweep_plan import as_flags, plan_runs
 from scripts.examples.hover import Hover
 from tests.envs.toys import robot
 from tests.support import ROOT

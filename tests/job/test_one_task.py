@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from ppg_mpi import Config, Trainer, cli, load_policy, train_fn
 from ppg_mpi.errors import InputError
-from ppg_mpi.job.sweep_plan import plan_runs, read_grid
+from ppg_mpi.sweeps.sweep_plan import plan_runs, read_grid
 from tests.envs.toys import Anything
 from tests.support import ROOT
 from tests.tasks import CARTPOLE, SCHEDULE, flags

@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
-from ppg_mpi.envs.mimic.task import make_characters
+from ppg_mpi.motion.options import POLICY_HZ, Options
+from ppg_mpi.motion.task import make_characters
 
 
 class MimicEnv(gymnasium.Env[Any, np.ndarray]):

@@ -1,0 +1,136 @@
+"""A character with its gains and its motions, read from the files that the options name."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.motion import biped, qpos
+from ppg_mpi.motion.character import Character
+from ppg_mpi.motion.deepmimic import DeepMimicCharacter, read_gains
+from ppg_mpi.motion.files import Table, read_table
+from ppg_mpi.motion.motion import Motion, Motions, deepmimic_motion
+from ppg_mpi.motion.options import Options
+from ppg_mpi.motion.physics import dynamic_model, survey
+from ppg_mpi.motion.robot import Robot
+from ppg_mpi.motion.sources import checksum_with_includes, is_mjcf, listed_clips
+
+_NEAR_THE_GROUND = 0.02  # metres
+
+
+def read_character(path: str | None, check_keys: bool = True) -> Character:
+    if path and is_mjcf(path):
+        return Robot(path)
+    return DeepMimicCharacter(_table(path, biped.character, check_keys))
+
+
+def read_motion(path: str | None, character: Character, options: Options = Options()) -> Motion:  # noqa: B008
+    if not isinstance(character, Robot):
+        if path and path.lower().endswith(".csv"):
+            raise InputError(f"{path} is a robot's clip. Give that robot's MJCF file as character.")
+        return deepmimic_motion(_table(path, biped.walk, options.check_keys), character, options.loop_turns)
+    if not path:
+        raise InputError(f"{character.where} needs a motion of its own. Give a CSV.")
+    poses = qpos.read_poses(path, character, options.quaternion)
+    return Motion(
+        poses, np.full(len(poses) - 1, 1 / options.fps), character, options.loop, options.loop_turns
+    )
+
+
+class Clip:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        character = self.character = read_character(options.character, options.check_keys)
+        self.gains = _gains(character, options)
+        listed = [clip for path in _motion_files(options) for clip in listed_clips(path)]
+        paths = self._paths = [clip.path for clip in listed]
+        self.motions = Motions([read_motion(path, character, options) for path in paths or [None]])  # type: ignore[list-item]
+        weights = np.array([clip.weight for clip in listed] or [1.0])
+        self.shares = weights / weights.sum()  # of the episodes
+        stems = [Path(path).stem for path in paths]
+        self.names = [f"{stem} {at + 1}" if stems.count(stem) > 1 else stem for at, stem in enumerate(stems)]
+
+    @cached_property
+    def checksum(self) -> int:
+        """Of what the files hold, wherever they are."""
+        options = self._options
+        if isinstance(self.character, Robot) or len(self._paths) > 1:
+            return crc32(json.dumps(_checksums(options)).encode())
+        # The built-in walk is left out, since its last digits can depend on the machine's sine.
+        tables = [
+            _table(options.character, biped.character, options.check_keys),
+            _table(options.controller, biped.controller, options.check_keys),
+            *(read_table(path, options.check_keys) for path in self._paths),
+        ]
+        return crc32(json.dumps([table.content for table in tables], sort_keys=True).encode())
+
+    @cached_property
+    def model(self) -> Any:
+        return dynamic_model(self.character, self.gains, self._options)
+
+    @cached_property
+    def fall_bodies(self) -> np.ndarray:
+        """(clips, bodies): whether touching the ground with it is a fall."""
+        options, character = self._options, self.character
+        falls = np.tile([joint.falls for joint in character.joints], (len(self.shares), 1))
+        if options.fall_bodies is not None:
+            named = [character.index(body, "fall_bodies") for body in options.fall_bodies]
+            falls[:] = np.isin(range(len(character.joints)), named)
+        elif options.spare_grounded:
+            falls &= [survey(character, one.poses)[0].min(0) >= _NEAR_THE_GROUND for one in self.motions.each]
+        return falls
+
+
+def shared_clip(options: Options) -> Clip:
+    """Parsed once for each content of its files, since an evaluation makes an environment per episode."""
+    return _parsed(json.dumps(asdict(options), default=str), *_checksums(options))
+
+
+@lru_cache(maxsize=2)
+def _parsed(options: str, *checksums: str) -> Clip:
+    return Clip(Options(**json.loads(options)))
+
+
+def _motion_files(options: Options) -> list[str]:
+    return [options.motion] if isinstance(options.motion, str) else options.motion or []
+
+
+def _checksums(options: Options) -> list[str]:
+    paths = filter(None, [options.character, options.controller, *_motion_files(options)])
+    return [checksum_with_includes(path) for path in paths]
+
+
+def _gains(character: Character, options: Options) -> np.ndarray:
+    """Kp and Kd of each joint: the file's, and over them those of the `gains` option."""
+    if isinstance(character, Robot):
+        gains = character.gains.copy()
+    else:
+        gains = read_gains(_table(options.controller, biped.controller, options.check_keys), character)
+    movable = {index: character.names[index] for index in character.owners[6:]}
+    given = options.gains or {}
+    # The more of a name a pattern spells out, the later it is applied.
+    for pattern in sorted(given, key=lambda one: (one in character.names, len(one.replace("*", "")), one)):
+        found = [index for index, name in movable.items() if name == pattern or fnmatchcase(name, pattern)]
+        if not found:
+            names = list(movable.values())
+            hint = did_you_mean(pattern, names) or f" It has {', '.join(names)}."
+            raise InputError(f"gains names {pattern!r:.40}, which fits no joint of {character.where}.{hint}")
+        gains[found] = given[pattern]
+    if missing := [name for index, name in movable.items() if np.isnan(gains[index, 0])]:
+        raise InputError(
+            f"{character.where} gives no PD gains for {', '.join(missing[:3])}"
+            f"{f' and {len(missing) - 3} more' * (len(missing) > 3)}. Give their Kp and Kd in gains, such as "
+            '{"*": [40, 2], "*knee*": [100, 5]}.'
+        )
+    return gains
+
+
+def _table(path: str | None, built_in: Callable[[], dict[str, Any]], check_keys: bool = True) -> Table:
+    return read_table(path, check_keys) if path else Table(built_in(), "the built-in biped")

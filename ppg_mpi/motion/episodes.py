@@ -1,0 +1,214 @@
+"""A batch of characters as environments: starts, steps, endings and saved states."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.observations import ObservationSpec, Part
+from ppg_mpi.envs.protocol import Step
+from ppg_mpi.errors import InputError
+from ppg_mpi.motion import senses
+from ppg_mpi.motion.clip import Clip
+from ppg_mpi.motion.options import POLICY_HZ, Options
+from ppg_mpi.motion.physics import ALL, Bodies, Rows, Simulations
+from ppg_mpi.motion.picture import COLORS, Camera
+from ppg_mpi.motion.starts import Starts
+from ppg_mpi.motion.steering import Steering
+from ppg_mpi.motion.targets import Targets
+from ppg_mpi.motion.variation import Variation
+
+START_CLEARANCE = 0.001
+PUSHES, NOISE, GOALS, EXAMPLES = 2, 3, 4, 5  # random streams
+
+
+class Characters(ABC):
+    """A subclass says how their likeness to the clips is judged, and what they see."""
+
+    on_resume = ""
+    steps_on_any_thread = True
+    frames_per_second = float(POLICY_HZ)
+
+    def __init__(self, clip: Clip, options: Options, targets: Targets, num_envs: int, seed: int) -> None:
+        self.clip, self._options, self._targets, self.num_envs = clip, options, targets, num_envs
+        character = clip.character
+        self._fall_bodies = clip.fall_bodies
+        self._actual = Simulations(clip.model, character, num_envs)
+        self._starts = Starts(clip, options)
+        self._steering = None if options.goal == "none" else Steering(clip, options.goal, num_envs)
+        self._camera: Camera | None = None
+
+        size, bound = character.velocity_size - 6, self._targets.bound
+        self.action_spec = ActionSpec(
+            "box", (size,), (size,), "float32", (-bound,) * size, (bound,) * size, spread=self._targets.spread
+        )
+        self._clips, self._steps, self._step_limits = np.zeros((3, num_envs), np.int64)
+        self._start_times = np.zeros(num_envs)  # in the clip
+        self._last_actions = np.zeros((num_envs, size))
+        self.restart(seed)
+        self.observation_spec = ObservationSpec(
+            "vector", self._observations.shape[1:], "float32", self._parts if len(self._parts) > 1 else ()
+        )
+
+    @abstractmethod
+    def _judge(self, bodies: Bodies, fell: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """After a step: the reward and the observation's parts. It may add to `fell`."""
+
+    @abstractmethod
+    def _look(self, bodies: Bodies, rows: Rows) -> dict[str, np.ndarray]:
+        """The parts of these characters' observations, between steps."""
+
+    @abstractmethod
+    def _clear(self, rows: Rows) -> None:
+        """These characters begin new episodes."""
+
+    @abstractmethod
+    def _summary(self, row: int) -> dict[str, float]:
+        """Of an episode that has ended."""
+
+    def _shown(self, bodies: Bodies) -> list[np.ndarray]:
+        """The poses in a picture."""
+        return [bodies.pose[0]]
+
+    def _seconds_left(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return np.full(len(clips), np.inf)
+
+    def restart(self, seed: int) -> None:
+        """Begin new episodes, which depend only on the seed."""
+        self._reseed(seed, draws=0, ticks=0)
+        self._starts.failures[:] = 0
+        self._begin(ALL)
+
+    def observe(self) -> np.ndarray:
+        return self._observations
+
+    def step(self, action: np.ndarray) -> Step:
+        step = self.advance(action)
+        if step.done.any():
+            self._begin(np.flatnonzero(step.done))
+        return step
+
+    def advance(self, action: np.ndarray) -> Step:
+        """Like `step`, but an episode that ends stays at its last state."""
+        self._last_actions[:] = action = self.action_spec.decode(action)
+        targets = self._targets(action, self._clips, self._times)
+        if self._variation:
+            self._variation.push(self._stream(PUSHES))
+            targets = self._variation.reached(targets)
+        blew_up = self._actual.step(targets)
+        self._steps += 1
+        self._ticks += 1
+
+        bodies = self._actual.bodies()
+        fell = blew_up | ((self._actual.clearance() <= 0) & self._fall_bodies[self._clips]).any(1)
+        reward, parts = self._judge(bodies, fell)
+        self._observations = _joined(parts)
+        done = fell | (self._steps >= self._step_limits)
+        if ended := np.flatnonzero(done).tolist():
+            self._starts.record(self._clips[ended], self._times[ended], fell[ended])
+        could_go_on = ~fell & (self._seconds_left(self._clips, self._times) > 1e-9)
+        timed_out = {row: self._observations[row] for row in ended if could_go_on[row]}
+        terminal = {row: self._observations[row] for row in ended if not could_go_on[row]}
+        infos = {row: self._summary(row) | {"fell": float(fell[row])} for row in ended}
+        return Step(reward.astype(np.float32), done, timed_out, infos, (), terminal)
+
+    def steer(self, heading: float | None, target: np.ndarray | None, speed: float | None) -> None:
+        if not self._steering:
+            raise ValueError("This task has no goal to steer. Train with goal set to heading or target.")
+        self._steering.steer(heading, target, speed)
+        self._look_again(ALL)
+
+    def render(self) -> np.ndarray:
+        """The first character and its goal."""
+        bodies = self._actual.bodies()
+        poses = self._shown(bodies)
+        self._camera = self._camera or Camera(self.clip.character, COLORS[: len(poses)])
+        goal = self._steering.marker(bodies.pose)[0] if self._steering else None
+        return self._camera.take(poses, goal)
+
+    def state_dict(self) -> dict[str, Any]:
+        arrays = {name: array.copy() for name, array in self._arrays().items()}
+        counts = {"seed": self._seed, "draws": self._draws, "ticks": self._ticks}
+        return arrays | counts | {"checksum": self.clip.checksum}
+
+    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+        if state["checksum"] != self.clip.checksum:
+            raise InputError(
+                "The motion, character or controller file is not the one that this run trained on. "
+                "Put that back, or start a new run from this one's weights with init_from."
+            )
+        if state["physics"].shape != self._actual.state.shape:  # Another version of MuJoCo saved it.
+            return False
+        self._reseed(state["seed"], state["draws"], state.get("ticks", 0))
+        self._observations = self._observations.copy()
+        for name, array in self._arrays().items():
+            array[:] = state.get(name, 0)  # Older runs lack those that their options never used.
+        return True
+
+    def close(self) -> None:
+        if self._camera:
+            self._camera.close()
+            self._camera = None
+
+    @property
+    def _times(self) -> np.ndarray:
+        return self._start_times + self._steps / POLICY_HZ
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {
+            "physics": self._actual.state,
+            "observations": self._observations,
+            "clips": self._clips,
+            "steps": self._steps,
+            "step_limits": self._step_limits,
+            "start_times": self._start_times,
+            "failures": self._starts.failures,
+        } | (self._steering.arrays() if self._steering else {})
+
+    def _reseed(self, seed: int, draws: int, ticks: int) -> None:
+        """`draws` counts the times that episodes began, and `ticks` the steps."""
+        self._seed, self._draws, self._ticks = seed, draws, ticks
+        amount = float(self._options.randomize)
+        self._variation = Variation(self.clip.character, self._actual, amount, seed) if amount else None
+
+    def _stream(self, purpose: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, self._ticks, purpose])
+
+    def _begin(self, rows: Rows) -> None:
+        """Reference state initialisation."""
+        self._draws += 1
+        rng = np.random.default_rng([self._seed, self._draws])
+        clips, times = self._starts.draw(rng, len(self._clips[rows]))
+        pose, velocity = self.clip.motions.at(clips, times)
+        self._actual.place(pose, velocity, rows)
+        self._actual.lift(np.maximum(START_CLEARANCE - self._actual.clearance(rows).min(1), 0), rows)
+        steps_left = np.ceil(self._seconds_left(clips, times) * POLICY_HZ)
+        self._step_limits[rows] = np.minimum(round(self._options.episode_seconds * POLICY_HZ), steps_left)
+        self._clips[rows], self._start_times[rows] = clips, times
+        self._steps[rows] = self._last_actions[rows] = 0
+        self._clear(rows)
+        if self._steering:
+            self._steering.begin(rows, clips, pose, rng)
+        self._look_again(rows)
+
+    def _look_again(self, rows: Rows) -> None:
+        parts = self._look(self._actual.bodies(rows), rows)
+        self._parts = tuple(Part((name,), part.shape[1:]) for name, part in parts.items())
+        if rows is ALL:
+            self._observations = _joined(parts)
+        else:
+            self._observations = self._observations.copy()  # The last step's final observations are views.
+            self._observations[rows] = _joined(parts)
+
+    def _sense(self, bodies: Bodies, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """The pose as a robot measures it, and the observation's part `sensors`."""
+        pose, velocity = bodies.pose, bodies.velocity
+        if self._variation:
+            pose, velocity = self._variation.measured(bodies, rows, self._stream(NOISE))
+        return pose, senses.sensors(self.clip.character, pose, velocity, self._last_actions[rows])
+
+
+def _joined(parts: dict[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate(list(parts.values()), 1, dtype=np.float32)

@@ -1,0 +1,93 @@
+"""DeepMimic's state and reward, for all characters at once."""
+
+import numpy as np
+
+from ppg_mpi.motion import rotations
+from ppg_mpi.motion.character import Character
+from ppg_mpi.motion.physics import Bodies
+
+REWARD_WEIGHTS = {"pose": 0.5, "velocity": 0.05, "end_effectors": 0.15, "root": 0.2, "center_of_mass": 0.1}
+
+
+def state(bodies: Bodies, phase: np.ndarray, turns: np.ndarray | None = None) -> np.ndarray:
+    """The phase, the root's height, then 9 numbers for each body's place, then 6 for each one's velocity.
+
+    `turns` is how far a loop has turned about Y. The policy cannot count cycles, so each must look the same.
+    """
+    root, count = bodies.pose[:, :3], len(phase)
+    vectors = np.stack(
+        [
+            bodies.centers - root[:, None],
+            bodies.axes[..., 1],
+            bodies.axes[..., 0],
+            bodies.linear,
+            bodies.angular,
+        ],
+        2,
+    )
+    turned = in_heading_frame(vectors, bodies.pose)
+    turned[:, 0, 1:] = vectors[:, 0, 1:]  # The root's axes and velocities show which way the character faces.
+    if turns is not None:
+        turned[:, 0, 1:] = rotations.rotate(rotations.about_y(-turns)[:, None], vectors[:, 0, 1:])
+    parts = [
+        phase[:, None],
+        root[:, 1:2],
+        turned[:, :, :3].reshape(count, -1),
+        turned[:, :, 3:].reshape(count, -1),
+    ]
+    return np.concatenate(parts, 1, dtype=np.float32)
+
+
+class Reward:
+    def __init__(self, character: Character) -> None:
+        self._character, joints = character, character.joints
+        weights = np.array([joint.weight for joint in joints])
+        self._weights = weights / weights.sum() * len(joints) / 15  # The scales were set for 15 joints.
+        self._mass_shares = character.masses / character.masses.sum()
+
+    def terms(self, actual: Bodies, reference: Bodies) -> np.ndarray:
+        """(N, 5), each from 0 to 1, in the order of REWARD_WEIGHTS."""
+        character, weights, dot = self._character, self._weights, rotations.dot
+        turns = (
+            rotations.angle_between(
+                actual.pose[:, character.quaternions], reference.pose[:, character.quaternions]
+            )
+            ** 2
+        )
+        shifts, speeds = (actual.pose - reference.pose) ** 2, (actual.velocity - reference.velocity) ** 2
+        pose = dot(turns, weights[character.balls]) + dot(
+            shifts[:, character.angles], weights[character.hinges]
+        )
+        velocity = dot(speeds[:, 3:], weights[character.owners[3:]])
+        ends = ((self._end_effectors(actual) - self._end_effectors(reference)) ** 2).sum((1, 2))
+        root = (
+            shifts[:, :3].sum(1)
+            + 0.1 * turns[:, 0]
+            + 0.01 * speeds[:, :3].sum(1)
+            + 0.001 * speeds[:, 3:6].sum(1)
+        )
+        drift = np.einsum("njk,j->nk", actual.linear - reference.linear, self._mass_shares)
+        return np.exp(-np.column_stack([2 * pose, 0.1 * velocity, 10 * ends, 5 * root, dot(drift, drift)]))
+
+    def _end_effectors(self, bodies: Bodies) -> np.ndarray:
+        return in_heading_frame(over_the_ground(bodies, self._character.end_effectors), bodies.pose)
+
+
+def over_the_ground(bodies: Bodies, joints: np.ndarray) -> np.ndarray:
+    """(N, joints, 3): their positions from the point on the ground below the root."""
+    return bodies.joints[:, joints] - bodies.pose[:, None, :3] * [1, 0, 1]
+
+
+def body_error(actual: Bodies, reference: Bodies) -> np.ndarray:
+    """The bodies' mean distance from the reference's, in metres, leaving out drift along the ground."""
+    drift = (actual.pose[:, :3] - reference.pose[:, :3]) * [1, 0, 1]
+    return rotations.length(actual.joints - reference.joints - drift[:, None]).mean((1, 2))
+
+
+def in_heading_frame(vectors: np.ndarray, pose: np.ndarray) -> np.ndarray:
+    """(N, ..., 3) vectors, turned about Y as far as it takes to make each root face along X."""
+    heading = rotations.heading(pose[:, 3:7]).reshape(-1, *[1] * (vectors.ndim - 2))
+    cos, sin, turned = np.cos(heading), np.sin(heading), vectors.copy()
+    turned[..., 0] = cos * vectors[..., 0] - sin * vectors[..., 2]
+    turned[..., 2] = sin * vectors[..., 0] + cos * vectors[..., 2]
+    return turned

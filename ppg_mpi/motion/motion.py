@@ -1,0 +1,168 @@
+"""Motion clips, as poses and velocities at any time."""
+
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.motion import rotations
+from ppg_mpi.motion.character import Character
+from ppg_mpi.motion.files import Table, is_number
+
+ON_THE_GROUND = np.array([1.0, 0, 1])
+# Less than this over a cycle is a rough seam, not a turn: DeepMimic's straight walk ends 7 degrees off.
+LEAST_TURN = np.radians(10)
+_KEYS = (
+    ["Frames", "Loop"],
+    [
+        "RightJoints",
+        "LeftJoints",
+        "VelFilterCutoff",
+        *(f"CycleSyncRoot{one}" for one in ("Pos", "Rot", "Height")),
+    ],
+)
+
+
+class Motion:
+    def __init__(
+        self,
+        poses: np.ndarray,
+        durations: np.ndarray,
+        character: Character,
+        loops: bool,
+        loop_turns: bool = True,
+    ) -> None:
+        """`durations` are the times from each pose to the next."""
+        self.character, self.loops = character, loops
+        poses[:, :3] -= poses[0, :3] * ON_THE_GROUND
+        velocities = character.change(poses[:-1], poses[1:]) / durations[:, None]
+        self.poses, self.velocities = poses, np.concatenate([velocities, velocities[-1:]])
+        self.times = np.concatenate([[0], durations.cumsum()])
+        self.duration = float(self.times[-1])
+        self.cycle_offset = (poses[-1, :3] - poses[0, :3]) * ON_THE_GROUND
+        self.cycle_turn = cycle_turn(poses) if self.loops and loop_turns else 0.0
+        for shared in self.poses, self.velocities, self.times, self.cycle_offset:
+            shared.flags.writeable = False
+
+    def at(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return Motions([self]).at(np.zeros(len(times), int), times)
+
+
+class Motions:
+    """Several clips in one table. Each method takes a clip's index and a time in it, for each character."""
+
+    def __init__(self, motions: list[Motion]) -> None:
+        self.each, self._character = motions, motions[0].character
+        self.loops, self.durations, self.cycle_turns, self._cycle_offsets = (
+            np.array([getattr(motion, name) for motion in motions])
+            for name in ("loops", "duration", "cycle_turn", "cycle_offset")
+        )
+        self._poses, self._velocities, self._times = (
+            np.concatenate([getattr(motion, name) for motion in motions])
+            for name in ("poses", "velocities", "times")
+        )
+        # To search all clips at once, they are laid along one timeline, a second apart.
+        self._begins = np.concatenate([[0], (self.durations + 1).cumsum()[:-1]])
+        frames = [len(motion.times) for motion in motions]
+        self._timeline, self._last = self._times + self._begins.repeat(frames), np.cumsum(frames) - 1
+
+    def cycles(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """How often the clip has wrapped."""
+        return np.floor(times / self.durations[clips]) * self.loops[clips]
+
+    def phase(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return np.minimum(times / self.durations[clips] - self.cycles(clips, times), 1)
+
+    def at(self, clips: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A pose and a velocity for each time."""
+        durations = self.durations[clips]
+        within = self.phase(clips, times) * durations
+        frame = (
+            np.minimum(self._timeline.searchsorted(self._begins[clips] + within, "right"), self._last[clips])
+            - 1
+        )
+        elapsed, before = (within - self._times[frame])[:, None], self._velocities[frame]
+        # A frame's velocity leads to the next along the shortest arc, so this is slerp.
+        pose = self._character.moved(self._poses[frame], before * elapsed)
+        share = elapsed / (self._times[frame + 1] - self._times[frame])[:, None]
+        velocity = before + share * (self._velocities[frame + 1] - before)
+        velocity[~self.loops[clips] & (times >= durations)] = 0
+        cycles, travel = self.cycles(clips, times), self._cycle_offsets[clips]
+        if len(rows := np.flatnonzero(self.cycle_turns[clips])):
+            turn = self.cycle_turns[clips[rows]]
+            angles = cycles[rows] * turn
+            pose[rows], velocity[rows] = turned(pose[rows], angles), turned_velocities(velocity[rows], angles)
+            # The cycles so far are equal chords of one circle, and together make a longer chord.
+            travel[rows] = rotations.rotate(rotations.about_y((angles - turn) / 2), travel[rows])
+            cycles[rows] = np.sin(angles / 2) / np.sin(turn / 2)
+        pose[:, :3] += cycles[:, None] * travel
+        return pose, velocity
+
+
+def deepmimic_motion(table: Table, character: Character, loop_turns: bool = True) -> Motion:
+    table = table.with_keys(*_KEYS)
+    loops = table.word("Loop", ("wrap", "none"), "none") == "wrap"
+    frames = _frames(table, character)
+    durations, poses = frames[:-1, 0], frames[:, 1:]
+    norms = rotations.length(poses[:, character.quaternions])
+    if durations.min() <= 0:
+        raise InputError(f"{table.where}, frame {durations.argmin()}: the duration must be above 0.")
+    if norms.min() < 1e-6:
+        frame, ball, _ = np.argwhere(norms < 1e-6)[0]
+        raise InputError(
+            f"{table.where}, frame {frame}: the quaternion of {character.names[character.balls[ball]]} "
+            "is zero. No rotation is written 1, 0, 0, 0."
+        )
+    poses[:, character.quaternions] /= norms
+    return Motion(poses, durations, character, loops, loop_turns)
+
+
+def cycle_turn(poses: np.ndarray) -> float:
+    """How far about Y each cycle of a loop is turned from the one before."""
+    turn = float(rotations.yaw(rotations.product(poses[-1, 3:7], rotations.inverse(poses[0, 3:7]))))
+    return turn if abs(turn) >= LEAST_TURN else 0.0
+
+
+def turned(poses: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """About the world's Y axis."""
+    turns, result = rotations.about_y(angles), poses.copy()
+    result[:, :3] = rotations.rotate(turns, poses[:, :3])
+    result[:, 3:7] = rotations.product(turns, poses[:, 3:7])
+    return result
+
+
+def turned_velocities(velocities: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    turns, result = rotations.about_y(angles), velocities.copy()
+    for root in slice(0, 3), slice(3, 6):
+        result[:, root] = rotations.rotate(turns, velocities[:, root])
+    return result
+
+
+def as_table(poses: np.ndarray, frame_seconds: float, loops: bool) -> dict[str, Any]:
+    """The content of a motion file."""
+    frames = np.column_stack([np.full(len(poses), frame_seconds), poses])
+    frames[-1, 0] = 0
+    return {"Loop": "wrap" if loops else "none", "Frames": frames.round(9).tolist()}
+
+
+def _frames(table: Table, character: Character) -> np.ndarray:
+    rows, width = table.items("Frames"), 1 + character.pose_size
+    if len(rows) < 2:
+        raise InputError(
+            f"{table.where} has one frame. Give it two or more; for a still pose, the same twice."
+        )
+    for index, row in enumerate(rows):
+        if not isinstance(row, list) or not all(map(is_number, row)):
+            raise InputError(
+                f"{table.where}, frame {index}: write a list of finite numbers, not {row!r:.60}."
+            )
+        if len(row) != width:
+            all_alike = all(isinstance(other, list) and len(other) == len(row) for other in rows)
+            fix = (
+                "The motion is for another character: give that one." if all_alike else "Correct that frame."
+            )
+            raise InputError(
+                f"{table.where}, frame {index}: it has {len(row)} numbers, but {character.where} needs "
+                f"{width}. {fix}"
+            )
+    return np.array(rows, float)

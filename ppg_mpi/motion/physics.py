@@ -1,0 +1,180 @@
+"""Many copies of a character in MuJoCo, seen in the order and the axes of the character's file."""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+from mujoco.batch import Batch
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.motion import rotations
+from ppg_mpi.motion.character import SIZES, Character, Joint
+from ppg_mpi.motion.options import POLICY_HZ, Options
+
+GRAVITY = 9.8
+TOP_SPEED = 100.0  # In m/s or rad/s. A faster body means that the simulation has blown up.
+_UP_TO_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL
+Rows = np.ndarray | slice  # some of the characters
+ALL = slice(None)
+
+
+class Bodies(NamedTuple):
+    """The state of N characters with J bodies each, in world axes."""
+
+    pose: np.ndarray
+    velocity: np.ndarray
+    joints: np.ndarray  # (N, J, 3)
+    centers: np.ndarray  # (N, J, 3)
+    axes: np.ndarray  # (N, J, 3, 3): each shape's X, Y and Z axis are the columns
+    linear: np.ndarray  # (N, J, 3): the centres' velocities
+    angular: np.ndarray  # (N, J, 3)
+
+
+def places(model: Any, character: Character, prefix: str = "") -> tuple[np.ndarray, np.ndarray]:
+    """Where each number of a pose is in qpos, and of a velocity in qvel. MuJoCo orders joints depth first."""
+    in_qpos: list[int] = []
+    in_qvel: list[int] = []
+    for joint in character.joints:
+        if joint.kind != "fixed":
+            found, (pose_size, velocity_size) = model.joint(prefix + joint.name_in_model), SIZES[joint.kind]
+            in_qpos += range(found.qposadr[0], found.qposadr[0] + pose_size)
+            in_qvel += range(found.dofadr[0], found.dofadr[0] + velocity_size)
+    return np.array(in_qpos), np.array(in_qvel)
+
+
+def new_spec() -> Any:
+    spec = mujoco.MjSpec()
+    spec.compiler.degree = False
+    return spec
+
+
+@lru_cache(maxsize=2)
+def kinematic_model(character: Character) -> Any:
+    spec = new_spec()
+    character.add_to(spec)
+    spec.option.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONSTRAINT)
+    return _compiled(spec, character)
+
+
+def dynamic_model(character: Character, gains: np.ndarray, options: Options) -> Any:
+    """Its controls are a pose without the root: the PD targets."""
+    spec = new_spec()
+    spec.option.timestep, spec.option.gravity = 1 / options.physics_hz, [0, -GRAVITY, 0]
+    # Like DeepMimic's stable PD, this integrator takes the springs and dampers at the end of the step.
+    spec.option.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
+    ground = spec.worldbody.add_geom(
+        type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], quat=rotations.Z_TO_Y, conaffinity=0
+    )
+    ground.friction[0] = options.friction
+    character.add_to(spec, physics=options)
+    for joint, (kp, kd) in zip(character.joints, gains, strict=True):
+        if joint.kind in ("spherical", "revolute"):
+            _drive(spec, joint, kp, kd, options)
+    return _compiled(spec, character)
+
+
+def _drive(spec: Any, joint: Joint, kp: float, kd: float, options: Options) -> None:
+    actuator = spec.add_actuator(target=joint.name_in_model, trntype=mujoco.mjtTrn.mjTRN_JOINT)
+    limit = joint.torque_limit if options.torque_limits else math.inf
+    if limit == 0:
+        kp = kd = 0
+    if joint.kind == "spherical":
+        actuator.set_to_orientation(kp, kd, ctrlspec=int(mujoco.mjtCtrlChart.mjCHART_QUAT))
+    else:
+        actuator.set_to_position(kp, kd)
+    if 0 < limit < math.inf:
+        actuator.forcerange = [0 if joint.kind == "spherical" else -limit, limit]
+
+
+def _compiled(spec: Any, character: Character) -> Any:
+    spec.compiler.discardvisual = True  # A robot's meshes would be copied for every batch.
+    try:
+        return spec.compile()
+    except ValueError as error:
+        raise InputError(
+            f"MuJoCo cannot build {character.where}: {error}. Correct that joint or body."
+        ) from None
+
+
+class Simulations:
+    """Each is computed apart, on the calling thread, so its bits do not depend on the others."""
+
+    def __init__(self, model: Any, character: Character, count: int) -> None:
+        batch = self._batch = Batch(model, count, nthread=1)
+        self.state: np.ndarray = batch.state  # all that the next step depends on
+        self._in_qpos, self._in_qvel = places(model, character)
+        self._character = character
+        self._sites = np.array([model.site(str(index)).id for index in range(len(character.joints))])
+        self._bodies = model.site_bodyid[self._sites]
+        self._qpos, self._qvel, self._time, self._ctrl = map(batch.bind, ("qpos", "qvel", "time", "ctrl"))
+        self._derived = list(map(batch.bind, ("xpos", "site_xpos", "site_xmat", "cvel", "subtree_com")))
+
+    def place(self, pose: np.ndarray, velocity: np.ndarray, rows: Rows = ALL) -> None:
+        """Put all the characters, or those in `rows`, in this state."""
+        chosen = np.arange(len(self.state))[rows]
+        velocity = velocity.copy()
+        velocity[:, 3:6] = rotations.rotate(rotations.inverse(pose[:, 3:7]), velocity[:, 3:6])
+        self.state[chosen] = 0
+        self._qpos[chosen[:, None], self._in_qpos] = pose
+        self._qvel[chosen[:, None], self._in_qvel] = velocity
+        self._batch.forward(chosen, _UP_TO_VELOCITIES)
+
+    def lift(self, heights: np.ndarray, rows: Rows) -> None:
+        self._qpos[rows, self._in_qpos[1]] += heights
+        self._batch.forward(np.arange(len(self.state))[rows], _UP_TO_VELOCITIES)
+
+    def step(self, targets: np.ndarray) -> np.ndarray:
+        """One step of the policy, towards these poses. Says which simulations blew up."""
+        self._ctrl[:] = targets[:, 7:]
+        self._time[:] = 1  # MuJoCo answers a blow-up by resetting everything, which the clock then shows.
+        self._batch.step(None, round(1 / POLICY_HZ / self._batch.model.opt.timestep), _UP_TO_VELOCITIES)
+        return (self._time < 1) | ~(np.abs(self._qvel).max(1) <= TOP_SPEED)
+
+    def push(self, velocities: np.ndarray) -> None:
+        """Add these to the roots' own."""
+        self._qvel[:, :3] += velocities
+
+    def vary(self, friction: np.ndarray, masses: np.ndarray) -> None:
+        """Multiply each simulation's friction, (N,), and its bodies' masses, (N, J), by these factors."""
+        batch, model = self._batch, self._batch.model
+        factors = np.ones((len(masses), model.nbody))
+        factors[:, self._bodies] = masses
+        batch.expand("geom_friction")[..., 0] = np.outer(friction, model.geom_friction[:, 0])
+        batch.expand("body_mass")[:] = factors * model.body_mass
+        batch.expand("body_inertia")[:] = factors[..., None] * model.body_inertia
+        batch.set_const()
+
+    def bodies(self, rows: Rows = ALL) -> Bodies:
+        joints, centers, axes, twists, centers_of_mass = (array[rows] for array in self._derived)
+        centers, twists = centers[:, self._sites], twists[:, self._bodies]
+        # MuJoCo gives each body's velocity at the whole character's centre of mass.
+        angular, arm = twists[..., :3], centers - centers_of_mass[:, self._bodies[:1]]
+        velocity = self._qvel[rows][:, self._in_qvel]
+        velocity[:, 3:6] = angular[:, 0]
+        return Bodies(
+            self._qpos[rows][:, self._in_qpos],
+            velocity,
+            joints[:, self._bodies],
+            centers,
+            axes[:, self._sites].reshape(*centers.shape, 3),
+            twists[..., 3:] + rotations.cross(angular, arm),
+            angular,
+        )
+
+    def clearance(self, rows: Rows = ALL) -> np.ndarray:
+        """(N, J): the height of each body's lowest point; infinite for one that collides with nothing."""
+        _, centers, axes, _, _ = self._derived
+        return self._character.clearance(centers[rows][:, self._sites, 1], axes[rows][:, self._sites, 3:6])
+
+
+def survey(character: Character, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each body's clearance and centre, in each of any number of poses."""
+    copies, clearances, centers = Simulations(kinematic_model(character), character, 64), [], []
+    for start in range(0, len(poses), 64):
+        some = poses[start : start + 64]
+        copies.place(some, np.zeros((len(some), character.velocity_size)), np.arange(len(some)))
+        clearances.append(copies.clearance()[: len(some)])
+        centers.append(copies.bodies().centers[: len(some)])
+    return np.concatenate(clearances), np.concatenate(centers)

@@ -1,0 +1,123 @@
+"""Reading BVH. The parsers on PyPI each refuse or misread some of what exporters write."""
+
+import json
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.motion.character import MOST_JOINTS
+from ppg_mpi.motion.files import read_bytes
+from ppg_mpi.motion.retargeting.skeleton import Skeleton
+
+_LARGEST = 1e30  # Squares and sums of smaller numbers stay finite.
+_CHANNELS = [axis + kind for kind in ("position", "rotation") for axis in "xyz"]
+_MOTION = re.compile(r"^\s*MOTION\s+Frames\s*:\s*(\d+)\s+Frame\s*Time\s*:\s*(\S+)", re.I | re.M)
+# A name can hold spaces, so it runs up to the brace.
+_STATEMENT = re.compile(
+    r"\s*(?:HIERARCHY\b|(?:(?:ROOT|JOINT)\s+(?P<name>[^{}\s][^{}\n]*)|(?P<tip>End\s*Site[^{}\n]*))\s*\{"
+    r"|OFFSET(?P<offset>(?:\s+[^\s{}]+){3})|(?P<close>\})"
+    r"|CHANNELS\s+(?P<count>\d+)(?P<channels>(?:\s+[XYZ](?:position|rotation)\b)*))",
+    re.I,
+)
+
+
+@dataclass
+class _Node:
+    name: str
+    parent: int
+    offset: np.ndarray = field(default_factory=lambda: np.full(3, np.nan))
+    columns: dict[str, int] = field(default_factory=dict)  # each channel's place in a frame, in order
+
+
+def read_recording(path: str) -> tuple[Skeleton, float]:
+    """In the file's own axes and units, with the seconds between its frames."""
+    data = read_bytes(path)
+    try:
+        text = "\n".join(data.decode(json.detect_encoding(data), "replace").splitlines())
+        if not (motion := _MOTION.search(text)):
+            raise ValueError("it has no lines with MOTION, Frames: and Frame Time:")
+        nodes, frame_seconds = _hierarchy(text[: motion.start()].rstrip()), float(motion[2])
+        if int(motion[1]) < 2 or not 0 < frame_seconds <= 1:
+            raise ValueError("it needs two frames or more, and a Frame Time above 0 and up to 1 second")
+        frames = _frames(text[motion.end() :], int(motion[1]), sum(len(node.columns) for node in nodes))
+        if not (recording := _posed(path, nodes, frames)).size:
+            raise ValueError("its bones have no length")
+    except ValueError as error:
+        raise InputError(f"{path} cannot be read as BVH: {error!s:.200}. Export it again.") from None
+    return recording, frame_seconds
+
+
+def _hierarchy(text: str) -> list[_Node]:
+    nodes: list[_Node] = []
+    current, at, columns = -1, 0, 0
+    while at < len(text):
+        found = _STATEMENT.match(text, at)
+        if found and (found["name"] or found["tip"]):
+            if nodes and current < 0:
+                raise ValueError("it has a second skeleton, or a } too many")
+            nodes.append(_Node((found["name"] or "").strip(), current))
+            current = len(nodes) - 1
+        elif not found or (found.lastgroup and current < 0):
+            rest = text[at:].lstrip()
+            line = text.count("\n") - rest.count("\n") + 1
+            raise ValueError(f"line {line} has {rest.splitlines()[0]!r:.60}, which does not belong there")
+        elif found["offset"]:
+            nodes[current].offset = np.array(found["offset"].split(), float)
+        elif found["count"]:
+            channels = found["channels"].lower().split()
+            if not int(found["count"]) == len(channels) == len(set(channels)):
+                raise ValueError(
+                    f"{nodes[current].name} must list {found['count']} different ones of the channels "
+                    + ", ".join(map(str.capitalize, _CHANNELS))
+                )
+            nodes[current].columns = {name: columns + i for i, name in enumerate(channels)}
+            columns += len(channels)
+        elif found["close"]:
+            if not (abs(nodes[current].offset) < _LARGEST).all():
+                raise ValueError(f"{nodes[current].name or 'an End Site'} has no OFFSET of finite numbers")
+            current = nodes[current].parent
+        at = found.end()
+    if current >= 0 or not 0 < len(nodes) <= 3 * MOST_JOINTS:
+        raise ValueError(f"it needs a ROOT, up to {3 * MOST_JOINTS} joints, and a }} for each {{")
+    return nodes
+
+
+def _frames(text: str, declared: int, channels: int) -> np.ndarray:
+    lines = [line for line in text.split("\n") if line.strip()]
+    if len(lines) != declared:
+        raise ValueError(f"it declares {declared:,} frames, but has {len(lines):,}")
+    frames = []
+    for index, words in enumerate(map(str.split, lines)):
+        if len(words) != channels:
+            raise ValueError(f"frame {index} has {len(words)} numbers for {channels} channels")
+        frames.append(np.array(words, float))
+        if not (abs(frames[-1]) < _LARGEST).all():
+            raise ValueError(f"frame {index} has a number that is not finite")
+    return np.array(frames)
+
+
+def _posed(path: str, nodes: list[_Node], frames: np.ndarray) -> Skeleton:
+    rest = np.array([node.offset for node in nodes])
+    positions = np.tile(rest, (len(frames), 1, 1))
+    turns = np.tile(np.eye(3), (len(frames), len(nodes), 1, 1))
+    for joint, node in enumerate(nodes):
+        for channel, column in node.columns.items():
+            if channel.endswith("position"):
+                positions[:, joint, "xyz".index(channel[0])] = frames[:, column]
+            else:
+                turn = Rotation.from_euler(channel[0], frames[:, [column]], degrees=True)
+                turns[:, joint] = turns[:, joint] @ turn.as_matrix()
+    # Most exporters' position channels replace the OFFSET. Where they add to it, the bones seem to vanish.
+    shifted = [joint for joint, node in enumerate(nodes) if "xposition" in node.columns and joint]
+    lengths = [np.linalg.norm(one[..., shifted, :], axis=-1) for one in (positions, rest)]
+    if 2 * (np.median(lengths[0], 0) < lengths[1] / 2).sum() > (lengths[1] > 0).sum():
+        positions[:, shifted] += rest[shifted]
+    for joint, parent in enumerate([node.parent for node in nodes[1:]], 1):
+        rest[joint] += rest[parent]
+        bone = np.einsum("fij,fj->fi", turns[:, parent], positions[:, joint])
+        positions[:, joint], turns[:, joint] = positions[:, parent] + bone, turns[:, parent] @ turns[:, joint]
+    names, parents = [node.name for node in nodes], [node.parent for node in nodes]
+    return Skeleton(path, names, parents, rest, positions, turns)

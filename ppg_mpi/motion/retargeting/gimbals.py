@@ -1,0 +1,37 @@
+"""A robot as a recording's skeleton sees it: the hinges of a hip or a shoulder count as one ball joint."""
+
+from dataclasses import replace
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from ppg_mpi.motion.retargeting.skeleton import Skeleton, unit
+
+_CLOSE = 0.07  # as a share of the robot's size
+_ALONG = 0.9  # the cosine between a hinge and its bone, above which it only twists the bone
+
+
+def as_ball_joints(skeleton: Skeleton, model: Any) -> Skeleton:
+    """With each row of hinges moved to one place: that of the last which swings the limb."""
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    counts, last_joints = model.body_jntnum[1:], (model.body_jntadr + model.body_jntnum - 1)[1:]
+    anchors = np.where(counts[:, None] > 0, data.xanchor[last_joints], skeleton.rest)
+    rest, size, rows = anchors.copy(), np.ptp(anchors, axis=0).max(), {}
+    for joint, parent in enumerate(skeleton.parents):
+        rows[joint] = [joint]
+        if parent < 2 or model.body_dofnum[joint + 1] != 1 or len(skeleton.children(parent)) > 1:
+            continue
+        bone = unit(anchors[joint] - anchors[parent])
+        onward = unit(anchors[skeleton.chains[joint][:2][-1]] - anchors[parent])
+        twists = min(np.abs(np.array([bone, onward]) @ data.xaxis[last_joints[joint]])) > _ALONG
+        if len(rows[parent]) < 3 and (
+            twists or np.linalg.norm(anchors[joint] - rest[parent]) < _CLOSE * size
+        ):
+            rows[joint] = [*rows[parent], joint]
+            rest[rows[joint]] = rest[parent] if twists else anchors[joint]
+    # Joint 0 is the massless body that carries the root, and takes the root's place.
+    names = [skeleton.names[1], "", *skeleton.names[2:]]
+    parents = [0 if parent == 1 else parent for parent in skeleton.parents]
+    return replace(skeleton, names=names, parents=parents, rest=rest, positions=rest[None])

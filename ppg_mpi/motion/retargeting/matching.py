@@ -1,0 +1,60 @@
+"""Which joint of a recording each joint of a character follows."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.motion.files import Table, index_of
+from ppg_mpi.motion.retargeting.anatomy import ARMS, LEGS, LIMBS, Roles, find_roles, with_trunk
+from ppg_mpi.motion.retargeting.bearings import standing_direction
+from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton
+
+
+class Match(NamedTuple):
+    sources: dict[int, int]  # the recording's joint for each of the character's that has one, parents first
+    ours: Roles  # Both are empty, unless both skeletons are humanoids.
+    theirs: Roles
+
+
+def match(recording: Skeleton, character: Skeleton, table: Table | None, right: np.ndarray | None) -> Match:
+    """By shape, unless there is a map or either is no humanoid. Then equal names need no entry."""
+    ours, theirs = find_roles(character, AXES["z"]) or {}, find_roles(recording, right) or {}
+    if ours and ((up := standing_direction(character, ours)) is None or up @ AXES["y"] < 0.7):
+        ours = {}  # It has four legs.
+    if ours and theirs and not table:
+        # Reversed, so that a body which is both pelvis and chest follows the pelvis.
+        sources = {joint: theirs[role] for role, joint in reversed(ours.items()) if role in theirs}
+        return Match(dict(sorted(sources.items())), ours, theirs)
+
+    sources = _by_name(recording, character, table)
+    if 0 not in sources:
+        names = list(filter(None, recording.names))
+        unclear = recording if ours else character
+        cause = f"The shape of {unclear.where} does not show two arms and legs, and which way they face"
+        raise InputError(
+            f"{'The map has no joint that moves the root' if table else cause}. Give --map a JSON file such "
+            f'as {{"{names[0]}": "{character.names[0]}", ...}}. The recording has {", ".join(names)}. '
+            f"The character has {', '.join(filter(None, character.names))}."
+        )
+    theirs |= {role: sources[joint] for role, joint in ours.items() if joint in sources}
+    if not ours or not set(LIMBS) <= set(theirs):
+        return Match(sources, {}, {})
+    for start, end in (bone for limb in LEGS + ARMS for bone in pairwise(limb)):
+        if not recording.distance(theirs[start], theirs[end]):
+            raise InputError(f"{recording.where} has the {start} and the {end} in one place. Correct --map.")
+    return Match(sources, ours, with_trunk(recording, theirs))
+
+
+def _by_name(recording: Skeleton, character: Skeleton, table: Table | None) -> dict[int, int]:
+    mapped: dict[int, str] = {}
+    for theirs, ours in table.content.items() if table else ():
+        joint = index_of(ours, character.names, "The map", character.where)
+        if mapped.setdefault(joint, theirs) != theirs:
+            raise InputError(f"The map gives {ours} both {mapped[joint]} and {theirs}. Keep one.")
+    equal = {joint: name for joint, name in enumerate(character.names) if name and name in recording.names}
+    return {
+        joint: index_of(name, recording.names, "The map", recording.where)
+        for joint, name in sorted((equal | mapped).items())
+    }

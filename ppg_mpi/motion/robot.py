@@ -1,0 +1,254 @@
+"""A character from an MJCF file. Its floor, sensors and actuators are left out: the task brings its own."""
+
+import math
+from itertools import product
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.motion import rotations
+from ppg_mpi.motion.character import Character, Joint
+from ppg_mpi.motion.files import read_bytes
+from ppg_mpi.motion.options import Options
+
+OWN = "robot/"  # before the file's own names in our models
+LEAST_ARMATURE = 0.01  # kg m², for a joint that has none. A geared motor has about this much.
+_WEAKEST_GAIN = 0.1  # of a PD controller, as the share of its torque limit at an error of one radian
+_FREE, _BALL = mujoco.mjtJoint.mjJNT_FREE, mujoco.mjtJoint.mjJNT_BALL
+_SHAPE, _QUATERNION = mujoco.mjtGeom, mujoco.mjtOrientation.mjORIENTATION_QUAT
+_DIRECTIONS = np.array([way for way in product(range(-2, 3), repeat=3) if math.gcd(*way) == 1], float)
+
+
+class Robot(Character):
+    """It has a Joint for each of the file's joints, and for each body that has none.
+
+    `gains` are the Kp and Kd that the file gives each: NaN where it gives none, and 0 for a passive joint.
+    """
+
+    def __init__(self, path: str) -> None:
+        spec, model = _read(path)
+        free = model.jnt_bodyid[model.jnt_type == _FREE]
+        if not len(free):
+            raise InputError(f"{path} has no free joint. Give the robot's root body a <freejoint/>.")
+        # A scene can have loose objects too.
+        root = max(free, key=lambda body: np.sum(model.body_rootid[model.dof_bodyid] == body))
+        self._spec, self._model, self._root = spec, model, model.body(root).name
+        self.root_axes = rotations.product(rotations.Z_TO_Y, model.body_quat[root])
+        bodies = np.flatnonzero(model.body_rootid == root)
+        # Some files switch contacts off, and list the pairs that they want.
+        solid = (model.geom_contype | model.geom_conaffinity) != 0
+        solid[model.pair_geom1] = solid[model.pair_geom2] = True
+        solid &= np.isin(model.geom_bodyid, bodies)
+        if not solid.any():
+            raise InputError(f"No geom of the robot in {path} collides. Give its feet a contype of 1.")
+        self._solid = {model.geom(shape).name for shape in np.flatnonzero(solid)}
+
+        self._bodies: list[int] = []
+        joints, gains, outlines = [], [], []
+        above_a_solid = {one for body in model.geom_bodyid[solid] for one in _ancestors(model, body)}
+        for body in bodies:
+            own = np.flatnonzero(model.jnt_bodyid == body).tolist() or [None]
+            for joint in own:
+                is_last, drive = joint == own[-1], _drive(model, joint)
+                shapes = np.flatnonzero(solid & (model.geom_bodyid == body) & is_last)
+                joints.append(
+                    Joint(
+                        **_kind_and_names(model, body, joint),
+                        torque_limit=drive[2],
+                        is_end_effector=is_last and body not in model.body_parentid,
+                        weight=float(joint is not None and (body == root or not _is_passive(model, joint))),
+                        mass=model.body_mass[body] * is_last,
+                        falls=body in above_a_solid,  # Feet and hands may touch the ground.
+                    )
+                )
+                gains.append(drive[:2])
+                outlines.append(_outline(model, shapes) - [*model.body_ipos[body], 0])
+                self._bodies.append(body)
+        super().__init__(path, joints)
+        self.gains, self.body_names = np.array(gains), [model.body(body).name for body in self._bodies]
+        most = max(map(len, outlines))
+        self._outlines = np.array([np.resize(outline, (most, 4)) for outline in outlines])
+        self._strip(root)
+
+    def index(self, joint: int | str, setting: str) -> int:
+        """A body's name will do too. Of its joints, the last has its shapes."""
+        by_body = {name: index for index, name in enumerate(self.body_names)}
+        return by_body[joint] if joint in by_body else super().index(joint, setting)  # type: ignore[index]
+
+    def add_to(self, spec: Any, prefix: str = "", physics: Options | None = None) -> None:
+        own = self._spec.copy()
+        # MuJoCo warns of each setting in which the two differ.
+        own.option, own.visual, own.memory = spec.option, spec.visual, spec.memory
+        for size in (name for name in dir(spec) if name.startswith(("nuser", "nkey", "njmax", "nconmax"))):
+            setattr(own, size, getattr(spec, size))
+        for shape in own.geoms:
+            if physics and shape.name in self._solid:
+                # Bit 0 is the ground's. With self-collision, the file's own bits follow it.
+                bits = [
+                    (bit << 1) % 2**31 * physics.self_collision for bit in (shape.contype, shape.conaffinity)
+                ]
+                shape.contype, shape.conaffinity = bits[0], bits[1] | 1
+                shape.friction[0], shape.priority = physics.friction, 0
+            else:
+                shape.contype = shape.conaffinity = 0
+        if physics:
+            for joint in own.joints:
+                usual = joint.armature or LEAST_ARMATURE
+                joint.armature = usual if physics.armature is None else physics.armature
+        # A massless body carries the robot, so that a pose with an unturned root stands up along Y.
+        carrier = spec.worldbody.add_body(name=f"{prefix}root")
+        carrier.add_freejoint(name=f"{prefix}root")
+        carrier.add_frame(quat=self.root_axes).attach_body(own.body(self._root), prefix + OWN, "")
+        for index, (name, body) in enumerate(zip(self.body_names, self._bodies, strict=True)):
+            center = self._model.body_ipos[body]
+            spec.body(prefix + OWN + name).add_site(name=f"{prefix}{index}", pos=center, rgba=[0, 0, 0, 0])
+
+    def clearance(self, heights: np.ndarray, upward: np.ndarray) -> np.ndarray:
+        points, radii = self._outlines[..., :3], self._outlines[..., 3:]
+        return heights + (points @ upward.transpose(1, 2, 0) - radii).min(1).T
+
+    def _strip(self, root: int) -> None:
+        """Leave the spec with the bare mechanism, at the origin."""
+        spec, model = self._spec, self._model
+        for part in (*spec.actuators, *spec.pairs, *spec.lights, *spec.cameras):
+            spec.delete(part)
+        # With the masses written out, the geoms that are only for show can be dropped.
+        spec.compiler.inertiafromgeom, spec.compiler.settotalmass = (
+            mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_FALSE,
+            -1,
+        )
+        for body in spec.bodies[1:]:
+            found = model.body(body.name)
+            body.mass, body.ipos, body.iquat, body.inertia = (
+                found.mass[0],
+                found.ipos,
+                found.iquat,
+                found.inertia,
+            )
+            body.explicitinertial, body.fullinertia[0], body.ialt.type = True, math.nan, _QUATERNION
+        body = spec.body(self._root)
+        spec.delete(body.joints[0])
+        body.pos, body.quat, body.alt.type = (
+            [0, 0, 0],
+            rotations.IDENTITY,
+            _QUATERNION,
+        )
+        for site in spec.sites:
+            site.rgba = [0, 0, 0, 0]
+        if (model.geom_group[model.body_rootid[model.geom_bodyid] == root] > 2).all():
+            for shape in spec.geoms:  # MuJoCo draws only groups 0 to 2.
+                shape.group = 0
+        for joint in spec.joints:
+            index = model.joint(joint.name).id
+            # Dry friction would put a constraint on every joint, which slows each step.
+            joint.frictionloss, joint.actfrclimited = 0, mujoco.mjtLimited.mjLIMITED_FALSE
+            if _springs_are_gains(model, index):
+                joint.stiffness[:] = joint.damping[:] = 0
+        spec.compile()  # MuJoCo warns if a spec is attached with such changes pending.
+
+
+def _read(path: str) -> tuple[Any, Any]:
+    read_bytes(path)  # for its messages about the path
+    try:
+        spec = mujoco.MjSpec.from_file(path)
+        spec.compiler.fusestatic = False  # It would merge the root away, once that has lost its free joint.
+        for unused in (*spec.sensors, *spec.keys):
+            spec.delete(unused)
+        spec.nkey = 0
+        for kind, parts in ("body", spec.bodies), ("joint", spec.joints), ("geom", spec.geoms):
+            for index, part in enumerate(parts):
+                part.name = part.name or f"unnamed {kind} {index}"
+        return spec, spec.compile()
+    except ValueError as error:
+        raise InputError(
+            f"MuJoCo cannot load {path}: {' '.join(str(error).split())}. Correct the file."
+        ) from None
+
+
+def _ancestors(model: Any, body: int) -> list[int]:
+    parent = model.body_parentid[body]
+    return [parent, *_ancestors(model, parent)] if parent else []
+
+
+def _kind_and_names(model: Any, body: int, joint: int | None) -> dict[str, Any]:
+    if joint is None or model.jnt_type[joint] == _FREE:
+        kind = "fixed" if joint is None else "none"
+        return {"name": model.body(body).name, "name_in_model": "root", "kind": kind, "limits": None}
+    name, is_ball = model.joint(joint).name, model.jnt_type[joint] == _BALL
+    limits = tuple(model.jnt_range[joint]) if model.jnt_limited[joint] and not is_ball else None
+    kind = "spherical" if is_ball else "revolute"  # A slide is a hinge whose angle is in metres.
+    return {"name": name, "name_in_model": OWN + name, "kind": kind, "limits": limits}
+
+
+def _actuators(model: Any, joint: int | None = None) -> np.ndarray:
+    """Those that drive this joint, or any joint."""
+    on_joints = model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT
+    return np.flatnonzero(on_joints & (joint is None or model.actuator_trnid[:, 0] == joint))
+
+
+def _is_passive(model: Any, joint: int) -> bool:
+    """In a file without actuators, or with some that act through tendons, any joint may be driven."""
+    return 0 < len(_actuators(model)) == len(model.actuator_trntype) and not len(_actuators(model, joint))
+
+
+def _springs_are_gains(model: Any, joint: int) -> bool:
+    """Files whose actuators are bare motors often keep the PD gains in stiffness and damping."""
+    has_servo = model.actuator_biasprm[_actuators(model, joint), 1].any()
+    if model.jnt_stiffness[joint] <= 0 or has_servo or _is_passive(model, joint):
+        return False
+    # If any is far weaker than its motor, they are the body's own springs, and could not hold it up.
+    springs = np.flatnonzero(model.jnt_stiffness > 0)
+    return not any(
+        model.jnt_stiffness[one] < _WEAKEST_GAIN * _torque_limit(model, one) < math.inf for one in springs
+    )
+
+
+def _torque_limit(model: Any, joint: int) -> float:
+    limits = [np.abs(model.jnt_actfrcrange[joint]).max() if model.jnt_actfrclimited[joint] else math.inf]
+    for actuator in map(model.actuator, _actuators(model, joint)):
+        gear = np.linalg.norm(actuator.gear)
+        if actuator.forcelimited:
+            limits.append(gear * np.abs(actuator.forcerange).max())
+        if actuator.ctrllimited and not actuator.biasprm[1:3].any():
+            limits.append(gear * abs(actuator.gainprm[0]) * np.abs(actuator.ctrlrange).max())
+    return min(limits)
+
+
+def _drive(model: Any, joint: int | None) -> tuple[float, float, float]:
+    """Kp, Kd and the torque limit."""
+    if joint is None or model.jnt_type[joint] == _FREE or _is_passive(model, joint):
+        return 0, 0, math.inf
+    kp = kd = 0.0
+    for index in _actuators(model, joint):
+        actuator = model.actuator(index)
+        gear, (_, spring, damper) = np.linalg.norm(actuator.gear), -actuator.biasprm[:3]
+        share = gear**2 / (len(_actuators(model, joint)) if model.jnt_type[joint] == _BALL else 1)
+        kp, kd = kp + share * spring, kd + share * damper
+    if _springs_are_gains(model, joint):
+        kp, kd = model.jnt_stiffness[joint], model.dof_damping[model.jnt_dofadr[joint]]
+    return *((kp, kd) if kp > 0 else (math.nan, math.nan)), _torque_limit(model, joint)
+
+
+def _outline(model: Any, shapes: np.ndarray) -> np.ndarray:
+    """Spheres in the body's frame, as rows of centre and radius, whose lowest is as low as these shapes."""
+    rows = [np.array([[0, 0, 0, -np.inf]])]  # for a body without shapes
+    for shape in shapes:
+        kind, size, radius = _SHAPE(int(model.geom_type[shape])), model.geom_size[shape], 0
+        if kind in (_SHAPE.mjGEOM_SPHERE, _SHAPE.mjGEOM_CAPSULE):
+            points, radius = np.outer([-1, 1], [0, 0, size[1] * (kind == _SHAPE.mjGEOM_CAPSULE)]), size[0]
+        elif kind == _SHAPE.mjGEOM_CYLINDER:
+            angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+            rim = size[0] * np.column_stack([np.cos(angles), np.sin(angles)])
+            points = np.array([[*point, end] for point in rim for end in (-size[1], size[1])])
+        elif kind == _SHAPE.mjGEOM_ELLIPSOID:
+            points = size * _DIRECTIONS / rotations.length(_DIRECTIONS)
+        elif (mesh := model.geom_dataid[shape]) >= 0:
+            corners = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
+            points = corners[np.unique((corners @ _DIRECTIONS.T).argmax(0))]
+        else:
+            points = size * np.array(list(product([-1, 1], repeat=3)))
+        placed = model.geom_pos[shape] + rotations.rotate(model.geom_quat[shape], points)
+        rows.append(np.column_stack([placed, np.full(len(placed), radius)]))
+    return np.concatenate(rows[len(rows) > 1 :])

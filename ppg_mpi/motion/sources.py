@@ -1,0 +1,74 @@
+"""The files that other files name: an MJCF file's includes and meshes, and the clips of a list."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.motion.files import read_bytes, read_table
+
+
+class Listed(NamedTuple):
+    path: str
+    weight: float
+
+
+def is_mjcf(path: str | None) -> bool:
+    return path is not None and Path(path).suffix.lower() in (".xml", ".mjcf")
+
+
+def checksum_with_includes(path: str) -> str:
+    """SHA-256 of the file and, after it, of each that it names."""
+    digest = hashlib.sha256(read_bytes(path))
+    for other in _named_in(path):
+        digest.update(Path(other).read_bytes())
+    return digest.hexdigest()
+
+
+def _named_in(path: str) -> list[str]:
+    if is_mjcf(path):
+        return _named_in_mjcf(path)
+    return [clip.path for clip in listed_clips(path) if clip.path != path]
+
+
+def listed_clips(path: str) -> list[Listed]:
+    """Those of DeepMimic's file of weighted clips. Any other file is one clip."""
+    if not re.search(rb'"motions"\s*:', read_bytes(path), re.IGNORECASE):
+        return [Listed(path, 1)]
+    clips = []
+    for entry in read_table(path).with_keys(["Motions"]).tables("Motions"):
+        entry = entry.with_keys(["File", "Weight"])
+        name = os.path.expanduser(str(entry.get("File")))
+        # DeepMimic's paths start from the current folder. The list's own folders let a run be used elsewhere.
+        places = (folder / name for folder in (Path.cwd(), *Path(path).absolute().parents))
+        if not (found := next(filter(os.path.isfile, places), None)):
+            raise InputError(
+                f"{entry.where}: there is no file {name}, from the current folder or from those that hold "
+                "the list. Correct the path."
+            )
+        clips.append(Listed(str(found), entry.number("Weight", 1, at_least=0)))
+    if not any(clip.weight for clip in clips):
+        raise InputError(f"{path} gives every clip a Weight of 0. Raise one.")
+    return [clip for clip in clips if clip.weight]
+
+
+def _named_in_mjcf(path: str) -> list[str]:
+    """By pattern, since MuJoCo reads files that a strict XML parser refuses. It reports the missing ones."""
+    documents, names, folders = [Path(path).resolve()], [], [""]
+    for document in documents:  # The list grows as includes are found.
+        text = re.sub(r"(?s)<!--.*?-->", "", read_bytes(str(document)).decode(errors="replace"))
+        for key, _, value in re.findall(r"""\b(file|meshdir|assetdir)\s*=\s*(["'])(.*?)\2""", text):
+            if key != "file":
+                folders.append(value)
+            elif not is_mjcf(value):
+                names.append(value)
+            else:
+                places = ((one.parent / value).resolve() for one in (documents[0], document))
+                if (found := next(filter(os.path.isfile, places), None)) and found not in documents:
+                    documents.append(found)
+    assets = (one.parent / folder / name for name in names for one in documents for folder in folders)
+    return list(
+        dict.fromkeys(os.path.normpath(one) for one in (*documents[1:], *assets) if os.path.isfile(one))
+    )

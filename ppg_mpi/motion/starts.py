@@ -1,0 +1,40 @@
+"""Where in which clip an episode starts: anywhere, and more often shortly before where others failed."""
+
+import numpy as np
+
+from ppg_mpi.motion.clip import Clip
+from ppg_mpi.motion.options import Options
+
+SLOT_SECONDS = 0.25  # Failures are counted in slots of this length.
+RUN_UP_SECONDS = 1.0  # A retry starts up to this long before the failure, whose cause lies earlier.
+MEMORY = 500  # episodes, roughly, until a failure is forgotten
+
+
+class Starts:
+    def __init__(self, clip: Clip, options: Options) -> None:
+        self._motions, self._shares, self._options = clip.motions, clip.shares, options
+        slots = (clip.motions.durations // SLOT_SECONDS).astype(int) + 1
+        self._first_slots = slots.cumsum() - slots
+        self.failures = np.zeros(slots.sum())
+
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Clips, and times in them."""
+        motions, phases = self._motions, rng.random(count)
+        several = len(self._shares) > 1
+        clips = rng.choice(len(self._shares), count, p=self._shares) if several else np.zeros(count, int)
+        times = phases * motions.durations[clips]
+        if total := self.failures.sum():
+            # While failures are rarer than that share, so are the retries: one stumble must not take over.
+            rows = np.flatnonzero(rng.random(count) < min(self._options.retry_share, 2 * total / MEMORY))
+            slots = rng.choice(len(self.failures), len(rows), p=self.failures / total)
+            again = clips[rows] = self._first_slots.searchsorted(slots, "right") - 1
+            before = (slots - self._first_slots[again]) * SLOT_SECONDS - RUN_UP_SECONDS * phases[rows]
+            times[rows] = np.where(motions.loops[again], before % motions.durations[again], before.clip(0))
+        return clips, times * self._options.random_start
+
+    def record(self, clips: np.ndarray, times: np.ndarray, failed: np.ndarray) -> None:
+        """Take in where some episodes ended."""
+        if self._options.retry_share:
+            within = self._motions.phase(clips, times) * self._motions.durations[clips]
+            self.failures *= (1 - 1 / MEMORY) ** len(clips)
+            np.add.at(self.failures, self._first_slots[clips] + (within // SLOT_SECONDS).astype(int), failed)

@@ -1,0 +1,121 @@
+"""Goals: a heading to follow, or a place to reach. Angles are about Y, from X: positive is to the left."""
+
+import numpy as np
+
+from ppg_mpi.errors import InputError
+from ppg_mpi.motion import rotations
+from ppg_mpi.motion.clip import Clip
+from ppg_mpi.motion.motion import ON_THE_GROUND
+from ppg_mpi.motion.options import POLICY_HZ
+from ppg_mpi.motion.physics import ALL, Bodies, Rows
+
+SECONDS_BETWEEN_CHANGES, DRIFT, SHARP_TURNS = 0.35, 0.15, 0.01  # of a heading: on average; radians; a share
+TARGET_DISTANCES, REACHED = (1.0, 5.0), 0.5  # metres
+SPEEDS = (0.8, 1.2)  # times the clip's own
+SLOWEST_CLIP = 0.1  # m/s
+
+
+class Steering:
+    """A target is a heading too: the one that leads to it."""
+
+    def __init__(self, clip: Clip, goal: str, count: int) -> None:
+        self._has_target = goal == "target"
+        self._mass_shares = clip.character.masses / clip.character.masses.sum()
+        self._clip_speeds = np.array([_speed(motion.poses, motion.times) for motion in clip.motions.each])
+        if self._clip_speeds.min() < SLOWEST_CLIP:
+            raise InputError(
+                f"goal={goal} needs clips that travel, and {clip.names[self._clip_speeds.argmin()]} stays in "
+                "place. Give a walk or a run, or set goal=none."
+            )
+        self._headings, self._speeds = np.zeros((2, count))
+        self._targets = np.zeros((count, 3))
+        self._sums = np.zeros(
+            (count, 3)
+        )  # over the episode: the reward, the heading's error, targets reached
+        self._by_user = False
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {
+            "headings": self._headings,
+            "speeds": self._speeds,
+            "targets": self._targets,
+            "goal_sums": self._sums,
+        }
+
+    def begin(self, rows: Rows, clips: np.ndarray, pose: np.ndarray, rng: np.random.Generator) -> None:
+        self._sums[rows] = 0
+        if not self._by_user:
+            self._speeds[rows] = self._clip_speeds[clips] * rng.uniform(*SPEEDS, len(pose))
+            self._draw(rows, pose, rng)
+
+    def steer(self, heading: float | None, target: np.ndarray | None, speed: float | None) -> None:
+        """Give every character this goal, which then stays."""
+        if (heading if self._has_target else target) is not None:
+            raise ValueError(
+                f"This task's goal is a {'target' if self._has_target else 'heading'}. Give that."
+            )
+        self._by_user = True
+        for array, value in (self._headings, heading), (self._targets, target), (self._speeds, speed):
+            if value is not None:
+                array[:] = value
+
+    def observe(self, pose: np.ndarray, rows: Rows) -> np.ndarray:
+        """The cosine and sine of the turn that the goal asks for, and the speed."""
+        turn = self._wanted(pose, rows) - rotations.heading(pose[:, 3:7])
+        return np.column_stack([np.cos(turn), np.sin(turn), self._speeds[rows]])
+
+    def advance(self, bodies: Bodies, fell: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The reward for the step just made, from 0 to 1. Then the goals move on."""
+        pose, wanted = bodies.pose, self._wanted(bodies.pose)
+        velocity = np.einsum("njk,j->nk", bodies.linear, self._mass_shares) * ON_THE_GROUND
+        miss = velocity / self._speeds[:, None] - _direction(wanted)
+        # The second half shows which way to turn even while the velocity is far off.
+        facing = 1 - _between(wanted, rotations.heading(pose[:, 3:7])) / np.pi
+        reward = ~fell * (np.exp(-2 * rotations.dot(miss, miss)) + facing) / 2
+        distances = rotations.length((self._targets - pose[:, :3]) * ON_THE_GROUND)[:, 0]
+        reached = (distances < REACHED) & (self._has_target and not self._by_user)
+        self._sums += np.column_stack([reward, np.degrees(_between(wanted, _angle(velocity))), reached])
+        if self._has_target:
+            self._draw(reached, pose[reached], rng)
+        elif not self._by_user:
+            chance = rng.random(len(pose)) * SECONDS_BETWEEN_CHANGES * POLICY_HZ
+            self._headings += (chance < 1) * rng.normal(0, DRIFT, len(pose))
+            self._draw(chance < SHARP_TURNS, pose[chance < SHARP_TURNS], rng)
+        return reward
+
+    def summary(self, row: int, steps: int) -> dict[str, float]:
+        reward, error, reached = self._sums[row].tolist()
+        means = {"goal": reward / steps, "heading_error": error / steps}
+        return means | ({"targets_reached": reached} if self._has_target else {})
+
+    def marker(self, pose: np.ndarray) -> np.ndarray:
+        """For a picture: each target, or where a second at the right velocity would lead."""
+        ahead = pose[:, :3] + self._speeds[:, None] * _direction(self._headings)
+        return self._targets if self._has_target else ahead
+
+    def _draw(self, rows: Rows, pose: np.ndarray, rng: np.random.Generator) -> None:
+        headings = self._headings[rows] = rng.uniform(-np.pi, np.pi, len(pose))
+        self._targets[rows] = pose[:, :3] + rng.uniform(*TARGET_DISTANCES, (len(pose), 1)) * _direction(
+            headings
+        )
+
+    def _wanted(self, pose: np.ndarray, rows: Rows = ALL) -> np.ndarray:
+        return _angle(self._targets[rows] - pose[:, :3]) if self._has_target else self._headings[rows]
+
+
+def _speed(poses: np.ndarray, times: np.ndarray) -> float:
+    """Along the ground, over stretches of about a second, so that swaying does not count."""
+    marks = times.searchsorted(np.linspace(0, times[-1], 2 + int(times[-1])))
+    return float(rotations.length(np.diff(poses[marks, :3] * ON_THE_GROUND, axis=0)).sum() / times[-1])
+
+
+def _direction(angles: np.ndarray) -> np.ndarray:
+    return np.column_stack([np.cos(angles), np.zeros_like(angles), -np.sin(angles)])
+
+
+def _angle(vectors: np.ndarray) -> np.ndarray:
+    return np.arctan2(-vectors[:, 2], vectors[:, 0])
+
+
+def _between(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.abs((one - other + np.pi) % (2 * np.pi) - np.pi)

@@ -1,0 +1,80 @@
+"""From actions to the poses that the PD controllers pull towards."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from ppg_mpi.motion.character import Character
+from ppg_mpi.motion.clip import Clip
+from ppg_mpi.motion.options import POLICY_HZ
+from ppg_mpi.motion.physics import places
+
+# Small enough that noise of standard deviation 1, which trainers start with, leaves a character standing.
+RADIANS_PER_OFFSET = 0.1
+
+
+class Targets(Protocol):
+    bound: float  # of each entry of an action
+    spread: float  # of the noise that a policy starts with
+
+    def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray: ...
+
+
+class Offsets:
+    """An action of zero follows the reference."""
+
+    bound, spread = math.pi / RADIANS_PER_OFFSET, 1.0
+
+    def __init__(self, clip: Clip) -> None:
+        self._clip = clip
+        kp, kd = clip.gains[clip.character.owners].T
+        kd = kd + clip.model.dof_damping[places(clip.model, clip.character)[1]]  # the joint's own
+        # A PD controller trails a moving target by Kd / Kp, so the target runs that far ahead.
+        self._lead_seconds = np.divide(kd, kp, out=np.zeros_like(kd), where=kp > 0)
+
+    def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        pose, velocity = self._clip.motions.at(clips, times + 0.5 / POLICY_HZ)
+        change = velocity * self._lead_seconds
+        change[:, 6:] += RADIANS_PER_OFFSET * action
+        return self._clip.character.moved(pose, change)
+
+
+class AroundTheMean:
+    """Without a reference, an action of zero is the mean of some poses."""
+
+    bound, spread = Offsets.bound, Offsets.spread
+
+    def __init__(self, character: Character, poses: np.ndarray) -> None:
+        self._character = character
+        changes = character.change(poses[:1].repeat(len(poses), 0), poses)
+        self._mean = character.moved(poses[:1], changes.mean(0, keepdims=True))
+
+    def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        change = np.pad(RADIANS_PER_OFFSET * action, [(0, 0), (6, 0)])
+        return self._character.moved(self._mean.repeat(len(action), 0), change)
+
+    def actions_for(self, poses: np.ndarray) -> np.ndarray:
+        return self._character.change(self._mean.repeat(len(poses), 0), poses)[:, 6:] / RADIANS_PER_OFFSET
+
+
+class Absolute:
+    """DeepMimic's own. Action u is the rotation vector pi u, or the angle (middle + 2 range u)."""
+
+    bound, spread = 2.0, 0.05
+
+    def __init__(self, clip: Clip) -> None:
+        character = self._character = clip.character
+        limits = [character.joints[index].limits or (-math.pi, math.pi) for index in character.hinges]
+        low, high = np.reshape(limits, (-1, 2)).T
+        self._middle = np.zeros(character.pose_size)
+        self._middle[character.quaternions[:, 0]], self._middle[character.angles] = 1, (low + high) / 2
+        self._scale, self._bounds = (
+            np.full(character.velocity_size, math.pi),
+            np.full(character.velocity_size, 2.0),
+        )
+        self._scale[character.rates], self._bounds[character.rates] = 2 * (high - low), 1
+
+    def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        change = np.pad(action, [(0, 0), (6, 0)]).clip(-self._bounds, self._bounds) * self._scale
+        return self._character.moved(np.tile(self._middle, (len(action), 1)), change)

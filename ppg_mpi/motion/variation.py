@@ -1,0 +1,45 @@
+"""`randomize`: other physics in each environment, pushes, and noisy sensors. The sizes are those at 1."""
+
+import numpy as np
+
+from ppg_mpi.motion.character import Character
+from ppg_mpi.motion.options import POLICY_HZ
+from ppg_mpi.motion.physics import Bodies, Rows, Simulations
+
+FRICTION_FACTOR, MASS_FACTOR = 2.0, 1.15  # up or down
+ZERO_ERROR = 0.01  # radians
+PUSH_SPEED, SECONDS_BETWEEN_PUSHES = 0.5, 1.0  # along each level axis; on average
+ANGLE_NOISE, RATE_NOISE = 0.01, 0.5  # of a joint, in radians and rad/s
+TILT_NOISE, GYRO_NOISE = 0.02, 0.2
+
+
+class Variation:
+    def __init__(self, character: Character, simulations: Simulations, amount: float, seed: int) -> None:
+        self._character, self._simulations, self._amount = character, simulations, amount
+        rng, count = np.random.default_rng([seed, 0, 1]), len(simulations.state)
+        simulations.vary(
+            FRICTION_FACTOR ** self._within(rng, count),
+            MASS_FACTOR ** self._within(rng, (count, len(character.joints))),
+        )
+        self._zeros = ZERO_ERROR * self._within(rng, (count, character.velocity_size))
+        self._zeros[:, :6] = 0
+        joints = character.velocity_size - 6
+        self._pose_noise = np.repeat([0, TILT_NOISE, ANGLE_NOISE], [3, 3, joints])
+        self._velocity_noise = np.repeat([0, GYRO_NOISE, RATE_NOISE], [3, 3, joints])
+
+    def push(self, rng: np.random.Generator) -> None:
+        pushed = rng.random((len(self._zeros), 1)) < 1 / (SECONDS_BETWEEN_PUSHES * POLICY_HZ)
+        self._simulations.push(pushed * self._within(rng, (len(pushed), 3)) * [PUSH_SPEED, 0, PUSH_SPEED])
+
+    def reached(self, targets: np.ndarray) -> np.ndarray:
+        """Where controllers pull the joints, if their sensors' zeros are off."""
+        return self._character.moved(targets, -self._zeros)
+
+    def measured(self, bodies: Bodies, rows: Rows, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The pose and the velocity as sensors give them."""
+        noise = self._within(rng, (2, *bodies.velocity.shape))
+        pose = self._character.moved(bodies.pose, self._zeros[rows] + noise[0] * self._pose_noise)
+        return pose, bodies.velocity + noise[1] * self._velocity_noise
+
+    def _within(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> np.ndarray:
+        return rng.uniform(-self._amount, self._amount, shape)

@@ -1,0 +1,218 @@
+"""A search is a sweep that chooses its next run as it goes, ends hopeless ones, and closes with a final."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.config import SETTINGS
+from ppg_mpi.envs.task import Task
+from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, STEPS
+from ppg_mpi.plots.groups import Run, read_run
+from ppg_mpi.plots.samples import Sample
+from ppg_mpi.plots.scores import final_score
+from ppg_mpi.sweeps import search_rules as rules
+from ppg_mpi.sweeps.search_record import FINALS, TRIALS, SearchRecord
+from ppg_mpi.sweeps.search_rules import DIVERGED, FAILED, FINISHED, MILESTONES, PRUNED, RUNNING, Trial
+from ppg_mpi.sweeps.search_space import Range, Space, examples
+from ppg_mpi.sweeps.sweep import Child, Sweep
+from ppg_mpi.sweeps.sweep_plan import PlannedRun, plan_folders, spelt
+
+UNTUNED = "untuned"  # The settings as they were given. They play the final too, to show what was gained.
+SEEDS_PER_SEARCH, FIRST_FINAL_SEED = 100_000, 50_000
+MOST_FAILURES = 4  # If so many fail before any finishes, the fault is not in the values that were tried.
+
+
+@dataclass(frozen=True)
+class Goal:
+    folder: Path
+    space: Space
+    common: dict[str, Any]  # what every run is given
+    seed: int
+    trials: int
+    finalists: int
+    final_seeds: int
+    column: str
+    at_random: bool
+
+    def plan(self, name: str, choices: dict[str, str], seed: int = 0) -> PlannedRun:
+        (run,) = plan_folders([(self.folder / name, choices | {"seed": str(seed)})], self.common)
+        return replace(run, index=seed)  # By which Slurm's tasks choose among a host's GPUs.
+
+    def open_record(self) -> SearchRecord:
+        """After checking all that can be known before a trial. It writes nothing."""
+        untuned = self.plan(UNTUNED, {})
+        untuned.check_environment()
+        for choices in examples(self.space):
+            self.plan(as_words(choices).replace("/", "_")[:200], choices).check_environment()
+        ranges = (f"{k}={one if isinstance(one, Range) else ','.join(one)}" for k, one in self.space.items())
+        definition = {k: spelt(v) for k, v in vars(untuned.config).items() if not SETTINGS[k].bookkeeping}
+        definition |= {
+            "seed": str(self.seed),
+            "stop_at_return": spelt(untuned.config.stop_at_return),
+            "the task's files": spelt(Task.of(vars(untuned.config)).identity().files or None),
+            "--over": " ".join(ranges),
+            "--column": self.column,
+            "--random": spelt(self.at_random),
+        }
+        return SearchRecord(self.folder, definition)
+
+    def has_all_trials(self, record: SearchRecord) -> bool:
+        states = [trial.state for trial in record.trials.values()]
+        return len(states) >= self.trials or (
+            states.count(FAILED) >= MOST_FAILURES and FINISHED not in states
+        )
+
+    def final(self, record: SearchRecord) -> dict[str, dict[str, Trial]]:
+        """Each finalist's runs, by their folders, begun or not. Empty until the trials have ended."""
+        trials = record.trials
+        if not self.has_all_trials(record) or any(trial.state == RUNNING for trial in trials.values()):
+            return {}
+        players = {name: trials[name].choices for name in rules.finalists(trials, self.finalists)}
+        if players:
+            players[UNTUNED] = {}
+        first, final = self.seed * SEEDS_PER_SEARCH + FIRST_FINAL_SEED, {}
+        for player, choices in players.items():
+            seeds = {
+                f"{FINALS}/{Path(player).name},seed={n}": n for n in range(first, first + self.final_seeds)
+            }
+            final[player] = {
+                name: record.runs.get(name, Trial(choices, seed)) for name, seed in seeds.items()
+            }
+        return final
+
+    def unfinished(self, record: SearchRecord) -> dict[str, Trial]:
+        """The runs that are under way, or were interrupted, or wait for their turn in the final."""
+        final = {name: run for runs in self.final(record).values() for name, run in runs.items()}
+        return {name: run for name, run in (record.trials | final).items() if run.state == RUNNING}
+
+    def is_reached(self, record: SearchRecord) -> bool:
+        return self.has_all_trials(record) and not self.unfinished(record)
+
+
+class Search(Sweep):
+    """Several may work on one folder. A run belongs to whichever has locked its output, as in any sweep."""
+
+    def __init__(
+        self, goal: Goal, record: SearchRecord, most_jobs: int | None, say: Callable[[str], None]
+    ) -> None:
+        super().__init__([], most_jobs, say)
+        self._goal, self._record = goal, record
+
+    def _opening(self) -> str:
+        ended = sum(trial.state != RUNNING for trial in self._record.trials.values())
+        return f"{self._goal.trials} trials, of which {ended} have ended."
+
+    def _has_work(self) -> bool:
+        return bool(self._running) or not self._goal.is_reached(self._record)
+
+    def _start_what_fits(self) -> None:
+        for child in self._running:
+            self._require_column(child.run, is_over=False)
+            self._judge(child)
+        if self._running and not self._fits(self._running[-1]):
+            return
+        goal, record = self._goal, self._record
+        with record.editing():
+            ours = {self._name(child.run) for child in self._running}
+            for name, run in goal.unfinished(record).items():
+                if name not in ours and self._try(name, run):
+                    return
+            if not goal.has_all_trials(record):
+                trials = list(record.trials.values())
+                choices = rules.propose(goal.space, trials, goal.seed, goal.at_random)
+                self._try(
+                    f"{TRIALS}/{len(trials):03d}", Trial(choices, goal.seed * SEEDS_PER_SEARCH + len(trials))
+                )
+
+    def _try(self, name: str, trial: Trial) -> bool:
+        """False if another process has it."""
+        self._record.runs[name] = trial
+        try:
+            child = self._size_up(self._goal.plan(name, trial.choices, trial.seed))
+            return not self._fits(child) or self._start(child)
+        except (InputError, OSError) as error:
+            trial.state, trial.why = FAILED, str(error)
+            self._say(f"FAILED    {name}")
+            return True
+
+    def _require_column(self, run: PlannedRun, is_over: bool) -> None:
+        """End the search at the first row that shows the column to be misspelt. The run can go on later."""
+        column, config = self._goal.column, run.config
+        kind = column.lower().partition("/")[0]
+        # These appear only once an episode has ended, or a phase has been due.
+        may_come = {"env": config.vec_env_fn, "extra": config.extension}.get(kind) and not is_over
+        if may_come or self._record.has_scores:
+            return
+        log = Sample(run.folder / ("eval.csv" if kind == "eval" else "progress.csv"), 2)
+        if len(log) and column.lower() not in map(str.lower, log.names):
+            raise InputError(
+                f"--column {column} is not in the log of {run.folder}.{did_you_mean(column, log.names)} "
+                f"Give one of these, and the search goes on: {', '.join(log.names):.2000}"
+            )
+
+    def _judge(self, child: Child) -> None:
+        """Prune it, if it has passed a milestone and is hopeless there."""
+        name, log = self._name(child.run), child.run.folder / "progress.csv"
+        trial = self._record.trials.get(name)
+        if self._goal.at_random or trial is None or trial.state != RUNNING:
+            return
+        ahead = [share * child.run.config.interacts_total for share in MILESTONES][len(trial.milestones) :]
+        if not ahead or not (steps := Sample(log, 2).last(STEPS)) >= ahead[0]:
+            return
+        with self._record.editing():
+            trial = self._record.runs[name]
+            try:
+                trial.milestones.append(_score_until(self._curve(child.run), ahead[0]))
+            except InputError:  # The log lacks the column so far.
+                trial.milestones.append(None)
+            if rules.is_hopeless(trial, list(self._record.trials.values())):
+                trial.state, trial.steps = PRUNED, int(steps)
+        if trial.state != RUNNING and child.process:
+            child.process.terminate()
+
+    def _ended(self, child: Child, failure: str | None) -> None:
+        name = self._name(child.run)
+        with self._record.editing():
+            self._require_column(child.run, is_over=not failure)
+            trial = self._record.runs[name]
+            trial.steps = int(Sample(child.run.folder / "progress.csv", 2).steps.max(initial=0))
+            if trial.state == RUNNING and (failure := failure or self._score(trial, child.run)):
+                trial.state, trial.why = DIVERGED if "non-finite" in failure.lower() else FAILED, failure
+        score = trial.milestones[-1] if trial.state == PRUNED else trial.score
+        outcome = ("" if score is None else f"{score:.4g} with ") + (
+            as_words(trial.choices) or "the given settings"
+        )
+        self._say(f"{trial.state.replace(FAILED, 'FAILED'):<10}{name}: {outcome}")
+
+    def _score(self, trial: Trial, run: PlannedRun) -> str | None:
+        """Of a run that has finished. Returns why it has no score, if it has none."""
+        try:
+            curve = self._curve(run)
+        except InputError as error:
+            return str(error)
+        last = curve
+        if not len(curve.steps) and self._goal.column == RECENT_RETURN:  # Some first episode is still going.
+            last = read_run(curve.log, MEAN_RETURN, None, None)
+        if not len(last.steps):
+            return f"It logged no value of {self._goal.column}. Train for longer, or choose another --column."
+        trial.state, trial.score = FINISHED, final_score(last.steps, last.values)
+        trial.milestones = [_score_until(curve, share * run.config.interacts_total) for share in MILESTONES]
+        return None
+
+    def _curve(self, run: PlannedRun) -> Run:
+        return read_run(run.folder / "progress.csv", self._goal.column, None, None)
+
+    def _name(self, run: PlannedRun) -> str:
+        return str(run.folder.relative_to(self._goal.folder))
+
+
+def _score_until(curve: Run, steps: float) -> float | None:
+    """Over the last fifth of the rows, since a single one is too noisy to end a trial by."""
+    values = curve.values[curve.steps <= steps]
+    return float(values[len(values) * 4 // 5 :].mean()) if len(values) else None
+
+
+def as_words(choices: dict[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in choices.items())

@@ -1,0 +1,91 @@
+"""search.json: what a search is, and how each of its runs went. All of the search's processes share it."""
+
+import fcntl
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.runs import files
+from ppg_mpi.runs.claim import try_lock
+from ppg_mpi.sweeps.search_rules import Trial
+
+RECORD, LOCK = "search.json", ".search.lock"
+TRIALS, FINALS = "trials", "finals"
+LONGEST_WAIT = 300.0
+
+
+class SearchRecord:
+    """`definition` has, as text, all that must stay the same for the trials to be comparable."""
+
+    def __init__(self, folder: Path, definition: dict[str, str]) -> None:
+        self._path, self._definition = folder / RECORD, definition
+        self.runs: dict[str, Trial] = {}  # by their folders within the search's
+        self._read()
+
+    @property
+    def trials(self) -> dict[str, Trial]:
+        return {name: run for name, run in self.runs.items() if name.startswith(TRIALS)}
+
+    @property
+    def has_scores(self) -> bool:
+        return any(score is not None for run in self.runs.values() for score in (run.score, *run.milestones))
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """In the block, `runs` is current, and no other process changes it."""
+        folder, deadline = self._path.parent, time.monotonic() + LONGEST_WAIT
+        with files.reporting_write_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / LOCK).open("a") as lock:
+                while not try_lock(lock):
+                    if time.monotonic() > deadline:
+                        raise SharedError(f"Another process keeps {folder / LOCK} locked. Stop that one.")
+                    time.sleep(0.05)
+                before = self._read()
+                yield
+                runs = {name: asdict(run) for name, run in self.runs.items()}
+                after = {"format": files.FORMAT_VERSION, "search": self._definition, "runs": runs}
+                if after != before:
+                    files.write_json(self._path, after)
+
+    def require_locks(self) -> None:
+        """Without them, two processes would train in one folder."""
+        with self.editing(), (self._path.parent / f"{LOCK}.test").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError as error:
+                raise InputError(
+                    f"A search's Slurm tasks need file locks, which {self._path.parent} lacks "
+                    f"({error.strerror}). Use another file system, or run the search inside one job."
+                ) from None
+
+    def _read(self) -> object:
+        try:
+            text = self._path.read_bytes()
+            stored = json.loads(text)
+            version, before = stored["format"], dict(stored["search"])
+            self.runs = {name: Trial(**run) for name, run in stored["runs"].items()}
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"Cannot read {self._path} ({error}). Restore it, or use another folder."
+            ) from None
+        files.check_format(version, self._path)
+        if not self.has_scores:  # Nothing rests on the column yet, so a misspelt one can be put right.
+            before.pop("--column", None)
+        # A setting that the file lacks is a later release's.
+        if changes := [
+            f"{name} (from {before[name]} to {value})"
+            for name, value in self._definition.items()
+            if before.get(name, value) != value
+        ]:
+            raise InputError(
+                f"{self._path.parent} holds another search: this one differs in {', '.join(changes)}. "
+                "Give the flags that began it, or use another folder."
+            )
+        return json.loads(text)  # A copy, since `runs` shares the lists of `stored`.

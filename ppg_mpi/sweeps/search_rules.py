@@ -1,0 +1,139 @@
+"""A search's decisions: what to try next, what to give up, and who plays the final. It touches no file."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.errors import InputError, install_hint
+from ppg_mpi.sweeps.search_space import Range, Space
+
+try:
+    import optuna
+    from optuna.distributions import (
+        BaseDistribution,
+        CategoricalDistribution,
+        FloatDistribution,
+        IntDistribution,
+    )
+    from optuna.trial import TrialState, create_trial
+except ImportError as error:
+    raise InputError(f"A search needs Optuna ({error}). {install_hint('tune')}") from None
+
+RUNNING, FINISHED, PRUNED, DIVERGED, FAILED = "running", "finished", "pruned", "diverged", "failed"
+# At each of these shares of its steps, a trial ends if its score is below this percentile of the others'.
+# The first is mild, since good settings may start slowly.
+MILESTONES = {0.25: 25, 0.5: 50, 0.75: 50}
+FEWEST_RIVALS = 4
+RANDOM_TRIALS = 8  # before there is enough to learn from
+
+
+@dataclass
+class Trial:
+    choices: dict[str, str]
+    seed: int
+    state: str = RUNNING
+    milestones: list[float | None] = field(default_factory=list)  # its score at each that it has passed
+    score: float | None = None
+    steps: int = 0
+    why: str = ""  # it failed or diverged
+
+    @property
+    def merit(self) -> tuple[int, float]:
+        """For sorting. A trial that went further beats one that ended sooner."""
+        if self.score is not None:
+            return len(MILESTONES) + 1, self.score
+        if self.state == PRUNED:
+            return len(self.milestones), self.milestones[-1] or 0
+        return 0, 0
+
+
+def propose(space: Space, trials: Sequence[Trial], seed: int, at_random: bool) -> dict[str, str]:
+    """By the tree-structured Parzen estimator (TPE), which also keeps away from running trials."""
+    with _silence():
+        sampler = optuna.samplers.TPESampler(
+            n_startup_trials=len(trials) + 1 if at_random else RANDOM_TRIALS,
+            seed=int(np.random.SeedSequence([seed, len(trials)]).generate_state(1)[0]),
+            multivariate=True,
+            constant_liar=True,
+        )
+        values = _study(space, trials, sampler).ask(_distributions(space)).params
+    return {
+        name: one.text_of(values[name]) if isinstance(one, Range) else values[name]
+        for name, one in space.items()
+    }
+
+
+def is_hopeless(trial: Trial, trials: Sequence[Trial]) -> bool:
+    """At the last milestone that it has passed."""
+    at, score = len(trial.milestones) - 1, trial.milestones[-1]
+    others = [one.milestones[at] for one in trials if one is not trial and len(one.milestones) > at]
+    rivals = [other for other in others if other is not None]
+    if score is None or len(rivals) < FEWEST_RIVALS:
+        return False
+    return bool(score < np.percentile(rivals, list(MILESTONES.values())[at]))
+
+
+def finalists(trials: dict[str, Trial], count: int) -> list[str]:
+    """The best of those that finished, no two with the same settings."""
+    best: dict[str, str] = {}
+    for name, trial in sorted(trials.items(), key=lambda item: item[1].merit, reverse=True):
+        if trial.state == FINISHED:
+            best.setdefault(str(sorted(trial.choices.items())), name)
+    return list(best.values())[:count]
+
+
+def importances(space: Space, trials: Sequence[Trial]) -> dict[str, float]:
+    """Shares that add up to 1, by PED-ANOVA (arXiv 2304.10255). Empty if there is too little to go by."""
+    judged = [trial for trial in trials if trial.state not in (RUNNING, FAILED)]
+    if len(space) < 2 or len(judged) < RANDOM_TRIALS or len({trial.merit for trial in judged}) < 3:
+        return {}
+    with _silence():
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(
+            target_quantile=0.25, evaluate_on_local=False
+        )
+        return optuna.importance.get_param_importances(_study(space, judged), evaluator=evaluator)
+
+
+def _study(space: Space, trials: Sequence[Trial], sampler: Any = None) -> optuna.Study:
+    """Made afresh for each question. A trial's value is its rank, so that one with no score counts too."""
+    study, distributions = optuna.create_study(direction="maximize", sampler=sampler), _distributions(space)
+    ranks = {merit: rank for rank, merit in enumerate(sorted({trial.merit for trial in trials}))}
+    for trial in trials:
+        values = {
+            name: type(one.low)(trial.choices[name]) if isinstance(one, Range) else trial.choices[name]
+            for name, one in space.items()
+        }
+        ended = trial.state != RUNNING
+        study.add_trial(
+            create_trial(
+                state=TrialState.COMPLETE if ended else TrialState.RUNNING,
+                value=ranks[trial.merit] if ended else None,
+                params=values,
+                distributions=distributions,
+            )
+        )
+    return study
+
+
+def _distributions(space: Space) -> dict[str, BaseDistribution]:
+    return {
+        name: (IntDistribution if isinstance(one.low, int) else FloatDistribution)(
+            one.low, one.high, log=one.log
+        )
+        if isinstance(one, Range)
+        else CategoricalDistribution(one)
+        for name, one in space.items()
+    }
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Optuna announces each study, and each feature that it calls experimental."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
