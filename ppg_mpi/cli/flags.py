@@ -5,14 +5,15 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
-from ppg_mpi.config import SETTINGS, Config
+from ppg_mpi.config import SETTINGS
 from ppg_mpi.config.files import layered, read_config_file
-from ppg_mpi.config.presets import PRESETS
+from ppg_mpi.config.groups import GROUPS
+from ppg_mpi.config.presets import DESCRIPTIONS, PRESETS
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.runs.folder import read_run
@@ -71,30 +72,36 @@ def train_parser() -> Parser:
         usage="[mpirun -np N] ppg-mpi train [flags]",
         description="Train a policy. Later sources win: defaults, --preset, --config, flags.",
         argument_default=argparse.SUPPRESS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,  # Each preset keeps its own line.
     )
-    parser.add_argument("--preset", metavar="NAME", help=", ".join(PRESETS))
+    parser.add_argument("--preset", metavar="NAME", help="a bundle of settings, from the list below")
     parser.add_argument("--config", metavar="FILE", help="settings in JSON or TOML, such as a config.json")
     parser.add_argument(
         "--resume", action="store_true", help="continue the run in --log_dir, if there is one"
     )
     parser.add_argument("--trust", action="store_true", help=TRUST_HELP)
-    group = parser.add_argument_group()
-    for item in fields(Config):
-        rule = SETTINGS[item.name]
-        if rule.section:
-            group = parser.add_argument_group(rule.section)
-        options: dict[str, Any] = {"metavar": "|".join(rule.choices) or "X"}
-        if item.type is bool:
-            options = {"nargs": "?", "const": True, "metavar": "true|false"}
-            group.add_argument(
-                f"--no_{item.name}", dest=item.name, action="store_false", help=argparse.SUPPRESS
-            )
-        elif item.name == "env_kwargs":
-            options["action"] = "append"
-        elif tuple in map(get_origin, (item.type, *get_args(item.type))):
-            options = {"nargs": "+", "metavar": "X"}
-        group.add_argument(f"--{item.name}", help=f"{rule.help} (default: {show(item.default)})", **options)
+    presets = [f"{name:<11}{DESCRIPTIONS[name]}" for name in PRESETS]
+    parser.add_argument_group("Presets", "\n".join(presets))
+    for group in GROUPS:
+        section = parser.add_argument_group(group.title)
+        for item in fields(group):
+            _add_flag(section, item)
     return parser
+
+
+def _add_flag(section: argparse._ArgumentGroup, item: Field[Any]) -> None:
+    about = SETTINGS[item.name]
+    options: dict[str, Any] = {"metavar": "|".join(about.choices) or "X"}
+    if item.type is bool:
+        options = {"nargs": "?", "const": True, "metavar": "true|false"}
+        section.add_argument(
+            f"--no_{item.name}", dest=item.name, action="store_false", help=argparse.SUPPRESS
+        )
+    elif item.name == "env_kwargs":
+        options["action"] = "append"
+    elif tuple in map(get_origin, (item.type, *get_args(item.type))):
+        options = {"nargs": "+", "metavar": "X"}
+    section.add_argument(f"--{item.name}", help=f"{about.help} (default: {show(item.default)})", **options)
 
 
 def read_flags(argv: Sequence[str], parser: Parser | None = None) -> dict[str, Any]:

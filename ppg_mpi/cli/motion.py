@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ppg_mpi.cli.flags import Parser, user_path
-from ppg_mpi.config.values import Rule
+from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.imports import installed, require_mujoco
 from ppg_mpi.errors import InputError, install_hint
 from ppg_mpi.motion import biped
@@ -49,8 +49,8 @@ def _play(parser: Parser, argv: list[str]) -> None:
     flags = parser.parse_args(argv)
     from ppg_mpi.evaluation.video import check_video_file, filming
 
-    seconds = Rule("", above=0, at_most=3600).read("--seconds", flags.seconds, float | None)
-    fps = Rule("", at_least=1, at_most=10_000).read("--fps", flags.fps, float)
+    seconds = read_value("--seconds", flags.seconds, float | None, gt=0, le=3600)
+    fps = read_value("--fps", flags.fps, float, ge=1, le=10_000)
     check_video_file(flags.video)
     require_mujoco()
     from ppg_mpi.motion.clip import read_character, read_motion
@@ -93,9 +93,9 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     add("--end", metavar="S", help="and after this one")
     add("--loop", action="store_true", help="the clip repeats")
     flags = parser.parse_args(argv)
-    scale = Rule("", above=0).read("--scale", flags.scale, float | None)
-    start = Rule("", at_least=0).read("--start", flags.start, float)
-    end = Rule("", above=start).read("--end", flags.end, float | None)
+    scale = read_value("--scale", flags.scale, float | None, gt=0)
+    start = read_value("--start", flags.start, float, ge=0)
+    end = read_value("--end", flags.end, float | None, gt=start)
     _require_new([flags.out])
     require_mujoco()
     if not installed("mink"):

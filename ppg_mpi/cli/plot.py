@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ppg_mpi.cli.flags import Parser, user_path
-from ppg_mpi.config.values import Rule
+from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.games import GAMES_BY_MODE
 from ppg_mpi.envs.scores import has_normalized_score
 from ppg_mpi.errors import InputError, did_you_mean
@@ -147,14 +147,11 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     ):
         raise InputError(f"--diagnostics has no use for --{unused[0]}. Leave that out.")
     flags.spread = flags.spread or ("interval" if flags.intervals else "std")
-    count = Rule("", at_least=1)
-    flags.last = count.read("--last", flags.last, int | None)
-    flags.reach = Rule("").read("--reach", flags.reach, float | None)
-    flags.steps_per_second = Rule("", above=0).read(
-        "--steps_per_second", flags.steps_per_second, float | None
-    )
-    flags.smooth = count.read("--smooth", flags.smooth, int)
-    flags.until = count.read("--until", flags.until, int | None)
+    flags.last = read_value("--last", flags.last, int | None, ge=1)
+    flags.reach = read_value("--reach", flags.reach, float | None)
+    flags.steps_per_second = read_value("--steps_per_second", flags.steps_per_second, float | None, gt=0)
+    flags.smooth = read_value("--smooth", flags.smooth, int, ge=1)
+    flags.until = read_value("--until", flags.until, int | None, ge=1)
     if flags.normalized and not (flags.column or MEAN_RETURN).lower().endswith(("eprewmean", "eprewrecent")):
         raise InputError(f"--normalized needs returns, not {flags.column}. Use EpRewMean or Eval/EpRewMean.")
     if flags.out:

@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from ppg_mpi.cli.flags import Parser, user_path
-from ppg_mpi.config.values import Rule
+from ppg_mpi.config.values import read_value
 from ppg_mpi.errors import InputError
 from ppg_mpi.plots.samples import MOST_ROWS
 from ppg_mpi.watch.overview import glance_at, is_run, runs_under
@@ -26,8 +26,8 @@ def main(argv: list[str]) -> int:
     add("--every", metavar="SECONDS", default=2, help="the pause between views (default: 2)")
     add("--runs", metavar="N", help=f"the most runs in the table (default: a screenful, or {RUNS_IN_A_PIPE})")
     flags = parser.parse_args(argv)
-    pause = Rule("", at_least=0.1, at_most=86400).read("--every", flags.every, float)
-    most = Rule("", at_least=1).read("--runs", flags.runs, int | None)
+    pause = read_value("--every", flags.every, float, ge=0.1, le=86400)
+    most = read_value("--runs", flags.runs, int | None, ge=1)
     console = Console(highlight=False)
     if not console.is_terminal and "COLUMNS" not in os.environ:
         console.width = 120

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.config.settings import DEFAULTS, read_settings
+from ppg_mpi.config.groups import DEFAULTS, read_settings
 from ppg_mpi.envs.task import UNNAMED
 from ppg_mpi.errors import InputError, did_you_mean
 
@@ -65,7 +65,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
         # A run's own settings are read to repeat it, and the repeat needs a folder of its own.
         settings.pop("log_dir", None)
         if settings.get("log_std_init") == DEFAULTS["log_std_init"]:
-            del settings["log_std_init"]  # Beside init_from, naming it would discard the learned spread.
+            del settings["log_std_init"]  # Beside init_from, naming it would discard the learned log_std.
     return settings
 
 

@@ -120,6 +120,24 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.99,
     },
 }
+# One line for each preset, for --help and docs/settings.md.
+DESCRIPTIONS = {
+    "ppg": "Phasic Policy Gradient on Procgen, as in the PPG paper",
+    "ppo": "that paper's PPO baseline: one shared encoder, three epochs",
+    "ppg-ewma": "PPG with a moving average as the proximal policy, for batch_divisor",
+    "ppo-ewma": "one-epoch PPO with that moving average, for batch_divisor",
+    "ppg-fast": "a cheaper PPG: one encoder, and a quarter of the auxiliary data",
+    "benchmark": "Procgen's easy mode in 8M steps: PPO, a small encoder and SOAP",
+    "rapid": "the first 1M steps of benchmark, for a quick result",
+    "impala": "IMPALA's V-trace loss on short rollouts",
+    "control": "PPO with an MLP, for vector observations such as CartPole or MuJoCo",
+    "memory": "control with a GRU, for partially observed tasks",
+    "atari": "PPO on Atari, with the standard preprocessing",
+    "mimic": "a simulated character tracks a motion clip, as in DeepMimic",
+    "amp": "a character follows a goal in the style of some clips, as in AMP",
+    "robot": "an MJCF robot tracks a clip from its own sensors",
+    "demo": "a short run of PPG on one level of starpilot, as a first try",
+}
 
 
 def preset_settings(name: str | None) -> dict[str, Any]:

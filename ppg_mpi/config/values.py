@@ -1,70 +1,57 @@
-"""Reading one setting's value, whether it comes from Python, a flag or a config file."""
+"""Reading one value, whether it comes from Python, a flag or a config file.
+
+This module translates the ways in which people write values, such as 100M or 1/4. msgspec then checks the
+type and the range.
+"""
 
 import json
-import math
 import numbers
-import operator
 import os
 import re
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
+import msgspec
 import numpy as np
+from msgspec import Meta
 
 from ppg_mpi.errors import InputError, did_you_mean
 
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-LARGEST = 2**63
+LIMIT_WORDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+LARGEST_INT = 2**63 - 1
+
+Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Text = Annotated[str, Meta(pattern=r"\A[^\0]+\Z")]
+Name = Annotated[str, Meta(pattern=r"\A[^\0-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]  # printable text
 
 
-@dataclass(frozen=True)
-class Rule:
-    """What a setting means, and which values it takes."""
+def read_value(name: str, value: Any, annotation: Any, choices: tuple[str, ...] = (), **limits: float) -> Any:
+    """The value as the annotated type, or an InputError that says what `name` takes.
 
-    help: str
-    at_least: float | None = None
-    above: float | None = None
-    at_most: float | None = None
-    below: float | None = None
-    choices: tuple[str, ...] = ()
-
-    def read(self, name: str, value: Any, annotation: Any) -> Any:
-        """The value as the annotated type, or an InputError that says what the setting takes."""
-        if value is None and "none" in self.choices:
-            return "none"
-        if type(None) in get_args(annotation):
-            if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
-                return None
-            annotation = get_args(annotation)[0]
-        reader, wanted = READERS[annotation]
-        try:
-            result = reader(value)
-        except (ValueError, TypeError, KeyError, ArithmeticError, RecursionError):
-            raise InputError(f"{name} must be {wanted}, not {value!r:.60}.") from None
-        if self.choices:
-            return self._choose(name, result)
-        for item in result if isinstance(result, tuple) else [result]:
-            self._check_range(name, item)
-        return result
-
-    def _choose(self, name: str, word: str) -> str:
-        if word.lower() not in self.choices:
-            hint = did_you_mean(word, self.choices)
-            raise InputError(f"{name} must be one of {', '.join(self.choices)}, not {word!r:.60}.{hint}")
-        return word.lower()
-
-    def _check_range(self, name: str, number: float) -> None:
-        bounds = [
-            ("at least", operator.ge, self.at_least),
-            ("above", operator.gt, self.above),
-            ("at most", operator.le, self.at_most),
-            ("below", operator.lt, self.below),
-        ]
-        if not all(bound is None or holds(number, bound) for _, holds, bound in bounds):
-            wanted = " and ".join(f"{words} {bound}" for words, _, bound in bounds if bound is not None)
-            raise InputError(f"{name} must be {wanted}, not {number}.")
+    The `limits` are msgspec's: `ge`, `gt`, `le` and `lt`. In a tuple, they apply to each item.
+    """
+    if type(None) in get_args(annotation):
+        if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
+            return None
+        annotation = get_args(annotation)[0]
+    elif value is None and "none" in choices:
+        return "none"
+    kind = KINDS[annotation]
+    try:
+        result = msgspec.convert(kind.translate(value), kind.checked_as)
+    except (ValueError, TypeError, ArithmeticError, RecursionError):
+        raise InputError(f"{name} must be {kind.in_words}, not {value!r:.60}.") from None
+    if choices:
+        return _choose(name, result, choices)
+    if limits:
+        for number in result if isinstance(result, tuple) else [result]:
+            _check_range(name, number, limits)
+    return result
 
 
 def show(value: Any) -> str:
@@ -78,70 +65,104 @@ def show(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
-def read_float(value: Any) -> float:
-    if isinstance(value, bool):
-        raise TypeError
+@dataclass(frozen=True)
+class Rule:
+    """`read_value`, with its limits given beforehand."""
+
+    help: str
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+
+    def read(self, name: str, value: Any, annotation: Any) -> Any:
+        limits = {"ge": self.at_least, "gt": self.above, "le": self.at_most, "lt": self.below}
+        given = {key: limit for key, limit in limits.items() if limit is not None}
+        return read_value(name, value, annotation, (), **given)
+
+
+def _choose(name: str, word: str, choices: tuple[str, ...]) -> str:
+    try:
+        return msgspec.convert(word.lower(), Literal[choices])
+    except ValueError:
+        hint = did_you_mean(word, choices)
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {word!r:.60}.{hint}") from None
+
+
+def _check_range(name: str, number: float, limits: dict[str, Any]) -> None:
+    try:
+        msgspec.convert(number, Annotated[type(number), Meta(**limits)])
+    except msgspec.ValidationError:
+        wanted = " and ".join(f"{LIMIT_WORDS[key]} {limit}" for key, limit in limits.items())
+        raise InputError(f"{name} must be {wanted}, not {number}.") from None
+
+
+def _as_float(value: Any) -> Any:
     if isinstance(value, str) and "/" in value:
         numerator, denominator = value.split("/")
-        value = float(numerator) / float(denominator)
-    if not math.isfinite(number := float(value)):
-        raise ValueError
-    return number
+        return float(numerator) / float(denominator)
+    return value if isinstance(value, bool) else float(value)
 
 
-def read_int(value: Any) -> int:
+def _as_int(value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-        raise TypeError
+        return value
     text = str(value).strip().lower()
     # Decimal, because 1.1M is not whole in binary floating point, and large seeds would lose digits.
     number = Decimal(text[:-1]) * SUFFIXES[text[-1]] if text[-1:] in SUFFIXES else Decimal(text)
-    if not abs(number) < LARGEST or number != number.to_integral_value():
-        raise ValueError
-    return int(number)
+    # The size is compared first, because writing out 1e999999 as an integer takes a long time.
+    is_whole = abs(number) <= LARGEST_INT and number == number.to_integral_value()
+    return int(number) if is_whole else text
 
 
-def read_bool(value: Any) -> bool:
-    return TRUTH[str(value).strip().lower()]
+def _as_bool(value: Any) -> Any:
+    return TRUTH.get(str(value).strip().lower(), value)
 
 
-def read_text(value: Any) -> str:
-    text = os.fspath(value).strip()
-    if not text or "\0" in text:
-        raise ValueError
-    return str(text)
+def _as_text(value: Any) -> Any:
+    return os.fspath(value).strip()
 
 
-def read_ints(value: Any) -> tuple[int, ...]:
+def _as_list(value: Any) -> list[Any]:
     if isinstance(value, str):
-        value = re.findall(r"[^\s,()\[\]]+", value)
-    items = value if isinstance(value, list | tuple | np.ndarray) else [value]
-    if not len(items):
-        raise ValueError
-    return tuple(map(read_int, items))
+        return re.findall(r"[^\s,()\[\]]+", value)
+    return list(value) if isinstance(value, Iterable) else [value]
 
 
-def read_names(value: Any) -> tuple[str, ...]:
-    names = re.findall(r"[^\s,()\[\]]+", value) if isinstance(value, str) else list(value)
-    if not names or not all(isinstance(name, str) and name.isprintable() for name in names):
-        raise ValueError
-    return tuple(dict.fromkeys(names))
-
-
-def read_table(value: Any) -> dict[str, Any]:
-    """Through JSON, so that a run gets exactly what its config.json will give back."""
-    table = json.loads(value if isinstance(value, str) else json.dumps(value, default=np.generic.item))
-    if not isinstance(table, dict):
+def _as_ints(value: Any) -> Any:
+    if isinstance(value, set | frozenset | dict | bytes):  # These are no sequences of numbers.
         raise TypeError
-    json.dumps(table, allow_nan=False)
-    return table
+    return [_as_int(item) for item in _as_list(value)]
 
 
-READERS: dict[Any, Any] = {
-    float: (read_float, "a finite number, such as 0.25, 5e-4 or 1/4"),
-    int: (read_int, "a whole number, such as 64, 1e8, 100_000_000 or 100M"),
-    bool: (read_bool, "true or false"),
-    str: (read_text, "a name or path"),
-    dict[str, Any]: (read_table, """a JSON object, such as '{"g": 9.8, "fast": true}'"""),
-    tuple[str, ...]: (read_names, "names, such as is_success,score"),
-    tuple[int, ...]: (read_ints, "whole numbers, such as 16,32,32"),
+def _as_names(value: Any) -> Any:
+    return list(dict.fromkeys(_as_list(value)))
+
+
+def _as_table(value: Any) -> Any:
+    """Through JSON, so that a run gets exactly what its config.json will give back."""
+    table = json.loads(value) if isinstance(value, str) else value
+    return json.loads(json.dumps(table, default=np.generic.item, allow_nan=False))
+
+
+class Kind(NamedTuple):
+    """How the values of one annotation are read."""
+
+    translate: Callable[[Any], Any]  # from text, or from NumPy's types, to a plain Python value
+    checked_as: Any
+    in_words: str
+
+
+KINDS: dict[Any, Kind] = {
+    float: Kind(_as_float, Finite, "a finite number, such as 0.25, 5e-4 or 1/4"),
+    int: Kind(_as_int, int, "a whole number, such as 64, 1e8, 100_000_000 or 100M"),
+    bool: Kind(_as_bool, bool, "true or false"),
+    str: Kind(_as_text, Text, "a name or path"),
+    dict[str, Any]: Kind(_as_table, dict[str, Any], """a JSON object, such as '{"g": 9.8, "fast": true}'"""),
+    tuple[str, ...]: Kind(
+        _as_names, Annotated[tuple[Name, ...], Meta(min_length=1)], "names, such as is_success,score"
+    ),
+    tuple[int, ...]: Kind(
+        _as_ints, Annotated[tuple[int, ...], Meta(min_length=1)], "whole numbers, such as 16,32,32"
+    ),
 }

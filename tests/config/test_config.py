@@ -1,7 +1,11 @@
 import json
 import math
-from dataclasses import asdict
+import pickle
+import re
+from dataclasses import asdict, fields, replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,8 +14,9 @@ from ppg_mpi import Config
 from ppg_mpi.cli import main
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.config import DEFAULTS
+from ppg_mpi.config.groups import GROUPS
 from ppg_mpi.config.invariance import apply_batch_divisor
-from ppg_mpi.config.presets import PRESETS
+from ppg_mpi.config.presets import DESCRIPTIONS, PRESETS
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError
 from tests.support import run
@@ -49,6 +54,61 @@ def test_a_preset_survives_flags_and_json(preset, tmp_path):
     assert from_flags("--config", tmp_path / "a.json") == config
     from_words = from_flags(*(f"--{name}={show(value)}" for name, value in asdict(config).items()))
     assert close(asdict(from_words), asdict(config))
+
+
+def test_config_is_flat_and_each_setting_is_in_one_group():
+    assert [item.name for group in GROUPS for item in fields(group)] == list(vars(Config()))
+    config = Config.from_preset("amp", lr="1/8")
+    copy = pickle.loads(pickle.dumps(config))
+    assert copy == config and hash(copy) == hash(config)
+    assert replace(config, nstep="1k").nstep == 1000
+    with pytest.raises(InputError, match="above num_envs x nstep"):
+        replace(config, nminibatch=10**6)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "held"),
+    [
+        ("nstep", np.int64(8), 8),
+        ("nstep", 8.0, 8),
+        ("lr", np.float32(0.5), 0.5),
+        ("lr", 1, 1.0),
+        ("quiet", np.True_, True),
+        ("log_dir", Path("a/b"), "a/b"),
+        ("arch", " Shared ", "shared"),
+        ("recurrent", None, "none"),
+        ("chans", np.array([4, 8]), (4, 8)),
+        ("log_info", ["b", "a", "b"], ("b", "a")),
+    ],
+)
+def test_pythons_values_are_held_as_plain_types(name, given, held):
+    assert repr(getattr(Config(**{name: given}), name)) == repr(held)
+
+
+@pytest.mark.parametrize(
+    ("name", "allowed", "refused", "limits"),
+    [
+        ("beta1", 0, 1, "at least 0 and below 1"),
+        ("preempt", 1, 0, "above 0 and at most 1"),
+        ("hidden_sizes", (1, 16384), (1, 16385), "at least 1 and at most 16384"),
+    ],
+)
+def test_the_ends_of_a_range(name, allowed, refused, limits):
+    assert getattr(Config(**{name: allowed}), name) == allowed
+    with pytest.raises(InputError, match=f"{name} must be {limits}, not"):
+        Config(**{name: refused})
+
+
+@pytest.mark.parametrize("table", [{"goal": "target"}, '{"goal": "target"}'])
+def test_env_kwargs_are_merged_key_by_key(table):
+    options = Config.from_preset("amp", env_kwargs=table).env_kwargs
+    assert (options["style"], options["goal"]) == ("amp", "target")
+
+
+def test_a_preset_takes_one_task_in_place_of_its_own():
+    assert Config.from_preset("control", vec_env_fn="a:b").vec_env_fn == "a:b"
+    with pytest.raises(InputError, match="both name the task"):
+        Config.from_preset("control", vec_env_fn="a:b", env_name="Pendulum-v1")
 
 
 def test_later_sources_win(tmp_path):
@@ -225,5 +285,8 @@ def test_commands(capsys):
     assert main(["train", "--help"]) == 0
     printed = capsys.readouterr().out
     assert all(f"--{name}" in printed for name in DEFAULTS)
+    assert list(DESCRIPTIONS) == list(PRESETS)
+    for name, description in DESCRIPTIONS.items():
+        assert re.search(f"^ +{name} +{re.escape(description)}$", printed, re.MULTILINE)
     assert main(["trian"]) == 2
     assert "Did you mean train?" in capsys.readouterr().err

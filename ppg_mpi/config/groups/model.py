@@ -1,0 +1,81 @@
+"""The network: its encoder, its recurrent core, its heads and its first weights."""
+
+from dataclasses import dataclass
+
+from ppg_mpi.config.groups.base import Group, setting
+from ppg_mpi.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Group):
+    title = "Model"
+
+    arch: str = setting(
+        "dual",
+        "the value head reads its own encoder, the policy's, or the policy's without gradient",
+        choices=("dual", "shared", "detach"),
+    )
+    critic_obs: tuple[str, ...] | None = setting(
+        None, "parts of the observation that only the value function sees; for PettingZoo also state"
+    )
+    init_from: str | None = setting(
+        None, "weights to start from: a run folder, a file or checkpoint of one, or OpenAI's model.jd"
+    )
+    encoder: str = setting(
+        "auto",
+        "impala, impala-gap, impala-peak, mlp or package.module:function; auto follows the observation",
+    )
+    chans: tuple[int, ...] = setting(
+        (16, 32, 32), "channels of each IMPALA stack", ge=1, le=2048, needs="impala"
+    )
+    blocks: tuple[int, ...] | None = setting(
+        None, "residual blocks in each of those stacks; none is 2 each", ge=0, le=2, needs="impala"
+    )
+    stride: int = setting(
+        1,
+        "stride of the first IMPALA convolution; 2 leaves a quarter of the work",
+        ge=1,
+        le=2,
+        needs="impala",
+    )
+    outsize: int = setting(256, "output features of the IMPALA encoder", ge=1, le=65536, needs="impala")
+    hidden_sizes: tuple[int, ...] = setting(
+        (64, 64), "units in each layer of the MLP encoder", ge=1, le=16384, needs="mlp"
+    )
+    activation: str = setting(
+        "tanh", "activation function of the MLP encoder", choices=("tanh", "relu", "elu", "silu"), needs="mlp"
+    )
+    recurrent: str = setting("none", "recurrent layer after the encoder", choices=("none", "gru", "lstm"))
+    recurrent_size: int = setting(128, "units of the recurrent layer", ge=1, le=16384, needs="memory")
+    last_action: bool = setting(False, "the IMPALA encoder also reads the episode's previous action")
+    log_std_init: float = setting(
+        0.0,
+        "initial log standard deviation of continuous actions, in half-widths of their bounds",
+        ge=-20,
+        le=5,
+        needs="continuous",
+    )
+    normalize_obs: bool = setting(
+        False, "standardise vector observations with running statistics", needs="normalizer"
+    )
+    normalize_obs_steps: int | None = setting(
+        None, "freeze those statistics after this many steps; none is never", ge=1, needs="normalizer"
+    )
+    model_version: int = setting(
+        2, "how the model scales its inputs and actions; a stored run keeps its own", ge=1, le=2
+    )
+
+    def _check(self) -> None:
+        if self.critic_obs and self.arch != "dual":
+            raise InputError(
+                f"critic_obs needs an encoder for the value alone, and arch={self.arch} has none. "
+                "Set arch=dual."
+            )
+        if self.last_action and self.recurrent != "none":
+            raise InputError(
+                "last_action and recurrent are two kinds of memory. Set last_action=0, or recurrent=none."
+            )
+        if self.blocks is not None and len(self.blocks) != len(self.chans):
+            raise InputError(
+                f"blocks={self.blocks} and chans={self.chans} differ in length. Give one of each per stack."
+            )
