@@ -29,7 +29,7 @@ def imported_folders(folder):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 names = [f"{prefix}{alias.name}." for alias in node.names]
                 found |= {name.split(".")[1] for name in names if name.startswith("ppg_mpi.")}
-    return found - {folder, "errors"}
+    return found - {folder, "errors", "csv_files"}
 
 
 @pytest.mark.parametrize("folder", FOLDERS)

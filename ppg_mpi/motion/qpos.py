@@ -1,11 +1,11 @@
 """A robot's clip: a CSV with a row of MuJoCo's qpos for each frame, with Z up."""
 
-import csv
-import json
+import codecs
 import math
 
 import numpy as np
 
+from ppg_mpi.csv_files import tidy_rows
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import Character
@@ -15,6 +15,7 @@ from ppg_mpi.motion.physics import survey
 _BEYOND_RANGE = 0.25  # radians. Retargeted clips often pass a limit by a little.
 _OFF_THE_FLOOR = 0.2  # as a share of the robot's size
 _UPRIGHT, _TIPPED = 0.8, 0.5  # the mean cosine of the root's tilt
+_MOST_TITLES = 1000  # lines above the first frame, where the delimiter need not show
 
 
 def read_poses(path: str, robot: Character, quaternion: str | None) -> np.ndarray:
@@ -91,26 +92,20 @@ def _check_angles(path: str, angles: np.ndarray, lines: list[int], robot: Charac
 def _numbers(path: str, robot: Character) -> tuple[np.ndarray, list[int]]:
     """The rows, and the line that each is on. Lines without a number before them are titles or a header."""
     data = read_bytes(path)
-    text = data.decode(json.detect_encoding(data), "replace")
-    if text.lstrip().startswith(("HIERARCHY", "{")) or "\0" in text:
+    if data.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"HIERARCHY", b"{")):
         raise InputError(
             f"{path} is no CSV, which is what {robot.where} needs. ppg-mpi motion convert makes one from BVH."
         )
-    texts = [line.strip() for line in text.splitlines()]
-    delimiter = next((mark for mark in ";\t," if mark in max(texts, key=len, default="")), " ")
     rows: list[list[float]] = []
     names: list[str] = []
     lines = []
-    for line, content in enumerate(texts, 1):
-        cells = [
-            cell.strip()
-            for cell in next(csv.reader([content[:100_000]], delimiter=delimiter, skipinitialspace=True))
-        ]
+    # The comma is tried late, since between semicolons or tabs it is a decimal comma.
+    for line, cells, _ in tidy_rows([data], path, delimiters=";\t, ", titles=_MOST_TITLES):
         while cells and not cells[-1]:
             cells.pop()
         values = [_number(cell) for cell in cells]
         # A spreadsheet's error, such as #REF!, starts as a comment does.
-        is_comment = content.startswith("#") and len(cells) != robot.pose_size
+        is_comment = "".join(cells[:1]).startswith("#") and len(cells) != robot.pose_size
         if not rows and (np.isnan(values).all() or values == list(range(len(values)))):
             names = cells if len(cells) == robot.pose_size else names
         elif cells and not is_comment:

@@ -1,6 +1,5 @@
 """One column of a log against its steps. The CSV may be ours or OpenAI's."""
 
-import csv
 import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppg_mpi.csv_files import read_rows
 from ppg_mpi.errors import InputError, did_you_mean
 
 STEPS, SECONDS = "Misc/InteractCount", "Misc/TimeElapsed"
@@ -78,28 +78,11 @@ def _points(path: Path, column: str) -> Iterator[tuple[float, float, float]]:
 
 def _rows(path: Path) -> Generator[tuple[int, list[str]], None, None]:
     """The line number and the cells of the header, and then of each row."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            header = next(filter(str.strip, file), "")
-            if "\0" in header:  # UTF-16 without its mark.
-                raise UnicodeError
-            file.seek(0)
-            line, width, separator = "", 0, max(",;\t", key=header.count)
-            reader = csv.reader(((line := one) for one in file), delimiter=separator, skipinitialspace=True)
-            for cells in reader:
-                half_written = len(cells) < width and not line.endswith("\n")  # The run is writing it now.
-                if line.strip() and not half_written:
-                    cells = [cell.strip() for cell in cells]
-                    if "\n" in "".join(cells):
-                        raise csv.Error("a quote is left open")
-                    width = width or len(cells)
-                    yield reader.line_num, cells
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. In a spreadsheet, save it as CSV UTF-8.") from None
-    except csv.Error as error:
-        raise InputError(f"{path} is not valid CSV: {error}. Look for a stray quote.") from None
+    width = 0
+    for row in read_rows(path):
+        width = width or len(row.cells)
+        if row.has_line_end or len(row.cells) >= width:  # Otherwise, the run is writing this row now.
+            yield row.line, row.cells
 
 
 def _positions(names: list[str], column: str) -> list[int]:

@@ -1,6 +1,5 @@
 """All columns of some evenly spread rows of a log, in a time that does not grow with the log's length."""
 
-import csv
 import math
 import os
 from itertools import takewhile
@@ -9,6 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ppg_mpi.csv_files import tidy_rows
 from ppg_mpi.errors import InputError
 from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, STEPS, read_number
 
@@ -22,21 +22,18 @@ class Sample:
         self._path = path
         try:
             with path.open("rb") as file:
-                header, *lines = (line.decode("utf-8-sig") for line in _some_lines(file, rows))
-            names, *cells = csv.reader(
-                [header, *lines], delimiter=max(",;\t", key=header.count), skipinitialspace=True
-            )
+                lines = _some_lines(file, rows)
         except FileNotFoundError:
-            names, cells = [], []
-        except (OSError, UnicodeError, csv.Error) as error:
-            raise InputError(f"Cannot read {path}: {error}. Save it as CSV UTF-8.") from None
-        self.names = [name.strip() for name in names]
+            lines = []
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        self.names, *cells = [row.cells for row in tidy_rows(lines, str(path))] or [[]]
         self._places = {name.lower(): at for at, name in enumerate(self.names)}
         self._rows = [row for row in cells if any(row)]
         self._columns: dict[str, np.ndarray] = {}
         self.steps = self[STEPS]
         if (
-            any(any(row[len(names) :]) for row in self._rows)
+            any(any(row[len(self.names) :]) for row in self._rows)
             or not (np.diff(self.steps, prepend=0) >= 0).all()
         ):
             raise InputError(
@@ -64,10 +61,11 @@ class Sample:
 
 
 def _some_lines(file: BinaryIO, rows: int) -> list[bytes]:
-    """The header, or an empty line; and then whole rows."""
+    """The header, and then whole rows."""
     header, first = file.readline(), file.readline()
-    if b"\r" in header.rstrip():
-        raise csv.Error("its lines end in CR alone")
+    if b"\r" in header.rstrip() or (b"\0" in header and b"\0\0" not in header):
+        # Either its lines end in CR alone, so that this is the whole file, or it is UTF-16 and is refused.
+        return [header]
     start, size = file.tell(), os.fstat(file.fileno()).st_size
     usual = max(len(header), len(first))
     lines = [first]
@@ -79,4 +77,4 @@ def _some_lines(file: BinaryIO, rows: int) -> list[bytes]:
                 lines.append(file.readline())
     # A row without its end is being written. NFS may show zeros for bytes that have not arrived.
     whole = takewhile(lambda line: line.endswith(b"\n"), [header, *lines, *file])
-    return [line for line in whole if b"\0" not in line] or [b""]
+    return [line for line in whole if b"\0" not in line]

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ppg_mpi.csv_files import split_cells
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files
 from ppg_mpi.runs.events import EventFile
@@ -57,7 +58,7 @@ def _first_foreign_line(path: Path, saved_rows: int) -> int | None:
 
 def _cells(line: bytes) -> list[str]:
     try:
-        return next(csv.reader([line.decode("utf-8-sig")]), [])
+        return next(split_cells([line]), [])
     except (UnicodeError, csv.Error):
         return []
 
@@ -116,9 +117,9 @@ class Logs:
         """The log's header, after adding at its end those columns that it lacks. Earlier rows leave them
         empty.
         """
-        with self._path(name).open("a+", newline="", encoding="utf-8-sig") as file:
+        with self._path(name).open("ab+") as file:
             file.seek(0)
-            reader = csv.reader(file)
+            reader = split_cells(file)
             header = next(reader, [])
             if new := [column for column in columns if column not in header]:
                 with (
@@ -149,8 +150,11 @@ class Logs:
         self._events = EventFile(self._folder / "tensorboard")
         has_clips = (self._folder / VIDEOS).exists()
         for name in (name for name, count in self.rows.items() if count):
-            with self._path(name).open(newline="", encoding="utf-8-sig") as file:
-                for number, row in enumerate(csv.DictReader(file)):
+            with self._path(name).open("rb") as file:
+                reader = split_cells(file)
+                header = next(reader)
+                for number, cells in enumerate(reader):
+                    row = dict(zip(header, cells, strict=False))
                     self._add_scalars(name, row, number)
                     if name == PROGRESS and has_clips:
                         self.add_clip(int(float(row["Misc/InteractCount"])))

@@ -195,6 +195,8 @@ SWAPPED = "".join(",".join([*row[:7], *row[:6:-1]]) + "\n" for row in (x.split("
         "\ufeff" + CLEAN.replace("\n", ",\r\n\r\n"),
         "A title\n\n" + CLEAN.replace(",", ";").replace(".", ","),
         "# qpos at 4 Hz\n" + CLEAN.replace(",", "  "),
+        "".join('"' + '","'.join(row.split(",")).replace(".", ",") + '"\r' for row in CLEAN.split()),
+        CLEAN.replace(",", "\t"),
         "x,y,z,qw,qx,qy,qz,lift,right,left,drive,steer\n" + SWAPPED,
     ],
 )
@@ -220,6 +222,8 @@ REFUSALS = {
     "line 1, column 3: write a finite number": changed(2, np.nan),
     "not '#REF!'": "#REF!" + CLEAN[1:],
     "has 1 rows": ROWS[:1],
+    "not UTF-8 text": CLEAN.encode("utf-16-le").decode(),
+    "stray quote": '"' + CLEAN,
     "is no CSV": "HIERARCHY\n",
 }
 

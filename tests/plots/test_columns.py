@@ -24,6 +24,8 @@ SAME = {
     "tabs": LOG.replace(",", "\t"),
     "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in LOG.splitlines()),
     "padding": LOG.replace(",", " , ").replace("\n", ",,\n") + ",,,,\n",
+    "a name in Windows-1252": LOG.replace("Opt/pg", "Größe").encode("cp1252"),
+    "a semicolon in a name": LOG.replace("Opt/pg", "a;b"),
     "no last newline": LOG.rstrip(),
     "half a row": LOG + "4096,1",
 }

@@ -120,6 +120,16 @@ def test_bad_input(tmp_path, view):
     assert "holds no run" in view(tmp_path, status=2) and "no folder" in view(tmp_path / "a", status=2)
     (write_run(tmp_path, []) / "progress.csv").write_text(f"A title\n{HEADER}10,1,1,1,1\n")
     assert "the header first" in view(tmp_path, status=2)
+    (tmp_path / "progress.csv").write_text(f"{HEADER}10,1,1,1,1\n", encoding="utf-16")
+    assert "not UTF-8" in view(tmp_path, status=2)
+
+
+@pytest.mark.parametrize(("old", "new"), [(",", ";"), (",", "\t"), ("\n", "\r"), ("\n", "\r\n\r\n")])
+def test_a_log_from_a_spreadsheet_gives_the_same_sample(tmp_path, old, new):
+    log = write_run(tmp_path, [1.5, 2.5]) / "progress.csv"
+    log.write_bytes(log.read_text().replace(old, new).encode("utf-8-sig"))
+    sample = Sample(log)
+    assert sample.steps.tolist() == [10, 20] and sample["EpRewRecent"].tolist() == [1.5, 2.5]
 
 
 @given(st.integers(0, 3000), st.integers(2, 50), st.integers(0, 30))

@@ -1,0 +1,69 @@
+"""Reading CSV files: a run's logs, OpenAI's logs and robots' clips. The csv module does all the parsing."""
+
+import codecs
+import csv
+from collections.abc import Generator, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ppg_mpi.errors import InputError
+
+SNIFFED_CHARACTERS = 1000  # csv.Sniffer's time can grow with the square of its sample's length.
+
+
+class Row(NamedTuple):
+    line: int  # counted from 1
+    cells: list[str]
+    has_line_end: bool  # A last row without one may still be being written.
+
+
+def split_cells(lines: Iterable[bytes], errors: str = "strict", **dialect: Any) -> Iterator[list[str]]:
+    """The cells of UTF-8 lines. With the defaults, these are exactly the cells that csv.writer was given."""
+    return csv.reader(codecs.iterdecode(lines, "utf-8-sig", errors), **dialect)
+
+
+def read_rows(path: Path) -> Generator[Row, None, None]:
+    """`tidy_rows` of a whole file."""
+    try:
+        with path.open("rb") as file:
+            yield from tidy_rows(file, str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def tidy_rows(
+    chunks: Iterable[bytes], where: str, delimiters: str = ",;\t", titles: int = 0
+) -> Iterator[Row]:
+    """The rows of a file that a person or a spreadsheet may have saved, without blank lines or padding.
+
+    Each of the `chunks` holds whole lines. Of the `delimiters`, an earlier one is preferred. As many as
+    `titles` lines may stand above the table.
+    """
+    # bytes.splitlines also ends a line at a lone CR, which iterating over a binary file does not.
+    every_line = (line for chunk in chunks for line in chunk.splitlines(keepends=True))
+    numbered = ((number, line) for number, line in enumerate(every_line, 1) if line.strip())
+    top = list(islice(numbered, titles + 1))
+    longest = max((line for _, line in top), key=len, default=b"")
+    if b"\0" in longest:
+        raise InputError(f"{where} is not UTF-8 text. In a spreadsheet, save it as CSV UTF-8.")
+    delimiter = _sniff(longest, delimiters)
+    for number, line in chain(top, numbered):
+        try:
+            # A byte that is not UTF-8 can only be in a title or a note. In a number, it is refused later.
+            cells = next(split_cells([line], "replace", delimiter=delimiter, skipinitialspace=True), [])
+            if cells and cells[-1].endswith(("\n", "\r")):
+                raise csv.Error("a quote is left open")
+        except csv.Error as error:
+            raise InputError(f"{where} is not valid CSV: {error}. Look for a stray quote.") from None
+        if cells:
+            yield Row(number, [cell.strip() for cell in cells], line.endswith((b"\n", b"\r")))
+
+
+def _sniff(line: bytes, delimiters: str) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(delimiters)
+    try:
+        return sniffer.sniff(line.strip()[:SNIFFED_CHARACTERS].decode(errors="replace"), delimiters).delimiter
+    except csv.Error:  # A file of one column has no delimiter.
+        return ","
