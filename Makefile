@@ -8,7 +8,7 @@ BUILD_INPUTS = pyproject.toml setup.py constraints.txt $(shell find ppg_mpi/kern
 NOW := $(shell date +%Y%m%d-%H%M%S)
 RUN = runs/$@-$(NOW)
 
-.PHONY: demo demo-mimic test quick lint docs bench gpu-check triton-check test-openmpi test-slurm check-floors sanitize check-install check-procgen
+.PHONY: demo demo-mimic test quick lint docs bench gpu-check triton-check test-openmpi test-slurm check-floors sanitize check-install check-procgen check-releases
 
 # A target's system packages must be there before its Python packages are built.
 .NOTPARALLEL:
@@ -74,6 +74,10 @@ check-floors:
 
 sanitize: $(VENV)/.installed-dev
 	scripts/sanitize.sh
+
+# ARGS='--cache FOLDER' keeps what the releases have trained, for the next time.
+check-releases: $(VENV)/.installed-dev
+	python -m scripts.check_releases $(ARGS)
 
 check-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh

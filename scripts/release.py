@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-RELEASES = ("93a49a2", "dd63b8f")  # oldest first
+RELEASES = ("93a49a2", "dd63b8f", "6f9c331")  # oldest first
 
 
 def unpack(commit: str, folder: Path) -> Path | None:

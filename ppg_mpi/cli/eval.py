@@ -213,7 +213,7 @@ def _as_seeds(results: list[Result]) -> tuple[list[Run], list[str]]:
             runs.append(
                 Run(
                     source.file,
-                    panel_of(source.run.task, config.env_name, source.folder),
+                    panel_of(source.run.task),
                     vars(config),
                     source.run.task,
                     *curve,

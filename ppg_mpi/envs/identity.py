@@ -20,13 +20,13 @@ OUTPUT_NAME = re.compile(r"(?<![a-z])(log|logfile|out|output|save|monitor|record
 @dataclass(frozen=True)
 class Identity:
     maker: str  # the env_name, or the name of the user's function; empty if the run does not say
-    given_as: str  # env_name, env_fn or vec_env_fn; "function" where format 1 does not say which
+    given_as: str  # env_name, env_fn or vec_env_fn
     arguments: dict[str, Any]  # such as "atari", "env_kwargs.g", or "env_fn.size" for a value that it carries
-    files: dict[str, str] | None = field(default_factory=dict)  # SHA-256, by place in `arguments`
+    files: dict[str, str] = field(default_factory=dict)  # SHA-256, by place in `arguments`
     makes: str = ""  # for a user's code: the id, arguments, time limit and wrappers of what it returns
 
     def __post_init__(self) -> None:
-        if self.given_as not in ("env_name", "env_fn", "vec_env_fn", "function"):
+        if self.given_as not in ("env_name", "env_fn", "vec_env_fn"):
             raise InputError(f"A run's task cannot be given as {self.given_as!r:.60}. Restore its files.")
 
     @property
@@ -45,20 +45,24 @@ class Identity:
 
     def by_contents(self) -> dict[str, Any]:
         """The arguments, with each file's checksum in place of its path."""
-        return {name: _substituted(value, name, self.files or {}) for name, value in self.arguments.items()}
+        return {name: _substituted(value, name, self.files) for name, value in self.arguments.items()}
+
+    def for_comparison_with(self, now: "Identity") -> "Identity":
+        """A stored task that is only partly known overrides this, to fill its gaps."""
+        return self
 
     def changes_since(self, before: "Identity") -> dict[str, str]:
         """How this differs from a stored run's task, in words, by argument. A moved file is no change."""
-        now, changes = self, {}
-        if before.files is None:
-            before, now = _comparable_in_format_1(before, now)
+        now = self
+        before = before.for_comparison_with(now)
+        changes = {}
         if before.function_name != now.function_name or before.given_as != now.given_as != "env_name":
             changes["maker"] = f"{now.given_as} (from {before.maker or 'a function'} to {now.maker})"
         elif before.makes and now.makes and before.makes != now.makes:
             changes["maker"] = f"what {now.maker} makes (from {before.makes} to {now.makes})"
         # A file that has appeared since, such as the environment's own log, goes by its path.
-        known = before.files or {}
-        found = {place: sha for place, sha in (now.files or {}).items() if place in known}
+        known = before.files
+        found = {place: sha for place, sha in now.files.items() if place in known}
         old, new = before.by_contents(), replace(now, files=found).by_contents()
         for name in (name for name in old | new if old.get(name) != new.get(name)):
             values = (json.dumps(one.arguments.get(name), ensure_ascii=False) for one in (before, now))
@@ -70,22 +74,6 @@ class Identity:
                     how = f"the file {path} is not the one that this run trained on"
             changes[name] = f"{name} ({how})"
         return changes
-
-
-def _comparable_in_format_1(before: Identity, now: Identity) -> tuple[Identity, Identity]:
-    """Format 1 has no checksums, and says less of a function. What it does not say is taken to be as now."""
-    arguments = before.arguments
-    if before.is_function and now.is_function:
-        if now.given_as == "vec_env_fn":  # It was not given env_kwargs then.
-            arguments = {name: value for name, value in arguments.items() if "env_kwargs." not in name}
-        arguments = arguments | {name: value for name, value in now.arguments.items() if "_fn." in name}
-        if before.maker not in ("", now.maker):  # A partial's arguments are in its name.
-            return replace(before, given_as="function", arguments=arguments), now
-        before = replace(before, maker=now.maker, given_as=now.given_as, arguments=arguments)
-    places = {place for name, value in arguments.items() for place, _ in texts_in(value, name)}
-    moved = {place: sha for place, sha in (now.files or {}).items() if place in places}
-    makes = without_incidentals(before.makes, now.arguments)
-    return replace(before, files=moved | (before.with_files().files or {}), makes=makes), now
 
 
 def without_incidentals(description: str, arguments: Mapping[str, Any]) -> str:

@@ -150,7 +150,7 @@ class Task:
         ).with_files()
         if checksum := CHECKSUMS.get(self.name):
             paths = dict(leaf for name, value in identity.arguments.items() for leaf in texts_in(value, name))
-            return replace(identity, files={place: checksum(paths[place]) for place in identity.files or {}})
+            return replace(identity, files={place: checksum(paths[place]) for place in identity.files})
         return identity
 
     def describe(self, envs: VecEnv, identity: Identity) -> Identity:
@@ -169,19 +169,9 @@ TASK_SETTINGS = tuple(
 )
 
 
-def stored_identity(settings: Mapping[str, Any], record: Mapping[str, Any]) -> Identity:
-    """The task of a stored run. `record` is its run.json, or what a checkpoint or file of weights says.
-
-    The settings win over the record, since environments are made from them.
-    """
+def stored_identity(settings: Mapping[str, Any], stored: Identity) -> Identity:
+    """The task of a stored run. Its settings win over its record, since environments are made from them."""
     task = Task.of(settings)
-    if "task" in record:
-        stored = Identity(**record["task"])
-    else:  # Format 1 says at most "WHAT from FUNCTION".
-        start = (record.get("starts") or [{}])[0]
-        makes, _, maker = (start.get("task") or "").rpartition(" from ")
-        given_as = "function" if start.get("env_fn") or task.env_name == UNNAMED else "env_name"
-        stored = Identity(maker, given_as, {}, None, makes)
     if task.vec_env_fn:
         stored = replace(stored, maker=task.vec_env_fn, given_as="vec_env_fn")
     carried = {
@@ -199,10 +189,3 @@ def checks_its_options(maker: str) -> bool:
 def complete_options(env_name: str, options: dict[str, Any] | None) -> dict[str, Any] | None:
     """`env_kwargs` as a run records them."""
     return mimic.in_full(options) if env_name == mimic.NAME else options
-
-
-def stored_options(env_name: object, options: Any) -> Any:
-    """A stored run's `env_kwargs`, with the options that they predate as they were then."""
-    return (
-        mimic.BEFORE_IT_EXISTED | options if env_name == mimic.NAME and isinstance(options, dict) else options
-    )

@@ -13,7 +13,6 @@ from ppg_mpi.config.functions import import_function
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.fit import describe_spaces, same_actions, same_observations
 from ppg_mpi.envs.identity import Identity
-from ppg_mpi.envs.make import FOR_NAMED_TASKS
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.runs.sources import Source
@@ -23,7 +22,7 @@ from ppg_mpi.runs.trust import require_trust
 def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Task, list[str]]:
     """Also returns how it differs from the run's. A difference that `given` does not ask for is refused."""
     trained = source.run.task
-    settings = vars(source.run.config) | (FOR_NAMED_TASKS if trained.is_function else {})
+    settings = dict(vars(source.run.config))
     asked = {*given, *(f"env_kwargs.{name}" for name in given.get("env_kwargs") or ())}
     is_named = "env_name" in given or given.get("vec_env_fn")
     is_another = (
@@ -81,9 +80,8 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
 def _functions_of(trained: Identity, file: Path) -> EnvFunctions:
     if not trained.is_function:
         return EnvFunctions()
-    if trained.given_as != "function":
-        with suppress(InputError):  # Its advice is for train_fn.
-            return EnvFunctions(**{trained.given_as: import_function(trained.given_as, trained.maker)})
+    with suppress(InputError):  # Its advice is for train_fn.
+        return EnvFunctions(**{trained.given_as: import_function(trained.given_as, trained.maker)})
     flag = "vec_env_fn" if trained.given_as == "vec_env_fn" else "env_name"
     raise InputError(
         f"{file} was trained on environments from {trained.maker or 'an env_fn'}, which eval cannot find by "

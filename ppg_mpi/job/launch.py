@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,10 +71,10 @@ def train_fn(
         "optimizer": optimizer,
         "lr_schedule": lr_schedule,
     }
-    if isinstance(comm, str):  # OpenAI's train_fn has the mode in this place.
-        if "distribution_mode" in settings:
-            raise InputError(f"distribution_mode is given twice, first as {comm!r}. Keep one.")
-        comm, settings = None, settings | {"distribution_mode": comm}
+    if isinstance(comm, str):
+        raise InputError(
+            f"comm must be an MPI communicator. For Procgen, give distribution_mode={comm!r:.60}."
+        )
     # The run's own timeout applies only once torch is imported, which on a network disk can take minutes.
     world = World(comm, DEFAULTS["timeout"])
     if isinstance(vec_env_fn, str):
@@ -106,8 +106,6 @@ def train_fn(
         with world.sharing_errors():  # No rank imports anything until rank 0 has allowed it.
             if saved:
                 envs, folder = with_recorded_functions(saved, config, envs), Path(config.log_dir or "")
-                if envs.vec_env_fn and saved.task.given_as == "function" and "env_kwargs" not in given:
-                    config = replace(config, env_kwargs=None)  # Format 1 did not pass them to it.
                 if world.rank == 0:
                     refuse_another_task(
                         saved.task, Task.of(vars(config), envs).identity(), folder.expanduser()

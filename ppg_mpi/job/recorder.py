@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import read_settings
-from ppg_mpi.config.stored import as_trained, changed_settings
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.naming import name_of
 from ppg_mpi.envs.task import stored_identity
 from ppg_mpi.errors import InputError, RunStopped, SharedError
 from ppg_mpi.job.clips import Camera
 from ppg_mpi.job.progress import Progress
-from ppg_mpi.job.resume import refuse, refuse_another_task
+from ppg_mpi.job.resume import changes_since, refuse, refuse_another_task
 from ppg_mpi.job.summary import machine
 from ppg_mpi.job.weight_files import WeightFiles
 from ppg_mpi.parallel.moments import gather_parts
@@ -209,12 +208,10 @@ class Recorder:
             return {}
         shared = state["shared"]
         # The checkpoint is compared too, since config.json may have been edited after it was written.
-        trained = read_settings(as_trained(shared["settings"]))
-        refuse(changed_settings(trained, asdict(config)))
-        # In format 1, only run.json knows whether a function made the environments.
-        about = {"starts": [{"env_fn": saved.task.is_function}]} | shared
+        trained = read_settings(shared["settings"])
+        refuse(changes_since(trained, asdict(config)))
         with self._world.sharing_errors():
-            refuse_another_task(stored_identity(trained, about), self._task)
+            refuse_another_task(stored_identity(trained, shared["task"]), self._task)
             _check_fit(shared["weights"], trainer)
             restarted = trainer.load_state_dict(state)
         inexact = gather_parts(self._world, restarted)

@@ -10,10 +10,10 @@ from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.stored import changed_settings
 from ppg_mpi.envs.identity import Identity
-from ppg_mpi.envs.make import FOR_NAMED_TASKS
 from ppg_mpi.envs.naming import name_of
 from ppg_mpi.envs.task import TASK_SETTINGS, EnvFunctions
 from ppg_mpi.errors import InputError
+from ppg_mpi.runs import migration
 from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.logs import has_progress
 from ppg_mpi.runs.trust import NAMING_CODE, require_trust
@@ -39,8 +39,6 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None) -> Config:
             f"to {given['interacts_total']}. Give at least the run's."
         )
     free = {name: given[name] for name in given if SETTINGS[name].may_change or name in TASK_SETTINGS}
-    if saved.task.is_function:
-        free |= FOR_NAMED_TASKS  # Format 1 let these stand beside a function, where they did nothing.
     return Config(**layered(asdict(saved.config), free))
 
 
@@ -48,7 +46,12 @@ def changes_to(saved: SavedRun, given: dict[str, Any]) -> list[str]:
     # None means "whatever the run has" for the first two. And a requeued job repeats its flags as they were
     # before batch_divisor changed them.
     same = [("seed", None), ("workers", None), *saved.before_divisor.items()]
-    return changed_settings(asdict(saved.config), {k: v for k, v in given.items() if (k, v) not in same})
+    return changes_since(asdict(saved.config), {k: v for k, v in given.items() if (k, v) not in same})
+
+
+def changes_since(trained: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """In words, the `given` settings with which a stored run cannot go on."""
+    return changed_settings(migration.with_full_names(trained, given), given)
 
 
 def require_trust_to_resume(saved: SavedRun, given: dict[str, Any], functions: EnvFunctions) -> None:
@@ -64,7 +67,7 @@ def require_trust_to_resume(saved: SavedRun, given: dict[str, Any], functions: E
 
 def with_recorded_functions(saved: SavedRun, config: Config, functions: EnvFunctions) -> EnvFunctions:
     """`functions`, and the one that made the run's environments if it is not given again."""
-    evaluator = (saved.starts or [{}])[-1].get("eval_env_fn")
+    evaluator = saved.starts[-1]["eval_env_fn"] if saved.starts else None
     if (
         config.eval_every
         and evaluator
@@ -77,7 +80,7 @@ def with_recorded_functions(saved: SavedRun, config: Config, functions: EnvFunct
     is_given = functions.replace_the_name or config.vec_env_fn
     if is_given or not saved.task.is_function or config.env_name != saved.config.env_name:
         return functions
-    if saved.task.given_as == "function":
+    if not saved.task.maker:
         raise InputError(
             "This run made its environments with env_fn or vec_env_fn. Give train_fn that again."
         )

@@ -11,17 +11,17 @@ from typing import Any
 from ppg_mpi.config import Config
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import NameOrFunction
-from ppg_mpi.config.stored import changed_settings, older_defaults
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.envs.task import EnvFunctions
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.progress import Progress
 from ppg_mpi.job.recorder import Recorder
-from ppg_mpi.job.resume import refuse
+from ppg_mpi.job.resume import changes_since, refuse
 from ppg_mpi.job.warm_start import read_origin, warm_start
 from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs.folder import read_run
+from ppg_mpi.runs.migration import older_defaults
 from ppg_mpi.training.loop import TrainingLoop
 
 
@@ -130,7 +130,7 @@ class Trainer(TrainingLoop):
         # The weights come from the checkpoint, so their first source need not be named again.
         config = replace(self.config, init_from=self.config.init_from or trained.init_from)
         stored = Config(**layered(vars(config), older_defaults(trained, vars(config))))
-        refuse(changed_settings(asdict(trained), asdict(stored)))
+        refuse(changes_since(asdict(trained), asdict(stored)))
         if stored != config:
             super().close()
             super().__init__(stored, self.world, self.setup.envs, self._choices)

@@ -14,12 +14,6 @@ FILES = ("motion", "character", "controller")
 POLICY_HZ = 30
 TEST_SECONDS = 20.0
 SCORE = "normalized_return"  # in the info of an episode's last step
-# For a run that was stored before an option existed: the value that describes how it was trained.
-BEFORE_IT_EXISTED: dict[str, Any] = {
-    **dict.fromkeys(("loop_turns", "spare_grounded", "check_keys", "loop"), False),
-    **{"fps": 30, "observation": "state", "retry_share": 0.0, "randomize": 0.0, "goal": "none"},
-    "style": "track",
-}
 
 
 @dataclass(frozen=True)

@@ -4,22 +4,20 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from ppg_mpi.config import DEFAULTS, SETTINGS
-from ppg_mpi.config.stored import as_trained
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.games import GAMES, game_and_mode
 from ppg_mpi.envs.identity import Identity, texts_in
 from ppg_mpi.envs.task import TASK_SETTINGS, stored_identity
 from ppg_mpi.errors import InputError
 from ppg_mpi.plots.columns import STEPS, Curve, MissingColumn, read_column
+from ppg_mpi.runs import migration
 
 SNAPSHOT_SCORES = "snapshots.csv"  # From `eval --snapshots`. It is read if a run has no eval.csv.
 DEEPEST = 4  # Levels of folders that are searched for runs; this also ends a loop of links.
@@ -109,29 +107,25 @@ def identify(
         folders = " ".join(_absolute(log).parts[-4:-1])
         name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
         return Panel(*(game_and_mode(name, mode or mode_in_path(log) or "hard") or (name, ""))), None, None
-    # Not through Config: a run from a later release is still worth a plot.
-    tuples = {name: tuple(value) for name, value in settings.items() if isinstance(value, list)}
-    settings = DEFAULTS | as_trained(settings) | tuples
     try:
-        identity = stored_identity(settings, read_json(log.with_name("run.json")))
+        record = migration.run(log.parent, read_json(log.with_name("run.json")), settings)
+        # Not through Config: a run from a later release is still worth a plot.
+        tuples = {name: tuple(value) for name, value in record["settings"].items() if isinstance(value, list)}
+        settings = DEFAULTS | record["settings"] | tuples
+        identity = stored_identity(settings, record["task"])
     except (LookupError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read the task of {log.parent}: {error}. Restore its files.") from None
-    return panel_of(identity, settings["env_name"], log.parent), settings, identity
+    return panel_of(identity), settings, identity
 
 
-def panel_of(identity: Identity, env_name: str, folder: Path) -> Panel:
+def panel_of(identity: Identity) -> Panel:
     if not identity.is_function:
         mode = identity.arguments.get("distribution_mode", "hard")
         return Panel(*(game_and_mode(identity.maker, mode) or (identity.maker, "")))
-    if not identity.maker:  # The first release recorded only the spaces.
-        with suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
-            with safe_open(folder / "model.safetensors", "numpy") as file:
-                about = json.loads(file.metadata()["ppg_mpi"])
-            shape, sizes = json.loads(about["observation"])["shape"], json.loads(about["action"])["sizes"]
-            return Panel(f"{env_name} with observations {shape} and actions {sizes}", "")
-    maker = identity.maker if identity.files is None else identity.function_name
+    if identity.makes and not identity.maker:
+        return Panel(identity.makes, "")
     carried = [part.partition(".")[2] for part in _arguments(identity) if part.startswith(identity.given_as)]
-    return Panel(" ".join([identity.makes, "from", maker or "env_fn", *carried]).strip(), "")
+    return Panel(" ".join([identity.makes, "from", identity.function_name or "env_fn", *carried]).strip(), "")
 
 
 def mode_in_path(log: Path) -> str | None:
@@ -260,7 +254,7 @@ def _file_names(runs: list[Run]) -> dict[str, str]:
     return {
         f"sha256:{task.files[place]}": os.path.basename(path)
         for task in (run.identity for run in runs)
-        if task and task.files
+        if task
         for name, value in task.arguments.items()
         for place, path in texts_in(value, name)
         if place in task.files

@@ -9,7 +9,7 @@ from typing import Any
 
 from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.world import World
-from ppg_mpi.runs import files
+from ppg_mpi.runs import files, migration
 from ppg_mpi.runs.folder import checkpoints_of
 from ppg_mpi.runs.trees import read_tree, write_tree
 
@@ -70,8 +70,8 @@ class Checkpoints:
                 if world.rank == 0:
                     # Only the newest numbered folders are kept, and a damaged one must not count among them.
                     bad.rename(bad.with_suffix(".damaged"))
-            own = {index: read_tree(folder / name) for index, name in names.items()}
-            return {"shared": read_tree(folder / SHARED), "workers": own}
+            with world.sharing_errors():
+                return read_checkpoint(folder, names, warn)
         if damaged:
             faults = "; ".join(f"{folder.name}: {fault}" for folder, fault in damaged.items())
             raise InputError(
@@ -91,7 +91,7 @@ class Checkpoints:
         return files.checksum(path, self._world.tick)
 
     def _commit(self, partial: Path, checksums: dict[str, str]) -> None:
-        files.write_json(partial / MANIFEST, {"format": files.FORMAT_VERSION, "sha256": checksums})
+        files.write_json(partial / MANIFEST, {"format": migration.FORMAT_VERSION, "sha256": checksums})
         taken = [int(path.stem) for path in self._folder.iterdir() if path.stem.isdecimal()]
         partial.rename(self._folder / f"{max(taken, default=0) + 1:06d}")
         files.flush_to_disk(self._folder)
@@ -106,7 +106,7 @@ class Checkpoints:
             version = manifest["format"]
         except (OSError, ValueError, LookupError, TypeError):
             return f"{name} is missing or unreadable"
-        files.check_format(version, folder)
+        migration.check_format(version, folder)
         try:
             for name in names:
                 if files.checksum(folder / name, self._world.tick) != manifest["sha256"][name]:
@@ -114,6 +114,14 @@ class Checkpoints:
         except (OSError, LookupError, TypeError):
             return f"{name} is missing or unreadable"
         return None
+
+
+def read_checkpoint(folder: Path, workers: Iterable[int], warn: Callable[[str], None]) -> dict[str, Any]:
+    """In today's format. The caller has checked that it is sound."""
+    version = json.loads((folder / MANIFEST).read_bytes())["format"]
+    own = {index: read_tree(folder / _worker_file(index)) for index in workers}
+    state = {"shared": read_tree(folder / SHARED), "workers": own}
+    return migration.checkpoint(folder.absolute().parent.parent, state, version, warn)
 
 
 def _worker_file(index: int) -> str:

@@ -17,17 +17,8 @@ from safetensors import SafetensorError
 
 from ppg_mpi.errors import InputError, SharedError
 
-FORMAT_VERSION = 2
 ENOTSUPP = 524  # Linux's own code for "not supported", which some network file systems let through.
 NFS_SECONDS = 70.0  # By default NFS may say for a minute that another host's new file does not exist.
-
-
-def check_format(version: object, path: Path) -> None:
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise InputError(
-            f"{path} has format version {version}, and this ppg_mpi reads 1 to {FORMAT_VERSION}. "
-            "Install the release that wrote it, or a later one."
-        )
 
 
 def flush_to_disk(path: Path) -> None:

@@ -15,12 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import Config, read_settings
-from ppg_mpi.config.files import read_config_file
-from ppg_mpi.config.stored import as_trained
 from ppg_mpi.envs.identity import Identity
 from ppg_mpi.envs.task import stored_identity
 from ppg_mpi.errors import InputError
-from ppg_mpi.runs import files
+from ppg_mpi.runs import files, migration
 
 PACKAGES = ("ppg_mpi", "torch", "numpy", "mpi4py", "gymnasium", "procgen", "procgen-mirror", "procgen-gym")
 
@@ -40,12 +38,23 @@ def read_run(path: Path) -> SavedRun | None:
         if not (record_file.exists() and config_file.exists()):
             return None
         record = json.loads(record_file.read_bytes())
-        files.check_format(record["format"], record_file)
-        before_divisor, starts = read_settings(record["undivided"]), record["starts"]
-        config = Config.from_preset(None, **as_trained(read_config_file(config_file)))
-        return SavedRun(config, before_divisor, starts, stored_identity(vars(config), record))
+        migration.check_format(record["format"], record_file)
+        record = migration.run(path, record, _read_settings(config_file))
+        config = Config.from_preset(None, **record["settings"])
+        task = stored_identity(vars(config), record["task"])
+        return SavedRun(config, read_settings(record["undivided"]), record["starts"], task)
     except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot read {record_file} ({error}). Restore it, or use another folder.") from None
+
+
+def _read_settings(config_file: Path) -> dict[str, Any]:
+    """They are checked only after their migration, since today's Config may lack some of them."""
+    try:
+        settings = json.loads(config_file.read_bytes())
+        settings.pop("log_dir", None)  # The folder may have moved.
+    except (ValueError, RecursionError, TypeError, AttributeError) as error:
+        raise InputError(f"{config_file} is not valid JSON, or no table ({error}). Restore it.") from None
+    return settings
 
 
 def checkpoints_of(run_folder: Path) -> list[Path]:
@@ -55,10 +64,12 @@ def checkpoints_of(run_folder: Path) -> list[Path]:
 
 
 def write_run(path: Path, run: SavedRun) -> None:
-    # A run exists from the moment that config.json does, so that comes last.
     record = {"task": asdict(run.task), "undivided": run.before_divisor, "starts": run.starts}
-    files.write_json(path / "run.json", {"format": files.FORMAT_VERSION} | record)
-    files.write_json(path / "config.json", asdict(run.config))
+    contents = {"run.json": {"format": migration.FORMAT_VERSION} | record, "config.json": asdict(run.config)}
+    # A run exists from the moment that config.json does, so at first that comes last. After that run.json
+    # does, so that a crash cannot leave its format version ahead of the settings.
+    for name in reversed(contents) if (path / "config.json").exists() else contents:
+        files.write_json(path / name, contents[name])
 
 
 def new_folder(env_name: str) -> Path:

@@ -7,24 +7,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
 from torch import Tensor
 
 from ppg_mpi.config import Config
-from ppg_mpi.config.stored import as_trained, changed_settings
+from ppg_mpi.config.stored import changed_settings
 from ppg_mpi.data.randomness import Purpose, small_seed
 from ppg_mpi.envs import ActionSpec, ObservationSpec
+from ppg_mpi.envs.identity import Identity
 from ppg_mpi.envs.task import UNNAMED, stored_identity
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.build import EncoderFunction, build_model
 from ppg_mpi.models.phasic import PhasicValueModel
-from ppg_mpi.runs import files
-from ppg_mpi.runs.checkpoint import MANIFEST, SHARED
-from ppg_mpi.runs.folder import SavedRun, checkpoints_of, read_run
+from ppg_mpi.runs import files, migration
+from ppg_mpi.runs.checkpoint import MANIFEST, SHARED, read_checkpoint
+from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.openai import read_openai_model
-from ppg_mpi.runs.trees import read_tree
 from ppg_mpi.runs.trust import require_trust
-from ppg_mpi.runs.weights import LATEST_FILE, MODEL_FILE, SNAPSHOTS, are_close, read_weights
+from ppg_mpi.runs.weights import LATEST_FILE, MODEL_FILE, are_close, read_weights, run_folder_of
 
 
 class Source(NamedTuple):
@@ -94,50 +93,25 @@ def read_source(path: Path) -> Source:
 
 
 def _from_file(path: Path) -> Source:
+    folder = run_folder_of(path)
+    beside = read_run(folder)
     about, weights = read_weights(path)
-    folder = path.parent.parent if path.parent.name == SNAPSHOTS else path.parent
-    if (run := _run_of(about, read_run(folder))) is None:
-        raise InputError(
-            f"{path} needs the config.json and run.json of its run beside it. Give the run's folder."
-        )
-    if "settings" not in about:
-        about |= _from_its_checkpoint(path, weights)
-    steps, finished = about.get("steps"), about.get("finished", False)
+    run = _run_of(about, beside)
+    steps = about["steps"]
+    finished = about.get("finished", False)  # Only model.safetensors says.
     specs = ObservationSpec.from_json(about["observation"]), ActionSpec.from_json(about["action"])
     return Source(
         path, folder, steps, weights, run, *specs, finished or (steps or 0) >= run.config.interacts_total
     )
 
 
-def _run_of(about: dict[str, Any], beside: SavedRun | None) -> SavedRun | None:
+def _run_of(about: dict[str, Any], beside: SavedRun | None) -> SavedRun:
     """The run `beside` a file, unless the file says that it was copied there from another."""
-    if "settings" not in about:
-        return beside
-    config = Config.from_preset(None, **as_trained(about["settings"]))
-    own = SavedRun(config, {}, [], stored_identity(vars(config), about))
+    config = Config.from_preset(None, **about["settings"])
+    own = SavedRun(config, {}, [], stored_identity(vars(config), about["task"]))
     if beside is None or changed_settings(vars(config), vars(beside.config)):
         return own
-    if "task" in about:
-        return own if beside.task.changes_since(own.task) else beside
-    # In format 1, only the folder knows whether a function made the environments.
-    same = all(getattr(config, name) == getattr(beside.config, name) for name in ("env_name", "action_mask"))
-    return beside if same and (beside.task.is_function or not beside.task.changes_since(own.task)) else own
-
-
-def _from_its_checkpoint(path: Path, weights: dict[str, Tensor]) -> dict[str, Any]:
-    """Format 1's model.safetensors does not say what it is. The checkpoint with the same weights does."""
-    others = 0
-    for folder in reversed(checkpoints_of(path.parent)):
-        with suppress(OSError, SafetensorError, ValueError, LookupError, TypeError):
-            if are_close((shared := read_tree(folder / SHARED))["weights"], weights, 0):
-                return {"steps": steps_in(shared), "finished": bool(shared.get("stopped_under"))}
-            others += 1
-    if others:
-        raise InputError(
-            f"{path} does not say what it is, and no checkpoint of the run beside it has these weights. Put "
-            "it in a folder with only its own run's config.json and run.json."
-        )
-    return {}
+    return own if beside.task.changes_since(own.task) else beside
 
 
 def steps_in(shared: dict[str, Any]) -> int:
@@ -149,13 +123,14 @@ def _from_checkpoint(folder: Path) -> Source:
     file = folder / SHARED
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        files.check_format(manifest["format"], folder)
+        migration.check_format(manifest["format"], folder)
         sound = files.checksum(file, lambda: None) == manifest["sha256"][SHARED]
     except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError):
         sound = False
     if not sound:
         raise InputError(f"The checkpoint {folder} is damaged. Give another, or the run's folder.")
-    shared, of_run = read_tree(file), read_source(folder.absolute().parent.parent)
+    shared = read_checkpoint(folder, workers=[], warn=lambda text: None)["shared"]
+    of_run = read_source(folder.absolute().parent.parent)
     if _run_of(shared, of_run.run) is not of_run.run:
         raise InputError(f"The checkpoint {folder} is of another run than the folder around it. Put it back.")
     steps = steps_in(shared)
@@ -166,7 +141,7 @@ def _from_checkpoint(folder: Path) -> Source:
 def _from_openai(path: Path) -> Source:
     settings, weights = read_openai_model(path)
     config = Config(env_name=UNNAMED, **settings)
-    run = SavedRun(config, {}, [], stored_identity(vars(config), {}))
+    run = SavedRun(config, {}, [], Identity(maker="", given_as="env_fn", arguments={}))
     actions = ActionSpec("discrete", (len(weights["policy_head.bias"]),))
     return Source(
         path, path.parent, None, weights, run, ObservationSpec("image", (64, 64, 3), "uint8"), actions

@@ -54,7 +54,7 @@ class Heartbeat:
 
 
 def read_status(folder: Path) -> Status | None:
-    """None if no job has left one, as in a run of an earlier release."""
+    """None if no job has left one, as in a folder that `Trainer.save` wrote."""
     try:
         with (folder / STATUS).open("rb") as file:
             job, silence = json.load(file), time.time() - os.fstat(file.fileno()).st_mtime

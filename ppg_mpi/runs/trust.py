@@ -48,9 +48,8 @@ def require_trust(folder: Path, run: SavedRun, needed: Collection[str]) -> None:
 
 def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
     """Each way in which the run could call code: its name, some words, and the marks that would allow it."""
-    task, names = run.task, {setting: getattr(run.config, setting) or "" for setting in NAMING_CODE}
-    if task.given_as != "function":  # Format 1's functions are never imported.
-        names["maker"] = task.maker
+    task = run.task
+    names = {setting: getattr(run.config, setting) or "" for setting in NAMING_CODE} | {"maker": task.maker}
     for setting, name in names.items():
         if setting == "maker" and not task.is_function:
             module = "" if name.startswith("envpool:") else name.rpartition(":")[0]

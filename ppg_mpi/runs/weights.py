@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ppg_mpi.envs import ActionSpec, ObservationSpec
 from ppg_mpi.errors import InputError
-from ppg_mpi.runs import files
+from ppg_mpi.runs import files, migration
 
 MODEL_FILE = "model.safetensors"  # as of the newest checkpoint
 LATEST_FILE = "latest.safetensors"  # newer than that; it exists only between checkpoints
@@ -22,7 +22,12 @@ def save_weights(
     path: Path, weights: dict[str, Tensor], obs: ObservationSpec, action: ActionSpec, **more: Any
 ) -> None:
     # One entry, since the library writes several in a random order, and equal runs should give equal files.
-    about = {"format": files.FORMAT_VERSION, "observation": obs.to_json(), "action": action.to_json(), **more}
+    about = {
+        "format": migration.FORMAT_VERSION,
+        "observation": obs.to_json(),
+        "action": action.to_json(),
+        **more,
+    }
     arrays = {name: tensor.cpu().numpy() for name, tensor in weights.items()}
     with files.replacing(path) as temporary:
         files.write_arrays(temporary, arrays, {"ppg_mpi": json.dumps(about)})
@@ -41,8 +46,13 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             else "Give a file that a run wrote."
         )
         raise InputError(f"Cannot read {path} ({error}). {fix}") from None
-    files.check_format(about["format"], path)
-    return about, weights
+    migration.check_format(about["format"], path)
+    return migration.weights(run_folder_of(path), about, weights), weights
+
+
+def run_folder_of(path: Path) -> Path:
+    """Where the run of a file of weights is, unless the file has been copied away from it."""
+    return path.parent.parent if path.parent.name == SNAPSHOTS else path.parent
 
 
 def are_close(first: dict[str, Tensor], second: dict[str, Tensor], tolerance: float = 1e-6) -> bool:

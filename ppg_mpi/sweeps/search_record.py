@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ppg_mpi.errors import InputError, SharedError
-from ppg_mpi.runs import files
+from ppg_mpi.runs import files, migration
 from ppg_mpi.runs.claim import try_lock
 from ppg_mpi.sweeps.search_rules import Trial
 
@@ -48,7 +48,7 @@ class SearchRecord:
                 before = self._read()
                 yield
                 runs = {name: asdict(run) for name, run in self.runs.items()}
-                after = {"format": files.FORMAT_VERSION, "search": self._definition, "runs": runs}
+                after = {"format": migration.FORMAT_VERSION, "search": self._definition, "runs": runs}
                 if after != before:
                     files.write_json(self._path, after)
 
@@ -67,22 +67,23 @@ class SearchRecord:
         try:
             text = self._path.read_bytes()
             stored = json.loads(text)
-            version, before = stored["format"], dict(stored["search"])
+            migration.check_format(stored["format"], self._path)
+            before = migration.search(stored, self._definition)
             self.runs = {name: Trial(**run) for name, run in stored["runs"].items()}
         except FileNotFoundError:
             return None
+        except InputError:
+            raise
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(
                 f"Cannot read {self._path} ({error}). Restore it, or use another folder."
             ) from None
-        files.check_format(version, self._path)
         if not self.has_scores:  # Nothing rests on the column yet, so a misspelt one can be put right.
-            before.pop("--column", None)
-        # A setting that the file lacks is a later release's.
+            before["--column"] = self._definition["--column"]
         if changes := [
             f"{name} (from {before[name]} to {value})"
             for name, value in self._definition.items()
-            if before.get(name, value) != value
+            if before[name] != value
         ]:
             raise InputError(
                 f"{self._path.parent} holds another search: this one differs in {', '.join(changes)}. "

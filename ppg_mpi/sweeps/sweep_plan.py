@@ -15,7 +15,6 @@ from ppg_mpi.config import Config, read_settings
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.presets import preset_settings
-from ppg_mpi.config.stored import BEFORE_IT_EXISTED, older_defaults
 from ppg_mpi.config.values import show
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.task import EnvFunctions, Task
@@ -29,6 +28,7 @@ from ppg_mpi.job.resume import (
 )
 from ppg_mpi.machine.memory import MemoryPlan, plan_memory
 from ppg_mpi.runs.folder import SavedRun
+from ppg_mpi.runs.migration import older_defaults
 
 MOST_RUNS = 10_000
 # A value runs to the next comma outside brackets, so that chans=[16,32],[32,32] has two.
@@ -127,7 +127,7 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
     for index, (path, choices, settings, saved) in enumerate(planned):
         with _naming(path):
             if not settings.get("init_from"):
-                elsewhere = {k: v for one in older.values() for k, v in one.items() if k in BEFORE_IT_EXISTED}
+                elsewhere = {k: v for one in older.values() for k, v in one.items() if k != "env_kwargs"}
                 settings = layered(older.get(settings.get("env_name", ""), elsewhere), settings)
             config = choose_config(settings, saved)
             if saved:
@@ -147,7 +147,7 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
 def _left_out_of(settings: dict[str, Any], saved: SavedRun) -> str:
     """What a run keeps from an earlier command, and a new run beside it would lack."""
     fresh = vars(Config(**settings))
-    settled = ["applied_batch_divisor", *(BEFORE_IT_EXISTED if saved.config.init_from else ())]
+    settled = ["applied_batch_divisor", *(["model_version"] if saved.config.init_from else [])]
     changes = changes_to(saved, {name: value for name, value in fresh.items() if name not in settled})
     return ", ".join([*changes, *Task.of(fresh).identity().changes_since(saved.task).values()])
 

@@ -14,7 +14,6 @@ from ppg_mpi.machine.memory import peak_bytes
 from ppg_mpi.machine.runtime import borrowed_generators, torch_threads
 from ppg_mpi.models.build import weights_of
 from ppg_mpi.parallel.moments import pool
-from ppg_mpi.training import format_1
 from ppg_mpi.training.assembly import Assembly
 from ppg_mpi.training.aux_phase import AuxPhase
 from ppg_mpi.training.base_phase import BasePhase, Row
@@ -235,7 +234,6 @@ class TrainingLoop(Assembly):
     @exit_is_failure()
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
         """Returns those of this rank's workers whose environments had to begin new episodes."""
-        state = state if "phases" in state["shared"] else format_1.upgrade(state, self.config)
         shared, self._running = state["shared"], self._run()
         if differing := shared["phases"].keys() ^ {phase.name for phase in self.phases}:
             raise InputError(

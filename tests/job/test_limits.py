@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from ppg_mpi import cli, load_policy, train_fn
+from ppg_mpi import cli, train_fn
 from tests import support
-from tests.tasks import CARTPOLE, PROCGEN, command, trained
+from tests.tasks import CARTPOLE, command, trained
 
 pytestmark = pytest.mark.slow
 PART = CARTPOLE | {"interacts_total": 192}
@@ -78,10 +78,9 @@ def test_compile_does_not_fall_back_on_eager_code():
     assert len(compiled) == 1  # The trial that finds the encoder's size.
 
 
-def test_the_mode_may_come_second_as_in_openais_train_fn(tmp_path):
-    settings = {name: value for name, value in PROCGEN.items() if name != "env_name"} | {"interacts_total": 1}
-    train_fn("coinrun", "easy", **settings, log_dir=tmp_path)
-    assert load_policy(tmp_path).config.distribution_mode == "easy"
+def test_a_mode_in_the_place_of_comm_is_refused_with_its_keyword():
+    with pytest.raises(ValueError, match="give distribution_mode='easy'"):
+        train_fn("coinrun", "easy", log_dir=None)
 
 
 def test_a_label_that_the_locale_lacks_ends_no_run():

@@ -214,13 +214,15 @@ def test_a_resume_needs_the_same_eval_env_fn():
 def test_a_format_1_run_of_a_function_needs_that_function(start, ask):
     folder = shutil.copytree(ROOT / "tests/runs/format-1", Path("run"))
     as_format_1(folder, env_fn=True, **start)
-    assert "--env_name module:function" in ask("eval", "run", "--trust", status=2)
     assert ask("eval", "run", f"--env_name={__name__}:five_steps")["train"]["mean_return"] == 5
-    with pytest.raises(InputError, match="Give train_fn that again"):
-        train_fn(log_dir="run", resume=True, trust=True)
     if start:
+        assert ask("eval", "run", "--trust")["train"]["mean_return"] == 5
         with pytest.raises(InputError, match="cannot change env_fn"):
             train_fn(log_dir="run", resume=True, env_fn=Paying)
+    else:
+        assert "--env_name module:function" in ask("eval", "run", "--trust", status=2)
+        with pytest.raises(InputError, match="Give train_fn that again"):
+            train_fn(log_dir="run", resume=True, trust=True)
 
 
 def test_weights_in_another_runs_folder_are_never_read_by_its_settings():

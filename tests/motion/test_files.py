@@ -17,7 +17,7 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.motion.deepmimic import DeepMimicCharacter
 from ppg_mpi.motion.files import Table
 from ppg_mpi.motion.motion import deepmimic_motion, turned
-from ppg_mpi.motion.options import BEFORE_IT_EXISTED
+from ppg_mpi.runs.migration import FORMAT_1_MIMIC_OPTIONS
 from tests.motion.creatures import clip_of, local_turns, quadruped, write
 
 TIMES = [0, 0.2, 0.55, 0.65, 0.9]
@@ -105,7 +105,7 @@ def test_a_run_from_before_keys_were_checked_still_ignores_a_lower_case_loop(tmp
     tables["motion"]["loop"] = tables["motion"].pop("Loop")
     files = write(tmp_path, tables)
     assert make_envs("mimic", 1, 0, env_kwargs=files).clip.motions.each[0].loops
-    assert not make_envs("mimic", 1, 0, env_kwargs=files | BEFORE_IT_EXISTED).clip.motions.each[0].loops
+    assert not make_envs("mimic", 1, 0, env_kwargs=files | FORMAT_1_MIMIC_OPTIONS).clip.motions.each[0].loops
 
 
 def test_environments_share_a_clip_until_its_file_changes(tmp_path):

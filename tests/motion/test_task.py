@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from ppg_mpi import Config, cli, train_fn
-from ppg_mpi.config.stored import as_trained
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError
@@ -23,9 +22,10 @@ from ppg_mpi.motion import biped, measures
 from ppg_mpi.motion.deepmimic import DeepMimicCharacter
 from ppg_mpi.motion.files import Table
 from ppg_mpi.motion.motion import as_table, deepmimic_motion, turned
-from ppg_mpi.motion.options import BEFORE_IT_EXISTED, FILES, Options
+from ppg_mpi.motion.options import FILES, Options
 from ppg_mpi.motion.physics import Simulations, kinematic_model
 from ppg_mpi.motion.targets import Absolute
+from ppg_mpi.runs import migration
 from tests.motion.creatures import clip_of, kinematics, local_turns, quadruped, write
 from tests.support import run
 from tests.tasks import outcome, rows
@@ -120,7 +120,7 @@ def test_a_character_held_on_its_reference_earns_1_and_the_reference_follows_it_
     assert list(steps[-1].timed_out) == [0] and not any(step.done[0] for step in steps[:-1])
 
 
-@pytest.mark.parametrize("stored", [{}, BEFORE_IT_EXISTED])
+@pytest.mark.parametrize("stored", [{}, migration.FORMAT_1_MIMIC_OPTIONS])
 def test_every_cycle_of_a_turning_loop_looks_and_pays_the_same(stored, tmp_path, monkeypatch):
     curve = turned(clip_of().motions.each[0].poses, np.linspace(0, 2, 31))
     files = write(tmp_path, {"motion": as_table(curve, 1 / 30, loops=True)})
@@ -139,7 +139,7 @@ def test_a_body_that_the_clip_lays_on_the_ground_does_not_fall(tmp_path):
     lying = clip_of().motions.each[0].poses[[0, 0]]
     lying[:, 1:7] = [0.1, 0, np.sqrt(0.5), 0, 0, np.sqrt(0.5)]
     files = write(tmp_path, {"motion": as_table(lying, 1, loops=True)})
-    now, before = (mimic(1, **files, **stored) for stored in ({}, BEFORE_IT_EXISTED))
+    now, before = (mimic(1, **files, **stored) for stored in ({}, migration.FORMAT_1_MIMIC_OPTIONS))
     assert not any(step.done[0] for step in play(now, 8)) and any(step.done[0] for step in play(before, 8))
 
 
@@ -225,7 +225,9 @@ def test_a_run_from_before_the_later_options_is_still_the_same_task():
         "friction",
         "self_collision",
     }
-    stored = as_trained({"env_name": "mimic", "env_kwargs": {name: getattr(Options, name) for name in first}})
+    stored = migration.settings(
+        {"env_name": "mimic", "env_kwargs": {name: getattr(Options, name) for name in first}}
+    )
     assert not Task.of(vars(Config(**stored))).identity().changes_since(Task.of(stored).identity())
 
 

@@ -1,21 +1,28 @@
-"""Folders of released versions open whole. Every fixture was stopped within a phase.
+"""Folders of released versions open whole. `make check-releases` tries many more, straight from git.
 
 format-1 is CartPole, with every optional part of the state in use. format-1-procgen has the replay store,
-EWMA and staleness. format-2 has an extension's phase and attributes, a curriculum, and scaled actions. A
+EWMA and staleness. format-2 has an extension's phase and attributes, a curriculum, and scaled actions. The
+other fixtures are named for the release that wrote them, and `STOPPED` says what each holds. A
 finished.safetensors is where the release that wrote the folder went on to.
 """
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
-from ppg_mpi import load_policy, train_fn
+from ppg_mpi import cli, load_policy, train_fn
 from ppg_mpi.envs.procgen_packages import procgen_package
+from ppg_mpi.runs import migration
+from ppg_mpi.runs.checkpoint import read_checkpoint
+from ppg_mpi.runs.folder import checkpoints_of
+from ppg_mpi.runs.trees import read_tree
 from scripts import release
+from tests.runs.stored_functions import linear_encoder, short_pendulum
 from tests.support import ROOT, run
 from tests.tasks import CARTPOLE, PROCGEN, STALE_EWMA, outcome, rows
 
@@ -58,6 +65,109 @@ def test_format_2_resumes_to_the_recorded_weights(tmp_path, capsys):
         resumed, safetensors.torch.load_file(folder / "finished.safetensors"), atol=1e-4, rtol=0
     )
     assert "inexact" not in capsys.readouterr().err
+
+
+STOPPED = {
+    "93a49a2-control": "no auxiliary phase, and so no log of one",
+    "93a49a2-carts": "CartPole saved as seeds and actions; a waiting rollout",
+    "93a49a2-functions": "a nameless env_fn and encoder; inside an auxiliary phase",
+    "dd63b8f-mimic": "a character from before most of its options",
+    "dd63b8f-recurrent": "recurrent states and SOAP; inside an auxiliary phase",
+    "dd63b8f-vector": "a vec_env_fn beside env_kwargs that it ignored; RMSprop; snapshots",
+    "6f9c331-amp": "the amp preset, with kept rollouts",
+    "6f9c331-batch-divisor": "batch_divisor=2",
+    "6f9c331-phase": "an extension's Phase, and kept rollouts with final observations",
+    "6f9c331-preempt": "waiting and kept rollouts that were cut short",
+    "6f9c331-stale": "two waiting rollouts, with time limits and recurrent states",
+    "6f9c331-vector": "waiting and kept rollouts of a vec_env_fn",
+}
+# What a user must give again. The fixtures' files have moved since they were trained on.
+GIVEN = {
+    "93a49a2-functions": {"env_fn": short_pendulum, "encoder": partial(linear_encoder, width=3)},
+    "6f9c331-amp": {"env_kwargs": {"character": "cart/cart.xml", "motion": "cart/ahead.csv"}},
+}
+
+
+@pytest.mark.parametrize("fixture", STOPPED)
+def test_a_stopped_run_ends_where_its_release_did(fixture, tmp_path, monkeypatch, capsys):
+    if fixture.endswith(("mimic", "amp")):
+        pytest.importorskip("mujoco.batch")
+    monkeypatch.chdir(folder := copy(fixture, tmp_path / "old"))
+    given = GIVEN.get(fixture, {})
+    at_the_stop = load_policy(folder, encoder=given.get("encoder"), trust=True).model.state_dict()
+    assert cli.main(["plot", str(folder), "--column=Misc/FrameRewMean"]) == 0
+    resumed = train_fn(log_dir=folder, resume=True, trust=True, **given).model.state_dict()
+    assert "inexact" not in capsys.readouterr().err
+    expected = safetensors.torch.load_file("finished.safetensors")
+    # Not bit for bit: another kind of CPU may have written the fixture.
+    torch.testing.assert_close(resumed, expected, atol=1e-5, rtol=1e-5)
+    assert not torch.allclose(at_the_stop["policy_head.weight"], expected["policy_head.weight"], atol=1e-4)
+
+
+def entries(tree, path=""):
+    """The names in nested tables, apart from those that depend on what has been logged or optimised."""
+    if not isinstance(tree, dict) or path.endswith(("stats", "columns", "adam", "optimizer", "metrics")):
+        return set()
+    own = {f"{path}/{name}" for name in tree}
+    return own.union(*(entries(value, f"{path}/{name}") for name, value in tree.items()))
+
+
+@pytest.mark.parametrize(
+    "fixture", ["format-1", "93a49a2-carts", "dd63b8f-mimic", "dd63b8f-vector", "format-2"]
+)
+def test_a_migrated_checkpoint_has_every_entry_that_is_saved_today(fixture, tmp_path):
+    """So no `load_state_dict` needs a fallback."""
+    if fixture.endswith("mimic"):
+        pytest.importorskip("mujoco.batch")
+    folder = copy(fixture, tmp_path / "old")
+    migrated = read_checkpoint(checkpoints_of(folder)[-1], [0], pytest.fail)
+    train_fn(log_dir=folder, resume=True, trust=True)
+    todays = read_checkpoint(checkpoints_of(folder)[-1], [0], pytest.fail)
+    missing = entries(todays) - entries(migrated)
+    # A setting that came later has its default, and a resume compares what it finds of the machine.
+    assert {name for name in missing if not name.startswith(("/shared/settings", "/shared/machine"))} == set()
+
+
+def test_a_snapshot_of_format_1_is_played_on_its_runs_function(tmp_path, capsys):
+    snapshot = copy("dd63b8f-vector", tmp_path / "old") / "snapshots" / "000000000016.safetensors"
+    assert cli.main(["eval", str(snapshot), "--episodes=2", "--json", "--trust"]) == 0
+    assert json.loads(capsys.readouterr().out)["train"]["mean_length"] == 3
+
+
+def test_the_function_of_a_format_1_run_is_imported_only_on_trust(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    folder = copy("dd63b8f-vector", tmp_path / "old")
+    assert cli.main(["eval", str(folder)]) == 2
+    with pytest.raises(ValueError, match="add --trust"):
+        train_fn(log_dir=folder, resume=True)
+
+
+def test_carts_that_replay_differently_are_reported(tmp_path):
+    folder = copy("93a49a2-carts", tmp_path / "old")
+    (checkpoint,) = checkpoints_of(folder)
+    worker = read_tree(checkpoint / "worker-0.safetensors")
+    worker["envs"]["seeds"][3] += 1
+    state = {"shared": read_tree(checkpoint / "shared.safetensors"), "workers": {0: worker}}
+    warnings = []
+    migration.checkpoint(folder, state, 1, warnings.append)
+    assert len(warnings) == 1 and "inexact" in warnings[0]
+
+
+@pytest.mark.parametrize("fixture", ["format-1", "format-2", *STOPPED])
+def test_the_steps_for_settings_leave_their_own_result_alone(fixture):
+    """A crash may leave a new config.json beside an old run.json."""
+    once = migration.settings(json.loads((ROOT / "tests" / "runs" / fixture / "config.json").read_text()))
+    assert migration.settings(once) == once
+
+
+def test_a_search_that_predates_a_setting_goes_on():
+    stored = {"format": 2, "search": {"lr": "0.1"}, "runs": {}}
+    assert migration.search(stored, {"lr": "0.2", "later": "1"}) == {"lr": "0.1", "later": "1"}
+
+
+def test_a_plot_migrates_a_run_without_torch():
+    code = "import sys; from ppg_mpi import cli; sys.exit(cli.main(sys.argv[1:]) or 'torch' in sys.modules)"
+    run(None, "-c", code, "plot", ROOT / "tests/runs/93a49a2-functions", "--column=Misc/FrameRewMean")
 
 
 # Without its C library, an unpacked release runs on torch. Each is begun, and then continued by both trees.

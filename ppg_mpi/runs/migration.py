@@ -1,0 +1,461 @@
+"""Turns what an earlier release stored into today's format, at the moment that it is opened.
+
+Every stored file names its format version. `STEPS`, at the end of this module, lists for each version the
+steps that lead to the next one. A reader calls `run`, `weights`, `checkpoint` or `search`, which apply them
+in order, so the rest of the package knows only today's format. Nothing here writes a file.
+
+Releases 93a49a2 and dd63b8f both wrote format 1, the second with more entries. Release 6f9c331 wrote format
+2. Plots read runs without torch, so only the steps that need torch import it.
+"""
+
+import copy
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ppg_mpi.config import DEFAULTS, SETTINGS, Config
+from ppg_mpi.config.stored import changed_settings
+from ppg_mpi.envs import cartpole
+from ppg_mpi.envs.identity import Identity, texts_in, without_incidentals
+from ppg_mpi.envs.make import FOR_NAMED_TASKS
+from ppg_mpi.envs.task import UNNAMED, complete_options
+from ppg_mpi.errors import InputError
+
+FORMAT_VERSION = 3
+Table = dict[str, Any]
+# What reading a damaged or missing file may raise.
+UNREADABLE = (OSError, SafetensorError, ValueError, LookupError, TypeError)
+
+
+@dataclass
+class Stored:
+    """What a step changes, in place."""
+
+    folder: Path  # of the run
+    record: Table  # run.json, the header of a file of weights, or a checkpoint's shared state
+    workers: dict[int, Table] = field(default_factory=dict)  # of a checkpoint: those that this rank holds
+    weights: Table = field(default_factory=dict)  # of a file of weights
+    warn: Callable[[str], None] = lambda text: None
+
+    @property
+    def settings(self) -> Table:
+        return self.record["settings"]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """From one format to the next. A file gets the steps for its kind, and then those for its settings."""
+
+    run: Sequence[Callable[[Stored], None]] = ()
+    weights: Sequence[Callable[[Stored], None]] = ()
+    checkpoint: Sequence[Callable[[Stored], None]] = ()
+    # These must leave newer settings as they are, since config.json has no version of its own. They also get
+    # tables that lack some settings, and a search's, whose values are text.
+    settings: Sequence[Callable[[Table], None]] = ()
+
+
+def check_format(version: object, path: Path) -> None:
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise InputError(
+            f"{path} has format version {version}, and this ppg_mpi reads 1 to {FORMAT_VERSION}. "
+            "Install the release that wrote it, or a later one."
+        )
+
+
+def run(folder: Path, record: Table, config: Table) -> Table:
+    """run.json's `record`, with config.json as its "settings" and an Identity as its "task"."""
+    stored = Stored(folder, record | {"settings": config})
+    _migrate(stored, record.get("format", 1), lambda steps: steps.run)  # A plot may have only config.json.
+    return stored.record
+
+
+def weights(folder: Path, header: Table, tensors: Table) -> Table:
+    """The header of a file of weights, which has "settings" and a "task" as `run` does."""
+    stored = Stored(folder, header, weights=tensors)
+    _migrate(stored, header["format"], lambda steps: steps.weights)
+    return stored.record
+
+
+def checkpoint(folder: Path, state: Table, version: int, warn: Callable[[str], None]) -> Table:
+    """A checkpoint's state, of any number of workers. Its shared part has "settings" and a "task" too."""
+    stored = Stored(folder, state["shared"], state["workers"], warn=warn)
+    _migrate(stored, version, lambda steps: steps.checkpoint)
+    return {"shared": stored.record, "workers": stored.workers}
+
+
+def search(record: Table, definition: dict[str, str]) -> dict[str, str]:
+    """The definition in a search.json. A setting that came after it is taken to be as in today's."""
+    return definition | settings(record["search"], record["format"])
+
+
+def settings(stored: Table, version: int = 1) -> Table:
+    """Settings alone, such as those of a config.json."""
+    migrated = copy.deepcopy(stored)
+    for number in range(version, FORMAT_VERSION):
+        for step in STEPS[number].settings:
+            step(migrated)
+    return migrated
+
+
+def _migrate(
+    stored: Stored, version: int, kind: Callable[[Steps], Sequence[Callable[[Stored], None]]]
+) -> None:
+    for number in range(version, FORMAT_VERSION):
+        for step in kind(STEPS[number]):
+            step(stored)
+        for settings_step in STEPS[number].settings:
+            settings_step(stored.settings)
+    task = stored.record["task"]
+    is_partial = task["files"] is None
+    stored.record["task"] = PartlyKnownTask(**task | {"files": {}}) if is_partial else Identity(**task)
+
+
+# What an earlier release left unsaid, and only the program that continues its run can settle.
+
+
+class PartlyKnownTask(Identity):
+    """Format 1 has no checksums of files and no values that a function carries, and may lack its name."""
+
+    @property
+    def function_name(self) -> str:
+        return self.maker  # Only the name has a partial's arguments.
+
+    def for_comparison_with(self, now: Identity) -> Identity:
+        """What the run does not say is taken to be as it is now."""
+        known = Identity(**asdict(self))
+        if self.is_function and now.is_function:
+            if self.maker not in ("", now.maker):
+                return self
+            carried = {name: value for name, value in now.arguments.items() if "_fn." in name}
+            makes = self.makes if self.maker else ""
+            known = replace(now, arguments=self.arguments | carried, makes=makes)
+        places = {place for name, value in known.arguments.items() for place, _ in texts_in(value, name)}
+        moved = {place: checksum for place, checksum in now.files.items() if place in places}
+        makes = without_incidentals(known.makes, now.arguments)
+        return replace(known, files=moved | known.with_files().files, makes=makes)
+
+
+def with_full_names(trained: Table, given: Mapping[str, Any]) -> Table:
+    """The first release named an encoder that is a partial or a callable object by its class alone."""
+    name = given.get("encoder")
+    if not isinstance(name, str) or "(" not in name:
+        return trained
+    is_its_class = trained.get("encoder") in ("functools:partial(...)", name.replace("(...)", ""))
+    return trained | {"encoder": name} if is_its_class else trained
+
+
+def older_defaults(trained: Config, given: Table) -> Table:
+    """What a run of an earlier release has where the `given` settings leave today's defaults."""
+    older = {name: value for name, value in FORMAT_1_DEFAULTS.items() if getattr(trained, name) == value}
+    if not older or given.get("env_name") != trained.env_name:
+        return older
+    defaults = complete_options(trained.env_name, None) or {}
+    options = given.get("env_kwargs") or {}
+    stored = trained.env_kwargs or {}
+    left_open = {name: stored[name] for name, value in defaults.items() if options.get(name, value) == value}
+    return older | ({"env_kwargs": left_open} if left_open else {})
+
+
+# From format 1 to 2: settings. Any other setting that a run predates has its default.
+
+FORMAT_1_DEFAULTS = {"model_version": 1}
+FORMAT_1_MIMIC_OPTIONS = {
+    "loop_turns": False,
+    "spare_grounded": False,
+    "check_keys": False,
+    "loop": False,
+    "fps": 30,
+    "observation": "state",
+    "retry_share": 0.0,
+    "randomize": 0.0,
+    "goal": "none",
+    "style": "track",
+}
+
+
+def add_the_model_version(table: Table) -> None:
+    table.update(FORMAT_1_DEFAULTS | table)
+
+
+def add_the_later_mimic_options(table: Table) -> None:
+    if table.get("env_name") == "mimic" and isinstance(table.get("env_kwargs"), dict):
+        table["env_kwargs"] = FORMAT_1_MIMIC_OPTIONS | table["env_kwargs"]
+
+
+# From format 1 to 2: run.json and files of weights.
+
+
+def identify_the_task(stored: Stored) -> None:
+    """Only the first job's entry tells of a function, and says at most "WHAT from FUNCTION"."""
+    start = (stored.record.get("starts") or [{}])[0]
+    makes, _, maker = (start.get("task") or "").rpartition(" from ")
+    given_as = "env_name"
+    if start.get("env_fn") or stored.settings.get("env_name") == UNNAMED:
+        given_as = "vec_env_fn" if _saved_a_vector_environment(stored.folder) else "env_fn"
+        if not maker:
+            makes = _spaces_of(stored.folder, stored.settings.get("env_name", UNNAMED))
+    stored.record["task"] = _partly_known(maker, given_as, makes)
+
+
+def drop_what_a_function_ignored(stored: Stored) -> None:
+    """These settings could stand beside a function, where they did nothing."""
+    given_as = stored.record["task"]["given_as"]
+    if given_as != "env_name":
+        stored.settings.update(FOR_NAMED_TASKS)
+    if given_as == "vec_env_fn":
+        stored.settings["env_kwargs"] = None
+
+
+def note_that_no_evaluator_is_known(stored: Stored) -> None:
+    for start in stored.record.get("starts", []):
+        start.setdefault("eval_env_fn", None)
+
+
+def describe_the_model_file(stored: Stored) -> None:
+    """model.safetensors had only its spaces. Its run has the settings, and its checkpoint the progress."""
+    from ppg_mpi.runs.trees import read_tree
+
+    if "settings" in stored.record:
+        return
+    if (beside := _run_in(stored.folder)) is None:
+        raise InputError(
+            f"The weights in {stored.folder} need the config.json and run.json of their run beside them. "
+            "Give the run's folder."
+        )
+    stored.record["settings"] = beside["settings"]
+    others = 0
+    for file in sorted(stored.folder.glob("checkpoints/[0-9]*[0-9]/shared.safetensors"), reverse=True):
+        with suppress(*UNREADABLE):
+            shared = read_tree(file)
+            theirs = shared["weights"]
+            if theirs.keys() == stored.weights.keys() and all(
+                tensor.equal(stored.weights[name]) for name, tensor in theirs.items()
+            ):
+                stored.record["steps"] = int(shared["stats"].get("Misc/InteractCount", 0))
+                stored.record["finished"] = bool(shared.get("stopped_under"))
+                return
+            others += 1
+    if others:
+        raise InputError(
+            f"A file of weights in {stored.folder} does not say what it is, and no checkpoint of the run "
+            "there has these weights. Put it in a folder with only its own run's config.json and run.json."
+        )
+    stored.record["steps"] = None
+
+
+def take_the_task_from_the_run(stored: Stored) -> None:
+    """Only run.json knew whether a function made the environments. A file may be another run's, though."""
+    is_unnamed = stored.settings["env_name"] == UNNAMED
+    stored.record["task"] = _partly_known("", "env_fn" if is_unnamed else "env_name", "")
+    beside = _run_in(stored.folder)
+    if beside is None or not beside["task"].is_function:
+        return
+    own = DEFAULTS | settings(stored.settings)
+    theirs = DEFAULTS | beside["settings"]
+    stated = {name: value for name, value in theirs.items() if name in stored.settings and name in SETTINGS}
+    same_task = all(own[name] == theirs[name] for name in ("env_name", "action_mask"))
+    if same_task and not changed_settings(with_full_names(own, theirs), stated):
+        task = beside["task"]
+        stored.record["task"] = _partly_known(task.maker, task.given_as, task.makes)
+
+
+def _partly_known(maker: str, given_as: str, makes: str) -> Table:
+    return {"maker": maker, "given_as": given_as, "arguments": {}, "files": None, "makes": makes}
+
+
+def _run_in(folder: Path) -> Table | None:
+    with suppress(*UNREADABLE):
+        record = json.loads((folder / "run.json").read_bytes())
+        return run(folder, record, json.loads((folder / "config.json").read_bytes()))
+    return None
+
+
+def _header(file: Path, entry: str) -> Table:
+    with safe_open(file, "numpy") as opened:
+        return json.loads(opened.metadata()[entry])
+
+
+def _saved_a_vector_environment(folder: Path) -> bool:
+    """A vector environment saved one seed, and single environments a list of seeds."""
+    for file in folder.glob("checkpoints/*/worker-0.safetensors"):
+        with suppress(*UNREADABLE):
+            return "seed" in _header(file, "tree")["envs"]
+    return False
+
+
+def _spaces_of(folder: Path, env_name: str) -> str:
+    """All that the first release recorded about a function's environments."""
+    with suppress(*UNREADABLE):
+        header = _header(folder / "model.safetensors", "ppg_mpi")
+        shape = json.loads(header["observation"])["shape"]
+        sizes = json.loads(header["action"])["sizes"]
+        return f"{env_name} with observations {shape} and actions {sizes}"
+    return ""
+
+
+# From format 1 to 2: checkpoints.
+
+
+def list_the_phases(stored: Stored) -> None:
+    """The policy phase and the auxiliary phase each had an entry of their own, with their learners in it."""
+    shared = stored.record
+    policy = shared.pop("policy_phase")
+    auxiliary = shared.pop("aux_phase")
+    shared["learners"] = policy.pop("learners")
+    policy["returns"] = shared.pop("returns")
+    policy["obs_moments"] = shared.pop("obs_moments")
+    shared["phases"] = {
+        "policy": policy | {"due": False, "columns": {}},
+        "log": {"due": False, "columns": {}},
+    }
+    for worker in stored.workers.values():
+        worker["metrics"] = {"auxiliary": worker.pop("aux_log")} if auxiliary else {}
+    if auxiliary:
+        shared["learners"]["auxiliary"] = auxiliary.pop("learner")
+        kept = (len(worker["aux_store"]["targets"]) for worker in stored.workers.values())
+        shared["phases"]["auxiliary"] = auxiliary | {"due": stored.settings["n_pi"] in kept, "columns": {}}
+
+
+def add_what_later_features_save(stored: Stored) -> None:
+    shared = stored.record
+    shared["schedule"] = {"total": stored.settings["interacts_total"], "cap": None}
+    shared.setdefault("stopped_under", None)
+    shared.setdefault("extension", None)
+    for learner in shared["learners"].values():
+        if "optimizer" in learner:
+            learner.update(attributes=None, lost=[])
+    for worker in stored.workers.values():
+        worker["extension"] = {}
+        worker.setdefault("recurrent_state", None)
+        count = stored.settings["num_envs"]
+        worker["episodes"].setdefault("info", [])
+        worker["episodes"].update(returns=np.zeros((count, 32)), counts=np.zeros((2, count), np.int64))
+
+
+def sum_rewards_when_trained_on(stored: Stored) -> None:
+    """The discounted rewards were summed when a rollout was played, so waiting rollouts must be taken out."""
+    for worker in stored.workers.values():
+        running = worker["episodes"]["running"]
+        worker["episodes"]["running"] = running[:2]
+        worker["running_return"] = running[2] * stored.settings["reward_gamma"]
+        if worker["queue"]:
+            oldest = worker["queue"][0]
+            worker["running_return"] = oldest["running_return"][:, 0] - oldest["reward"][:, 0]
+
+
+def put_the_rollouts_in_one_store(stored: Stored) -> None:
+    """Waiting rollouts were in a queue, and kept ones in the auxiliary phase's store, both as arrays."""
+    import torch
+
+    def with_tensors(rollout: Table) -> Table:
+        return {
+            key: torch.tensor(one) if isinstance(one, np.ndarray) else one for key, one in rollout.items()
+        }
+
+    for worker in stored.workers.values():
+        waiting = []
+        for old in worker.pop("queue"):
+            rollout = {name: old[name] for name in ("log_prob", "value", "reward", "done", "timeout_value")}
+            rollout["last_obs"] = old["last_obs"][:, None]
+            rollout["terminated"] = old["done"] & (old["timeout_value"] == 0)
+            waiting.append(with_tensors(old["footage"] | rollout))
+        # Without an auxiliary phase, the first release saved an empty store, and the second none.
+        old = worker.pop("aux_store", {"footage": [], "targets": []})
+        pairs = zip(old["footage"], old["targets"], strict=True)
+        kept = [with_tensors(footage | {"target": target}) for footage, target in pairs]
+        worker["store"] = {"waiting": waiting, "kept": kept}
+
+
+def complete_the_environments(stored: Stored) -> None:
+    """Each kind of environment is known here by an entry that only it saved."""
+    for worker in stored.workers.values():
+        envs = worker["envs"]
+        if "seeds" in envs:  # Gymnasium's, one by one
+            count = len(envs["seeds"])
+            envs.update(options=[[None]] * count, carried=[None] * count, attributes=[], unsaved=[], lost=[])
+        elif "physics" in envs:  # A character. Its options made no use of these, and 0 fills an array.
+            envs.update(ticks=0, clips=0, failures=0, error_sums=0)
+        elif "checksum" in envs:  # a vector environment
+            envs.update(attributes=[], unsaved=[])
+
+
+def play_the_carts_to_their_state(stored: Stored) -> None:
+    """CartPole saved its seeds and actions like any Gymnasium task. Now many carts save their positions."""
+    table = DEFAULTS | stored.settings
+    if stored.record["task"]["given_as"] != "env_name" or table["action_mask"]:
+        return
+    options = table["env_kwargs"] or {}
+    for index, worker in stored.workers.items():
+        old = worker["envs"]
+        if "seeds" not in old or not cartpole.suits(table["env_name"], options, table["num_envs"]):
+            continue
+        carts = [_replayed_cart(old, cart) for cart in range(table["num_envs"])]
+        if [checksum for _, checksum in carts] != old["checksums"]:
+            stored.warn(
+                f"The resume is inexact: the carts of worker {index} did not replay as they were saved."
+            )
+        worker["envs"] = {
+            "carts": np.stack([position for position, _ in carts], 1),
+            "times": np.array(old["lengths"]),
+            "next": np.array(old["seeds"]) + 1,
+        }
+
+
+def _replayed_cart(saved: Table, cart: int) -> tuple[np.ndarray, int]:
+    """Its state, and the checksum of its episode's observations."""
+    from gymnasium.envs.classic_control.cartpole import CartPoleEnv
+
+    env = CartPoleEnv()
+    checksum = crc32(env.reset(seed=saved["seeds"][cart] % 2**31)[0].tobytes())
+    actions = saved["actions"]
+    for row in actions[len(actions) - saved["lengths"][cart] :]:
+        checksum = crc32(env.step(row[cart].item())[0].tobytes(), checksum)
+    return np.array(env.state, np.float64), checksum
+
+
+# From format 2 to 3.
+
+
+def mark_a_nameless_partial(table: Table) -> None:
+    """The first release's name for any partial, which a resume kept. Brackets mark it as no import path."""
+    if table.get("encoder") == "functools:partial":
+        table["encoder"] = "functools:partial(...)"
+
+
+def add_the_statistics_that_came_last(stored: Stored) -> None:
+    """Format 1 lacks these, and so do the first runs of format 2."""
+    stored.record["phases"]["policy"]["returns"].setdefault("progress", 0.0)
+    for worker in stored.workers.values():
+        worker["episodes"].setdefault("agents", [])
+        worker["episodes"].setdefault("logged", [])
+
+
+# By the format that they start from.
+STEPS = {
+    1: Steps(
+        run=[identify_the_task, drop_what_a_function_ignored, note_that_no_evaluator_is_known],
+        weights=[describe_the_model_file, take_the_task_from_the_run, drop_what_a_function_ignored],
+        checkpoint=[
+            take_the_task_from_the_run,
+            drop_what_a_function_ignored,
+            list_the_phases,
+            add_what_later_features_save,
+            sum_rewards_when_trained_on,
+            put_the_rollouts_in_one_store,
+            complete_the_environments,
+            play_the_carts_to_their_state,
+        ],
+        settings=[add_the_model_version, add_the_later_mimic_options],
+    ),
+    2: Steps(
+        checkpoint=[add_the_statistics_that_came_last],
+        settings=[mark_a_nameless_partial],
+    ),
+}
