@@ -105,6 +105,21 @@ def test_env_kwargs_are_merged_key_by_key(table):
     assert (options["style"], options["goal"]) == ("amp", "target")
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fricton": 1}, "Did you mean friction?"),
+        ({"friction": True}, "friction must be a number from 0.01 to 10, not True"),
+        ({"goal": "far"}, "goal must be one of heading, none, target, not 'far'"),
+        ({"motion": []}, "motion must be a file's path, or a list of paths, not []"),
+        ({"randomize": 3}, "randomize must be true or false, or a number from 0 to 2, not 3"),
+    ],
+)
+def test_the_mimic_tasks_options_are_checked_with_the_settings(options, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        Config.from_preset("mimic", env_kwargs=options)
+
+
 def test_a_preset_takes_one_task_in_place_of_its_own():
     assert Config.from_preset("control", vec_env_fn="a:b").vec_env_fn == "a:b"
     with pytest.raises(InputError, match="both name the task"):
