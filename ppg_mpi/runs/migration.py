@@ -328,6 +328,7 @@ def add_what_later_features_save(stored: Stored) -> None:
     shared["schedule"] = {"total": stored.settings["interacts_total"], "cap": None}
     shared.setdefault("stopped_under", None)
     shared.setdefault("extension", None)
+    shared["machine"].setdefault("vtrace_kernel", None)
     for learner in shared["learners"].values():
         if "optimizer" in learner:
             learner.update(attributes=None, lost=[])
@@ -368,8 +369,10 @@ def put_the_rollouts_in_one_store(stored: Stored) -> None:
             waiting.append(with_tensors(old["footage"] | rollout))
         # Without an auxiliary phase, the first release saved an empty store, and the second none.
         old = worker.pop("aux_store", {"footage": [], "targets": []})
-        pairs = zip(old["footage"], old["targets"], strict=True)
-        kept = [with_tensors(footage | {"target": target}) for footage, target in pairs]
+        kept = []
+        for footage, target in zip(old["footage"], old["targets"], strict=True):
+            # Only a recurrent model reads `done` in this phase, so no other run kept it.
+            kept.append(with_tensors({"done": np.zeros(target.shape, bool)} | footage | {"target": target}))
         worker["store"] = {"waiting": waiting, "kept": kept}
 
 

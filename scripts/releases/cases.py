@@ -5,6 +5,7 @@
 
 import importlib
 import importlib.util
+import inspect
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import gymnasium
 import torch
 
-from ppg_mpi import Config
+from ppg_mpi import Config, train_fn
 from ppg_mpi.envs.games import GAMES
 from tests import tasks
 
@@ -28,6 +29,10 @@ STALE = tasks.STALE_EWMA
 
 def short_pendulum() -> gymnasium.Env:
     return gymnasium.make("Pendulum-v1", max_episode_steps=5)
+
+
+def short_pendulums(num_envs: int, seed: int) -> gymnasium.vector.VectorEnv:
+    return gymnasium.vector.SyncVectorEnv([short_pendulum] * num_envs)
 
 
 def encoder_of_width(obs_shape: tuple[int, ...], width: int) -> torch.nn.Module:
@@ -50,6 +55,7 @@ OTHERS: dict[str, Settings] = {
     "discrete observations": CARTPOLE | {"env_name": "FrozenLake-v1"},
     "env_fn with a time limit": tasks.SCHEDULE | SHORT | STALE | {"env_fn": short_pendulum},
     "env_fn as a lambda": tasks.SCHEDULE | SHORT | {"env_fn": lambda: gymnasium.make("Acrobot-v1")},
+    "vec_env_fn with a time limit": PENDULUM | STALE | {"vec_env_fn": short_pendulums},
     "encoder by name": CARTPOLE | {"encoder": "tests.tasks:dropout_encoder"},
     "encoder as a partial": CARTPOLE | {"encoder": partial(encoder_of_width, width=5)},
     **{
@@ -61,6 +67,13 @@ OTHERS: dict[str, Settings] = {
     "preempt": CARTPOLE | {"preempt": 0.5, "preempt_from": "lengths", "interacts_total": 150},
 }
 LENGTHS = "Rollout/steps_0,Rollout/steps_1\n8,4\n6,8\n8,2\n8,8\n"
+# Commands that make many runs: the flags with which a release begins, and with which this tree goes on.
+TINY = [*tasks.flags(CARTPOLE | {"nstep": 32, "interacts_total": 256}), "--jobs=1"]
+SEARCH = [*TINY, "--over=lr=log:1e-4:1e-2", "--finalists=1", "--final_seeds=2"]
+COMMANDS = {
+    "sweep": ([*TINY, "--over=lr=0.001"], [*TINY, "--over=lr=0.001,0.002"]),
+    "tune": ([*SEARCH, "--trials=1"], [*SEARCH, "--trials=2"]),
+}
 
 
 def cut_short(preset: Settings) -> Settings:
@@ -88,7 +101,7 @@ def cases(presets: dict[str, Settings]) -> dict[str, Settings]:
     for name in ("ppg", "ppo", "ppg-ewma", "impala", "control"):
         for task in ("CartPole-v1", "Pendulum-v1"):
             found[f"preset {name} on {task}"] = cut_short(presets[name]) | {"env_name": task}
-    known = {*Config.__dataclass_fields__, "env_fn"}
+    known = {*Config.__dataclass_fields__, *inspect.signature(train_fn).parameters}
     found |= {name: settings for name, settings in OTHERS.items() if settings.keys() <= known}
     return {name: steadied(settings) for name, settings in (found | features()).items()}
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from cases import functions_of
+from cases import COMMANDS, functions_of
 
 from ppg_mpi import cli, load_policy, train_fn
 
@@ -23,8 +23,12 @@ from ppg_mpi import cli, load_policy, train_fn
 COSTS = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")
 # Today's kernels may round in another way. As a share of how far the weights moved after the stop:
 ROUNDING = 0.01
-# These read `batch.next_obs` at an episode's end, whose meaning the changelog says has changed since.
-MEANT_TO_DIFFER = {("dd63b8f", "feature extension"), ("dd63b8f", "feature stale extension")}
+# The changelog says why these runs of a release go on in another way today.
+MEANT_TO_DIFFER = {
+    ("dd63b8f", "feature extension"): "batch.next_obs is now an episode's true last observation",
+    ("dd63b8f", "feature stale extension"): "batch.next_obs is now an episode's true last observation",
+    ("dd63b8f", "feature vec_env_fn"): "a vector environment's reset steps no longer reach a loss",
+}
 
 
 class MismatchError(Exception):
@@ -89,23 +93,38 @@ def compare_logs(ours: list[dict[str, str]], theirs: list[dict[str, str]], log: 
                 raise MismatchError(f"{log}, row {number}: {name} is {our_row[name]!r}, not {cell!r}")
 
 
+def extend(folder: Path, name: str) -> str:
+    """A sweep or search must keep its runs as they are, and add runs of the same kind."""
+    before = {run.parent: weights_in(run.parent) for run in folder.rglob("run.json")}
+    command(name, folder, *COMMANDS[name][1])
+    if not all(np.array_equal(weights_in(run), weights) for run, weights in before.items()):
+        raise MismatchError("a finished run was trained again")
+    versions = [load_policy(run.parent).config.model_version for run in folder.rglob("run.json")]
+    if len(versions) == len(before) or len(set(versions)) > 1:
+        raise MismatchError(f"it had {len(before)} runs, and now has runs with the model versions {versions}")
+    return f"{name} extended"
+
+
+def check(stored: Path, copy: Path) -> str:
+    if stored.name in COMMANDS:
+        return extend(copy, stored.name)
+    if stored.name == "whole":
+        return open_and_evaluate(copy, stored.parent.name)
+    return resume(copy, stored.with_name("whole"), stored.parent.name)
+
+
 def main() -> int:
     results: Counter[str] = Counter()
-    for stored in sorted(Path("runs").glob("*/*")):
-        case = stored.parent.name
-        if not re.search(sys.argv[1], f"{case}/{stored.name}"):
+    for stored in [*sorted(Path("runs").glob("*/*")), *filter(Path.exists, map(Path, COMMANDS))]:
+        if not re.search(sys.argv[1], str(stored)):
             continue
         with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
-            run = shutil.copytree(stored, Path(scratch, "run"))
             try:
-                if stored.name == "whole":
-                    result = open_and_evaluate(run, case)
-                else:
-                    result = resume(run, stored.with_name("whole"), case)
+                result = check(stored, shutil.copytree(stored, Path(scratch, "copy")))
             except Exception as error:
                 result = "FAILED"
                 why = error if isinstance(error, MismatchError) else traceback.format_exc(-3)
-                print(f"FAILED {case}/{stored.name}: {why}", file=sys.stderr, flush=True)
+                print(f"FAILED {stored}: {why}", file=sys.stderr, flush=True)
         results[result] += 1
     print(", ".join(f"{count} {result}" for result, count in sorted(results.items())) or "No run matches.")
     return int("FAILED" in results)

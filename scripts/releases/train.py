@@ -2,10 +2,12 @@
 
 import importlib
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
-from cases import cases
+from cases import COMMANDS, cases
 
 import ppg_mpi
 
@@ -49,6 +51,12 @@ def main() -> None:
             ppg_mpi.train_fn(**settings, log_dir="unfinished/whole")
             Path("runs").mkdir(exist_ok=True)
             Path("unfinished").rename(Path("runs", name))
+    for name, (flags, _) in COMMANDS.items():
+        has_command = Path(ppg_mpi.__file__).with_name("cli").joinpath(f"{name}.py").exists()
+        if has_command and not Path(name).exists():
+            shutil.rmtree("unfinished", ignore_errors=True)
+            subprocess.run([sys.executable, "-m", "ppg_mpi", name, "unfinished", *flags], check=True)
+            Path("unfinished").rename(name)
 
 
 if __name__ == "__main__":

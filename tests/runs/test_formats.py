@@ -74,12 +74,12 @@ STOPPED = {
     "dd63b8f-mimic": "a character from before most of its options",
     "dd63b8f-recurrent": "recurrent states and SOAP; inside an auxiliary phase",
     "dd63b8f-vector": "a vec_env_fn beside env_kwargs that it ignored; RMSprop; snapshots",
-    "6f9c331-amp": "the amp preset, with kept rollouts",
+    "6f9c331-amp": "the amp preset, with kept rollouts and their final observations",
     "6f9c331-batch-divisor": "batch_divisor=2",
     "6f9c331-phase": "an extension's Phase, and kept rollouts with final observations",
     "6f9c331-preempt": "waiting and kept rollouts that were cut short",
     "6f9c331-stale": "two waiting rollouts, with time limits and recurrent states",
-    "6f9c331-vector": "waiting and kept rollouts of a vec_env_fn",
+    "6f9c331-vector": "waiting and kept rollouts with a vector environment's reset steps",
 }
 # What a user must give again. The fixtures' files have moved since they were trained on.
 GIVEN = {
@@ -104,6 +104,13 @@ def test_a_stopped_run_ends_where_its_release_did(fixture, tmp_path, monkeypatch
     assert not torch.allclose(at_the_stop["policy_head.weight"], expected["policy_head.weight"], atol=1e-4)
 
 
+def test_old_rollouts_are_distilled_together_with_new_ones_that_have_reset_steps(tmp_path):
+    """The release trained on reset steps and today's does not, so the weights are not compared."""
+    folder = copy("dd63b8f-resets", tmp_path / "old")
+    train_fn(log_dir=folder, resume=True, trust=True)
+    assert [len(rows(folder, log)) for log in ("progress", "aux_phase")] == [3, 2]
+
+
 def entries(tree, path=""):
     """The names in nested tables, apart from those that depend on what has been logged or optimised."""
     if not isinstance(tree, dict) or path.endswith(("stats", "columns", "adam", "optimizer", "metrics")):
@@ -124,8 +131,8 @@ def test_a_migrated_checkpoint_has_every_entry_that_is_saved_today(fixture, tmp_
     train_fn(log_dir=folder, resume=True, trust=True)
     todays = read_checkpoint(checkpoints_of(folder)[-1], [0], pytest.fail)
     missing = entries(todays) - entries(migrated)
-    # A setting that came later has its default, and a resume compares what it finds of the machine.
-    assert {name for name in missing if not name.startswith(("/shared/settings", "/shared/machine"))} == set()
+    # A setting that came later has its default.
+    assert {name for name in missing if not name.startswith("/shared/settings")} == set()
 
 
 def test_a_snapshot_of_format_1_is_played_on_its_runs_function(tmp_path, capsys):
