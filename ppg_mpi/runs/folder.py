@@ -21,6 +21,15 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files, migration
 
 PACKAGES = ("ppg_mpi", "torch", "numpy", "mpi4py", "gymnasium", "procgen", "procgen-mirror", "procgen-gym")
+DAMAGED = (
+    OSError,
+    json.JSONDecodeError,
+    UnicodeError,
+    RecursionError,
+    LookupError,
+    TypeError,
+    AttributeError,
+)
 
 
 @dataclass(frozen=True)
@@ -40,10 +49,10 @@ def read_run(path: Path) -> SavedRun | None:
         record = json.loads(record_file.read_bytes())
         migration.check_format(record["format"], record_file)
         record = migration.run(path, record, _read_settings(config_file))
-        config = Config.from_preset(None, **record["settings"])
+        config = _config_of(record["settings"], config_file)
         task = stored_identity(vars(config), record["task"])
         return SavedRun(config, read_settings(record["undivided"]), record["starts"], task)
-    except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError) as error:
+    except DAMAGED as error:
         raise InputError(f"Cannot read {record_file} ({error}). Restore it, or use another folder.") from None
 
 
@@ -55,6 +64,13 @@ def _read_settings(config_file: Path) -> dict[str, Any]:
     except (ValueError, RecursionError, TypeError, AttributeError) as error:
         raise InputError(f"{config_file} is not valid JSON, or no table ({error}). Restore it.") from None
     return settings
+
+
+def _config_of(settings: dict[str, Any], config_file: Path) -> Config:
+    try:
+        return Config.from_preset(None, **settings)
+    except InputError as error:
+        raise InputError(f"{config_file}: {error}") from None
 
 
 def checkpoints_of(run_folder: Path) -> list[Path]:

@@ -200,6 +200,8 @@ def edit_json(path, **changes):
         (None, {"preset": "ppo"}, "workers"),
         (None, {"env_fn": lambda: Constant(False), "env_name": "CartPole-v1"}, "cannot change env_fn"),
         (lambda run: edit_json(run / "config.json", lr=0.1), {}, "cannot change lr"),
+        (lambda run: edit_json(run / "config.json", lrr=0.1), {}, "config.json: There is no setting 'lrr'"),
+        (lambda run: (run / "config.json").write_text("{"), {}, "config.json is not valid JSON"),
         (lambda run: edit_json(run / "run.json", format=99), {}, "format version 99"),
         (lambda run: edit_json(checkpoints(run)[-1] / "manifest.json", format=99), {}, "format version 99"),
         (lambda run: flip_a_bit(checkpoints(run)[-1] / "shared.safetensors"), {}, "Every checkpoint"),
