@@ -1,11 +1,9 @@
-"""Every feature, as settings. Under mpirun this trains each into a folder, for tests/test_properties.py."""
+"""Every feature, as settings. tests/test_properties.py has its jobs train each with the functions below."""
 
 import os
 import signal
-import sys
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from mpi4py import MPI
 
@@ -16,17 +14,22 @@ from scripts.examples.gail import GAIL
 from tests.envs.toys import short_cartpole, vector_cartpole
 from tests.motion.features import MOTION_FEATURES
 from tests.support import GOLDEN, ROOT
-from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA
+from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA, rows
 
 CONTROL = CARTPOLE | {"normalize_obs": True, "minibatch_unit": "step", "max_grad_norm": 0.5, "lr_decay": True}
 TEACHER = ROOT / "tests" / "runs" / "format-1"
 FULL_SIZE = PROCGEN | {"chans": (16, 32, 32), "outsize": 256}
+FEW_FRAMES = PROCGEN | {"num_envs": 2}
+# A second epoch reuses the old policy's outputs. These features cover that, and the others save its time.
+TWO_AUXILIARY_EPOCHS = ("fused", "stale ewma", "cartpole", "cartpole over gloo", "gru", "stale extension")
 FEATURES = {
-    name: settings | {"workers": 4, "interacts_total": 3 * 4 * settings["num_envs"] * settings["nstep"]}
+    name: settings
+    | {"workers": 4, "interacts_total": 3 * 4 * settings["num_envs"] * settings["nstep"]}
+    | {"n_aux_epochs": 2 if name in TWO_AUXILIARY_EPOCHS else 1}
     for name, settings in {
         "fused": FULL_SIZE | {"kernel": "fused"},
-        "torch": PROCGEN | {"kernel": "torch", "chans": (16, 32), "n_aux_epochs": 1},
-        "stale ewma": PROCGEN | STALE_EWMA | {"n_epoch_vf": 2, "aux_store": "replay", "aux_fraction": 0.5},
+        "torch": FEW_FRAMES | {"kernel": "torch", "chans": (16, 32)},
+        "stale ewma": FEW_FRAMES | STALE_EWMA | {"n_epoch_vf": 2, "aux_store": "replay", "aux_fraction": 0.5},
         "cartpole": CONTROL | {"num_envs": 6},
         "cartpole on torch": CONTROL | {"kernel": "torch"},
         "benchmark": PRESETS["benchmark"] | SCHEDULE | {"env_name": "bigfish", "n_pi": 0},
@@ -38,7 +41,7 @@ FEATURES = {
         "random encoder": CARTPOLE | STALE_EWMA | {"encoder": "tests.tasks:NoisyEncoder"},
         "extension": CURIOUS,
         "stale extension": CURIOUS | STALE_EWMA | {"n_epoch_vf": 2, "optimizer": "adam", "micro_batch": 5},
-        "soap": PROCGEN
+        "soap": FEW_FRAMES
         | {
             "optimizer": "soap",
             "encoder": "impala-gap",
@@ -50,7 +53,7 @@ FEATURES = {
         "gru": CONTROL
         | STALE_EWMA
         | {"recurrent": "gru", "nminibatch": 8, "aux_mbsize": 0.5, "recurrent_size": 8},
-        "lstm, memory mode": PROCGEN
+        "lstm, memory mode": FEW_FRAMES
         | {
             "env_name": "maze",
             "distribution_mode": "memory",
@@ -95,17 +98,18 @@ FEATURES = {
             "clip_value": 0.1,
             "snapshot_every": 128,
         },
-        "init_from": PROCGEN
+        "init_from": FEW_FRAMES
         | {"init_from": GOLDEN / "openai-detach.jd", "chans": (4, 8, 8), "outsize": 16, "arch": "detach"},
         **MOTION_FEATURES,
-        "drac": PROCGEN | {"extension": "scripts.examples.drac:DrAC", "arch": "shared"},
+        "drac": FEW_FRAMES | {"extension": "scripts.examples.drac:DrAC", "arch": "shared"},
         "rnd": CONTROL | {"env_name": "MountainCar-v0", "extension": "scripts.examples.rnd:RND"},
         "phase": CARTPOLE | {"extension": "tests.lessons:Copier", "objective": "none"},
         "episode options": CARTPOLE
         | {"env_name": "tests.lessons:Lock", "extension": "tests.lessons:HeadStart"},
         "gail": CONTROL | {"extension": partial(GAIL, run=TEACHER, episodes=2)},
         "dagger": CONTROL | {"extension": partial(DAgger, run=TEACHER), "objective": "none"},
-        "plr": PROCGEN | {"extension": "scripts.examples.plr:PLR", "num_levels": 200, "aux_store": "replay"},
+        "plr": FEW_FRAMES
+        | {"extension": "scripts.examples.plr:PLR", "num_levels": 200, "aux_store": "replay"},
     }.items()
 }
 FEATURES["agents"]["interacts_total"] *= 4
@@ -116,15 +120,21 @@ def stop_after_the_second_iteration(row):
         os.kill(os.getpid(), signal.SIGUSR1)
 
 
-if __name__ == "__main__":
-    folder, mode = Path(sys.argv[1]), sys.argv[2]
-    for name, settings in FEATURES.items():
-        if mode == "resume":
-            functions = {key: value for key, value in settings.items() if callable(value)}
-            train_fn(log_dir=folder / name, resume=True, **functions)
-            continue
-        with suppress(SystemExit):
-            callback = stop_after_the_second_iteration if mode == "stop" else None
-            train_fn(**settings, log_dir=folder / name, callback=callback)
-    if mode == "stop":
-        train_fn(**FEATURES["cartpole"], comm=MPI.COMM_SELF, log_dir=folder / f"alone-{MPI.COMM_WORLD.rank}")
+def train_whole(name, folder):
+    train_fn(**FEATURES[name], log_dir=folder / "whole" / name)
+
+
+def train_and_stop(name, folder):
+    with suppress(SystemExit):
+        train_fn(
+            **FEATURES[name], log_dir=folder / "resumed" / name, callback=stop_after_the_second_iteration
+        )
+    assert len(rows(folder / "resumed" / name)) == 2, "The run did not stop where it was asked to."
+    if name == "cartpole":
+        alone = folder / "alone" / str(MPI.COMM_WORLD.rank)
+        train_fn(**FEATURES[name], comm=MPI.COMM_SELF, log_dir=alone)
+
+
+def resume(name, folder):
+    functions = {key: value for key, value in FEATURES[name].items() if callable(value)}
+    train_fn(log_dir=folder / "resumed" / name, resume=True, **functions)

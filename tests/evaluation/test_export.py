@@ -15,10 +15,9 @@ from tests.tasks import CARTPOLE, PROCGEN, first_observation
 pytestmark = pytest.mark.slow
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
 VECTOR = CARTPOLE | {"normalize_obs": True, "lr": 0.02}
+# tests/test_properties.py exports the features. These runs have what is hardest to feed to the file.
 RUNS = {
-    "discrete": VECTOR,
     "continuous, lstm": VECTOR | {"env_name": "Pendulum-v1", "recurrent": "lstm"},
-    "image": PROCGEN | {"chans": (4,)},
     "dict, gru": VECTOR | {"env_name": "tests.envs.toys:robot", "chans": (4,), "recurrent": "gru"},
     "masked": VECTOR
     | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"sizes": [2, 4]}, "action_mask": True},
@@ -79,7 +78,7 @@ def test_a_file_that_disagrees_with_the_policy_is_not_written(tmp_path, capsys):
 
 
 def test_one_near_tie_is_forgiven_even_if_later_actions_follow_from_it(tmp_path, monkeypatch):
-    train_fn(**RUNS["image"], last_action=True, log_dir=tmp_path)
+    train_fn(**PROCGEN | {"chans": (4,), "interacts_total": 1}, last_action=True, log_dir=tmp_path)
     saved, session_run, ties = load_model(tmp_path), onnxruntime.InferenceSession.run, []
     with torch.no_grad():
         saved.model.policy_encoder.of_last_action.mul_(1000)
