@@ -1,12 +1,16 @@
 """Real jobs in which something goes wrong. Each must end in time, say why, and leave no process behind."""
 
 import contextlib
+import io
+import os
 import sys
+from unittest import mock
 
 import psutil
 import pytest
 
-from ppg_mpi import train_fn
+from ppg_mpi import cli, train_fn
+from tests.shared_job import run_cases
 from tests.support import run
 from tests.tasks import CARTPOLE, command, flags, outcome, rows
 
@@ -29,6 +33,13 @@ def faulty_job(folder, fault, *more, status):
     return result
 
 
+def assert_a_sound_checkpoint(folder):
+    """The fault comes in the fourth iteration."""
+    assert len(rows(folder)) == 3
+    result = train_fn(log_dir=folder, resume=True, timeout=600)
+    assert all(weight.isfinite().all() for weight in result.model.parameters())
+
+
 @pytest.mark.parametrize(
     ("fault", "more", "message"),
     [
@@ -37,20 +48,11 @@ def faulty_job(folder, fault, *more, status):
         ("stuck", ["--timeout=4"], "Rank 1 has been"),
         ("SIGSTOP", ["--timeout=4"], "Rank 1 has been silent"),
         ("observation", [], "Worker 1 got a non-finite observation"),
-        ("reward", [], "Worker 1 got a non-finite reward"),
-        (
-            "huge reward",
-            ["--normalize_reward=false", "--normalize_advantage=false"],
-            "The loss of worker 1 is non-finite",
-        ),
     ],
 )
 def test_a_failure_on_one_rank_ends_the_job_and_says_why(fault, more, message, tmp_path):
     assert faulty_job(tmp_path, fault, *more, status=1).stderr.count(message) == 1
-    # The fault comes in the fourth iteration, and the checkpoint before it is sound.
-    assert len(rows(tmp_path / "run")) == 3
-    result = train_fn(log_dir=tmp_path / "run", resume=True, timeout=600)
-    assert all(weight.isfinite().all() for weight in result.model.parameters())
+    assert_a_sound_checkpoint(tmp_path / "run")
 
 
 def test_a_slow_rank_is_no_failure(tmp_path):
@@ -58,14 +60,16 @@ def test_a_slow_rank_is_no_failure(tmp_path):
     assert "Finished" in faulty_job(tmp_path, "slow", "--timeout=4", status=0).stdout
 
 
-@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM", "SIGINT"])
-def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(name, tmp_path):
-    result = faulty_job(tmp_path, name, "--checkpoint_minutes=10", status=75)
+def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(tmp_path):
+    result = faulty_job(tmp_path, "SIGINT", "--checkpoint_minutes=10", status=75)
     assert "Stopped with a checkpoint" in result.stdout and "Traceback" not in result.stderr
-    assert len(rows(tmp_path / "run")) == 3
-    train_fn(log_dir=tmp_path / "run", resume=True)
-    train_fn(**FAULTY, log_dir=tmp_path / "unbroken")
-    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+    assert_an_exact_resume(tmp_path / "run")
+
+
+def assert_an_exact_resume(folder):
+    assert len(rows(folder)) == 3
+    train_fn(log_dir=folder, resume=True)
+    assert outcome(folder) == outcome(train_fn(**FAULTY, log_dir=f"{folder} unbroken").log_dir)
 
 
 DESYNC = """
@@ -106,16 +110,54 @@ def test_ranks_with_different_settings(second, message):
     assert stderr.count(message) == 1
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["--env_name=coinrn"], "Did you mean coinrun?"),
-        (["--workers=3"], "2 ranks cannot share workers=3"),
-        (["--batch_divisor=2"], "which is what batch_divisor leaves"),
-        (["--log_dir=/dev/null/run"], "Cannot write to the run folder"),
-    ],
-)
-def test_bad_input_under_mpirun_is_one_message(words, message, tmp_path):
-    result = run(2, *command(CARTPOLE, *words), status=2, cwd=tmp_path)
-    assert result.stderr.count("ppg-mpi: error:") == 1 and message in result.stderr
-    assert "Traceback" not in result.stderr and list(tmp_path.iterdir()) == []
+# The tests above show how a job's processes end for each status. These cases also end in an orderly way, so
+# they can share one job. By case: the flags, the exit status, and the message.
+RAW = ["--normalize_reward=false", "--normalize_advantage=false"]
+BAD_INPUT = {
+    "task": (["--env_name=coinrn"], 2, "Did you mean coinrun?"),
+    "workers": (["--workers=3"], 2, "2 ranks cannot share workers=3"),
+    "divisor": (["--batch_divisor=2"], 2, "which is what batch_divisor leaves"),
+    "folder": (["--log_dir=/dev/null/run"], 2, "Cannot write to the run folder"),
+}
+NON_FINITE = {
+    "reward": (["--log_dir=run"], 1, "Worker 1 got a non-finite reward"),
+    "huge reward": (["--log_dir=run", *RAW], 1, "The loss of worker 1 is non-finite"),
+}
+SIGNALS = {
+    name: (["--log_dir=run", "--checkpoint_minutes=10"], 75, "Stopped with a checkpoint")
+    for name in ("SIGUSR1", "SIGTERM")
+}
+ORDERLY_ENDS = BAD_INPUT | NON_FINITE | SIGNALS
+
+
+def end_in_order(name, folder):
+    """Runs on each rank. All must end with the same status, and only one may print the message."""
+    from mpi4py import MPI
+
+    words, expected_status, message = ORDERLY_ENDS[name]
+    (folder / name).mkdir(exist_ok=True)
+    os.chdir(folder / name)
+    output = io.StringIO()
+    with (
+        mock.patch.dict(os.environ, FAULT=name),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+    ):
+        try:
+            status = cli.main(["train", *flags(FAULTY), *words])
+        except SystemExit as error:
+            status = error.code
+    printed = "".join(MPI.COMM_WORLD.allgather(output.getvalue()))
+    assert status == expected_status, printed
+    assert printed.count(message) == 1 and "Traceback" not in printed, printed
+    assert printed.count("ppg-mpi: error:") == (name not in SIGNALS), printed
+
+
+def test_bad_input_non_finite_numbers_and_signals_end_every_rank_with_one_message(tmp_path):
+    failures = run_cases(2, "tests.job.test_failures:end_in_order", ORDERLY_ENDS, tmp_path)
+    assert not failures, "\n".join(failures.values())
+    assert [path for name in BAD_INPUT for path in (tmp_path / name).iterdir()] == []
+    for name in NON_FINITE:
+        assert_a_sound_checkpoint(tmp_path / name / "run")
+    for name in SIGNALS:
+        assert_an_exact_resume(tmp_path / name / "run")

@@ -1,5 +1,6 @@
 """Sizes that cannot fit, and surroundings that a caller has changed."""
 
+import resource
 import tracemalloc
 from unittest import mock
 
@@ -7,30 +8,31 @@ import pytest
 import torch
 
 from ppg_mpi import cli, train_fn
+from ppg_mpi.errors import InputError
 from tests import support
+from tests.shared_job import run_cases
 from tests.tasks import CARTPOLE, command, trained
 
 pytestmark = pytest.mark.slow
 PART = CARTPOLE | {"interacts_total": 192}
+TOO_LARGE = {
+    "Lower num_envs": {"env_name": "coinrun", "num_envs": 16000, "nstep": 1, "aux_mbsize": 1, "workers": 1},
+    "lower hidden_sizes": {"hidden_sizes": (16384,) * 8},
+    "lower hidden_sizes, chans": {"env_name": "coinrun", "chans": (2048,) * 4},
+    "Lower eval_episodes": {"eval_every": 64, "eval_episodes": 10**9},
+}
 
 
-@pytest.mark.parametrize(
-    ("settings", "fix"),
-    [
-        (
-            {"env_name": "coinrun", "num_envs": 16000, "nstep": 1, "aux_mbsize": 1, "workers": 1},
-            "Lower num_envs",
-        ),
-        ({"hidden_sizes": (16384,) * 8}, "lower hidden_sizes"),
-        ({"env_name": "coinrun", "chans": (2048,) * 4}, "lower hidden_sizes, chans"),
-        ({"eval_every": 64, "eval_episodes": 10**9}, "Lower eval_episodes"),
-    ],
-)
-def test_what_cannot_fit_is_refused_before_it_is_made(settings, fix, tmp_path):
-    code = "import resource, ppg_mpi; resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9,) * 2); "
-    code += f"ppg_mpi.train_fn(**{CARTPOLE | settings})"
-    stderr = support.run(None, "-c", code, status=1, cwd=tmp_path, timeout=60).stderr
-    assert "InputError: This run needs about" in stderr and fix in stderr
+def train_with_8_gigabytes(fix, folder):
+    """Runs in a process of its own, since the limit cannot be lifted again."""
+    resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9,) * 2)
+    with pytest.raises(InputError, match=f"(?s)This run needs about.*{fix}"):
+        train_fn(**CARTPOLE | TOO_LARGE[fix], log_dir=folder / fix)
+
+
+def test_what_cannot_fit_is_refused_before_it_is_made(tmp_path):
+    failures = run_cases(1, "tests.job.test_limits:train_with_8_gigabytes", TOO_LARGE, tmp_path, seconds=60)
+    assert not failures, "\n".join(failures.values())
 
 
 def test_plot_does_not_hold_a_whole_log(tmp_path):

@@ -74,11 +74,13 @@ def test_a_sub_communicator_is_a_world_of_its_own():
     comm.Free()
 
 
+@pytest.mark.skipif(SIZE > 2, reason="a third rank adds nothing, and makes this slow on two cores")
 def test_thousands_of_worlds_do_not_exhaust_communicators():
     worlds = [World() for _ in range(2100)]
     assert worlds[0].allgather(RANK) == worlds[-1].allgather(RANK) == list(range(SIZE))
 
 
+@pytest.mark.skipif(SIZE > 1, reason="each rank would do the same alone")
 def test_freeing_a_communicator_frees_its_copy():
     for _ in range(2100):
         comm = MPI.COMM_SELF.Dup()
