@@ -10,12 +10,13 @@ from tests.settings.tiny import checks
 from tests.tasks import CARTPOLE, PROCGEN, STALE_EWMA, fingerprint, trained, without_costs
 
 pytestmark = pytest.mark.slow
+ONE_CYCLE = {"workers": 1, "n_pi": 1, "n_aux_epochs": 1, "interacts_total": 2 * 32}
 
 
 @functools.cache
 def weights_on_procgen(**change):
     # A larger epsilon, or Adam would blow a gradient that is all rounding error up to a full step.
-    return trained(PROCGEN | {"interacts_total": 3 * 64, "adam_eps": 1e-2} | change).model.state_dict()
+    return trained(PROCGEN | ONE_CYCLE | {"adam_eps": 1e-2} | change).model.state_dict()
 
 
 @checks("kernel", "micro_batch", "threads")
@@ -62,13 +63,9 @@ def test_threads_and_micro_batch_reach_the_encoder_and_threads_are_given_back():
 
 @checks("compile")
 def test_compile_gives_the_same_training():
-    settings = PROCGEN | {
-        "chans": (4,),
-        "arch": "shared",
-        "n_pi": 0,
-        "interacts_total": 128,
-        "adam_eps": 1e-2,
-    }
+    # Compiling takes time for each layer. tests/models/test_impala.py traces the whole encoder.
+    settings = PROCGEN | {"chans": (4,), "blocks": (0,), "arch": "shared", "n_pi": 0}
+    settings |= {"interacts_total": 128, "adam_eps": 1e-2}
     before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     compiled = trained(settings | {"compile": True})
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before

@@ -40,6 +40,16 @@ def test_the_three_losses_for_stale_data(loss, pg, gradient, approxkl, path):
     assert (row["Opt/pg"], logit, row["Opt/approxkl"]) == near((pg, gradient, approxkl))
 
 
+@checks("staleness_loss", "clip_param")
+@on_every_path
+def test_the_decoupled_loss_clips_around_the_iterations_first_policy(path):
+    # The action was taken at 0.5. The second iteration starts at 0.6, and its first update moves to 0.9.
+    moves = [{}, {"chance": 0.6}, {"chance": 0.9}]
+    run = TinyRun(path, rewards=[1], staleness=1, watched=1, clip_param=0.25, moves=moves, **epochs(2))
+    assert run.step(2)["Opt/pg"] == near(-1.25 * 0.6 / 0.5)
+    assert run.updates[-1].logit == near(0)
+
+
 @checks("imp_samp_max")
 @on_every_path
 @pytest.mark.parametrize(("cap", "ratio"), [(1.25, 1.25), (1.7, 1.6), (0, 1.6)])
@@ -67,3 +77,11 @@ def test_the_proximal_policy_is_the_moving_average_of_the_weights(updates, share
 def test_the_moving_average_restarts_after_an_auxiliary_phase(n_pi, path):
     run = TinyRun(path, kl_ewma_decay=0.9, n_pi=n_pi, n_aux_epochs=1, moves=[{"chance": 0.9}])
     assert (run.step(2)["Opt/approxkl"] < 1e-9) == bool(n_pi)
+
+
+@checks("kl_ewma_decay")
+@on_every_path
+def test_separate_value_epochs_do_not_advance_the_moving_average(path):
+    # The first of two value updates moves the policy to 0.8. The average is still at 0.5 after both.
+    run = TinyRun(path, kl_ewma_decay=0.25, n_epoch_vf=2, moves=[{"chance": 0.8}])
+    assert run.step()["Opt/approxkl"] == near(0.5 * math.log(0.8 / 0.5) ** 2)

@@ -50,6 +50,8 @@ def test_lambda_mixes_the_next_value_with_the_next_return(episodes, objective, p
     assert (row["VFStats/VtargMean"], row["VFStats/VtargStd"]) == near((6.375, 1.625))
     assert (row["VFStats/AdvMean"], row["VFStats/AdvStd"]) == near((2.375, 1.625))
     assert mean_target(run) == near(6.375)
+    # PPO's advantages are the targets less 4. V-trace's first one is 1 + 0.75 x 8 - 4, from the next target.
+    assert row["Opt/pg"] == near((3 + 4) / 2 * math.log(2) if objective else -2.375)
 
 
 @checks("horizon_growth")
