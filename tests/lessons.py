@@ -69,6 +69,16 @@ class Quiz(gymnasium.Env):
         return obs, score * over * self.pays, over, False, info
 
 
+class Magnifier(torch.nn.Module):
+    def forward(self, obs):
+        return (obs - 0.5) / 2e-5
+
+
+def magnified(make_encoder, obs_shape):
+    """That encoder, behind a layer that makes the faint view as clear as the plain one."""
+    return torch.nn.Sequential(Magnifier(), make_encoder(obs_shape))
+
+
 def next_step_quizzes(num_envs, seed):
     """Behind a wrapper, so that it spends a step on each reset."""
     envs = gymnasium.vector.SyncVectorEnv([Quiz] * num_envs)

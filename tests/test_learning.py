@@ -1,18 +1,27 @@
-"""The fourth property of every feature: it learns a toy task that needs it."""
+"""Learning tests: every feature learns a toy task.
+
+Each has a control, which is the same run without the feature and must not learn. Where no such run exists, it
+gives the reason. Random play scores about 0.5 or less, and the best play 1.
+"""
 
 from functools import partial
+from typing import NamedTuple
 
 import pytest
 
-from ppg_mpi import train_fn
+from ppg_mpi import Extension, train_fn
 from scripts.examples.dagger import DAgger
 from scripts.examples.gail import GAIL
 from scripts.examples.plr import PLR
 from tests import lessons
 from tests.features import FEATURES
 from tests.motion.features import MOTION_FEATURES
+from tests.tasks import NoisyEncoder, dropout_encoder
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("learning")]
+pytestmark = pytest.mark.slow
+
+LEARNED = 0.85
+NOT_LEARNED = 0.75
 
 QUICK = {"workers": 1, "num_envs": 16, "nstep": 8, "lr": 0.01, "log_info": "score", "log_dir": None}
 QUICK |= {"n_pi": 8, "n_aux_epochs": 1, "aux_mbsize": 32, "gamma": 0.9}
@@ -21,91 +30,140 @@ ANY_TASK = {"env_kwargs": None, "distribution_mode": "hard", "atari": False, "nu
 NO_KEEPING = {"eval_every": None, "eval_env_fn": None, "snapshot_every": None}
 
 
-def quiz(iterations, **options):
-    return {"env_name": "tests.lessons:Quiz", "env_kwargs": options, "interacts_total": 128 * iterations}
+class LearningTest(NamedTuple):
+    task: dict  # laid over the feature's own settings
+    control: dict | None = None  # laid over both, to take the feature away
+    why_no_control: str | None = None
 
 
-def other(iterations, name, **options):
-    return quiz(iterations, **options) | {"env_name": f"tests.lessons:{name}"}
+def toy(name, iterations, **options):
+    return {"env_name": f"tests.lessons:{name}", "env_kwargs": options, "interacts_total": 128 * iterations}
 
 
-SLIDER = other(30, "Slider-v0", pays=False)
+quiz = partial(toy, "Quiz")
+
 MEMORY = {"nminibatch": 2, "n_pi": 0, "staleness": 0, "kl_ewma_decay": None}
-CAMERA = MEMORY | {
-    "nminibatch": 4,
-    "lr": 0.003,
-    "recurrent_size": 32,
-    "hidden_sizes": (32,),
-    "arch": "shared",
-}
-CAMERA |= {"chans": (8,), "outsize": 256, "lr_decay": False}
+CAMERA = MEMORY | {"nminibatch": 4, "lr": 0.003, "recurrent_size": 32, "hidden_sizes": (32,)}
+CAMERA |= {"arch": "shared", "chans": (8,), "outsize": 256, "lr_decay": False}
 BOX = {"lr": 0.03, "n_pi": 0, "nminibatch": 4, "hidden_sizes": (8,)}
-SHARP = {"num_levels": 40, "temperature": 0.1, "staleness_share": 0.1}
-# By feature: the task, and the settings that take the feature away. Without it the run must not learn.
-LESSONS = {
-    "fused": (quiz(15, view="image") | SMALL_CNN, None),
-    "torch": (quiz(15, view="image") | SMALL_CNN, None),
-    "stale ewma": (quiz(25, view="image") | SMALL_CNN | {"aux_store": "auto"}, None),
-    "cartpole": (quiz(15, view="faint"), {"model_version": 1}),
-    "cartpole on torch": (quiz(15, view="faint"), {"normalize_obs": False}),
-    "benchmark": (quiz(20, view="image"), None),
-    "cartpole over gloo": (quiz(15), None),
-    "pendulum": (quiz(50, bounds=[10, 30]) | BOX, {"model_version": 1}),
-    "cheetah": (quiz(60, view="offset", bounds=[0, 100]) | BOX, {"normalize_obs": False}),
-    "vtrace": (quiz(20), None),
-    "custom encoder": (quiz(30) | {"lr": 0.03}, None),
-    "random encoder": (quiz(30) | {"lr": 0.03}, None),
-    "extension": (quiz(15, pays=False) | {"extension": lessons.FromInfo, "lr": 0.002}, {"extension": None}),
-    "stale extension": (quiz(25, pays=False) | {"extension": lessons.FromInfo}, None),
-    "soap": (quiz(22, view="image") | {"lr": 0.01, "n_pi": 0}, None),
-    "gru": (quiz(40, delay=2) | {"nminibatch": 2, "n_pi": 16, "aux_mbsize": 64}, {"recurrent": "none"}),
-    "lstm, memory mode": (quiz(50, view="image", delay=1) | SMALL_CNN | {"n_pi": 0}, None),
-    "robot": (quiz(20, view="image", named=True) | SMALL_CNN, None),
-    "critic_obs": (
-        other(40, "Windfall") | {"n_pi": 0, "nminibatch": 4, "hidden_sizes": (8,)},
+LOCK = {"n_pi": 0, "nminibatch": 4, "lr": 0.003}
+# Where a control has nothing to learn from, its policy would drift, and could end up right by chance. The
+# entropy bonus holds it at random play, provided that advantages of mere noise are not scaled up.
+STEADY = {"normalize_advantage": False, "entcoef": 0.03}
+NOISY = {"n_pi": 0, "nminibatch": 4, "hidden_sizes": (16,), "activation": "relu", "entcoef": 0.2, "gamma": 0}
+
+NO_EXTENSION = {"extension": None}
+NO_MEMORY = {"recurrent": "none"}
+ONLY_SPEED = "It computes the same as its alternative, up to rounding, so both learn."
+ALTERNATIVE = "It stands in for PPO with Adam, which learns any toy task that it does."
+TASK_FORMAT = "It is a way to supply a task, so without it there is nothing to train on."
+
+LEARNING_TESTS = {
+    "fused": LearningTest(quiz(15, view="image") | SMALL_CNN, why_no_control=ONLY_SPEED),
+    "torch": LearningTest(quiz(15, view="image") | SMALL_CNN, why_no_control=ONLY_SPEED),
+    "stale ewma": LearningTest(
+        quiz(25, view="image") | SMALL_CNN | {"aux_store": "auto"},
+        why_no_control="Staleness is a handicap, and the test shows that the run learns in spite of it.",
+    ),
+    "cartpole": LearningTest(quiz(15, view="faint"), {"model_version": 1}),
+    "cartpole on torch": LearningTest(quiz(15, view="faint"), {"normalize_obs": False}),
+    "benchmark": LearningTest(
+        quiz(20, view="image"),
+        why_no_control="It is a preset. Its last_action, change_coef and horizon_growth have learning tests.",
+    ),
+    "cartpole over gloo": LearningTest(quiz(15), why_no_control=ONLY_SPEED),
+    "pendulum": LearningTest(quiz(50, bounds=[10, 30]) | BOX, {"model_version": 1}),
+    "cheetah": LearningTest(quiz(60, view="offset", bounds=[0, 100]) | BOX, {"normalize_obs": False}),
+    "vtrace": LearningTest(quiz(20), why_no_control=ALTERNATIVE),
+    "custom encoder": LearningTest(
+        quiz(30, view="faint") | {"lr": 0.03, "encoder": partial(lessons.magnified, dropout_encoder)},
+        {"encoder": "auto"},
+    ),
+    "random encoder": LearningTest(
+        quiz(30, view="faint") | {"lr": 0.03, "encoder": partial(lessons.magnified, NoisyEncoder)},
+        {"encoder": "auto"},
+    ),
+    "extension": LearningTest(
+        quiz(15, pays=False) | STEADY | {"extension": lessons.FromInfo, "lr": 0.002}, NO_EXTENSION
+    ),
+    "stale extension": LearningTest(
+        quiz(25, pays=False) | STEADY | {"extension": lessons.FromInfo}, NO_EXTENSION
+    ),
+    "soap": LearningTest(quiz(22, view="image") | {"lr": 0.01, "n_pi": 0}, why_no_control=ALTERNATIVE),
+    "gru": LearningTest(quiz(40, delay=2) | {"nminibatch": 2, "n_pi": 16, "aux_mbsize": 64}, NO_MEMORY),
+    "lstm, memory mode": LearningTest(quiz(50, view="image", delay=1) | SMALL_CNN | {"n_pi": 0}, NO_MEMORY),
+    # In the control, the policy sees the clock but not the camera.
+    "robot": LearningTest(quiz(20, view="image", named=True) | SMALL_CNN, {"critic_obs": "shown"}),
+    "critic_obs": LearningTest(
+        toy("Windfall", 50) | NOISY,
         {"env_name": "tests.lessons:NoForesight"},
     ),
-    "adaptive rate": (quiz(8) | {"lr": 1e-5, "desired_kl": 0.01, "n_pi": 0}, {"lr_schedule": "constant"}),
-    "torch simulator": ({"interacts_total": 15 * 128}, None),
-    "agents": (
-        other(70, "Relay", luck=60)
-        | {"num_envs": 8, "n_pi": 0, "nminibatch": 4, "hidden_sizes": (8,), "gamma": 0},
+    "adaptive rate": LearningTest(
+        quiz(8) | {"lr": 1e-5, "desired_kl": 0.01, "n_pi": 0}, {"lr_schedule": "constant"}
+    ),
+    "torch simulator": LearningTest({"interacts_total": 15 * 128}, why_no_control=TASK_FORMAT),
+    "agents": LearningTest(
+        toy("Relay", 100, luck=60) | NOISY | {"num_envs": 8},
         {"env_kwargs": {"luck": 60, "foretold": False}},
     ),
-    "masks": (quiz(40, masked=True), {"action_mask": False}),
-    "vec_env_fn": (
+    "masks": LearningTest(quiz(40, masked=True), {"action_mask": False}),
+    "vec_env_fn": LearningTest(
         {"vec_env_fn": lessons.next_step_quizzes, "env_name": None, "interacts_total": 3200},
-        None,
+        why_no_control=TASK_FORMAT,
     ),
-    "atari": (quiz(25, view="image") | {"lr": 0.003}, None),
-    "target_kl": (quiz(30), None),
-    "init_from": (quiz(4) | {"lr": 0, "init_from": "quiz", "arch": "dual"}, {"init_from": None}),
-    "drac": (quiz(20, view="image") | SMALL_CNN, None),
-    "rnd": (other(100, "Lock") | {"n_pi": 0, "nminibatch": 4, "lr": 0.003}, {"extension": None}),
-    "phase": (quiz(15), {"extension": None, "objective": "ppo", "lr": 0}),
-    "episode options": (
-        other(120, "Lock") | {"n_pi": 0, "nminibatch": 4, "lr": 0.003, "entcoef": 0.1},
-        {"extension": None},
+    "atari": LearningTest(
+        quiz(25, view="image") | {"lr": 0.003},
+        why_no_control="It is a preset, and its preprocessing needs a real game, which takes hours to learn.",
     ),
-    "gail": (SLIDER | {"extension": partial(GAIL, run="slider", episodes=2), "n_pi": 0}, {"extension": None}),
-    "dagger": (other(12, "Slider-v0", pays=False) | {"extension": partial(DAgger, run="slider")}, None),
-    "plr": (other(90, "Needle") | {"extension": partial(PLR, **SHARP), "n_pi": 0}, None),
+    "target_kl": LearningTest(
+        quiz(30), why_no_control="It only withholds updates, and the test shows that enough are left."
+    ),
+    "init_from": LearningTest(quiz(4) | {"lr": 0, "init_from": "quiz", "arch": "dual"}, {"init_from": None}),
+    "drac": LearningTest(
+        quiz(20, view="image") | SMALL_CNN,
+        why_no_control="It is a regulariser for unseen levels, and the test shows that training survives it.",
+    ),
+    "rnd": LearningTest(toy("Lock", 100) | LOCK, NO_EXTENSION),
+    "phase": LearningTest(quiz(15), {"extension": None, "objective": "ppo", "lr": 0}),
+    "episode options": LearningTest(toy("Lock", 120) | LOCK | {"entcoef": 0.1}, NO_EXTENSION),
+    "gail": LearningTest(
+        toy("Slider-v0", 30, pays=False)
+        | STEADY
+        | {"extension": partial(GAIL, run="slider", episodes=2), "n_pi": 0},
+        NO_EXTENSION,
+    ),
+    "dagger": LearningTest(
+        toy("Slider-v0", 10, pays=False) | {"extension": partial(DAgger, run="slider")},
+        STEADY | {"extension": None, "objective": "ppo"},
+    ),
 }
-PAIRS = {
-    "a camera with memory": ("gru", quiz(60, view="image", named=True, delay=2) | CAMERA),
-    "an image with memory": ("gru", quiz(60, view="image", delay=2) | CAMERA),
-    "masks with memory": ("gru", quiz(70, masked=True, delay=1) | MEMORY | {"action_mask": True}),
-    "bounds with memory": ("gru", quiz(80, bounds=[10, 30], delay=1) | MEMORY | BOX),
-    "a phase with memory": ("phase", quiz(60, delay=1) | {"recurrent": "gru", "recurrent_size": 8}),
-    "a board of 0 and 1": ("fused", quiz(25, view="board") | SMALL_CNN),
-    "floats up to 255": ("torch", quiz(15, view="floats") | SMALL_CNN),
+# Further learning tests, each with the feature whose settings it starts from.
+COMBINATIONS = {
+    "a camera with memory": (
+        "gru",
+        LearningTest(quiz(60, view="image", named=True, delay=2) | CAMERA, NO_MEMORY),
+    ),
+    "an image with memory": ("gru", LearningTest(quiz(60, view="image", delay=2) | CAMERA, NO_MEMORY)),
+    "masks with memory": (
+        "gru",
+        LearningTest(quiz(70, masked=True, delay=1) | MEMORY | {"action_mask": True}, NO_MEMORY),
+    ),
+    "bounds with memory": ("gru", LearningTest(quiz(80, bounds=[10, 30], delay=1) | MEMORY | BOX, NO_MEMORY)),
+    "a phase with memory": (
+        "phase",
+        LearningTest(quiz(60, delay=1) | {"recurrent": "gru", "recurrent_size": 8}, NO_MEMORY),
+    ),
+    # Version 1 does not scale an image by its bounds.
+    "a board of 0 and 1": ("fused", LearningTest(quiz(25, view="board") | SMALL_CNN, {"model_version": 1})),
+    "floats up to 255": ("torch", LearningTest(quiz(15, view="floats") | SMALL_CNN, {"model_version": 1})),
 }
+CASES = {feature: (feature, test) for feature, test in LEARNING_TESTS.items()} | COMBINATIONS
 
 
 @pytest.fixture(scope="module")
 def teachers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("teachers")
-    for name, task in {"quiz": quiz(15), "slider": other(30, "Slider-v0")}.items():
+    for name, task in {"quiz": quiz(15), "slider": toy("Slider-v0", 30)}.items():
         train_fn(**QUICK | task | {"seed": 0, "n_pi": 0, "log_dir": folder / name})
     return folder
 
@@ -114,43 +172,53 @@ def score(feature, task):
     return train_fn(**FEATURES[feature] | ANY_TASK | NO_KEEPING | QUICK | task).stats["Info/score"]
 
 
-def test_every_feature_has_a_lesson():
-    assert {*LESSONS, *MOTION_FEATURES} == set(FEATURES)
+def test_every_feature_has_a_learning_test():
+    """Those of characters and robots are the biped's, below, and the cart's, in tests/motion."""
+    assert {*LEARNING_TESTS, "plr", *MOTION_FEATURES} == set(FEATURES)
 
 
-@pytest.mark.parametrize("feature", LESSONS)
-def test_a_feature_learns(feature, teachers, monkeypatch):
+def test_every_learning_test_has_a_control_or_a_reason():
+    assert [
+        name for name, (_, test) in CASES.items() if bool(test.control) == bool(test.why_no_control)
+    ] == []
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_learns_and_its_control_does_not(case, teachers, monkeypatch):
     monkeypatch.chdir(teachers)
-    task, without = LESSONS[feature]
-    assert score(feature, task) > 0.85
-    assert without is None or score(feature, task | without) < 0.75
+    feature, test = CASES[case]
+    assert score(feature, test.task) > LEARNED
+    if test.control:
+        assert score(feature, test.task | test.control) < NOT_LEARNED
 
 
-@pytest.mark.parametrize("pair", PAIRS)
-def test_a_pair_of_features_learns(pair):
-    assert score(*PAIRS[pair]) > 0.85
+def test_level_replay_finds_the_one_level_that_teaches():
+    """With levels drawn evenly the task is learned too, so the control compares how often it is played."""
+    shares = []
 
+    class Counting(Extension):
+        info_keys = ("level",)
 
-def test_level_replay_finds_the_level_that_teaches():
-    class Counted(PLR):
         def reward(self, batch):
             shares.append((batch.info["level"] == 0).float().mean())
             return batch.reward
 
-    shares = []
-    score("plr", LESSONS["plr"][0] | {"extension": partial(Counted, **SHARP)})
-    assert max(shares) > 0.1  # Drawn evenly, it would have 1 step in 391.
+    class CountingPLR(Counting, PLR):
+        def __init__(self, model):
+            PLR.__init__(self, model, num_levels=40, temperature=0.1, staleness_share=0.1)
+
+    needle = toy("Needle", 120) | {"n_pi": 0}
+    assert score("plr", needle | {"extension": CountingPLR}) > LEARNED
+    assert max(shares) > 0.1
+    shares.clear()
+    score("plr", needle | {"extension": Counting})
+    assert max(shares) < 0.06  # On average it has 1 step in 391, and this is 8 steps of an iteration's 128.
 
 
 def test_the_biped_learns_to_stay_up():
-    rows = []
-    train_fn(
-        preset="mimic",
-        workers=1,
-        hidden_sizes=(64,),
-        interacts_total=160_000,  # Episodes grow 1.6 to 1.8 times over seeds. With half, some miss the bar.
-        seed=0,
-        log_dir=None,
-        callback=rows.append,
-    )
-    assert rows[-1]["EpLenMean"] > 1.3 * rows[1]["EpLenMean"]
+    def episode_length(**settings):
+        biped = {"preset": "mimic", "workers": 1, "hidden_sizes": (64,), "seed": 0, "log_dir": None}
+        return train_fn(**biped, **settings).stats["EpLenMean"]
+
+    # Episodes grow 1.6 to 1.8 times over seeds. With half of the steps, some miss the bar.
+    assert episode_length(interacts_total=160_000) > 1.3 * episode_length(interacts_total=8000, lr=0)
