@@ -16,7 +16,7 @@ import numpy as np
 from ppg_mpi.cli.flags import TRUST_HELP, Parser, user_path
 from ppg_mpi.config import DEFAULTS, read_settings
 from ppg_mpi.config.functions import import_function
-from ppg_mpi.config.values import Rule
+from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError
 from ppg_mpi.evaluation.episodes import DEFAULT_SEED, MAX_STEPS, Player, Score, held_out_levels, plan_episodes
@@ -267,12 +267,10 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--video_seconds", metavar="S", default=20, help="the longest that the video gets (default: 20)")
     add("--video_levels", choices=("unseen", "train"), help="film these (default: unseen, if there are any)")
     flags = parser.parse_args(argv)
-    flags.episodes = Rule("", at_least=1, at_most=MOST_EPISODES).read(
-        "--episodes", flags.episodes, int | None
-    )
-    flags.seed = Rule("", at_least=0).read("--seed", flags.seed, int)
-    flags.max_steps = Rule("", at_least=1).read("--max_steps", flags.max_steps, int)
-    flags.video_seconds = Rule("", above=0, at_most=86400).read("--video_seconds", flags.video_seconds, float)
+    flags.episodes = read_value("--episodes", flags.episodes, int | None, ge=1, le=MOST_EPISODES)
+    flags.seed = read_value("--seed", flags.seed, int, ge=0)
+    flags.max_steps = read_value("--max_steps", flags.max_steps, int, ge=1)
+    flags.video_seconds = read_value("--video_seconds", flags.video_seconds, float, gt=0, le=86400)
     names = ("env_name", "vec_env_fn", "env_kwargs", "distribution_mode")
     flags.task = read_settings({name: value for name in names if (value := getattr(flags, name)) is not None})
     if flags.video_levels and not flags.video:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.cli.flags import Parser, read_flags, train_parser
-from ppg_mpi.config.values import Rule
+from ppg_mpi.config.values import read_value
 from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.launcher import launched_processes
 from ppg_mpi.plots.columns import return_column
@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     flags, common = read_own_and_common("sweep", argv, _with_own_flags)
     runs = plan_runs(flags["folder"], read_grid(flags["over"]), common)
     if flags["task"] is not None:
-        runs = [runs[Rule("", below=len(runs)).read("--task", flags["task"], int)]]
+        runs = [runs[read_value("--task", flags["task"], int, lt=len(runs))]]
     elif flags["slurm"] and not all(run.finished for run in runs):
         for run in runs:
             run.check_environment()
@@ -111,8 +111,8 @@ def read_own_and_common(
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK)) or (folder / "run.json").exists():
         raise InputError(f"{folder} is a run, a file, or not writable. Give a folder of its own.")
-    flags["jobs"] = Rule("", at_least=1).read("--jobs", flags["jobs"], int | None)
-    flags["task"] = Rule("", at_least=0).read("--task", flags["task"], int | None)
+    flags["jobs"] = read_value("--jobs", flags["jobs"], int | None, ge=1)
+    flags["task"] = read_value("--task", flags["task"], int | None, ge=0)
     if flags["sbatch"] and not flags["slurm"]:
         raise InputError("--sbatch has options for --slurm. Give that too.")
     if flags["slurm"] and flags["task"] is None and not shutil.which("sbatch"):

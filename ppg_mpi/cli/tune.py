@@ -9,7 +9,7 @@ from typing import Any
 from ppg_mpi.cli import sweep
 from ppg_mpi.cli.flags import Parser
 from ppg_mpi.config import read_settings
-from ppg_mpi.config.values import Rule, show
+from ppg_mpi.config.values import read_value, show
 from ppg_mpi.errors import InputError
 from ppg_mpi.plots.columns import RECENT_RETURN
 from ppg_mpi.plots.statistics import student_interval
@@ -91,10 +91,10 @@ def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
         folder,
         read_space(flags["over"]),
         common,
-        seed=Rule("", at_least=0, below=2**32).read("seed", common.pop("seed", None), int | None) or 0,
-        trials=Rule("", at_least=1, at_most=MOST_RUNS).read("--trials", flags["trials"], int),
-        finalists=Rule("", at_least=1, at_most=100).read("--finalists", flags["finalists"], int),
-        final_seeds=Rule("", at_least=2, at_most=100).read("--final_seeds", flags["final_seeds"], int),
+        seed=read_value("seed", common.pop("seed", None), int | None, ge=0, lt=2**32) or 0,
+        trials=read_value("--trials", flags["trials"], int, ge=1, le=MOST_RUNS),
+        finalists=read_value("--finalists", flags["finalists"], int, ge=1, le=100),
+        final_seeds=read_value("--final_seeds", flags["final_seeds"], int, ge=2, le=100),
         column=column,
         at_random=bool(flags["random"]),
     )

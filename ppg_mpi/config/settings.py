@@ -69,14 +69,8 @@ class Config(AllGroups):
             )
 
     def _check_change_coef(self) -> None:
-        if not self.change_coef:
-            return
-        if self.encoder != "impala-peak":
+        if self.change_coef and self.encoder != "impala-peak":
             raise InputError("change_coef needs encoder=impala-peak. Set that, or change_coef=0.")
-        if self.recurrent != "none":
-            raise InputError("change_coef needs recurrent=none. Set that, or change_coef=0.")
-        if self.precision == "bf16":
-            raise InputError("change_coef needs precision=float32 or tf32. Set one, or change_coef=0.")
 
     def _check_adaptive_lr(self) -> None:
         if self.adapts_lr and (

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppg_mpi.config.settings import DEFAULTS, SETTINGS
+from ppg_mpi.config import DEFAULTS, SETTINGS
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.task import TASK_SETTINGS
 

@@ -10,7 +10,6 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
@@ -63,22 +62,6 @@ def show(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.10g}"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
-
-
-@dataclass(frozen=True)
-class Rule:
-    """`read_value`, with its limits given beforehand."""
-
-    help: str
-    at_least: float | None = None
-    above: float | None = None
-    at_most: float | None = None
-    below: float | None = None
-
-    def read(self, name: str, value: Any, annotation: Any) -> Any:
-        limits = {"ge": self.at_least, "gt": self.above, "le": self.at_most, "lt": self.below}
-        given = {key: limit for key, limit in limits.items() if limit is not None}
-        return read_value(name, value, annotation, (), **given)
 
 
 def _choose(name: str, word: str, choices: tuple[str, ...]) -> str:

@@ -1,32 +1,31 @@
-"""The one type in which experience travels: from playing, through the store, to every loss."""
+"""The one type in which experience travels: from the ring of rollouts to every loss."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ppg_mpi.machine.inference import copy_to
-from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT, Inputs
 
-# These belong to a whole trajectory, and have no entry for each step.
-OF_TRAJECTORY = ("last_obs", "last_state", "final_obs")
+# These describe what follows a sequence, and have no entry for each step.
+OF_SEQUENCE = ("last_obs", "last_state")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch(Inputs):
-    """Steps of one worker. Tensors begin with the axes (sequence, time), and are never modified.
+    """Steps of one worker. Tensors are on the model's device, and begin with the axes (sequence, time).
 
     A rollout has one sequence for each environment. A minibatch has sequences of one step, unless something
-    needs them whole. A field that does not apply, or is not known yet, is None.
+    needs them whole. No shape depends on what happened: a step that must not count is there all the same,
+    with `real` false. A field that does not apply, or is not known yet, is None.
     """
 
     worker: int
     phase: str = "policy"  # or "auxiliary", or the name of an extension's Phase
 
-    # From playing.
+    # From collecting.
     action: Tensor = ABSENT
     policy: Tensor = ABSENT  # the output from which the action was drawn
     log_prob: Tensor = ABSENT  # of the action, under that policy
@@ -34,15 +33,16 @@ class Batch(Inputs):
     reward: Tensor = ABSENT  # the environment's; in the policy phase, as returns.py has scaled it
     extension_reward: Tensor = ABSENT
     terminated: Tensor = ABSENT  # done, and not by a time limit
-    real: Tensor = ABSENT  # false for a reset's step, an absent agent or padding. None: all are real
+    real: Tensor = ABSENT  # false for a reset's step, an absent agent, and the rest of a preempted rollout
+    all_real: bool = False  # True if the host knows that `real` is true everywhere, without reading it.
     timeout_value: Tensor = ABSENT  # the final observation's value where a time limit ended an episode, or 0
     info_keys: tuple[str, ...] = ()
     info_values: Tensor = ABSENT  # (sequence, time, key)
-    last_obs: Tensor = ABSENT  # (sequence, 1, ...): what the next rollout begins with
-    last_state: Tensor = ABSENT  # a recurrent model's, before `last_obs`
-    final_obs: Tensor = ABSENT  # (sequence, K, ...): the last of each episode that ended, in order
-    following_obs: Tensor = ABSENT  # `next_obs`, where the sequences are no whole trajectories
-    start_states: list[bytes] | None = None  # of the environments, if `obs` can be rendered again from them
+    channel_sizes: tuple[tuple[str, int], ...] = ()  # the environment's channels, by name
+    channel_values: Tensor = ABSENT  # (sequence, time, all of those side by side)
+    final_obs: Tensor = ABSENT  # where `done`, the episode's last observation
+    last_obs: Tensor = ABSENT  # (sequence, 1, ...): the observation that follows the sequence
+    last_state: Tensor = ABSENT  # the model's state before `last_obs`
 
     # For learning.
     target: Tensor = ABSENT  # of the value heads
@@ -56,16 +56,15 @@ class Batch(Inputs):
         return self.action.shape[0] * self.action.shape[1]
 
     @property
-    def real_steps(self) -> int:
-        return self.steps if self.real is None else int(self.real.sum())
-
-    @property
-    def _steps_per_state(self) -> int:
-        return self.action.shape[1] // self.state.shape[1]
-
-    @property
     def info(self) -> dict[str, Tensor]:
         return {key: self.info_values[..., at] for at, key in enumerate(self.info_keys)}
+
+    @property
+    def channels(self) -> dict[str, Tensor]:
+        """What the environment sends beside its observations. The model never sees it."""
+        sizes = dict(self.channel_sizes)
+        parts = self.channel_values.split(list(sizes.values()), -1) if sizes else ()
+        return dict(zip(sizes, parts, strict=True))
 
     @property
     def after(self) -> Inputs:
@@ -75,109 +74,77 @@ class Batch(Inputs):
     @property
     def next_obs(self) -> Any:
         """What each action led to. Where an episode ends without showing that, as in Procgen, it is `obs`."""
-        if self.following_obs is not None:
-            return self.following_obs
         if self.last_obs is None:
             raise AttributeError(
                 "next_obs needs whole trajectories. A batch has them in reward(), in a Phase, and in the "
                 "policy phase's loss() if the extension sets whole_trajectories = True."
             )
-        if isinstance(self.obs, dict):  # As an extension gets named observations.
-            finals: Any = self.final_obs or {}
-            return {
-                key: self._next(obs, self.last_obs[key], finals.get(key)) for key, obs in self.obs.items()
-            }
-        return self._next(self.obs, self.last_obs, self.final_obs)
+        final = self.obs if self.final_obs is None else self.final_obs
+        if isinstance(self.obs, dict):  # An extension gets named observations as dicts.
+            return {key: self._next(obs, self.last_obs[key], final[key]) for key, obs in self.obs.items()}
+        return self._next(self.obs, self.last_obs, final)
 
-    def _next(self, obs: Tensor, last: Tensor, final: Tensor | None) -> Tensor:
-        following = torch.cat([obs[:, 1:], last], 1)
-        ended = sequence, _ = self.done.nonzero(as_tuple=True)
-        following[ended] = obs[ended] if final is None else final[sequence, self.done.cumsum(1)[ended] - 1]
-        return following
+    def _next(self, obs: Tensor, last: Tensor, final: Tensor) -> Tensor:
+        done = self.done.reshape(*self.done.shape, *[1] * (obs.ndim - 2))
+        return torch.where(done, final, torch.cat([obs[:, 1:], last], 1))
+
+    def weights(self) -> Tensor:
+        """Each step's share in a mean over the real steps: `(values * weights).sum()` is that mean."""
+        return self.real / self.real.sum().clamp(min=1)
+
+    def stops(self) -> Tensor:
+        """Where a return takes in no later step: at an episode's end, and at a preempted rollout's."""
+        next_is_real = torch.nn.functional.pad(self.real[:, 1:], (0, 1), value=True)
+        return self.done | ~next_is_real
 
     def replace(self, **fields: Any) -> "Batch":
         """A batch with other values in these fields."""
         return replace(self, **fields)
 
-    def only_real(self, values: Tensor) -> Tensor:
-        """The entries of a (sequence, time, ...) tensor for the real steps, along one axis."""
-        steps = values.flatten(0, 1)
-        if self.real is not None and self.real.is_cpu and values.is_cpu:  # Several times as fast as a mask.
-            return steps.index_select(0, torch.from_numpy(self.real.numpy().ravel().nonzero()[0]))
-        return steps if self.real is None else values[self.real]
-
-    def as_steps(self) -> "Batch":
-        """The real steps, each as a sequence of its own. They keep a state only if each step has one."""
-        state = self.state if self.state is None or self._steps_per_state == 1 else None
-        steps = self.replace(state=state, real=None, **dict.fromkeys(OF_TRAJECTORY))
-        return steps._map(lambda tensor: self.only_real(tensor).unsqueeze(1))
-
     def take(self, steps: Tensor) -> "Batch":
         """A copy of some steps. `steps` is (sequence, time), and numbers ours as sequence x length + time."""
-        flat, length, taken = steps.flatten().to(self.action.device), self.action.shape[1], {}
+        flat = steps.flatten()
+        length = self.action.shape[1]
+        taken = {}
         for name, tensor in self.tensors().items():
-            if name == "state" and self._steps_per_state > 1:
+            if name in OF_SEQUENCE:
+                taken[name] = tensor[steps[:, 0] // length] if steps.shape[1] == length else ABSENT
+            elif name == "state" and self._steps_per_state > 1:
                 taken[name] = tensor.flatten(0, 1)[steps[:, :1] // self._steps_per_state]
-            elif name not in OF_TRAJECTORY:
-                rows = tensor.flatten(0, 1).index_select(0, flat.to(tensor.device))
+            else:
+                rows = tensor.flatten(0, 1).index_select(0, flat)
                 taken[name] = rows.view(*steps.shape, *tensor.shape[2:])
-            elif steps.shape[1] == length:
-                taken[name] = tensor[steps[:, 0] // length]
-        fields: dict[str, Any] = {"obs": None, **taken}
-        return Batch(worker=self.worker, phase=self.phase, info_keys=self.info_keys, **fields)
+        return self.replace(**taken)
 
-    def padded(self, length: int, steps_per_state: int) -> "Batch":
-        """A rollout that ended early, filled up to `length` with steps that are not real."""
-        if self.action.shape[1] == length:
+    def as_steps(self) -> "Batch":
+        """Each step as a sequence of its own. They keep a state only if each step has one."""
+        if self.action.shape[1] == 1:
             return self
-        fields = self.tensors() | ({"real": torch.ones_like(self.done)} if self.real is None else {})
-        for name in fields.keys() - OF_TRAJECTORY:
-            own = fields[name]
-            # The first of these observations is what the last real action led to.
-            filler = self.last_obs if name == "obs" else torch.full_like(own[:, :1], name == "mask")
-            missing = length // (steps_per_state if name == "state" else 1) - own.shape[1]
-            fields[name] = torch.cat([own, filler.expand(-1, missing, *own.shape[2:])], 1)
-        return self.replace(**fields)
+        state = self.state if self.state is None or self._steps_per_state == 1 else None
+        steps = self.replace(state=state, **dict.fromkeys(OF_SEQUENCE))
+        return steps.map(lambda tensor: tensor.flatten(0, 1).unsqueeze(1))
 
     def rows(self, rows: slice | Tensor) -> "Batch":
         """Some of the sequences. A slice copies nothing."""
-        return self._map(lambda tensor: tensor[rows])
-
-    def micro_batches(self, runtime: Runtime) -> Iterator["Batch"]:
-        """Groups of whole sequences, on the device, each small enough for one pass through the model."""
-        sequences, length = self.obs.shape[:2]
-        for rows in runtime.micro_batches(sequences, length):
-            part = self if rows.stop - rows.start >= sequences else self.rows(rows)
-            yield part.to(runtime.device)
-
-    def to(self, device: torch.device) -> "Batch":
-        # A matrix product's rounding can depend on where its input starts. Torch's tensors start on 64 bytes.
-        if device.type == "cpu" and (not self.obs.is_floating_point() or self.obs.data_ptr() % 64 == 0):
-            return self
-        return self._map(lambda tensor: copy_to(tensor, device))
+        return self.map(lambda tensor: tensor[rows])
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
-    def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return self.replace(**{name: function(tensor) for name, tensor in self.tensors().items()})
+
+    @property
+    def _steps_per_state(self) -> int:
+        return self.action.shape[1] // self.state.shape[1]
 
 
 class Minibatch(NamedTuple):
-    """Steps of a batch, as `Batch.take` numbers them, or else all. The fused MLP needs no copy of them."""
+    """One worker's share of an update. It names steps of a batch, since the fused update copies none."""
 
     batch: Batch
-    steps: Tensor | None = None
+    steps: Tensor  # (sequence, time), as `Batch.take` numbers them
+    real_steps: int  # The host has counted them, from its own copy of `real`.
 
-
-def joined(batches: Sequence[Batch], order: Tensor) -> Batch:
-    """The sequences of all these batches. `order` gives each one's place in the result."""
-    if len(batches) == 1:
-        return batches[0]
-    if any(batch.real is not None for batch in batches):
-        batches = [b if b.real is not None else b.replace(real=torch.ones_like(b.done)) for b in batches]
-    shared = set.intersection(*(set(batch.tensors()) for batch in batches))
-    picks, fields = order.argsort(), dict.fromkeys(batches[0].tensors(), ABSENT)
-    for name in shared:
-        fields[name] = torch.cat([getattr(batch, name) for batch in batches]).index_select(0, picks)
-    return batches[0].replace(**fields)
+    def gather(self) -> Batch:
+        return self.batch.take(self.steps).replace(all_real=self.real_steps == self.steps.numel())

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -37,25 +38,33 @@ class Episodes:
 
     def note(self, step: Step) -> None:
         """Read a step's infos, before the next step overwrites them."""
-        self._logs += [step.log] if step.log else []
-        for env in sorted(step.infos.keys() - {*step.lost_life, *step.skipped}) if self._info else ():
-            for name, number in numbers_in(step.infos[env], self._info).items():
+        self._logs.append(step.log)
+        if not self._info:
+            return
+        for env in np.flatnonzero(as_array(_game_ends(step))).tolist():
+            for name, number in numbers_in(step.info_of(env), self._info).items():
                 self._info[name].append(number)
 
-    def record(self, steps: Sequence[Step]) -> None:
-        """Take in a rollout's rewards and ends."""
+    def record(self, steps: Step) -> None:
+        """Take in a rollout's rewards and ends, as arrays of shape (time, environment)."""
         total, length = self._running
-        for step in steps:
-            total += step.reward if step.score is None else step.score
+        ends = _game_ends(steps)
+        any_ends = ends.any(1).tolist()
+        all_real = steps.real.all(1).tolist()
+        for time, reward in enumerate(steps.reward if steps.score is None else steps.score):
+            total += reward
             length += 1
-            if step.skipped:
-                self._running[:, np.array(step.skipped)] = 0
-            if len(ended := step.done.nonzero()[0]):
-                ended = np.setdiff1d(ended, step.lost_life) if step.lost_life else ended
-                self._note_ends(ended[length[ended] > 0])
-                total[ended] = length[ended] = 0
-        for name, mean in (entry for log in self._logs for entry in log.items()):
-            self._logged[f"Env/{name}"] = self._logged.get(f"Env/{name}", Moments()) + Moments(1, float(mean))
+            if not all_real[time]:
+                self._running[:, ~steps.real[time]] = 0
+            if any_ends[time]:
+                ended = ends[time].nonzero()[0]
+                self._note_ends(ended)
+                self._running[:, ended] = 0
+        # A simulator's log describes the episodes that have just ended, and is stale at other steps.
+        for log in compress(self._logs[-len(any_ends) :], any_ends):
+            for name, mean in log.items():
+                column = f"Env/{name}"
+                self._logged[column] = self._logged.get(column, Moments()) + Moments(1, float(mean))
         self._logs = []
 
     def _note_ends(self, envs: np.ndarray) -> None:
@@ -122,10 +131,16 @@ class Episodes:
         self._counts, self._reported = state["counts"].copy()
         self._recent = deque(state["recent"].tolist(), maxlen=RECENT_EPISODES)
         self._unreported = [state["unreported"].reshape(-1, 2)]
-        self._by_agent = {name: deque(own.tolist(), RECENT_EPISODES) for name, own in state.get("agents", ())}
-        self._logged = {name: Moments.from_state_dict(saved) for name, saved in state.get("logged", ())}
+        self._by_agent = {name: deque(own.tolist(), RECENT_EPISODES) for name, own in state["agents"]}
+        self._logged = {name: Moments.from_state_dict(saved) for name, saved in state["logged"]}
         saved = {name: numbers.tolist() for name, numbers in state["info"]}
         self._info = {name: deque(saved.get(name, []), RECENT_EPISODES) for name in self._info}
+
+
+def _game_ends(step: Step) -> np.ndarray:
+    """Where an episode has ended for the logs, which a lost life does not do."""
+    ends = step.terminated | step.truncated
+    return ends if step.lost_life is None else ends & ~step.lost_life
 
 
 def numbers_in(info: Mapping[str, Any], names: Iterable[str], asker: str = "log_info") -> dict[str, float]:

@@ -17,12 +17,9 @@ class Preemption:
     def __init__(self, config: Config, world: World) -> None:
         self._world, self._nstep = world, config.nstep
         self._quorum = math.ceil((config.preempt or 1) * world.size - 1e-9)
-        # A rollout must still fall into the spans in which it is shuffled, or has its recurrent states.
-        spans = config.shuffled_length, config.steps_per_state if config.recurrent != "none" else 1
-        self._unit = math.lcm(*(span for span in spans if span < config.nstep))
 
     def allows(self, length: int) -> bool:
-        return self._nstep <= 4 * length <= 4 * self._nstep and length % self._unit == 0
+        return self._nstep <= 4 * length <= 4 * self._nstep
 
     def ends(self, worker: int, rollout: int, length: int) -> bool:
         """Whether this worker's rollout ends here, after `length` steps."""

@@ -2,6 +2,9 @@
 
 A stream is made afresh where it is used. So none depends on the rank that holds a worker, and a
 checkpoint needs only the counters that name the streams.
+
+Our own code is passed its stream, and so two parts of it can run at the same time. Users' code draws from the
+global generators, which are seeded for it just before it runs.
 """
 
 import hashlib
@@ -22,7 +25,7 @@ class Purpose(IntEnum):
     AUX_SUBSET = 5
     # These seed the global generators before users' code runs.
     EXTENSION = 6
-    PLAYING = 7
+    COLLECTING = 7
     REWARD = 8
     TARGETS = 9
     LOSS = 10

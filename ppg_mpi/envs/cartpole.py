@@ -7,9 +7,9 @@ from typing import Any, cast
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
-from ppg_mpi.envs.gym import GymEnvs, describe, first_seeds, picture_of
+from ppg_mpi.envs.gym import describe, first_seeds, picture_of
 from ppg_mpi.envs.observations import ObservationSpec
-from ppg_mpi.envs.protocol import NOTHING, EpisodeOptions, Rows, Step
+from ppg_mpi.envs.protocol import EpisodeOptions, Step
 
 FEWEST_CARTS = 6  # Fewer are quicker one by one.
 
@@ -31,12 +31,14 @@ class CartPoles:
     """
 
     on_resume = ""
+    is_built_in = True
     _options: EpisodeOptions | None = None
 
     def __init__(self, env_fn: Callable[[], Any], num_envs: int, seed: int) -> None:
         from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
-        self._env_fn, self._one, self.num_envs, self._seed = env_fn, env_fn(), num_envs, seed
+        self._one = env_fn()
+        self.num_envs = num_envs
         self.observation_spec = ObservationSpec.from_space(self._one.observation_space)
         self.action_spec = ActionSpec.from_space(self._one.action_space)
         self.description, self.frames_per_second = (
@@ -59,12 +61,8 @@ class CartPoles:
 
     def step(self, action: np.ndarray) -> Step:
         final, reward, terminated, truncated, _ = self._carts.step(action)
-        done = terminated | truncated
-        if not done.any():
-            return Step(reward, done, NOTHING)
-        self._reset(done.nonzero()[0].tolist())
-        fell, cut_off = terminated.nonzero()[0], (done & ~terminated).nonzero()[0]
-        return Step(reward, done, Rows(cut_off, final[cut_off]), terminal=Rows(fell, final[fell]))
+        self._reset((terminated | truncated).nonzero()[0].tolist())
+        return Step(reward, terminated, truncated & ~terminated, np.ones(self.num_envs, bool), final)
 
     def _reset(self, indices: Any) -> None:
         carts, one = self._carts, self._one.unwrapped
@@ -84,18 +82,9 @@ class CartPoles:
         return {"carts": carts.state.copy(), "times": carts.steps.copy(), "next": np.array(self._next_seeds)}
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
-        exact = True
-        if "carts" not in state:  # An earlier release saved the actions, as GymEnvs does.
-            singles = GymEnvs(self._env_fn, self.num_envs, self._seed)
-            exact = singles.load_state_dict(state, tick)
-            state = {
-                "carts": np.stack([env.unwrapped.state for env in singles.envs], 1),
-                "times": [env.get_wrapper_attr("_elapsed_steps") for env in singles.envs],
-                "next": singles.next_seeds,
-            }
         self._carts.state[:], self._carts.steps[:] = state["carts"], state["times"]
         self._next_seeds = list(map(int, state["next"]))
-        return exact
+        return True
 
     def close(self) -> None:
         self._one.close()

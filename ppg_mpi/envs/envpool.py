@@ -20,6 +20,7 @@ class EnvpoolEnvs:
     """envpool has no saved states and no seed per episode, so a resumed run restarts its episodes."""
 
     on_resume = "starts new episodes, since envpool cannot save its state; so it is not exact"
+    is_built_in = True
 
     def __init__(
         self,
@@ -48,33 +49,29 @@ class EnvpoolEnvs:
         self._steps += 1
         self._observations = observations = self.observation_spec.encode(raw)
         done = terminated | truncated
-        ended = np.flatnonzero(done).tolist()
-        infos = {index: info_of_one(info, index) for index in ended}
-        timed_out: dict[int, np.ndarray] = {}
-        terminal: dict[int, np.ndarray] = {}
-        for index in ended:
-            real_end = terminated[index] or not self._reports_time_limits
-            (terminal if real_end else timed_out)[index] = observations[index].copy()
+        final_obs = observations.copy() if done.any() else None
         # Atari's episodic_life and reward_clip are for learning. Its info has the game's own end and score.
         is_atari = "lives" in info and "terminated" in info
-        lost_life = [i for i in ended if is_atari and not (info["terminated"][i] or truncated[i])]
+        lost_life = done & ~truncated & (info["terminated"] == 0) if is_atari else np.zeros_like(done)
         # Left alone, envpool would spend the next step on the reset: a transition that never happened.
-        if over := [index for index in ended if index not in lost_life]:
-            raw, began = self._pool.reset(np.array(over, np.int32))
+        if (over := done & ~lost_life).any():
+            raw, began = self._pool.reset(np.flatnonzero(over).astype(np.int32))
             observations[began["env_id"]] = self.observation_spec.encode(raw)
-        if lost_life:  # Its reset() would begin a new game, so take that step now.
-            ids = np.array(lost_life, np.int32)
+        if lost_life.any():  # Its reset() would begin a new game, so take that step now.
+            ids = np.flatnonzero(lost_life).astype(np.int32)
             raw, *_, began = self._pool.step(np.zeros_like(ids), ids)
             observations[began["env_id"]] = self.observation_spec.encode(raw)
+        if not self._reports_time_limits:
+            terminated = done
         return Step(
-            reward.astype(np.float32),
-            done,
-            timed_out,
-            infos,
-            terminal=terminal,
+            reward=reward.astype(np.float32),
+            terminated=terminated.copy(),
+            truncated=done & ~terminated,
+            real=np.ones_like(done),
+            final_obs=final_obs,
             info_of=partial(info_of_one, info),
             score=info["reward"] if is_atari else None,
-            lost_life=tuple(lost_life),
+            lost_life=lost_life if is_atari else None,
         )
 
     def render(self) -> np.ndarray:

@@ -85,10 +85,6 @@ class GymEnvs:
     def unsaved(self) -> list[str]:
         return sorted({name for carryover in self._carryover for name in carryover.unsaved})
 
-    @property
-    def next_seeds(self) -> list[int]:
-        return [replay.seed + len(replay.options) for replay in self._replays]
-
     def observe(self) -> np.ndarray:
         return self._observations
 
@@ -103,17 +99,14 @@ class GymEnvs:
         for replay, obs, one in zip(self._replays, self._observations, reward.tolist(), strict=True):
             replay.checksum = crc32(obs, replay.checksum)
             replay.total += one
-        done = np.zeros(self.num_envs, bool)
-        timed_out: dict[int, np.ndarray] = {}
-        terminal: dict[int, np.ndarray] = {}
-        final_infos = {}
+        final_obs = None
         if any(terminated) or any(truncated):
+            final_obs = self._observations.copy()
             for index in range(self.num_envs):
                 if terminated[index] or truncated[index]:
-                    done[index], final_infos[index] = True, infos[index]
-                    (terminal if terminated[index] else timed_out)[index] = self._observations[index].copy()
                     self._start_next_episode(index)
-        return Step(reward, done, timed_out, final_infos, (), terminal, infos.__getitem__)
+        real = np.ones(self.num_envs, bool)
+        return Step(reward, np.array(terminated), np.array(truncated), real, final_obs, infos.__getitem__)
 
     def action_mask(self) -> np.ndarray:
         assert self._masks is not None
@@ -143,10 +136,9 @@ class GymEnvs:
         exact = len(state.get("seeds", ())) == count
         if exact:
             self._history = ActionHistory(state["actions"])
-            options, carried = state.get("options", [[None]] * count), state.get("carried", [None] * count)
             for index, (seed, length) in enumerate(zip(state["seeds"], state["lengths"], strict=True)):
-                replay = _Replay(seed, self._history.steps - length, carried[index])
-                exact &= self._replay(index, replay, options[index], tick)
+                replay = _Replay(seed, self._history.steps - length, state["carried"][index])
+                exact &= self._replay(index, replay, state["options"][index], tick)
                 exact &= replay.checksum == state["checksums"][index]
                 exact &= bool(replay.total == state["returns"][index])
         # Also after a replay that matched: environments may share an object, which each has now changed.
@@ -175,7 +167,8 @@ class GymEnvs:
             self._masks.read(index, raw, info, self.envs[index])
         raw = raw.copy() if isinstance(raw, np.ndarray) else copy.deepcopy(raw)
         reward = reward if isinstance(reward, float) else np.asarray(reward).item()
-        return raw, reward, bool(terminated), bool(truncated), dict(info) if ended else info
+        only_truncated = bool(truncated and not terminated)
+        return raw, reward, bool(terminated), only_truncated, dict(info) if ended else info
 
     def _reset(self, index: int, options: Any) -> None:
         """Begin the next episode of this environment's replay. `options` are encoded."""

@@ -42,7 +42,7 @@ def import_function(setting: str, name: str, built_in: Sequence[str] = ()) -> Ca
     if not module_name or not path:
         kinds = " or ".join(filter(None, [", ".join(built_in), "package.module:function"]))
         raise InputError(f"{setting} must be {kinds}, not {name!r}.{did_you_mean(name, built_in)}")
-    if re.search("[<(]", path) or name == "functools:partial":
+    if re.search("[<(]", path):
         raise InputError(
             f"The {setting} {name} is a Python object that cannot be imported by name. "
             f"Pass it again in Python, as {setting}=; for the command line, define it at the top of a module."

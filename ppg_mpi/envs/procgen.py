@@ -22,13 +22,14 @@ LEVEL_RANGE = struct.Struct("<ii")  # as a game's state holds it
 
 
 class ProcgenEnvs:
-    """Procgen does not tell a time limit from a death, so no step is reported as timed out."""
+    """Procgen does not tell a time limit from a death, so no step is reported as truncated."""
 
     observation_spec = ObservationSpec("image", (64, 64, 3), "uint8")
     action_spec = ActionSpec("discrete", (NUM_ACTIONS,))
     frames_per_second = 15.0
     on_resume = ""
     steps_on_any_thread = True
+    is_built_in = True
 
     def __init__(
         self,
@@ -67,13 +68,15 @@ class ProcgenEnvs:
         games.actions[:] = _checked(action, (self.num_envs,))
         games.advance()
         self._saved = None
-        infos = {index: games.info(index) for index in np.flatnonzero(games.ended).tolist()}
+        terminated = games.ended.astype(bool)
+        # These are read now, since choosing the next level overwrites them.
+        infos = {index: games.info(index) for index in terminated.nonzero()[0].tolist()}
         step = Step(
-            games.rewards.copy(),
-            games.ended.astype(bool),
-            {},
-            infos,
-            info_of=lambda i: infos.get(i) or games.info(i),
+            reward=games.rewards.copy(),
+            terminated=terminated,
+            truncated=np.zeros(self.num_envs, bool),
+            real=np.ones(self.num_envs, bool),
+            info_of=lambda index: infos.get(index) or games.info(index),
         )
         for index in infos if self._options else ():
             self._chosen[index].append(level := self._choose_level())

@@ -1,7 +1,6 @@
 """What the trainer needs from a batch of environments."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -14,53 +13,43 @@ NOTHING: Mapping[Any, Any] = MappingProxyType({})
 EpisodeOptions = Callable[[], dict[str, Any] | None]
 
 
-class OnDemand(Mapping[int, Any]):
-    """A table whose entries are made when they are read. Of thousands of episodes' ends, most never are."""
-
-    def __init__(self, indices: list[int], entry: Callable[[int], Any]) -> None:
-        self._indices, self._entry = indices, entry
-
-    def __getitem__(self, index: int) -> Any:
-        at = bisect_left(self._indices, index)
-        if self._indices[at : at + 1] != [index]:
-            raise KeyError(index)
-        return self._entry(index)
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._indices)
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-
-class Rows(OnDemand):
-    """A table that is the rows of one array or tensor. The indices rise."""
-
-    def __init__(self, indices: np.ndarray, rows: Any) -> None:
-        super().__init__(indices.tolist(), lambda index: rows[indices.searchsorted(index)])
-        self.rows = rows
+def no_info(env: int) -> Mapping[str, Any]:
+    return NOTHING
 
 
 class Step(NamedTuple):
-    """The outcome of one step. Its tables go by the environments' indices.
+    """The outcome of one step of N environments. Every array has one entry for each of them.
 
     Environments that have a `device` give tensors on it in place of arrays, here and in `observe`.
+    The next step may overwrite `final_obs`, and whatever `info_of` and `channels` refer to.
     """
 
-    reward: np.ndarray  # float32 (N,)
-    done: np.ndarray  # bool (N,)
-    timed_out: Mapping[int, np.ndarray]  # the final observation, where only a time limit ended the episode
-    infos: Mapping[int, Mapping[str, Any]] = NOTHING  # where an episode ended; sound until the next step
-    skipped: tuple[int, ...] = ()  # these were being reset, or are absent agents. They count as done
-    terminal: Mapping[int, np.ndarray] = NOTHING  # the final observation of a real end, if it is known
-    info_of: Callable[[int], Mapping[str, Any]] | None = None  # any environment's, until the next step
-    score: np.ndarray | None = None  # the game's own reward, if `reward` is clipped
-    lost_life: tuple[int, ...] = ()  # these are done for learning, but their game goes on
-    log: Mapping[str, Any] = NOTHING  # a simulator's own means over the episodes that have just ended
+    reward: np.ndarray  # float32
+    terminated: np.ndarray  # The episode has ended, and nothing more can be earned.
+    truncated: np.ndarray  # Only a time limit has ended the episode. It is never true with `terminated`.
+    real: np.ndarray  # It is false for an environment that was only being reset, and for an absent agent.
+    # The last observation of each episode that has ended; the other rows mean nothing. Where it is None, the
+    # observation before this step stands in for it. Procgen, for one, never shows its last frame.
+    final_obs: np.ndarray | None = None
+    info_of: Callable[[int], Mapping[str, Any]] = no_info  # It takes an environment's index.
+    score: np.ndarray | None = None  # The game's own reward, if `reward` is clipped.
+    lost_life: np.ndarray | None = None  # The episode is `terminated` for learning, but its game goes on.
+    log: Mapping[str, Any] = NOTHING  # A simulator's own means over the episodes that have just ended.
+    # Named float32 arrays of shape (N, size) for an extension. The model never sees them.
+    channels: Mapping[str, np.ndarray] = NOTHING
+
+    @property
+    def done(self) -> np.ndarray:
+        """Whether the next step belongs to another episode."""
+        return self.terminated | self.truncated | ~self.real
 
 
 class VecEnv(Protocol):
-    """N environments stepped together. The step that ends an episode also starts the next one."""
+    """N environments stepped together. The step that ends an episode also starts the next one.
+
+    A class may also set `is_built_in`, if it runs no user's code and so draws from no global generator, and
+    `steps_on_any_thread`.
+    """
 
     num_envs: int
     observation_spec: ObservationSpec

@@ -14,6 +14,7 @@ from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.carryover import Carryover
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Step
+from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.vector import VectorEnvs, attribute, close, final_obs_in, unwrapped
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.state.known import SCALARS, offers_state
@@ -67,17 +68,20 @@ class TorchEnvs(VectorEnvs):
             "seed": self._seed,
             "steps": self._steps,
             "observations": self._observations.clone(),
-            "resetting": self._resetting,
+            "resetting": np.flatnonzero(as_array(self._resetting)),
             "legal": self._legal.copy() if self._masked else None,
         }
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         if self._saves_itself is None or "simulator" not in state:
             return super().load_state_dict(state, tick)
-        for carryover, saved in zip(self._carryover, state.get("attributes", ()), strict=False):
+        for carryover, saved in zip(self._carryover, state["attributes"], strict=False):
             carryover.load(saved)
         self._saves_itself.load_state_dict(decode(state["simulator"], device=self.device))
-        self._seed, self._steps, self._resetting = state["seed"], state["steps"], state["resetting"]
+        self._seed = state["seed"]
+        self._steps = state["steps"]
+        self._resetting = self._nobody()
+        self._resetting[state["resetting"]] = True
         self._observations, self._legal = state["observations"].to(self.device), state["legal"]
         return True
 
@@ -120,14 +124,17 @@ class TorchEnvs(VectorEnvs):
         tensors.require_on(self.device, values)
         return values.detach().to(getattr(torch, dtype), copy=True)
 
-    def _indices(self, flags: Tensor) -> np.ndarray:
-        return flags.nonzero()[:, 0].cpu().numpy()
+    def _nobody(self) -> Tensor:
+        return torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
 
-    def _final_obs(self, info: Any, ended: np.ndarray, stand_ins: Tensor) -> Tensor:
-        return self._encode(final_obs_in(info))[ended]
+    def _final_obs(self, info: Any, ended: Tensor, before: Tensor) -> Tensor:
+        return self._encode(final_obs_in(info))
 
-    def _episode_log(self, info: Any, ended: np.ndarray) -> dict[str, Any]:
-        """Under "log" are means over the episodes that have just ended; under "episode" those, or batches."""
+    def _episode_log(self, info: Any, ended: Tensor) -> dict[str, Any]:
+        """Under "log" are means over the episodes that have just ended; under "episode" those, or batches.
+
+        Asking whether any has ended would wait for the device, so data/episodes.py drops the other steps.
+        """
         if not isinstance(info, Mapping):
             return {}
         info = info.get("final_info") or info
@@ -135,8 +142,11 @@ class TorchEnvs(VectorEnvs):
         for key in ("log", "episode"):
             for name, value in info[key].items() if isinstance(info.get(key), Mapping) else ():
                 if isinstance(value, Tensor) and value.numel():
-                    is_batch = key == "episode" and value.shape == (self.num_envs,)
-                    means[name] = (value[ended] if is_batch else value).detach().double().mean()
+                    wide = value.detach().double()
+                    if key == "episode" and value.shape == (self.num_envs,):
+                        means[name] = wide.where(ended, 0).sum() / ended.sum()
+                    else:
+                        means[name] = wide.mean()
                 elif isinstance(value, numbers.Real):
                     means[name] = value
         return {

@@ -12,7 +12,7 @@ from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.gym import GymEnvs, describe
 from ppg_mpi.envs.masks import Masks
 from ppg_mpi.envs.observations import ObservationSpec
-from ppg_mpi.envs.protocol import EpisodeOptions, OnDemand, Step
+from ppg_mpi.envs.protocol import EpisodeOptions, Step
 from ppg_mpi.errors import InputError, SharedError
 
 
@@ -90,7 +90,8 @@ class Team:
         # Some environments leave the last agents in their list.
         over = all(terminations.get(one) or truncations.get(one) for one in self.env.agents)
         timed_out, before = acted & truncated & ~terminated, self.obs
-        leaving = [one for one, cut in zip(agents, timed_out, strict=True) if cut and one in obs]
+        finished = acted & (terminated | truncated)
+        leaving = [one for one, ends in zip(agents, finished, strict=True) if ends and one in obs]
         staying = [] if over else self.env.agents
         shown = self._look(obs, infos, staying, list(dict.fromkeys([*staying, *leaving])))
         final = self.obs.copy()
@@ -128,7 +129,7 @@ class Team:
 
 
 class TeamEnvs:
-    """`num_envs` counts the rows. That of an absent agent is all zeros, and its steps are `skipped`."""
+    """`num_envs` counts the rows. That of an absent agent is all zeros, and its steps are not `real`."""
 
     on_resume = GymEnvs.on_resume
 
@@ -164,19 +165,11 @@ class TeamEnvs:
     def step(self, action: np.ndarray) -> Step:
         whole = self._envs.step(action.reshape(len(self._teams), -1))
         self.over = whole.done  # by environment: whether its last agent has left, and it was reset
-        assert whole.info_of
         turns = [whole.info_of(index)["turn"] for index in range(len(self._teams))]
         *columns, by_team = zip(*turns, strict=True)
         acted, reward, ended, timed_out, obs = map(np.concatenate, columns)
         infos = [info for of_team in by_team for info in of_team]
-        return Step(
-            reward,
-            ended | ~acted,
-            {row: obs[row] for row in np.flatnonzero(timed_out).tolist()},
-            OnDemand(np.flatnonzero(ended).tolist(), infos.__getitem__),
-            tuple(np.flatnonzero(~acted).tolist()),
-            info_of=infos.__getitem__,
-        )
+        return Step(reward, ended & ~timed_out, timed_out, acted, obs, infos.__getitem__)
 
     def choose_episodes(self, options: EpisodeOptions) -> None:
         self._envs.choose_episodes(options)

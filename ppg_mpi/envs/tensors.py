@@ -1,5 +1,6 @@
 """What the specs' `encode` and `decode` do, in torch: for simulators on any device, and for export."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -19,9 +20,9 @@ def encode_part(spec: ObservationSpec, part: Part, raw: Tensor) -> Tensor:
     flat = raw.reshape(-1, math.prod(part.shape))
     if not (part.choices or part.sizes):
         return flat.float()
-    component, option = (
-        torch.tensor(column, device=raw.device) for column in zip(*part.options, strict=True)
-    )
+    components, options = zip(*part.options, strict=True)
+    component = _constant(components, raw.device, torch.int64)
+    option = _constant(options, raw.device, torch.int64)
     return (flat[:, component] == option).float()
 
 
@@ -46,15 +47,6 @@ def require_on(device: torch.device, value: Any, where: str = "") -> None:
         )
 
 
-def is_finite(spec: ObservationSpec, rows: Tensor) -> bool:
-    """A quick look at encoded observations. It also says no if their sum overflows."""
-    floats = [rows] if spec.dtype == "float32" else []
-    if spec.kind == "named":
-        places = (place for _, _, dtype, place in spec.layout() if dtype == "float32")
-        floats = [rows[:, place].clone().reshape(-1).view(torch.float32) for place in places]
-    return all(math.isfinite(one.sum()) for one in floats)
-
-
 def decode(spec: ActionSpec, action: Tensor) -> Any:
     """A batch of the model's actions in the environment's form, in new memory."""
     flat = action.unsqueeze(1) if spec.kind == "discrete" else action
@@ -68,17 +60,25 @@ def _decode(spec: ActionSpec, indices: Tensor, numbers: Tensor) -> Any:
         values = map(_decode, spec.parts, own_indices, own_numbers)
         return dict(zip(spec.keys, values, strict=True)) if spec.kind == "dict" else tuple(values)
     if spec.kind != "box":
-        value = indices.long() + _constant(spec.low, indices, torch.int64)
+        value = indices.long() + _constant(spec.low, indices.device, torch.int64)
     else:
-        value = numbers.clamp(*(_constant(bound, numbers, torch.float32) for bound in (spec.low, spec.high)))
+        low = _constant(spec.low, numbers.device, torch.float32)
+        high = _constant(spec.high, numbers.device, torch.float32)
+        value = numbers.clamp(low, high)
         value = value if spec.dtype.startswith("float") else value.round().long()
     return value.reshape(-1, *spec.shape)
 
 
-def _constant(values: tuple[float, ...], like: Tensor, dtype: torch.dtype) -> Tensor:
-    if len(set(values)) == 1:  # Then nothing is sent to the device.
-        return torch.full((), values[0], dtype=dtype, device=like.device)
-    return torch.tensor(values, dtype=dtype, device=like.device)
+def _constant(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """It is sent to the device once. An export traces with stand-ins for tensors, which must not be kept."""
+    if torch.compiler.is_compiling():
+        return torch.tensor(values, dtype=dtype, device=device)
+    return _kept_constant(values, device, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _kept_constant(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -18,14 +18,13 @@ from ppg_mpi.envs.gym import describe, picture_of
 from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
 from ppg_mpi.envs.masks import MASK_KEY, as_masks, find_mask
 from ppg_mpi.envs.observations import ObservationSpec
-from ppg_mpi.envs.protocol import NOTHING, OnDemand, Rows, Step
+from ppg_mpi.envs.protocol import Step
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.errors import InputError, SharedError
 
 MAX_REPLAY_BYTES = 2**28  # of the actions, which every checkpoint holds
 # In Gymnasium 1 and rsl_rl; in Gymnasium 0.29 and ManiSkill; in Stable-Baselines3.
 FINAL_OBS_NAMES = ("final_obs", "final_observation", "terminal_observation")
-NOBODY = np.zeros(0, np.int64)
 
 
 class VectorEnvs:
@@ -33,7 +32,7 @@ class VectorEnvs:
     a simulator of tensors replaces.
     """
 
-    _resetting: np.ndarray  # those whose next step only resets them
+    _resetting: Any  # A flag for each environment: its next step only resets it.
     _checksum: int  # of all observations and rewards so far
     _from_the_start = True  # whether the history leads from a newly made environment to this one
 
@@ -88,47 +87,53 @@ class VectorEnvs:
         raw, reward, terminated, truncated, info = results
         reward = self._for_each("rewards", reward, "float32")
         terminated = self._for_each("terminated flags", terminated, "bool")
-        done = terminated | self._for_each("truncated flags", truncated, "bool")
-        ended, before, skipped = self._indices(done), self._observations, self._resetting
+        ended = terminated | self._for_each("truncated flags", truncated, "bool")
+        if self._mode == "NEXT_STEP" and self._resets_at_once(reward, ended, info):
+            self._mode = "SAME_STEP"
+            self._resetting = self._nobody()
+
+        real = ~self._resetting
         if self._mode == "NEXT_STEP":
-            # Many declare no mode. Only SAME_STEP gives final observations, or plays right after an end.
-            played_on = not self._declared and (reward[skipped].any() or done[skipped].any())
-            if played_on or (len(ended) and _has_final_obs(info)):
-                self._mode, skipped = "SAME_STEP", NOBODY
-        self._resetting = ended if self._mode == "NEXT_STEP" else NOBODY
+            reward[self._resetting] = 0
+            ended &= real
+            terminated &= real
+            self._resetting = ended
+        before = self._observations
         self._take_in(raw, info)
-        step = Step(reward, done, NOTHING, skipped=tuple(skipped.tolist()), info_of=partial(_last_info, info))
-        if len(ended):
-            step = self._with_ends(step, ended, terminated, before, info)
-        if len(
-            skipped
-        ):  # These are done too, which keeps the step out of the next episode's returns and memory.
-            done[skipped], reward[skipped] = True, 0
-        if self._mode == "DISABLED" and len(ended):
-            raw, reset_info = self._env.reset(options={"reset_mask": self._as(done, "bool")})
-            self._take_in(raw, reset_info, ended)
+        final_obs = self._observations
+        if self._mode == "SAME_STEP":
+            with self._blaming("final observations", SharedError):
+                final_obs = self._final_obs(info, ended, before) if _has_final_obs(info) else None
+        step = Step(
+            reward=reward,
+            terminated=terminated,
+            truncated=ended & ~terminated,
+            real=real,
+            final_obs=final_obs,
+            info_of=partial(_last_info, info),
+            log=self._episode_log(info, ended),
+        )
+        if self._mode == "DISABLED" and ended.any():
+            step = self._reset_ended(step, ended)
         if is_kept:
             self._checksum = crc32(
                 as_array(reward).data, crc32(as_array(self._observations).data, self._checksum)
             )
         return step
 
-    def _with_ends(self, step: Step, ended: np.ndarray, terminated: Any, before: Any, info: Any) -> Step:
-        if self._mode != "SAME_STEP":
-            final = self._observations[ended]
-        elif _has_final_obs(info):
-            with self._blaming("final observations", SharedError):
-                final = self._final_obs(info, ended, before[ended])
-        else:  # The observation before the final one is the nearest. rsl_rl does the same.
-            final = before[ended]
-        for_real = as_array(terminated[ended])
-        infos = OnDemand(ended.tolist(), partial(_last_info, info))
-        return step._replace(
-            timed_out=Rows(ended[~for_real], final[~for_real]),
-            terminal=Rows(ended[for_real], final[for_real]),
-            infos=dict(infos) if self._mode == "DISABLED" else infos,  # The reset may overwrite them.
-            log=self._episode_log(info, ended),
-        )
+    def _resets_at_once(self, reward: Any, ended: Any, info: Any) -> bool:
+        """Many declare no mode. Only SAME_STEP gives final observations, or plays right after an end."""
+        if not self._declared and (reward[self._resetting].any() or ended[self._resetting].any()):
+            return True
+        return _has_final_obs(info) and bool(ended.any())
+
+    def _reset_ended(self, step: Step, ended: Any) -> Step:
+        """Reset those environments, and return the step with copies of what the reset may overwrite."""
+        rows = np.flatnonzero(as_array(ended))
+        infos = {index: step.info_of(index) for index in rows.tolist()}
+        raw, reset_info = self._env.reset(options={"reset_mask": self._as(ended, "bool")})
+        self._take_in(raw, reset_info, rows)
+        return step._replace(info_of=lambda index: infos[index] if index in infos else step.info_of(index))
 
     def render(self) -> np.ndarray:
         return picture_of(self._env)
@@ -168,7 +173,7 @@ class VectorEnvs:
 
     def _start(self, seed: int, first: tuple[Any, Any] | None = None) -> None:
         self._seed, self._history, self._checksum, self._steps = seed, ActionHistory(), 0, 0
-        self._resetting = NOBODY
+        self._resetting = self._nobody()
         self._take_in(*(first or self._env.reset(seed=seed)))
 
     def _for_each(self, what: str, values: Any, dtype: str) -> Any:
@@ -194,7 +199,7 @@ class VectorEnvs:
                 self._legal[rows] = as_masks(mask[rows], self.action_spec, len(rows))
             else:
                 self._legal[rows] = as_masks(mask, self.action_spec, self.num_envs)[rows]
-            self._legal[self._resetting] = True  # Their next action is ignored.
+            self._legal[as_array(self._resetting)] = True  # Their next action is ignored.
 
     @contextmanager
     def _blaming(self, what: str, kind: type[Exception]) -> Iterator[None]:
@@ -231,16 +236,19 @@ class VectorEnvs:
     def _as(self, values: Any, dtype: str) -> Any:
         return as_array(values).astype(dtype)
 
-    def _indices(self, flags: Any) -> np.ndarray:
-        return flags.nonzero()[0]
+    def _nobody(self) -> Any:
+        """A false flag for each environment."""
+        return np.zeros(self.num_envs, bool)
 
-    def _final_obs(self, info: Any, ended: np.ndarray, stand_ins: Any) -> Any:
-        for row, index in enumerate(ended.tolist()):
+    def _final_obs(self, info: Any, ended: Any, before: Any) -> Any:
+        """Where the info lacks one, the observation `before` the step is the nearest, as in rsl_rl."""
+        final = before.copy()
+        for index in np.flatnonzero(ended).tolist():
             if (given := final_obs_in(info_of_one(info, index))) is not None:
-                stand_ins[row] = self.observation_spec.encode(given)
-        return stand_ins
+                final[index] = self.observation_spec.encode(given)
+        return final
 
-    def _episode_log(self, info: Any, ended: np.ndarray) -> Mapping[str, Any]:
+    def _episode_log(self, info: Any, ended: Any) -> Mapping[str, Any]:
         return {}
 
 

@@ -163,8 +163,8 @@ class Player:
                     step = envs[i].step(action[None])
                     rewards[i] += float((step.reward if step.score is None else step.score)[0])
                     lengths[i] += 1
-                    if step.done[0] and not step.lost_life:
-                        info = step.infos.get(0, {})
+                    if step.done[0] and (step.lost_life is None or not step.lost_life[0]):
+                        info = step.info_of(0)
                         infos[i] = numbers_in(info, [*wanted, *self.task.scoring.cases_in(info)])
                         playing.remove(i)
         _finite("reward", np.array(rewards))
@@ -198,7 +198,9 @@ class Player:
             noise = None if self.deterministic else self.model.distribution.noise(rng, len(obs))
             actions, state = choose_actions(self.model, obs, noise, self._masks([envs]), state)
             step = envs.step(_finite("action", actions))
-            done, real = as_array(step.done), ~np.isin(np.arange(len(obs)), step.skipped).reshape(size, -1)
+            done = as_array(step.done)
+            ended = as_array(step.terminated | step.truncated)
+            real = as_array(step.real).reshape(size, -1)
             if state is not None:
                 state[done] = 0
             returns += _finite("reward", as_array(step.reward)).reshape(size, -1)
@@ -207,9 +209,8 @@ class Player:
             over = envs.over if agents else done & real[:, 0]
             for env in np.flatnonzero(due & ~cut_off & (over | (elapsed >= self.max_steps))).tolist():
                 played = np.flatnonzero(lengths[env])
-                infos = [
-                    numbers_in(step.infos.get(row, {}), self.log_info) for row in env * len(real[0]) + played
-                ]
+                rows = (env * len(real[0]) + played).tolist()
+                infos = [numbers_in(step.info_of(row), self.log_info) for row in rows if ended[row]]
                 results[turn[env]] = replace(
                     episodes[turn[env]],
                     reward=float(returns[env, played].mean()),

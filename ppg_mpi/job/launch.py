@@ -11,7 +11,7 @@ from ppg_mpi.config import DEFAULTS
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import NameOrFunction, names_of
 from ppg_mpi.config.presets import preset_settings
-from ppg_mpi.config.values import Rule
+from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.task import UNNAMED, EnvFunctions, Task
 from ppg_mpi.errors import InputError, RunStopped
 from ppg_mpi.job.resume import (
@@ -89,7 +89,8 @@ def train_fn(
                 raise InputError(f"callback must be a function, not {callback!r:.60}.")
             named = {"env_name": env_name or UNNAMED} if env_name or envs.replace_the_name else {}
             given = layered(preset_settings(preset), settings | named, names_of(choices))
-            resume, trust = Rule("").read("resume", resume, bool), Rule("").read("trust", trust, bool)
+            resume = read_value("resume", resume, bool)
+            trust = read_value("trust", trust, bool)
             # Rank 0 alone looks, since NFS may show the hosts different things for a while.
             saved = find_run(given) if resume and world.rank == 0 else None
         if len(set(world.allgather(resume))) > 1:

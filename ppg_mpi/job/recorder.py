@@ -222,7 +222,7 @@ class Recorder:
                 "come back to their saved state, so those episodes start again."
             )
         for name, before in trainer.runtime.continue_as(shared["machine"]).items():
-            now, flag = show(machine(trainer)[name]), name.removeprefix("vtrace_")
+            now, flag = show(machine(trainer)[name]), "kernel" if name.endswith("kernel") else name
             progress.warn(f"{name} is now {now}. Bit-identical results need --{flag} {show(before)}.")
         if config.interacts_total != (total := saved.config.interacts_total):
             progress.say(f"interacts_total rises from {total:,} to {config.interacts_total:,}.")

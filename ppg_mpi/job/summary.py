@@ -5,6 +5,7 @@ from typing import Any
 
 from ppg_mpi.config import SETTINGS
 from ppg_mpi.config.values import show
+from ppg_mpi.machine.kernels import Kernels
 from ppg_mpi.machine.memory import gigabytes
 from ppg_mpi.models.build import IMPALA_ENCODERS
 from ppg_mpi.training.loop import TrainingLoop
@@ -13,21 +14,13 @@ from ppg_mpi.training.optimizers import OWN_OPTIMIZERS
 
 def machine(trainer: TrainingLoop) -> dict[str, Any]:
     """What the settings left to the machine. All but the rank count and the store affect the rounding."""
-    runtime = trainer.runtime
-    return {
-        "ranks": trainer.world.size,
-        "aux_store": "memory" if trainer.memory.keep_frames else "replay",
-        "device": runtime.device.type,
-        "threads": runtime.threads,
-        "kernel": runtime.kernel,
-        "vtrace_kernel": runtime.vtrace_kernel,
-        "micro_batch": runtime.micro_batch,
-        "compile": trainer.config.compile,
-    }
+    store = "replay" if trainer.memory.frames == "replay" else "memory"
+    return {"ranks": trainer.world.size, "aux_store": store} | trainer.runtime.rounding()
 
 
 def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path | None) -> str:
     config, runtime, memory = trainer.config, trainer.runtime, trainer.memory
+    kernels = runtime.kernels
     changed = {name: value for name, value in config.non_default().items() if name != "log_dir"}
     divided = [f"{name} {show(old)} -> {show(getattr(config, name))}" for name, old in before_divisor.items()]
     weights = sum(weight.numel() for weight in trainer.model.parameters())
@@ -55,8 +48,10 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
         "weights": trainer.origin and _origin(trainer.origin),
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, "
         + ("float32" if config.precision == "tf32" and not runtime.on_gpu else config.precision),
-        "kernel": runtime.kernel + (f" ({runtime.why_not_fused})" if runtime.why_not_fused else ""),
-        "V-trace": runtime.vtrace_kernel,
+        "kernel": kernels.encoder.describe(),
+        "update": _updates(kernels),
+        "recurrent": kernels.recurrent and kernels.recurrent.describe(),
+        "V-trace": kernels.vtrace and kernels.vtrace.describe(),
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",
         "note": offers_mask
         and not config.action_mask
@@ -75,6 +70,14 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
     return "\n".join(f"{title:<10}{text}" for title, text in lines.items() if text)
 
 
+def _updates(kernels: Kernels) -> str:
+    policy = kernels.policy_update.describe("autograd")
+    if kernels.aux_update in (None, kernels.policy_update):
+        return policy
+    assert kernels.aux_update is not None
+    return f"{policy}; in the auxiliary phase, {kernels.aux_update.describe('autograd')}"
+
+
 def _origin(origin: dict[str, Any]) -> str:
     step = "" if origin["steps"] is None else f", step {origin['steps']:,}"
     return f"from {origin['file']}{step}; made new: {', '.join(origin['made_new']) or 'nothing'}"
@@ -91,7 +94,7 @@ def _missing_parts(trainer: TrainingLoop) -> set[str]:
         "no_memory": config.recurrent == "none",
         "continuous": trainer.model.log_std is not None,
         "normalizer": trainer.model.normalizer is not None,
-        "vtrace": trainer.runtime.vtrace_kernel is not None,
+        "vtrace": config.objective == "vtrace",
         "staleness": config.staleness > 0,
         "aux_phase": config.has_aux_phase,
         "store": any(phase.keep > 1 or phase.resumable for phase in trainer.phases),

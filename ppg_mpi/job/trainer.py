@@ -1,6 +1,5 @@
 """The public Trainer: the training loop, with the files that it can start from and be saved to."""
 
-import csv
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 from ppg_mpi.config import Config
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import NameOrFunction
+from ppg_mpi.csv_files import read_rows
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.envs.task import EnvFunctions
 from ppg_mpi.errors import InputError
@@ -149,16 +149,13 @@ class Trainer(TrainingLoop):
 
 
 def _recorded_lengths(folder: str, workers: int, preemption: Preemption) -> list[list[int]]:
-    log, names = Path(folder, "progress.csv").expanduser(), list(map(LENGTH_COLUMN.format, range(workers)))
-    with (
-        suppress(OSError, LookupError, TypeError, ValueError, csv.Error),
-        log.open(encoding="utf-8-sig") as file,
-    ):
-        rows = list(csv.DictReader(file))
-        lengths = [[int(row[name]) for name in names] for row in rows]
-        if LENGTH_COLUMN.format(workers) not in rows[0] and all(
-            all(map(preemption.allows, one)) for one in lengths
-        ):
+    log = Path(folder, "progress.csv").expanduser()
+    with suppress(LookupError, ValueError):  # The InputError for an unreadable file is a ValueError.
+        header, *rows = (row.cells for row in read_rows(log))
+        places = [header.index(LENGTH_COLUMN.format(worker)) for worker in range(workers)]
+        lengths = [[int(row[place]) for place in places] for row in rows]
+        has_more_workers = LENGTH_COLUMN.format(workers) in header
+        if lengths and not has_more_workers and all(all(map(preemption.allows, one)) for one in lengths):
             return lengths
     raise InputError(
         f"{log} is missing, or lacks rollouts' lengths that fit {workers} workers and this nstep. Give "

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ppg_mpi.kernels import library
-from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls, Stacks, Tensors
+from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls, Pooling, Stacks, Tensors
 
 # Within these limits, every offset that the C code holds in an int stays below 2**31.
 _MAX_SIDE = 512
@@ -64,10 +64,10 @@ class FusedEncoder:
                 self._weight_shapes += [(channels, inputs, 3, 3), (channels,)]
                 inputs = channels
             height, width = (height + 1) // 2, (width + 1) // 2
-        # The dense layer reads, for each of its inputs, the mean of this many numbers of the last map.
-        self._averaged = height * width if pool else 1
-        self._means, self._peaks = inputs * height * width // self._averaged, peaks
-        self._weight_shapes += [(outsize, self._means * (1 + peaks)), (outsize,)]
+        # Without pooling, every number of the last map counts as a channel with one place.
+        self.map_shape = (inputs, height * width) if pool else (inputs * height * width, 1)
+        self._pooling = Pooling(*self.map_shape, peaks, outsize)
+        self._weight_shapes += [(outsize, self.map_shape[0] * (1 + peaks)), (outsize,)]
         self._obs_shape = obs_shape
         self._calls = EncoderCalls(stacks)
 
@@ -93,39 +93,34 @@ class FusedEncoder:
                 raise Unsupported(f"it takes a float32 {shape} weight on the CPU, not {_describe(weight)}")
         return Tensors([weight.contiguous() for weight in weights])
 
-    @torch.no_grad()
     def forward(
         self, frames: Tensor, weights: Tensors, differentiable: bool, offset: Tensor | None = None
     ) -> Trace:
         frames = self._checked_frames(frames)
         tape = self._calls.borrow_tape(len(frames)) if differentiable else None
-        maps = weights.dense.new_empty(len(frames), self._means, self._averaged)
+        if offset is not None:
+            shape = (len(frames), self._pooling.outputs)
+            if not is_plain(offset, torch.float32) or offset.shape != shape:
+                raise Unsupported(f"it takes a float32 {shape} offset on the CPU, not {_describe(offset)}")
+            offset = offset.contiguous()
+        maps = weights.dense.new_empty(len(frames), *self.map_shape)
         self._calls.stacks_forward(frames, weights, tape, maps)
-        if self._peaks:
-            x = torch.cat([maps.relu_().mean(2), maps.amax(2)], 1)
-        else:
-            x = (maps.mean(2) if self._averaged > 1 else maps.squeeze(2)).relu_()
-        features = self._calls.dense_forward(x, weights.dense).add_(weights.bias)
-        (features if offset is None else features.add_(offset)).relu_()
-        return Trace(features, frames, x, tape, maps if self._peaks else None)
+        x, features = self._calls.features_forward(self._pooling, maps, weights, offset)
+        return Trace(features, frames, x, tape, maps if self._pooling.peaks else None)
 
     def backward(
         self, trace: Trace, weights: Tensors, d_y: Tensor, gradients: Tensors, d_map: Tensor | None = None
     ) -> None:
         """Fill `gradients`. `d_y` is that of the features before their relu; `d_map` is `trace.maps`'s."""
         _, frames, x, tape, maps = trace
-        if not (is_plain(d_y, torch.float32) and is_plain(x, torch.float32) and is_plain(tape, torch.uint8)):
+        floats = [tensor for tensor in (d_y, x, maps, d_map) if tensor is not None]
+        if not (all(is_plain(tensor, torch.float32) for tensor in floats) and is_plain(tape, torch.uint8)):
             raise Unsupported("the fused encoder's backward pass needs plain CPU tensors; use kernel='torch'")
+        x = x.contiguous()
+        maps, d_map = (None if tensor is None else tensor.contiguous() for tensor in (maps, d_map))
         torch.sum(d_y, 0, out=gradients.bias)
-        d_x = self._calls.dense_backward(x.contiguous(), weights.dense, d_y.contiguous(), gradients.dense)
-        d_maps = _relu_backward(d_x, x)
-        if self._peaks:
-            d_means, d_peaks = d_maps.unsqueeze(2).chunk(2, 1)
-            d_maps = (d_means / self._averaged).expand_as(maps)
-            d_maps = _relu_backward(d_maps if d_map is None else d_maps + d_map, maps).contiguous()
-            d_maps.scatter_add_(2, torch.from_numpy(maps.numpy().argmax(2)).unsqueeze(2), d_peaks)
-        elif self._averaged > 1:
-            d_maps = (d_maps / self._averaged).repeat_interleave(self._averaged, dim=1)
+        d_x = self._calls.dense_backward(x, weights.dense, d_y.contiguous(), gradients.dense)
+        d_maps = self._calls.pool_gradient(self._pooling, maps, x, d_x, d_map)
         self._calls.stacks_backward(self._checked_frames(frames), weights, tape, d_maps, gradients)
 
     def _checked_frames(self, frames: Tensor) -> Tensor:
@@ -148,12 +143,7 @@ class _FusedPass(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor | None, d_map: Tensor | None) -> tuple[Tensor | None, ...]:
-        # Torch's `once_differentiable` would let some of these through, as constants that train nothing.
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "The fused encoder has no gradients of gradients, which create_graph=True asks for. "
-                "Set kernel='torch'."
-            )
+        refuse_second_gradients("fused encoder")
         saved, count = ctx.saved_tensors, len(Trace._fields)
         # Checked again, since `.data` can be swapped between the passes without autograd noticing.
         trace, weights = Trace(*saved[:count]), ctx.encoder.checked(saved[count:])
@@ -161,6 +151,15 @@ class _FusedPass(torch.autograd.Function):
         d_y = torch.zeros_like(trace.features) if d_y is None else _relu_backward(d_y, trace.features)
         ctx.encoder.backward(trace, weights, d_y, Tensors(gradients), d_map)
         return None, None, d_y if ctx.needs_input_grad[2] else None, *gradients
+
+
+def refuse_second_gradients(kernel: str) -> None:
+    """For a backward pass. Torch's `once_differentiable` would let some through, and they would be 0."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"The {kernel} has no gradients of gradients, which create_graph=True asks for. "
+            "Set kernel='torch'."
+        )
 
 
 def _relu_backward(gradient: Tensor, output: Tensor) -> Tensor:

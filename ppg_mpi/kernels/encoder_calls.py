@@ -29,6 +29,12 @@ class Stacks(NamedTuple):
     blocks: tuple[int, ...]  # For each stack: 0, 1 or 2.
 
 
+class Pooling(ctypes.Structure):
+    """How the last map becomes features. With `peaks`, each channel's maximum is kept beside its mean."""
+
+    _fields_ = tuple((name, c_int64) for name in ("channels", "places", "peaks", "outputs"))
+
+
 class _Layout:
     """The functions and the buffers for one shape and instruction set. Equal encoders share them."""
 
@@ -50,7 +56,8 @@ class _Layout:
         self.backward = library.function(
             "encoder_gradients", None, *batch, c_void_p, c_void_p, c_int, c_int, isa=isa
         )
-        self.dense_forward = library.function("dense_forward", None, *dense, c_int, isa=isa)
+        self.features_forward = library.function("features_forward", None, *batch, c_void_p, c_int, isa=isa)
+        self.pool_gradient = library.function("pool_gradient", None, *batch, isa=isa)
         self.dense_backward = library.function(
             "dense_backward", None, *dense, c_void_p, c_void_p, c_int, isa=isa
         )
@@ -59,8 +66,8 @@ class _Layout:
 _layouts: weakref.WeakValueDictionary[tuple[Any, ...], _Layout] = weakref.WeakValueDictionary()
 
 
-def _addresses(tensors: Sequence[Tensor]) -> ctypes.Array[c_void_p]:
-    return (c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
+def _addresses(tensors: Sequence[Tensor | None]) -> list[int | None]:
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 class Tensors:
@@ -68,7 +75,7 @@ class Tensors:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         *self._of_stacks, self.dense, self.bias = tensors
-        self.stacks = _addresses(self._of_stacks)
+        self.stacks = (c_void_p * len(self._of_stacks))(*_addresses(self._of_stacks))
 
 
 def _threads(batch: Tensor) -> int:
@@ -107,10 +114,24 @@ class EncoderCalls:
         more = tape.data_ptr(), gradients.stacks, sums.data_ptr(), slices
         self._run(self._layout.backward, frames, weights, d_maps, *more)
 
-    def dense_forward(self, x: Tensor, weight: Tensor) -> Tensor:
-        y = x.new_empty(len(x), len(weight))
-        self._layout.dense_forward(*x.shape, len(weight), *_addresses([x, weight, y]), _threads(x))
-        return y
+    def features_forward(
+        self, pooling: Pooling, maps: Tensor, weights: Tensors, offset: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The dense layer's input, and the features. With peaks, it rectifies `maps` in place."""
+        count = len(maps)
+        x = maps.new_empty(count, pooling.channels * (1 + pooling.peaks))
+        y = maps.new_empty(count, pooling.outputs)
+        addresses = _addresses([maps, x, weights.dense, weights.bias, offset, y])
+        self._layout.features_forward(ctypes.byref(pooling), count, *addresses, _threads(x))
+        return x, y
+
+    def pool_gradient(
+        self, pooling: Pooling, maps: Tensor | None, x: Tensor, d_x: Tensor, more: Tensor | None
+    ) -> Tensor:
+        """The gradient of the last map. `maps` is needed only with peaks, and `more` is added then."""
+        d_maps = x.new_empty(len(x), pooling.channels, pooling.places)
+        self._layout.pool_gradient(ctypes.byref(pooling), len(x), *_addresses([maps, x, d_x, more, d_maps]))
+        return d_maps
 
     def dense_backward(self, x: Tensor, weight: Tensor, d_y: Tensor, d_weight: Tensor) -> Tensor:
         d_x = torch.empty_like(x)

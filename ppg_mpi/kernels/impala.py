@@ -1,51 +1,168 @@
-"""The gradient of a whole IMPALA model without autograd: the encoders' kernel, and then that of the heads."""
+"""A whole IMPALA model without autograd: the encoders' kernel, and then those of the heads and the losses."""
 
+import ctypes
 from collections.abc import Mapping, Sequence
+from ctypes import c_double, c_float, c_int64, c_void_p
+from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from ppg_mpi.kernels.encoder import FusedEncoder
+from ppg_mpi.kernels import library
+from ppg_mpi.kernels.encoder import FusedEncoder, Trace
 from ppg_mpi.kernels.encoder_calls import Tensors
-from ppg_mpi.kernels.mlp import WITH_POLICY, WITH_VALUE, HeadCalls, Linear, LossSettings, Rollout, Sums
+from ppg_mpi.kernels.mlp import (
+    WITH_CHANGE,
+    WITH_POLICY,
+    WITH_VALUE,
+    HeadCalls,
+    Linear,
+    LossSettings,
+    Rollout,
+    Sums,
+    checked,
+)
+
+
+class EncoderWeights(NamedTuple):
+    kernel: FusedEncoder
+    weights: Sequence[Tensor]  # Each layer's weight and bias in turn.
+    of_last_action: Tensor | None  # A row for each action, which is added before the features' relu.
+
+
+class _Tower(NamedTuple):
+    kernel: FusedEncoder
+    weights: Tensors
+    gradients: Tensors | None  # None if all of its weights are frozen.
+    of_last_action: Tensor | None
+
+
+class _ChangeHead(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("actions", "channels", "places")),
+        *((name, c_void_p) for name in ("weight", "bias", "d_weight", "d_bias")),
+    )
 
 
 class ImpalaCalls(HeadCalls):
     def __init__(
         self,
-        encoders: Sequence[tuple[FusedEncoder, Sequence[Tensor]]],  # each with its weights
+        encoders: Sequence[EncoderWeights],
         heads: Sequence[Linear],
+        change_head: Linear | None,
         log_std: Tensor | None,
         detach: bool,
-        places: Mapping[Tensor, Tensor],  # where the gradients of some weights should go
+        places: Mapping[Tensor, Tensor],  # Where the gradients of some weights should go.
     ) -> None:
         super().__init__(heads, log_std, len(encoders) == 2, detach)
-        self._encoders = []
-        for encoder, weights in encoders:
-            checked = encoder.checked(weights)
-            if len(weights[-1]) != self._features:
-                raise ValueError("the heads do not fit the encoder")
-            for weight in weights:
-                self._address(weight, *weight.shape)
-                self._gradient(weight, places.get(weight))
-            is_frozen = not any(weight.requires_grad for weight in weights)
-            gradients = None if is_frozen else Tensors([self.gradients[weight] for weight in weights])
-            self._encoders.append((encoder, checked, gradients))
+        self._towers = [self._tower(encoder, places) for encoder in encoders]
+        self._change_head = None
+        if change_head:
+            channels, map_places = encoders[0].kernel.map_shape
+            layer = self._layer(change_head, channels, self._actions + 1)
+            addresses = layer.weight, layer.bias, layer.d_weight, layer.d_bias
+            self._change_head = _ChangeHead(self._actions, channels, map_places, *addresses)
+            self._change_errors = torch.empty(map_places, dtype=torch.float32)
+            kinds = c_void_p, c_int64, *[c_void_p] * 4, c_float, c_void_p, c_void_p
+            self._change_loss = library.function("change_loss", c_double, *kinds)
         self._make_scratch()
 
-    def backward(self, rollout: Rollout, steps: Tensor, settings: LossSettings, losses: int) -> Sums:
-        frames, model, passes = rollout.obs.flatten(0, 1).index_select(0, steps.flatten()), self._model, []
-        for side, (encoder, weights, gradients) in enumerate(self._encoders):
-            with_policy, with_value = (
-                losses & WITH_POLICY and not side,
-                losses & WITH_VALUE and side == model.dual,
-            )
-            wanted = gradients if with_policy or (with_value and not model.detach) else None
+    def _tower(self, encoder: EncoderWeights, places: Mapping[Tensor, Tensor]) -> _Tower:
+        kernel, weights, of_last_action = encoder
+        own = kernel.checked(weights)
+        if len(weights[-1]) != self._features:
+            raise ValueError("the heads do not fit the encoder")
+        for weight in weights:
+            self._address(weight, *weight.shape)
+            self._gradient(weight, places.get(weight))
+        if of_last_action is not None:
+            self._address(of_last_action, self._actions, self._features)
+            self._gradient(of_last_action)
+        is_frozen = not any(weight.requires_grad for weight in weights)
+        gradients = None if is_frozen else Tensors([self.gradients[weight] for weight in weights])
+        return _Tower(kernel, own, gradients, of_last_action)
+
+    def forward(
+        self, obs: Tensor, mask: Tensor | None, last_action: Tensor | None, policy: bool, value: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        frames = obs.flatten(0, 1)
+        last_action = None if last_action is None else last_action.flatten(0, 1)
+        traces = []  # C reads their features, so they must live until it has.
+        for side in range(len(self._towers)):
+            if (policy and side == 0) or (value and side == self._model.dual):
+                traces.append(self._encode(side, frames, last_action, differentiable=False))
+        return self._heads_forward(obs, mask, policy, value)
+
+    def backward(
+        self, rollout: Rollout, steps: Tensor, settings: LossSettings, losses: int, share: float
+    ) -> Sums:
+        model = self._model
+        frames = rollout.obs.flatten(0, 1).index_select(0, steps)
+        last_action = rollout.last_action
+        if last_action is not None:
+            last_action = last_action.flatten(0, 1).index_select(0, steps)
+
+        traces = {}
+        learning = []
+        for side, tower in enumerate(self._towers):
+            with_policy = losses & WITH_POLICY and side == 0
+            with_value = losses & WITH_VALUE and side == model.dual
+            if with_policy or (with_value and not model.detach):
+                learning.append(side)
             if with_policy or with_value:
-                trace = encoder.forward(frames, weights, differentiable=wanted is not None)
-                model.features[side] = trace.features.data_ptr()
-                passes.append((encoder, weights, trace, wanted))  # C reads its features, so it must live.
-        sums = super().backward(rollout, steps, settings, losses)
-        for encoder, weights, trace, wanted in reversed(passes):  # The last is still in the cache.
-            if wanted:
-                encoder.backward(trace, weights, trace.features, wanted)
+                differentiable = side in learning and tower.gradients is not None
+                traces[side] = self._encode(side, frames, last_action, differentiable)
+
+        # This replaces each trace's features by their gradient.
+        sums = super().backward(rollout, steps, settings, losses, share)
+        d_maps = {}
+        if losses & WITH_CHANGE:
+            scale = settings.change_coef * share * len(steps)
+            unexplained, d_maps[0] = self._change_backward(rollout, steps, traces[0].maps, scale)
+            sums.change = unexplained * len(steps)
+        for side in reversed(learning):  # The last is still in the cache.
+            kernel, weights, gradients, of_last_action = self._towers[side]
+            d_features = traces[side].features
+            if gradients:
+                kernel.backward(traces[side], weights, d_features, gradients, d_maps.get(side))
+            if of_last_action is not None and last_action is not None:
+                torch.mm(last_action.T, d_features, out=self.gradients[of_last_action])
         return sums
+
+    def _encode(self, side: int, frames: Tensor, last_action: Tensor | None, differentiable: bool) -> Trace:
+        kernel, weights, _, of_last_action = self._towers[side]
+        offset = None
+        if last_action is not None and of_last_action is not None:
+            offset = torch.mm(last_action, of_last_action.detach())
+        trace = kernel.forward(frames, weights, differentiable, offset)
+        self._model.features[side] = trace.features.data_ptr()
+        return trace
+
+    def _change_backward(
+        self, rollout: Rollout, steps: Tensor, maps: Tensor, scale: float
+    ) -> tuple[float, Tensor]:
+        """The share of the change that is unexplained, and the map's gradient for `scale` times that."""
+        if self._change_head is None or rollout.change is None or self._gaussian:
+            raise ValueError("predicting the change needs its head, its targets and Discrete actions")
+        targets = checked(rollout.change, torch.float32, (*rollout.action.shape, self._change_head.places))
+        d_maps = torch.empty_like(maps)
+        inputs = map(Tensor.data_ptr, (steps, rollout.action, targets, maps))
+        outputs = self._change_errors.data_ptr(), d_maps.data_ptr()
+        unexplained = self._change_loss(ctypes.byref(self._change_head), len(steps), *inputs, scale, *outputs)
+        return unexplained, d_maps
+
+
+def changed_pixels(frames: Tensor, last: Tensor, cell: int) -> Tensor:
+    """How many pixels each step changes in each cell of `cell` x `cell`: (sequence, time, row, column).
+
+    `frames` is uint8 (sequence, time, height, width, channel), and `last` has the frame after each sequence.
+    """
+    sequences, length, height, width, channels = frames.shape
+    frames = checked(frames, torch.uint8, frames.shape)
+    last = checked(last, torch.uint8, (sequences, 1, height, width, channels))
+    counts = torch.empty(sequences, length, -(-height // cell), -(-width // cell), dtype=torch.float32)
+    tally = np.empty(width * channels, np.uint16)
+    count = library.function("changed_pixels", None, *[c_int64] * 6, *[c_void_p] * 4)
+    count(*frames.shape, cell, frames.data_ptr(), last.data_ptr(), tally.ctypes.data, counts.data_ptr())
+    return counts

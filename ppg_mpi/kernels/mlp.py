@@ -1,6 +1,7 @@
 """Calls csrc/mlp.c, which runs a whole model of MLPs, after checking what that code trusts."""
 
 import ctypes
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from ctypes import c_double, c_float, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
@@ -13,7 +14,11 @@ from ppg_mpi.kernels.buffers import aligned_zeros
 from ppg_mpi.kernels.encoder import is_plain
 
 MAX_DEPTH = 8  # As in mlp.c.
-WITH_POLICY, WITH_VALUE, DISTILS = 1, 2, 4  # Likewise: the losses.
+# The losses, as flags. The first three are as in mlp.c, and impala.py computes the last.
+WITH_POLICY = 1
+WITH_VALUE = 2
+DISTILS = 4
+WITH_CHANGE = 8
 ACTIVATIONS = {"tanh": 1, "relu": 2, "elu": 3, "silu": 4}
 
 
@@ -39,15 +44,15 @@ class _Model(ctypes.Structure):
 class LossSettings(ctypes.Structure):
     """The clips bound PPO's log ratio, and `log_cap` the log importance ratio; inf is none."""
 
-    _fields_ = _fields(
-        c_float, "clip_low clip_high log_cap entcoef kl_penalty vfcoef clip_value beta_clone vf_true_weight"
+    _fields_ = _fields(c_float, "clip_low clip_high log_cap entcoef kl_penalty vfcoef clip_value") + _fields(
+        c_float, "beta_clone vf_true_weight change_coef"
     )
 
 
 class Sums(ctypes.Structure):
     """The logged terms of the loss, over the steps of a minibatch."""
 
-    _fields_ = _fields(c_double, "entropy pg clipped kl capped value exact_kl aux_value")
+    _fields_ = _fields(c_double, "entropy pg clipped kl capped value exact_kl aux_value change")
 
 
 class Rollout(NamedTuple):
@@ -62,12 +67,15 @@ class Rollout(NamedTuple):
     advantage: Tensor
     value: Tensor
     target: Tensor
+    # Only an IMPALA model reads these two, and mlp.c does not know of them.
+    last_action: Tensor | None = None  # one-hot
+    change: Tensor | None = None
 
 
 Linear = tuple[Tensor, Tensor]  # A weight and its bias.
 
 
-class HeadCalls:
+class HeadCalls(ABC):
     """The heads and the losses, run from their weights' own memory. A subclass adds the encoders.
 
     Each call of `backward` overwrites `gradients`.
@@ -87,45 +95,69 @@ class HeadCalls:
         if log_std is not None:
             model.log_std, model.d_log_std = self._address(log_std, self._actions), self._gradient(log_std)
         self._model_address = ctypes.addressof(model)
-        self._backward = library.function(
-            "mlp_backward", c_int, *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_int, c_void_p
-        )
+        self._forward = library.function("mlp_forward", None, c_void_p, c_int64, *[c_void_p] * 4)
+        kinds = *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_int, c_float, c_void_p
+        self._backward = library.function("mlp_gradient", c_int, *kinds)
+
+    @abstractmethod
+    def forward(
+        self, obs: Tensor, mask: Tensor | None, last_action: Tensor | None, policy: bool, value: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The policy's output and the value, each None unless it is asked for."""
 
     def is_current(self) -> bool:
         """False once a tensor has moved to other memory."""
         return self._addresses == list(map(Tensor.data_ptr, self._tensors))
 
-    def checked(self, rollout: Rollout, losses: int) -> Rollout:
+    def checked_rollout(self, rollout: Rollout, losses: int) -> Rollout:
         """The rollout as `backward` needs it for these losses."""
         steps = rollout.obs.shape[:2]
         each, outputs = (*steps, self._actions), (*steps, self._actions * (1 + self._gaussian))
         mask, old_policy = rollout.mask, rollout.old_policy
         if losses & DISTILS and (old_policy is None or self._gaussian):
             raise ValueError("distilling needs a categorical old policy")
-        for_ppo = (one if losses & DISTILS else _checked(one, torch.float32, steps) for one in rollout[4:-1])
+        for_ppo = (one if losses & DISTILS else checked(one, torch.float32, steps) for one in rollout[4:8])
         return Rollout._make(
             [
                 self._checked_obs(rollout.obs),
-                None if mask is None else _checked(mask, torch.bool, each),
-                _checked(
-                    rollout.action, *((torch.float32, each) if self._gaussian else (torch.int64, steps))
-                ),
-                None if old_policy is None else _checked(old_policy, torch.float32, outputs),
+                None if mask is None else checked(mask, torch.bool, each),
+                checked(rollout.action, *((torch.float32, each) if self._gaussian else (torch.int64, steps))),
+                None if old_policy is None else checked(old_policy, torch.float32, outputs),
                 *for_ppo,
-                _checked(rollout.target, torch.float32, steps),
+                checked(rollout.target, torch.float32, steps),
+                rollout.last_action,
+                rollout.change,
             ]
         )
 
-    def backward(self, rollout: Rollout, steps: Tensor, settings: LossSettings, losses: int) -> Sums:
-        """Fill `gradients`, for the mean loss over some steps of a rollout that `checked` has returned."""
-        steps, sums = _checked(steps, torch.int64, steps.shape), Sums()
+    def backward(
+        self, rollout: Rollout, steps: Tensor, settings: LossSettings, losses: int, share: float
+    ) -> Sums:
+        """Fill `gradients` with that of `share` times the sum of the losses over some steps.
+
+        The rollout must come from `checked_rollout`. `steps` is a contiguous vector of indices into it.
+        """
+        if checked(steps, torch.int64, (len(steps),)) is not steps:
+            raise ValueError("the steps are not contiguous")
+        sums = Sums()
         addresses = (c_void_p * len(rollout))(*_addresses(rollout))
-        rows = rollout.target.numel(), steps.numel(), steps.data_ptr()
+        rows = rollout.target.numel(), len(steps), steps.data_ptr()
         if not self._backward(
-            self._model_address, ctypes.byref(settings), addresses, *rows, losses, ctypes.byref(sums)
+            self._model_address, ctypes.byref(settings), addresses, *rows, losses, share, ctypes.byref(sums)
         ):
             raise IndexError("The steps are not all in the rollout.")
         return sums
+
+    def _heads_forward(
+        self, obs: Tensor, mask: Tensor | None, policy: bool, value: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        sequences, length, *_ = obs.shape
+        mask = None if mask is None else checked(mask, torch.bool, (sequences, length, self._actions))
+        width = self._actions * (1 + self._gaussian)
+        policies = obs.new_empty(sequences, length, width, dtype=torch.float32) if policy else None
+        values = obs.new_empty(sequences, length, dtype=torch.float32) if value else None
+        self._forward(self._model_address, sequences * length, *_addresses((obs, mask, policies, values)))
+        return policies, values
 
     def _checked_obs(self, obs: Tensor) -> Tensor:
         return obs.contiguous()
@@ -142,7 +174,7 @@ class HeadCalls:
         return _Layer(inputs, outputs, *addresses, self._gradient(weight), self._gradient(bias))
 
     def _address(self, tensor: Tensor, *shape: int) -> int:
-        if _checked(tensor, torch.float32, shape) is not tensor:
+        if checked(tensor, torch.float32, shape) is not tensor:
             raise ValueError("a weight is not contiguous")
         self._tensors.append(tensor)
         self._kept.append(tensor.detach())
@@ -177,7 +209,7 @@ class MlpCalls(HeadCalls):
         if policy_columns is not None:
             first_sizes[0] = len(policy_columns)
             # A copy, so that the numbers stay as they were checked.
-            self._columns = _checked(policy_columns, torch.int64, (first_sizes[0],)).clone()
+            self._columns = checked(policy_columns, torch.int64, (first_sizes[0],)).clone()
             columns = self._columns.tolist()
             if len(towers) < 2 or len(set(columns) & set(range(self._inputs))) < len(columns):
                 raise ValueError("the policy needs a tower of its own, and columns of the observation")
@@ -190,25 +222,28 @@ class MlpCalls(HeadCalls):
             model.mean, model.std = (self._address(tensor, self._inputs) for tensor in normalizer[:2])
             model.limit = normalizer[2]
         self._make_scratch()
-        self._forward = library.function("mlp_forward", None, c_void_p, c_int64, *[c_void_p] * 4)
+        self._some_values = library.function("mlp_some_values", None, c_void_p, c_int64, *[c_void_p] * 3)
 
-    def forward(self, obs: Tensor, mask: Tensor | None, policy: bool, value: bool) -> tuple[Any, Any]:
-        """The policy's output and the value, each None unless it is asked for."""
-        sequences, length, _ = shape = obs.shape
+    def forward(
+        self, obs: Tensor, mask: Tensor | None, last_action: Tensor | None, policy: bool, value: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        return self._heads_forward(self._checked_obs(obs), mask, policy, value)
+
+    def some_values(self, obs: Tensor, wanted: Tensor) -> Tensor:
+        """The value where it is `wanted`, and 0 elsewhere. The other observations cost no time."""
         obs = self._checked_obs(obs)
-        mask = None if mask is None else _checked(mask, torch.bool, (sequences, length, self._actions))
-        policies = obs.new_empty(sequences, length, self._actions * (1 + self._gaussian)) if policy else None
-        values = obs.new_empty(shape[:2]) if value else None
-        self._forward(self._model_address, sequences * length, *_addresses((obs, mask, policies, values)))
-        return policies, values
+        wanted = checked(wanted, torch.bool, obs.shape[:2])
+        values = obs.new_empty(wanted.shape)
+        self._some_values(self._model_address, wanted.numel(), *_addresses((obs, wanted, values)))
+        return values
 
     def _checked_obs(self, obs: Tensor) -> Tensor:
-        return _checked(obs, torch.float32, (*obs.shape[:2], self._inputs))
+        return checked(obs, torch.float32, (*obs.shape[:2], self._inputs))
 
 
-def _checked(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+def checked(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     if not is_plain(tensor, dtype) or tensor.shape != shape:
-        raise ValueError(f"the fused MLP needs a {dtype} tensor of shape {tuple(shape)} on the CPU")
+        raise ValueError(f"the kernel needs a {dtype} tensor of shape {tuple(shape)} on the CPU")
     return tensor.contiguous()
 
 

@@ -37,9 +37,9 @@ def backward(
     logits_grad: Tensor,
     value_grad: Tensor,
 ) -> None:
-    run = library.function("vtrace_backward", None, *[c_void_p] * 6, *[c_float] * 3, *_SIZES)
-    addresses = _addresses(target_logits, action, weight, notes, logits_grad, value_grad)
-    run(*addresses, *map(float, upstream), *_sizes(target_logits))
+    run = library.function("vtrace_gradient", None, *[c_void_p] * 9, *_SIZES)
+    addresses = _addresses(target_logits, action, weight, notes, logits_grad, value_grad, *upstream)
+    run(*addresses, *_sizes(target_logits))
 
 
 def _addresses(*tensors: Tensor | None) -> list[int | None]:

@@ -1,4 +1,4 @@
-"""Running the model without gradient, on inputs of any size."""
+"""Running a model without gradient, on inputs of any size."""
 
 from collections.abc import Iterable, Set
 from typing import Any
@@ -6,40 +6,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppg_mpi.machine.kernels import Kernels
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.fused import OUTPUTS
-from ppg_mpi.models.phasic import ABSENT, Inputs, Outputs, PhasicValueModel
+from ppg_mpi.models.fused import OUTPUTS, FusedMlp, FusedModel, fused_form
+from ppg_mpi.models.phasic import ABSENT, VALUE, Inputs, Outputs, PhasicValueModel
 
 
-def infer(model: PhasicValueModel, inputs: Inputs, wanted: Set[str], runtime: Runtime) -> Outputs:
-    """The model's outputs, on the device."""
-    if (fused := runtime.fused_mlp) and fused.model is model and wanted <= OUTPUTS:
-        runtime.world.tick()
-        return fused.run(inputs, wanted)
-    return _infer_in_passes(model, inputs, wanted, runtime)
+class Inference:
+    """Call it as `model.run`. Each one has scratch memory of its own, so two can run at the same time."""
+
+    def __init__(self, model: PhasicValueModel, runtime: Runtime, may_fuse: bool = True) -> None:
+        self._may_fuse = may_fuse
+        self.model = model
+        self._runtime = runtime
+        self._kernels: Kernels | None = None  # The choice for which `_fused` was made.
+        self._fused: FusedModel[Any] | None = None
+
+    def __call__(self, inputs: Inputs, wanted: Set[str]) -> Outputs:
+        runtime = self._runtime
+        fused = self._fused_form() if wanted <= OUTPUTS else None
+        sequences, length, *_ = inputs.obs.shape
+        # The fused MLP cuts any batch into blocks by itself.
+        if sequences * length <= runtime.micro_batch or isinstance(fused, FusedMlp):
+            runtime.world.tick()
+            return fused.run(inputs, wanted) if fused else self._in_torch(inputs, wanted)
+
+        tensors = [inputs.obs, inputs.mask, inputs.state, inputs.done]
+        if not self.model.recurrent_size:  # Then a pass need not hold whole sequences.
+            tensors = [one if one is None else one.flatten(0, 1).unsqueeze(1) for one in tensors]
+        parts = []
+        for rows in runtime.micro_batches(*tensors[0].shape[:2]):
+            part = Inputs(*(one if one is None else one[rows] for one in tensors))
+            parts.append(fused.run(part, wanted) if fused else self._in_torch(part, wanted))
+        return Outputs(*(_joined(column, sequences, length) for column in zip(*parts, strict=True)))
+
+    def value_where(self, inputs: Inputs, wanted: Tensor) -> Tensor:
+        """The value where `wanted` is true, and 0 elsewhere. The other observations may hold anything."""
+        fused = self._fused_form()
+        if isinstance(fused, FusedMlp):
+            return fused.calls.some_values(inputs.obs, wanted)
+        return self(inputs, VALUE).value.where(wanted, 0)
+
+    def _fused_form(self) -> FusedModel[Any] | None:
+        if self._kernels is not self._runtime.kernels:
+            self._kernels = self._runtime.kernels
+            self._fused = fused_form(self.model) if self._may_fuse and self._kernels.acting.fused else None
+        return self._fused
+
+    @torch.no_grad()
+    def _in_torch(self, inputs: Inputs, wanted: Set[str]) -> Outputs:
+        tensors = inputs.obs, inputs.mask, inputs.state, inputs.done
+        return self.model.run(Inputs(*(one if one is None else aligned(one) for one in tensors)), wanted)
 
 
-@torch.no_grad()
-def _infer_in_passes(model: PhasicValueModel, inputs: Inputs, wanted: Set[str], runtime: Runtime) -> Outputs:
-    def run(tensors: Iterable[Any]) -> Outputs:
-        return model.run(
-            Inputs(*(ABSENT if one is None else copy_to(one, runtime.device) for one in tensors)), wanted
-        )
-
-    shape, tensors = inputs.obs.shape[:2], [inputs.obs, inputs.mask, inputs.state, inputs.done]
-    if shape.numel() <= runtime.micro_batch:
-        runtime.world.tick()
-        return run(tensors)
-    if not model.state_size:  # Then a pass need not hold whole sequences.
-        tensors = [one if one is None else one.flatten(0, 1).unsqueeze(1) for one in tensors]
-    passes = runtime.micro_batches(*tensors[0].shape[:2])
-    parts = [run(one if one is None else one[rows] for one in tensors) for rows in passes]
-    joined = [None if column[0] is None else torch.cat(column) for column in zip(*parts, strict=True)]
-    return Outputs(*(ABSENT if one is None else one.view(*shape, *one.shape[2:]) for one in joined))
+def aligned(tensor: Tensor) -> Tensor:
+    """On a CPU, a matrix product's rounding can depend on where in memory its input starts. A copy always
+    starts on 64 bytes, whichever rank holds the worker.
+    """
+    return tensor.clone() if tensor.is_cpu and tensor.is_floating_point() else tensor
 
 
-def copy_to(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda":
-        # Through pinned memory, so that the host need not wait for the device.
-        return tensor if tensor.is_cuda else tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.clone() if tensor.is_floating_point() else tensor
+def _joined(parts: Iterable[Any], sequences: int, length: int) -> Tensor:
+    first, *others = parts
+    return ABSENT if first is None else torch.cat([first, *others]).view(sequences, length, *first.shape[2:])

@@ -1,79 +1,166 @@
-"""Where a run's kernels are chosen: native code where it can run, else plain torch.
+"""The one place where a run's kernels are chosen: native code where it can run, and otherwise plain torch."""
 
-Nothing else turns a kernel on. Runtime leaves one for torch if an extension's loss, a user's hook on the
-model or a resumed run needs that.
-"""
-
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ppg_mpi.config import Config
-from ppg_mpi.envs import ActionSpec, ObservationSpec
+from ppg_mpi.envs import ObservationSpec
 from ppg_mpi.errors import InputError
-from ppg_mpi.kernels import encoder, library, mlp, vtrace
+from ppg_mpi.kernels import library, vtrace
 from ppg_mpi.models.build import BUILT_IN_ENCODERS, encoder_name
+from ppg_mpi.models.fused import fused_form, users_code_in
+from ppg_mpi.models.impala import ImpalaEncoder
+from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian
 
 MOST_MLP_WEIGHTS = 2**20  # Above this the products outweigh torch's fixed costs, and torch's are faster.
 
 
-class Kernels(NamedTuple):
-    encoder: str  # "fused" or "torch"
+@dataclass(frozen=True)
+class Choice:
+    """How one piece of work runs."""
+
     why_not_fused: str | None
-    vtrace: str | None  # likewise; None if the run has no V-trace
+
+    @property
+    def fused(self) -> bool:
+        return self.why_not_fused is None
+
+    @property
+    def kernel(self) -> str:
+        return "fused" if self.fused else "torch"
+
+    def describe(self, plain: str = "torch") -> str:
+        return "fused" if self.fused else f"{plain} ({self.why_not_fused})"
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """A choice for each piece of work. Work that the run does not have is None."""
+
+    encoder: Choice  # If it is fused, Adam's step and the targets of `change_coef` are in C too.
+    acting: Choice  # The whole model, heads included, in any pass without a gradient.
+    policy_update: Choice  # A fused update is training/fused_update.py, and the other is autograd.
+    aux_update: Choice | None
+    recurrent: Choice | None
+    vtrace: Choice | None
 
 
 def choose_kernels(
-    config: Config, observation: ObservationSpec, action: ActionSpec, device: torch.device
+    config: Config,
+    model: PhasicValueModel,
+    observation: ObservationSpec,
+    extension_changes_updates: bool,
+    began_with: Mapping[str, Any],
 ) -> Kernels:
+    """Each choice takes the first reason against the kernel, if there is one.
+
+    Args:
+        began_with: what a resumed run's checkpoint says of its kernels. It stays on torch if it began there,
+            since a kernel rounds differently.
+    """
+    device = next(model.parameters()).device
     name = encoder_name(config, observation)
-    why_not = _first(
-        (config.kernel == "torch", "kernel=torch was asked for"),
-        (device.type != "cpu", "the fused kernels are for CPUs"),
-        (name not in BUILT_IN_ENCODERS, "a custom encoder has no fused form"),
-        (config.precision == "bf16", "the fused kernels are float32"),
-        (config.compile, "compile was asked for"),
-    ) or (
-        _why_not_mlp(config, observation, action) if name == "mlp" else _why_not_impala(config, observation)
+
+    def asked_for(key: str) -> str | None:
+        return _first(
+            (config.kernel == "torch", "kernel=torch was asked for"),
+            (config.kernel == "auto" and began_with.get(key) == "torch", "the run began on torch"),
+        )
+
+    no_c = _first((device.type != "cpu", "the fused kernels are for CPUs")) or library.why_unavailable()
+    extension = _first((extension_changes_updates, "an extension's loss or augment runs on torch"))
+    encoder = (
+        asked_for("kernel")
+        or no_c
+        or _first(
+            (name not in BUILT_IN_ENCODERS, "a custom encoder has no fused form"),
+            (config.precision == "bf16", "the fused kernels are float32"),
+            (config.compile, "compile was asked for"),
+            (torch.is_autocast_enabled("cpu"), "the fused kernels are float32, but autocast is on"),
+        )
     )
-    for_vtrace = _choose_for_vtrace(config, action, device)
-    if config.kernel == "fused" and why_not and for_vtrace is None:
-        raise InputError(f"kernel=fused cannot be used: {why_not}. Set kernel=auto.")
-    return Kernels("torch" if why_not else "fused", why_not, for_vtrace)
+    if encoder is None:
+        library.instruction_set()  # A bad PPG_MPI_ISA should stop a run now, not at its first step.
+    if name == "mlp":  # Its kernel is the whole model, or nothing.
+        encoder = encoder or _why_not_mlp(config, model, observation) or extension or _why_not_whole(model)
+        acting = encoder
+    else:
+        encoder = encoder or _why_not_impala(model, observation)
+        acting = encoder or _why_not_whole(model)
+
+    is_discrete = type(model.distribution) is Categorical
+    update = acting or extension
+    policy_update = update or _first((config.objective != "ppo", "the fused update has only PPO's loss"))
+    aux_update = update or _first((not is_discrete, "the fused auxiliary loss takes Discrete actions"))
+    recurrent = asked_for("recurrent_kernel") or no_c
+    for_vtrace = None
+    if config.objective == "vtrace":
+        no_pass = None
+        if is_discrete and config.kernel != "torch":  # On a GPU, asking compiles it.
+            no_pass = vtrace.why_unavailable(*[torch.empty(0, dtype=torch.float32, device=device)] * 3)
+        _require_if_asked_for(config, no_pass)
+        continuous = _first((not is_discrete, "the fused V-trace takes Discrete actions"))
+        for_vtrace = Choice(asked_for("vtrace_kernel") or continuous or no_pass)
+    else:
+        _require_if_asked_for(config, encoder)
+
+    return Kernels(
+        encoder=Choice(encoder),
+        acting=Choice(acting),
+        policy_update=Choice(policy_update),
+        aux_update=Choice(aux_update) if config.has_aux_phase else None,
+        recurrent=Choice(recurrent) if model.recurrent_size else None,
+        vtrace=for_vtrace,
+    )
 
 
 def _first(*reasons: tuple[object, str]) -> str | None:
     return next((reason for holds, reason in reasons if holds), None)
 
 
-def _why_not_impala(config: Config, observation: ObservationSpec) -> str | None:
+def _require_if_asked_for(config: Config, why_not: str | None) -> None:
+    if config.kernel == "fused" and why_not:
+        raise InputError(f"kernel=fused cannot be used: {why_not}. Set kernel=auto.")
+
+
+def _why_not_impala(model: PhasicValueModel, observation: ObservationSpec) -> str | None:
     images = [part.image for part in observation.parts if part.image] or [observation]
     if any(image.dtype != "uint8" for image in images):
         return "the fused encoder takes uint8 frames"
-    return next(filter(None, (encoder.why_not_covered(image.shape, config.chans) for image in images)), None)
+    try:
+        for module in model.modules():
+            if isinstance(module, ImpalaEncoder):
+                kernel, weights = module.on_kernel()
+                kernel.checked(weights)
+    except ValueError as reason:
+        return str(reason)
+    return None
 
 
-def _why_not_mlp(config: Config, observation: ObservationSpec, action: ActionSpec) -> str | None:
-    weights = sum(a * b for a, b in pairwise([observation.shape[0], *config.hidden_sizes]))
-    why_not = _first(
-        (config.recurrent != "none", "the fused MLP has no memory"),
+def _why_not_mlp(config: Config, model: PhasicValueModel, observation: ObservationSpec) -> str | None:
+    weights = sum(weight.numel() for weight in model.policy_encoder.parameters() if weight.ndim > 1)
+    return _first(
         (observation.kind != "vector", "the fused MLP takes no images"),
-        (action.kind not in ("discrete", "box"), "the fused MLP takes Discrete and Box actions"),
         ((config.threads or 1) > 1, "the fused MLP uses one thread"),
-        (len(config.hidden_sizes) > mlp.MAX_DEPTH or weights > MOST_MLP_WEIGHTS, "the MLP is large"),
+        (weights > MOST_MLP_WEIGHTS, "the MLP is large"),
     )
-    if not (why_not or library.why_unavailable()):
-        library.instruction_set()  # A bad PPG_MPI_ISA should stop a run now, not at its first step.
-    return why_not or library.why_unavailable()
 
 
-def _choose_for_vtrace(config: Config, action: ActionSpec, device: torch.device) -> str | None:
-    if config.objective != "vtrace":
-        return None
-    if config.kernel == "torch" or action.kind != "discrete":
-        return "torch"
-    why_not = vtrace.why_unavailable(*[torch.empty(0, dtype=torch.float32, device=device)] * 3)
-    if config.kernel == "fused" and why_not:
-        raise InputError(f"kernel=fused cannot be used: {why_not}. Set kernel=auto.")
-    return "torch" if why_not else "fused"
+def _why_not_whole(model: PhasicValueModel) -> str | None:
+    """Why C cannot run the whole model, from the observations to the heads."""
+    has_kernel = type(model.distribution) in (Categorical, DiagonalGaussian)
+    reason = users_code_in(model) or _first(
+        (model.recurrent_size, "the fused model does not support recurrent policies"),
+        (not has_kernel, "the fused model takes Discrete and Box actions"),
+    )
+    if reason:
+        return reason
+    try:
+        fused_form(model)
+    except ValueError as misfit:
+        return str(misfit)
+    return None

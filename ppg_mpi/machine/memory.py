@@ -25,19 +25,28 @@ WORKING_BYTES = 500_000_000
 # The share of free memory that `auto` spends on frames. Rendering them again costs a CPU run a few per cent,
 # but would leave a GPU waiting.
 SHARE_FOR_FRAMES = {"cpu": 0.25, "cuda": 0.8}
+DEVICE_SHARE = 0.4  # Of a GPU's memory, for frames. A pass through the model may take half.
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    keep_frames: bool
+    frames: str  # Where the observations that later phases read lie: "device", "host" or "replay".
     needed: int  # bytes a rank, on top of what it holds at the start
     available: int
 
 
 def plan_memory(
-    config: Config, envs: VecEnv, local_workers: int, device: str, available: int, keep: int = 0
+    config: Config,
+    envs: VecEnv,
+    local_workers: int,
+    device: str,
+    available: int,
+    keep: int = 0,
+    device_bytes: int = 0,
 ) -> MemoryPlan:
-    """`keep` is how many iterations an extension's phases look back."""
+    """`keep` is how many iterations an extension's phases look back. `device_bytes` is a rank's share of a
+    GPU's memory.
+    """
     replayable = isinstance(envs, Replayable)
     if config.aux_store == "replay" and (config.has_aux_phase or keep) and not replayable:
         raise InputError(
@@ -56,10 +65,11 @@ def plan_memory(
         )
     iterations = math.ceil(config.interacts_total / (steps * (config.workers or 1)))
     stored = min(max(config.n_pi * config.has_aux_phase, keep), iterations)
-    if keep:  # Then a rollout is kept whole, with the behaviour policy and the observations that follow it.
+    if keep:  # Then a rollout is kept whole, with the behaviour policy and the episodes' last observations.
         rest += (
             steps * 8 * (sum(envs.action_spec.choices) + 2 * envs.action_spec.numbers)
-            + 2 * frames // config.nstep
+            + frames // config.nstep
+            + frames * (not replayable)
         )
     waiting = config.staleness + 1
     model = _model_bytes(config, spec)
@@ -86,7 +96,10 @@ def plan_memory(
         raise InputError(
             f"This run needs about {gigabytes(needed)} a rank, and {gigabytes(available)} is free. {fix}."
         )
-    return MemoryPlan(keep_frames, needed, available)
+    if not keep_frames:
+        return MemoryPlan("replay", needed, available)
+    fits = device == "cpu" or local_workers * (stored + waiting) * frames <= DEVICE_SHARE * device_bytes
+    return MemoryPlan("device" if fits else "host", needed, available)
 
 
 def _model_bytes(config: Config, spec: ObservationSpec) -> int:

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 
 from ppg_mpi.config import Config
-from ppg_mpi.envs import ActionSpec, ObservationSpec
-from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.envs import ObservationSpec
+from ppg_mpi.errors import SharedError
 from ppg_mpi.kernels import threads as kernel_threads
-from ppg_mpi.machine.kernels import choose_kernels
+from ppg_mpi.machine.kernels import Kernels, choose_kernels
 from ppg_mpi.machine.memory import frames_that_fit, keep_freed_memory
 from ppg_mpi.machine.stopwatch import Stopwatch
-from ppg_mpi.models.build import IMPALA_ENCODERS, encoder_name
-from ppg_mpi.models.fused import FusedMlp
+from ppg_mpi.models.build import BUILT_IN_ENCODERS, IMPALA_ENCODERS, encoder_name
+from ppg_mpi.models.fused import outline, users_code_in
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.models.recurrent import RecurrentCore
 from ppg_mpi.parallel.launcher import abort
 from ppg_mpi.parallel.world import World
 
@@ -39,28 +40,60 @@ class Runtime:
     of ranks.
     """
 
+    kernels: Kernels  # `start` sets these two.
+    has_users_model: bool  # Whether calling the model runs a user's code, which may draw random numbers.
+
     def __init__(
-        self,
-        config: Config,
-        world: World,
-        observation: ObservationSpec,
-        action: ActionSpec,
-        device: torch.device,
-        cores: int,
+        self, config: Config, world: World, observation: ObservationSpec, device: torch.device, cores: int
     ) -> None:
-        self.world, self.device, self.cores = world, device, cores
-        self._config = config
+        self.world = world
+        self.device = device
+        self.cores = cores
         self.stopwatch = Stopwatch()
-        self._must_fuse = config.kernel == "fused"
-        self._impala_encoders: weakref.WeakSet[ImpalaEncoder] = weakref.WeakSet()
-        self.fused_mlp: FusedMlp | None = None
         self.encoder = encoder_name(config, observation)
-        self.kernel, self.why_not_fused, self.vtrace_kernel = choose_kernels(
-            config, observation, action, device
-        )
-        self.threads = config.threads or self._suitable_threads()
-        self.micro_batch = config.micro_batch or self._suitable_micro_batch(config, observation)
+        self.threads = 1
+        self.fuses_frames = False
+        self._config = config
+        self._observation = observation
+        self._models: weakref.WeakSet[PhasicValueModel] = (
+            weakref.WeakSet()
+        )  # The trained one, and its copies.
+        self._began_with: dict[str, Any] = {}
         keep_freed_memory()
+
+    def start(self, model: PhasicValueModel, extension_changes_updates: bool) -> None:
+        """Choose the kernels for the model that is trained, and the threads and micro-batch to suit them."""
+        self._model = model
+        self._extension_changes_updates = extension_changes_updates
+        self._choose()
+        # A checkpoint records these, and not what a user's passing hook on the model makes of them.
+        self.first_kernels = self.kernels
+        self.fuses_frames = self.kernels.encoder.fused and self.encoder in IMPALA_ENCODERS
+        self.threads = self._config.threads or self._suitable_threads()
+        self.micro_batch = self._config.micro_batch or self._suitable_micro_batch()
+
+    def follow_model(self) -> None:
+        """Choose again if the model's user has changed it, for instance by putting a hook on a layer."""
+        if outline(self._model) != self._outline:
+            self._choose()
+
+    def _choose(self) -> None:
+        self.kernels = choose_kernels(
+            self._config, self._model, self._observation, self._extension_changes_updates, self._began_with
+        )
+        self.has_users_model = users_code_in(self._model) is not None
+        self._outline = outline(self._model)
+        for model in self._models:
+            self._set_kernels(model)
+
+    def _set_kernels(self, model: PhasicValueModel) -> None:
+        for module in model.modules():
+            if isinstance(module, RecurrentCore) and self.kernels.recurrent:
+                module.kernel = self.kernels.recurrent.kernel
+            # A user's own function has chosen for the encoders that it made.
+            elif isinstance(module, ImpalaEncoder) and self.encoder in BUILT_IN_ENCODERS:
+                # With `auto`, it can still take the float frames that an extension may give it.
+                module.kernel = self._config.kernel if self.kernels.encoder.fused else "torch"
 
     @property
     def on_gpu(self) -> bool:
@@ -74,9 +107,12 @@ class Runtime:
         """The threads for torch's own operations. Beside the fused encoder, all others work in the kernel."""
         return 1 if self.fuses_frames else self.threads
 
-    @property
-    def fuses_frames(self) -> bool:
-        return self.kernel == "fused" and self.encoder in IMPALA_ENCODERS
+    def device_bytes(self) -> int:
+        """This rank's share of its GPU's memory; 0 on a CPU."""
+        if self.device.type != "cuda":
+            return 0
+        sharing = math.ceil(self.world.local_size / torch.cuda.device_count())
+        return torch.cuda.get_device_properties(self.device).total_memory // sharing
 
     def _suitable_threads(self) -> int:
         # An MLP's operations are over before a second thread has woken up.
@@ -86,13 +122,13 @@ class Runtime:
         # can only ever have one rank.
         return self.cores if self.fuses_frames or self._config.workers == 1 else 1
 
-    def _suitable_micro_batch(self, config: Config, observation: ObservationSpec) -> int:
+    def _suitable_micro_batch(self) -> int:
+        config = self._config
+        observation = self._observation
         if observation.kind == "vector":
             return GPU_VECTORS if self.device.type == "cuda" else VECTORS
         if self.device.type == "cuda":
-            sharing = math.ceil(self.world.local_size / torch.cuda.device_count())
-            room = torch.cuda.get_device_properties(self.device).total_memory // sharing
-            return frames_that_fit(config, observation, room, GPU_FRAMES)
+            return frames_that_fit(config, observation, self.device_bytes(), GPU_FRAMES)
         if self.fuses_frames:
             fitting = frames_that_fit(config, observation, FUSED_ROOM, FUSED_FRAMES)
             return max(FEWEST_FUSED_FRAMES, fitting - fitting % 32)
@@ -104,56 +140,51 @@ class Runtime:
             if self._config.compile and encoder is not None:
                 # With dynamic shapes, which code runs would depend on the calls so far, and so on resuming.
                 encoder.compile(dynamic=False)
-        impala_encoders = [module for module in model.modules() if isinstance(module, ImpalaEncoder)]
-        self._impala_encoders.update(impala_encoders)
         if self.on_gpu:
             # The frames are channels-last, and cuDNN would convert weights of another layout at every call.
-            for encoder in impala_encoders:
-                encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            for module in model.modules():
+                if isinstance(module, ImpalaEncoder):
+                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._models.add(model)
+        if hasattr(self, "kernels"):
+            self._set_kernels(model)
         return model.to(self.device)
+
+    def rounding(self) -> dict[str, Any]:
+        """The choices that change the rounding, as a checkpoint records them."""
+        kernels = self.first_kernels
+        return {
+            "device": self.device.type,
+            "threads": self.threads,
+            "kernel": kernels.encoder.kernel,
+            "vtrace_kernel": kernels.vtrace and kernels.vtrace.kernel,
+            "recurrent_kernel": kernels.recurrent and kernels.recurrent.kernel,
+            "micro_batch": self.micro_batch,
+            "compile": self._config.compile,
+        }
 
     def continue_as(self, machine: dict[str, Any]) -> dict[str, Any]:
         """Round as the run that stored `machine` did: take its kernels, torch threads and micro-batch, except
-        where the user gave a setting. Returns the stored entries that show in the bits and still differ.
+        where the user gave a setting. Returns the stored entries that change the rounding and still differ.
         """
-        if machine.get("device", self.device.type) != self.device.type:
+        if machine["device"] != self.device.type:
             return {"device": machine["device"]}
         if self.on_gpu:
             return {}  # A GPU repeats no bits anyway, and its micro-batch must fit today's card.
         config = self._config
-        # Torch can always replace a kernel. The reverse is never needed: `auto` has fused all that it can.
-        if config.kernel == "auto" and machine.get("vtrace_kernel") == "torch":
-            self.vtrace_kernel = "torch"
-        if config.kernel == "auto" and machine.get("kernel") == "torch" and self.kernel == "fused":
-            self.kernel, self.why_not_fused = "torch", "the run began on torch"
-            for encoder in self._impala_encoders:
-                encoder.kernel = "torch"
-        now: dict[str, Any] = {"kernel": self.kernel, "vtrace_kernel": self.vtrace_kernel}
-        now["compile"] = config.compile
+        self._began_with = machine
+        self.start(self._model, self._extension_changes_updates)
+        compared = ["kernel", "vtrace_kernel", "recurrent_kernel", "compile"]
         # Another kernel's threads and micro-batch would bring back no bits, and could cost speed or memory.
-        if machine.get("kernel", self.kernel) == self.kernel:
-            now["micro_batch"] = self.micro_batch = (
-                config.micro_batch or machine.get("micro_batch") or self.micro_batch
-            )
-            if self.kernel == "torch":
-                now["threads"] = self.threads = config.threads or machine.get("threads") or self.threads
-        return {name: machine[name] for name, value in now.items() if machine.get(name, value) != value}
-
-    def leave_fused_mlp(self, reason: str) -> None:
-        if self.encoder == "mlp" and self.kernel == "fused":
-            if self._must_fuse:
-                raise InputError(f"kernel=fused cannot be used: {reason}. Set kernel=auto.")
-            self.kernel, self.why_not_fused = "torch", reason
-
-    def fuse(self, model: PhasicValueModel) -> None:
-        """Set `fused_mlp` for the model as it is now. Between iterations, its user may have changed it."""
-        self.fused_mlp = None
-        if self.encoder == "mlp" and self.kernel == "fused":
-            try:
-                self.fused_mlp = FusedMlp(model)
-            except ValueError as reason:
-                if self._must_fuse:
-                    raise InputError(f"kernel=fused cannot be used: {reason}. Set kernel=auto.") from None
+        if machine["kernel"] == self.kernels.encoder.kernel:
+            self.micro_batch = config.micro_batch or machine["micro_batch"] or self.micro_batch
+            compared.append("micro_batch")
+            if not self.kernels.encoder.fused:
+                self.threads = config.threads or machine["threads"] or self.threads
+                compared.append("threads")
+        now = self.rounding()
+        # None says that the run did not record it.
+        return {name: machine[name] for name in compared if machine[name] not in (None, now[name])}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -190,14 +221,15 @@ class Runtime:
                 abort(message)
             raise SharedError(message) from None
 
-    def finish_queued_work(self) -> None:
-        """Wait for the GPU, so that the stopwatch does not charge its queued work to whatever comes next."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-
-    def tensor(self, array: np.ndarray) -> Tensor:
-        """A copy of the array on the device, in its own dtype."""
-        return torch.tensor(array, device=self.device)
+    def tensor(self, array: Any) -> Tensor:
+        """An array or a tensor on the model's device. It may share its memory with the original."""
+        tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+        if self.device.type == "cpu":
+            return tensor
+        if self.device.type == "cuda" and tensor.is_cpu:
+            # Through pinned memory, so that the host need not wait for the device.
+            return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
 
     def micro_batches(self, sequences: int, length: int) -> Iterator[slice]:
         """Cut `sequences` of `length` steps into passes through the model. Each resets the timeout."""

@@ -33,23 +33,23 @@ def build_model(
     action: ActionSpec,
     *,
     encoder: EncoderFunction | None = None,
-    kernel: str = "auto",
     seed: int = 0,
 ) -> PhasicValueModel:
     """A new model on the CPU. `encoder` takes the place of `config.encoder`."""
-    is_plain_image = observation.kind == "image" and not observation.brightest
     is_impala = encoder is None and encoder_name(config, observation) in IMPALA_ENCODERS
     for name in ("change_coef", "last_action"):
-        if getattr(config, name) and not (is_plain_image and is_impala and action.kind == "discrete"):
+        if getattr(config, name) and not (
+            observation.kind == "image" and is_impala and action.kind == "discrete"
+        ):
             raise InputError(
-                f"{name} needs an IMPALA encoder on one image that spans 0 to 255, or 0 to 1, and Discrete "
-                f"actions, which this run of {config.env_name} lacks. Set {name}=0."
+                f"{name} needs an IMPALA encoder on one image, and Discrete actions, which this run of "
+                f"{config.env_name} lacks. Set {name}=0."
             )
     actions = action.sizes[0] if config.last_action else 0
     seen, columns = observation.for_policy(config.critic_obs)
-    make_encoder, privileged = _encoder_maker(config, seen, encoder, kernel, actions), None
+    make_encoder, privileged = _encoder_maker(config, seen, encoder, actions), None
     if columns is not None:
-        for_value, names = _encoder_maker(config, observation, encoder, kernel), [p.name for p in seen.parts]
+        for_value, names = _encoder_maker(config, observation, encoder), [p.name for p in seen.parts]
         is_named = observation.kind == "named"
         privileged = Privileged(
             for_value, None if is_named else torch.tensor(columns), names if is_named else None
@@ -110,7 +110,6 @@ def _encoder_maker(
     config: Config,
     observation: ObservationSpec,
     function: EncoderFunction | None,
-    kernel: str,
     actions: int = 0,
 ) -> Callable[[], nn.Module]:
     name = encoder_name(config, observation)
@@ -133,7 +132,6 @@ def _encoder_maker(
             **sizes,
             pool=name != "impala",
             peaks=name == "impala-peak",
-            kernel=kernel,
             actions=actions,
         )
     # An MLP or a recurrent core follows an IMPALA encoder, whose features are unbounded.

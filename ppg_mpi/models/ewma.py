@@ -14,14 +14,15 @@ class EwmaModel:
     def __init__(self, source: PhasicValueModel, decay: float) -> None:
         self.source, self.decay = source, decay
         self.model = frozen_copy(source)
-        self.total_weight = 1.0
+        # A tensor, so that an update holds no number that changes on the host.
+        self.total_weight = source.policy_head.weight.new_ones((), dtype=torch.float64)
 
     @torch.no_grad()
     def update(self) -> None:
         """mean <- (d W mean + weights) / (d W + 1), then W <- d W + 1."""
-        self.total_weight = self.decay * self.total_weight + 1
+        share = self.total_weight.mul_(self.decay).add_(1).reciprocal().float()
         for mean, weight in zip(self.model.parameters(), self.source.parameters(), strict=True):
-            mean.lerp_(weight, 1 / self.total_weight)
+            mean.lerp_(weight, share)
 
     def copy_buffers(self) -> None:
         for ours, theirs in zip(self.model.buffers(), self.source.buffers(), strict=True):
@@ -29,11 +30,11 @@ class EwmaModel:
 
     def reset(self) -> None:
         self.model.load_state_dict(self.source.state_dict())
-        self.total_weight = 1.0
+        self.total_weight.fill_(1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": weights_of(self.model), "total_weight": self.total_weight}
+        return {"weights": weights_of(self.model), "total_weight": float(self.total_weight)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["weights"])
-        self.total_weight = state["total_weight"]
+        self.total_weight.fill_(state["total_weight"])

@@ -167,9 +167,6 @@ class ImpalaEncoder(nn.Module):
         return [getattr(self, f"stack{index}") for index in range(len(self.chans))]
 
 
-MODULES = {ImpalaEncoder, _Stack, _Block, nn.Conv2d}  # beside nn.Linear, all that it is made of
-
-
 def _cannot_fuse(reason: object) -> ValueError:
     return ValueError(f"kernel='fused' cannot run: {reason}. kernel='auto' falls back on torch.")
 

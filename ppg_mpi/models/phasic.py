@@ -1,6 +1,7 @@
 """The policy, its auxiliary value head and the value function (arXiv 2009.04416)."""
 
 from collections.abc import Callable, Collection, Set
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,8 +28,8 @@ class Inputs:
 
     obs: Tensor
     mask: Tensor = ABSENT  # which choices are legal
-    # A model's memory, (sequence, K, size): before each of K equal spans of time. None is zeros. If it is the
-    # last action, it is one-hot, and there for every step.
+    # (sequence, K, size): the state before each of K equal spans of time. None is zeros. It holds the
+    # recurrent cores' states, and then the last action, one-hot. With a last action, each step is a span.
     state: Tensor = ABSENT
     done: Tensor = ABSENT  # true on an episode's last step, after which the state is cleared
 
@@ -108,15 +109,16 @@ class PhasicValueModel(nn.Module):
             features = value_features = self.policy_core.outsize
             self.state_size = self.policy_core.state_size * (1 + (arch == "dual"))
         self.reads_last_action = last_action
+        self.recurrent_size = self.state_size  # The part of the state that belongs to the cores.
         if last_action:
-            self.state_size = self.distribution.size
+            self.state_size += self.distribution.size
         self.policy_head = normed(nn.Linear(features, self.distribution.size), HEAD_NORM)
         self.value_head = normed(nn.Linear(value_features, 1), HEAD_NORM)
         self.aux_value_head = normed(nn.Linear(features, 1), HEAD_NORM)
         gaussian = self.distribution.numbers if isinstance(self.distribution, Mixed) else self.distribution
         continuous = isinstance(gaussian, DiagonalGaussian)
         self.log_std = nn.Parameter(torch.full((gaussian.size,), float(log_std_init))) if continuous else None
-        # For training/picture_change.py: an output for each action, and one that is added to them all.
+        # For `change_coef`: an output for each action, and one that is added to them all.
         self.change_head = (
             normed(nn.Linear(map_channels, self.distribution.size + 1), HEAD_NORM) if map_channels else None
         )
@@ -126,17 +128,20 @@ class PhasicValueModel(nn.Module):
         rows: Tensor = next(iter(inputs.obs.values())) if isinstance(inputs.obs, dict) else inputs.obs
         shape, obs = rows.shape[:2], self._for_encoders(inputs.obs)
         states = self._first_states(inputs, rows)
-        found, more = {}, {}
+        found = {}
+        more: dict[str, Any] = {}
         if self.reads_last_action and inputs.state is not None:
-            more["last_action"] = inputs.state.flatten(0, 1)
+            more["last_action"] = inputs.state[..., self.recurrent_size :].flatten(0, 1)
         if "last_map" in wanted:
-            features, last_map = self.policy_encoder(obs, with_map=True, **more)
+            features, last_map = self._encode("policy", obs, with_map=True, **more)
+            features = self._remember("policy", features, shape, inputs.done, states)
             found["last_map"] = last_map.unflatten(0, shape)
-        elif wanted != VALUE or self.arch == "shared":
-            features = self._encode("policy", obs, shape, inputs.done, states, **more)
-        elif self.arch == "detach":
-            with torch.no_grad():
-                features = self._encode("policy", obs, shape, inputs.done, states, **more)
+        elif wanted != VALUE or self.arch != "dual":
+            # A detached value head trains nothing below itself.
+            is_trained = wanted != VALUE or self.arch == "shared"
+            with nullcontext() if is_trained else torch.no_grad():
+                features = self._encode("policy", obs, **more)
+                features = self._remember("policy", features, shape, inputs.done, states)
 
         # Autograd adds the heads' gradients in the reverse of this order, so the order decides the rounding.
         if "aux_value" in wanted:
@@ -149,19 +154,22 @@ class PhasicValueModel(nn.Module):
             found["features"] = features.unflatten(0, shape)
         if "value" in wanted:
             if self.value_encoder is not None:
-                features = self._encode("value", obs, shape, inputs.done, states, **more)
-            found["value"] = self.value_head(features.detach() if self.arch == "detach" else features).view(
-                shape
-            )
+                features = self._encode("value", obs, **more)
+                features = self._remember("value", features, shape, inputs.done, states)
+            if self.arch == "detach":
+                features = features.detach()
+            found["value"] = self.value_head(features).view(shape)
         if states and shape[1] == 1:
             found["state"] = torch.cat(list(states.values()), 1).unsqueeze(1)
         return Outputs(**found)
 
     def next_state(self, outputs: Outputs, action: Tensor) -> Tensor:
-        """After sequences of one step, in which `action` was taken. None without memory."""
+        """After sequences of one step, in which `action` was taken. None if the model has no state."""
         if not self.reads_last_action:
             return outputs.state
-        return (action.reshape(-1, 1, 1) == torch.arange(self.state_size, device=action.device)).float()
+        choices = torch.arange(self.distribution.size, device=action.device)
+        one_hot = (action.reshape(-1, 1, 1) == choices).float()
+        return torch.cat([outputs.state, one_hot], 2) if self.recurrent_size else one_hot
 
     def _for_encoders(self, obs: Any) -> Any:
         """Normalised, and with one axis in place of (sequence, time)."""
@@ -174,42 +182,35 @@ class PhasicValueModel(nn.Module):
 
     def _first_states(self, inputs: Inputs, rows: Tensor) -> dict[str, Tensor]:
         """For each recurrent core, its part of the state."""
-        if not self.state_size or self.reads_last_action:
+        if not self.recurrent_size:
             return {}
-        state = (
-            rows.new_zeros(rows.shape[0], self.state_size, dtype=torch.float32)
-            if inputs.state is None
-            else inputs.state[:, 0]
-        )
+        if inputs.state is None:
+            state = rows.new_zeros(rows.shape[0], self.recurrent_size, dtype=torch.float32)
+        else:
+            state = inputs.state[:, 0, : self.recurrent_size]
         return dict(zip(("policy", "value"), state.split(self.policy_core.state_size, 1), strict=False))
 
-    def _encode(
-        self,
-        side: str,
-        obs: Any,
-        shape: torch.Size,
-        done: Tensor | None,
-        states: dict[str, Tensor],
-        **more: Tensor,
-    ) -> Tensor:
-        """Features for the heads of one side, "policy" or "value". It moves that side's entry of `states`
-        on.
-        """
+    def _encode(self, side: str, obs: Any, **more: Any) -> Any:
+        """The features of one side's encoder, "policy" or "value". With `with_map`, its last map too."""
         encoder = getattr(self, f"{side}_encoder")
         if side == "policy" and self.policy_columns is not None:
             obs = obs.index_select(1, self.policy_columns)
         elif side == "policy" and self.policy_parts is not None:
             obs = {name: obs[name] for name in self.policy_parts}
-        if self.bf16:
-            with torch.autocast(self.policy_head.weight.device.type, torch.bfloat16):
-                features = encoder(obs, **more).float()
-        else:
-            features = encoder(obs, **more)
+        if not self.bf16:
+            return encoder(obs, **more)
+        with torch.autocast(self.policy_head.weight.device.type, torch.bfloat16):
+            encoded = encoder(obs, **more)
+        return [part.float() for part in encoded] if more.get("with_map") else encoded.float()
+
+    def _remember(
+        self, side: str, features: Tensor, shape: torch.Size, done: Tensor | None, states: dict[str, Tensor]
+    ) -> Tensor:
+        """The features after that side's recurrent core, if it has one. It updates the entry in `states`."""
         if not states:
             return features
-        features, states[side] = getattr(self, f"{side}_core")(
-            features.unflatten(0, shape), states[side], done
-        )
+        core = getattr(self, f"{side}_core")
+        features, states[side] = core(features.unflatten(0, shape), states[side], done)
         return features.flatten(0, 1)
 
     def _policy(self, features: Tensor) -> Tensor:

@@ -2,10 +2,15 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ppg_mpi.kernels import recurrent
 
 
 class RecurrentCore(nn.Module):
     """Its state is one vector for each sequence: the output, and for an LSTM the cell after it."""
+
+    kernel = "torch"  # The trainer sets "fused" where machine/kernels.py has chosen that.
 
     def __init__(self, kind: str, size: int, inputs: int) -> None:
         super().__init__()
@@ -22,31 +27,32 @@ class RecurrentCore(nn.Module):
     def forward(self, x: Tensor, state: Tensor, done: Tensor | None) -> tuple[Tensor, Tensor]:
         """Outputs for (sequence, time, features); and the next state, which is right only after one step."""
         if x.shape[1] == 1:
-            after = self.cell(x[:, 0], self._parts(state) if self.is_lstm else state.contiguous())
-            output = after[0] if self.is_lstm else after
-            return output.unsqueeze(1), torch.cat(after, 1) if self.is_lstm else after
-        if done is None or not done[:, :-1].any():
-            return self._unroll(x, state), state
-        # torch's fast kernels cannot clear a state on the way. So each episode gets a padded row of its own.
-        sequences, length, _ = x.shape
-        begins = torch.cat([done.new_ones(sequences, 1), done[:, :-1]], 1).flatten()
-        row = begins.cumsum(0) - 1
-        first_steps = begins.nonzero()[:, 0]
-        time = torch.arange(len(row), device=x.device) - first_steps[row]
-        padded = x.new_zeros(len(first_steps), int(time.max()) + 1, x.shape[2]).index_put_(
-            (row, time), x.flatten(0, 1)
-        )
-        states = state.new_zeros(len(first_steps), self.state_size).index_put_((row[::length],), state)
-        return self._unroll(padded, states)[row, time].unflatten(0, (sequences, length)), state
+            output, state = self._step(x[:, 0], state)
+            return output.unsqueeze(1), state
+        if done is None:
+            done = x.new_zeros(x.shape[:2], dtype=torch.bool)
+        if self.kernel == "fused" and recurrent.can_read([x, state, *self.cell.parameters()]):
+            return self._unroll_in_c(x, state, done), state
+        return self._unroll_in_torch(x, state, done), state
 
-    def _parts(self, state: Tensor) -> tuple[Tensor, ...]:
-        return tuple(part.contiguous() for part in state.chunk(2, -1))
+    def _step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.is_lstm:
+            output = self.cell(x, state.contiguous())
+            return output, output
+        output, cell = self.cell(x, tuple(part.contiguous() for part in state.chunk(2, -1)))
+        return output, torch.cat([output, cell], 1)
 
-    def _unroll(self, x: Tensor, state: Tensor) -> Tensor:
-        # Not through nn.LSTM, whose eval() mode has no backward pass on a GPU.
-        weights = [self.cell.weight_ih, self.cell.weight_hh, self.cell.bias_ih, self.cell.bias_hh]
-        has_biases, layers, dropout, both_ways, batch_first = True, 1, 0.0, False, True
-        options = (has_biases, layers, dropout, torch.is_grad_enabled(), both_ways, batch_first)
-        if self.is_lstm:
-            return torch.lstm(x, self._parts(state.unsqueeze(0)), weights, *options)[0]
-        return torch.gru(x, state.unsqueeze(0).contiguous(), weights, *options)[0]
+    def _unroll_in_torch(self, x: Tensor, state: Tensor, done: Tensor) -> Tensor:
+        """Step by step, since torch's whole-sequence kernels cannot clear a state on the way."""
+        outputs = []
+        for inputs, ends in zip(x.unbind(1), done.unsqueeze(2).unbind(1), strict=True):
+            output, state = self._step(inputs, state)
+            state = state.masked_fill(ends, 0)
+            outputs.append(output)
+        return torch.stack(outputs, 1)
+
+    def _unroll_in_c(self, x: Tensor, state: Tensor, done: Tensor) -> Tensor:
+        cell = self.cell
+        gates = F.linear(x, cell.weight_ih, cell.bias_ih).transpose(0, 1)
+        parts = state.unflatten(1, (-1, self.outsize)).transpose(0, 1)
+        return recurrent.unroll(gates, parts, done.T, cell.weight_hh, cell.bias_hh).transpose(0, 1)

@@ -1,6 +1,7 @@
 """Between an environment's own units and those near 1, in which a network learns."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,11 +77,17 @@ class ScaledImages(nn.Module):
         self.encoder, self.brightest, self.standardize = encoder, brightest, standardize
         self.outsize = encoder.outsize
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, **more: Any) -> Any:
+        """`more` goes to the encoder. With `with_map`, that returns its last map after its features."""
         if self.brightest and images.dtype == torch.uint8:
             # Still as bytes, which the fused encoder takes.
             images = images.clamp(max=int(self.brightest)) * (255 // int(self.brightest))
         elif self.brightest:
             images = images / self.brightest
-        features = self.encoder(images)
+        if more.get("with_map"):
+            features, last_map = self.encoder(images, **more)
+            return self._standardized(features), last_map
+        return self._standardized(self.encoder(images, **more))
+
+    def _standardized(self, features: Tensor) -> Tensor:
         return nn.functional.layer_norm(features, features.shape[1:]) if self.standardize else features

@@ -29,6 +29,7 @@ class Characters(ABC):
 
     on_resume = ""
     steps_on_any_thread = True
+    is_built_in = True
     frames_per_second = float(POLICY_HZ)
 
     def __init__(self, clip: Clip, options: Options, targets: Targets, num_envs: int, seed: int) -> None:
@@ -109,10 +110,15 @@ class Characters(ABC):
         if ended := np.flatnonzero(done).tolist():
             self._starts.record(self._clips[ended], self._times[ended], fell[ended])
         could_go_on = ~fell & (self._seconds_left(self._clips, self._times) > 1e-9)
-        timed_out = {row: self._observations[row] for row in ended if could_go_on[row]}
-        terminal = {row: self._observations[row] for row in ended if not could_go_on[row]}
         infos = {row: self._summary(row) | {"fell": float(fell[row])} for row in ended}
-        return Step(reward.astype(np.float32), done, timed_out, infos, (), terminal)
+        return Step(
+            reward=reward.astype(np.float32),
+            terminated=done & ~could_go_on,
+            truncated=done & could_go_on,
+            real=np.ones_like(done),
+            final_obs=self._observations.copy() if ended else None,
+            info_of=lambda row: infos.get(row, {}),
+        )
 
     def steer(self, heading: float | None, target: np.ndarray | None, speed: float | None) -> None:
         if not self._steering:
@@ -141,10 +147,10 @@ class Characters(ABC):
             )
         if state["physics"].shape != self._actual.state.shape:  # Another version of MuJoCo saved it.
             return False
-        self._reseed(state["seed"], state["draws"], state.get("ticks", 0))
+        self._reseed(state["seed"], state["draws"], state["ticks"])
         self._observations = self._observations.copy()
         for name, array in self._arrays().items():
-            array[:] = state.get(name, 0)  # Older runs lack those that their options never used.
+            array[:] = state[name]
         return True
 
     def close(self) -> None:

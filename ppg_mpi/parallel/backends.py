@@ -36,6 +36,8 @@ class Backend:
 
     def sum_in_place(self, flat: Tensor) -> None:
         """Replace `flat` by its sum over the ranks."""
+        if self._world.size == 1 and self.name == "mpi":
+            return
         if self.name == "nccl" or flat.is_cpu:
             self._sum(flat)
         elif self._world.size > 1:

@@ -58,7 +58,13 @@ class FlatGradient:
     does not depend on the order of the parts or on which rank had which.
     """
 
-    def __init__(self, weights: dict[str, Tensor], world: World, device: torch.device) -> None:
+    def __init__(
+        self, weights: dict[str, Tensor], world: World, device: torch.device, all_finite: Tensor | None = None
+    ) -> None:
+        """With the flag `all_finite`, a rank that is alone reads no gradient to check it, which would wait
+        for the device. It clears the flag and uses zeros instead. C sees every number anyway, so where that
+        does the sums the check comes at once.
+        """
         self.names, self.weights = list(weights), list(weights.values())
         self._sizes = [weight.numel() for weight in self.weights]
         self.size = sum(self._sizes)
@@ -72,6 +78,7 @@ class FlatGradient:
         self._shared = SharedVector(self._flat.cpu() if self._is_staged else self._flat, world)
         self._flat = self._flat if self._is_staged else self._shared.vector
         self._is_native = sums.covers(self._flat)
+        self._all_finite = all_finite if world.size == 1 and not self._is_native else None
         self._views = self.split(self._flat[: self.size])
         # Optimisers need each gradient laid out like its weight.
         self._means = [
@@ -168,6 +175,10 @@ class FlatGradient:
     def average(self) -> None:
         """Straight after a `meet` that found a gradient. Collective."""
         self._average(*self._met)
+        if self._all_finite is not None:
+            is_finite = self._flat.abs().amax().isfinite()
+            self._flat.masked_fill_(~is_finite, 0)
+            self._all_finite &= is_finite
         used, _ = self._result
         for index in self._copied:
             mean = self._means[index].copy_(self._views[index])
@@ -241,7 +252,7 @@ class FlatGradient:
             self._flat.copy_(self._sum.div_(self._sum.new_full((), count)))
 
     def _first_non_finite(self) -> str | None:
-        if self._parts == 0 or self.is_moderate:
+        if self._parts == 0 or self.is_moderate or self._all_finite is not None:
             return None
         held = (self._sum if self._has_sum else self._flat)[: self.size]
         # A finite sum proves every entry finite; an infinite one may be overflow.

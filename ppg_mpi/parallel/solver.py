@@ -42,7 +42,9 @@ class MPISolver:
         *,
         max_grad_norm: float | None = None,
         share_step: bool = False,
+        _all_finite: Tensor | None = None,  # The trainer's flag, which FlatGradient describes.
     ) -> None:
+        self._all_finite = _all_finite
         self.model, self.optimizer, self.check_sync_iters = model, optimizer, check_sync_iters
         self.max_grad_norm = max_grad_norm
         self.iter = 0
@@ -139,7 +141,7 @@ class MPISolver:
         self._adam.stop()
         self._communicating(self._gradient.average)
         if self.max_grad_norm is not None:
-            _clip(list(means.values()), self.max_grad_norm)
+            _clip(list(means.values()), self.max_grad_norm, self._gradient.is_moderate)
         # Our own optimisers say whether sharing pays.
         if self._share_step or getattr(self.optimizer, "shares_its_step", False):
             self._step_with(self._shared.own_part(means))
@@ -229,7 +231,7 @@ class MPISolver:
             )
         if any(weight.is_complex() for weight in weights.values()):
             raise InputError("Complex weights are not supported. Keep their two parts as real weights.")
-        self._gradient = FlatGradient(dict(weights), self._world, self._device)
+        self._gradient = FlatGradient(dict(weights), self._world, self._device, self._all_finite)
 
     def _follow_optimizer(self) -> None:
         """Take in weights that were frozen, unfrozen or added: one left out would be stepped unaveraged."""
@@ -243,20 +245,17 @@ class MPISolver:
             weight.grad = None
 
 
-def _clip(grads: list[Tensor], max_norm: float) -> None:
+def _clip(grads: list[Tensor], max_norm: float, is_moderate: bool) -> None:
     """Scale the gradients down to this joint norm. Torch's `clip_grad_norm_` is slower on a small model, and
     turns a gradient whose squares overflow into zeros.
     """
     if not grads:
         return
     wide = [grad.float() if grad.element_size() < 4 else grad for grad in grads]
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(wide)))
-    scale = max_norm / (norm + 1e-6)
-    # Looking at a GPU's norm would mean waiting for it, so there float64 is always taken.
-    if not norm.is_cpu or math.isinf(norm):
-        norms = torch.stack(torch._foreach_norm(wide, 2, torch.float64))
-        scale = (max_norm / (torch.linalg.vector_norm(norms) + 1e-6)).to(norm.dtype)
-    torch._foreach_mul_(grads, scale.clamp_(max=1))
+    # Only a gradient that is known to be moderate can do without float64.
+    norms = torch._foreach_norm(wide) if is_moderate else torch._foreach_norm(wide, 2, torch.float64)
+    scale = max_norm / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)
+    torch._foreach_mul_(grads, scale.clamp_(max=1).to(wide[0].dtype))
 
 
 def _as_tensor(values: Any) -> Tensor:

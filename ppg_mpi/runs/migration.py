@@ -440,6 +440,46 @@ def add_the_statistics_that_came_last(stored: Stored) -> None:
         worker["episodes"].setdefault("logged", [])
 
 
+def make_the_rollouts_dense(stored: Stored) -> None:
+    """A rollout had `real` only if some step was not, and a preempted one was short while it waited."""
+    nstep = stored.settings["nstep"]
+    has_extension = bool(stored.settings.get("extension"))
+    for worker in stored.workers.values():
+        store = worker.pop("store")
+        worker["rollouts"] = {
+            "collected": worker.pop("rollouts_played"),
+            "waiting": [_dense(rollout, nstep, has_extension) for rollout in store["waiting"]],
+            "kept": [_dense(rollout, nstep, has_extension) for rollout in store["kept"]],
+        }
+
+
+def _dense(old: Table, nstep: int, has_extension: bool) -> Table:
+    import torch
+
+    rollout = {name: tensor for name, tensor in old.items() if isinstance(tensor, torch.Tensor)}
+    count, length = rollout["action"].shape[:2]
+    rollout.setdefault("real", torch.ones(count, length, dtype=torch.bool))
+    done = rollout.setdefault("done", ~torch.ones_like(rollout["real"]))  # Format 1 kept it only for memory.
+    if "final_obs" in rollout:  # It had a padded row of episodes for each environment.
+        rollout["final_obs"] = rollout["final_obs"][
+            torch.arange(old["final_obs"].shape[1]) < done.sum(1, True)
+        ]
+    elif has_extension and "obs" in rollout:  # No episode showed its end.
+        rollout["final_obs"] = rollout["obs"][done]
+    for name in rollout.keys() - {"final_obs", "last_obs", "last_state"} if length < nstep else ():
+        tensor = rollout[name]
+        filler = rollout["last_obs"] if name == "obs" else torch.full_like(tensor[:, :1], name == "mask")
+        missing = (nstep - length) * tensor.shape[1] // length
+        rollout[name] = torch.cat([tensor, filler.expand(-1, missing, *tensor.shape[2:])], 1)
+    return rollout | {"length": length, "start_states": old.get("start_states")}
+
+
+def complete_the_machine(stored: Stored) -> None:
+    """None says that a run did not record a choice."""
+    unknown = ("threads", "kernel", "vtrace_kernel", "recurrent_kernel", "micro_batch", "compile")
+    stored.record["machine"] = dict.fromkeys(unknown) | {"device": "cpu"} | stored.record["machine"]
+
+
 # By the format that they start from.
 STEPS = {
     1: Steps(
@@ -458,7 +498,7 @@ STEPS = {
         settings=[add_the_model_version, add_the_later_mimic_options],
     ),
     2: Steps(
-        checkpoint=[add_the_statistics_that_came_last],
+        checkpoint=[add_the_statistics_that_came_last, make_the_rollouts_dense, complete_the_machine],
         settings=[mark_a_nameless_partial],
     ),
 }

@@ -105,7 +105,7 @@ class Sweep:
         except InputError as error:
             raise InputError(f"{run.folder.name}: {error}") from None
         # A run would choose its store as if all free memory were its own. The choice changes no result.
-        store = {"aux_store": "replay"} if run.config.has_aux_phase and not plan.keep_frames else {}
+        store = {"aux_store": "replay"} if run.config.has_aux_phase and plan.frames == "replay" else {}
         return Child(run, PROCESS_BYTES + plan.needed, as_flags(run.settings | store))
 
     def _fits(self, child: Child) -> bool:

@@ -32,7 +32,7 @@ class Adam(OwnOptimizer):
             torch._foreach_clamp_max_(grads, LARGEST_GRADIENT)
         torch._foreach_add_(steps, self._ones[: len(steps)])
         torch._fused_adam_(
-            weights, grads, means, squares, [], steps, lr=self.param_groups[0]["lr"], beta1=self._betas[0],
+            weights, grads, means, squares, [], steps, lr=self.rate(), beta1=self._betas[0],
             beta2=self._betas[1], eps=self._eps, weight_decay=0.0, amsgrad=False, maximize=False,
         )  # fmt: skip
 

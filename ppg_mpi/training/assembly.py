@@ -54,9 +54,11 @@ class Assembly:
             setup = self.setup = replace(setup, device=str(device))
             task = setup.task
 
-            def plan(envs: VecEnv, keep: int = 0) -> MemoryPlan:
+            def plan(envs: VecEnv, keep: int = 0, device_bytes: int = 0) -> MemoryPlan:
                 sizes = self.setup.by_agent(_agents(envs)).config
-                return plan_memory(sizes, envs, len(setup.own_workers), device.type, memory, keep)
+                return plan_memory(
+                    sizes, envs, len(setup.own_workers), device.type, memory, keep, device_bytes
+                )
 
             if not task.is_batched and config.num_envs * len(setup.own_workers) > FEW_ENVIRONMENTS:
                 # One environment shows the spaces, and so whether the rest would fit.
@@ -70,12 +72,10 @@ class Assembly:
             self.steps_per_iteration = setup.workers * envs.num_envs * config.nstep
             specs = self.observation_spec, self.action_spec = envs.observation_spec, envs.action_spec
             setup.check_eval_env(envs)
-            runtime = self.runtime = Runtime(config, world, *specs, device, cores)
+            runtime = self.runtime = Runtime(config, world, envs.observation_spec, device, cores)
             with runtime.active():
-                seed, function = small_seed(setup.seed, Purpose.WEIGHTS), setup.functions.get("encoder")
-                # With `auto`, an encoder still takes torch if a user later puts a hook on one of its layers.
-                kernel = config.kernel if runtime.kernel == "fused" else "torch"
-                model = build_model(config, *specs, encoder=function, kernel=kernel, seed=seed)
+                seed = small_seed(setup.seed, Purpose.WEIGHTS)
+                model = build_model(config, *specs, encoder=setup.functions.get("encoder"), seed=seed)
                 self.model = runtime.prepare(model)
                 self.workers = [
                     Worker(i, own, setup, runtime, model.state_size) for i, own in self._envs.items()
@@ -84,10 +84,9 @@ class Assembly:
             if config.objective == "none" and not hooks:
                 raise InputError("objective=none leaves only an extension's loss. Give an extension.")
             self.extension = hooks.extension if hooks else None
-            if hooks and hooks.changes_updates:
-                runtime.leave_fused_mlp("an extension's loss or augment runs on torch")
-            own_phases = hooks.phases if hooks else []
-            self.memory = plan(envs, keep=max((phase.keep for phase in own_phases), default=0))
+            runtime.start(model, extension_changes_updates=bool(hooks and hooks.changes_updates))
+            keep = max((phase.keep for phase in hooks.phases), default=0) if hooks else 0
+            self.memory = plan(envs, keep, runtime.device_bytes())
             self.setup = setup
 
     def _make_envs(self, worker: int) -> VecEnv:

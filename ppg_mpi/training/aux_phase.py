@@ -11,8 +11,9 @@ from torch import Tensor
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.randomness import Purpose, seed_globals, stream
+from ppg_mpi.data.ring import Ring
 from ppg_mpi.data.worker import Worker
-from ppg_mpi.machine.inference import infer
+from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.build import frozen_copy, weights_of
 from ppg_mpi.models.ewma import EwmaModel
@@ -21,6 +22,7 @@ from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.objectives import Distillation, Objective
+from ppg_mpi.training.update import Update
 
 
 class AuxPhase(BasePhase):
@@ -54,25 +56,35 @@ class AuxPhase(BasePhase):
         self.epoch = self.minibatch = 0
         # The model as the phase found it. Its outputs are computed when a span is first used, which saves a
         # pass of rendering, and keeps them out of checkpoints.
-        self._old_model: PhasicValueModel | None = None
+        self._old_model: Inference | None = None
         self._old_policy: dict[int, Tensor] = {}  # by worker: (iteration, environment, time, P)
         self._old_known: set[tuple[int, ...]] = set()
 
-    def train(self, iteration: int, lr_factor: float) -> Iterator[Row | None]:
+    def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         (learner,) = self.learners
-        learner.begin(lr_factor)
-        self._old_model = self._old_model or self._runtime.prepare(frozen_copy(self._model))
+        learner.scale_lr(lr_factor)
+        update = learner.make_update(self._runtime.kernels.aux_update)
+        self._old_model = self._old_model or self._frozen_model()
         while self.due:
             with self._runtime.stopwatch.measure("auxiliary"):
                 # A resumed run may have made the epoch's last update, and been stopped before its report.
                 if self.minibatch < self._minibatches:
-                    learner.update((self._next_minibatch(one, iteration) for one in self._workers), log=True)
+                    update.step(
+                        (self._next_minibatch(ring, one, iteration) for one in self._workers), log=True
+                    )
                     self.minibatch += 1
-                row = self._end_epoch() if self.minibatch == self._minibatches else None
+                row = self._end_epoch(update) if self.minibatch == self._minibatches else None
             yield row
 
-    def _end_epoch(self) -> Row:
-        means, weights = self.learners[0].report(), self._objective.weights
+    def _frozen_model(self) -> Inference:
+        # It runs as the update does, so that the KL starts at 0, and Adam has no rounding error to magnify.
+        choice = self._runtime.kernels.aux_update
+        model = self._runtime.prepare(frozen_copy(self._model))
+        return Inference(model, self._runtime, may_fuse=bool(choice and choice.fused))
+
+    def _end_epoch(self, update: Update) -> Row:
+        means = update.metrics()
+        weights = self._objective.weights
         row: Row = {"Epoch": self.epoch}
         row |= {f"unscaled/{name}": means[name] for name in weights}
         row |= {f"scaled/{name}": weight * means.pop(name) for name, weight in weights.items()}
@@ -84,24 +96,23 @@ class AuxPhase(BasePhase):
                 self.ewma.reset()
         return row | means
 
-    def _next_minibatch(self, worker: Worker, iteration: int) -> Minibatch:
+    def _next_minibatch(self, ring: Ring, worker: Worker, iteration: int) -> Minibatch:
         config, size = self._config, self._spans_per_minibatch
         rng = stream(self._seed, Purpose.AUX_SHUFFLE, worker.index, iteration, self.epoch)
         chosen = rng.permutation(self._span_count)[self.minibatch * size :][:size]
         spans = np.stack(np.unravel_index(chosen, (config.n_pi, config.num_envs, config.aux_spans)), 1)
         spans[:, 2] *= self._span_length
         with self._runtime.stopwatch.measure("environment"):
-            # Counted from the store's end, since another phase may keep more.
-            batch = worker.store.spans(spans - [config.n_pi, 0, 0], self._span_length)
+            # Counted from the latest, since another phase may keep more.
+            places = spans + np.array([ring.trained - config.n_pi, 0, 0])
+            batch, real = ring.spans(worker.index, places, self._span_length)
         old_policy = [self._old(batch, row, iteration, *span) for row, span in enumerate(spans.tolist())]
         batch = batch.replace(phase=self.name, old_policy=torch.stack(old_policy))
-        batch = batch.as_steps() if config.recurrent == "none" else batch
-        if config.aux_fraction == 1:
-            return Minibatch(batch)
-        rng = stream(self._seed, Purpose.AUX_SUBSET, worker.index, iteration, self.epoch, self.minibatch)
-        sequences = torch.arange(batch.steps).view(batch.obs.shape[:2])
-        kept = rng.permutation(len(sequences))[: max(1, round(config.aux_fraction * len(sequences)))]
-        return Minibatch(batch, sequences[kept])
+        steps = np.arange(batch.steps).reshape(-1, 1 if config.recurrent == "none" else self._span_length)
+        if config.aux_fraction < 1:
+            rng = stream(self._seed, Purpose.AUX_SUBSET, worker.index, iteration, self.epoch, self.minibatch)
+            steps = steps[rng.permutation(len(steps))[: max(1, round(config.aux_fraction * len(steps)))]]
+        return Minibatch(batch, self._runtime.tensor(steps), int(np.count_nonzero(real.ravel()[steps])))
 
     def _old(self, batch: Batch, row: int, iteration: int, rollout: int, env: int, start: int) -> Tensor:
         """The old policy's output on one span, which is that row of the batch.
@@ -112,8 +123,9 @@ class AuxPhase(BasePhase):
         assert self._old_model is not None
         worker, stop = batch.worker, start + self._span_length
         if (worker, rollout, env, start) not in self._old_known:
-            seed_globals(self._seed, Purpose.OLD_POLICY, worker, iteration, rollout, env, start, stop)
-            (policy,) = infer(self._old_model, batch.rows(slice(row, row + 1)), POLICY, self._runtime).policy
+            if self._runtime.has_users_model:
+                seed_globals(self._seed, Purpose.OLD_POLICY, worker, iteration, rollout, env, start, stop)
+            (policy,) = self._old_model(batch.rows(slice(row, row + 1)), POLICY).policy
             if worker not in self._old_policy:
                 shape = (self._config.n_pi, self._config.num_envs, self._config.nstep, policy.shape[1])
                 self._old_policy[worker] = policy.new_empty(shape)
@@ -137,7 +149,7 @@ class AuxPhase(BasePhase):
         return f"{epoch}, minibatch {self.minibatch + 1}/{self._minibatches}"
 
     def state_dict(self) -> dict[str, Any]:
-        old_weights = None if self._old_model is None else weights_of(self._old_model)
+        old_weights = None if self._old_model is None else weights_of(self._old_model.model)
         return super().state_dict() | {
             "epoch": self.epoch,
             "minibatch": self.minibatch,
@@ -149,5 +161,5 @@ class AuxPhase(BasePhase):
         self.epoch, self.minibatch = state["epoch"], state["minibatch"]
         self._forget_old_policy()
         if state["old_weights"] is not None:
-            self._old_model = self._runtime.prepare(frozen_copy(self._model))
-            self._old_model.load_state_dict(state["old_weights"])
+            self._old_model = self._frozen_model()
+            self._old_model.model.load_state_dict(state["old_weights"])

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from ppg_mpi.data.ring import Ring
 from ppg_mpi.training.learner import Learner
 
 Row = dict[str, float]
@@ -11,7 +12,7 @@ BACKWARD_COST = 3  # A training pass costs about this many forward passes.
 
 
 class BasePhase(ABC):
-    """Work that follows every `every`-th iteration, on the last `keep` rollouts of each worker's store."""
+    """Work that follows every `every`-th iteration, on the last `keep` rollouts in the ring."""
 
     name: str  # also its key in a checkpoint
     every, keep = 1, 1
@@ -25,7 +26,7 @@ class BasePhase(ABC):
     resumable = False
 
     @abstractmethod
-    def train(self, iteration: int, lr_factor: float) -> Iterator[Row | None]:
+    def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         """Do what is left of the phase, and clear `due`. Collective.
 
         It yields wherever the run may be saved: a row for its `log`, or None.

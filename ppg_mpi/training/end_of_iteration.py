@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from ppg_mpi.data.ring import Ring
 from ppg_mpi.training.base_phase import BasePhase, Row
 
 
@@ -13,6 +14,6 @@ class EndOfIteration(BasePhase):
     def __init__(self, end_iteration: Callable[[], Row]) -> None:
         self._end_iteration = end_iteration
 
-    def train(self, iteration: int, lr_factor: float) -> Iterator[Row | None]:
+    def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         row, self.due = self._end_iteration(), False
         yield row

@@ -42,7 +42,7 @@ class Health:
     def _sample(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, float]:
         """Each entry's lowest and highest observation, and the share of continuous actions out of bounds."""
         steps = np.arange(batch.steps)
-        if batch.real is not None and batch.real.any():
+        if not batch.all_real and batch.real.any():
             steps = steps[batch.real.cpu().numpy().ravel()]
         steps = steps[(self._places * len(steps)).astype(int)]
         obs, clipped = _rows(batch.obs, steps), 0.0

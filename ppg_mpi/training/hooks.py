@@ -1,7 +1,7 @@
 """Calling a user's Extension for one worker at a time, and checking what it returns."""
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.randomness import Purpose, seed_globals
+from ppg_mpi.data.ring import Ring
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs.protocol import TakesOptions
 from ppg_mpi.errors import InputError, SharedError
@@ -29,17 +30,15 @@ from ppg_mpi.training.worker_attributes import WorkerAttributes
 class Hooks(Objective):
     """An extension, as the trainer sees it. Its `loss` is one more objective."""
 
-    is_users = True
-
     def __init__(
         self, setup: Setup, runtime: Runtime, model: PhasicValueModel, workers: list[Worker]
     ) -> None:
-        self._seed, self._model, self._runtime, self._first_worker = (
-            setup.seed,
-            model,
-            runtime,
-            workers[0].index,
-        )
+        self._seed = setup.seed
+        self._model = model
+        self._runtime = runtime
+        self._first_worker = workers[0].index
+        # Whether all that a method has returned was finite, by the method and the words that name the result.
+        self._finite: dict[tuple[str, str], Tensor] = {}
         seed_globals(setup.seed, Purpose.EXTENSION)
         extension = self.extension = _make(setup, model).to(runtime.device).eval()
         self.with_model = nn.ModuleDict({"model": model, "extension": extension})
@@ -148,24 +147,34 @@ class Hooks(Objective):
             for lost in self._attributes[name].load_state_dict(worker, state[name])
         ]
 
-    def rewarded(self, rollouts: list[Batch], number: int) -> list[Batch]:
-        """This rank's rollouts, each its worker's `number`-th, with the extension's rewards. Collective."""
+    def write_rewards(self, ring: Ring, workers: Iterable[int]) -> None:
+        """Add the extension's rewards to the rollout that has just been collected. Collective."""
         if not self._overrides("reward"):
-            return rollouts
-        results, buffers = [], []
+            return
+        number = ring.collected
+        buffers = []
         with self._runtime.world.sharing_errors(), torch.no_grad():
             self.tensors.require_unchanged_buffers()
-            for rollout in rollouts:
-                seed_globals(self._seed, Purpose.REWARD, rollout.worker, number)
-                with self._as_worker(rollout.worker, "reward"):
-                    reward = self.extension.reward(self._for_user(rollout.to(self._runtime.device)))
+            for worker in workers:
+                # A copy, since the extension may keep it, and the ring is overwritten.
+                rollout = ring.batch_of(number, worker).replace(extension_reward=None).map(Tensor.clone)
+                seed_globals(self._seed, Purpose.REWARD, worker, number)
+                with self._as_worker(worker, "reward"):
+                    reward = self.extension.reward(self._for_user(rollout))
                 reward = self._checked("reward", reward, rollout.reward.shape)
-                reward = reward.detach().to("cpu", torch.float32, copy=True).contiguous()
-                results.append(rollout.replace(extension_reward=reward))
+                self.require_finite()
+                ring.write("extension_reward", number, ring.rows(worker), reward.detach().float())
                 buffers.append(self.tensors.take_buffers())
         self.with_model.zero_grad()  # In case it has called backward().
         self.tensors.agree_on_mean(buffers, self._runtime.world)
-        return results
+
+    def require_finite(self) -> None:
+        """Raise if a method has returned NaN or infinity since the last call. This waits for the device."""
+        flags, self._finite = self._finite, {}
+        for (method, which), is_finite in flags.items():
+            if not is_finite:
+                problem = f"returned NaN or infinity{which}. Check it for division by 0 and overflow"
+                raise self._error(method, problem)
 
     def augment(self, batch: Batch) -> Batch:
         if not self._overrides("augment"):
@@ -193,25 +202,40 @@ class Hooks(Objective):
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         return self.terms(self.extension.loss, "Extra/", batch, outputs)
 
-    def terms(self, loss: Callable[..., Any], prefix: str, batch: Batch, *more: Any) -> Terms:
-        """Call the extension's `loss` or a Phase's, and check what it returns."""
+    def terms(
+        self, loss: Callable[..., Any], prefix: str, batch: Batch, outputs: Outputs | None = None
+    ) -> Terms:
+        """Call the extension's `loss`, or without `outputs` a Phase's, and check what it returns."""
+        zero = torch.zeros((), device=self._runtime.device)
+        if not batch.all_real:
+            # A user's plain mean cannot be weighted afterwards, so here the shape does depend on the data.
+            real = batch.real.flatten().nonzero()[:, 0]
+            if not len(real):
+                return Terms(zero, {})
+            # A user's loss may run a recurrent model again, which needs the sequences.
+            is_whole = batch.state is not None or (outputs is not None and self.whole_trajectories)
+            if len(real) < batch.steps and not is_whole:
+                batch = batch.as_steps().rows(real)
+                outputs = outputs and _at_steps(outputs, real)
         unnamed = f"phases()'s {batch.phase} loss"
-        method = "loss" if more else getattr(loss, "__name__", unnamed).replace("<lambda>", unnamed)
+        method = "loss" if outputs else getattr(loss, "__name__", unnamed).replace("<lambda>", unnamed)
         with self._as_worker(batch.worker, method):
             if name := self._attribute_names.get(id(getattr(loss, "__self__", loss))):
                 own = getattr(self.extension, name)
                 loss = getattr(own, loss.__name__) if hasattr(loss, "__self__") else own
-            terms = loss(self._model, self._for_user(batch), *more)
+            terms = loss(self._model, self._for_user(batch), *([outputs] if outputs else []))
         if not isinstance(terms, Mapping) or not all(isinstance(n, str) and n.isprintable() for n in terms):
             raise self._error(method, f'must return a dict such as {{"name": tensor}}, not {terms!r:.60}')
-        zero, logged = torch.zeros((), device=self._runtime.device), {}
+        logged = {}
         for name, term in terms.items():
             term = zero + term if isinstance(term, numbers.Real) else term
             logged[prefix + name] = self._checked(method, term, torch.Size(), f" for {name!r}").to(zero)
         return Terms(sum(logged.values(), zero), logged)
 
     def _for_user(self, batch: Batch) -> Batch:
-        """With named observations as dicts of tensors."""
+        """As the manual describes it: `real` is None if all steps are, and named observations are dicts."""
+        if batch.all_real or batch.real.all():
+            batch = batch.replace(real=None)
         if not (named := self._model.named):
             return batch
         return batch.replace(
@@ -232,10 +256,9 @@ class Hooks(Objective):
                 f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
             )
             raise self._error(method, f"must return {wanted}{which}, not {got}")
-        if result.is_floating_point() and not result.isfinite().all():
-            raise self._error(
-                method, f"returned NaN or infinity{which}. Check it for division by 0 and overflow"
-            )
+        if result.is_floating_point():
+            is_finite = result.detach().isfinite().all()
+            self._finite[method, which] = is_finite & self._finite.get((method, which), True)
         return result
 
     def _error(self, method: str, problem: str, kind: type[Exception] = SharedError) -> Exception:
@@ -243,6 +266,12 @@ class Hooks(Objective):
 
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self.extension, method), "__func__", None) is not getattr(Extension, method)
+
+
+def _at_steps(outputs: Outputs, steps: Tensor) -> Outputs:
+    """Those steps of each output, as sequences of one."""
+    by_step = {name: one for name, one in outputs._asdict().items() if one is not None and name != "state"}
+    return Outputs(**{name: one.flatten(0, 1)[steps].unsqueeze(1) for name, one in by_step.items()})
 
 
 def _weights(phase: Phase) -> list[Tensor]:

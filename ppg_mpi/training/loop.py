@@ -1,15 +1,17 @@
-"""The training loop: play, then each phase that is due. Start reading at `TrainingLoop._run`."""
+"""The training loop: collect a rollout, then run each phase that is due. Start reading at `_run`."""
 
 import math
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from ppg_mpi.data.collect import collect
 from ppg_mpi.data.episodes import episode_columns, has_reached
-from ppg_mpi.data.play import play
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.data.randomness import Purpose, seed_globals
+from ppg_mpi.data.ring import Ring
 from ppg_mpi.errors import InputError, exit_is_failure
+from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.memory import peak_bytes
 from ppg_mpi.machine.runtime import borrowed_generators, torch_threads
 from ppg_mpi.models.build import weights_of
@@ -37,6 +39,7 @@ class TrainingLoop(Assembly):
         self.seconds = 0.0
         self._stats: Row = {}
         self._stopped_under: list[float | None] | None = None
+        self._has_advanced = False  # Since it was made or resumed.
         self._running = self._run()
         try:
             with exit_is_failure(), self.runtime.active():
@@ -46,9 +49,10 @@ class TrainingLoop(Assembly):
             raise
         self._learners = {learner.name: learner for phase in self.phases for learner in phase.learners}
         reads = [phase.reads for phase in self.phases]
-        for worker in self.workers:
-            worker.store.keep_frames = self.memory.keep_frames
-            worker.store.fields = None if None in reads else {name for own in reads for name in own or ()}
+        kept_fields = None if None in reads else {name for own in reads for name in own or ()}
+        keep = max(phase.keep for phase in self.phases)
+        self.ring = Ring(self.setup.config, self.workers, self.runtime, keep, kept_fields, self.memory.frames)
+        self._acting = Inference(self.model, self.runtime)
         if self._hooks:
             self._hooks.tensors.note_buffers()  # The learners' solvers have given every rank those of rank 0.
 
@@ -64,30 +68,31 @@ class TrainingLoop(Assembly):
         """The whole schedule. It yields wherever the run may be saved. `advance` takes it on from there."""
         while True:
             if self.phase is None:  # A resumed run may be inside a phase.
-                self._play()
+                self._collect()
                 self.policy_phase.returns.note_progress(self.interacts)
                 for phase in self.phases:
                     phase.due = (self.iteration + 1) % phase.every == 0
             for phase in self.phases:
                 if phase.due:
-                    yield from phase.train(self.iteration, self.lr_schedule.factor(self.interacts))
+                    yield from phase.train(self.ring, self.iteration, self.lr_schedule.factor(self.interacts))
 
-    def _play(self) -> None:
-        """Until each worker has a rollout that has waited `staleness` iterations."""
+    def _collect(self) -> None:
+        """Until a rollout has waited `staleness` iterations."""
         measure = self.runtime.stopwatch.measure
+        ring = self.ring
         self.lr_schedule.require_a_rate(self.interacts)
-        self.runtime.fuse(self.model)
-        while len(self.workers[0].store.waiting) <= self.config.staleness:
+        while ring.collected - ring.trained <= self.config.staleness:
             if self.preemption:
                 self.world.start_race()
             # The time at the end of the block is spent waiting for slower ranks.
             with measure("communication"), self.world.sharing_errors(), measure("inference"):
-                rollouts = play(self.workers, self.model, self.runtime, bool(self._hooks), self.preemption)
+                notes = collect(
+                    self.workers, ring, self._acting, self.runtime, bool(self._hooks), self.preemption
+                )
             if self._hooks:
                 with measure("inference"):
-                    rollouts = self._hooks.rewarded(rollouts, self.workers[0].rollouts_played)
-            for worker, rollout in zip(self.workers, rollouts, strict=True):
-                worker.store.add(rollout)
+                    self._hooks.write_rewards(ring, notes.keys())
+            ring.add(notes)
 
     def _end_iteration(self) -> Row:
         episodes = pool(self.world, [worker.episodes.report(self.setup.workers) for worker in self.workers])
@@ -110,7 +115,11 @@ class TrainingLoop(Assembly):
         Returns the row that it finished, if any: an iteration's, or one for the log of the phase that it
         began in.
         """
-        start, iteration = time.perf_counter(), self.iteration
+        start = time.perf_counter()
+        iteration = self.iteration
+        if self.phase is None or not self._has_advanced:
+            self.runtime.follow_model()  # Between iterations, its user may have changed it.
+        self._has_advanced = True
         with self.runtime.active(), self.runtime.explaining_a_full_device():
             try:
                 row = next(self._running)
@@ -120,8 +129,7 @@ class TrainingLoop(Assembly):
         if self.phase is None:
             # What the phase that looks back furthest will read, less the rollouts that come before it is due.
             needed = max(phase.keep - 1 - (-self.iteration - 1) % phase.every for phase in self.phases)
-            for worker in self.workers:
-                worker.store.forget_all_but(needed)
+            self.ring.forget_all_but(needed)
         self.seconds += time.perf_counter() - start
         row = row and {"Iter": self.iteration - 1, "Misc/InteractCount": self.interacts} | row
         if row and self.iteration > iteration:
@@ -207,7 +215,9 @@ class TrainingLoop(Assembly):
     # A job calls it at every iteration. Threads that woke to copy would then spin on other ranks' cores.
     @torch_threads(1)
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot that further training leaves alone: what all ranks share, and this rank's workers."""
+        """What all ranks share, and this rank's workers. The next iteration leaves this snapshot alone, but
+        later ones overwrite its rollouts.
+        """
         shared = {
             "iteration": self.iteration,
             "seconds": self.seconds,
@@ -222,9 +232,8 @@ class TrainingLoop(Assembly):
         workers = {
             worker.index: worker.state_dict()
             | {
-                "metrics": {
-                    name: one.metrics.state_dict(worker.index) for name, one in self._learners.items()
-                },
+                "rollouts": self.ring.state_dict(worker.index),
+                "metrics": {name: one.sums.state_dict(worker.index) for name, one in self._learners.items()},
                 "extension": self._hooks and self._hooks.save_attributes(worker.index),
             }
             for worker in self.workers
@@ -234,7 +243,9 @@ class TrainingLoop(Assembly):
     @exit_is_failure()
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
         """Returns those of this rank's workers whose environments had to begin new episodes."""
-        shared, self._running = state["shared"], self._run()
+        shared = state["shared"]
+        self._running = self._run()
+        self._has_advanced = False
         if differing := shared["phases"].keys() ^ {phase.name for phase in self.phases}:
             raise InputError(
                 f"The checkpoint does not fit the extension, which differs in the phase {min(differing)}. "
@@ -258,7 +269,8 @@ class TrainingLoop(Assembly):
             self.world.tick()
             own = state["workers"][worker.index]
             for name in own["metrics"].keys() & self._learners.keys():
-                self._learners[name].metrics.load_state_dict(worker.index, own["metrics"][name])
+                self._learners[name].sums.load_state_dict(worker.index, own["metrics"][name])
+            self.ring.load_state_dict(worker.index, own["rollouts"])
             with borrowed_generators():
                 seed_globals(self.setup.seed, Purpose.MAKING_ENVIRONMENTS, worker.index, self.iteration)
                 exact = worker.load_state_dict(own)

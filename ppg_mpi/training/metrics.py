@@ -1,7 +1,7 @@
 """Means of the terms that the objectives log."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,28 +11,28 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.parallel.moments import Moments, gather_parts, pool
 from ppg_mpi.parallel.world import World
 
+# By name, a term's sum over some steps. Autograd leaves float64 tensors on the device, and C gives numbers.
+Totals = Mapping[str, Tensor | float]
 
-class Metrics:
+
+class LoggedSums:
     """Sums for each worker since the last report. They stay on the device until then."""
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._sums: dict[int, dict[str, Tensor]] = {}
+        self._sums: dict[int, Totals] = {}
         self._steps: dict[int, int] = {}
 
-    def add(self, worker: int, means: dict[str, Tensor], steps: int) -> None:
-        sums = self._sums.setdefault(worker, {})
-        totals = torch.stack(list(means.values())).detach().double() * steps if means else ()
-        for name, total in zip(means, totals, strict=True):
-            sums[name] = sums[name] + total if name in sums else total
+    def add(self, worker: int, totals: Totals, steps: int) -> None:
+        self._sums[worker] = added(self._sums.get(worker, {}), totals)
         self._steps[worker] = self._steps.get(worker, 0) + steps
 
     def report(self, update: int) -> dict[str, float]:
         """The means over all workers' steps. Where a term was left out, it counts as 0. Collective."""
-        sums = {worker: {k: v.item() for k, v in own.items()} for worker, own in sorted(self._sums.items())}
-        require_finite_losses(
-            self._world, (w for w in sums if not math.isfinite(sum(sums[w].values()))), update
-        )
+        workers = sorted(self._sums)
+        sums = dict(zip(workers, _read([self._sums[worker] for worker in workers]), strict=True))
+        non_finite = [worker for worker, own in sums.items() if not math.isfinite(sum(own.values()))]
+        require_finite_losses(self._world, non_finite, update)
         parts = [
             {name: Moments(total=total) for name, total in own.items()} | {"": Moments(self._steps[worker])}
             for worker, own in sums.items()
@@ -43,13 +43,22 @@ class Metrics:
         return {name: moments.total / steps for name, moments in pooled.items() if steps}
 
     def clear(self) -> None:
-        self._sums, self._steps = {}, {}
+        self._sums = {}
+        self._steps = {}
 
     def state_dict(self, worker: int) -> dict[str, Any]:
         return {"steps": self._steps.get(worker, 0), "sums": dict(self._sums.get(worker, {}))}
 
     def load_state_dict(self, worker: int, state: dict[str, Any]) -> None:
-        self._steps[worker], self._sums[worker] = state["steps"], dict(state["sums"])
+        self._steps[worker] = state["steps"]
+        self._sums[worker] = {name: float(total) for name, total in state["sums"].items()}
+
+
+def added(first: Totals, second: Totals) -> Totals:
+    return {
+        **first,
+        **{name: first[name] + total if name in first else total for name, total in second.items()},
+    }
 
 
 def require_finite_losses(world: World, non_finite_workers: Iterable[int], update: int) -> None:
@@ -59,3 +68,13 @@ def require_finite_losses(world: World, non_finite_workers: Iterable[int], updat
             f"The loss of worker {', '.join(map(str, workers))} is non-finite at update {update}. "
             "Lower lr, set max_grad_norm, or check the rewards' scale."
         )
+
+
+def _read(tables: list[Totals]) -> list[dict[str, float]]:
+    """The same as numbers. All tensors come from the device in one transfer."""
+    tensors = [total for table in tables for total in table.values() if isinstance(total, Tensor)]
+    numbers = iter(torch.stack(tensors).tolist() if tensors else ())
+    return [
+        {name: next(numbers) if isinstance(total, Tensor) else total for name, total in table.items()}
+        for table in tables
+    ]

@@ -1,20 +1,26 @@
-"""The losses. Each is an object that says which outputs it needs, and returns named terms."""
+"""The losses, in plain torch. fused_update.py computes the same in C, where machine/kernels.py chooses that.
 
+Each is an object that says which outputs it needs, and returns named terms. Every term is a mean over the
+real steps, taken with `Batch.weights`, so no shape depends on the data and nothing is read from the device.
+"""
+
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Set
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
+from torch.nn import functional as F
 
 from ppg_mpi.config import Config
 from ppg_mpi.data.batch import Batch
-from ppg_mpi.machine.inference import infer
+from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import AUX_VALUE, POLICY, VALUE, Outputs, PhasicValueModel
-from ppg_mpi.ops.losses import approximate_kl, capped_behaviour, clip_log_ratio, surrogate_loss
+from ppg_mpi.models.phasic import AUX_VALUE, LAST_MAP, POLICY, VALUE, Outputs, PhasicValueModel
 from ppg_mpi.ops.vtrace import vtrace_loss, vtrace_loss_from_log_probs
+
+LEAST_VARIANCE = 1e-4  # Of the picture's change. In a picture that stands still, there is nothing to learn.
 
 
 class Terms(NamedTuple):
@@ -29,78 +35,79 @@ class Objective(ABC):
 
     needs: Set[str]  # the fields of Outputs that it reads
     whole_trajectories = False
-    is_users = False  # whether it calls an extension's code
 
     @abstractmethod
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         """Without `log`, nobody reads the logged terms, and those that take time can be left out."""
 
-    def reads_sequences(self, batch: Batch) -> bool:
-        """Then it must heed `batch.real` itself. Otherwise it gets the real steps alone."""
-        # A user's loss may run a recurrent model again.
-        return self.whole_trajectories or (self.is_users and batch.state is not None)
-
-
-def only_real_steps(batch: Batch, outputs: Outputs) -> tuple[Batch, Outputs]:
-    """Of both, only the steps that a loss may count."""
-    if batch.real is None:
-        return batch, outputs
-    steps: Any = (one if one is None else batch.only_real(one).unsqueeze(1) for one in outputs[:-1])
-    return batch.as_steps(), Outputs(*steps)
-
 
 class PPO(Objective):
     """The decoupled clipped loss (arXiv 2110.00641), with its entropy bonus and KL penalty.
 
-    For a plain model on a CPU this code does not run: C computes the same, with ValueRegression and the
-    gradient. `FusedLosses.covering` says when. `kernel=torch` always runs this.
+    Let l be the action's log-probability now, m the behaviour policy's, and p the proximal policy's. With
+    b = max(m, l - log imp_samp_max), through which no gradient flows, the loss is the mean of
+
+        -min(A exp(l - b), A exp(clip(l - p) + p - b)) - entcoef entropy + kl_penalty (l - p)^2 / 2
+
+    With p = m this is ordinary PPO.
     """
 
     needs = POLICY
 
     def __init__(self, config: Config, model: PhasicValueModel, ewma: PhasicValueModel | None = None) -> None:
         """`ewma` is the proximal policy, if that is a moving average of the weights."""
-        self._config, self._model, self.ewma = config, model, ewma
-
-    def reads_sequences(self, batch: Batch) -> bool:
-        return self.ewma is not None and batch.state is not None  # The average needs its memory too.
+        self._config = config
+        self._distribution = model.distribution
+        self.ewma = ewma
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        config, distribution = self._config, self._model.distribution
-        if self.ewma is not None:
-            with torch.no_grad():
-                average = self.ewma.run(batch, POLICY).policy
-                batch = batch.replace(proximal=distribution.log_prob(average, batch.action))
-        batch, outputs = only_real_steps(batch, outputs)
+        config = self._config
+        distribution = self._distribution
+        weights = batch.weights()
         if config.entcoef or log:
-            log_prob, entropy = distribution.log_prob_and_entropy(outputs.policy, batch.action)
+            log_prob, entropies = distribution.log_prob_and_entropy(outputs.policy, batch.action)
+            entropy = mean(entropies, weights)
         else:
             log_prob = distribution.log_prob(outputs.policy, batch.action)
-        proximal = batch.log_prob if batch.proximal is None else batch.proximal
-        behaviour = capped_behaviour(log_prob, batch.log_prob, config.imp_samp_max)
+        proximal = self._proximal(batch)
+        behaviour = batch.log_prob
+        if config.imp_samp_max > 0:
+            behaviour = torch.maximum(behaviour, log_prob.detach() - math.log(config.imp_samp_max))
 
-        loss = pg = surrogate_loss(log_prob, behaviour, proximal, batch.advantage, config.clip_param)
+        gain = batch.advantage * (log_prob - behaviour).exp()
+        log_ratio = clipped = log_prob - proximal
+        if config.clip_param:
+            clipped = log_ratio.clamp(math.log1p(-config.clip_param), math.log1p(config.clip_param))
+            gain = torch.minimum(gain, batch.advantage * (clipped + (proximal - behaviour)).exp())
+        loss = pg = -mean(gain, weights)
         if config.entcoef:
-            loss = loss - config.entcoef * entropy.mean()
+            loss = loss - config.entcoef * entropy
+        if config.kl_penalty or log:
+            kl = approximate_kl(log_ratio, weights)
         if config.kl_penalty:
-            loss = loss + config.kl_penalty * approximate_kl(log_prob, proximal)
+            loss = loss + config.kl_penalty * kl
         if not log:
             return Terms(loss, {})
         with torch.no_grad():
-            log_ratio, kl = log_prob - proximal, approximate_kl(log_prob, proximal)
             logged = {
-                "Opt/entropy": entropy.mean(),
-                "Opt/negent": -config.entcoef * entropy.mean(),
+                "Opt/entropy": entropy,
+                "Opt/negent": -config.entcoef * entropy,
                 "Opt/pg": pg,
                 "Opt/pi_kl": config.kl_penalty * kl,
-                "Opt/clipfrac": (clip_log_ratio(log_ratio, config.clip_param) != log_ratio).float().mean(),
+                "Opt/clipfrac": mean(clipped != log_ratio, weights),
                 "Opt/approxkl": kl,
-                "Opt/imp_samp_clipfrac": (behaviour != batch.log_prob).float().mean(),
+                "Opt/imp_samp_clipfrac": mean(behaviour != batch.log_prob, weights),
                 "Opt/loss_pi": loss,
             }
             if batch.old_policy is not None:
-                logged["Opt/kl"] = distribution.kl(batch.old_policy, outputs.policy).mean()
+                logged["Opt/kl"] = mean(distribution.kl(batch.old_policy, outputs.policy), weights)
         return Terms(loss, logged)
+
+    def _proximal(self, batch: Batch) -> Tensor:
+        if self.ewma is None:
+            return batch.log_prob if batch.proximal is None else batch.proximal
+        with torch.no_grad():
+            return self._distribution.log_prob(self.ewma.run(batch, POLICY).policy, batch.action)
 
 
 class ValueRegression(Objective):
@@ -109,68 +116,64 @@ class ValueRegression(Objective):
     needs = VALUE
 
     def __init__(self, config: Config) -> None:
-        self._vfcoef, self._clip = config.vfcoef, config.clip_value
+        self._vfcoef = config.vfcoef
+        self._clip = config.clip_value
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        if self._clip is None:
-            loss = self._vfcoef * mse_loss(outputs.value, batch.target)
-        else:
+        errors = squared_error(outputs.value, batch.target)
+        if self._clip is not None:
             clipped = batch.value + (outputs.value - batch.value).clamp(-self._clip, self._clip)
-            loss = (
-                self._vfcoef
-                * torch.maximum((outputs.value - batch.target) ** 2, (clipped - batch.target) ** 2).mean()
-            )
+            errors = torch.maximum(errors, squared_error(clipped, batch.target))
+        loss = self._vfcoef * mean(errors, batch.weights())
         return Terms(loss, {"Opt/loss_vf": loss})
 
 
 class VTrace(Objective):
-    """IMPALA's policy, value and entropy losses (arXiv 1802.01561), whose targets follow the current
-    weights.
-    """
+    """IMPALA's policy, value and entropy losses (arXiv 1802.01561). Its targets follow the weights."""
 
     needs = POLICY | VALUE
     whole_trajectories = True
 
     def __init__(self, config: Config, model: PhasicValueModel, runtime: Runtime) -> None:
-        self._config, self._model, self._runtime = config, model, runtime
+        self._config = config
+        self._distribution = model.distribution
+        self._runtime = runtime
+        self._inference = Inference(model, runtime)
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        config, distribution = self._config, self._model.distribution
-        policy, action, behaviour, reward, done = (
+        config = self._config
+        distribution = self._distribution
+        weights = batch.weights()
+        policy, action, behaviour, reward, stops = (
             tensor.transpose(0, 1)
-            for tensor in (outputs.policy, batch.action, batch.log_prob, batch.reward, batch.done)
+            for tensor in (outputs.policy, batch.action, batch.log_prob, batch.reward, batch.stops())
         )
-        value = with_last_value(outputs.value, batch, self._model, self._runtime)
-        settings: dict[str, Any] = vtrace_settings(config) | {"done": done}
-        if batch.real is not None:
-            settings["weight"] = batch.real.T * (batch.steps / batch.real_steps)
-        if self._runtime.vtrace_kernel == "fused":
+        value = with_last_value(outputs.value, batch, self._inference)
+        settings: dict[str, Any] = vtrace_settings(config) | {
+            "done": stops,
+            "weight": weights.T * batch.steps,
+        }
+        choice = self._runtime.kernels.vtrace
+        if choice and choice.fused:
             logits = logits_giving(behaviour, action, distribution.size)
             losses = vtrace_loss(
-                policy,
-                logits,
-                action,
-                value,
-                reward,
-                kernel="fused",
-                _trust_actions=action.is_cuda,
-                **settings,
+                policy, logits, action, value, reward, kernel="fused", _trust_actions=True, **settings
             )
         else:
             log_prob, entropy = distribution.log_prob_and_entropy(policy, action)
             losses = vtrace_loss_from_log_probs(log_prob, behaviour, entropy, value, reward, **settings)
         negent = -config.entcoef * losses.entropy_loss
-        loss_pi, loss_vf = losses.policy_loss + negent, config.vfcoef * losses.value_loss
+        loss_pi = losses.policy_loss + negent
+        loss_vf = config.vfcoef * losses.value_loss
         if not log:
             return Terms(loss_pi + loss_vf, {})
-        log_prob = batch.only_real(distribution.log_prob(outputs.policy.detach(), batch.action))
-        behaviour = batch.only_real(batch.log_prob)
+        log_ratio = distribution.log_prob(outputs.policy.detach(), batch.action) - batch.log_prob
         logged = {
             "Opt/entropy": losses.entropy_loss,
             "Opt/negent": negent,
             "Opt/pg": losses.policy_loss,
-            "Opt/approxkl": approximate_kl(log_prob, behaviour),
-            "Opt/imp_samp_clipfrac": ((log_prob - behaviour).exp() > config.rho_pg_clip_ratio).float().mean(),
+            "Opt/approxkl": approximate_kl(log_ratio, weights),
+            "Opt/imp_samp_clipfrac": mean(log_ratio.exp() > config.rho_pg_clip_ratio, weights),
             "Opt/loss_pi": loss_pi,
             "Opt/loss_vf": loss_vf,
         }
@@ -178,9 +181,7 @@ class VTrace(Objective):
 
 
 class Distillation(Objective):
-    """The auxiliary phase's loss (arXiv 2009.04416): both value heads learn, and the policy is held in
-    place.
-    """
+    """The auxiliary phase's loss (arXiv 2009.04416): both value heads learn, and the policy stays put."""
 
     needs = POLICY | VALUE | AUX_VALUE
 
@@ -190,14 +191,52 @@ class Distillation(Objective):
         self.weights = {"pol_distance": config.beta_clone, "vf_aux": 1.0, "vf_true": config.vf_true_weight}
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
+        weights = batch.weights()
         terms = {
-            "pol_distance": self._distribution.kl(batch.old_policy, outputs.policy).mean(),
-            "vf_aux": 0.5 * mse_loss(outputs.aux_value, batch.target),
-            "vf_true": 0.5 * mse_loss(outputs.value, batch.target),
+            "pol_distance": mean(self._distribution.kl(batch.old_policy, outputs.policy), weights),
+            "vf_aux": 0.5 * mean(squared_error(outputs.aux_value, batch.target), weights),
+            "vf_true": 0.5 * mean(squared_error(outputs.value, batch.target), weights),
         }
-        return Terms(
-            torch.stack([weight * terms[name] for name, weight in self.weights.items()]).sum(), terms
-        )
+        loss = torch.stack([weight * terms[name] for name, weight in self.weights.items()]).sum()
+        return Terms(loss, terms)
+
+
+class ChangePrediction(Objective):
+    """`change_coef` times the share of the picture's change that a head on the last map leaves unexplained.
+
+    picture_change.py makes the targets, and gives a step that has none a negative one.
+    """
+
+    needs = LAST_MAP
+
+    def __init__(self, config: Config, model: PhasicValueModel) -> None:
+        self._model = model
+        self._coefficient = config.change_coef
+
+    def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
+        head = self._model.change_head
+        assert head is not None
+        known = batch.real & (batch.change[..., 0] >= 0)
+        weights = known.unsqueeze(2) / (known.sum().clamp(min=1) * batch.change.shape[2])
+        # Only the action that was taken has a target, so only its outputs are computed.
+        weight, bias = (F.embedding(batch.action, one) + one[-1] for one in (head.weight, head.bias[:, None]))
+        predicted = (weight.unsqueeze(2) @ outputs.last_map).squeeze(2) + bias
+        # As a share of the variance, so that one coefficient suits calm games and busy ones.
+        variance = mean((batch.change - mean(batch.change, weights)).square(), weights)
+        unexplained = mean(squared_error(predicted, batch.change), weights) / (variance + LEAST_VARIANCE)
+        return Terms(self._coefficient * unexplained, {"Opt/change_unexplained": unexplained})
+
+
+def mean(values: Tensor, weights: Tensor) -> Tensor:
+    return (values * weights).sum()
+
+
+def squared_error(estimate: Tensor, target: Tensor) -> Tensor:
+    return F.mse_loss(estimate, target, reduction="none")
+
+
+def approximate_kl(log_ratio: Tensor, weights: Tensor) -> Tensor:
+    return 0.5 * mean(log_ratio.square(), weights)
 
 
 def logits_giving(log_prob: Tensor, action: Tensor, size: int) -> Tensor:
@@ -211,10 +250,10 @@ def logits_giving(log_prob: Tensor, action: Tensor, size: int) -> Tensor:
     return others.unsqueeze(-1).repeat(1, 1, size).scatter_(-1, action.unsqueeze(-1), log_prob.unsqueeze(-1))
 
 
-def with_last_value(value: Tensor, batch: Batch, model: PhasicValueModel, runtime: Runtime) -> Tensor:
+def with_last_value(value: Tensor, batch: Batch, inference: Inference) -> Tensor:
     """Time first, (T + 1, sequence), ending with the current value of what follows the last step."""
-    last = infer(model, batch.after, VALUE, runtime).value
-    return torch.cat([value.T, last.to(value.device).T]).contiguous()
+    last = inference(batch.after, VALUE).value
+    return torch.cat([value.T, last.T]).contiguous()
 
 
 def vtrace_settings(config: Config) -> dict[str, Any]:

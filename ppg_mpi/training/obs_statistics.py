@@ -6,6 +6,7 @@ from ppg_mpi.data.batch import Batch
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.world import World
+from ppg_mpi.training.returns import real_moments
 
 
 class ObsStatistics:
@@ -18,8 +19,7 @@ class ObsStatistics:
         normalizer, named = self._model.normalizer, self._model.named
         if normalizer is None or iteration >= self._most_iterations:
             return
-        rows = [batch.only_real(batch.obs) for batch in batches]
-        parts = [{"obs": _moments(named.vector(obs) if named else obs)} for obs in rows]
+        parts = [{"obs": real_moments(named.vector(one.obs) if named else one.obs, one)} for one in batches]
         self.moments += pool(self._world, parts)["obs"]
         normalizer.set(torch.tensor(self.moments.mean), torch.tensor(self.moments.std))
 
@@ -28,10 +28,3 @@ class ObsStatistics:
         if normalizer := self._model.normalizer:
             mean, std = (buffer.cpu().double().numpy() for buffer in (normalizer.mean, normalizer.std))
             self.moments = Moments(1, mean, std**2 + mean**2) * steps
-
-
-def _moments(rows: torch.Tensor) -> Moments:
-    if rows.is_cpu:
-        return Moments.of(rows)
-    wide = rows.double()
-    return Moments(len(rows), wide.sum(0).cpu().numpy(), wide.square().sum(0).cpu().numpy())

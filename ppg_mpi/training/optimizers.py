@@ -92,7 +92,7 @@ class OptimizerState:
                 f"The checkpoint does not fit the optimizer ({error}). Pass the run's own."
             ) from None
         if self._attributes:
-            self._attributes.load(state.get("attributes") or {}, device)
+            self._attributes.load(state["attributes"] or {}, device)
         if not isinstance(optimizer, torch.optim.Optimizer):
             return
         # torch rebuilds containers and casts tensors to their weight's dtype, which would round float64 sums.

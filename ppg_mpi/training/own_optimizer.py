@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ppg_mpi.parallel.flat_gradient import Gradients
@@ -21,6 +22,17 @@ class OwnOptimizer:
         self.param_groups: list[dict[str, Any]] = [
             {"params": list(weights.values()), "lr": lr, "betas": betas, "eps": eps}
         ]
+        first = next(iter(weights.values()))
+        # CUDA's fused Adam reads only float32.
+        self._rate = first.new_full((), lr, dtype=torch.float64 if first.is_cpu else torch.float32)
+        self._rate_in_tensor = lr
+
+    def rate(self) -> Tensor:
+        """The learning rate, always in the same tensor on the weights' device."""
+        if (rate := self.param_groups[0]["lr"]) != self._rate_in_tensor:
+            self._rate.fill_(rate)
+            self._rate_in_tensor = rate
+        return self._rate
 
     def step(self) -> None:
         self.step_with_gradients({w: w.grad for w in self._weights.values() if w.grad is not None})

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ppg_mpi.config import Config
@@ -13,9 +12,10 @@ from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.preemption import LENGTH_COLUMN
 from ppg_mpi.data.randomness import Purpose, stream
+from ppg_mpi.data.ring import Ring
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.errors import InputError
-from ppg_mpi.machine.inference import infer
+from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.ewma import EwmaModel
 from ppg_mpi.models.phasic import POLICY, PhasicValueModel
@@ -25,10 +25,11 @@ from ppg_mpi.training.health import Health
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.lr_schedule import AdaptiveRate
-from ppg_mpi.training.objectives import PPO, Objective, ValueRegression, VTrace
+from ppg_mpi.training.objectives import PPO, ChangePrediction, Objective, ValueRegression, VTrace
 from ppg_mpi.training.obs_statistics import ObsStatistics
-from ppg_mpi.training.picture_change import PictureChange
+from ppg_mpi.training.picture_change import change_targets
 from ppg_mpi.training.returns import Returns
+from ppg_mpi.training.update import Update
 
 # Scripts written for OpenAI's trainer read these as Opt/<name>, so every run has them all, in this order.
 STANDARD_TERMS = "entropy negent pg pi_kl clipfrac approxkl imp_samp_clipfrac loss_pi loss_vf"
@@ -48,8 +49,11 @@ class PolicyPhase(BasePhase):
         workers: list[Worker],
     ) -> None:
         config = self._config = setup.config
-        self._seed, self._runtime, self._workers, self._model = setup.seed, runtime, workers, model
-        self.cost = 1 + BACKWARD_COST * (config.n_epoch_pi + config.n_epoch_vf) / 2  # with the playing
+        self._seed = setup.seed
+        self._runtime = runtime
+        self._workers = workers
+        self._inference = Inference(model, runtime)
+        self.cost = 1 + BACKWARD_COST * (config.n_epoch_pi + config.n_epoch_vf) / 2  # with collecting
         self.returns = Returns(setup, runtime, model)
         self._health = Health(workers[0].envs, runtime.world)
         steps = setup.workers * config.num_envs * config.nstep
@@ -66,8 +70,8 @@ class PolicyPhase(BasePhase):
             value = [ValueRegression(config)]
         elif config.objective == "vtrace":
             policy = [VTrace(config, model, runtime)]
-        self._change = PictureChange(config, model) if config.change_coef else None
-        policy += [self._change] if self._change else []
+        if config.change_coef:
+            policy.append(ChangePrediction(config, model))
         extra: list[Objective] = [hooks] if hooks and hooks.changes_updates else []
         if config.n_epoch_pi == config.n_epoch_vf:
             plan = {"policy": [*policy, *value, *extra]}
@@ -88,31 +92,32 @@ class PolicyPhase(BasePhase):
                 "Set minibatch_unit=trajectory, and nminibatch to num_envs or less."
             )
 
-    def train(self, iteration: int, lr_factor: float) -> Iterator[Row | None]:
+    def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         with self._runtime.stopwatch.measure("policy"):
-            batches, columns = self.returns.compute(self._workers, iteration)
+            notes = [ring.notes(ring.trained, worker.index) for worker in self._workers]
+            batches, columns = self.returns.compute(ring, self._workers, iteration)
             # The rollouts are used up, so after a Ctrl-C among the updates a Trainer must go on from here.
             columns |= {f"Opt/{name}": 0.0 for name in STANDARD_TERMS.split()}
             self.columns, self.due = columns, False
             columns |= self._health.columns(batches)
             if self._config.preempt:
-                lengths = gather_parts(self._runtime.world, (batch.action.shape[1] for batch in batches))
+                lengths = gather_parts(self._runtime.world, (own.length for own in notes))
                 columns |= {LENGTH_COLUMN.format(worker): length for worker, length in enumerate(lengths)}
             if self.ewma and iteration == 0:
                 self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
             rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]
-            if self._change:
-                batches = list(map(self._change.with_targets, batches))
+            if self._config.change_coef:
+                in_c = self._runtime.kernels.encoder.fused
+                batches = [one.replace(change=change_targets(one, self._config, in_c)) for one in batches]
             if self._adaptive:
                 batches = [batch.replace(old_policy=self._first_policy(batch)) for batch in batches]
                 lr_factor = self._adaptive.rate / self._config.lr
-            # What was played on a GPU is shuffled there.
-            batches = [batch if batch.obs.is_cpu else batch.to(batch.obs.device) for batch in batches]
             for learner in self.learners:
-                learner.begin(lr_factor)
+                learner.scale_lr(lr_factor)
                 first_update = learner.solver.iter
-                self._run_epochs(learner, batches, rngs)
-                columns |= learner.report()
+                update = learner.make_update(self._runtime.kernels.policy_update)
+                self._run_epochs(learner, update, batches, [own.real for own in notes], rngs)
+                columns |= update.metrics()
                 if self._config.target_kl and learner.name == "policy":
                     columns["Opt/updates"] = learner.solver.iter - first_update
             if self._adaptive:
@@ -127,32 +132,50 @@ class PolicyPhase(BasePhase):
         """The policy's output before this iteration's updates. A stale rollout was played by an older one."""
         if not self._config.staleness:
             return batch.policy
-        return infer(self._model, batch, POLICY, self._runtime).policy.to(batch.obs.device)
+        return self._inference(batch, POLICY).policy
 
-    def _adapt(self, learner: Learner, adaptive: AdaptiveRate, first_update: int) -> None:
+    def _adapt(self, learner: Learner, update: Update, adaptive: AdaptiveRate, first_update: int) -> None:
         if learner.solver.iter > first_update:  # Before that the KL is 0, or a rounding error.
-            adaptive.follow(learner.last_mean("Opt/kl"))
+            adaptive.follow(update.last_mean("Opt/kl"))
             learner.scale_lr(adaptive.rate / self._config.lr)
 
-    def _run_epochs(self, learner: Learner, batches: list[Batch], rngs: list[np.random.Generator]) -> None:
-        config, is_policy = self._config, learner.name == "policy"
+    def _run_epochs(
+        self,
+        learner: Learner,
+        update: Update,
+        batches: list[Batch],
+        reals: list[np.ndarray],
+        rngs: list[np.random.Generator],
+    ) -> None:
+        config = self._config
+        is_policy = learner.name == "policy"
         target_kl = config.target_kl if is_policy else None
         as_sequences = learner.whole_trajectories or config.recurrent != "none"
-        adaptive = self._adaptive if is_policy else None
-        adapt = partial(self._adapt, learner, adaptive, learner.solver.iter) if adaptive else None
+        adapt = None
+        if self._adaptive and is_policy:
+            adapt = partial(self._adapt, learner, update, self._adaptive, learner.solver.iter)
         for epochs_left in reversed(range(config.n_epoch_pi if is_policy else config.n_epoch_vf)):
-            learner.metrics.clear()  # With target_kl any epoch may be the last, so all are logged.
-            epoch = [
-                shuffle(config, rng, as_sequences, b.real, b.action.shape[1])
-                for b, rng in zip(batches, rngs, strict=True)
-            ]
-            for steps_by_worker in zip(*epoch, strict=True):
-                log = epochs_left == 0 or bool(target_kl or adapt)
-                learner.update(map(Minibatch, batches, steps_by_worker), log, adapt)
+            learner.sums.clear()  # With target_kl any epoch may be the last, so all are logged.
+            log = epochs_left == 0 or bool(target_kl or adapt)
+            epoch = [self._shuffled(*own, as_sequences) for own in zip(batches, reals, rngs, strict=True)]
+            for minibatches in zip(*epoch, strict=True):
+                update.step(minibatches, log, adapt)
                 if self.ewma and is_policy:
                     self.ewma.update()
-                if target_kl and learner.last_mean("Opt/approxkl") > target_kl:
+                if target_kl and update.last_mean("Opt/approxkl") > target_kl:
                     return
+
+    def _shuffled(
+        self, batch: Batch, real: np.ndarray, rng: np.random.Generator, as_sequences: bool
+    ) -> list[Minibatch]:
+        """One epoch of one worker. Its indices go to the device together."""
+        groups = shuffle(self._config, rng)
+        counts = [one.size if batch.all_real else np.count_nonzero(real.ravel()[one]) for one in groups]
+        indices = self._runtime.tensor(np.concatenate(groups)).split(list(map(len, groups)))
+        return [
+            Minibatch(batch, steps if as_sequences else steps.view(-1, 1), int(count))
+            for steps, count in zip(indices, counts, strict=True)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         own: dict[str, Any] = {
@@ -172,14 +195,7 @@ class PolicyPhase(BasePhase):
             self._adaptive.rate = state["rate"]
 
 
-def shuffle(
-    config: Config, rng: np.random.Generator, as_sequences: bool, real: Tensor | None = None, length: int = 0
-) -> list[Tensor]:
+def shuffle(config: Config, rng: np.random.Generator) -> list[np.ndarray]:
     """A worker's trajectories, spans or single steps in `nminibatch` random groups, for `Batch.take`."""
-    length = length or config.nstep  # It is less for a rollout that was preempted.
-    together = length if config.shuffled_length == config.nstep else config.shuffled_length
-    units = np.arange(config.num_envs * length).reshape(-1, together)
-    groups = np.array_split(units[rng.permutation(len(units))], config.nminibatch)
-    if real is not None and not as_sequences:
-        groups = [group[real.cpu().numpy().ravel()[group]] for group in groups]
-    return [torch.from_numpy(group if as_sequences else group.reshape(-1, 1)) for group in groups]
+    units = np.arange(config.num_envs * config.nstep).reshape(-1, config.shuffled_length)
+    return np.array_split(units[rng.permutation(len(units))], config.nminibatch)

@@ -1,4 +1,4 @@
-"""From what was played to what the policy phase learns from: rewards, value targets and advantages."""
+"""From what was collected to what the policy phase learns from: rewards, value targets and advantages."""
 
 import math
 from typing import Any
@@ -11,8 +11,10 @@ from ppg_mpi.config import Config
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.randomness import Purpose, seed_globals
+from ppg_mpi.data.ring import Ring
 from ppg_mpi.data.worker import Worker
-from ppg_mpi.machine.inference import infer
+from ppg_mpi.envs.spaces import as_array
+from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import POLICY, VALUE, PhasicValueModel
 from ppg_mpi.ops.gae import gae
@@ -28,7 +30,10 @@ class Returns:
     """It holds the running statistics that scale rewards and advantages. They are pooled over all workers."""
 
     def __init__(self, setup: Setup, runtime: Runtime, model: PhasicValueModel) -> None:
-        self._config, self._seed, self._runtime, self._model = setup.config, setup.seed, runtime, model
+        self._config = setup.config
+        self._seed = setup.seed
+        self._runtime = runtime
+        self._inference = Inference(model, runtime)
         self.progress = 0.0  # the share of the run that is done
         # Mean 0 and variance 1, with next to no weight.
         self._running_return = Moments(1e-4, 0.0, 1e-4)
@@ -38,24 +43,32 @@ class Returns:
         """It holds when a run is extended, so that a horizon which has grown does not jump back."""
         self.progress = max(self.progress, min(1, steps / self._config.interacts_total))
 
-    def compute(self, workers: list[Worker], iteration: int) -> tuple[list[Batch], dict[str, float]]:
+    def compute(
+        self, ring: Ring, workers: list[Worker], iteration: int
+    ) -> tuple[list[Batch], dict[str, float]]:
         """Each worker's oldest waiting rollout, ready to learn from; and the log's columns. Collective.
 
-        The store goes on to keep the rollout as it was played, with its value targets.
+        The ring goes on to keep the rollout as it was collected, with its value targets.
         """
-        config, world = self._config, self._runtime.world
-        rollouts = [self._with_own_reward(worker.store.oldest_waiting()) for worker in workers]
-        sums = [{"return": self._discounted(*pair)} for pair in zip(workers, rollouts, strict=True)]
+        config = self._config
+        world = self._runtime.world
+        rollouts = [self._with_own_reward(ring.waiting(ring.trained, worker.index)) for worker in workers]
+        lengths = [ring.notes(ring.trained, worker.index).length for worker in workers]
+        sums = [{"return": moments} for moments in map(self._discounted, workers, rollouts, lengths)]
         self._running_return += pool(world, sums)["return"]
         gamma, lambda_ = horizons(config, self.progress)
         batches, parts = [], []
-        for worker, rollout in zip(workers, rollouts, strict=True):
+        for worker, rollout, length in zip(workers, rollouts, lengths, strict=True):
             reward = rollout.reward
             if config.normalize_reward:
                 spread = math.sqrt(self._running_return.variance + EPSILON)
                 reward = (reward / spread).clamp(-REWARD_LIMIT, REWARD_LIMIT)
-            seed_globals(self._seed, Purpose.TARGETS, worker.index, iteration)
-            bootstrapped = rollout.replace(reward=reward + gamma * rollout.timeout_value, timeout_value=None)
+            if self._runtime.has_users_model:
+                seed_globals(self._seed, Purpose.TARGETS, worker.index, iteration)
+            beyond = rollout.timeout_value
+            if length < config.nstep:
+                beyond = self._with_value_at_cut(rollout, length)
+            bootstrapped = rollout.replace(reward=reward + gamma * beyond, timeout_value=None)
             batches.append(batch := self._with_targets(bootstrapped, gamma, lambda_))
             parts.append(_moments(batch, reward))
 
@@ -66,9 +79,15 @@ class Returns:
             batches = [
                 batch.replace(advantage=(batch.advantage - mean) / (std + EPSILON)) for batch in batches
             ]
-        for worker, batch in zip(workers, batches, strict=True):
-            worker.store.keep_oldest_waiting(batch.target)
+        ring.keep_oldest_waiting({batch.worker: batch.target for batch in batches})
         return batches, _columns(pooled | {"AdvEwma": self._advantage})
+
+    def _with_value_at_cut(self, rollout: Batch, length: int) -> Tensor:
+        """`timeout_value`, if preemption counts as a time limit after `length` steps."""
+        values = rollout.timeout_value.clone()
+        last = slice(length - 1, length)
+        values[:, last] += self._inference.value_where(rollout.after, ~rollout.done[:, last])
+        return values
 
     def _with_own_reward(self, rollout: Batch) -> Batch:
         """The reward that this run learns from, before scaling."""
@@ -77,32 +96,35 @@ class Returns:
             reward = reward.clamp(-limit, limit)
         return rollout.replace(reward=reward, extension_reward=None)
 
-    def _discounted(self, worker: Worker, rollout: Batch) -> Moments:
+    def _discounted(self, worker: Worker, rollout: Batch, length: int) -> Moments:
         """Of the discounted sum of its episode's rewards so far, at each step."""
-        reward, done, running = rollout.reward.numpy(), rollout.done.numpy(), worker.running_return
+        reward, done, real = map(as_array, (rollout.reward, rollout.done, rollout.real))
+        running = worker.running_return
         sums = np.empty(reward.shape)
-        for t, any_ended in enumerate(done.any(0)):
+        for t, any_ended in enumerate(done[:, :length].any(0)):
             running += reward[:, t]
             sums[:, t] = running
             running *= self._config.reward_gamma
             if any_ended:
                 running[done[:, t]] = 0
-        return Moments.of(rollout.only_real(torch.from_numpy(sums)))
+        return Moments.of(sums.ravel() if rollout.all_real else sums[real])
 
     def _with_targets(self, rollout: Batch, gamma: float, lambda_: float) -> Batch:
-        config, model, runtime = self._config, self._model, self._runtime
-        reward, done = _transposed(rollout.reward), _transposed(rollout.done)
+        config = self._config
+        inference = self._inference
+        reward = _transposed(rollout.reward)
+        stops = _transposed(rollout.stops())
         # V-trace's loss makes targets of its own. These are for later phases, and are GAE's if no ratio is
         # cut or differs from 1.
         ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
         if config.objective == "vtrace" and ratios_matter and config.has_aux_phase:
-            outputs = infer(model, rollout, POLICY | VALUE, runtime)
+            outputs = inference(rollout, POLICY | VALUE)
             log_ratio = _transposed(self._log_prob(outputs.policy, rollout) - rollout.log_prob)
-            value = with_last_value(outputs.value.cpu(), rollout, model, runtime)
-            target, advantage = vtrace_targets(log_ratio, value, reward, done, **vtrace_settings(config))
+            value = with_last_value(outputs.value, rollout, inference)
+            target, advantage = vtrace_targets(log_ratio, value, reward, stops, **vtrace_settings(config))
             return rollout.replace(target=_transposed(target), advantage=_transposed(advantage))
-        value = with_last_value(rollout.value, rollout, model, runtime)
-        advantage = _transposed(gae(value, reward, done, gamma=gamma, lambda_=lambda_))
+        value = with_last_value(rollout.value, rollout, inference)
+        advantage = _transposed(gae(value, reward, stops, gamma=gamma, lambda_=lambda_))
         batch = rollout.replace(advantage=advantage, target=rollout.value + advantage)
 
         # For a stale rollout, PPO may take the present policy as the behaviour or the proximal one.
@@ -110,22 +132,23 @@ class Returns:
         as_proximal = config.staleness_loss == "decoupled" and config.kl_ewma_decay is None
         if config.objective != "ppo" or not config.staleness or not (as_behaviour or as_proximal):
             return batch
-        current = self._log_prob(infer(model, batch, POLICY, runtime).policy, batch)
+        current = self._log_prob(inference(batch, POLICY).policy, batch)
         return batch.replace(log_prob=current) if as_behaviour else batch.replace(proximal=current)
 
     def _log_prob(self, policy: Tensor, rollout: Batch) -> Tensor:
-        return self._model.distribution.log_prob(policy, rollout.action.to(policy.device)).cpu()
+        return self._inference.model.distribution.log_prob(policy, rollout.action)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "running_return": self._running_return.state_dict(),
             "advantage": self._advantage.state_dict(),
-        } | ({"progress": self.progress} if self._config.horizon_growth > 1 else {})
+            "progress": self.progress,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._running_return = Moments.from_state_dict(state["running_return"])
         self._advantage = Moments.from_state_dict(state["advantage"])
-        self.progress = state.get("progress", 0.0)
+        self.progress = state["progress"]
 
 
 def horizons(config: Config, progress: float) -> tuple[float, float]:
@@ -139,6 +162,18 @@ def _transposed(tensor: Tensor) -> Tensor:
     return tensor.T.contiguous()
 
 
+def real_moments(values: Tensor, batch: Batch) -> Moments:
+    """Of a (sequence, time, ...) tensor, over the batch's real steps."""
+    rows = values.flatten(0, 1)
+    real = batch.real.flatten()
+    if rows.is_cpu:  # NumPy's sums do not depend on torch's thread count.
+        return Moments.of(rows if batch.all_real else rows.numpy()[real.numpy()])
+    wide = rows.double().where(real.view(-1, *[1] * (rows.ndim - 1)), 0)
+    count = real.sum().expand(wide.shape[1:])
+    count, total, squares = as_array(torch.stack([count, wide.sum(0), wide.square().sum(0)]))
+    return Moments(float(count.flat[0]), total, squares)
+
+
 def _moments(batch: Batch, scaled_reward: Tensor) -> dict[str, Moments]:
     tensors = {
         "reward": scaled_reward,
@@ -147,7 +182,7 @@ def _moments(batch: Batch, scaled_reward: Tensor) -> dict[str, Moments]:
         "Vtarg": batch.target,
         "Adv": batch.advantage,
     }
-    return {name: Moments.of(batch.only_real(tensor)) for name, tensor in tensors.items()}
+    return {name: real_moments(tensor, batch) for name, tensor in tensors.items()}
 
 
 def _columns(pooled: dict[str, Moments]) -> dict[str, float]:

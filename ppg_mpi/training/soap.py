@@ -32,16 +32,19 @@ class Soap(OwnOptimizer):
 
     shares_its_step = True
 
+    def __init__(self, weights: dict[str, Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
+        super().__init__(weights, lr, betas, eps)
+        self.updates = 0  # The host counts too, since it decides when the bases are refreshed.
+        self._no_steps = next(iter(weights.values())).new_zeros((), dtype=torch.int64)
+
     @torch.no_grad()
     def step_with_gradients(self, gradients: Gradients, is_moderate: bool = False) -> None:
         # Every rank must get the same bits from a step, even one that has more cores than the others.
         with torch_threads(1):
-            for weight, grad in gradients.items():
-                # Not in place: a product's rounding can depend on where in memory its input starts.
-                grad = grad.reshape(_matrix_shape(weight)).clamp(-LARGEST_GRADIENT, LARGEST_GRADIENT)
-                if weight not in self.state:
-                    self.state[weight] = _begin(grad, _rotated_sides(weight))
-                self._update(weight, grad, self.state[weight])
+            grads = [self._take_in(weight, grad) for weight, grad in gradients.items()]
+            if grads:
+                self._step(list(gradients), grads)
+        self.updates += 1
 
     def step_cost(self, weight: Tensor) -> float:
         """Roughly, in multiplications, for sharing the weights among ranks. Torch's calls count too."""
@@ -49,41 +52,83 @@ class Soap(OwnOptimizer):
         refresh = sum(REFRESH_COST * side**3 for side in sides) / REFRESH_UPDATES
         return weight.numel() * (4 * sum(sides) + 100) + refresh + CALLS_COST * (1 + len(sides))
 
-    def _update(self, weight: Tensor, grad: Tensor, state: dict[str, Any]) -> None:
-        step = int(state["step"])
-        for side, matrix in enumerate((grad, grad.T)):
-            if f"covariance{side}" in state:
-                state[f"covariance{side}"].addmm_(
-                    matrix, matrix.T, beta=COVARIANCE_DECAY, alpha=1 - COVARIANCE_DECAY
-                )
-                if step % REFRESH_UPDATES == 0:
+    def _take_in(self, weight: Tensor, grad: Tensor) -> Tensor:
+        """Add the gradient to its weight's covariances, and return it as a matrix."""
+        # Not in place: a product's rounding can depend on where in memory its input starts.
+        grad = grad.reshape(_matrix_shape(weight)).clamp(-LARGEST_GRADIENT, LARGEST_GRADIENT)
+        if (state := self.state.get(weight)) is None:
+            state = self.state[weight] = _begin(grad, _rotated_sides(weight))
+        for side in (0, 1):
+            if (covariance := state.get(f"covariance{side}")) is not None:
+                factors = (grad.T, grad) if side else (grad, grad.T)
+                covariance.addmm_(*factors, beta=COVARIANCE_DECAY, alpha=1 - COVARIANCE_DECAY)
+                if self.updates % REFRESH_UPDATES == 0 or f"basis{side}" not in state:
                     _refresh_basis(state, side)
-        state["step"].fill_(step := step + 1)
-        (beta1, beta2), left, right = self._betas, state.get("basis0"), state.get("basis1")
+        return grad
 
-        both = torch.stack([grad, state["mean"].lerp_(grad, 1 - beta1)])
-        both = both if left is None else left.T @ both
-        rotated, rotated_mean = both if right is None else both @ right
-        state["square"].mul_(beta2).addcmul_(rotated, rotated, value=1 - beta2)
-        direction = rotated_mean / (state["square"] / (1 - beta2**step)).sqrt_().add_(self._eps)
-        bias_correction = 1 - beta1**step
-        direction.clamp_(-LARGEST_STEP * bias_correction, LARGEST_STEP * bias_correction)
-        direction = direction if left is None else left @ direction
-        direction = direction if right is None else direction @ right.T
-        rate = self.param_groups[0]["lr"] * min(1, step / WARM_UP_UPDATES) / bias_correction
-        weight.add_(direction.view(weight.shape), alpha=-rate)
+    def _step(self, weights: list[Tensor], grads: list[Tensor]) -> None:
+        beta1, beta2 = self._betas
+        states = [self.state[weight] for weight in weights]
+        steps, means, squares = ([state[key] for state in states] for key in ("step", "mean", "square"))
+        torch._foreach_add_(steps, 1)
+        first_corrections, second_corrections, rates = self._factors(weights)
+
+        torch._foreach_lerp_(means, grads, 1 - beta1)
+        rotated, rotated_means = zip(*map(_rotated, grads, states), strict=True)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, rotated, rotated, value=1 - beta2)
+        divisors = torch._foreach_div(squares, second_corrections)
+        torch._foreach_sqrt_(divisors)
+        torch._foreach_add_(divisors, self._eps)
+        torch._foreach_mul_(divisors, first_corrections)
+        directions = torch._foreach_div(rotated_means, divisors)
+        torch._foreach_clamp_min_(directions, -LARGEST_STEP)
+        torch._foreach_clamp_max_(directions, LARGEST_STEP)
+        torch._foreach_addcmul_(
+            weights, list(map(_rotated_back, directions, states, weights)), rates, value=-1
+        )
+
+    def _factors(self, weights: list[Tensor]) -> list[list[Tensor]]:
+        """For each of these weights: the bias corrections of the two moments, and the learning rate."""
+        # A power's rounding can depend on its place in a vector. So every rank computes those of all weights.
+        everyone = list(self._weights.values())
+        counts = [
+            self.state[weight]["step"] if weight in self.state else self._no_steps for weight in everyone
+        ]
+        steps = torch.stack(counts).double()
+        corrections = [1 - beta**steps for beta in self._betas]
+        rates = self.rate() * (steps / WARM_UP_UPDATES).clamp(max=1)
+        tables = (dict(zip(everyone, row.float().unbind(), strict=True)) for row in (*corrections, rates))
+        return [[table[weight] for weight in weights] for table in tables]
 
     def state_dict(self) -> State:
         return {name: own | {"step": int(own["step"])} for name, own in super().state_dict().items()}
 
     def load_state_dict(self, state: State) -> None:
-        self.state = {
-            self._weights[name]: {
-                key: item.to(self._weights[name].device) if key != "step" else torch.tensor(item)
-                for key, item in own.items()
-            }
-            for name, own in state.items()
-        }
+        self.state = {}
+        for name, own in state.items():
+            weight = self._weights[name]
+            self.state[weight] = {key: torch.as_tensor(item).to(weight.device) for key, item in own.items()}
+        self.updates = max((own["step"] for own in state.values()), default=0)
+
+
+def _rotated(grad: Tensor, state: dict[str, Any]) -> tuple[Tensor, ...]:
+    """The gradient and its running mean, in the weight's bases."""
+    left = state.get("basis0")
+    right = state.get("basis1")
+    if left is None and right is None:
+        return grad, state["mean"]
+    both = torch.stack([grad, state["mean"]])
+    both = both if left is None else left.T @ both
+    return (both if right is None else both @ right).unbind()
+
+
+def _rotated_back(direction: Tensor, state: dict[str, Any], weight: Tensor) -> Tensor:
+    if "basis0" in state:
+        direction = state["basis0"] @ direction
+    if "basis1" in state:
+        direction = direction @ state["basis1"].T
+    return direction.view(weight.shape)
 
 
 def _matrix_shape(weight: Tensor) -> tuple[int, int]:
@@ -97,7 +142,11 @@ def _rotated_sides(weight: Tensor) -> dict[int, int]:
 
 
 def _begin(grad: Tensor, sides: dict[int, int]) -> dict[str, Any]:
-    state = {"step": torch.tensor(0), "mean": torch.zeros_like(grad), "square": torch.zeros_like(grad)}
+    state = {
+        "step": grad.new_zeros((), dtype=torch.int64),
+        "mean": torch.zeros_like(grad),
+        "square": torch.zeros_like(grad),
+    }
     return state | {f"covariance{side}": grad.new_zeros(size, size) for side, size in sides.items()}
 
 

@@ -1,13 +1,15 @@
-"""Running an extension's Phase: updates on steps that are drawn from the store."""
+"""Running an extension's Phase: updates on steps that are drawn from the ring."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.randomness import Purpose, stream
+from ppg_mpi.data.ring import Ring
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import Outputs, PhasicValueModel
@@ -20,7 +22,7 @@ from ppg_mpi.training.objectives import Objective, Terms
 
 class UserPhase(BasePhase, Objective):
     reads, resumable = None, True
-    needs, is_users = frozenset[str](), True
+    needs = frozenset[str]()
 
     def __init__(
         self,
@@ -37,39 +39,45 @@ class UserPhase(BasePhase, Objective):
         self.cost = BACKWARD_COST * phase.updates * phase.steps / (setup.config.num_envs * setup.config.nstep)
         self.learners = [Learner(phase.name, [self], phase.optimizer, setup, runtime, model, hooks)]
         # A recurrent model needs sequences, which begin where its state was recorded.
-        self._length = workers[0].steps_per_state if model.state_size else 1
+        self._length = setup.config.steps_per_state if model.state_size else 1
         self._updates_done = 0
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         return self._hooks.terms(self._phase.loss, f"Extra/{self.name}/", batch)
 
-    def train(self, iteration: int, lr_factor: float) -> Iterator[Row | None]:
-        (learner,) = self.learners
+    def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
+        update = self.learners[0].make_update(None)
+        numbers = range(max(ring.oldest, ring.trained - self.keep), ring.trained)
+        choices = {worker.index: self._choices(ring, numbers, worker.index) for worker in self._workers}
         while self.due:
             with self._runtime.stopwatch.measure("auxiliary"):
-                learner.update((self._draw(worker, iteration) for worker in self._workers), log=True)
+                update.step((self._draw(ring, numbers, *own) for own in choices.items()), log=True)
                 self._updates_done += 1
                 if self._updates_done == self._phase.updates:
-                    self.columns, self._updates_done, self.due = learner.report(), 0, False
+                    self.columns = update.metrics()
+                    self._updates_done = 0
+                    self.due = False
             yield None
 
-    def _draw(self, worker: Worker, iteration: int) -> Minibatch:
-        """No step comes twice, unless the store has too few."""
-        rollouts, config, length = worker.store.kept[-self.keep :], self._config, self._length
-        shape = len(rollouts), config.num_envs, config.nstep // length
-        choices: Any = int(np.prod(shape))
-        if length == 1 and any(one.real is not None for one in rollouts):
-            real = [np.ones(shape[1:], bool) if one.real is None else one.real.numpy() for one in rollouts]
-            choices = np.flatnonzero(real) if np.any(real) else choices
+    def _choices(self, ring: Ring, numbers: range, worker: int) -> np.ndarray:
+        """The spans that may be drawn from these rollouts, numbered in order. Single steps must be real."""
+        real = np.stack([ring.notes(number, worker).real for number in numbers])
+        return (
+            np.flatnonzero(real) if self._length == 1 and real.any() else np.arange(real.size // self._length)
+        )
+
+    def _draw(self, ring: Ring, numbers: range, worker: int, choices: np.ndarray) -> Minibatch:
+        """No step comes twice, unless the rollouts have too few."""
+        length = self._length
         count = max(1, self._phase.steps // length)
-        rng = stream(
-            self._seed, Purpose.PHASE, worker.index, self.learners[0].solver.iter, *self.name.encode()
-        )
-        drawn = rng.choice(
-            choices, count, replace=count > (choices if isinstance(choices, int) else len(choices))
-        )
-        places = np.stack(np.unravel_index(drawn, shape), 1) * [1, 1, length] - [len(rollouts), 0, 0]
-        return Minibatch(worker.store.spans(places, length, next_obs=True).replace(phase=self.name))
+        rng = stream(self._seed, Purpose.PHASE, worker, self.learners[0].solver.iter, *self.name.encode())
+        drawn = rng.choice(choices, count, replace=count > len(choices))
+        shape = len(numbers), self._config.num_envs, self._config.nstep // length
+        rollout, env, span = np.unravel_index(drawn, shape)
+        places = np.stack([numbers.start + rollout, env, span * length], 1)
+        batch, real = ring.spans(worker, places, length, with_next=True)
+        steps = torch.arange(batch.steps, device=self._runtime.device).view(real.shape)
+        return Minibatch(batch.replace(phase=self.name), steps, int(np.count_nonzero(real)))
 
     @property
     def share_done(self) -> float:

@@ -14,7 +14,6 @@ import gymnasium
 import torch
 
 from ppg_mpi import Config, train_fn
-from ppg_mpi.envs.games import GAMES
 from tests import tasks
 
 Settings = dict[str, Any]
@@ -84,13 +83,10 @@ def cut_short(preset: Settings) -> Settings:
 
 
 def steadied(settings: Settings) -> Settings:
-    """Adam turns the rounding of a gradient near zero into a whole step. Convolutions and SOAP have many such
-    gradients, so a large epsilon keeps a change of rounding from looking like a fault.
+    """Adam turns the rounding of a gradient near zero into a whole step. Convolutions, SOAP and the auxiliary
+    phase's KL have such gradients, so a large epsilon keeps a change of rounding from looking like a fault.
     """
-    on_procgen = settings.get("env_name", "coinrun") in GAMES and "env_fn" not in settings
-    if on_procgen or "chans" in settings or settings.get("optimizer") == "soap":
-        return settings | {"adam_eps": 0.01}
-    return settings
+    return settings | {"adam_eps": 0.01}
 
 
 def cases(presets: dict[str, Settings]) -> dict[str, Settings]:

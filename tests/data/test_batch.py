@@ -1,15 +1,15 @@
-from types import SimpleNamespace
+from dataclasses import replace
 
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppg_mpi import PhasicValueModel
+from ppg_mpi import Config
 from ppg_mpi.data.batch import Batch
-from ppg_mpi.machine.inference import infer
-from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.mlp import MlpEncoder
+from ppg_mpi.machine.inference import Inference
+from ppg_mpi.models.fused import OUTPUTS
 from ppg_mpi.models.phasic import EVERYTHING
+from tests.training import made_up
 
 SIZES = st.integers(1, 7)
 
@@ -18,14 +18,6 @@ def numbered(sequences, length):
     number = torch.arange(sequences * length, dtype=torch.float32).view(sequences, length)
     obs = torch.stack([number] * 3, 2)
     return Batch(obs, done=number < 0, worker=5, action=number, reward=number, last_obs=obs[:, -1:] + 0.5)
-
-
-def runtime_with(micro_batch):
-    runtime = object.__new__(Runtime)
-    vars(runtime).update(
-        micro_batch=micro_batch, fused_mlp=None, device=torch.device("cpu"), world=SimpleNamespace(tick=list)
-    )
-    return runtime
 
 
 @given(SIZES, SIZES, st.data())
@@ -38,15 +30,24 @@ def test_taken_steps_keep_their_fields_together(sequences, length, data):
     assert batch.take(whole).next_obs[:, -1, 0].tolist() == (whole[:, -1] + 0.5).tolist()
 
 
-@given(SIZES, SIZES, st.integers(1, 50))
-def test_micro_batches_hold_whole_sequences_in_order_and_aligned(sequences, length, size):
-    batch = numbered(sequences, length)
-    pieces = list(batch.micro_batches(runtime_with(size)))
-    assert torch.cat([piece.reward for piece in pieces]).equal(batch.reward)
-    assert all(piece.steps <= max(size, length) and piece.obs.data_ptr() % 64 == 0 for piece in pieces)
+def test_weights_make_a_mean_over_the_real_steps_and_a_return_stops_before_the_others():
+    batch = numbered(1, 5).replace(real=torch.tensor([[True, True, True, False, False]]))
+    assert (batch.reward * batch.weights()).sum() == 1
+    assert batch.stops()[0, :3].tolist() == [False, False, True]
+    assert batch.replace(real=batch.done).weights().tolist() == [[0] * 5]
 
 
-@given(SIZES, SIZES, st.integers(1, 50))
-def test_inference_in_pieces_is_one_pass(sequences, length, size):
-    model, batch = PhasicValueModel(lambda: MlpEncoder((3,), (4,)), 2), numbered(sequences, length)
-    torch.testing.assert_close(infer(model, batch, EVERYTHING, runtime_with(size)), model.run(batch))
+@given(SIZES, st.integers(1, 50), st.booleans(), st.booleans(), st.sampled_from(["dual", "shared", "detach"]))
+def test_inference_in_pieces_is_one_pass_of_torch(length, size, is_image, in_c, arch):
+    spec = made_up.FRAMES if is_image else made_up.vectors(3)
+    config = Config(**made_up.SMALL_IMPALA, micro_batch=size, last_action=is_image, arch=arch, kernel="torch")
+    model = made_up.make_model(config, spec)
+    batch = made_up.make_batch(model, spec, length, masked=True)
+    wanted = OUTPUTS if in_c else EVERYTHING
+    with torch.no_grad():
+        made_up.make_runtime(config, model, spec)
+        expected = model.run(batch, wanted)
+    inference = Inference(model, made_up.make_runtime(replace(config, kernel="auto"), model, spec))
+    torch.testing.assert_close(inference(batch, wanted), expected)
+    some = torch.rand(3, length) < 0.5
+    torch.testing.assert_close(inference.value_where(batch, some), expected.value * some)

@@ -12,7 +12,7 @@ from ppg_mpi.envs.gym import GymEnvs
 
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(st.integers(0, 2**31 - 1), st.integers(6, 19), st.integers(9, 30), st.booleans())
-def test_it_plays_the_same_episodes_and_resumes_from_either_kind_of_state(seed, count, limit, narrow):
+def test_it_plays_the_same_episodes_and_resumes(seed, count, limit, narrow):
     def make():
         envs = make_envs("CartPole-v1", count, seed, env_kwargs={"max_episode_steps": limit})
         assert isinstance(envs, CartPoles)
@@ -20,7 +20,8 @@ def test_it_plays_the_same_episodes_and_resumes_from_either_kind_of_state(seed, 
 
     def outcome(envs, action):
         step = envs.step(action)
-        return envs.observe().copy(), step.reward, step.done, dict(step.timed_out), dict(step.terminal)
+        final = step.final_obs[step.done] if step.done.any() else None
+        return envs.observe().copy(), step.reward, step.terminated, step.truncated, final
 
     plain = GymEnvs(lambda: gymnasium.make("CartPole-v1", max_episode_steps=limit), count, seed)
     together = [make()]
@@ -28,9 +29,8 @@ def test_it_plays_the_same_episodes_and_resumes_from_either_kind_of_state(seed, 
         envs.choose_episodes(lambda: {"low": 0.0, "high": 0.01})
     for time, action in enumerate(np.random.default_rng(seed).integers(2, size=(60, count))):
         if time == 25 and not narrow:
-            together += [make(), make()]
+            together.append(make())
             assert together[1].load_state_dict(together[0].state_dict())
-            assert together[2].load_state_dict(plain.state_dict())
         expected = outcome(plain, action)
         for envs in together:
             np.testing.assert_equal(outcome(envs, action), expected)

@@ -41,14 +41,14 @@ def play(envs, steps, seed=0):
     return record
 
 
-def test_resets_are_in_the_same_step_and_only_time_limits_keep_their_last_observation():
+def test_resets_are_in_the_same_step_and_ended_episodes_keep_their_last_observation():
     envs = make_envs("", 3, 0, env_fn=Counter)
     envs.step(np.array([0, 0, 1]))
     envs.step(np.array([0, 0, 0]))
-    reward, done, timed_out, *_ = envs.step(np.array([0, 1, 0]))
+    reward, terminated, truncated, real, final_obs, *_ = envs.step(np.array([0, 1, 0]))
     np.testing.assert_array_equal(reward, np.float32([3, 3, 2]), strict=True)
-    assert done.tolist() == [True, True, False]
-    np.testing.assert_equal(timed_out, {0: [3]})
+    assert terminated.tolist() == [False, True, False] and truncated.tolist() == [True, False, False]
+    assert real.all() and final_obs[:2].tolist() == [[3], [3]]
     assert envs.observe().tolist() == [[0], [0], [2]]
 
 
@@ -61,7 +61,7 @@ def test_episodes_equal_those_of_the_plain_environment():
             observation, reward, *_ = plain.step(torque.clip(-2, 2))
             step = envs.step(torque[None])
             assert step.reward[0] == np.float32(reward)
-        np.testing.assert_equal(step.timed_out, {0: observation})
+        np.testing.assert_equal((step.truncated, step.final_obs), ([True], [observation]))
 
 
 def test_every_seed_environment_and_episode_starts_differently():

@@ -32,7 +32,7 @@ def test_agents_count_only_while_they_are_there():
     np.testing.assert_equal(rollout.reward.numpy(), there * np.tile([1, 2, 3, 0], 2)[:, None])
     assert rollout.terminated[:4, :4].nonzero().tolist() == [[0, 1], [1, 2]]
     assert rollout.timeout_value[:4, :4].nonzero().tolist() == [[2, 3]]
-    assert rollout.only_real(rollout.action).max() == 1
+    assert rollout.action[rollout.real].max() == 1
     assert (rollout.obs[1, 1, 2] == rollout.obs[0, 1, 2] != rollout.obs[5, 1, 2]).item()  # The state.
     returns = [row[f"Agent/{name}/EpRewMean"] for name in Relay.possible_agents]
     np.testing.assert_equal(returns, [2, 4, 6, np.nan])

@@ -1,34 +1,51 @@
 """What a run leaves to the machine either stays out of its bits, or is kept when it resumes."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from ppg_mpi import Config, Trainer
-from ppg_mpi.envs import ActionSpec, ObservationSpec
+from ppg_mpi import Config, ImpalaEncoder, Trainer
+from ppg_mpi.envs import ObservationSpec
 from ppg_mpi.kernels import library, threads
-from ppg_mpi.machine.runtime import Runtime
 from tests.machine import presets_job
 from tests.support import run
 from tests.tasks import PROCGEN, fingerprint, trained
+from tests.training.made_up import make_model, make_runtime
 
 FRAMES = ObservationSpec("image", (64, 64, 3), "uint8")
 FLOATS = ObservationSpec("image", (64, 64, 3), "float32")
 VECTOR = ObservationSpec("vector", (4,), "float32")
-ON_TORCH = [(FRAMES, {"kernel": "torch"}), (FRAMES, {"encoder": "some:encoder"}), (FLOATS, {})]
+ON_TORCH = [
+    (FRAMES, {"kernel": "torch"}),
+    (FRAMES, {"encoder": "tests.machine.test_runtime:small"}),
+    (FLOATS, {}),
+]
 
 
 def runtime_on(cores, observation=FRAMES, **settings):
-    config, action = Config(**{"workers": 2} | settings), ActionSpec("discrete", (3,))
-    return Runtime(config, SimpleNamespace(), observation, action, torch.device("cpu"), cores)
+    config = Config(**{"workers": 2} | settings)
+    return make_runtime(config, make_model(config, observation), observation, cores)
 
 
 def choices(runtime):
     """The kernel, torch's threads, the native kernels' threads, and the micro-batch."""
     with runtime.active():
-        return runtime.kernel, torch.get_num_threads(), threads.available(), runtime.micro_batch
+        return (
+            runtime.kernels.encoder.kernel,
+            torch.get_num_threads(),
+            threads.available(),
+            runtime.micro_batch,
+        )
+
+
+def stored(**entries):
+    """What a checkpoint says of its machine."""
+    return dict.fromkeys(runtime_on(1, VECTOR).rounding()) | {"device": "cpu"} | entries
+
+
+def small(shape):
+    return ImpalaEncoder(shape, (2,), 2)
 
 
 @pytest.mark.slow
@@ -47,7 +64,7 @@ def test_the_fused_encoder_gets_all_cores_and_torch_one(workers):
 
 @pytest.mark.parametrize("shape", [(128, 128, 3), (512, 512, 3)])
 def test_large_frames_go_in_smaller_passes(shape):
-    assert runtime_on(6, ObservationSpec("image", shape, "uint8")).micro_batch == 96
+    assert runtime_on(6, ObservationSpec("image", shape, "uint8"), outsize=1).micro_batch == 96
 
 
 @pytest.mark.parametrize(("observation", "settings"), ON_TORCH)
@@ -59,7 +76,7 @@ def test_torch_gets_all_cores_only_where_no_other_rank_count_is_possible(observa
 
 
 @pytest.mark.parametrize(
-    ("observation", "settings", "stored", "expected", "unmet"),
+    ("observation", "settings", "began", "expected", "unmet"),
     [
         (FRAMES, {}, ("fused", 2, 192), ("fused", 1, 6, 192), {}),
         (FRAMES, {}, ("torch", 2, 32), ("torch", 2, 2, 32), {}),
@@ -72,17 +89,19 @@ def test_torch_gets_all_cores_only_where_no_other_rank_count_is_possible(observa
         (FRAMES, {"kernel": "torch"}, ("fused", 4, 256), ("torch", 1, 1, 32), {"kernel": "fused"}),
     ],
 )
-def test_a_resume_keeps_what_shows_in_the_bits(observation, settings, stored, expected, unmet):
+def test_a_resume_keeps_what_shows_in_the_bits(observation, settings, began, expected, unmet):
     runtime = runtime_on(6, observation, **settings)
-    machine = dict(zip(("kernel", "threads", "micro_batch"), stored, strict=True), device="cpu", ranks=1)
+    machine = stored(**dict(zip(("kernel", "threads", "micro_batch"), began, strict=True)))
     assert runtime.continue_as(machine) == unmet
     assert choices(runtime) == expected
 
 
-def test_a_resume_keeps_vtrace_on_torch():
-    runtime = runtime_on(1, objective="vtrace")
-    assert runtime.vtrace_kernel == "fused"
-    assert runtime.continue_as({"vtrace_kernel": "torch"}) == {} and runtime.vtrace_kernel == "torch"
+@pytest.mark.parametrize("work", ["vtrace", "recurrent"])
+def test_a_resume_keeps_the_other_kernels_on_torch_too(work):
+    runtime = runtime_on(1, objective="vtrace", recurrent="gru")
+    assert getattr(runtime.kernels, work).fused
+    assert runtime.continue_as(stored(**{f"{work}_kernel": "torch"})) == {}
+    assert getattr(runtime.kernels, work).describe() == "torch (the run began on torch)"
 
 
 def test_a_resume_takes_nothing_that_cannot_run_here(monkeypatch):
@@ -91,14 +110,14 @@ def test_a_resume_takes_nothing_that_cannot_run_here(monkeypatch):
     assert runtime.continue_as(from_gpu) == {"device": "cuda"}
     assert choices(runtime) == ("fused", 1, 6, 256)
     monkeypatch.setattr(library, "why_unavailable", lambda: "not built")
-    assert runtime_on(6).continue_as({"kernel": "fused", "threads": 6}) == {"kernel": "fused"}
+    assert runtime_on(6).continue_as(stored(kernel="fused", threads=6)) == {"kernel": "fused"}
 
 
 def test_models_that_are_already_built_follow_a_resume_to_torch():
     settings = PROCGEN | {"kl_ewma_decay": 0.5, "interacts_total": 192}
     expected = trained(settings | {"kernel": "torch"})
     trainer = Trainer(Config(**settings))
-    trainer.runtime.continue_as({"kernel": "torch", "micro_batch": expected.runtime.micro_batch})
+    trainer.runtime.continue_as(stored(kernel="torch", micro_batch=expected.runtime.micro_batch))
     while not trainer.finished:
         trainer.step()
     assert fingerprint(trainer.model) == fingerprint(expected.model)

@@ -81,7 +81,7 @@ def test_the_body_error_is_in_metres_and_can_end_an_episode(monkeypatch):
             return np.zeros(1, bool)
 
         monkeypatch.setattr(envs._actual, "step", hover)
-        info = [still(envs) for _ in range(steps)][-1].infos[0]
+        info = [still(envs) for _ in range(steps)][-1].info_of(0)
         assert info["body_error"] == pytest.approx(0.07)
         assert info["fell"] == envs._starts.failures.sum() == bool(limit)
 
@@ -134,7 +134,7 @@ def test_goals_move_on(tmp_path):
     assert 0.05 < np.median(np.abs(envs._steering._headings - before)) < 0.4
     envs = carts(1, goal="target", random_start=False, episode_seconds=0.2)
     envs._steering._targets[:] = [0.6, 0, 0]
-    assert [still(envs) for _ in range(6)][-1].infos[0]["targets_reached"] == 1
+    assert [still(envs) for _ in range(6)][-1].info_of(0)["targets_reached"] == 1
     with pytest.raises(InputError, match="stays in place"):
         make_envs(
             "mimic",

@@ -116,8 +116,8 @@ def test_a_character_held_on_its_reference_earns_1_and_the_reference_follows_it_
     rewards, aside = np.concatenate([step.reward for step in steps]), 0.8 + 0.2 * np.exp(-5 * 0.1**2)
     np.testing.assert_allclose(rewards[:29], [1] * 10 + [aside] * 19, atol=1e-6)
     np.testing.assert_allclose(rewards[31:], 1, atol=1e-6)
-    assert steps[-1].infos[0]["normalized_return"] == pytest.approx(rewards.mean())
-    assert list(steps[-1].timed_out) == [0] and not any(step.done[0] for step in steps[:-1])
+    assert steps[-1].info_of(0)["normalized_return"] == pytest.approx(rewards.mean())
+    assert steps[-1].truncated[0] and not any(step.done[0] for step in steps[:-1])
 
 
 @pytest.mark.parametrize("stored", [{}, migration.FORMAT_1_MIMIC_OPTIONS])
@@ -173,11 +173,11 @@ def test_starts_are_spread_over_the_clip_and_clear_the_ground(tmp_path):
 
 def test_a_fall_earns_nothing_and_only_a_time_limit_bootstraps(tmp_path):
     fall = next(step for step in play(mimic(1), 120, noise=3) if step.done[0])
-    assert (fall.reward[0], fall.timed_out, fall.infos[0]["fell"]) == (0, {}, 1)
+    assert (fall.reward[0], fall.terminated[0], fall.info_of(0)["fell"]) == (0, True, 1)
     assert [step.done[0] for step in play(mimic(1, fall_bodies=[]), 120, noise=3)].index(True) == 119
     files = write(tmp_path, quadruped(loop="none"))
     *early, last = play(mimic(1, **files, fall_bodies=[], random_start=False), 27)
-    assert last.done[0] and last.reward[0] > 0 and not last.timed_out and not any(s.done[0] for s in early)
+    assert last.done[0] and last.reward[0] > 0 and last.terminated[0] and not any(s.done[0] for s in early)
 
 
 def test_a_blow_up_ends_the_episode():
@@ -276,7 +276,7 @@ def test_gymnasium_gets_the_same_task():
     )
     assert [result[1] for result in results] == [step.reward[0] for step in steps]
     assert results[-1][2:4] == (False, True)
-    np.testing.assert_array_equal(results[-1][0], steps[-1].timed_out[0])
+    np.testing.assert_array_equal(results[-1][0], steps[-1].final_obs[0])
 
 
 @pytest.mark.slow

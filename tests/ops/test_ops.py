@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,6 @@ from torch import distributions, tensor
 
 from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Mixed, MultiCategorical
 from ppg_mpi.ops.gae import gae
-from ppg_mpi.ops.losses import capped_behaviour, surrogate_loss
 from ppg_mpi.parallel.moments import Moments
 
 
@@ -17,23 +14,6 @@ def test_gae_by_hand():
     value, reward = tensor([[1.0], [2], [4], [8]]), tensor([[1.0], [1], [1]])
     done = tensor([[False], [True], [False]])
     assert gae(value, reward, done, gamma=0.5, lambda_=0.5).flatten().tolist() == [0.75, -1, 1]
-
-
-@pytest.mark.parametrize(
-    ("ratio", "advantage", "clip", "loss", "gradient"),
-    [(1.5, 1, 0.2, -1.2, 0), (1.5, -1, 0.2, 1.5, 1.5), (0.5, -1, 0.2, 0.8, 0), (1.5, 1, 0, -1.5, -1.5)],
-)
-def test_surrogate_by_hand(ratio, advantage, clip, loss, gradient):
-    log_prob, zero = tensor([math.log(ratio)], requires_grad=True), torch.zeros(1)
-    result = surrogate_loss(log_prob, zero, zero, tensor([float(advantage)]), clip)
-    result.backward()
-    assert (result.item(), log_prob.grad.item()) == pytest.approx((loss, gradient))
-
-
-def test_the_importance_ratio_is_capped():
-    log_prob, behaviour = tensor([0.0, 0.0]), tensor([-9.0, -0.5])
-    assert (-capped_behaviour(log_prob, behaviour, 2)).exp().tolist() == pytest.approx([2, math.exp(0.5)])
-    assert capped_behaviour(log_prob, behaviour, 0).equal(behaviour)
 
 
 def in_torch(distribution, params):

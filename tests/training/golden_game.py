@@ -40,10 +40,11 @@ class ScriptedEnvs:
         now = (self.t, self.columns)
         assert np.array_equal(action, INPUTS["action"][now])
         self.t += 1
-        return Step(INPUTS["reward"][now], INPUTS["done"][now], {})
+        done = INPUTS["done"][now]
+        return Step(INPUTS["reward"][now], done, np.zeros_like(done), np.ones_like(done))
 
 
-def forcing_noise(worker, distribution):
+def forcing_noise(worker, distribution, rollout):
     """Noise so large that sampling picks the script's actions."""
     envs = worker.envs
     actions = INPUTS["action"][envs.t : envs.t + worker.config.nstep, envs.columns]
@@ -84,7 +85,9 @@ def check_case(name, workers=1, **machine):
 
 def observed(trainer, after, row):
     with trainer.runtime.active(), torch.no_grad():
-        policy, value, aux_value = (x.cpu() for x in trainer.model(trainer.runtime.tensor(INPUTS["probe"])))
+        policy, value, aux_value = (
+            x.cpu() for x in trainer.model(trainer.runtime.tensor(INPUTS["probe"].copy()))
+        )
     outputs = {"log_probs": policy.log_softmax(-1), "value": value, "aux_value": aux_value}
     return {"after": after} | {key: output.numpy() for key, output in outputs.items()} | row
 

@@ -235,11 +235,7 @@ def test_a_resume_without_its_lambda_or_partial_says_what_to_pass(setting, tmp_p
     assert load_policy(tmp_path / "a", encoder=given.get("encoder")).act([0, 0, 0, 0]) in (0, 1)
 
 
-def test_a_partials_arguments_are_recorded_and_the_old_record_still_resumes(tmp_path):
-    with mock.patch("ppg_mpi.config.functions.name_of", lambda _: "functools:partial"):
-        train_fn(**CARTPOLE, encoder=UNNAMEABLE["encoder"], log_dir=tmp_path / "old")
-    train_fn(encoder=UNNAMEABLE["encoder"], log_dir=tmp_path / "old", resume=True, interacts_total=384)
-    train_fn(encoder=UNNAMEABLE["encoder"], log_dir=tmp_path / "old", resume=True, interacts_total=448)
+def test_a_partials_arguments_are_recorded(tmp_path):
     train_fn(**CARTPOLE, optimizer=UNNAMEABLE["optimizer"], log_dir=tmp_path / "new")
     assert (
         json.loads((tmp_path / "new" / "config.json").read_text())["optimizer"]

@@ -64,7 +64,7 @@ def test_a_step_is_one_round_trip_and_games_step_on_other_threads_beside_the_val
     )
     model.value_encoder.register_forward_pre_hook(lambda *_: valued.release())
     with trainer.runtime.active():
-        trainer._play()
+        trainer._collect()
     assert events == [("policy", 16), ("step", True, False)] * 8
     assert model.policy_encoder.stack1.entry.weight.is_contiguous(memory_format=torch.channels_last)
 

@@ -48,13 +48,14 @@ def test_the_fused_encoder_reads_it_as_torch_does(frozen):
         {"minibatch_unit": "step", "arch": "shared"},
         {"nminibatch": 32, "arch": "detach"},
         {"objective": "vtrace", "micro_batch": 16},
+        {"recurrent": "lstm", "recurrent_size": 3, "nminibatch": 32},
     ],
 )
 def test_every_phase_sees_what_the_player_saw(settings):
     class Check(Extension):
         def reward(self, batch):
             expected = torch.eye(2)[batch.action] * ~batch.done[..., None]
-            assert torch.equal(torch.cat([batch.state[:, 1:], batch.after.state], 1), expected)
+            assert torch.equal(torch.cat([batch.state[:, 1:], batch.after.state], 1)[..., -2:], expected)
             return batch.reward
 
         def loss(self, model, batch, outputs):
@@ -63,7 +64,7 @@ def test_every_phase_sees_what_the_player_saw(settings):
                 torch.testing.assert_close(outputs.value, batch.value)
             else:
                 torch.testing.assert_close(outputs.policy, batch.old_policy)
-                assert batch.state.shape == (8, 1, 2)
+                assert batch.state.shape == ((1, 8, 14) if model.recurrent_size else (8, 1, 2))
             phases.add(batch.phase)
             return {}
 
@@ -94,7 +95,7 @@ def test_init_from_keeps_its_weights_only_for_the_same_actions(tmp_path):
         assert {key for key in ours if not torch.equal(ours[key], source[key])} == new
 
 
-@pytest.mark.parametrize("settings", [{"recurrent": "gru"}, {"encoder": "mlp"}, {"env_name": "CartPole-v1"}])
+@pytest.mark.parametrize("settings", [{"encoder": "mlp"}, {"env_name": "CartPole-v1"}])
 def test_it_is_refused_where_it_cannot_work(settings):
     with pytest.raises(InputError, match="last_action=0"):
         Trainer(Config(**SMALL | settings))

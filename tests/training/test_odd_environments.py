@@ -103,14 +103,15 @@ def test_nothing_of_a_step_that_only_resets_reaches_the_weights(settings):
 
 def test_an_extensions_loss_gets_only_real_steps():
     trainer = trained(SCHEDULE, vec_env_fn=lambda n, _: Steady(n, NEXT), extension=Witness)
-    played = sum(batch.real_steps for batch in trainer.extension.rollouts)
+    played = sum(batch.real.sum() for batch in trainer.extension.rollouts)
     assert played == sum(batch.steps for batch in trainer.extension.pieces["policy"]) == 5 * 48
 
 
 def test_a_lost_life_ends_no_episode_in_the_logs():
-    episodes, clipped, done = Episodes(1), np.ones(1), np.ones(1, bool)
-    life = Step(clipped, done, {}, score=np.array([4.0]), lost_life=(0,))
-    episodes.record([life, life, life._replace(lost_life=())])
+    episodes = Episodes(1)
+    yes = np.ones((3, 1), bool)
+    lost_life = np.array([[True], [True], [False]])
+    episodes.record(Step(np.ones((3, 1)), yes, ~yes, yes, score=np.full((3, 1), 4.0), lost_life=lost_life))
     assert episodes.report(1)["recent"].mean.tolist() == [12, 3]
 
 

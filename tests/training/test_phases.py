@@ -100,7 +100,7 @@ def test_a_phase_trains_its_own_weights_and_no_others():
     assert fingerprint(alone.model) == fingerprint(idle.model)
     assert fingerprint(alone.extension) != fingerprint(idle.extension)
     assert fingerprint(trained(CARTPOLE, extension=Meddling).extension) == fingerprint(alone.extension)
-    assert trained(CARTPOLE, extension=Judge).runtime.fused_mlp is not None
+    assert trained(CARTPOLE, extension=Judge).runtime.kernels.policy_update.fused
 
 
 class Interrupted(Extension):

@@ -15,21 +15,28 @@ from ppg_mpi.data.batch import Batch
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.phasic import Outputs
-from ppg_mpi.training.picture_change import NO_TARGET, PictureChange
+from ppg_mpi.training.objectives import ChangePrediction
+from ppg_mpi.training.picture_change import NO_TARGET, change_targets
 from tests.kernels.encoders import noise
 from tests.tasks import fingerprint, trained
 
 ON = {"encoder": "impala-peak", "change_coef": 1, "log_dir": None}
 
 
+def targets(frames, done, **settings):
+    """The same from C and from torch. The last of `frames` is what the last step led to."""
+    rollout = Batch(frames[:, :-1], last_obs=frames[:, -1:], done=done, real=torch.ones_like(done), worker=0)
+    plain = change_targets(rollout, Config(**ON, **settings), in_c=False)
+    assert change_targets(rollout, Config(**ON, **settings), in_c=True).equal(plain)
+    return plain
+
+
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 4), st.integers(1, 2), st.integers(1, 3))
 def test_a_target_for_each_place_of_the_map(height, width, channels, stride, stacks):
     torch.manual_seed(0)
     frames, done = (torch.rand(2, 4, height, width, channels) < 0.1).byte(), torch.zeros(2, 3, dtype=bool)
-    objective = PictureChange(Config(**ON, stride=stride, chans=(2,) * stacks), None)
-    rollout = Batch(frames[:, :3], last_obs=frames[:, 3:], done=done, worker=0)
     with patch("ppg_mpi.training.picture_change.MOST_CHANGE", 2):  # Such noise would pass for a moving view.
-        found = objective.with_targets(rollout).change
+        found = targets(frames, done, stride=stride, chans=(2,) * stacks)
     differs, cell = frames.diff(dim=1).any(-1).float(), stride * 2**stacks
     shares = F.avg_pool2d(F.pad(differs, (0, -width % cell, 0, -height % cell)), cell)
     torch.testing.assert_close(found, shares.sqrt().flatten(2))
@@ -40,9 +47,8 @@ def test_a_target_for_each_place_of_the_map(height, width, channels, stride, sta
 @pytest.mark.parametrize("stacks", [7, 8])
 def test_counts_of_pixels_do_not_overflow_in_a_large_cell(stacks):
     frames = torch.arange(2, dtype=torch.uint8).view(1, 2, 1, 1, 1).repeat(1, 1, 2**stacks, 2**stacks, 3)
-    rollout = Batch(frames[:, :1], last_obs=frames[:, 1:], done=torch.tensor([[False]]), worker=0)
     with patch("ppg_mpi.training.picture_change.MOST_CHANGE", 2):
-        found = PictureChange(Config(**ON, stride=1, chans=(2,) * stacks), None).with_targets(rollout).change
+        found = targets(frames, torch.tensor([[False]]), chans=(2,) * stacks)
     assert found.tolist() == [[[1]]]
 
 
@@ -51,8 +57,7 @@ def test_no_target_at_an_episodes_end_or_while_the_view_moves(pixels, has_target
     frames, done = torch.zeros(1, 4, 64, dtype=torch.uint8), torch.tensor([[False, False, True]])
     frames[0, 1, :pixels], frames[0, 3] = 1, 2
     frames = frames.view(1, 4, 8, 8, 1)
-    rollout = Batch(frames[:, :3], last_obs=frames[:, 3:], done=done, worker=0)
-    change = PictureChange(Config(**ON), None).with_targets(rollout).change
+    change = targets(frames, done)
     assert (change[0, :, 0] != NO_TARGET).tolist() == [has_targets, has_targets, False]
 
 
@@ -82,9 +87,9 @@ def test_the_loss_reads_the_action_taken_and_only_steps_with_a_target():
     target, action = torch.tensor([[[0.0, 1]], [[1, 0]], [[NO_TARGET] * 2]]), torch.tensor([[0], [1], [0]])
     head, outputs = torch.nn.Linear(1, 3), Outputs(last_map=torch.ones(3, 1, 1, 2))
     head.weight.data, head.bias.data = torch.tensor([[1.0], [2], [-3]]), torch.tensor([0, -0.5, 2])
-    objective = PictureChange(Config(**ON | {"change_coef": 2}), SimpleNamespace(change_head=head))
+    objective = ChangePrediction(Config(**ON | {"change_coef": 2}), SimpleNamespace(change_head=head))
     for change, expected in (target, 2 * 0.375 / 0.25), (torch.full_like(target, NO_TARGET), 0):
-        batch = Batch(target, worker=0, action=action, change=change)
+        batch = Batch(target, worker=0, action=action, change=change, real=action >= 0)
         assert objective(batch, outputs, log=True).loss.item() == pytest.approx(expected, 1e-3)
 
 
@@ -106,12 +111,14 @@ class Lamp(gymnasium.Env):
         return frame, 0.0, self.np_random.random() < 0.1, False, {}
 
 
-def test_it_learns_where_the_player_is_without_a_reward():
+@pytest.mark.parametrize("more", [{}, {"recurrent": "gru", "recurrent_size": 4}, {"precision": "bf16"}])
+def test_it_learns_where_the_player_is_without_a_reward(more):
     rows, small = [], {"chans": (8,), "blocks": (0,), "outsize": 4, "workers": 1, "nstep": 8, "lr": 0.02}
     train_fn(
         preset="rapid",
         **ON,
         **small,
+        **more,
         env_fn=Lamp,
         distribution_mode="hard",
         interacts_total=2560,
@@ -123,7 +130,7 @@ def test_it_learns_where_the_player_is_without_a_reward():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"encoder": "impala"}, {"recurrent": "gru"}, {"precision": "bf16"}, {"env_name": "CartPole-v1"}],
+    [{"encoder": "impala"}, {"env_name": "CartPole-v1"}],
 )
 def test_it_is_refused_where_it_cannot_work(settings):
     with pytest.raises(InputError, match="change_coef=0"):

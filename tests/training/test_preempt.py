@@ -17,6 +17,10 @@ def record(folder, *lengths):
     return {"preempt": 0.5, "preempt_from": folder}
 
 
+def real_steps(batch):
+    return batch.steps if batch.real is None else batch.real.sum()
+
+
 def test_a_straggler_is_cut_short_and_the_record_repeats_the_run(tmp_path):
     settings = SCHEDULE | {
         "env_name": "tests.tasks:Straggler",
@@ -68,7 +72,7 @@ def test_every_phase_reads_just_the_steps_that_were_played(settings, tmp_path):
     trainer = trained(settings | {"interacts_total": 128, "extension": None}, extension=settings["extension"])
     assert (trainer.iteration, trainer.interacts) == (3, 4 * 32)
     if isinstance(trainer.extension, Witness):
-        seen = {name: sum(one.real_steps for one in own) for name, own in trainer.extension.pieces.items()}
+        seen = {name: sum(map(real_steps, own)) for name, own in trainer.extension.pieces.items()}
         assert seen == {"policy": 4 * 32, "auxiliary": 4 * 24 * settings["n_aux_epochs"]}
 
 

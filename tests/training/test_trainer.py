@@ -44,9 +44,10 @@ def test_replay_gives_the_same_weights_as_stored_frames(more):
 
 def test_the_store_follows_the_memory_that_is_free():
     paper, envs = Config(workers=4), make_envs("coinrun", 1, 0)
-    assert not plan_memory(paper, envs, 2, "cpu", 16 * 10**9).keep_frames
-    assert plan_memory(paper, envs, 2, "cuda", 20 * 10**9).keep_frames
-    assert plan_memory(paper, envs, 2, "cpu", 100 * 10**9).keep_frames
+    assert plan_memory(paper, envs, 2, "cpu", 16 * 10**9).frames == "replay"
+    assert plan_memory(paper, envs, 2, "cuda", 20 * 10**9, device_bytes=16 * 10**9).frames == "host"
+    assert plan_memory(paper, envs, 2, "cuda", 20 * 10**9, device_bytes=80 * 10**9).frames == "device"
+    assert plan_memory(paper, envs, 2, "cpu", 100 * 10**9).frames == "device"
     with pytest.raises(InputError, match=r"needs about 14\.\d GB a rank, and 8\.0 GB .* aux_store=replay"):
         plan_memory(Config(workers=4, aux_store="memory"), envs, 2, "cpu", 8 * 10**9)
     with pytest.raises(InputError, match="Lower num_envs"):
@@ -137,9 +138,7 @@ def test_rebuilt_behaviour_logits_keep_the_actions_probability(log_prob, size):
 def test_minibatches_hold_every_step_once(num_envs, nstep, unit, data):
     count = data.draw(st.sampled_from([*range(1, num_envs + 1), 2 * num_envs, 4 * num_envs]))
     config = Config(num_envs=num_envs, nstep=nstep, nminibatch=count, minibatch_unit=unit)
-    groups = [
-        group.numpy().ravel() for group in shuffle(config, np.random.default_rng(0), data.draw(st.booleans()))
-    ]
+    groups = [group.ravel() for group in shuffle(config, np.random.default_rng(0))]
     assert len(groups) == count
     assert sorted(np.concatenate(groups)) == list(range(num_envs * nstep))
     length = 1 if unit == "step" else min(nstep, num_envs * nstep // count)
@@ -161,10 +160,15 @@ def test_an_auxiliary_epoch_uses_every_step_once(mbsize, updates):
 
 def test_episodes_carry_across_rollouts():
     episodes = Episodes(1)
-    for reward, done in [([1.0, 2.0], [False, False]), ([4.0, 8.0], [True, False])]:
-        episodes.record([Step(np.array([r]), np.array([d]), {}) for r, d in zip(reward, done, strict=True)])
+
+    def record(reward, done):
+        real = np.ones((len(done), 1), bool)
+        episodes.record(Step(np.c_[reward], np.c_[done], ~real, real))
+
+    record([1.0, 2.0], [False, False])
+    record([4.0, 8.0], [True, False])
     assert episodes.report(1)["new"].mean.tolist() == [7, 3]
-    episodes.record([Step(np.ones(1), np.ones(1, bool), {})] * 101)
+    record([1.0] * 101, [True] * 101)
     assert episodes.report(1)["recent"].total.tolist() == [100, 100]
 
 

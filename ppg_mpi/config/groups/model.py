@@ -71,10 +71,6 @@ class ModelSettings(Group):
                 f"critic_obs needs an encoder for the value alone, and arch={self.arch} has none. "
                 "Set arch=dual."
             )
-        if self.last_action and self.recurrent != "none":
-            raise InputError(
-                "last_action and recurrent are two kinds of memory. Set last_action=0, or recurrent=none."
-            )
         if self.blocks is not None and len(self.blocks) != len(self.chans):
             raise InputError(
                 f"blocks={self.blocks} and chans={self.chans} differ in length. Give one of each per stack."

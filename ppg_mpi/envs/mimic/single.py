@@ -30,14 +30,12 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         step = self._envs.advance(np.asarray(action)[None])
-        truncated = bool(step.timed_out)
-        terminated = bool(step.done[0]) and not truncated
         return (
             self._observation(),
             float(step.reward[0]),
-            terminated,
-            truncated,
-            dict(step.infos.get(0, {})),
+            bool(step.terminated[0]),
+            bool(step.truncated[0]),
+            dict(step.info_of(0)),
         )
 
     def steer(

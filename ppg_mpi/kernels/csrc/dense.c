@@ -2,6 +2,7 @@
 // which with small batches costs more than the arithmetic. Each result is summed in one fixed order,
 // whatever the batch size and the number of threads.
 
+#include "dense.h"
 #include "encoder/counts.h"
 #include "encoder/matmul.h"
 #include "threads.h"
@@ -131,7 +132,6 @@ static void backward_part(void *argument, int part, int parts) {
     }
 }
 
-// y = x weight^T
 EXPORT void KERNEL(dense_forward)(int64_t frames, int64_t inputs, int64_t outputs, const float *x,
                                   const float *weight, float *y, int threads) {
     run_parts(forward_part, &(Dense){frames, inputs, outputs, x, weight, y}, threads);

@@ -25,14 +25,14 @@ typedef struct {
 } Rollout;
 
 enum { POLICY, VALUE, AUX_VALUE };
-// What `mlp_backward` minimises. DISTILS is the auxiliary phase's loss, for discrete actions, and needs both others.
+// What `mlp_gradient` minimises. DISTILS is the auxiliary phase's loss, for discrete actions, and needs both others.
 enum { WITH_POLICY = 1, WITH_VALUE = 2, DISTILS = 4 };
 
 // Places in the scratch buffer. Both towers take turns in `maps`, which begins with the observations.
 typedef struct {
     float *maps[MAX_DEPTH + 1], *notes[MAX_DEPTH], *outputs[3], *gradients[2], *old_policy, *inverse_std;
     float *copies[2][MAX_DEPTH];
-    Scalars by_input[2][MAX_DEPTH]; // Of each tower's weights, once mlp_backward has set them.
+    Scalars by_input[2][MAX_DEPTH]; // Of each tower's weights, once mlp_gradient has set them.
     int64_t rows;
 } Places;
 
@@ -258,15 +258,31 @@ EXPORT void KERNEL(mlp_forward)(const Model *model, int64_t count, const float *
     }
 }
 
-// The gradient of the mean loss over these rows of the rollout: the sum of these `losses`.
+// The value of each observation that is `wanted`, and 0 for the others.
+EXPORT void KERNEL(mlp_some_values)(const Model *model, int64_t count, const float *obs, const uint8_t *wanted,
+                                    float *value) {
+    Places places = find_places(model);
+    memset(value, 0, count * sizeof(float));
+    for (int64_t row = 0; row < count;) {
+        int64_t rows[BLOCK];
+        Block block = {rows, 0, 0};
+        for (; row < count && block.count < BLOCK; row++)
+            if (wanted[row]) rows[block.count++] = row;
+        if (!block.count) return;
+        tower_forward(model, model->dual, obs, block, 0, &places);
+        const float *out = head_forward(model, VALUE, NULL, block, &places);
+        for (int step = 0; step < block.count; step++) value[rows[step]] = out[step];
+    }
+}
+
+// The gradient of `share` times the sum of these `losses` over these rows of the rollout.
 // It does nothing and returns 0 if a row is not below `length`.
-EXPORT int KERNEL(mlp_backward)(const Model *model, const Settings *settings, const Rollout *rollout, int64_t length,
-                                int64_t count, const int64_t *rows, int losses, Sums *sums) {
+EXPORT int KERNEL(mlp_gradient)(const Model *model, const Settings *settings, const Rollout *rollout, int64_t length,
+                                int64_t count, const int64_t *rows, int losses, float share, Sums *sums) {
     for (int64_t i = 0; i < count; i++)
         if (rows[i] < 0 || rows[i] >= length) return 0;
     Places places = find_places(model);
     int policy = losses & WITH_POLICY, value = losses & WITH_VALUE, distils = losses & DISTILS;
-    float share = 1.0 / count;
     *sums = (Sums){0};
     if (distils) clear_gradient(&model->heads[AUX_VALUE]);
     for (int side = 0; side < 2; side++) {

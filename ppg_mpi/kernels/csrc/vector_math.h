@@ -103,6 +103,12 @@ typedef enum { SUM, MAX } Reduction;
 
 INLINE vec combine(Reduction reduction, vec a, vec b) { return reduction == SUM ? a + b : at_least(a, b); }
 
+// All lanes of one vector, taken in pairs. After each step, the lower half of those in use holds the results.
+INLINE float reduce_lanes(vec x, Reduction reduction) {
+    UNROLL for (int half = LANES / 2; half > 0; half /= 2) x = combine(reduction, x, shuffle(x, x, lane_numbers() + half));
+    return x[0];
+}
+
 // In each group of four lanes: a0 with a1, a2 with a3, b0 with b1, b2 with b3. Such shuffles are the quickest.
 INLINE vec pair_lanes(Reduction reduction, vec a, vec b) {
     ivec lane = lane_numbers(), even = (lane & ~3) + 2 * (lane & 1) + LANES / 2 * (lane & 2);

@@ -203,10 +203,11 @@ static void gradient_rows(void *argument, int part, int parts) {
     }
 }
 
-EXPORT void KERNEL(vtrace_backward)(const float *logits, const int64_t *action, const float *weight,
+EXPORT void KERNEL(vtrace_gradient)(const float *logits, const int64_t *action, const float *weight,
                                     float *notes, float *logits_grad, float *value_grad,
-                                    float policy_upstream, float value_upstream, float entropy_upstream,
+                                    const float *of_policy, const float *of_value, const float *of_entropy,
                                     int64_t steps, int64_t batch, int64_t choices, int parts) {
+    float policy_upstream = *of_policy, value_upstream = *of_value, entropy_upstream = *of_entropy;
     int64_t rows = steps * batch;
     Backward job = {logits, action, weight, split_notes(notes, rows), logits_grad,
                     policy_upstream, entropy_upstream, rows, choices};

@@ -9,10 +9,11 @@
 typedef struct {
     float clip_low, clip_high, log_cap, entcoef, kl_penalty, vfcoef, clip_value;
     float beta_clone, vf_true_weight; // of the auxiliary phase
+    float change_coef;                // for change.c
 } Settings;
 
 typedef struct {
-    double entropy, pg, clipped, kl, capped, value, exact_kl, aux_value;
+    double entropy, pg, clipped, kl, capped, value, exact_kl, aux_value, change;
 } Sums;
 
 typedef struct {

@@ -1,0 +1,307 @@
+"""Collecting a rollout: the model acts, the environments step, and the results go into the ring."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppg_mpi.data.episodes import numbers_in
+from ppg_mpi.data.preemption import Preemption
+from ppg_mpi.data.randomness import Purpose, seed_globals
+from ppg_mpi.data.ring import Notes, Ring
+from ppg_mpi.data.worker import Worker
+from ppg_mpi.envs import Masked, Replayable, Step
+from ppg_mpi.envs.masks import require_a_legal_action
+from ppg_mpi.envs.spaces import as_array
+from ppg_mpi.errors import SharedError
+from ppg_mpi.machine.inference import Inference
+from ppg_mpi.machine.runtime import Runtime
+from ppg_mpi.models.phasic import ABSENT, POLICY, VALUE, Inputs
+
+STEP_ARRAYS = ("reward", "terminated", "truncated", "real", "score", "lost_life")
+
+
+def collect(
+    workers: list[Worker],
+    ring: Ring,
+    inference: Inference,
+    runtime: Runtime,
+    extended: bool,
+    preemption: Preemption | None = None,
+) -> dict[int, Notes]:
+    """Write the next `nstep` steps of every environment into the ring, and return the notes for `Ring.add`.
+
+    A row's rounding can depend on the rest of its batch, so on a CPU each worker collects alone. A GPU needs
+    large batches, and gets all of the rank's workers at once.
+
+    Args:
+        extended: whether an extension will read the rollout.
+    """
+    together = runtime.on_gpu and not (preemption and preemption.record)
+    notes: dict[int, Notes] = {}
+    for group in [workers] if together else [[worker] for worker in workers]:
+        notes |= Collection(group, ring, inference, runtime, extended).run(preemption)
+    if preemption:
+        runtime.world.arrive()
+    return notes
+
+
+class Collection:
+    """One rollout of some workers, whose environments go through the model together.
+
+    Until the rollout ends, nothing leaves the device but the actions for environments on the host.
+    """
+
+    def __init__(
+        self, workers: list[Worker], ring: Ring, inference: Inference, runtime: Runtime, extended: bool
+    ) -> None:
+        config = self._config = workers[0].config
+        envs = workers[0].envs
+        self._workers = workers
+        self._ring = ring
+        self._inference = inference
+        self._model = inference.model
+        self._runtime = runtime
+        self._extended = extended
+        self._number = ring.collected
+        self._rows = ring.rows(*(worker.index for worker in workers))  # Of the ring.
+        self._worker_rows = [
+            slice(i * config.num_envs, (i + 1) * config.num_envs) for i in range(len(workers))
+        ]
+        self._simulator_device = getattr(envs, "device", None)  # None if the environments take arrays.
+        self._steps_per_state = config.steps_per_state
+
+        shape = (config.nstep, *envs.observation_spec.shape)
+        dtype = getattr(torch, envs.observation_spec.dtype)
+        self._obs = ring.slot("obs", self._number, shape, dtype)[self._rows]
+        self._obs_at = self._obs.split(1, 1)
+        self._final_obs = None
+        if extended and not isinstance(envs, Replayable):  # Procgen never shows an episode's last frame.
+            self._final_obs = ring.slot("final_obs", self._number, shape, dtype)[self._rows]
+        self._timeout_value = ring.slot("timeout_value", self._number, shape[:1], torch.float32)[self._rows]
+        self._timeout_value.zero_()
+        self._state = _joined([worker.state for worker in workers])
+        # The small fields are written at the end, in one copy each. These lists have an entry a step.
+        self._columns: dict[str, list[Tensor]] = defaultdict(list)
+        self._steps: list[list[Step]] = []  # By time, and then by worker.
+        # A value encoder of its own has no say in the actions. Without a state to keep, it can run while the
+        # environments step, or afterwards in larger batches.
+        self._values_apart = self._model.arch == "dual" and not self._model.state_size
+        self._threads: ThreadPoolExecutor | None = None
+
+    @torch.no_grad()
+    def run(self, preemption: Preemption | None) -> dict[int, Notes]:
+        workers = self._workers
+        runtime = self._runtime
+        first = workers[0]
+        if self._extended or runtime.has_users_model or not getattr(first.envs, "is_built_in", False):
+            seed_globals(first.seed, Purpose.COLLECTING, first.index, self._number)
+        states = [one.envs.save_states() if isinstance(one.envs, Replayable) else None for one in workers]
+        noise = np.concatenate(
+            [one.action_noise(self._model.distribution, self._number) for one in workers], 1
+        )
+        with ExitStack() as stack:
+            # Users' code, in an environment or in an extension's episode_options, may not be thread-safe.
+            if runtime.on_gpu and getattr(first.envs, "steps_on_any_thread", False) and not self._extended:
+                self._threads = stack.enter_context(ThreadPoolExecutor(min(runtime.cores, len(workers))))
+            for t, own_noise in enumerate(runtime.tensor(noise).unsqueeze(2).unbind()):
+                self.advance(t, own_noise)
+                if preemption and preemption.ends(first.index, self._number, t + 1):
+                    break
+        return self._finish(states)
+
+    def advance(self, t: int, noise: Tensor) -> None:
+        """One step of every environment."""
+        model = self._model
+        columns = self._columns
+        obs = self._observe()
+        self._obs_at[t].copy_(obs)
+        mask = self._mask() if self._config.action_mask else ABSENT
+        if t % self._steps_per_state == 0:
+            columns["state"].append(self._state)
+        wanted = POLICY if self._values_apart else POLICY | VALUE
+        outputs = self._inference(Inputs(obs, mask, self._state), wanted)
+        action = model.distribution.sample(outputs.policy, noise)
+        state = model.next_state(outputs, action)
+        columns["mask"].append(mask)
+        columns["policy"].append(outputs.policy)
+        columns["action"].append(action)
+        if not self._values_apart:
+            columns["value"].append(outputs.value)
+
+        steps = self.step_environments(t, action)
+        self._steps.append(steps)
+        self._note_ends(t, steps, state)
+        if state is not None:
+            done = self._tensor([step.done for step in steps])
+            self._state = state.masked_fill(done.unsqueeze(2), 0)
+
+    def step_environments(self, t: int, action: Tensor) -> list[Step]:
+        """Everything that happens on the environments' side: their step, and the reading of their infos."""
+        if self._simulator_device is None:
+            taken: Any = action.cpu().numpy()[:, 0]
+        else:
+            # A NaN observation is noticed only after the rollout, and its NaN action could crash a simulator.
+            taken = action[:, 0].nan_to_num().to(self._simulator_device)
+        pairs = zip(self._workers, self._worker_rows, strict=True)
+        if self._threads is None:
+            start = time.perf_counter()
+            steps = [worker.envs.step(taken[rows]) for worker, rows in pairs]
+        else:
+            pending = [self._threads.submit(worker.envs.step, taken[rows]) for worker, rows in pairs]
+            if self._values_apart:
+                self._columns["value"].append(self._inference(Inputs(self._obs_at[t]), VALUE).value)
+            start = time.perf_counter()
+            steps = [future.result() for future in pending]
+        self._runtime.stopwatch.seconds["environment"] += time.perf_counter() - start
+
+        for worker, step in zip(self._workers, steps, strict=True):
+            worker.episodes.note(step)
+        first = self._workers[0]
+        if first.info_keys:
+            self._columns["info_values"].append(self._tensor([_infos(first.info_keys, one) for one in steps]))
+        if first.channel_sizes and self._extended:
+            values = [np.hstack([step.channels[name] for name, _ in first.channel_sizes]) for step in steps]
+            self._columns["channel_values"].append(self._tensor(values))
+        return steps
+
+    def _observe(self) -> Tensor:
+        seen = [worker.envs.observe() for worker in self._workers]
+        if self._simulator_device is None:
+            # On the host this check is cheap, and it keeps a NaN action from the environment.
+            for worker, obs in zip(self._workers, seen, strict=True):
+                if rows := worker.envs.observation_spec.non_finite_rows(obs):
+                    raise self._non_finite(worker, "observation", rows[0])
+        return self._tensor(seen)
+
+    def _mask(self) -> Tensor:
+        masks = []
+        for worker in self._workers:
+            mask = cast(Masked, worker.envs).action_mask()
+            where = f"of worker {worker.index} ({self._config.env_name})"
+            require_a_legal_action(mask, worker.envs.action_spec, where)
+            masks.append(mask.copy())
+        return self._tensor(masks)
+
+    def _note_ends(self, t: int, steps: list[Step], state: Tensor) -> None:
+        """Record the episodes' last observations, and their values where a time limit has cut them short."""
+        # A simulator's flags are on its device, so the host cannot know that none is set.
+        may_time_out = self._simulator_device is not None or any(
+            np.count_nonzero(step.truncated) for step in steps
+        )
+        if not may_time_out and self._final_obs is None:
+            return
+        finals = [
+            self._obs_at[t][rows] if step.final_obs is None else self._tensor([step.final_obs])
+            for step, rows in zip(steps, self._worker_rows, strict=True)
+        ]
+        final_obs = _joined(finals)
+        if self._final_obs is not None:
+            self._final_obs[:, t : t + 1] = final_obs
+        if may_time_out:
+            truncated = self._tensor([step.truncated for step in steps])
+            value = self._inference.value_where(Inputs(final_obs, state=state), truncated)
+            self._timeout_value[:, t : t + 1] = value
+
+    def _finish(self, start_states: list[list[bytes] | None]) -> dict[int, Notes]:
+        length = len(self._steps)
+        last_obs = self._observe()
+        self._obs[:, length:] = last_obs  # The first of these is what a preempted rollout's last step led to.
+        fields = {name: _joined(column, 1) for name, column in self._columns.items()}
+        if "value" not in fields:
+            fields["value"] = self._inference(Inputs(self._obs[:, :length]), VALUE).value
+        is_read = self._extended or self._config.adapts_lr
+        policy = fields["policy"] if is_read else fields.pop("policy")
+        fields["log_prob"] = self._model.distribution.log_prob(policy, fields["action"])
+
+        outcomes = [stacked(own) for own in zip(*self._steps, strict=True)]
+        for name in ("reward", "terminated", "done", "real"):
+            fields[name] = self._runtime.tensor(np.concatenate([getattr(own, name).T for own in outcomes]))
+        for name, values in fields.items():
+            if values is not None:
+                self._ring.write(name, self._number, self._rows, self._padded(name, values))
+        self._ring.write("last_obs", self._number, self._rows, last_obs)
+        if self._state is not None:
+            self._ring.write("last_state", self._number, self._rows, self._state)
+
+        notes = {}
+        for worker, rows, outcome, states in zip(
+            self._workers, self._worker_rows, outcomes, start_states, strict=True
+        ):
+            self._require_finite(worker, outcome)
+            worker.episodes.record(outcome)
+            worker.state = ABSENT if self._state is None else self._state[rows]
+            real = np.zeros((self._config.num_envs, self._config.nstep), bool)
+            real[:, :length] = outcome.real.T
+            notes[worker.index] = Notes(real, length)
+            if states:
+                action = self._padded("action", fields["action"][rows]).cpu().numpy()
+                states = cast(Replayable, worker.envs).with_choices(states)
+                notes[worker.index] = Notes(real, length, states, action)
+        return notes
+
+    def _padded(self, name: str, values: Tensor) -> Tensor:
+        """A preempted rollout is filled up with steps that are not real. Every action is legal in them."""
+        entries = self._config.nstep // (self._steps_per_state if name == "state" else 1)
+        if values.shape[1] == entries:
+            return values
+        padded = values.new_full((len(values), entries, *values.shape[2:]), name == "mask")
+        padded[:, : values.shape[1]] = values
+        return padded
+
+    def _require_finite(self, worker: Worker, outcome: Step) -> None:
+        batch = self._ring.batch_of(self._number, worker.index)
+        if self._simulator_device is not None:
+            spec = worker.envs.observation_spec
+            for obs in (batch.obs, batch.last_obs):
+                # A finite sum proves that every number is finite, and spares copying them to the host.
+                is_sound = spec.kind != "named" and obs.sum().isfinite()
+                if not is_sound and (rows := spec.non_finite_rows(as_array(obs.flatten(0, 1)))):
+                    raise self._non_finite(worker, "observation", rows[0] // obs.shape[1])
+        checked = {
+            "reward": outcome.reward.T,
+            "value estimate": as_array(batch.value),
+            "observation at a time limit": as_array(batch.timeout_value),
+        }
+        for what, array in checked.items():
+            if not np.isfinite(array).all():
+                raise self._non_finite(worker, what, np.argwhere(~np.isfinite(array))[0, 0])
+
+    def _non_finite(self, worker: Worker, what: str, row: int) -> SharedError:
+        return SharedError(
+            f"Worker {worker.index} got a non-finite {what} (row {row} of its batch) in rollout "
+            f"{self._number}. Check the environment for NaN and overflow."
+        )
+
+    def _tensor(self, parts: list[Any]) -> Tensor:
+        """The workers' arrays for one step, as (environment, 1, ...) on the model's device."""
+        return self._runtime.tensor(_joined(parts)[:, None])
+
+
+def stacked(steps: Sequence[Step]) -> Step:
+    """One worker's steps as arrays of shape (time, environment), on the host."""
+    arrays: dict[str, Any] = {}
+    for name, column in zip(Step._fields, zip(*steps, strict=True), strict=True):
+        if name in STEP_ARRAYS and column[0] is not None:
+            arrays[name] = (
+                as_array(torch.stack(column)) if isinstance(column[0], Tensor) else np.array(column)
+            )
+    return Step(**arrays)
+
+
+def _infos(keys: Sequence[str], step: Step) -> np.ndarray:
+    """In float64, which holds a level's number exactly. NaN where an info lacks the key."""
+    rows = [numbers_in(step.info_of(env), keys, "info_keys") for env in range(len(step.reward))]
+    return np.array([[row.get(key, np.nan) for key in keys] for row in rows], np.float64)
+
+
+def _joined(parts: list[Any], axis: int = 0) -> Any:
+    if len(parts) == 1 or parts[0] is None:
+        return parts[0]
+    return torch.cat(parts, axis) if isinstance(parts[0], Tensor) else np.concatenate(parts, axis)

@@ -1,0 +1,286 @@
+"""A rank's rollouts, in a ring on the model's device."""
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppg_mpi.config import Config
+from ppg_mpi.data.batch import OF_SEQUENCE, Batch
+from ppg_mpi.data.worker import Worker
+from ppg_mpi.envs import Replayable
+from ppg_mpi.errors import InputError
+from ppg_mpi.machine.runtime import Runtime
+
+KEPT_OBS = "kept_obs"  # The field on the host, for old observations that do not fit on the device.
+
+
+class Notes(NamedTuple):
+    """What the host knows of one worker's rollout, so that it need not ask the device."""
+
+    real: np.ndarray  # (environment, time)
+    length: int  # It is less than `nstep` if the rollout was preempted.
+    # If the frames can be rendered again: the environments' first states, and the actions that followed.
+    start_states: list[bytes] | None = None
+    action: np.ndarray | None = None
+
+
+class Ring:
+    """Each field of Batch is one tensor of shape (slot, environment, time, ...), which is allocated once.
+
+    Rollouts are numbered from 0, and number n lies in slot n modulo the field's slots. A worker is a slice
+    of the environments. A rollout first waits for the policy phase. It is then kept, with its value targets,
+    for as long as a later phase will read it. Only the fields that such phases read have slots for that.
+
+    There is always one slot more than are in use between iterations. So the next rollout overwrites nothing
+    that `state_dict` has returned, and nothing that a phase is learning from.
+
+    Args:
+        keep: how many rollouts the phases look back, the latest included.
+        kept_fields: what they read of those. None is every field.
+        frames: where kept observations lie: "device", "host", or "replay" for rendering them again.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        workers: Sequence[Worker],
+        runtime: Runtime,
+        keep: int,
+        kept_fields: Collection[str] | None,
+        frames: str,
+    ) -> None:
+        self.collected = 0  # Rollouts from `trained` up to this one are waiting.
+        self.trained = 0  # Rollouts from `oldest` up to this one are kept.
+        self.oldest = 0
+        self._config = config
+        self._workers = {worker.index: worker for worker in workers}
+        self._runtime = runtime
+        self._kept_fields = kept_fields
+        self._frames = frames
+        self._kept_obs = "obs" if frames == "device" else KEPT_OBS
+        self._most_slots = keep + config.staleness
+        # A short run never fills a long ring.
+        iterations = math.ceil(
+            config.interacts_total / (config.num_envs * config.nstep * (config.workers or 1))
+        )
+        self._slots = min(self._most_slots, iterations + config.staleness)
+        self._fields: dict[str, Tensor] = {}
+        self._notes: dict[tuple[int, int], Notes] = {}  # by rollout and worker
+        self._saved_kept: dict[
+            tuple[int, int], dict[str, Any]
+        ] = {}  # A job takes a snapshot every iteration.
+        self._unrendered: set[tuple[int, int]] = set()  # A checkpoint holds no frames that it can replay.
+
+    def rows(self, *workers: int) -> slice:
+        """The environments of these neighbouring workers."""
+        first = min(self._workers)
+        size = self._config.num_envs
+        return slice((workers[0] - first) * size, (workers[-1] + 1 - first) * size)
+
+    def slot(self, name: str, number: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Where a field of that rollout lies, for all workers. `shape` is one environment's."""
+        if self._slots < self._most_slots and number >= self._slots:
+            self._grow(number)
+        if name not in self._fields:
+            slots = self._slots if self._is_kept(name) else self._config.staleness + 1
+            device = "cpu" if name == KEPT_OBS else self._runtime.device
+            # The system gives memory to empty frames only as they are written.
+            allocate = torch.empty if name.endswith("obs") else torch.zeros
+            environments = len(self._workers) * self._config.num_envs
+            self._fields[name] = allocate((slots, environments, *shape), dtype=dtype, device=device)
+        field = self._fields[name]
+        return field[number % len(field)]
+
+    def write(self, name: str, number: int, rows: slice, values: Tensor) -> None:
+        self.slot(name, number, values.shape[1:], values.dtype)[rows] = values
+
+    def add(self, notes: dict[int, Notes]) -> None:
+        """The next rollout's fields are written, and it now waits. `notes` go by worker."""
+        self._notes |= {(self.collected, worker): own for worker, own in notes.items()}
+        self._unrendered -= {(self.collected, worker) for worker in notes}
+        self.collected += 1
+
+    def notes(self, number: int, worker: int) -> Notes:
+        return self._notes[number, worker]
+
+    def waiting(self, number: int, worker: int) -> Batch:
+        """One worker's part of a waiting rollout. Its tensors are views, which later rollouts overwrite."""
+        self._render_if_missing("obs", number, worker)
+        return self.batch_of(number, worker).replace(all_real=bool(self.notes(number, worker).real.all()))
+
+    def batch_of(self, number: int, worker: int) -> Batch:
+        """The fields that have been written, also of a rollout that has not been added yet."""
+        return self._batch(worker, self._views(number, worker, self._fields.keys() - {"target", KEPT_OBS}))
+
+    def keep_oldest_waiting(self, targets: dict[int, Tensor]) -> None:
+        """The policy phase has taken it. `targets` are its value targets, by worker."""
+        number = self.trained
+        for worker, target in targets.items():
+            rows = self.rows(worker)
+            if self._is_kept("target"):
+                self.write("target", number, rows, target)
+            if self._frames == "host" and self._is_kept(KEPT_OBS):
+                self.write(KEPT_OBS, number, rows, self._views(number, worker, ["obs"])["obs"])
+        self.trained += 1
+
+    def forget_all_but(self, count: int) -> None:
+        """Of the kept rollouts."""
+        oldest = max(self.oldest, self.trained - count)
+        for key in itertools.product(range(self.oldest, oldest), self._workers):
+            del self._notes[key]
+            self._saved_kept.pop(key, None)
+            self._unrendered.discard(key)
+        self.oldest = oldest
+
+    def spans(
+        self, worker: int, places: np.ndarray, length: int, with_next: bool = False
+    ) -> tuple[Batch, np.ndarray]:
+        """Stretches of kept trajectories, and the host's copy of their `real`.
+
+        Args:
+            places: a row for each span: its rollout's number, the worker's environment, and its first step.
+            with_next: whether the batch needs `next_obs`.
+        """
+        nstep = self._config.nstep
+        number, env, start = places.T
+        sequence = (number % self._slots) * len(self._workers) * self._config.num_envs
+        sequence += self.rows(worker).start + env
+        time = start[:, None] + np.arange(length)
+        names = [name for name in self._fields if self._is_kept(name) and name not in ("obs", KEPT_OBS)]
+        whole = self._batch(worker, {name: self._fields[name].flatten(0, 1) for name in names})
+        batch = whole.take(self._runtime.tensor(sequence[:, None] * nstep + time))
+        real = np.empty(time.shape, bool)
+        for one in np.unique(number).tolist():
+            own = number == one
+            real[own] = self.notes(one, worker).real[env[own, None], time[own]]
+
+        if with_next:  # One more frame, unless the span ends its rollout.
+            time = np.concatenate([time, np.minimum(time[:, -1:] + 1, nstep - 1)], 1)
+        if self._frames == "replay":
+            frames = self._replayed(worker, number, env, time)
+        else:
+            for one in np.unique(number).tolist():
+                self._render_if_missing(self._kept_obs, one, worker)
+            stored = self._fields[self._kept_obs].flatten(0, 2)
+            steps = torch.from_numpy(sequence[:, None] * nstep + time).flatten().to(stored.device)
+            frames = stored.index_select(0, steps).unflatten(0, time.shape)
+        frames = self._runtime.tensor(frames)
+        batch = batch.replace(obs=frames[:, :length], all_real=bool(real.all()), **dict.fromkeys(OF_SEQUENCE))
+        if with_next:
+            ends_rollout = self._runtime.tensor(start + length == nstep).view(-1, *[1] * (frames.ndim - 1))
+            last_obs = whole.last_obs[self._runtime.tensor(sequence)]
+            batch = batch.replace(last_obs=torch.where(ends_rollout, last_obs, frames[:, length:]))
+        return batch, real
+
+    def state_dict(self, worker: int) -> dict[str, Any]:
+        """It holds views, which stay as they are until the rollout after the next is collected."""
+        waiting = self._fields.keys() - {"target", KEPT_OBS}
+        kept = set(filter(self._is_kept, self._fields))
+        numbers = range(self.oldest, self.trained) if kept else ()
+        for number in numbers:
+            if (number, worker) not in self._saved_kept:
+                self._saved_kept[number, worker] = self._saved(number, worker, kept)
+        return {
+            "collected": self.collected,
+            "waiting": [self._saved(n, worker, waiting) for n in range(self.trained, self.collected)],
+            "kept": [self._saved_kept[number, worker] for number in numbers],
+        }
+
+    def load_state_dict(self, worker: int, state: dict[str, Any]) -> None:
+        self._saved_kept = {}
+        self.collected = state["collected"]
+        self.trained = self.collected - len(state["waiting"])
+        self.oldest = self.trained - len(state["kept"])
+        for number, saved in enumerate([*state["kept"], *state["waiting"]], self.oldest):
+            self._load(number, worker, dict(saved))
+
+    def _saved(self, number: int, worker: int, names: Collection[str]) -> dict[str, Any]:
+        notes = self.notes(number, worker)
+        saved = self._views(number, worker, names)
+        if KEPT_OBS in saved:
+            saved["obs"] = saved.pop(KEPT_OBS)
+        if notes.start_states:
+            saved.pop("obs", None)
+        if "final_obs" in saved:  # Few of them mean anything.
+            saved["final_obs"] = saved["final_obs"][saved["done"]]
+        return saved | {"length": notes.length, "start_states": notes.start_states}
+
+    def _load(self, number: int, worker: int, saved: dict[str, Any]) -> None:
+        start_states = saved.pop("start_states")
+        action = saved["action"].cpu().numpy().copy() if start_states else None
+        real = saved["real"].cpu().numpy().copy()
+        self._notes[number, worker] = Notes(real, saved.pop("length"), start_states, action)
+        if "final_obs" in saved:
+            ends = saved["final_obs"]
+            saved["final_obs"] = saved["obs"].to(ends.device, copy=True)
+            saved["final_obs"][saved["done"]] = ends
+        is_waiting = number >= self.trained
+        if "obs" in saved and not is_waiting:
+            saved[self._kept_obs] = saved.pop("obs")
+        for name, values in saved.items():
+            if is_waiting or self._is_kept(name):
+                self.write(name, number, self.rows(worker), values)
+        if start_states:
+            self._unrendered.add((number, worker))
+            self._render(number, worker, [0], 1)  # States of another Procgen should fail now, not in an hour.
+
+    def _is_kept(self, name: str) -> bool:
+        if name in ("obs", KEPT_OBS):
+            if self._frames == "replay" or name != self._kept_obs:
+                return False
+            name = "obs"
+        return self._kept_fields is None or name in self._kept_fields
+
+    def _grow(self, number: int) -> None:
+        """For a run that goes on past its planned length. The ring has not wrapped around yet."""
+        self._slots = min(self._most_slots, 2 * (number + 1))
+        self._saved_kept = {}
+        for name, old in self._fields.items():
+            if self._is_kept(name):
+                self._fields[name] = old.new_empty(self._slots, *old.shape[1:])
+                self._fields[name][: len(old)] = old
+
+    def _views(self, number: int, worker: int, names: Collection[str]) -> dict[str, Tensor]:
+        rows = self.rows(worker)
+        return {
+            name: field[number % len(field), rows] for name, field in self._fields.items() if name in names
+        }
+
+    def _batch(self, worker: int, tensors: dict[str, Any]) -> Batch:
+        own = self._workers[worker]
+        tensors = {"obs": None} | tensors
+        return Batch(worker=worker, info_keys=own.info_keys, channel_sizes=own.channel_sizes, **tensors)
+
+    def _render_if_missing(self, name: str, number: int, worker: int) -> None:
+        if (number, worker) in self._unrendered:
+            frames = self._render(number, worker, range(self._config.num_envs), self._config.nstep)
+            self.write(name, number, self.rows(worker), frames)
+            self._unrendered.remove((number, worker))
+
+    def _replayed(self, worker: int, number: np.ndarray, env: np.ndarray, time: np.ndarray) -> Tensor:
+        """The frames at these (span, time) steps."""
+        spec = self._workers[worker].envs.observation_spec
+        frames = torch.empty((*time.shape, *spec.shape), dtype=getattr(torch, spec.dtype))
+        for one in np.unique(number).tolist():
+            spans = np.flatnonzero(number == one)
+            needed, row = np.unique(env[spans], return_inverse=True)
+            rendered = self._render(one, worker, needed.tolist(), int(time[spans].max()) + 1)
+            for span, own_row in zip(spans.tolist(), row.tolist(), strict=True):
+                torch.index_select(rendered[own_row], 0, torch.from_numpy(time[span]), out=frames[span])
+        return frames
+
+    def _render(self, number: int, worker: int, rows: Sequence[int], steps: int) -> Tensor:
+        envs = self._workers[worker].envs
+        if not isinstance(envs, Replayable):
+            raise InputError("The checkpoint holds Procgen states. Install the Procgen package in run.json.")
+        notes = self.notes(number, worker)
+        assert notes.start_states is not None and notes.action is not None
+        states = [notes.start_states[row] for row in rows]
+        return torch.from_numpy(
+            envs.replay(states, notes.action[list(rows), :steps], self._runtime.world.tick)
+        )

@@ -1,0 +1,154 @@
+"""The update in C, without autograd. objectives.py has the plain form of each loss."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ppg_mpi.data.batch import Batch, Minibatch
+from ppg_mpi.kernels.mlp import DISTILS, WITH_CHANGE, WITH_POLICY, WITH_VALUE, LossSettings, Rollout, Sums
+from ppg_mpi.models.fused import FusedMlp, fused_form
+from ppg_mpi.models.phasic import POLICY
+from ppg_mpi.parallel.flat_gradient import Gradients
+from ppg_mpi.training.metrics import Totals, added
+from ppg_mpi.training.objectives import PPO, ChangePrediction, Distillation, ValueRegression
+from ppg_mpi.training.update import Backward, Update
+
+if TYPE_CHECKING:
+    from ppg_mpi.training.learner import Learner
+
+LOSSES = {
+    PPO: WITH_POLICY,
+    ValueRegression: WITH_VALUE,
+    ChangePrediction: WITH_CHANGE,
+    Distillation: DISTILS | WITH_POLICY | WITH_VALUE,
+}
+
+
+class FusedUpdate(Update):
+    """For a plain model on a CPU, and the objectives in LOSSES. C reads the steps where they lie."""
+
+    def __init__(self, learner: "Learner") -> None:
+        super().__init__(learner)
+        config = self._config = learner.config
+        clip = config.clip_param
+        self._settings = LossSettings(
+            clip_low=math.log1p(-clip) if clip else -math.inf,
+            clip_high=math.log1p(clip) if clip else math.inf,
+            log_cap=math.log(config.imp_samp_max) if config.imp_samp_max > 0 else math.inf,
+            entcoef=config.entcoef,
+            kl_penalty=config.kl_penalty,
+            vfcoef=config.vfcoef,
+            clip_value=config.clip_value or math.inf,
+            beta_clone=config.beta_clone,
+            vf_true_weight=config.vf_true_weight,
+            change_coef=config.change_coef,
+        )
+        self._losses = sum(LOSSES[type(objective)] for objective in learner.objectives)
+        self._distillation = next((one for one in learner.objectives if isinstance(one, Distillation)), None)
+        ewma = next((one.ewma for one in learner.objectives if isinstance(one, PPO)), None)
+        self._ewma = None if ewma is None else fused_form(ewma)
+        self._fused = fused_form(learner.model, learner.solver.gradient_places())
+        self._weights = self._fused.reached_by(learner.needs)
+        self._calls = None  # Those to which `_gradients` belong.
+        self._gradients: Gradients = {}
+        self._rollouts: dict[int, tuple[Batch, Rollout]] = {}  # By worker.
+
+    def backward(self, minibatch: Minibatch, log: bool) -> Backward:
+        batch, steps, count = minibatch
+        steps = steps.reshape(-1)
+        if count < len(steps):  # This is the host's own memory, so C may as well skip the other steps.
+            steps = steps[batch.real.reshape(-1)[steps]]
+        calls = self._fused.calls
+        if calls is not self._calls:
+            self._calls = calls
+            self._gradients = {weight: calls.gradients[weight] for weight in self._weights}
+        self._learner.solver.gradient_places()  # Add the previous worker's gradient before it is overwritten.
+        rollout = self._rollout(batch)
+
+        # The fused MLP cuts a minibatch into blocks by itself.
+        passes = [steps] if isinstance(self._fused, FusedMlp) else steps.split(self._runtime.micro_batch)
+        gradients = list(self._gradients.values())
+        earlier: list[Tensor] = []  # The sum of the earlier passes' gradients.
+        loss = 0.0
+        totals: Totals = {}
+        for index, some in enumerate(passes):
+            self._runtime.world.tick()
+            if self._ewma:
+                rollout.proximal.view(-1)[some] = self._ewma_log_prob(batch, some)
+            sums = calls.backward(rollout, some, self._settings, self._losses, 1 / count)
+            own_loss, own_totals = self._terms(sums, batch, len(some))
+            loss += own_loss / count
+            totals = added(totals, own_totals) if log else totals
+            if earlier and index == len(passes) - 1:
+                torch._foreach_add_(gradients, earlier)
+            elif earlier:
+                torch._foreach_add_(earlier, gradients)
+            elif len(passes) > 1:
+                earlier = [gradient.clone() for gradient in gradients]
+        return Backward(loss, totals, self._gradients)
+
+    def _terms(self, sums: Sums, batch: Batch, steps: int) -> tuple[float, dict[str, float]]:
+        """The loss and the logged terms, as sums over the steps, under the names that objectives.py gives."""
+        config = self._config
+        if self._distillation:
+            logged = {"pol_distance": sums.exact_kl, "vf_aux": sums.aux_value, "vf_true": sums.value}
+            return sum(weight * logged[name] for name, weight in self._distillation.weights.items()), logged
+        logged = {}
+        loss_pi = 0.0
+        if self._losses & WITH_POLICY:
+            entropy = sums.entropy + self._fused.log_scale * steps
+            loss_pi = sums.pg - config.entcoef * entropy + config.kl_penalty * sums.kl
+            logged = {
+                "Opt/entropy": entropy,
+                "Opt/negent": -config.entcoef * entropy,
+                "Opt/pg": sums.pg,
+                "Opt/pi_kl": config.kl_penalty * sums.kl,
+                "Opt/clipfrac": sums.clipped,
+                "Opt/approxkl": sums.kl,
+                "Opt/imp_samp_clipfrac": sums.capped,
+                "Opt/loss_pi": loss_pi,
+            }
+            if batch.old_policy is not None:
+                logged["Opt/kl"] = sums.exact_kl
+        if self._losses & WITH_CHANGE:
+            logged["Opt/change_unexplained"] = sums.change
+        if self._losses & WITH_VALUE:
+            logged["Opt/loss_vf"] = sums.value
+        return loss_pi + sums.value + config.change_coef * sums.change, logged
+
+    def _rollout(self, batch: Batch) -> Rollout:
+        """The batch's tensors as C reads them, which has a Gaussian in units of the actions' scale."""
+        known, rollout = self._rollouts.get(batch.worker, (None, None))
+        if known is batch and rollout is not None:
+            return rollout
+        fused = self._fused
+        log_prob = proximal = batch.log_prob
+        if log_prob is not None:
+            proximal = (log_prob if batch.proximal is None else batch.proximal) + fused.log_scale
+            log_prob = log_prob + fused.log_scale
+        rollout = Rollout(
+            obs=batch.obs,
+            mask=batch.mask,
+            action=fused.in_own_units(batch.action),
+            old_policy=fused.policy_in_own_units(batch.old_policy),
+            log_prob=log_prob,
+            proximal=proximal,
+            advantage=batch.advantage,
+            value=batch.value,
+            target=batch.target,
+            last_action=batch.state,
+            change=batch.change,
+        )
+        rollout = fused.calls.checked_rollout(rollout, self._losses)
+        if not self._distillation:  # Its batches are used once, and their frames should not stay in memory.
+            self._rollouts[batch.worker] = batch, rollout
+        return rollout
+
+    def _ewma_log_prob(self, batch: Batch, steps: Tensor) -> Tensor:
+        assert self._ewma is not None
+        taken = batch.take(steps.unsqueeze(1))
+        policy = self._ewma.run(taken, POLICY).policy
+        log_prob = self._fused.model.distribution.log_prob(policy, taken.action)
+        return log_prob.view(-1) + self._fused.log_scale

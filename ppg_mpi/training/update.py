@@ -1,0 +1,156 @@
+"""The update. Every optimiser step of every phase is made here."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppg_mpi.data.batch import Batch, Minibatch
+from ppg_mpi.data.randomness import Purpose, seed_globals
+from ppg_mpi.machine.inference import aligned
+from ppg_mpi.models.phasic import Outputs
+from ppg_mpi.parallel.flat_gradient import Gradients
+from ppg_mpi.parallel.moments import Moments, pool
+from ppg_mpi.parallel.solver import NonFiniteGradientError
+from ppg_mpi.training.metrics import Totals, added, require_finite_losses
+from ppg_mpi.training.objectives import Terms
+from ppg_mpi.training.own_optimizer import OwnOptimizer
+
+if TYPE_CHECKING:
+    from ppg_mpi.training.learner import Learner
+
+
+class Backward(NamedTuple):
+    """The outcome of one worker's backward pass."""
+
+    loss: Tensor | float
+    totals: Totals  # Each logged term, summed over the real steps.
+    gradients: Gradients | None = None  # None says that they are in each weight's `.grad`.
+
+
+class Update(ABC):
+    """A learner's steps in one run of its phase. An implementation says only how a gradient is computed.
+
+    `step` never waits for the device, except to send a gradient to other ranks. `metrics` reads from it.
+    """
+
+    def __init__(self, learner: "Learner") -> None:
+        self._learner = learner
+        self._runtime = learner.runtime
+        self._last: list[tuple[int, int, Backward]] = []  # Each with its worker and its count of real steps.
+
+    @abstractmethod
+    def backward(self, minibatch: Minibatch, log: bool) -> Backward:
+        """The gradient of the mean loss over the minibatch's real steps, of which there is at least one."""
+
+    def step(
+        self, minibatches: Iterable[Minibatch], log: bool, before_step: Callable[[], None] | None = None
+    ) -> None:
+        """One optimiser step on the mean loss over every worker's minibatch. Collective."""
+        learner = self._learner
+        try:
+            self._accumulate(minibatches, log)
+            if before_step:
+                before_step()
+            self._optimize()
+        except BaseException:
+            learner.solver.discard()  # After a Ctrl-C, a Trainer can go on, or back to a checkpoint.
+            raise
+        # Only now: a signal can abandon the update up to the step, and must leave the logs as they were.
+        for worker, steps, result in self._last if log else ():
+            learner.sums.add(worker, result.totals, steps)
+
+    def metrics(self) -> dict[str, float]:
+        """The means of what was logged since the last call. It raises for what `step` could not check without
+        waiting. Collective.
+        """
+        learner = self._learner
+        self._check_extension()
+        means = learner.sums.report(learner.solver.iter)
+        if not learner.gradients_are_finite:
+            learner.gradients_are_finite.fill_(True)
+            raise NonFiniteGradientError(
+                f"A gradient before update {learner.solver.iter} held NaN or infinity, and was left out. "
+                "Check the inputs and the loss, or lower the learning rate."
+            )
+        return means
+
+    def last_mean(self, name: str) -> float:
+        """Of one logged term in the last update, over all workers. It waits for the device. Collective."""
+        parts = [{name: Moments(steps, float(result.totals[name]))} for _, steps, result in self._last]
+        return pool(self._runtime.world, parts).get(name, Moments()).mean
+
+    def _accumulate(self, minibatches: Iterable[Minibatch], log: bool) -> None:
+        solver = self._learner.solver
+        hooks = self._learner.hooks
+        self._last = []
+        # Users' code may fail on one rank only. Sharing its errors costs each update a round of messages.
+        with self._runtime.world.sharing_errors() if hooks else nullcontext():
+            for minibatch in minibatches:
+                if not minibatch.real_steps:
+                    continue
+                result = self.backward(minibatch, log)
+                self._last.append((minibatch.batch.worker, minibatch.real_steps, result))
+                # One part per worker, so that the sum does not depend on which rank holds it.
+                solver.accumulate(minibatch.real_steps, kept=result.gradients)
+                if hooks:  # A user's loss may reach weights that another learner trains.
+                    hooks.with_model.zero_grad()
+
+    def _optimize(self) -> None:
+        learner = self._learner
+        solver = learner.solver
+        if not isinstance(solver.optimizer, OwnOptimizer):  # A user's may draw random numbers.
+            seed_globals(learner.seed, Purpose.OPTIMIZER, learner.name, solver.iter)
+        waited = solver.communication_seconds
+        try:
+            solver.step()
+        except NonFiniteGradientError:  # Name the cause, where that is known.
+            self._check_extension()
+            workers = [worker for worker, _, result in self._last if not math.isfinite(result.loss)]
+            require_finite_losses(self._runtime.world, workers, solver.iter)
+            raise
+        self._runtime.stopwatch.seconds["communication"] += solver.communication_seconds - waited
+
+    def _check_extension(self) -> None:
+        if hooks := self._learner.hooks:
+            with self._runtime.world.sharing_errors():
+                hooks.require_finite()
+                hooks.tensors.require_unchanged_buffers()
+
+
+class AutogradUpdate(Update):
+    """For any model, loss and device."""
+
+    def backward(self, minibatch: Minibatch, log: bool) -> Backward:
+        learner = self._learner
+        batch = minibatch.gather()
+        if learner.hooks or self._runtime.has_users_model:
+            seed_globals(learner.seed, Purpose.LOSS, learner.name, batch.worker, learner.solver.iter)
+        sequences, length = minibatch.steps.shape
+        losses = []
+        totals: Totals = {}
+        for rows in self._runtime.micro_batches(sequences, length):
+            is_whole = rows.stop - rows.start >= sequences
+            part = batch if is_whole else batch.rows(rows).map(aligned)
+            loss, logged = self._terms(part, log)
+            if loss.requires_grad:
+                (loss if is_whole else loss * (part.real.sum() / batch.real.sum())).backward()
+            losses.append(loss.detach())
+            if logged:
+                sums = torch.stack(list(logged.values())).detach().double() * part.real.sum()
+                totals = added(totals, dict(zip(logged, sums, strict=True)))
+        return Backward(sum(losses[1:], losses[0]), totals)
+
+    def _terms(self, batch: Batch, log: bool) -> Terms:
+        learner = self._learner
+        inputs = learner.hooks.augment(batch) if learner.hooks and learner.is_built_in else batch
+        outputs = learner.model.run(inputs, learner.needs) if learner.needs else Outputs()
+        (loss, logged), *others = [objective(batch, outputs, log) for objective in learner.objectives]
+        for terms in others:
+            loss = loss + terms.loss
+            logged = logged | terms.logged
+        return Terms(loss, logged if log else {})
