@@ -9,6 +9,10 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 # A shell's background jobs ignore Ctrl-C, and the jobs that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# By default an idle thread spins, and takes a core from the test beside it. OpenMP reads this as torch loads.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+# At the default of 700, collecting garbage is about 7% of the time of the tests that train or export.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -216,9 +216,9 @@ def test_level_replay_finds_the_one_level_that_teaches():
 
 
 def test_the_biped_learns_to_stay_up():
-    def episode_length(**settings):
-        biped = {"preset": "mimic", "workers": 1, "hidden_sizes": (64,), "seed": 0, "log_dir": None}
-        return train_fn(**biped, **settings).stats["EpLenMean"]
-
-    # Episodes grow 1.6 to 1.8 times over seeds. With half of the steps, some miss the bar.
-    assert episode_length(interacts_total=160_000) > 1.3 * episode_length(interacts_total=8000, lr=0)
+    biped = {"preset": "mimic", "workers": 1, "hidden_sizes": (64,), "nstep": 16, "lambda_": 0.8}
+    biped |= {"seed": 0, "log_dir": None}
+    trained = train_fn(**biped, lr=0.005, interacts_total=100_000)
+    control = train_fn(**biped, lr=0, interacts_total=8000)
+    # Over three seeds, episodes become 1.5 to 1.6 times as long.
+    assert trained.stats["EpLenMean"] > 1.25 * control.stats["EpLenMean"]

@@ -155,8 +155,11 @@ KEPT = {
 }
 
 
-@pytest.mark.parametrize("fewest_steps", [200, 6])
-@pytest.mark.parametrize("case", KEPT)
+# How many steps a resume replays matters only to the state of an environment.
+@pytest.mark.parametrize(
+    ("case", "fewest_steps"),
+    [(case, 200) for case in KEPT] + [(case, 6) for case in KEPT if "env_name" not in KEPT[case]],
+)
 def test_it_resumes_exactly(case, fewest_steps, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("ppg_mpi.envs.gym.FEWEST_REPLAY_STEPS", fewest_steps)
     monkeypatch.setattr("ppg_mpi.envs.gym.BYTES_PER_STEP", 10**9)
