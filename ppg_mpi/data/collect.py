@@ -19,6 +19,7 @@ from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Masked, Replayable, Step
 from ppg_mpi.envs.masks import require_a_legal_action
 from ppg_mpi.envs.spaces import as_array
+from ppg_mpi.envs.tensors import is_finite
 from ppg_mpi.errors import SharedError
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
@@ -260,9 +261,8 @@ class Collection:
         if self._simulator_device is not None:
             spec = worker.envs.observation_spec
             for obs in (batch.obs, batch.last_obs):
-                # A finite sum proves that every number is finite, and spares copying them to the host.
-                is_sound = spec.kind != "named" and obs.sum().isfinite()
-                if not is_sound and (rows := spec.non_finite_rows(as_array(obs.flatten(0, 1)))):
+                steps = obs.flatten(0, 1)
+                if not is_finite(spec, steps) and (rows := spec.non_finite_rows(as_array(steps))):
                     raise self._non_finite(worker, "observation", rows[0] // obs.shape[1])
         checked = {
             "reward": outcome.reward.T,

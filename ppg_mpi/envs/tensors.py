@@ -47,6 +47,15 @@ def require_on(device: torch.device, value: Any, where: str = "") -> None:
         )
 
 
+def is_finite(spec: ObservationSpec, rows: Tensor) -> bool:
+    """A quick look at encoded observations. It also says no if their sum overflows."""
+    floats = [rows] if spec.dtype == "float32" else []
+    if spec.kind == "named":
+        places = (place for _, _, dtype, place in spec.layout() if dtype == "float32")
+        floats = [rows[:, place].clone().reshape(-1).view(torch.float32) for place in places]
+    return all(math.isfinite(one.sum()) for one in floats)
+
+
 def decode(spec: ActionSpec, action: Tensor) -> Any:
     """A batch of the model's actions in the environment's form, in new memory."""
     flat = action.unsqueeze(1) if spec.kind == "discrete" else action

@@ -1,4 +1,4 @@
-"""A rank's memory: whether a run fits, whether its store keeps frames, and the allocator."""
+"""A rank's memory: whether a run fits, where its old frames lie, and the allocator."""
 
 import ctypes
 import itertools
@@ -72,7 +72,7 @@ def plan_memory(
             + frames * (not replayable)
         )
     waiting = config.staleness + 1
-    model = _model_bytes(config, spec)
+    model = _model_bytes(config, envs)
     games = replayable * local_workers * config.num_envs * PROCGEN_GAME_BYTES
     scores = config.eval_episodes * EVAL_EPISODE_BYTES if config.eval_every else 0
     without_frames = (
@@ -102,33 +102,16 @@ def plan_memory(
     return MemoryPlan("device" if fits else "host", needed, available)
 
 
-def _model_bytes(config: Config, spec: ObservationSpec) -> int:
-    """Of the weights, and all that training keeps for each. A user's own encoder is not counted."""
-    weights, features, inputs = 0, 0, spec.vector_size
-    for image in _images(spec):
-        height, width, channels = image.shape
-        if config.encoder == "mlp":
-            inputs += height * width * channels
-            continue
-        for wider, blocks in _stacks(config):
-            weights, channels = weights + 9 * wider * (channels + 2 * blocks * wider), wider
-        shrink = config.stride * 2 ** len(config.chans)
-        positions = {"impala-gap": 1, "impala-peak": 2}.get(config.encoder) or math.ceil(
-            height / shrink
-        ) * math.ceil(width / shrink)
-        weights, features = weights + channels * positions * config.outsize, features + config.outsize
-    if inputs:
-        sizes = [inputs + features, *config.hidden_sizes]
-        weights, features = weights + sum(a * b for a, b in itertools.pairwise(sizes)), sizes[-1]
-    weights = 0 if ":" in config.encoder else weights
-    if config.recurrent != "none":
-        weights += 4 * config.recurrent_size * (features + config.recurrent_size)
+def _model_bytes(config: Config, envs: VecEnv) -> int:
+    """Of the weights, and all that training keeps for each."""
+    from ppg_mpi.models.build import count_weights  # Not before it is needed, since it imports torch.
+
     learners = 1 + (config.n_epoch_pi != config.n_epoch_vf) + config.has_aux_phase
     # In float32 copies. A learner has a flat gradient (1), its float64 sum (2), and two moments with their
     # snapshot (4). The model has its gradient and its snapshot; so, but for the gradient, have the EWMA and
     # the old policy.
     copies = 7 * learners + 3 + 2 * (config.kl_ewma_decay is not None) + 2 * config.has_aux_phase
-    return 4 * copies * weights * (1 + (config.arch == "dual"))
+    return 4 * copies * count_weights(config, envs.observation_spec, envs.action_spec)
 
 
 def frames_that_fit(config: Config, spec: ObservationSpec, device_bytes: int, most: int) -> int:

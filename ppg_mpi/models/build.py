@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -77,6 +77,15 @@ def build_model(
         )
     # In training mode, a batch-norm layer would make a step's output depend on its micro-batch and its rank.
     return model.eval()
+
+
+@lru_cache(maxsize=1)
+def count_weights(config: Config, observation: ObservationSpec, action: ActionSpec) -> int:
+    """Of the model, without making room for them. With a user's own encoder it is unknown, and so 0."""
+    if encoder_name(config, observation) not in BUILT_IN_ENCODERS:
+        return 0
+    with torch.device("meta"):
+        return sum(weight.numel() for weight in build_model(config, observation, action).parameters())
 
 
 def encoder_name(config: Config, observation: ObservationSpec) -> str:

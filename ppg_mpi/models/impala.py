@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from ppg_mpi.kernels.encoder import FusedEncoder, Unsupported, why_not_covered
 from ppg_mpi.kernels.encoder_calls import Stacks
-from ppg_mpi.models.init import normed
+from ppg_mpi.models.init import more_columns, normed
 
 # Kept outside the encoders, so that copying or saving one carries no native state along.
 _fused: weakref.WeakKeyDictionary[nn.Module, FusedEncoder] = weakref.WeakKeyDictionary()
@@ -105,10 +105,7 @@ class ImpalaEncoder(nn.Module):
             height, width, channels = (height + 1) // 2, (width + 1) // 2, stack_channels
         self.dense = normed(nn.Linear(channels * (1 + peaks if pool else height * width), outsize), 1.4)
         if actions:
-            # Its entries are as large as the dense layer's, as if they were more of its columns.
-            self.of_last_action = nn.Parameter(
-                torch.randn(actions, outsize) * 1.4 / self.dense.in_features**0.5
-            )
+            self.of_last_action = more_columns(self.dense, actions, 1.4)
 
     def forward(self, frames: Tensor, with_map: bool = False, last_action: Tensor | None = None) -> Any:
         """`with_map` needs `peaks`, and adds the rectified last map, as (N, channels, places)."""

@@ -1,18 +1,39 @@
-"""Weight initialisation."""
+"""Weight initialisation.
+
+A model on torch's meta device is built only to count its weights. Arithmetic there would import torch's
+compiler, which takes a second or two, so these functions skip it.
+"""
 
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
 def normed(layer: Layer, norm: float) -> Layer:
     """Rescale each output unit's weights to this L2 norm, and zero the bias."""
-    with torch.no_grad():
-        unit_dims = tuple(range(1, layer.weight.ndim))
-        layer.weight *= norm / torch.linalg.vector_norm(layer.weight, dim=unit_dims, keepdim=True)
-        if layer.bias is not None:
-            layer.bias.zero_()
+    rescale(layer.weight, norm)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
     return layer
+
+
+@torch.no_grad()
+def rescale(weight: Tensor, norm: float) -> None:
+    if not weight.is_meta:
+        weight *= norm / torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
+
+
+@torch.no_grad()
+def make_unit_rows(weight: Tensor) -> None:
+    if not weight.is_meta:
+        weight /= torch.linalg.vector_norm(weight, dim=1, keepdim=True)
+
+
+def more_columns(layer: nn.Linear, count: int, norm: float) -> nn.Parameter:
+    """Weights for `count` more inputs, as (input, output), with entries as large as a `normed` layer's."""
+    if layer.weight.is_meta:
+        return nn.Parameter(torch.empty(count, layer.out_features))
+    return nn.Parameter(torch.randn(count, layer.out_features) * norm / layer.in_features**0.5)

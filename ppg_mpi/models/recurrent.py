@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ppg_mpi.kernels import recurrent
+from ppg_mpi.models.init import make_unit_rows
 
 
 class RecurrentCore(nn.Module):
@@ -17,12 +18,11 @@ class RecurrentCore(nn.Module):
         self.is_lstm = kind == "lstm"
         self.outsize, self.state_size = size, size * (1 + self.is_lstm)
         self.cell = (nn.LSTMCell if self.is_lstm else nn.GRUCell)(inputs, size)
-        with torch.no_grad():
-            for weight in (self.cell.weight_ih, self.cell.weight_hh):
-                # Not orthogonal: the rounding of its QR would depend on the thread count.
-                weight /= torch.linalg.vector_norm(weight, dim=1, keepdim=True)
-            self.cell.bias_ih.zero_()
-            self.cell.bias_hh.zero_()
+        # Not orthogonal: the rounding of its QR would depend on the thread count.
+        make_unit_rows(self.cell.weight_ih)
+        make_unit_rows(self.cell.weight_hh)
+        nn.init.zeros_(self.cell.bias_ih)
+        nn.init.zeros_(self.cell.bias_hh)
 
     def forward(self, x: Tensor, state: Tensor, done: Tensor | None) -> tuple[Tensor, Tensor]:
         """Outputs for (sequence, time, features); and the next state, which is right only after one step."""

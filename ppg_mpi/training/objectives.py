@@ -6,7 +6,7 @@ real steps, taken with `Batch.weights`, so no shape depends on the data and noth
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -134,8 +134,16 @@ class VTrace(Objective):
     needs = POLICY | VALUE
     whole_trajectories = True
 
-    def __init__(self, config: Config, model: PhasicValueModel, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        config: Config,
+        model: PhasicValueModel,
+        runtime: Runtime,
+        horizons: Callable[[], tuple[float, float]],
+    ) -> None:
+        """`horizons()` gives the present gamma and lambda."""
         self._config = config
+        self._horizons = horizons
         self._distribution = model.distribution
         self._runtime = runtime
         self._inference = Inference(model, runtime)
@@ -149,7 +157,7 @@ class VTrace(Objective):
             for tensor in (outputs.policy, batch.action, batch.log_prob, batch.reward, batch.stops())
         )
         value = with_last_value(outputs.value, batch, self._inference)
-        settings: dict[str, Any] = vtrace_settings(config) | {
+        settings: dict[str, Any] = vtrace_settings(config, *self._horizons()) | {
             "done": stops,
             "weight": weights.T * batch.steps,
         }
@@ -256,6 +264,6 @@ def with_last_value(value: Tensor, batch: Batch, inference: Inference) -> Tensor
     return torch.cat([value.T, last.T]).contiguous()
 
 
-def vtrace_settings(config: Config) -> dict[str, Any]:
-    names = ("gamma", "lambda_", "rho_clip_ratio", "c_clip_ratio", "rho_pg_clip_ratio")
-    return {name: getattr(config, name) for name in names}
+def vtrace_settings(config: Config, gamma: float, lambda_: float) -> dict[str, Any]:
+    caps = {name: getattr(config, name) for name in ("rho_clip_ratio", "c_clip_ratio", "rho_pg_clip_ratio")}
+    return caps | {"gamma": gamma, "lambda_": lambda_}

@@ -69,7 +69,7 @@ class PolicyPhase(BasePhase):
             policy = [PPO(config, model, runtime.prepare(self.ewma.model) if self.ewma else None)]
             value = [ValueRegression(config)]
         elif config.objective == "vtrace":
-            policy = [VTrace(config, model, runtime)]
+            policy = [VTrace(config, model, runtime, self.returns.horizons)]
         if config.change_coef:
             policy.append(ChangePrediction(config, model))
         extra: list[Objective] = [hooks] if hooks and hooks.changes_updates else []

@@ -43,6 +43,9 @@ class Returns:
         """It holds when a run is extended, so that a horizon which has grown does not jump back."""
         self.progress = max(self.progress, min(1, steps / self._config.interacts_total))
 
+    def horizons(self) -> tuple[float, float]:
+        return horizons(self._config, self.progress)
+
     def compute(
         self, ring: Ring, workers: list[Worker], iteration: int
     ) -> tuple[list[Batch], dict[str, float]]:
@@ -56,7 +59,7 @@ class Returns:
         lengths = [ring.notes(ring.trained, worker.index).length for worker in workers]
         sums = [{"return": moments} for moments in map(self._discounted, workers, rollouts, lengths)]
         self._running_return += pool(world, sums)["return"]
-        gamma, lambda_ = horizons(config, self.progress)
+        gamma, lambda_ = self.horizons()
         batches, parts = [], []
         for worker, rollout, length in zip(workers, rollouts, lengths, strict=True):
             reward = rollout.reward
@@ -121,7 +124,9 @@ class Returns:
             outputs = inference(rollout, POLICY | VALUE)
             log_ratio = _transposed(self._log_prob(outputs.policy, rollout) - rollout.log_prob)
             value = with_last_value(outputs.value, rollout, inference)
-            target, advantage = vtrace_targets(log_ratio, value, reward, stops, **vtrace_settings(config))
+            target, advantage = vtrace_targets(
+                log_ratio, value, reward, stops, **vtrace_settings(config, gamma, lambda_)
+            )
             return rollout.replace(target=_transposed(target), advantage=_transposed(advantage))
         value = with_last_value(rollout.value, rollout, inference)
         advantage = _transposed(gae(value, reward, stops, gamma=gamma, lambda_=lambda_))

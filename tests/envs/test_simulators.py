@@ -159,7 +159,7 @@ def test_the_manuals_page_leads_to_an_onnx_file(tmp_path, monkeypatch, capsys):
 def test_a_function_that_only_a_runs_config_names_is_not_trusted(tmp_path, capsys):
     train_fn(**BRIEF, env_name="CartPole-v1", log_dir=tmp_path)
     config = json.loads((tmp_path / "config.json").read_text()) | {"vec_env_fn": f"{__name__}:ForRslRl"}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"env_name": "custom"}))
     MADE.clear()
     assert cli.main(["train", "--resume", "--log_dir", str(tmp_path)]) == 2
     assert "--trust" in capsys.readouterr().err and not MADE

@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppg_mpi import Config, Trainer, train_fn
-from ppg_mpi.errors import InputError
 from ppg_mpi.training.returns import horizons
-from tests.tasks import CARTPOLE, trained
+from tests.tasks import CARTPOLE, Constant, trained
 
 
 def test_the_horizons_grow_by_equal_factors():
@@ -50,11 +49,19 @@ def test_rapid_makes_the_first_steps_of_benchmark():
     assert rapid[2] == pytest.approx(benchmark[2], abs=1e-10)
 
 
-def test_vtrace_refuses_it_with_advice_that_works_on_a_preset():
-    vtrace = {"objective": "vtrace", "minibatch_unit": "trajectory"}
-    with pytest.raises(InputError, match=r"no use for horizon_growth.* Set horizon_growth=1,"):
-        Config.from_preset("rapid", **vtrace)
-    Config.from_preset("rapid", **vtrace, horizon_growth=1)
+def test_vtraces_loss_follows_the_growing_horizon():
+    class Paid(Constant):
+        def step(self, action):
+            return *super().step(action)[:2], False, False, {}
+
+    horizon = {"gamma": 0.2, "lambda_": 0.6, "horizon_growth": 4, "interacts_total": 4}
+    sizes = {"workers": 1, "num_envs": 1, "nstep": 2, "nminibatch": 1, "n_pi": 0, "seed": 0}
+    config = Config(objective="vtrace", lr=0, vfcoef=1, normalize_reward=False, **horizon, **sizes)
+    with Trainer(config, env_fn=lambda: Paid(False)) as trainer:
+        trainer.model.value_head.weight.data.zero_()
+        losses = [trainer.step()["Opt/loss_vf"] for _ in range(2)]
+    # Every step earns 1 and every value is 0, so the two targets are 1 + gamma lambda, and 1.
+    assert losses == pytest.approx([((1 + 0.2 * 0.6) ** 2 + 1) / 2, ((1 + 0.6 * 0.8) ** 2 + 1) / 2])
 
 
 class Patience(gymnasium.Env):

@@ -59,10 +59,9 @@ def test_any_optimiser_trains_and_resumes_exactly(optimizer, tmp_path):
     untrained = fingerprint(first.model)
     for _ in range(4):
         first.advance()
-    snapshot = first.state_dict()
+    write_tree(tmp_path / "state", first.state_dict())
     while not first.finished:
         first.step()
-    write_tree(tmp_path / "state", snapshot)
     state = read_tree(tmp_path / "state")
     second.load_state_dict(state | {"workers": {int(index): own for index, own in state["workers"].items()}})
     while not second.finished:

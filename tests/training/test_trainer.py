@@ -111,7 +111,7 @@ def test_vtrace_gives_the_auxiliary_phase_its_own_targets():
     stale = CARTPOLE | {"objective": "vtrace", "staleness": 1, "interacts_total": 64}
 
     def targets(**settings):
-        return trained(stale | settings).state_dict()["workers"][0]["store"]["kept"][0]["target"].numpy()
+        return trained(stale | settings).state_dict()["workers"][0]["rollouts"]["kept"][0]["target"].numpy()
 
     # The first rollout comes from the current weights, so every ratio is 1 until it is capped.
     np.testing.assert_allclose(targets(), targets(objective="ppo"), atol=1e-5)
