@@ -6,13 +6,12 @@ import pytest
 
 from tests.support import ROOT
 
-LAYERS = ["cli", "sweeps", "job", "watch", "plots", "evaluation", "runs", "training", "data", "machine"]
-LAYERS += ["models", "config"]
+LAYERS = ["cli", "motion", "sweeps", "job", "watch", "plots", "evaluation", "runs", "training", "data"]
+LAYERS += ["machine", "models", "config"]
 # These know nothing of PPG. Of each other, they know only the kernels and state.
 FOUNDATIONS = {
     "ops": {"kernels"},
-    "envs": {"state", "motion"},
-    "motion": {"envs"},
+    "envs": {"state"},
     "state": set(),
     "parallel": {"kernels"},
     "kernels": set(),

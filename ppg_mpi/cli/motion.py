@@ -10,13 +10,13 @@ import numpy as np
 from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.imports import installed, require_mujoco
+from ppg_mpi.envs.mimic.files import as_text, read_table
+from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
+from ppg_mpi.envs.mimic.sources import is_mjcf
 from ppg_mpi.errors import InputError, install_hint
 from ppg_mpi.motion import biped
-from ppg_mpi.motion.files import as_text, read_table
 from ppg_mpi.motion.motion import as_table
-from ppg_mpi.motion.options import POLICY_HZ, Options
 from ppg_mpi.motion.retargeting.skeleton import AXES
-from ppg_mpi.motion.sources import is_mjcf
 
 CHARACTER_HELP = "an MJCF file, or DeepMimic's character file (default: the built-in biped)"
 

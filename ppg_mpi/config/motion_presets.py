@@ -2,8 +2,7 @@
 
 from typing import Any
 
-AMP = "ppg_mpi.training.amp:AMP"
-AMP_PARTS = ("style", "example", "hint")  # of the observation, for that extension
+AMP = "ppg_mpi.motion.amp:AMP"
 _MIMIC: dict[str, Any] = {
     "env_name": "mimic",
     "interacts_total": 2_000_000,
@@ -41,7 +40,6 @@ MOTION_PRESETS: dict[str, dict[str, Any]] = {
     | {
         "env_kwargs": {"style": "amp", "goal": "heading"},
         "extension": AMP,
-        "critic_obs": AMP_PARTS,
         "interacts_total": 2_000_000,
         "gamma": 0.97,
         "lambda_": 0.9,

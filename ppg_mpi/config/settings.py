@@ -6,7 +6,6 @@ from typing import Any
 
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.groups import DEFAULTS, SETTINGS, AllGroups, check_names
-from ppg_mpi.config.motion_presets import AMP, AMP_PARTS
 from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError
@@ -98,11 +97,6 @@ class Config(AllGroups):
             )
 
     def _check_style(self) -> None:
-        """With only half of AMP, a run would go on, and learn no style."""
-        has_style = self.env_name == "mimic" and (self.env_kwargs or {}).get("style") == "amp"
-        is_whole = self.extension and self.normalize_obs and set(self.critic_obs or ()) == set(AMP_PARTS)
-        if (has_style and not is_whole) or (self.extension == AMP and not has_style):
-            raise InputError(
-                "AMP needs style=amp in env_kwargs, and the amp preset's extension, critic_obs and "
-                "normalize_obs. Use that preset, and leave those four as they are."
-            )
+        """Without an extension, the run would go on, and learn no style."""
+        if self.env_name == "mimic" and (self.env_kwargs or {}).get("style") == "amp" and not self.extension:
+            raise InputError("style=amp leaves the reward for style to an extension. Use the amp preset.")

@@ -1,6 +1,7 @@
 """From a name to a batch of environments."""
 
 import copy
+import pkgutil
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
@@ -12,11 +13,11 @@ from ppg_mpi.envs.games import check_procgen_options, check_procgen_settings, ga
 from ppg_mpi.envs.gym import GymEnvs
 from ppg_mpi.envs.gym_ids import env_fn_for, require_callable_with
 from ppg_mpi.envs.imports import installed, require_mujoco
+from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.envs.protocol import VecEnv
 from ppg_mpi.errors import InputError
-from ppg_mpi.motion import options as mimic
 
 # These say how to make the environments of a name, so a user's function has no use for them.
 FOR_NAMED_TASKS = {"distribution_mode": "hard", "num_levels": 0, "start_level": 0, "atari": False}
@@ -87,9 +88,7 @@ def make_envs(
         raise InputError(f"{setting} is for Gymnasium environments, and {name} is none. Set {setting}=false.")
     if name == mimic.NAME:
         require_mujoco()
-        from ppg_mpi.motion.task import make_characters
-
-        return make_characters(mimic.Options.read(options), num_envs, seed)
+        return pkgutil.resolve_name(mimic.MAKER)(mimic.Options.read(options), num_envs, seed)
     if procgen_task is None:
         return envpool.EnvpoolEnvs(name.removeprefix("envpool:"), num_envs, seed, render, options)
 

@@ -8,11 +8,11 @@ from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
 from ppg_mpi.envs.identity import INCIDENTAL, Identity, texts_in, without_incidentals
 from ppg_mpi.envs.imports import import_function
 from ppg_mpi.envs.make import FOR_NAMED_TASKS, make_envs
+from ppg_mpi.envs.mimic import options as mimic
+from ppg_mpi.envs.mimic.sources import checksum_with_includes
 from ppg_mpi.envs.naming import carried_values, name_of
 from ppg_mpi.envs.protocol import VecEnv
 from ppg_mpi.errors import InputError
-from ppg_mpi.motion import options as mimic
-from ppg_mpi.motion.sources import checksum_with_includes
 
 UNNAMED = "custom"  # The env_name of a run that was given only a function.
 

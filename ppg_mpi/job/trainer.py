@@ -21,7 +21,7 @@ from ppg_mpi.job.warm_start import read_origin, warm_start
 from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs.folder import read_run
-from ppg_mpi.runs.migration import older_defaults
+from ppg_mpi.runs.migration import older_amp, older_defaults
 from ppg_mpi.training.loop import TrainingLoop
 
 
@@ -68,6 +68,8 @@ class Trainer(TrainingLoop):
         try:
             if origin:
                 self.origin = warm_start(self, origin, keep_spread="log_std_init" not in given)
+                if self.extension is not None:
+                    self.extension.policy_is_new = "policy_head" in self.origin["made_new"]
             self._read_lengths()
         except InputError:
             self.close()
@@ -129,7 +131,8 @@ class Trainer(TrainingLoop):
         """Take from the run what a script cannot know, and refuse any other difference."""
         # The weights come from the checkpoint, so their first source need not be named again.
         config = replace(self.config, init_from=self.config.init_from or trained.init_from)
-        stored = Config(**layered(vars(config), older_defaults(trained, vars(config))))
+        given = vars(config)
+        stored = Config(**layered(given, older_defaults(trained, given), older_amp(trained, given)))
         refuse(changes_since(asdict(trained), asdict(stored)))
         if stored != config:
             super().close()

@@ -1,17 +1,18 @@
 """`init_from`: a new run that starts from saved weights."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ppg_mpi.config import Config
+from ppg_mpi.config.files import layered
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.fit import describe_spaces, same_actions, same_observations
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.build import BUILT_IN_ENCODERS, encoder_name
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs import files
+from ppg_mpi.runs.migration import older_amp
 from ppg_mpi.runs.sources import Source, read_source
 from ppg_mpi.training.loop import TrainingLoop
 
@@ -28,7 +29,7 @@ class Origin(NamedTuple):
 
 
 def read_origin(config: Config, world: World, given: Collection[str]) -> tuple[Config, Origin | None]:
-    """The weights that `init_from` names, if any, and `config` with the model_version that they need.
+    """The weights that `init_from` names, if any, and `config` with what their release's model needs.
 
     Collective. One rank reads, since the source may be a run that is still saving.
     """
@@ -44,7 +45,8 @@ def read_origin(config: Config, world: World, given: Collection[str]) -> tuple[C
     with world.sharing_errors():
         if "model_version" in given and config.model_version != version:
             raise InputError(f"{origin.source.file} needs model_version={version}. Leave that setting out.")
-    return replace(config, model_version=version), origin
+    older = older_amp(origin.source.run.config, vars(config))
+    return Config(**layered(vars(config), older, {"model_version": version})), origin
 
 
 def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[str, Any]:

@@ -73,6 +73,7 @@ class PhasicValueModel(nn.Module):
 
     policy_columns: Tensor | None
     policy_parts: Collection[str] | None
+    channel_sizes: dict[str, int]  # The task's. The trainer puts them here for an extension's constructor.
 
     def __init__(
         self,

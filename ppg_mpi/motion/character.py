@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.files import index_of
+from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
-from ppg_mpi.motion.files import index_of
-from ppg_mpi.motion.options import Options
 
 MOST_JOINTS = 256
 # By kind of joint: its numbers in a pose, and in a velocity. "none" is the free root.

@@ -11,16 +11,16 @@ from zlib import crc32
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.files import Table, read_table
+from ppg_mpi.envs.mimic.options import Options
+from ppg_mpi.envs.mimic.sources import checksum_with_includes, is_mjcf, listed_clips
 from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.motion import biped, qpos
 from ppg_mpi.motion.character import Character
 from ppg_mpi.motion.deepmimic import DeepMimicCharacter, read_gains
-from ppg_mpi.motion.files import Table, read_table
 from ppg_mpi.motion.motion import Motion, Motions, deepmimic_motion
-from ppg_mpi.motion.options import Options
 from ppg_mpi.motion.physics import dynamic_model, survey
 from ppg_mpi.motion.robot import Robot
-from ppg_mpi.motion.sources import checksum_with_includes, is_mjcf, listed_clips
 
 _NEAR_THE_GROUND = 0.02  # metres
 

@@ -7,11 +7,11 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from ppg_mpi.envs.mimic.files import Table
+from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import MOST_JOINTS, Character, Joint
-from ppg_mpi.motion.files import Table
-from ppg_mpi.motion.options import POLICY_HZ, Options
 
 _JOINT_TYPES = {
     "none": mujoco.mjtJoint.mjJNT_FREE,

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
 from ppg_mpi.envs.observations import ObservationSpec, Part
 from ppg_mpi.envs.protocol import Step
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import senses
 from ppg_mpi.motion.clip import Clip
-from ppg_mpi.motion.options import POLICY_HZ, Options
 from ppg_mpi.motion.physics import ALL, Bodies, Rows, Simulations
 from ppg_mpi.motion.picture import COLORS, Camera
 from ppg_mpi.motion.starts import Starts

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.files import Table, is_number
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import Character
-from ppg_mpi.motion.files import Table, is_number
 
 ON_THE_GROUND = np.array([1.0, 0, 1])
 # Less than this over a cycle is a rough seam, not a turn: DeepMimic's straight walk ends 7 degrees off.

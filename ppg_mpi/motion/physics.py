@@ -8,10 +8,10 @@ import mujoco
 import numpy as np
 from mujoco.batch import Batch
 
+from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import SIZES, Character, Joint
-from ppg_mpi.motion.options import POLICY_HZ, Options
 
 GRAVITY = 9.8
 TOP_SPEED = 100.0  # In m/s or rad/s. A faster body means that the simulation has blown up.

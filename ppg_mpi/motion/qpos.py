@@ -6,10 +6,10 @@ import math
 import numpy as np
 
 from ppg_mpi.csv_files import tidy_rows
+from ppg_mpi.envs.mimic.files import read_bytes
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import Character
-from ppg_mpi.motion.files import read_bytes
 from ppg_mpi.motion.physics import survey
 
 _BEYOND_RANGE = 0.25  # radians. Retargeted clips often pass a limit by a little.

@@ -7,11 +7,11 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from ppg_mpi.envs.mimic.files import read_bytes
+from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import Character, Joint
-from ppg_mpi.motion.files import read_bytes
-from ppg_mpi.motion.options import Options
 
 OWN = "robot/"  # before the file's own names in our models
 LEAST_ARMATURE = 0.01  # kg m², for a joint that has none. A geared motor has about this much.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.motion.clip import Clip
-from ppg_mpi.motion.options import Options
 
 SLOT_SECONDS = 0.25  # Failures are counted in slots of this length.
 RUN_UP_SECONDS = 1.0  # A retry starts up to this long before the failure, whose cause lies earlier.

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.options import POLICY_HZ
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.clip import Clip
 from ppg_mpi.motion.motion import ON_THE_GROUND
-from ppg_mpi.motion.options import POLICY_HZ
 from ppg_mpi.motion.physics import ALL, Bodies, Rows
 
 SECONDS_BETWEEN_CHANGES, DRIFT, SHARP_TURNS = 0.35, 0.15, 0.01  # of a heading: on average; radians; a share

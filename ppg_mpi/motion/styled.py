@@ -1,7 +1,8 @@
-"""`style=amp`: the characters earn only their goal's reward here. training/amp.py adds that for style.
+"""`style=amp`: the characters earn only their goal's reward here. amp.py adds the reward for style.
 
-The observation's last three parts are for it: the state's `style`; an `example`, which is that of two
-successive states of the clips; and a `hint`, the action with which the most similar of them goes on.
+Each step sends it three channels. `style` is the style of the state before the step, followed by that of the
+state after it. `example` is such a pair from the clips. `hint` is the action that the policy might have taken
+in the state before: the one with which the clips' most similar state goes on.
 """
 
 from functools import lru_cache
@@ -9,10 +10,11 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from ppg_mpi.envs.mimic.options import POLICY_HZ, SCORE, Options
+from ppg_mpi.envs.protocol import Step
 from ppg_mpi.motion import measures, rotations, senses
 from ppg_mpi.motion.clip import Clip, shared_clip
 from ppg_mpi.motion.episodes import EXAMPLES, GOALS, Characters
-from ppg_mpi.motion.options import POLICY_HZ, SCORE, Options
 from ppg_mpi.motion.physics import ALL, Bodies, Rows, Simulations, kinematic_model
 from ppg_mpi.motion.targets import AroundTheMean, Offsets
 
@@ -64,8 +66,21 @@ def _places(bodies: Bodies) -> np.ndarray:
 class Styled(Characters):
     def __init__(self, options: Options, num_envs: int, seed: int) -> None:
         clip = shared_clip(options)
-        self._examples, self._error_sums = _examples_of(clip), np.zeros(num_envs)
+        self._examples = _examples_of(clip)
+        self._error_sums = np.zeros(num_envs)
+        pair_size = self._examples.pairs.shape[1]
+        action_size = clip.character.velocity_size - 6
+        self.channel_sizes = {"style": pair_size, "example": pair_size, "hint": action_size}
+        # These two describe each character's present state.
+        self._styles = np.zeros((num_envs, pair_size // 2), np.float32)
+        self._hints = np.zeros((num_envs, action_size), np.float32)
         super().__init__(clip, options, self._examples.targets, num_envs, seed)
+
+    def advance(self, action: np.ndarray) -> Step:
+        before = self._styles.copy()
+        channels = {"example": self._drawn_examples(), "hint": self._hints.copy()}
+        step = super().advance(action)
+        return step._replace(channels=channels | {"style": np.hstack([before, self._styles])})
 
     def _judge(self, bodies: Bodies, fell: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         assert self._steering
@@ -86,20 +101,32 @@ class Styled(Characters):
         return info | {SCORE: float(info["goal"] * steps / self._step_limits[row])}
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return super()._arrays() | {"error_sums": self._error_sums}
+        return super()._arrays() | {
+            "error_sums": self._error_sums,
+            "styles": self._styles,
+            "hints": self._hints,
+        }
 
     def _see(self, bodies: Bodies, hint: np.ndarray, rows: Rows) -> dict[str, np.ndarray]:
+        """Note the style and the hint of these characters' new states, and return their observations."""
         assert self._steering
-        pose, pairs, parts = bodies.pose, self._examples.pairs, {}
+        self._styles[rows] = senses.style(self.clip.character, bodies)
+        self._hints[rows] = hint
+        pose = bodies.pose
+        parts = {}
         if self._options.observation == "sensors":
             pose, parts["sensors"] = self._sense(bodies, rows)
-        else:  # without the phase
-            parts["state"] = measures.state(bodies, np.zeros(len(pose)), rotations.heading(pose[:, 3:7]))[
-                :, 1:
-            ]
-        return parts | {
-            "goal": self._steering.observe(pose, rows),
-            "style": senses.style(self.clip.character, bodies),
-            "example": pairs[self._stream(EXAMPLES).integers(len(pairs), size=self.num_envs)[rows]],
-            "hint": hint,
-        }
+        else:
+            state = measures.state(bodies, np.zeros(len(pose)), rotations.heading(pose[:, 3:7]))
+            parts["state"] = state[:, 1:]  # without the phase
+        parts["goal"] = self._steering.observe(pose, rows)
+        if self._options.observe_style:
+            parts["style"] = self._styles[rows]
+            parts["example"] = self._drawn_examples()[rows]
+            parts["hint"] = self._hints[rows]
+        return parts
+
+    def _drawn_examples(self) -> np.ndarray:
+        """One for each character. They are the same until the next step."""
+        pairs = self._examples.pairs
+        return pairs[self._stream(EXAMPLES).integers(len(pairs), size=self.num_envs)]

@@ -5,9 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.options import POLICY_HZ
 from ppg_mpi.motion.character import Character
 from ppg_mpi.motion.clip import Clip
-from ppg_mpi.motion.options import POLICY_HZ
 from ppg_mpi.motion.physics import places
 
 # Small enough that noise of standard deviation 1, which trainers start with, leaves a character standing.

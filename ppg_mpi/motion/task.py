@@ -1,7 +1,7 @@
 """The imitation task, in the style that its options name."""
 
+from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.motion.episodes import Characters
-from ppg_mpi.motion.options import Options
 from ppg_mpi.motion.styled import Styled
 from ppg_mpi.motion.tracking import Tracking
 

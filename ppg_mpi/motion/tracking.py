@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.options import POLICY_HZ, SCORE, Options
 from ppg_mpi.motion import measures, rotations, senses
 from ppg_mpi.motion.clip import shared_clip
 from ppg_mpi.motion.episodes import GOALS, Characters
 from ppg_mpi.motion.motion import ON_THE_GROUND, turned, turned_velocities
-from ppg_mpi.motion.options import POLICY_HZ, SCORE, Options
 from ppg_mpi.motion.physics import ALL, Bodies, Rows, Simulations, kinematic_model
 from ppg_mpi.motion.targets import Absolute, Offsets
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.options import POLICY_HZ
 from ppg_mpi.motion.character import Character
-from ppg_mpi.motion.options import POLICY_HZ
 from ppg_mpi.motion.physics import Bodies, Rows, Simulations
 
 FRICTION_FACTOR, MASS_FACTOR = 2.0, 1.15  # up or down

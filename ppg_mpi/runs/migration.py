@@ -22,6 +22,7 @@ from safetensors import SafetensorError, safe_open
 
 from ppg_mpi.config import DEFAULTS, SETTINGS, Config
 from ppg_mpi.config.stored import changed_settings
+from ppg_mpi.config.values import show
 from ppg_mpi.envs import cartpole
 from ppg_mpi.envs.identity import Identity, texts_in, without_incidentals
 from ppg_mpi.envs.make import FOR_NAMED_TASKS
@@ -161,6 +162,15 @@ def older_defaults(trained: Config, given: Table) -> Table:
     stored = trained.env_kwargs or {}
     left_open = {name: stored[name] for name, value in defaults.items() if options.get(name, value) == value}
     return older | ({"env_kwargs": left_open} if left_open else {})
+
+
+def older_amp(trained: Config, given: Table) -> Table:
+    """What `given` needs to go on from an AMP run of format 2, whose critic reads AMP's data."""
+    was_observed = trained.env_name == "mimic" and (trained.env_kwargs or {})["observe_style"]
+    is_amp = given.get("env_name") == "mimic" and (given.get("env_kwargs") or {}).get("style") == "amp"
+    if was_observed and is_amp and not given.get("critic_obs"):
+        return {"critic_obs": trained.critic_obs, "env_kwargs": {"observe_style": True}}
+    return {}
 
 
 # From format 1 to 2: settings. Any other setting that a run predates has its default.
@@ -474,6 +484,73 @@ def _dense(old: Table, nstep: int, has_extension: bool) -> Table:
     return rollout | {"length": length, "start_states": old.get("start_states")}
 
 
+def rename_the_amp_extension(table: Table) -> None:
+    if table.get("extension") == "ppg_mpi.training.amp:AMP":
+        table["extension"] = "ppg_mpi.motion.amp:AMP"
+
+
+def keep_amps_data_in_the_observation(table: Table) -> None:
+    """It had no other way to the extension, and the critic was trained on it."""
+    if table.get("env_name") != "mimic" or not table.get("env_kwargs"):
+        return
+    is_text = isinstance(table["env_kwargs"], str)
+    options = json.loads(table["env_kwargs"]) if is_text else table["env_kwargs"]
+    options = {"observe_style": options.get("style") == "amp"} | options
+    table["env_kwargs"] = show(options) if is_text else options
+
+
+def copy_amps_data_into_channels(stored: Stored) -> None:
+    """The extension found it in the observation's parts `style`, `example` and `hint`."""
+    import torch
+
+    if stored.settings["env_name"] != "mimic" or stored.settings["env_kwargs"]["style"] != "amp":
+        return
+    columns = _columns_of_parts(stored.folder)
+    for worker in stored.workers.values():
+        envs = worker["envs"]
+        envs["styles"] = envs["observations"][:, columns["style"]]
+        envs["hints"] = envs["observations"][:, columns["hint"]]
+        for rollout in worker["rollouts"]["waiting"] + worker["rollouts"]["kept"]:
+            if "last_obs" not in rollout:  # It was kept only for the auxiliary phase.
+                continue
+            obs = rollout["obs"]
+            next_obs = torch.cat([obs[:, 1:], rollout["last_obs"]], 1)
+            next_obs[rollout["done"]] = rollout["final_obs"]
+            styles = [obs[..., columns["style"]], next_obs[..., columns["style"]]]
+            others = [obs[..., columns["example"]], obs[..., columns["hint"]]]
+            rollout["channel_values"] = torch.cat(styles + others, -1)
+
+
+def _columns_of_parts(folder: Path) -> dict[str, slice]:
+    """Only a file of weights describes the observation."""
+    file = folder / "model.safetensors"
+    try:
+        parts = json.loads(_header(file, "ppg_mpi")["observation"])["parts"]
+    except UNREADABLE:
+        raise InputError(f"This run's checkpoint needs {file}, which cannot be read. Restore it.") from None
+    columns = {}
+    start = 0
+    for part in parts:
+        (name,) = part["path"]
+        (size,) = part["shape"]
+        columns[name] = slice(start, start + size)
+        start += size
+    return columns
+
+
+def give_amp_plain_counters(stored: Stored) -> None:
+    """It read both from buffers. It set `is_new` at its first rollout, by whether the head had no bias."""
+    tensors = stored.record["extension"] or {}
+    if stored.settings["env_name"] != "mimic" or not {"is_new", "moments"} <= tensors.keys():
+        return
+    rollouts = int(tensors["moments"][0, 0])
+    is_new = bool(tensors.pop("is_new"))
+    if rollouts == 0:
+        is_new = not stored.record["weights"]["policy_head.bias"].any()
+    for worker in stored.workers.values():
+        worker["extension"][""]["attributes"].update(rollouts=rollouts, policy_is_new=is_new)
+
+
 def complete_the_machine(stored: Stored) -> None:
     """None says that a run did not record a choice."""
     unknown = ("threads", "kernel", "vtrace_kernel", "recurrent_kernel", "micro_batch", "compile")
@@ -498,7 +575,13 @@ STEPS = {
         settings=[add_the_model_version, add_the_later_mimic_options],
     ),
     2: Steps(
-        checkpoint=[add_the_statistics_that_came_last, make_the_rollouts_dense, complete_the_machine],
-        settings=[mark_a_nameless_partial],
+        checkpoint=[
+            add_the_statistics_that_came_last,
+            make_the_rollouts_dense,
+            copy_amps_data_into_channels,
+            give_amp_plain_counters,
+            complete_the_machine,
+        ],
+        settings=[mark_a_nameless_partial, rename_the_amp_extension, keep_amps_data_in_the_observation],
     ),
 }

@@ -28,7 +28,7 @@ from ppg_mpi.job.resume import (
 )
 from ppg_mpi.machine.memory import MemoryPlan, plan_memory
 from ppg_mpi.runs.folder import SavedRun
-from ppg_mpi.runs.migration import older_defaults
+from ppg_mpi.runs.migration import older_amp, older_defaults
 
 MOST_RUNS = 10_000
 # A value runs to the next comma outside brackets, so that chans=[16,32],[32,32] has two.
@@ -123,12 +123,17 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
         for _, _, settings, saved in planned
         if saved and not saved.config.init_from
     }
+    begun_amp = [
+        saved.config for _, _, settings, saved in planned if saved and older_amp(saved.config, settings)
+    ]
     runs, omissions = [], {}
     for index, (path, choices, settings, saved) in enumerate(planned):
         with _naming(path):
             if not settings.get("init_from"):
                 elsewhere = {k: v for one in older.values() for k, v in one.items() if k != "env_kwargs"}
                 settings = layered(older.get(settings.get("env_name", ""), elsewhere), settings)
+            if begun_amp:
+                settings = layered(older_amp(begun_amp[0], settings), settings)
             config = choose_config(settings, saved)
             if saved:
                 require_trust_to_resume(saved, settings, EnvFunctions())

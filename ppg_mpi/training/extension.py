@@ -59,6 +59,8 @@ class Extension(nn.Module):
     the model's, or by the Phase whose optimiser holds them. Its buffers may change in `reward` only: each
     worker starts from the same values, and afterwards they become the mean over all workers. Each worker has
     its own copy of `worker_state` and of any other plain attribute. The global generators follow the seed.
+
+    `model.channel_sizes` has the size of each entry that `batch.channels` will have.
     """
 
     whole_trajectories = False
@@ -66,6 +68,9 @@ class Extension(nn.Module):
 
     info_keys: Sequence[str] = ()
     """Numbers to record from each step's info, as `batch.info[key]`."""
+
+    policy_is_new = True
+    """The trainer sets this to False, after `__init__`, if the policy's head came from `init_from`."""
 
     worker_state: dict[Any, Any]
     """Tensors, numbers, text, lists and dicts. In every call it is that of the worker whose data this is."""

@@ -40,6 +40,7 @@ class Hooks(Objective):
         # Whether all that a method has returned was finite, by the method and the words that name the result.
         self._finite: dict[tuple[str, str], Tensor] = {}
         seed_globals(setup.seed, Purpose.EXTENSION)
+        model.channel_sizes = dict(workers[0].channel_sizes)
         extension = self.extension = _make(setup, model).to(runtime.device).eval()
         self.with_model = nn.ModuleDict({"model": model, "extension": extension})
         self.needs = EVERYTHING if self._overrides("loss") else frozenset()
@@ -286,6 +287,8 @@ def _make(setup: Setup, model: PhasicValueModel) -> Extension:
     contract = f"The extension {name} must take the model and return a ppg_mpi.Extension"
     try:
         extension = function(model)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"{contract}: {error!r}") from error
     if not isinstance(extension, Extension):

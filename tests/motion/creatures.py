@@ -5,8 +5,8 @@ import json
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.motion.clip import Clip
-from ppg_mpi.motion.options import Options
 
 # Breadth first, so that MuJoCo's order is not the file's.
 PARENTS = [-1, 0, 0, 0, 0, 0, 1, 2, 3, 4, 5]

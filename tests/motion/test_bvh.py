@@ -9,10 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ppg_mpi import cli
+from ppg_mpi.envs.mimic.files import Table
 from ppg_mpi.motion import biped, rotations
 from ppg_mpi.motion.clip import read_character, read_motion
 from ppg_mpi.motion.deepmimic import DeepMimicCharacter
-from ppg_mpi.motion.files import Table
 from ppg_mpi.motion.motion import turned
 from ppg_mpi.motion.physics import survey
 from ppg_mpi.motion.retargeting import conversion

@@ -13,9 +13,9 @@ from scipy.spatial.transform import Rotation, Slerp
 
 from ppg_mpi import Config
 from ppg_mpi.envs import make_envs
+from ppg_mpi.envs.mimic.files import Table
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion.deepmimic import DeepMimicCharacter
-from ppg_mpi.motion.files import Table
 from ppg_mpi.motion.motion import deepmimic_motion, turned
 from ppg_mpi.runs.migration import FORMAT_1_MIMIC_OPTIONS
 from tests.motion.creatures import clip_of, local_turns, quadruped, write

@@ -13,12 +13,12 @@ from scipy.spatial.transform import Rotation
 
 from ppg_mpi import Config, cli
 from ppg_mpi.envs import make_envs
+from ppg_mpi.envs.mimic.sources import checksum_with_includes
 from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import qpos
 from ppg_mpi.motion.physics import Simulations, kinematic_model
 from ppg_mpi.motion.robot import Robot
-from ppg_mpi.motion.sources import checksum_with_includes
 from scripts.examples import plain_mujoco
 from tests.motion.creatures import clip_of
 from tests.motion.features import CART, FOLDER

@@ -16,13 +16,13 @@ from scipy.spatial.transform import Rotation
 
 from ppg_mpi import Config, cli, train_fn
 from ppg_mpi.envs import make_envs
+from ppg_mpi.envs.mimic.files import Table
+from ppg_mpi.envs.mimic.options import FILES, Options
 from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import biped, measures
 from ppg_mpi.motion.deepmimic import DeepMimicCharacter
-from ppg_mpi.motion.files import Table
 from ppg_mpi.motion.motion import as_table, deepmimic_motion, turned
-from ppg_mpi.motion.options import FILES, Options
 from ppg_mpi.motion.physics import Simulations, kinematic_model
 from ppg_mpi.motion.targets import Absolute
 from ppg_mpi.runs import migration
@@ -207,6 +207,7 @@ def test_every_option_changes_the_steps():
         "loop",
         "observation",
         "retry_share",
+        "observe_style",
         "style",
     }
     assert {*changes, *FILES, *tested_apart} == {item.name for item in fields(Options)}

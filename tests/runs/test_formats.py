@@ -15,12 +15,15 @@ import pytest
 import safetensors.torch
 import torch
 
-from ppg_mpi import cli, load_policy, train_fn
+from ppg_mpi import Config, Trainer, cli, load_policy, train_fn
+from ppg_mpi.config.files import layered
+from ppg_mpi.config.presets import PRESETS
 from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.runs import migration
 from ppg_mpi.runs.checkpoint import read_checkpoint
 from ppg_mpi.runs.folder import checkpoints_of
 from ppg_mpi.runs.trees import read_tree
+from ppg_mpi.sweeps.sweep_plan import plan_runs
 from scripts import release
 from tests.runs.stored_functions import linear_encoder, short_pendulum
 from tests.support import ROOT, run
@@ -81,10 +84,9 @@ STOPPED = {
     "6f9c331-stale": "two waiting rollouts, with time limits and recurrent states",
     "6f9c331-vector": "waiting and kept rollouts with a vector environment's reset steps",
 }
-# What a user must give again. The fixtures' files have moved since they were trained on.
+# What a user must give again.
 GIVEN = {
     "93a49a2-functions": {"env_fn": short_pendulum, "encoder": partial(linear_encoder, width=3)},
-    "6f9c331-amp": {"env_kwargs": {"character": "cart/cart.xml", "motion": "cart/ahead.csv"}},
 }
 
 
@@ -102,6 +104,50 @@ def test_a_stopped_run_ends_where_its_release_did(fixture, tmp_path, monkeypatch
     # Not bit for bit: another kind of CPU may have written the fixture.
     torch.testing.assert_close(resumed, expected, atol=1e-5, rtol=1e-5)
     assert not torch.allclose(at_the_stop["policy_head.weight"], expected["policy_head.weight"], atol=1e-4)
+
+
+@pytest.fixture
+def old_amp(tmp_path, monkeypatch):
+    """The settings that began that fixture, with today's preset. The run is in the current folder."""
+    pytest.importorskip("mujoco.batch")
+    monkeypatch.chdir(copy("6f9c331-amp", tmp_path / "seed=1"))
+    cart = {"character": "cart/cart.xml", "motion": "cart/ahead.csv", "fps": 4, "episode_seconds": 0.1}
+    sizes = {"num_envs": 2, "nstep": 4, "nminibatch": 2, "hidden_sizes": (4,), "interacts_total": 48}
+    return layered(PRESETS["amp"], sizes, {"env_kwargs": cart, "optimizer": "adam", "seed": 1})
+
+
+def test_an_amp_run_of_format_2_is_played_and_exported_without_trust(old_amp, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    assert cli.main(["eval", ".", "--episodes=1"]) == 0
+    pytest.importorskip("onnx")
+    assert cli.main(["export", ".", "--out=policy.onnx"]) == 0
+
+
+def test_todays_amp_preset_goes_on_from_a_run_of_format_2(old_amp, tmp_path):
+    """As a warm start, in a Trainer, and in a sweep that has a run still to begin."""
+    critic_obs = ("style", "example", "hint")
+    with Trainer(Config(**old_amp, init_from=".")) as trainer:
+        assert (trainer.config.critic_obs, trainer.origin["made_new"]) == (critic_obs, [])
+    planned = plan_runs(tmp_path, {"seed": ["1", "2"]}, old_amp)
+    assert [one.config.critic_obs for one in planned] == [critic_obs] * 2
+    with Trainer(Config(**old_amp)) as trainer:
+        trainer.resume(".")
+        assert (trainer.iteration, trainer.extension.rollouts) == (1, 1)
+        # The release read these from the observations.
+        batch, _ = trainer.ring.spans(0, np.array([[0, 0, 0], [0, 1, 0]]), 4, with_next=True)
+        assert batch.done.any()
+        assert batch.channels["style"].equal(
+            torch.cat([batch.obs[..., 109:141], batch.next_obs[..., 109:141]], -1)
+        )
+
+
+def test_a_search_on_the_mimic_task_gets_its_later_options():
+    stored = {
+        "format": 2,
+        "search": {"env_name": "mimic", "env_kwargs": '{"goal": "none", "style": "track"}'},
+    }
+    options = '{"goal": "none", "observe_style": false, "style": "track"}'
+    assert migration.search(stored, {})["env_kwargs"] == options
 
 
 def test_old_rollouts_are_distilled_together_with_new_ones_that_have_reset_steps(tmp_path):

@@ -1,1 +1,1 @@
-"""The motion imitation task as a Gymnasium environment. The task itself is in ppg_mpi/motion."""
+"""The mimic task's options, files and Gymnasium id. Its simulation, which needs MuJoCo, is ppg_mpi/motion."""

@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ppg_mpi.motion.options import POLICY_HZ, Options
-from ppg_mpi.motion.task import make_characters
+from ppg_mpi.envs.make import make_envs
+from ppg_mpi.envs.mimic.options import NAME, POLICY_HZ
 
 
 class MimicEnv(gymnasium.Env[Any, np.ndarray]):
@@ -14,7 +14,7 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self.render_mode = render_mode
-        self._envs = make_characters(Options.read(options), 1, seed=0)
+        self._envs: Any = make_envs(NAME, 1, seed=0, env_kwargs=options)  # motion/episodes.py's Characters
         actions = self._envs.action_spec
         self.action_space = gymnasium.spaces.Box(actions.low[0], actions.high[0], actions.shape)
         spec = self._envs.observation_spec

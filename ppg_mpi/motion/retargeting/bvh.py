@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from ppg_mpi.envs.mimic.files import read_bytes
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion.character import MOST_JOINTS
-from ppg_mpi.motion.files import read_bytes
 from ppg_mpi.motion.retargeting.skeleton import Skeleton
 
 _LARGEST = 1e30  # Squares and sums of smaller numbers stay finite.

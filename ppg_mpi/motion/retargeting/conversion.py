@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.files import Table
+from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion.character import Character
-from ppg_mpi.motion.files import Table
 from ppg_mpi.motion.motion import ON_THE_GROUND, Motion, turned
-from ppg_mpi.motion.options import Options
 from ppg_mpi.motion.physics import kinematic_model, places
 from ppg_mpi.motion.retargeting import cleaning, fitting, gimbals
 from ppg_mpi.motion.retargeting.bearings import find_up

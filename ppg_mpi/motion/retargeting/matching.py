@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppg_mpi.envs.mimic.files import Table, index_of
 from ppg_mpi.errors import InputError
-from ppg_mpi.motion.files import Table, index_of
 from ppg_mpi.motion.retargeting.anatomy import ARMS, LEGS, LIMBS, Roles, find_roles, with_trunk
 from ppg_mpi.motion.retargeting.bearings import standing_direction
 from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from ppg_mpi.envs.mimic.files import read_bytes, read_table
 from ppg_mpi.errors import InputError
-from ppg_mpi.motion.files import read_bytes, read_table
 
 
 class Listed(NamedTuple):

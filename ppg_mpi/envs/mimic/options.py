@@ -9,10 +9,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, inspect
 
+from ppg_mpi.envs.mimic.sources import is_mjcf
 from ppg_mpi.errors import InputError, did_you_mean
-from ppg_mpi.motion.sources import is_mjcf
 
 NAME = "mimic"
+# It is loaded by name, like a user's task, since ppg_mpi/motion builds on the trainer.
+MAKER = "ppg_mpi.motion.task:make_characters"
 FILES = ("motion", "character", "controller")
 POLICY_HZ = 30
 TEST_SECONDS = 20.0
@@ -62,6 +64,7 @@ class Options:
     randomize: bool | Annotated[float, Meta(ge=0, le=2)] = 0.0
     goal: Literal["none", "heading", "target"] = "none"
     style: Literal["track", "amp"] = "track"
+    observe_style: bool = False  # Also put AMP's data in the observation, for a critic to read.
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":
@@ -85,6 +88,8 @@ class Options:
                 "style=amp follows a goal, and no reference. Set goal to heading or target, and leave out "
                 "actions and error_limit."
             )
+        if options.observe_style and options.style != "amp":
+            raise InputError("observe_style adds AMP's data to the observation. Set style=amp, or unset it.")
         if is_mjcf(options.character):
             if options.controller or not options.motion:
                 raise InputError(
