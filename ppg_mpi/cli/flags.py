@@ -5,18 +5,18 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import Field, fields
+from dataclasses import Field, asdict, fields
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
-from ppg_mpi.config import SETTINGS
+from ppg_mpi.config import DEFAULTS, SETTINGS
 from ppg_mpi.config.files import layered, read_config_file
 from ppg_mpi.config.groups import GROUPS
 from ppg_mpi.config.presets import DESCRIPTIONS, PRESETS
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError, did_you_mean
-from ppg_mpi.runs.folder import read_run
+from ppg_mpi.runs.folder import SavedRun, read_run
 
 TRUST_HELP = "let a run call code that you have not trained with on this machine"
 # What other trainers call our settings. The nearest spelling would be a wrong guess.
@@ -118,18 +118,24 @@ def read_flags(argv: Sequence[str], parser: Parser | None = None) -> dict[str, A
     }
     from_file = {}
     if "config" in flags:
-        from_file = read_config_file(path := Path(flags.pop("config")).expanduser())
+        path = Path(flags.pop("config")).expanduser()
         run = read_run(path.parent) if path.name == "config.json" else None
-        if (
-            run
-            and run.task.is_function
-            and not run.config.vec_env_fn
-            and not {"env_name", "vec_env_fn", "resume"} & flags.keys()
-        ):
-            flag = "vec_env_fn" if run.task.given_as == "vec_env_fn" else "env_name"
-            raise InputError(
-                f"The run of {path} made its environments with {run.task.maker or 'a function'}, which is no "
-                f"setting. Give that as --{flag} module:function."
-            )
+        from_file = _settings_to_repeat(run, path, flags) if run else read_config_file(path)
     tables = [{"env_kwargs": table} for table in flags.pop("env_kwargs", ())]
     return layered(from_file, flags, *tables)
+
+
+def _settings_to_repeat(run: SavedRun, path: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """What a run's own config.json stands for, in today's names, whichever release wrote it."""
+    names_a_task = {"env_name", "vec_env_fn", "resume"} & flags.keys()
+    if run.task.is_function and not run.config.vec_env_fn and not names_a_task:
+        flag = "vec_env_fn" if run.task.given_as == "vec_env_fn" else "env_name"
+        raise InputError(
+            f"The run of {path} made its environments with {run.task.maker or 'a function'}, which is no "
+            f"setting. Give that as --{flag} module:function."
+        )
+    settings = asdict(run.config)
+    del settings["log_dir"]  # The repeat needs a folder of its own.
+    if settings["log_std_init"] == DEFAULTS["log_std_init"]:
+        del settings["log_std_init"]  # Beside init_from, naming it would discard the learned log_std.
+    return settings

@@ -60,13 +60,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid {kind}: {error}. {fix}") from None
     if not isinstance(pairs, tuple):
         raise InputError(f'{path} must hold one table of settings, such as {{"lr": 0.001}}.')
-    settings = _flat_settings(path, pairs)
-    if path.name == "config.json" and path.with_name("run.json").exists():
-        # A run's own settings are read to repeat it, and the repeat needs a folder of its own.
-        settings.pop("log_dir", None)
-        if settings.get("log_std_init") == DEFAULTS["log_std_init"]:
-            del settings["log_std_init"]  # Beside init_from, naming it would discard the learned log_std.
-    return settings
+    return _flat_settings(path, pairs)
 
 
 def _parse_toml(data: bytes) -> tuple[tuple[str, Any], ...]:

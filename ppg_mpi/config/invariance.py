@@ -9,14 +9,9 @@ from ppg_mpi.errors import InputError
 
 
 def apply_batch_divisor(config: Config) -> Config:
-    """Apply what is left of `batch_divisor`. Applying it to the result changes nothing."""
+    """The divided settings. Their own `batch_divisor` is 1, so they can be given again as they are."""
     workers = config.workers or 1
-    divisor, remainder = divmod(config.batch_divisor, config.applied_batch_divisor)
-    if remainder:
-        raise InputError(
-            f"These settings are already divided by {config.applied_batch_divisor}, so batch_divisor must be "
-            f"a multiple of that, not {config.batch_divisor}. Start from the undivided settings."
-        )
+    divisor = config.batch_divisor
     if divisor == 1:
         return config
     if config.n_epoch_pi != 1:
@@ -27,11 +22,11 @@ def apply_batch_divisor(config: Config) -> Config:
     worker_cut = math.gcd(workers, divisor)
     if config.num_envs % (divisor // worker_cut):
         raise InputError(
-            f"batch_divisor={config.batch_divisor} does not divide {workers} workers x "
+            f"batch_divisor={divisor} does not divide {workers} workers x "
             f"{config.num_envs} environments. Choose a divisor of {workers * config.num_envs}."
         )
     changes: dict[str, Any] = {
-        "applied_batch_divisor": config.batch_divisor,
+        "batch_divisor": 1,
         "workers": workers // worker_cut,
         "num_envs": config.num_envs // (divisor // worker_cut),
         "lr": config.lr / math.sqrt(divisor),

@@ -25,7 +25,7 @@ class Setup:
     seed: int
     workers: int
     own_workers: range  # those that this rank holds
-    before_divisor: dict[str, Any]  # what `batch_divisor` changed, as it was before
+    before_divisor: dict[str, Any]  # `batch_divisor`, if above 1, and what it changed, as they were given
     envs: EnvFunctions
     functions: dict[str, Callable[..., Any]]  # by setting, those that were given as objects
     identity: Identity  # of the task, with its files as they were before any environment was made
@@ -86,11 +86,10 @@ def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[s
     before_divisor = {
         name: value for name, value in asdict(requested).items() if getattr(config, name) != value
     }
-    before_divisor.pop("applied_batch_divisor", None)
     workers = config.workers or world.size
     identity: Any = world.broadcast(Task.of(vars(config), envs).identity() if world.rank == 0 else None)
     return Setup(
-        config, seed, workers, _share(workers, world, config), before_divisor, envs, functions, identity
+        config, seed, workers, _share(workers, world, requested), before_divisor, envs, functions, identity
     )
 
 
@@ -104,9 +103,9 @@ def _require_same(ours: dict[str, Any], world: World) -> None:
             )
 
 
-def _share(workers: int, world: World, config: Config) -> range:
+def _share(workers: int, world: World, requested: Config) -> range:
     if workers % world.size:
-        cause = ", which is what batch_divisor leaves" if config.batch_divisor > 1 else ""
+        cause = ", which is what batch_divisor leaves" if requested.batch_divisor > 1 else ""
         fitting = ", ".join(str(ranks) for ranks in range(1, workers + 1) if workers % ranks == 0)
         raise InputError(
             f"{world.size} ranks cannot share workers={workers} equally{cause}. Start {fitting} rank(s), "

@@ -43,10 +43,13 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None) -> Config:
 
 
 def changes_to(saved: SavedRun, given: dict[str, Any]) -> list[str]:
-    # None means "whatever the run has" for the first two. And a requeued job repeats its flags as they were
-    # before batch_divisor changed them.
-    same = [("seed", None), ("workers", None), *saved.before_divisor.items()]
-    return changes_since(asdict(saved.config), {k: v for k, v in given.items() if (k, v) not in same})
+    trained = asdict(saved.config)
+    same: list[tuple[str, Any]] = [("seed", None), ("workers", None)]  # None means "whatever the run has".
+    if "batch_divisor" not in given:  # A preset's values, say, from before the division.
+        same += saved.before_divisor.items()
+    elif given["batch_divisor"] > 1:  # A requeued job repeats its flags.
+        trained |= saved.before_divisor
+    return changes_since(trained, {k: v for k, v in given.items() if (k, v) not in same})
 
 
 def changes_since(trained: dict[str, Any], given: dict[str, Any]) -> list[str]:

@@ -22,7 +22,9 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
     config, runtime, memory = trainer.config, trainer.runtime, trainer.memory
     kernels = runtime.kernels
     changed = {name: value for name, value in config.non_default().items() if name != "log_dir"}
-    divided = [f"{name} {show(old)} -> {show(getattr(config, name))}" for name, old in before_divisor.items()]
+    undivided = dict(before_divisor)
+    divisor = undivided.pop("batch_divisor", None)
+    divided = [f"{name} {show(old)} -> {show(getattr(config, name))}" for name, old in undivided.items()]
     weights = sum(weight.numel() for weight in trainer.model.parameters())
     store = (
         "" if "store" in _missing_parts(trainer) else f"; auxiliary store: {machine(trainer)['aux_store']}"
@@ -33,7 +35,7 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
     exposed = [name for part in seen for name in part.names[:1] if name in ("critic", "privileged")]
     lines = {
         "settings": " ".join(f"{name}={show(value)}" for name, value in changed.items()),
-        "divided": ", ".join(divided),
+        "divided": divisor and f"by {divisor}: {', '.join(divided)}",
         "no effect": ", ".join(
             name for name in changed if _missing_parts(trainer) & set(SETTINGS[name].needs)
         ),

@@ -35,7 +35,7 @@ DAMAGED = (
 @dataclass(frozen=True)
 class SavedRun:
     config: Config
-    before_divisor: dict[str, Any]  # what batch_divisor changed, as it was before
+    before_divisor: dict[str, Any]  # batch_divisor, if above 1, and what it changed, as they were given
     starts: list[dict[str, Any]]  # where and how each job ran
     task: Identity
 

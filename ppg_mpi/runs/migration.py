@@ -484,6 +484,20 @@ def _dense(old: Table, nstep: int, has_extension: bool) -> Table:
     return rollout | {"length": length, "start_states": old.get("start_states")}
 
 
+def list_the_divisor_as_undivided(stored: Stored) -> None:
+    """config.json kept it, and a requeued job gives it again."""
+    if stored.record.get("undivided") and stored.settings["batch_divisor"] > 1:
+        stored.record["undivided"]["batch_divisor"] = stored.settings["batch_divisor"]
+
+
+def drop_the_applied_divisor(table: Table) -> None:
+    """It was the part of `batch_divisor` that the other settings already included."""
+    applied = int(table.pop("applied_batch_divisor", 1))
+    if applied > 1:
+        left = int(table["batch_divisor"]) // applied
+        table["batch_divisor"] = str(left) if isinstance(table["batch_divisor"], str) else left
+
+
 def rename_the_amp_extension(table: Table) -> None:
     if table.get("extension") == "ppg_mpi.training.amp:AMP":
         table["extension"] = "ppg_mpi.motion.amp:AMP"
@@ -575,6 +589,7 @@ STEPS = {
         settings=[add_the_model_version, add_the_later_mimic_options],
     ),
     2: Steps(
+        run=[list_the_divisor_as_undivided],
         checkpoint=[
             add_the_statistics_that_came_last,
             make_the_rollouts_dense,
@@ -582,6 +597,11 @@ STEPS = {
             give_amp_plain_counters,
             complete_the_machine,
         ],
-        settings=[mark_a_nameless_partial, rename_the_amp_extension, keep_amps_data_in_the_observation],
+        settings=[
+            mark_a_nameless_partial,
+            drop_the_applied_divisor,
+            rename_the_amp_extension,
+            keep_amps_data_in_the_observation,
+        ],
     ),
 }

@@ -152,7 +152,7 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
 def _left_out_of(settings: dict[str, Any], saved: SavedRun) -> str:
     """What a run keeps from an earlier command, and a new run beside it would lack."""
     fresh = vars(Config(**settings))
-    settled = ["applied_batch_divisor", *(["model_version"] if saved.config.init_from else [])]
+    settled = ["model_version"] if saved.config.init_from else []
     changes = changes_to(saved, {name: value for name, value in fresh.items() if name not in settled})
     return ", ".join([*changes, *Task.of(fresh).identity().changes_since(saved.task).values()])
 

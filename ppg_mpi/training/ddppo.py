@@ -124,7 +124,7 @@ class DDPPO:
 def _check_arguments(
     config: Config, batch: int, epochs: int, minibatch: int, fields: Collection[str]
 ) -> None:
-    if config.batch_divisor != config.applied_batch_divisor:
+    if config.batch_divisor > 1:
         raise InputError("DDPPO's batch is expected_batch_size. Leave batch_divisor at 1.")
     if config.init_from:
         raise InputError("DDPPO does not read init_from. Load the weights into its local_model instead.")

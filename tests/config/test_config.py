@@ -279,7 +279,7 @@ def test_dividing_twice_is_dividing_by_the_product(first, second):
         return asdict(apply_batch_divisor(Config(**settings | {"batch_divisor": 2**power})))
 
     start = PRESETS["ppg-ewma"]
-    twice, once = divided(divided(start, first), first + second), divided(start, first + second)
+    twice, once = divided(divided(start, first), second), divided(start, first + second)
     assert close(twice, once)
     assert math.isclose(once["workers"] * once["num_envs"] * 2 ** (first + second), 256)
 

@@ -314,7 +314,7 @@ def test_an_environment_that_does_not_replay_is_reported(tmp_path, capsys):
 def test_batch_divisor_is_applied_once(tmp_path, capsys):
     options = CARTPOLE | {"kl_ewma_decay": 8 / 9, "lr": 0.002, "batch_divisor": 4, "log_dir": tmp_path / "a"}
     train_fn(**options | {"interacts_total": 64})
-    assert "workers 2 -> 1, num_envs 4 -> 2, lr 0.002 -> 0.001" in capsys.readouterr().out
+    assert "by 4: workers 2 -> 1, num_envs 4 -> 2, lr 0.002 -> 0.001" in capsys.readouterr().out
     train_fn(**options, resume=True)
     saved = json.loads((tmp_path / "a" / "config.json").read_text())
     assert (saved["workers"], saved["num_envs"], saved["lr"], saved["n_pi"]) == (1, 2, 0.001, 8)

@@ -16,12 +16,15 @@ import safetensors.torch
 import torch
 
 from ppg_mpi import Config, Trainer, cli, load_policy, train_fn
+from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.config.files import layered
+from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.presets import PRESETS
 from ppg_mpi.envs.procgen_packages import procgen_package
+from ppg_mpi.job.resume import changes_to
 from ppg_mpi.runs import migration
 from ppg_mpi.runs.checkpoint import read_checkpoint
-from ppg_mpi.runs.folder import checkpoints_of
+from ppg_mpi.runs.folder import checkpoints_of, read_run
 from ppg_mpi.runs.trees import read_tree
 from ppg_mpi.sweeps.sweep_plan import plan_runs
 from scripts import release
@@ -43,7 +46,7 @@ def copy(fixture, to):
 def test_cartpole_resumes_and_plays(tmp_path):
     folder = copy("format-1", tmp_path / "old")
     assert load_policy(folder).act(np.zeros(4, np.float32)) in (0, 1)
-    saved = json.loads((folder / "config.json").read_text())
+    saved = read_flags(["--config", str(folder / "config.json")])
     resumed = train_fn(log_dir=folder, resume=True).model.state_dict()
     fresh = train_fn(**saved | {"log_dir": tmp_path / "new"}).model.state_dict()
     # Not bit for bit: another kind of CPU may have written the fixture.
@@ -139,6 +142,30 @@ def test_todays_amp_preset_goes_on_from_a_run_of_format_2(old_amp, tmp_path):
         assert batch.channels["style"].equal(
             torch.cat([batch.obs[..., 109:141], batch.next_obs[..., 109:141]], -1)
         )
+
+
+def test_the_config_json_of_an_earlier_release_is_given_again_in_todays_names():
+    amp = read_flags(["--config", str(ROOT / "tests/runs/6f9c331-amp/config.json")])
+    assert (amp["extension"], amp["env_kwargs"]["observe_style"]) == ("ppg_mpi.motion.amp:AMP", True)
+    file = ROOT / "tests/runs/6f9c331-batch-divisor/config.json"
+    stored = json.loads(file.read_text())
+    repeat = apply_batch_divisor(Config(**read_flags(["--config", str(file)])))
+    assert (repeat.workers, repeat.num_envs, repeat.lr) == (
+        stored["workers"],
+        stored["num_envs"],
+        stored["lr"],
+    )
+
+
+def test_a_divided_run_takes_its_first_flags_or_their_result_and_no_mixture():
+    folder = ROOT / "tests/runs/6f9c331-batch-divisor"
+    saved = read_run(folder)
+    undivided = json.loads((folder / "run.json").read_text())["undivided"]
+    assert changes_to(saved, undivided | {"batch_divisor": 2}) == []
+    assert changes_to(saved, vars(saved.config)) == []
+    assert changes_to(saved, undivided | {"batch_divisor": 4}) == ["batch_divisor (from 2 to 4)"]
+    assert len(changes_to(saved, undivided | {"batch_divisor": 1})) == len(undivided)
+    assert len(changes_to(saved, vars(saved.config) | {"batch_divisor": 2})) == len(undivided)
 
 
 def test_a_search_on_the_mimic_task_gets_its_later_options():

@@ -13,7 +13,6 @@ from tests.support import ROOT
 
 # These have no formula. They concern files, jobs or other libraries, and are tested with those.
 TESTED_ELSEWHERE = {
-    "applied_batch_divisor": "test_dividing_twice_is_dividing_by_the_product",
     "atari": "test_frames_are_standard_and_episodes_are_restored_without_loading_the_rom",
     "log_info": "test_memory_solves_what_cannot_be_solved_without",
     "critic_obs": "test_the_critics_parts_reach_the_value_and_never_the_action",

@@ -28,9 +28,6 @@ class BatchSettings(Group):
     batch_divisor: int = setting(
         1, "divide the batch by this, and adjust other settings to keep the learning curve", ge=1
     )
-    applied_batch_divisor: int = setting(
-        1, "the divisor that the other settings already include; the trainer sets it", ge=1
-    )
 
     def _check(self) -> None:
         if self.preempt_from and not self.preempt:
