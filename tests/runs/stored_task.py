@@ -1,4 +1,4 @@
-"""The environment and the extension of the format-2 fixture. Like it, they never change."""
+"""The environment and the extension of the fixtures format-2 and format-3. Like those, they never change."""
 
 import gymnasium
 import numpy as np

@@ -1,8 +1,8 @@
 """Folders of released versions open whole. `make check-releases` tries many more, straight from git.
 
 format-1 is CartPole, with every optional part of the state in use. format-1-procgen has the replay store,
-EWMA and staleness. format-2 has an extension's phase and attributes, a curriculum, and scaled actions. The
-other fixtures are named for the release that wrote them, and `STOPPED` says what each holds. A
+EWMA and staleness. format-2 has an extension's phase and attributes, a curriculum, and scaled actions.
+`STOPPED` says what the other fixtures hold, most of which are named for the release that wrote them. A
 finished.safetensors is where the release that wrote the folder went on to.
 """
 
@@ -86,6 +86,7 @@ STOPPED = {
     "6f9c331-preempt": "waiting and kept rollouts that were cut short",
     "6f9c331-stale": "two waiting rollouts, with time limits and recurrent states",
     "6f9c331-vector": "waiting and kept rollouts with a vector environment's reset steps",
+    "format-3": "an extension's Phase; waiting and kept rollouts, with time limits",
 }
 # What a user must give again.
 GIVEN = {
@@ -193,7 +194,7 @@ def entries(tree, path=""):
 
 
 @pytest.mark.parametrize(
-    "fixture", ["format-1", "93a49a2-carts", "dd63b8f-mimic", "dd63b8f-vector", "format-2"]
+    "fixture", ["format-1", "93a49a2-carts", "dd63b8f-mimic", "dd63b8f-vector", "format-2", "format-3"]
 )
 def test_a_migrated_checkpoint_has_every_entry_that_is_saved_today(fixture, tmp_path):
     """So no `load_state_dict` needs a fallback."""
