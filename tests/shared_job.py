@@ -56,6 +56,7 @@ def main(function_name, folder, logs, seconds, *names):
         except BaseException:
             traceback.print_exc()
             world.Abort(1)
+            os._exit(1)  # Abort may return before the launcher has ended this rank.
         world.Barrier()
         if world.rank == 0:
             (log / "done").touch()

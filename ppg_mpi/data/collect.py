@@ -138,10 +138,14 @@ class Collection:
 
         steps = self.step_environments(t, action)
         self._steps.append(steps)
-        self._note_ends(t, steps, state)
+        self._note_ends(t, obs, steps, state)
         if state is not None:
-            done = self._tensor([step.done for step in steps])
-            self._state = state.masked_fill(done.unsqueeze(2), 0)
+            done = _joined([step.done for step in steps])
+            self._state = (
+                state.masked_fill(self._runtime.tensor(done[:, None, None]), 0)
+                if _may_be_set(done)
+                else state
+            )
 
     def step_environments(self, t: int, action: Tensor) -> list[Step]:
         """Everything that happens on the environments' side: their step, and the reading of their infos."""
@@ -190,24 +194,24 @@ class Collection:
             masks.append(mask.copy())
         return self._tensor(masks)
 
-    def _note_ends(self, t: int, steps: list[Step], state: Tensor) -> None:
+    def _note_ends(self, t: int, obs: Tensor, steps: list[Step], state: Tensor) -> None:
         """Record the episodes' last observations, and their values where a time limit has cut them short."""
-        # A simulator's flags are on its device, so the host cannot know that none is set.
-        may_time_out = self._simulator_device is not None or any(
-            np.count_nonzero(step.truncated) for step in steps
-        )
+        truncated = _joined([step.truncated for step in steps])
+        may_time_out = _may_be_set(truncated)
         if not may_time_out and self._final_obs is None:
             return
+        # Where an environment does not show them, the observations before the step stand in.
+        # A simulator's are in new memory, whereas an array may be a buffer that the step has overwritten.
+        before = self._obs_at[t] if self._simulator_device is None else obs
         finals = [
-            self._obs_at[t][rows] if step.final_obs is None else self._tensor([step.final_obs])
+            before[rows] if step.final_obs is None else self._tensor([step.final_obs])
             for step, rows in zip(steps, self._worker_rows, strict=True)
         ]
         final_obs = _joined(finals)
         if self._final_obs is not None:
             self._final_obs[:, t : t + 1] = final_obs
         if may_time_out:
-            truncated = self._tensor([step.truncated for step in steps])
-            value = self._inference.value_where(Inputs(final_obs, state=state), truncated)
+            value = self._inference.value_where(Inputs(final_obs, state=state), self._tensor([truncated]))
             self._timeout_value[:, t : t + 1] = value
 
     def _finish(self, start_states: list[list[bytes] | None]) -> dict[int, Notes]:
@@ -293,6 +297,11 @@ def stacked(steps: Sequence[Step]) -> Step:
                 as_array(torch.stack(column)) if isinstance(column[0], Tensor) else np.array(column)
             )
     return Step(**arrays)
+
+
+def _may_be_set(flags: Any) -> bool:
+    """Whether any flag may be true. A simulator's are on its device, where the host does not look."""
+    return not isinstance(flags, np.ndarray) or np.count_nonzero(flags) > 0
 
 
 def _infos(keys: Sequence[str], step: Step) -> np.ndarray:

@@ -39,6 +39,7 @@ class CartPoles:
 
         self._one = env_fn()
         self.num_envs = num_envs
+        self._all_real = np.ones(num_envs, bool)
         self.observation_spec = ObservationSpec.from_space(self._one.observation_space)
         self.action_spec = ActionSpec.from_space(self._one.action_space)
         self.description, self.frames_per_second = (
@@ -62,7 +63,7 @@ class CartPoles:
     def step(self, action: np.ndarray) -> Step:
         final, reward, terminated, truncated, _ = self._carts.step(action)
         self._reset((terminated | truncated).nonzero()[0].tolist())
-        return Step(reward, terminated, truncated & ~terminated, np.ones(self.num_envs, bool), final)
+        return Step(reward, terminated, truncated & ~terminated, self._all_real, final)
 
     def _reset(self, indices: Any) -> None:
         carts, one = self._carts, self._one.unwrapped

@@ -42,6 +42,8 @@ class ProcgenEnvs:
         render: bool,
     ) -> None:
         self.num_envs = num_envs
+        self._nobody = np.zeros(num_envs, bool)
+        self._everybody = ~self._nobody
         self._package, version = package
         self._settings = {"env_name": game, "distribution_mode": mode, "rand_seed": seed, **options}
         self._games = Games(
@@ -74,8 +76,8 @@ class ProcgenEnvs:
         step = Step(
             reward=games.rewards.copy(),
             terminated=terminated,
-            truncated=np.zeros(self.num_envs, bool),
-            real=np.ones(self.num_envs, bool),
+            truncated=self._nobody,
+            real=self._everybody,
             info_of=lambda index: infos.get(index) or games.info(index),
         )
         for index in infos if self._options else ():

@@ -1,6 +1,5 @@
 """Memory for the kernels, reused because the page faults of a fresh buffer cost more than filling it."""
 
-import contextlib
 import weakref
 
 import numpy as np
@@ -29,12 +28,19 @@ class BufferPool:
 
     def borrow(self, size: int) -> Tensor:
         """At least `size` bytes, which return to the pool when the tensor's storage is freed."""
-        buffer = None
-        with contextlib.suppress(IndexError):
-            buffer = self._free.pop()
-        if buffer is None or len(buffer) < size:
-            buffer = aligned_zeros(size)
+        buffer = self.take(size)
         loan = buffer[:]
-        if len(buffer) <= _LARGEST_KEPT:
-            weakref.finalize(loan, self._free.append, buffer)
+        weakref.finalize(loan, self.give_back, buffer)
         return torch.from_numpy(loan)
+
+    def take(self, size: int) -> np.ndarray:
+        """The same more quickly, for a caller that gives it back itself."""
+        try:
+            buffer = self._free.pop()
+        except IndexError:
+            return aligned_zeros(size)
+        return buffer if len(buffer) >= size else aligned_zeros(size)
+
+    def give_back(self, buffer: np.ndarray) -> None:
+        if len(buffer) <= _LARGEST_KEPT:
+            self._free.append(buffer)

@@ -97,13 +97,14 @@ class FusedEncoder:
         self, frames: Tensor, weights: Tensors, differentiable: bool, offset: Tensor | None = None
     ) -> Trace:
         frames = self._checked_frames(frames)
-        tape = self._calls.borrow_tape(len(frames)) if differentiable else None
+        count = frames.shape[0]
+        tape = self._calls.borrow_tape(count) if differentiable else None
         if offset is not None:
-            shape = (len(frames), self._pooling.outputs)
+            shape = (count, self._pooling.outputs)
             if not is_plain(offset, torch.float32) or offset.shape != shape:
                 raise Unsupported(f"it takes a float32 {shape} offset on the CPU, not {_describe(offset)}")
             offset = offset.contiguous()
-        maps = weights.dense.new_empty(len(frames), *self.map_shape)
+        maps = weights.dense.new_empty(count, *self.map_shape)
         self._calls.stacks_forward(frames, weights, tape, maps)
         x, features = self._calls.features_forward(self._pooling, maps, weights, offset)
         return Trace(features, frames, x, tape, maps if self._pooling.peaks else None)

@@ -79,7 +79,7 @@ class Tensors:
 
 
 def _threads(batch: Tensor) -> int:
-    return max(1, min(threads.available(), len(batch)))
+    return max(1, min(threads.available(), batch.shape[0]))
 
 
 def _count_slices(frames: int, least_frames: int) -> int:
@@ -118,7 +118,7 @@ class EncoderCalls:
         self, pooling: Pooling, maps: Tensor, weights: Tensors, offset: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The dense layer's input, and the features. With peaks, it rectifies `maps` in place."""
-        count = len(maps)
+        count = maps.shape[0]
         x = maps.new_empty(count, pooling.channels * (1 + pooling.peaks))
         y = maps.new_empty(count, pooling.outputs)
         addresses = _addresses([maps, x, weights.dense, weights.bias, offset, y])
@@ -140,9 +140,12 @@ class EncoderCalls:
         return d_x
 
     def _run(self, function: Any, frames: Tensor, weights: Tensors, maps: Tensor, *more: Any) -> None:
-        layout, packed, count = self._layout, self._packed_address, _threads(frames)
-        scratch = layout.scratches.borrow(count * layout.scratch_bytes)
-        buffers = frames.data_ptr(), maps.data_ptr(), packed, scratch.data_ptr()
+        layout = self._layout
+        packed = self._packed_address
+        count = _threads(frames)
+        scratch = layout.scratches.take(count * layout.scratch_bytes)
+        buffers = frames.data_ptr(), maps.data_ptr(), packed, scratch.ctypes.data
         with self._packed_lock:
             layout.refresh(layout.shape, weights.stacks, packed, count)
-            function(layout.shape, len(frames), *buffers, *more, count)
+            function(layout.shape, frames.shape[0], *buffers, *more, count)
+        layout.scratches.give_back(scratch)

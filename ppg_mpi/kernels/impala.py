@@ -98,6 +98,7 @@ class ImpalaCalls(HeadCalls):
         self, rollout: Rollout, steps: Tensor, settings: LossSettings, losses: int, share: float
     ) -> Sums:
         model = self._model
+        steps = steps.reshape(-1).contiguous()
         frames = rollout.obs.flatten(0, 1).index_select(0, steps)
         last_action = rollout.last_action
         if last_action is not None:

@@ -54,6 +54,10 @@ class Sums(ctypes.Structure):
 
     _fields_ = _fields(c_double, "entropy pg clipped kl capped value exact_kl aux_value change")
 
+    def add(self, other: "Sums") -> None:
+        for name, *_ in self._fields_:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
 
 class Rollout(NamedTuple):
     """Tensors that begin with the axes (sequence, time). Distilling needs none from `log_prob` to `value`."""
@@ -135,13 +139,12 @@ class HeadCalls(ABC):
     ) -> Sums:
         """Fill `gradients` with that of `share` times the sum of the losses over some steps.
 
-        The rollout must come from `checked_rollout`. `steps` is a contiguous vector of indices into it.
+        The rollout must come from `checked_rollout`. `steps` holds indices into it.
         """
-        if checked(steps, torch.int64, (len(steps),)) is not steps:
-            raise ValueError("the steps are not contiguous")
+        steps = checked(steps, torch.int64, steps.shape)
         sums = Sums()
         addresses = (c_void_p * len(rollout))(*_addresses(rollout))
-        rows = rollout.target.numel(), len(steps), steps.data_ptr()
+        rows = rollout.target.numel(), steps.numel(), steps.data_ptr()
         if not self._backward(
             self._model_address, ctypes.byref(settings), addresses, *rows, losses, share, ctypes.byref(sums)
         ):

@@ -5,8 +5,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ppg_mpi.models.init import normed
 from ppg_mpi.models.named import NamedObservations
@@ -74,6 +76,7 @@ class PhasicValueModel(nn.Module):
     policy_columns: Tensor | None
     policy_parts: Collection[str] | None
     channel_sizes: dict[str, int]  # The task's. The trainer puts them here for an extension's constructor.
+    one_hot: Tensor  # A row for each action, if the encoders read the last one.
 
     def __init__(
         self,
@@ -113,6 +116,11 @@ class PhasicValueModel(nn.Module):
         self.recurrent_size = self.state_size  # The part of the state that belongs to the cores.
         if last_action:
             self.state_size += self.distribution.size
+            self.register_buffer(
+                "one_hot",
+                torch.from_numpy(np.eye(self.distribution.size, dtype=np.float32)),
+                persistent=False,
+            )
         self.policy_head = normed(nn.Linear(features, self.distribution.size), HEAD_NORM)
         self.value_head = normed(nn.Linear(value_features, 1), HEAD_NORM)
         self.aux_value_head = normed(nn.Linear(features, 1), HEAD_NORM)
@@ -168,8 +176,7 @@ class PhasicValueModel(nn.Module):
         """After sequences of one step, in which `action` was taken. None if the model has no state."""
         if not self.reads_last_action:
             return outputs.state
-        choices = torch.arange(self.distribution.size, device=action.device)
-        one_hot = (action.reshape(-1, 1, 1) == choices).float()
+        one_hot = F.embedding(action.reshape(-1, 1), self.one_hot)
         return torch.cat([outputs.state, one_hot], 2) if self.recurrent_size else one_hot
 
     def _for_encoders(self, obs: Any) -> Any:

@@ -1,17 +1,26 @@
 """The update in C, without autograd. objectives.py has the plain form of each loss."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ppg_mpi.data.batch import Batch, Minibatch
-from ppg_mpi.kernels.mlp import DISTILS, WITH_CHANGE, WITH_POLICY, WITH_VALUE, LossSettings, Rollout, Sums
+from ppg_mpi.kernels.mlp import (
+    DISTILS,
+    WITH_CHANGE,
+    WITH_POLICY,
+    WITH_VALUE,
+    HeadCalls,
+    LossSettings,
+    Rollout,
+    Sums,
+)
 from ppg_mpi.models.fused import FusedMlp, fused_form
 from ppg_mpi.models.phasic import POLICY
 from ppg_mpi.parallel.flat_gradient import Gradients
-from ppg_mpi.training.metrics import Totals, added
 from ppg_mpi.training.objectives import PPO, ChangePrediction, Distillation, ValueRegression
 from ppg_mpi.training.update import Backward, Update
 
@@ -46,69 +55,82 @@ class FusedUpdate(Update):
             change_coef=config.change_coef,
         )
         self._losses = sum(LOSSES[type(objective)] for objective in learner.objectives)
-        self._distillation = next((one for one in learner.objectives if isinstance(one, Distillation)), None)
         ewma = next((one.ewma for one in learner.objectives if isinstance(one, PPO)), None)
         self._ewma = None if ewma is None else fused_form(ewma)
         self._fused = fused_form(learner.model, learner.solver.gradient_places())
         self._weights = self._fused.reached_by(learner.needs)
-        self._calls = None  # Those to which `_gradients` belong.
+        self._is_mlp = isinstance(self._fused, FusedMlp)
+        self._calls: HeadCalls | None = None  # Those to which `_gradients` belong.
         self._gradients: Gradients = {}
         self._rollouts: dict[int, tuple[Batch, Rollout]] = {}  # By worker.
 
     def backward(self, minibatch: Minibatch, log: bool) -> Backward:
         batch, steps, count = minibatch
-        steps = steps.reshape(-1)
-        if count < len(steps):  # This is the host's own memory, so C may as well skip the other steps.
+        if count < steps.numel():  # This is the host's own memory, so C may as well skip the other steps.
             steps = steps[batch.real.reshape(-1)[steps]]
         calls = self._fused.calls
         if calls is not self._calls:
             self._calls = calls
             self._gradients = {weight: calls.gradients[weight] for weight in self._weights}
-        self._learner.solver.gradient_places()  # Add the previous worker's gradient before it is overwritten.
         rollout = self._rollout(batch)
+        if self._is_mlp:  # It cuts a minibatch into blocks by itself.
+            sums = self._pass(batch, rollout, steps, count)
+        else:
+            # This adds the previous worker's gradient to the sum, before its buffer is overwritten.
+            self._learner.solver.gradient_places()
+            sums = self._passes(batch, rollout, steps.reshape(-1).split(self._runtime.micro_batch), count)
+        return Backward(self._loss(sums) / count, self._logged(sums, batch) if log else {}, self._gradients)
 
-        # The fused MLP cuts a minibatch into blocks by itself.
-        passes = [steps] if isinstance(self._fused, FusedMlp) else steps.split(self._runtime.micro_batch)
+    def _passes(self, batch: Batch, rollout: Rollout, passes: Sequence[Tensor], count: int) -> Sums:
+        """Each pass overwrites the gradients, so the earlier ones are added up apart."""
+        total = self._pass(batch, rollout, passes[0], count)
+        if len(passes) == 1:
+            return total
         gradients = list(self._gradients.values())
-        earlier: list[Tensor] = []  # The sum of the earlier passes' gradients.
-        loss = 0.0
-        totals: Totals = {}
-        for index, some in enumerate(passes):
-            self._runtime.world.tick()
-            if self._ewma:
-                rollout.proximal.view(-1)[some] = self._ewma_log_prob(batch, some)
-            sums = calls.backward(rollout, some, self._settings, self._losses, 1 / count)
-            own_loss, own_totals = self._terms(sums, batch, len(some))
-            loss += own_loss / count
-            totals = added(totals, own_totals) if log else totals
-            if earlier and index == len(passes) - 1:
+        earlier = [gradient.clone() for gradient in gradients]
+        for steps in passes[1:]:
+            total.add(self._pass(batch, rollout, steps, count))
+            if steps is passes[-1]:
                 torch._foreach_add_(gradients, earlier)
-            elif earlier:
+            else:
                 torch._foreach_add_(earlier, gradients)
-            elif len(passes) > 1:
-                earlier = [gradient.clone() for gradient in gradients]
-        return Backward(loss, totals, self._gradients)
+        return total
 
-    def _terms(self, sums: Sums, batch: Batch, steps: int) -> tuple[float, dict[str, float]]:
-        """The loss and the logged terms, as sums over the steps, under the names that objectives.py gives."""
+    def _pass(self, batch: Batch, rollout: Rollout, steps: Tensor, count: int) -> Sums:
+        """The share of these steps in the gradient of a mean over `count` steps."""
+        assert self._calls is not None
+        self._runtime.world.tick()
+        if self._ewma:
+            rollout.proximal.view(-1)[steps.view(-1)] = self._ewma_log_prob(batch, steps)
+        sums = self._calls.backward(rollout, steps, self._settings, self._losses, 1 / count)
+        if self._fused.log_scale and self._losses & WITH_POLICY:
+            sums.entropy += self._fused.log_scale * steps.numel()
+        return sums
+
+    def _loss(self, sums: Sums) -> float:
         config = self._config
-        if self._distillation:
-            logged = {"pol_distance": sums.exact_kl, "vf_aux": sums.aux_value, "vf_true": sums.value}
-            return sum(weight * logged[name] for name, weight in self._distillation.weights.items()), logged
+        if self._losses & DISTILS:
+            return config.beta_clone * sums.exact_kl + sums.aux_value + config.vf_true_weight * sums.value
+        return self._policy_loss(sums) + sums.value + config.change_coef * sums.change
+
+    def _policy_loss(self, sums: Sums) -> float:
+        return sums.pg - self._config.entcoef * sums.entropy + self._config.kl_penalty * sums.kl
+
+    def _logged(self, sums: Sums, batch: Batch) -> dict[str, float]:
+        """Under the names that objectives.py gives them."""
+        if self._losses & DISTILS:
+            return {"pol_distance": sums.exact_kl, "vf_aux": sums.aux_value, "vf_true": sums.value}
         logged = {}
-        loss_pi = 0.0
         if self._losses & WITH_POLICY:
-            entropy = sums.entropy + self._fused.log_scale * steps
-            loss_pi = sums.pg - config.entcoef * entropy + config.kl_penalty * sums.kl
             logged = {
-                "Opt/entropy": entropy,
-                "Opt/negent": -config.entcoef * entropy,
+                "Opt/entropy": sums.entropy,
+                "Opt/negent": -self._config.entcoef * sums.entropy,
                 "Opt/pg": sums.pg,
-                "Opt/pi_kl": config.kl_penalty * sums.kl,
+                "Opt/pi_kl": self._config.kl_penalty * sums.kl,
                 "Opt/clipfrac": sums.clipped,
                 "Opt/approxkl": sums.kl,
                 "Opt/imp_samp_clipfrac": sums.capped,
-                "Opt/loss_pi": loss_pi,
+                "Opt/loss_pi": self._policy_loss(sums),
             }
             if batch.old_policy is not None:
                 logged["Opt/kl"] = sums.exact_kl
@@ -116,7 +138,7 @@ class FusedUpdate(Update):
             logged["Opt/change_unexplained"] = sums.change
         if self._losses & WITH_VALUE:
             logged["Opt/loss_vf"] = sums.value
-        return loss_pi + sums.value + config.change_coef * sums.change, logged
+        return logged
 
     def _rollout(self, batch: Batch) -> Rollout:
         """The batch's tensors as C reads them, which has a Gaussian in units of the actions' scale."""
@@ -142,13 +164,15 @@ class FusedUpdate(Update):
             change=batch.change,
         )
         rollout = fused.calls.checked_rollout(rollout, self._losses)
-        if not self._distillation:  # Its batches are used once, and their frames should not stay in memory.
+        if (
+            not self._losses & DISTILS
+        ):  # Its batches are used once, and their frames should not stay in memory.
             self._rollouts[batch.worker] = batch, rollout
         return rollout
 
     def _ewma_log_prob(self, batch: Batch, steps: Tensor) -> Tensor:
         assert self._ewma is not None
-        taken = batch.take(steps.unsqueeze(1))
+        taken = batch.take(steps.view(-1, 1))
         policy = self._ewma.run(taken, POLICY).policy
         log_prob = self._fused.model.distribution.log_prob(policy, taken.action)
         return log_prob.view(-1) + self._fused.log_scale

@@ -169,13 +169,16 @@ class PolicyPhase(BasePhase):
         self, batch: Batch, real: np.ndarray, rng: np.random.Generator, as_sequences: bool
     ) -> list[Minibatch]:
         """One epoch of one worker. Its indices go to the device together."""
-        groups = shuffle(self._config, rng)
-        counts = [one.size if batch.all_real else np.count_nonzero(real.ravel()[one]) for one in groups]
-        indices = self._runtime.tensor(np.concatenate(groups)).split(list(map(len, groups)))
-        return [
-            Minibatch(batch, steps if as_sequences else steps.view(-1, 1), int(count))
-            for steps, count in zip(indices, counts, strict=True)
-        ]
+        order, sizes = shuffle(self._config, rng)
+        minibatches = []
+        start = 0
+        for steps in self._runtime.tensor(order).split(sizes):
+            rows = order[start : start + steps.shape[0]]
+            start += len(rows)
+            count = rows.size if batch.all_real else int(np.count_nonzero(real.ravel()[rows]))
+            is_flat = not as_sequences and order.shape[1] > 1
+            minibatches.append(Minibatch(batch, steps.view(-1, 1) if is_flat else steps, count))
+        return minibatches
 
     def state_dict(self) -> dict[str, Any]:
         own: dict[str, Any] = {
@@ -195,7 +198,13 @@ class PolicyPhase(BasePhase):
             self._adaptive.rate = state["rate"]
 
 
-def shuffle(config: Config, rng: np.random.Generator) -> list[np.ndarray]:
-    """A worker's trajectories, spans or single steps in `nminibatch` random groups, for `Batch.take`."""
-    units = np.arange(config.num_envs * config.nstep).reshape(-1, config.shuffled_length)
-    return np.array_split(units[rng.permutation(len(units))], config.nminibatch)
+def shuffle(config: Config, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:
+    """A worker's trajectories, spans or single steps in a random order, as rows of indices for `Batch.take`;
+    and how many of those rows each minibatch gets.
+    """
+    length = config.shuffled_length
+    order = rng.permutation(config.num_envs * config.nstep // length)[:, None]
+    if length > 1:
+        order = order * length + np.arange(length)
+    each, larger = divmod(len(order), config.nminibatch)
+    return order, [each + (index < larger) for index in range(config.nminibatch)]

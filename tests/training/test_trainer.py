@@ -138,7 +138,9 @@ def test_rebuilt_behaviour_logits_keep_the_actions_probability(log_prob, size):
 def test_minibatches_hold_every_step_once(num_envs, nstep, unit, data):
     count = data.draw(st.sampled_from([*range(1, num_envs + 1), 2 * num_envs, 4 * num_envs]))
     config = Config(num_envs=num_envs, nstep=nstep, nminibatch=count, minibatch_unit=unit)
-    groups = [group.ravel() for group in shuffle(config, np.random.default_rng(0))]
+    order, sizes = shuffle(config, np.random.default_rng(0))
+    groups = [group.ravel() for group in np.split(order, np.cumsum(sizes)[:-1])]
+    assert sum(sizes) == len(order)
     assert len(groups) == count
     assert sorted(np.concatenate(groups)) == list(range(num_envs * nstep))
     length = 1 if unit == "step" else min(nstep, num_envs * nstep // count)

@@ -145,7 +145,7 @@ def test_the_return_is_not_judged_while_only_short_episodes_have_ended(lr, tmp_p
 
 
 def test_a_slow_rank_is_named(tmp_path, monkeypatch):
-    task = {"env_name": "tests.plots.test_hints:Sign", "env_kwargs": '{"fault": "slow rank"}', "workers": 2}
+    task = {"env_name": "tests.watch.test_hints:Sign", "env_kwargs": '{"fault": "slow rank"}', "workers": 2}
     support.run(2, *command(SMALL | task | {"nstep": 4, "interacts_total": 12 * 64, "log_dir": tmp_path}))
     monkeypatch.setattr(hints, "FEWEST_SECONDS", 0)
     (hint,) = hints.find_hints(hints.Evidence(tmp_path))
