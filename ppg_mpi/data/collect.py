@@ -103,7 +103,11 @@ class Collection:
         first = workers[0]
         if self._extended or runtime.has_users_model or not getattr(first.envs, "is_built_in", False):
             seed_globals(first.seed, Purpose.COLLECTING, first.index, self._number)
-        states = [one.envs.save_states() if isinstance(one.envs, Replayable) else None for one in workers]
+        # With these, old frames can be rendered again. They also note an extension's choices of levels.
+        saves_states = isinstance(first.envs, Replayable) and (
+            self._ring.holds_old_rollouts or self._extended
+        )
+        states = [cast(Replayable, one.envs).save_states() if saves_states else None for one in workers]
         noise = np.concatenate(
             [one.action_noise(self._model.distribution, self._number) for one in workers], 1
         )

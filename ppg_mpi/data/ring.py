@@ -76,6 +76,11 @@ class Ring:
         ] = {}  # A job takes a snapshot every iteration.
         self._unrendered: set[tuple[int, int]] = set()  # A checkpoint holds no frames that it can replay.
 
+    @property
+    def holds_old_rollouts(self) -> bool:
+        """Whether a rollout can outlast its iteration."""
+        return self._config.staleness > 0 or self._is_kept("action")
+
     def rows(self, *workers: int) -> slice:
         """The environments of these neighbouring workers."""
         first = min(self._workers)

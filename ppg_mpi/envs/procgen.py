@@ -3,6 +3,7 @@
 import struct
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -19,6 +20,16 @@ NUM_ACTIONS = 15
 FORCE_RESET = -1
 ANY_LEVEL = -1
 LEVEL_RANGE = struct.Struct("<ii")  # as a game's state holds it
+
+
+@dataclass(frozen=True)
+class SavedState:
+    """One game's state. `bytes()` compresses it. Most snapshots are never written, and so never need that."""
+
+    labelled: bytes
+
+    def __bytes__(self) -> bytes:
+        return zlib.compress(self.labelled, 1)
 
 
 class ProcgenEnvs:
@@ -52,7 +63,7 @@ class ProcgenEnvs:
         self._replayer: Games | None = None
         # This label on every state, and zlib's checksum, keep foreign or damaged bytes from the C code.
         self._label = f"{game} {mode}, {self._package} {version}".encode()
-        self._saved: list[bytes] | None = None  # the checkpoint and the auxiliary store want the same states
+        self._saved: list[SavedState] | None = None  # The checkpoint and the ring want the same states.
         self._options: EpisodeOptions | None = None
         self._chosen: list[list[int]] = [[] for _ in range(num_envs)]  # levels, since `with_choices`
         self._level_maker: tuple[Games, int] | None = None
@@ -89,10 +100,7 @@ class ProcgenEnvs:
         return self._games.picture()
 
     def save_states(self) -> list[bytes]:
-        if self._saved is None:
-            states = map(self._games.get_state, range(self.num_envs))
-            self._saved = [zlib.compress(self._label + b"\n" + state, 1) for state in states]
-        return list(self._saved)
+        return list(map(bytes, self.state_dict()["states"]))
 
     def with_choices(self, states: list[bytes]) -> list[bytes]:
         chosen, self._chosen = self._chosen, [[] for _ in states]
@@ -122,7 +130,10 @@ class ProcgenEnvs:
         return frames
 
     def state_dict(self) -> dict[str, Any]:
-        return {"states": self.save_states()}
+        if self._saved is None:
+            states = map(self._games.get_state, range(self.num_envs))
+            self._saved = [SavedState(self._label + b"\n" + state) for state in states]
+        return {"states": list(self._saved)}
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         self._saved, self._chosen = None, [[] for _ in self._chosen]
@@ -175,11 +186,11 @@ class ProcgenEnvs:
         new = spare.get_state(0)
         games.set_state(index, new[:start] + old[start:end] + new[end:])
 
-    def _unpack(self, packed: bytes) -> tuple[bytes, list[int]]:
+    def _unpack(self, packed: bytes | SavedState) -> tuple[bytes, list[int]]:
         """The state, and the levels that were chosen after it."""
         reader = zlib.decompressobj()
         try:
-            label, _, state = reader.decompress(packed).partition(b"\n")
+            label, _, state = reader.decompress(bytes(packed)).partition(b"\n")
             if not reader.eof:
                 raise zlib.error("it is cut short")
         except zlib.error as error:

@@ -70,7 +70,7 @@ class VecEnv(Protocol):
         """A uint8 (H, W, 3) picture of the first environment, which must be made with `render=True`."""
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot that later steps do not change: arrays, bytes and JSON values."""
+        """A snapshot that later steps do not change: arrays, JSON values, and what `bytes()` takes."""
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         """Return to a snapshot. False means that this was impossible, and every episode was restarted.

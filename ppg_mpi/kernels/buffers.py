@@ -1,6 +1,8 @@
 """Memory for the kernels, reused because the page faults of a fresh buffer cost more than filling it."""
 
+import contextlib
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,27 +22,32 @@ def aligned_zeros(size: int) -> np.ndarray:
     return spare[start : start + size]
 
 
+class Buffer(NamedTuple):
+    array: np.ndarray
+    address: int  # NumPy takes microseconds to give it.
+
+
 class BufferPool:
     """Lends buffers that hold zeros, apart from what earlier borrowers from this pool wrote."""
 
     def __init__(self) -> None:
-        self._free: list[np.ndarray] = []
+        self._free: list[Buffer] = []
 
     def borrow(self, size: int) -> Tensor:
         """At least `size` bytes, which return to the pool when the tensor's storage is freed."""
         buffer = self.take(size)
-        loan = buffer[:]
+        loan = buffer.array[:]
         weakref.finalize(loan, self.give_back, buffer)
         return torch.from_numpy(loan)
 
-    def take(self, size: int) -> np.ndarray:
+    def take(self, size: int) -> Buffer:
         """The same more quickly, for a caller that gives it back itself."""
-        try:
-            buffer = self._free.pop()
-        except IndexError:
-            return aligned_zeros(size)
-        return buffer if len(buffer) >= size else aligned_zeros(size)
+        with contextlib.suppress(IndexError):
+            if len((buffer := self._free.pop()).array) >= size:
+                return buffer
+        array = aligned_zeros(size)
+        return Buffer(array, array.ctypes.data)
 
-    def give_back(self, buffer: np.ndarray) -> None:
-        if len(buffer) <= _LARGEST_KEPT:
+    def give_back(self, buffer: Buffer) -> None:
+        if len(buffer.array) <= _LARGEST_KEPT:
             self._free.append(buffer)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ppg_mpi.kernels import library
-from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls, Pooling, Stacks, Tensors
+from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls, LastAction, Pooling, Stacks, Tensors
 
 # Within these limits, every offset that the C code holds in an int stays below 2**31.
 _MAX_SIDE = 512
@@ -72,17 +72,14 @@ class FusedEncoder:
         self._calls = EncoderCalls(stacks)
 
     def __call__(
-        self, frames: Tensor, weights: Sequence[Tensor], offset: Tensor | None = None
+        self, frames: Tensor, weights: Sequence[Tensor], last_action: LastAction | None = None
     ) -> tuple[Tensor, Any]:
-        """The features and, with peaks, the last map. `weights` has each layer's weight and bias in turn.
-
-        `offset` is added to the features before their relu.
-        """
-        if torch.is_grad_enabled() and any(
-            getattr(one, "requires_grad", False) for one in (*weights, offset)
-        ):
-            return _FusedPass.apply(self, frames, offset, *weights)
-        trace = self.forward(frames, self.checked(weights), differentiable=False, offset=offset)
+        """The features and, with peaks, the last map. `weights` has each layer's weight and bias in turn."""
+        one_hot, table = last_action or (None, None)
+        inputs = one_hot, table, *weights
+        if torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in inputs):
+            return _FusedPass.apply(self, frames, *inputs)
+        trace = self.forward(frames, self.checked(weights), differentiable=False, last_action=last_action)
         return trace.features, trace.maps
 
     def checked(self, weights: Sequence[Tensor]) -> Tensors:
@@ -94,19 +91,16 @@ class FusedEncoder:
         return Tensors([weight.contiguous() for weight in weights])
 
     def forward(
-        self, frames: Tensor, weights: Tensors, differentiable: bool, offset: Tensor | None = None
+        self, frames: Tensor, weights: Tensors, differentiable: bool, last_action: LastAction | None = None
     ) -> Trace:
         frames = self._checked_frames(frames)
         count = frames.shape[0]
         tape = self._calls.borrow_tape(count) if differentiable else None
-        if offset is not None:
-            shape = (count, self._pooling.outputs)
-            if not is_plain(offset, torch.float32) or offset.shape != shape:
-                raise Unsupported(f"it takes a float32 {shape} offset on the CPU, not {_describe(offset)}")
-            offset = offset.contiguous()
+        if last_action:
+            last_action = self._checked_last_action(last_action, count)
         maps = weights.dense.new_empty(count, *self.map_shape)
         self._calls.stacks_forward(frames, weights, tape, maps)
-        x, features = self._calls.features_forward(self._pooling, maps, weights, offset)
+        x, features = self._calls.features_forward(self._pooling, maps, weights, last_action)
         return Trace(features, frames, x, tape, maps if self._pooling.peaks else None)
 
     def backward(
@@ -124,6 +118,17 @@ class FusedEncoder:
         d_maps = self._calls.pool_gradient(self._pooling, maps, x, d_x, d_map)
         self._calls.stacks_backward(self._checked_frames(frames), weights, tape, d_maps, gradients)
 
+    def _checked_last_action(self, last_action: LastAction, count: int) -> LastAction:
+        actions = last_action.table.shape[0]
+        for tensor, shape in zip(
+            last_action, [(count, actions), (actions, self._pooling.outputs)], strict=True
+        ):
+            if not is_plain(tensor, torch.float32) or tensor.shape != shape:
+                raise Unsupported(
+                    f"the last action needs float32 {shape} on the CPU, not {_describe(tensor)}"
+                )
+        return LastAction(last_action.one_hot.contiguous(), last_action.table.contiguous())
+
     def _checked_frames(self, frames: Tensor) -> Tensor:
         if not is_plain(frames, torch.uint8) or frames.shape[1:] != self._obs_shape:
             raise Unsupported(f"it takes uint8 {self._obs_shape} frames on the CPU, not {_describe(frames)}")
@@ -133,25 +138,31 @@ class FusedEncoder:
 class _FusedPass(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, encoder: FusedEncoder, frames: Tensor, offset: Tensor | None, *weights: Tensor
+        ctx: Any, encoder: FusedEncoder, frames: Tensor, one_hot: Any, table: Any, *weights: Tensor
     ) -> tuple[Tensor, Any]:
-        trace = encoder.forward(frames, encoder.checked(weights), differentiable=True, offset=offset)
+        last_action = None if table is None else LastAction(one_hot, table)
+        trace = encoder.forward(
+            frames, encoder.checked(weights), differentiable=True, last_action=last_action
+        )
         ctx.encoder = encoder
         ctx.set_materialize_grads(False)
         # Saved like any tensor, the tape lives exactly as long as a backward pass may still need it.
-        ctx.save_for_backward(*trace._replace(frames=frames), *weights)
+        ctx.save_for_backward(one_hot, table, *trace._replace(frames=frames), *weights)
         return trace.features, trace.maps
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor | None, d_map: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_gradients("fused encoder")
-        saved, count = ctx.saved_tensors, len(Trace._fields)
+        one_hot, table, *saved = ctx.saved_tensors
+        count = len(Trace._fields)
         # Checked again, since `.data` can be swapped between the passes without autograd noticing.
         trace, weights = Trace(*saved[:count]), ctx.encoder.checked(saved[count:])
         gradients = [weight.new_empty(weight.shape) for weight in saved[count:]]
         d_y = torch.zeros_like(trace.features) if d_y is None else _relu_backward(d_y, trace.features)
         ctx.encoder.backward(trace, weights, d_y, Tensors(gradients), d_map)
-        return None, None, d_y if ctx.needs_input_grad[2] else None, *gradients
+        d_one_hot = d_y @ table.T if ctx.needs_input_grad[2] else None
+        d_table = one_hot.T @ d_y if ctx.needs_input_grad[3] else None
+        return None, None, d_one_hot, d_table, *gradients
 
 
 def refuse_second_gradients(kernel: str) -> None:

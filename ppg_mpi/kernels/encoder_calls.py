@@ -29,6 +29,13 @@ class Stacks(NamedTuple):
     blocks: tuple[int, ...]  # For each stack: 0, 1 or 2.
 
 
+class LastAction(NamedTuple):
+    """`one_hot @ table` is added to the features before their relu."""
+
+    one_hot: Tensor  # (frame, action)
+    table: Tensor  # (action, feature)
+
+
 class Pooling(ctypes.Structure):
     """How the last map becomes features. With `peaks`, each channel's maximum is kept beside its mean."""
 
@@ -56,7 +63,9 @@ class _Layout:
         self.backward = library.function(
             "encoder_gradients", None, *batch, c_void_p, c_void_p, c_int, c_int, isa=isa
         )
-        self.features_forward = library.function("features_forward", None, *batch, c_void_p, c_int, isa=isa)
+        self.features_forward = library.function(
+            "features_forward", None, *batch, c_void_p, c_void_p, c_int64, c_int, isa=isa
+        )
         self.pool_gradient = library.function("pool_gradient", None, *batch, isa=isa)
         self.dense_backward = library.function(
             "dense_backward", None, *dense, c_void_p, c_void_p, c_int, isa=isa
@@ -115,14 +124,15 @@ class EncoderCalls:
         self._run(self._layout.backward, frames, weights, d_maps, *more)
 
     def features_forward(
-        self, pooling: Pooling, maps: Tensor, weights: Tensors, offset: Tensor | None
+        self, pooling: Pooling, maps: Tensor, weights: Tensors, last_action: LastAction | None
     ) -> tuple[Tensor, Tensor]:
         """The dense layer's input, and the features. With peaks, it rectifies `maps` in place."""
         count = maps.shape[0]
         x = maps.new_empty(count, pooling.channels * (1 + pooling.peaks))
         y = maps.new_empty(count, pooling.outputs)
-        addresses = _addresses([maps, x, weights.dense, weights.bias, offset, y])
-        self._layout.features_forward(ctypes.byref(pooling), count, *addresses, _threads(x))
+        addresses = _addresses([maps, x, weights.dense, weights.bias, *(last_action or (None, None)), y])
+        options = last_action.table.shape[0] if last_action else 0
+        self._layout.features_forward(ctypes.byref(pooling), count, *addresses, options, _threads(x))
         return x, y
 
     def pool_gradient(
@@ -144,7 +154,7 @@ class EncoderCalls:
         packed = self._packed_address
         count = _threads(frames)
         scratch = layout.scratches.take(count * layout.scratch_bytes)
-        buffers = frames.data_ptr(), maps.data_ptr(), packed, scratch.ctypes.data
+        buffers = frames.data_ptr(), maps.data_ptr(), packed, scratch.address
         with self._packed_lock:
             layout.refresh(layout.shape, weights.stacks, packed, count)
             function(layout.shape, frames.shape[0], *buffers, *more, count)

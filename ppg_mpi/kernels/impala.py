@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ppg_mpi.kernels import library
 from ppg_mpi.kernels.encoder import FusedEncoder, Trace
-from ppg_mpi.kernels.encoder_calls import Tensors
+from ppg_mpi.kernels.encoder_calls import LastAction, Tensors
 from ppg_mpi.kernels.mlp import (
     WITH_CHANGE,
     WITH_POLICY,
@@ -133,10 +133,10 @@ class ImpalaCalls(HeadCalls):
 
     def _encode(self, side: int, frames: Tensor, last_action: Tensor | None, differentiable: bool) -> Trace:
         kernel, weights, _, of_last_action = self._towers[side]
-        offset = None
-        if last_action is not None and of_last_action is not None:
-            offset = torch.mm(last_action, of_last_action.detach())
-        trace = kernel.forward(frames, weights, differentiable, offset)
+        given = (
+            None if last_action is None or of_last_action is None else LastAction(last_action, of_last_action)
+        )
+        trace = kernel.forward(frames, weights, differentiable, given)
         self._model.features[side] = trace.features.data_ptr()
         return trace
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ppg_mpi.kernels.encoder import FusedEncoder, Unsupported, why_not_covered
-from ppg_mpi.kernels.encoder_calls import Stacks
+from ppg_mpi.kernels.encoder_calls import LastAction, Stacks
 from ppg_mpi.models.init import more_columns, normed
 
 # Kept outside the encoders, so that copying or saving one carries no native state along.
@@ -109,11 +109,11 @@ class ImpalaEncoder(nn.Module):
 
     def forward(self, frames: Tensor, with_map: bool = False, last_action: Tensor | None = None) -> Any:
         """`with_map` needs `peaks`, and adds the rectified last map, as (N, channels, places)."""
-        offset = None if last_action is None else last_action @ self.of_last_action
-        features, last_map = self._features_and_map(frames, offset)
+        given = None if last_action is None else LastAction(last_action, self.of_last_action)
+        features, last_map = self._features_and_map(frames, given)
         return (features, last_map) if with_map else features
 
-    def _features_and_map(self, frames: Tensor, offset: Tensor | None) -> tuple[Tensor, Any]:
+    def _features_and_map(self, frames: Tensor, last_action: LastAction | None) -> tuple[Tensor, Any]:
         if not isinstance(frames, Tensor):
             raise ValueError(f"Frames must be a tensor, not a {type(frames).__name__}. Use torch.as_tensor.")
         if frames.shape[1:] != self.obs_shape:
@@ -123,13 +123,13 @@ class ImpalaEncoder(nn.Module):
         if self.kernel == "fused" or (self.kernel == "auto" and not torch.compiler.is_compiling()):
             try:
                 fused, weights = self.on_kernel()
-                return fused(frames, weights, offset)
+                return fused(frames, weights, last_action)
             except Unsupported as reason:
                 if self.kernel == "fused":
                     raise _cannot_fuse(reason) from None
-        return self._forward_in_torch(frames, offset)
+        return self._forward_in_torch(frames, last_action)
 
-    def _forward_in_torch(self, frames: Tensor, offset: Tensor | None) -> tuple[Tensor, Any]:
+    def _forward_in_torch(self, frames: Tensor, last_action: LastAction | None) -> tuple[Tensor, Any]:
         # The permutation leaves memory channels-last, which is torch's fastest layout here.
         x = frames.contiguous().permute(0, 3, 1, 2).to(self.dense.weight.dtype)
         if frames.dtype == torch.uint8:
@@ -141,7 +141,9 @@ class ImpalaEncoder(nn.Module):
         else:
             x = x.mean((2, 3)) if self.pool else x.flatten(1)
         x = self.dense(x.relu())
-        return (x if offset is None else x + offset).relu(), last_map
+        if last_action is not None:
+            x = x + last_action.one_hot @ last_action.table
+        return x.relu(), last_map
 
     def on_kernel(self) -> tuple[FusedEncoder, list[Tensor]]:
         """Its fused form, and the weights for that. Raises Unsupported if there is none."""

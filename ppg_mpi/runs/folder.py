@@ -1,5 +1,6 @@
 """The run folder: its name, settings and provenance."""
 
+import functools
 import itertools
 import json
 import platform
@@ -102,15 +103,21 @@ def new_folder(env_name: str) -> Path:
 
 
 def provenance() -> dict[str, Any]:
+    when = time.strftime("%Y-%m-%dT%H:%M:%S%z")
+    where = {"host": socket.gethostname(), "job": secrets.token_hex(8)}  # Many jobs may start in one second.
+    return {"time": when, **where, "commit": _commit(), "versions": dict(_versions())}
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    when = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-    where = {"host": socket.gethostname(), "job": secrets.token_hex(8)}  # Many jobs may start in one second.
-    return {"time": when, **where, "commit": _commit(), "versions": versions}
+    return versions
 
 
+@functools.cache
 def _commit() -> str | None:
     """Of this package: from its checkout, or as pip recorded it when installing from git."""
     root = Path(__file__).parents[2]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsBytes
 
 import numpy as np
 import torch
@@ -23,10 +23,10 @@ def write_tree(path: Path, tree: Any) -> None:
             kind, array = "bfloat16", leaf.detach().cpu().view(torch.int16).numpy()
         elif isinstance(leaf, torch.Tensor):
             kind, array = "tensor", leaf.detach().cpu().numpy()
-        elif isinstance(leaf, bytes):
-            kind, array = "bytes", np.frombuffer(leaf, np.uint8)
         elif isinstance(leaf, np.ndarray):
             kind, array = "array", leaf
+        elif isinstance(leaf, bytes | SupportsBytes):
+            kind, array = "bytes", np.frombuffer(bytes(leaf), np.uint8)
         else:
             raise TypeError(f"A {type(leaf).__name__} cannot be saved.")
         arrays[name := str(len(arrays))] = array

@@ -40,16 +40,21 @@ static void pool(const Pooling *shape, int64_t frames, float *map, float *x) {
         }
 }
 
-// y = relu(x weight^T + bias + offset). `offset` is [frame][output], or NULL.
+// y = relu(x weight^T + bias + choices table). `choices` is [frame][option], and mostly zeros. `table` is
+// [option][output]. There may be no options.
 EXPORT void KERNEL(features_forward)(const Pooling *shape, int64_t frames, float *map, float *x, const float *weight,
-                                     const float *bias, const float *offset, float *y, int threads) {
+                                     const float *bias, const float *choices, const float *table, float *y,
+                                     int64_t options, int threads) {
     int64_t outputs = shape->outputs;
     pool(shape, frames, map, x);
     KERNEL(dense_forward)(frames, shape->channels * (1 + shape->peaks), outputs, x, weight, y, threads);
     for (int64_t frame = 0; frame < frames; frame++, y += outputs) {
         for (int64_t i = 0; i < outputs; i++) y[i] += bias[i];
-        if (offset)
-            for (int64_t i = 0; i < outputs; i++) y[i] += offset[frame * outputs + i];
+        for (int64_t option = 0; option < options; option++) {
+            float choice = choices[frame * options + option];
+            if (choice != 0)
+                for (int64_t i = 0; i < outputs; i++) y[i] += choice * table[option * outputs + i];
+        }
         for (int64_t i = 0; i < outputs; i++) y[i] = relu(y[i]);
     }
 }
