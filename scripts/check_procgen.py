@@ -36,7 +36,7 @@ def check(game, mode, steps):
         resumed = make_envs(game, 2, seed=2, distribution_mode=mode)
         assert resumed.load_state_dict(envs.state_dict())
         assert all(map(np.array_equal, play(envs, actions), play(resumed, actions))), "resume differs"
-        assert not resumed.load_state_dict({"states": [state[:-9] for state in start["states"]]})
+        assert not resumed.load_state_dict({"states": [bytes(state)[:-9] for state in start["states"]]})
     return hashlib.sha256(rewards.tobytes() + ends.tobytes()).hexdigest()
 
 

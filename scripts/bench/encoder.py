@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ppg_mpi.machine.runtime import FRAMES_PER_THREAD
+from ppg_mpi.machine.runtime import FUSED_FRAMES
 from ppg_mpi.models.impala import ImpalaEncoder
 from scripts.bench.common import alternate, report, timed
 
@@ -45,7 +45,7 @@ def compare(
 ) -> dict[str, Any]:
     fused, eager, compiled = models
     frames = torch.randint(256, (count, 64, 64, 3), dtype=torch.uint8)
-    ways = {"fused": (fused, FRAMES_PER_THREAD)}
+    ways = {"fused": (fused, FUSED_FRAMES)}
     ways |= {f"torch eager, {size} at a time": (eager, size) for size in MICRO_BATCHES if size <= count}
     ways |= {
         f"torch.compile, {size} at a time": (compiled, size)
