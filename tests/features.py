@@ -38,7 +38,9 @@ FEATURES = {
         "cheetah": CONTROL | {"env_name": "HalfCheetah-v5"},
         "vtrace": CARTPOLE | {"objective": "vtrace", "staleness": 2},
         "custom encoder": CARTPOLE | {"encoder": "tests.tasks:dropout_encoder"},
-        "random encoder": CARTPOLE | STALE_EWMA | {"encoder": "tests.tasks:NoisyEncoder"},
+        "random encoder": CARTPOLE
+        | STALE_EWMA
+        | {"encoder": "tests.tasks:NoisyEncoder", "lr_schedule": "adaptive"},
         "extension": CURIOUS,
         "stale extension": CURIOUS | STALE_EWMA | {"n_epoch_vf": 2, "optimizer": "adam", "micro_batch": 5},
         "soap": FEW_FRAMES

@@ -11,6 +11,7 @@ from ppg_mpi.models.phasic import ABSENT, Inputs
 
 # These describe what follows a sequence, and have no entry for each step.
 OF_SEQUENCE = ("last_obs", "last_state")
+OBSERVATIONS = ("obs", "final_obs", "last_obs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +122,8 @@ class Batch(Inputs):
         if self.action.shape[1] == 1:
             return self
         state = self.state if self.state is None or self._steps_per_state == 1 else None
-        steps = self.replace(state=state, **dict.fromkeys(OF_SEQUENCE))
+        last_obs = None if self.last_obs is None else self.next_obs
+        steps = self.replace(state=state, last_obs=last_obs, last_state=None)
         return steps.map(lambda tensor: tensor.flatten(0, 1).unsqueeze(1))
 
     def rows(self, rows: slice | Tensor) -> "Batch":

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, cast
@@ -21,6 +21,7 @@ from ppg_mpi.envs.masks import require_a_legal_action
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.tensors import is_finite
 from ppg_mpi.errors import SharedError
+from ppg_mpi.machine.graphs import Tensors
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT, POLICY, VALUE, Inputs
@@ -94,6 +95,8 @@ class Collection:
         # A value encoder of its own has no say in the actions. Without a state to keep, it can run while the
         # environments step, or afterwards in larger batches.
         self._values_apart = self._model.arch == "dual" and not self._model.state_size
+        self._graphs = runtime.acting_graphs if runtime.kernels.captured_acting else None
+        self._weights = [*self._model.parameters(), *self._model.buffers()] if self._graphs else []
         self._threads: ThreadPoolExecutor | None = None
 
     @torch.no_grad()
@@ -123,22 +126,18 @@ class Collection:
 
     def advance(self, t: int, noise: Tensor) -> None:
         """One step of every environment."""
-        model = self._model
         columns = self._columns
         obs = self._observe()
         self._obs_at[t].copy_(obs)
         mask = self._mask() if self._config.action_mask else ABSENT
         if t % self._steps_per_state == 0:
             columns["state"].append(self._state)
-        wanted = POLICY if self._values_apart else POLICY | VALUE
-        outputs = self._inference(Inputs(obs, mask, self._state), wanted)
-        action = model.distribution.sample(outputs.policy, noise)
-        state = model.next_state(outputs, action)
+        policy, value, action, state = self._call("acting", self._act, obs, mask, self._state, noise)
         columns["mask"].append(mask)
-        columns["policy"].append(outputs.policy)
+        columns["policy"].append(policy)
         columns["action"].append(action)
         if not self._values_apart:
-            columns["value"].append(outputs.value)
+            columns["value"].append(value)
 
         steps = self.step_environments(t, action)
         self._steps.append(steps)
@@ -150,6 +149,23 @@ class Collection:
                 if _may_be_set(done)
                 else state
             )
+
+    def _act(self, obs: Tensor, mask: Tensor, state: Tensor, noise: Tensor) -> Tensors:
+        """The policy's output, the value, the action and the next state."""
+        outputs = self._inference(Inputs(obs, mask, state), POLICY if self._values_apart else POLICY | VALUE)
+        action = self._model.distribution.sample(outputs.policy, noise)
+        return outputs.policy, outputs.value, action, self._model.next_state(outputs, action)
+
+    def _value_where(self, obs: Tensor, state: Tensor, wanted: Tensor) -> Tensors:
+        return [self._inference.value_where(Inputs(obs, state=state), wanted)]
+
+    def _call(self, name: str, function: Callable[..., Tensors], *inputs: Tensor) -> Tensors:
+        """As a CUDA graph, where the run has those."""
+        if self._graphs is None:
+            return function(*inputs)
+        self._runtime.world.tick()
+        results = self._graphs.call(name, function, inputs, self._weights)
+        return [None if result is None else result.clone() for result in results]
 
     def step_environments(self, t: int, action: Tensor) -> list[Step]:
         """Everything that happens on the environments' side: their step, and the reading of their infos."""
@@ -215,7 +231,9 @@ class Collection:
         if self._final_obs is not None:
             self._final_obs[:, t : t + 1] = final_obs
         if may_time_out:
-            value = self._inference.value_where(Inputs(final_obs, state=state), self._tensor([truncated]))
+            (value,) = self._call(
+                "the value at a time limit", self._value_where, final_obs, state, self._tensor([truncated])
+            )
             self._timeout_value[:, t : t + 1] = value
 
     def _finish(self, start_states: list[list[bytes] | None]) -> dict[int, Notes]:

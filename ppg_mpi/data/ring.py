@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ppg_mpi.config import Config
-from ppg_mpi.data.batch import OF_SEQUENCE, Batch
+from ppg_mpi.data.batch import OBSERVATIONS, OF_SEQUENCE, Batch
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Replayable
 from ppg_mpi.errors import InputError
 from ppg_mpi.machine.runtime import Runtime
 
-KEPT_OBS = "kept_obs"  # The field on the host, for old observations that do not fit on the device.
+HOST_OBS = "host_obs"  # The field on the host, for old observations that do not fit on the device.
 
 
 class Notes(NamedTuple):
@@ -36,8 +36,8 @@ class Ring:
     of the environments. A rollout first waits for the policy phase. It is then kept, with its value targets,
     for as long as a later phase will read it. Only the fields that such phases read have slots for that.
 
-    There is always one slot more than are in use between iterations. So the next rollout overwrites nothing
-    that `state_dict` has returned, and nothing that a phase is learning from.
+    Between iterations, every field has a free slot. So the next rollout overwrites nothing that `state_dict`
+    has returned at that time.
 
     Args:
         keep: how many rollouts the phases look back, the latest included.
@@ -62,7 +62,7 @@ class Ring:
         self._runtime = runtime
         self._kept_fields = kept_fields
         self._frames = frames
-        self._kept_obs = "obs" if frames == "device" else KEPT_OBS
+        self._old_obs_field = "obs" if frames == "device" else HOST_OBS
         self._most_slots = keep + config.staleness
         # A short run never fills a long ring.
         iterations = math.ceil(
@@ -93,9 +93,10 @@ class Ring:
             self._grow(number)
         if name not in self._fields:
             slots = self._slots if self._is_kept(name) else self._config.staleness + 1
-            device = "cpu" if name == KEPT_OBS else self._runtime.device
+            is_on_host = self._frames == "host" and name in (HOST_OBS, "final_obs")
+            device = "cpu" if is_on_host else self._runtime.device
             # The system gives memory to empty frames only as they are written.
-            allocate = torch.empty if name.endswith("obs") else torch.zeros
+            allocate = torch.empty if name in (*OBSERVATIONS, HOST_OBS) else torch.zeros
             environments = len(self._workers) * self._config.num_envs
             self._fields[name] = allocate((slots, environments, *shape), dtype=dtype, device=device)
         field = self._fields[name]
@@ -120,7 +121,8 @@ class Ring:
 
     def batch_of(self, number: int, worker: int) -> Batch:
         """The fields that have been written, also of a rollout that has not been added yet."""
-        return self._batch(worker, self._views(number, worker, self._fields.keys() - {"target", KEPT_OBS}))
+        views = self._views(number, worker, self._fields.keys() - {"target", HOST_OBS})
+        return self._batch(worker, views).map(self._runtime.tensor)
 
     def keep_oldest_waiting(self, targets: dict[int, Tensor]) -> None:
         """The policy phase has taken it. `targets` are its value targets, by worker."""
@@ -129,8 +131,8 @@ class Ring:
             rows = self.rows(worker)
             if self._is_kept("target"):
                 self.write("target", number, rows, target)
-            if self._frames == "host" and self._is_kept(KEPT_OBS):
-                self.write(KEPT_OBS, number, rows, self._views(number, worker, ["obs"])["obs"])
+            if self._frames == "host" and self._is_kept(HOST_OBS):
+                self.write(HOST_OBS, number, rows, self._views(number, worker, ["obs"])["obs"])
         self.trained += 1
 
     def forget_all_but(self, count: int) -> None:
@@ -156,7 +158,11 @@ class Ring:
         sequence = (number % self._slots) * len(self._workers) * self._config.num_envs
         sequence += self.rows(worker).start + env
         time = start[:, None] + np.arange(length)
-        names = [name for name in self._fields if self._is_kept(name) and name not in ("obs", KEPT_OBS)]
+        names = [
+            name
+            for name in self._fields
+            if self._is_kept(name) and name not in ("obs", "final_obs", HOST_OBS)
+        ]
         whole = self._batch(worker, {name: self._fields[name].flatten(0, 1) for name in names})
         batch = whole.take(self._runtime.tensor(sequence[:, None] * nstep + time))
         real = np.empty(time.shape, bool)
@@ -170,31 +176,36 @@ class Ring:
             frames = self._replayed(worker, number, env, time)
         else:
             for one in np.unique(number).tolist():
-                self._render_if_missing(self._kept_obs, one, worker)
-            stored = self._fields[self._kept_obs].flatten(0, 2)
-            steps = torch.from_numpy(sequence[:, None] * nstep + time).flatten().to(stored.device)
-            frames = stored.index_select(0, steps).unflatten(0, time.shape)
+                self._render_if_missing(self._old_obs_field, one, worker)
+            frames = self._gathered(self._old_obs_field, sequence[:, None] * nstep + time)
         frames = self._runtime.tensor(frames)
         batch = batch.replace(obs=frames[:, :length], all_real=bool(real.all()), **dict.fromkeys(OF_SEQUENCE))
+        if with_next and "final_obs" in self._fields:
+            final_obs = self._gathered("final_obs", sequence[:, None] * nstep + time[:, :length])
+            batch = batch.replace(final_obs=self._runtime.tensor(final_obs))
         if with_next:
             ends_rollout = self._runtime.tensor(start + length == nstep).view(-1, *[1] * (frames.ndim - 1))
             last_obs = whole.last_obs[self._runtime.tensor(sequence)]
             batch = batch.replace(last_obs=torch.where(ends_rollout, last_obs, frames[:, length:]))
         return batch, real
 
-    def state_dict(self, worker: int) -> dict[str, Any]:
-        """It holds views, which stay as they are until the rollout after the next is collected."""
-        waiting = self._fields.keys() - {"target", KEPT_OBS}
+    def state_dict(self, worker: int, copy: bool) -> dict[str, Any]:
+        """Without `copy` it holds views. Those taken between iterations outlast the next rollout."""
+        waiting = self._fields.keys() - {"target", HOST_OBS}
         kept = set(filter(self._is_kept, self._fields))
         numbers = range(self.oldest, self.trained) if kept else ()
         for number in numbers:
             if (number, worker) not in self._saved_kept:
                 self._saved_kept[number, worker] = self._saved(number, worker, kept)
-        return {
-            "collected": self.collected,
-            "waiting": [self._saved(n, worker, waiting) for n in range(self.trained, self.collected)],
+        parts = {
+            "waiting": [
+                self._saved(number, worker, waiting) for number in range(self.trained, self.collected)
+            ],
             "kept": [self._saved_kept[number, worker] for number in numbers],
         }
+        if copy:
+            parts = {name: list(map(_copied, rollouts)) for name, rollouts in parts.items()}
+        return {"collected": self.collected, **parts}
 
     def load_state_dict(self, worker: int, state: dict[str, Any]) -> None:
         self._saved_kept = {}
@@ -204,15 +215,23 @@ class Ring:
         for number, saved in enumerate([*state["kept"], *state["waiting"]], self.oldest):
             self._load(number, worker, dict(saved))
 
+    def _gathered(self, name: str, steps: np.ndarray) -> Tensor:
+        """Of a field that may lie on the host. `steps` numbers all of its steps in order."""
+        field = self._fields[name].flatten(0, 2)
+        indices = torch.from_numpy(steps).flatten()
+        return field.index_select(0, indices if field.is_cpu else self._runtime.tensor(indices)).unflatten(
+            0, steps.shape
+        )
+
     def _saved(self, number: int, worker: int, names: Collection[str]) -> dict[str, Any]:
         notes = self.notes(number, worker)
         saved = self._views(number, worker, names)
-        if KEPT_OBS in saved:
-            saved["obs"] = saved.pop(KEPT_OBS)
+        if HOST_OBS in saved:
+            saved["obs"] = saved.pop(HOST_OBS)
         if notes.start_states:
             saved.pop("obs", None)
         if "final_obs" in saved:  # Few of them mean anything.
-            saved["final_obs"] = saved["final_obs"][saved["done"]]
+            saved["final_obs"] = saved["final_obs"][saved["done"].to(saved["final_obs"].device)]
         return saved | {"length": notes.length, "start_states": notes.start_states}
 
     def _load(self, number: int, worker: int, saved: dict[str, Any]) -> None:
@@ -223,10 +242,10 @@ class Ring:
         if "final_obs" in saved:
             ends = saved["final_obs"]
             saved["final_obs"] = saved["obs"].to(ends.device, copy=True)
-            saved["final_obs"][saved["done"]] = ends
+            saved["final_obs"][saved["done"].to(ends.device)] = ends
         is_waiting = number >= self.trained
         if "obs" in saved and not is_waiting:
-            saved[self._kept_obs] = saved.pop("obs")
+            saved[self._old_obs_field] = saved.pop("obs")
         for name, values in saved.items():
             if is_waiting or self._is_kept(name):
                 self.write(name, number, self.rows(worker), values)
@@ -235,8 +254,8 @@ class Ring:
             self._render(number, worker, [0], 1)  # States of another Procgen should fail now, not in an hour.
 
     def _is_kept(self, name: str) -> bool:
-        if name in ("obs", KEPT_OBS):
-            if self._frames == "replay" or name != self._kept_obs:
+        if name in ("obs", HOST_OBS):
+            if self._frames == "replay" or name != self._old_obs_field:
                 return False
             name = "obs"
         return self._kept_fields is None or name in self._kept_fields
@@ -289,3 +308,7 @@ class Ring:
         return torch.from_numpy(
             envs.replay(states, notes.action[list(rows), :steps], self._runtime.world.tick)
         )
+
+
+def _copied(saved: dict[str, Any]) -> dict[str, Any]:
+    return {name: one.clone() if isinstance(one, Tensor) else one for name, one in saved.items()}

@@ -47,7 +47,7 @@ class Job:
                 while not trainer.finished:
                     self._advance()
                     if recorder and (trainer.finished or recorder.checkpoint_due()):
-                        recorder.save(trainer.state_dict())
+                        recorder.save(trainer.state_dict(borrowed=True))
         if recorder:
             progress.give_hints(recorder.path)
         progress.say(f"Finished {trainer.interacts:,} steps." + (f" See {recorder.path}" if recorder else ""))
@@ -58,7 +58,7 @@ class Job:
         resumable = phase is not None and phase.resumable
         # Playing and the policy phase can take longer than the notice that Slurm gives before a kill. So a
         # stop abandons them, and saves the state from before.
-        before = trainer.state_dict() if recorder and not resumable else None
+        before = trainer.state_dict(borrowed=True) if recorder and not resumable else None
         # An extension may change its own state within an update, so that update is not abandoned.
         uninterrupted = resumable and trainer.extension is not None
         row, scores, stopped = trainer.advance() if uninterrupted else None, None, False
@@ -77,7 +77,7 @@ class Job:
             self._after_iteration(row, scores)
         if stopped:
             if recorder:
-                recorder.save(before or trainer.state_dict())
+                recorder.save(before or trainer.state_dict(borrowed=True))
                 self._progress.say(
                     "Stopped with a checkpoint. To go on: --resume --log_dir "
                     f"{shlex.quote(str(recorder.path))}"

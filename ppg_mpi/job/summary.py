@@ -52,6 +52,7 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
         + ("float32" if config.precision == "tf32" and not runtime.on_gpu else config.precision),
         "kernel": kernels.encoder.describe(),
         "update": _updates(kernels),
+        "graphs": runtime.acting_graphs and _graphs(kernels),
         "recurrent": kernels.recurrent and kernels.recurrent.describe(),
         "V-trace": kernels.vtrace and kernels.vtrace.describe(),
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",
@@ -78,6 +79,14 @@ def _updates(kernels: Kernels) -> str:
         return policy
     assert kernels.aux_update is not None
     return f"{policy}; in the auxiliary phase, {kernels.aux_update.describe('autograd')}"
+
+
+def _graphs(kernels: Kernels) -> str:
+    if not kernels.captured_acting:
+        return f"none ({kernels.why_acting_is_eager})"
+    if not kernels.captured_updates:
+        return f"for acting, and not for updates ({kernels.why_updates_are_eager})"
+    return "for acting and updates"
 
 
 def _origin(origin: dict[str, Any]) -> str:

@@ -85,7 +85,7 @@ class Trainer(TrainingLoop):
         ):
             self._open(self.config.log_dir if folder is None else os.fspath(folder), resuming=False)
         assert self._recorder is not None
-        self._recorder.save(self.state_dict())
+        self._recorder.save(self.state_dict(borrowed=True))
         return self._recorder.path
 
     def resume(self, folder: str | os.PathLike[str]) -> None:

@@ -35,6 +35,8 @@ def unroll(gates: Tensor, state: Tensor, done: Tensor, weight: Tensor, bias: Ten
         done: flags of shape (time, sequence). The state is cleared after those steps.
         weight, bias: those through which the state reaches the gates.
     """
+    if not can_read([gates, state, weight, bias]):
+        raise ValueError("The recurrent kernel takes float32 tensors on the CPU.")
     length, sequences, width = gates.shape
     parts, _, size = state.shape
     shapes = state.shape, done.shape, weight.shape, bias.shape

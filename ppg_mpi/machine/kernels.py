@@ -14,6 +14,7 @@ from ppg_mpi.models.build import BUILT_IN_ENCODERS, encoder_name
 from ppg_mpi.models.fused import fused_form, users_code_in
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.models.recurrent import RecurrentCore
 from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian
 
 MOST_MLP_WEIGHTS = 2**20  # Above this the products outweigh torch's fixed costs, and torch's are faster.
@@ -41,12 +42,25 @@ class Choice:
 class Kernels:
     """A choice for each piece of work. Work that the run does not have is None."""
 
-    encoder: Choice  # If it is fused, Adam's step and the targets of `change_coef` are in C too.
+    encoder: Choice  # The IMPALA encoder; or an MLP, whose kernel is the whole model.
+    adam: Choice
+    change_targets: Choice
     acting: Choice  # The whole model, heads included, in any pass without a gradient.
     policy_update: Choice  # A fused update is training/fused_update.py, and the other is autograd.
     aux_update: Choice | None
     recurrent: Choice | None
     vtrace: Choice | None
+    # Why acting, and why the built-in updates, do not run as CUDA graphs. None says that they do.
+    why_acting_is_eager: str | None
+    why_updates_are_eager: str | None
+
+    @property
+    def captured_acting(self) -> bool:
+        return self.why_acting_is_eager is None
+
+    @property
+    def captured_updates(self) -> bool:
+        return self.why_updates_are_eager is None
 
 
 def choose_kernels(
@@ -55,12 +69,14 @@ def choose_kernels(
     observation: ObservationSpec,
     extension_changes_updates: bool,
     began_with: Mapping[str, Any],
+    can_capture: bool,
 ) -> Kernels:
     """Each choice takes the first reason against the kernel, if there is one.
 
     Args:
         began_with: what a resumed run's checkpoint says of its kernels. It stays on torch if it began there,
             since a kernel rounds differently.
+        can_capture: whether the device has graphs.
     """
     device = next(model.parameters()).device
     name = encoder_name(config, observation)
@@ -71,11 +87,12 @@ def choose_kernels(
             (config.kernel == "auto" and began_with.get(key) == "torch", "the run began on torch"),
         )
 
-    no_c = _first((device.type != "cpu", "the fused kernels are for CPUs")) or library.why_unavailable()
-    extension = _first((extension_changes_updates, "an extension's loss or augment runs on torch"))
-    encoder = (
+    # Each of these names holds the first reason against a kernel, or None.
+    against_c = _first((device.type != "cpu", "the fused kernels are for CPUs")) or library.why_unavailable()
+    for_the_extension = _first((extension_changes_updates, "an extension's loss or augment runs on torch"))
+    against_encoder = (
         asked_for("kernel")
-        or no_c
+        or against_c
         or _first(
             (name not in BUILT_IN_ENCODERS, "a custom encoder has no fused form"),
             (config.precision == "bf16", "the fused kernels are float32"),
@@ -83,38 +100,66 @@ def choose_kernels(
             (torch.is_autocast_enabled("cpu"), "the fused kernels are float32, but autocast is on"),
         )
     )
-    if encoder is None:
+    if against_encoder is None:
         library.instruction_set()  # A bad PPG_MPI_ISA should stop a run now, not at its first step.
     if name == "mlp":  # Its kernel is the whole model, or nothing.
-        encoder = encoder or _why_not_mlp(config, model, observation) or extension or _why_not_whole(model)
-        acting = encoder
+        against_encoder = (
+            against_encoder
+            or _why_not_mlp(config, model, observation)
+            or for_the_extension
+            or _why_not_whole(model)
+        )
+        against_acting = against_encoder
     else:
-        encoder = encoder or _why_not_impala(model, observation)
-        acting = encoder or _why_not_whole(model)
+        against_encoder = against_encoder or _why_not_impala(model, observation)
+        against_acting = against_encoder or _why_not_whole(model)
 
     is_discrete = type(model.distribution) is Categorical
-    update = acting or extension
-    policy_update = update or _first((config.objective != "ppo", "the fused update has only PPO's loss"))
-    aux_update = update or _first((not is_discrete, "the fused auxiliary loss takes Discrete actions"))
-    recurrent = asked_for("recurrent_kernel") or no_c
-    for_vtrace = None
+    against_updates = against_acting or for_the_extension
+    against_policy_update = against_updates or _first(
+        (config.objective != "ppo", "the fused update has only PPO's loss")
+    )
+    against_aux_update = against_updates or _first(
+        (not is_discrete, "the fused auxiliary loss takes Discrete actions")
+    )
+    cores = [module for module in model.modules() if isinstance(module, RecurrentCore)]
+    against_recurrent = (
+        asked_for("recurrent_kernel") or against_c or next(filter(None, map(users_code_in, cores)), None)
+    )
+    vtrace_choice = None
     if config.objective == "vtrace":
-        no_pass = None
+        cannot_run = None
         if is_discrete and config.kernel != "torch":  # On a GPU, asking compiles it.
-            no_pass = vtrace.why_unavailable(*[torch.empty(0, dtype=torch.float32, device=device)] * 3)
-        _require_if_asked_for(config, no_pass)
+            cannot_run = vtrace.why_unavailable(*[torch.empty(0, dtype=torch.float32, device=device)] * 3)
+        _require_if_asked_for(config, cannot_run)
         continuous = _first((not is_discrete, "the fused V-trace takes Discrete actions"))
-        for_vtrace = Choice(asked_for("vtrace_kernel") or continuous or no_pass)
-    else:
-        _require_if_asked_for(config, encoder)
+        vtrace_choice = Choice(asked_for("vtrace_kernel") or continuous or cannot_run)
+    if not (vtrace_choice and vtrace_choice.fused):
+        _require_if_asked_for(config, against_encoder)
+
+    # A graph would freeze whatever a user's code does in Python.
+    eager_acting = (
+        _first((not can_capture, "only a GPU has graphs"), (config.compile, "compile was asked for"))
+        or users_code_in(model)
+        or _first((name not in BUILT_IN_ENCODERS, "the encoder is your own"))
+    )
+    eager_updates = eager_acting or _first(
+        (extension_changes_updates, "they call an extension's loss or augment"),
+        (config.objective == "vtrace" and config.horizon_growth > 1, "V-trace's horizon changes"),
+    )
 
     return Kernels(
-        encoder=Choice(encoder),
-        acting=Choice(acting),
-        policy_update=Choice(policy_update),
-        aux_update=Choice(aux_update) if config.has_aux_phase else None,
-        recurrent=Choice(recurrent) if model.recurrent_size else None,
-        vtrace=for_vtrace,
+        encoder=Choice(against_encoder),
+        # These two follow the encoder, so that a run on torch rounds as torch does.
+        adam=Choice(against_encoder),
+        change_targets=Choice(against_encoder),
+        acting=Choice(against_acting),
+        policy_update=Choice(against_policy_update),
+        aux_update=Choice(against_aux_update) if config.has_aux_phase else None,
+        recurrent=Choice(against_recurrent) if model.recurrent_size else None,
+        vtrace=vtrace_choice,
+        why_acting_is_eager=eager_acting,
+        why_updates_are_eager=eager_updates,
     )
 
 

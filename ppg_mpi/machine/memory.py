@@ -98,7 +98,9 @@ def plan_memory(
         )
     if not keep_frames:
         return MemoryPlan("replay", needed, available)
-    fits = device == "cpu" or local_workers * (stored + waiting) * frames <= DEVICE_SHARE * device_bytes
+    copies = 2 if keep and not replayable else 1  # A Phase keeps the final observations too.
+    on_device = copies * local_workers * (stored + waiting) * frames
+    fits = device == "cpu" or on_device <= DEVICE_SHARE * device_bytes
     return MemoryPlan("device" if fits else "host", needed, available)
 
 

@@ -15,6 +15,7 @@ from ppg_mpi.config import Config
 from ppg_mpi.envs import ObservationSpec
 from ppg_mpi.errors import SharedError
 from ppg_mpi.kernels import threads as kernel_threads
+from ppg_mpi.machine import graphs
 from ppg_mpi.machine.kernels import Kernels, choose_kernels
 from ppg_mpi.machine.memory import frames_that_fit, keep_freed_memory
 from ppg_mpi.machine.stopwatch import Stopwatch
@@ -59,6 +60,8 @@ class Runtime:
             weakref.WeakSet()
         )  # The trained one, and its copies.
         self._began_with: dict[str, Any] = {}
+        self.acting_graphs = self._new_graphs()
+        self.learning_graphs = self._new_graphs()
         keep_freed_memory()
 
     def start(self, model: PhasicValueModel, extension_changes_updates: bool) -> None:
@@ -75,16 +78,27 @@ class Runtime:
     def follow_model(self) -> None:
         """Choose again if the model's user has changed it, for instance by putting a hook on a layer."""
         if outline(self._model) != self._outline:
+            self.acting_graphs = self._new_graphs()
+            self.learning_graphs = self._new_graphs()
             self._choose()
 
     def _choose(self) -> None:
         self.kernels = choose_kernels(
-            self._config, self._model, self._observation, self._extension_changes_updates, self._began_with
+            self._config,
+            self._model,
+            self._observation,
+            self._extension_changes_updates,
+            self._began_with,
+            can_capture=self.acting_graphs is not None,
         )
         self.has_users_model = users_code_in(self._model) is not None
         self._outline = outline(self._model)
         for model in self._models:
             self._set_kernels(model)
+
+    def _new_graphs(self) -> graphs.Graphs | None:
+        recorder = graphs.recorder_for(self.device)
+        return None if recorder is None else graphs.Graphs(recorder)
 
     def _set_kernels(self, model: PhasicValueModel) -> None:
         for module in model.modules():
@@ -92,8 +106,11 @@ class Runtime:
                 module.kernel = self.kernels.recurrent.kernel
             # A user's own function has chosen for the encoders that it made.
             elif isinstance(module, ImpalaEncoder) and self.encoder in BUILT_IN_ENCODERS:
-                # With `auto`, it can still take the float frames that an extension may give it.
-                module.kernel = self._config.kernel if self.kernels.encoder.fused else "torch"
+                module.kernel = "torch"
+                if self.kernels.encoder.fused:
+                    # Under `auto`, a call that C cannot take, such as an extension's with float frames, goes
+                    # to torch. Under `fused` it is an error.
+                    module.kernel = self._config.kernel
 
     @property
     def on_gpu(self) -> bool:

@@ -31,7 +31,11 @@ class RecurrentCore(nn.Module):
             return output.unsqueeze(1), state
         if done is None:
             done = x.new_zeros(x.shape[:2], dtype=torch.bool)
-        if self.kernel == "fused" and recurrent.can_read([x, state, *self.cell.parameters()]):
+        # An extension may call the model under autocast, or with other tensors than the trainer's.
+        is_plain = recurrent.can_read([x, state, *self.cell.parameters()]) and not torch.is_autocast_enabled(
+            "cpu"
+        )
+        if self.kernel == "fused" and is_plain:
             return self._unroll_in_c(x, state, done), state
         return self._unroll_in_torch(x, state, done), state
 

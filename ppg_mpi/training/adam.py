@@ -20,10 +20,7 @@ class Adam(OwnOptimizer):
         self.shares_its_step = sum(map(Tensor.numel, weights.values())) >= adam_step.FEWEST_SHARED
         self._ones = [next(iter(weights.values())).new_ones(())] * len(weights)
 
-    @torch.no_grad()
-    def step_with_gradients(self, gradients: Gradients, is_moderate: bool = False) -> None:
-        if not gradients:
-            return
+    def _step(self, gradients: Gradients, is_moderate: bool) -> None:
         weights, grads = list(gradients), list(gradients.values())
         states = list(map(self._state_of, weights))
         steps, means, squares = ([s[key] for s in states] for key in ("step", "exp_avg", "exp_avg_sq"))

@@ -164,9 +164,8 @@ class FusedUpdate(Update):
             change=batch.change,
         )
         rollout = fused.calls.checked_rollout(rollout, self._losses)
-        if (
-            not self._losses & DISTILS
-        ):  # Its batches are used once, and their frames should not stay in memory.
+        # The auxiliary phase's batches are used once, and their frames should not stay in memory.
+        if not self._losses & DISTILS:
             self._rollouts[batch.worker] = batch, rollout
         return rollout
 

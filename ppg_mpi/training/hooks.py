@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.setup import Setup
-from ppg_mpi.data.batch import Batch
+from ppg_mpi.data.batch import OBSERVATIONS, Batch
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.ring import Ring
 from ppg_mpi.data.worker import Worker
@@ -240,7 +240,7 @@ class Hooks(Objective):
         if not (named := self._model.named):
             return batch
         return batch.replace(
-            **{name: named.unpack(one) for name, one in batch.tensors().items() if name.endswith("obs")}
+            **{name: named.unpack(one) for name, one in batch.tensors().items() if name in OBSERVATIONS}
         )
 
     def _augmented(self, result: Any, given: Tensor, which: str = "") -> Tensor:

@@ -11,12 +11,13 @@ from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.solver import MPISolver
 from ppg_mpi.training.adam import Adam
+from ppg_mpi.training.captured_update import CapturedUpdate
 from ppg_mpi.training.fused_update import FusedUpdate
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.metrics import LoggedSums
 from ppg_mpi.training.objectives import Objective
 from ppg_mpi.training.optimizers import OptimizerState, make_optimizer
-from ppg_mpi.training.soap import Soap
+from ppg_mpi.training.own_optimizer import OwnOptimizer
 from ppg_mpi.training.update import AutogradUpdate, Update
 
 
@@ -44,7 +45,7 @@ class Learner:
         self.model = model
         self.needs = frozenset().union(*(objective.needs for objective in objectives))
         self.whole_trajectories = any(objective.whole_trajectories for objective in objectives)
-        self.is_built_in = isinstance(optimizer, tuple)
+        self.is_built_in = isinstance(optimizer, tuple)  # Only an extension's Phase brings an optimiser.
         # The extension, if this learner's updates call it.
         self.hooks = hooks if hooks and (hooks.changes_updates or not self.is_built_in) else None
         with runtime.world.sharing_errors():
@@ -66,12 +67,20 @@ class Learner:
         )
         self.optimizer_state = OptimizerState(optimizer)
         self.sums = LoggedSums(runtime.world)
+        self.logged_names: list[str] = []  # Of the sums that a captured update returns as one tensor.
 
     def make_update(self, choice: Choice | None) -> Update:
         """For one run of its phase. `choice` comes from `runtime.kernels`, and is None for a user's loss."""
-        if isinstance(adam := self.solver.optimizer, Adam):
-            adam.steps_in_c = self.runtime.kernels.encoder.fused
-        return FusedUpdate(self) if choice and choice.fused else AutogradUpdate(self)
+        kernels = self.runtime.kernels
+        optimizer = self.solver.optimizer
+        is_captured = choice is not None and kernels.captured_updates
+        if isinstance(optimizer, Adam):
+            optimizer.steps_in_c = kernels.adam.fused
+        if isinstance(optimizer, OwnOptimizer):
+            optimizer.capture(self.runtime.learning_graphs if is_captured else None, f"the {self.name} step")
+        if choice and choice.fused:
+            return FusedUpdate(self)
+        return CapturedUpdate(self) if is_captured else AutogradUpdate(self)
 
     def scale_lr(self, factor: float) -> None:
         for group, rate in zip(self.solver.optimizer.param_groups, self._first_rates, strict=True):
@@ -83,5 +92,5 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.solver.iter = state["updates"]
         self.optimizer_state.load(state)
-        if isinstance(soap := self.solver.optimizer, Soap):
-            soap.updates = state["updates"]  # No weight has counted an update that had no real step.
+        if isinstance(own := self.solver.optimizer, OwnOptimizer):
+            own.updates = state["updates"]

@@ -214,9 +214,11 @@ class TrainingLoop(Assembly):
 
     # A job calls it at every iteration. Threads that woke to copy would then spin on other ranks' cores.
     @torch_threads(1)
-    def state_dict(self) -> dict[str, Any]:
-        """What all ranks share, and this rank's workers. The next iteration leaves this snapshot alone, but
-        later ones overwrite its rollouts.
+    def state_dict(self, *, borrowed: bool = False) -> dict[str, Any]:
+        """A snapshot that further training leaves alone: what all ranks share, and this rank's workers.
+
+        A `borrowed` one copies no rollouts. It must be written at once or, if it was taken between
+        iterations, before the end of the next.
         """
         shared = {
             "iteration": self.iteration,
@@ -232,7 +234,7 @@ class TrainingLoop(Assembly):
         workers = {
             worker.index: worker.state_dict()
             | {
-                "rollouts": self.ring.state_dict(worker.index),
+                "rollouts": self.ring.state_dict(worker.index, copy=not borrowed),
                 "metrics": {name: one.sums.state_dict(worker.index) for name, one in self._learners.items()},
                 "extension": self._hooks and self._hooks.save_attributes(worker.index),
             }

@@ -251,8 +251,8 @@ def logits_giving(log_prob: Tensor, action: Tensor, size: int) -> Tensor:
     """Logits under which `action` has `log_prob`. The fused V-trace takes logits, and reads only that from
     them.
 
-    Rollouts keep no logits. With these made up, the kernel still takes half of plain torch's time, on one
-    core and the impala preset's micro-batch.
+    Rollouts usually keep no logits. With these made up, the kernel still takes half of plain torch's time,
+    on one core and the impala preset's micro-batch.
     """
     others = (-torch.expm1(log_prob) / max(size - 1, 1)).log()
     return others.unsqueeze(-1).repeat(1, 1, size).scatter_(-1, action.unsqueeze(-1), log_prob.unsqueeze(-1))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppg_mpi.machine.graphs import Graphs
 from ppg_mpi.parallel.flat_gradient import Gradients
 
 State = dict[str, dict[str, Any]]
@@ -26,6 +27,8 @@ class OwnOptimizer:
         # CUDA's fused Adam reads only float32.
         self._rate = first.new_full((), lr, dtype=torch.float64 if first.is_cpu else torch.float32)
         self._rate_in_tensor = lr
+        self.updates = 0  # The host counts too, since it decides when SOAP refreshes its bases.
+        self.capture(None, "")
 
     def rate(self) -> Tensor:
         """The learning rate, always in the same tensor on the weights' device."""
@@ -37,9 +40,31 @@ class OwnOptimizer:
     def step(self) -> None:
         self.step_with_gradients({w: w.grad for w in self._weights.values() if w.grad is not None})
 
+    def capture(self, graphs: Graphs | None, name: str) -> None:
+        """Make later steps as a graph of that name; or with None, eagerly."""
+        self._graphs = graphs
+        self._name = name
+
+    @torch.no_grad()
     def step_with_gradients(self, gradients: Gradients, is_moderate: bool = False) -> None:
         """In place of `.grad`. `is_moderate` promises that no gradient is near overflow."""
+        self.rate()  # A graph reads that tensor, but would not fill it.
+        if gradients and self._graphs and self._is_routine(gradients):
+            states = [tensor for weight in gradients for tensor in self.state[weight].values()]
+            changed = [*gradients, *gradients.values(), *states]
+            self._graphs.call(
+                self._name, lambda: self._step(gradients, is_moderate=False) or (), changes=changed
+            )
+        elif gradients:
+            self._step(gradients, is_moderate)
+        self.updates += 1
+
+    def _step(self, gradients: Gradients, is_moderate: bool) -> Any:
         raise NotImplementedError
+
+    def _is_routine(self, gradients: Gradients) -> bool:
+        """Whether this step runs the same operators on the same tensors as any other routine one."""
+        return all(weight in self.state for weight in gradients)
 
     def state_dict(self) -> State:
         """The live state. It goes by the weights' names, which outlast a change in their order."""

@@ -11,7 +11,7 @@ from ppg_mpi.config import Config
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.preemption import LENGTH_COLUMN
-from ppg_mpi.data.randomness import Purpose, stream
+from ppg_mpi.data.randomness import Purpose, seed_globals, stream
 from ppg_mpi.data.ring import Ring
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.errors import InputError
@@ -107,10 +107,12 @@ class PolicyPhase(BasePhase):
                 self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
             rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]
             if self._config.change_coef:
-                in_c = self._runtime.kernels.encoder.fused
+                in_c = self._runtime.kernels.change_targets.fused
                 batches = [one.replace(change=change_targets(one, self._config, in_c)) for one in batches]
             if self._adaptive:
-                batches = [batch.replace(old_policy=self._first_policy(batch)) for batch in batches]
+                batches = [
+                    batch.replace(old_policy=self._first_policy(batch, iteration)) for batch in batches
+                ]
                 lr_factor = self._adaptive.rate / self._config.lr
             for learner in self.learners:
                 learner.scale_lr(lr_factor)
@@ -126,12 +128,14 @@ class PolicyPhase(BasePhase):
             self.obs_statistics.update(batches, iteration)
             if self.ewma:
                 self.ewma.copy_buffers()
-        yield from ()
+        yield from ()  # It is a generator like any phase, but has no place at which the run may be saved.
 
-    def _first_policy(self, batch: Batch) -> Tensor:
-        """The policy's output before this iteration's updates. A stale rollout was played by an older one."""
+    def _first_policy(self, batch: Batch, iteration: int) -> Tensor:
+        """The policy's output before this iteration's updates. An older one collected a stale rollout."""
         if not self._config.staleness:
             return batch.policy
+        if self._runtime.has_users_model:
+            seed_globals(self._seed, Purpose.OLD_POLICY, batch.worker, iteration)
         return self._inference(batch, POLICY).policy
 
     def _adapt(self, learner: Learner, update: Update, adaptive: AdaptiveRate, first_update: int) -> None:

@@ -34,17 +34,15 @@ class Soap(OwnOptimizer):
 
     def __init__(self, weights: dict[str, Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
         super().__init__(weights, lr, betas, eps)
-        self.updates = 0  # The host counts too, since it decides when the bases are refreshed.
         self._no_steps = next(iter(weights.values())).new_zeros((), dtype=torch.int64)
 
-    @torch.no_grad()
-    def step_with_gradients(self, gradients: Gradients, is_moderate: bool = False) -> None:
+    def _step(self, gradients: Gradients, is_moderate: bool) -> None:
         # Every rank must get the same bits from a step, even one that has more cores than the others.
         with torch_threads(1):
-            grads = [self._take_in(weight, grad) for weight, grad in gradients.items()]
-            if grads:
-                self._step(list(gradients), grads)
-        self.updates += 1
+            self._move(list(gradients), [self._take_in(weight, grad) for weight, grad in gradients.items()])
+
+    def _is_routine(self, gradients: Gradients) -> bool:
+        return self.updates % REFRESH_UPDATES != 0 and super()._is_routine(gradients)
 
     def step_cost(self, weight: Tensor) -> float:
         """Roughly, in multiplications, for sharing the weights among ranks. Torch's calls count too."""
@@ -66,7 +64,7 @@ class Soap(OwnOptimizer):
                     _refresh_basis(state, side)
         return grad
 
-    def _step(self, weights: list[Tensor], grads: list[Tensor]) -> None:
+    def _move(self, weights: list[Tensor], grads: list[Tensor]) -> None:
         beta1, beta2 = self._betas
         states = [self.state[weight] for weight in weights]
         steps, means, squares = ([state[key] for state in states] for key in ("step", "mean", "square"))
@@ -102,6 +100,7 @@ class Soap(OwnOptimizer):
         return [[table[weight] for weight in weights] for table in tables]
 
     def state_dict(self) -> State:
+        """It holds the live tensors, which OptimizerState copies. `updates` is saved by the Learner."""
         return {name: own | {"step": int(own["step"])} for name, own in super().state_dict().items()}
 
     def load_state_dict(self, state: State) -> None:
@@ -109,7 +108,6 @@ class Soap(OwnOptimizer):
         for name, own in state.items():
             weight = self._weights[name]
             self.state[weight] = {key: torch.as_tensor(item).to(weight.device) for key, item in own.items()}
-        self.updates = max((own["step"] for own in state.values()), default=0)
 
 
 def _rotated(grad: Tensor, state: dict[str, Any]) -> tuple[Tensor, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -90,15 +90,17 @@ class Update(ABC):
         self._last = []
         # Users' code may fail on one rank only. Sharing its errors costs each update a round of messages.
         with self._runtime.world.sharing_errors() if hooks else nullcontext():
-            for minibatch in minibatches:
-                if not minibatch.real_steps:
-                    continue
-                result = self.backward(minibatch, log)
-                self._last.append((minibatch.batch.worker, minibatch.real_steps, result))
-                # One part per worker, so that the sum does not depend on which rank holds it.
-                solver.accumulate(minibatch.real_steps, kept=result.gradients)
+            for worker, real_steps, result in self._parts(minibatches, log):
+                self._last.append((worker, real_steps, result))
+                solver.accumulate(real_steps, kept=result.gradients)
                 if hooks:  # A user's loss may reach weights that another learner trains.
                     hooks.with_model.zero_grad()
+
+    def _parts(self, minibatches: Iterable[Minibatch], log: bool) -> Iterator[tuple[int, int, Backward]]:
+        """One for each worker, so that their sum does not depend on which rank holds which."""
+        for minibatch in minibatches:
+            if minibatch.real_steps:
+                yield minibatch.batch.worker, minibatch.real_steps, self.backward(minibatch, log)
 
     def _optimize(self) -> None:
         learner = self._learner
@@ -130,7 +132,10 @@ class AutogradUpdate(Update):
         batch = minibatch.gather()
         if learner.hooks or self._runtime.has_users_model:
             seed_globals(learner.seed, Purpose.LOSS, learner.name, batch.worker, learner.solver.iter)
-        sequences, length = minibatch.steps.shape
+        return self._backward(batch, log)
+
+    def _backward(self, batch: Batch, log: bool) -> Backward:
+        sequences, length = batch.action.shape[:2]
         losses = []
         totals: Totals = {}
         for rows in self._runtime.micro_batches(sequences, length):

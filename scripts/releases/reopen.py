@@ -127,7 +127,7 @@ def main() -> int:
                 print(f"FAILED {stored}: {why}", file=sys.stderr, flush=True)
         results[result] += 1
     print(", ".join(f"{count} {result}" for result, count in sorted(results.items())) or "No run matches.")
-    return int("FAILED" in results)
+    return int("FAILED" in results or not results)
 
 
 if __name__ == "__main__":

@@ -37,12 +37,25 @@ def test_the_next_iteration_leaves_a_snapshot_alone(settings):
     compared = 0
     with Trainer(Config(**settings | {"interacts_total": 1000})) as trainer:
         for _ in range(8):
-            snapshot = tensors(trainer.state_dict())
+            snapshot = tensors(trainer.state_dict(borrowed=True))
             before = copy.deepcopy(snapshot)
             trainer.step()
             torch.testing.assert_close(snapshot, before, rtol=0, atol=0)
             compared += len(snapshot)
     assert compared
+
+
+def test_a_snapshot_that_is_not_borrowed_lasts():
+    settings = CARTPOLE | {"staleness": 1}
+    with Trainer(Config(**settings)) as trainer:
+        trainer.step()
+        snapshot = trainer.state_dict()
+        for _ in range(3):
+            trainer.step()
+        trainer.load_state_dict(snapshot)
+        while not trainer.finished:
+            trainer.step()
+    assert fingerprint(trainer.model) == fingerprint(trained(settings).model)
 
 
 def test_a_run_that_outgrows_its_planned_length_keeps_every_rollout():
@@ -64,7 +77,7 @@ def test_old_observations_may_lie_apart_from_the_ring_as_they_do_beside_a_small_
             first.step()
         first.save(tmp_path / "run")
         assert (
-            len(first.ring._fields["obs"]) == first.config.staleness + 1 < len(first.ring._fields["kept_obs"])
+            len(first.ring._fields["obs"]) == first.config.staleness + 1 < len(first.ring._fields["host_obs"])
         )
     with Trainer(Config(**settings)) as second:
         second.resume(tmp_path / "run")

@@ -50,7 +50,9 @@ def test_it_is_chosen_once_and_again_only_when_the_model_is_changed(monkeypatch)
     fused_passes = []
     choose = runtime_module.choose_kernels
     backward = FusedUpdate.backward
-    monkeypatch.setattr(runtime_module, "choose_kernels", lambda *args: choices.append(0) or choose(*args))
+    monkeypatch.setattr(
+        runtime_module, "choose_kernels", lambda *args, **more: choices.append(0) or choose(*args, **more)
+    )
     monkeypatch.setattr(FusedUpdate, "backward", lambda *args: fused_passes.append(0) or backward(*args))
 
     def two_steps(trainer):
@@ -108,3 +110,27 @@ def test_a_kernel_that_was_asked_for_is_not_given_up_in_silence():
     EITHER[0](model)
     with pytest.raises(InputError, match="kernel=fused cannot be used: there are hooks on a layer"):
         runtime.follow_model()
+
+
+def test_vtrace_without_a_kernel_does_not_excuse_a_model_without_one():
+    config = Config(kernel="fused", objective="vtrace", recurrent="gru")
+    make_runtime(config, make_model(config, vectors(3)), vectors(3))
+    with pytest.raises(InputError, match="does not support recurrent"):
+        make_runtime(config, make_model(config, vectors(3), "box"), vectors(3))
+
+
+def test_a_recurrent_core_leaves_its_kernel_for_a_hook_or_autocast():
+    config = Config(recurrent="gru", recurrent_size=4, arch="shared")
+    model = make_model(config, vectors(3))
+    runtime = make_runtime(config, model, vectors(3))
+    features = torch.randn(2, 5, 64)
+    expected, _ = model.policy_core(features, torch.zeros(2, 4), None)
+    with torch.autocast("cpu"):
+        found, _ = model.policy_core(features, torch.zeros(2, 4), None)
+    torch.testing.assert_close(found.float(), expected, atol=0.03, rtol=0)
+
+    calls = []
+    model.policy_core.cell.register_forward_hook(lambda *_: calls.append(0))
+    runtime.follow_model()
+    model.policy_core(features, torch.zeros(2, 4), None)
+    assert len(calls) == 5

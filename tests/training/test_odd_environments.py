@@ -107,6 +107,16 @@ def test_an_extensions_loss_gets_only_real_steps():
     assert played == sum(batch.steps for batch in trainer.extension.pieces["policy"]) == 5 * 48
 
 
+def test_under_vtrace_an_extensions_loss_keeps_next_obs_beside_reset_steps():
+    settings = SCHEDULE | {"objective": "vtrace", "workers": 1, "interacts_total": 32}
+    seen = trained(settings, vec_env_fn=lambda n, _: Steady(n, NEXT), extension=Witness).extension
+    (rollout,) = seen.rollouts
+    found = torch.cat([torch.cat([one.obs, one.next_obs], 2)[:, 0] for one in seen.pieces["policy"]])
+    assert sorted(found.tolist()) == sorted(
+        torch.cat([rollout.obs, rollout.next_obs], 2)[rollout.real].tolist()
+    )
+
+
 def test_a_lost_life_ends_no_episode_in_the_logs():
     episodes = Episodes(1)
     yes = np.ones((3, 1), bool)

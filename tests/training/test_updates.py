@@ -11,16 +11,20 @@ from hypothesis import strategies as st
 from ppg_mpi import Config, ImpalaEncoder
 from ppg_mpi.data.batch import Minibatch
 from ppg_mpi.kernels import library
+from ppg_mpi.machine import graphs
 from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import EVERYTHING, LAST_MAP
 from ppg_mpi.training import objectives
+from ppg_mpi.training.captured_update import CapturedUpdate
 from ppg_mpi.training.fused_update import FusedUpdate
 from ppg_mpi.training.update import AutogradUpdate, Update
+from tests.machine.imitated_graphs import Imitation
 from tests.training import made_up
 
 # Each with its `kernel` setting and its instruction set.
 IMPLEMENTATIONS = [
     (AutogradUpdate, "torch", ""),
+    (CapturedUpdate, "torch", ""),
     *[(AutogradUpdate, "fused", isa) for isa in library.instruction_sets()[-1:]],
     *[(FusedUpdate, "fused", isa) for isa in library.instruction_sets()],
 ]
@@ -169,9 +173,11 @@ def test_the_gradient_and_the_logged_terms_are_those_of_the_formulas(
     # The change is measured against the variance within a pass, and the passes would hold other steps.
     in_passes = config.change_coef and config.micro_batch == 5
     share_real = 1 if in_passes else share_real
+    is_captured = implementation is CapturedUpdate
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PPG_MPI_ISA", isa)
+        patch.setattr(graphs, "recorder_for", lambda device: Imitation() if is_captured else None)
         model = made_up.make_model(config, spec, kind, size)
         ewma = made_up.perturbed(frozen_copy(model)) if "ewma" in losses else None
         minibatches = []
@@ -188,10 +194,14 @@ def test_the_gradient_and_the_logged_terms_are_those_of_the_formulas(
     wide = in_float64(model)
     wide_ewma = ewma and in_float64(ewma)
     expected = {}
-    for batch, steps, count in minibatches:
-        real = steps[batch.real.flatten()[steps[:, 0]]]
-        for some in real.split(5 if in_passes else count) if count else ():
-            loss, terms = expected_terms(config, wide, wide_ewma, losses, batch.take(some))
+    parts = [minibatch.gather() for minibatch in minibatches]
+    if is_captured:  # It takes the workers as one batch.
+        both = {name: torch.cat([getattr(part, name) for part in parts]) for name in parts[0].tensors()}
+        parts = [parts[0].replace(**both)]
+    for part in parts:
+        real = part.real.flatten().nonzero()[:, 0]
+        for some in real.split(5 if in_passes else len(real)) if len(real) else ():
+            loss, terms = expected_terms(config, wide, wide_ewma, losses, part.rows(some))
             (loss * len(some) / total).backward()
             for name, term in terms.items():
                 expected[name] = expected.get(name, 0) + term.item() * len(some) / total
@@ -207,9 +217,8 @@ def test_the_gradient_and_the_logged_terms_are_those_of_the_formulas(
 
 
 def test_no_implementation_is_left_out():
-    assert {kind for kind, _, _ in IMPLEMENTATIONS} == set(
-        Update.__subclasses__()
-    ) or library.why_unavailable()
+    known = {*Update.__subclasses__(), *AutogradUpdate.__subclasses__(), *FusedUpdate.__subclasses__()}
+    assert {kind for kind, _, _ in IMPLEMENTATIONS} == known or library.why_unavailable()
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ class MachineSettings(Group):
     )
     kernel: str = setting(
         "auto",
-        "native code or plain torch, for the encoder and V-trace",
+        "native code or plain torch, for the model, its updates and V-trace; fused insists on a kernel",
         choices=("auto", "fused", "torch"),
         bookkeeping=True,
     )

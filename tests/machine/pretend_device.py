@@ -1,0 +1,99 @@
+"""A device that is not the CPU, for tests on machines without a GPU.
+
+Its tensors call themselves "meta", and hold real numbers. As on a GPU, an operator refuses a mixture of them
+and the host's tensors, and NumPy cannot read them.
+"""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ppg_mpi.machine import memory
+from ppg_mpi.training import assembly
+
+DEVICE = torch.device("meta")
+CPU = torch.device("cpu")
+# CUDA lets these take the host's tensors too: a copy's source, and indices.
+MAY_MIX = {"copy_", "index", "index_put_", "index_put", "_index_put_impl_"}
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, numbers):
+        layout = {"strides": numbers.stride(), "storage_offset": numbers.storage_offset()}
+        tensor = cls._make_wrapper_subclass(cls, numbers.shape, dtype=numbers.dtype, device=DEVICE, **layout)
+        tensor.numbers = numbers
+        return tensor
+
+    def __repr__(self):
+        return f"OnDevice({self.numbers})"
+
+    def tolist(self):
+        return self.numbers.tolist()
+
+    def __deepcopy__(self, memo):
+        copy = self.detach().clone()
+        is_weight = getattr(self, "_is_param", False)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_weight else copy
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        return _run(operator, args, kwargs or {})
+
+
+def _run(operator, args, kwargs):
+    name = operator.overloadpacket.__name__
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    uses_device = any(isinstance(tensor, OnDevice) for tensor in tensors)
+    target = kwargs.get("device")
+    if not uses_device and target != DEVICE:
+        return operator(*args, **kwargs)
+    on_host = [tensor for tensor in tensors if not isinstance(tensor, OnDevice) and tensor.ndim]
+    may_mix = name == "copy_" or (name in MAY_MIX and isinstance(args[0], OnDevice))
+    if uses_device and on_host and not may_mix:
+        raise RuntimeError(
+            f"{name} got a tensor of shape {tuple(on_host[0].shape)} that was left on the host."
+        )
+    plain_args, plain_kwargs = tree_map_only(OnDevice, lambda tensor: tensor.numbers, (args, kwargs))
+    result = operator(*plain_args, **plain_kwargs | ({"device": CPU} if target else {}))
+    if target == CPU or (name == "copy_" and not isinstance(args[0], OnDevice)):
+        return result
+    result = tree_map_only(torch.Tensor, OnDevice, result)
+    return return_and_correct_aliasing(operator, args, kwargs, result) if uses_device else result
+
+
+class _Operators(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return _run(operator, args, kwargs or {})
+
+
+class _Functions(TorchFunctionMode):
+    """For what makes a tensor from Python's numbers without passing the dispatcher."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function in (torch.tensor, torch.as_tensor) and str(kwargs.get("device")) == "meta":
+            return function(*args, **kwargs | {"device": None}).to(DEVICE)
+        if (
+            function is torch.Tensor.__setitem__
+            and isinstance(args[0], OnDevice)
+            and not torch.is_tensor(args[2])
+        ):
+            args = args[0], args[1], torch.tensor(args[2], dtype=args[0].dtype).to(DEVICE)
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def pretend_device():
+    """Within the block, a Trainer puts its model on that device."""
+    with pytest.MonkeyPatch.context() as patch, _Functions(), _Operators():
+        patch.setattr(assembly, "pick_device", lambda name, world: DEVICE)
+        patch.setitem(memory.SHARE_FOR_FRAMES, "meta", memory.SHARE_FOR_FRAMES["cuda"])
+        patch.setattr(memory, "_model_bytes", lambda *_: 0)  # Counting the weights uses the true meta device.
+        yield

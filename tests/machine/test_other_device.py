@@ -1,0 +1,64 @@
+"""Training on a device that is not the CPU leaves no tensor on the host, and gives the CPU's weights."""
+
+import pytest
+import torch
+
+from ppg_mpi import Config, Trainer, load_policy
+from ppg_mpi.machine.runtime import Runtime
+from tests.machine.pretend_device import OnDevice, pretend_device
+from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, STALE_EWMA
+from tests.training.test_no_waiting import RUNS
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")]
+
+# A large epsilon keeps Adam from magnifying rounding errors.
+STEADY = {"adam_eps": 1e-2, "kernel": "torch", "interacts_total": 10**6}
+MORE = {
+    "frames that are rendered again": PROCGEN | STALE_EWMA | {"aux_store": "replay", "aux_fraction": 0.5},
+    "named parts": CARTPOLE | {"env_name": "tests.envs.toys:robot", "env_kwargs": {"side": 8}, "chans": (4,)},
+    "adaptive rate": CARTPOLE | {"lr_schedule": "adaptive", "target_kl": 1, "env_name": "Pendulum-v1"},
+    "extension": CURIOUS,
+    "phase": CARTPOLE | {"extension": "tests.lessons:Copier", "env_kwargs": {"max_episode_steps": 5}},
+}
+
+
+@pytest.mark.parametrize("name", RUNS | MORE)
+def test_it_trains_resumes_and_agrees_with_the_cpu(name, tmp_path, monkeypatch):
+    config = Config(**(RUNS | MORE)[name] | STEADY)
+    monkeypatch.setattr(Runtime, "device_bytes", lambda runtime: 10**10)
+    with pretend_device():
+        with Trainer(config) as first:
+            first.step()
+            first.save(tmp_path / "run")
+        with Trainer(config) as second:
+            second.resume(tmp_path / "run")
+            second.step()
+            second.save()
+        assert isinstance(second.model.value_head.weight, OnDevice)
+        assert all(isinstance(field, OnDevice) for field in second.ring._fields.values())
+
+    monkeypatch.setattr(Runtime, "on_gpu", True)  # A rank's workers then go through the model together.
+    with Trainer(config) as plain:
+        plain.step(), plain.step()
+    found = load_policy(tmp_path / "run", trust=True).model.state_dict()
+    torch.testing.assert_close(found, plain.model.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_beside_a_small_device_old_observations_lie_on_the_host():
+    with pretend_device(), Trainer(Config(**MORE["phase"] | STEADY)) as trainer:
+        trainer.step(), trainer.step()
+        trainer.load_state_dict(trainer.state_dict())
+        trainer.step()
+        fields = trainer.ring._fields
+        assert {name for name, field in fields.items() if field.is_cpu} == {"host_obs", "final_obs"}
+        assert len(fields["obs"]) == 1
+
+
+def test_a_tensor_that_is_left_on_the_host_is_found(monkeypatch):
+    monkeypatch.setattr(Runtime, "tensor", lambda runtime, array: torch.as_tensor(array))
+    with (
+        pretend_device(),
+        Trainer(Config(**CARTPOLE)) as trainer,
+        pytest.raises(RuntimeError, match="on the host"),
+    ):
+        trainer.step()
