@@ -43,7 +43,7 @@ class Kernels:
     """A choice for each piece of work. Work that the run does not have is None."""
 
     encoder: Choice  # The IMPALA encoder; or an MLP, whose kernel is the whole model.
-    adam: Choice
+    optimizer: Choice  # Adam's or SOAP's step.
     change_targets: Choice
     acting: Choice  # The whole model, heads included, in any pass without a gradient.
     policy_update: Choice  # A fused update is training/fused_update.py, and the other is autograd.
@@ -151,7 +151,7 @@ def choose_kernels(
     return Kernels(
         encoder=Choice(against_encoder),
         # These two follow the encoder, so that a run on torch rounds as torch does.
-        adam=Choice(against_encoder),
+        optimizer=Choice(against_encoder),
         change_targets=Choice(against_encoder),
         acting=Choice(against_acting),
         policy_update=Choice(against_policy_update),

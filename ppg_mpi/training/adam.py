@@ -20,6 +20,9 @@ class Adam(OwnOptimizer):
         self.shares_its_step = sum(map(Tensor.numel, weights.values())) >= adam_step.FEWEST_SHARED
         self._ones = [next(iter(weights.values())).new_ones(())] * len(weights)
 
+    def use_kernel(self, fused: bool) -> None:
+        self.steps_in_c = fused
+
     def _step(self, gradients: Gradients, is_moderate: bool) -> None:
         weights, grads = list(gradients), list(gradients.values())
         states = list(map(self._state_of, weights))

@@ -47,7 +47,7 @@ class CapturedUpdate(AutogradUpdate):
         loss, sums, *gradients = graphs.call(
             name, function, list(tensors.values()), [*self._reads, *self._weights]
         )
-        by_weight = {
+        by_weight: dict[Tensor, Tensor] = {
             weight: one for weight, one in zip(self._weights, gradients, strict=True) if one is not None
         }
         totals = dict(zip(learner.logged_names, sums.clone(), strict=True))

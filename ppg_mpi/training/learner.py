@@ -10,7 +10,6 @@ from ppg_mpi.machine.kernels import Choice
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.solver import MPISolver
-from ppg_mpi.training.adam import Adam
 from ppg_mpi.training.captured_update import CapturedUpdate
 from ppg_mpi.training.fused_update import FusedUpdate
 from ppg_mpi.training.hooks import Hooks
@@ -74,9 +73,8 @@ class Learner:
         kernels = self.runtime.kernels
         optimizer = self.solver.optimizer
         is_captured = choice is not None and kernels.captured_updates
-        if isinstance(optimizer, Adam):
-            optimizer.steps_in_c = kernels.adam.fused
         if isinstance(optimizer, OwnOptimizer):
+            optimizer.use_kernel(kernels.optimizer.fused)
             optimizer.capture(self.runtime.learning_graphs if is_captured else None, f"the {self.name} step")
         if choice and choice.fused:
             return FusedUpdate(self)

@@ -40,6 +40,10 @@ class OwnOptimizer:
     def step(self) -> None:
         self.step_with_gradients({w: w.grad for w in self._weights.values() if w.grad is not None})
 
+    def use_kernel(self, fused: bool) -> None:
+        """Make later steps in C, or in torch."""
+        raise NotImplementedError
+
     def capture(self, graphs: Graphs | None, name: str) -> None:
         """Make later steps as a graph of that name; or with None, eagerly."""
         self._graphs = graphs

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppg_mpi.kernels.soap import SoapCalls, can_step
 from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.training.own_optimizer import OwnOptimizer, State
@@ -35,11 +36,39 @@ class Soap(OwnOptimizer):
     def __init__(self, weights: dict[str, Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
         super().__init__(weights, lr, betas, eps)
         self._no_steps = next(iter(weights.values())).new_zeros((), dtype=torch.int64)
+        self._calls: SoapCalls | None = None
+
+    def use_kernel(self, fused: bool) -> None:
+        if not fused:
+            self._calls = None
+        elif self._calls is None:
+            self._calls = SoapCalls(max(map(Tensor.numel, self._weights.values())))
 
     def _step(self, gradients: Gradients, is_moderate: bool) -> None:
         # Every rank must get the same bits from a step, even one that has more cores than the others.
         with torch_threads(1):
-            self._move(list(gradients), [self._take_in(weight, grad) for weight, grad in gradients.items()])
+            if self._calls:
+                gradients = self._step_in_c(self._calls, gradients)
+            if gradients:
+                grads = [self._take_in(weight, grad) for weight, grad in gradients.items()]
+                self._move(list(gradients), grads)
+
+    def _step_in_c(self, calls: SoapCalls, gradients: Gradients) -> Gradients:
+        """Returns the gradients that are left to torch, such as those of an extension's float64 weights."""
+        limits = COVARIANCE_DECAY, WARM_UP_UPDATES, LARGEST_STEP, LARGEST_GRADIENT
+        calls.set([self.param_groups[0]["lr"], *self._betas, self._eps, *limits])
+        left = {}
+        for weight, grad in gradients.items():
+            if not can_step(weight):
+                left[weight] = grad
+                continue
+            grad = grad.contiguous()
+            state = self._state_of(weight)
+            if weight.ndim > 1:
+                calls.update_covariances(weight, grad, state)
+                self._refresh_if_due(state)
+            calls.move(weight, grad, state)
+        return left
 
     def _is_routine(self, gradients: Gradients) -> bool:
         return self.updates % REFRESH_UPDATES != 0 and super()._is_routine(gradients)
@@ -54,15 +83,24 @@ class Soap(OwnOptimizer):
         """Add the gradient to its weight's covariances, and return it as a matrix."""
         # Not in place: a product's rounding can depend on where in memory its input starts.
         grad = grad.reshape(_matrix_shape(weight)).clamp(-LARGEST_GRADIENT, LARGEST_GRADIENT)
-        if (state := self.state.get(weight)) is None:
-            state = self.state[weight] = _begin(grad, _rotated_sides(weight))
+        state = self._state_of(weight)
         for side in (0, 1):
             if (covariance := state.get(f"covariance{side}")) is not None:
                 factors = (grad.T, grad) if side else (grad, grad.T)
                 covariance.addmm_(*factors, beta=COVARIANCE_DECAY, alpha=1 - COVARIANCE_DECAY)
-                if self.updates % REFRESH_UPDATES == 0 or f"basis{side}" not in state:
-                    _refresh_basis(state, side)
+        self._refresh_if_due(state)
         return grad
+
+    def _state_of(self, weight: Tensor) -> dict[str, Any]:
+        if (state := self.state.get(weight)) is None:
+            state = self.state[weight] = _first_state(weight)
+        return state
+
+    def _refresh_if_due(self, state: dict[str, Any]) -> None:
+        is_due = self.updates % REFRESH_UPDATES == 0
+        for side in (0, 1):
+            if f"covariance{side}" in state and (is_due or f"basis{side}" not in state):
+                _refresh_basis(state, side)
 
     def _move(self, weights: list[Tensor], grads: list[Tensor]) -> None:
         beta1, beta2 = self._betas
@@ -107,7 +145,14 @@ class Soap(OwnOptimizer):
         self.state = {}
         for name, own in state.items():
             weight = self._weights[name]
-            self.state[weight] = {key: torch.as_tensor(item).to(weight.device) for key, item in own.items()}
+            # Into fresh tensors, since the kernel trusts their shapes and layouts.
+            fresh = self._state_of(weight)
+            fresh |= {f"basis{side}": fresh[f"covariance{side}"].clone() for side in _rotated_sides(weight)}
+            for key, tensor in fresh.items():
+                saved = torch.as_tensor(own[key])
+                if saved.shape != tensor.shape:
+                    raise ValueError(f"{key} of {name} has the shape {tuple(saved.shape)}")
+                tensor.copy_(saved)
 
 
 def _rotated(grad: Tensor, state: dict[str, Any]) -> tuple[Tensor, ...]:
@@ -139,13 +184,15 @@ def _rotated_sides(weight: Tensor) -> dict[int, int]:
     return {side: size for side, size in enumerate(sizes) if 1 < size <= LONGEST_SIDE}
 
 
-def _begin(grad: Tensor, sides: dict[int, int]) -> dict[str, Any]:
+def _first_state(weight: Tensor) -> dict[str, Any]:
+    """It has no bases yet."""
     state = {
-        "step": grad.new_zeros((), dtype=torch.int64),
-        "mean": torch.zeros_like(grad),
-        "square": torch.zeros_like(grad),
+        "step": weight.new_zeros((), dtype=torch.int64),
+        "mean": weight.new_zeros(_matrix_shape(weight)),
+        "square": weight.new_zeros(_matrix_shape(weight)),
     }
-    return state | {f"covariance{side}": grad.new_zeros(size, size) for side, size in sides.items()}
+    sides = _rotated_sides(weight)
+    return state | {f"covariance{side}": weight.new_zeros(size, size) for side, size in sides.items()}
 
 
 def _refresh_basis(state: dict[str, Any], side: int) -> None:
@@ -154,7 +201,7 @@ def _refresh_basis(state: dict[str, Any], side: int) -> None:
     if basis is None:
         # One gradient's covariance is of low rank, on which float32's solver can fail to converge.
         eigenvectors = torch.linalg.eigh(covariance.double()).eigenvectors
-        state[f"basis{side}"] = eigenvectors.flip(1).to(covariance.dtype)
+        state[f"basis{side}"] = eigenvectors.flip(1).to(covariance.dtype).contiguous()
         return
     product = covariance @ basis
     # QR needs the largest eigenvalues first, and the second moments must follow their vectors.

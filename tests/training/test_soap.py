@@ -3,6 +3,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from ppg_mpi.kernels import library
 from ppg_mpi.training import soap
 from ppg_mpi.training.soap import Soap
 
@@ -65,9 +66,11 @@ def test_any_shape_and_a_zero_gradient_stay_finite(shape):
 )
 @example(shape=(5, 9), phases=[(20, 3, 12)], betas=(0.9, 0.99))
 @example(shape=(5, 9), phases=[(3, 1, 10), (3, 1, 1), (-9, 1, 12)], betas=(0.9, 0.99))
-def test_any_finite_gradient_gives_a_bounded_step(shape, phases, betas):
+@pytest.mark.parametrize("fused", [False, True])
+def test_any_finite_gradient_gives_a_bounded_step(fused, shape, phases, betas):
     weight = torch.zeros(shape)
     optimizer = Soap({"weight": weight}, 1.0, betas, 1e-8)
+    optimizer.use_kernel(fused)
     for seed, (exponent, rank, steps) in enumerate(phases):
         grad = normal(shape[0], rank, seed=seed) @ normal(rank, weight[0].numel(), seed=seed + 9)
         weight.grad = (grad / grad.abs().max() * 3 * 10.0**exponent).float().view(shape)
@@ -83,3 +86,32 @@ def test_any_finite_gradient_gives_a_bounded_step(shape, phases, betas):
 def test_huge_gradients_still_lead_downhill(size):
     start = normal(4, 6, seed=0).float()
     assert descend(start, lambda weight, _: weight * size, 40).norm() < 0.5 * start.norm()
+
+
+@pytest.mark.parametrize("isa", library.instruction_sets())
+@pytest.mark.parametrize("shape", [(), (5,), (1, 70), (3, 600), (37, 21), (16, 8, 3, 3), (130, 131)], ids=str)
+def test_each_step_in_c_is_that_of_torch_in_float64(shape, isa, monkeypatch):
+    """Both begin each step from one state, since the bases of a low-rank covariance are arbitrary."""
+    monkeypatch.setenv("PPG_MPI_ISA", isa)
+    weight = normal(*shape, seed=0).float()
+    wide = weight.double()
+    fused = Soap({"weight": weight}, 0.1, (0.9, 0.99), 1e-2)
+    plain = Soap({"weight": wide}, 0.1, (0.9, 0.99), 1e-2)
+    fused.use_kernel(True)
+    monkeypatch.setattr(fused, "_move", None)  # The torch path must not run.
+    for step in range(soap.WARM_UP_UPDATES + 3):
+        plain.load_state_dict(fused.state_dict())
+        plain.updates = fused.updates
+        wide.copy_(weight)
+        grad = normal(*shape, seed=step + 1).float()
+        fused.step_with_gradients({weight: grad})
+        plain.step_with_gradients({wide: grad.double()})
+        ours = fused.state[weight]
+        theirs = plain.state[wide]
+        assert ours.keys() == theirs.keys()
+        compared = {"step", "mean", "covariance0", "covariance1"}
+        if step % soap.REFRESH_UPDATES:
+            compared.add("square")
+            torch.testing.assert_close(weight.double(), wide, atol=1e-5, rtol=0)
+        for key in compared & ours.keys():
+            torch.testing.assert_close(ours[key], theirs[key], atol=1e-5, rtol=1e-4, check_dtype=False)
