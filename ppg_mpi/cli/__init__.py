@@ -14,6 +14,7 @@ from ppg_mpi.config import DEFAULTS
 from ppg_mpi.errors import InputError, SharedError, did_you_mean, discard_output
 from ppg_mpi.parallel.launcher import is_first_process
 from ppg_mpi.parallel.world import World
+from ppg_mpi.runs.printing import printable_lines
 
 USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
 
@@ -106,4 +107,4 @@ def _train(flags: list[str]) -> None:
 
 def _print_once(text: str, to_stderr: bool = False) -> None:
     if is_first_process():
-        print(text, file=sys.stderr if to_stderr else sys.stdout, flush=True)
+        print(printable_lines(text), file=sys.stderr if to_stderr else sys.stdout, flush=True)

@@ -2,9 +2,11 @@
 
 import argparse
 import csv
+import hashlib
 import json
 import math
 import os
+import re
 import sys
 from contextlib import redirect_stdout, suppress
 from itertools import groupby
@@ -38,11 +40,13 @@ from ppg_mpi.plots.groups import (
 from ppg_mpi.plots.scores import compare
 from ppg_mpi.plots.table import aligned, intervals_as_text, number
 from ppg_mpi.plots.table import as_json as groups_as_json
+from ppg_mpi.runs.printing import print_note, print_result
 from ppg_mpi.runs.sources import SavedModel, Source, load_model, read_source
 from ppg_mpi.runs.weights import BEST_FILE, SNAPSHOTS
 from ppg_mpi.sweeps.sweep import OUTPUT
 
 MOST_EPISODES = 10**6
+OTHER_TASKS = "other_tasks"  # in a run folder: results on tasks that it did not train on
 CSV_COLUMNS = ["levels", "level", "seed", "return", "length", "finished"]
 
 
@@ -63,8 +67,8 @@ def main(argv: list[str]) -> int:
             tasks = [task_to_play(saved.source, flags.task, flags.trust) for saved in models]
             if flags.video_levels == "unseen" and not tasks[0][0].has_unseen_levels:
                 raise InputError("This run has no unseen levels to film. Leave out --video_levels.")
-            flags.csv = flags.csv or models[0].source.folder / "eval_episodes.csv"
             if world.rank == 0 and alone:
+                flags.csv = flags.csv or _results_folder(models[0].source, *tasks[0]) / "eval_episodes.csv"
                 _check_outputs(flags)
         with redirect_stdout(sys.stderr):  # Simulators print as they start, which would spoil the JSON.
             results = [_play(saved, *task, flags, world) for saved, task in zip(models, tasks, strict=True)]
@@ -142,6 +146,19 @@ def _play(
     return Result(saved, player, flags.seed, played, scores, changes)
 
 
+def _results_folder(source: Source, task: Task, changes: list[str]) -> Path:
+    """Each other task has a folder of its own, so that its scores never pass for those of the run's task."""
+    if not changes:
+        return source.folder
+    identity = task.identity()
+    facts = json.dumps([identity.maker, identity.by_contents()], sort_keys=True)
+    name = re.sub(r"[^\w-]+", "-", " ".join(task.procgen or [task.name]))[:100]
+    folder = source.folder / OTHER_TASKS / f"{name}-{hashlib.sha256(facts.encode()).hexdigest()[:8]}"
+    with suppress(OSError):  # Writing the file reports it.
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def _report_one(result: Result, flags: argparse.Namespace) -> None:
     try:
         _write_csv(
@@ -152,7 +169,7 @@ def _report_one(result: Result, flags: argparse.Namespace) -> None:
             flags.csv,
         )
     finally:  # a full disk must not cost the scores too
-        print(json.dumps(as_json(result), indent=2) if flags.json else as_text(result, flags.csv))
+        print_result(json.dumps(as_json(result), indent=2) if flags.json else as_text(result, flags.csv))
 
 
 def _report_many(results: list[Result], notes: list[str], flags: argparse.Namespace) -> None:
@@ -171,20 +188,33 @@ def _report_many(results: list[Result], notes: list[str], flags: argparse.Namesp
         )
     seeds, uncounted = ([], []) if flags.snapshots else _as_seeds(results)
     groups, notes = group_runs(seeds), notes + uncounted
+    others = dict.fromkeys(
+        (one.saved.source.folder, ", ".join(one.changes)) for one in results if one.changes
+    )
+    notes += [f"This is not the task that {folder} trained on: {changes}." for folder, changes in others]
     comparisons = compare(groups, 1)
     if flags.json:
         report = json.loads(groups_as_json(groups, [], "Eval/EpRewMean", 1, {"improvement": comparisons}))
-        print(json.dumps({"runs": list(map(as_json, results)), **report, "notes": notes}, indent=2))
+        print_result(json.dumps({"runs": list(map(as_json, results)), **report, "notes": notes}, indent=2))
     else:
-        print(aligned(rows), *([intervals_as_text(groups, 1, comparisons)] if groups else []), sep="\n\n")
+        intervals = [intervals_as_text(groups, 1, comparisons)] if groups else []
+        print_result("\n\n".join([aligned(rows), *intervals]))
     for note in notes:
-        print(note, file=sys.stderr)
-    for folder, own in groupby(results, lambda result: result.saved.source.folder) if flags.snapshots else ():
+        print_note(note)
+    if flags.snapshots:
+        _write_curves(results)
+
+
+def _write_curves(results: list[Result]) -> None:
+    def folder_of(result: Result) -> Path:
+        return _results_folder(result.saved.source, result.player.task, result.changes)
+
+    for folder, own in groupby(results, folder_of):
         curve = [[one.saved.source.steps, one.held_out.mean_return, one.held_out.margin] for one in own]
         _write_csv(
             [["Misc/InteractCount", "Eval/EpRewMean", "Eval/EpRewMargin"], *curve], folder / SNAPSHOT_SCORES
         )
-        print(f"Wrote {folder / SNAPSHOT_SCORES}", file=sys.stderr)
+        print_note(f"Wrote {folder / SNAPSHOT_SCORES}")
 
 
 def _as_seeds(results: list[Result]) -> tuple[list[Run], list[str]]:
@@ -213,7 +243,7 @@ def _as_seeds(results: list[Result]) -> tuple[list[Run], list[str]]:
             runs.append(
                 Run(
                     source.file,
-                    panel_of(source.run.task),
+                    _panel_of(result),
                     vars(config),
                     source.run.task,
                     *curve,
@@ -223,6 +253,15 @@ def _as_seeds(results: list[Result]) -> tuple[list[Run], list[str]]:
     return runs, notes + [
         f"Not counted as a seed: {run.log}, which is of a run that is counted." for run in repeats
     ]
+
+
+def _panel_of(result: Result) -> Panel:
+    """It names the task that was played, and the run's own if that is another."""
+    own = panel_of(result.saved.source.run.task)
+    if not result.changes:
+        return own
+    played = panel_of(result.player.task.identity())
+    return Panel(f"{own} with other options" if played == own else f"{played} after training on {own}", "")
 
 
 def _end_of(source: Source) -> Source:
@@ -294,7 +333,7 @@ def _check_outputs(flags: argparse.Namespace) -> None:
 
 
 def _progress(message: str) -> None:
-    print(f"{message} ...", file=sys.stderr, flush=True)
+    print_note(f"{message} ...")
 
 
 def _write_csv(rows: list[list[Any]], path: Path) -> None:

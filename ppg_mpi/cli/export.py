@@ -5,6 +5,7 @@ import os
 from ppg_mpi.cli.flags import TRUST_HELP, Parser, user_path
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.errors import InputError
+from ppg_mpi.runs.printing import print_result
 
 
 def main(argv: list[str]) -> int:
@@ -25,10 +26,6 @@ def main(argv: list[str]) -> int:
 
     saved = load_model(flags.run, flags.encoder and import_function("encoder", flags.encoder), flags.trust)
     lines = export(saved, flags.out)
-    print(
-        f"Weights: {saved.describe()}",
-        *lines,
-        f"Wrote {flags.out}, which gives the policy's actions.",
-        sep="\n",
-    )
+    ending = f"Wrote {flags.out}, which gives the policy's actions."
+    print_result("\n".join([f"Weights: {saved.describe()}", *lines, ending]))
     return 0

@@ -5,18 +5,19 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import Field, asdict, fields
+from dataclasses import Field, asdict, fields, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
-from ppg_mpi.config import DEFAULTS, SETTINGS
+from ppg_mpi.config import DEFAULTS, SETTINGS, read_settings
 from ppg_mpi.config.files import layered, read_config_file
 from ppg_mpi.config.groups import GROUPS
 from ppg_mpi.config.presets import DESCRIPTIONS, PRESETS
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.runs.folder import SavedRun, read_run
+from ppg_mpi.runs.trust import NAMING_CODE, require_trust
 
 TRUST_HELP = "let a run call code that you have not trained with on this machine"
 # What other trainers call our settings. The nearest spelling would be a wrong guess.
@@ -116,13 +117,40 @@ def read_flags(argv: Sequence[str], parser: Parser | None = None) -> dict[str, A
         else value
         for name, value in flags.items()
     }
+    tables = [{"env_kwargs": table} for table in flags.pop("env_kwargs", ())]
     from_file = {}
     if "config" in flags:
         path = Path(flags.pop("config")).expanduser()
+        if path.name != "config.json" and os.path.islink(path):
+            target = Path(os.path.realpath(path))
+            path = target if target.name == "config.json" else path
         run = read_run(path.parent) if path.name == "config.json" else None
         from_file = _settings_to_repeat(run, path, flags) if run else read_config_file(path)
-    tables = [{"env_kwargs": table} for table in flags.pop("env_kwargs", ())]
+        if run and not flags.get("trust"):
+            _require_trust_to_repeat(run, path.parent, flags, tables)
     return layered(from_file, flags, *tables)
+
+
+def _require_trust_to_repeat(
+    run: SavedRun, folder: Path, flags: dict[str, Any], tables: list[dict[str, Any]]
+) -> None:
+    """For all that the new run takes from the stored one, and not from the user's flags."""
+    needed = {*NAMING_CODE, *(name for name in run.task.arguments if name.startswith("env_kwargs."))}
+    needed -= flags.keys()
+    for table in tables:
+        options = read_settings(table)["env_kwargs"]
+        if options is None:
+            needed &= set(NAMING_CODE)
+        needed -= {f"env_kwargs.{name}" for name in options or ()}
+    # The files count as they are now, since a sender could have written any checksum into the run.
+    files = {place: sha for place, sha in run.task.with_files().files.items() if place in run.task.inputs}
+    require_trust(folder, replace(run, task=replace(run.task, files=files)), needed)
+    names = read_settings({name: flags[name] for name in ("env_name", "vec_env_fn") if name in flags})
+    if not any(names.values()):
+        # The settings make the environments here, even if run.json says that a function did.
+        is_named = run.config.vec_env_fn and "vec_env_fn" not in names
+        task = run.task if is_named else replace(run.task, maker=run.config.env_name, given_as="env_name")
+        require_trust(folder, replace(run, task=task), ["maker"])
 
 
 def _settings_to_repeat(run: SavedRun, path: Path, flags: dict[str, Any]) -> dict[str, Any]:

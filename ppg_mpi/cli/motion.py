@@ -17,6 +17,7 @@ from ppg_mpi.errors import InputError, install_hint
 from ppg_mpi.motion import biped
 from ppg_mpi.motion.motion import as_table
 from ppg_mpi.motion.retargeting.skeleton import AXES
+from ppg_mpi.runs.printing import print_result
 
 CHARACTER_HELP = "an MJCF file, or DeepMimic's character file (default: the built-in biped)"
 
@@ -67,7 +68,7 @@ def _play(parser: Parser, argv: list[str]) -> None:
     ):
         for frame in range(max(1, round(seconds * POLICY_HZ))):
             writer.add(camera.take(list(motion.at(np.array([frame / POLICY_HZ]))[0])))
-    print(
+    print_result(
         f"Wrote {flags.video}. The clip has {len(motion.poses):,} frames, and lasts {motion.duration:.2f} s."
     )
 
@@ -116,17 +117,19 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     )
     if is_robot:
         _write_new({flags.out: qpos.as_csv(done.poses, character)})
-        print("For env_kwargs:", json.dumps({"fps": Options.fps, "quaternion": "wxyz", "loop": flags.loop}))
+        options = {"fps": Options.fps, "quaternion": "wxyz", "loop": flags.loop}
+        print_result(f"For env_kwargs: {json.dumps(options)}")
     else:
         _write_new({flags.out: as_text(as_table(done.poses, done.frame_seconds, flags.loop))})
-    print(f"{len(done.poses):,} frames, with {done.up} up, at {done.scale:.4g} m per unit.")
+    print_result(f"{len(done.poses):,} frames, with {done.up} up, at {done.scale:.4g} m per unit.")
     if done.calibration_frames:
-        print(f"Calibration frames left out: {done.calibration_frames}.")
-    print("The map:", json.dumps({theirs: ours for ours, theirs in done.sources.items()}, ensure_ascii=False))
+        print_result(f"Calibration frames left out: {done.calibration_frames}.")
+    joint_map = {theirs: ours for ours, theirs in done.sources.items()}
+    print_result(f"The map: {json.dumps(joint_map, ensure_ascii=False)}")
     if done.held:
-        print(f"Not in the map, and so held straight: {', '.join(done.held)}.")
+        print_result(f"Not in the map, and so held straight: {', '.join(done.held)}.")
     frame, joint = np.unravel_index(done.errors.argmax(), done.errors.shape)
-    print(
+    print_result(
         f"The fit's error is {100 * done.errors.mean():.1f} cm on average, and at most "
         f"{100 * done.errors.max():.1f} cm ({list(done.sources)[joint]}, frame {frame})."
     )
@@ -154,4 +157,4 @@ def _write_new(contents: dict[Path, str]) -> None:
             path.write_text(content)
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}. Give another place.") from None
-        print(f"Wrote {path}.")
+        print_result(f"Wrote {path}.")

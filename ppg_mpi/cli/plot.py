@@ -4,9 +4,9 @@ import argparse
 import importlib.util
 import os
 import re
-import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from ppg_mpi.plots.groups import (
 )
 from ppg_mpi.plots.scores import aggregate, compare, reached
 from ppg_mpi.plots.table import as_json, as_text, intervals_as_text, reach_as_text
+from ppg_mpi.runs.printing import print_note, print_result
 from ppg_mpi.watch.hints import Evidence, find_hints
 
 FORMATS = (".png", ".pdf", ".svg")
@@ -48,22 +49,19 @@ def main(argv: list[str]) -> int:
     reach = [] if flags.reach is None else reached(groups, flags.reach, flags.smooth, flags.normalized)
     comparisons = compare(groups, flags.last) if flags.intervals else []
     if flags.json:
-        print(
-            as_json(
-                groups, aggregates, flags.column, flags.last, {"reach": reach, "improvement": comparisons}
-            ),
-            flush=True,
-        )
+        more: dict[str, list[Any]] = {"reach": reach, "improvement": comparisons}
+        print_result(as_json(groups, aggregates, flags.column, flags.last, more))
     else:
         tables = [as_text(groups, aggregates, flags.column, flags.last)]
         tables += [intervals_as_text(groups, flags.last, comparisons)] if flags.intervals else []
-        print(*tables, *([reach_as_text(reach, flags.reach)] if reach else []), sep="\n\n", flush=True)
+        tables += [reach_as_text(reach, flags.reach)] if reach else []
+        print_result("\n\n".join(tables))
     if flags.out:
         from ppg_mpi.plots.figure import Look, draw_games, draw_normalized, save
 
         look = Look(flags.column, flags.spread, flags.smooth, flags.x)
         save(draw_normalized(groups, aggregates, look) if aggregates else draw_games(groups, look), flags.out)
-        _note(f"Wrote {flags.out}")
+        print_note(f"Wrote {flags.out}")
     return 0
 
 
@@ -75,13 +73,13 @@ def _diagnose(flags: argparse.Namespace) -> int:
     if not len(run.log):
         raise InputError(f"{log.parent} has logged no iteration yet. Try again later.")
     hints = find_hints(run)
-    print("\n".join(f"hint: {hint}" for hint in hints) or "No hints.", flush=True)
+    print_result("\n".join(f"hint: {hint}" for hint in hints) or "No hints.")
     if flags.out:
         from ppg_mpi.plots.figure import save
         from ppg_mpi.watch.diagnostics import draw_diagnostics
 
         save(draw_diagnostics(run, hints), flags.out)
-        _note(f"Wrote {flags.out}")
+        print_note(f"Wrote {flags.out}")
     return 0
 
 
@@ -189,10 +187,10 @@ def _read_runs(flags: argparse.Namespace) -> list[Run]:
         raise InputError(f"No run has a {lack}.{hint if flags.column.startswith('Eval/') else ''}")
     for run in runs:
         if not len(run.steps):
-            _note(f"Left out {run.log.parent if run.settings else run.log}, which has no {lack}.")
+            print_note(f"Left out {run.log.parent if run.settings else run.log}, which has no {lack}.")
     runs, repeats = split_off_repeats([run for run in runs if len(run.steps)])
     for run in repeats:
-        _note(f"Left out {run.log.parent}, which repeats another run's settings and seed.")
+        print_note(f"Left out {run.log.parent}, which repeats another run's settings and seed.")
     return runs
 
 
@@ -244,10 +242,6 @@ def _note_doubts(groups: list[Group], flags: argparse.Namespace) -> None:
     if not flags.distribution_mode and any(
         run.task.mode and not (run.settings or mode_in_path(run.log)) for run in runs
     ):
-        _note("Logs with no config.json are taken as hard mode; --distribution_mode changes that.")
+        print_note("Logs with no config.json are taken as hard mode; --distribution_mode changes that.")
     if short := sum(1 < len(run.values) <= (flags.last or 0) for run in runs):
-        _note(f"In {short} of {len(runs)} runs the last {flags.last} rows are all the rows; see --last.")
-
-
-def _note(message: str) -> None:
-    print(message, file=sys.stderr)
+        print_note(f"In {short} of {len(runs)} runs the last {flags.last} rows are all the rows; see --last.")

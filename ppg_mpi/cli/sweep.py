@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import statistics
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +17,7 @@ from ppg_mpi.plots.columns import return_column
 from ppg_mpi.plots.groups import group_runs, read_run
 from ppg_mpi.plots.scores import FINAL_SHARE, final_scores
 from ppg_mpi.plots.table import aligned, number
+from ppg_mpi.runs.printing import print_note, print_result
 from ppg_mpi.sweeps import slurm
 from ppg_mpi.sweeps.sweep import OUTPUT, Sweep
 from ppg_mpi.sweeps.sweep_plan import PlannedRun, plan_runs, read_grid
@@ -42,17 +42,19 @@ def main(argv: list[str]) -> int:
         for answer in slurm.submit(
             flags["folder"], ["sweep", *argv], tasks, cpus, flags["jobs"], flags["sbatch"]
         ):
-            say(answer)
-        say("When the jobs are over, the same command submits what is unfinished, or prints the table.")
+            print_note(answer)
+        print_note(
+            "When the jobs are over, the same command submits what is unfinished, or prints the table."
+        )
         return 0
 
-    sweep = Sweep(runs, flags["jobs"], say)
+    sweep = Sweep(runs, flags["jobs"], print_note)
     sweep.run()
     if sweep.stopped_by:
         return stopped("sweep", sweep.stopped_by, flags["task"] is not None)
-    print(_table([run for run in runs if run.finished]), flush=True)
+    print_result(_table([run for run in runs if run.finished]))
     for name, why in sweep.failed.items():
-        say(f"{name} failed: {why}\n  See {flags['folder'] / name / OUTPUT}")
+        print_note(f"{name} failed: {why}\n  See {flags['folder'] / name / OUTPUT}")
     return int(bool(sweep.failed))
 
 
@@ -63,7 +65,7 @@ def print_help(command: str, about: str | None, add_flags: AddFlags) -> int:
 
 
 def stopped(what: str, by_signal: int, is_task: bool) -> int:
-    say(f"Stopped. The same command finishes the {what}.")
+    print_note(f"Stopped. The same command finishes the {what}.")
     if by_signal == slurm.TIME_WARNING and is_task:
         slurm.requeue()
     return os.EX_TEMPFAIL
@@ -101,8 +103,8 @@ def read_own_and_common(
     own = (action.dest for action in add_flags(Parser(add_help=False))._actions)
     flags = {name: common.pop(name, None) for name in own}
     common.pop("resume", None)  # It always does.
-    if "trust" in common:
-        raise InputError(f"{parser.prog} does not take --trust. Name the modules in its flags.")
+    if common.pop("trust", False) and "config" not in parser.parse_args(argv):
+        raise InputError(f"{parser.prog} takes --trust only for --config. Name the modules in its flags.")
     if launched_processes() > 1:
         raise InputError(f"{parser.prog} starts its own processes. Run it without mpirun or srun.")
     if common.pop("log_dir", "auto") != "auto":
@@ -149,7 +151,3 @@ def _table(runs: list[PlannedRun]) -> str:
         figures = [statistics.fmean(scores), spread, min(scores), max(scores)] if scores else [None] * 4
         rows.append([task, str(len(scores)), *map(number, figures), label])
     return f"Final {column}: each run's mean over the last {FINAL_SHARE:.0%} of its steps\n{aligned(rows)}"
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -10,15 +10,18 @@ from ppg_mpi.cli import sweep
 from ppg_mpi.cli.flags import Parser
 from ppg_mpi.config import read_settings
 from ppg_mpi.config.values import read_value, show
+from ppg_mpi.envs.credentials import for_a_file
 from ppg_mpi.errors import InputError
-from ppg_mpi.plots.columns import RECENT_RETURN
+from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, read_column
+from ppg_mpi.plots.scores import final_score
 from ppg_mpi.plots.statistics import student_interval
 from ppg_mpi.plots.table import aligned, number
 from ppg_mpi.runs import files
+from ppg_mpi.runs.printing import print_note, print_result
 from ppg_mpi.sweeps import slurm
 from ppg_mpi.sweeps.search import UNTUNED, Goal, Search, as_words
 from ppg_mpi.sweeps.search_record import FINALS, RECORD, TRIALS, SearchRecord
-from ppg_mpi.sweeps.search_rules import FAILED, FINISHED, RUNNING, importances
+from ppg_mpi.sweeps.search_rules import FAILED, FINISHED, RUNNING, importances, untried_choices
 from ppg_mpi.sweeps.search_space import FORMS, read_space
 from ppg_mpi.sweeps.sweep import OUTPUT
 from ppg_mpi.sweeps.sweep_plan import MOST_RUNS
@@ -43,12 +46,12 @@ def main(argv: list[str]) -> int:
     if flags["slurm"] and not is_task and not goal.is_reached(record):
         tasks, cpus = range(flags["jobs"] or SLURM_TASKS), goal.plan(UNTUNED, {}).config.threads or 1
         for answer in slurm.submit(goal.folder, ["tune", *argv], tasks, cpus, None, flags["sbatch"]):
-            sweep.say(answer)
-        sweep.say(
+            print_note(answer)
+        print_note(
             "When the jobs are over, the same command submits what is unfinished, or prints the result."
         )
         return 0
-    search = Search(goal, record, 1 if is_task else flags["jobs"], sweep.say)
+    search = Search(goal, record, 1 if is_task else flags["jobs"], print_note)
     if is_task:
         search.poll_seconds = SLURM_POLL_SECONDS
     search.run()
@@ -57,7 +60,7 @@ def main(argv: list[str]) -> int:
     found = _report(goal, record)
     failed = {name: run.why for name, run in record.runs.items() if run.state == FAILED}
     for name, why in failed.items():
-        sweep.say(f"{name} failed: {why}\n  See {goal.folder / name / OUTPUT}")
+        print_note(f"{name} failed: {why}\n  See {goal.folder / name / OUTPUT}")
     return int(bool(failed) or not found)
 
 
@@ -113,14 +116,18 @@ def _report(goal: Goal, record: SearchRecord) -> bool:
     trials, final = record.trials, goal.final(record)
     states = [trial.state for trial in trials.values()]
     counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states)))
-    print(f"{len(trials)} trials in {sum(trial.steps for trial in trials.values()):,} steps: {counts}")
+    print_result(f"{len(trials)} trials in {sum(trial.steps for trial in trials.values()):,} steps: {counts}")
+    for name, untried in untried_choices(goal.space, list(trials.values())).items():
+        print_note(f"No trial had {name}={','.join(untried)}. More --trials would try each choice.")
+    shown = [*(name for name in final if name in trials), *(name for runs in final.values() for name in runs)]
+    column, score_of = _scores_in_one_column(goal, record, shown)
     scores = {
-        player: [run.score for run in runs.values() if run.score is not None]
+        player: [score_of[name] for name in runs]
         for player, runs in final.items()
         if all(run.state == FINISHED for run in runs.values())
     }
     if not scores:
-        sweep.say(f"No settings finished all their runs, so there is no {BEST}. See {goal.folder / RECORD}")
+        print_note(f"No settings finished all their runs, so there is no {BEST}. See {goal.folder / RECORD}")
         return False
     ranking = sorted(
         scores, key=lambda player: (statistics.fmean(scores[player]), player == UNTUNED), reverse=True
@@ -134,29 +141,45 @@ def _report(goal: Goal, record: SearchRecord) -> bool:
         rows.append(
             [
                 player,
-                number(trial.score if trial else None),
+                number(score_of.get(player)),
                 *figures,
                 as_words(trial.choices) if trial else "as given",
             ]
         )
-    print(f"\nFinal {goal.column}, on {goal.final_seeds} new seeds\n{aligned(rows)}")
+    print_result(f"\nFinal {column}, on {goal.final_seeds} new seeds\n{aligned(rows)}")
     if shares := importances(goal.space, list(trials.values())):
-        print("\nWhat mattered:", ", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
+        print_result("\nWhat mattered: " + ", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
     best, choices = ranking[0], trials[ranking[0]].choices if ranking[0] in trials else {}
     if best == UNTUNED:
-        print("\nNo trial beat the settings as given.")
+        print_result("\nNo trial beat the settings as given.")
     elif UNTUNED in scores:
         gains = [ours - theirs for ours, theirs in zip(scores[best], scores[UNTUNED], strict=True)]
         if student_interval(gains)[0] <= 0:
-            print("\nThe gain over the settings as given may be luck. More --final_seeds would tell.")
+            print_result("\nThe gain over the settings as given may be luck. More --final_seeds would tell.")
     with record.editing():  # Slurm's tasks all end together.
         _write_best(
             goal,
             choices,
-            f"{goal.column} {rows[1][2]} (95% interval {rows[1][3]}) on {goal.final_seeds} new seeds",
+            f"{column} {rows[1][2]} (95% interval {rows[1][3]}) on {goal.final_seeds} new seeds",
         )
-    print(f"\nTo use the best: ppg-mpi train --config {shlex.quote(str(goal.folder / BEST))}", flush=True)
+    print_result(f"\nTo use the best: ppg-mpi train --config {shlex.quote(str(goal.folder / BEST))}")
     return True
+
+
+def _scores_in_one_column(goal: Goal, record: SearchRecord, names: list[str]) -> tuple[str, dict[str, float]]:
+    """The column that these runs are compared by, and each one's score in it.
+
+    A run with no EpRewRecent was scored by EpRewMean, which lags, so then all of them must be.
+    """
+    runs = {name: record.runs[name] for name in names if name in record.runs}
+    scores = {name: run.score for name, run in runs.items() if run.score is not None}
+    logs = {name: goal.folder / name / "progress.csv" for name in scores}
+    if goal.column != RECENT_RETURN or not all(log.exists() for log in logs.values()):
+        return goal.column, scores
+    if all(len(read_column(log, RECENT_RETURN).steps) for log in logs.values()):
+        return goal.column, scores
+    curves = {name: read_column(log, MEAN_RETURN) for name, log in logs.items()}
+    return MEAN_RETURN, {name: final_score(curve.steps, curve.values) for name, curve in curves.items()}
 
 
 def _write_best(goal: Goal, choices: dict[str, str], remark: str) -> None:
@@ -165,7 +188,7 @@ def _write_best(goal: Goal, choices: dict[str, str], remark: str) -> None:
     workers = {"workers": goal.plan(UNTUNED, choices).config.workers or 1}
     preset = {"preset": goal.common["preset"]} if goal.common.get("preset") else {}
     lines = [f"# {' '.join(remark.split())}"]
-    for name, value in (preset | read_settings(given | choices | workers)).items():
+    for name, value in (preset | for_a_file(read_settings(given | choices | workers))).items():
         # TOML has no null, in a table or out of one. Its other values are written as JSON's are.
         text = json.dumps(
             show(value) if value is None or isinstance(value, dict) else value, ensure_ascii=False

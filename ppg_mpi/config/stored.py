@@ -4,6 +4,7 @@ from typing import Any
 
 from ppg_mpi.config import DEFAULTS, SETTINGS
 from ppg_mpi.config.values import show
+from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.envs.task import TASK_SETTINGS
 
 
@@ -13,5 +14,5 @@ def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         f"{name} (from {show(old)} to {show(value)})"
         for name, value in now.items()
         if not (SETTINGS[name].may_change or name in TASK_SETTINGS)
-        and (old := before.get(name, DEFAULTS[name])) != value
+        and (old := hidden(before.get(name, DEFAULTS[name]))) != hidden(value)
     ]

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ppg_mpi.envs.imports import import_quietly
 from ppg_mpi.errors import InputError, install_hint
 
@@ -16,6 +18,23 @@ def require(module: str) -> None:
         raise InputError(f"Atari needs {module} ({error}). {install_hint('atari')}") from None
     if module == "ale_py":
         library.ALEInterface.setLoggerMode(library.LoggerMode.Error)  # Silences a banner per environment.
+
+
+def _check_options(game: Any, stickiness: float) -> None:
+    """Refuse those of ALE's options that the preprocessing cannot work with."""
+    if game._frameskip != 1:
+        raise InputError(
+            f"atari skips 4 frames itself, so frameskip={game._frameskip} would skip them twice. "
+            "Leave that out of env_kwargs, or set atari=false."
+        )
+    if game.sound_obs or len(game.observation_space.shape) == 1:
+        option = "sound_obs" if game.sound_obs else "obs_type=ram"
+        raise InputError(
+            f"atari preprocesses the screen alone, and cannot do so with {option}. "
+            "Leave that out of env_kwargs, or set atari=false."
+        )
+    if not 0 <= stickiness < 1:
+        raise InputError(f"repeat_action_probability must be at least 0 and below 1, not {stickiness:g}.")
 
 
 def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
@@ -41,6 +60,12 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
                 self._game.ale.restoreState(self._loaded)
             return self.env.reset(options=options)
 
+        def step(self, action: Any) -> Any:
+            # The preprocessing begins each episode with no-ops, which it gives as the Discrete action 0.
+            if isinstance(self.action_space, gymnasium.spaces.Box) and np.ndim(action) == 0:
+                action = np.zeros(self.action_space.shape, np.float32)
+            return self.env.step(action)
+
     def make_wrapped() -> Any:
         require("cv2")
         env = make()
@@ -49,6 +74,7 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
                 f"atari needs a game such as ALE/Pong-v5, not {env.unwrapped}. Name one, or set atari=false."
             )
         stickiness = env.unwrapped.ale.getFloat("repeat_action_probability")
+        _check_options(env.unwrapped, stickiness)
         env = wrappers.StickyAction(QuickReset(env), stickiness)
         env.metadata = env.metadata | {"render_fps": 15}
         return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), 4)

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from ppg_mpi.envs import atari
+from ppg_mpi.envs.credentials import hidden, without_secrets_of
 from ppg_mpi.envs.games import GAMES
 from ppg_mpi.envs.imports import import_from_user, import_quietly, installed
 from ppg_mpi.errors import InputError, did_you_mean, install_hint
@@ -35,12 +36,14 @@ def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[
             return library.make(env_id, **copy.deepcopy(keywords))
         except (ImportError, library.error.Error) as error:
             extra = f" Install MuJoCo too. {install_hint('mujoco')}" if "[mujoco]" in str(error) else ""
-            raise InputError(f"{env_id} cannot be made: {str(error).rstrip('.')}.{extra}") from error
-        except (TypeError, ValueError, LookupError, AssertionError) as error:
+            why = without_secrets_of(options, str(error).rstrip("."))
+            raise InputError(f"{env_id} cannot be made: {why}.{extra}") from error
+        except (TypeError, ValueError, LookupError, AssertionError, RuntimeError, OSError) as error:
             if not options:
                 raise
+            why = without_secrets_of(options, f"{type(error).__name__}: {str(error).rstrip('.')}")
             raise InputError(
-                f"{env_id} cannot be made with these env_kwargs: {error!r}. Correct them."
+                f"{env_id} cannot be made with these env_kwargs: {why}. Correct them."
             ) from error
 
     return make
@@ -56,7 +59,8 @@ def require_callable_with(name: str, function: Any, options: Mapping[str, Any], 
     try:
         inspect.signature(function).bind(*sizes, **options)
     except TypeError as error:
-        raise InputError(f"{name} cannot be called with env_kwargs={options}: {error}.") from None
+        shown = hidden(dict(options))
+        raise InputError(f"{name} cannot be called with env_kwargs={shown}: {error}.") from None
     except ValueError:  # Native code need not have a signature.
         pass
 

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
+from ppg_mpi.envs.credentials import HIDDEN, hidden
 from ppg_mpi.errors import InputError
 
 # Arguments of a user's function that differ between repeats or machines, and leave the task as it is.
 INCIDENTAL = ("seed", "rank", "device", "port", "num_envs", "render_mode")
-# An argument with such a word in its name is taken for a file that the environment writes.
+# An argument with such a word in its name may be a file that the environment writes. A job watches it.
 OUTPUT_NAME = re.compile(r"(?<![a-z])(log|logfile|out|output|save|monitor|record)(?![a-z])", re.IGNORECASE)
+WRITTEN = "written"  # In place of a checksum: the file changed during a job, so it is an output.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,13 @@ class Identity:
     def __post_init__(self) -> None:
         if self.given_as not in ("env_name", "env_fn", "vec_env_fn"):
             raise InputError(f"A run's task cannot be given as {self.given_as!r:.60}. Restore its files.")
+        # A key or password is no part of a task: it may be renewed, and an identity is written into files.
+        arguments = {name: hidden(value, name) for name, value in self.arguments.items()}
+        secret = {place for place, text in texts_in_all(arguments) if HIDDEN in text}
+        object.__setattr__(self, "arguments", arguments)
+        object.__setattr__(self, "files", {k: sha for k, sha in self.files.items() if k not in secret})
+        object.__setattr__(self, "maker", hidden(self.maker))
+        object.__setattr__(self, "makes", hidden(self.makes))
 
     @property
     def is_function(self) -> bool:
@@ -40,12 +49,27 @@ class Identity:
 
     def with_files(self) -> "Identity":
         """With the checksums of the files that the arguments name, as they are now."""
-        texts = (leaf for name, value in self.arguments.items() for leaf in texts_in(value, name))
+        texts = texts_in_all(self.arguments)
         return replace(self, files={place: sha for place, text in texts if (sha := _checksum(place, text))})
 
+    def with_outputs(self, known: "Identity | None" = None) -> "Identity":
+        """With a mark on each possible output that has changed since `with_files`, or has one in `known`."""
+        files = dict(self.files)
+        for place, text in texts_in_all(self.arguments):
+            if OUTPUT_NAME.search(place) and files.get(place) != WRITTEN:
+                is_known = known is not None and known.files.get(place) == WRITTEN
+                if is_known or _checksum(place, text) not in (None, files.get(place)):
+                    files[place] = WRITTEN
+        return self if files == self.files else replace(self, files=files)
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The checksums of the files that are not known to be outputs."""
+        return {place: sha for place, sha in self.files.items() if sha != WRITTEN}
+
     def by_contents(self) -> dict[str, Any]:
-        """The arguments, with each file's checksum in place of its path."""
-        return {name: _substituted(value, name, self.files) for name, value in self.arguments.items()}
+        """The arguments, with each input file's checksum in place of its path."""
+        return {name: _substituted(value, name, self.inputs) for name, value in self.arguments.items()}
 
     def for_comparison_with(self, now: "Identity") -> "Identity":
         """A stored task that is only partly known overrides this, to fill its gaps."""
@@ -61,10 +85,13 @@ class Identity:
         elif before.makes and now.makes and before.makes != now.makes:
             changes["maker"] = f"what {now.maker} makes (from {before.makes} to {now.makes})"
         # A file that has appeared since, such as the environment's own log, goes by its path.
-        known = before.files
+        known = {place: sha for place, sha in before.inputs.items() if now.files.get(place) != WRITTEN}
         found = {place: sha for place, sha in now.files.items() if place in known}
-        old, new = before.by_contents(), replace(now, files=found).by_contents()
-        for name in (name for name in old | new if old.get(name) != new.get(name)):
+        old = replace(before, files=known).by_contents()
+        new = replace(now, files=found).by_contents()
+        for name in old | new:
+            if old.get(name) == new.get(name) or HIDDEN in (old.get(name), new.get(name)):
+                continue
             values = (json.dumps(one.arguments.get(name), ensure_ascii=False) for one in (before, now))
             how = "from {} to {}".format(*values)
             for place, path in texts_in(now.arguments.get(name), name):
@@ -95,6 +122,11 @@ def texts_in(value: Any, place: str) -> Iterator[tuple[str, str]]:
             yield from texts_in(item, f"{place}.{key}")
 
 
+def texts_in_all(arguments: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, value in arguments.items():
+        yield from texts_in(value, name)
+
+
 def _substituted(value: Any, place: str, files: Mapping[str, str]) -> Any:
     if isinstance(value, dict):
         return {key: _substituted(item, f"{place}.{key}", files) for key, item in value.items()}
@@ -104,9 +136,9 @@ def _substituted(value: Any, place: str, files: Mapping[str, str]) -> Any:
 
 
 def _checksum(place: str, text: str) -> str | None:
-    """None unless the text is the path of a file to read. A bare word, such as "human", is no path."""
+    """None unless the text is the path of a file. One of our own settings, which has no dot, never is."""
     path = os.path.expanduser(text)
-    if not re.search(r"[./]", text) or OUTPUT_NAME.search(place) or not os.path.isfile(path):
+    if "." not in place or not os.path.isfile(path):
         return None
     try:
         status = os.stat(path)

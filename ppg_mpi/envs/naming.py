@@ -1,6 +1,7 @@
 """What a run can record about a Python function: its name, and the values that it carries."""
 
 import dis
+import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ppg_mpi.envs.credentials import HIDDEN, hidden
+
 
 def name_of(function: Any) -> str:
     """module:function, which can be imported again unless it has brackets of some kind.
@@ -17,8 +20,9 @@ def name_of(function: Any) -> str:
     A partial's arguments are part of its name, so that a resume with other arguments is refused.
     """
     if isinstance(function, partial):
-        keywords = [f"{key}={_describe(value)}" for key, value in sorted(function.keywords.items())]
-        return f"{name_of(function.func)}({', '.join([*map(_describe, function.args), *keywords])})"
+        positional = [_describe(value) for value in _positional_arguments(function)]
+        keywords = [f"{k}={_describe(hidden(value, k))}" for k, value in sorted(function.keywords.items())]
+        return f"{name_of(function.func)}({', '.join([*positional, *keywords])})"
     if not hasattr(function, "__qualname__"):
         return f"{name_of(type(function))}(...)"
     if not isinstance(owner := getattr(function, "__self__", None), type | ModuleType | None):
@@ -31,25 +35,74 @@ def carried_values(function: Any) -> dict[str, Any]:
     or an inner function uses.
     """
     if isinstance(function, partial):
-        given = {str(at): value for at, value in enumerate(function.args)} | function.keywords
+        given = {str(at): value for at, value in enumerate(_positional_arguments(function))}
+        given |= {name: hidden(value, name) for name, value in function.keywords.items()}
         described = {name: _plain(v) if _is_plain(v) else _describe(v) for name, v in given.items()}
         return carried_values(function.func) | described
-    if not isinstance(function, FunctionType) or "<" not in function.__qualname__:
+    if not _is_inner(function):
         return {}
-    code, steps = function.__code__, list(_instructions(function.__code__))
-    values = {
-        one.argval: function.__globals__.get(one.argval) for one in steps if one.opname == "LOAD_GLOBAL"
-    }
+    carried = {name: _plain(value) for name, value in _variables(function).items() if _is_plain(value)}
+    steps = _instructions(function.__code__)
+    literals = [one.argval for one in steps if one.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
+    if function.__name__ == "<lambda>" and (literals := list(filter(_is_plain, literals))):
+        carried["literals"] = HIDDEN if _secret_literals(function) else ", ".join(map(repr, literals))
+    return carried
+
+
+def values_by_name(function: Any) -> dict[str, Any]:
+    """What a function carries, with its keys and passwords still in it."""
+    if isinstance(function, partial):
+        return values_by_name(function.func) | dict(_named_positionals(function)) | function.keywords
+    if not _is_inner(function):
+        return {}
+    variables = {name: value for name, value in _variables(function).items() if isinstance(value, str | dict)}
+    return variables | {"secrets": _secret_literals(function)}
+
+
+def _is_inner(function: Any) -> bool:
+    return isinstance(function, FunctionType) and "<" in function.__qualname__
+
+
+def _variables(function: FunctionType) -> dict[str, Any]:
+    """The globals that it reads, its defaults and its closure."""
+    code = function.__code__
+    read = [step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"]
+    values = {name: function.__globals__.get(name) for name in read}
     parameters = reversed(code.co_varnames[: code.co_argcount])
     values |= dict(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable is not set yet.
             values[name] = cell.cell_contents
-    carried = {name: _plain(value) for name, value in values.items() if _is_plain(value)}
-    literals = [one.argval for one in steps if one.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
-    if function.__name__ == "<lambda>" and (literals := list(filter(_is_plain, literals))):
-        carried["literals"] = ", ".join(map(repr, literals))
-    return carried
+    return values
+
+
+def _positional_arguments(function: "partial[Any]") -> list[Any]:
+    """Without secrets, which only the names of the function's parameters give away."""
+    return [hidden(value, name) for name, value in _named_positionals(function)]
+
+
+def _named_positionals(function: "partial[Any]") -> list[tuple[str, Any]]:
+    names: list[str] = []
+    with suppress(ValueError, TypeError):  # Native code need not have a signature.
+        names = list(inspect.signature(function.func).parameters)
+    names += [""] * len(function.args)
+    return list(zip(names, function.args, strict=False))
+
+
+def _secret_literals(function: FunctionType) -> list[str]:
+    """Its texts, if it also has a keyword or a table's key that names a secret.
+
+    Compiled code does not readily say which text goes with which name.
+    """
+    code = function.__code__
+    constants = [step.argval for step in _instructions(code) if step.opname == "LOAD_CONST"]
+    texts = [constant for constant in constants if isinstance(constant, str)]
+    keywords = [str(name) for names in code.co_consts if isinstance(names, tuple) for name in names]
+    return [
+        text
+        for text in texts
+        if any(hidden(text, name) == HIDDEN for name in [*keywords, *texts] if name != text)
+    ]
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

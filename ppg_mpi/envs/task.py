@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
+from ppg_mpi.envs.credentials import revealed
 from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
-from ppg_mpi.envs.identity import INCIDENTAL, Identity, texts_in, without_incidentals
+from ppg_mpi.envs.identity import INCIDENTAL, Identity, texts_in_all, without_incidentals
 from ppg_mpi.envs.imports import import_function
 from ppg_mpi.envs.make import FOR_NAMED_TASKS, make_envs
 from ppg_mpi.envs.mimic import options as mimic
@@ -110,6 +111,7 @@ class Task:
 
     def make(self, num_envs: int, seed: int, render: bool = False) -> VecEnv:
         options = {name: getattr(self, name) for name in TASK_SETTINGS if name != "env_name"}
+        options["env_kwargs"] = revealed(self.env_kwargs)
         options |= {"env_fn": self.functions.env_fn, "vec_env_fn": self.functions.vec_env_fn}
         if self.vec_env_fn and not self.functions.replace_the_name:
             options["vec_env_fn"] = import_function("vec_env_fn", self.vec_env_fn)
@@ -149,7 +151,7 @@ class Task:
             self.name, given_as, self._arguments(given_as != "env_name") | carried
         ).with_files()
         if checksum := CHECKSUMS.get(self.name):
-            paths = dict(leaf for name, value in identity.arguments.items() for leaf in texts_in(value, name))
+            paths = dict(texts_in_all(identity.arguments))
             return replace(identity, files={place: checksum(paths[place]) for place in identity.files})
         return identity
 

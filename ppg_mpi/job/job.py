@@ -4,7 +4,7 @@ import numbers
 import shlex
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from ppg_mpi.errors import RunStopped, SharedError, Stop
@@ -34,10 +34,16 @@ class Job:
         )
 
     def run(self, saved: SavedRun | None) -> Path | None:
-        """Returns the run folder."""
+        """Returns the run folder. It closes the trainer."""
+        with ExitStack() as open_trainer:
+            open_trainer.callback(self._trainer.close)
+            return self._run(saved, open_trainer)
+
+    def _run(self, saved: SavedRun | None, open_trainer: ExitStack) -> Path | None:
         trainer, recorder, progress = self._trainer, self._recorder, self._progress
         before_divisor = saved.before_divisor if saved else trainer.setup.before_divisor
-        with recorder.for_a_job(saved, before_divisor) if recorder else nullcontext():
+        # The environments close first, so that the recorder sees the files that they write as they do.
+        with recorder.for_a_job(saved, before_divisor) if recorder else nullcontext(), open_trainer:
             progress.say(summary(trainer, before_divisor, recorder.path if recorder else None))
             if trainer.finished:
                 progress.say(

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -123,15 +123,13 @@ def train_fn(
             has_checkpoint = world.broadcast(
                 saved is not None and bool(checkpoints_of(Path(config.log_dir or "").expanduser()))
             )
-            with closing(
-                Trainer(
-                    config, world, **vars(envs), **choices, _from_checkpoint=has_checkpoint, _given=settings
-                )
-            ) as trainer:
-                try:
-                    log_dir = Job(trainer, callback).run(saved)
-                except RunStopped as stopped:
-                    stop = stopped
+            trainer = Trainer(
+                config, world, **vars(envs), **choices, _from_checkpoint=has_checkpoint, _given=settings
+            )
+            try:
+                log_dir = Job(trainer, callback).run(saved)
+            except RunStopped as stopped:
+                stop = stopped
         world.close()
     if stop:
         raise stop

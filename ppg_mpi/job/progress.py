@@ -1,7 +1,6 @@
 """Progress for people: whole lines with no control characters, so that a Slurm log reads well."""
 
 import math
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -9,9 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ppg_mpi.envs.credentials import without_secrets_of
 from ppg_mpi.errors import InputError, discard_output
 from ppg_mpi.plots.table import duration
 from ppg_mpi.runs.logs import PROGRESS
+from ppg_mpi.runs.printing import print_note, printable_lines
 from ppg_mpi.training.base_phase import BasePhase
 from ppg_mpi.training.loop import TrainingLoop
 from ppg_mpi.watch.hints import Evidence, find_hints
@@ -42,7 +43,7 @@ class Progress:
     def say(self, text: str) -> None:
         if self._prints and not self._quiet:
             try:
-                print(text + "\n", end="", flush=True)
+                print(printable_lines(text) + "\n", end="", flush=True)
             except BrokenPipeError:  # The reader, such as `head`, has gone.
                 discard_output()
                 self._trainer.world.request_stop()
@@ -50,7 +51,7 @@ class Progress:
 
     def warn(self, text: str) -> None:
         if self._prints:
-            print(f"warning: {text}", file=sys.stderr, flush=True)
+            print_note(f"warning: {without_secrets_of(self._trainer.config.env_kwargs, text)}")
 
     def give_hints(self, folder: Path) -> None:
         if self._prints:
@@ -58,7 +59,7 @@ class Progress:
                 InputError
             ):  # Someone has edited the log, which is no reason to fail a finished run.
                 for hint in find_hints(Evidence(folder)):
-                    print(f"hint: {hint}", file=sys.stderr, flush=True)
+                    print_note(f"hint: {hint}")
 
     @contextmanager
     def running(self) -> Iterator[None]:

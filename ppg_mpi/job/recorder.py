@@ -4,14 +4,16 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import read_settings
 from ppg_mpi.config.values import show
-from ppg_mpi.envs.naming import name_of
+from ppg_mpi.envs import credentials
+from ppg_mpi.envs.identity import WRITTEN
+from ppg_mpi.envs.naming import name_of, values_by_name
 from ppg_mpi.envs.task import stored_identity
 from ppg_mpi.errors import InputError, RunStopped, SharedError
 from ppg_mpi.job.clips import Camera
@@ -43,6 +45,13 @@ class Recorder:
         self._logs: Logs | None = None
         self._weight_files: WeightFiles | None = None
         self._camera: Camera | None = None
+        self._run: folder.SavedRun | None = None  # as run.json has it, on rank 0
+        # An environment may hold its key in an attribute, which a checkpoint would then have.
+        functions = trainer.setup.envs
+        carried = values_by_name(functions.env_fn or functions.vec_env_fn)
+        self._secrets = credentials.secrets_in(
+            carried | credentials.revealed(trainer.config.env_kwargs or {})
+        )
         self._last_save = time.monotonic()
         self.path = Path()
 
@@ -60,12 +69,11 @@ class Recorder:
                 require_as_written(self.path, rows)
                 files.remove_leftovers(self._pinned.path)
                 start = folder.provenance() | machine(trainer) | _about_the_run(trainer)
+                start |= folder.place_of(self.path, saved)
                 starts = [*(saved.starts if saved else []), start]
                 recorded = replace(config, log_dir=str(self.path.resolve()))
-                run = folder.SavedRun(recorded, before_divisor, starts, self._task)
-                self._first_start = starts[0]
-                trust.remember(run)
-                folder.write_run(self._pinned.path, run)
+                self._task = self._task.with_outputs(saved.task if saved else None)
+                self._write_run(folder.SavedRun(recorded, before_divisor, starts, self._task))
                 self._logs = Logs(self._pinned.path, rows, config.tensorboard)
                 self._weight_files = WeightFiles(trainer, self._pinned.path, self._task)
                 self._weight_files.checkpointed(trainer.model.state_dict(), trainer.interacts)
@@ -89,25 +97,54 @@ class Recorder:
                 yield
             except BaseException as error:
                 why = str(error).strip().partition("\n")[0] or type(error).__name__
+                why = self._without_secrets(why)
                 status = Status(STOPPED) if isinstance(error, RunStopped) else Status(FAILED, why)
                 raise
             finally:
+                with suppress(OSError, SharedError):  # The block's own error says more.
+                    self._pinned.check()
+                    self._note_outputs()
                 if heartbeat:
                     heartbeat.end(status)
                 if self._logs and self._logs.tracker:
                     self._logs.tracker.close(status.state == FAILED, self._world.tick)
 
+    def _write_run(self, run: folder.SavedRun) -> None:
+        trust.remember(run)
+        folder.write_run(self._pinned.path, run)
+        self._run = run
+
+    def _note_outputs(self) -> None:
+        """Record the files that the environments have written, whose contents are no part of the task."""
+        if self._run and self._weight_files and (task := self._task.with_outputs()) != self._task:
+            self._task = task
+            self._weight_files.task = task
+            self._write_run(replace(self._run, task=task))
+
+    def _without_secrets(self, text: str) -> str:
+        for marker, secret in self._secrets.items():
+            text = text.replace(secret, marker)
+        return text
+
+    def _with_secrets(self, text: str) -> str:
+        for marker, secret in self._secrets.items():
+            text = text.replace(marker, secret)
+        return text
+
     def _for_wandb(self) -> dict[str, Any]:
+        assert self._run is not None
         config = self._trainer.config
         entity, _, project = (config.wandb or "").rpartition("/")
-        first_start = json.dumps(self._first_start, sort_keys=True)  # All of a run's jobs share it.
+        # All jobs in one folder share their first start, and a copy of the folder begins a run of its own.
+        copies = [start for start in self._run.starts if start.get("copied")]
+        first_start = json.dumps(copies[-1] if copies else self._run.starts[0], sort_keys=True)
         return {
             "entity": entity or None,
             "project": project,
             "id": hashlib.sha256(first_start.encode()).hexdigest()[:16],
             "name": self.path.resolve().name,
             "group": config.label,
-            "config": asdict(config),
+            "config": credentials.hidden(asdict(config)),
             "allow_val_change": True,
         }
 
@@ -132,6 +169,7 @@ class Recorder:
 
     def log(self, name: str, row: dict[str, float]) -> None:
         with self._writing():
+            self._note_outputs()
             if self._logs:
                 self._logs.append(name, row)
 
@@ -153,11 +191,14 @@ class Recorder:
     def save(self, state: dict[str, Any]) -> None:
         """`state` is a `TrainingLoop.state_dict()` that has seen exactly the rows logged so far."""
         with self._writing():
+            self._note_outputs()
             if self._logs:
                 self._logs.flush_to_disk()
+        if self._secrets:
+            state = credentials.with_texts_replaced(state, self._without_secrets)
         extras = {
             "log_rows": self._logs and self._logs.rows,
-            "settings": asdict(self._trainer.config),
+            "settings": credentials.hidden(asdict(self._trainer.config)),
             "task": asdict(self._task),
             "machine": machine(self._trainer),
         }
@@ -206,12 +247,17 @@ class Recorder:
             self._refuse_to_overwrite_training()
             progress.say("The run has no checkpoint yet, so it starts again from its first step.")
             return {}
+        if self._secrets:
+            state = credentials.with_texts_replaced(state, self._with_secrets)
         shared = state["shared"]
         # The checkpoint is compared too, since config.json may have been edited after it was written.
         trained = read_settings(shared["settings"])
         refuse(changes_since(trained, asdict(config)))
         with self._world.sharing_errors():
-            refuse_another_task(stored_identity(trained, shared["task"]), self._task)
+            # The run may have found a file to be an output only after this checkpoint.
+            outputs = {place: mark for place, mark in saved.task.files.items() if mark == WRITTEN}
+            task = replace(self._task, files=self._task.files | outputs)
+            refuse_another_task(stored_identity(trained, shared["task"]), task)
             _check_fit(shared["weights"], trainer)
             restarted = trainer.load_state_dict(state)
         inexact = gather_parts(self._world, restarted)

@@ -9,6 +9,7 @@ from ppg_mpi.config import SETTINGS, Config, read_settings
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.stored import changed_settings
+from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.envs.identity import Identity
 from ppg_mpi.envs.naming import name_of
 from ppg_mpi.envs.task import TASK_SETTINGS, EnvFunctions
@@ -70,7 +71,7 @@ def require_trust_to_resume(saved: SavedRun, given: dict[str, Any], functions: E
 
 def with_recorded_functions(saved: SavedRun, config: Config, functions: EnvFunctions) -> EnvFunctions:
     """`functions`, and the one that made the run's environments if it is not given again."""
-    evaluator = saved.starts[-1]["eval_env_fn"] if saved.starts else None
+    evaluator = hidden(saved.starts[-1]["eval_env_fn"]) if saved.starts else None
     if (
         config.eval_every
         and evaluator

@@ -5,11 +5,11 @@ from typing import Any
 
 from ppg_mpi.config import SETTINGS
 from ppg_mpi.config.values import show
+from ppg_mpi.envs.credentials import hidden
+from ppg_mpi.job.effects import missing_parts
 from ppg_mpi.machine.kernels import Kernels
 from ppg_mpi.machine.memory import gigabytes
-from ppg_mpi.models.build import IMPALA_ENCODERS
 from ppg_mpi.training.loop import TrainingLoop
-from ppg_mpi.training.optimizers import OWN_OPTIMIZERS
 
 
 def machine(trainer: TrainingLoop) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
     seen = trainer.observation_spec.for_policy(config.critic_obs).spec.parts
     exposed = [name for part in seen for name in part.names[:1] if name in ("critic", "privileged")]
     lines = {
-        "settings": " ".join(f"{name}={show(value)}" for name, value in changed.items()),
+        "settings": " ".join(f"{name}={show(hidden(value))}" for name, value in changed.items()),
         "divided": divisor and f"by {divisor}: {', '.join(divided)}",
         "no effect": ", ".join(
             name for name in changed if _missing_parts(trainer) & set(SETTINGS[name].needs)
@@ -96,24 +96,9 @@ def _origin(origin: dict[str, Any]) -> str:
 
 def _missing_parts(trainer: TrainingLoop) -> set[str]:
     """Of the parts that a setting's `needs` can name, those that this run lacks."""
-    config, encoder = trainer.config, trainer.runtime.encoder
     parts = {
         "procgen": trainer.setup.task.given_as == "env_name",
-        "impala": encoder in IMPALA_ENCODERS,
-        "mlp": encoder == "mlp" or trainer.observation_spec.kind == "named",
-        "memory": config.recurrent != "none",
-        "no_memory": config.recurrent == "none",
-        "continuous": trainer.model.log_std is not None,
-        "normalizer": trainer.model.normalizer is not None,
-        "vtrace": config.objective == "vtrace",
-        "staleness": config.staleness > 0,
-        "aux_phase": config.has_aux_phase,
         "store": any(phase.keep > 1 or phase.resumable for phase in trainer.phases),
-        "reward_scaling": config.normalize_reward,
-        "advantage_scaling": config.normalize_advantage,
-        "value_epochs": config.n_epoch_vf > 0,
-        "adam": config.optimizer.lower() in OWN_OPTIMIZERS,
-        "adaptive": config.adapts_lr,
-        "no_schedule": config.lr_schedule is None,
     }
-    return {name for name, present in parts.items() if not present}
+    missing = missing_parts(trainer.config, trainer.observation_spec, trainer.action_spec)
+    return missing | {name for name, present in parts.items() if not present}

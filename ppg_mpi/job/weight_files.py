@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import SETTINGS
+from ppg_mpi.envs.credentials import for_a_file
 from ppg_mpi.envs.identity import Identity
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs.weights import BEST_FILE, LATEST_FILE, MODEL_FILE, SNAPSHOTS, read_weights, save_weights
@@ -20,7 +21,9 @@ class WeightFiles:
     """For rank 0 alone. A resumed run writes the same files again, so this needs no state in a checkpoint."""
 
     def __init__(self, loop: TrainingLoop, folder: Path, task: Identity) -> None:
-        self._loop, self._folder, self._task = loop, folder, task
+        self._loop = loop
+        self._folder = folder
+        self.task = task
         self._next_latest = 0.0
         try:
             self._best_return = read_weights(folder / BEST_FILE)[0].get("return", -math.inf)
@@ -52,8 +55,8 @@ class WeightFiles:
         settings = {key: value for key, value in asdict(loop.config).items() if not SETTINGS[key].may_change}
         about: dict[str, Any] = {
             "steps": loop.interacts,
-            "settings": settings,
-            "task": asdict(self._task),
+            "settings": for_a_file(settings),
+            "task": asdict(self.task),
         } | more
         specs = (loop.observation_spec, loop.action_spec)
         save_weights(self._folder / name, weights or loop.model.state_dict(), *specs, **about)

@@ -3,6 +3,9 @@
 import contextlib
 import os
 import re
+import shutil
+import signal
+import socket
 import sys
 import time
 from typing import Any, NoReturn
@@ -15,6 +18,10 @@ LAUNCHERS = {
     OPEN_MPI: ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
     PMI: ("PMI_SIZE", "PMI_RANK"),
 }
+SHARED_MEMORY = "/dev/shm"
+# What each rank puts there: MPICH's queues, and those of UCX, its network layer, which can do without.
+MPICH_BYTES = 1_100_000
+UCX_BYTES = 4_500_000
 
 
 def start_mpi() -> Any:
@@ -24,6 +31,8 @@ def start_mpi() -> Any:
         _refuse_pmix(mpi)
         if family := _foreign_launcher(mpi):
             raise _mismatch(mpi, family)
+        if mpi.get_vendor()[0] == "MPICH" and os.path.isdir(SHARED_MEMORY):
+            _fit_into_shared_memory()
         # mpi4py would ask for MPI_THREAD_MULTIPLE, which some clusters' networks cannot give.
         mpi.Init_thread(mpi.THREAD_SERIALIZED)
     for family, (size_variable, _) in LAUNCHERS.items():
@@ -100,6 +109,28 @@ def _load_mpi() -> Any:
             "Run `pip install mpich`, or set MPI4PY_LIBMPI to your own MPI's libmpi.so."
         ) from error
     return MPI
+
+
+def _fit_into_shared_memory() -> None:
+    """MPICH does not look at the room there, and dies of a bus error when that runs out."""
+    usage = shutil.disk_usage(SHARED_MEMORY)
+    if not usage.total:  # It has no limit.
+        return
+    hosts = int(os.environ.get("SLURM_STEP_NUM_NODES") or 1)
+    ranks = int(os.environ.get("MPI_LOCALNRANKS") or -(-launched_processes() // hosts))
+    if usage.free < ranks * MPICH_BYTES:
+        message = (
+            f"{SHARED_MEMORY} has {usage.free / 1e6:.1f} MB free on {socket.gethostname()}, and MPI needs "
+            f"{ranks * MPICH_BYTES / 1e6:.1f} MB of it for {ranks} rank(s). Delete what old jobs left there, "
+            "or enlarge it, as with docker run --shm-size=1g."
+        )
+        if ranks < launched_processes():
+            # Other hosts may have room. Their ranks wait in MPI until a signal makes the launcher end them.
+            print(message, file=sys.stderr, flush=True)
+            signal.raise_signal(signal.SIGKILL)
+        raise InputError(message)
+    if usage.free < ranks * (MPICH_BYTES + UCX_BYTES):
+        os.environ.setdefault("UCX_TLS", "^posix")
 
 
 def _foreign_launcher(mpi: Any) -> str | None:

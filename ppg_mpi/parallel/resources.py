@@ -36,7 +36,7 @@ def cores_per_rank(world: World) -> int:
 
 def memory_per_rank(world: World) -> int:
     """This rank's share of the bytes that can still be allocated on its host. Collective."""
-    return max(0, int(_share(world, _memory_headroom())))
+    return max(0, int(_share(world, _memory_headroom(len(world.local_ranks)))))
 
 
 def usable_cores() -> int:
@@ -46,7 +46,7 @@ def usable_cores() -> int:
 
 def free_memory() -> int:
     """The bytes that this process and its children can still allocate."""
-    return max(0, int(min(_memory_headroom().values())))
+    return max(0, int(min(_memory_headroom(1).values())))
 
 
 def pick_device(name: str, world: World) -> "torch.device":
@@ -80,7 +80,9 @@ def _share(world: World, limits: dict[str, float]) -> float:
 
 
 def _cpu_quotas() -> dict[str, float]:
-    quotas = {}
+    quotas: dict[str, float] = {}
+    if cores := _slurm_cores():
+        quotas["Slurm"] = cores
     for folder in _cgroups("cpu"):
         words = _words(folder / "cpu.max") or (
             _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
@@ -90,8 +92,32 @@ def _cpu_quotas() -> dict[str, float]:
     return quotas
 
 
-def _memory_headroom() -> dict[str, float]:
+def _slurm_cores() -> int:
+    """What Slurm gave the job on this host, or 0. A site without cgroups does not hold the job to that."""
+    return _slurm_number("SLURM_CPUS_ON_NODE") or _slurm_number("SLURM_CPUS_PER_TASK") * _slurm_tasks()
+
+
+def _slurm_tasks() -> int:
+    """How many tasks srun started on each host, on average."""
+    return max(1, _slurm_number("SLURM_STEP_NUM_TASKS") // max(1, _slurm_number("SLURM_STEP_NUM_NODES")))
+
+
+def _slurm_memory() -> int:
+    """The bytes that Slurm gave the job on this host, or 0. It may kill a job that takes more."""
+    per_core = _slurm_number("SLURM_MEM_PER_CPU")
+    return 2**20 * (_slurm_number("SLURM_MEM_PER_NODE") or per_core * max(1, _slurm_cores()))
+
+
+def _slurm_number(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _memory_headroom(processes: int) -> dict[str, float]:
+    """`processes` is how many like this one the job has on this host."""
     headroom: dict[str, float] = {"host": psutil.virtual_memory().available}
+    if granted := _slurm_memory():
+        headroom["Slurm"] = granted - processes * psutil.Process().memory_info().rss
     if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         headroom[f"ulimit of {os.getpid()}"] = limit - psutil.Process().memory_info().vms
     for folder in _cgroups("memory"):

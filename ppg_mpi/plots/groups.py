@@ -18,6 +18,7 @@ from ppg_mpi.envs.task import TASK_SETTINGS, stored_identity
 from ppg_mpi.errors import InputError
 from ppg_mpi.plots.columns import STEPS, Curve, MissingColumn, read_column
 from ppg_mpi.runs import migration
+from ppg_mpi.runs.printing import printable
 
 SNAPSHOT_SCORES = "snapshots.csv"  # From `eval --snapshots`. It is read if a run has no eval.csv.
 DEEPEST = 4  # Levels of folders that are searched for runs; this also ends a loop of links.
@@ -36,7 +37,7 @@ class Panel(NamedTuple):
     mode: str  # Empty unless the game is Procgen's.
 
     def __str__(self) -> str:
-        return f"{self.game} ({self.mode})" if self.mode else self.game
+        return printable(f"{self.game} ({self.mode})" if self.mode else self.game)
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,7 +228,8 @@ def group_runs(runs: list[Run]) -> list[Group]:
             words = [part for part in key if part not in shared]
             label = " ".join([*words, *variant]) or "ppg_mpi"
             label = re.sub(r"sha256:(\w{6})\w*", lambda sha: f"{file_names.get(sha[0], '')}#{sha[1]}", label)
-        groups.setdefault((*key, *variant), Group(label, {})).runs.setdefault(run.task, []).append(run)
+        group = groups.setdefault((*key, *variant), Group(printable(label), {}))
+        group.runs.setdefault(run.task, []).append(run)
     return list(groups.values())
 
 
@@ -257,7 +259,7 @@ def _file_names(runs: list[Run]) -> dict[str, str]:
         if task
         for name, value in task.arguments.items()
         for place, path in texts_in(value, name)
-        if place in task.files
+        if place in task.inputs
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from ppg_mpi.plots.groups import Group, Panel, Run
 from ppg_mpi.plots.scores import FINAL_SHARE, Comparison, Reached, final_scores
 from ppg_mpi.plots.statistics import Aggregate, estimate
+from ppg_mpi.runs.printing import printable
 
 
 def _summary(task: Panel, runs: list[Run], last: int | None) -> dict[str, Any]:
@@ -136,6 +137,7 @@ def _estimate(score: float, interval: tuple[float, float] | None) -> list[str]:
 
 def aligned(rows: list[list[str]]) -> str:
     """Names at both ends and numbers between. The group comes last because its label may be long."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([first.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), label])

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import Config, read_settings
+from ppg_mpi.envs.credentials import for_a_file
 from ppg_mpi.envs.identity import Identity
 from ppg_mpi.envs.task import stored_identity
 from ppg_mpi.errors import InputError
@@ -82,11 +83,26 @@ def checkpoints_of(run_folder: Path) -> list[Path]:
 
 def write_run(path: Path, run: SavedRun) -> None:
     record = {"task": asdict(run.task), "undivided": run.before_divisor, "starts": run.starts}
-    contents = {"run.json": {"format": migration.FORMAT_VERSION} | record, "config.json": asdict(run.config)}
+    settings = for_a_file(asdict(run.config))
+    contents = {"run.json": {"format": migration.FORMAT_VERSION} | record, "config.json": settings}
     # A run exists from the moment that config.json does, so at first that comes last. After that run.json
     # does, so that a crash cannot leave its format version ahead of the settings.
     for name in reversed(contents) if (path / "config.json").exists() else contents:
         files.write_json(path / name, contents[name])
+
+
+def place_of(path: Path, saved: SavedRun | None) -> dict[str, Any]:
+    """For a job's entry in run.json: which folder this is, and whether it is a copy of the last job's.
+
+    A move keeps the folder's inode, and restoring a backup keeps its path. A copy keeps neither.
+    """
+    status = path.stat()
+    inode = [status.st_dev, status.st_ino]
+    if saved is None or not saved.starts:
+        return {"inode": inode, "copied": False}
+    last_path = json.loads((path / "config.json").read_bytes()).get("log_dir")
+    is_same = last_path == str(path.resolve()) or saved.starts[-1].get("inode") == inode
+    return {"inode": inode, "copied": not is_same}
 
 
 def new_folder(env_name: str) -> Path:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config.motion_presets import AMP
+from ppg_mpi.envs.credentials import HIDDEN, revealed, state_folder
 from ppg_mpi.envs.identity import texts_in
 from ppg_mpi.envs.imports import locate
 from ppg_mpi.envs.task import checks_its_options
@@ -65,7 +66,15 @@ def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
             and not checks_its_options(task.maker)
         ):
             words = f"passes {name}={task.arguments[name]!r:.200} to its environment"
-            yield name, words, _mark(task.maker, name, value)
+            facts = [value]
+            if any(HIDDEN in text for _, text in texts_in(value, name)):
+                # The hidden text may name code as well as any other, so the mark is for the text itself.
+                try:
+                    given = revealed((run.config.env_kwargs or {})[name.partition(".")[2]], name)
+                except InputError:  # No environment will be made with it, and that refusal says more.
+                    continue
+                facts = [given, value] if "sha256:" in str(value) else [given]
+            yield name, words, _mark(task.maker, name, *facts)
 
 
 def _signs_of(place: str) -> list[Any]:
@@ -81,6 +90,6 @@ def _signs_of(place: str) -> list[Any]:
 
 def _mark(*facts: Any) -> list[Path]:
     """Empty if the user has no home."""
-    homes = (os.environ.get("XDG_STATE_HOME", ""), os.path.expanduser("~/.local/state"))
+    state = state_folder()
     name = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-    return [Path(home, "ppg_mpi", "trusted", name) for home in homes if os.path.isabs(home)][:1]
+    return [state / "trusted" / name] if state else []

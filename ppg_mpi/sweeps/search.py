@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import SETTINGS
+from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.job.resume import find_run
 from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, STEPS
 from ppg_mpi.plots.groups import Run, read_run
 from ppg_mpi.plots.samples import Sample
 from ppg_mpi.plots.scores import final_score
 from ppg_mpi.sweeps import search_rules as rules
-from ppg_mpi.sweeps.search_record import FINALS, TRIALS, SearchRecord
+from ppg_mpi.sweeps.search_record import FINALS, TRIALS, SearchRecord, another_search
 from ppg_mpi.sweeps.search_rules import DIVERGED, FAILED, FINISHED, MILESTONES, PRUNED, RUNNING, Trial
 from ppg_mpi.sweeps.search_space import Range, Space, examples
 from ppg_mpi.sweeps.sweep import Child, Sweep
@@ -44,19 +46,31 @@ class Goal:
         """After checking all that can be known before a trial. It writes nothing."""
         untuned = self.plan(UNTUNED, {})
         untuned.check_environment()
+        idle = set(self.space)
         for choices in examples(self.space):
-            self.plan(as_words(choices).replace("/", "_")[:200], choices).check_environment()
+            example = self.plan(as_words(choices).replace("/", "_")[:200], choices)
+            example.check_environment()
+            idle &= example.idle_settings()
+        if idle:
+            raise InputError(" ".join(map(_why_idle, sorted(idle))))
         ranges = (f"{k}={one if isinstance(one, Range) else ','.join(one)}" for k, one in self.space.items())
-        definition = {k: spelt(v) for k, v in vars(untuned.config).items() if not SETTINGS[k].bookkeeping}
+        settings = hidden(vars(untuned.config))
+        definition = {k: spelt(v) for k, v in settings.items() if not SETTINGS[k].bookkeeping}
         definition |= {
             "seed": str(self.seed),
             "stop_at_return": spelt(untuned.config.stop_at_return),
-            "the task's files": spelt(Task.of(vars(untuned.config)).identity().files or None),
             "--over": " ".join(ranges),
             "--column": self.column,
             "--random": spelt(self.at_random),
         }
-        return SearchRecord(self.folder, definition)
+        record = SearchRecord(self.folder, definition)
+        # The task's files are compared with a trial's, since only a run knows which of them are outputs.
+        begun = (find_run({"log_dir": str(self.folder / name)}) for name in record.runs)
+        if first := next(filter(None, begun), None):
+            changes = Task.of(vars(untuned.config)).identity().changes_since(first.task)
+            if changes:
+                raise another_search(self.folder, changes.values())
+        return record
 
     def has_all_trials(self, record: SearchRecord) -> bool:
         states = [trial.state for trial in record.trials.values()]
@@ -206,6 +220,13 @@ class Search(Sweep):
 
     def _name(self, run: PlannedRun) -> str:
         return str(run.folder.relative_to(self._goal.folder))
+
+
+def _why_idle(name: str) -> str:
+    from ppg_mpi.job.effects import PARTS_IN_WORDS  # Only here, since it imports torch.
+
+    needs = " and ".join(PARTS_IN_WORDS.get(part, part) for part in SETTINGS[name].needs or ["aux_phase"])
+    return f"{name} has no effect on these runs, since it needs {needs}. Leave it out of --over."
 
 
 def _score_until(curve: Run, steps: float) -> float | None:

@@ -3,11 +3,13 @@
 import fcntl
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from ppg_mpi.config.values import show
+from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.runs import files, migration
 from ppg_mpi.runs.claim import try_lock
@@ -69,6 +71,8 @@ class SearchRecord:
             stored = json.loads(text)
             migration.check_format(stored["format"], self._path)
             before = migration.search(stored, self._definition)
+            if before["env_kwargs"].startswith("{"):  # An earlier release wrote keys and passwords there.
+                before["env_kwargs"] = show(hidden(json.loads(before["env_kwargs"])))
             self.runs = {name: Trial(**run) for name, run in stored["runs"].items()}
         except FileNotFoundError:
             return None
@@ -85,8 +89,12 @@ class SearchRecord:
             for name, value in self._definition.items()
             if before[name] != value
         ]:
-            raise InputError(
-                f"{self._path.parent} holds another search: this one differs in {', '.join(changes)}. "
-                "Give the flags that began it, or use another folder."
-            )
+            raise another_search(self._path.parent, changes)
         return json.loads(text)  # A copy, since `runs` shares the lists of `stored`.
+
+
+def another_search(folder: Path, changes: Iterable[str]) -> InputError:
+    return InputError(
+        f"{folder} holds another search: this one differs in {', '.join(changes)}. "
+        "Give the flags that began it, or use another folder."
+    )

@@ -1,5 +1,7 @@
 """A search's decisions: what to try next, what to give up, and who plays the final. It touches no file."""
 
+import itertools
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +31,7 @@ RUNNING, FINISHED, PRUNED, DIVERGED, FAILED = "running", "finished", "pruned", "
 MILESTONES = {0.25: 25, 0.5: 50, 0.75: 50}
 FEWEST_RIVALS = 4
 RANDOM_TRIALS = 8  # before there is enough to learn from
+MOST_COMBINATIONS = 100_000  # In a larger space, a trial is seldom repeated.
 
 
 @dataclass
@@ -52,7 +55,48 @@ class Trial:
 
 
 def propose(space: Space, trials: Sequence[Trial], seed: int, at_random: bool) -> dict[str, str]:
-    """By the tree-structured Parzen estimator (TPE), which also keeps away from running trials."""
+    """By the tree-structured Parzen estimator (TPE), which also keeps away from running trials.
+
+    Every choice is tried before any is repeated, and so is every combination if there are few enough.
+    """
+    rng = np.random.default_rng([seed, len(trials)])
+    choices = _sample(space, trials, seed, at_random)
+    for name, untried in untried_choices(space, trials).items():
+        if choices[name] not in untried:
+            choices[name] = untried[rng.integers(len(untried))]
+    if any(trial.choices == choices for trial in trials) and (others := _untried_combinations(space, trials)):
+        others = [others[index] for index in rng.permutation(len(others))]
+        if at_random or len(trials) < RANDOM_TRIALS:
+            return others[0]
+        return min(others, key=lambda other: sum(other[name] != choices[name] for name in space))
+    return choices
+
+
+def untried_choices(space: Space, trials: Sequence[Trial]) -> dict[str, list[str]]:
+    """For each setting that has any."""
+    untried = {}
+    for name, one in space.items():
+        tried = {trial.choices[name] for trial in trials}
+        if isinstance(one, list) and (left := [choice for choice in one if choice not in tried]):
+            untried[name] = left
+    return untried
+
+
+def _untried_combinations(space: Space, trials: Sequence[Trial]) -> list[dict[str, str]]:
+    """Empty unless the space has only choices and short ranges of whole numbers."""
+    options: list[Sequence[Any]] = []
+    for one in space.values():
+        if isinstance(one, Range) and isinstance(one.low, float):
+            return []
+        options.append(range(one.low, one.high + 1) if isinstance(one, Range) else one)
+    if math.prod(map(len, options)) > MOST_COMBINATIONS:
+        return []
+    tried = {tuple(trial.choices[name] for name in space) for trial in trials}
+    combinations = (tuple(map(str, values)) for values in itertools.product(*options))
+    return [dict(zip(space, values, strict=True)) for values in combinations if values not in tried]
+
+
+def _sample(space: Space, trials: Sequence[Trial], seed: int, at_random: bool) -> dict[str, str]:
     with _silence():
         sampler = optuna.samplers.TPESampler(
             n_startup_trials=len(trials) + 1 if at_random else RANDOM_TRIALS,

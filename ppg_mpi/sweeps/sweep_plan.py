@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ppg_mpi.config import Config, read_settings
+from ppg_mpi.config import SETTINGS, Config, read_settings
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.values import show
 from ppg_mpi.envs import VecEnv
+from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.resume import (
@@ -59,14 +60,31 @@ class PlannedRun:
         (self.folder / ".finished").write_text(self._goals)
 
     def memory(self, available: int) -> MemoryPlan:
+        config, envs = self._as_trained()
+        return plan_memory(config, envs, config.workers or 1, "cpu", available)
+
+    def idle_settings(self) -> set[str]:
+        """The settings that have no effect on this run."""
+        from ppg_mpi.job.effects import missing_parts  # Only here, since it imports torch.
+
+        config, envs = self._as_trained()
+        missing = missing_parts(config, envs.observation_spec, envs.action_spec)
+        # No auxiliary phase follows the last iteration. Preempted rollouts are shorter, so there are more.
+        steps_to_aux_phase = config.n_pi * (config.workers or 1) * config.num_envs * config.nstep
+        if config.interacts_total <= steps_to_aux_phase and not config.preempt:
+            missing.add("aux_phase")
+        idle = {name for name, about in SETTINGS.items() if missing.intersection(about.needs)}
+        return idle | {"n_pi", "n_aux_epochs"} if "aux_phase" in missing else idle
+
+    def _as_trained(self) -> tuple[Config, VecEnv]:
+        """The settings as the training loop will have them, and a closed environment with the spaces."""
         config = apply_batch_divisor(replace(self.config, workers=self.config.workers or 1))
         task = Task.of(vars(config))
         if (key := repr(task)) not in _examined:
             with closing(task.make(1, 0)) as envs:
                 _examined[key] = envs
         agents = len(getattr(_examined[key], "agents", ())) or 1  # Each has trajectories of its own.
-        config = replace(config, num_envs=config.num_envs * agents)
-        return plan_memory(config, _examined[key], config.workers or 1, "cpu", available)
+        return replace(config, num_envs=config.num_envs * agents), _examined[key]
 
     def check_environment(self) -> None:
         """For a run on a host whose memory is not known here."""
@@ -90,7 +108,13 @@ def read_grid(texts: list[str]) -> dict[str, list[str]]:
         if name == "log_dir":
             raise InputError("A sweep names its runs' folders itself. Leave log_dir out.")
         if name != "preset":
-            values = [spelt(read_settings({name: value})[name]) for value in values]
+            typed = [read_settings({name: value})[name] for value in values]
+            if name == "env_kwargs" and hidden(typed) != typed:
+                raise InputError(
+                    "The values of --over name the runs' folders, and this one has a key or password. "
+                    "Give that in --env_kwargs, to which each value is added."
+                )
+            values = [spelt(value) for value in typed]
         if name in grid or len(set(values)) < len(values):
             raise InputError(f"--over has {name} twice, or one of its values twice. Give each once.")
         grid[name] = values

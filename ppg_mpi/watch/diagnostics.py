@@ -12,6 +12,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from ppg_mpi.machine.stopwatch import ACTIVITIES
 from ppg_mpi.plots.figure import CHARACTERS_PER_INCH, STYLE
 from ppg_mpi.plots.samples import Sample
+from ppg_mpi.runs.printing import printable
 from ppg_mpi.watch import hints
 from ppg_mpi.watch.hints import Evidence, Hint
 
@@ -65,7 +66,7 @@ def draw_diagnostics(run: Evidence, found: list[Hint]) -> Figure:
         "\n".join(textwrap.fill(str(hint), int(WIDTH * CHARACTERS_PER_INCH)) for hint in found) or "No hints."
     )
     figure = Figure(figsize=(WIDTH, 0.8 + 2.1 * rows + 0.17 * text.count("\n")), layout="constrained")
-    figure.suptitle(f"{run.folder.resolve().name}: {run.task_name}", fontweight="bold")
+    figure.suptitle(printable(f"{run.folder.resolve().name}: {run.task_name}"), fontweight="bold")
     figure.supxlabel(
         text, x=0.01, ha="left", multialignment="left", fontsize=10, color=WARNING if found else "grey"
     )

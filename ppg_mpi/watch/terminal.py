@@ -15,6 +15,7 @@ from ppg_mpi.machine.stopwatch import ACTIVITIES
 from ppg_mpi.plots.columns import SECONDS, STEPS
 from ppg_mpi.plots.samples import Sample
 from ppg_mpi.plots.table import duration
+from ppg_mpi.runs.printing import printable
 from ppg_mpi.runs.status import ALIVE, DEAD, FAILED, FINISHED, STOPPED
 from ppg_mpi.watch.hints import Evidence, find_hints
 from ppg_mpi.watch.overview import PRUNED, UNREADABLE, Glance, glance_at, trials_of
@@ -41,8 +42,10 @@ ROWS_FOR_A_TABLE = 50  # of each log that is shown
 
 def run_view(glance: Glance, console: Console) -> RenderableType:
     state, detail = glance.status
-    heading = Text.assemble((_plain(str(glance.folder)), "bold"), "  ", (state, STATE_STYLES.get(state, "")))
-    heading.append(f": {_plain(detail)}" if detail else "")
+    heading = Text.assemble(
+        (printable(str(glance.folder)), "bold"), "  ", (printable(state), STATE_STYLES.get(state, ""))
+    )
+    heading.append(f": {printable(detail)}" if detail else "")
     if (run := glance.run) is None or not len(log := run.log):
         return Group(heading, Text("It has logged no iteration yet." if run else ""))
     figures = [f"{log.last(STEPS):,.0f} of {run.settings['interacts_total']:,} steps"]
@@ -72,12 +75,12 @@ def run_view(glance: Glance, console: Console) -> RenderableType:
     shares = (
         f"{name} {share:.0%}" for name in ACTIVITIES if (share := run.time_shares.get(name, 0)) >= 0.005
     )
-    hints = [Text.assemble(("hint: ", "bold yellow"), str(hint)) for hint in find_hints(run)]
+    hints = [Text.assemble(("hint: ", "bold yellow"), printable(str(hint))) for hint in find_hints(run)]
     return Group(
         heading,
         progress,
         Text(" | ".join(figures)),
-        Text(f"\n{_plain(title)}", "bold"),
+        Text(f"\n{printable(title)}", "bold"),
         _curve(run, console),
         Text(),
         losses,
@@ -109,18 +112,20 @@ def sweep_view(folder: Path, runs: list[Path], most: int, console: Console) -> R
             notes = [UNREADABLE]
         notes += [one.status.detail] * (state != ALIVE and bool(one.status.detail))
         name = f"{path.relative_to(folder)} {trials.get(path, (0, ''))[1]}".strip()
-        label = Text.assemble(_plain(name), (f"  {_plain('; '.join(notes)):.100}" if notes else "", "yellow"))
+        label = Text.assemble(
+            printable(name), (f"  {printable('; '.join(notes)):.100}" if notes else "", "yellow")
+        )
         if console.is_terminal:  # One line each, so that the table fits the screen.
             label.no_wrap, label.overflow = True, "ellipsis"
         table.add_row(
-            Text(_plain(state), STATE_STYLES.get(state, "")),
+            Text(printable(state), STATE_STYLES.get(state, "")),
             f"{one.share_done:.0%}",
             duration(one.seconds_left),
             _figure(one.last_return),
             _bars(one.run.log, one.run.log.return_column, 12, 1, console)[0][0] if one.run else "",
             label,
         )
-    heading = Text.assemble((_plain(str(folder)), "bold"), f"  {len(runs):,} runs: {_plain(counts)}")
+    heading = Text.assemble((printable(str(folder)), "bold"), f"  {len(runs):,} runs: {printable(counts)}")
     more = [Text(f"and {len(runs) - most:,} more; --runs shows them", "dim")] * (len(runs) > most)
     return Group(heading, table, *more)
 
@@ -167,8 +172,3 @@ def _grid() -> Table:
 
 def _figure(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
-
-
-def _plain(text: str) -> str:
-    """A folder's name or a message must not move the cursor."""
-    return "".join(letter if letter.isprintable() else "?" for letter in text)

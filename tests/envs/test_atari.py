@@ -31,6 +31,28 @@ def test_the_older_ids_are_known_in_a_new_process():
         assert run(None, "-c", code.format(name)).stdout == "(1, 84, 84, 4)\n"
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"frameskip": 4}, "skips 4 frames itself"),
+        ({"obs_type": "ram"}, "obs_type=ram"),
+        ({"sound_obs": True}, "sound_obs"),
+        ({"repeat_action_probability": 1.0}, "below 1"),
+        ({"mode": 3}, "cannot be made with these env_kwargs"),
+        ({"difficulty": 9}, "cannot be made with these env_kwargs"),
+    ],
+)
+def test_options_that_cannot_work_are_bad_input(options, message):
+    with pytest.raises(InputError, match=message):
+        make_envs("ALE/Breakout-v5", 1, 0, atari=True, env_kwargs=options)
+
+
+def test_continuous_actions_play():
+    envs = make_envs("ALE/Breakout-v5", 1, 0, atari=True, env_kwargs={"continuous": True})
+    fire = [envs.step(np.float32([[0, 0, 1]])).done[0] for _ in range(300)]
+    assert envs.action_spec.kind == "box" and any(fire)
+
+
 def test_another_task_is_refused():
     with pytest.raises(InputError, match=r"CartPole-v1 cannot be made|atari needs a game"):
         make_envs("CartPole-v1", 1, 0, atari=True)

@@ -2,8 +2,12 @@
 
 import errno
 import os
+import shlex
+import shutil
 import signal
 import stat
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -32,6 +36,24 @@ def test_a_killed_job_leaves_no_shared_memory_for_its_requeued_self():
     if not mapped:
         pytest.skip("this MPI has no such files")
     assert all(line.endswith("(deleted)") for line in mapped)
+
+
+@pytest.mark.parametrize(("ranks", "megabytes", "fits"), [(2, 1, False), (3, 14, True)])
+def test_a_small_dev_shm_is_enough_or_is_named(ranks, megabytes, fits):
+    def with_its_own_dev_shm(words):
+        env = os.environ | support.JOB_ENV
+        script = f"mount -t tmpfs -o size={megabytes}m tmpfs /dev/shm && {words}"
+        unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c", script]
+        return subprocess.run(unshare, capture_output=True, text=True, env=env, timeout=60)
+
+    if not shutil.which("unshare") or with_its_own_dev_shm("true").returncode:
+        pytest.skip("needs a mount namespace")
+    code = "from ppg_mpi.parallel.world import World; w = World(); print(open('/proc/self/maps').read())"
+    job = with_its_own_dev_shm(shlex.join(["mpirun", "-np", str(ranks), sys.executable, "-c", code]))
+    assert (job.returncode == 0) == fits
+    assert ("/dev/shm has 1.0 MB free" in job.stderr) != fits
+    # With a dozen ranks, what UCX would take of it crashes MPICH.
+    assert "/dev/shm/ucx" not in job.stdout
 
 
 def test_a_file_system_with_no_locks_and_no_folder_flush(tmp_path, unbroken):

@@ -41,7 +41,32 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(resources, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(resources.os, "sched_getaffinity", lambda pid: set(range(12)), raising=False)
+    for name in [name for name in resources.os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
     return tmp_path
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"CPUS_ON_NODE": "6", "MEM_PER_NODE": "60"},
+        {"CPUS_ON_NODE": "6", "CPUS_PER_TASK": "3", "MEM_PER_CPU": "10"},
+        {"CPUS_PER_TASK": "6", "MEM_PER_NODE": "60"},
+        {"CPUS_PER_TASK": "3", "STEP_NUM_TASKS": "4", "STEP_NUM_NODES": "2", "MEM_PER_CPU": "10"},
+    ],
+)
+def test_slurms_limits_hold_without_cgroups(machine, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    in_use = SimpleNamespace(rss=5 * 2**20, vms=0)
+    monkeypatch.setattr(resources.psutil.Process, "memory_info", lambda process: in_use)
+    assert (resources.usable_cores(), resources.cores_per_rank(host_of(2))) == (6, 3)
+    assert (resources.free_memory(), resources.memory_per_rank(host_of(2))) == (55 * 2**20, 25 * 2**20)
+
+
+def test_slurms_memory_of_0_is_the_whole_host(machine, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "0")
+    assert resources.free_memory() > 2**20
 
 
 @pytest.mark.parametrize("files", [V1, V2], ids=["v1", "v2"])

@@ -21,6 +21,7 @@ import gymnasium
 def make(path=None): return gymnasium.make('CartPole-v1')
 """
 EVAL, RESUME = ["eval", "run"], ["train", "--resume", "--log_dir=run"]
+REPEAT = ["train", "--config=run/config.json"]
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +61,10 @@ gymnasium.register("Importing-v0", importing)
             [*RESUME, "--env_name=Importing-v0"],
         ),
         ({"extension": "marking:extension"}, RESUME),
+        ({"extension": "marking:extension"}, REPEAT),
+        ({"extension": "marking:extension"}, [*RESUME, "--config=run/config.json"]),
+        ({"env_name": "marking:CartPole-v1"}, REPEAT),
+        ({"env_name": "Importing-v0", "env_kwargs": {"module": "marking"}}, REPEAT),
         ({"env_fn": "make"}, EVAL),
         ({"env_fn": "make"}, RESUME),
     ],
@@ -77,6 +82,25 @@ def test_only_the_user_who_trained_a_run_needs_no_trust(settings, words, tmp_pat
     assert cli.main(words) == 2
     assert "add --trust" in capsys.readouterr().err and not Path("mark").exists()
     assert cli.main([*words, "--trust"]) == 0 and Path("mark").exists()
+
+
+def test_a_config_file_needs_no_trust_for_what_the_flags_name(tmp_path, monkeypatch, capsys):
+    train_fn(**PART, extension="marking:extension", log_dir="run")
+    as_in_a_new_process()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "someone else's"))
+    Path("link.json").symlink_to("run/config.json")
+    assert cli.main(["sweep", "sweep", "--over=seed=0,1", "--config=link.json"]) == 2
+    assert "add --trust" in capsys.readouterr().err
+    assert cli.main([*REPEAT, "--extension=none"]) == 0 and not Path("mark").exists()
+    assert cli.main([*REPEAT, "--extension=marking:extension"]) == 0 and Path("mark").exists()
+
+
+def test_a_name_that_stood_beside_a_function_is_not_imported_unasked(capsys):
+    train_fn(
+        **PART | {"env_name": "marking:make"}, env_fn=lambda: gymnasium.make("CartPole-v1"), log_dir="run"
+    )
+    assert cli.main([*REPEAT, "--resume", "--log_dir=new"]) == 2
+    assert "add --trust" in capsys.readouterr().err and not Path("mark").exists()
 
 
 def test_an_installed_function_is_not_called_unasked(capsys):

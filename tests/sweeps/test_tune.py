@@ -17,6 +17,7 @@ from ppg_mpi.cli import tune
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.plots.statistics import student_interval
 from ppg_mpi.runs.claim import try_lock
+from ppg_mpi.sweeps.search_rules import FINISHED, Trial, propose
 from ppg_mpi.sweeps.search_space import Range
 from tests.inline import InlineProcess, start_runs_with
 from tests.sweeps.test_sweep import BRIEF, slurm_calls  # noqa: F401
@@ -126,10 +127,45 @@ def test_the_given_settings_win_if_nothing_beats_them(scripted, tmp_path, capsys
     assert "No trial beat" in capsys.readouterr().out and best_settings(tmp_path)["lr"] == 0.01
 
 
-def test_a_run_whose_longest_episode_never_ended_is_scored_by_the_others(scripted, tmp_path):
+def test_a_run_whose_longest_episode_never_ended_is_scored_by_the_others(scripted, tmp_path, capsys):
     scripted.columns, scripted.score = "EpRewRecent,EpRewMean", staticmethod(lambda settings: "nan,7")
     assert run_tune(tmp_path, *SPACE, "--trials=1", "--final_seeds=2") == 0
     assert {run["score"] for run in record(tmp_path).values()} == {7}
+    assert "Final EpRewMean," in capsys.readouterr().out
+    assert (tmp_path / "best.toml").read_text().startswith("# EpRewMean 7.000")
+
+
+def test_the_final_compares_all_runs_by_one_column(scripted, tmp_path, capsys):
+    scripted.columns = "EpRewRecent,EpRewMean"
+    scripted.score = staticmethod(lambda settings: "9,5" if settings["lr"] == "1e-4" else "nan,7")
+    assert run_tune(tmp_path, *SPACE, "--trials=1", "--final_seeds=2") == 0
+    printed = capsys.readouterr().out
+    assert "Final EpRewMean," in printed and "5.000" in printed and "No trial beat" not in printed
+
+
+@pytest.mark.parametrize("at_random", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_nothing_is_tried_twice_before_all_is_tried_once(seed, at_random):
+    def tried(space, count, *names):
+        trials = []
+        for number in range(count):
+            trials.append(Trial(propose(space, trials, seed, at_random), number, FINISHED, score=number % 5))
+        return {tuple(trial.choices[name] for name in names) for trial in trials}
+
+    choices = {"activation": ["tanh", "relu", "elu", "silu"]}
+    assert len(tried(choices | {"lr": Range(0.1, 0.2, False)}, 4, "activation")) == 4
+    assert len(tried(choices | {"n_pi": Range(1, 3, False)}, 12, "activation", "n_pi")) == 12
+
+
+def test_choices_that_too_few_trials_left_out_are_named(scripted, tmp_path, capsys):
+    assert run_tune(tmp_path, "--over=lr=0.1,0.2", "--trials=1", "--final_seeds=2") == 0
+    (untried,) = {"0.1", "0.2"} - {record(tmp_path)["trials/000"]["choices"]["lr"]}
+    assert f"No trial had lr={untried}." in capsys.readouterr().err
+
+
+def test_a_setting_may_be_searched_if_some_choice_gives_it_an_effect(scripted, tmp_path):
+    words = ["--over=recurrent=none,gru", "--over=recurrent_size=4:8", "--trials=1", "--final_seeds=2"]
+    assert run_tune(tmp_path, *words) == 0
 
 
 def test_an_interrupted_search_ends_as_an_unbroken_one_and_can_be_extended(scripted, tmp_path):
@@ -265,6 +301,12 @@ def test_trials_are_ordinary_runs_and_best_toml_repeats_the_winner(tmp_path, mon
         ("--over seed=0,1", "new seed"),
         ("--over env_name=a,b", "ppg-mpi sweep"),
         ("--over threads=1,2", "does not change"),
+        ("--over lr=0:1 --over desired_kl=0.01:0.1", "desired_kl has no effect"),
+        ("--over aux_lr=0:1 --n_pi 0", "needs an auxiliary phase"),
+        ("--over aux_lr=0:1 --n_pi 5", "needs an auxiliary phase"),
+        ("--over n_aux_epochs=1:4 --n_pi 0", "needs an auxiliary phase"),
+        ("--over log_std_init=-1:0", "needs continuous actions"),
+        ("--over outsize=8,16", "needs an IMPALA encoder"),
         ("--over nminibatch=2:8", "is above num_envs"),
         ("--over nstep=8,1e18", "needs about"),
         ("--over lr=0:1 --env_name CartPol-v1", "Did you mean CartPole-v1?"),

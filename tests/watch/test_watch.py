@@ -96,7 +96,7 @@ def test_a_sweep_shows_live_runs_then_trouble_then_the_best(tmp_path, view, monk
         "stopped",
         "unknown",
     ]
-    assert all(words in text for words in ("[red]good?", "trials/000 lr=0.1", "KeyError: 3"))
+    assert all(words in text for words in (r"[red]good\x1b", "trials/000 lr=0.1", "KeyError: 3"))
     assert "and 5 more" in view(tmp_path, "--runs=1")
 
 

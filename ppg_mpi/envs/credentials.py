@@ -1,0 +1,186 @@
+"""Keys and passwords among a task's options, and how they stay out of everything that a run writes.
+
+A run's files have a reference, `<secret ID>`, in place of each. The value lies in the user's own state
+folder, and is put back only when an environment is made. docs/runs.md states the rule for users.
+"""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ppg_mpi.errors import InputError
+
+HIDDEN = "<secret>"  # It stands where no value has to be found again, or where none could be kept.
+REFERENCE = re.compile(r"<secret(?: ([0-9a-f]{16}))?>")
+SHORTEST_TO_SEARCH_FOR = 6  # A shorter secret may occur in other text by chance.
+
+# These match the end of a name that has been written as lower_case_words.
+PASSWORD_NAME = re.compile(r"(password|passwd|passphrase|passcode|(^|_)pwd?)$")
+SECRET_NAME = re.compile(
+    r"((^|_)(pass|auth|creds|jwt|bearer)|secrets?|credentials?|authorization|cookie|token"
+    r"|(api|access|secret|private|license|licence|auth|client|account|app|service|subscription)_?keys?)$"
+)
+# These also name ordinary things, so they count only if the value is no plain word.
+DOUBTFUL_NAME = re.compile(r"(^|_)(key|license|licence)$")
+ORDINARY_NAME = re.compile(
+    r"(^|_)(obs|observation|image|camera|state|goal|reward|action|info|mask|sort|eos|bos|pad|unk|sep|stop)"
+    r"_(key|token)$|(^|_)(low|high|band|first|second|forward|render)_pass$"
+)
+# Secrets that show by their form: the password in a URL, a bearer token, and well-known services' keys.
+SECRET_TEXT = re.compile(
+    r"(://[^/:@\s]{0,200}:|\bBearer )(?!<secret)((?<=:)[^/\s]+(?=@)|(?<= )[\w.~+/=-]{8,})"
+    r"|\b((?:sk-|hf_|gh[opsu]_|github_pat_|glpat-|xox[abp]-|AKIA|AIza)(?=[\w-]*[A-Z\d])[\w-]{16,})"
+)
+# As in a URL's query, a connection string, a command line or the name of a partial.
+ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=(?!<secret)(?='([^']*)'|"([^"]*)"|([^\s&;,)]+))""")
+
+Replacement = Callable[[str, Any], Any]  # from a secret's place and its value
+
+
+def state_folder() -> Path | None:
+    """Where this package keeps what belongs to the user and not to a run. None if the user has no home."""
+    for home in (os.environ.get("XDG_STATE_HOME", ""), os.path.expanduser("~/.local/state")):
+        if os.path.isabs(home):
+            return Path(home, "ppg_mpi")
+    return None
+
+
+def hidden(value: Any, place: str = "") -> Any:
+    """The value with HIDDEN for each secret and each reference. `place` is its name, such as env_kwargs.a."""
+    replaced = _with_secrets_replaced(value, place, lambda place, secret: HIDDEN)
+    return with_texts_replaced(replaced, lambda text: REFERENCE.sub(HIDDEN, text))
+
+
+def for_a_file(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with a reference for each secret in `env_kwargs`, whose value is kept for this user."""
+    stored = dict(settings)
+    if "env_kwargs" in stored:
+        stored["env_kwargs"] = _with_secrets_replaced(stored["env_kwargs"], "env_kwargs", _keep)
+    return stored
+
+
+def revealed(value: Any, place: str = "env_kwargs") -> Any:
+    """The value with the secret for each reference, as an environment needs it."""
+    if isinstance(value, dict):
+        return {key: revealed(item, f"{place}.{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [revealed(item, f"{place}.{index}") for index, item in enumerate(value)]
+    if not isinstance(value, str):
+        return value
+    if whole := REFERENCE.fullmatch(value):  # The secret may be a number.
+        return _look_up(place, whole[1])
+    return REFERENCE.sub(lambda reference: _look_up(place, reference[1]), value)
+
+
+def secrets_in(options: Mapping[str, Any] | None) -> dict[str, str]:
+    """The secrets of these `env_kwargs` that can be searched for in other text, each under a marker."""
+    found: dict[str, str] = {}
+
+    def note(place: str, secret: Any) -> str:
+        if isinstance(secret, str) and len(secret) >= SHORTEST_TO_SEARCH_FOR:
+            earlier = sum(marker.startswith(f"<secret of {place}, ") for marker in found)
+            found[f"<secret of {place}, {earlier + 1}>"] = secret
+        return HIDDEN
+
+    _with_secrets_replaced(options, "env_kwargs", note)
+    return found
+
+
+def without_secrets_of(options: Mapping[str, Any] | None, message: str) -> str:
+    """For a message from an environment, which may repeat its options."""
+    for secret in secrets_in(options).values():
+        message = message.replace(secret, HIDDEN)
+    return message
+
+
+def with_texts_replaced(tree: Any, replace: Callable[[str], str]) -> Any:
+    """Nested dicts, lists and tuples, with `replace` applied to each text among their values."""
+    if type(tree) is dict:
+        return {key: with_texts_replaced(item, replace) for key, item in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(with_texts_replaced(item, replace) for item in tree)
+    return replace(tree) if isinstance(tree, str) else tree
+
+
+def _names_a_secret(name: str) -> bool:
+    """Whether the name alone shows that its value is a secret."""
+    words = _as_words(name)
+    return bool(PASSWORD_NAME.search(words) or SECRET_NAME.search(words)) and not ORDINARY_NAME.search(words)
+
+
+def _as_words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+    return re.sub(r"[^a-z]+", "_", spaced.lower()).strip("_")
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    words = _as_words(name)
+    if type(value) is int:
+        return bool(PASSWORD_NAME.search(words))
+    if not isinstance(value, str) or not value or REFERENCE.search(value):
+        return False
+    if DOUBTFUL_NAME.search(words) and not ORDINARY_NAME.search(words):
+        is_plain_word = len(value) < 8 or re.fullmatch(r"[A-Z]?[a-z_]{0,19}", value)
+        return _names_a_secret(name) or not is_plain_word
+    return _names_a_secret(name)
+
+
+def _with_secrets_replaced(value: Any, place: str, replace: Replacement, name: str = "") -> Any:
+    """`name` is that of a table around the value, such as `credentials`, which makes all in it secret."""
+    if not name and _names_a_secret(place):
+        name = place
+    if isinstance(value, dict):
+        return {k: _with_secrets_replaced(item, f"{place}.{k}", replace, name) for k, item in value.items()}
+    if isinstance(value, list):
+        return [_with_secrets_replaced(item, f"{place}.{i}", replace, name) for i, item in enumerate(value)]
+    if _is_secret(name, value) or _is_secret(place, value):
+        return replace(place, value)
+    return _with_parts_replaced(value, place, replace) if isinstance(value, str) else value
+
+
+def _with_parts_replaced(text: str, place: str, replace: Replacement) -> str:
+    """For a text that is no secret as a whole, and may contain some."""
+    pieces = []
+    done = 0
+    for found in ASSIGNMENT.finditer(text):
+        start, end = max(found.span(group) for group in (2, 3, 4))
+        if start >= done and _is_secret(found[1], text[start:end]):
+            pieces += [text[done:start], replace(place, text[start:end])]
+            done = end
+    text = "".join(pieces) + text[done:]
+    return SECRET_TEXT.sub(lambda found: (found[1] or "") + replace(place, found[2] or found[3]), text)
+
+
+def _keep(place: str, secret: Any) -> str:
+    """The id is random, since a short password could be guessed from its checksum."""
+    if (state := state_folder()) is None:
+        return HIDDEN
+    folder = state / "secrets"
+    entry = json.dumps({place: secret})
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file = next((file for file in sorted(folder.glob("*.json")) if file.read_text() == entry), None)
+        if file is None:
+            file = folder / f"{secrets.token_hex(8)}.json"
+            file.touch(mode=0o600)
+            file.write_text(entry)
+    except OSError:  # With a read-only home, the run trains all the same.
+        return HIDDEN
+    return f"<secret {file.stem}>"
+
+
+def _look_up(place: str, identifier: str | None) -> Any:
+    """A secret is only ever given to the option that it came from, whatever a received run asks for."""
+    if identifier and (state := state_folder()):
+        with suppress(OSError, ValueError, LookupError):
+            return json.loads((state / "secrets" / f"{identifier}.json").read_text())[place]
+    option = place.split(".")[1]
+    raise InputError(
+        f"{place} is a key or password, which a run's files do not hold, and it is not kept in your home "
+        f"""folder here. Give it again, as in --env_kwargs '{{"{option}": ...}}'."""
+    )

@@ -1,0 +1,48 @@
+"""Which parts a run lacks. A setting that `needs` one of them has no effect on that run."""
+
+from ppg_mpi.config import Config
+from ppg_mpi.envs import ActionSpec, ObservationSpec
+from ppg_mpi.models.build import IMPALA_ENCODERS, encoder_name
+from ppg_mpi.training.optimizers import OWN_OPTIMIZERS
+
+PARTS_IN_WORDS = {
+    "impala": "an IMPALA encoder",
+    "mlp": "an MLP encoder",
+    "memory": "a recurrent layer",
+    "no_memory": "recurrent=none",
+    "continuous": "continuous actions",
+    "normalizer": "normalize_obs on vector observations",
+    "ppo": "objective=ppo",
+    "vtrace": "objective=vtrace",
+    "staleness": "staleness above 0",
+    "aux_phase": "an auxiliary phase within the run (n_pi and n_aux_epochs)",
+    "reward_scaling": "normalize_reward",
+    "advantage_scaling": "normalize_advantage",
+    "value_epochs": "n_epoch_vf above 0",
+    "adam": "an optimiser that reads it, such as adam",
+    "adaptive": "lr_schedule=adaptive",
+    "no_schedule": "lr_schedule=none",
+}
+
+
+def missing_parts(config: Config, observation: ObservationSpec, action: ActionSpec) -> set[str]:
+    """Those that the settings and the spaces decide, so that a search can ask before any run exists."""
+    encoder = encoder_name(config, observation)
+    parts = {
+        "impala": encoder in IMPALA_ENCODERS,
+        "mlp": encoder == "mlp" or observation.kind == "named",
+        "memory": config.recurrent != "none",
+        "no_memory": config.recurrent == "none",
+        "continuous": action.numbers > 0,
+        "normalizer": config.normalize_obs and observation.vector_size > 0,
+        "vtrace": config.objective == "vtrace",
+        "staleness": config.staleness > 0,
+        "aux_phase": config.has_aux_phase,
+        "reward_scaling": config.normalize_reward,
+        "advantage_scaling": config.normalize_advantage,
+        "value_epochs": config.n_epoch_vf > 0,
+        "adam": config.optimizer.lower() in OWN_OPTIMIZERS,
+        "adaptive": config.adapts_lr,
+        "no_schedule": config.lr_schedule is None,
+    }
+    return {name for name, present in parts.items() if not present}
