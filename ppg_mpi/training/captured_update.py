@@ -55,9 +55,12 @@ class CapturedUpdate(AutogradUpdate):
 
     def _gradients(self, like: Batch, names: list[str], *tensors: Tensor) -> Tensors:
         """The loss, the logged sums, and each weight's gradient. One graph logs in every epoch."""
-        loss, totals, _ = self._backward(like.replace(**dict(zip(names, tensors, strict=True))), log=True)
+        batch = like.replace(**dict(zip(names, tensors, strict=True)))
+        try:
+            loss, totals, _ = self._backward(batch, log=True)
+            gradients = [weight.grad for weight in self._weights]
+        finally:  # Also if a recording fails halfway, since the eager call would add to what it has left.
+            for weight in self._weights:
+                weight.grad = None
         self._learner.logged_names = list(totals)
-        gradients = [weight.grad for weight in self._weights]
-        for weight in self._weights:
-            weight.grad = None
         return [loss, torch.stack(list(map(torch.as_tensor, totals.values()))), *gradients]

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.optim import adam
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ppg_mpi.machine import memory
+from ppg_mpi.machine import graphs, memory
 from ppg_mpi.training import assembly
 
 DEVICE = torch.device("meta")
@@ -47,9 +47,34 @@ class OnDevice(torch.Tensor):
         return _run(operator, args, kwargs or {})
 
 
+class PretendGraphs:
+    """It calls each function eagerly, and refuses what a graph could not do: take a tensor from the host."""
+
+    is_recording = False
+
+    def __init__(self, recorder):
+        pass
+
+    def call(self, name, function, inputs=(), reads=(), changes=()):
+        PretendGraphs.is_recording = True
+        try:
+            return function(*inputs)
+        finally:
+            PretendGraphs.is_recording = False
+
+
 def _run(operator, args, kwargs):
     name = operator.overloadpacket.__name__
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = []
+
+    def unwrapped(tensor):
+        tensors.append(tensor)
+        return tensor.numbers if isinstance(tensor, OnDevice) else tensor
+
+    plain_args = _mapped(unwrapped, args)
+    plain_kwargs = {key: _mapped(unwrapped, value) for key, value in kwargs.items()}
+    if PretendGraphs.is_recording and not all(isinstance(tensor, OnDevice) for tensor in tensors):
+        raise RuntimeError(f"Within a graph, {name} got a tensor that is on the host.")
     uses_device = any(isinstance(tensor, OnDevice) for tensor in tensors)
     target = kwargs.get("device")
     if not uses_device and target != DEVICE:
@@ -60,12 +85,19 @@ def _run(operator, args, kwargs):
         raise RuntimeError(
             f"{name} got a tensor of shape {tuple(on_host[0].shape)} that was left on the host."
         )
-    plain_args, plain_kwargs = tree_map_only(OnDevice, lambda tensor: tensor.numbers, (args, kwargs))
     result = operator(*plain_args, **plain_kwargs | ({"device": CPU} if target else {}))
     if target == CPU or (name == "copy_" and not isinstance(args[0], OnDevice)):
         return result
-    result = tree_map_only(torch.Tensor, OnDevice, result)
-    return return_and_correct_aliasing(operator, args, kwargs, result) if uses_device else result
+    result = _mapped(OnDevice, result)
+    has_alias = uses_device and (operator.is_view or operator._schema.is_mutable)
+    return return_and_correct_aliasing(operator, args, kwargs, result) if has_alias else result
+
+
+def _mapped(function, value):
+    """Torch's `tree_map` would take most of these tests' time."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, one) for one in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 class _Operators(TorchDispatchMode):
@@ -96,4 +128,7 @@ def pretend_device():
         patch.setattr(assembly, "pick_device", lambda name, world: DEVICE)
         patch.setitem(memory.SHARE_FOR_FRAMES, "meta", memory.SHARE_FOR_FRAMES["cuda"])
         patch.setattr(memory, "_model_bytes", lambda *_: 0)  # Counting the weights uses the true meta device.
+        patch.setattr(adam, "_device_dtype_check_for_fused", lambda weight: None)
+        patch.setattr(graphs, "recorder_for", lambda device: object())
+        patch.setattr(graphs, "Graphs", PretendGraphs)
         yield

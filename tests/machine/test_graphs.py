@@ -95,6 +95,23 @@ def read_from_the_device(patch):
     patch.setattr(objectives, "mean", lambda values, weights: mean(values, weights) * bool(weights.any()))
 
 
+def fail_after_a_backward_pass(patch):
+    """Only while it is recorded, as a call does that CUDA forbids there."""
+    record = Imitation.record
+    backward = torch.autograd.backward
+
+    def backward_and_fail(loss, *_, **__):
+        backward(loss * torch.nan)  # A recording computes nothing, so its gradients may hold anything.
+        raise RuntimeError("not permitted")
+
+    def record_and_fail(recorder, function):
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(torch.autograd, "backward", backward_and_fail)
+            return record(recorder, function)
+
+    patch.setattr(Imitation, "record", record_and_fail)
+
+
 def replay_wrongly(patch):
     record = Imitation.record
 
@@ -105,11 +122,30 @@ def replay_wrongly(patch):
     patch.setattr(Imitation, "record", record_wrongly)
 
 
+def replay_nothing(patch):
+    """As for work on another stream, which is done once while the graph is recorded."""
+    patch.setattr(Imitation, "record", lambda recorder, function: (lambda: None, function()))
+
+
+def step_too_far(patch):
+    record = Imitation.record
+
+    def record_with_a_higher_rate(recorder, function):
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(OwnOptimizer, "rate", lambda optimizer: 1.1 * optimizer._rate)
+            return record(recorder, function)
+
+    patch.setattr(Imitation, "record", record_with_a_higher_rate)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
         (read_from_the_device, r"policy update could not be recorded \(_local_scalar_dense"),
+        (fail_after_a_backward_pass, "policy update could not be recorded"),
         (replay_wrongly, "policy update differs from the eager call"),
+        (replay_nothing, "policy update differs from the eager call"),
+        (step_too_far, "policy step differs from the eager call"),
     ],
 )
 def test_a_graph_that_fails_is_given_up_with_a_warning_and_no_harm(fault, message, monkeypatch):

@@ -1,6 +1,7 @@
 """A guard that notices, on a CPU, each thing for which the host would have to wait for a GPU."""
 
-from contextlib import ExitStack, contextmanager
+import functools
+from contextlib import contextmanager
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -21,9 +22,7 @@ class Guard:
 
     @contextmanager
     def watching(self):
-        with ExitStack() as stack:
-            stack.enter_context(_Functions(self))
-            stack.enter_context(_Operators(self))
+        with Reads(self), _Operators(self):
             yield self
 
     @contextmanager
@@ -34,12 +33,25 @@ class Guard:
         finally:
             self._paused = before
 
+    def see(self, operator, args):
+        self.operators += 1
+        name, waits = _about(operator)
+        if name in INDEXING:
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        if waits:
+            self.note(name)
+
     def note(self, what):
         if not self._paused:
             self.found.append(what)
 
 
-class _Functions(TorchFunctionMode):
+@functools.cache
+def _about(operator):
+    return operator.overloadpacket.__name__, bool(TAGS.intersection(operator.tags))
+
+
+class Reads(TorchFunctionMode):
     def __init__(self, guard):
         super().__init__()
         self._guard = guard
@@ -56,12 +68,5 @@ class _Operators(TorchDispatchMode):
         self._guard = guard
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self._guard.operators += 1
-        name = operator.overloadpacket.__name__
-        if name in INDEXING:
-            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-        else:
-            waits = bool(TAGS.intersection(operator.tags))
-        if waits:
-            self._guard.note(name)
+        self._guard.see(operator, args)
         return operator(*args, **kwargs or {})

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.kernels import sums
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.ewma import EwmaModel
+from ppg_mpi.motion.amp import AMP
 from ppg_mpi.training.update import Update
+from tests.lessons import TorchQuiz
 from tests.tasks import CARTPOLE
 from tests.training.no_waiting import Guard
 
@@ -21,7 +24,9 @@ pytestmark = pytest.mark.slow
 
 SMALL = {"seed": 0, "device": "cpu", "workers": 2, "num_envs": 2, "nstep": 4, "nminibatch": 2}
 SMALL |= {"hidden_sizes": (8,), "outsize": 8, "micro_batch": 4, "n_pi": 2, "aux_mbsize": 2}
-RUNS = {name: settings | SMALL for name, settings in PRESETS.items()}
+# One stack with one block has every kind of layer. Presets that choose their own stacks keep them.
+ONE_STACK = {"chans": (4,), "blocks": (1,)}
+RUNS = {name: ONE_STACK | settings | SMALL for name, settings in PRESETS.items()}
 for name, settings in RUNS.items():
     settings |= {
         epochs: min(settings.get(epochs, 1), 1) for epochs in ("n_epoch_pi", "n_epoch_vf", "n_aux_epochs")
@@ -29,12 +34,34 @@ for name, settings in RUNS.items():
     # Episodes must reach their time limit within the test.
     if name in ("control", "memory"):
         settings["env_kwargs"] = {"max_episode_steps": 3}
+    # At a spherical joint's torque limit, the last bit of an action can change the whole step.
+    if name in ("mimic", "amp"):
+        settings["env_kwargs"] = settings.get("env_kwargs", {}) | {"torque_limits": False}
+RUNS["amp"]["extension"] = "tests.training.test_no_waiting:BriefAMP"
 RUNS |= {
     "absent agents": CARTPOLE | {"env_name": "tests.lessons:Relay", "num_envs": 1, "recurrent": "lstm"},
     "masks and stale rollouts": CARTPOLE
     | {"env_name": "tests.envs.toys:Picky", "action_mask": True, "staleness": 1, "clip_value": 0.1},
-    "torch simulator": CARTPOLE | {"env_name": "custom", "vec_env_fn": "tests.lessons:TorchQuiz"},
+    "torch simulator": CARTPOLE
+    | {"env_name": "custom", "vec_env_fn": "tests.training.test_no_waiting:SavedQuiz"},
 }
+
+
+class BriefAMP(AMP):
+    """Each of its phases makes two updates of two micro-batches, where AMP's own make hundreds of passes."""
+
+    def phases(self):
+        return [replace(phase, updates=2, steps=2 * SMALL["micro_batch"]) for phase in super().phases()]
+
+
+class SavedQuiz(TorchQuiz):
+    """On a GPU, a simulator without these two methods starts new episodes at a resume."""
+
+    def state_dict(self):
+        return {"cue": self.cue.clone()}
+
+    def load_state_dict(self, state):
+        self.cue = state["cue"]
 
 
 @pytest.fixture

@@ -143,6 +143,7 @@ def objectives_for(config, model, ewma, losses):
 
 
 @pytest.mark.parametrize(("implementation", "kernel", "isa"), IMPLEMENTATIONS)
+@pytest.mark.filterwarnings("error:The CUDA graph")
 @settings(max_examples=60)
 @example(WIDE, {}, 270, "box", 12, 100, "policy value", 1)
 @example(BENCHMARK, {"micro_batch": 5}, 1, "discrete", 5, 7, "ewma policy value", 1)
@@ -174,10 +175,13 @@ def test_the_gradient_and_the_logged_terms_are_those_of_the_formulas(
     in_passes = config.change_coef and config.micro_batch == 5
     share_real = 1 if in_passes else share_real
     is_captured = implementation is CapturedUpdate
+    if is_captured and config.micro_batch == 5:
+        length = min(length, 7)  # Six passes show as much as sixty, and recording one is slow.
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PPG_MPI_ISA", isa)
         patch.setattr(graphs, "recorder_for", lambda device: Imitation() if is_captured else None)
+        patch.setattr(graphs, "WARM_UP_CALLS", 1)
         model = made_up.make_model(config, spec, kind, size)
         ewma = made_up.perturbed(frozen_copy(model)) if "ewma" in losses else None
         minibatches = []
@@ -188,6 +192,8 @@ def test_the_gradient_and_the_logged_terms_are_those_of_the_formulas(
         total = sum(minibatch.real_steps for minibatch in minibatches)
         assume(total)
         learner = made_up.make_learner(config, model, spec, objectives_for(config, model, ewma, losses))
+        if ewma:
+            learner.runtime.prepare(ewma)
         update = implementation(learner)
         update.step(minibatches, log=True)
 
