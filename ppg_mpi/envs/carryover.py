@@ -1,61 +1,73 @@
 """What an environment carries from one episode to the next, such as a curriculum."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
-from ppg_mpi.state.attributes import Attributes
-from ppg_mpi.state.known import offers_state
+from ppg_mpi.state.attributes import NOTHING_CHANGED, Attributes
 
 # Their environments and wrappers begin each episode afresh, but for those named Normalize...
 LIBRARIES = ("gymnasium", "gym", "ale_py", "pettingzoo", "mpe2", "ppg_mpi")
-# A seeded reset sets the generator, and the rest is no state.
-NOT_STATE = ("env", "aec_env", "_np_random", "_np_random_seed", "metadata", "_metadata", "_saved_kwargs")
+NOT_STATE = ("metadata", "_metadata", "_saved_kwargs", "_cached_spec")
 
 
 class Carryover:
-    """The attributes of an environment and its wrappers, or what their `state_dict` gives.
+    """The attributes of some environments and their wrappers, or what their `state_dict` gives.
 
     `only` picks the values to keep, and `device` is where their tensors go if those were on a GPU.
     """
 
-    def __init__(self, env: Any, only: Callable[[Any], bool] | None = None, device: Any = "cpu") -> None:
-        layers, self._device = [env], device
-        while hasattr(inner := _inside(layers[-1]), "step"):
-            layers.append(inner)
-        self._parts: list[tuple[str, Attributes]] = []
-        # A user's wrapper may change the environment inside it, so then every layer is looked at.
-        for layer in layers if any(map(_may_remember, layers)) else ():
-            owner = SimpleNamespace(state_dict=layer) if offers_state(layer) else layer
-            if hasattr(owner, "__dict__"):
-                others = [one for one in layers if one is not layer]
-                attributes = Attributes(owner, NOT_STATE, others, frugal=True, only=only)
-                self._parts.append((type(layer).__name__, attributes))
+    def __init__(self, *envs: Any, only: Callable[[Any], bool] | None = None, device: Any = "cpu") -> None:
+        owners = {
+            f"{number}.{depth}": layer
+            for number, env in enumerate(envs)
+            for depth, layer in enumerate(layers_to_keep(env))
+        }
+        self._attributes = Attributes(owners, skip=NOT_STATE, only=only, frugal=True) if owners else None
+        self._device = device
+        self._quick_saves = 0
+        self.classes = set(map(type, owners.values()))
+        self.not_restored: list[str] = []  # by the last `load`
 
     def __bool__(self) -> bool:
-        return bool(self._parts)
+        return self._attributes is not None
 
     @property
     def bytes(self) -> int:
-        return sum(sum(part.sizes.values()) for _, part in self._parts)
+        return self._attributes.bytes if self._attributes else 0
 
     @property
     def unsaved(self) -> list[str]:
-        return [
-            f"{name}.{path} ({kind})" for name, part in self._parts for path, kind in part.unsaved.items()
-        ]
+        return self._attributes.unsaved if self._attributes else []
 
     @property
     def iterators(self) -> list[str]:
-        return [f"{name}.{path} (an iterator)" for name, part in self._parts for path in part.iterators]
+        return self._attributes.iterators if self._attributes else []
 
-    def save(self, large: bool = True) -> list[dict[str, Any]]:
-        return [part.save(large) for _, part in self._parts]
+    @property
+    def shared(self) -> list[str]:
+        """The class attributes that have changed. All environments of a process share those."""
+        return self._attributes.changed_in_classes if self._attributes else []
 
-    def load(self, saved: list[dict[str, Any]] | None, undo: bool = True) -> None:
-        """None is the state that it had when this was made."""
-        for (_, part), own in zip(self._parts, saved or [{}] * len(self._parts), strict=False):
-            part.load(own, self._device, undo)
+    def save(self, quick: bool = False) -> dict[str, Any]:
+        """A `quick` one may leave out large values that have never changed, and so needs a replay."""
+        if self._attributes is None:
+            return NOTHING_CHANGED
+        self._quick_saves += quick
+        is_thorough = not quick or self._quick_saves.bit_count() == 1 or self.shared
+        return self._attributes.save(quick=not is_thorough)
+
+    def load(self, saved: dict[str, Any] = NOTHING_CHANGED) -> None:
+        """By default, the state that it had when this was made."""
+        if self._attributes:
+            self.not_restored = self._attributes.load(saved, self._device)
+
+
+def layers_to_keep(env: Any) -> list[Any]:
+    """A user's wrapper may change the environment inside it, so either every layer counts or none does."""
+    layers = [env]
+    while hasattr(inner := _inside(layers[-1]), "step"):
+        layers.append(inner)
+    return [one for one in layers if hasattr(one, "__dict__")] if any(map(_may_remember, layers)) else []
 
 
 def _inside(layer: Any) -> Any:

@@ -2,7 +2,8 @@
 
 They have no saved state. So every episode starts from a seed of its own and its actions are kept:
 playing them again restores it, and a running checksum shows whether that worked. What an environment
-carries from one episode to the next is saved from just before the reset at which the replay begins.
+carries from one episode to the next is saved from just before the reset at which the replay begins, and
+again as it is at the checkpoint.
 """
 
 import copy
@@ -20,6 +21,7 @@ from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
 from ppg_mpi.envs.masks import MASK_KEY, Masks
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import EpisodeOptions, Step
+from ppg_mpi.envs.space_seeds import SpaceSeeds
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.errors import InputError
 from ppg_mpi.state.values import decode, encode
@@ -35,7 +37,7 @@ class _Replay:
 
     seed: int  # of the first; each later one has the next
     start: int  # the history's step count then
-    carried: list[Any] | None = None  # what `Carryover.save` gave before that reset
+    carried: dict[str, Any] | None = None  # what `Carryover.save` gave before that reset
     options: list[Any] = field(default_factory=list)  # of each episode
     total: float = 0.0  # of the rewards
     checksum: int = 0  # of the observations
@@ -70,11 +72,12 @@ class GymEnvs:
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)
         self._masks = Masks(self.action_spec, num_envs) if masked else None
         self._history = ActionHistory()
+        self._space_seeds = list(map(SpaceSeeds, self.envs))
         self._replays = [_Replay(one, 0) for one in first_seeds(seed, num_envs)]
         for index in range(num_envs):
             self._reset(index, None)
         # After the first reset, at which many environments open their simulator.
-        self._carryover = list(map(Carryover, self.envs))
+        self.carryovers = list(map(Carryover, self.envs))
         self._untouched = True
 
     def choose_episodes(self, options: EpisodeOptions) -> None:
@@ -83,7 +86,7 @@ class GymEnvs:
 
     @property
     def unsaved(self) -> list[str]:
-        return sorted({name for carryover in self._carryover for name in carryover.unsaved})
+        return sorted({name for carryover in self.carryovers for name in carryover.unsaved})
 
     def observe(self) -> np.ndarray:
         return self._observations
@@ -117,6 +120,7 @@ class GymEnvs:
 
     def state_dict(self) -> dict[str, Any]:
         replays = self._replays
+        attributes = [carryover.save(quick=True) for carryover in self.carryovers]
         return {
             "seeds": [replay.seed for replay in replays],
             "lengths": [self._history.steps - replay.start for replay in replays],
@@ -125,16 +129,19 @@ class GymEnvs:
             "checksums": [replay.checksum for replay in replays],
             "options": [list(replay.options) for replay in replays],
             "carried": [replay.carried for replay in replays],
-            # The replay brings large attributes up to date.
-            "attributes": [carryover.save(large=False) for carryover in self._carryover],
+            "attributes": attributes,
             "unsaved": self.unsaved,
-            "lost": self._carryover[0].iterators,
+            "lost": self.carryovers[0].iterators,
+            "shown": self._shown() if self.carryovers[0].shared else None,
         }
 
+    def _shown(self) -> dict[str, Any]:
+        return {"observations": self._observations.copy(), "legal": self._masks and self._masks.legal.copy()}
+
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
-        count = self.num_envs
-        exact = len(state.get("seeds", ())) == count
-        if exact:
+        fits = len(state.get("seeds", ())) == self.num_envs
+        exact = fits
+        if fits:
             self._history = ActionHistory(state["actions"])
             for index, (seed, length) in enumerate(zip(state["seeds"], state["lengths"], strict=True)):
                 replay = _Replay(seed, self._history.steps - length, state["carried"][index])
@@ -142,12 +149,29 @@ class GymEnvs:
                 exact &= replay.checksum == state["checksums"][index]
                 exact &= bool(replay.total == state["returns"][index])
         # Also after a replay that matched: environments may share an object, which each has now changed.
-        for carryover, saved in zip(self._carryover, state.get("attributes", ()), strict=False):
-            carryover.load(saved, undo=not exact)
+        for carryover, saved in zip(self.carryovers, state.get("attributes", ()), strict=False):
+            carryover.load(saved)
+        if fits and not exact and state["shown"] and not state["unsaved"]:
+            exact = self._go_on_from_attributes(state)
         if not exact:
             self._restart_all()
         self._untouched = False
         return exact
+
+    def _go_on_from_attributes(self, state: dict[str, Any]) -> bool:
+        """Environments that change a class attribute act on each other, so one that is replayed alone may
+        come out differently. Their attributes are all there is to them, though, if those came back whole.
+        """
+        if any(carryover.not_restored for carryover in self.carryovers):
+            return False
+        self._observations = state["shown"]["observations"].copy()
+        if self._masks:
+            self._masks.legal[:] = state["shown"]["legal"]
+        for index, replay in enumerate(self._replays):
+            replay.options = list(state["options"][index])
+            replay.total = float(state["returns"][index])
+            replay.checksum = state["checksums"][index]
+        return True
 
     def close(self) -> None:
         for env in self.envs:
@@ -175,6 +199,7 @@ class GymEnvs:
         replay, env = self._replays[index], self.envs[index]
         seed = (replay.seed + len(replay.options)) % 2**31
         replay.options.append(options)
+        self._space_seeds[index].seed(seed)
         raw, info = env.reset(seed=seed) if options is None else env.reset(seed=seed, options=decode(options))
         self.offers_mask = any(isinstance(table, Mapping) and MASK_KEY in table for table in (raw, info))
         if self._masks:
@@ -183,13 +208,16 @@ class GymEnvs:
         replay.checksum = crc32(self._observations[index], replay.checksum)
 
     def _start_next_episode(self, index: int, new_replay: bool = False) -> None:
-        replay, carryover, now = self._replays[index], self._carryover[index], self._history.steps
-        enough = carryover and min(
-            FEWEST_REPLAY_STEPS + carryover.bytes // BYTES_PER_STEP, MAX_REPLAY_STEPS // 2
-        )
-        if new_replay or now - replay.start >= (enough or 0):
+        replay = self._replays[index]
+        carryover = self.carryovers[index]
+        now = self._history.steps
+        enough = 0
+        if carryover:
+            enough = min(FEWEST_REPLAY_STEPS + carryover.bytes // BYTES_PER_STEP, MAX_REPLAY_STEPS // 2)
+        if new_replay or now - replay.start >= enough:
             self._replays[index] = _Replay((replay.seed + len(replay.options)) % 2**31, now, carryover.save())
-        self._reset(index, encode(self._options()) if self._options else None)
+        options = self._options() if self._options else None
+        self._reset(index, None if options is None else encode(options))
 
     def _restart_all(self) -> None:
         for index in range(self.num_envs):
@@ -200,7 +228,8 @@ class GymEnvs:
         at other steps.
         """
         tick()
-        made, carryover = self._replays[index], self._carryover[index]
+        made = self._replays[index]
+        carryover = self.carryovers[index]
         self._replays[index] = replay
         if replay.carried is not None:
             carryover.load(replay.carried)
@@ -211,7 +240,7 @@ class GymEnvs:
         else:
             self._reset(index, options[0])
             if not self._untouched:
-                carryover.load(None)
+                carryover.load()
         actions = self._history.since(replay.start)
         if len(actions) < self._history.steps - replay.start:
             return False

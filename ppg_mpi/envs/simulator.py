@@ -1,6 +1,7 @@
 """A batched simulator that speaks torch, as those of Isaac Lab, mjlab and ManiSkill do, as a VecEnv."""
 
 import numbers
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,8 +18,10 @@ from ppg_mpi.envs.protocol import Step
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.vector import VectorEnvs, attribute, close, final_obs_in, unwrapped
 from ppg_mpi.errors import InputError, SharedError
-from ppg_mpi.state.known import SCALARS, offers_state
-from ppg_mpi.state.values import Unsavable, decode, encode
+from ppg_mpi.state.kinds import SCALARS, kind_of, offers_state
+from ppg_mpi.state.known import Unsavable
+from ppg_mpi.state.values import decode, encode
+from ppg_mpi.state.walk import attributes_of
 
 
 class TorchEnvs(VectorEnvs):
@@ -29,7 +32,7 @@ class TorchEnvs(VectorEnvs):
     def __init__(self, env: Any, first: tuple[Any, Any], num_envs: int, seed: int, masked: bool) -> None:
         self.device = tensors.leaves(first[0])[0].device
         layers = (env, unwrapped(env))
-        self._saves_itself = next(filter(_has_own_state, layers), None)
+        self._saves_itself = next(filter(offers_state, layers), None)
         super().__init__(env, first, num_envs, seed, masked)
         if self._saves_itself is not None or self.device.type != "cpu":  # A GPU repeats no bits.
             self._replay_steps = 0
@@ -64,7 +67,8 @@ class TorchEnvs(VectorEnvs):
             return super().state_dict()
         return {
             "simulator": encode(self._saves_itself.state_dict()),
-            "attributes": [carryover.save() for carryover in self._carryover],
+            "attributes": self._carryover.save(),
+            "lost": self.unsaved,
             "seed": self._seed,
             "steps": self._steps,
             "observations": self._observations.clone(),
@@ -75,8 +79,7 @@ class TorchEnvs(VectorEnvs):
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         if self._saves_itself is None or "simulator" not in state:
             return super().load_state_dict(state, tick)
-        for carryover, saved in zip(self._carryover, state["attributes"], strict=False):
-            carryover.load(saved)
+        self._carryover.load(state["attributes"])
         self._saves_itself.load_state_dict(decode(state["simulator"], device=self.device))
         self._seed = state["seed"]
         self._steps = state["steps"]
@@ -106,13 +109,13 @@ class TorchEnvs(VectorEnvs):
     def _usual_mode(self) -> str:
         return "SameStep"
 
-    def _carriers(self) -> list[Carryover]:
+    def _make_carryover(self) -> Carryover:
         if self._saves_itself is None:
             # Further down lie a physics engine's buffers, which only the engine can restore.
-            return [Carryover(self._env, _is_simple, self.device)]
+            return Carryover(self._env, only=_is_simple, device=self.device)
         # Its wrappers may have a state too, such as the last frames or a delayed action.
         is_bare = self._saves_itself is (self._env.env if isinstance(self._env, FromRslRl) else self._env)
-        return [] if is_bare else [Carryover(self._env, None, self.device)]
+        return Carryover() if is_bare else Carryover(self._env, device=self.device)
 
     def _send(self, action: Any) -> Any:
         return self._env.step(tensors.decode(self.action_spec, torch.as_tensor(action, device=self.device)))
@@ -205,10 +208,14 @@ def _space_of(batch: Any) -> spaces.Space[Any]:
     return spaces.Box(0, 255, shape, np.uint8) if is_bytes else spaces.Box(-np.inf, np.inf, shape)
 
 
-def _has_own_state(env: Any) -> bool:
-    """The state_dict that a torch module inherits has its weights and buffers, and not all of its state."""
-    return offers_state(env) and type(env).state_dict is not torch.nn.Module.state_dict
-
-
-def _is_simple(value: Any) -> bool:
-    return type(value) in SCALARS or isinstance(value, Tensor | np.ndarray) or _has_own_state(value)
+def _is_simple(value: Any, levels: int = 3) -> bool:
+    """Whether it is data, a torch module, or a few levels of containers and objects that hold only those."""
+    kind = kind_of(type(value))
+    if type(value) in SCALARS or isinstance(value, torch.nn.Module) or offers_state(value):
+        return True
+    if kind not in ("object", "tuple"):
+        return kind in ("immutable", "enum", "array", "tensor", "generator", "iterator", "frozenset")
+    members = list(attributes_of(value).values())
+    if isinstance(value, dict | list | tuple | set | deque):
+        members += value.values() if isinstance(value, dict) else value
+    return levels > 0 and all(_is_simple(member, levels - 1) for member in members)

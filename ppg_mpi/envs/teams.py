@@ -138,6 +138,7 @@ class TeamEnvs:
     ) -> None:
         self._teams: list[Team] = []
         self._envs = GymEnvs(partial(self._add_team, make, masked, with_state), count, seed)
+        self.carryovers = self._envs.carryovers
         first = self._teams[0]
         self.agents, self.num_envs = list(map(str, first.agents)), count * len(first.agents)
         self.observation_spec, self.action_spec = first.observation_spec, first.action_spec

@@ -19,6 +19,7 @@ from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
 from ppg_mpi.envs.masks import MASK_KEY, as_masks, find_mask
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Step
+from ppg_mpi.envs.space_seeds import SpaceSeeds
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.errors import InputError, SharedError
 
@@ -54,8 +55,10 @@ class VectorEnvs:
             self._mode = "DISABLED"
         action_bytes = 8 * len(self.action_spec.choices) + 4 * self.action_spec.numbers
         self._replay_steps = min(MAX_REPLAY_STEPS, MAX_REPLAY_BYTES // (num_envs * action_bytes))
+        self._space_seeds = list(map(SpaceSeeds, self._with_members()))
         self._start(seed, first)
-        self._carryover = self._carriers()
+        self._carryover = self._make_carryover()
+        self.carryovers = [self._carryover]
 
     @property
     def on_resume(self) -> str:
@@ -67,7 +70,7 @@ class VectorEnvs:
     @property
     def unsaved(self) -> list[str]:
         elsewhere = ["the environments in other processes"] * hasattr(unwrapped(self._env), "processes")
-        return sorted({name for carryover in self._carryover for name in carryover.unsaved}) + elsewhere
+        return sorted(self._carryover.unsaved) + elsewhere
 
     def observe(self) -> Any:
         return self._observations
@@ -145,7 +148,7 @@ class VectorEnvs:
             "steps": self._steps,
             "actions": actions if self._from_the_start else None,
             "checksum": self._checksum,
-            "attributes": [carryover.save(large=actions is None) for carryover in self._carryover],
+            "attributes": self._carryover.save(quick=actions is not None and self._from_the_start),
             "unsaved": self.unsaved,
         }
 
@@ -155,16 +158,17 @@ class VectorEnvs:
             # A new one is at that very start, and a curriculum would count a second reset.
             if self._steps or state["seed"] != self._seed:
                 self._start(state["seed"])
-                for carryover in self._carryover:
-                    carryover.load(None)
+                self._carryover.load()
             for action in state["actions"]:
                 tick()
                 self.step(action)
             if self._checksum == state["checksum"]:
+                # Other workers' environments may share an object, which each replay has changed.
+                self._carryover.load(state["attributes"])
                 return True
-        for carryover, saved in zip(self._carryover, state.get("attributes", ()), strict=False):
-            carryover.load(saved)
-        self._from_the_start = not any(self._carryover)
+        if isinstance(state.get("attributes"), dict):  # Another kind of environment may have saved it.
+            self._carryover.load(state["attributes"])
+        self._from_the_start = not self._carryover
         self._start(int(np.random.default_rng([state.get("seed", 0), state.get("steps", 0)]).integers(2**30)))
         return False
 
@@ -174,6 +178,8 @@ class VectorEnvs:
     def _start(self, seed: int, first: tuple[Any, Any] | None = None) -> None:
         self._seed, self._history, self._checksum, self._steps = seed, ActionHistory(), 0, 0
         self._resetting = self._nobody()
+        for number, seeds in enumerate(self._space_seeds):
+            seeds.seed(seed * len(self._space_seeds) + number)
         self._take_in(*(first or self._env.reset(seed=seed)))
 
     def _for_each(self, what: str, values: Any, dtype: str) -> Any:
@@ -224,8 +230,11 @@ class VectorEnvs:
     def _usual_mode(self) -> str | None:
         return "SameStep" if hasattr(self._env, "num_agents") else None  # That is PufferLib's mark.
 
-    def _carriers(self) -> list[Carryover]:
-        return [Carryover(one) for one in (self._env, *getattr(unwrapped(self._env), "envs", ()))]
+    def _with_members(self) -> list[Any]:
+        return [self._env, *getattr(unwrapped(self._env), "envs", ())]
+
+    def _make_carryover(self) -> Carryover:
+        return Carryover(*self._with_members())
 
     def _send(self, action: Any) -> Any:
         return self._env.step(self.action_spec.decode(action))

@@ -53,6 +53,7 @@ class Recorder:
             carried | credentials.revealed(trainer.config.env_kwargs or {})
         )
         self._last_save = time.monotonic()
+        self._warned: set[tuple[str, str]] = set()
         self.path = Path()
 
     def open(self, saved: folder.SavedRun | None, before_divisor: dict[str, Any]) -> None:
@@ -206,7 +207,17 @@ class Recorder:
         with self._writing():
             if self._weight_files:
                 self._weight_files.checkpointed(state["shared"]["weights"], steps_in(state["shared"]))
+        self._warn_of_losses()
         self._last_save = time.monotonic()
+
+    def _warn_of_losses(self) -> None:
+        """Each thing is named once in a job, at the first checkpoint that it concerns."""
+        ranks = self._world.allgather(self._trainer.users_state.warnings(self._trainer.setup.workers))
+        for text in ranks[0]:
+            found = dict.fromkeys(name for rank in ranks for name in rank[text])
+            if names := [name for name in found if (text, name) not in self._warned]:
+                self._progress.warn(text.format(", ".join(names)))
+                self._warned.update((text, name) for name in names)
 
     def close(self) -> None:
         self._open_files.close()

@@ -565,6 +565,60 @@ def give_amp_plain_counters(stored: Stored) -> None:
         worker["extension"][""]["attributes"].update(rollouts=rollouts, policy_is_new=is_new)
 
 
+def turn_users_values_into_graphs(stored: Stored) -> None:
+    """Each attribute was a tree of its own, so nothing said which objects two attributes shared."""
+    from ppg_mpi.runs.old_attributes import attributes_from, copy_from
+
+    for learner in stored.record["learners"].values():
+        if "optimizer" in learner:
+            learner["optimizer"] = copy_from(learner["optimizer"])
+            parts = {"optimizer": learner["attributes"] or {}}
+            learner["attributes"] = attributes_from(parts, lambda _, number: f"#{number - 1}")
+    for worker in stored.workers.values():
+        _turn_environments_into_graphs(worker["envs"])
+        if stored.record["extension"] is not None:
+            modules = worker["extension"]
+            parts = {f"of {name}": own["attributes"] for name, own in modules.items()}
+            worker["extension"] = {
+                "attributes": attributes_from(parts, _constant_of_an_extension),
+                "lost": [name for own in modules.values() for name in own["lost"]],
+            }
+
+
+def _constant_of_an_extension(owner: str, number: int) -> str:
+    """The module came first, and then the phases, their optimisers and the buffers."""
+    return f"module {owner.removeprefix('of ')}" if number == 1 else f"#{number - 2}"
+
+
+def _turn_environments_into_graphs(envs: Table) -> None:
+    """Beside a replay, the attributes lacked all that was large. So a load must undo nothing there."""
+    from ppg_mpi.runs.old_attributes import attributes_from, copy_from
+
+    def converted(members: list[list[Table]], undo: bool) -> Table:
+        parts = {
+            f"{at}.{depth}": own for at, layers in enumerate(members) for depth, own in enumerate(layers)
+        }
+        return attributes_from(parts, _other_layer, undo)
+
+    if "seeds" in envs:
+        envs["options"] = [[one and copy_from(one) for one in own] for own in envs["options"]]
+        envs["carried"] = [None if own is None else converted([own], undo=True) for own in envs["carried"]]
+        envs["attributes"] = [converted([own], undo=False) for own in envs["attributes"]]
+        envs["shown"] = None
+    elif "simulator" in envs:
+        envs["simulator"] = copy_from(envs["simulator"])
+        envs["attributes"] = converted(envs["attributes"], undo=True)
+        envs["lost"] = []
+    elif "attributes" in envs:  # a vector environment
+        envs["attributes"] = converted(envs["attributes"], undo=False)
+
+
+def _other_layer(owner: str, number: int) -> str:
+    """The constants of an environment or a wrapper were the other layers, from the outermost on."""
+    member, depth = map(int, owner.split("."))
+    return f"{member}.{number - 1 if number <= depth else number}"
+
+
 def complete_the_machine(stored: Stored) -> None:
     """None says that a run did not record a choice."""
     unknown = ("threads", "kernel", "vtrace_kernel", "recurrent_kernel", "micro_batch", "compile")
@@ -595,6 +649,7 @@ STEPS = {
             make_the_rollouts_dense,
             copy_amps_data_into_channels,
             give_amp_plain_counters,
+            turn_users_values_into_graphs,
             complete_the_machine,
         ],
         settings=[

@@ -1,124 +1,295 @@
-"""The attributes of a user's object that change while it is used."""
+"""Saving what has changed in a user's objects, putting it back, and checking that it is back."""
 
-import functools
-import io
-import pickle
+import marshal
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from ppg_mpi.state.known import SCALARS, Known, is_plain
-from ppg_mpi.state.values import Unsavable, decode, encode
+from ppg_mpi.state.arrays import Node
+from ppg_mpi.state.kinds import inherits, offers_state, package_of
+from ppg_mpi.state.known import LIBRARIES, Known, Unsavable
+from ppg_mpi.state.restore import Restorer, restored_copy
+from ppg_mpi.state.values import are_alike
+from ppg_mpi.state.walk import IGNORED, IN_A_CLASS, IN_A_CLOSURE, Walk, references
 
-LEVELS_APART = 3  # An object further down than this is saved whole or not at all.
 LARGE_BYTES = 2**16
+# What it costs to read a node, and an item of a container, in bytes of an array that take as long.
+BYTES_PER_NODE = 1000
+BYTES_PER_ITEM = 256
+NOTHING_CHANGED: Node = {"nodes": {}, "skipped": [], "undo": True, "check": True}
 
 
 class Attributes:
-    """Saves and loads what has changed in `owner` since this was made, also in the objects that it holds.
+    """Saves and loads all that has changed since this was made, in `owners` and in whatever they can reach.
 
-    Attributes that never change are left alone: a port or a process id is right for its own job only. An
-    object that has `state_dict` and `load_state_dict` is asked instead of being looked into, and `constants`
-    are neither. A `frugal` one keeps no copy of large first values, and so cannot undo changes in those.
-    The owner's attributes that `skip` names, or whose value `only` rejects, are left alone too.
+    What never changes is left alone: a port or a process id is right for its own job only. An object that was
+    there from the start is filled in again, since others may hold it too. If it has `state_dict` and
+    `load_state_dict` it is asked, unless it is an owner and `ask_owners` is false.
+
+    The owners' attributes that `skip` names, or whose value `only` rejects, are left alone. So are
+    `constants`, and what `is_constant` picks. `classes` are those of the owners, if they stand for other
+    objects. A `frugal` one keeps no copy of a large array's first values, and so cannot undo a change there.
     """
 
     def __init__(
         self,
-        owner: Any,
+        owners: Mapping[str, Any],
+        *,
+        classes: Mapping[str, type] | None = None,
+        constants: Mapping[str, Any] | None = None,
+        is_constant: Callable[[Any], bool] | None = None,
         skip: Collection[str] = (),
-        constants: Iterable[Any] = (),
-        frugal: bool = False,
         only: Callable[[Any], bool] | None = None,
+        ask_owners: bool = True,
+        frugal: bool = False,
     ) -> None:
-        self._owner, self._skip, self._only, self.known = owner, skip, only, Known()
-        for place, constant in enumerate([owner, *constants]):
-            self.known.add(f"#{place}", constant, constant=True)
-            self.known.modules.add(type(constant).__module__)
-        self.known.modules -= {"builtins"}
-        for name in (name for name, value in vars(owner).items() if self._is_wanted(name, value)):
-            self.known.add(name, vars(owner)[name])
-        self.unsaved: dict[str, str] = {}  # what each attribute is that the last `save` had to leave out
-        self.sizes: dict[str, int] = {}  # in bytes, as of the last `save`
-        self._first_checksums, self._first = {}, {}
-        for path, tree, checksum in self._read(owner, large=True):
-            self._first_checksums[path] = checksum
-            if not frugal or self.sizes[path] < LARGE_BYTES:
-                self._first[path] = tree
+        known = self._known = Known()
+        known.skip = skip
+        known.only = only
+        known.is_constant = is_constant
+        classes = classes or {key: type(owner) for key, owner in owners.items()}
+        modules = {str(base.__module__) for cls in classes.values() for base in cls.__mro__}
+        known.modules = {
+            module for module in modules if package_of(module) not in (*LIBRARIES, "typing", "abc")
+        }
+        for key, owner in owners.items():
+            known.add(key, owner)
+            if key in known.objects:
+                known.owners.add(key)
+                known.roots[key] = classes[key].__name__
+                if ask_owners and offers_state(owner):
+                    known.asked.add(key)
+        for key, constant in (constants or {}).items():
+            known.add(key, constant, constant=True)
+        walk = Walk(known, introduces=True)
+        for key, cls in classes.items():
+            if key not in known.asked:
+                walk.watch_class(cls)
+        walk.visit(self._roots())
+        self._first: dict[str, bytes | int] = {}  # each node, or only its checksum
+        self._dormant: set[str] = set()  # Costly to read, and never seen to change: a data set, say.
+        for key, node in walk.nodes.items():
+            is_large = _cost(node) >= LARGE_BYTES
+            data = _as_bytes(node)
+            self._first[key] = (
+                zlib.crc32(data) if frugal and is_large and "data" in node and key in known.objects else data
+            )
+            holder = walk.objects.get(key.rpartition("/")[0])
+            is_a_bound = node["kind"] in ("array", "view") and inherits(type(holder), "Space")
+            if (is_large or is_a_bound) and key not in known.roots:
+                self._dormant.add(key)
+        self._unsaved = walk.unsaved
+        self._changed: set[str] = set()
+        self.bytes = sum(map(_cost, walk.nodes.values()))  # what the last thorough `save` had to read
+
+    @property
+    def unsaved(self) -> list[str]:
+        """What the last `save` had to leave out."""
+        return list(
+            dict.fromkeys(f"{self._known.title(key)} ({what})" for key, what in self._unsaved.items())
+        )
 
     @property
     def iterators(self) -> list[str]:
-        """Those that it has had from the start. How far they have come is certain to be lost."""
-        return [
-            path
-            for path in self.unsaved
-            if isinstance(self.known.objects.get(path.replace(".", "/")), Iterator)
-        ]
+        """The unsaved ones that were there from the start. How far they have come is certainly lost."""
+        objects = self._known.objects
+        keys = [key for key in self._unsaved if isinstance(objects.get(key), Iterator)]
+        return list(dict.fromkeys(f"{self._known.title(key)} ({self._unsaved[key]})" for key in keys))
 
-    def save(self, large: bool = True) -> dict[str, Any]:
-        """Without `large`, this leaves out what was large the last time, such as a data set."""
-        first, self.unsaved = self._first_checksums, {}
-        return {
-            path: tree for path, tree, own in self._read(self._owner, large) if first.get(path, ()) != own
+    @property
+    def changed_in_classes(self) -> list[str]:
+        """The class attributes that a `save` has ever found changed."""
+        return sorted({self._known.title(key) for key in self._changed if key.startswith(IN_A_CLASS)})
+
+    @property
+    def changed_in_closures(self) -> list[str]:
+        """The functions whose captured values a `save` has ever found changed."""
+        return sorted({self._known.title(key) for key in self._changed if f"/{IN_A_CLOSURE}" in key})
+
+    def save(self, quick: bool = False) -> Node:
+        """A `quick` one does not read large values that no earlier one has found changed."""
+        walk = Walk(self._known, skip=self._dormant if quick else ()).visit(self._roots())
+        nodes = {}
+        for key, node in walk.nodes.items():
+            if key not in self._first:
+                nodes[key] = node
+            elif not self._is_as_at_first(key, node):
+                nodes[key] = self._changes(key, node)
+                self._note_change(key, nodes[key])
+        skipped = tuple(f"{key}/" for key in walk.skipped)
+        self._unsaved = {
+            key: what for key, what in self._unsaved.items() if key.startswith(skipped)
+        } | walk.unsaved
+        if not skipped:
+            self.bytes = sum(map(_cost, walk.nodes.values()))
+        return NOTHING_CHANGED | {"nodes": nodes, "skipped": walk.skipped}
+
+    def load(self, saved: Node = NOTHING_CHANGED, device: Any = "cpu") -> list[str]:
+        """Returns what differs afterwards from what was saved, apart from that which was `unsaved` then."""
+        known = self._known
+        wanted = self._wanted(saved)
+        now = Walk(known, skip=saved["skipped"]).visit(self._roots())
+        now.visit({key: known.objects[key] for key in wanted if key in known.objects})
+        holders = defaultdict(list)
+        for key, node in wanted.items():
+            for inner in references(node):
+                holders[inner].append(key)
+
+        def with_new_holders(keys: Iterable[str]) -> set[str]:
+            found = set(keys)
+            waiting = list(found)
+            while waiting:
+                more = {key for key in holders[waiting.pop()] if key not in known.objects} - found
+                found |= more
+                waiting += more
+            return found
+
+        # A replay may have made an object just as it was. That one stays, since native code may hold it too.
+        differing = {key for key, node in wanted.items() if _as_bytes(node) != _as_bytes(now.nodes.get(key))}
+        to_make = with_new_holders(differing - known.objects.keys())
+        existing = {key: now.objects[key] for key in wanted.keys() - to_make - known.objects.keys()}
+        to_fill = differing | {holder for key in to_make for holder in holders[key]}
+        lacking = {key for key in holders if key not in wanted and known.key_at(key) not in known.objects}
+        missing = with_new_holders(lacking | {key for key in to_make if wanted[key]["kind"] == "opaque"})
+        for key in {holder for inner in missing for holder in holders[inner]} - missing:
+            wanted[key] = _without(wanted[key], missing)
+        wanted = {
+            key: node for key, node in wanted.items() if key not in missing and node["kind"] != "opaque"
         }
+        faults = {key: "which this job lacks" for key in lacking}
+        restorer = Restorer(known, wanted, existing, device, removes=saved["undo"])
+        try:
+            restorer.fill(key for key in wanted if key in to_fill and wanted[key]["kind"] != "checksum")
+        except Unsavable as what:
+            return [f"a {what}"]
+        if saved["check"]:
+            faults |= dict.fromkeys(
+                self._differences(wanted, restorer.objects, saved), "which came back different"
+            )
+        return list(dict.fromkeys(f"{known.title(key)} ({fault})" for key, fault in faults.items()))
 
-    def load(self, saved: dict[str, Any], device: Any = "cpu", undo: bool = True) -> None:
-        """With `undo`, attributes that `saved` lacks go back to their first values."""
-        changed = self.save() if undo else {}
-        undone = {
-            path: tree for path, tree in self._first.items() if {path, path.split(".")[0]} & changed.keys()
+    def _roots(self) -> dict[str, Any]:
+        return {key: self._known.objects[key] for key in self._known.roots}
+
+    def _is_as_at_first(self, key: str, node: Node) -> bool:
+        data = _as_bytes(node)
+        first = self._first[key]
+        return first == (zlib.crc32(data) if isinstance(first, int) else data)
+
+    def _first_node(self, key: str) -> Node:
+        first = self._first[key]
+        # marshal reads only what this process has written.
+        return {"kind": "checksum"} if isinstance(first, int) else marshal.loads(first)
+
+    def _changes(self, key: str, node: Node) -> Node:
+        """The node with only those attributes that differ from their first values."""
+        if "attributes" not in node:
+            return node
+        attributes = node["attributes"]
+        first = self._first_node(key).get("attributes", {})
+        changed = {
+            name: one for name, one in attributes.items() if name not in first or _differ(one, first[name])
         }
-        for path, tree in sorted((undone | saved).items(), key=lambda entry: entry[0].count(".")):
-            *parents, name = path.split(".")
-            if any(".".join(parents[:count]) in saved for count in range(1, len(parents) + 1)):
-                continue  # It belongs to an object that another has replaced.
-            try:
-                vars(functools.reduce(getattr, parents, self._owner))[name] = decode(tree, self.known, device)
-            except Unsavable as kind:
-                self.unsaved[path] = f"a {kind}"
+        return node | {"attributes": changed, "removed": sorted(first.keys() - attributes.keys())}
 
-    def _is_wanted(self, name: str, value: Any) -> bool:
-        return name not in self._skip and (self._only is None or self._only(value))
+    def _note_change(self, key: str, changes: Node) -> None:
+        if key in self._known.roots:
+            self._changed.update(
+                f"{key}/{name}" for name, one in changes.get("attributes", {}).items() if one != IGNORED
+            )
+        elif key not in self._changed:
+            self._changed.add(f"{key}/{IN_A_CLOSURE}" if changes["kind"] == "function" else key)
+            while key:
+                self._dormant.discard(key)
+                key = key.rpartition("/")[0]
 
-    def _read(self, holder: Any, large: bool, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-        """For each attribute: its path, a copy, and a checksum that shows whether it has changed."""
-        known = self.known
-        for name, value in list(vars(holder).items()):
-            path = prefix + name
-            if not prefix and not self._is_wanted(name, value):
-                continue
-            if type(value) in SCALARS:
-                self.sizes[path] = 0
-                yield path, value, (type(value), value)
-            elif (
-                known.names.get(id(value)) == path.replace(".", "/")
-                and is_plain(value)
-                and path.count(".") < LEVELS_APART
+    def _wanted(self, saved: Node) -> dict[str, Node]:
+        """The whole node of everything that the owners could reach when this was saved."""
+        known = self._known
+        given: dict[str, Node] = {}
+        for path, node in saved["nodes"].items():
+            key = known.key_at(path)
+            if key in given and "attributes" in node:
+                node = node | {"attributes": given[key].get("attributes", {}) | node["attributes"]}
+            # Only the changes were saved of an object from the start, so it cannot be made from its node.
+            if key not in known.constants and (key in known.objects or "removed" not in node):
+                given[key] = node
+        skipped = set(saved["skipped"])
+        wanted: dict[str, Node] = {}
+        waiting = [*reversed(given), *(known.roots if saved["undo"] else ())]
+        while waiting:
+            key = waiting.pop()
+            if (
+                key in wanted
+                or key in skipped
+                or not (key in given or (saved["undo"] and key in self._first))
             ):
-                self.sizes[path] = 0
-                yield path, {"known": known.names[id(value)]}, None
-                yield from self._read(value, large, f"{path}.")
-            elif large or self.sizes.get(path, 0) < LARGE_BYTES:
-                try:
-                    data = _as_bytes(tree := encode(value, known))
-                except Unsavable as kind:
-                    self.unsaved[path] = f"a {kind}"
-                    continue
-                self.sizes[path] = len(data)
-                yield path, tree, zlib.crc32(data)
+                continue
+            node = dict(given[key]) if key in given else self._first_node(key)
+            removed = node.pop("removed", None)
+            if removed is not None and saved["undo"] and key in self._first:
+                first = self._first_node(key).get("attributes", {})
+                node["attributes"] = {name: one for name, one in first.items() if name not in removed} | node[
+                    "attributes"
+                ]
+            wanted[key] = node
+            waiting += references(node)
+        return wanted
+
+    def _differences(self, wanted: dict[str, Node], made: dict[str, Any], saved: Node) -> Iterator[str]:
+        """Read the objects again, and compare them with what was saved."""
+        known = self._known
+        objects = {key: made[key] if key in made else known.objects[key] for key in wanted}
+        keys = {id(thing): key for key, thing in made.items()}
+        again = Walk(known, skip=saved["skipped"], keys=keys).visit(objects).nodes
+        for key, node in wanted.items():
+            found = again[key]
+            if node["kind"] == "checksum":
+                is_equal = self._is_as_at_first(key, found)
+            elif node["kind"] == found["kind"] == "state":
+                is_equal = not _differ(node, found) or are_alike(
+                    *(restored_copy(one["state"], known.of_constants(), "cpu") for one in (node, found))
+                )
+            else:
+                is_equal = not any(
+                    _differ(*(_comparable(one, part, objects[key]) for one in (node, found)))
+                    for part in node.keys() - {"attributes", "seeds", "on_cpu"}
+                )
+            if not is_equal:
+                yield key
+            for name, value in node.get("attributes", {}).items():
+                if value != IGNORED and _differ(value, found.get("attributes", {}).get(name, IGNORED)):
+                    yield f"{key}/{name}"
 
 
-class _ByContent(pickle.Pickler):
-    def persistent_id(self, thing: Any) -> Any:
-        """torch would write a tensor's address along with its numbers."""
-        if hasattr(thing, "untyped_storage"):
-            return str(thing.shape), thing.cpu().double().numpy().tobytes()
-        return None
+def _as_bytes(data: Any) -> bytes:
+    """To compare by. `==` would take 1 for True, and no NaN for another."""
+    return marshal.dumps(data, 2)  # Later versions also record which objects are one and the same.
 
 
-def _as_bytes(tree: Any) -> bytes:
-    """Only to compare: nothing ever unpickles these."""
-    pickler = _ByContent(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    pickler.fast = True  # Otherwise two equal strings would differ from one string used twice.
-    pickler.dump(tree)
-    return buffer.getvalue()
+def _differ(first: Any, second: Any) -> bool:
+    return _as_bytes(first) != _as_bytes(second)
+
+
+def _comparable(node: Node, part: str, thing: Any) -> Any:
+    return (
+        sorted(node.get(part, ()), key=repr) if part == "items" and isinstance(thing, set) else node.get(part)
+    )
+
+
+def _cost(node: Node) -> int:
+    return BYTES_PER_NODE + len(node.get("data", b"")) + BYTES_PER_ITEM * len(node.get("items", ()))
+
+
+def _without(node: Node, missing: set[str]) -> Node:
+    """The node of an object from the start, so changed that it keeps what cannot be replaced."""
+    if "attributes" not in node:
+        return {"kind": "opaque"}
+    attributes = {
+        name: one if missing.isdisjoint(references(one)) else IGNORED
+        for name, one in node["attributes"].items()
+    }
+    contents = {part: node[part] for part in ("items", "keys", "factory") if part in node}
+    left_out = () if missing.isdisjoint(references(list(contents.values()))) else contents
+    return {part: one for part, one in node.items() if part not in left_out} | {"attributes": attributes}

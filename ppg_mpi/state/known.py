@@ -1,70 +1,122 @@
-"""What a user's object held from its start. A new job has those too, so a checkpoint can name them."""
+"""What users' objects held from their start. A new job has those too, so a checkpoint can name them."""
 
-import enum
 import functools
-import io
-import logging
-import os
+import sys
+import sysconfig
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection
 from typing import Any
 
-SCALARS = (type(None), bool, int, float, str, bytes)
-CONTAINERS = (list, tuple, set, frozenset, deque, dict, defaultdict, Counter, OrderedDict)
-DEEPEST = 12  # Levels of containers and objects within each other.
-# What is inside these is either fixed, or weights, which a checkpoint has anyway.
-CONSTANT_TYPES = (
-    *(type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType),
-    *(functools.partial, enum.Enum, range, slice, os.PathLike, io.IOBase, logging.Logger),
-)
-CONSTANT_NAMES = {"Module", "Parameter", "device", "dtype", "Space", "EnvSpec", "lock", "RLock"}
+from ppg_mpi.state.kinds import package_of
+
+LIBRARIES = ("builtins", "torch", "numpy", "gymnasium", "gym", "ale_py", "pettingzoo", "mpe2", "ppg_mpi")
+BUILT_IN = (bool, int, float, str, tuple, list, set, dict, deque, defaultdict, Counter, OrderedDict)
+# A checkpoint may also make objects of the classes in these modules.
+HARMLESS = ("torch.nn.modules.", "torch.optim.", "gymnasium.spaces.", "gym.spaces.", "ppg_mpi.data.batch")
+
+
+class Unsavable(TypeError):
+    """Only a pickle could save this value, or bring it back. The message is its type's name."""
 
 
 class Known:
-    """Each object is named by the path on which it was first found."""
+    """An object's key is the path on which it was first found, such as "0/levels/2".
+
+    This also decides which classes and functions a checkpoint may name. It never imports a module for one.
+    """
 
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
-        self.names: dict[int, str] = {}  # by id
-        self.constants: set[int] = set()
-        self.modules: set[str] = set()  # whose classes a checkpoint may make objects of
+        self.keys: dict[int, str] = {}  # by id
+        self.aliases: dict[str, str] = {}  # the key, by each other path that leads to the object
+        self.constants: set[str] = set()  # These are referred to, and never looked into.
+        self.asked: set[str] = set()  # These are saved through their state_dict.
+        self.roots: dict[str, str] = {}  # where every walk starts, and what messages call those objects
+        self.owners: set[str] = set()  # the roots to which `skip` and `only` apply
+        self.skip: Collection[str] = ()
+        self.only: Callable[[Any], bool] | None = None
+        self.is_constant: Callable[[Any], bool] | None = None
+        self.classes: dict[tuple[str, str], type] = {
+            name_of(cls): cls for cls in (*BUILT_IN, types.SimpleNamespace)
+        }
+        self.modules: set[str] = set()  # of the owners' own classes
+        self.library_modules: set[str] = set()  # of the other objects from the start, but for Python's own
 
-    def add(self, name: str, value: Any, constant: bool = False, depth: int = 0) -> None:
-        if type(value) in SCALARS or id(value) in self.names or depth > DEEPEST:
+    def add(self, key: str, thing: Any, constant: bool = False) -> None:
+        if id(thing) in self.keys:
+            self.aliases[key] = self.keys[id(thing)]
             return
-        self.objects[name], self.names[id(value)] = value, name
-        inside: Any = ()
-        if constant or _is_constant(type(value)):  # type: ignore[arg-type]
-            self.constants.add(id(value))
-            inside = type(value).__members__.items() if isinstance(value, enum.Enum) else ()
-        elif type(value) in CONTAINERS:
-            is_table = isinstance(value, dict)
-            inside = enumerate(
-                [*value.values(), *value, getattr(value, "default_factory", None)] if is_table else value
-            )
-        elif is_plain(value):
-            self.modules.add(type(value).__module__)
-            inside = vars(value).items()
-        for key, item in inside:
-            if type(item) not in SCALARS:
-                self.add(f"{name}/{key}", item, depth=depth + 1)
+        self.objects[key] = thing
+        self.keys[id(thing)] = key
+        if constant:
+            self.constants.add(key)
+
+    def key_at(self, path: str) -> str:
+        if path in self.objects:
+            return path
+        key = ""
+        for label in path.split("/"):
+            key = f"{key}/{label}" if key else label
+            key = self.aliases.get(key, key)
+        return key if key in self.objects else path
+
+    def is_users(self, module: str) -> bool:
+        return package_of(module) in map(package_of, self.modules) or _is_not_installed(module)
+
+    def find_class(self, module: str, name: str) -> type | None:
+        if (module, name) in self.classes:
+            return self.classes[module, name]
+        is_allowed = module.startswith(HARMLESS) or module in self.library_modules or self.is_users(module)
+        if not (is_allowed and isinstance(found := _defined(module, name), type)):
+            return None
+        self.classes[module, name] = found
+        return found
+
+    def find_function(self, module: str, name: str) -> Any:
+        found = _defined(module, name) if module in self.modules else None
+        return found if isinstance(found, types.FunctionType) else None
+
+    def title(self, key: str) -> str:
+        """For messages: the attributes that lead to it, up to the first container."""
+        root, *labels = key.split("/")
+        words = [self.roots.get(root, root)]
+        for label in labels:
+            if not (name := label.lstrip("+")).isidentifier():
+                break
+            words.append(name)
+        return ".".join(words)
+
+    def of_constants(self) -> "Known":
+        """For a value that is saved as a copy, and so shares only constants with the rest."""
+        copy = Known()
+        copy.classes = self.classes
+        copy.modules = self.modules
+        copy.library_modules = self.library_modules
+        copy.aliases = self.aliases
+        for key in self.constants:
+            copy.add(key, self.objects[key], constant=True)
+        return copy
 
 
-def offers_state(thing: Any) -> bool:
-    return hasattr(type(thing), "state_dict") and hasattr(type(thing), "load_state_dict")
+def name_of(thing: Any) -> tuple[str, str]:
+    return str(thing.__module__), thing.__qualname__
 
 
-def is_plain(thing: Any) -> bool:
-    """Whether its attributes are all that there is to it."""
-    kind: Any = type(thing)
-    is_python = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
-    return is_python and hasattr(thing, "__dict__") and not (offers_state(thing) or _is_constant(kind))
+def _defined(module: str, name: str) -> Any:
+    """What that module itself defines under the name, as opposed to what it imports."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    is_named = isinstance(found, type | types.FunctionType) and name_of(found) == (module, name)
+    return found if is_named else None
 
 
 @functools.cache
-def _is_constant(kind: type) -> bool:
-    """By name, so that neither torch nor Gymnasium is imported."""
-    libraries = ("torch", "numpy", "gym", "_thread")
-    return issubclass(kind, CONSTANT_TYPES) or any(
-        base.__name__ in CONSTANT_NAMES and base.__module__.startswith(libraries) for base in kind.__mro__
-    )
+def _is_not_installed(module: str) -> bool:
+    if module == "__main__":
+        return True
+    if package_of(module) in LIBRARIES or package_of(module) in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file is not None and "-packages/" not in file and not file.startswith(sysconfig.get_path("stdlib"))

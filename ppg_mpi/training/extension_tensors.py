@@ -1,5 +1,8 @@
 """An extension's own weights and buffers: saving them, and keeping the buffers the same on every rank."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,22 +14,78 @@ from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.solver import DesyncError
 from ppg_mpi.parallel.world import World
 
+CHANGED_A_WEIGHT = (
+    "changed a weight or a learning rate. It is called for each worker, so the result would depend on the "
+    "rank count. Train in a Phase, and do anything else in its optimizer's step(). A target network whose "
+    "weights need no gradient may also be updated in reward()"
+)
+
 
 class ExtensionTensors:
-    def __init__(self, with_model: nn.ModuleDict) -> None:
-        self._with_model, self._name = with_model, type(with_model["extension"]).__name__
+    """Weights that need no gradient, such as a target network's, may change in `reward` as buffers may."""
+
+    def __init__(self, with_model: nn.ModuleDict, workers: int) -> None:
+        self._with_model = with_model
+        self._name = type(with_model["extension"]).__name__
+        self._has_others = workers > 1
         self._agreed_buffers: dict[str, Tensor] = {}
+        self._own_weights = self._not_the_models(with_model.named_parameters())
+        self._weights = list(with_model.parameters())
+        self._calls: Counter[str] = Counter()
+        self._kept_weights: dict[str, Tensor] = {}  # by method: whether all of its calls did
+        self._taken_weights: dict[str, np.ndarray] = {}
+
+    @contextmanager
+    def guarding_weights(self, method: str) -> Iterator[None]:
+        """Around one worker's call. torch counts no change made through `.data`, so this also compares
+        values: always the extension's own, and the model's in `reward` and ever more rarely elsewhere.
+        """
+        if not self._has_others:
+            yield
+            return
+        self._calls[method] += 1
+        is_reward = method == "reward"
+        frozen = {name: one for name, one in self._own_weights.items() if is_reward and not one.requires_grad}
+        frozen_before = {name: weight.detach().clone() for name, weight in frozen.items()}
+        fixed = [weight for weight in self._weights if not any(weight is one for one in frozen.values())]
+        is_thorough = is_reward or self._calls[method].bit_count() == 1
+        compared = fixed if is_thorough else list(self._own_weights.values())
+        versions = [weight._version for weight in fixed]
+        before = _bytes_of(compared)
+        yield
+        if versions != [weight._version for weight in fixed]:
+            raise SharedError(f"{self._name}.{method} {CHANGED_A_WEIGHT}.")
+        if compared:
+            self._kept_weights[method] = (_bytes_of(compared) == before).all() & self._kept_weights.get(
+                method, True
+            )
+        for name, weight in frozen.items():
+            if not torch.equal(weight, frozen_before[name]):
+                self._taken_weights[name] = weight.detach().to("cpu", torch.float64, copy=True).numpy()
+                weight.detach().copy_(frozen_before[name])
+
+    def require_kept_weights(self) -> None:
+        """Raise if a call has changed a weight since the last check. This waits for the device."""
+        flags, self._kept_weights = self._kept_weights, {}
+        for method, has_kept in flags.items():
+            if not has_kept:
+                raise SharedError(f"{self._name}.{method} {CHANGED_A_WEIGHT}.")
 
     def take_buffers(self) -> dict[str, np.ndarray]:
         """As one worker's `reward` has left them. They go back to the agreed values, for the next worker."""
         taken = {name: self._as_array(name, buffer) for name, buffer in self._buffers().items()}
         self._set_buffers(self._agreed_buffers)
-        return taken
+        weights, self._taken_weights = self._taken_weights, {}
+        return taken | weights
 
     def agree_on_mean(self, taken: list[dict[str, np.ndarray]], world: World) -> None:
         """Of what `take_buffers` gave for every worker. Collective."""
         everyone = gather_parts(world, taken)
         self._set_buffers({name: _mean([own[name] for own in everyone]) for name in self._agreed_buffers})
+        for name in self._own_weights.keys() & {name for own in everyone for name in own}:
+            weight = self._own_weights[name].detach()
+            unchanged = weight.to("cpu", torch.float64).numpy()
+            weight.copy_(_mean([own.get(name, unchanged) for own in everyone]))
         self.note_buffers()
 
     def note_buffers(self) -> None:
@@ -85,6 +144,11 @@ class ExtensionTensors:
         if not buffer.isfinite().all():
             raise SharedError(f"{self._name}.reward left NaN or infinity in the buffer {name}.")
         return buffer.detach().to("cpu", torch.float64, copy=True).numpy()
+
+
+def _bytes_of(weights: Sequence[Tensor]) -> Any:
+    """Unlike their numbers, these are equal to themselves where a weight is NaN."""
+    return torch.cat([weight.detach().flatten().view(torch.uint8) for weight in weights]) if weights else None
 
 
 def _mean(values: list[np.ndarray]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,10 @@ from ppg_mpi.envs.protocol import TakesOptions
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import EVERYTHING, Outputs, PhasicValueModel
-from ppg_mpi.state.values import Unsavable, encode
+from ppg_mpi.state.known import Unsavable
+from ppg_mpi.state.values import encode
 from ppg_mpi.training.extension import Extension, Phase
-from ppg_mpi.training.extension_tensors import ExtensionTensors
+from ppg_mpi.training.extension_tensors import CHANGED_A_WEIGHT, ExtensionTensors
 from ppg_mpi.training.objectives import Objective, Terms
 from ppg_mpi.training.optimizers import require_a_plain_step
 from ppg_mpi.training.worker_attributes import WorkerAttributes
@@ -36,7 +37,7 @@ class Hooks(Objective):
         self._seed = setup.seed
         self._model = model
         self._runtime = runtime
-        self._first_worker = workers[0].index
+        self._has_other_workers = setup.workers > 1
         # Whether all that a method has returned was finite, by the method and the words that name the result.
         self._finite: dict[tuple[str, str], Tensor] = {}
         seed_globals(setup.seed, Purpose.EXTENSION)
@@ -47,7 +48,7 @@ class Hooks(Objective):
         self.whole_trajectories = extension.whole_trajectories
         # Without these two, the built-in phases go on as if there were no extension, fused kernel and all.
         self.changes_updates = self._overrides("loss") or self._overrides("augment")
-        self.tensors = ExtensionTensors(self.with_model)
+        self.tensors = ExtensionTensors(self.with_model, setup.workers)
         self.phases = self._checked_phases()
         if setup.config.objective == "none" and not (self._overrides("loss") or self.phases):
             raise self._error(
@@ -60,15 +61,10 @@ class Hooks(Objective):
             if name.startswith("model.") or id(weight) not in held
         }
         constants = [*self.phases, *(phase.optimizer for phase in self.phases), *self.with_model.buffers()]
-        indices, ours = [worker.index for worker in workers], set(model.modules())
-        self._attributes = {
-            name: WorkerAttributes(module, indices, constants, runtime.device)
-            for name, module in extension.named_modules()
-            if module not in ours and not type(module).__module__.startswith(("torch.", "ppg_mpi.models"))
-        }
+        indices = [worker.index for worker in workers]
+        self.attributes = WorkerAttributes(self.with_model, indices, setup.workers, constants, runtime.device)
         # A phase's loss may be a method of an attribute, and then it is that of each worker's copy.
         self._attribute_names = {id(value): name for name, value in vars(extension).items()}
-        self._weights = list(self.with_model.parameters()) if setup.workers > 1 else []
         for worker in workers:
             self._connect(worker)
 
@@ -116,37 +112,14 @@ class Hooks(Objective):
 
     @contextmanager
     def _as_worker(self, worker: int, method: str) -> Iterator[None]:
-        before = self._shared_marks()
-        with ExitStack() as stack:
-            for attributes in self._attributes.values():
-                stack.enter_context(attributes.of(worker))
+        rates = self._rates()
+        with self.tensors.guarding_weights(method), self.attributes.of(worker):
             yield
-        if self._weights and self._shared_marks() != before:
-            raise self._error(
-                method,
-                "changed a weight or a learning rate. It is called for each worker, so the result would "
-                "depend on the rank count. Train in a Phase, and do anything else in its optimizer's step()",
-            )
+        if self._has_other_workers and self._rates() != rates:
+            raise self._error(method, CHANGED_A_WEIGHT)
 
-    def _shared_marks(self) -> list[Any]:
-        """They change with what all of a rank's workers share."""
-        rates = [float(group["lr"]) for phase in self.phases for group in phase.optimizer.param_groups]
-        return [*rates, *(weight._version for weight in self._weights)]
-
-    def unsaved(self) -> list[str]:
-        return [name for one in self._attributes.values() for name in one.unsaved(self._first_worker)]
-
-    def save_attributes(self, worker: int) -> dict[str, Any]:
-        return {name: one.state_dict(worker) for name, one in self._attributes.items()}
-
-    def load_attributes(self, worker: int, state: dict[str, Any]) -> list[str]:
-        """Returns what could not be put back."""
-        saved = state.keys() & self._attributes.keys()
-        return [
-            lost
-            for name in sorted(saved)
-            for lost in self._attributes[name].load_state_dict(worker, state[name])
-        ]
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for phase in self.phases for group in phase.optimizer.param_groups]
 
     def write_rewards(self, ring: Ring, workers: Iterable[int]) -> None:
         """Add the extension's rewards to the rollout that has just been collected. Collective."""
@@ -171,6 +144,7 @@ class Hooks(Objective):
 
     def require_finite(self) -> None:
         """Raise if a method has returned NaN or infinity since the last call. This waits for the device."""
+        self.tensors.require_kept_weights()
         flags, self._finite = self._finite, {}
         for (method, which), is_finite in flags.items():
             if not is_finite:

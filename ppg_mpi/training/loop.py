@@ -23,6 +23,7 @@ from ppg_mpi.training.end_of_iteration import EndOfIteration
 from ppg_mpi.training.health import waiting_columns
 from ppg_mpi.training.policy_phase import PolicyPhase
 from ppg_mpi.training.user_phase import UserPhase
+from ppg_mpi.training.users_state import UsersState
 
 
 class TrainingLoop(Assembly):
@@ -48,6 +49,11 @@ class TrainingLoop(Assembly):
             self.close()
             raise
         self._learners = {learner.name: learner for phase in self.phases for learner in phase.learners}
+        self.users_state = UsersState(
+            [worker.envs for worker in self.workers],
+            self._hooks.attributes if self._hooks else None,
+            [learner.optimizer_state for learner in self._learners.values()],
+        )
         reads = [phase.reads for phase in self.phases]
         kept_fields = None if None in reads else {name for own in reads for name in own or ()}
         keep = max(phase.keep for phase in self.phases)
@@ -204,13 +210,7 @@ class TrainingLoop(Assembly):
     @property
     def unsaved(self) -> list[str]:
         """What users' objects hold that no checkpoint can."""
-        names = [
-            *getattr(self.workers[0].envs, "unsaved", ()),
-            *(self._hooks.unsaved() if self._hooks else ()),
-        ]
-        return list(
-            dict.fromkeys(names + [n for one in self._learners.values() for n in one.optimizer_state.unsaved])
-        )
+        return self.users_state.unsaved
 
     # A job calls it at every iteration. Threads that woke to copy would then spin on other ranks' cores.
     @torch_threads(1)
@@ -236,7 +236,7 @@ class TrainingLoop(Assembly):
             | {
                 "rollouts": self.ring.state_dict(worker.index, copy=not borrowed),
                 "metrics": {name: one.sums.state_dict(worker.index) for name, one in self._learners.items()},
-                "extension": self._hooks and self._hooks.save_attributes(worker.index),
+                "extension": self._hooks and self._hooks.attributes.state_dict(worker.index),
             }
             for worker in self.workers
         }
@@ -281,7 +281,9 @@ class TrainingLoop(Assembly):
                 lost += own["envs"].get("unsaved", [])
             lost += own["envs"].get("lost", [])
             # After the environments, which call the extension's episode_options if they restart.
-            lost += self._hooks.load_attributes(worker.index, own["extension"]) if self._hooks else []
+            if self._hooks:
+                lost += self._hooks.attributes.load_state_dict(worker.index, own["extension"])
+        lost += self.users_state.not_restored
         if lost and not self.config.lossy_resume:
             raise InputError(
                 f"The checkpoint could not hold {', '.join(dict.fromkeys(lost))}, which would go back to its "

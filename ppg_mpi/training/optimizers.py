@@ -10,8 +10,9 @@ from torch import Tensor
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.errors import InputError, SharedError
-from ppg_mpi.state.attributes import Attributes
-from ppg_mpi.state.values import Unsavable, decode, encode
+from ppg_mpi.state.attributes import NOTHING_CHANGED, Attributes
+from ppg_mpi.state.known import Unsavable
+from ppg_mpi.state.values import decode, encode
 from ppg_mpi.training.adam import Adam
 from ppg_mpi.training.soap import Soap
 
@@ -56,12 +57,18 @@ class OptimizerState:
         self._optimizer = optimizer
         self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         is_users = not type(optimizer).__module__.startswith(("torch.", "ppg_mpi."))
-        self._attributes = Attributes(optimizer, IN_STATE_DICT, self._weights) if is_users else None
+        self._attributes: Attributes | None = None
+        if is_users:
+            memories = [weight.untyped_storage() for weight in self._weights]
+            constants = {f"#{place}": one for place, one in enumerate([*self._weights, *memories])}
+            self._attributes = Attributes(
+                {"optimizer": optimizer}, constants=constants, skip=IN_STATE_DICT, ask_owners=False
+            )
+        self.not_restored: list[str] = []  # by the last `load`
 
     @property
     def unsaved(self) -> list[str]:
-        unsaved, name = self._attributes.unsaved if self._attributes else {}, type(self._optimizer).__name__
-        return [f"{name}.{path} ({kind})" for path, kind in unsaved.items()]
+        return self._attributes.unsaved if self._attributes else []
 
     def save(self) -> dict[str, Any]:
         if isinstance(self._optimizer, Adam):
@@ -92,7 +99,7 @@ class OptimizerState:
                 f"The checkpoint does not fit the optimizer ({error}). Pass the run's own."
             ) from None
         if self._attributes:
-            self._attributes.load(state["attributes"] or {}, device)
+            self.not_restored = self._attributes.load(state["attributes"] or NOTHING_CHANGED, device)
         if not isinstance(optimizer, torch.optim.Optimizer):
             return
         # torch rebuilds containers and casts tensors to their weight's dtype, which would round float64 sums.

@@ -13,56 +13,107 @@ from typing import Any
 import torch
 from torch import nn
 
+from ppg_mpi.errors import InputError
 from ppg_mpi.state.attributes import Attributes
+from ppg_mpi.state.values import duplicate
 
 TORCHS_OWN = frozenset(vars(nn.Module()))
 SMALL_DICT = 64  # Entries. A larger dict is taken as a whole, since each call would have to go through it.
+# These must go on acting on the real weights.
+ACTING_ON_WEIGHTS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+Tables = dict[str, dict[str, Any]]  # attributes, by the name of their module
 
 
 class WorkerAttributes:
-    """For one module. `constants` are never copied.
+    """For the user's own classes among the modules of `with_model`'s extension. `constants` are never copied,
+    and nor are modules and weights. The run has `count` workers, of which this rank holds `workers`.
 
     Between calls the user's program sees the values of the last call, and in a list what all of the rank's
     workers have appended. What it assigns there goes to every worker.
     """
 
     def __init__(
-        self, module: nn.Module, workers: Iterable[int], constants: list[Any], device: torch.device
+        self,
+        with_model: nn.ModuleDict,
+        workers: Iterable[int],
+        count: int,
+        constants: list[Any],
+        device: torch.device,
     ) -> None:
-        self._module, self._constants, self._device = module, [module, *constants], device
-        self._holders = {index: SimpleNamespace(**self._copy(self._present())) for index in workers}
-        self._saved = {
-            index: Attributes(one, constants=self._constants) for index, one in self._holders.items()
+        ours = set(with_model["model"].modules())
+        self._modules = {
+            name: module
+            for name, module in with_model["extension"].named_modules()
+            if module not in ours and not type(module).__module__.startswith(("torch.", "ppg_mpi.models"))
         }
-        self._as_left = _outline(self._present())
+        self._has_others = count > 1
+        self._device = device
+        tensors = [*with_model.parameters(), *with_model.buffers()]
+        memories = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
+        self._constants = {
+            f"module {name}": module for name, module in with_model["extension"].named_modules()
+        }
+        everything = [*constants, *with_model.modules(), *tensors, *memories]
+        self._constants |= {f"#{place}": one for place, one in enumerate(everything)}
+        self._constant_ids = set(map(id, self._constants.values()))
+        self._holders = {
+            worker: {name: SimpleNamespace(**own) for name, own in self._copy(self._present()).items()}
+            for worker in workers
+        }
+        self._saved = {
+            worker: Attributes(
+                {f"of {name}": holder for name, holder in holders.items()},
+                classes={f"of {name}": type(module) for name, module in self._modules.items()},
+                constants=self._constants,
+                is_constant=_is_trained,
+            )
+            for worker, holders in self._holders.items()
+        }
+        self._as_left = self._outlines(self._present())
+
+    @property
+    def classes(self) -> set[type]:
+        return set(map(type, self._modules.values()))
+
+    @property
+    def unsaved(self) -> list[str]:
+        return [name for saved in self._saved.values() for name in saved.unsaved]
+
+    @property
+    def shared(self) -> list[str]:
+        """What has changed, although no worker has a copy of its own."""
+        return [
+            name
+            for saved in self._saved.values()
+            for name in saved.changed_in_classes + saved.changed_in_closures
+        ]
 
     @contextmanager
     def of(self, worker: int) -> Iterator[None]:
-        """Give the module this worker's attributes for the block."""
+        """Give the modules this worker's attributes for the block."""
         self._share_assignments()
-        shown, own = self._present(), vars(self._holders[worker])
-        before = _outline(own)
+        shown = self._present()
+        own = self._own(worker)
+        before = self._outlines(own)
         self._show(own)
         try:
             yield
         finally:
-            own.clear()
-            own.update(self._present())
-            self._show_again(_updated(shown, own, before))
-
-    def unsaved(self, worker: int) -> list[str]:
-        name = type(self._module).__name__
-        return [f"{name}.{path} ({kind})" for path, kind in self._saved[worker].unsaved.items()]
+            for name, attributes in self._present().items():
+                own[name].clear()
+                own[name].update(attributes)
+            self._show_again({name: _updated(shown[name], own[name], before[name]) for name in own})
 
     def state_dict(self, worker: int) -> dict[str, Any]:
         self._share_assignments()
-        return {"attributes": self._saved[worker].save(), "lost": self.unsaved(worker)}
+        saved = self._saved[worker]
+        return {"attributes": saved.save(), "lost": saved.unsaved}
 
     def load_state_dict(self, worker: int, state: dict[str, Any]) -> list[str]:
         """Returns what could not be put back."""
-        self._saved[worker].load(state["attributes"], self._device)
-        self._show_again(_updated({}, vars(self._holders[worker]), None))
-        return [*state["lost"], *self.unsaved(worker)]
+        not_restored = self._saved[worker].load(state["attributes"], self._device)
+        self._show_again({name: _updated({}, own, None) for name, own in self._own(worker).items()})
+        return [*state["lost"], *not_restored]
 
     def _share_assignments(self) -> None:
         def share(shown: dict[Any, Any], as_left: dict[Any, Any], copies: list[dict[Any, Any]]) -> None:
@@ -70,37 +121,68 @@ class WorkerAttributes:
                 left, inner = as_left.get(key, (shown, None))
                 if left is not value:
                     for own in copies:
-                        own[key] = self._copy({"value": value})["value"]
+                        own[key] = self._copy({name: {key: value}})[name][key]
                 elif isinstance(inner, dict):
                     share(value, inner, [own[key] for own in copies if isinstance(own.get(key), dict)])
 
-        share(self._present(), self._as_left, list(map(vars, self._holders.values())))
-        self._as_left = _outline(self._present())
+        for name, shown in self._present().items():
+            share(shown, self._as_left[name], [vars(holders[name]) for holders in self._holders.values()])
+        self._as_left = self._outlines(self._present())
 
-    def _show_again(self, attributes: dict[str, Any]) -> None:
-        self._show(attributes)
-        self._as_left = _outline(attributes)
+    def _own(self, worker: int) -> Tables:
+        return {name: vars(holder) for name, holder in self._holders[worker].items()}
 
-    def _present(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self._module).items() if name not in TORCHS_OWN}
-
-    def _show(self, attributes: dict[str, Any]) -> None:
-        table = vars(self._module)
-        for name in table.keys() - TORCHS_OWN:
-            del table[name]
-        table.update(attributes)
-
-    def _copy(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        found = Attributes(SimpleNamespace(**attributes), constants=self._constants)
-        # An optimiser or its scheduler must go on acting on the real weights.
-        shared = {
-            id(one): one
-            for name, one in found.known.objects.items()
-            if id(one) in found.known.constants
-            or name.replace("/", ".") in found.unsaved
-            or isinstance(one, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
+    def _present(self) -> Tables:
+        return {
+            name: {key: value for key, value in vars(module).items() if key not in TORCHS_OWN}
+            for name, module in self._modules.items()
         }
-        return copy.deepcopy(attributes, shared)
+
+    def _show(self, tables: Tables) -> None:
+        for name, module in self._modules.items():
+            table = vars(module)
+            for key in table.keys() - TORCHS_OWN:
+                del table[key]
+            table.update(tables[name])
+
+    def _show_again(self, tables: Tables) -> None:
+        self._show(tables)
+        self._as_left = self._outlines(tables)
+
+    @staticmethod
+    def _outlines(tables: Tables) -> dict[str, Any]:
+        return {name: {key: (one, _outline(one)) for key, one in own.items()} for name, own in tables.items()}
+
+    def _copy(self, tables: Tables) -> Tables:
+        """All at once, so that what two modules share stays shared."""
+        holders = tuple(
+            SimpleNamespace(**{str(key): one for key, one in own.items()}) for own in tables.values()
+        )
+        copies, uncopied = duplicate(holders, self._is_shared, self._device)
+        for key, thing in uncopied.items() if self._has_others else ():
+            if isinstance(thing, Iterator):
+                _, _, place, attribute, *_ = key.split("/")
+                module = self._modules[list(tables)[int(place)]]
+                raise InputError(
+                    f"{type(module).__name__}.{attribute} holds a {type(thing).__name__}, of which the "
+                    "workers cannot each have a copy, so the weights would depend on the rank count. Keep a "
+                    "list and an index in its place."
+                )
+        return {
+            name: dict(zip(own, vars(holder).values(), strict=True))
+            for (name, own), holder in zip(tables.items(), copies, strict=True)
+        }
+
+    def _is_shared(self, thing: Any) -> bool:
+        return id(thing) in self._constant_ids or _is_trained(thing) or isinstance(thing, ACTING_ON_WEIGHTS)
+
+
+def _is_trained(thing: Any) -> bool:
+    """A model of ours, such as a teacher, counts too. Any other unregistered module is a plain object."""
+    if not isinstance(thing, nn.Module):
+        return isinstance(thing, nn.Parameter) and thing.requires_grad
+    is_ours = type(thing).__module__.startswith("ppg_mpi.")
+    return is_ours or any(weight.requires_grad for weight in thing.parameters())
 
 
 def _outline(value: Any) -> Any:

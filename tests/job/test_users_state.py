@@ -51,7 +51,7 @@ class Hidden(Curriculum):
 
     def __init__(self):
         super().__init__()
-        self.counter = itertools.count()
+        self.counter = (number for number in itertools.count())
 
     def bonus(self):
         return next(self.counter) > 50
@@ -122,6 +122,11 @@ class Counting(Extension):
         return batch.reward * next(self.counter)
 
 
+class Yielding(Counting):
+    def __init__(self, model):
+        self.counter = (number for number in itertools.count())
+
+
 class Lookahead(torch.optim.SGD):
     def __init__(self, weights, lr):
         super().__init__(weights, lr)
@@ -151,6 +156,7 @@ KEPT = {
     "a vector's curriculum": vector_of(Curriculum),
     "an extension": CARTPOLE | {"extension": Annealed},
     "an extension's parts": CARTPOLE | {"extension": Nested},
+    "an extension's iterator": CARTPOLE | {"extension": Counting},
     "an optimizer": CARTPOLE | {"optimizer": Lookahead},
 }
 
@@ -195,7 +201,10 @@ def test_a_curriculum_outlasts_episodes_that_cannot_be_played_again(tmp_path, mo
 
 @pytest.mark.parametrize(
     ("settings", "name"),
-    [({"env_fn": Hidden}, "Hidden.counter"), (CARTPOLE | {"extension": Counting}, "Counting.counter")],
+    [
+        ({"env_fn": Hidden}, "Hidden.counter"),
+        (CARTPOLE | {"extension": Yielding, "workers": 1, "num_envs": 8}, "Yielding.counter"),
+    ],
 )
 def test_what_cannot_be_kept_is_named_at_the_start_and_stops_a_resume(settings, name, tmp_path, capsys):
     settings = SCHEDULE | settings | {"log_dir": tmp_path, "resume": True}

@@ -185,9 +185,12 @@ def test_old_rollouts_are_distilled_together_with_new_ones_that_have_reset_steps
     assert [len(rows(folder, log)) for log in ("progress", "aux_phase")] == [3, 2]
 
 
+VARYING = ("stats", "columns", "adam", "optimizer", "metrics", "nodes")
+
+
 def entries(tree, path=""):
-    """The names in nested tables, apart from those that depend on what has been logged or optimised."""
-    if not isinstance(tree, dict) or path.endswith(("stats", "columns", "adam", "optimizer", "metrics")):
+    """The names in nested tables, apart from those that depend on what was logged, optimised or changed."""
+    if not isinstance(tree, dict) or path.endswith(VARYING):
         return set()
     own = {f"{path}/{name}" for name in tree}
     return own.union(*(entries(value, f"{path}/{name}") for name, value in tree.items()))

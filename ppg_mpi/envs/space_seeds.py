@@ -1,0 +1,73 @@
+"""Making `action_space.sample()` follow the run's seed. `reset(seed=...)` does not reach spaces."""
+
+import copy
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.envs.carryover import layers_to_keep
+from ppg_mpi.state.kinds import inherits
+
+# A generator that was given no seed takes 128 bits from the system, which no seed that a user writes has.
+UNSEEDED = 2**64
+
+
+class SpaceSeeds:
+    """One generator for the spaces of an environment and its wrappers, but for those that it has seeded."""
+
+    def __init__(self, env: Any) -> None:
+        layers = layers_to_keep(env)
+        self._generator = np.random.default_rng(UNSEEDED) if layers else None
+        copies: dict[int, Any] = {}
+        for layer in layers:
+            own = vars(layer)
+            of_classes = {name: one for cls in type(layer).__mro__[::-1] for name, one in vars(cls).items()}
+            for name, value in (of_classes | own).items():
+                spaces = list(_spaces_in(value))
+                if not spaces or not all(map(_is_unseeded, spaces)):
+                    continue
+                # That of a class, or one that another environment has used, must become this one's own.
+                if name not in own or any(
+                    space._np_random not in (None, self._generator) for space in spaces
+                ):
+                    own[name] = copy.deepcopy(value, copies)
+                for space in _spaces_in(own[name]):
+                    space._np_random = self._generator
+            if callable(getattr(type(layer), "action_space", None)):  # as in PettingZoo
+                for agent in getattr(layer, "possible_agents", ()):
+                    for space in filter(_is_unseeded, _spaces_in(layer.action_space(agent))):
+                        space._np_random = self._generator
+
+    def seed(self, seed: int) -> None:
+        if self._generator is not None:
+            # This runs at every reset, and takes a tenth of the time that a new generator would.
+            number = int.from_bytes(hashlib.md5(b"%d" % seed, usedforsecurity=False).digest(), "little")
+            state = {"state": number, "inc": 1}
+            self._generator.bit_generator.state = {
+                "bit_generator": "PCG64",
+                "state": state,
+                "has_uint32": 0,
+                "uinteger": 0,
+            }
+
+
+def _spaces_in(value: Any) -> Iterator[Any]:
+    """A space and its parts, or those of a table of spaces."""
+    if inherits(type(value), "Space"):
+        yield value
+        for part in vars(value).values():
+            yield from _spaces_in(part)
+    elif isinstance(value, Mapping | list | tuple) and type(value).__module__ in ("builtins", "collections"):
+        for member in value.values() if isinstance(value, Mapping) else value:
+            if not inherits(type(member), "Space"):
+                return
+            yield from _spaces_in(member)
+
+
+def _is_unseeded(space: Any) -> bool:
+    if (generator := getattr(space, "_np_random", False)) is None:
+        return True
+    seeds = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
+    return isinstance(entropy := getattr(seeds, "entropy", None), int) and entropy >= UNSEEDED

@@ -1,0 +1,165 @@
+"""For the migration from format 2: its trees of users' values as the graphs that state/walk.py describes.
+
+Format 2 saved each changed attribute under its dotted path, as a tree of its own. An object that had been
+there from the start was `{"known": its path, "now": its contents}`. "#0" was the owner, and "#1", "#2" and so
+on were constants.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.state import arrays
+from ppg_mpi.state.attributes import NOTHING_CHANGED
+from ppg_mpi.state.immutables import IMMUTABLES
+
+Table = dict[str, Any]
+COLLECTIONS = ("deque", "defaultdict", "Counter", "OrderedDict")
+DETAILS = {"most", "factory", "strides", "on_cpu", "now", "state"}
+
+
+def copy_from(tree: Any) -> Table:
+    """What `encode` gives today."""
+    return _Converter(lambda name: name, is_a_copy=True).copy_of(tree)
+
+
+def attributes_from(
+    parts: Mapping[str, Table], constant: Callable[[str, int], str], undo: bool = True
+) -> Table:
+    """What `Attributes.save` gives today. `parts` has the trees by the key of their owner.
+
+    `constant(owner, number)` is today's key for "#number". Without `undo`, the trees are incomplete.
+    """
+    nodes: Table = {}
+    numbers = itertools.count()
+    for owner, trees in parts.items():
+
+        def key_of(name: str, owner: str = owner) -> str:
+            if name.startswith("#"):
+                return constant(owner, int(name[1:])) if name != "#0" else owner
+            return f"{owner}/{name}"
+
+        converter = _Converter(key_of, nodes=nodes, numbers=numbers)
+        for path, tree in trees.items():
+            if path == "state_dict":  # The owner itself was asked.
+                if "now" in tree:
+                    nodes[owner] = {"kind": "state", "state": converter.for_a_copy().copy_of(tree["now"])}
+                continue
+            *parents, name = path.split(".")
+            value = converter.value(tree)
+            empty = {"kind": "object", "attributes": {}, "removed": []}
+            nodes.setdefault("/".join([owner, *parents]), empty)["attributes"][name] = value
+    # These nodes do not have the very form in which a check would read the objects.
+    return NOTHING_CHANGED | {"nodes": nodes, "undo": undo, "check": False}
+
+
+class _Converter:
+    def __init__(
+        self,
+        key_of: Callable[[str], str],
+        is_a_copy: bool = False,
+        nodes: Table | None = None,
+        numbers: "itertools.count[int] | None" = None,
+    ) -> None:
+        self._key_of = key_of
+        self._is_a_copy = is_a_copy
+        self._nodes = {} if nodes is None else nodes
+        self._numbers = numbers or itertools.count()
+
+    def for_a_copy(self) -> "_Converter":
+        return _Converter(self._key_of, is_a_copy=True)
+
+    def copy_of(self, tree: Any) -> Table:
+        return {"value": self.value(tree), "nodes": self._nodes}
+
+    def value(self, tree: Any, key: str | None = None) -> Any:
+        """`key` is that of an object from the start, whose contents the tree has."""
+        if isinstance(tree, np.ndarray):
+            return self._add(key, arrays.array_node(tree))
+        if not isinstance(tree, dict):
+            return tree
+        (kind,) = tree.keys() - DETAILS
+        content = tree[kind]
+        if kind == "known":
+            return self._known(self._key_of(content), tree)
+        if kind == "method":
+            return {"method": content[1], "self": {"ref": self._key_of(content[0])}}
+        if kind == "scalar":
+            return {"immutable": "numpy.generic", "parts": IMMUTABLES["numpy.generic"][0](content[()])}
+        if kind == "type":
+            return {"class": _built_in(content)}
+        if kind in ("tuple", "frozenset"):
+            return {kind: list(map(self.value, content))}
+        if kind == "tensor":
+            return self._tensor(tree, key)
+        if kind == "generator":
+            return self._add(key, _generator(content, _plain(tree["state"])))
+        if kind == "object":
+            attributes = {name: self.value(one) for name, one in tree["state"]["dict"]}
+            return self._add(key, {"kind": "object", "of": content, "attributes": attributes})
+        node = {"kind": "object", "of": _built_in(kind), "attributes": {}}
+        if kind in ("list", "set", "deque"):
+            node["items"] = list(map(self.value, content))
+        else:
+            node["keys"] = [self.value(name) for name, _ in content]
+            node["items"] = [self.value(item) for _, item in content]
+        return self._add(
+            key, node | {part: self.value(tree[part]) for part in ("most", "factory") if part in tree}
+        )
+
+    def _known(self, key: str, tree: Table) -> Any:
+        if "now" not in tree:
+            return {"ref": key}
+        if self._is_a_copy:
+            return self.value(tree["now"])
+        self.value(tree["now"], key)
+        # The tree does not say whether these are the object's contents or its state_dict. Its type will.
+        node = self._nodes.setdefault(key, {"kind": "state"})
+        node["state"] = (
+            node.get("state") if node["kind"] == "generator" else self.for_a_copy().copy_of(tree["now"])
+        )
+        return {"ref": key}
+
+    def _tensor(self, tree: Table, key: str | None) -> Any:
+        values = tree["tensor"]
+        if key is not None:  # It is filled in place, as an array is.
+            return self._add(
+                key, arrays.array_node((values.double() if values.is_floating_point() else values).numpy())
+            )
+        tensor = values.new_empty_strided(values.shape, tree["strides"]).copy_(values)
+        storage = self._add(None, arrays.storage_node(tensor.untyped_storage()) | {"on_cpu": tree["on_cpu"]})
+        return self._add(None, arrays.tensor_node(tensor, storage, None))
+
+    def _add(self, key: str | None, node: Table) -> Table:
+        key = key or f"+{next(self._numbers)}"
+        self._nodes[key] = node
+        return {"ref": key}
+
+
+def _built_in(name: str) -> list[str]:
+    return ["collections" if name in COLLECTIONS else "builtins", name]
+
+
+def _plain(tree: Any) -> Any:
+    """A generator's state, with lists for tuples and arrays."""
+    if isinstance(tree, np.ndarray):
+        return tree.tolist()
+    if not isinstance(tree, dict):
+        return tree
+    if "dict" in tree:
+        return {name: _plain(one) for name, one in tree["dict"]}
+    return tree["tensor"].numpy().tobytes() if "tensor" in tree else list(map(_plain, tree["tuple"]))
+
+
+def _generator(kind: str, state: Any) -> Table:
+    if kind == "numpy.RandomState" and isinstance(state, list):
+        name, words, place, has_gauss, gauss = state
+        state = {
+            "bit_generator": name,
+            "state": {"key": words, "pos": place},
+            "has_gauss": has_gauss,
+            "gauss": gauss,
+        }
+    return {"kind": "generator", "of": kind, "state": state, "seeds": None, "on_cpu": True}

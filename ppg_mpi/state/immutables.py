@@ -1,0 +1,73 @@
+"""Small values that never change, each as a list of numbers and text from which it can be made again."""
+
+import ast
+import datetime
+import decimal
+import fractions
+import functools
+import pathlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def dtype_text(dtype: np.dtype) -> str:
+    return dtype.str if dtype.names is None else repr(np.lib.format.dtype_to_descr(dtype))
+
+
+def dtype_from(text: str) -> np.dtype:
+    dtype = np.lib.format.descr_to_dtype(ast.literal_eval(text) if text.startswith("[") else text)
+    if dtype.hasobject:
+        raise ValueError("Bytes from a file must not be taken for the addresses of objects.")
+    return dtype
+
+
+def torch_dtype_from(text: str) -> Any:
+    torch = sys.modules["torch"]
+    dtype = vars(torch).get(text.removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch has no dtype {text}.")
+    return dtype
+
+
+def _as_text(value: Any) -> list[Any]:
+    return [str(value)]
+
+
+def _as_bounds(value: Any) -> list[Any]:
+    return [value.start, value.stop, value.step]
+
+
+# By name: how to take a value apart, and how to put it together.
+IMMUTABLES: dict[str, tuple[Callable[[Any], list[Any]], Callable[..., Any]]] = {
+    "builtins.range": (_as_bounds, range),
+    "builtins.slice": (_as_bounds, slice),
+    "builtins.complex": (lambda value: [value.real, value.imag], complex),
+    "decimal.Decimal": (_as_text, decimal.Decimal),
+    "fractions.Fraction": (_as_text, fractions.Fraction),
+    "pathlib.PosixPath": (_as_text, pathlib.Path),
+    "datetime.date": (_as_text, datetime.date.fromisoformat),
+    "datetime.datetime": (_as_text, datetime.datetime.fromisoformat),
+    "datetime.timedelta": (lambda value: [value.days, value.seconds, value.microseconds], datetime.timedelta),
+    "numpy.dtype": (lambda value: [dtype_text(value)], dtype_from),
+    "numpy.str_": (_as_text, np.str_),
+    "numpy.generic": (
+        lambda value: [dtype_text(value.dtype), value.tobytes().hex()],
+        lambda dtype, data: np.frombuffer(bytes.fromhex(data), dtype_from(dtype))[0],
+    ),
+    "torch.dtype": (_as_text, torch_dtype_from),
+    "torch.device": (_as_text, lambda text: sys.modules["torch"].device(text)),
+    "torch.Size": (list, lambda *sizes: sys.modules["torch"].Size(sizes)),
+}
+
+
+@functools.cache
+def name_of_immutable(cls: type) -> str | None:
+    if issubclass(cls, np.dtype):
+        return None if cls is type(np.dtype(object)) else "numpy.dtype"
+    if issubclass(cls, np.number | np.bool_ | np.datetime64):
+        return "numpy.generic"
+    name = f"{str(cls.__module__).partition('.')[0]}.{cls.__name__}"
+    return name if name in IMMUTABLES else None

@@ -1,0 +1,140 @@
+"""How each type of object is saved. Libraries' types are told by name, so that none is imported here."""
+
+import enum
+import functools
+import io
+import itertools
+import logging
+import random
+import re
+import sys
+import types
+import typing
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.state.immutables import name_of_immutable
+
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+# A class written in Python may build on one of these. The more specific come first.
+NATIVE_BASES = (OrderedDict, defaultdict, dict, deque, list, set, types.SimpleNamespace, object)
+ITERATOR_MAKERS: dict[str, Any] = {"count": itertools.count, "cycle": itertools.cycle, "iter": iter}
+ITERATORS: tuple[type, ...] = (
+    itertools.count,
+    itertools.cycle,
+    type(iter([])),
+    type(iter(())),
+    type(iter(range(0))),
+)
+# These hold nothing that a run depends on and that could change.
+CONSTANT_TYPES = (
+    types.ModuleType,
+    types.BuiltinFunctionType,
+    np.ufunc,
+    logging.Logger,
+    re.Pattern,
+    weakref.ref,
+)
+CONSTANT_NAMES = {"EnvSpec", "lock", "RLock", "memmap"}
+EXACT_KINDS: dict[Any, str] = {
+    np.ndarray: "array",
+    bytearray: "bytearray",
+    frozenset: "frozenset",
+    types.FunctionType: "function",
+    types.MethodType: "method",
+    functools.partial: "partial",
+    **dict.fromkeys((np.random.Generator, np.random.RandomState, random.Random), "generator"),
+    **dict.fromkeys(ITERATORS, "iterator"),
+}
+TORCH_KINDS = {
+    "Tensor": "tensor",
+    "Parameter": "tensor",
+    "UntypedStorage": "storage",
+    "Generator": "generator",
+}
+HEAP_TYPE = 1 << 9
+IMMUTABLE_TYPE = 1 << 8
+Function = typing.TypeVar("Function", bound=Callable[..., Any])
+
+
+def _cached(function: Function) -> Function:
+    """functools.cache, but with the function's own signature: mypy takes no class to be hashable."""
+    return typing.cast(Function, functools.cache(function))
+
+
+@_cached
+def kind_of(cls: type) -> str:
+    """The kind "opaque" says that there is no way to look inside."""
+    if cls in EXACT_KINDS:
+        return EXACT_KINDS[cls]
+    if name_of_immutable(cls):
+        return "immutable"
+    if package_of(cls.__module__) == "torch" and cls.__name__ in TORCH_KINDS:
+        return TORCH_KINDS[cls.__name__]
+    if inherits(cls, "Tensor"):
+        return "tensor subclass"
+    if issubclass(cls, type):
+        return "class"
+    if issubclass(cls, enum.Enum):
+        return "enum"
+    if issubclass(cls, tuple) and _is_python_above(cls, tuple):
+        return "tuple"
+    if issubclass(cls, CONSTANT_TYPES) or any(inherits(cls, name) for name in CONSTANT_NAMES):
+        return "constant"
+    return "object" if native_base(cls) else "opaque"
+
+
+@_cached
+def native_base(cls: type) -> Any:
+    """The built-in type that holds all of an object but its attributes. None if there is no such type."""
+    base = next(base for base in NATIVE_BASES if issubclass(cls, base))
+    return base if _is_python_above(cls, base) else None
+
+
+def _is_python_above(cls: type, base: type) -> bool:
+    return all(
+        one.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) == HEAP_TYPE
+        and not isinstance(vars(one).get("__new__"), types.BuiltinFunctionType)
+        for one in cls.__mro__
+        if one not in base.__mro__ and one is not typing.Generic
+    )
+
+
+@_cached
+def slots_of(cls: type) -> dict[str, Any]:
+    return {
+        name: slot
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if isinstance(slot, types.MemberDescriptorType)
+    }
+
+
+@_cached
+def inherits(cls: type, name: str) -> bool:
+    """Whether it derives from a library's class of that name."""
+    libraries = ("torch", "numpy", "gym", "gymnasium", "_thread")
+    return any(base.__name__ == name and package_of(base.__module__) in libraries for base in cls.__mro__)
+
+
+def package_of(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def offers_state(thing: Any) -> bool:
+    """The state_dict that a torch module inherits does not count, since it leaves out plain attributes."""
+    method = getattr(type(thing), "state_dict", None)
+    is_inherited = getattr(method, "__module__", "") == "torch.nn.modules.module"
+    return method is not None and not is_inherited and hasattr(type(thing), "load_state_dict")
+
+
+def is_an_output(thing: Any) -> bool:
+    """A file that is only written to, such as a log."""
+    if any(thing is stream for stream in (sys.stdout, sys.stderr)):
+        return True
+    return isinstance(thing, io.IOBase) and (thing.closed or not thing.readable())

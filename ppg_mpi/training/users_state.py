@@ -1,0 +1,54 @@
+"""Telling a user, at a checkpoint, which state of their objects a resume would not bring back."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ppg_mpi.state.module_globals import ModuleGlobals
+from ppg_mpi.training.optimizers import OptimizerState
+from ppg_mpi.training.worker_attributes import WorkerAttributes
+
+UNSAVED = (
+    "Checkpoints cannot hold {}. A resume that cannot bring that back by playing the episodes again stops, "
+    "unless given --lossy_resume. Give the object that holds it the methods state_dict and load_state_dict."
+)
+GLOBAL = (
+    "Checkpoints do not hold the global variable {}, which has changed. If the run depends on it, a resume "
+    "will differ. Keep it in an attribute instead."
+)
+SHARED = (
+    "All workers of a rank share {}, which has changed. It is saved, but a run that depends on it gives "
+    "other weights on another rank count. Keep it in an attribute of the object instead."
+)
+
+
+class UsersState:
+    """Of a rank's environments, extension and optimisers. It knows what their last `state_dict` found."""
+
+    def __init__(
+        self, envs: list[Any], extension: WorkerAttributes | None, optimizers: Iterable[OptimizerState]
+    ) -> None:
+        self._envs = envs
+        self._extension = [extension] if extension else []
+        self._optimizers = list(optimizers)
+        self._globals = ModuleGlobals(cls for part in self._sharing() for cls in part.classes)
+
+    @property
+    def unsaved(self) -> list[str]:
+        parts = [*self._envs, *self._extension, *self._optimizers]
+        return list(dict.fromkeys(name for part in parts for name in getattr(part, "unsaved", ())))
+
+    @property
+    def not_restored(self) -> list[str]:
+        """What the check after the last load found in the environments and optimisers."""
+        return [name for part in [*self._carryovers(), *self._optimizers] for name in part.not_restored]
+
+    def warnings(self, workers: int) -> dict[str, list[str]]:
+        """The names that each of the texts above applies to."""
+        shared = [name for part in self._sharing() for name in part.shared] if workers > 1 else []
+        return {UNSAVED: self.unsaved, GLOBAL: self._globals.changed, SHARED: shared}
+
+    def _carryovers(self) -> list[Any]:
+        return [carryover for envs in self._envs for carryover in getattr(envs, "carryovers", ())]
+
+    def _sharing(self) -> list[Any]:
+        return [*self._carryovers(), *self._extension]
