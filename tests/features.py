@@ -7,14 +7,14 @@ from functools import partial
 
 from mpi4py import MPI
 
-from ppg_mpi import train_fn
 from ppg_mpi.config.presets import PRESETS
+from ppg_mpi.config.task_defaults import VECTORS
 from scripts.examples.dagger import DAgger
 from scripts.examples.gail import GAIL
 from tests.envs.toys import short_cartpole, vector_cartpole
 from tests.motion.features import MOTION_FEATURES
 from tests.support import GOLDEN, ROOT
-from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA, rows
+from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA, rows, train_fn
 
 CONTROL = CARTPOLE | {"normalize_obs": True, "minibatch_unit": "step", "max_grad_norm": 0.5, "lr_decay": True}
 TEACHER = ROOT / "tests" / "runs" / "format-1"
@@ -75,6 +75,10 @@ FEATURES = {
             "log_std_init": -1,
         },
         "critic_obs": CONTROL | {"env_name": "tests.lessons:Windfall", "critic_obs": "luck"},
+        "chosen for vectors": VECTORS
+        | SCHEDULE
+        | {"env_name": "Pendulum-v1", "hidden_sizes": (8, 8), "n_epoch_pi": 2, "n_epoch_vf": 2, "n_pi": 0}
+        | {"frame_stack": 2, "weight_decay": 0.1, "entcoef_final": 0.1},
         "adaptive rate": CONTROL | {"lr_schedule": "adaptive", "n_epoch_pi": 3, "desired_kl": 1e-4},
         "torch simulator": CONTROL
         | {"env_name": None, "vec_env_fn": "tests.lessons:TorchQuiz", "critic_obs": "critic"},

@@ -5,6 +5,7 @@ import hashlib
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -16,9 +17,11 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
 from torch import nn
 
+import ppg_mpi
 from ppg_mpi import Config, Extension, Trainer
 from ppg_mpi.envs import GAMES, make_envs
 from ppg_mpi.envs.atari import ATARI_OPTIONS, with_preprocessing
+from ppg_mpi.envs.frame_stack import with_stacked_frames
 from ppg_mpi.envs.gym_ids import env_fn_for
 from ppg_mpi.envs.imports import import_function
 
@@ -41,8 +44,13 @@ PROCGEN = SCHEDULE | {"env_name": "bigfish", "chans": (4, 4, 4), "outsize": 8}
 STALE_EWMA = {"staleness": 2, "kl_ewma_decay": 0.9, "adv_ewma_decay": 0.5}
 
 
+# Most tests start from Config's defaults on every task, and not from those that the task would choose.
+train_fn = partial(ppg_mpi.train_fn, preset="reference")
+
+
 def flags(settings):
     """The settings as command-line words."""
+    settings = {"preset": "reference"} | settings
     words = {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in settings.items()}
     return [f"--{name}={value}" for name, value in words.items()]
 
@@ -184,7 +192,8 @@ def first_observation(config, seed=0):
     make = env_fn_for(
         config.env_name, (ATARI_OPTIONS if config.atari else {}) | (config.env_kwargs or {}), False
     )
-    env = (with_preprocessing(make) if config.atari else make)()
+    frames = config.frame_stack or (4 if config.atari else None)
+    env = with_stacked_frames(with_preprocessing(make) if config.atari else make, frames)()
     obs = env.reset(seed=seed)[0]
     return obs[env.agents[0]] if hasattr(env, "agents") else obs
 

@@ -64,7 +64,10 @@ def main(argv: list[str] | None = None) -> int:
         raise
     finally:
         if argv is None:  # This is the command itself, and not a call from a user's program.
-            gc.freeze()  # Or Python would spend half a second on collecting torch's objects as it exits.
+            # Freezing saves Python half a second of collecting torch's objects as it exits. But Atari's
+            # emulator would print a long report on each of its own objects that is left.
+            if "ale_py" not in sys.modules:
+                gc.freeze()
             _outlast_threads(status if isinstance(status, int) else 1)
     return status
 

@@ -13,23 +13,14 @@ from typing import Any, NoReturn, get_args, get_origin
 from ppg_mpi.config import DEFAULTS, SETTINGS, read_settings
 from ppg_mpi.config.files import layered, read_config_file
 from ppg_mpi.config.groups import GROUPS
+from ppg_mpi.config.other_libraries import suggestion
 from ppg_mpi.config.presets import DESCRIPTIONS, PRESETS
 from ppg_mpi.config.values import show
-from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.errors import InputError
 from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.trust import NAMING_CODE, require_trust
 
 TRUST_HELP = "let a run call code that you have not trained with on this machine"
-# What other trainers call our settings. The nearest spelling would be a wrong guess.
-USUAL_NAMES = {
-    "--env": "--env_name",
-    "--env-id": "--env_name",
-    "--game": "--env_name",
-    "--learning-rate": "--lr",
-    "--steps": "--interacts_total",
-    "--timesteps": "--interacts_total",
-    "--total-timesteps": "--interacts_total",
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,8 +42,7 @@ class Parser(argparse.ArgumentParser):
             flag, equals, value = word.partition("=")
             if flag.startswith("--"):
                 if _plain(flag) not in known:
-                    usual = USUAL_NAMES.get(_plain(flag), "")
-                    hint = did_you_mean(usual if usual in known.values() else flag, known.values())
+                    hint = suggestion(flag, known.values())
                     raise InputError(f"There is no flag {flag}.{hint or f' See {self.prog} --help.'}")
                 word = known[_plain(flag)] + equals + value
             words.append(word)
@@ -71,7 +61,8 @@ def train_parser() -> Parser:
     parser = Parser(
         prog="ppg-mpi train",
         usage="[mpirun -np N] ppg-mpi train [flags]",
-        description="Train a policy. Later sources win: defaults, --preset, --config, flags.",
+        description="Train a policy. Later sources win: defaults, --preset, --config, flags.\n"
+        "Without a preset, the task chooses the settings that you leave out, except on Procgen.",
         argument_default=argparse.SUPPRESS,
         formatter_class=argparse.RawDescriptionHelpFormatter,  # Each preset keeps its own line.
     )

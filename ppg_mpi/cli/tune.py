@@ -24,7 +24,7 @@ from ppg_mpi.sweeps.search_record import FINALS, RECORD, TRIALS, SearchRecord
 from ppg_mpi.sweeps.search_rules import FAILED, FINISHED, RUNNING, importances, untried_choices
 from ppg_mpi.sweeps.search_space import FORMS, read_space
 from ppg_mpi.sweeps.sweep import OUTPUT
-from ppg_mpi.sweeps.sweep_plan import MOST_RUNS
+from ppg_mpi.sweeps.sweep_plan import MOST_RUNS, as_it_began
 
 BEST = "best.toml"
 SLURM_TASKS = 4
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
         return sweep.print_help("tune", __doc__, _with_own_flags)
     flags, common = sweep.read_own_and_common("tune", argv, _with_own_flags)
-    goal, is_task = _read_goal(flags, common), flags["task"] is not None
+    goal, is_task = _read_goal(flags, as_it_began(flags["folder"], common)), flags["task"] is not None
     record = goal.open_record()
     if flags["slurm"]:
         record.require_locks()

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config.groups import DEFAULTS, read_settings
+from ppg_mpi.config.other_libraries import suggestion
 from ppg_mpi.envs.task import UNNAMED
-from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.errors import InputError
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -82,7 +83,7 @@ def _flat_settings(path: Path, pairs: tuple[tuple[str, Any], ...]) -> dict[str, 
         elif any(isinstance(item, list | tuple | dict) for item in items):
             raise InputError(f"{key!r:.60} in {path} is nested. Write one flat table of settings.")
         if name not in known:
-            raise InputError(f"There is no setting {key!r:.60} (in {path}).{did_you_mean(name, known)}")
+            raise InputError(f"There is no setting {key!r:.60} (in {path}).{suggestion(name, known)}")
         if name in settings:
             raise InputError(f"{path} sets {name} twice. Keep one.")
         settings[name] = value

@@ -53,6 +53,7 @@ BENCHMARK = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
+    "reference": {},
     "ppg": PPG,
     "ppo": PPO,
     "ppg-ewma": PPG | EWMA,
@@ -122,6 +123,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # One line for each preset, for --help and docs/settings.md.
 DESCRIPTIONS = {
+    "reference": "the defaults of the PPG paper's code, on any task",
     "ppg": "Phasic Policy Gradient on Procgen, as in the PPG paper",
     "ppo": "that paper's PPO baseline: one shared encoder, three epochs",
     "ppg-ewma": "PPG with a moving average as the proximal policy, for batch_divisor",

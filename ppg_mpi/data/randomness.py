@@ -34,6 +34,7 @@ class Purpose(IntEnum):
     EVALUATION = 13
     FIRST_EPISODES = 14
     MAKING_ENVIRONMENTS = 16
+    RECOMPUTING = 31
     # A stream again.
     PHASE = 15
 

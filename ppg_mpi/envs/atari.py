@@ -8,6 +8,7 @@ import numpy as np
 from ppg_mpi.envs.imports import import_quietly
 from ppg_mpi.errors import InputError, install_hint
 
+ATARI_FRAMES = 4  # That many are stacked, unless frame_stack says otherwise.
 ATARI_OPTIONS: dict[str, Any] = {"frameskip": 1}  # The wrapper skips frames, and pools the last two.
 
 
@@ -35,6 +36,12 @@ def _check_options(game: Any, stickiness: float) -> None:
         )
     if not 0 <= stickiness < 1:
         raise InputError(f"repeat_action_probability must be at least 0 and below 1, not {stickiness:g}.")
+
+
+def is_bare_atari(env: Any) -> bool:
+    """Whether it is an Atari game that shows its screen as the emulator draws it."""
+    game = getattr(env, "unwrapped", env)
+    return hasattr(game, "ale") and env.observation_space is game.observation_space
 
 
 def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
@@ -77,6 +84,6 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
         _check_options(env.unwrapped, stickiness)
         env = wrappers.StickyAction(QuickReset(env), stickiness)
         env.metadata = env.metadata | {"render_fps": 15}
-        return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), 4)
+        return wrappers.AtariPreprocessing(env)
 
     return make_wrapped

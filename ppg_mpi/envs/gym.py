@@ -16,6 +16,7 @@ from zlib import crc32
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.atari import is_bare_atari
 from ppg_mpi.envs.carryover import Carryover
 from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
 from ppg_mpi.envs.masks import MASK_KEY, Masks
@@ -68,6 +69,7 @@ class GymEnvs:
         self.envs.extend(_checked(env_fn()) for _ in range(num_envs - 1))
         self._check_alike()
         self.description = describe(self.envs[0])
+        self.is_bare_atari = is_bare_atari(self.envs[0])
         self.frames_per_second = float(getattr(self.envs[0], "metadata", {}).get("render_fps") or 30)
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)
         self._masks = Masks(self.action_spec, num_envs) if masked else None

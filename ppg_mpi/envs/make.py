@@ -7,8 +7,9 @@ from numbers import Integral
 from typing import Any
 
 from ppg_mpi.envs import cartpole, envpool
-from ppg_mpi.envs.atari import ATARI_OPTIONS, with_preprocessing
+from ppg_mpi.envs.atari import ATARI_FRAMES, ATARI_OPTIONS, with_preprocessing
 from ppg_mpi.envs.batched import make_batched
+from ppg_mpi.envs.frame_stack import cannot_stack, with_stacked_frames
 from ppg_mpi.envs.games import check_procgen_options, check_procgen_settings, game_and_mode
 from ppg_mpi.envs.gym import GymEnvs
 from ppg_mpi.envs.gym_ids import env_fn_for, require_callable_with
@@ -36,6 +37,7 @@ def make_envs(
     env_kwargs: Mapping[str, Any] | None = None,
     action_mask: bool = False,
     atari: bool = False,
+    frame_stack: int | None = None,
     render: bool = False,
     device: str = "cpu",
     with_state: bool = False,
@@ -65,24 +67,28 @@ def make_envs(
                     f"the function, and set {setting}={default!r}."
                 )
         if not env_fn:
+            if frame_stack:
+                raise cannot_stack("vec_env_fn")
             return make_batched(
                 function, options, num_envs, seed, masked=action_mask, render=render, device=device
             )
         require_callable_with(role, function, options)
-        return _one_by_one(
-            lambda: function(**copy.deepcopy(options)), num_envs, seed, action_mask, with_state
-        )
+        make = with_stacked_frames(lambda: function(**copy.deepcopy(options)), frame_stack)
+        return _one_by_one(make, num_envs, seed, action_mask, with_state)
 
     check_procgen_settings(name, distribution_mode, num_levels, start_level)
     procgen_task = game_and_mode(name, distribution_mode)
     through_envpool = name.startswith("envpool:")
     if procgen_task is None and not through_envpool and name != mimic.NAME:
         make = env_fn_for(name, (ATARI_OPTIONS if atari else {}) | options, render)
-        if not (atari or action_mask) and cartpole.suits(name, options, num_envs):
+        if not (atari or action_mask or frame_stack) and cartpole.suits(name, options, num_envs):
             return cartpole.CartPoles(make, num_envs, seed)
-        return _one_by_one(
-            with_preprocessing(make) if atari else make, num_envs, seed, action_mask, with_state
-        )
+        if atari:
+            make = with_preprocessing(make)
+            frame_stack = frame_stack or ATARI_FRAMES
+        return _one_by_one(with_stacked_frames(make, frame_stack), num_envs, seed, action_mask, with_state)
+    if frame_stack:
+        raise cannot_stack(name)
     if action_mask or atari:
         setting = "action_mask" if action_mask else "atari"
         raise InputError(f"{setting} is for Gymnasium environments, and {name} is none. Set {setting}=false.")

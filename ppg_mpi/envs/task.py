@@ -65,6 +65,7 @@ class Task:
     env_kwargs: Mapping[str, Any] | None = None
     action_mask: bool = False
     atari: bool = False
+    frame_stack: int | None = None
     distribution_mode: str = "hard"
     num_levels: int = 0
     start_level: int = 0
@@ -137,6 +138,7 @@ class Task:
             return Task(
                 UNNAMED,
                 action_mask=self.action_mask,
+                frame_stack=self.frame_stack,
                 functions=EnvFunctions(function),
                 with_state=self.with_state,
             )
@@ -161,7 +163,7 @@ class Task:
         return replace(identity, makes=without_incidentals(description, identity.arguments))
 
     def _arguments(self, of_function: bool) -> dict[str, Any]:
-        defaults = {"action_mask": False} | ({} if of_function else FOR_NAMED_TASKS)
+        defaults = {"action_mask": False, "frame_stack": None} | ({} if of_function else FOR_NAMED_TASKS)
         changed = {name: value for name in defaults if (value := getattr(self, name)) != defaults[name]}
         return changed | {f"env_kwargs.{name}": value for name, value in (self.env_kwargs or {}).items()}
 

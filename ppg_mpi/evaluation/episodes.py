@@ -28,10 +28,11 @@ from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import SharedError, exit_is_failure
 from ppg_mpi.evaluation.policy import choose_actions
-from ppg_mpi.machine.runtime import borrowed_generators, torch_threads
+from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.world import World
+from ppg_mpi.state.generators import borrowed_generators
 
 GROUP_SIZE = 16
 MAX_STEPS = 30_000  # above the time limits of Procgen (6,000) and of Atari with frame skip (27,000)

@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.evaluation.episodes import TRAINING_SEED, Player, held_out_levels, plan_episodes
 from ppg_mpi.evaluation.video import check_video_file, filming, record_video
-from ppg_mpi.machine.runtime import borrowed_generators
 from ppg_mpi.models.build import frozen_copy
+from ppg_mpi.state.generators import borrowed_generators
 from ppg_mpi.training.loop import TrainingLoop
 
 SECONDS, MOST_EPISODES = 10.0, 8

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ppg_mpi.errors import RunStopped, SharedError, Stop
 from ppg_mpi.evaluation.episodes import held_out_row
+from ppg_mpi.job.choosing import Chosen
 from ppg_mpi.job.progress import Progress
 from ppg_mpi.job.recorder import Recorder
 from ppg_mpi.job.summary import summary
@@ -24,13 +25,16 @@ class Job:
     callback.
     """
 
-    def __init__(self, trainer: TrainingLoop, callback: Callable[[Row], object] | None) -> None:
+    def __init__(
+        self, trainer: TrainingLoop, callback: Callable[[Row], object] | None, chosen: Chosen | None = None
+    ) -> None:
+        self._chosen = chosen
         self._trainer, self._callback = trainer, callback
         self._progress = Progress(trainer, trainer.config.quiet)
         self._recorder = (
             None
             if trainer.config.log_dir is None
-            else Recorder(trainer, self._progress, trainer.config.log_dir)
+            else Recorder(trainer, self._progress, trainer.config.log_dir, chosen.reason if chosen else None)
         )
 
     def run(self, saved: SavedRun | None) -> Path | None:
@@ -44,7 +48,7 @@ class Job:
         before_divisor = saved.before_divisor if saved else trainer.setup.before_divisor
         # The environments close first, so that the recorder sees the files that they write as they do.
         with recorder.for_a_job(saved, before_divisor) if recorder else nullcontext(), open_trainer:
-            progress.say(summary(trainer, before_divisor, recorder.path if recorder else None))
+            progress.say(summary(trainer, before_divisor, recorder.path if recorder else None, self._chosen))
             if trainer.finished:
                 progress.say(
                     "The run is already finished. A higher interacts_total or stop_at_return extends it."

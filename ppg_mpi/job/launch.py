@@ -14,6 +14,7 @@ from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.task import UNNAMED, EnvFunctions, Task
 from ppg_mpi.errors import InputError, RunStopped
+from ppg_mpi.job.choosing import choose_settings
 from ppg_mpi.job.resume import (
     choose_config,
     find_run,
@@ -57,6 +58,7 @@ def train_fn(
     """Train on the ranks of `comm` (default: all). Every rank must make the same call.
 
     `settings` are fields of Config, and win over the `preset`; `env_name` is coinrun if neither gives it.
+    Without a preset, the task chooses the settings that are not given.
     The functions that make environments, models and optimisers are as for Trainer. On rank 0, `callback`
     gets each row of progress.csv, and may return a dict of more columns or raise Stop. With `resume`, the run
     in `log_dir` goes on, or begins if there is none. `trust` lets that run call code that you have not
@@ -99,7 +101,8 @@ def train_fn(
         if saved and saved.task.is_function and envs.replace_the_name and not env_name:
             given["env_name"] = saved.config.env_name
         with world.sharing_errors():
-            config = choose_config(given, saved)
+            chosen = choose_settings(given, envs) if preset is None and not saved else None
+            config = choose_config(layered(chosen.settings, given) if chosen else given, saved)
             if eval_env_fn and not config.eval_every and not saved:
                 raise InputError("eval_env_fn is played every eval_every steps. Set that too.")
             if saved and world.rank == 0 and not trust:
@@ -127,7 +130,7 @@ def train_fn(
                 config, world, **vars(envs), **choices, _from_checkpoint=has_checkpoint, _given=settings
             )
             try:
-                log_dir = Job(trainer, callback).run(saved)
+                log_dir = Job(trainer, callback, chosen).run(saved)
             except RunStopped as stopped:
                 stop = stopped
         world.close()

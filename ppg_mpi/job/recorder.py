@@ -38,7 +38,11 @@ from ppg_mpi.training.loop import TrainingLoop
 class Recorder:
     """Every method but `close` is collective. Rank 0 holds the lock and writes all but the workers' state."""
 
-    def __init__(self, trainer: TrainingLoop, progress: Progress, log_dir: str) -> None:
+    def __init__(
+        self, trainer: TrainingLoop, progress: Progress, log_dir: str, why_chosen: str | None = None
+    ) -> None:
+        """`why_chosen` is the reason for the settings of a run without a preset."""
+        self._why_chosen = why_chosen
         self._trainer, self._progress, self._world = trainer, progress, trainer.world
         self._open_files = ExitStack()
         self._log_dir = log_dir
@@ -70,7 +74,7 @@ class Recorder:
                 require_as_written(self.path, rows)
                 files.remove_leftovers(self._pinned.path)
                 start = folder.provenance() | machine(trainer) | _about_the_run(trainer)
-                start |= folder.place_of(self.path, saved)
+                start |= folder.place_of(self.path, saved) | {"chosen": self._why_chosen}
                 starts = [*(saved.starts if saved else []), start]
                 recorded = replace(config, log_dir=str(self.path.resolve()))
                 self._task = self._task.with_outputs(saved.task if saved else None)

@@ -6,6 +6,7 @@ from typing import Any
 from ppg_mpi.config import SETTINGS
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.credentials import hidden
+from ppg_mpi.job.choosing import Chosen
 from ppg_mpi.job.effects import missing_parts
 from ppg_mpi.machine.kernels import Kernels
 from ppg_mpi.machine.memory import gigabytes
@@ -18,10 +19,18 @@ def machine(trainer: TrainingLoop) -> dict[str, Any]:
     return {"ranks": trainer.world.size, "aux_store": store} | trainer.runtime.rounding()
 
 
-def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path | None) -> str:
+def summary(
+    trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path | None, chosen: Chosen | None = None
+) -> str:
     config, runtime, memory = trainer.config, trainer.runtime, trainer.memory
     kernels = runtime.kernels
     changed = {name: value for name, value in config.non_default().items() if name != "log_dir"}
+    # `env_kwargs` may be partly the user's.
+    ours = {
+        name: changed.pop(name)
+        for name in list(changed)
+        if chosen and name in chosen.settings.keys() - {"env_kwargs"}
+    }
     undivided = dict(before_divisor)
     divisor = undivided.pop("batch_divisor", None)
     divided = [f"{name} {show(old)} -> {show(getattr(config, name))}" for name, old in undivided.items()]
@@ -34,7 +43,8 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
     seen = trainer.observation_spec.for_policy(config.critic_obs).spec.parts
     exposed = [name for part in seen for name in part.names[:1] if name in ("critic", "privileged")]
     lines = {
-        "settings": " ".join(f"{name}={show(hidden(value))}" for name, value in changed.items()),
+        "settings": _in_words(changed),
+        "chosen": chosen and (f"{chosen.reason}: {_in_words(ours)}" if ours else chosen.reason),
         "divided": divisor and f"by {divisor}: {', '.join(divided)}",
         "no effect": ", ".join(
             name for name in changed if _missing_parts(trainer) & set(SETTINGS[name].needs)
@@ -71,6 +81,10 @@ def summary(trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path 
         "folder": folder or "none, so nothing is saved",
     }
     return "\n".join(f"{title:<10}{text}" for title, text in lines.items() if text)
+
+
+def _in_words(settings: dict[str, Any]) -> str:
+    return " ".join(f"{name}={show(hidden(value))}" for name, value in settings.items())
 
 
 def _updates(kernels: Kernels) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ppg_mpi.config import Config
 from ppg_mpi.config.files import layered
+from ppg_mpi.config.groups.model import SHAPE_SETTINGS
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.fit import describe_spaces, same_actions, same_observations
 from ppg_mpi.errors import InputError
@@ -16,10 +17,6 @@ from ppg_mpi.runs.migration import older_amp
 from ppg_mpi.runs.sources import Source, read_source
 from ppg_mpi.training.loop import TrainingLoop
 
-SHAPE_SETTINGS = (
-    "encoder", "chans", "outsize", "blocks", "stride", "hidden_sizes", "activation", "normalize_obs",
-    "recurrent", "recurrent_size", "last_action", "critic_obs",
-)  # fmt: skip
 ASSUMED_STEPS = 1_000_000  # the weight of a normaliser's statistics, if the source does not say its steps
 
 

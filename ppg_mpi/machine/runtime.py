@@ -1,9 +1,8 @@
 """How this rank runs the model: the device, the threads, the kernel and the micro-batch."""
 
 import math
-import random
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -26,6 +25,7 @@ from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.models.recurrent import RecurrentCore
 from ppg_mpi.parallel.launcher import abort
 from ppg_mpi.parallel.world import World
+from ppg_mpi.state.generators import borrowed_generators
 
 # Steps per pass through the model. They show in the bits, so on a CPU none depends on the cores or the ranks.
 # The fused encoder needs many frames to share among threads, and a GPU to be busy. Torch needs few.
@@ -254,18 +254,6 @@ class Runtime:
         for start in range(0, sequences, size):
             self.world.tick()
             yield slice(start, start + size)
-
-
-@contextmanager
-def borrowed_generators(gpus: Sequence[torch.device] = ()) -> Iterator[None]:
-    """After the block, the global generators of torch, NumPy and Python are as the caller had them."""
-    numpys, pythons = np.random.get_state(), random.getstate()
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        np.random.set_state(numpys)
-        random.setstate(pythons)
 
 
 @contextmanager

@@ -27,7 +27,8 @@ class MPISolver:
     Making one gives every rank the state of rank 0. Before updates 0, `check_sync_iters`, twice that and so
     on (0: never), weights that differ raise DesyncError. Every rank must make every call, except those of
     `accumulate`, `discard`, `gradient_places` and `get_stepsize`. With `max_grad_norm`, the mean gradient is
-    scaled down to that norm.
+    scaled down to that norm. With `weight_decay`, a step first shrinks each weight that has a gradient and
+    two or more axes, by that times its learning rate.
 
     With `share_step`, each of a host's ranks steps only some of the weights.
     """
@@ -41,12 +42,14 @@ class MPISolver:
         backend: str = "mpi",
         *,
         max_grad_norm: float | None = None,
+        weight_decay: float = 0.0,
         share_step: bool = False,
         _all_finite: Tensor | None = None,  # The trainer's flag, which FlatGradient describes.
     ) -> None:
         self._all_finite = _all_finite
         self.model, self.optimizer, self.check_sync_iters = model, optimizer, check_sync_iters
         self.max_grad_norm = max_grad_norm
+        self.weight_decay = weight_decay
         self.iter = 0
         self.communication_seconds = 0.0  # spent averaging gradients, and waiting for other ranks to do so
         self._accumulated: bool = False
@@ -61,6 +64,8 @@ class MPISolver:
                 isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0
             ):
                 raise InputError(f"max_grad_norm must be a positive number, or None; got {max_grad_norm!r}.")
+            if not (isinstance(weight_decay, numbers.Real) and 0 <= weight_decay < math.inf):
+                raise InputError(f"weight_decay must be a number, 0 or more; got {weight_decay!r}.")
             if share_step and type(optimizer) not in SEPARABLE:
                 kinds = ", ".join(kind.__name__ for kind in SEPARABLE)
                 raise InputError(
@@ -70,6 +75,7 @@ class MPISolver:
             self._lay_out()
         settings = f"{type(optimizer).__name__} with backend={backend}, check_sync_iters={check_sync_iters}"
         settings += f", max_grad_norm={max_grad_norm and float(max_grad_norm)}, share_step={bool(share_step)}"
+        settings += f", weight_decay={float(weight_decay)}"
         settings += " in C" * bool(share_step and is_plain_adam(optimizer))
         replicas.require_same_layout(model, self._gradient.names, settings, self._world)
         self._backend: Backend = Backend(backend, self._world, self._device)
@@ -115,6 +121,8 @@ class MPISolver:
             step_sizes = [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
             means = self._gradient.meet(self._backend, step_sizes)
             self.communication_seconds += time.perf_counter() - start
+            if self.weight_decay:
+                self._decay(means)
             if not means:
                 self._step_with(means)
             elif self._steps_in_c():
@@ -132,6 +140,13 @@ class MPISolver:
         self._accumulated = False
         self._gradient.clear()
         self._clear_grads()
+
+    @torch.no_grad()
+    def _decay(self, gradients: Gradients) -> None:
+        """Biases and log standard deviations are left out, since zero is no neutral value for them."""
+        for group in self.optimizer.param_groups:
+            if matrices := [weight for weight in group["params"] if weight.ndim > 1 and weight in gradients]:
+                torch._foreach_mul_(matrices, 1 - float(group.get("lr") or 0) * self.weight_decay)
 
     def _steps_in_c(self) -> bool:
         is_asked = getattr(self.optimizer, "steps_in_c", False)

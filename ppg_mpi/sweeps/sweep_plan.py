@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import InputError
+from ppg_mpi.job.choosing import choose_settings, examine
 from ppg_mpi.job.resume import (
     changes_to,
     choose_config,
@@ -28,7 +29,7 @@ from ppg_mpi.job.resume import (
     require_trust_to_resume,
 )
 from ppg_mpi.machine.memory import MemoryPlan, plan_memory
-from ppg_mpi.runs.folder import SavedRun
+from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.migration import older_amp, older_defaults
 
 MOST_RUNS = 10_000
@@ -79,17 +80,21 @@ class PlannedRun:
     def _as_trained(self) -> tuple[Config, VecEnv]:
         """The settings as the training loop will have them, and a closed environment with the spaces."""
         config = apply_batch_divisor(replace(self.config, workers=self.config.workers or 1))
-        task = Task.of(vars(config))
-        if (key := repr(task)) not in _examined:
-            with closing(task.make(1, 0)) as envs:
-                _examined[key] = envs
-        agents = len(getattr(_examined[key], "agents", ())) or 1  # Each has trajectories of its own.
-        return replace(config, num_envs=config.num_envs * agents), _examined[key]
+        envs = _examine_once(Task.of(vars(config)))
+        agents = len(getattr(envs, "agents", ())) or 1  # Each has trajectories of its own.
+        return replace(config, num_envs=config.num_envs * agents), envs
 
     def check_environment(self) -> None:
         """For a run on a host whose memory is not known here."""
         with _naming(self.folder):
             self.memory(sys.maxsize)
+
+
+def _examine_once(task: Task) -> VecEnv:
+    key = repr(task)
+    if key not in _examined:
+        _examined[key] = examine(task)
+    return _examined[key]
 
 
 def setting_name(text: str) -> str:
@@ -125,21 +130,32 @@ def read_grid(texts: list[str]) -> dict[str, list[str]]:
     return grid
 
 
+def as_it_began(folder: Path, common: dict[str, Any]) -> dict[str, Any]:
+    """If the folder's runs did not choose their settings, as no earlier release's did, new ones must not."""
+    first = next(filter(None, (read_run(file.parent) for file in folder.rglob("run.json"))), None)
+    if first is None or any(start.get("chosen") for start in first.starts):
+        return common
+    return {"preset": "reference"} | common
+
+
 def plan_runs(folder: Path, grid: dict[str, list[str]], common: dict[str, Any]) -> list[PlannedRun]:
     """The last setting varies fastest. `common` is what every run is given."""
     combinations = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
-    return plan_folders([(folder / _folder_name(choices), choices) for choices in combinations], common)
+    runs_choices = [(folder / _folder_name(choices), choices) for choices in combinations]
+    return plan_folders(runs_choices, as_it_began(folder, common))
 
 
 def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[str, Any]) -> list[PlannedRun]:
     planned = []
+    chosen: dict[Path, dict[str, Any]] = {}  # For each run that has no preset.
     for path, choices in runs_choices:
         with _naming(path):
             given = layered(common, choices, {"log_dir": str(path)})
             # Runs side by side use the cores better than threads within one.
-            settings = read_settings(
-                layered({"threads": 1}, preset_settings(given.pop("preset", None)), given)
-            )
+            preset = given.pop("preset", None)
+            settings = read_settings(layered({"threads": 1}, preset_settings(preset), given))
+            if preset is None:
+                chosen[path] = choose_settings(settings, EnvFunctions(), _examine_once).settings
             planned.append((path, choices, settings, find_run(settings)))
     # A sweep that an earlier release began is finished under that release's defaults.
     older = {
@@ -158,12 +174,15 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
                 settings = layered(older.get(settings.get("env_name", ""), elsewhere), settings)
             if begun_amp:
                 settings = layered(older_amp(begun_amp[0], settings), settings)
-            config = choose_config(settings, saved)
+            # The run's own job makes the same choice, and reports it.
+            flags = settings if path in chosen else settings | {"preset": "reference"}
+            fresh = layered(chosen.get(path, {}), settings)
+            config = choose_config(settings if saved else fresh, saved)
             if saved:
                 require_trust_to_resume(saved, settings, EnvFunctions())
                 refuse_another_task(saved.task, Task.of(vars(config)).identity(), path)
-            omissions[_left_out_of(settings, saved) if saved else ""] = path.name
-        runs.append(PlannedRun(index, path, choices, settings, config))
+            omissions[_left_out_of(fresh, saved) if saved else ""] = path.name
+        runs.append(PlannedRun(index, path, choices, flags, config))
     if len(omissions) > 1:
         changes = max(omissions, key=len)
         raise InputError(

@@ -15,11 +15,12 @@ from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.machine.memory import MemoryPlan, plan_memory
-from ppg_mpi.machine.runtime import Runtime, borrowed_generators
+from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.build import build_model
 from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank, pick_device
 from ppg_mpi.parallel.world import World
+from ppg_mpi.state.generators import borrowed_generators
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.lr_schedule import LrSchedule
 

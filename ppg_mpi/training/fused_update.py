@@ -42,11 +42,13 @@ class FusedUpdate(Update):
         super().__init__(learner)
         config = self._config = learner.config
         clip = config.clip_param
+        ppo = next((one for one in learner.objectives if isinstance(one, PPO)), None)
+        self._entcoef = ppo.entcoef if ppo else 0.0
         self._settings = LossSettings(
             clip_low=math.log1p(-clip) if clip else -math.inf,
             clip_high=math.log1p(clip) if clip else math.inf,
             log_cap=math.log(config.imp_samp_max) if config.imp_samp_max > 0 else math.inf,
-            entcoef=config.entcoef,
+            entcoef=self._entcoef,
             kl_penalty=config.kl_penalty,
             vfcoef=config.vfcoef,
             clip_value=config.clip_value or math.inf,
@@ -55,8 +57,7 @@ class FusedUpdate(Update):
             change_coef=config.change_coef,
         )
         self._losses = sum(LOSSES[type(objective)] for objective in learner.objectives)
-        ewma = next((one.ewma for one in learner.objectives if isinstance(one, PPO)), None)
-        self._ewma = None if ewma is None else fused_form(ewma)
+        self._ewma = fused_form(ppo.ewma) if ppo and ppo.ewma else None
         self._fused = fused_form(learner.model, learner.solver.gradient_places())
         self._weights = self._fused.reached_by(learner.needs)
         self._is_mlp = isinstance(self._fused, FusedMlp)
@@ -114,7 +115,7 @@ class FusedUpdate(Update):
         return self._policy_loss(sums) + sums.value + config.change_coef * sums.change
 
     def _policy_loss(self, sums: Sums) -> float:
-        return sums.pg - self._config.entcoef * sums.entropy + self._config.kl_penalty * sums.kl
+        return sums.pg - self._entcoef * sums.entropy + self._config.kl_penalty * sums.kl
 
     def _logged(self, sums: Sums, batch: Batch) -> dict[str, float]:
         """Under the names that objectives.py gives them."""
@@ -124,7 +125,7 @@ class FusedUpdate(Update):
         if self._losses & WITH_POLICY:
             logged = {
                 "Opt/entropy": sums.entropy,
-                "Opt/negent": -self._config.entcoef * sums.entropy,
+                "Opt/negent": -self._entcoef * sums.entropy,
                 "Opt/pg": sums.pg,
                 "Opt/pi_kl": self._config.kl_penalty * sums.kl,
                 "Opt/clipfrac": sums.clipped,

@@ -62,6 +62,7 @@ class Learner:
             runtime.world,
             backend=self.config.backend,
             max_grad_norm=self.config.max_grad_norm if self.is_built_in else None,
+            weight_decay=self.config.weight_decay if self.is_built_in else 0.0,
             _all_finite=self.gradients_are_finite,
         )
         self.optimizer_state = OptimizerState(optimizer)

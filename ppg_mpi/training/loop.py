@@ -13,9 +13,10 @@ from ppg_mpi.data.ring import Ring
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.memory import peak_bytes
-from ppg_mpi.machine.runtime import borrowed_generators, torch_threads
+from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.models.build import weights_of
 from ppg_mpi.parallel.moments import pool
+from ppg_mpi.state.generators import borrowed_generators
 from ppg_mpi.training.assembly import Assembly
 from ppg_mpi.training.aux_phase import AuxPhase
 from ppg_mpi.training.base_phase import BasePhase, Row

@@ -41,7 +41,27 @@ class Objective(ABC):
         """Without `log`, nobody reads the logged terms, and those that take time can be left out."""
 
 
-class PPO(Objective):
+class PolicyLoss(Objective):
+    """A loss with an entropy bonus, whose weight moves from `entcoef` to `entcoef_final` over the run."""
+
+    def __init__(self, config: Config, model: PhasicValueModel) -> None:
+        self._config = config
+        self._distribution = model.distribution
+        self.entcoef = config.entcoef
+        # A CUDA graph would freeze a Python number, so a weight that changes is a tensor.
+        self._entcoef: Tensor | float = config.entcoef
+        if config.entcoef_final is not None:
+            self._entcoef = model.policy_head.weight.new_full((), config.entcoef)
+
+    def note_progress(self, progress: float) -> None:
+        """`progress` is the share of the run that is done."""
+        config = self._config
+        if isinstance(self._entcoef, Tensor) and config.entcoef_final is not None:
+            self.entcoef = config.entcoef + progress * (config.entcoef_final - config.entcoef)
+            self._entcoef.fill_(self.entcoef)
+
+
+class PPO(PolicyLoss):
     """The decoupled clipped loss (arXiv 2110.00641), with its entropy bonus and KL penalty.
 
     Let l be the action's log-probability now, m the behaviour policy's, and p the proximal policy's. With
@@ -56,15 +76,15 @@ class PPO(Objective):
 
     def __init__(self, config: Config, model: PhasicValueModel, ewma: PhasicValueModel | None = None) -> None:
         """`ewma` is the proximal policy, if that is a moving average of the weights."""
-        self._config = config
-        self._distribution = model.distribution
+        super().__init__(config, model)
         self.ewma = ewma
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         config = self._config
         distribution = self._distribution
         weights = batch.weights()
-        if config.entcoef or log:
+        has_bonus = config.entcoef or config.entcoef_final
+        if has_bonus or log:
             log_prob, entropies = distribution.log_prob_and_entropy(outputs.policy, batch.action)
             entropy = mean(entropies, weights)
         else:
@@ -80,8 +100,8 @@ class PPO(Objective):
             clipped = log_ratio.clamp(math.log1p(-config.clip_param), math.log1p(config.clip_param))
             gain = torch.minimum(gain, batch.advantage * (clipped + (proximal - behaviour)).exp())
         loss = pg = -mean(gain, weights)
-        if config.entcoef:
-            loss = loss - config.entcoef * entropy
+        if has_bonus:
+            loss = loss - self._entcoef * entropy
         if config.kl_penalty or log:
             kl = approximate_kl(log_ratio, weights)
         if config.kl_penalty:
@@ -91,7 +111,7 @@ class PPO(Objective):
         with torch.no_grad():
             logged = {
                 "Opt/entropy": entropy,
-                "Opt/negent": -config.entcoef * entropy,
+                "Opt/negent": -self._entcoef * entropy,
                 "Opt/pg": pg,
                 "Opt/pi_kl": config.kl_penalty * kl,
                 "Opt/clipfrac": mean(clipped != log_ratio, weights),
@@ -128,7 +148,7 @@ class ValueRegression(Objective):
         return Terms(loss, {"Opt/loss_vf": loss})
 
 
-class VTrace(Objective):
+class VTrace(PolicyLoss):
     """IMPALA's policy, value and entropy losses (arXiv 1802.01561). Its targets follow the weights."""
 
     needs = POLICY | VALUE
@@ -142,9 +162,8 @@ class VTrace(Objective):
         horizons: Callable[[], tuple[float, float]],
     ) -> None:
         """`horizons()` gives the present gamma and lambda."""
-        self._config = config
+        super().__init__(config, model)
         self._horizons = horizons
-        self._distribution = model.distribution
         self._runtime = runtime
         self._inference = Inference(model, runtime)
 
@@ -170,7 +189,7 @@ class VTrace(Objective):
         else:
             log_prob, entropy = distribution.log_prob_and_entropy(policy, action)
             losses = vtrace_loss_from_log_probs(log_prob, behaviour, entropy, value, reward, **settings)
-        negent = -config.entcoef * losses.entropy_loss
+        negent = -self._entcoef * losses.entropy_loss
         loss_pi = losses.policy_loss + negent
         loss_vf = config.vfcoef * losses.value_loss
         if not log:

@@ -41,6 +41,9 @@ def make_optimizer(setup: Setup, weights: dict[str, Any], lr: float, betas: tupl
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"{contract}, not {optimizer!r:.60}.")
     require_a_plain_step(optimizer, f"The optimizer {name}")
+    if setup.config.weight_decay and function in TORCH_OPTIMIZERS.values():
+        for group in optimizer.param_groups:
+            group["weight_decay"] = 0.0  # The solver decays the weights, in place of AdamW's own default.
     return optimizer
 
 

@@ -18,14 +18,14 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.ewma import EwmaModel
-from ppg_mpi.models.phasic import POLICY, PhasicValueModel
+from ppg_mpi.models.phasic import POLICY, VALUE, PhasicValueModel
 from ppg_mpi.parallel.moments import Moments, gather_parts
 from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.health import Health
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.lr_schedule import AdaptiveRate
-from ppg_mpi.training.objectives import PPO, ChangePrediction, Objective, ValueRegression, VTrace
+from ppg_mpi.training.objectives import PPO, ChangePrediction, Objective, PolicyLoss, ValueRegression, VTrace
 from ppg_mpi.training.obs_statistics import ObsStatistics
 from ppg_mpi.training.picture_change import change_targets
 from ppg_mpi.training.returns import Returns
@@ -70,6 +70,7 @@ class PolicyPhase(BasePhase):
             value = [ValueRegression(config)]
         elif config.objective == "vtrace":
             policy = [VTrace(config, model, runtime, self.returns.horizons)]
+        self._policy_losses = [loss for loss in policy if isinstance(loss, PolicyLoss)]
         if config.change_coef:
             policy.append(ChangePrediction(config, model))
         extra: list[Objective] = [hooks] if hooks and hooks.changes_updates else []
@@ -114,11 +115,13 @@ class PolicyPhase(BasePhase):
                     batch.replace(old_policy=self._first_policy(batch, iteration)) for batch in batches
                 ]
                 lr_factor = self._adaptive.rate / self._config.lr
+            for loss in self._policy_losses:
+                loss.note_progress(self.returns.progress)
             for learner in self.learners:
                 learner.scale_lr(lr_factor)
                 first_update = learner.solver.iter
                 update = learner.make_update(self._runtime.kernels.policy_update)
-                self._run_epochs(learner, update, batches, [own.real for own in notes], rngs)
+                batches = self._run_epochs(learner, update, batches, [own.real for own in notes], rngs)
                 columns |= update.metrics()
                 if self._config.target_kl and learner.name == "policy":
                     columns["Opt/updates"] = learner.solver.iter - first_update
@@ -150,7 +153,8 @@ class PolicyPhase(BasePhase):
         batches: list[Batch],
         reals: list[np.ndarray],
         rngs: list[np.random.Generator],
-    ) -> None:
+    ) -> list[Batch]:
+        """Returns the batches for the next learner, whose advantages may have been computed again."""
         config = self._config
         is_policy = learner.name == "policy"
         target_kl = config.target_kl if is_policy else None
@@ -167,7 +171,11 @@ class PolicyPhase(BasePhase):
                 if self.ewma and is_policy:
                     self.ewma.update()
                 if target_kl and update.last_mean("Opt/approxkl") > target_kl:
-                    return
+                    return batches
+            has_more_epochs = epochs_left or not is_policy  # The policy's epochs follow the value's.
+            if config.recompute_advantages and has_more_epochs and learner.needs >= VALUE:
+                batches = self.returns.recompute(batches, learner.solver.iter)
+        return batches
 
     def _shuffled(
         self, batch: Batch, real: np.ndarray, rng: np.random.Generator, as_sequences: bool

@@ -38,6 +38,7 @@ class Returns:
         # Mean 0 and variance 1, with next to no weight.
         self._running_return = Moments(1e-4, 0.0, 1e-4)
         self._advantage = Moments()
+        self._earlier_advantage = Moments()  # The part of that which earlier iterations gave.
 
     def note_progress(self, steps: int) -> None:
         """It holds when a run is extended, so that a horizon which has grown does not jump back."""
@@ -76,14 +77,33 @@ class Returns:
             parts.append(_moments(batch, reward))
 
         pooled = pool(world, parts)
-        self._advantage = self._advantage * config.adv_ewma_decay + pooled["Adv"]
-        if config.normalize_advantage:
-            mean, std = float(self._advantage.mean), float(self._advantage.std)
-            batches = [
-                batch.replace(advantage=(batch.advantage - mean) / (std + EPSILON)) for batch in batches
-            ]
+        self._earlier_advantage = self._advantage * config.adv_ewma_decay
+        self._advantage = self._earlier_advantage + pooled["Adv"]
         ring.keep_oldest_waiting({batch.worker: batch.target for batch in batches})
-        return batches, _columns(pooled | {"AdvEwma": self._advantage})
+        return self._standardized(batches, self._advantage), _columns(pooled | {"AdvEwma": self._advantage})
+
+    def recompute(self, batches: list[Batch], update: int) -> list[Batch]:
+        """The batches of `compute`, with targets and advantages from the present values. Collective."""
+        renewed = []
+        for batch in batches:
+            if self._runtime.has_users_model:
+                seed_globals(self._seed, Purpose.RECOMPUTING, batch.worker, update)
+            renewed.append(self._with_gae(batch, self._inference(batch, VALUE).value, *self.horizons()))
+        parts = [{"Adv": real_moments(batch.advantage, batch)} for batch in renewed]
+        return self._standardized(renewed, self._earlier_advantage + pool(self._runtime.world, parts)["Adv"])
+
+    def _standardized(self, batches: list[Batch], moments: Moments) -> list[Batch]:
+        if not self._config.normalize_advantage:
+            return batches
+        mean = float(moments.mean)
+        std = float(moments.std)
+        return [batch.replace(advantage=(batch.advantage - mean) / (std + EPSILON)) for batch in batches]
+
+    def _with_gae(self, batch: Batch, value: Tensor, gamma: float, lambda_: float) -> Batch:
+        values = with_last_value(value, batch, self._inference)
+        reward = _transposed(batch.reward)
+        advantage = _transposed(gae(values, reward, _transposed(batch.stops()), gamma=gamma, lambda_=lambda_))
+        return batch.replace(advantage=advantage, target=value + advantage)
 
     def _with_value_at_cut(self, rollout: Batch, length: int) -> Tensor:
         """`timeout_value`, if preemption counts as a time limit after `length` steps."""
@@ -115,8 +135,6 @@ class Returns:
     def _with_targets(self, rollout: Batch, gamma: float, lambda_: float) -> Batch:
         config = self._config
         inference = self._inference
-        reward = _transposed(rollout.reward)
-        stops = _transposed(rollout.stops())
         # V-trace's loss makes targets of its own. These are for later phases, and are GAE's if no ratio is
         # cut or differs from 1.
         ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
@@ -124,13 +142,13 @@ class Returns:
             outputs = inference(rollout, POLICY | VALUE)
             log_ratio = _transposed(self._log_prob(outputs.policy, rollout) - rollout.log_prob)
             value = with_last_value(outputs.value, rollout, inference)
+            reward = _transposed(rollout.reward)
+            stops = _transposed(rollout.stops())
             target, advantage = vtrace_targets(
                 log_ratio, value, reward, stops, **vtrace_settings(config, gamma, lambda_)
             )
             return rollout.replace(target=_transposed(target), advantage=_transposed(advantage))
-        value = with_last_value(rollout.value, rollout, inference)
-        advantage = _transposed(gae(value, reward, stops, gamma=gamma, lambda_=lambda_))
-        batch = rollout.replace(advantage=advantage, target=rollout.value + advantage)
+        batch = self._with_gae(rollout, rollout.value, gamma, lambda_)
 
         # For a stale rollout, PPO may take the present policy as the behaviour or the proximal one.
         as_behaviour = config.staleness_loss == "proximal"

@@ -13,14 +13,14 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppg_mpi import Config, Trainer, cli, train_fn
+from ppg_mpi import Config, Trainer, cli
 from ppg_mpi.envs import ActionSpec, ObservationSpec, make_envs, tensors
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.sweeps.sweep_plan import as_flags, plan_runs
 from scripts.examples.hover import Hover
 from tests.envs.toys import robot
 from tests.support import ROOT
-from tests.tasks import SCHEDULE, Witness, fingerprint, flags, outcome, rows, trained
+from tests.tasks import SCHEDULE, Witness, fingerprint, flags, outcome, rows, train_fn, trained
 
 BRIEF = SCHEDULE | {"workers": 1, "interacts_total": 64}
 MADE = []

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from ppg_mpi import Config, Trainer, cli, load_policy, train_fn
+from ppg_mpi import Config, Trainer, cli, load_policy
 from ppg_mpi.envs import make_envs
 from ppg_mpi.errors import InputError
 from tests.lessons import Relay
-from tests.tasks import SCHEDULE, Witness, trained
+from tests.tasks import SCHEDULE, Witness, train_fn, trained
 
 RELAY = SCHEDULE | {"env_name": "tests.lessons:Relay", "workers": 1, "num_envs": 2, "interacts_total": 128}
 

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppg_mpi import load_policy, train_fn
+from ppg_mpi import load_policy
 from ppg_mpi.cli.eval import main
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.games import LEVEL_COUNT
@@ -21,6 +21,7 @@ from ppg_mpi.evaluation.episodes import Episode, Player, Score, held_out_row, pl
 from ppg_mpi.evaluation.video import VideoWriter
 from ppg_mpi.parallel.world import World
 from tests.support import run
+from tests.tasks import train_fn
 
 pytestmark = pytest.mark.slow
 

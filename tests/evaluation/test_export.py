@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from ppg_mpi import cli, load_policy, train_fn
+from ppg_mpi import cli, load_policy
 from ppg_mpi.errors import SharedError
 from ppg_mpi.evaluation import export
 from ppg_mpi.runs.sources import load_model
 from tests.support import ROOT, run
-from tests.tasks import CARTPOLE, PROCGEN, first_observation
+from tests.tasks import CARTPOLE, PROCGEN, first_observation, train_fn
 
 pytestmark = pytest.mark.slow
 onnxruntime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")

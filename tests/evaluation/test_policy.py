@@ -4,8 +4,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from ppg_mpi import load_policy, train_fn
+from ppg_mpi import load_policy
 from tests.support import run
+from tests.tasks import train_fn
 
 pytestmark = pytest.mark.slow
 

@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 
-from ppg_mpi import Stop, cli, load_policy, train_fn
+from ppg_mpi import Stop, cli, load_policy
 from ppg_mpi.evaluation.episodes import Player, held_out_row
 from ppg_mpi.parallel.world import World
-from tests.tasks import CARTPOLE
+from tests.tasks import CARTPOLE, train_fn
 
 pytestmark = pytest.mark.slow
 BRIEF = CARTPOLE | {"interacts_total": 192, "eval_episodes": 2, "snapshot_every": 64, "eval_every": 64}

@@ -1,7 +1,6 @@
 import pytest
 
-from ppg_mpi import train_fn
-from tests.tasks import CARTPOLE, outcome
+from tests.tasks import CARTPOLE, outcome, train_fn
 
 
 @pytest.fixture(scope="session")

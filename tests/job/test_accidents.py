@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from ppg_mpi import MPISolver, train_fn
+from ppg_mpi import MPISolver
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.parallel.solver import NonFiniteGradientError
 from tests import support
-from tests.tasks import CARTPOLE, Constant, command, fingerprint, outcome, rows, trained
+from tests.tasks import CARTPOLE, Constant, command, fingerprint, outcome, rows, train_fn, trained
 
 pytestmark = pytest.mark.slow
 PART = CARTPOLE | {"interacts_total": 192}

@@ -13,9 +13,8 @@ from unittest import mock
 
 import pytest
 
-from ppg_mpi import train_fn
 from tests import support
-from tests.tasks import CARTPOLE, command, outcome
+from tests.tasks import CARTPOLE, command, outcome, train_fn
 
 pytestmark = pytest.mark.slow
 PART = CARTPOLE | {"interacts_total": 192}

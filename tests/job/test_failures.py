@@ -9,10 +9,10 @@ from unittest import mock
 import psutil
 import pytest
 
-from ppg_mpi import cli, train_fn
+from ppg_mpi import cli
 from tests.shared_job import run_cases
 from tests.support import run
-from tests.tasks import CARTPOLE, command, flags, outcome, rows
+from tests.tasks import CARTPOLE, command, flags, outcome, rows, train_fn
 
 pytestmark = pytest.mark.slow
 

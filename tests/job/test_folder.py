@@ -9,11 +9,21 @@ import safetensors.torch
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ppg_mpi import load_policy, train_fn
+from ppg_mpi import load_policy
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.config import DEFAULTS
 from ppg_mpi.job import progress
-from tests.tasks import CARTPOLE, PROCGEN, Constant, dropout_encoder, fingerprint, outcome, rows, trained
+from tests.tasks import (
+    CARTPOLE,
+    PROCGEN,
+    Constant,
+    dropout_encoder,
+    fingerprint,
+    outcome,
+    rows,
+    train_fn,
+    trained,
+)
 
 pytestmark = pytest.mark.slow
 

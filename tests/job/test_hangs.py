@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from ppg_mpi import cli, train_fn
+from ppg_mpi import cli
 from tests import support
-from tests.tasks import CARTPOLE, command
+from tests.tasks import CARTPOLE, command, train_fn
 
 pytestmark = pytest.mark.slow
 PART = CARTPOLE | {"interacts_total": 192}

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from ppg_mpi import cli, train_fn
+from ppg_mpi import cli
 from ppg_mpi.errors import InputError
 from ppg_mpi.job import recorder
 from tests.job.test_one_task import BRIEF, PAYING, Paying, ask, in_a_new_folder, resume  # noqa: F401
+from tests.tasks import train_fn
 
 pytestmark = pytest.mark.slow
 

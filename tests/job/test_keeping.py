@@ -11,11 +11,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ppg_mpi import Config, Stop, Trainer, cli, load_policy, train_fn
+from ppg_mpi import Config, Stop, Trainer, cli, load_policy
 from ppg_mpi.errors import InputError, SharedError
 from tests.envs import toys
 from tests.support import GOLDEN, run
-from tests.tasks import CARTPOLE, PROCGEN, fingerprint, outcome, rows, trained
+from tests.tasks import CARTPOLE, PROCGEN, fingerprint, outcome, rows, train_fn, trained
 
 pytestmark = pytest.mark.slow
 KEEPING = CARTPOLE | {

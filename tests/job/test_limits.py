@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
-from ppg_mpi import cli, train_fn
+from ppg_mpi import cli
 from ppg_mpi.errors import InputError
 from tests import support
 from tests.shared_job import run_cases
-from tests.tasks import CARTPOLE, command, trained
+from tests.tasks import CARTPOLE, command, train_fn, trained
 
 pytestmark = pytest.mark.slow
 PART = CARTPOLE | {"interacts_total": 192}

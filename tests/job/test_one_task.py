@@ -12,12 +12,12 @@ import safetensors.numpy
 import torch
 from gymnasium import spaces
 
-from ppg_mpi import Config, Trainer, cli, load_policy, train_fn
+from ppg_mpi import Config, Trainer, cli, load_policy
 from ppg_mpi.errors import InputError
 from ppg_mpi.sweeps.sweep_plan import plan_runs, read_grid
 from tests.envs.toys import Anything
 from tests.support import ROOT
-from tests.tasks import CARTPOLE, SCHEDULE, flags
+from tests.tasks import CARTPOLE, SCHEDULE, flags, train_fn
 
 pytestmark = pytest.mark.slow
 BRIEF = SCHEDULE | {"interacts_total": 64, "eval_episodes": 2, "hidden_sizes": (4,)}

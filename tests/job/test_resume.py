@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppg_mpi import Trainer, train_fn
+from ppg_mpi import Trainer
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.errors import InputError, SharedError
@@ -24,7 +24,7 @@ from ppg_mpi.parallel.world import World
 from ppg_mpi.runs import files
 from ppg_mpi.runs.trees import read_tree, write_tree
 from tests.support import ROOT, run
-from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, STALE_EWMA, Constant, command, outcome, rows
+from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, STALE_EWMA, Constant, command, outcome, rows, train_fn
 
 pytestmark = pytest.mark.slow
 

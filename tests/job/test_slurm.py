@@ -11,9 +11,8 @@ import time
 import psutil
 import pytest
 
-from ppg_mpi import train_fn
 from tests.support import JOB_ENV, ROOT
-from tests.tasks import CARTPOLE, flags, outcome, rows
+from tests.tasks import CARTPOLE, flags, outcome, rows, train_fn
 
 pytestmark = [
     pytest.mark.slow,

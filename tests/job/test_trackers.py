@@ -13,10 +13,10 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ppg_mpi import Stop, cli, train_fn
+from ppg_mpi import Stop, cli
 from ppg_mpi.runs import tracker
 from scripts.examples.hover import Hover
-from tests.tasks import CARTPOLE, SCHEDULE, Constant, outcome, rows
+from tests.tasks import CARTPOLE, SCHEDULE, Constant, outcome, rows, train_fn
 
 pytestmark = pytest.mark.slow
 

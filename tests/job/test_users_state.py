@@ -9,9 +9,9 @@ import pytest
 import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from ppg_mpi import Config, Extension, Phase, Trainer, train_fn
+from ppg_mpi import Config, Extension, Phase, Trainer
 from ppg_mpi.training.optimizers import OptimizerState
-from tests.tasks import CARTPOLE, SCHEDULE, fingerprint, outcome
+from tests.tasks import CARTPOLE, SCHEDULE, fingerprint, outcome, train_fn
 
 pytestmark = pytest.mark.slow
 

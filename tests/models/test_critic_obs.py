@@ -8,12 +8,12 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppg_mpi import Config, Trainer, cli, load_policy, train_fn
+from ppg_mpi import Config, Trainer, cli, load_policy
 from ppg_mpi.envs import ActionSpec, ObservationSpec
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.build import build_model
 from ppg_mpi.models.phasic import Inputs
-from tests.tasks import CARTPOLE
+from tests.tasks import CARTPOLE, train_fn
 
 PARTS = {
     "a": spaces.Box(-1, 1, (3,)),

@@ -8,11 +8,11 @@ from pathlib import Path
 import gymnasium
 import pytest
 
-from ppg_mpi import cli, load_policy, train_fn
+from ppg_mpi import cli, load_policy
 from ppg_mpi.envs.credentials import for_a_file, hidden, revealed
 from ppg_mpi.errors import InputError
 from tests.inline import InlineProcess, start_runs_with
-from tests.tasks import CARTPOLE, flags
+from tests.tasks import CARTPOLE, flags, train_fn
 
 pytestmark = pytest.mark.slow
 KEY = "hunter2hunter2"

@@ -15,7 +15,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from ppg_mpi import Config, Trainer, cli, load_policy, train_fn
+from ppg_mpi import Config, Trainer, cli, load_policy
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.invariance import apply_batch_divisor
@@ -30,7 +30,7 @@ from ppg_mpi.sweeps.sweep_plan import plan_runs
 from scripts import release
 from tests.runs.stored_functions import linear_encoder, short_pendulum
 from tests.support import ROOT, run
-from tests.tasks import CARTPOLE, PROCGEN, STALE_EWMA, outcome, rows
+from tests.tasks import CARTPOLE, PROCGEN, STALE_EWMA, outcome, rows, train_fn
 
 pytestmark = pytest.mark.slow
 

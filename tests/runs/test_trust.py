@@ -8,10 +8,10 @@ from pathlib import Path
 import gymnasium
 import pytest
 
-from ppg_mpi import cli, load_policy, train_fn
+from ppg_mpi import cli, load_policy
 from ppg_mpi.errors import InputError
 from tests.support import ROOT
-from tests.tasks import CARTPOLE
+from tests.tasks import CARTPOLE, train_fn
 
 pytestmark = pytest.mark.slow
 PART = CARTPOLE | {"interacts_total": 64, "eval_episodes": 1}

@@ -4,9 +4,8 @@ from collections import Counter
 
 import pytest
 
-from ppg_mpi import train_fn
 from tests.settings.tiny import PATHS, TinyRun, checks, near, on_every_path
-from tests.tasks import CARTPOLE, Witness, rows
+from tests.tasks import CARTPOLE, Witness, rows, train_fn
 
 pytestmark = pytest.mark.slow
 

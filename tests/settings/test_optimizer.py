@@ -56,6 +56,20 @@ def test_epsilon_is_added_to_the_gradients_size_in_both_phases(path):
     assert (run.value, run.aux_value) == near((2 / (2 + 3), 2 / (2 + 3)))
 
 
+@checks("weight_decay")
+@on_every_path
+@pytest.mark.parametrize("optimizer", ["adam", "soap", "sgd", "adamw"])
+def test_weight_decay_shrinks_the_matrices_that_an_update_trains(optimizer, path):
+    run = TinyRun(path, optimizer=optimizer, lr=0.1, weight_decay=2, n_epoch_pi=2, n_epoch_vf=1)
+    heads = run.model.policy_head, run.model.value_head, run.model.aux_value_head
+    for head in heads:
+        head.weight.data.fill_(1)
+    run.model.policy_head.bias.data.fill_(1)
+    run.step()  # The features and the reward are zero, and so is every gradient.
+    assert [head.weight.mean().item() for head in heads] == near([0.8**2, 0.8, 1])
+    assert run.model.policy_head.bias.tolist() == [1, 1]
+
+
 @checks("optimizer")
 @on_every_path
 @pytest.mark.parametrize(

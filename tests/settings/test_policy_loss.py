@@ -99,6 +99,18 @@ def test_the_entropy_bonus_lowers_the_likelier_action(objective, path):
     assert run.updates[1].logit == near(3 * 0.8 * 0.2 * math.log(4))
 
 
+@checks("entcoef_final")
+@on_every_path
+@pytest.mark.parametrize("objective", [{}, VTRACE], ids=["ppo", "vtrace"])
+@pytest.mark.parametrize(("first", "last", "weights"), [(4, 0, [4, 3, 2, 1]), (0, 8, [0, 2, 4, 6])])
+def test_the_entropy_bonus_moves_linearly_to_its_final_weight(first, last, weights, objective, path):
+    settings = {"entcoef": first, "entcoef_final": last, "interacts_total": 4}
+    run = TinyRun(path, action_space=UNBOUNDED, **settings, **objective)
+    rows = [run.step() for _ in weights]
+    assert [-update.gradients["log_std"].item() for update in run.updates] == near(weights)
+    assert [-row["Opt/negent"] / row["Opt/entropy"] for row in rows] == near(weights)
+
+
 @checks("entcoef", "log_std_init")
 @on_every_path
 def test_the_entropy_bonus_widens_a_gaussian(path):

@@ -69,6 +69,24 @@ def test_the_horizon_grows_by_equal_factors(value, first_targets):
     assert [2 * run.step()["VFStats/VtargMean"] - 1 for _ in range(4)] == near(first_targets)
 
 
+@checks("recompute_advantages")
+@on_every_path
+@pytest.mark.parametrize(("recompute", "target", "advantage"), [(False, 1, 1), (True, 1 + 4 / 2, 3 - 4)])
+def test_the_second_epoch_has_targets_and_advantages_from_the_new_values(recompute, target, advantage, path):
+    settings = {"gamma": 0.5, "recompute_advantages": recompute, **epochs(2)}
+    run = TinyRun(path, rewards=[1], episode_steps=9, moves=[{"value": 4}], **settings)
+    run.step()
+    assert run.updates[1].value == near(4 - target)
+    assert run.updates[1].logit == near(-advantage / 2)
+
+
+def test_separate_policy_epochs_follow_the_last_value_epoch():
+    settings = {"gamma": 0.5, "recompute_advantages": True, "n_epoch_vf": 2, "n_epoch_pi": 1}
+    run = TinyRun(rewards=[1], episode_steps=9, moves=[{"value": 2}, {"value": 6}], **settings)
+    run.step()
+    assert run.updates[2].logit == near(-(1 + 6 / 2 - 6) / 2)
+
+
 @checks("clip_reward")
 def test_rewards_are_clipped_for_learning_and_logged_whole():
     run = TinyRun(rewards=[5, -7, 1], clip_reward=2)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ppg_mpi import Config, Extension, Trainer
-from tests.settings.tiny import checks, near
+from tests.settings.tiny import TinyRun, checks, near
 from tests.tasks import CARTPOLE, PROCGEN, fingerprint, trained
 
 pytestmark = pytest.mark.slow
@@ -79,3 +79,31 @@ def test_the_seed_decides_the_first_weights_the_episodes_and_the_result():
     first = results(1)
     assert results(1) == first
     assert all(one != other for one, other in zip(results(2), first, strict=True))
+
+
+@checks("frame_stack")
+def test_the_policy_sees_the_last_observations_of_its_episode():
+    seen = []
+
+    class Watcher(Extension):
+        def reward(self, batch):
+            seen.extend(batch.obs[0].tolist())
+            return batch.reward
+
+    TinyRun(frame_stack=3, episode_steps=4, nstep=5, extension=Watcher).step()
+    assert seen == [[1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4], [1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {"env_name": "maze"},
+        {"env_name": "tests.lessons:Relay"},
+        {"vec_env_fn": "tests.lessons:TorchQuiz"},
+        {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}},
+    ],
+    ids=str,
+)
+def test_a_task_that_cannot_stack_frames_refuses(task):
+    with pytest.raises(ValueError, match=r"^frame_stack"):
+        Trainer(Config(**task, frame_stack=2))

@@ -9,11 +9,11 @@ from unittest import mock
 import psutil
 import pytest
 
-from ppg_mpi import cli, train_fn
+from ppg_mpi import cli
 from ppg_mpi.sweeps import slurm, sweep, sweep_plan
 from ppg_mpi.sweeps.sweep_plan import plan_runs, read_grid
 from tests import support
-from tests.tasks import CARTPOLE, PROCGEN, flags, outcome, rows
+from tests.tasks import CARTPOLE, PROCGEN, flags, outcome, rows, train_fn
 
 BRIEF = {name: value for name, value in CARTPOLE.items() if name != "seed"}
 

@@ -12,7 +12,7 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppg_mpi import Config, cli, train_fn
+from ppg_mpi import Config, cli
 from ppg_mpi.cli import tune
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.plots.statistics import student_interval
@@ -21,7 +21,7 @@ from ppg_mpi.sweeps.search_rules import FINISHED, Trial, propose
 from ppg_mpi.sweeps.search_space import Range
 from tests.inline import InlineProcess, start_runs_with
 from tests.sweeps.test_sweep import BRIEF, slurm_calls  # noqa: F401
-from tests.tasks import flags, outcome, rows
+from tests.tasks import flags, outcome, rows, train_fn
 
 SPACE = ["--over=lr=log:1e-5:1e-1", "--over=entcoef=0:0.1"]
 

@@ -9,7 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ppg_mpi
-from ppg_mpi import DDPPO, Config, DesyncError, Extension, Trainer, cli, load_policy, train_fn
+from ppg_mpi import DDPPO, Config, DesyncError, Extension, Trainer, cli, load_policy
 from ppg_mpi.errors import InputError, SharedError
 from tests.support import ROOT, run
 from tests.tasks import (
@@ -22,6 +22,7 @@ from tests.tasks import (
     fingerprint,
     outcome,
     rows,
+    train_fn,
     trained,
 )
 

@@ -4,10 +4,10 @@ import warnings
 import pytest
 import torch
 
-from ppg_mpi import Config, Trainer, load_policy, train_fn
+from ppg_mpi import Config, Trainer, load_policy
 from tests.features import FEATURES, stop_after_the_second_iteration
 from tests.support import run
-from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, STALE_EWMA, command, rows, trained
+from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, STALE_EWMA, command, rows, train_fn, trained
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 # A large epsilon keeps Adam from magnifying rounding errors.

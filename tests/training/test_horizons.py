@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppg_mpi import Config, Trainer, train_fn
+from ppg_mpi import Config, Trainer
 from ppg_mpi.training.returns import horizons
-from tests.tasks import CARTPOLE, Constant, trained
+from tests.tasks import CARTPOLE, Constant, train_fn, trained
 
 
 def test_the_horizons_grow_by_equal_factors():

@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 import torch
 
-from ppg_mpi import Config, Extension, Trainer, load_policy, train_fn
+from ppg_mpi import Config, Extension, Trainer, load_policy
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.impala import ImpalaEncoder
 from tests.kernels.encoders import noise
+from tests.tasks import train_fn
 
 SMALL = {"chans": (4,), "blocks": (0,), "outsize": 16, "workers": 1, "num_envs": 16, "nstep": 8, "seed": 0}
 SMALL |= {"nminibatch": 2, "last_action": True, "log_dir": None}

@@ -9,6 +9,7 @@ import torch
 
 from ppg_mpi import Config, Trainer
 from ppg_mpi.config.presets import PRESETS
+from ppg_mpi.config.task_defaults import DISCRETE_ACTIONS, VECTORS
 from ppg_mpi.data.collect import Collection
 from ppg_mpi.errors import SharedError
 from ppg_mpi.kernels import sums
@@ -39,6 +40,10 @@ for name, settings in RUNS.items():
         settings["env_kwargs"] = settings.get("env_kwargs", {}) | {"torque_limits": False}
 RUNS["amp"]["extension"] = "tests.training.test_no_waiting:BriefAMP"
 RUNS |= {
+    "chosen for vectors": VECTORS
+    | DISCRETE_ACTIONS
+    | SMALL
+    | {"env_name": "CartPole-v1", "n_epoch_pi": 2, "n_epoch_vf": 2, "weight_decay": 0.1},
     "absent agents": CARTPOLE | {"env_name": "tests.lessons:Relay", "num_envs": 1, "recurrent": "lstm"},
     "masks and stale rollouts": CARTPOLE
     | {"env_name": "tests.envs.toys:Picky", "action_mask": True, "staleness": 1, "clip_value": 0.1},

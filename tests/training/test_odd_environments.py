@@ -13,12 +13,12 @@ from gymnasium.vector import AutoresetMode
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppg_mpi import Config, Trainer, train_fn
+from ppg_mpi import Config, Trainer
 from ppg_mpi.data.episodes import Episodes
 from ppg_mpi.envs import ActionSpec, Step
 from ppg_mpi.evaluation.episodes import held_out_row
 from ppg_mpi.job import job, progress
-from tests.tasks import CARTPOLE, SCHEDULE, Spy, Witness, fingerprint, trained
+from tests.tasks import CARTPOLE, SCHEDULE, Spy, Witness, fingerprint, train_fn, trained
 
 pytestmark = pytest.mark.slow
 VALUE_ONLY = SCHEDULE | {"workers": 1, "gamma": 0.9, "normalize_reward": False, "lr": 0.05, "n_pi": 0}

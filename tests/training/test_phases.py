@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch import nn
 
-from ppg_mpi import Config, Extension, Phase, Trainer, train_fn
+from ppg_mpi import Config, Extension, Phase, Trainer
 from ppg_mpi.envs import make_envs
 from ppg_mpi.errors import SharedError
 from tests.envs.toys import short_cartpole, vector_cartpole
-from tests.tasks import CARTPOLE, PROCGEN, fingerprint, outcome, rows, trained
+from tests.tasks import CARTPOLE, PROCGEN, fingerprint, outcome, rows, train_fn, trained
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from ppg_mpi import Config, Trainer, train_fn
+from ppg_mpi import Config, Trainer
 from ppg_mpi.config.presets import PRESETS
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.errors import InputError
@@ -18,7 +18,7 @@ from ppg_mpi.models.phasic import Outputs
 from ppg_mpi.training.objectives import ChangePrediction
 from ppg_mpi.training.picture_change import NO_TARGET, change_targets
 from tests.kernels.encoders import noise
-from tests.tasks import fingerprint, trained
+from tests.tasks import fingerprint, train_fn, trained
 
 ON = {"encoder": "impala-peak", "change_coef": 1, "log_dir": None}
 

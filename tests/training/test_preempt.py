@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from ppg_mpi import Config, Trainer, train_fn
+from ppg_mpi import Config, Trainer
 from ppg_mpi.errors import InputError
 from tests.support import run
-from tests.tasks import CARTPOLE, PROCGEN, SCHEDULE, Witness, command, outcome, rows, trained
+from tests.tasks import CARTPOLE, PROCGEN, SCHEDULE, Witness, command, outcome, rows, train_fn, trained
 
 pytestmark = pytest.mark.slow
 

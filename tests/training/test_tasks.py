@@ -15,10 +15,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppg_mpi import DDPPO, Config, Extension, Trainer, cli, load_policy, train_fn
+from ppg_mpi import DDPPO, Config, Extension, Trainer, cli, load_policy
 from ppg_mpi.errors import InputError, SharedError
 from tests.envs import toys
-from tests.tasks import CARTPOLE, PROCGEN, SCHEDULE, Witness, fingerprint, outcome, rows, trained
+from tests.tasks import CARTPOLE, PROCGEN, SCHEDULE, Witness, fingerprint, outcome, rows, train_fn, trained
 
 pytestmark = pytest.mark.slow
 SMALL = SCHEDULE | {"chans": (4,), "outsize": 8, "hidden_sizes": (16,), "recurrent_size": 16}

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from ppg_mpi import Extension, cli, train_fn
+from ppg_mpi import Extension, cli
 from ppg_mpi.watch import hints
 from tests import support
-from tests.tasks import command, rows
+from tests.tasks import command, rows, train_fn
 
 pytestmark = pytest.mark.slow
 

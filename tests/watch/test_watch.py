@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppg_mpi import cli, train_fn
+from ppg_mpi import cli
 from ppg_mpi.plots.samples import Sample
-from tests.tasks import CARTPOLE
+from tests.tasks import CARTPOLE, train_fn
 
 HEADER = "Misc/InteractCount,EpRewRecent,Misc/TimeElapsed,Time/environment,Time/policy\n"
 

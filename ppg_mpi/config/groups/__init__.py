@@ -15,8 +15,9 @@ from ppg_mpi.config.groups.output import OutputSettings
 from ppg_mpi.config.groups.returns import ReturnSettings
 from ppg_mpi.config.groups.staleness import StalenessSettings
 from ppg_mpi.config.groups.task import TaskSettings
+from ppg_mpi.config.other_libraries import suggestion
 from ppg_mpi.envs import canonical_name
-from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.errors import InputError
 
 
 class AllGroups(
@@ -43,7 +44,7 @@ SETTINGS: dict[str, Setting] = {name: item.metadata["about"] for name, item in _
 def check_names(names: Iterable[str]) -> None:
     for name in names:
         if name not in DEFAULTS:
-            raise InputError(f"There is no setting {name!r:.60}.{did_you_mean(name, DEFAULTS)}")
+            raise InputError(f"There is no setting {name!r:.60}.{suggestion(name, DEFAULTS)}")
 
 
 def read_settings(settings: dict[str, Any]) -> dict[str, Any]:

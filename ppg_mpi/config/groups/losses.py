@@ -31,6 +31,9 @@ class LossSettings(Group):
         0.0, "weight of the KL penalty towards the proximal policy", ge=0, needs="ppo"
     )
     entcoef: float = setting(0.01, "weight of the entropy bonus", ge=0)
+    entcoef_final: float | None = setting(
+        None, "that weight at the end of the run, reached linearly; none keeps entcoef", ge=0
+    )
     vfcoef: float = setting(0.5, "weight of the value loss", ge=0, needs="value_epochs")
     change_coef: float = setting(
         0.0, "weight of the loss for predicting where the action will change the image", ge=0

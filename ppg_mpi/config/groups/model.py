@@ -5,6 +5,12 @@ from dataclasses import dataclass
 from ppg_mpi.config.groups.base import Group, setting
 from ppg_mpi.errors import InputError
 
+# A model can take the weights of another only if it has the same values of these.
+SHAPE_SETTINGS = (
+    "encoder", "chans", "outsize", "blocks", "stride", "hidden_sizes", "activation", "normalize_obs",
+    "recurrent", "recurrent_size", "last_action", "critic_obs",
+)  # fmt: skip
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Group):

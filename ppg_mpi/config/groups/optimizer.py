@@ -34,6 +34,9 @@ class OptimizerSettings(Group):
     beta1: float = setting(0.9, "Adam's first-moment decay", ge=0, lt=1, needs="adam")
     beta2: float = setting(0.999, "Adam's second-moment decay", ge=0, lt=1, needs="adam")
     adam_eps: float = setting(1e-8, "Adam's epsilon, in both phases", gt=0, needs="adam")
+    weight_decay: float = setting(
+        0.0, "each update shrinks the matrices and filters by this times the learning rate, as in AdamW", ge=0
+    )
     max_grad_norm: float | None = setting(None, "clip the gradient to this norm, in both phases", gt=0)
 
     @property

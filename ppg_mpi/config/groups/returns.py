@@ -13,6 +13,11 @@ class ReturnSettings(Group):
     lambda_: float = setting(0.95, "lambda of GAE and V-trace", ge=0, le=1)
     horizon_growth: float = setting(1.0, "1 - gamma and 1 - lambda_ shrink by this factor over the run", ge=1)
     normalize_advantage: bool = setting(True, "standardise advantages over all workers", needs="ppo")
+    recompute_advantages: bool = setting(
+        False,
+        "compute advantages and value targets again after each epoch that trains the value",
+        needs="ppo",
+    )
     clip_reward: float | None = setting(
         None, "learn from rewards clipped to plus or minus this; the logs show them unclipped", gt=0
     )

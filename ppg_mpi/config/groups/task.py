@@ -25,6 +25,12 @@ class TaskSettings(Group):
     atari: bool = setting(
         False, "Atari's standard preprocessing: no-ops, frame skip, 84 x 84 greyscale, 4 stacked frames"
     )
+    frame_stack: int | None = setting(
+        None,
+        "show the policy this many of an episode's last observations; none is 1, or 4 with atari",
+        ge=1,
+        le=256,
+    )
     distribution_mode: str = setting(
         "hard",
         "Procgen's difficulty",
@@ -43,7 +49,15 @@ class TaskSettings(Group):
 
     def env_options(self) -> dict[str, Any]:
         """The keywords of `make_envs` that are settings."""
-        names = ("distribution_mode", "num_levels", "start_level", "env_kwargs", "action_mask", "atari")
+        names = (
+            "distribution_mode",
+            "num_levels",
+            "start_level",
+            "env_kwargs",
+            "action_mask",
+            "atari",
+            "frame_stack",
+        )
         return {name: getattr(self, name) for name in names}
 
     def _check(self) -> None:

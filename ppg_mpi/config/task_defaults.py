@@ -1,0 +1,155 @@
+"""The settings that a kind of task gets when no preset is named. docs/defaults.md gives the evidence.
+
+They follow from the task's spaces and from the user's own settings, and never from its name or the machine.
+"""
+
+import math
+from dataclasses import fields
+from typing import Any
+
+from ppg_mpi.config.groups import SETTINGS
+from ppg_mpi.config.groups.aux_phase import AuxPhaseSettings
+from ppg_mpi.envs import ActionSpec, ObservationSpec
+
+Settings = dict[str, Any]
+
+VECTORS: Settings = {
+    "interacts_total": 1_000_000,
+    "workers": 2,
+    "num_envs": 16,
+    "nstep": 64,
+    "nminibatch": 4,
+    "minibatch_unit": "step",
+    "n_epoch_pi": 8,
+    "n_epoch_vf": 8,
+    "n_aux_epochs": 0,
+    "hidden_sizes": (128, 128),
+    "activation": "elu",
+    "normalize_obs": True,
+    "log_std_init": -0.5,
+    "gamma": 0.99,
+    "lambda_": 0.9,
+    "recompute_advantages": True,
+    "optimizer": "soap",
+    "lr": 1e-3,
+    "beta2": 0.99,
+    "lr_schedule": "linear",
+    "max_grad_norm": 0.5,
+    "entcoef": 0.0,
+}
+# Until its first reward, a policy must keep exploring. A value function of tanh units overestimates the
+# states that it has seldom seen in a task of costs, which draws the policy to them.
+DISCRETE_ACTIONS: Settings = {"activation": "tanh", "entcoef": 0.01, "entcoef_final": 0.0}
+SIMULATOR: Settings = VECTORS | {"num_envs": 64, "nstep": 24, "n_epoch_pi": 4, "n_epoch_vf": 4}
+SIMULATOR_ITERATIONS = 500
+# The preset benchmark, without what is particular to Procgen. Its pooling would lose where things are.
+IMAGES: Settings = {
+    "interacts_total": 1_000_000,
+    "workers": 2,
+    "num_envs": 16,
+    "nstep": 64,
+    "nminibatch": 4,
+    "minibatch_unit": "step",
+    "n_epoch_pi": 2,
+    "n_epoch_vf": 2,
+    "n_aux_epochs": 0,
+    "arch": "shared",
+    "chans": (16, 16, 32),
+    "blocks": (0, 1, 1),
+    "gamma": 0.99,
+    "lambda_": 0.9,
+    "optimizer": "soap",
+    "lr": 1e-3,
+    "beta2": 0.99,
+    "lr_schedule": "trapezoid",
+}
+ATARI: Settings = IMAGES | {"atari": True, "clip_reward": 1.0, "stride": 2, "interacts_total": 3_000_000}
+
+ROLLOUT_BYTES = 500_000_000  # The most that an iteration's observations may take, over all workers.
+WIDEST_WITHOUT_STRIDE = 64  # pixels
+MOST_PLACES = 128  # On the encoder's last map. Each adds thousands of weights to the dense layer.
+ADAM_LR = 3e-4  # For any optimiser but SOAP, to which the tables' rates belong.
+AUX_PHASE_SETTINGS = frozenset(item.name for item in fields(AuxPhaseSettings))
+
+
+def for_spaces(observation: ObservationSpec, action: ActionSpec, agents: int) -> Settings:
+    """For environments that are made one by one. `agents` counts those of one environment."""
+    if observation.kind == "vector":
+        settings = VECTORS | (DISCRETE_ACTIONS if action.choices else {})
+    else:
+        settings = IMAGES | _encoder_for(observation)
+        if observation.vector_size:
+            settings |= {name: VECTORS[name] for name in ("normalize_obs", "hidden_sizes", "activation")}
+        if action.numbers:
+            settings |= {"log_std_init": VECTORS["log_std_init"], "entcoef": 0.0}
+    if all(part.image or part.choices or part.sizes for part in observation.parts) and observation.parts:
+        settings.pop("normalize_obs", None)  # It would magnify the rare entries of a one-hot code.
+    if not action.numbers:
+        settings.pop("log_std_init", None)
+    # Each agent has a trajectory of its own.
+    trajectories = math.ceil(settings["num_envs"] / agents) * agents
+    affordable_steps = ROLLOUT_BYTES // (settings["workers"] * observation.bytes)
+    while trajectories * settings["nstep"] > affordable_steps and settings["nstep"] > 4:
+        if trajectories >= 2 * agents:
+            trajectories = trajectories // agents // 2 * agents
+        else:
+            settings["nstep"] //= 2
+    return settings | {"num_envs": trajectories // agents}
+
+
+def _encoder_for(observation: ObservationSpec) -> Settings:
+    images = [part.image for part in observation.parts if part.image] or [observation]
+    height = max(image.shape[0] for image in images)
+    width = max(image.shape[1] for image in images)
+    stride = 2 if max(height, width) > WIDEST_WITHOUT_STRIDE else 1
+    chans = IMAGES["chans"]
+    blocks = IMAGES["blocks"]
+    while height * width / (stride * 2 ** len(chans)) ** 2 > MOST_PLACES:  # Each stack halves both sides.
+        chans += chans[-1:]
+        blocks += blocks[-1:]
+    return {"stride": stride, "chans": chans, "blocks": blocks}
+
+
+def for_simulator(given: Settings) -> Settings:
+    """A simulator may take minutes to start, or exist only once in a process, so its spaces are not asked."""
+    batch = SIMULATOR | {name: value for name, value in given.items() if value is not None}
+    workers = batch["workers"] if "num_envs" in given else SIMULATOR["workers"]
+    steps = SIMULATOR_ITERATIONS * workers * batch["num_envs"] * batch["nstep"]
+    return SIMULATOR | {"interacts_total": max(steps, SIMULATOR["interacts_total"])}
+
+
+def beside(chosen: Settings, given: Settings) -> Settings:
+    """What is left of `chosen` beside the user's settings. It never makes one of those idle or wrong."""
+    chosen = dict(chosen)
+
+    def drop(*names: str) -> None:
+        for name in names:
+            chosen.pop(name, None)
+
+    if given.get("workers"):  # The batch stays as large as it was chosen.
+        chosen["num_envs"] = math.ceil(chosen["num_envs"] * chosen["workers"] / given["workers"])
+    if epochs := given.get("n_epoch_pi"):
+        chosen["n_epoch_vf"] = epochs
+    if AUX_PHASE_SETTINGS & given.keys():
+        drop("n_aux_epochs")
+    if given.get("objective", "ppo") != "ppo":
+        drop(*(name for name in SETTINGS if "ppo" in SETTINGS[name].needs))
+        drop("minibatch_unit", "n_epoch_pi", "n_epoch_vf")
+        if epochs:
+            chosen["n_epoch_vf"] = epochs
+    if given.get("optimizer", "soap").lower() != "soap":
+        drop("beta2")
+        chosen["lr"] = ADAM_LR
+    if "lr_decay" in given:
+        drop("lr_schedule")
+    if "entcoef" in given:
+        drop("entcoef_final")
+    if "chans" in given or "blocks" in given:
+        drop("chans", "blocks")
+    if given.get("critic_obs"):
+        drop("arch")
+
+    batch = chosen | given
+    by_step = batch.get("minibatch_unit") == "step"
+    chosen["nminibatch"] = min(chosen["nminibatch"], batch["num_envs"] * (batch["nstep"] if by_step else 1))
+    return {name: value for name, value in chosen.items() if name not in given}
