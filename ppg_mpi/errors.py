@@ -15,6 +15,21 @@ class SharedError(RuntimeError):
     """A failure that every rank raises at the same point, so that none is left waiting. Exit status 1."""
 
 
+class EnvironmentFailed(SharedError):
+    """An environment raised an exception, which is the `__cause__`, or it returned NaN or infinity."""
+
+    def for_the_caller(self, ranks: int) -> BaseException:
+        """With one rank nobody is left waiting, so a program can catch the environment's own exception."""
+        return self.__cause__ if ranks == 1 and self.__cause__ else self
+
+
+class NotFinite(ArithmeticError):
+    """The message goes on a sentence about an environment."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"gave a non-finite {what}")
+
+
 class Stop(Exception):
     """Raise this in a callback to finish the run early, on every rank, with a checkpoint and status 0."""
 

@@ -94,6 +94,8 @@ FEATURES = {
             "eval_every": 384,
             "eval_episodes": 2,
         },
+        "wrappers' statistics": CARTPOLE | {"env_name": "tests.lessons:normalised", "n_pi": 0},
+        "env_restarts": CARTPOLE | {"env_name": "tests.lessons:Brittle", "env_restarts": 999, "n_pi": 0},
         "atari": PRESETS["atari"] | SCHEDULE | {"chans": (4, 4), "outsize": 8, "num_envs": 1, "n_pi": 0},
         "target_kl": CONTROL
         | {

@@ -261,3 +261,21 @@ class Needle(Quiz):
 
 
 gymnasium.register("Slider-v0", Slider)
+
+
+def normalised(**options):
+    """A quiz behind Gymnasium's running statistics."""
+    return gymnasium.wrappers.NormalizeReward(gymnasium.wrappers.NormalizeObservation(Quiz(**options)))
+
+
+class Brittle(Quiz):
+    """One step in 50 breaks it for good: it then raises an exception, or pays NaN."""
+
+    is_broken = False
+
+    def step(self, action):
+        self.is_broken |= self.np_random.random() < 0.02
+        if self.is_broken and self.cue:
+            raise RuntimeError("The solver diverged.")
+        obs, reward, *rest = super().step(action)
+        return obs, np.nan if self.is_broken else reward, *rest

@@ -111,6 +111,12 @@ LEARNING_TESTS = {
         {"vec_env_fn": lessons.next_step_quizzes, "env_name": None, "interacts_total": 3200},
         why_no_control=TASK_FORMAT,
     ),
+    "wrappers' statistics": LearningTest(
+        toy("normalised", 15, view="offset"), {"env_name": "tests.lessons:Quiz"}
+    ),
+    "env_restarts": LearningTest(
+        toy("Brittle", 15), why_no_control="Without it, the run stops at a failure."
+    ),
     "atari": LearningTest(
         quiz(25, view="image") | {"lr": 0.003},
         why_no_control="It is a preset, and its preprocessing needs a real game, which takes hours to learn.",

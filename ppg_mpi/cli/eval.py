@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -124,9 +125,8 @@ def _play(
     saved.model.load_state_dict(world.broadcast(saved.model.state_dict()))
     world.timeout = saved.config.timeout
     deterministic = flags.deterministic or (task.scoring.deterministic and not flags.sample)
-    player = Player(
-        saved.model, task, deterministic, flags.max_steps, saved.config.log_info or (), saved.config.num_envs
-    )
+    player = Player.of(saved.model, task, saved.config, world.broadcast(saved.source.wrappers))
+    player = replace(player, deterministic=deterministic, max_steps=flags.max_steps)
     count = flags.episodes or saved.config.eval_episodes
     sets = ["train", "unseen"] if task.has_unseen_levels else ["train"]
     plans = {levels: plan_episodes(task, levels, count, flags.seed) for levels in sets}

@@ -22,10 +22,11 @@ def main(argv: list[str]) -> int:
         )
 
     from ppg_mpi.evaluation.export import export
+    from ppg_mpi.evaluation.stored_task import check_wrappers
     from ppg_mpi.runs.sources import load_model
 
     saved = load_model(flags.run, flags.encoder and import_function("encoder", flags.encoder), flags.trust)
-    lines = export(saved, flags.out)
+    lines = check_wrappers(saved.source, flags.trust) + export(saved, flags.out)
     ending = f"Wrote {flags.out}, which gives the policy's actions."
     print_result("\n".join([f"Weights: {saved.describe()}", *lines, ending]))
     return 0

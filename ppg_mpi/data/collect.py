@@ -20,7 +20,7 @@ from ppg_mpi.envs import Masked, Replayable, Step
 from ppg_mpi.envs.masks import require_a_legal_action
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.tensors import is_finite
-from ppg_mpi.errors import SharedError
+from ppg_mpi.errors import EnvironmentFailed
 from ppg_mpi.machine.graphs import Tensors
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
@@ -111,6 +111,8 @@ class Collection:
             self._ring.holds_old_rollouts or self._extended
         )
         states = [cast(Replayable, one.envs).save_states() if saves_states else None for one in workers]
+        for worker in workers:
+            worker.restarts.keep_a_spare()
         noise = np.concatenate(
             [one.action_noise(self._model.distribution, self._number) for one in workers], 1
         )
@@ -177,9 +179,9 @@ class Collection:
         pairs = zip(self._workers, self._worker_rows, strict=True)
         if self._threads is None:
             start = time.perf_counter()
-            steps = [worker.envs.step(taken[rows]) for worker, rows in pairs]
+            steps = [worker.step(taken[rows]) for worker, rows in pairs]
         else:
-            pending = [self._threads.submit(worker.envs.step, taken[rows]) for worker, rows in pairs]
+            pending = [self._threads.submit(worker.step, taken[rows]) for worker, rows in pairs]
             if self._values_apart:
                 self._columns["value"].append(self._inference(Inputs(self._obs_at[t]), VALUE).value)
             start = time.perf_counter()
@@ -299,8 +301,8 @@ class Collection:
             if not np.isfinite(array).all():
                 raise self._non_finite(worker, what, np.argwhere(~np.isfinite(array))[0, 0])
 
-    def _non_finite(self, worker: Worker, what: str, row: int) -> SharedError:
-        return SharedError(
+    def _non_finite(self, worker: Worker, what: str, row: int) -> EnvironmentFailed:
+        return EnvironmentFailed(
             f"Worker {worker.index} got a non-finite {what} (row {row} of its batch) in rollout "
             f"{self._number}. Check the environment for NaN and overflow."
         )
@@ -314,10 +316,12 @@ def stacked(steps: Sequence[Step]) -> Step:
     """One worker's steps as arrays of shape (time, environment), on the host."""
     arrays: dict[str, Any] = {}
     for name, column in zip(Step._fields, zip(*steps, strict=True), strict=True):
-        if name in STEP_ARRAYS and column[0] is not None:
-            arrays[name] = (
-                as_array(torch.stack(column)) if isinstance(column[0], Tensor) else np.array(column)
-            )
+        given = next((one for one in column if one is not None), None)
+        if name in STEP_ARRAYS and given is not None:
+            library: Any = torch if isinstance(given, Tensor) else np
+            # The step in which a batch of environments failed lacks the arrays that are optional.
+            filled = [library.zeros_like(given) if one is None else one for one in column]
+            arrays[name] = as_array(torch.stack(filled)) if library is torch else np.array(filled)
     return Step(**arrays)
 
 

@@ -8,7 +8,8 @@ import torch
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.episodes import Episodes
 from ppg_mpi.data.randomness import Purpose, stream
-from ppg_mpi.envs import VecEnv
+from ppg_mpi.envs import Step, VecEnv
+from ppg_mpi.envs.restarts import Restarts
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT
 from ppg_mpi.ops.distributions import Distribution
@@ -17,10 +18,13 @@ from ppg_mpi.ops.distributions import Distribution
 class Worker:
     """Environments and their running episodes. What they have produced lies in the rank's Ring."""
 
-    def __init__(self, index: int, envs: VecEnv, setup: Setup, runtime: Runtime, state_size: int) -> None:
+    def __init__(
+        self, index: int, restarts: Restarts, setup: Setup, runtime: Runtime, state_size: int
+    ) -> None:
         config = self.config = setup.config
         self.index = index
-        self.envs = envs
+        self.restarts = restarts
+        envs = restarts.envs
         self.seed = setup.seed
         self._tick = runtime.world.tick
         self.episodes = Episodes(config.num_envs, config.log_info or (), getattr(envs, "agents", ()))
@@ -34,6 +38,14 @@ class Worker:
                 config.num_envs, 1, state_size, dtype=torch.float32, device=runtime.device
             )
 
+    @property
+    def envs(self) -> VecEnv:
+        return self.restarts.envs
+
+    def step(self, action: Any) -> Step:
+        step = self.restarts.step(action)
+        return step._replace(score=None) if self.config.log_wrapped_rewards else step
+
     def action_noise(self, distribution: Distribution, rollout: int) -> np.ndarray:
         """All the randomness of that rollout's actions, as (time, environment, ...)."""
         rng = stream(self.seed, Purpose.ACTIONS, self.index, rollout)
@@ -42,15 +54,21 @@ class Worker:
     def state_dict(self) -> dict[str, Any]:
         return {
             "envs": self.envs.state_dict(),
+            "restarts": self.restarts.state_dict(),
             "episodes": self.episodes.state_dict(),
             "running_return": self.running_return.copy(),
             "recurrent_state": self.state,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """False if the environments could not be put back, and began new episodes instead."""
+        """False if the environments began new episodes: as asked, or since they could not be put back."""
+        self.restarts.load_state_dict(state["restarts"])
         self.episodes.load_state_dict(state["episodes"])
-        exact = self.envs.load_state_dict(state["envs"], self._tick)
+        if self.config.fresh_episodes:
+            self.restarts.start_afresh(state["envs"])
+            exact = False
+        else:
+            exact = self.envs.load_state_dict(state["envs"], self._tick)
         self.running_return = state["running_return"] * exact
         if self.state is not None:
             self.state = (

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from ppg_mpi.envs.layers import inside, is_a_librarys, is_a_tap
 from ppg_mpi.state.attributes import NOTHING_CHANGED, Attributes
 
-# Their environments and wrappers begin each episode afresh, but for those named Normalize...
-LIBRARIES = ("gymnasium", "gym", "ale_py", "pettingzoo", "mpe2", "ppg_mpi")
+# Libraries' environments and wrappers begin each episode afresh. These have statistics or a user's function.
+REMEMBERING = ("Normalize", "Transform")
 NOT_STATE = ("metadata", "_metadata", "_saved_kwargs", "_cached_spec")
 
 
@@ -22,7 +23,12 @@ class Carryover:
             for number, env in enumerate(envs)
             for depth, layer in enumerate(layers_to_keep(env))
         }
-        self._attributes = Attributes(owners, skip=NOT_STATE, only=only, frugal=True) if owners else None
+        self._attributes = None
+        if owners:
+            self._attributes = Attributes(
+                owners, is_constant=is_a_tap, skip=NOT_STATE, only=only, frugal=True
+            )
+        self._has_users_layers = not all(map(is_a_librarys, owners.values()))
         self._device = device
         self._quick_saves = 0
         self.classes = set(map(type, owners.values()))
@@ -37,7 +43,8 @@ class Carryover:
 
     @property
     def unsaved(self) -> list[str]:
-        return self._attributes.unsaved if self._attributes else []
+        """Only a user's layer could keep something from one episode to the next in a native object."""
+        return self._attributes.unsaved if self._attributes and self._has_users_layers else []
 
     @property
     def iterators(self) -> list[str]:
@@ -61,20 +68,23 @@ class Carryover:
         if self._attributes:
             self.not_restored = self._attributes.load(saved, self._device)
 
+    def reseed(self, seed: int) -> None:
+        if self._attributes:
+            self._attributes.reseed(seed)
+
+    def succeed(self, other: "Carryover") -> None:
+        """Its environment takes the place of the other's."""
+        if self._attributes and other._attributes:
+            self._attributes.succeed(other._attributes)
+
 
 def layers_to_keep(env: Any) -> list[Any]:
     """A user's wrapper may change the environment inside it, so either every layer counts or none does."""
     layers = [env]
-    while hasattr(inner := _inside(layers[-1]), "step"):
+    while hasattr(inner := inside(layers[-1]), "step"):
         layers.append(inner)
     return [one for one in layers if hasattr(one, "__dict__")] if any(map(_may_remember, layers)) else []
 
 
-def _inside(layer: Any) -> Any:
-    own = getattr(layer, "__dict__", {})
-    return own.get("env", own.get("aec_env"))  # The latter is in PettingZoo's conversion to a ParallelEnv.
-
-
 def _may_remember(layer: Any) -> bool:
-    kind = type(layer)
-    return kind.__module__.partition(".")[0] not in LIBRARIES or kind.__name__.startswith("Normalize")
+    return not is_a_librarys(layer) or type(layer).__name__.startswith(REMEMBERING)

@@ -8,8 +8,9 @@ again as it is at the checkpoint.
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -21,10 +22,14 @@ from ppg_mpi.envs.carryover import Carryover
 from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
 from ppg_mpi.envs.masks import MASK_KEY, Masks
 from ppg_mpi.envs.observations import ObservationSpec
+from ppg_mpi.envs.own_rewards import as_one_number, tap_rewards
 from ppg_mpi.envs.protocol import EpisodeOptions, Step
+from ppg_mpi.envs.restarts import close_quietly
 from ppg_mpi.envs.space_seeds import SpaceSeeds
 from ppg_mpi.envs.spaces import as_array
-from ppg_mpi.errors import InputError
+from ppg_mpi.envs.wrapper_state import WatchedWrappers, WrapperState, adopt
+from ppg_mpi.errors import InputError, NotFinite, SharedError
+from ppg_mpi.state.attributes import without_classes
 from ppg_mpi.state.values import decode, encode
 
 # Saving an environment's attributes takes time, so a replay spans at least this many steps, and one more for
@@ -51,17 +56,21 @@ class GymEnvs:
         "plays the running episodes again from their seeds; if they come out differently, starts new ones"
     )
     _options: EpisodeOptions | None = None
+    # If it is set, it gets the index and the error of an environment that fails, and calls `replace_one`.
+    on_failure: Callable[[int, Exception], None] | None = None
 
     def __init__(self, env_fn: Callable[[], Any], num_envs: int, seed: int, masked: bool = False) -> None:
         self.num_envs = num_envs
         self.envs: list[Any] = []
+        self._env_fn = env_fn
+        self._first_seeds = first_seeds(seed, num_envs)
         try:
-            self._start(env_fn, seed, masked)
+            self._start(env_fn, masked)
         except BaseException:
             self.close()  # Their threads would keep the process alive.
             raise
 
-    def _start(self, env_fn: Callable[[], Any], seed: int, masked: bool) -> None:
+    def _start(self, env_fn: Callable[[], Any], masked: bool) -> None:
         num_envs = self.num_envs
         self.envs.append(_checked(env_fn()))
         self.observation_spec = ObservationSpec.from_space(self.envs[0].observation_space)
@@ -75,7 +84,10 @@ class GymEnvs:
         self._masks = Masks(self.action_spec, num_envs) if masked else None
         self._history = ActionHistory()
         self._space_seeds = list(map(SpaceSeeds, self.envs))
-        self._replays = [_Replay(one, 0) for one in first_seeds(seed, num_envs)]
+        self._own_rewards = list(map(tap_rewards, self.envs))
+        self._has_own_rewards = any(self._own_rewards)
+        self.wrappers = WatchedWrappers(self.envs[0])
+        self._replays = [_Replay(one, 0) for one in self._first_seeds]
         for index in range(num_envs):
             self._reset(index, None)
         # After the first reset, at which many environments open their simulator.
@@ -85,6 +97,14 @@ class GymEnvs:
     def choose_episodes(self, options: EpisodeOptions) -> None:
         self._options = options
         self._restart_all()
+
+    def adopt_wrappers(self, state: WrapperState, frozen: bool) -> list[str]:
+        for index, (env, replay) in enumerate(zip(self.envs, self._replays, strict=True)):
+            lacking = adopt(env, state, frozen)
+            seed = replay.seed + len(replay.options) - 1
+            self._replays[index] = _Replay(seed, self._history.steps, self.carryovers[index].save())
+            self._reset(index, replay.options[-1])
+        return lacking
 
     @property
     def unsaved(self) -> list[str]:
@@ -96,22 +116,96 @@ class GymEnvs:
     def step(self, action: np.ndarray) -> Step:
         self._untouched = False
         self._history.append(action, lambda: min(replay.start for replay in self._replays))
+        failed: dict[int, Exception] = {}
+        step_one = partial(self._try_step, failed) if self.on_failure else self._step_one
         raw, rewards, terminated, truncated, infos = zip(
-            *map(self._step_one, range(self.num_envs), self._decode(action)), strict=True
+            *map(step_one, range(self.num_envs), self._decode(action)), strict=True
         )
-        self._observations = self.observation_spec.encode(list(raw))
+        self._observations = np.stack(raw) if self.on_failure else self.observation_spec.encode(list(raw))
+        real = np.ones(self.num_envs, bool)
         reward = np.array(rewards, np.float32).reshape(self.num_envs)
         for replay, obs, one in zip(self._replays, self._observations, reward.tolist(), strict=True):
             replay.checksum = crc32(obs, replay.checksum)
             replay.total += one
+        score = self._scores(rewards) if self._has_own_rewards else None
         final_obs = None
         if any(terminated) or any(truncated):
             final_obs = self._observations.copy()
             for index in range(self.num_envs):
                 if terminated[index] or truncated[index]:
-                    self._start_next_episode(index)
-        real = np.ones(self.num_envs, bool)
-        return Step(reward, np.array(terminated), np.array(truncated), real, final_obs, infos.__getitem__)
+                    self._try_next_episode(index)
+        for index, error in failed.items():
+            assert self.on_failure
+            real[index] = False
+            self.on_failure(index, error)
+        return Step(
+            reward, np.array(terminated), np.array(truncated), real, final_obs, infos.__getitem__, score
+        )
+
+    def _try_step(self, failed: dict[int, Exception], index: int, action: Any) -> tuple[Any, ...]:
+        """Like `_step_one`, but the observation is encoded, and a failure is noted in `failed`."""
+        try:
+            raw, reward, terminated, truncated, info = self._step_one(index, action)
+            obs = self.observation_spec.encode(raw)
+            if not terminated and self.observation_spec.non_finite_rows(obs[None]):
+                raise NotFinite("observation")
+            if not np.isfinite(np.float32(reward)):
+                raise NotFinite("reward")
+        except (InputError, SharedError):
+            raise
+        except Exception as error:
+            failed[index] = error
+            return self._observations[index], 0.0, False, False, {}
+        return obs, reward, terminated, truncated, info
+
+    def _try_next_episode(self, index: int) -> None:
+        try:
+            self._start_next_episode(index)
+            self._require_a_finite_start(index)
+        except Exception as error:
+            if self.on_failure is None or isinstance(error, InputError | SharedError):
+                raise
+            self.on_failure(index, error)
+
+    def _require_a_finite_start(self, index: int) -> None:
+        if self.on_failure and self.observation_spec.non_finite_rows(self._observations[index : index + 1]):
+            raise NotFinite("observation")
+
+    def replace_one(self, index: int, state: dict[str, Any] | None, seed: int) -> None:
+        """Make that environment anew, with the attributes that it had in `state`."""
+        close_quietly(self.envs[index])
+        env = self.envs[index] = _checked(self._env_fn())
+        self._space_seeds[index] = SpaceSeeds(env)
+        self._own_rewards[index] = tap_rewards(env)
+        if index == 0:
+            self.wrappers = WatchedWrappers(env)
+        # Attributes are saved as changes since the first reset, so that must be the one that a resume makes.
+        self._replays[index] = _Replay(self._first_seeds[index], self._history.steps)
+        self._reset(index, None)
+        carryover = Carryover(env)
+        carryover.succeed(self.carryovers[index])
+        self.carryovers[index] = carryover
+        if state:
+            carryover.load(without_classes(state["attributes"][index]))
+        self._begin_on(index, seed)
+        self._require_a_finite_start(index)
+
+    def start_afresh(self, state: dict[str, Any] | None, seed: int) -> None:
+        self._untouched = False
+        for carryover, saved in zip(self.carryovers, state["attributes"] if state else (), strict=False):
+            carryover.load(saved)
+        for index, own_seed in enumerate(first_seeds(seed, self.num_envs)):
+            self._begin_on(index, own_seed)
+
+    def _begin_on(self, index: int, seed: int) -> None:
+        self.carryovers[index].reseed(seed)
+        self._replays[index] = _Replay(seed, self._history.steps)
+        self._start_next_episode(index, new_replay=True)
+
+    def _scores(self, rewards: Sequence[float]) -> np.ndarray:
+        taps = self._own_rewards
+        scores = [tap.total(one) if tap else one for tap, one in zip(taps, rewards, strict=True)]
+        return np.array(list(map(as_one_number, scores, rewards)), np.float32)
 
     def action_mask(self) -> np.ndarray:
         assert self._masks is not None
@@ -187,6 +281,8 @@ class GymEnvs:
 
     def _step_one(self, index: int, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         """Copies of what the step returns, since environments may share a buffer, or reuse it at a reset."""
+        if tap := self._own_rewards[index]:
+            tap.clear()
         raw, reward, terminated, truncated, info = self.envs[index].step(action)
         ended = terminated or truncated
         if self._masks and not ended:

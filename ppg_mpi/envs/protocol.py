@@ -8,6 +8,7 @@ import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.observations import ObservationSpec
+from ppg_mpi.envs.wrapper_state import WatchedWrappers, WrapperState
 
 NOTHING: Mapping[Any, Any] = MappingProxyType({})
 EpisodeOptions = Callable[[], dict[str, Any] | None]
@@ -32,7 +33,7 @@ class Step(NamedTuple):
     # observation before this step stands in for it. Procgen, for one, never shows its last frame.
     final_obs: np.ndarray | None = None
     info_of: Callable[[int], Mapping[str, Any]] = no_info  # It takes an environment's index.
-    score: np.ndarray | None = None  # The game's own reward, if `reward` is clipped.
+    score: np.ndarray | None = None  # The task's own reward, where a wrapper may have changed `reward`.
     lost_life: np.ndarray | None = None  # The episode is `terminated` for learning, but its game goes on.
     log: Mapping[str, Any] = NOTHING  # A simulator's own means over the episodes that have just ended.
     # Named float32 arrays of shape (N, size) for an extension. The model never sees them.
@@ -89,6 +90,29 @@ class Masked(Protocol):
     def action_mask(self) -> np.ndarray:
         """Which choices are legal now, as bool (N, choices of all components). The next step may overwrite
         it.
+        """
+
+
+@runtime_checkable
+class Wrapped(Protocol):
+    """Users' environments, whose wrappers may have a state that belongs to the policy."""
+
+    wrappers: WatchedWrappers
+
+    def adopt_wrappers(self, state: WrapperState, frozen: bool) -> list[str]:
+        """Give all environments that state, and begin their episodes again. Returns the wrappers that they
+        lack. Call it before the first step.
+        """
+
+
+@runtime_checkable
+class StartsAfresh(Protocol):
+    """Users' environments, which may carry something from one episode to the next."""
+
+    def start_afresh(self, state: dict[str, Any] | None, seed: int) -> None:
+        """Begin new episodes on that seed, with the attributes that a `state_dict` had.
+
+        Their random generators get new seeds too, so that a failure does not come again at the same step.
         """
 
 

@@ -62,6 +62,11 @@ class TorchEnvs(VectorEnvs):
         torch.default_generator.manual_seed(hash((self._seed, self._steps)) % 2**32)
         return super().step(action)
 
+    def start_afresh(self, state: dict[str, Any] | None, seed: int) -> None:
+        if state and self._saves_itself is not None:
+            self._saves_itself.load_state_dict(decode(state["simulator"], device=self.device))
+        super().start_afresh(state, seed)
+
     def state_dict(self) -> dict[str, Any]:
         if self._saves_itself is None:
             return super().state_dict()

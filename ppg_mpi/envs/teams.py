@@ -12,7 +12,9 @@ from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.gym import GymEnvs, describe
 from ppg_mpi.envs.masks import Masks
 from ppg_mpi.envs.observations import ObservationSpec
+from ppg_mpi.envs.own_rewards import as_one_number, tap_rewards
 from ppg_mpi.envs.protocol import EpisodeOptions, Step
+from ppg_mpi.envs.wrapper_state import WrapperState
 from ppg_mpi.errors import InputError, SharedError
 
 
@@ -42,6 +44,7 @@ class Team:
         self.env, self.metadata, self.agents = env, getattr(env, "metadata", {}), list(env.possible_agents)
         if not self.agents:
             raise InputError("The PettingZoo environment has no possible_agents. List all that can appear.")
+        self.own_rewards = tap_rewards(env)
         self._require_alike("observation", ObservationSpec.from_space)
         self.action_spec = self._require_alike("action", ActionSpec.from_space)
         own = env.observation_space(self.agents[0])
@@ -82,7 +85,11 @@ class Team:
         actions = {agents[at]: self.action_spec.decode(chosen[at]) for at in np.flatnonzero(acted)}
         if self.action_spec.kind == "discrete":
             actions = {agent: int(choice) for agent, choice in actions.items()}
+        if self.own_rewards:
+            self.own_rewards.clear()
         obs, rewards, terminations, truncations, infos = self.env.step(actions)
+        own = self.own_rewards.total(rewards) if self.own_rewards else rewards
+        self.score = np.array([as_one_number(own.get(one, 0), 0) for one in agents], np.float32) * acted
         reward = np.array([np.asarray(rewards.get(one, 0)).item() for one in agents], np.float32) * acted
         terminated, truncated = (
             np.array([bool(flags.get(one)) for one in agents]) for flags in (terminations, truncations)
@@ -139,6 +146,7 @@ class TeamEnvs:
         self._teams: list[Team] = []
         self._envs = GymEnvs(partial(self._add_team, make, masked, with_state), count, seed)
         self.carryovers = self._envs.carryovers
+        self.wrappers = self._envs.wrappers
         first = self._teams[0]
         self.agents, self.num_envs = list(map(str, first.agents)), count * len(first.agents)
         self.observation_spec, self.action_spec = first.observation_spec, first.action_spec
@@ -170,10 +178,17 @@ class TeamEnvs:
         *columns, by_team = zip(*turns, strict=True)
         acted, reward, ended, timed_out, obs = map(np.concatenate, columns)
         infos = [info for of_team in by_team for info in of_team]
-        return Step(reward, ended & ~timed_out, timed_out, acted, obs, infos.__getitem__)
+        score = np.concatenate([team.score for team in self._teams])
+        return Step(reward, ended & ~timed_out, timed_out, acted, obs, infos.__getitem__, score)
 
     def choose_episodes(self, options: EpisodeOptions) -> None:
         self._envs.choose_episodes(options)
+
+    def adopt_wrappers(self, state: WrapperState, frozen: bool) -> list[str]:
+        return self._envs.adopt_wrappers(state, frozen)
+
+    def start_afresh(self, state: dict[str, Any] | None, seed: int) -> None:
+        self._envs.start_afresh(state, seed)
 
     def render(self) -> np.ndarray:
         return self._envs.render()

@@ -16,11 +16,14 @@ from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.carryover import Carryover
 from ppg_mpi.envs.gym import describe, picture_of
 from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
+from ppg_mpi.envs.layers import wrappers_elsewhere
 from ppg_mpi.envs.masks import MASK_KEY, as_masks, find_mask
 from ppg_mpi.envs.observations import ObservationSpec
+from ppg_mpi.envs.own_rewards import OwnBatchRewards
 from ppg_mpi.envs.protocol import Step
 from ppg_mpi.envs.space_seeds import SpaceSeeds
 from ppg_mpi.envs.spaces import as_array
+from ppg_mpi.envs.wrapper_state import WatchedWrappers, WrapperState, adopt
 from ppg_mpi.errors import InputError, SharedError
 
 MAX_REPLAY_BYTES = 2**28  # of the actions, which every checkpoint holds
@@ -35,7 +38,8 @@ class VectorEnvs:
 
     _resetting: Any  # A flag for each environment: its next step only resets it.
     _checksum: int  # of all observations and rewards so far
-    _from_the_start = True  # whether the history leads from a newly made environment to this one
+    # The attributes from before the reset at which the history begins. None is a newly made environment's.
+    _begun_with: dict[str, Any] | None = None
 
     def __init__(self, env: Any, first: tuple[Any, Any], num_envs: int, seed: int, masked: bool) -> None:
         from gymnasium import vector
@@ -56,6 +60,8 @@ class VectorEnvs:
         action_bytes = 8 * len(self.action_spec.choices) + 4 * self.action_spec.numbers
         self._replay_steps = min(MAX_REPLAY_STEPS, MAX_REPLAY_BYTES // (num_envs * action_bytes))
         self._space_seeds = list(map(SpaceSeeds, self._with_members()))
+        self._own_rewards = OwnBatchRewards(env)
+        self.wrappers = WatchedWrappers(env)
         self._start(seed, first)
         self._carryover = self._make_carryover()
         self.carryovers = [self._carryover]
@@ -72,6 +78,10 @@ class VectorEnvs:
         elsewhere = ["the environments in other processes"] * hasattr(unwrapped(self._env), "processes")
         return sorted(self._carryover.unsaved) + elsewhere
 
+    @property
+    def wrappers_elsewhere(self) -> list[str]:
+        return wrappers_elsewhere(self._env)
+
     def observe(self) -> Any:
         return self._observations
 
@@ -82,6 +92,7 @@ class VectorEnvs:
         self._steps += 1
         if is_kept := self._steps <= self._replay_steps:
             self._history.append(as_array(action), lambda: 0)
+        self._own_rewards.clear()
         if len(results := self._send(action)) != 5:
             raise SharedError(
                 f"The vector environment's step returned {len(results)} results. It must return "
@@ -114,6 +125,7 @@ class VectorEnvs:
             real=real,
             final_obs=final_obs,
             info_of=partial(_last_info, info),
+            score=self._own_rewards.total(reward),
             log=self._episode_log(info, ended),
         )
         if self._mode == "DISABLED" and ended.any():
@@ -141,22 +153,42 @@ class VectorEnvs:
     def render(self) -> np.ndarray:
         return picture_of(self._env)
 
+    def adopt_wrappers(self, state: WrapperState, frozen: bool) -> list[str]:
+        lacking = adopt(self._env, state, frozen, getattr(self, "device", "cpu"))
+        self._start_again(self._seed)
+        return lacking
+
+    def start_afresh(self, state: dict[str, Any] | None, seed: int) -> None:
+        if state:
+            self._carryover.load(state["attributes"])
+        self._carryover.reseed(seed)
+        self._start_again(seed)
+
+    def _start_again(self, seed: int) -> None:
+        self._begun_with = self._carryover.save()
+        self._start(seed)
+
     def state_dict(self) -> dict[str, Any]:
         actions = self._history.since(0) if self._steps <= self._replay_steps else None
         return {
             "seed": self._seed,
             "steps": self._steps,
-            "actions": actions if self._from_the_start else None,
+            "actions": actions,
             "checksum": self._checksum,
-            "attributes": self._carryover.save(quick=actions is not None and self._from_the_start),
+            "begun_with": None if actions is None else self._begun_with,
+            "attributes": self._carryover.save(quick=actions is not None),
             "unsaved": self.unsaved,
         }
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         if state.get("actions") is not None and "checksum" in state and self._replay_steps:
             self._replay_steps = max(self._replay_steps, len(state["actions"]))
+            self._begun_with = state["begun_with"]
+            if self._begun_with:
+                self._carryover.load(self._begun_with)
+                self._start(state["seed"])
             # A new one is at that very start, and a curriculum would count a second reset.
-            if self._steps or state["seed"] != self._seed:
+            elif self._steps or state["seed"] != self._seed:
                 self._start(state["seed"])
                 self._carryover.load()
             for action in state["actions"]:
@@ -168,8 +200,9 @@ class VectorEnvs:
                 return True
         if isinstance(state.get("attributes"), dict):  # Another kind of environment may have saved it.
             self._carryover.load(state["attributes"])
-        self._from_the_start = not self._carryover
-        self._start(int(np.random.default_rng([state.get("seed", 0), state.get("steps", 0)]).integers(2**30)))
+        self._start_again(
+            int(np.random.default_rng([state.get("seed", 0), state.get("steps", 0)]).integers(2**30))
+        )
         return False
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ so the model sees the same batches, and gives the same bits, on any number of ra
 A `vec_env_fn` is called only once. Each environment of that batch plays a share that is fixed beforehand.
 """
 
+import functools
 import math
 import statistics
 import sys
@@ -20,18 +21,22 @@ import numpy as np
 from ppg_mpi.config import Config
 from ppg_mpi.data.episodes import numbers_in
 from ppg_mpi.data.randomness import Purpose, seed_globals
-from ppg_mpi.envs import Masked, VecEnv, normalized_score
+from ppg_mpi.envs import Masked, Step, VecEnv, normalized_score
 from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.envs.masks import require_a_legal_action
+from ppg_mpi.envs.protocol import Wrapped
+from ppg_mpi.envs.restarts import Restarts
 from ppg_mpi.envs.scores import has_normalized_score
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.task import EnvFunctions, Task
-from ppg_mpi.errors import SharedError, exit_is_failure
+from ppg_mpi.envs.wrapper_state import Scaling, WrapperState
+from ppg_mpi.errors import EnvironmentFailed, exit_is_failure
 from ppg_mpi.evaluation.policy import choose_actions
 from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.world import World
+from ppg_mpi.runs.printing import print_note
 from ppg_mpi.state.generators import borrowed_generators
 
 GROUP_SIZE = 16
@@ -74,10 +79,57 @@ def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episod
     return [Episode(levels, level, one) for level, one in zip(chosen.tolist(), seeds, strict=True)]
 
 
-@exit_is_failure()
-def make_episode(task: Task, episode: Episode, render: bool = False) -> VecEnv:
-    one_level = replace(task, num_levels=int(episode.level is not None), start_level=episode.level or 0)
-    return one_level.make(1, episode.seed, render)
+def task_of(task: Task, episode: Episode) -> Task:
+    return replace(task, num_levels=int(episode.level is not None), start_level=episode.level or 0)
+
+
+class Played(Restarts):
+    """Environments as a policy met them in training: their wrappers have the state that they had there."""
+
+    def __init__(self, player: "Player", task: Task, count: int, seed: int, render: bool) -> None:
+        self._player = player
+        self._scaling: Scaling | None = None
+        make = functools.partial(self._make_for_the_policy, task, count, render)
+        super().__init__(make(seed), make, seed, player.env_restarts, "the evaluation")
+        self.keep_a_spare()
+
+    def _make_for_the_policy(self, task: Task, count: int, render: bool, seed: int) -> VecEnv:
+        envs = task.make(count, seed, render)
+        if state := self._player.wrappers:
+            lacking = (
+                envs.adopt_wrappers(state, frozen=True)
+                if isinstance(envs, Wrapped)
+                else list(state["layers"])
+            )
+            if lacking and state["scaling"]:
+                self._scaling = Scaling(state, envs.observation_spec)
+            elif lacking:
+                _warn_once(
+                    f"The policy was trained behind the wrapper {lacking[0]}, which {task.name} lacks."
+                )
+        return envs
+
+    def observe(self) -> np.ndarray:
+        obs = as_array(self.envs.observe())
+        if self.envs.observation_spec.non_finite_rows(obs):
+            raise _non_finite("observation")
+        return self._scaling(obs) if self._scaling else obs
+
+    def step_and_score(self, action: np.ndarray) -> tuple[Step, np.ndarray | None]:
+        """Also the rewards that count. None says that the environments failed, and have begun again."""
+        step = self.step(action)
+        if self.news:
+            print_note(f"warning: {self.news[-1]} Its episode is played again on another seed.")
+            self.news = []
+            return step, None
+        is_own = step.score is not None and not self._player.wrapped_rewards
+        reward = _finite("reward", as_array(step.reward))
+        return step, as_array(step.score) if is_own else reward
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    print_note(f"warning: {text}")
 
 
 @dataclass(frozen=True)
@@ -88,6 +140,25 @@ class Player:
     max_steps: int = MAX_STEPS  # an episode is cut off here, since some environments have no time limit
     log_info: Sequence[str] = ()
     batch_size: int = 1  # the most environments to ask a vec_env_fn for
+    wrappers: WrapperState | None = None
+    wrapped_rewards: bool = False  # whether those count, and not the task's own
+    env_restarts: int = 0  # for each episode, or for a vec_env_fn's batch
+
+    @classmethod
+    def of(
+        cls, model: PhasicValueModel, task: Task, config: Config, wrappers: WrapperState | None
+    ) -> "Player":
+        return cls(
+            model,
+            task,
+            task.scoring.deterministic,
+            MAX_STEPS,
+            config.log_info or (),
+            config.num_envs,
+            wrappers,
+            config.log_wrapped_rewards,
+            config.env_restarts,
+        )
 
     def play_all(self, episodes: Sequence[Episode], world: World) -> list[Episode]:
         """Play the episodes, and give every rank all the results, in order. Collective."""
@@ -126,33 +197,33 @@ class Player:
         infos: list[dict[str, float]] = [{} for _ in episodes]
         states = np.zeros((len(episodes), self.model.state_size), np.float32)
         playing = list(range(len(episodes)))
+        finished = [False] * len(episodes)
         wanted = [*self.log_info, *filter(None, [self.task.scoring.score_in_info])]
         # One thread, since their number changes the rounding and would depend on the rank count.
         with ExitStack() as stack, torch_threads(1), borrowed_generators():
             seed_globals(episodes[0].seed, Purpose.EVALUATION)
             if self.task.is_batched:
                 size, seed = min(len(episodes), self.batch_size), episodes[0].seed
-                batch = stack.enter_context(closing(self.task.make(size, seed, film is not None)))
+                batch = stack.enter_context(closing(Played(self, self.task, size, seed, film is not None)))
                 return self._play_batch(batch, [replace(one, seed=seed) for one in episodes], tick, film)
             envs = []
             for episode in episodes:
                 tick()
-                envs.append(stack.enter_context(closing(make_episode(self.task, episode, film is not None))))
-            if hasattr(envs[0], "agents"):
+                one = Played(self, task_of(self.task, episode), 1, episode.seed, film is not None)
+                envs.append(stack.enter_context(closing(one)))
+            if hasattr(envs[0].envs, "agents"):
                 return [
-                    self._play_batch(own, [one], tick, film)[0]
-                    for own, one in zip(envs, episodes, strict=True)
+                    self._play_batch(own, [episode], tick, film)[0]
+                    for own, episode in zip(envs, episodes, strict=True)
                 ]
-            while playing and lengths[playing[0]] < self.max_steps:
+            while playing := [i for i in playing if not finished[i] and lengths[i] < self.max_steps]:
                 tick()
                 if film:
-                    film(envs[0])
+                    film(envs[0].envs)
                 obs = np.concatenate([envs[i].observe() for i in playing])
-                if envs[0].observation_spec.non_finite_rows(obs):
-                    raise _non_finite("observation")
                 noise = np.concatenate([self.model.distribution.noise(rngs[i], 1) for i in playing])
                 masks, state = (
-                    self._masks([envs[i] for i in playing]),
+                    self._masks([envs[i].envs for i in playing]),
                     states[playing] if states.size else None,
                 )
                 actions, state = choose_actions(
@@ -160,28 +231,31 @@ class Player:
                 )
                 if state is not None:
                     states[playing] = state
-                for i, action in zip(list(playing), _finite("action", actions), strict=True):
-                    step = envs[i].step(action[None])
-                    rewards[i] += float((step.reward if step.score is None else step.score)[0])
+                for i, action in zip(playing, _finite("action", actions), strict=True):
+                    step, score = envs[i].step_and_score(action[None])
+                    if score is None:
+                        rewards[i], lengths[i], states[i] = 0.0, 0, 0
+                        continue
+                    rewards[i] += float(score[0])
                     lengths[i] += 1
                     if step.done[0] and (step.lost_life is None or not step.lost_life[0]):
                         info = step.info_of(0)
                         infos[i] = numbers_in(info, [*wanted, *self.task.scoring.cases_in(info)])
-                        playing.remove(i)
-        _finite("reward", np.array(rewards))
+                        finished[i] = True
         return [
-            replace(episode, reward=rewards[i], length=lengths[i], finished=i not in playing, info=infos[i])
+            replace(episode, reward=rewards[i], length=lengths[i], finished=finished[i], info=infos[i])
             for i, episode in enumerate(episodes)
         ]
 
     def _play_batch(
         self,
-        envs: Any,
+        batch: Played,
         episodes: Sequence[Episode],
         tick: Callable[[], None],
         film: Callable[[VecEnv], None] | None,
     ) -> list[Episode]:
         """Of N environments, number i plays the episodes i, i + N, and so on. It has a row an agent."""
+        envs: Any = batch.envs
         agents, results = getattr(envs, "agents", []), list(episodes)
         size, rng = envs.num_envs // (len(agents) or 1), np.random.default_rng([episodes[0].seed, 1])
         turn, cut_off = np.arange(size), np.zeros(size, bool)
@@ -194,17 +268,20 @@ class Player:
                 cut_off[:], returns[:], lengths[:], elapsed[:], state = False, 0, 0, 0, None
             if film:
                 film(envs)
-            if envs.observation_spec.non_finite_rows(obs := as_array(envs.observe())):
-                raise _non_finite("observation")
+            obs = batch.observe()
             noise = None if self.deterministic else self.model.distribution.noise(rng, len(obs))
             actions, state = choose_actions(self.model, obs, noise, self._masks([envs]), state)
-            step = envs.step(_finite("action", actions))
+            step, score = batch.step_and_score(_finite("action", actions))
+            if score is None:
+                envs = batch.envs
+                cut_off[:], returns[:], lengths[:], elapsed[:], state = False, 0, 0, 0, None
+                continue
             done = as_array(step.done)
             ended = as_array(step.terminated | step.truncated)
             real = as_array(step.real).reshape(size, -1)
             if state is not None:
                 state[done] = 0
-            returns += _finite("reward", as_array(step.reward)).reshape(size, -1)
+            returns += score.reshape(size, -1)
             lengths += real
             elapsed += real.any(1)
             over = envs.over if agents else done & real[:, 0]
@@ -269,21 +346,18 @@ class Score:
 
 
 def held_out_row(
-    model: PhasicValueModel, config: Config, world: World, functions: EnvFunctions | None = None
+    model: PhasicValueModel,
+    config: Config,
+    world: World,
+    functions: EnvFunctions | None = None,
+    wrappers: WrapperState | None = None,
 ) -> dict[str, float]:
     """A row of eval.csv. Every row plays the same episodes. Collective."""
     task = replace(
         Task.of(vars(config), functions), device=str(model.policy_head.weight.device)
     ).for_evaluation()
     # A copy, because torch.compile would take evaluation's batch shapes into account in the training model.
-    player = Player(
-        frozen_copy(model),
-        task,
-        task.scoring.deterministic,
-        MAX_STEPS,
-        config.log_info or (),
-        config.num_envs,
-    )
+    player = Player.of(frozen_copy(model), task, config, wrappers)
     plan = plan_episodes(task, held_out_levels(task), config.eval_episodes, TRAINING_SEED)
     score = Score.of(player.play_all(plan, world), task, player.log_info)
     return {
@@ -310,5 +384,7 @@ def _finite(what: str, array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _non_finite(what: str) -> SharedError:
-    return SharedError(f"Evaluation met a non-finite {what}. Check the environment for NaN and overflow.")
+def _non_finite(what: str) -> EnvironmentFailed:
+    return EnvironmentFailed(
+        f"Evaluation met a non-finite {what}. Check the environment for NaN and overflow."
+    )

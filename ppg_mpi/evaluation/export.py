@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ppg_mpi.envs import ActionSpec
 from ppg_mpi.envs.observations import Part
 from ppg_mpi.envs.tensors import decode, encode_part, leaves
+from ppg_mpi.envs.wrapper_state import Scaling
 from ppg_mpi.errors import InputError, SharedError, install_hint
 from ppg_mpi.evaluation.policy import Policy
 from ppg_mpi.models.build import frozen_copy
@@ -30,6 +31,9 @@ CHECKED_STEPS = 3
 class Deployed(nn.Module):
     """What `ObservationSpec.encode`, the model and `ActionSpec.decode` do together, all in torch."""
 
+    mean: Tensor
+    std: Tensor
+
     def __init__(self, saved: SavedModel) -> None:
         super().__init__()
         self.model, self.observation, self.action = (
@@ -43,6 +47,10 @@ class Deployed(nn.Module):
                 module.kernel = "torch"
         seen = self.observation.for_policy(saved.config.critic_obs).spec
         self.parts = seen.parts or (Part((), seen.shape),)
+        self.scaling = Scaling.of(saved.source.wrappers, self.observation)
+        if self.scaling:
+            self.register_buffer("mean", torch.from_numpy(self.scaling.mean))
+            self.register_buffer("std", torch.from_numpy(self.scaling.std))
         self.masked, self.recurrent = saved.config.action_mask, bool(self.model.state_size)
         self.input_names = ["/".join(["obs", *map(str, part.path)]) for part in self.parts]
         self.input_names += ["mask"] * self.masked + ["state"] * self.recurrent
@@ -62,6 +70,8 @@ class Deployed(nn.Module):
             for part in self.observation.parts or self.parts
         }
         obs: Any = pieces if self.observation.kind == "named" else torch.cat(list(pieces.values()), 2)
+        if self.scaling:
+            obs = ((obs - self.mean) / self.std).clamp(self.scaling.low, self.scaling.high)
         mask, state = (given[name].unsqueeze(1) if name in given else ABSENT for name in ("mask", "state"))
         outputs = self.model.run(Inputs(obs, mask, state), POLICY)
         chosen = self.model.distribution.mode(outputs.policy[:, 0])
@@ -86,6 +96,8 @@ class Deployed(nn.Module):
                 arrays.append(rng.integers(256, size=shape, dtype=np.uint8))
             else:
                 arrays.append(rng.standard_normal(shape, np.float32))
+        if self.scaling:  # Far from the statistics, all inputs might give one action.
+            arrays[0] = self.scaling.undo(arrays[0])
         if self.masked:
             draws = [rng.random((count, size)) for size in self.action.sizes]
             arrays.append(np.hstack([draw >= np.median(draw, 1, keepdims=True) for draw in draws]))
@@ -104,7 +116,7 @@ def export(saved: SavedModel, path: Path) -> list[str]:
     deployed = Deployed(saved).eval()
     data = _as_onnx(deployed)
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
-    _check(session, deployed, Policy(saved))
+    _check(session, deployed, Policy(saved, checks_wrappers=False))
     try:
         with replacing(path) as temporary:
             temporary.write_bytes(data)
@@ -120,6 +132,7 @@ def export(saved: SavedModel, path: Path) -> list[str]:
 def _usage(deployed: Deployed) -> list[str]:
     return [
         "Give observations as the environment does. The actions are the likeliest, ready for its step.",
+        *["NormalizeObservation is inside, so leave that wrapper out."] * bool(deployed.scaling),
         *["mask is true for each legal action, even if the observation shows that too."] * deployed.masked,
         *["state is zeros when an episode starts, and from then on the last next_state."]
         * deployed.recurrent,

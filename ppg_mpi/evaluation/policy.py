@@ -1,6 +1,7 @@
 """A trained policy for users' own code. It needs no MPI and no environment."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,12 @@ import numpy as np
 import torch
 
 from ppg_mpi.envs.masks import MASK_KEY, as_masks, require_a_legal_action
+from ppg_mpi.envs.wrapper_state import Scaling, adopt
 from ppg_mpi.models.build import EncoderFunction
 from ppg_mpi.models.phasic import ABSENT, POLICY, Inputs, PhasicValueModel
 from ppg_mpi.runs.sources import SavedModel, load_model
+
+INPUTS_TO_JUDGE = 100
 
 
 class Policy:
@@ -18,7 +22,7 @@ class Policy:
     is where the weights came from, and `steps` how long they had trained.
     """
 
-    def __init__(self, saved: SavedModel, seed: int | None = None) -> None:
+    def __init__(self, saved: SavedModel, seed: int | None = None, checks_wrappers: bool = True) -> None:
         self.model, self.config = saved.model, saved.config
         self.file, self.steps = saved.source.file, saved.source.steps
         self._whole_shape, self._action_spec = saved.source.observation.shape, saved.source.action
@@ -26,13 +30,30 @@ class Policy:
         self._seed, self._rng = seed, np.random.default_rng(seed)
         (self._torch_seeds,) = self._rng.spawn(1)
         self._state: np.ndarray | None = None
+        self._wrappers = saved.source.wrappers
+        self._scaling = Scaling.of(self._wrappers, saved.source.observation)
+        self._first_inputs: list[np.ndarray] | None = [] if checks_wrappers else None
+
+    def restore_wrappers(self, env: Any) -> None:
+        """Give the wrappers of `env` the state that they had in training, such as running statistics.
+
+        From then on `act` takes observations as `env` gives them. Reset `env` afterwards.
+        """
+        if self._wrappers and (lacking := adopt(env, self._wrappers, frozen=True)):
+            raise ValueError(
+                f"The policy was trained behind the wrapper {lacking[0]}, which this environment lacks. Make "
+                "it with the run's own function."
+            )
+        self._scaling = None
+        self._first_inputs = None
 
     def act(self, obs: Any, deterministic: bool = False, *, mask: Any = None) -> Any:
         """The action for one observation as the environment gives it, or the actions for a batch.
 
         They are ready for the environment's `step`. `deterministic` takes the likeliest action. `mask` says
         which are legal. A policy with memory remembers each row of the batch until `reset`. The
-        parts in the run's `critic_obs` may be left out, and are never read.
+        parts in the run's `critic_obs` may be left out, and are never read. If the run's environment had
+        Gymnasium's NormalizeObservation, that is part of the policy, and `obs` must come without it.
         """
         spec = self._observation_spec
         encoded = spec.encode(obs)
@@ -46,6 +67,9 @@ class Policy:
                 f"The policy remembers {len(self._state)} environment(s), and got {len(batch)}. Call reset() "
                 "first."
             )
+        self._check_the_wrappers(batch)
+        if self._scaling:
+            batch = self._scaling(batch)
         if self._columns is not None:  # The model takes whole rows.
             seen, batch = batch, np.zeros((len(batch), *self._whole_shape), spec.dtype)
             batch[:, self._columns] = seen
@@ -63,6 +87,24 @@ class Policy:
             self._state = None
         elif self._state is not None and np.size(which):
             self._state[_rows(np.ravel(which), len(self._state))] = 0
+
+    def _check_the_wrappers(self, batch: np.ndarray) -> None:
+        """Warn once if the observations seem to come through wrappers that have not been restored."""
+        if self._first_inputs is None or self._wrappers is None:
+            return
+        advice = "Call policy.restore_wrappers(env) first."
+        if self._scaling is None:
+            names = " and ".join(self._wrappers["layers"])
+            problem = f"{names} had a state in training. If a reset does not clear that, the policy needs it."
+            warnings.warn(f"{problem} {advice}", stacklevel=3)
+            self._first_inputs = None
+            return
+        self._first_inputs.append(batch.copy())
+        if sum(map(len, self._first_inputs)) >= INPUTS_TO_JUDGE:
+            if self._scaling.seems_applied(np.concatenate(self._first_inputs)):
+                problem = "The observations seem to be normalised already, and the policy does that again."
+                warnings.warn(f"{problem} {advice} Or leave out NormalizeObservation.", stacklevel=3)
+            self._first_inputs = None
 
     def _legal(self, obs: Any, mask: Any, count: int) -> np.ndarray | None:
         if mask is None and self.config.action_mask:

@@ -5,18 +5,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ppg_mpi.config import Config
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import import_function
+from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.fit import describe_spaces, same_actions, same_observations
 from ppg_mpi.envs.identity import Identity
+from ppg_mpi.envs.protocol import Wrapped
+from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.task import EnvFunctions, Task
+from ppg_mpi.envs.wrapper_state import WrapperState
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.runs.sources import Source
 from ppg_mpi.runs.trust import require_trust
+from ppg_mpi.state.generators import borrowed_generators
+
+STEPS_TO_COMPARE = 4
 
 
 def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Task, list[str]]:
@@ -75,6 +83,46 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
     with exit_is_failure(), closing(task.make(1, 0)) as envs:
         check(envs)
     return task.for_evaluation(), differences
+
+
+def check_wrappers(source: Source, trust: bool) -> list[str]:
+    """Refuse a policy that needs the state of a wrapper, which an exported file cannot hold. Returns notes.
+
+    A reset clears most such state, as it does a stack of frames. Playing with and without it tells which.
+    """
+    state = source.wrappers
+    if not state or state["scaling"]:
+        return []
+    names = " and ".join(state["layers"])
+    try:
+        task, _ = task_to_play(source, {}, trust)
+    except InputError as error:
+        return [f"The file lacks the state of {names}. Whether the policy needs it is unknown: {error}"]
+    as_made = _first_observations(task, None)
+    # The second comparison shows whether the environment repeats itself at all.
+    if as_made != _first_observations(task, state) and as_made == _first_observations(task, None):
+        raise InputError(
+            f"The policy needs the state that {names} gathered in training, which an ONNX file cannot hold. "
+            "Use load_policy and restore_wrappers. Or train with normalize_obs in place of the wrapper."
+        )
+    return []
+
+
+def _first_observations(task: Task, state: WrapperState | None) -> list[bytes]:
+    with exit_is_failure(), borrowed_generators():
+        seed_globals(0, Purpose.EVALUATION)
+        with closing(task.make(1, 0)) as envs:
+            assert isinstance(envs, Wrapped)
+            envs.adopt_wrappers(state or {"layers": {}}, frozen=False)
+            spec = envs.action_spec
+            size = () if spec.kind == "discrete" else (len(spec.choices) + spec.numbers,)
+            action = np.zeros((envs.num_envs, *size), np.float32 if spec.numbers else np.int64)
+            seen = [as_array(envs.observe()).tobytes()]
+            # Without a mask, the first choice is legal.
+            for _ in range(0 if task.action_mask else STEPS_TO_COMPARE):
+                envs.step(action)
+                seen.append(as_array(envs.observe()).tobytes())
+    return seen
 
 
 def _functions_of(trained: Identity, file: Path) -> EnvFunctions:

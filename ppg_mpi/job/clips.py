@@ -43,7 +43,8 @@ class Camera:
     def _record(self, path: Path, seconds: float) -> None:
         trainer, task = self._trainer, self._task
         with trainer.runtime.active(), borrowed_generators():
-            player = Player(frozen_copy(trainer.model), task, task.scoring.deterministic)
+            model = frozen_copy(trainer.model)
+            player = Player(model, task, task.scoring.deterministic, wrappers=trainer.wrapper_state)
             record_video(player, self._episodes, path, seconds, trainer.world.tick)
 
 

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from typing import Any, NoReturn
 
-from ppg_mpi.errors import RunStopped, SharedError, Stop
+from ppg_mpi.errors import EnvironmentFailed, RunStopped, SharedError, Stop
 from ppg_mpi.evaluation.episodes import held_out_row
 from ppg_mpi.job.choosing import Chosen
 from ppg_mpi.job.progress import Progress
@@ -16,6 +17,7 @@ from ppg_mpi.job.summary import summary
 from ppg_mpi.parallel.world import Stopped
 from ppg_mpi.runs.folder import SavedRun
 from ppg_mpi.runs.logs import EVAL, PROGRESS
+from ppg_mpi.runs.sources import steps_in
 from ppg_mpi.training.base_phase import Row
 from ppg_mpi.training.loop import TrainingLoop
 
@@ -81,6 +83,11 @@ class Job:
                     self._film()
         except Stopped:
             stopped = True
+        except EnvironmentFailed as failure:
+            self._stop_after(failure, before, in_evaluation=row is not None)
+        for line in trainer.failure_news:
+            self._progress.warn(f"{line} It was made anew, and the run goes on.")
+        trainer.failure_news.clear()
         if row and phase and resumable and recorder:
             recorder.log(phase.log, row)
         elif row and not resumable and not stopped:
@@ -95,12 +102,35 @@ class Job:
             raise RunStopped
         self._progress.advanced(row, phase)
 
+    def _stop_after(
+        self, failure: EnvironmentFailed, before: dict[str, Any] | None, in_evaluation: bool
+    ) -> NoReturn:
+        """Save the state from before the iteration, and say how to get past the failure."""
+        allowed = self._trainer.config.env_restarts
+        restarts = f"a higher --env_restarts than {allowed}" if allowed else "--env_restarts N"
+        advice = f"With {restarts}, a run makes such an environment anew and goes on."
+        if self._recorder and before:
+            self._recorder.save(before)
+            folder = shlex.quote(str(self._recorder.path))
+            other = "--eval_every none" if in_evaluation else "--fresh_episodes, which starts new episodes"
+            advice = (
+                f"The run is saved at {steps_in(before['shared']):,} steps, and an exact resume may meet "
+                f"this failure again. To go on, give --resume --log_dir {folder} and either {other}; or "
+                f"{restarts}, the number of failures after which an environment is made anew."
+            )
+        error = failure.for_the_caller(self._trainer.world.size)
+        if error is failure:
+            raise EnvironmentFailed(f"{str(failure).rstrip()}\n{advice}") from None
+        self._progress.warn(f"An environment has failed, as shown below. {advice}")
+        raise error from error.__cause__
+
     def _held_out_scores(self) -> Row | None:
         trainer = self._trainer
         if not trainer.is_due(trainer.config.eval_every):
             return None
+        wrappers = trainer.world.broadcast(trainer.wrapper_state)
         with trainer.runtime.active():
-            return held_out_row(trainer.model, trainer.config, trainer.world, trainer.setup.envs)
+            return held_out_row(trainer.model, trainer.config, trainer.world, trainer.setup.envs, wrappers)
 
     def _film(self) -> None:
         if self._recorder and self._trainer.is_due(self._trainer.config.video_every):

@@ -103,6 +103,8 @@ def train_fn(
         with world.sharing_errors():
             chosen = choose_settings(given, envs) if preset is None and not saved else None
             config = choose_config(layered(chosen.settings, given) if chosen else given, saved)
+            if config.fresh_episodes and not resume:
+                raise InputError("fresh_episodes is a way to resume a run. Add --resume, or leave it out.")
             if eval_env_fn and not config.eval_every and not saved:
                 raise InputError("eval_env_fn is played every eval_every steps. Set that too.")
             if saved and world.rank == 0 and not trust:

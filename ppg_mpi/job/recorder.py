@@ -28,7 +28,6 @@ from ppg_mpi.runs.checkpoint import Checkpoints
 from ppg_mpi.runs.claim import LOCK, PinnedFolder, claim
 from ppg_mpi.runs.events import require_tensorboard
 from ppg_mpi.runs.logs import Logs, has_progress, require_as_written
-from ppg_mpi.runs.sources import steps_in
 from ppg_mpi.runs.status import FAILED, FINISHED, STOPPED, Heartbeat, Status
 from ppg_mpi.runs.tracker import Tracker, require_wandb
 from ppg_mpi.runs.weights import MODEL_FILE, are_close, read_weights
@@ -76,12 +75,15 @@ class Recorder:
                 start = folder.provenance() | machine(trainer) | _about_the_run(trainer)
                 start |= folder.place_of(self.path, saved) | {"chosen": self._why_chosen}
                 starts = [*(saved.starts if saved else []), start]
-                recorded = replace(config, log_dir=str(self.path.resolve()))
+                # fresh_episodes is meant for this resume, and not for every later one.
+                recorded = replace(config, log_dir=str(self.path.resolve()), fresh_episodes=False)
                 self._task = self._task.with_outputs(saved.task if saved else None)
                 self._write_run(folder.SavedRun(recorded, before_divisor, starts, self._task))
                 self._logs = Logs(self._pinned.path, rows, config.tensorboard)
-                self._weight_files = WeightFiles(trainer, self._pinned.path, self._task)
-                self._weight_files.checkpointed(trainer.model.state_dict(), trainer.interacts)
+                self._weight_files = WeightFiles(
+                    trainer, self._pinned.path, self._task, self._without_secrets
+                )
+                self._weight_files.checkpointed()
         self._last_save = time.monotonic()
 
     @contextmanager
@@ -210,7 +212,7 @@ class Recorder:
         Checkpoints(self._pinned.path, self._world).save(state | {"shared": state["shared"] | extras})
         with self._writing():
             if self._weight_files:
-                self._weight_files.checkpointed(state["shared"]["weights"], steps_in(state["shared"]))
+                self._weight_files.checkpointed(state["shared"])
         self._warn_of_losses()
         self._last_save = time.monotonic()
 
@@ -277,7 +279,9 @@ class Recorder:
             restarted = trainer.load_state_dict(state)
         inexact = gather_parts(self._world, restarted)
         progress.say(f"Resuming after iteration {trainer.iteration}, at {trainer.interacts:,} steps.")
-        if inexact:
+        if config.fresh_episodes:
+            progress.say("All episodes start afresh, on new seeds.")
+        elif inexact:
             progress.warn(
                 f"The resume is inexact: the environments of worker {', '.join(map(str, inexact))} did not "
                 "come back to their saved state, so those episodes start again."

@@ -12,6 +12,7 @@ from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import NameOrFunction
 from ppg_mpi.csv_files import read_rows
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
+from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.task import EnvFunctions
 from ppg_mpi.errors import InputError
 from ppg_mpi.job.progress import Progress
@@ -66,6 +67,9 @@ class Trainer(TrainingLoop):
         config, origin = (config, None) if _from_checkpoint else read_origin(config, world, given)
         super().__init__(config, world, EnvFunctions(env_fn, vec_env_fn, eval_env_fn), self._choices)
         try:
+            if not _from_checkpoint:
+                with world.sharing_errors():
+                    _require_reachable_wrappers(self.workers[0].envs, config)
             if origin:
                 self.origin = warm_start(self, origin, keep_spread="log_std_init" not in given)
                 if self.extension is not None:
@@ -149,6 +153,21 @@ class Trainer(TrainingLoop):
         if self._recorder:
             self._recorder.close()
         self._recorder = None
+
+
+def _require_reachable_wrappers(envs: VecEnv, config: Config) -> None:
+    for name in getattr(envs, "wrappers_elsewhere", ()):
+        has_statistics = name.startswith("Normalize") and "Reward" not in name
+        if has_statistics or ("Reward" in name and not config.log_wrapped_rewards):
+            lost = (
+                "the policy would lack its statistics"
+                if has_statistics
+                else "the logs would show its rewards"
+            )
+            raise InputError(
+                f"The wrapper {name} runs in the processes of an AsyncVectorEnv, so {lost}. Wrap the vector "
+                "environment instead, with gymnasium.wrappers.vector. Or use a SyncVectorEnv, and more ranks."
+            )
 
 
 def _recorded_lengths(folder: str, workers: int, preemption: Preemption) -> list[list[int]]:

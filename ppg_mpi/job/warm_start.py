@@ -17,8 +17,6 @@ from ppg_mpi.runs.migration import older_amp
 from ppg_mpi.runs.sources import Source, read_source
 from ppg_mpi.training.loop import TrainingLoop
 
-ASSUMED_STEPS = 1_000_000  # the weight of a normaliser's statistics, if the source does not say its steps
-
 
 class Origin(NamedTuple):
     source: Source
@@ -72,7 +70,14 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[st
         {name: source.weights[name] for name in ours if not {name, name.split(".")[0]} & made_new},
         strict=False,
     )
-    loop.policy_phase.obs_statistics.adopt(ASSUMED_STEPS if source.steps is None else source.steps)
+    loop.policy_phase.obs_statistics.adopt(source.normalizer_steps or source.steps)
+    if source.wrappers:
+        with loop.world.sharing_errors():
+            if lacking := loop.adopt_wrappers(source.wrappers):
+                raise InputError(
+                    f"The policy in {source.file} has learned to act behind the wrapper {lacking[0]}, which "
+                    "this run's environment lacks. Add it."
+                )
     return {
         "file": str(source.file.absolute()),
         "steps": source.steps,

@@ -2,14 +2,16 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import SETTINGS
-from ppg_mpi.envs.credentials import for_a_file
+from ppg_mpi.envs.credentials import for_a_file, with_texts_replaced
 from ppg_mpi.envs.identity import Identity
 from ppg_mpi.errors import InputError
+from ppg_mpi.runs.sources import normalizer_steps_in, steps_in
 from ppg_mpi.runs.weights import BEST_FILE, LATEST_FILE, MODEL_FILE, SNAPSHOTS, read_weights, save_weights
 from ppg_mpi.training.loop import TrainingLoop
 
@@ -20,19 +22,32 @@ SECONDS_BETWEEN_LATEST, SHARE_OF_TIME_FOR_LATEST = 1.0, 0.005
 class WeightFiles:
     """For rank 0 alone. A resumed run writes the same files again, so this needs no state in a checkpoint."""
 
-    def __init__(self, loop: TrainingLoop, folder: Path, task: Identity) -> None:
+    def __init__(
+        self, loop: TrainingLoop, folder: Path, task: Identity, without_secrets: Callable[[str], str]
+    ) -> None:
         self._loop = loop
         self._folder = folder
         self.task = task
+        self._without_secrets = without_secrets
         self._next_latest = 0.0
         try:
             self._best_return = read_weights(folder / BEST_FILE)[0].get("return", -math.inf)
         except InputError:
             self._best_return = -math.inf
 
-    def checkpointed(self, weights: dict[str, Any], steps: int) -> None:
-        finished = self._loop.finished and steps == self._loop.interacts
-        self._save(MODEL_FILE, weights, steps=steps, finished=finished)
+    def checkpointed(self, shared: dict[str, Any] | None = None) -> None:
+        """`shared` is that part of the checkpoint, if the loop may have gone on since it was taken."""
+        if shared is None:
+            self._save(MODEL_FILE, finished=self._loop.finished)
+        else:
+            self._save(
+                MODEL_FILE,
+                shared["weights"],
+                steps=steps_in(shared),
+                finished=self._loop.finished and steps_in(shared) == self._loop.interacts,
+                wrappers=shared.get("wrappers"),
+                normalizer_steps=normalizer_steps_in(shared),
+            )
         (self._folder / LATEST_FILE).unlink(missing_ok=True)
 
     def iterated(self, held_out_return: float | None) -> None:
@@ -57,6 +72,8 @@ class WeightFiles:
             "steps": loop.interacts,
             "settings": for_a_file(settings),
             "task": asdict(self.task),
+            "wrappers": with_texts_replaced(loop.wrapper_state, self._without_secrets),
+            "normalizer_steps": loop.policy_phase.obs_statistics.moments.count,
         } | more
         specs = (loop.observation_spec, loop.action_spec)
         save_weights(self._folder / name, weights or loop.model.state_dict(), *specs, **about)

@@ -24,6 +24,10 @@ class ObsNormalizer(nn.Module):
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("std", torch.ones(size))
 
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.mean.any() or (self.std != 1).any())
+
     def set(self, mean: Tensor, std: Tensor) -> None:
         self.mean.copy_(mean)
         if self.limit == math.inf:

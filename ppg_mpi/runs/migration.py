@@ -450,6 +450,11 @@ def add_the_statistics_that_came_last(stored: Stored) -> None:
         worker["episodes"].setdefault("logged", [])
 
 
+def note_that_no_environment_was_restarted(stored: Stored) -> None:
+    for worker in stored.workers.values():
+        worker["restarts"] = None
+
+
 def make_the_rollouts_dense(stored: Stored) -> None:
     """A rollout had `real` only if some step was not, and a preempted one was short while it waited."""
     nstep = stored.settings["nstep"]
@@ -611,12 +616,20 @@ def _turn_environments_into_graphs(envs: Table) -> None:
         envs["lost"] = []
     elif "attributes" in envs:  # a vector environment
         envs["attributes"] = converted(envs["attributes"], undo=False)
+        envs["begun_with"] = None
 
 
 def _other_layer(owner: str, number: int) -> str:
     """The constants of an environment or a wrapper were the other layers, from the outermost on."""
     member, depth = map(int, owner.split("."))
     return f"{member}.{number - 1 if number <= depth else number}"
+
+
+def keep_logging_wrapped_rewards(table: Table) -> None:
+    """Returns were those of the outermost wrapper. Only a user's own code can have added wrappers."""
+    name = table.get("env_name") or ""
+    if name == UNNAMED or (":" in name and not name.startswith("envpool:")):
+        table.setdefault("log_wrapped_rewards", True)
 
 
 def complete_the_machine(stored: Stored) -> None:
@@ -646,6 +659,7 @@ STEPS = {
         run=[list_the_divisor_as_undivided],
         checkpoint=[
             add_the_statistics_that_came_last,
+            note_that_no_environment_was_restarted,
             make_the_rollouts_dense,
             copy_amps_data_into_channels,
             give_amp_plain_counters,
@@ -657,6 +671,7 @@ STEPS = {
             drop_the_applied_divisor,
             rename_the_amp_extension,
             keep_amps_data_in_the_observation,
+            keep_logging_wrapped_rewards,
         ],
     ),
 }

@@ -15,6 +15,7 @@ from ppg_mpi.data.randomness import Purpose, small_seed
 from ppg_mpi.envs import ActionSpec, ObservationSpec
 from ppg_mpi.envs.identity import Identity
 from ppg_mpi.envs.task import UNNAMED, stored_identity
+from ppg_mpi.envs.wrapper_state import WrapperState
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.build import EncoderFunction, build_model
 from ppg_mpi.models.phasic import PhasicValueModel
@@ -23,7 +24,7 @@ from ppg_mpi.runs.checkpoint import MANIFEST, SHARED, read_checkpoint
 from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.openai import read_openai_model
 from ppg_mpi.runs.trust import require_trust
-from ppg_mpi.runs.weights import LATEST_FILE, MODEL_FILE, are_close, read_weights, run_folder_of
+from ppg_mpi.runs.weights import LATEST_FILE, MODEL_FILE, WRAPPERS, are_close, read_weights, run_folder_of
 
 
 class Source(NamedTuple):
@@ -35,6 +36,8 @@ class Source(NamedTuple):
     observation: ObservationSpec
     action: ActionSpec
     finished: bool = False  # whether the run had reached its goal with these weights
+    wrappers: WrapperState | None = None
+    normalizer_steps: float | None = None  # the weight of the normaliser's statistics, if known
 
     @property
     def is_openais(self) -> bool:
@@ -100,8 +103,17 @@ def _from_file(path: Path) -> Source:
     steps = about["steps"]
     finished = about.get("finished", False)  # Only model.safetensors says.
     specs = ObservationSpec.from_json(about["observation"]), ActionSpec.from_json(about["action"])
+    finished = finished or (steps or 0) >= run.config.interacts_total
     return Source(
-        path, folder, steps, weights, run, *specs, finished or (steps or 0) >= run.config.interacts_total
+        path,
+        folder,
+        steps,
+        weights,
+        run,
+        *specs,
+        finished,
+        about.get(WRAPPERS),
+        about.get("normalizer_steps"),
     )
 
 
@@ -117,6 +129,10 @@ def _run_of(about: dict[str, Any], beside: SavedRun | None) -> SavedRun:
 def steps_in(shared: dict[str, Any]) -> int:
     """The steps that a checkpoint's shared state was trained for."""
     return int(shared["stats"].get("Misc/InteractCount", 0))
+
+
+def normalizer_steps_in(shared: dict[str, Any]) -> float:
+    return shared["phases"]["policy"]["obs_moments"]["count"]
 
 
 def _from_checkpoint(folder: Path) -> Source:
@@ -135,7 +151,14 @@ def _from_checkpoint(folder: Path) -> Source:
         raise InputError(f"The checkpoint {folder} is of another run than the folder around it. Put it back.")
     steps = steps_in(shared)
     finished = of_run.finished and steps == of_run.steps
-    return of_run._replace(file=file, steps=steps, weights=shared["weights"], finished=finished)
+    return of_run._replace(
+        file=file,
+        steps=steps,
+        weights=shared["weights"],
+        finished=finished,
+        wrappers=shared.get("wrappers"),
+        normalizer_steps=normalizer_steps_in(shared),
+    )
 
 
 def _from_openai(path: Path) -> Source:

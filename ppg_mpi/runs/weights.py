@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from msgspec import msgpack
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ppg_mpi.envs import ActionSpec, ObservationSpec
+from ppg_mpi.envs.wrapper_state import WrapperState
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files, migration
 
@@ -16,10 +19,16 @@ MODEL_FILE = "model.safetensors"  # as of the newest checkpoint
 LATEST_FILE = "latest.safetensors"  # newer than that; it exists only between checkpoints
 BEST_FILE = "best.safetensors"
 SNAPSHOTS = "snapshots"
+WRAPPERS = "wrappers"  # an entry beside the weights, with the state of envs/wrapper_state.py
 
 
 def save_weights(
-    path: Path, weights: dict[str, Tensor], obs: ObservationSpec, action: ActionSpec, **more: Any
+    path: Path,
+    weights: dict[str, Tensor],
+    obs: ObservationSpec,
+    action: ActionSpec,
+    wrappers: WrapperState | None = None,
+    **more: Any,
 ) -> None:
     # One entry, since the library writes several in a random order, and equal runs should give equal files.
     about = {
@@ -29,6 +38,8 @@ def save_weights(
         **more,
     }
     arrays = {name: tensor.cpu().numpy() for name, tensor in weights.items()}
+    if wrappers:  # Not in the header, whose size is limited.
+        arrays[WRAPPERS] = np.frombuffer(msgpack.encode(wrappers), np.uint8)
     with files.replacing(path) as temporary:
         files.write_arrays(temporary, arrays, {"ppg_mpi": json.dumps(about)})
 
@@ -47,6 +58,8 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         )
         raise InputError(f"Cannot read {path} ({error}). {fix}") from None
     migration.check_format(about["format"], path)
+    if WRAPPERS in weights:
+        about[WRAPPERS] = msgpack.decode(weights.pop(WRAPPERS).numpy().tobytes())
     return migration.weights(run_folder_of(path), about, weights), weights
 
 

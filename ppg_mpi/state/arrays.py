@@ -189,6 +189,15 @@ def fill_generator(generator: Any, node: Node) -> None:
         generator.set_state(sys.modules["torch"].from_numpy(np.frombuffer(state, np.uint8).copy()))
 
 
+def seed_generator(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState | random.Random):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed)
+
+
 def _as_lists(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _as_lists(value) for name, value in state.items()}

@@ -1,12 +1,15 @@
 """Saving what has changed in a user's objects, putting it back, and checking that it is back."""
 
 import marshal
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from ppg_mpi.state.arrays import Node
+import numpy as np
+
+from ppg_mpi.state.arrays import Node, seed_generator
 from ppg_mpi.state.kinds import inherits, offers_state, package_of
 from ppg_mpi.state.known import LIBRARIES, Known, Unsavable
 from ppg_mpi.state.restore import Restorer, restored_copy
@@ -169,6 +172,31 @@ class Attributes:
             )
         return list(dict.fromkeys(f"{known.title(key)} ({fault})" for key, fault in faults.items()))
 
+    def fitting(self, saved: Node) -> Node:
+        """`saved`, from other owners, without the attributes whose arrays have other shapes than here.
+
+        Such arrays have a row for each environment of another batch.
+        """
+        ours = _shapes(Walk(self._known).visit(self._roots()).nodes)
+        theirs = _shapes(saved["nodes"])
+        misfits = {place for place in theirs.keys() & ours.keys() if not theirs[place] <= ours[place]}
+        nodes = {key: node for key, node in saved["nodes"].items() if _attribute_of(key) not in misfits}
+        for owner, name in misfits:
+            if owner in nodes:
+                nodes[owner] = nodes[owner] | {"attributes": nodes[owner]["attributes"] | {name: IGNORED}}
+        return saved | {"nodes": nodes}
+
+    def reseed(self, seed: int) -> None:
+        """Give each random generator that the owners hold a new seed of its own."""
+        walk = Walk(self._known, skip=self._dormant).visit(self._roots())
+        keys = [key for key, node in walk.nodes.items() if node["kind"] == "generator"]
+        for key, own_seed in zip(keys, np.random.SeedSequence(seed).generate_state(len(keys)), strict=True):
+            seed_generator(walk.objects[key], int(own_seed))
+
+    def succeed(self, other: "Attributes") -> None:
+        """The owners replace those of `other`, so changes to their classes count from that one's start."""
+        self._first |= {key: first for key, first in other._first.items() if key.startswith(IN_A_CLASS)}
+
     def _roots(self) -> dict[str, Any]:
         return {key: self._known.objects[key] for key in self._known.roots}
 
@@ -261,6 +289,26 @@ class Attributes:
             for name, value in node.get("attributes", {}).items():
                 if value != IGNORED and _differ(value, found.get("attributes", {}).get(name, IGNORED)):
                     yield f"{key}/{name}"
+
+
+def without_classes(saved: Node) -> Node:
+    """For a load into other objects than those that were saved. It changes only what `saved` has."""
+    nodes = {key: node for key, node in saved["nodes"].items() if not key.startswith(IN_A_CLASS)}
+    return saved | {"nodes": nodes, "undo": False, "check": False}
+
+
+def _attribute_of(key: str) -> tuple[str, str]:
+    """The owner, and the name of its attribute, through which an object was found."""
+    owner, name, *_ = *key.split("/"), ""
+    return owner, name.lstrip("+")
+
+
+def _shapes(nodes: dict[str, Node]) -> dict[tuple[str, str], set[tuple[int, ...]]]:
+    shapes = defaultdict(set)
+    for key, node in nodes.items():
+        if node["kind"] in ("array", "view", "tensor") and math.prod(node["shape"]) > 1:
+            shapes[_attribute_of(key)].add(tuple(node["shape"]))
+    return shapes
 
 
 def _as_bytes(data: Any) -> bytes:

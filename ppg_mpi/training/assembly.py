@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ppg_mpi.config.setup import EnvFunctions, resolve
 from ppg_mpi.data.randomness import Purpose, seed_globals, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv
+from ppg_mpi.envs.restarts import Restarts
+from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.machine.memory import MemoryPlan, plan_memory
 from ppg_mpi.machine.runtime import Runtime
@@ -39,7 +42,7 @@ class Assembly:
             require_one_job(world.size)
         setup = self.setup = resolve(config, world, envs, choices)
         self.config = setup.config
-        self._envs: dict[int, VecEnv] = {}  # by worker
+        self._envs: dict[int, Restarts] = {}  # by worker
         try:
             self._build()
         except BaseException:
@@ -66,7 +69,11 @@ class Assembly:
                 with closing(task.make(1, 0)) as one:
                     plan(one)
             for index in setup.own_workers:
-                self._envs[index] = envs = self._make_envs(index)
+                world.tick()
+                seed = small_seed(setup.seed, Purpose.ENVIRONMENTS, index)
+                make = partial(self._make_envs, task, config.num_envs, index)
+                envs = make(seed)
+                self._envs[index] = Restarts(envs, make, seed, config.env_restarts, f"worker {index}")
                 _require_reachable(envs, device)
             plan(envs)
             setup = setup.by_agent(_agents(envs))
@@ -90,16 +97,14 @@ class Assembly:
             self.memory = plan(envs, keep, runtime.device_bytes())
             self.setup = setup
 
-    def _make_envs(self, worker: int) -> VecEnv:
-        self.world.tick()
+    def _make_envs(self, task: Task, count: int, worker: int, seed: int) -> VecEnv:
         with borrowed_generators():
             seed_globals(self.setup.seed, Purpose.MAKING_ENVIRONMENTS, worker)
-            seed = small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)
-            return self.setup.task.make(self.config.num_envs, seed)
+            return task.make(count, seed)
 
     def close(self) -> None:
-        for envs in self._envs.values():
-            envs.close()
+        for restarts in self._envs.values():
+            restarts.close()
 
 
 def _agents(envs: VecEnv) -> int:

@@ -95,7 +95,7 @@ class Hooks(Objective):
             problem = "needs Procgen or single Gymnasium environments, and this task resets by itself"
             raise self._error("episode_options", problem, InputError)
         seed_globals(self._seed, Purpose.FIRST_EPISODES, worker.index)
-        worker.envs.choose_episodes(partial(self._episode_options, worker.index))
+        worker.restarts.choose_episodes(partial(self._episode_options, worker.index))
 
     def _episode_options(self, worker: int) -> dict[str, Any] | None:
         with self._as_worker(worker, "episode_options"), torch.no_grad():

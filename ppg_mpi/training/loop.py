@@ -10,12 +10,14 @@ from ppg_mpi.data.episodes import episode_columns, has_reached
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.ring import Ring
-from ppg_mpi.errors import InputError, exit_is_failure
+from ppg_mpi.envs.protocol import Wrapped
+from ppg_mpi.envs.wrapper_state import WrapperState
+from ppg_mpi.errors import EnvironmentFailed, InputError, exit_is_failure
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.memory import peak_bytes
 from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.models.build import weights_of
-from ppg_mpi.parallel.moments import pool
+from ppg_mpi.parallel.moments import gather_parts, pool
 from ppg_mpi.state.generators import borrowed_generators
 from ppg_mpi.training.assembly import Assembly
 from ppg_mpi.training.aux_phase import AuxPhase
@@ -32,6 +34,8 @@ class TrainingLoop(Assembly):
 
     origin: dict[str, Any] | None = None  # about the weights that it started from, if those were not new
 
+    wrapper_state: WrapperState | None = None  # Only rank 0 keeps it up to date, from its first environment.
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.iteration = 0  # how many have ended
@@ -39,6 +43,8 @@ class TrainingLoop(Assembly):
         self._last_steps = self.steps_per_iteration  # fewer, if the last iteration's rollouts were preempted
         self.preemption = Preemption(self.setup.config, self.world) if self.config.preempt else None
         self.seconds = 0.0
+        self._failures = 0  # of all workers' environments
+        self.failure_news: list[str] = []  # A line for each of those. Its reader clears it.
         self._stats: Row = {}
         self._stopped_under: list[float | None] | None = None
         self._has_advanced = False  # Since it was made or resumed.
@@ -51,7 +57,7 @@ class TrainingLoop(Assembly):
             raise
         self._learners = {learner.name: learner for phase in self.phases for learner in phase.learners}
         self.users_state = UsersState(
-            [worker.envs for worker in self.workers],
+            self.workers,
             self._hooks.attributes if self._hooks else None,
             [learner.optimizer_state for learner in self._learners.values()],
         )
@@ -96,10 +102,36 @@ class TrainingLoop(Assembly):
                 notes = collect(
                     self.workers, ring, self._acting, self.runtime, bool(self._hooks), self.preemption
                 )
+            if self.config.env_restarts:
+                self._count_failures()
             if self._hooks:
                 with measure("inference"):
                     self._hooks.write_rewards(ring, notes.keys())
             ring.add(notes)
+        if self.world.rank == 0 and (wrappers := getattr(self.workers[0].envs, "wrappers", None)):
+            self.wrapper_state = wrappers.state() or self.wrapper_state
+
+    def _count_failures(self) -> None:
+        """Each worker knows only its own, and the limit is for the run. Collective."""
+        parts = gather_parts(self.world, ((one.restarts.failures, one.restarts.news) for one in self.workers))
+        self._failures = sum(count for count, _ in parts)
+        news = [line for _, lines in parts for line in lines]
+        for worker in self.workers:
+            worker.restarts.news = []
+        if news and self._failures > self.config.env_restarts:
+            raise EnvironmentFailed(news[-1])
+        self.failure_news += news
+
+    def adopt_wrappers(self, state: WrapperState) -> list[str]:
+        """Start from the state of another run's wrappers. Returns those that this run lacks."""
+        self.wrapper_state = state
+        for worker in self.workers:
+            if not isinstance(worker.envs, Wrapped):
+                return list(state["layers"])
+            with borrowed_generators():
+                seed_globals(self.setup.seed, Purpose.FIRST_EPISODES, worker.index)
+                lacking = worker.envs.adopt_wrappers(state, frozen=False)
+        return lacking
 
     def _end_iteration(self) -> Row:
         episodes = pool(self.world, [worker.episodes.report(self.setup.workers) for worker in self.workers])
@@ -111,6 +143,8 @@ class TrainingLoop(Assembly):
         if self.config.stop_at_return is not None and has_reached(episodes, self.config.stop_at_return):
             self.finish_early()
         row = episode_columns(episodes, self.config.log_new_eps)
+        if self.config.env_restarts:
+            row["Misc/EnvRestarts"] = self._failures
         for phase in self.phases:
             row, phase.columns = row | phase.columns, {}
         return row
@@ -147,8 +181,12 @@ class TrainingLoop(Assembly):
         """One iteration, with the phases that follow it unless it finishes the run."""
         iteration = self.iteration
         self.lr_schedule.require_a_rate(self.interacts)
-        while self.iteration == iteration or (self.phase and not self.finished):
-            self.advance()
+        try:
+            while self.iteration == iteration or (self.phase and not self.finished):
+                self.advance()
+        except EnvironmentFailed as failure:
+            error = failure.for_the_caller(self.world.size)
+            raise error from error.__cause__
         return self.stats()
 
     @property
@@ -232,6 +270,8 @@ class TrainingLoop(Assembly):
             "learners": {name: learner.state_dict() for name, learner in self._learners.items()},
             "extension": self._hooks and self._hooks.tensors.state_dict(),
         }
+        if self.wrapper_state:
+            shared["wrappers"] = self.wrapper_state
         workers = {
             worker.index: worker.state_dict()
             | {
@@ -260,6 +300,7 @@ class TrainingLoop(Assembly):
         if self.iteration and (old_total := shared["schedule"]["total"]) < self.lr_schedule.total:
             self.lr_schedule.extend(old_total, self.interacts - self.steps_per_iteration, self.interacts)
         self.model.load_state_dict(shared["weights"])
+        self.wrapper_state = shared.get("wrappers")
         if self._hooks:
             self._hooks.tensors.load_state_dict(shared["extension"])
         for phase in self.phases:
@@ -279,7 +320,7 @@ class TrainingLoop(Assembly):
                 exact = worker.load_state_dict(own)
             if not exact:
                 restarted.append(worker.index)
-                lost += own["envs"].get("unsaved", [])
+                lost += [] if self.config.fresh_episodes else own["envs"].get("unsaved", [])
             lost += own["envs"].get("lost", [])
             # After the environments, which call the extension's episode_options if they restart.
             if self._hooks:

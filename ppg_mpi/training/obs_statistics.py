@@ -8,6 +8,9 @@ from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.world import World
 from ppg_mpi.training.returns import real_moments
 
+ASSUMED_STEPS = 1_000_000  # the weight of statistics of which nobody says how many steps they came from
+FIXED = 2.0**100  # Statistics of this weight are never updated.
+
 
 class ObsStatistics:
     def __init__(self, model: PhasicValueModel, world: World, most_iterations: float) -> None:
@@ -17,14 +20,20 @@ class ObsStatistics:
     def update(self, batches: list[Batch], iteration: int) -> None:
         """Add each worker's observations, and set the model's normaliser. Collective."""
         normalizer, named = self._model.normalizer, self._model.named
-        if normalizer is None or iteration >= self._most_iterations:
+        if normalizer is None or iteration >= self._most_iterations or self.moments.count >= FIXED:
             return
+        if not self.moments.count and normalizer.is_fitted:  # The user has loaded weights into the model.
+            self.adopt(None)
         parts = [{"obs": real_moments(named.vector(one.obs) if named else one.obs, one)} for one in batches]
         self.moments += pool(self._world, parts)["obs"]
         normalizer.set(torch.tensor(self.moments.mean), torch.tensor(self.moments.std))
 
-    def adopt(self, steps: int) -> None:
-        """Count the normaliser's present statistics as those of this many steps, so that new ones add on."""
+    def adopt(self, steps: float | None) -> None:
+        """Count the normaliser's present statistics as those of this many steps, so that new ones add on.
+
+        Weights behind a normaliser that was never fitted expect plain observations, so that stays as it is.
+        """
         if normalizer := self._model.normalizer:
+            steps = (steps or ASSUMED_STEPS) if normalizer.is_fitted else FIXED
             mean, std = (buffer.cpu().double().numpy() for buffer in (normalizer.mean, normalizer.std))
             self.moments = Moments(1, mean, std**2 + mean**2) * steps

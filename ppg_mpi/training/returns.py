@@ -72,6 +72,8 @@ class Returns:
             beyond = rollout.timeout_value
             if length < config.nstep:
                 beyond = self._with_value_at_cut(rollout, length)
+            if config.env_restarts:
+                beyond = beyond + _value_before_a_failure(rollout)
             bootstrapped = rollout.replace(reward=reward + gamma * beyond, timeout_value=None)
             batches.append(batch := self._with_targets(bootstrapped, gamma, lambda_))
             parts.append(_moments(batch, reward))
@@ -178,6 +180,15 @@ def horizons(config: Config, progress: float) -> tuple[float, float]:
     """gamma and lambda. A short horizon has less noise, but its best policy takes risks to save time."""
     shrunk = 1 - config.horizon_growth**-progress
     return config.gamma + shrunk * (1 - config.gamma), config.lambda_ + shrunk * (1 - config.lambda_)
+
+
+def _value_before_a_failure(rollout: Batch) -> Tensor:
+    """An environment's failure cuts its episode short as a time limit does, one step before the failed one.
+
+    The values after the end of a preempted rollout are 0, so nothing is added there.
+    """
+    is_cut = ~rollout.done[:, :-1] & ~rollout.real[:, 1:]
+    return torch.nn.functional.pad(rollout.value[:, 1:].where(is_cut, 0), (0, 1))
 
 
 def _transposed(tensor: Tensor) -> Tensor:

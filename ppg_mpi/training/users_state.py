@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ppg_mpi.data.worker import Worker
 from ppg_mpi.state.module_globals import ModuleGlobals
 from ppg_mpi.training.optimizers import OptimizerState
 from ppg_mpi.training.worker_attributes import WorkerAttributes
@@ -25,16 +26,16 @@ class UsersState:
     """Of a rank's environments, extension and optimisers. It knows what their last `state_dict` found."""
 
     def __init__(
-        self, envs: list[Any], extension: WorkerAttributes | None, optimizers: Iterable[OptimizerState]
+        self, workers: list[Worker], extension: WorkerAttributes | None, optimizers: Iterable[OptimizerState]
     ) -> None:
-        self._envs = envs
+        self._workers = workers
         self._extension = [extension] if extension else []
         self._optimizers = list(optimizers)
         self._globals = ModuleGlobals(cls for part in self._sharing() for cls in part.classes)
 
     @property
     def unsaved(self) -> list[str]:
-        parts = [*self._envs, *self._extension, *self._optimizers]
+        parts = [*(worker.envs for worker in self._workers), *self._extension, *self._optimizers]
         return list(dict.fromkeys(name for part in parts for name in getattr(part, "unsaved", ())))
 
     @property
@@ -48,7 +49,7 @@ class UsersState:
         return {UNSAVED: self.unsaved, GLOBAL: self._globals.changed, SHARED: shared}
 
     def _carryovers(self) -> list[Any]:
-        return [carryover for envs in self._envs for carryover in getattr(envs, "carryovers", ())]
+        return [carryover for one in self._workers for carryover in getattr(one.envs, "carryovers", ())]
 
     def _sharing(self) -> list[Any]:
         return [*self._carryovers(), *self._extension]

@@ -20,8 +20,17 @@ class OutputSettings(Group):
     lossy_resume: bool = setting(
         False, "resume although the checkpoint lacks something that your objects held", bookkeeping=True
     )
+    fresh_episodes: bool = setting(
+        False, "at this resume, start new episodes on new seeds, to get past a failure", bookkeeping=True
+    )
+    env_restarts: int = setting(
+        0, "how many failures of an environment the run survives, by making it anew", ge=0, bookkeeping=True
+    )
     log_new_eps: bool = setting(
         False, "also log the episodes that ended since the last row", bookkeeping=True
+    )
+    log_wrapped_rewards: bool = setting(
+        False, "log and evaluate the rewards as wrappers give them, and not the task's own", bookkeeping=True
     )
     log_info: tuple[str, ...] | None = setting(
         None, "entries of `info` at an episode's last step, to log as Info/<name>", bookkeeping=True

@@ -1,0 +1,103 @@
+"""The rewards of a task itself, from beneath the wrappers that scale, clip or shape them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.envs.layers import Tap, is_a_librarys, layers_of, members_of
+from ppg_mpi.envs.spaces import as_array
+
+
+class OwnRewards(Tap):
+    """Adds up what the innermost layer pays, since a wrapper may make several steps of it in one."""
+
+    def __init__(self, task: Any) -> None:
+        super().__init__(task)
+        self._total: Any = None
+        self._is_in_use = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        results = self.step(*args, **kwargs)
+        if isinstance(results, tuple) and len(results) in (4, 5):
+            self._total = _sum(self._total, results[1])
+            self._is_in_use |= self._total is not None
+        return results
+
+    def clear(self) -> None:
+        """Call before each step. What a wrapper earned during a reset belongs to no step."""
+        self._total = None
+
+    def total(self, wrapped: Any) -> Any:
+        """`wrapped`, the outermost layer's reward, stands in if the task is stepped in another way."""
+        if not self._is_in_use:
+            return wrapped
+        return _zero_like(wrapped) if self._total is None else self._total
+
+
+def tap_rewards(env: Any) -> OwnRewards | None:
+    """None if no wrapper can change them."""
+    *wrappers, task = layers_of(env)
+    has_one = isinstance(vars(task).get("step"), Tap) if wrappers else False  # A Team reads its own.
+    return OwnRewards(task) if any(map(_may_change_rewards, wrappers)) and not has_one else None
+
+
+class OwnBatchRewards:
+    """Of a vector environment: from beneath its members' wrappers, or else from beneath its own."""
+
+    def __init__(self, env: Any) -> None:
+        members = list(map(layers_of, members_of(env)))
+        are_wrapped = any(_may_change_rewards(wrapper) for layers in members for wrapper in layers[:-1])
+        self._of_members = [OwnRewards(layers[-1]) for layers in members if are_wrapped]
+        self._of_all = None if are_wrapped else tap_rewards(env)
+
+    def clear(self) -> None:
+        for tap in filter(None, [self._of_all, *self._of_members]):
+            tap.clear()
+
+    def total(self, wrapped: Any) -> Any:
+        """In the form of `wrapped`, an array or a tensor. None if no wrapper can change the rewards."""
+        if self._of_members:
+            pairs = zip(self._of_members, wrapped.tolist(), strict=True)
+            own = np.array([as_one_number(tap.total(one), one) for tap, one in pairs])
+        elif self._of_all:
+            own = self._of_all.total(wrapped)
+        else:
+            return None
+        if math.prod(getattr(own, "shape", ())) != len(wrapped):  # The wrapper has made another batch of it.
+            return wrapped
+        if isinstance(wrapped, np.ndarray):
+            own = as_array(own).astype(np.float32).reshape(-1)
+            return np.where(np.isfinite(own), own, wrapped)
+        own = (own.detach().to(wrapped) if hasattr(own, "detach") else wrapped.new_tensor(own)).reshape(-1)
+        return own.where(own.isfinite(), wrapped)
+
+
+def as_one_number(own: Any, wrapped: float) -> float:
+    """The wrapper's reward stands in for a NaN that it has removed, and for a task's several objectives."""
+    if not isinstance(own, float):
+        own = math.nan if isinstance(own, Mapping) or as_array(own).size != 1 else as_array(own).item()
+    return own if math.isfinite(own) else wrapped
+
+
+def _may_change_rewards(wrapper: Any) -> bool:
+    return "Reward" in type(wrapper).__name__ or not is_a_librarys(wrapper)
+
+
+def _sum(total: Any, reward: Any) -> Any:
+    """In new memory, since a wrapper may change the reward in place. Agents' rewards come as a table."""
+    if type(reward) is float and total is None:
+        return reward
+    if reward is None:  # Its wrapper makes the rewards.
+        return total
+    if isinstance(reward, Mapping):
+        total = total or {}
+        return total | {agent: _sum(total.get(agent), own) for agent, own in reward.items()}
+    if isinstance(reward, list | tuple):
+        reward = np.array(reward)
+    return reward + (0.0 if total is None else total)
+
+
+def _zero_like(reward: Any) -> Any:
+    return {} if isinstance(reward, Mapping) else 0.0 * reward

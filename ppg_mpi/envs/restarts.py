@@ -1,0 +1,183 @@
+"""What happens when an environment raises an exception, or returns NaN or infinity."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ppg_mpi.envs.protocol import EpisodeOptions, StartsAfresh, Step, TakesOptions, VecEnv
+from ppg_mpi.envs.spaces import as_array
+from ppg_mpi.errors import EnvironmentFailed, InputError, NotFinite, SharedError
+
+WHOLE_BATCH = -1  # in place of an environment's index
+
+
+class Restarts:
+    """Holds a batch of environments and steps it. Up to `allowed` times, it makes anew what has failed.
+
+    `make(seed)` returns another such batch, and `seed` is that of this one. Messages call them `name`.
+    """
+
+    def __init__(
+        self, envs: VecEnv, make: Callable[[int], VecEnv], seed: int, allowed: int, name: str
+    ) -> None:
+        self.envs = envs
+        self.failures = 0
+        self.news: list[str] = []  # A line for each failure. Its reader clears it.
+        self._make = make
+        self._seed = seed
+        self._allowed = allowed
+        self._name = name
+        self._options: EpisodeOptions | None = None
+        self._seeds_drawn = 0
+        self._has_given_up = False
+        self._spare: dict[str, Any] = {}  # A saved state, from which a new environment takes its attributes.
+        self._age = 0  # the steps since then
+        # By environment: the age at which it would fail again, if its attributes were the cause.
+        self._relapses: dict[int, int] = {}
+        self._connect()
+
+    def choose_episodes(self, options: EpisodeOptions) -> None:
+        assert isinstance(self.envs, TakesOptions)
+        self._options = options
+        self.envs.choose_episodes(options)
+
+    def keep_a_spare(self) -> None:
+        """Call before each rollout."""
+        self._relapses = {index: age - self._age for index, age in self._relapses.items() if age > self._age}
+        self._age = 0
+        if self._allowed and isinstance(self.envs, StartsAfresh):
+            self._spare = self.envs.state_dict()
+
+    def step(self, action: Any) -> Step:
+        """The step of an environment that was made anew is not `real`."""
+        self._age += 1
+        try:
+            step = self.envs.step(action)
+            if self._allowed:
+                self._require_finite(step)
+        except (InputError, SharedError):  # These say how the environment breaks its contract.
+            raise
+        except Exception as error:
+            self._replace(WHOLE_BATCH, error, partial(self._replace_all, error))
+            return self._idle_step()
+        return step
+
+    def start_afresh(self, state: dict[str, Any]) -> None:
+        """Begin new episodes on new seeds. Users' environments keep the attributes that `state` has."""
+        if isinstance(self.envs, StartsAfresh):
+            self.envs.start_afresh(state, self._new_seed())
+        else:
+            self._make_anew(self._new_seed())
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """None while nothing has happened."""
+        if not self._seeds_drawn:
+            return None
+        relapses = [[index, age - self._age] for index, age in self._relapses.items()]
+        return {"failures": self.failures, "seeds_drawn": self._seeds_drawn, "relapses": relapses}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self.failures = state["failures"] if state else 0
+        self._seeds_drawn = state["seeds_drawn"] if state else 0
+        self._relapses = dict(state["relapses"]) if state else {}
+        self._age = 0
+
+    def close(self) -> None:
+        if self._has_given_up:  # An error here would hide the one that stopped the run.
+            close_quietly(self.envs)
+        else:
+            self.envs.close()
+
+    def _connect(self) -> None:
+        """Environments that are stepped one by one can be replaced one by one."""
+        envs: Any = self.envs
+        if self._allowed and hasattr(envs, "replace_one"):
+            envs.on_failure = lambda index, error: self._replace(
+                index, error, partial(envs.replace_one, index)
+            )
+
+    def _replace(
+        self, index: int, error: Exception, make: Callable[[dict[str, Any] | None, int], None]
+    ) -> None:
+        """Making an environment may fail in its turn, which counts as one more failure."""
+        is_a_relapse = self._relapses.pop(index, None) == self._age
+        while True:
+            self._count(index, error, is_a_relapse)
+            try:
+                make(None if is_a_relapse else self._spare, self._new_seed())
+                break
+            except SharedError:
+                raise
+            except Exception as next_error:
+                error = next_error
+                is_a_relapse = True
+        if not is_a_relapse:
+            self._relapses[index] = 2 * self._age
+
+    def _count(self, index: int, error: Exception, is_a_relapse: bool) -> None:
+        who = "An environment" if index == WHOLE_BATCH else f"Environment {index}"
+        what = str(error) if isinstance(error, NotFinite) else f"raised {error!r:.200}"
+        line = f"{who} of {self._name} {what}."
+        if self.failures >= self._allowed:
+            self._has_given_up = True
+            if isinstance(error, NotFinite):
+                raise EnvironmentFailed(line)
+            raise EnvironmentFailed("\n".join([line, "".join(traceback.format_exception(error))])) from error
+        self.failures += 1
+        self.news.append(
+            f"{line} Its attributes, such as a curriculum, start again." if is_a_relapse else line
+        )
+
+    def _replace_all(self, error: Exception, state: dict[str, Any] | None, seed: int) -> None:
+        if not isinstance(self.envs, StartsAfresh):
+            self._make_anew(seed)
+        else:
+            # A reset clears a simulator's NaN, and some simulators can be made only once in a process.
+            if not (state and isinstance(error, NotFinite) and hasattr(self.envs, "device")):
+                self._make_anew(self._seed)  # As a resume would make it.
+            self.envs.start_afresh(state, seed)
+        self._require_finite(None)
+
+    def _make_anew(self, seed: int) -> None:
+        close_quietly(self.envs)
+        self.envs = self._make(seed)
+        self._connect()
+        if self._options:
+            self.choose_episodes(self._options)
+
+    def _new_seed(self) -> int:
+        self._seeds_drawn += 1
+        return int(np.random.default_rng([self._seed, self._seeds_drawn]).integers(2**30))
+
+    def _require_finite(self, step: Step | None) -> None:
+        spec = self.envs.observation_spec
+        if spec.non_finite_rows(as_array(self.envs.observe())):
+            raise NotFinite("observation")
+        if step is None:
+            return
+        if step.final_obs is not None and spec.non_finite_rows(
+            as_array(step.final_obs)[as_array(step.truncated)]
+        ):
+            raise NotFinite("observation")
+        if not np.isfinite(as_array(step.reward)).all():
+            raise NotFinite("reward")
+
+    def _idle_step(self) -> Step:
+        envs = self.envs
+        reward: Any = np.zeros(envs.num_envs, np.float32)
+        if hasattr(envs, "device"):
+            reward = envs.observe().new_zeros(envs.num_envs).float()  # type: ignore[attr-defined]
+        sizes = getattr(envs, "channel_sizes", {})
+        channels = {name: np.zeros((envs.num_envs, size), np.float32) for name, size in sizes.items()}
+        nobody = reward != 0
+        return Step(reward, nobody, nobody, real=nobody, channels=channels)
+
+
+def close_quietly(env: Any) -> None:
+    """One that has failed may fail at this too."""
+    with suppress(Exception):
+        env.close()
