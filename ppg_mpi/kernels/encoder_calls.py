@@ -119,7 +119,9 @@ class EncoderCalls:
         self, frames: Tensor, weights: Tensors, tape: Tensor, d_maps: Tensor, gradients: Tensors
     ) -> None:
         slices = _count_slices(len(frames), self._layout.slice_frames)
-        sums = self._layout.sums.borrow(slices * self._layout.sums_bytes)
+        # A lone thread adds each slice's sums to the total at once, and so needs only two places.
+        places = min(slices, 2) if _threads(frames) == 1 else slices
+        sums = self._layout.sums.borrow(places * self._layout.sums_bytes)
         more = tape.data_ptr(), gradients.stacks, sums.data_ptr(), slices
         self._run(self._layout.backward, frames, weights, d_maps, *more)
 

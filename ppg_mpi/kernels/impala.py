@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Mapping, Sequence
 from ctypes import c_double, c_float, c_int64, c_void_p
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +58,7 @@ class ImpalaCalls(HeadCalls):
     ) -> None:
         super().__init__(heads, log_std, len(encoders) == 2, detach)
         self._towers = [self._tower(encoder, places) for encoder in encoders]
+        self._value_head = heads[1]
         self._change_head = None
         if change_head:
             channels, map_places = encoders[0].kernel.map_shape
@@ -97,38 +99,50 @@ class ImpalaCalls(HeadCalls):
     def backward(
         self, rollout: Rollout, steps: Tensor, settings: LossSettings, losses: int, share: float
     ) -> Sums:
-        model = self._model
         steps = steps.reshape(-1).contiguous()
         frames = rollout.obs.flatten(0, 1).index_select(0, steps)
         last_action = rollout.last_action
         if last_action is not None:
             last_action = last_action.flatten(0, 1).index_select(0, steps)
+        through = partial(self._backward_through, rollout, steps, frames, last_action, settings, share)
+        if not (self._model.dual and losses & WITH_POLICY and losses & WITH_VALUE):
+            return through(0 if losses & WITH_POLICY else self._model.dual, losses)
 
-        traces = {}
-        learning = []
-        for side, tower in enumerate(self._towers):
-            with_policy = losses & WITH_POLICY and side == 0
-            with_value = losses & WITH_VALUE and side == model.dual
-            if with_policy or (with_value and not model.detach):
-                learning.append(side)
-            if with_policy or with_value:
-                differentiable = side in learning and tower.gradients is not None
-                traces[side] = self._encode(side, frames, last_action, differentiable)
+        # One encoder after the other, so that only one has its activations in memory.
+        value_sums = through(1, losses & ~(WITH_POLICY | WITH_CHANGE))
+        # The heads' kernel clears the gradients of all heads at each call.
+        of_value_head = [self.gradients[weight].clone() for weight in self._value_head]
+        sums = through(0, losses & ~WITH_VALUE)
+        torch._foreach_copy_([self.gradients[weight] for weight in self._value_head], of_value_head)
+        sums.value = value_sums.value
+        return sums
 
-        # This replaces each trace's features by their gradient.
+    def _backward_through(
+        self,
+        rollout: Rollout,
+        steps: Tensor,
+        frames: Tensor,
+        last_action: Tensor | None,
+        settings: LossSettings,
+        share: float,
+        side: int,
+        losses: int,
+    ) -> Sums:
+        """For losses whose heads all read that side's encoder."""
+        kernel, weights, gradients, of_last_action = self._towers[side]
+        learns = bool(losses & WITH_POLICY) or not self._model.detach
+        trace = self._encode(side, frames, last_action, differentiable=learns and gradients is not None)
+        # This replaces the trace's features by their gradient.
         sums = super().backward(rollout, steps, settings, losses, share)
-        d_maps = {}
+        d_maps = None
         if losses & WITH_CHANGE:
             scale = settings.change_coef * share * len(steps)
-            unexplained, d_maps[0] = self._change_backward(rollout, steps, traces[0].maps, scale)
+            unexplained, d_maps = self._change_backward(rollout, steps, trace.maps, scale)
             sums.change = unexplained * len(steps)
-        for side in reversed(learning):  # The last is still in the cache.
-            kernel, weights, gradients, of_last_action = self._towers[side]
-            d_features = traces[side].features
-            if gradients:
-                kernel.backward(traces[side], weights, d_features, gradients, d_maps.get(side))
-            if of_last_action is not None and last_action is not None:
-                torch.mm(last_action.T, d_features, out=self.gradients[of_last_action])
+        if learns and gradients:
+            kernel.backward(trace, weights, trace.features, gradients, d_maps)
+        if learns and of_last_action is not None and last_action is not None:
+            torch.mm(last_action.T, trace.features, out=self.gradients[of_last_action])
         return sums
 
     def _encode(self, side: int, frames: Tensor, last_action: Tensor | None, differentiable: bool) -> Trace:

@@ -31,7 +31,7 @@ from ppg_mpi.state.generators import borrowed_generators
 # The fused encoder needs many frames to share among threads, and a GPU to be busy. Torch needs few.
 FUSED_FRAMES, FEWEST_FUSED_FRAMES, TORCH_IMPALA_FRAMES, OTHER_FRAMES = 256, 96, 32, 96
 GPU_FRAMES, GPU_VECTORS, VECTORS = 2048, 32768, 4096
-FUSED_ROOM = 2_000_000_000  # Bytes, as `frames_that_fit` counts them. The paper's model needs a little less.
+FUSED_ROOM = 800_000_000  # Bytes, as `frames_that_fit` counts them. It keeps a rank of `ppg` under 1 GB.
 MOST_COMPILED_SHAPES = 1_000_000
 
 

@@ -57,9 +57,13 @@ def test_every_preset_has_the_same_bits_on_one_rank_and_two():
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_fused_encoder_gets_all_cores_and_torch_one(workers):
-    assert choices(runtime_on(1, workers=workers)) == ("fused", 1, 1, 256)
-    assert choices(runtime_on(6, workers=workers)) == ("fused", 1, 6, 256)
-    assert choices(runtime_on(6, workers=workers, threads=3)) == ("fused", 1, 3, 256)
+    assert choices(runtime_on(1, workers=workers)) == ("fused", 1, 1, 96)
+    assert choices(runtime_on(6, workers=workers)) == ("fused", 1, 6, 96)
+    assert choices(runtime_on(6, workers=workers, threads=3)) == ("fused", 1, 3, 96)
+
+
+def test_a_small_encoder_goes_in_larger_passes():
+    assert runtime_on(6, arch="shared", chans=(16, 16, 32), blocks=(0, 1, 2)).micro_batch == 256
 
 
 @pytest.mark.parametrize("shape", [(128, 128, 3), (512, 512, 3)])
@@ -85,7 +89,7 @@ def test_torch_gets_all_cores_only_where_no_other_rank_count_is_possible(observa
         (FRAMES, {"threads": 3}, ("fused", 2, 96), ("fused", 1, 3, 96), {}),
         (FRAMES, {"threads": 3}, ("torch", 2, 32), ("torch", 3, 3, 32), {"threads": 2}),
         (FRAMES, {"micro_batch": 5}, ("fused", 1, 96), ("fused", 1, 6, 5), {"micro_batch": 96}),
-        (FRAMES, {"kernel": "fused"}, ("torch", 2, 32), ("fused", 1, 6, 256), {"kernel": "torch"}),
+        (FRAMES, {"kernel": "fused"}, ("torch", 2, 32), ("fused", 1, 6, 96), {"kernel": "torch"}),
         (FRAMES, {"kernel": "torch"}, ("fused", 4, 256), ("torch", 1, 1, 32), {"kernel": "fused"}),
     ],
 )
@@ -108,7 +112,7 @@ def test_a_resume_takes_nothing_that_cannot_run_here(monkeypatch):
     runtime = runtime_on(6)
     from_gpu = {"device": "cuda", "kernel": "torch", "threads": 1, "micro_batch": 2048}
     assert runtime.continue_as(from_gpu) == {"device": "cuda"}
-    assert choices(runtime) == ("fused", 1, 6, 256)
+    assert choices(runtime) == ("fused", 1, 6, 96)
     monkeypatch.setattr(library, "why_unavailable", lambda: "not built")
     assert runtime_on(6).continue_as(stored(kernel="fused", threads=6)) == {"kernel": "fused"}
 
