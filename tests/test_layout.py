@@ -11,7 +11,7 @@ LAYERS += ["machine", "models", "config"]
 # These know nothing of PPG. Of each other, they know only the kernels and state.
 FOUNDATIONS = {
     "ops": {"kernels"},
-    "envs": {"state"},
+    "envs": {"state", "kernels"},
     "state": set(),
     "parallel": {"kernels"},
     "kernels": set(),

@@ -18,6 +18,7 @@ from ppg_mpi.data.ring import Notes, Ring
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Masked, Replayable, Step
 from ppg_mpi.envs.masks import require_a_legal_action
+from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.tensors import is_finite
 from ppg_mpi.errors import EnvironmentFailed
@@ -92,12 +93,15 @@ class Collection:
         # The small fields are written at the end, in one copy each. These lists have an entry a step.
         self._columns: dict[str, list[Tensor]] = defaultdict(list)
         self._steps: list[list[Step]] = []  # By time, and then by worker.
-        # A value encoder of its own has no say in the actions. Without a state to keep, it can run while the
-        # environments step, or afterwards in larger batches.
+        # A value encoder of its own has no say in the actions. Without a state to keep, it can run after the
+        # rollout, in larger batches.
         self._values_apart = self._model.arch == "dual" and not self._model.state_size
         self._graphs = runtime.acting_graphs if runtime.kernels.captured_acting else None
         self._weights = [*self._model.parameters(), *self._model.buffers()] if self._graphs else []
         self._threads: ThreadPoolExecutor | None = None
+        has_threads = isinstance(envs, ProcgenEnvs) and envs.threads > 0
+        # With `env_restarts`, each worker must see its own step fail.
+        self._games_step_together = has_threads and len(workers) > 1 and not config.env_restarts
 
     @torch.no_grad()
     def run(self, preemption: Preemption | None) -> dict[int, Notes]:
@@ -119,7 +123,9 @@ class Collection:
         with ExitStack() as stack:
             # Users' code, in an environment or in an extension's episode_options, may not be thread-safe.
             if runtime.on_gpu and getattr(first.envs, "steps_on_any_thread", False) and not self._extended:
-                self._threads = stack.enter_context(ThreadPoolExecutor(min(runtime.cores, len(workers))))
+                self._threads = stack.enter_context(
+                    ThreadPoolExecutor(min(runtime.environment_threads, len(workers)))
+                )
             for t, own_noise in enumerate(runtime.tensor(noise).unsqueeze(2).unbind()):
                 self.advance(t, own_noise)
                 if preemption and preemption.ends(first.index, self._number, t + 1):
@@ -176,16 +182,13 @@ class Collection:
         else:
             # A NaN observation is noticed only after the rollout, and its NaN action could crash a simulator.
             taken = action[:, 0].nan_to_num().to(self._simulator_device)
-        pairs = zip(self._workers, self._worker_rows, strict=True)
-        if self._threads is None:
-            start = time.perf_counter()
-            steps = [worker.step(taken[rows]) for worker, rows in pairs]
+        actions = [taken[rows] for rows in self._worker_rows]
+        start = time.perf_counter()
+        if self._games_step_together:
+            steps = ProcgenEnvs.step_together([cast(ProcgenEnvs, one.envs) for one in self._workers], actions)
         else:
-            pending = [self._threads.submit(worker.step, taken[rows]) for worker, rows in pairs]
-            if self._values_apart:
-                self._columns["value"].append(self._inference(Inputs(self._obs_at[t]), VALUE).value)
-            start = time.perf_counter()
-            steps = [future.result() for future in pending]
+            each = map if self._threads is None else self._threads.map
+            steps = list(each(Worker.step, self._workers, actions))
         self._runtime.stopwatch.seconds["environment"] += time.perf_counter() - start
 
         for worker, step in zip(self._workers, steps, strict=True):
@@ -205,6 +208,8 @@ class Collection:
             for worker, obs in zip(self._workers, seen, strict=True):
                 if rows := worker.envs.observation_spec.non_finite_rows(obs):
                     raise self._non_finite(worker, "observation", rows[0])
+        if self._games_step_together:  # Their frames lie in pinned memory, and are joined on the device.
+            return self._tensor(list(map(self._runtime.tensor, seen)))
         return self._tensor(seen)
 
     def _mask(self) -> Tensor:

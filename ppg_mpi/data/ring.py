@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -219,9 +220,10 @@ class Ring:
         """Of a field that may lie on the host. `steps` numbers all of its steps in order."""
         field = self._fields[name].flatten(0, 2)
         indices = torch.from_numpy(steps).flatten()
-        return field.index_select(0, indices if field.is_cpu else self._runtime.tensor(indices)).unflatten(
-            0, steps.shape
-        )
+        if field.is_cpu:
+            rows = self._runtime.host_buffer((len(indices), *field.shape[1:]), field.dtype)
+            return torch.index_select(field, 0, indices, out=rows).unflatten(0, steps.shape)
+        return field.index_select(0, self._runtime.tensor(indices)).unflatten(0, steps.shape)
 
     def _saved(self, number: int, worker: int, names: Collection[str]) -> dict[str, Any]:
         notes = self.notes(number, worker)
@@ -251,7 +253,9 @@ class Ring:
                 self.write(name, number, self.rows(worker), values)
         if start_states:
             self._unrendered.add((number, worker))
-            self._render(number, worker, [0], 1)  # States of another Procgen should fail now, not in an hour.
+            self._render(
+                worker, [(number, 0)], 1
+            )  # States of another Procgen should fail now, not in an hour.
 
     def _is_kept(self, name: str) -> bool:
         if name in ("obs", HOST_OBS):
@@ -282,32 +286,41 @@ class Ring:
 
     def _render_if_missing(self, name: str, number: int, worker: int) -> None:
         if (number, worker) in self._unrendered:
-            frames = self._render(number, worker, range(self._config.num_envs), self._config.nstep)
+            trajectories = [(number, env) for env in range(self._config.num_envs)]
+            frames = self._render(worker, trajectories, self._config.nstep)
             self.write(name, number, self.rows(worker), frames)
             self._unrendered.remove((number, worker))
 
     def _replayed(self, worker: int, number: np.ndarray, env: np.ndarray, time: np.ndarray) -> Tensor:
         """The frames at these (span, time) steps."""
         spec = self._workers[worker].envs.observation_spec
-        frames = torch.empty((*time.shape, *spec.shape), dtype=getattr(torch, spec.dtype))
-        for one in np.unique(number).tolist():
-            spans = np.flatnonzero(number == one)
-            needed, row = np.unique(env[spans], return_inverse=True)
-            rendered = self._render(one, worker, needed.tolist(), int(time[spans].max()) + 1)
-            for span, own_row in zip(spans.tolist(), row.tolist(), strict=True):
-                torch.index_select(rendered[own_row], 0, torch.from_numpy(time[span]), out=frames[span])
+        frames = self._runtime.host_buffer((*time.shape, *spec.shape), getattr(torch, spec.dtype))
+        spans: dict[tuple[int, int], list[int]] = defaultdict(list)  # By trajectory.
+        for span, trajectory in enumerate(zip(number.tolist(), env.tolist(), strict=True)):
+            spans[trajectory].append(span)
+        # Trajectories that are needed up to the same step go in one call, whose threads share them.
+        trajectories: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for trajectory, own in spans.items():
+            trajectories[int(time[own].max()) + 1].append(trajectory)
+        for steps, alike in trajectories.items():
+            for trajectory, rendered in zip(alike, self._render(worker, alike, steps), strict=True):
+                for span in spans[trajectory]:
+                    torch.index_select(rendered, 0, torch.from_numpy(time[span]), out=frames[span])
         return frames
 
-    def _render(self, number: int, worker: int, rows: Sequence[int], steps: int) -> Tensor:
+    def _render(self, worker: int, trajectories: Sequence[tuple[int, int]], steps: int) -> Tensor:
+        """The first frames of some trajectories, each of which is a rollout's number and an environment."""
         envs = self._workers[worker].envs
         if not isinstance(envs, Replayable):
             raise InputError("The checkpoint holds Procgen states. Install the Procgen package in run.json.")
-        notes = self.notes(number, worker)
-        assert notes.start_states is not None and notes.action is not None
-        states = [notes.start_states[row] for row in rows]
-        return torch.from_numpy(
-            envs.replay(states, notes.action[list(rows), :steps], self._runtime.world.tick)
-        )
+        states = []
+        actions = []
+        for number, env in trajectories:
+            notes = self.notes(number, worker)
+            assert notes.start_states is not None and notes.action is not None
+            states.append(notes.start_states[env])
+            actions.append(notes.action[env, :steps])
+        return torch.from_numpy(envs.replay(states, np.stack(actions), self._runtime.world.tick))
 
 
 def _copied(saved: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,9 @@ from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.episodes import Episodes
 from ppg_mpi.data.randomness import Purpose, stream
 from ppg_mpi.envs import Step, VecEnv
+from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.envs.restarts import Restarts
+from ppg_mpi.kernels import library
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT
 from ppg_mpi.ops.distributions import Distribution
@@ -32,6 +34,8 @@ class Worker:
         self.channel_sizes: tuple[tuple[str, int], ...] = tuple(getattr(envs, "channel_sizes", {}).items())
         # Each episode's discounted rewards so far, as they count towards the next step's. See returns.py.
         self.running_return = np.zeros(config.num_envs)
+        self._runtime = runtime
+        self._share_out_games()
         self.state = ABSENT  # The model's, if it has one.
         if state_size:
             self.state = torch.zeros(
@@ -45,6 +49,18 @@ class Worker:
     def step(self, action: Any) -> Step:
         step = self.restarts.step(action)
         return step._replace(score=None) if self.config.log_wrapped_rewards else step
+
+    def _share_out_games(self) -> None:
+        """Procgen's games get all of the rank's cores. For a GPU they draw straight into pinned memory."""
+        envs = self.envs
+        runtime = self._runtime
+        threads = runtime.environment_threads
+        if (
+            isinstance(envs, ProcgenEnvs)
+            and (threads > 1 or runtime.on_gpu)
+            and not library.why_unavailable()
+        ):
+            envs.use_threads(threads, runtime.host_buffer(envs.observe().shape, torch.uint8).numpy())
 
     def action_noise(self, distribution: Distribution, rollout: int) -> np.ndarray:
         """All the randomness of that rollout's actions, as (time, environment, ...)."""
@@ -66,6 +82,7 @@ class Worker:
         self.episodes.load_state_dict(state["episodes"])
         if self.config.fresh_episodes:
             self.restarts.start_afresh(state["envs"])
+            self._share_out_games()  # They are new ones.
             exact = False
         else:
             exact = self.envs.load_state_dict(state["envs"], self._tick)

@@ -1,4 +1,4 @@
-"""Procgen, Gymnasium and envpool environments behind one small protocol. NumPy only: no torch, no MPI."""
+"""Procgen, Gymnasium and envpool environments behind one small protocol. It imports without torch or MPI."""
 
 from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.games import GAMES, canonical_name, check_procgen_settings, is_procgen

@@ -2,16 +2,18 @@
 
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.envs.observations import ObservationSpec
+from ppg_mpi.envs.procgen_groups import GameGroups, advance_together
 from ppg_mpi.envs.procgen_packages import Games
 from ppg_mpi.envs.protocol import EpisodeOptions, Step
 from ppg_mpi.errors import InputError, SharedError
@@ -19,6 +21,7 @@ from ppg_mpi.errors import InputError, SharedError
 NUM_ACTIONS = 15
 FORCE_RESET = -1
 ANY_LEVEL = -1
+GROUPS_PER_THREAD = 4  # With fewer, the other threads would often wait for one that makes a level.
 LEVEL_RANGE = struct.Struct("<ii")  # as a game's state holds it
 
 
@@ -39,7 +42,6 @@ class ProcgenEnvs:
     action_spec = ActionSpec("discrete", (NUM_ACTIONS,))
     frames_per_second = 15.0
     on_resume = ""
-    steps_on_any_thread = True
     is_built_in = True
 
     def __init__(
@@ -57,16 +59,31 @@ class ProcgenEnvs:
         self._everybody = ~self._nobody
         self._package, version = package
         self._settings = {"env_name": game, "distribution_mode": mode, "rand_seed": seed, **options}
-        self._games = Games(
-            self._package, num_envs, render_mode="rgb_array" if render else None, **self._settings
-        )
-        self._replayer: Games | None = None
+        self._render_mode = "rgb_array" if render else None
+        self._games: Games | GameGroups = self._make_games(num_envs)
+        self.threads = 0  # The native threads that step the games. With 0, Python calls the library itself.
+        self._replayer: Games | GameGroups | None = None
         # This label on every state, and zlib's checksum, keep foreign or damaged bytes from the C code.
         self._label = f"{game} {mode}, {self._package} {version}".encode()
         self._saved: list[SavedState] | None = None  # The checkpoint and the ring want the same states.
         self._options: EpisodeOptions | None = None
         self._chosen: list[list[int]] = [[] for _ in range(num_envs)]  # levels, since `with_choices`
         self._level_maker: tuple[Games, int] | None = None
+
+    def use_threads(self, threads: int, frames: np.ndarray | None = None) -> None:
+        """Step and replay on native threads from now on, with the same results. It needs the native library.
+
+        `frames` is where the observations should lie, if not in ordinary memory.
+        """
+        # Procgen seeds a batch's games from one generator. So the groups take over the whole batch's states.
+        whole = self._games
+        states = list(map(whole.get_state, range(self.num_envs)))
+        whole.close()  # First, so that the groups can reuse its memory.
+        parts = np.array_split(range(self.num_envs), min(self.num_envs, GROUPS_PER_THREAD * threads))
+        self._games = GameGroups([self._make_games(len(part)) for part in parts], threads, frames)
+        self.threads = threads
+        for index, state in enumerate(states):
+            self._games.set_state(index, state)
 
     def choose_episodes(self, options: EpisodeOptions) -> None:
         self._options, self._saved = options, None
@@ -77,9 +94,20 @@ class ProcgenEnvs:
         return self._games.frames
 
     def step(self, action: np.ndarray) -> Step:
+        self._games.actions[:] = _checked(action, (self.num_envs,))
+        self._games.advance()
+        return self._after_a_step()
+
+    @staticmethod
+    def step_together(batches: Sequence["ProcgenEnvs"], actions: Sequence[np.ndarray]) -> list[Step]:
+        """The `step` of each, in one native loop. All must use threads."""
+        for envs, action in zip(batches, actions, strict=True):
+            envs._games.actions[:] = _checked(action, (envs.num_envs,))
+        advance_together([cast(GameGroups, envs._games) for envs in batches])
+        return [envs._after_a_step() for envs in batches]
+
+    def _after_a_step(self) -> Step:
         games = self._games
-        games.actions[:] = _checked(action, (self.num_envs,))
-        games.advance()
         self._saved = None
         terminated = games.ended.astype(bool)
         # These are read now, since choosing the next level overwrites them.
@@ -110,24 +138,38 @@ class ProcgenEnvs:
 
     def replay(self, states: list[bytes], actions: np.ndarray, tick: Callable[[], None]) -> np.ndarray:
         actions = _checked(actions, (len(states), *np.shape(actions)[-1:]))
+        # Each thread has one game, which plays trajectories in turn: its sprites then stay in the cache.
+        lanes = max(1, self.threads)
         if self._replayer is None:
-            # One game plays each trajectory in turn: it suits any batch, and its sprites stay in the cache.
-            self._replayer = Games(self._package, 1, **self._settings)
-        game = self._replayer
-        frame = game.frames[0]
-        frames = np.empty((*actions.shape, *frame.shape), np.uint8)
-        for trajectory, state, played in zip(frames, states, actions.tolist(), strict=True):
-            start, levels = self._unpack(state)
-            game.set_state(0, start)
-            trajectory[:1] = frame
-            for time, action in enumerate(played[:-1], 1):
-                game.actions[0] = action
-                game.advance()
-                if levels and game.ended[0]:
-                    self._begin_level(game, 0, levels.pop(0))
-                trajectory[time] = frame
+            games = [Games(self._package, 1, **self._settings) for _ in range(lanes)]
+            self._replayer = GameGroups(games, lanes) if lanes > 1 else games[0]
+        frames = np.empty((*actions.shape, *self.observation_spec.shape), np.uint8)
+        for first in range(0, len(states), lanes):
+            rows = slice(first, first + lanes)
+            self._replay_side_by_side(self._replayer, states[rows], actions[rows], frames[rows])
             tick()
         return frames
+
+    def _replay_side_by_side(
+        self, games: Games | GameGroups, states: list[bytes], actions: np.ndarray, frames: np.ndarray
+    ) -> None:
+        count = len(states)
+        advance = partial(games.advance, count) if isinstance(games, GameGroups) else games.advance
+        choosing = []  # The games whose later levels were chosen, each with those levels.
+        for lane, state in enumerate(states):
+            start, levels = self._unpack(state)
+            games.set_state(lane, start)
+            choosing += [(lane, levels)] if levels else []
+        taken = games.actions[:count]
+        shown = games.frames[:count]
+        frames[:, :1] = shown[:, None]
+        for time, action in enumerate(actions.T[:-1], 1):
+            taken[:] = action
+            advance()
+            for lane, levels in choosing:
+                if levels and games.ended[lane]:
+                    self._begin_level(games, lane, levels.pop(0))
+            frames[:, time] = shown
 
     def state_dict(self) -> dict[str, Any]:
         if self._saved is None:
@@ -153,6 +195,9 @@ class ProcgenEnvs:
         for games in filter(None, (self._games, self._replayer, self._level_maker and self._level_maker[0])):
             games.close()
 
+    def _make_games(self, count: int) -> Games:
+        return Games(self._package, count, render_mode=self._render_mode, **self._settings)
+
     def _choose_level(self) -> int:
         assert self._options is not None
         options = self._options() or {}
@@ -168,7 +213,7 @@ class ProcgenEnvs:
             )
         return ANY_LEVEL if level is None else int(level)
 
-    def _begin_level(self, games: Games, index: int, level: int) -> None:
+    def _begin_level(self, games: Games | GameGroups, index: int, level: int) -> None:
         """Procgen cannot be told a level. So a spare game takes this one's state, with a range of one level
         written into it, and is reset.
         """

@@ -58,11 +58,20 @@ class Games:
         self.frames, self.actions = observations["rgb"], actions["action"]
         self._takes_ctypes = package == "procgen-gym"
         self._call = env.call_c_func
-        self._scratch = ctypes.create_string_buffer(MAX_STATE_BYTES)
+        self._scratch = np.empty(MAX_STATE_BYTES, np.uint8)  # Only the pages that a state fills take memory.
 
     def advance(self) -> None:
         """Play `actions`. With no threads, the other buffers are filled by the time this returns."""
         self._call("libenv_act")
+
+    def addresses(self) -> tuple[int, int]:
+        """Of the C function that `advance` calls, and of its argument."""
+        env = self._owner
+        if self._takes_ctypes:
+            return ctypes.cast(env._lib.libenv_act, ctypes.c_void_p).value or 0, env._handle
+        return int(env._ffi.cast("uintptr_t", env._c_lib.libenv_act)), int(
+            env._ffi.cast("uintptr_t", env._c_env)
+        )
 
     def info(self, index: int) -> dict[str, int]:
         """About the last step: its level, and whether it completed that."""
@@ -75,8 +84,13 @@ class Games:
         return self._info["rgb"][0].copy()
 
     def get_state(self, index: int) -> bytes:
-        pointer = self._scratch if self._takes_ctypes else self._owner._ffi.from_buffer(self._scratch)
-        return ctypes.string_at(self._scratch, self._call("get_state", index, pointer, MAX_STATE_BYTES))
+        scratch = self._scratch
+        pointer = (
+            scratch.ctypes.data_as(ctypes.c_char_p)
+            if self._takes_ctypes
+            else self._owner._ffi.from_buffer(scratch)
+        )
+        return scratch[: self._call("get_state", index, pointer, MAX_STATE_BYTES)].tobytes()
 
     def set_state(self, index: int, state: bytes) -> None:
         """Restore one game and draw its frame. A state that is not this game's own ends the process."""

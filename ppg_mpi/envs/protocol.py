@@ -137,5 +137,5 @@ class Replayable(Protocol):
     def replay(self, states: list[bytes], actions: np.ndarray, tick: Callable[[], None]) -> np.ndarray:
         """The observation before each of the (K, T) actions, as uint8 (K, T, H, W, C).
 
-        The live environments are untouched. `tick` is called as a sign of life, once per trajectory.
+        The live environments are untouched. `tick` is called as a sign of life, between trajectories.
         """

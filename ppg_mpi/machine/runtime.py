@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -124,6 +124,11 @@ class Runtime:
         """The threads for torch's own operations. Beside the fused encoder, all others work in the kernel."""
         return 1 if self.fuses_frames else self.threads
 
+    @property
+    def environment_threads(self) -> int:
+        """For environments that can step side by side. Their results do not depend on it."""
+        return self._config.threads or self.cores
+
     def device_bytes(self) -> int:
         """This rank's share of its GPU's memory; 0 on a CPU."""
         if self.device.type != "cuda":
@@ -237,6 +242,14 @@ class Runtime:
             if self.world.size > 1:  # The other ranks know nothing of the error, and would wait for ever.
                 abort(message)
             raise SharedError(message) from None
+
+    def host_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory on the host that `tensor` sends to a GPU without a further copy, and without waiting.
+
+        torch keeps pinned memory for reuse, and hands it out again only when its transfers are over. An owner
+        that overwrites a buffer must itself have waited for the device since sending it.
+        """
+        return torch.empty(shape, dtype=dtype, pin_memory=self.device.type == "cuda")
 
     def tensor(self, array: Any) -> Tensor:
         """An array or a tensor on the model's device. It may share its memory with the original."""

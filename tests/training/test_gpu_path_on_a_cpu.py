@@ -1,6 +1,5 @@
 """What a run does differently on a GPU, as far as a CPU can show it."""
 
-import threading
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from ppg_mpi import Config, ImpalaEncoder, Trainer, load_policy, vtrace_loss
 from ppg_mpi.envs import ObservationSpec
 from ppg_mpi.errors import SharedError
-from ppg_mpi.kernels import vtrace, vtrace_cpu
+from ppg_mpi.kernels import games, vtrace, vtrace_cpu
 from ppg_mpi.machine.memory import frames_that_fit
 from ppg_mpi.machine.runtime import Runtime
 from tests.tasks import CARTPOLE, PROCGEN, trained
@@ -46,27 +45,23 @@ def test_workers_that_play_together_train_the_same_model(settings, offload, tmp_
     torch.testing.assert_close(saved.state_dict(), together.model.state_dict(), atol=0, rtol=0)
 
 
-def test_a_step_is_one_round_trip_and_games_step_on_other_threads_beside_the_value_encoder(offload):
+def test_a_step_is_one_round_trip_and_one_native_loop_over_all_games(offload, monkeypatch):
     offload()
-    trainer, events, valued = Trainer(Config(**PROCGEN | STEADY)), [], threading.Semaphore(0)
-    model, games = trainer.model, trainer.workers[0].envs
-    step = games.step
+    events = []
+    step_games = games.step_games
 
-    def step_once_valued(action):
-        events.append(
-            ("step", valued.acquire(timeout=20), threading.current_thread() is threading.main_thread())
-        )
-        return step(action)
+    def noted(table, threads):
+        events.append(("groups", len(table), threads))
+        step_games(table, threads)
 
-    games.step = step_once_valued
-    model.policy_encoder.register_forward_pre_hook(
-        lambda _, frames: events.append(("policy", len(frames[0])))
-    )
-    model.value_encoder.register_forward_pre_hook(lambda *_: valued.release())
+    monkeypatch.setattr(games, "step_games", noted)
+    trainer = Trainer(Config(**PROCGEN | STEADY | {"threads": 3}))
+    encoder = trainer.model.policy_encoder
+    encoder.register_forward_pre_hook(lambda _, frames: events.append(("policy", len(frames[0]))))
     with trainer.runtime.active():
         trainer._collect()
-    assert events == [("policy", 16), ("step", True, False)] * 8
-    assert model.policy_encoder.stack1.entry.weight.is_contiguous(memory_format=torch.channels_last)
+    assert events == [("policy", 16), ("groups", 16, 3)] * 8
+    assert encoder.stack1.entry.weight.is_contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.parametrize(("precision", "switch"), [("float32", "ieee"), ("tf32", "tf32")])
