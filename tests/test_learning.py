@@ -74,6 +74,7 @@ LEARNING_TESTS = {
     "cartpole over gloo": LearningTest(quiz(15), why_no_control=ONLY_SPEED),
     "pendulum": LearningTest(quiz(50, bounds=[10, 30]) | BOX, {"model_version": 1}),
     "cheetah": LearningTest(quiz(60, view="offset", bounds=[0, 100]) | BOX, {"normalize_obs": False}),
+    "overlap": LearningTest(quiz(20), why_no_control=ONLY_SPEED),
     "vtrace": LearningTest(quiz(20), why_no_control=ALTERNATIVE),
     "custom encoder": LearningTest(
         quiz(30, view="faint") | {"lr": 0.03, "encoder": partial(lessons.magnified, dropout_encoder)},

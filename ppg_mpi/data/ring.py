@@ -90,8 +90,7 @@ class Ring:
 
     def slot(self, name: str, number: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Where a field of that rollout lies, for all workers. `shape` is one environment's."""
-        if self._slots < self._most_slots and number >= self._slots:
-            self._grow(number)
+        self.make_room(number)
         if name not in self._fields:
             slots = self._slots if self._is_kept(name) else self._config.staleness + 1
             is_on_host = self._frames == "host" and name in (HOST_OBS, "final_obs")
@@ -264,8 +263,10 @@ class Ring:
             name = "obs"
         return self._kept_fields is None or name in self._kept_fields
 
-    def _grow(self, number: int) -> None:
-        """For a run that goes on past its planned length. The ring has not wrapped around yet."""
+    def make_room(self, number: int) -> None:
+        """For that rollout, in a run that goes on past its planned length. The ring has not wrapped yet."""
+        if self._slots == self._most_slots or number < self._slots:
+            return
         self._slots = min(self._most_slots, 2 * (number + 1))
         self._saved_kept = {}
         for name, old in self._fields.items():

@@ -56,6 +56,9 @@ def summary(
         "preempt": config.preempt
         and "timing decides the rollouts' lengths, so this run repeats only from their record in "
         "progress.csv, with --preempt_from",
+        "overlap": trainer.overlap
+        and (reason := trainer.overlap.why_in_turn)
+        and f"collecting and learning take turns, with the same results ({reason})",
         "model": f"{runtime.encoder} encoder, {config.arch}, {weights:,} weights",
         "weights": trainer.origin and _origin(trainer.origin),
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, "

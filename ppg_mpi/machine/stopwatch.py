@@ -1,5 +1,6 @@
 """Where a rank's time goes."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +8,11 @@ from contextlib import contextmanager
 ACTIVITIES = ("environment", "inference", "policy", "auxiliary", "communication")
 
 
-class Stopwatch:
-    """Adds up seconds by activity. Each second counts once, for the innermost activity."""
+class Stopwatch(threading.local):
+    """Adds up seconds by activity. Each second counts once, for the innermost activity.
+
+    Each thread has sums of its own. So with `overlap`, learning counts only while collecting waits for it.
+    """
 
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(ACTIVITIES, 0.0)

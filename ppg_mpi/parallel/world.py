@@ -53,6 +53,8 @@ class World:
         self._stops_done = self._stop_wanted = self._race = 0
         self._next_look = 0.0
         self.last_active = monotonic()
+        # While two threads work, this says whether the calling one's ticks count. Only one's may.
+        self.may_tick: Callable[[], bool] | None = None
 
         hosts = self.allgather(socket.gethostname())
         if self.size == self._mpi.COMM_WORLD.size:
@@ -164,7 +166,7 @@ class World:
 
     def tick(self) -> None:
         """Show that this rank is at work, and let a stop take effect. Cheap enough for any inner loop."""
-        if monotonic() >= self._next_look:
+        if monotonic() >= self._next_look and (self.may_tick is None or self.may_tick()):
             self._look_if_due()
             if self._stoppable and self._stop_pending():
                 # Every collective begins with the same exchange of headers. So this barrier meets whichever

@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from ppg_mpi.data.collect import collect
 from ppg_mpi.data.episodes import episode_columns, has_reached
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.data.randomness import Purpose, seed_globals
-from ppg_mpi.data.ring import Ring
+from ppg_mpi.data.ring import Notes, Ring
 from ppg_mpi.envs.protocol import Wrapped
 from ppg_mpi.envs.wrapper_state import WrapperState
 from ppg_mpi.errors import EnvironmentFailed, InputError, exit_is_failure
@@ -24,6 +25,7 @@ from ppg_mpi.training.aux_phase import AuxPhase
 from ppg_mpi.training.base_phase import BasePhase, Row
 from ppg_mpi.training.end_of_iteration import EndOfIteration
 from ppg_mpi.training.health import waiting_columns
+from ppg_mpi.training.overlap import Overlap
 from ppg_mpi.training.policy_phase import PolicyPhase
 from ppg_mpi.training.user_phase import UserPhase
 from ppg_mpi.training.users_state import UsersState
@@ -33,7 +35,7 @@ class TrainingLoop(Assembly):
     """All of `ppg_mpi.Trainer` that needs no files."""
 
     origin: dict[str, Any] | None = None  # about the weights that it started from, if those were not new
-
+    overlap: Overlap | None = None
     wrapper_state: WrapperState | None = None  # Only rank 0 keeps it up to date, from its first environment.
 
     def __init__(self, *args: Any) -> None:
@@ -66,6 +68,8 @@ class TrainingLoop(Assembly):
         keep = max(phase.keep for phase in self.phases)
         self.ring = Ring(self.setup.config, self.workers, self.runtime, keep, kept_fields, self.memory.frames)
         self._acting = Inference(self.model, self.runtime)
+        if self.config.overlap:
+            self.overlap = Overlap(self.config, self.model, self.runtime, self.workers[0].envs)
         if self._hooks:
             self._hooks.tensors.note_buffers()  # The learners' solvers have given every rank those of rank 0.
 
@@ -79,12 +83,18 @@ class TrainingLoop(Assembly):
 
     def _run(self) -> Iterator[Row | None]:
         """The whole schedule. It yields wherever the run may be saved. `advance` takes it on from there."""
+        has_learned = False  # The first iteration makes the ring's fields and the graphs, on one thread.
         while True:
             if self.phase is None:  # A resumed run may be inside a phase.
-                self._collect()
+                overlap = self._usable_overlap() if has_learned else None
+                if overlap is None:
+                    self._collect()
                 self.policy_phase.returns.note_progress(self.interacts)
                 for phase in self.phases:
                     phase.due = (self.iteration + 1) % phase.every == 0
+                if overlap:
+                    self._collect_while_learning(overlap)
+                has_learned = True
             for phase in self.phases:
                 if phase.due:
                     yield from phase.train(self.ring, self.iteration, self.lr_schedule.factor(self.interacts))
@@ -93,21 +103,42 @@ class TrainingLoop(Assembly):
         """Until a rollout has waited `staleness` iterations."""
         measure = self.runtime.stopwatch.measure
         ring = self.ring
+        overlap = self._usable_overlap()
+        acting = overlap.acting() if overlap else self._acting
         self.lr_schedule.require_a_rate(self.interacts)
         while ring.collected - ring.trained <= self.config.staleness:
             if self.preemption:
                 self.world.start_race()
             # The time at the end of the block is spent waiting for slower ranks.
             with measure("communication"), self.world.sharing_errors(), measure("inference"):
-                notes = collect(
-                    self.workers, ring, self._acting, self.runtime, bool(self._hooks), self.preemption
-                )
-            if self.config.env_restarts:
-                self._count_failures()
-            if self._hooks:
-                with measure("inference"):
-                    self._hooks.write_rewards(ring, notes.keys())
-            ring.add(notes)
+                notes = collect(self.workers, ring, acting, self.runtime, bool(self._hooks), self.preemption)
+            self._add_rollout(notes)
+
+    def _collect_while_learning(self, overlap: Overlap) -> None:
+        """One rollout, and meanwhile the policy phase on the oldest that waits."""
+        measure = self.runtime.stopwatch.measure
+        ring = self.ring
+        self.lr_schedule.require_a_rate(self.interacts)
+        ring.make_room(ring.collected)
+        learning = self.policy_phase.train(ring, self.iteration, self.lr_schedule.factor(self.interacts))
+        collecting = partial(collect, self.workers, ring, overlap.acting(), self.runtime, extended=False)
+        with measure("communication"), self.world.sharing_errors(), measure("inference"):
+            notes = overlap.run(lambda: list(learning), collecting)
+        self._add_rollout(notes)
+
+    def _usable_overlap(self) -> Overlap | None:
+        """The ranks must agree, since they then make their collectives in another order."""
+        if self.overlap is None or any(self.world.allgather(self.overlap.why_in_turn is not None)):
+            return None
+        return self.overlap
+
+    def _add_rollout(self, notes: dict[int, Notes]) -> None:
+        if self.config.env_restarts:
+            self._count_failures()
+        if self._hooks:
+            with self.runtime.stopwatch.measure("inference"):
+                self._hooks.write_rewards(self.ring, notes.keys())
+        self.ring.add(notes)
         if self.world.rank == 0 and (wrappers := getattr(self.workers[0].envs, "wrappers", None)):
             self.wrapper_state = wrappers.state() or self.wrapper_state
 
@@ -188,6 +219,11 @@ class TrainingLoop(Assembly):
             error = failure.for_the_caller(self.world.size)
             raise error from error.__cause__
         return self.stats()
+
+    def close(self) -> None:
+        super().close()
+        if self.overlap:
+            self.overlap.close()
 
     @property
     def phase(self) -> BasePhase | None:

@@ -17,6 +17,7 @@ TESTED_ELSEWHERE = {
     "log_info": "test_memory_solves_what_cannot_be_solved_without",
     "critic_obs": "test_the_critics_parts_reach_the_value_and_never_the_action",
     "vec_env_fn": "test_a_function_by_name_is_found_by_every_command",
+    "overlap": "test_it_gives_the_bits_and_the_logs_of_staleness",
     "preempt": "test_a_straggler_is_cut_short_and_the_record_repeats_the_run",
     "preempt_from": "test_a_straggler_is_cut_short_and_the_record_repeats_the_run",
     "init_from": "test_a_new_run_starts_from_weights_and_their_normaliser",

@@ -20,6 +20,11 @@ class StalenessSettings(Group):
         0.0, "decay of the advantage statistics", ge=0, le=1, needs="ppo advantage_scaling"
     )
     staleness: int = setting(0, "iterations that a rollout waits before it is trained on", ge=0)
+    overlap: bool = setting(
+        False,
+        "collect the next rollout while the last is trained on; it raises staleness to 1",
+        bookkeeping=True,
+    )
     staleness_loss: str = setting(
         "decoupled",
         "how PPO's loss treats stale rollouts",
@@ -27,3 +32,7 @@ class StalenessSettings(Group):
         needs="ppo staleness",
     )
     imp_samp_max: float = setting(100.0, "cap on the importance ratio; 0 or less is no cap", needs="ppo")
+
+    def _check(self) -> None:
+        if self.overlap and not self.staleness:
+            object.__setattr__(self, "staleness", 1)

@@ -1,0 +1,126 @@
+"""`overlap`: the next rollout is collected while the policy phase learns from the last one.
+
+With `staleness`, both begin from the same weights, and neither reads what the other writes. So a copy of the
+model can collect meanwhile, and the run's results stay the same.
+"""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import torch
+
+from ppg_mpi.config import Config
+from ppg_mpi.envs import VecEnv
+from ppg_mpi.machine.inference import Inference
+from ppg_mpi.machine.kernels import Kernels
+from ppg_mpi.machine.runtime import Runtime, torch_threads
+from ppg_mpi.models.build import frozen_copy
+from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.training.optimizers import OWN_OPTIMIZERS
+
+T = TypeVar("T")
+
+
+class Overlap:
+    """Learning moves to a second thread. Collecting stays on the caller's, which environments may need."""
+
+    def __init__(self, config: Config, model: PhasicValueModel, runtime: Runtime, envs: VecEnv) -> None:
+        self._config = config
+        self._model = model
+        self._runtime = runtime
+        self._has_users_envs = not getattr(envs, "is_built_in", False)
+        self._thread = ThreadPoolExecutor(1, "ppg_mpi learning")
+        self._stream = torch.cuda.Stream(runtime.device) if runtime.device.type == "cuda" else None
+        self._copy: tuple[Kernels, Inference] | None = None
+
+    @property
+    def why_in_turn(self) -> str | None:
+        """Why collecting and learning must take turns all the same. None if they can run together."""
+        config = self._config
+        has_users_optimizer = config.optimizer.lower() not in OWN_OPTIMIZERS
+        reasons = {
+            "an extension runs in both": config.extension,
+            "both run your own code in the model": self._runtime.has_users_model,
+            "the optimiser and the environments may both draw from the global generators": (
+                has_users_optimizer and self._has_users_envs
+            ),
+            "with preempt, both exchange messages with the other ranks": config.preempt,
+            "torch's compiler and autocast work on one thread": (
+                config.compile or torch.is_autocast_enabled(self._runtime.device.type)
+            ),
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    @torch.no_grad()
+    def acting(self) -> Inference:
+        """A copy of the model as it is now."""
+        runtime = self._runtime
+        # The kernels are chosen anew whenever the model's user has changed its layers.
+        if self._copy is None or self._copy[0] is not runtime.kernels:
+            self._copy = runtime.kernels, Inference(runtime.prepare(frozen_copy(self._model)), runtime)
+        _, inference = self._copy
+        ours, theirs = ([*one.parameters(), *one.buffers()] for one in (inference.model, self._model))
+        for copy, original in zip(ours, theirs, strict=True):
+            copy.copy_(original)
+        return inference
+
+    def run(self, learn: Callable[[], object], collect: Callable[[], T]) -> T:
+        """Call both, and return what `collect` returns. Only `learn` may make collectives.
+
+        If `collect` fails, `learn` still finishes, since the other ranks wait for it in its collectives.
+        """
+        world = self._runtime.world
+        collector = threading.current_thread()
+        is_cancelled = threading.Event()
+
+        def may_tick() -> bool:
+            """A tick can be a collective, so only the learner's count for as long as it works."""
+            if threading.current_thread() is not collector:
+                if is_cancelled.is_set():
+                    raise CancelledError
+                return True
+            if learning.done():
+                learning.result()  # Collecting ends with its error, or with a stop.
+                return True
+            return False
+
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        world.may_tick = may_tick
+        learning: Future[None] = self._thread.submit(contextvars.copy_context().run, self._learn, learn)
+        try:
+            try:
+                return collect()
+            except KeyboardInterrupt:
+                is_cancelled.set()
+                raise
+            finally:
+                with self._runtime.stopwatch.measure("policy"):
+                    wait([learning])
+                if not is_cancelled.is_set():
+                    learning.result()  # All ranks have the learner's error, so that goes first.
+        except KeyboardInterrupt:  # It may also have come while this thread was waiting.
+            is_cancelled.set()
+            wait([learning])
+            raise
+        finally:
+            world.may_tick = None
+
+    def _learn(self, learn: Callable[[], object]) -> None:
+        # Each thread has its own count of torch's threads, and its own current GPU and stream.
+        with torch_threads(self._runtime.torch_threads):
+            if self._stream is None:
+                learn()
+                return
+            torch.cuda.set_device(self._runtime.device)
+            try:
+                with torch.cuda.stream(self._stream):
+                    learn()
+            finally:
+                self._stream.synchronize()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
