@@ -84,7 +84,7 @@ def train_parser() -> Parser:
 def _add_flag(section: argparse._ArgumentGroup, item: Field[Any]) -> None:
     about = SETTINGS[item.name]
     options: dict[str, Any] = {"metavar": "|".join(about.choices) or "X"}
-    if item.type is bool:
+    if item.type in (bool, bool | None):
         options = {"nargs": "?", "const": True, "metavar": "true|false"}
         section.add_argument(
             f"--no_{item.name}", dest=item.name, action="store_false", help=argparse.SUPPRESS

@@ -10,7 +10,7 @@ from ppg_mpi.config.functions import NameOrFunction, names_of
 from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.settings import Config
 from ppg_mpi.envs import VecEnv
-from ppg_mpi.envs.fit import describe_spaces, same_actions, same_observations
+from ppg_mpi.envs.fit import describe_spaces, require_masks, same_actions, same_observations
 from ppg_mpi.envs.identity import Identity
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import InputError
@@ -56,6 +56,7 @@ class Setup:
                     f"eval_env_fn has {describe_spaces(*theirs)}, but training has {describe_spaces(*ours)}. "
                     "Give both the same spaces."
                 )
+            require_masks(ours[1], theirs[1], "eval_env_fn")
         elif self.config.eval_every and self.task.is_batched:
             try:
                 self.task.for_evaluation().make(1, 0).close()

@@ -86,6 +86,8 @@ def for_spaces(observation: ObservationSpec, action: ActionSpec, agents: int) ->
         settings.pop("normalize_obs", None)  # It would magnify the rare entries of a one-hot code.
     if not action.numbers:
         settings.pop("log_std_init", None)
+    if observation.groups_for_the_policy():  # The other groups need an encoder of the value function's own.
+        settings.pop("arch", None)
     # Each agent has a trajectory of its own.
     trajectories = math.ceil(settings["num_envs"] / agents) * agents
     affordable_steps = ROLLOUT_BYTES // (settings["workers"] * observation.bytes)

@@ -27,7 +27,7 @@ from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT, POLICY, VALUE, Inputs
 
-STEP_ARRAYS = ("reward", "terminated", "truncated", "real", "score", "lost_life")
+STEP_ARRAYS = ("reward", "terminated", "truncated", "real", "score", "lost_life", "shortened")
 
 
 def collect(
@@ -137,7 +137,7 @@ class Collection:
         columns = self._columns
         obs = self._observe()
         self._obs_at[t].copy_(obs)
-        mask = self._mask() if self._config.action_mask else ABSENT
+        mask = self._mask() if self._workers[0].envs.action_spec.masked else ABSENT
         if t % self._steps_per_state == 0:
             columns["state"].append(self._state)
         policy, value, action, state = self._call("acting", self._act, obs, mask, self._state, noise)

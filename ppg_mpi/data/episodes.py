@@ -3,11 +3,11 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from ppg_mpi.data.simulator_log import averaged
 from ppg_mpi.envs import Step
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.errors import SharedError
@@ -30,6 +30,7 @@ class Episodes:
         self._unreported = [NO_EPISODES]
         self._by_agent: dict[str, deque[float]] = {name: deque(maxlen=RECENT_EPISODES) for name in agents}
         self._logs: list[Mapping[str, Any]] = []  # a simulator's, in this rollout and still on its device
+        self._ended_in_rollout = np.zeros(num_envs, bool)  # so far, if there is `log_info`
         self._logged: dict[str, Moments] = {}  # those since the last report, by column
         self._info: dict[str, deque[float]] = {name: deque(maxlen=RECENT_EPISODES) for name in log_info}
         # Each environment's last returns, in a ring; how many it has had; and how many at the last report.
@@ -41,15 +42,23 @@ class Episodes:
         self._logs.append(step.log)
         if not self._info:
             return
-        for env in np.flatnonzero(as_array(_game_ends(step))).tolist():
+        ends = as_array(_game_ends(step))
+        counted = ends & ~self._left_out()
+        self._ended_in_rollout |= ends
+        for env in np.flatnonzero(counted).tolist():
             for name, number in numbers_in(step.info_of(env), self._info).items():
                 self._info[name].append(number)
+
+    def _left_out(self) -> np.ndarray:
+        """The environments whose running episode does not count. `record` sees a rollout's ends later."""
+        return (self._running[1] < 0) & ~self._ended_in_rollout
 
     def record(self, steps: Step) -> None:
         """Take in a rollout's rewards and ends, as arrays of shape (time, environment)."""
         total, length = self._running
         ends = _game_ends(steps)
         any_ends = ends.any(1).tolist()
+        counted = ends.copy()
         all_real = steps.real.all(1).tolist()
         for time, reward in enumerate(steps.reward if steps.score is None else steps.score):
             total += reward
@@ -58,13 +67,16 @@ class Episodes:
                 self._running[:, ~steps.real[time]] = 0
             if any_ends[time]:
                 ended = ends[time].nonzero()[0]
-                self._note_ends(ended)
+                is_whole = length[ended] > 0
+                counted[time, ended] = is_whole
+                self._note_ends(ended[is_whole])
                 self._running[:, ended] = 0
-        # A simulator's log describes the episodes that have just ended, and is stale at other steps.
-        for log in compress(self._logs[-len(any_ends) :], any_ends):
-            for name, mean in log.items():
-                column = f"Env/{name}"
-                self._logged[column] = self._logged.get(column, Moments()) + Moments(1, float(mean))
+            if steps.shortened is not None:
+                self.leave_out(steps.shortened[time])
+        for name, moments in averaged(self._logs[-len(ends) :], ends, counted).items():
+            column = f"Env/{name}"
+            self._logged[column] = self._logged.get(column, Moments()) + moments
+        self._ended_in_rollout[:] = False
         self._logs = []
 
     def _note_ends(self, envs: np.ndarray) -> None:
@@ -79,6 +91,10 @@ class Episodes:
     def restart(self) -> None:
         """Forget the episodes under way."""
         self._running[:] = 0
+
+    def leave_out(self, flags: np.ndarray) -> None:
+        """Keep the running episodes of these environments out of the logs. A negative length marks them."""
+        self._running[1, flags] = -np.inf
 
     def report(self, workers: int) -> dict[str, Moments]:
         """Moments of this worker's episodes, to be pooled with those of the others."""

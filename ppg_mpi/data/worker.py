@@ -10,6 +10,7 @@ from ppg_mpi.data.episodes import Episodes
 from ppg_mpi.data.randomness import Purpose, stream
 from ppg_mpi.envs import Step, VecEnv
 from ppg_mpi.envs.procgen import ProcgenEnvs
+from ppg_mpi.envs.protocol import Spreadable
 from ppg_mpi.envs.restarts import Restarts
 from ppg_mpi.kernels import library
 from ppg_mpi.machine.runtime import Runtime
@@ -30,6 +31,7 @@ class Worker:
         self.seed = setup.seed
         self._tick = runtime.world.tick
         self.episodes = Episodes(config.num_envs, config.log_info or (), getattr(envs, "agents", ()))
+        self._spread_episodes()
         self.info_keys: tuple[str, ...] = ()  # What to record from each step's info.
         self.channel_sizes: tuple[tuple[str, int], ...] = tuple(getattr(envs, "channel_sizes", {}).items())
         # Each episode's discounted rewards so far, as they count towards the next step's. See returns.py.
@@ -47,7 +49,10 @@ class Worker:
         return self.restarts.envs
 
     def step(self, action: Any) -> Step:
+        failures = self.restarts.failures
         step = self.restarts.step(action)
+        if self.restarts.failures > failures and isinstance(self.envs, Spreadable):
+            step = step._replace(shortened=self.envs.spread_episodes())
         return step._replace(score=None) if self.config.log_wrapped_rewards else step
 
     def _share_out_games(self) -> None:
@@ -61,6 +66,11 @@ class Worker:
             and not library.why_unavailable()
         ):
             envs.use_threads(threads, runtime.host_buffer(envs.observe().shape, torch.uint8).numpy())
+
+    def _spread_episodes(self) -> None:
+        """Episodes that this shortens would lower the logged returns."""
+        if isinstance(self.envs, Spreadable):
+            self.episodes.leave_out(self.envs.spread_episodes())
 
     def action_noise(self, distribution: Distribution, rollout: int) -> np.ndarray:
         """All the randomness of that rollout's actions, as (time, environment, ...)."""
@@ -93,4 +103,5 @@ class Worker:
             )
         if not exact:
             self.episodes.restart()
+            self._spread_episodes()
         return exact

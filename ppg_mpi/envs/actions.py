@@ -11,6 +11,8 @@ from ppg_mpi.envs.spaces import flat, space_name
 from ppg_mpi.errors import InputError
 
 UNBOUNDED = 2.0**31 - 1  # Some environments write their type's largest number for no bound.
+# Bounds of -x and x beyond this hardly clip a unit Gaussian. Isaac Lab's tasks use such to catch outliers.
+WIDEST_SCALE = 3.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class ActionSpec:
     keys: tuple[str | int, ...] = field(default=(), metadata={"optional": True})
     # Of a box whose bounds only catch outliers, and so set no scale: the spread that suits it at first.
     spread: float = field(default=0, compare=False, metadata={"optional": True})
+    # Whether the environment says at each step which choices are legal, and the run heeds that.
+    masked: bool = field(default=False, compare=False, metadata={"optional": True})
 
     @property
     def choices(self) -> tuple[int, ...]:
@@ -38,14 +42,20 @@ class ActionSpec:
         """How many continuous components there are."""
         return self.sizes[0] if self.kind == "box" else sum(part.numbers for part in self.parts)
 
-    def centers_and_scales(self) -> np.ndarray:
+    def centers_and_scales(self, model_version: int) -> np.ndarray:
         """(2, numbers): where each continuous action should begin, and how far it should range."""
         if self.kind != "box":
-            return np.hstack([np.empty((2, 0)), *(part.centers_and_scales() for part in self.parts)])
+            parts = [part.centers_and_scales(model_version) for part in self.parts]
+            return np.hstack([np.empty((2, 0)), *parts])
         if self.spread or not self.high:
             return np.stack([np.zeros(self.numbers), np.ones(self.numbers)])
         low, high = np.array([self.low, self.high], float).clip(-UNBOUNDED, UNBOUNDED)
         bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+        if model_version > 2:
+            bounded &= (low != -high) | (high <= WIDEST_SCALE)
+            if self.dtype != "bool":
+                lowest, highest = spaces.type_range(self.dtype)
+                bounded &= (high < highest) & ((low > lowest) | (lowest == 0))
         # With one bound, it begins at 0 or else just inside that bound.
         center = np.where(bounded, (low + high) / 2, np.zeros_like(low).clip(low + 1, high - 1))
         return np.stack([center, np.where(bounded & (high > low), (high - low) / 2, 1)])
@@ -87,7 +97,8 @@ class ActionSpec:
         if self.parts:
             return self._decode_parts(action[..., : len(self.sizes)], action[..., len(self.sizes) :])
         if self.kind == "discrete":
-            return (action + self.low[0]).astype(self.dtype, copy=False)
+            choice = (action + self.low[0]).astype(self.dtype, copy=False)
+            return choice[..., None] if self.shape else choice
         if self.kind == "box":
             action = np.minimum(np.maximum(action, self.low), self.high)
             if not self.dtype.startswith("float"):

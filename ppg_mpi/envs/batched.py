@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ppg_mpi.envs.gym import takes_a_seed
+from ppg_mpi.envs.adapters import FromRslRl, adapter_for
+from ppg_mpi.envs.adapters.base import attribute, close, unwrapped
 from ppg_mpi.envs.gym_ids import require_callable_with
 from ppg_mpi.envs.protocol import VecEnv
-from ppg_mpi.envs.vector import VectorEnvs, attribute, close, unwrapped
+from ppg_mpi.envs.vector import VectorEnvs
 from ppg_mpi.errors import InputError
 
 
@@ -19,7 +20,8 @@ def make_batched(
     num_envs: int,
     seed: int,
     *,
-    masked: bool,
+    masked: bool | None,
+    version: int,
     render: bool,
     device: str,
 ) -> VecEnv:
@@ -36,41 +38,41 @@ def make_batched(
         if render and "render_mode" not in keywords:
             for one in getattr(unwrapped(env), "envs", [env]):
                 unwrapped(one).render_mode = "rgb_array"  # Most environments read this only when they draw.
-        return _adapted(env, num_envs, seed, masked)
+        return _adapted(env, num_envs, seed, masked, version)
     except BaseException:
         close(env)  # Its threads would keep the process alive.
         raise
 
 
-def _adapted(env: Any, num_envs: int, seed: int, masked: bool) -> VecEnv:
+def _adapted(env: Any, num_envs: int, seed: int, masked: bool | None, version: int) -> VecEnv:
     from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
     _check(env, num_envs)
-    if _is_for_rsl_rl(env):
-        from ppg_mpi.envs.simulator import FromRslRl
-
-        env = FromRslRl(env)
-    first = env.reset(seed=seed) if takes_a_seed(env) else None
-    if not isinstance(first, tuple) or len(first) != 2:
-        raise InputError("The vector environment's reset must take seed=, and return (observations, info).")
+    adapter = adapter_for(env, version)
+    first = adapter.start(seed)
     leaf = first[0]
     while isinstance(leaf, Mapping | tuple) and len(leaf):
         leaf = next(iter(leaf.values())) if isinstance(leaf, Mapping) else leaf[0]
     # Gymnasium's own classes take only arrays, whatever a wrapper makes of their observations.
     if not hasattr(leaf, "detach") or isinstance(unwrapped(env), SyncVectorEnv | AsyncVectorEnv):
-        return VectorEnvs(env, first, num_envs, seed, masked)
+        return VectorEnvs(adapter, first, seed, masked)
     from ppg_mpi.envs.simulator import TorchEnvs  # Other tasks go without torch.
 
-    return TorchEnvs(env, first, num_envs, seed, masked)
+    return TorchEnvs(adapter, first, seed, masked)
 
 
 def _check(env: Any, num_envs: int) -> None:
     size = attribute(env, "num_envs") or attribute(env, "num_agents")  # The latter is PufferLib's.
+    if attribute(env, "possible_agents") is not None and attribute(env, "num_envs") and attribute(env, "cfg"):
+        raise InputError(
+            "vec_env_fn returned a simulator of several agents. Join them, with Isaac Lab's "
+            "multi_agent_to_single_agent."
+        )
     if hasattr(env, "possible_agents"):
         raise InputError(
             "vec_env_fn returned a PettingZoo environment. Give its function as env_name or env_fn."
         )
-    if size is None or not hasattr(env, "step") or not (hasattr(env, "reset") or _is_for_rsl_rl(env)):
+    if size is None or not hasattr(env, "step") or not (hasattr(env, "reset") or FromRslRl.suits(env)):
         raise InputError(
             f"vec_env_fn must return a Gymnasium vector environment of {num_envs}, or a simulator with "
             f"num_envs, reset and step, not {env!r:.80}."
@@ -80,9 +82,3 @@ def _check(env: Any, num_envs: int) -> None:
             f"vec_env_fn was asked for {num_envs} environments, and made {size}. Have it pass on its first "
             "argument: evaluation asks for another number than training does."
         )
-    if hasattr(env, "get_wrapper_attr") and hasattr(unwrapped(env), "reconfiguration_freq"):
-        raise InputError("A bare ManiSkill environment never resets itself. Wrap it in ManiSkillVectorEnv.")
-
-
-def _is_for_rsl_rl(env: Any) -> bool:
-    return hasattr(env, "get_observations") and hasattr(env, "num_actions")

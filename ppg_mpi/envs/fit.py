@@ -6,16 +6,23 @@ import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.observations import ObservationSpec, Part
+from ppg_mpi.errors import InputError
 
 
 def same_actions(trained: ActionSpec, other: ActionSpec, model_version: int) -> bool:
     if (trained.kind, trained.sizes, trained.keys) != (other.kind, other.sizes, other.keys):
         return False
     if trained.kind == "box":  # From version 2 on, its bounds set the centre and scale of the actions.
-        ours, theirs = trained.centers_and_scales(), other.centers_and_scales()
+        ours, theirs = (one.centers_and_scales(model_version) for one in (trained, other))
         return model_version == 1 or bool(np.allclose(ours, theirs, rtol=1e-6, atol=0))
     parts = zip(trained.parts, other.parts, strict=True)
     return all(same_actions(*pair, model_version) for pair in parts)
+
+
+def require_masks(trained: ActionSpec, other: ActionSpec, whose: str) -> None:
+    """A policy that has only ever chosen among legal actions knows nothing about the others."""
+    if trained.masked and not other.masked:
+        raise InputError(f"The policy takes only legal actions, and {whose} offers no action mask. Add one.")
 
 
 def same_observations(
@@ -28,8 +35,7 @@ def same_observations(
             for part in (() if spec.kind == "image" else spec.parts or (Part((), spec.shape),))
         ]
         shape = spec.shape[-1:] if spec.kind == "image" and any_image_size else spec.shape
-        # Any further field of a spec says how version 2 scales the inputs.
-        scaling = {} if model_version == 1 else vars(spec) | dict.fromkeys(("shape", "parts", "axes"))
+        scaling = model_version > 1 and spec.brightest, model_version > 2 and spec.lacks_a_scale
         return spec.kind, spec.dtype, shape, parts, scaling
 
     return as_seen(trained) == as_seen(other)

@@ -8,7 +8,7 @@ again as it is at the checkpoint.
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.atari import is_bare_atari
 from ppg_mpi.envs.carryover import Carryover
 from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
-from ppg_mpi.envs.masks import MASK_KEY, Masks
+from ppg_mpi.envs.masks import Masks, refuse_a_late_mask, with_masks
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.own_rewards import as_one_number, tap_rewards
 from ppg_mpi.envs.protocol import EpisodeOptions, Step
@@ -59,7 +59,9 @@ class GymEnvs:
     # If it is set, it gets the index and the error of an environment that fails, and calls `replace_one`.
     on_failure: Callable[[int, Exception], None] | None = None
 
-    def __init__(self, env_fn: Callable[[], Any], num_envs: int, seed: int, masked: bool = False) -> None:
+    def __init__(
+        self, env_fn: Callable[[], Any], num_envs: int, seed: int, masked: bool | None = None
+    ) -> None:
         self.num_envs = num_envs
         self.envs: list[Any] = []
         self._env_fn = env_fn
@@ -70,7 +72,7 @@ class GymEnvs:
             self.close()  # Their threads would keep the process alive.
             raise
 
-    def _start(self, env_fn: Callable[[], Any], masked: bool) -> None:
+    def _start(self, env_fn: Callable[[], Any], masked: bool | None) -> None:
         num_envs = self.num_envs
         self.envs.append(_checked(env_fn()))
         self.observation_spec = ObservationSpec.from_space(self.envs[0].observation_space)
@@ -81,7 +83,9 @@ class GymEnvs:
         self.is_bare_atari = is_bare_atari(self.envs[0])
         self.frames_per_second = float(getattr(self.envs[0], "metadata", {}).get("render_fps") or 30)
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)
-        self._masks = Masks(self.action_spec, num_envs) if masked else None
+        self._wants_masks = masked
+        self._masks: Masks | None = None
+        self._awaits_a_mask: bool | None = None  # It is None until the first reset has shown what is offered.
         self._history = ActionHistory()
         self._space_seeds = list(map(SpaceSeeds, self.envs))
         self._own_rewards = list(map(tap_rewards, self.envs))
@@ -287,6 +291,8 @@ class GymEnvs:
         ended = terminated or truncated
         if self._masks and not ended:
             self._masks.read(index, raw, info, self.envs[index])
+        elif self._awaits_a_mask:
+            refuse_a_late_mask(info)
         raw = raw.copy() if isinstance(raw, np.ndarray) else copy.deepcopy(raw)
         reward = reward if isinstance(reward, float) else np.asarray(reward).item()
         only_truncated = bool(truncated and not terminated)
@@ -299,7 +305,10 @@ class GymEnvs:
         replay.options.append(options)
         self._space_seeds[index].seed(seed)
         raw, info = env.reset(seed=seed) if options is None else env.reset(seed=seed, options=decode(options))
-        self.offers_mask = any(isinstance(table, Mapping) and MASK_KEY in table for table in (raw, info))
+        if self._awaits_a_mask is None:
+            spec = self.action_spec = with_masks(self.action_spec, self._wants_masks, raw, info, env)
+            self._masks = Masks(spec, self.num_envs) if spec.masked else None
+            self._awaits_a_mask = self._wants_masks is None and not spec.masked and bool(spec.choices)
         if self._masks:
             self._masks.read(index, raw, info, env)
         self._observations[index] = self.observation_spec.encode(raw)

@@ -3,6 +3,7 @@
 import copy
 import pkgutil
 from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -35,12 +36,13 @@ def make_envs(
     env_fn: Callable[..., Any] | None = None,
     vec_env_fn: Callable[..., Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
-    action_mask: bool = False,
+    action_mask: bool | None = None,
     atari: bool = False,
     frame_stack: int | None = None,
     render: bool = False,
     device: str = "cpu",
     with_state: bool = False,
+    env_version: int = 2,
 ) -> VecEnv:
     """Make `num_envs` environments, whose episodes depend only on `seed` and the actions.
 
@@ -55,6 +57,11 @@ def make_envs(
         raise InputError(f"An environment's seed must be a whole number from 0 to 2**31 - 1, not {seed!r}.")
     num_envs, seed = int(num_envs), int(seed)
     options = dict(env_kwargs or {})
+    if env_version == 1:
+        action_mask = bool(action_mask)
+    one_by_one = partial(
+        _one_by_one, count=num_envs, seed=seed, masked=action_mask, with_state=with_state, version=env_version
+    )
     if function := env_fn or vec_env_fn:
         role, values = (
             "env_fn" if env_fn else "vec_env_fn",
@@ -70,11 +77,17 @@ def make_envs(
             if frame_stack:
                 raise cannot_stack("vec_env_fn")
             return make_batched(
-                function, options, num_envs, seed, masked=action_mask, render=render, device=device
+                function,
+                options,
+                num_envs,
+                seed,
+                masked=action_mask,
+                version=env_version,
+                render=render,
+                device=device,
             )
         require_callable_with(role, function, options)
-        make = with_stacked_frames(lambda: function(**copy.deepcopy(options)), frame_stack)
-        return _one_by_one(make, num_envs, seed, action_mask, with_state)
+        return one_by_one(with_stacked_frames(lambda: function(**copy.deepcopy(options)), frame_stack))
 
     check_procgen_settings(name, distribution_mode, num_levels, start_level)
     procgen_task = game_and_mode(name, distribution_mode)
@@ -86,7 +99,7 @@ def make_envs(
         if atari:
             make = with_preprocessing(make)
             frame_stack = frame_stack or ATARI_FRAMES
-        return _one_by_one(with_stacked_frames(make, frame_stack), num_envs, seed, action_mask, with_state)
+        return one_by_one(with_stacked_frames(make, frame_stack))
     if frame_stack:
         raise cannot_stack(name)
     if action_mask or atari:
@@ -115,7 +128,9 @@ def make_envs(
     )
 
 
-def _one_by_one(env_fn: Callable[[], Any], count: int, seed: int, masked: bool, with_state: bool) -> VecEnv:
+def _one_by_one(
+    env_fn: Callable[[], Any], count: int, seed: int, masked: bool | None, with_state: bool, version: int
+) -> VecEnv:
     made = [env_fn()]  # The first shows their kind.
 
     def make() -> Any:
@@ -125,4 +140,4 @@ def _one_by_one(env_fn: Callable[[], Any], count: int, seed: int, masked: bool, 
         return GymEnvs(make, count, seed, masked)
     from ppg_mpi.envs.teams import TeamEnvs
 
-    return TeamEnvs(make, count, seed, masked, with_state)
+    return TeamEnvs(make, count, seed, masked, with_state, version)

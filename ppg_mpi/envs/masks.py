@@ -1,6 +1,7 @@
 """Action masks: finding them in what an environment returns, and checking them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,25 +25,46 @@ class Masks:
         self.legal[index] = as_masks(find_mask(obs, info, env), self._spec, 1)[0]
 
 
+def with_masks(spec: ActionSpec, wanted: bool | None, obs: Any, info: Any, env: Any) -> ActionSpec:
+    """The spec of an environment that has just been reset. If masks are not `wanted` or refused, they are
+    used where it offers them.
+    """
+    if wanted is None:
+        wanted = bool(spec.choices) and _offered(obs, info, env) is not None
+    return replace(spec, masked=wanted)
+
+
+def refuse_a_late_mask(info: Any) -> None:
+    if isinstance(info, Mapping) and MASK_KEY in info:
+        raise SharedError(
+            f'The environment\'s step gives info["{MASK_KEY}"], but its reset gives none. Add it there too, '
+            "or set action_mask=false."
+        )
+
+
 def find_mask(obs: Any, info: Any, env: Any) -> Any:
+    if (mask := _offered(obs, info, env)) is not None:
+        return mask
+    name = type(getattr(env, "unwrapped", env)).__name__
+    raise InputError(
+        f'The run takes only legal actions, but {name} has no info["{MASK_KEY}"], no such entry in its '
+        "observation, and no action_masks(). Give one at every step and reset, or set action_mask=false."
+    )
+
+
+def _offered(obs: Any, info: Any, env: Any) -> Any:
     for table in (info, obs):
         if isinstance(table, Mapping) and MASK_KEY in table:
             return table[MASK_KEY]
     layer = env
     while layer is not None:  # Gymnasium's wrappers do not pass other methods on.
-        if hasattr(layer, "action_masks"):
+        if callable(getattr(layer, "action_masks", None)):
             return layer.action_masks()
-        if hasattr(layer, "call") and hasattr(layer, "num_envs"):
-            try:
-                return list(layer.call("action_masks"))
-            except AttributeError:
-                break
+        # Gymnasium's own vectors. An AsyncVectorEnv shuts down if it is asked for a method that is missing.
+        if hasattr(layer, "env_fns") and all(layer.call("has_wrapper_attr", "action_masks")):
+            return list(layer.call("action_masks"))
         layer = getattr(layer, "env", None)
-    name = type(getattr(env, "unwrapped", env)).__name__
-    raise InputError(
-        f'action_mask is set, but {name} has no info["{MASK_KEY}"], no such entry in its observation, and no '
-        "action_masks(). Add one, at resets too, or set action_mask=false."
-    )
+    return None
 
 
 def as_masks(mask: Any, spec: ActionSpec, count: int) -> np.ndarray:
@@ -50,7 +72,10 @@ def as_masks(mask: Any, spec: ActionSpec, count: int) -> np.ndarray:
     component.
     """
     if spec.kind not in ("discrete", "multidiscrete", "multibinary"):
-        raise InputError(f"Action masks are for Discrete and MultiDiscrete actions, not {spec.kind} ones.")
+        raise InputError(
+            f"Action masks are for Discrete and MultiDiscrete actions, not {spec.kind} ones. Set "
+            "action_mask=false."
+        )
     if isinstance(mask, tuple) and np.ndim(mask[0]) == 2:  # A batch for each component.
         mask = np.concatenate(mask, 1)
     flags = _flattened(mask)

@@ -15,6 +15,7 @@ from ppg_mpi.envs.spaces import as_array, flat, space_name
 from ppg_mpi.errors import InputError, did_you_mean
 
 MIN_GREYSCALE_SIDE = 16  # a thinner table of bytes is a stack of vectors, such as Atari's RAM
+CRITICS_GROUPS = ("critic", "privileged")  # A group whose name begins so is not meant for the policy.
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,10 @@ class ObservationSpec:
     axes: tuple[int, ...] = ()  # an image's axes, counted from the end, in the order height, width, the rest
     # The largest value of an image, if its space states one that its type does not.
     brightest: float = field(default=0, compare=False, metadata={"optional": True})
+    # Whether an image's bounds are infinite or only its type's range, and so say nothing about its values.
+    lacks_a_scale: bool = field(default=False, compare=False, metadata={"optional": True})
+    # It is set only where it matters, which is beside a group named "actor".
+    is_of_a_simulator: bool = field(default=False, compare=False, metadata={"optional": True})
 
     @classmethod
     def from_space(cls, space: Any) -> "ObservationSpec":
@@ -119,7 +124,8 @@ class ObservationSpec:
             axes = _image_axes(space.shape)
             height, width, *channels = (int(space.shape[axis]) for axis in axes)
             dtype = "uint8" if space.dtype == np.uint8 else "float32"
-            return cls("image", (height, width, math.prod(channels)), dtype, parts, axes, _brightest(space))
+            shape = (height, width, math.prod(channels))
+            return cls("image", shape, dtype, parts, axes, _brightest(space), _lacks_a_scale(space))
         size = sum(part.size for part in parts if not part.image)
         if images := [part.image for part in parts if part.image]:
             if len({part.name for part in parts}) < len(parts):
@@ -148,20 +154,40 @@ class ObservationSpec:
             places.append((part.name, form.shape, form.dtype, slice(start, start := start + form.bytes)))
         return places
 
-    def for_policy(self, critic_obs: Collection[str] | None) -> "PolicyView":
-        """What is left without the parts that only the value function sees."""
-        if not critic_obs:
-            return PolicyView(self, None)
+    def groups_for_the_policy(self) -> list[str] | None:
+        """Those that their names reserve for it, as in Isaac Lab, mjlab and rsl_rl. None stands for all."""
+        groups = list(dict.fromkeys(str(part.path[0]) for part in self.parts if part.path))
+        others = [name for name in groups if not name.startswith(CRITICS_GROUPS)]
+        # In a game, an "actor" may be just one of the things that a player sees.
+        has_roles = self.is_of_a_simulator or others != groups
+        own = [name for name in groups if name == "policy" or (name == "actor" and has_roles)]
+        return own or (others if others != groups else None)
+
+    def for_policy(
+        self, critic_obs: Collection[str] | None, policy_obs: Collection[str] | None = None
+    ) -> "PolicyView":
+        """The parts in `policy_obs`, or else all, without those that only the value function sees."""
         known = list(dict.fromkeys(name for part in self.parts for name in part.names))
-        if unknown := [name for name in critic_obs if name not in known]:
-            fix = f"Its parts are {', '.join(known):.200}." if known else "Make it a Dict, to give it parts."
-            raise InputError(
-                f"critic_obs names {unknown[0]!r:.60}, which the observation lacks."
-                f"{did_you_mean(unknown[0], known)} {fix}"
-            )
-        seen = tuple(part for part in self.parts if not set(part.names) & set(critic_obs))
+        for setting, names in {"critic_obs": critic_obs, "policy_obs": policy_obs}.items():
+            if unknown := [name for name in names or () if name not in known]:
+                fix = (
+                    f"Its parts are {', '.join(known):.200}."
+                    if known
+                    else "Make it a Dict, to give it parts."
+                )
+                raise InputError(
+                    f"{setting} names {unknown[0]!r:.60}, which the observation lacks."
+                    f"{did_you_mean(unknown[0], known)} {fix}"
+                )
+        offered = [part for part in self.parts if not policy_obs or set(part.names) & set(policy_obs)]
+        seen = tuple(part for part in offered if not set(part.names) & set(critic_obs or ()))
+        if seen == self.parts:
+            return PolicyView(self, None)
         if not seen:
-            raise InputError("critic_obs names all of the observation. Leave the policy some part of it.")
+            raise InputError(
+                "critic_obs names all of the observation that the policy would see. Leave the policy some "
+                "part, or name one in policy_obs."
+            )
         parts = self.vectors_first()
         widths = [part.size for part in parts]
         if self.kind == "named":
@@ -266,6 +292,13 @@ def _brightest(image: Any) -> float:
     """Bounds below 0 or beyond 16 bits are seldom those of the values, so they are not taken."""
     high, usual = float(image.high.max()), 255 if image.dtype == np.uint8 else 1
     return high if image.low.min() >= 0 and 0 < high < 2**16 and high != usual else 0
+
+
+def _lacks_a_scale(image: Any) -> bool:
+    """Bytes are left out, since pictures do use all of their range."""
+    if image.dtype in (np.uint8, np.bool_):
+        return False
+    return float(image.high.max()) >= min(spaces.type_range(image.dtype.name)[1], 2**16)
 
 
 def _image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:

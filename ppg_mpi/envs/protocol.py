@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -16,6 +16,20 @@ EpisodeOptions = Callable[[], dict[str, Any] | None]
 
 def no_info(env: int) -> Mapping[str, Any]:
     return NOTHING
+
+
+class Logged(NamedTuple):
+    """A figure that a simulator reports at one step. data/simulator_log.py averages them by their `kind`.
+
+    - "episode": a mean over the episodes that have just ended, or a batch with an entry for each environment.
+    - "report": a mean over `weight` episodes, whenever those ended.
+    - "reset" and "step": from a log that mixes means over episodes, which a reset writes, with means over all
+      environments, which every step writes. The word says which of the two it seems to be.
+    """
+
+    value: Any
+    kind: Literal["episode", "report", "reset", "step"]
+    weight: float = 1.0
 
 
 class Step(NamedTuple):
@@ -35,9 +49,10 @@ class Step(NamedTuple):
     info_of: Callable[[int], Mapping[str, Any]] = no_info  # It takes an environment's index.
     score: np.ndarray | None = None  # The task's own reward, where a wrapper may have changed `reward`.
     lost_life: np.ndarray | None = None  # The episode is `terminated` for learning, but its game goes on.
-    log: Mapping[str, Any] = NOTHING  # A simulator's own means over the episodes that have just ended.
+    log: Mapping[str, Logged] = NOTHING  # A simulator's own figures.
     # Named float32 arrays of shape (N, size) for an extension. The model never sees them.
     channels: Mapping[str, np.ndarray] = NOTHING
+    shortened: np.ndarray | None = None  # The episode that begins after this step has less time than others.
 
     @property
     def done(self) -> np.ndarray:
@@ -85,7 +100,7 @@ class VecEnv(Protocol):
 
 @runtime_checkable
 class Masked(Protocol):
-    """Environments that were made with `action_mask=True`."""
+    """Environments whose `action_spec` is `masked`."""
 
     def action_mask(self) -> np.ndarray:
         """Which choices are legal now, as bool (N, choices of all components). The next step may overwrite
@@ -113,6 +128,17 @@ class StartsAfresh(Protocol):
         """Begin new episodes on that seed, with the attributes that a `state_dict` had.
 
         Their random generators get new seeds too, so that a failure does not come again at the same step.
+        """
+
+
+@runtime_checkable
+class Spreadable(Protocol):
+    """A batch whose episodes would all start together, and so all time out together."""
+
+    def spread_episodes(self) -> np.ndarray:
+        """Put each running episode's clock forward, now and whenever all episodes restart.
+
+        Returns a flag for each environment whose episode this has shortened.
         """
 
 

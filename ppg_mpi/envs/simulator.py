@@ -1,8 +1,8 @@
 """A batched simulator that speaks torch, as those of Isaac Lab, mjlab and ManiSkill do, as a VecEnv."""
 
-import numbers
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from ppg_mpi.envs import tensors
 from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.adapters.base import Adapter, unwrapped
 from ppg_mpi.envs.carryover import Carryover
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Step
 from ppg_mpi.envs.spaces import as_array
-from ppg_mpi.envs.vector import VectorEnvs, attribute, close, final_obs_in, unwrapped
-from ppg_mpi.errors import InputError, SharedError
+from ppg_mpi.envs.vector import VectorEnvs, final_obs_in
+from ppg_mpi.errors import InputError
 from ppg_mpi.state.kinds import SCALARS, kind_of, offers_state
 from ppg_mpi.state.known import Unsavable
 from ppg_mpi.state.values import decode, encode
@@ -29,11 +30,11 @@ class TorchEnvs(VectorEnvs):
 
     device: torch.device
 
-    def __init__(self, env: Any, first: tuple[Any, Any], num_envs: int, seed: int, masked: bool) -> None:
+    def __init__(self, adapter: Adapter, first: tuple[Any, Any], seed: int, masked: bool | None) -> None:
         self.device = tensors.leaves(first[0])[0].device
-        layers = (env, unwrapped(env))
+        layers = (adapter.env, unwrapped(adapter.env))
         self._saves_itself = next(filter(offers_state, layers), None)
-        super().__init__(env, first, num_envs, seed, masked)
+        super().__init__(adapter, first, seed, masked)
         if self._saves_itself is not None or self.device.type != "cpu":  # A GPU repeats no bits.
             self._replay_steps = 0
         try:
@@ -94,22 +95,21 @@ class TorchEnvs(VectorEnvs):
         return True
 
     def _read_spaces(self, first_obs: Any) -> None:
-        seen, taken = (attribute(self._env, f"single_{side}_space") for side in ("observation", "action"))
+        seen = self._adapter.observation_space()
+        taken = self._adapter.action_space()
         if taken is None:
             raise InputError(
                 f"The {type(self._env).__name__} from vec_env_fn does not say what its actions are. Give it "
                 "a single_action_space, such as gymnasium.spaces.Box(-1, 1, (12,))."
             )
-        if not isinstance(
-            taken, spaces.Space
-        ):  # mjlab has classes of its own, with little more than a shape.
-            taken = spaces.Box(
-                np.full(taken.shape, taken.low, np.float32), np.full(taken.shape, taken.high, np.float32)
-            )
         self.observation_spec = ObservationSpec.from_space(
             seen if isinstance(seen, spaces.Space) else _space_of(first_obs)
         )
         self.action_spec = ActionSpec.from_space(taken)
+        if self._adapter.takes_choices_as_a_column():
+            self.action_spec = _as_columns(self.action_spec)
+        if self._adapter.only_clips_actions:
+            self.action_spec = replace(self.action_spec, spread=1)
 
     def _usual_mode(self) -> str:
         return "SameStep"
@@ -119,11 +119,13 @@ class TorchEnvs(VectorEnvs):
             # Further down lie a physics engine's buffers, which only the engine can restore.
             return Carryover(self._env, only=_is_simple, device=self.device)
         # Its wrappers may have a state too, such as the last frames or a delayed action.
-        is_bare = self._saves_itself is (self._env.env if isinstance(self._env, FromRslRl) else self._env)
+        is_bare = self._saves_itself is self._adapter.env
         return Carryover() if is_bare else Carryover(self._env, device=self.device)
 
     def _send(self, action: Any) -> Any:
-        return self._env.step(tensors.decode(self.action_spec, torch.as_tensor(action, device=self.device)))
+        return self._adapter.step(
+            tensors.decode(self.action_spec, torch.as_tensor(action, device=self.device))
+        )
 
     def _encode(self, raw: Any) -> Tensor:
         return tensors.encode(self.observation_spec, raw, self.num_envs, self.device)
@@ -138,69 +140,11 @@ class TorchEnvs(VectorEnvs):
     def _final_obs(self, info: Any, ended: Tensor, before: Tensor) -> Tensor:
         return self._encode(final_obs_in(info))
 
-    def _episode_log(self, info: Any, ended: Tensor) -> dict[str, Any]:
-        """Under "log" are means over the episodes that have just ended; under "episode" those, or batches.
 
-        Asking whether any has ended would wait for the device, so data/episodes.py drops the other steps.
-        """
-        if not isinstance(info, Mapping):
-            return {}
-        info = info.get("final_info") or info
-        means: dict[str, Any] = {}
-        for key in ("log", "episode"):
-            for name, value in info[key].items() if isinstance(info.get(key), Mapping) else ():
-                if isinstance(value, Tensor) and value.numel():
-                    wide = value.detach().double()
-                    if key == "episode" and value.shape == (self.num_envs,):
-                        means[name] = wide.where(ended, 0).sum() / ended.sum()
-                    else:
-                        means[name] = wide.mean()
-                elif isinstance(value, numbers.Real):
-                    means[name] = value
-        return {
-            name: mean for name, mean in means.items() if str(name).isprintable() and str(name)[:1] != "_"
-        }
-
-
-class FromRslRl:
-    """Gymnasium's methods for an environment that was written, or wrapped, for rsl_rl."""
-
-    _has_extra_groups = False
-
-    def __init__(self, env: Any) -> None:
-        self.env, self.unwrapped, self.num_envs = env, unwrapped(env), env.num_envs
-        self.single_observation_space = None  # Its groups need not be those of the space inside.
-        self.single_action_space = spaces.Box(-np.inf, np.inf, (env.num_actions,))
-
-    def reset(self, seed: int) -> tuple[Any, Any]:
-        if callable(getattr(self.env, "seed", None)):
-            self.env.seed(seed)
-        if hasattr(self.env, "reset"):
-            self.env.reset()
-        first = self.env.get_observations()
-        return self._groups(*first) if isinstance(first, tuple) else first, {}
-
-    def _groups(self, obs: Any, extras: Any) -> Any:
-        """Before version 3, rsl_rl gives the policy's group alone, and the others among the extras."""
-        self._has_extra_groups = True
-        return {**extras.get("observations", {}), "policy": obs}
-
-    def step(self, action: Tensor) -> tuple[Any, ...]:
-        if len(results := self.env.step(action)) != 4:
-            raise SharedError(
-                f"The simulator's step returned {len(results)} results. As for rsl_rl, it must return "
-                "(observations, rewards, dones, extras), with any privileged ones as a group of the first."
-            )
-        obs, reward, done, extras = results
-        obs = self._groups(obs, extras) if self._has_extra_groups else obs
-        timed_out = done.bool() & (extras["time_outs"].bool() if "time_outs" in extras else False)
-        return obs, reward, done.bool() & ~timed_out, timed_out, extras
-
-    def render(self) -> Any:
-        return self.unwrapped.render()
-
-    def close(self) -> None:
-        close(self.env)
+def _as_columns(spec: ActionSpec) -> ActionSpec:
+    """With each Discrete in the shape (1,)."""
+    shape = (1,) if spec.kind == "discrete" else spec.shape
+    return replace(spec, shape=shape, parts=tuple(map(_as_columns, spec.parts)))
 
 
 def _space_of(batch: Any) -> spaces.Space[Any]:

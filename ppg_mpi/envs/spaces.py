@@ -25,6 +25,12 @@ def as_array(values: Any) -> np.ndarray:
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 
+def type_range(dtype: str) -> tuple[float, float]:
+    """The lowest and highest finite number of a NumPy type."""
+    about: Any = np.finfo(dtype) if dtype.startswith("float") else np.iinfo(dtype)
+    return float(about.min), float(about.max)
+
+
 def flat(values: Any) -> tuple[Any, ...]:
     return tuple(np.ravel(values).tolist())
 

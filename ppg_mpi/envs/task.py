@@ -63,7 +63,7 @@ class EnvFunctions:
 class Task:
     env_name: str
     env_kwargs: Mapping[str, Any] | None = None
-    action_mask: bool = False
+    action_mask: bool | None = None
     atari: bool = False
     frame_stack: int | None = None
     distribution_mode: str = "hard"
@@ -73,13 +73,15 @@ class Task:
     functions: EnvFunctions = field(default_factory=EnvFunctions)
     device: str = "cpu"  # offered to a simulator
     with_state: bool = False  # whether the critic asks for a PettingZoo environment's state
+    env_version: int = 2
     check: Callable[[VecEnv], None] | None = None  # is shown the environments that `make` makes
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], functions: EnvFunctions | None = None) -> "Task":
         own = {name: settings[name] for name in TASK_SETTINGS if name in settings}
         with_state = "state" in (settings.get("critic_obs") or ())
-        return cls(**own, functions=functions or EnvFunctions(), with_state=with_state)
+        version = settings.get("env_version", cls.env_version)
+        return cls(**own, functions=functions or EnvFunctions(), with_state=with_state, env_version=version)
 
     @property
     def name(self) -> str:
@@ -123,6 +125,7 @@ class Task:
             render=render,
             device=self.device,
             with_state=self.with_state,
+            env_version=self.env_version,
             **options,
         )
         try:
@@ -141,6 +144,7 @@ class Task:
                 frame_stack=self.frame_stack,
                 functions=EnvFunctions(function),
                 with_state=self.with_state,
+                env_version=self.env_version,
             )
         return replace(self, env_kwargs={**(self.env_kwargs or {}), **self.scoring.env_kwargs})
 
@@ -163,13 +167,17 @@ class Task:
         return replace(identity, makes=without_incidentals(description, identity.arguments))
 
     def _arguments(self, of_function: bool) -> dict[str, Any]:
-        defaults = {"action_mask": False, "frame_stack": None} | ({} if of_function else FOR_NAMED_TASKS)
+        defaults = {"action_mask": None, "frame_stack": None} | ({} if of_function else FOR_NAMED_TASKS)
         changed = {name: value for name in defaults if (value := getattr(self, name)) != defaults[name]}
+        if self.env_version == 1 and not self.action_mask:  # None and false are then the same.
+            changed.pop("action_mask", None)
         return changed | {f"env_kwargs.{name}": value for name, value in (self.env_kwargs or {}).items()}
 
 
 TASK_SETTINGS = tuple(
-    item.name for item in fields(Task) if item.name not in ("functions", "device", "with_state", "check")
+    item.name
+    for item in fields(Task)
+    if item.name not in ("functions", "device", "with_state", "env_version", "check")
 )
 
 

@@ -32,7 +32,8 @@ def encode(spec: ObservationSpec, raw: Any, count: int, device: torch.device) ->
     for part in spec.vectors_first():
         value, where = part.find(raw), f" at {list(part.path)}" if part.path else ""
         require_on(device, value, where)
-        if value.shape != (count, *part.shape):
+        # Isaac Lab has a column for a Discrete.
+        if value.shape != (count, *part.shape) and not (part.choices and value.shape == (count, 1)):
             raise ValueError(f"Their shape{where} is {tuple(value.shape)}, not {(count, *part.shape)}.")
         piece = encode_part(spec, part, value.detach())
         pieces.append(piece.reshape(-1).view(torch.uint8).view(count, -1) if spec.kind == "named" else piece)

@@ -6,6 +6,7 @@ few.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from zlib import crc32
@@ -13,11 +14,12 @@ from zlib import crc32
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
+from ppg_mpi.envs.adapters.base import Adapter, attribute, close, numbers_under, unwrapped
 from ppg_mpi.envs.carryover import Carryover
 from ppg_mpi.envs.gym import describe, picture_of
 from ppg_mpi.envs.history import MAX_REPLAY_STEPS, ActionHistory
 from ppg_mpi.envs.layers import wrappers_elsewhere
-from ppg_mpi.envs.masks import MASK_KEY, as_masks, find_mask
+from ppg_mpi.envs.masks import MASK_KEY, as_masks, find_mask, refuse_a_late_mask, with_masks
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.own_rewards import OwnBatchRewards
 from ppg_mpi.envs.protocol import Step
@@ -32,27 +34,37 @@ FINAL_OBS_NAMES = ("final_obs", "final_observation", "terminal_observation")
 
 
 class VectorEnvs:
-    """`first` is what `env.reset(seed=seed)` has returned. The methods from `_read_spaces` on are those that
+    """`first` is what `adapter.start(seed)` has returned. The methods from `_read_spaces` on are those that
     a simulator of tensors replaces.
     """
 
+    observation_spec: ObservationSpec
+    action_spec: ActionSpec
+    _observations: Any
     _resetting: Any  # A flag for each environment: its next step only resets it.
     _checksum: int  # of all observations and rewards so far
     # The attributes from before the reset at which the history begins. None is a newly made environment's.
     _begun_with: dict[str, Any] | None = None
+    _spreads = False  # whether episodes that start together get different lengths
 
-    def __init__(self, env: Any, first: tuple[Any, Any], num_envs: int, seed: int, masked: bool) -> None:
+    def __init__(self, adapter: Adapter, first: tuple[Any, Any], seed: int, masked: bool | None) -> None:
         from gymnasium import vector
 
-        self._env, self.num_envs, self._masked = env, num_envs, masked
+        env = self._env = adapter.outermost
+        num_envs = self.num_envs = adapter.num_envs
+        self._adapter = adapter
         self._read_spaces(first[0])
+        if any(part.path[:1] == ("actor",) for part in self.observation_spec.parts):
+            self.observation_spec = replace(self.observation_spec, is_of_a_simulator=True)
+        self.action_spec = with_masks(self.action_spec, masked, first[0], _with_stacked_masks(first[1]), env)
+        self._masked = self.action_spec.masked
+        self._awaits_a_mask = masked is None and not self._masked and bool(self.action_spec.choices)
         self.description = describe(getattr(env, "envs", [env])[0])
         metadata = attribute(env, "metadata") or {}
         self.frames_per_second = float(metadata.get("render_fps") or 30)
-        # The attribute comes first: vector environments of one task share their metadata, which therefore
-        # shows the mode of the one that was made last.
-        declared = getattr(unwrapped(env), "autoreset_mode", None) or metadata.get("autoreset_mode")
-        self._declared = declared or self._usual_mode()
+        self._time_limit_is_final = adapter.time_limit_is_final()
+        self._set_by_resets = set(numbers_under(first[1], "log"))
+        self._declared = adapter.autoreset_mode() or self._usual_mode()
         self._mode = vector.AutoresetMode(self._declared or "NextStep").name
         # Left alone, NEXT_STEP spends a step on each reset. This class can be asked to reset at once.
         if self._mode == "NEXT_STEP" and type(env) is vector.SyncVectorEnv:
@@ -63,6 +75,7 @@ class VectorEnvs:
         self._own_rewards = OwnBatchRewards(env)
         self.wrappers = WatchedWrappers(env)
         self._start(seed, first)
+        self._as_made = seed, self._observations
         self._carryover = self._make_carryover()
         self.carryovers = [self._carryover]
 
@@ -105,13 +118,17 @@ class VectorEnvs:
         if self._mode == "NEXT_STEP" and self._resets_at_once(reward, ended, info):
             self._mode = "SAME_STEP"
             self._resetting = self._nobody()
+        if self._time_limit_is_final:
+            terminated = ended
+        if self._awaits_a_mask:
+            refuse_a_late_mask(_with_stacked_masks(info))
 
         real = ~self._resetting
         if self._mode == "NEXT_STEP":
             reward[self._resetting] = 0
-            ended &= real
-            terminated &= real
-            self._resetting = ended
+            self._resetting = ended if self._adapter.flags_idle_rows else ended & real
+            ended = ended & real
+            terminated = terminated & real
         before = self._observations
         self._take_in(raw, info)
         final_obs = self._observations
@@ -126,7 +143,7 @@ class VectorEnvs:
             final_obs=final_obs,
             info_of=partial(_last_info, info),
             score=self._own_rewards.total(reward),
-            log=self._episode_log(info, ended),
+            log=self._adapter.log(info, ended, self._set_by_resets),
         )
         if self._mode == "DISABLED" and ended.any():
             step = self._reset_ended(step, ended)
@@ -146,9 +163,40 @@ class VectorEnvs:
         """Reset those environments, and return the step with copies of what the reset may overwrite."""
         rows = np.flatnonzero(as_array(ended))
         infos = {index: step.info_of(index) for index in rows.tolist()}
-        raw, reset_info = self._env.reset(options={"reset_mask": self._as(ended, "bool")})
+        before = self._observations
+        raw, reset_info = self._adapter.reset_some(self._as(ended, "bool"))
         self._take_in(raw, reset_info, rows)
-        return step._replace(info_of=lambda index: infos[index] if index in infos else step.info_of(index))
+        if not self._adapter.has_read_the_mask and (before != self._observations)[~ended].any():
+            raise SharedError(
+                "The vector environment's automatic resets are off, and its reset has restarted running "
+                'episodes too. Have it heed options["reset_mask"], as in Gymnasium, or take env_ids, as in '
+                "mjlab; or turn automatic resets on."
+            )
+        # It is the reset that sums up the episodes, in a simulator's log.
+        of_reset = self._adapter.log(reset_info, ended, numbers_under(reset_info, "log"))
+        return step._replace(
+            info_of=lambda index: infos[index] if index in infos else step.info_of(index),
+            log={**of_reset, **step.log},
+        )
+
+    def spread_episodes(self) -> np.ndarray:
+        self._spreads = (
+            self._adapter.version > 1 and attribute(self._adapter.env, "init_at_random_ep_len") is not False
+        )
+        return self._spread()
+
+    def _spread(self) -> np.ndarray:
+        """It depends only on the seed, so a replay meets the same lengths."""
+        if not self._spreads or (clock := self._adapter.clock()) is None:
+            return np.zeros(self.num_envs, bool)
+        steps, limit = clock
+        rng = np.random.default_rng([self._seed, self.num_envs])
+        shares = (rng.permutation(self.num_envs) + rng.random(self.num_envs)) / self.num_envs
+        counts = (
+            np.nan_to_num(shares * as_array(limit).ravel(), posinf=0).astype(np.int64).reshape(steps.shape)
+        )
+        steps[:] = steps.new_tensor(counts) if hasattr(steps, "new_tensor") else counts
+        return counts.ravel() > 0
 
     def render(self) -> np.ndarray:
         return picture_of(self._env)
@@ -190,7 +238,10 @@ class VectorEnvs:
             # A new one is at that very start, and a curriculum would count a second reset.
             elif self._steps or state["seed"] != self._seed:
                 self._start(state["seed"])
-                self._carryover.load()
+                self._carryover.load()  # That is the environment as it was made, and not yet spread.
+                self._spread()
+                if self._carryover and self._seed == self._as_made[0]:
+                    self._observations = self._as_made[1]
             for action in state["actions"]:
                 tick()
                 self.step(action)
@@ -213,7 +264,8 @@ class VectorEnvs:
         self._resetting = self._nobody()
         for number, seeds in enumerate(self._space_seeds):
             seeds.seed(seed * len(self._space_seeds) + number)
-        self._take_in(*(first or self._env.reset(seed=seed)))
+        self._take_in(*(first or self._adapter.reset(seed)))
+        self._spread()
 
     def _for_each(self, what: str, values: Any, dtype: str) -> Any:
         with self._blaming(what, SharedError):
@@ -229,9 +281,7 @@ class VectorEnvs:
             if self._observations.shape != (self.num_envs, *self.observation_spec.shape):
                 raise ValueError(f"Their shape is {tuple(self._observations.shape)}.")
         if self._masked:
-            if isinstance(info, list | tuple) and MASK_KEY in info[0]:
-                info = {MASK_KEY: [one[MASK_KEY] for one in info]}
-            mask = find_mask(raw, info, self._env)
+            mask = find_mask(raw, _with_stacked_masks(info), self._env)
             if rows is None:
                 self._legal = as_masks(mask, self.action_spec, self.num_envs)
             elif getattr(mask, "dtype", None) == np.dtype(object):
@@ -251,7 +301,7 @@ class VectorEnvs:
             ) from None
 
     def _read_spaces(self, first_obs: Any) -> None:
-        spaces = [attribute(self._env, f"single_{side}_space") for side in ("observation", "action")]
+        spaces = [self._adapter.observation_space(), self._adapter.action_space()]
         if any(space is None for space in spaces):
             raise InputError(
                 f"The {type(self._env).__name__} from vec_env_fn lacks single_observation_space or "
@@ -261,7 +311,7 @@ class VectorEnvs:
         self.action_spec = ActionSpec.from_space(spaces[1])
 
     def _usual_mode(self) -> str | None:
-        return "SameStep" if hasattr(self._env, "num_agents") else None  # That is PufferLib's mark.
+        return None
 
     def _with_members(self) -> list[Any]:
         return [self._env, *getattr(unwrapped(self._env), "envs", ())]
@@ -270,7 +320,7 @@ class VectorEnvs:
         return Carryover(*self._with_members())
 
     def _send(self, action: Any) -> Any:
-        return self._env.step(self.action_spec.decode(action))
+        return self._adapter.step(self.action_spec.decode(action))
 
     def _encode(self, raw: Any) -> Any:
         return self.observation_spec.encode(raw).copy()
@@ -289,23 +339,6 @@ class VectorEnvs:
             if (given := final_obs_in(info_of_one(info, index))) is not None:
                 final[index] = self.observation_spec.encode(given)
         return final
-
-    def _episode_log(self, info: Any, ended: Any) -> Mapping[str, Any]:
-        return {}
-
-
-def unwrapped(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
-
-
-def attribute(env: Any, name: str) -> Any:
-    """None if it has none. Gymnasium's wrappers pass on only the attributes that they know."""
-    return getattr(env, name, getattr(unwrapped(env), name, None))
-
-
-def close(env: Any) -> None:
-    if hasattr(env, "close"):
-        env.close()
 
 
 def info_of_one(info: Any, index: int) -> Mapping[str, Any]:
@@ -328,6 +361,13 @@ def _last_info(info: Any, index: int) -> Mapping[str, Any]:
     """That of the step itself, where the environment has since been reset."""
     own = info_of_one(info, index)
     return own.get("final_info") or own
+
+
+def _with_stacked_masks(info: Any) -> Any:
+    """A list of infos with masks, as one table."""
+    if isinstance(info, list | tuple) and info and all(one and MASK_KEY in one for one in info):
+        return {MASK_KEY: [one[MASK_KEY] for one in info]}
+    return info
 
 
 def _is_batch(values: Any) -> bool:

@@ -302,7 +302,7 @@ class Player:
         return results
 
     def _masks(self, envs: list[VecEnv]) -> np.ndarray | None:
-        if not self.task.action_mask:
+        if not envs[0].action_spec.masked:
             return None
         masks = np.concatenate([cast(Masked, one).action_mask() for one in envs])
         require_a_legal_action(masks, envs[0].action_spec, f"of the evaluation ({self.task.name})")

@@ -45,13 +45,14 @@ class Deployed(nn.Module):
         for module in self.model.modules():
             if isinstance(module, ImpalaEncoder):
                 module.kernel = "torch"
-        seen = self.observation.for_policy(saved.config.critic_obs).spec
+        seen = saved.config.policy_view(self.observation).spec
         self.parts = seen.parts or (Part((), seen.shape),)
         self.scaling = Scaling.of(saved.source.wrappers, self.observation)
         if self.scaling:
             self.register_buffer("mean", torch.from_numpy(self.scaling.mean))
             self.register_buffer("std", torch.from_numpy(self.scaling.std))
-        self.masked, self.recurrent = saved.config.action_mask, bool(self.model.state_size)
+        self.masked = bool(saved.config.action_mask or self.action.masked)
+        self.recurrent = bool(self.model.state_size)
         self.input_names = ["/".join(["obs", *map(str, part.path)]) for part in self.parts]
         self.input_names += ["mask"] * self.masked + ["state"] * self.recurrent
         self.output_names = [*_names(self.action, "action")] + ["next_state"] * self.recurrent

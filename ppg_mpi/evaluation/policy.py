@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class Policy:
         self.model, self.config = saved.model, saved.config
         self.file, self.steps = saved.source.file, saved.source.steps
         self._whole_shape, self._action_spec = saved.source.observation.shape, saved.source.action
-        self._observation_spec, self._columns = saved.source.observation.for_policy(saved.config.critic_obs)
+        self._observation_spec, self._columns = saved.config.policy_view(saved.source.observation)
         self._seed, self._rng = seed, np.random.default_rng(seed)
         (self._torch_seeds,) = self._rng.spawn(1)
         self._state: np.ndarray | None = None
@@ -52,7 +53,7 @@ class Policy:
 
         They are ready for the environment's `step`. `deterministic` takes the likeliest action. `mask` says
         which are legal. A policy with memory remembers each row of the batch until `reset`. The
-        parts in the run's `critic_obs` may be left out, and are never read. If the run's environment had
+        parts that the policy does not see may be left out, and are never read. If the run's environment had
         Gymnasium's NormalizeObservation, that is part of the policy, and `obs` must come without it.
         """
         spec = self._observation_spec
@@ -107,9 +108,9 @@ class Policy:
             self._first_inputs = None
 
     def _legal(self, obs: Any, mask: Any, count: int) -> np.ndarray | None:
-        if mask is None and self.config.action_mask:
+        if mask is None and (self.config.action_mask or self._action_spec.masked):
             tables = obs if isinstance(obs, list) else [obs]
-            if not all(isinstance(table, dict) and MASK_KEY in table for table in tables):
+            if not all(isinstance(table, Mapping) and MASK_KEY in table for table in tables):
                 raise ValueError("This run trained with action_mask. Give act the legal actions, as mask=.")
             mask = [table[MASK_KEY] for table in obs] if isinstance(obs, list) else obs[MASK_KEY]
         if mask is None:

@@ -13,7 +13,7 @@ from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.envs import VecEnv
-from ppg_mpi.envs.fit import describe_spaces, same_actions, same_observations
+from ppg_mpi.envs.fit import describe_spaces, require_masks, same_actions, same_observations
 from ppg_mpi.envs.identity import Identity
 from ppg_mpi.envs.protocol import Wrapped
 from ppg_mpi.envs.spaces import as_array
@@ -71,6 +71,7 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
                 f"{describe_spaces(source.observation, source.action)}. Give --env_name an environment like "
                 "the one that it trained on."
             )
+        require_masks(source.action, action, task.name)
         if not given:  # Other options may rightly give other wrappers.
             changes(task.describe(envs, identity))
 
@@ -119,7 +120,7 @@ def _first_observations(task: Task, state: WrapperState | None) -> list[bytes]:
             action = np.zeros((envs.num_envs, *size), np.float32 if spec.numbers else np.int64)
             seen = [as_array(envs.observe()).tobytes()]
             # Without a mask, the first choice is legal.
-            for _ in range(0 if task.action_mask else STEPS_TO_COMPARE):
+            for _ in range(0 if spec.masked else STEPS_TO_COMPARE):
                 envs.step(action)
                 seen.append(as_array(envs.observe()).tobytes())
     return seen

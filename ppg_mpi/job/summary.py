@@ -39,9 +39,7 @@ def summary(
         "" if "store" in _missing_parts(trainer) else f"; auxiliary store: {machine(trainer)['aux_store']}"
     )
     envs = trainer.workers[0].envs
-    offers_mask, agents = getattr(envs, "offers_mask", False), len(getattr(envs, "agents", ()))
-    seen = trainer.observation_spec.for_policy(config.critic_obs).spec.parts
-    exposed = [name for part in seen for name in part.names[:1] if name in ("critic", "privileged")]
+    agents = len(getattr(envs, "agents", ()))
     lines = {
         "settings": _in_words(changed),
         "chosen": chosen and (f"{chosen.reason}: {_in_words(ours)}" if ours else chosen.reason),
@@ -69,11 +67,8 @@ def summary(
         "recurrent": kernels.recurrent and kernels.recurrent.describe(),
         "V-trace": kernels.vtrace and kernels.vtrace.describe(),
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",
-        "note": offers_mask
-        and not config.action_mask
-        and "the environment offers an action mask, which --action_mask would use",
-        "critic": exposed
-        and f"the policy sees the part {exposed[0]} too, which --critic_obs {exposed[0]} would hide",
+        "masks": envs.action_spec.masked and "only the actions that the environment says are legal are taken",
+        "inputs": _inputs(trainer),
         "simulator": hasattr(envs, "device") and f"tensors on {vars(envs)['device']}",
         "time-outs": getattr(envs, "resets_within_a_step", False)
         and "where the info has no final observation, the one before it is bootstrapped, as in rsl_rl",
@@ -88,6 +83,22 @@ def summary(
 
 def _in_words(settings: dict[str, Any]) -> str:
     return " ".join(f"{name}={show(hidden(value))}" for name, value in settings.items())
+
+
+def _inputs(trainer: TrainingLoop) -> str:
+    """Empty if the policy sees all of the observation."""
+    parts = trainer.observation_spec.parts
+    seen = trainer.config.policy_view(trainer.observation_spec).spec.parts
+    if seen == parts:
+        return ""
+    shown = ", ".join(part.name for part in seen)
+    others = ", ".join(part.name for part in parts if part not in seen)
+    reader = (
+        "only the value function"
+        if trainer.config.arch == "dual"
+        else f"with arch={trainer.config.arch}, nothing"
+    )
+    return f"the policy sees {shown:.200}; {reader} sees {others:.200}. --policy_obs can change that"
 
 
 def _updates(kernels: Kernels) -> str:

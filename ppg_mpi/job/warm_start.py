@@ -90,7 +90,8 @@ def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]
     theirs, ours = source.run.config, loop.config
     # These change what the weights compute, even where every shape fits.
     unlike = [name for name in ("stride", "activation") if getattr(theirs, name) != getattr(ours, name)]
-    if set(theirs.critic_obs or ()) != set(ours.critic_obs or ()):
+    views = theirs.policy_view(source.observation), ours.policy_view(loop.observation_spec)
+    if len({tuple(part.name for part in view.spec.parts) for view in views}) > 1:
         unlike.append("critic_obs")
     encoders = {encoder_name(theirs, source.observation), encoder_name(ours, loop.observation_spec)}
     if len(encoders) > 1 and encoders.intersection(BUILT_IN_ENCODERS):

@@ -46,7 +46,7 @@ def build_model(
                 f"{config.env_name} lacks. Set {name}=0."
             )
     actions = action.sizes[0] if config.last_action else 0
-    seen, columns = observation.for_policy(config.critic_obs)
+    seen, columns = config.policy_view(observation)
     make_encoder, privileged = _encoder_maker(config, seen, encoder, actions), None
     if columns is not None:
         for_value, names = _encoder_maker(config, observation, encoder), [p.name for p in seen.parts]
@@ -69,7 +69,7 @@ def build_model(
             else partial(RecurrentCore, config.recurrent, config.recurrent_size),
             log_std_init=config.log_std_init or math.log((scales and action.spread) or 1),
             named=NamedObservations(observation) if observation.kind == "named" else None,
-            action_scale=_action_scale(action) if scales else None,
+            action_scale=_action_scale(action, config.model_version) if scales else None,
             privileged=privileged,
             bf16=config.precision == "bf16",
             map_channels=config.chans[-1] if config.change_coef else 0,
@@ -110,8 +110,8 @@ def _distribution(action: ActionSpec) -> Distribution:
     return Mixed(choices, numbers) if choices.size and numbers.size else choices if choices.size else numbers
 
 
-def _action_scale(action: ActionSpec) -> ActionScale | None:
-    centers, scales = action.centers_and_scales()
+def _action_scale(action: ActionSpec, model_version: int) -> ActionScale | None:
+    centers, scales = action.centers_and_scales(model_version)
     return ActionScale(centers, scales, sum(action.choices)) if centers.any() or (scales != 1).any() else None
 
 
@@ -148,8 +148,9 @@ def _encoder_maker(
 
     def make(spec: ObservationSpec) -> nn.Module:
         encoder = for_images(spec.shape)
-        scales = config.model_version > 1 and (spec.brightest or standardize)
-        return ScaledImages(encoder, spec.brightest, standardize) if scales else encoder
+        compress = config.model_version > 2 and spec.lacks_a_scale
+        scales = config.model_version > 1 and (spec.brightest or standardize or compress)
+        return ScaledImages(encoder, spec.brightest, standardize, compress) if scales else encoder
 
     return (
         partial(CombinedEncoder, observation, make, mlp)

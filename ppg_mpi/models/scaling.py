@@ -70,20 +70,30 @@ class ActionScale(nn.Module):
 
 
 class ScaledImages(nn.Module):
-    """An image encoder, with the two things that it does not do by itself.
+    """An image encoder, with the things that it does not do by itself.
 
     It stretches images whose space says that their `brightest` value is not 255 (for floats, 1). And it can
     `standardize` the features, which grow into the hundreds and would saturate a tanh or a gate after it.
+
+    Where the space gives no scale, as for depths in millimetres, it can `compress` the values: it takes their
+    logarithm, and then nine tenths of the picture's mean away. Any picture then has a level of 1 or less,
+    and nothing is lost.
     """
 
-    def __init__(self, encoder: nn.Module, brightest: float, standardize: bool) -> None:
+    def __init__(
+        self, encoder: nn.Module, brightest: float, standardize: bool, compress: bool = False
+    ) -> None:
         super().__init__()
         self.encoder, self.brightest, self.standardize = encoder, brightest, standardize
+        self.compress = compress
         self.outsize = encoder.outsize
 
     def forward(self, images: Tensor, **more: Any) -> Any:
         """`more` goes to the encoder. With `with_map`, that returns its last map after its features."""
-        if self.brightest and images.dtype == torch.uint8:
+        if self.compress:
+            images = images.sign() * images.abs().log1p()
+            images = images - 0.9 * images.mean((1, 2), keepdim=True)
+        elif self.brightest and images.dtype == torch.uint8:
             # Still as bytes, which the fused encoder takes.
             images = images.clamp(max=int(self.brightest)) * (255 // int(self.brightest))
         elif self.brightest:

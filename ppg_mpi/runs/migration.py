@@ -30,6 +30,7 @@ from ppg_mpi.envs.task import UNNAMED, complete_options
 from ppg_mpi.errors import InputError
 
 FORMAT_VERSION = 3
+VERSIONS = ("model_version", "env_version")  # The settings that keep an old run's meaning.
 Table = dict[str, Any]
 # What reading a damaged or missing file may raise.
 UNREADABLE = (OSError, SafetensorError, ValueError, LookupError, TypeError)
@@ -93,7 +94,8 @@ def checkpoint(folder: Path, state: Table, version: int, warn: Callable[[str], N
 
 def search(record: Table, definition: dict[str, str]) -> dict[str, str]:
     """The definition in a search.json. A setting that came after it is taken to be as in today's."""
-    return definition | settings(record["search"], record["format"])
+    migrated = settings(record["search"], record["format"])
+    return definition | {name: show(value) for name, value in migrated.items()}
 
 
 def settings(stored: Table, version: int = 1) -> Table:
@@ -154,8 +156,8 @@ def with_full_names(trained: Table, given: Mapping[str, Any]) -> Table:
 
 def older_defaults(trained: Config, given: Table) -> Table:
     """What a run of an earlier release has where the `given` settings leave today's defaults."""
-    older = {name: value for name, value in FORMAT_1_DEFAULTS.items() if getattr(trained, name) == value}
-    if not older or given.get("env_name") != trained.env_name:
+    older = {name: value for name in VERSIONS if (value := getattr(trained, name)) != DEFAULTS[name]}
+    if trained.model_version > 1 or given.get("env_name") != trained.env_name:
         return older
     defaults = complete_options(trained.env_name, None) or {}
     options = given.get("env_kwargs") or {}
@@ -503,6 +505,14 @@ def drop_the_applied_divisor(table: Table) -> None:
         table["batch_divisor"] = str(left) if isinstance(table["batch_divisor"], str) else left
 
 
+def add_the_env_version(table: Table) -> None:
+    """In version 1, an `action_mask` that is left open is off, as the default of false was."""
+    if "env_version" not in table:
+        table["env_version"] = 1
+        if table.get("action_mask") in (False, "false"):
+            table["action_mask"] = None
+
+
 def rename_the_amp_extension(table: Table) -> None:
     if table.get("extension") == "ppg_mpi.training.amp:AMP":
         table["extension"] = "ppg_mpi.motion.amp:AMP"
@@ -669,6 +679,7 @@ STEPS = {
         settings=[
             mark_a_nameless_partial,
             drop_the_applied_divisor,
+            add_the_env_version,
             rename_the_amp_extension,
             keep_amps_data_in_the_observation,
             keep_logging_wrapped_rewards,

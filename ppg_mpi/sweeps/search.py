@@ -15,7 +15,7 @@ from ppg_mpi.plots.groups import Run, read_run
 from ppg_mpi.plots.samples import Sample
 from ppg_mpi.plots.scores import final_score
 from ppg_mpi.sweeps import search_rules as rules
-from ppg_mpi.sweeps.search_record import FINALS, TRIALS, SearchRecord, another_search
+from ppg_mpi.sweeps.search_record import FINALS, TRIALS, SearchRecord, another_search, versions_of_search
 from ppg_mpi.sweeps.search_rules import DIVERGED, FAILED, FINISHED, MILESTONES, PRUNED, RUNNING, Trial
 from ppg_mpi.sweeps.search_space import Range, Space, examples
 from ppg_mpi.sweeps.sweep import Child, Sweep
@@ -39,7 +39,8 @@ class Goal:
     at_random: bool
 
     def plan(self, name: str, choices: dict[str, str], seed: int = 0) -> PlannedRun:
-        (run,) = plan_folders([(self.folder / name, choices | {"seed": str(seed)})], self.common)
+        common = versions_of_search(self.folder) | self.common
+        (run,) = plan_folders([(self.folder / name, choices | {"seed": str(seed)})], common)
         return replace(run, index=seed)  # By which Slurm's tasks choose among a host's GPUs.
 
     def open_record(self) -> SearchRecord:

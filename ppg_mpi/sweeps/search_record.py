@@ -4,10 +4,11 @@ import fcntl
 import json
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from ppg_mpi.config import DEFAULTS
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.errors import InputError, SharedError
@@ -91,6 +92,14 @@ class SearchRecord:
         ]:
             raise another_search(self._path.parent, changes)
         return json.loads(text)  # A copy, since `runs` shares the lists of `stored`.
+
+
+def versions_of_search(folder: Path) -> dict[str, str]:
+    """The settings with which an earlier release's search goes on. Opening the record names any damage."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        stored = migration.search(json.loads((folder / RECORD).read_bytes()), {})
+        return {name: stored[name] for name in migration.VERSIONS if stored[name] != show(DEFAULTS[name])}
+    return {}
 
 
 def another_search(folder: Path, changes: Iterable[str]) -> InputError:

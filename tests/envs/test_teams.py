@@ -9,6 +9,7 @@ from gymnasium import spaces
 from ppg_mpi import Config, Trainer, cli, load_policy
 from ppg_mpi.envs import make_envs
 from ppg_mpi.errors import InputError
+from tests.envs.stand_ins import Errand
 from tests.lessons import Relay
 from tests.tasks import SCHEDULE, Witness, train_fn, trained
 
@@ -42,6 +43,41 @@ def test_agents_count_only_while_they_are_there():
         2,
         128,
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"lingers": True}, {"returns": False}])
+def test_an_agents_episode_ends_when_its_environment_says_so(options):
+    task = RELAY | {
+        "num_envs": 1,
+        "nstep": 10,
+        "interacts_total": 30,
+        "log_new_eps": True,
+        "env_kwargs": options,
+    }
+    trainer = trained(task, env_fn=Errand, extension=Witness)
+    rollout, row = trainer.extension.rollouts[0], trainer.stats()
+    assert rollout.real[:, :5].sum(1).tolist() == [5, 2, 5] and row["NewEpNum"] == 6
+    assert rollout.terminated[:, :5].nonzero().tolist() == [[1, 1]] and rollout.next_obs[1, 1, 0] == 2
+    assert rollout.timeout_value[:, :5].nonzero().tolist() == [[0, 4], [2, 4]]
+    was_right = rollout.action[0, ::5] == (rollout.obs[0, ::5, 1] > 0)
+    fees = was_right.float() * options.get("returns", True)
+    assert rollout.reward[0, 2::5].equal(fees) and row["Agent/runner/EpRewMean"] == fees.mean()
+    assert row["Agent/guard/EpRewMean"] == 2
+
+
+@pytest.mark.slow
+def test_a_reward_that_comes_after_an_absence_is_learned_from():
+    task = RELAY | {"num_envs": 8, "nstep": 10, "interacts_total": 20 * 240, "lr": 0.01, "n_pi": 0}
+    assert trained(task, env_fn=Errand).stats()["Agent/runner/EpRewMean"] > 0.9
+
+
+def test_an_agent_without_a_legal_action_waits():
+    def infos(self):
+        return {agent: {"action_mask": [agent == "runner", 0]} for agent in self.possible_agents}
+
+    envs = make_envs("custom", 1, 0, env_fn=type("Turns", (Errand,), {"infos": infos}))
+    assert envs.action_mask().tolist() == [[True, False], [True, True], [True, True]]
 
 
 @pytest.mark.slow

@@ -147,7 +147,7 @@ def test_runs_of_an_earlier_model_version_are_another_group(tmp_path, plot):
     write_run(tmp_path / "new", [1])
     settings = write_run(tmp_path / "old", [2]) / "config.json"
     settings.write_text(json.dumps({k: v for k, v in DEFAULTS.items() if k != "model_version"}))
-    assert list(plot(tmp_path)) == ["model_version=2", "model_version=1"]
+    assert list(plot(tmp_path)) == ["model_version=3", "model_version=1"]
 
 
 def test_columns_of_either_log(tmp_path, plot):

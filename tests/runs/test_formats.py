@@ -30,7 +30,7 @@ from ppg_mpi.sweeps.sweep_plan import plan_runs
 from scripts import release
 from tests.runs.stored_functions import linear_encoder, short_pendulum
 from tests.support import ROOT, run
-from tests.tasks import CARTPOLE, PROCGEN, STALE_EWMA, outcome, rows, train_fn
+from tests.tasks import CARTPOLE, PROCGEN, SCHEDULE, STALE_EWMA, outcome, rows, train_fn
 
 pytestmark = pytest.mark.slow
 
@@ -246,7 +246,11 @@ def test_the_steps_for_settings_leave_their_own_result_alone(fixture):
 
 def test_a_search_that_predates_a_setting_goes_on():
     stored = {"format": 2, "search": {"lr": "0.1"}, "runs": {}}
-    assert migration.search(stored, {"lr": "0.2", "later": "1"}) == {"lr": "0.1", "later": "1"}
+    assert migration.search(stored, {"lr": "0.2", "later": "1"}) == {
+        "lr": "0.1",
+        "later": "1",
+        "env_version": "1",
+    }
 
 
 def test_a_plot_migrates_a_run_without_torch():
@@ -261,6 +265,17 @@ BEGUN = {
     | {"env_name": "Pendulum-v1", "normalize_obs": True, "optimizer": "rmsprop"},
     "procgen": PROCGEN | STALE_EWMA | {"aux_store": "replay"},
 }
+# Today's defaults would read each of these in another way. The last release is the first that ran them.
+STAND_INS = {
+    name: SCHEDULE | {"n_pi": 0} | task
+    for name, task in {
+        "lab": {"vec_env_fn": "stand_ins:Lab", "env_kwargs": {"is_finite_horizon": True, "bound": 100}},
+        "rsl_rl": {"vec_env_fn": "stand_ins:WrappedForRslRl", "env_kwargs": {"bound": 0.5}},
+        "puffer": {"vec_env_fn": "stand_ins:Puffer"},
+        "agents": {"env_name": "stand_ins:Errand", "num_envs": 1},
+        "taxi": {"env_name": "Taxi-v4"},
+    }.items()
+}
 BY_THE_RELEASE = """
 import json, shutil, sys
 from ppg_mpi import Config, train_fn
@@ -272,12 +287,24 @@ for name, settings in json.loads(sys.argv[1]).items():
 
 
 @pytest.mark.parametrize("commit", release.RELEASES)
-def test_a_release_and_this_tree_continue_its_runs_to_the_same_bits(commit, tmp_path):
+def test_a_release_and_this_tree_continue_its_runs_to_the_same_bits(commit, tmp_path, monkeypatch):
     """Side by side, since bits are promised on one kind of CPU only."""
     source = release.unpack(commit, tmp_path / "source")
     if source is None:
         pytest.skip("needs git's history")
-    run(None, "-c", BY_THE_RELEASE, json.dumps(BEGUN), cwd=tmp_path, env={"PYTHONPATH": str(source)})
+    begun = BEGUN | (STAND_INS if commit == "6f9c331" else {})
+    shutil.copy(ROOT / "tests/envs/stand_ins.py", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    run(None, "-c", BY_THE_RELEASE, json.dumps(begun), cwd=tmp_path, env={"PYTHONPATH": str(source)})
+    for name in begun.keys() - BEGUN:
+        # A script that makes a Trainer knows only today's defaults.
+        with Trainer(Config(**begun[name] | {"interacts_total": 6 * 64})) as trainer:
+            trainer.resume(f"{name}-ours")
+            while not trainer.finished:
+                trainer.step()
+        expected = safetensors.torch.load_file(f"{name}-theirs/model.safetensors")
+        # Steps that do not count are now weighted by 0, which rounds differently.
+        torch.testing.assert_close(trainer.model.state_dict(), expected, atol=1e-6, rtol=0)
     for name in BEGUN:
         train_fn(log_dir=tmp_path / f"{name}-ours", resume=True, interacts_total=6 * 64)
         (our_logs, our_weights), (logs, weights) = (

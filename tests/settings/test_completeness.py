@@ -16,6 +16,8 @@ TESTED_ELSEWHERE = {
     "atari": "test_frames_are_standard_and_episodes_are_restored_without_loading_the_rom",
     "log_info": "test_memory_solves_what_cannot_be_solved_without",
     "critic_obs": "test_the_critics_parts_reach_the_value_and_never_the_action",
+    "policy_obs": "test_the_policy_sees_only_its_own_groups",
+    "env_version": "test_a_release_and_this_tree_continue_its_runs_to_the_same_bits",
     "vec_env_fn": "test_a_function_by_name_is_found_by_every_command",
     "overlap": "test_it_gives_the_bits_and_the_logs_of_staleness",
     "preempt": "test_a_straggler_is_cut_short_and_the_record_repeats_the_run",

@@ -167,7 +167,7 @@ def test_the_recent_return_does_not_lag(capsys):
 @given(st.integers(-(10**6), 10**6), st.integers(1, 10**6))
 def test_bounds_set_where_actions_begin(low, width):
     lows, highs = np.float32([low, low, -np.inf, -3e38]), np.float32([low + width, np.inf, np.inf, 3e38])
-    centers, scales = ActionSpec.from_space(spaces.Box(lows, highs)).centers_and_scales().tolist()
+    centers, scales = ActionSpec.from_space(spaces.Box(lows, highs)).centers_and_scales(2).tolist()
     assert centers == [low + width / 2, max(0, low + 1), 0, 0] and scales == [width / 2, 1, 1, 1]
 
 

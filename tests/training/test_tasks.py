@@ -321,18 +321,10 @@ def test_an_evaluation_environment_with_other_spaces_is_refused_at_the_start():
         Trainer(Config(**CARTPOLE), eval_env_fn=lambda: gymnasium.make("Acrobot-v1"))
 
 
-def test_an_unused_mask_and_a_misspelt_info_are_pointed_out(capsys):
-    class Offering(toys.Glimpse):
-        def reset(self, **options):
-            return super().reset(**options)[0], {"action_mask": [1, 1]}
-
-    train_fn(**SMALL, env_fn=Offering, log_info="won,wno", log_dir=None)
+def test_a_misspelt_info_is_pointed_out(capsys):
+    train_fn(**SMALL, env_fn=toys.Glimpse, log_info="won,wno", log_dir=None)
     printed = capsys.readouterr()
-    assert (
-        "--action_mask" in printed.out
-        and printed.err.count("Info/wno") == 1
-        and "Info/won" not in printed.err
-    )
+    assert printed.err.count("Info/wno") == 1 and "Info/won" not in printed.err
 
 
 def test_a_factory_with_options_is_evaluated_and_filmed(tmp_path, capsys):

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from ppg_mpi.config.groups.base import Group, setting
+from ppg_mpi.envs.observations import ObservationSpec, PolicyView
 from ppg_mpi.errors import InputError
 
 # A model can take the weights of another only if it has the same values of these.
 SHAPE_SETTINGS = (
     "encoder", "chans", "outsize", "blocks", "stride", "hidden_sizes", "activation", "normalize_obs",
-    "recurrent", "recurrent_size", "last_action", "critic_obs",
+    "recurrent", "recurrent_size", "last_action", "critic_obs", "policy_obs",
 )  # fmt: skip
 
 
@@ -23,6 +24,9 @@ class ModelSettings(Group):
     )
     critic_obs: tuple[str, ...] | None = setting(
         None, "parts of the observation that only the value function sees; for PettingZoo also state"
+    )
+    policy_obs: tuple[str, ...] | None = setting(
+        None, "parts that the policy sees; none is the one named policy or actor, if there is one"
     )
     init_from: str | None = setting(
         None, "weights to start from: a run folder, a file or checkpoint of one, or OpenAI's model.jd"
@@ -68,8 +72,13 @@ class ModelSettings(Group):
         None, "freeze those statistics after this many steps; none is never", ge=1, needs="normalizer"
     )
     model_version: int = setting(
-        2, "how the model scales its inputs and actions; a stored run keeps its own", ge=1, le=2
+        3, "how the model picks and scales its inputs and actions; a stored run keeps its own", ge=1, le=3
     )
+
+    def policy_view(self, observation: ObservationSpec) -> PolicyView:
+        """What the policy sees of it."""
+        usual = observation.groups_for_the_policy() if self.model_version > 2 else None
+        return observation.for_policy(self.critic_obs, self.policy_obs or usual)
 
     def _check(self) -> None:
         if self.critic_obs and self.arch != "dual":

@@ -21,7 +21,9 @@ class TaskSettings(Group):
     env_kwargs: dict[str, Any] | None = setting(  # noqa: RUF009
         None, "a JSON object of the environment's own options", hashable=False
     )
-    action_mask: bool = setting(False, "take only the actions that the environment says are legal")
+    action_mask: bool | None = setting(
+        None, "take only the actions that the environment says are legal; none does if it offers a mask"
+    )
     atari: bool = setting(
         False, "Atari's standard preprocessing: no-ops, frame skip, 84 x 84 greyscale, 4 stacked frames"
     )
@@ -46,6 +48,9 @@ class TaskSettings(Group):
         None, "finish early, once EpRewRecent is confidently at or above this", bookkeeping=True
     )
     seed: int | None = setting(None, "the source of all randomness; none draws a seed and logs it", ge=0)
+    env_version: int = setting(
+        2, "how environments' episodes, masks and spaces are read; a stored run keeps its own", ge=1, le=2
+    )
 
     def env_options(self) -> dict[str, Any]:
         """The keywords of `make_envs` that are settings."""

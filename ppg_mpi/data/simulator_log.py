@@ -1,0 +1,65 @@
+"""The means of the figures that a simulator has logged during a rollout."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from ppg_mpi.envs.protocol import Logged
+from ppg_mpi.envs.spaces import as_array
+from ppg_mpi.parallel.moments import Moments
+
+
+def averaged(
+    logs: Sequence[Mapping[str, Logged]], ends: np.ndarray, counted: np.ndarray
+) -> dict[str, Moments]:
+    """A figure of episodes counts once for each episode, and any other once for each step.
+
+    Args:
+        logs: one for each step.
+        ends: (time, environment) flags of the episodes that ended.
+        counted: those of them that the logs take in.
+    """
+    series: dict[tuple[str, str, int], dict[int, Logged]] = defaultdict(dict)
+    for time, log in enumerate(logs):
+        for name, logged in log.items():
+            series[name, logged.kind, getattr(logged.value, "ndim", 0)][time] = logged
+    if not series:
+        return {}
+    is_quiet = ~ends.any(1)
+    episodes = counted.sum(1)
+    means: dict[str, Moments] = defaultdict(Moments)
+    for (name, kind, axes), entries in series.items():
+        times = list(entries)
+        values = np.full(ends.shape if axes else len(ends), np.nan)
+        values[times] = _on_the_host([entry.value for entry in entries.values()])
+        weights = np.ones(len(ends))
+        if kind == "report":
+            weights[times] = [entry.weight for entry in entries.values()]
+        elif axes:
+            weights = counted
+        elif kind == "episode" or _is_of_episodes(values, is_quiet, kind == "reset"):
+            weights = episodes
+        # A NaN is also what a mean over no episodes gives.
+        used = (weights > 0) & ~np.isnan(values)
+        if used.any():
+            means[name] += Moments(float(weights[used].sum()), float((values[used] * weights[used]).sum()))
+    return means
+
+
+def _is_of_episodes(values: np.ndarray, is_quiet: np.ndarray, seems_so: bool) -> bool:
+    """While no episode ends, mjlab leaves such a figure out, and Isaac Lab repeats its last value."""
+    is_given = ~np.isnan(values)
+    is_new = is_given[1:] & (values[1:] != values[:-1])
+    if (is_new & is_quiet[1:]).any():
+        return False
+    return seems_so or bool((is_quiet & ~is_given).any() or (is_new.any() and is_quiet[1:].any()))
+
+
+def _on_the_host(values: list[object]) -> np.ndarray:
+    """Tensors come over in one copy."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if len(tensors) == len(values) and len({tensor.device for tensor in tensors}) == 1:
+        return as_array(torch.stack(tensors))
+    return np.array([as_array(value) for value in values])
