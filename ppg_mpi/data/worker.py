@@ -1,5 +1,6 @@
 """A logical worker, which collects in the same way on whichever rank holds it."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from ppg_mpi.kernels import library
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT
 from ppg_mpi.ops.distributions import Distribution
+
+_noise_threads = ThreadPoolExecutor(2, "ppg_mpi noise")  # They start at their first use.
 
 
 class Worker:
@@ -36,6 +39,7 @@ class Worker:
         self.channel_sizes: tuple[tuple[str, int], ...] = tuple(getattr(envs, "channel_sizes", {}).items())
         # Each episode's discounted rewards so far, as they count towards the next step's. See returns.py.
         self.running_return = np.zeros(config.num_envs)
+        self._noise_ahead: dict[int, Future[np.ndarray]] = {}  # By rollout.
         self._runtime = runtime
         self._share_out_games()
         self.state = ABSENT  # The model's, if it has one.
@@ -74,6 +78,14 @@ class Worker:
 
     def action_noise(self, distribution: Distribution, rollout: int) -> np.ndarray:
         """All the randomness of that rollout's actions, as (time, environment, ...)."""
+        ahead = self._noise_ahead.pop(rollout, None)
+        if self._runtime.on_gpu:  # The GPU would wait while a large batch's noise is drawn.
+            self._noise_ahead = {
+                rollout + 1: _noise_threads.submit(self._draw_noise, distribution, rollout + 1)
+            }
+        return ahead.result() if ahead else self._draw_noise(distribution, rollout)
+
+    def _draw_noise(self, distribution: Distribution, rollout: int) -> np.ndarray:
         rng = stream(self.seed, Purpose.ACTIONS, self.index, rollout)
         return distribution.noise(rng, self.config.nstep, self.config.num_envs)
 

@@ -6,6 +6,7 @@ from typing import Any
 from ppg_mpi.config import SETTINGS
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.credentials import hidden
+from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.job.choosing import Chosen
 from ppg_mpi.job.effects import missing_parts
 from ppg_mpi.machine.kernels import Kernels
@@ -35,9 +36,7 @@ def summary(
     divisor = undivided.pop("batch_divisor", None)
     divided = [f"{name} {show(old)} -> {show(getattr(config, name))}" for name, old in undivided.items()]
     weights = sum(weight.numel() for weight in trainer.model.parameters())
-    store = (
-        "" if "store" in _missing_parts(trainer) else f"; auxiliary store: {machine(trainer)['aux_store']}"
-    )
+    store = "" if "store" in _missing_parts(trainer) else f"; auxiliary store: {_store(trainer)}"
     envs = trainer.workers[0].envs
     agents = len(getattr(envs, "agents", ()))
     lines = {
@@ -61,6 +60,9 @@ def summary(
         "weights": trainer.origin and _origin(trainer.origin),
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, "
         + ("float32" if config.precision == "tf32" and not runtime.on_gpu else config.precision),
+        "GPU": trainer.leaves_a_gpu
+        and "unused, since the MLP is small and the environments are on the host. --device cuda takes it",
+        "games": isinstance(envs, ProcgenEnvs) and envs.threads > 1 and f"on {envs.threads} threads a rank",
         "kernel": kernels.encoder.describe(),
         "update": _updates(kernels),
         "graphs": runtime.acting_graphs and _graphs(kernels),
@@ -99,6 +101,12 @@ def _inputs(trainer: TrainingLoop) -> str:
         else f"with arch={trainer.config.arch}, nothing"
     )
     return f"the policy sees {shown:.200}; {reader} sees {others:.200}. --policy_obs can change that"
+
+
+def _store(trainer: TrainingLoop) -> str:
+    if trainer.runtime.on_gpu and trainer.memory.frames != "replay":
+        return f"memory, on the {trainer.memory.frames}"
+    return machine(trainer)["aux_store"]
 
 
 def _updates(kernels: Kernels) -> str:

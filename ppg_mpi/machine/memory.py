@@ -25,7 +25,10 @@ WORKING_BYTES = 500_000_000
 # The share of free memory that `auto` spends on frames. Rendering them again costs a CPU run a few per cent,
 # but would leave a GPU waiting.
 SHARE_FOR_FRAMES = {"cpu": 0.25, "cuda": 0.8}
-DEVICE_SHARE = 0.4  # Of a GPU's memory, for frames. A pass through the model may take half.
+GPU_FRAMES = 2048  # The most in one pass through the model.
+# On a GPU, graphs keep one pass's activations for good, and passes without a gradient need about half again.
+GPU_PASSES = 1.5
+GPU_WORKING_BYTES = 2_000_000_000  # Minibatches, and the workspaces of cuDNN and cuBLAS.
 
 
 @dataclass(frozen=True)
@@ -80,9 +83,13 @@ def plan_memory(
     )
     with_frames = without_frames + local_workers * stored * frames
 
-    roomy = with_frames <= SHARE_FOR_FRAMES[device] * available
+    copies = 2 if keep and not replayable else 1  # A Phase keeps the final observations too.
+    on_device = model + local_workers * (stored + waiting) * (copies * frames + rest)
+    fits_a_gpu = device != "cpu" and on_device <= _room_on_a_gpu(config, spec, device_bytes)
+    roomy = fits_a_gpu or with_frames <= SHARE_FOR_FRAMES[device] * available
     keep_frames = not replayable or config.aux_store == "memory" or (config.aux_store == "auto" and roomy)
-    needed = with_frames if keep_frames else without_frames
+    # Frames that cannot be rendered again pass through the host, on their way into a checkpoint.
+    needed = with_frames if keep_frames and not (fits_a_gpu and replayable) else without_frames
     if needed > available:
         fix = "Lower num_envs, nstep, n_pi or staleness, or spread the ranks over more hosts"
         if model > needed / 2:
@@ -98,10 +105,13 @@ def plan_memory(
         )
     if not keep_frames:
         return MemoryPlan("replay", needed, available)
-    copies = 2 if keep and not replayable else 1  # A Phase keeps the final observations too.
-    on_device = copies * local_workers * (stored + waiting) * frames
-    fits = device == "cpu" or on_device <= DEVICE_SHARE * device_bytes
-    return MemoryPlan("device" if fits else "host", needed, available)
+    return MemoryPlan("device" if device == "cpu" or fits_a_gpu else "host", needed, available)
+
+
+def _room_on_a_gpu(config: Config, spec: ObservationSpec, device_bytes: int) -> float:
+    """The bytes that passes through the model leave free."""
+    frames = config.micro_batch or frames_that_fit(config, spec, device_bytes, GPU_FRAMES)
+    return device_bytes - GPU_WORKING_BYTES - GPU_PASSES * frames * _activation_bytes(config, spec)
 
 
 def _model_bytes(config: Config, envs: VecEnv) -> int:
@@ -118,6 +128,11 @@ def _model_bytes(config: Config, envs: VecEnv) -> int:
 
 def frames_that_fit(config: Config, spec: ObservationSpec, device_bytes: int, most: int) -> int:
     """How many steps a pass in plain torch can take, if its activations get half of the device's memory."""
+    return max(1, min(most, device_bytes // 2 // max(1, _activation_bytes(config, spec))))
+
+
+def _activation_bytes(config: Config, spec: ObservationSpec) -> int:
+    """Of one step's images, in a pass with a gradient."""
     numbers = 0
     for image in _images(spec):
         height, width, channels = image.shape
@@ -128,7 +143,7 @@ def frames_that_fit(config: Config, spec: ObservationSpec, device_bytes: int, mo
             # int64 indices, and three maps for each block.
             numbers += math.ceil(positions * wider * (2 + (3 + 3 * blocks) / 4))
             positions /= 4
-    return max(1, min(most, device_bytes // 2 // (4 * numbers * (1 + (config.arch == "dual")))))
+    return 4 * numbers * (1 + (config.arch == "dual"))
 
 
 def _images(spec: ObservationSpec) -> list[ObservationSpec]:

@@ -1,6 +1,5 @@
 """How this rank runs the model: the device, the threads, the kernel and the micro-batch."""
 
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +15,7 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.kernels import threads as kernel_threads
 from ppg_mpi.machine import graphs
 from ppg_mpi.machine.kernels import Kernels, choose_kernels
-from ppg_mpi.machine.memory import frames_that_fit, keep_freed_memory
+from ppg_mpi.machine.memory import GPU_FRAMES, frames_that_fit, keep_freed_memory
 from ppg_mpi.machine.stopwatch import Stopwatch
 from ppg_mpi.models.build import BUILT_IN_ENCODERS, IMPALA_ENCODERS, encoder_name
 from ppg_mpi.models.fused import outline, users_code_in
@@ -24,13 +23,14 @@ from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.models.recurrent import RecurrentCore
 from ppg_mpi.parallel.launcher import abort
+from ppg_mpi.parallel.resources import gpu_memory_per_rank
 from ppg_mpi.parallel.world import World
 from ppg_mpi.state.generators import borrowed_generators
 
 # Steps per pass through the model. They show in the bits, so on a CPU none depends on the cores or the ranks.
 # The fused encoder needs many frames to share among threads, and a GPU to be busy. Torch needs few.
 FUSED_FRAMES, FEWEST_FUSED_FRAMES, TORCH_IMPALA_FRAMES, OTHER_FRAMES = 256, 96, 32, 96
-GPU_FRAMES, GPU_VECTORS, VECTORS = 2048, 32768, 4096
+GPU_VECTORS, VECTORS = 32768, 4096
 FUSED_ROOM = 800_000_000  # Bytes, as `frames_that_fit` counts them. It keeps a rank of `ppg` under 1 GB.
 MOST_COMPILED_SHAPES = 1_000_000
 
@@ -129,13 +129,6 @@ class Runtime:
         """For environments that can step side by side. Their results do not depend on it."""
         return self._config.threads or self.cores
 
-    def device_bytes(self) -> int:
-        """This rank's share of its GPU's memory; 0 on a CPU."""
-        if self.device.type != "cuda":
-            return 0
-        sharing = math.ceil(self.world.local_size / torch.cuda.device_count())
-        return torch.cuda.get_device_properties(self.device).total_memory // sharing
-
     def _suitable_threads(self) -> int:
         # An MLP's operations are over before a second thread has woken up.
         if self.device.type == "cuda" or self.encoder == "mlp":
@@ -150,7 +143,9 @@ class Runtime:
         if observation.kind == "vector":
             return GPU_VECTORS if self.device.type == "cuda" else VECTORS
         if self.device.type == "cuda":
-            return frames_that_fit(config, observation, self.device_bytes(), GPU_FRAMES)
+            return frames_that_fit(
+                config, observation, gpu_memory_per_rank(self.device, self.world), GPU_FRAMES
+            )
         if self.fuses_frames:
             fitting = frames_that_fit(config, observation, FUSED_ROOM, FUSED_FRAMES)
             return max(FEWEST_FUSED_FRAMES, fitting - fitting % 32)

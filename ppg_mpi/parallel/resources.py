@@ -39,6 +39,17 @@ def memory_per_rank(world: World) -> int:
     return max(0, int(_share(world, _memory_headroom(len(world.local_ranks)))))
 
 
+def gpu_memory_per_rank(device: "torch.device", world: World) -> int:
+    """This rank's share of the bytes that can still be allocated on its GPU; 0 for a CPU."""
+    import torch
+
+    if device.type != "cuda":
+        return 0
+    free, _ = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free // math.ceil(world.local_size / torch.cuda.device_count()) + cached
+
+
 def usable_cores() -> int:
     """The cores that this process and its children can keep busy."""
     return max(1, int(min([len(_own_cores()), *_cpu_quotas().values()])))

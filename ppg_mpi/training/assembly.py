@@ -17,11 +17,12 @@ from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.restarts import Restarts
 from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError, exit_is_failure
+from ppg_mpi.machine.device import suits_the_cpu
 from ppg_mpi.machine.memory import MemoryPlan, plan_memory
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.build import build_model
 from ppg_mpi.parallel.launcher import require_one_job
-from ppg_mpi.parallel.resources import cores_per_rank, memory_per_rank, pick_device
+from ppg_mpi.parallel.resources import cores_per_rank, gpu_memory_per_rank, memory_per_rank, pick_device
 from ppg_mpi.parallel.world import World
 from ppg_mpi.state.generators import borrowed_generators
 from ppg_mpi.training.hooks import Hooks
@@ -58,8 +59,9 @@ class Assembly:
             setup = self.setup = replace(setup, device=str(device))
             task = setup.task
 
-            def plan(envs: VecEnv, keep: int = 0, device_bytes: int = 0) -> MemoryPlan:
+            def plan(envs: VecEnv, keep: int = 0) -> MemoryPlan:
                 sizes = self.setup.by_agent(_agents(envs)).config
+                device_bytes = gpu_memory_per_rank(device, world)
                 return plan_memory(
                     sizes, envs, len(setup.own_workers), device.type, memory, keep, device_bytes
                 )
@@ -75,6 +77,10 @@ class Assembly:
                 envs = make(seed)
                 self._envs[index] = Restarts(envs, make, seed, config.env_restarts, f"worker {index}")
                 _require_reachable(envs, device)
+            self.leaves_a_gpu = device.type != "cpu" and suits_the_cpu(config, envs)
+            if self.leaves_a_gpu:
+                device = torch.device("cpu")
+                setup = self.setup = replace(setup, device=str(device))
             plan(envs)
             setup = setup.by_agent(_agents(envs))
             self.steps_per_iteration = setup.workers * envs.num_envs * config.nstep
@@ -94,7 +100,7 @@ class Assembly:
             self.extension = hooks.extension if hooks else None
             runtime.start(model, extension_changes_updates=bool(hooks and hooks.changes_updates))
             keep = max((phase.keep for phase in hooks.phases), default=0) if hooks else 0
-            self.memory = plan(envs, keep, runtime.device_bytes())
+            self.memory = plan(envs, keep)
             self.setup = setup
 
     def _make_envs(self, task: Task, count: int, worker: int, seed: int) -> VecEnv:

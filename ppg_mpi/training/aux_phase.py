@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ppg_mpi.config.setup import Setup
@@ -57,8 +56,8 @@ class AuxPhase(BasePhase):
         # The model as the phase found it. Its outputs are computed when a span is first used, which saves a
         # pass of rendering, and keeps them out of checkpoints.
         self._old_model: Inference | None = None
-        self._old_policy: dict[int, Tensor] = {}  # by worker: (iteration, environment, time, P)
-        self._old_known: set[tuple[int, ...]] = set()
+        self._old_policy: dict[int, Tensor] = {}  # by worker: (span, time, P)
+        self._old_known: dict[int, np.ndarray] = {}  # by worker: which spans have been computed
 
     def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         (learner,) = self.learners
@@ -106,35 +105,44 @@ class AuxPhase(BasePhase):
             # Counted from the latest, since another phase may keep more.
             places = spans + np.array([ring.trained - config.n_pi, 0, 0])
             batch, real = ring.spans(worker.index, places, self._span_length)
-        old_policy = [self._old(batch, row, iteration, *span) for row, span in enumerate(spans.tolist())]
-        batch = batch.replace(phase=self.name, old_policy=torch.stack(old_policy))
+        batch = batch.replace(phase=self.name, old_policy=self._old(batch, iteration, spans))
         steps = np.arange(batch.steps).reshape(-1, 1 if config.recurrent == "none" else self._span_length)
         if config.aux_fraction < 1:
             rng = stream(self._seed, Purpose.AUX_SUBSET, worker.index, iteration, self.epoch, self.minibatch)
             steps = steps[rng.permutation(len(steps))[: max(1, round(config.aux_fraction * len(steps)))]]
         return Minibatch(batch, self._runtime.tensor(steps), int(np.count_nonzero(real.ravel()[steps])))
 
-    def _old(self, batch: Batch, row: int, iteration: int, rollout: int, env: int, start: int) -> Tensor:
-        """The old policy's output on one span, which is that row of the batch.
+    def _old(self, batch: Batch, iteration: int, spans: np.ndarray) -> Tensor:
+        """The old policy's output on the batch. `spans` has each row's rollout, environment and first step.
 
-        It is computed for each span alone. A row's rounding can depend on the rest of its batch, and a
-        resumed run computes it in a later epoch, where the span shares its minibatch with other spans.
+        On a CPU it is computed for each span alone. A row's rounding can depend on the rest of its batch, and
+        a resumed run computes it in a later epoch, where the span shares its minibatch with other spans.
         """
         assert self._old_model is not None
-        worker, stop = batch.worker, start + self._span_length
-        if (worker, rollout, env, start) not in self._old_known:
+        config = self._config
+        worker = batch.worker
+        length = self._span_length
+        rollout, env, start = spans.T
+        numbers = (rollout * config.num_envs + env) * config.aux_spans + start // length
+        places = self._runtime.tensor(numbers)
+        known = self._old_known.setdefault(worker, np.zeros(self._span_count, bool))
+        missing = np.flatnonzero(~known[numbers]).tolist()
+        passes = [slice(row, row + 1) for row in missing]
+        if missing and self._runtime.on_gpu:
+            passes = [slice(0, len(spans))]
+        for rows in passes:
             if self._runtime.has_users_model:
-                seed_globals(self._seed, Purpose.OLD_POLICY, worker, iteration, rollout, env, start, stop)
-            (policy,) = self._old_model(batch.rows(slice(row, row + 1)), POLICY).policy
+                span = spans[rows.start].tolist()
+                seed_globals(self._seed, Purpose.OLD_POLICY, worker, iteration, *span, span[2] + length)
+            policy = self._old_model(batch.rows(rows), POLICY).policy
             if worker not in self._old_policy:
-                shape = (self._config.n_pi, self._config.num_envs, self._config.nstep, policy.shape[1])
-                self._old_policy[worker] = policy.new_empty(shape)
-            self._old_policy[worker][rollout, env, start:stop] = policy
-            self._old_known.add((worker, rollout, env, start))
-        return self._old_policy[worker][rollout, env, start:stop]
+                self._old_policy[worker] = policy.new_empty(self._span_count, *policy.shape[1:])
+            self._old_policy[worker].index_copy_(0, places[rows], policy)
+            known[numbers[rows]] = True
+        return self._old_policy[worker].index_select(0, places)
 
     def _forget_old_policy(self) -> None:
-        self._old_model, self._old_policy, self._old_known = None, {}, set()
+        self._old_model, self._old_policy, self._old_known = None, {}, {}
 
     @property
     def share_done(self) -> float:

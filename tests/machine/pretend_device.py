@@ -9,10 +9,16 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch.optim import adam
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    return_and_correct_aliasing,
+)
 
-from ppg_mpi.machine import graphs, memory
+from ppg_mpi.machine import device, graphs, memory
+from ppg_mpi.models import build
+from ppg_mpi.models.build import count_weights
 from ppg_mpi.training import assembly
 
 DEVICE = torch.device("meta")
@@ -121,13 +127,24 @@ class _Functions(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _outside(function):
+    """For a function that uses the true meta device."""
+
+    def call(*arguments):
+        with _disable_current_modes(), _pop_mode_temporarily():
+            return function(*arguments)
+
+    return call
+
+
 @contextmanager
 def pretend_device():
     """Within the block, a Trainer puts its model on that device."""
     with pytest.MonkeyPatch.context() as patch, _Functions(), _Operators():
         patch.setattr(assembly, "pick_device", lambda name, world: DEVICE)
         patch.setitem(memory.SHARE_FOR_FRAMES, "meta", memory.SHARE_FOR_FRAMES["cuda"])
-        patch.setattr(memory, "_model_bytes", lambda *_: 0)  # Counting the weights uses the true meta device.
+        for module in build, device:
+            patch.setattr(module, "count_weights", _outside(count_weights))
         patch.setattr(adam, "_device_dtype_check_for_fused", lambda weight: None)
         patch.setattr(graphs, "recorder_for", lambda device: object())
         patch.setattr(graphs, "Graphs", PretendGraphs)

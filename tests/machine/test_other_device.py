@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from ppg_mpi import Config, Trainer, load_policy
+from ppg_mpi.job.summary import summary
 from ppg_mpi.machine.runtime import Runtime
+from ppg_mpi.training import assembly
 from tests.machine.pretend_device import OnDevice, pretend_device
 from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, STALE_EWMA
 from tests.training.test_no_waiting import RUNS
@@ -25,7 +27,7 @@ MORE = {
 @pytest.mark.parametrize("name", RUNS | MORE)
 def test_it_trains_resumes_and_agrees_with_the_cpu(name, tmp_path, monkeypatch):
     config = Config(**(RUNS | MORE)[name] | STEADY)
-    monkeypatch.setattr(Runtime, "device_bytes", lambda runtime: 10**10)
+    monkeypatch.setattr(assembly, "gpu_memory_per_rank", lambda device, world: 10**11)
     with pretend_device():
         with Trainer(config) as first:
             first.step()
@@ -62,3 +64,31 @@ def test_a_tensor_that_is_left_on_the_host_is_found(monkeypatch):
         pytest.raises(RuntimeError, match="on the host"),
     ):
         trainer.step()
+
+
+@pytest.mark.parametrize(
+    ("settings", "takes_it"),
+    [
+        ({}, False),
+        ({"recurrent": "gru"}, False),
+        ({"device": "cuda"}, True),
+        ({"precision": "tf32"}, True),
+        ({"hidden_sizes": (512, 512), "nstep": 128}, True),
+        ({"extension": "tests.tasks:Witness"}, True),
+        ({"encoder": "tests.tasks:NoisyEncoder"}, True),
+        (RUNS["torch simulator"], True),
+        (PROCGEN, True),
+    ],
+)
+def test_auto_leaves_the_device_to_all_but_a_small_mlp_on_the_host(settings, takes_it):
+    device = "cuda" if settings.get("device") == "cuda" else "auto"
+    with pretend_device(), Trainer(Config(**CARTPOLE | settings | {"device": device})) as trainer:
+        assert isinstance(trainer.model.value_head.weight, OnDevice) == takes_it
+        assert ("--device cuda takes it" in summary(trainer, {}, None)) != takes_it
+
+
+def test_benchmark_needs_no_flag_for_the_device_its_graphs_and_all_cores(monkeypatch):
+    monkeypatch.setattr(assembly, "cores_per_rank", lambda world: 16)
+    with pretend_device(), Trainer(Config.from_preset("benchmark")) as trainer:
+        lines = summary(trainer, {}, None).splitlines()
+    assert {"graphs    for acting and updates", "games     on 16 threads a rank"} <= set(lines)

@@ -54,6 +54,15 @@ def test_the_store_follows_the_memory_that_is_free():
         plan_memory(paper, envs, 4, "cpu", 10**9)
 
 
+@pytest.mark.parametrize(
+    ("card", "host", "frames"), [(85, 8, "device"), (42, 8, "device"), (34, 64, "host"), (34, 8, "replay")]
+)
+def test_the_papers_buffer_goes_on_a_card_that_holds_it_beside_a_pass(card, host, frames):
+    """In GB. Cards that are sold as 40 and 32 GB have 42 and 34."""
+    envs = make_envs("coinrun", 1, 0)
+    assert plan_memory(Config(workers=4), envs, 4, "cuda", host * 10**9, 0, card * 10**9).frames == frames
+
+
 @pytest.mark.parametrize("objective", ["ppo", "vtrace"])
 @pytest.mark.parametrize("kind", ACTION_SPACES)
 def test_every_action_type_learns_through_both_phases(kind, objective):

@@ -1,0 +1,23 @@
+"""Whether `device=auto` should leave a GPU unused."""
+
+from ppg_mpi.config import Config
+from ppg_mpi.envs import VecEnv
+from ppg_mpi.models.build import count_weights, encoder_name
+
+# The model's weights times an update's steps. Up to here, one core makes an update in a few milliseconds, and
+# acts in less time than a round trip to a GPU is expected to take. It has not been tuned on a GPU.
+MOST_WORK_FOR_A_CPU = 10**8
+
+
+def suits_the_cpu(config: Config, envs: VecEnv) -> bool:
+    """True for a small MLP whose environments are on the host, unless a setting points to a GPU."""
+    simulator_device = getattr(envs, "device", None)
+    if simulator_device is not None and simulator_device.type != "cpu":
+        return False
+    if config.device != "auto" or config.precision != "float32" or config.backend == "nccl":
+        return False
+    # An extension's own networks may be of any size.
+    if config.extension or encoder_name(config, envs.observation_spec) != "mlp":
+        return False
+    steps = (config.workers or 1) * envs.num_envs * config.nstep / config.nminibatch
+    return steps * count_weights(config, envs.observation_spec, envs.action_spec) <= MOST_WORK_FOR_A_CPU
