@@ -15,7 +15,6 @@ from ppg_mpi.data.randomness import Purpose, seed_globals, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.restarts import Restarts
-from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError, exit_is_failure
 from ppg_mpi.machine.device import suits_the_cpu
 from ppg_mpi.machine.memory import MemoryPlan, plan_memory
@@ -72,9 +71,9 @@ class Assembly:
                     plan(one)
             for index in setup.own_workers:
                 world.tick()
-                seed = small_seed(setup.seed, Purpose.ENVIRONMENTS, index)
-                make = partial(self._make_envs, task, config.num_envs, index)
-                envs = make(seed)
+                envs = self._make_envs(index)
+                make = partial(self._make_envs, index)
+                seed = self._first_seed(index)
                 self._envs[index] = Restarts(envs, make, seed, config.env_restarts, f"worker {index}")
                 _require_reachable(envs, device)
             self.leaves_a_gpu = device.type != "cpu" and suits_the_cpu(config, envs)
@@ -103,10 +102,15 @@ class Assembly:
             self.memory = plan(envs, keep)
             self.setup = setup
 
-    def _make_envs(self, task: Task, count: int, worker: int, seed: int) -> VecEnv:
+    def _make_envs(self, worker: int, seed: int | None = None) -> VecEnv:
         with borrowed_generators():
             seed_globals(self.setup.seed, Purpose.MAKING_ENVIRONMENTS, worker)
-            return task.make(count, seed)
+            return self.setup.task.make(
+                self.config.num_envs, self._first_seed(worker) if seed is None else seed
+            )
+
+    def _first_seed(self, worker: int) -> int:
+        return small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)
 
     def close(self) -> None:
         for restarts in self._envs.values():
