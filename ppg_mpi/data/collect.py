@@ -2,9 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -26,6 +26,7 @@ from ppg_mpi.machine.graphs import Tensors
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT, POLICY, VALUE, Inputs
+from ppg_mpi.state.generators import global_states
 
 STEP_ARRAYS = ("reward", "terminated", "truncated", "real", "score", "lost_life", "shortened")
 
@@ -121,6 +122,9 @@ class Collection:
             [one.action_noise(self._model.distribution, self._number) for one in workers], 1
         )
         with ExitStack() as stack:
+            # An extension's episode_options may draw too, and a resume has what those returned.
+            if not (getattr(first.envs, "is_built_in", False) or first.restarts.has_options):
+                stack.enter_context(self._noting_global_draws())
             # Users' code, in an environment or in an extension's episode_options, may not be thread-safe.
             if runtime.on_gpu and getattr(first.envs, "steps_on_any_thread", False) and not self._extended:
                 self._threads = stack.enter_context(
@@ -131,6 +135,14 @@ class Collection:
                 if preemption and preemption.ends(first.index, self._number, t + 1):
                     break
         return self._finish(states)
+
+    @contextmanager
+    def _noting_global_draws(self) -> Iterator[None]:
+        # A user's model may draw from torch's, and a simulator's replay seeds that again.
+        with_torch = not self._runtime.has_users_model and self._simulator_device is None
+        before = global_states(with_torch)
+        yield
+        self._workers[0].draws_globally |= global_states(with_torch) != before
 
     def advance(self, t: int, noise: Tensor) -> None:
         """One step of every environment."""

@@ -35,6 +35,7 @@ class Worker:
         self._tick = runtime.world.tick
         self.episodes = Episodes(config.num_envs, config.log_info or (), getattr(envs, "agents", ()))
         self._spread_episodes()
+        self.draws_globally = False  # Whether its environments have used a global random generator.
         self.info_keys: tuple[str, ...] = ()  # What to record from each step's info.
         self.channel_sizes: tuple[tuple[str, int], ...] = tuple(getattr(envs, "channel_sizes", {}).items())
         # Each episode's discounted rewards so far, as they count towards the next step's. See returns.py.

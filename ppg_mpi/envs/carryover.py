@@ -31,7 +31,9 @@ class Carryover:
         self._has_users_layers = not all(map(is_a_librarys, owners.values()))
         self._device = device
         self._quick_saves = 0
-        self.classes = set(map(type, owners.values()))
+        self.first_checksum = self._attributes.first_checksum if self._attributes else 0
+        self.reaches = self._attributes.reaches if self._attributes else set()
+        self.objects = self._attributes.objects if self._attributes else []
         self.not_restored: list[str] = []  # by the last `load`
 
     def __bool__(self) -> bool:
@@ -45,6 +47,11 @@ class Carryover:
     def unsaved(self) -> list[str]:
         """Only a user's layer could keep something from one episode to the next in a native object."""
         return self._attributes.unsaved if self._attributes and self._has_users_layers else []
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the last `save` has all that there is to the environment, so that it needs no replay."""
+        return self._attributes is not None and self._attributes.is_whole
 
     @property
     def iterators(self) -> list[str]:

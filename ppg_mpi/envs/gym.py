@@ -30,6 +30,7 @@ from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.wrapper_state import WatchedWrappers, WrapperState, adopt
 from ppg_mpi.errors import InputError, NotFinite, SharedError
 from ppg_mpi.state.attributes import without_classes
+from ppg_mpi.state.generators import global_states
 from ppg_mpi.state.values import decode, encode
 
 # Saving an environment's attributes takes time, so a replay spans at least this many steps, and one more for
@@ -232,15 +233,26 @@ class GymEnvs:
             "attributes": attributes,
             "unsaved": self.unsaved,
             "lost": self.carryovers[0].iterators,
-            "shown": self._shown() if self.carryovers[0].shared else None,
+            "shown": self._shown() if self.needs_no_replay else None,
         }
 
+    @property
+    def needs_no_replay(self) -> bool:
+        """Whether the last `state_dict` is enough to go on from, if a replay comes out differently."""
+        return bool(self.carryovers[0].shared) or all(carryover.is_whole for carryover in self.carryovers)
+
     def _shown(self) -> dict[str, Any]:
-        return {"observations": self._observations.copy(), "legal": self._masks and self._masks.legal.copy()}
+        return {
+            "observations": self._observations.copy(),
+            "legal": self._masks and self._masks.legal.copy(),
+            "are_shared": bool(self.carryovers[0].shared),
+            "made": [carryover.first_checksum for carryover in self.carryovers],
+        }
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         fits = len(state.get("seeds", ())) == self.num_envs
         exact = fits
+        generators = global_states()
         if fits:
             self._history = ActionHistory(state["actions"])
             for index, (seed, length) in enumerate(zip(state["seeds"], state["lengths"], strict=True)):
@@ -252,17 +264,22 @@ class GymEnvs:
         for carryover, saved in zip(self.carryovers, state.get("attributes", ()), strict=False):
             carryover.load(saved)
         if fits and not exact and state["shown"] and not state["unsaved"]:
-            exact = self._go_on_from_attributes(state)
+            # Any other cause of the difference must lie outside the attributes.
+            is_explained = state["shown"]["are_shared"] or global_states() != generators
+            exact = is_explained and self._go_on_from_attributes(state)
         if not exact:
             self._restart_all()
         self._untouched = False
         return exact
 
     def _go_on_from_attributes(self, state: dict[str, Any]) -> bool:
-        """Environments that change a class attribute act on each other, so one that is replayed alone may
-        come out differently. Their attributes are all there is to them, though, if those came back whole.
+        """A replay differs if environments draw from a global generator, or act on each other through a class
+        attribute. Their attributes are all there is to them, though, if those came back whole.
         """
         if any(carryover.not_restored for carryover in self.carryovers):
+            return False
+        # What has never changed was not saved, so this job must have made it as the run did.
+        if state["shown"]["made"] != [carryover.first_checksum for carryover in self.carryovers]:
             return False
         self._observations = state["shown"]["observations"].copy()
         if self._masks:

@@ -40,6 +40,10 @@ class Restarts:
         self._relapses: dict[int, int] = {}
         self._connect()
 
+    @property
+    def has_options(self) -> bool:
+        return self._options is not None
+
     def choose_episodes(self, options: EpisodeOptions) -> None:
         assert isinstance(self.envs, TakesOptions)
         self._options = options

@@ -200,6 +200,10 @@ class TeamEnvs:
     def unsaved(self) -> list[str]:
         return self._envs.unsaved
 
+    @property
+    def needs_no_replay(self) -> bool:
+        return self._envs.needs_no_replay
+
     def observe(self) -> np.ndarray:
         return np.concatenate([team.obs for team in self._teams])
 

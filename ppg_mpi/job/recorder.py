@@ -286,6 +286,11 @@ class Recorder:
                 f"The resume is inexact: the environments of worker {', '.join(map(str, inexact))} did not "
                 "come back to their saved state, so those episodes start again."
             )
+        if names := trainer.users_state.made_differently:
+            progress.warn(
+                f"The resume is inexact: this job has made {', '.join(names)} with other numbers than "
+                "the run had. A checkpoint holds only what changes, so give it a fixed seed."
+            )
         for name, before in trainer.runtime.continue_as(shared["machine"]).items():
             now, flag = show(machine(trainer)[name]), "kernel" if name.endswith("kernel") else name
             progress.warn(f"{name} is now {now}. Bit-identical results need --{flag} {show(before)}.")

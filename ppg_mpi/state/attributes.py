@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.state.arrays import Node, seed_generator
-from ppg_mpi.state.kinds import inherits, offers_state, package_of
-from ppg_mpi.state.known import LIBRARIES, Known, Unsavable
+from ppg_mpi.state.code import STATELESS, Reach
+from ppg_mpi.state.kinds import LIBRARIES, inherits, offers_state, package_of
+from ppg_mpi.state.known import Known, Unsavable
 from ppg_mpi.state.restore import Restorer, restored_copy
 from ppg_mpi.state.values import are_alike
 from ppg_mpi.state.walk import IGNORED, IN_A_CLASS, IN_A_CLOSURE, Walk, references
@@ -68,10 +69,11 @@ class Attributes:
         walk = Walk(known, introduces=True)
         for key, cls in classes.items():
             if key not in known.asked:
-                walk.watch_class(cls)
+                walk.watch(cls)
         walk.visit(self._roots())
         self._first: dict[str, bytes | int] = {}  # each node, or only its checksum
         self._dormant: set[str] = set()  # Costly to read, and never seen to change: a data set, say.
+        self._large: set[str] = set()
         for key, node in walk.nodes.items():
             is_large = _cost(node) >= LARGE_BYTES
             data = _as_bytes(node)
@@ -82,7 +84,21 @@ class Attributes:
             is_a_bound = node["kind"] in ("array", "view") and inherits(type(holder), "Space")
             if (is_large or is_a_bound) and key not in known.roots:
                 self._dormant.add(key)
+                self._large.update([] if is_a_bound else [key])
+        self.first_numbers = {  # a checksum of each array, tensor and generator, as it was made
+            key: zlib.crc32(_as_bytes(node.get("data", node.get("state"))))
+            for key, node in walk.nodes.items()
+            if node["kind"] in ("array", "storage", "generator") and not frugal
+        }
+        own = [
+            key for key, node in walk.nodes.items() if node["kind"] != "generator" and IN_A_CLASS not in key
+        ]
+        self.first_checksum = zlib.crc32(_as_bytes([self._first[key] for key in own]))
         self._unsaved = walk.unsaved
+        self._has_read_all = True  # in the last `save`, apart from the bounds of spaces
+        self._is_self_contained = all(reach.packages <= STATELESS for reach in known.reaches) and all(
+            package_of(module) in STATELESS or known.is_users(module) for module in known.library_modules
+        )
         self._changed: set[str] = set()
         self.bytes = sum(map(_cost, walk.nodes.values()))  # what the last thorough `save` had to read
 
@@ -91,6 +107,27 @@ class Attributes:
         """What the last `save` had to leave out."""
         return list(
             dict.fromkeys(f"{self._known.title(key)} ({what})" for key, what in self._unsaved.items())
+        )
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the last `save` has all of the owners' state. Some may lie in a library that they call."""
+        return self._is_self_contained and self._has_read_all and not self._unsaved
+
+    @property
+    def objects(self) -> list[Any]:
+        """Those from the start, whose changes are saved."""
+        return [thing for key, thing in self._known.objects.items() if key not in self._known.constants]
+
+    @property
+    def reaches(self) -> set[Reach]:
+        return self._known.reaches
+
+    def made_differently(self, first_numbers: dict[str, int], saved: Node) -> list[str]:
+        """Those that another job made with other numbers, and that `saved` lacks since they never changed."""
+        keys = (first_numbers.keys() & self.first_numbers.keys()) - saved["nodes"].keys()
+        return sorted(
+            {self._known.title(key) for key in keys if first_numbers[key] != self.first_numbers[key]}
         )
 
     @property
@@ -124,6 +161,7 @@ class Attributes:
         self._unsaved = {
             key: what for key, what in self._unsaved.items() if key.startswith(skipped)
         } | walk.unsaved
+        self._has_read_all = self._large.isdisjoint(walk.skipped)
         if not skipped:
             self.bytes = sum(map(_cost, walk.nodes.values()))
         return NOTHING_CHANGED | {"nodes": nodes, "skipped": walk.skipped}

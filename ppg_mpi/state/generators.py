@@ -24,3 +24,11 @@ def borrowed_generators(gpus: "Sequence[torch.device]" = ()) -> Iterator[None]:
     finally:
         np.random.set_state(numpys)
         random.setstate(pythons)
+
+
+def global_states(with_torch: bool = True) -> int:
+    """A checksum that changes with every draw from the global generators."""
+    _, words, *position = np.random.get_state()
+    library = sys.modules.get("torch") if with_torch else None
+    torchs = library and library.get_rng_state().numpy().tobytes()
+    return hash((np.asarray(words).tobytes(), *position, random.getstate(), torchs))

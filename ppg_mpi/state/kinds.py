@@ -8,6 +8,7 @@ import logging
 import random
 import re
 import sys
+import sysconfig
 import types
 import typing
 import weakref
@@ -19,6 +20,7 @@ import numpy as np
 
 from ppg_mpi.state.immutables import name_of_immutable
 
+LIBRARIES = ("builtins", "torch", "numpy", "gymnasium", "gym", "ale_py", "pettingzoo", "mpe2", "ppg_mpi")
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 # A class written in Python may build on one of these. The more specific come first.
 NATIVE_BASES = (OrderedDict, defaultdict, dict, deque, list, set, types.SimpleNamespace, object)
@@ -124,6 +126,16 @@ def inherits(cls: type, name: str) -> bool:
 
 def package_of(module: Any) -> str:
     return str(module).partition(".")[0]
+
+
+@functools.cache
+def is_not_installed(module: str) -> bool:
+    if module == "__main__":
+        return True
+    if package_of(module) in LIBRARIES or package_of(module) in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file is not None and "-packages/" not in file and not file.startswith(sysconfig.get_path("stdlib"))
 
 
 def offers_state(thing: Any) -> bool:

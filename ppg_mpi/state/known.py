@@ -1,16 +1,14 @@
 """What users' objects held from their start. A new job has those too, so a checkpoint can name them."""
 
-import functools
 import sys
-import sysconfig
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ppg_mpi.state.kinds import package_of
+from ppg_mpi.state.code import Reach
+from ppg_mpi.state.kinds import is_not_installed, package_of
 
-LIBRARIES = ("builtins", "torch", "numpy", "gymnasium", "gym", "ale_py", "pettingzoo", "mpe2", "ppg_mpi")
 BUILT_IN = (bool, int, float, str, tuple, list, set, dict, deque, defaultdict, Counter, OrderedDict)
 # A checkpoint may also make objects of the classes in these modules.
 HARMLESS = ("torch.nn.modules.", "torch.optim.", "gymnasium.spaces.", "gym.spaces.", "ppg_mpi.data.batch")
@@ -42,6 +40,7 @@ class Known:
         }
         self.modules: set[str] = set()  # of the owners' own classes
         self.library_modules: set[str] = set()  # of the other objects from the start, but for Python's own
+        self.reaches: set[Reach] = set()  # of the classes and functions from the start
 
     def add(self, key: str, thing: Any, constant: bool = False) -> None:
         if id(thing) in self.keys:
@@ -62,7 +61,7 @@ class Known:
         return key if key in self.objects else path
 
     def is_users(self, module: str) -> bool:
-        return package_of(module) in map(package_of, self.modules) or _is_not_installed(module)
+        return package_of(module) in map(package_of, self.modules) or is_not_installed(module)
 
     def find_class(self, module: str, name: str) -> type | None:
         if (module, name) in self.classes:
@@ -110,13 +109,3 @@ def _defined(module: str, name: str) -> Any:
         found = getattr(found, "__dict__", {}).get(part)
     is_named = isinstance(found, type | types.FunctionType) and name_of(found) == (module, name)
     return found if is_named else None
-
-
-@functools.cache
-def _is_not_installed(module: str) -> bool:
-    if module == "__main__":
-        return True
-    if package_of(module) in LIBRARIES or package_of(module) in sys.stdlib_module_names:
-        return False
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return file is not None and "-packages/" not in file and not file.startswith(sysconfig.get_path("stdlib"))

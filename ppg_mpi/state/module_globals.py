@@ -4,36 +4,32 @@ They are not restored, since they belong to the whole program: its log, its conn
 """
 
 import marshal
-import types
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-from ppg_mpi.state.kinds import kind_of
-from ppg_mpi.state.known import Known
+from ppg_mpi.state.code import Reach
+from ppg_mpi.state.known import Known, name_of
 from ppg_mpi.state.walk import Walk
 
 
 class ModuleGlobals:
-    """Watches those that the methods of `classes` mention, also through the functions that they call."""
+    """Watches those that the user's code can reach, and the defaults and attributes of functions.
 
-    def __init__(self, classes: Iterable[type]) -> None:
-        self._places: dict[str, tuple[dict[str, Any], str]] = {}
-        known = Known()
-        waiting = [member for cls in set(classes) for base in cls.__mro__ for member in vars(base).values()]
-        seen = set()
-        while waiting:
-            function = waiting.pop()
-            if not isinstance(function, types.FunctionType) or function in seen:
-                continue
-            seen.add(function)
-            table = function.__globals__
-            if not known.is_users(module := table.get("__name__", "builtins")):
-                continue
-            for name in table.keys() & _names_in(function.__code__):
-                waiting.append(table[name])
-                if kind_of(type(table[name])) not in ("constant", "class", "function"):
-                    self._places[f"{module}.{name}"] = table, name
+    It does not look into the objects that are `saved` anyway.
+    """
+
+    def __init__(self, reaches: Iterable[Reach], saved: Iterable[Any]) -> None:
+        self._readers: dict[str, Callable[[], Any]] = {}
+        for reach in set(reaches):
+            self._readers |= {
+                title: partial(table.get, name) for title, (table, name) in reach.variables.items()
+            }
+            self._readers |= {".".join(name_of(one)): partial(_kept_by, one) for one in reach.functions}
+        self._saved = Known()
+        for number, thing in enumerate(saved):
+            self._saved.add(str(number), thing, constant=True)
         self._first = self._checksums()
 
     @property
@@ -42,13 +38,10 @@ class ModuleGlobals:
 
     def _checksums(self) -> dict[str, int]:
         return {
-            title: zlib.crc32(marshal.dumps(Walk(Known()).copy_of(table.get(name)), 2))
-            for title, (table, name) in self._places.items()
+            title: zlib.crc32(marshal.dumps(Walk(self._saved).copy_of(read()), 2))
+            for title, read in self._readers.items()
         }
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)
+def _kept_by(function: Any) -> tuple[Any, ...]:
+    return function.__defaults__, function.__kwdefaults__, vars(function)

@@ -11,12 +11,14 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from enum import EnumMeta
 from typing import Any
 
 import numpy as np
 
 from ppg_mpi.state import arrays
 from ppg_mpi.state.arrays import Node
+from ppg_mpi.state.code import CODE, reach_of
 from ppg_mpi.state.immutables import IMMUTABLES, name_of_immutable
 from ppg_mpi.state.kinds import (
     ITERATOR_MAKERS,
@@ -86,6 +88,8 @@ class Walk:
         cls: Any = type(thing)
         if cls in SCALARS:
             return thing
+        if self._introduces and isinstance(thing, CODE) and not isinstance(thing, EnumMeta):
+            self.watch(thing)
         if (inline := self._inline(thing, kind_of(cls), holder, label)) is not None:
             if self._introduces:
                 self._known.objects[f"{holder}/{label}"] = thing
@@ -174,13 +178,24 @@ class Walk:
             if kind_of(cls) == "object":
                 if package_of(cls.__module__) not in sys.stdlib_module_names:
                     known.library_modules.add(cls.__module__)
-                self.watch_class(cls)
+                self.watch(cls)
         return list(name) if known.find_class(*name) is cls else None
 
-    def watch_class(self, cls: type) -> None:
-        """Have this walk and later ones read the attributes of a user's class and its bases."""
+    def watch(self, code: Any) -> None:
+        """Have this walk and later ones read the attributes of a user's class and its bases.
+
+        So they do those of any class of the user's whose attributes this class or function mentions.
+        """
         known = self._known
-        for base in () if self._copying else cls.__mro__:
+        if self._copying or (reach := reach_of(code)) in known.reaches:
+            return
+        known.reaches.add(reach)
+        others = [
+            one
+            for one in reach.classes
+            if kind_of(one) == "object" and reach.names & class_attributes_of(one).keys()
+        ]
+        for base in (*getattr(code, "__mro__", ()), *others):
             key = IN_A_CLASS + ":".join(name_of(base))
             if key not in known.objects and known.is_users(str(base.__module__)):
                 known.objects[key] = base

@@ -353,7 +353,16 @@ class TrainingLoop(Assembly):
             self.ring.load_state_dict(worker.index, own["rollouts"])
             with borrowed_generators():
                 seed_globals(self.setup.seed, Purpose.MAKING_ENVIRONMENTS, worker.index, self.iteration)
-                exact = worker.load_state_dict(own)
+                try:
+                    exact = worker.load_state_dict(own)
+                except Exception as error:
+                    if isinstance(error, InputError) or not own["envs"].get("unsaved"):
+                        raise
+                    names = ", ".join(own["envs"]["unsaved"])
+                    raise InputError(
+                        f"The checkpoint could not hold {names}, without which the environment raised "
+                        f"{error!r:.200}. Start a new run from these weights, with init_from."
+                    ) from error
             if not exact:
                 restarted.append(worker.index)
                 lost += [] if self.config.fresh_episodes else own["envs"].get("unsaved", [])

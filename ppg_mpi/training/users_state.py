@@ -16,6 +16,10 @@ GLOBAL = (
     "Checkpoints do not hold the global variable {}, which has changed. If the run depends on it, a resume "
     "will differ. Keep it in an attribute instead."
 )
+RANDOM = (
+    "{} draws from a global random generator, so a resume may not be able to play its episodes again, and "
+    "then starts new ones. Draw from self.np_random, or from another generator among its attributes."
+)
 SHARED = (
     "All workers of a rank share {}, which has changed. It is saved, but a run that depends on it gives "
     "other weights on another rank count. Keep it in an attribute of the object instead."
@@ -31,7 +35,10 @@ class UsersState:
         self._workers = workers
         self._extension = [extension] if extension else []
         self._optimizers = list(optimizers)
-        self._globals = ModuleGlobals(cls for part in self._sharing() for cls in part.classes)
+        self._globals = ModuleGlobals(
+            (reach for part in self._sharing() for reach in part.reaches),
+            (one for part in self._sharing() for one in part.objects),
+        )
 
     @property
     def unsaved(self) -> list[str]:
@@ -43,10 +50,21 @@ class UsersState:
         """What the check after the last load found in the environments and optimisers."""
         return [name for part in [*self._carryovers(), *self._optimizers] for name in part.not_restored]
 
+    @property
+    def made_differently(self) -> list[str]:
+        return [name for part in self._extension for name in part.made_differently]
+
     def warnings(self, workers: int) -> dict[str, list[str]]:
         """The names that each of the texts above applies to."""
         shared = [name for part in self._sharing() for name in part.shared] if workers > 1 else []
-        return {UNSAVED: self.unsaved, GLOBAL: self._globals.changed, SHARED: shared}
+        drawing = [
+            "The environment"
+            for worker in self._workers
+            if worker.draws_globally
+            and worker.envs.on_resume
+            and not getattr(worker.envs, "needs_no_replay", False)
+        ]
+        return {UNSAVED: self.unsaved, GLOBAL: self._globals.changed, RANDOM: drawing, SHARED: shared}
 
     def _carryovers(self) -> list[Any]:
         return [carryover for one in self._workers for carryover in getattr(one.envs, "carryovers", ())]

@@ -15,6 +15,7 @@ from torch import nn
 
 from ppg_mpi.errors import InputError
 from ppg_mpi.state.attributes import Attributes
+from ppg_mpi.state.code import Reach
 from ppg_mpi.state.values import duplicate
 
 TORCHS_OWN = frozenset(vars(nn.Module()))
@@ -70,10 +71,15 @@ class WorkerAttributes:
             for worker, holders in self._holders.items()
         }
         self._as_left = self._outlines(self._present())
+        self.made_differently: list[str] = []  # than by the job that saved what was last loaded
 
     @property
-    def classes(self) -> set[type]:
-        return set(map(type, self._modules.values()))
+    def reaches(self) -> set[Reach]:
+        return {reach for saved in self._saved.values() for reach in saved.reaches}
+
+    @property
+    def objects(self) -> list[Any]:
+        return [*self._modules.values(), *(one for saved in self._saved.values() for one in saved.objects)]
 
     @property
     def unsaved(self) -> list[str]:
@@ -107,10 +113,14 @@ class WorkerAttributes:
     def state_dict(self, worker: int) -> dict[str, Any]:
         self._share_assignments()
         saved = self._saved[worker]
-        return {"attributes": saved.save(), "lost": saved.unsaved}
+        first = {"first": saved.first_numbers} if saved.first_numbers else {}
+        return {"attributes": saved.save(), "lost": saved.unsaved} | first
 
     def load_state_dict(self, worker: int, state: dict[str, Any]) -> list[str]:
         """Returns what could not be put back."""
+        self.made_differently = self._saved[worker].made_differently(
+            state.get("first", {}), state["attributes"]
+        )
         not_restored = self._saved[worker].load(state["attributes"], self._device)
         self._show_again({name: _updated({}, own, None) for name, own in self._own(worker).items()})
         return [*state["lost"], *not_restored]

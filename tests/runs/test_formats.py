@@ -185,7 +185,7 @@ def test_old_rollouts_are_distilled_together_with_new_ones_that_have_reset_steps
     assert [len(rows(folder, log)) for log in ("progress", "aux_phase")] == [3, 2]
 
 
-VARYING = ("stats", "columns", "adam", "optimizer", "metrics", "nodes")
+VARYING = ("stats", "columns", "adam", "optimizer", "metrics", "nodes", "shown")
 
 
 def entries(tree, path=""):

@@ -1,6 +1,7 @@
 """Users' objects come back whole at a resume, or the first checkpoint names what will not."""
 
 import array
+import re
 from collections import deque, namedtuple
 
 import gymnasium
@@ -67,6 +68,28 @@ class Staged(Walker):
         return Staged.steps * action
 
 
+class Stages:
+    reached = 0
+
+
+class Promoted(Walker):
+    def reward(self, action):
+        Stages.reached += 1
+        return Stages.reached * action
+
+
+class Careless(Walker):
+    def reward(self, action):
+        return np.random.random() * action
+
+
+class Outsourced(Careless):
+    """It calls a library, which might hold a part of its state."""
+
+    def reward(self, action):
+        return super().reward(action) + len(array.array("i"))
+
+
 class Slippery(Walker):
     def reward(self, action):
         return action == self.action_space.sample()
@@ -128,6 +151,8 @@ WHOLE = {
     "two attributes with one object": {"env_fn": Aliased},
     "a range": {"env_fn": Levels},
     "a class attribute": {"env_fn": Staged},
+    "an attribute of another class": {"env_fn": Promoted},
+    "a global generator": {"env_fn": Careless},
     "samples of a space": {"env_fn": Slippery},
     "named tuples": {"env_fn": Walker, "extension": Replaying},
     "a wrapper's module": {"vec_env_fn": Centred},
@@ -141,6 +166,7 @@ def test_it_comes_back_whole(case, tmp_path, monkeypatch, capsys):
     ends = []
     for is_resumed in (False, True):
         monkeypatch.setattr(Staged, "steps", 0)
+        monkeypatch.setattr(Stages, "reached", 0)
         with Trainer(Config(**SCHEDULE), **WHOLE[case]) as trainer:
             if is_resumed:
                 trainer.resume(tmp_path)
@@ -150,7 +176,7 @@ def test_it_comes_back_whole(case, tmp_path, monkeypatch, capsys):
             trainer.step(), trainer.step()
             ends.append(fingerprint(trainer.model))
     assert ends[0] == ends[1]
-    assert "cannot hold" not in (said := capsys.readouterr().err) and "inexact" not in said
+    assert not re.search("not hold|inexact|draws from", capsys.readouterr().err)
 
 
 @settings(max_examples=24, deadline=None, derandomize=True)
@@ -161,8 +187,26 @@ def test_a_generated_case_resumes_exactly_or_is_named(tmp_path_factory, case):
     assert outcome_of(case, tmp_path_factory.mktemp("case")) in ("exact", "named", "refused")
 
 
+def test_what_a_job_makes_differently_is_reported(tmp_path, capsys):
+    class Projecting(Extension):
+        def __init__(self, model):
+            self.projection = np.random.default_rng().random(3)
+
+    class Lucky(Careless):
+        def __init__(self):
+            self.luck = np.random.default_rng().random()
+
+    with Trainer(Config(**SCHEDULE), env_fn=Lucky, extension=Projecting) as trainer:
+        trainer.step()
+        trainer.save(tmp_path)
+    with Trainer(Config(**SCHEDULE), env_fn=Lucky, extension=Projecting) as trainer:
+        trainer.resume(tmp_path)
+    said = capsys.readouterr().err
+    assert "made Projecting.projection with other numbers" in said and "episodes start again" in said
+
+
 def test_a_large_attribute_outlasts_a_replay_that_fails():
-    class Archive(Walker):
+    class Archive(Outsourced):
         def __init__(self):
             self.rows = []
 
@@ -217,11 +261,24 @@ class Global(Walker):
         return action
 
 
+def count_calls():
+    count_calls.total = getattr(count_calls, "total", 0) + 1
+
+
+class Counting(Walker):
+    @staticmethod
+    def reward(action):
+        count_calls()
+        return action
+
+
 @pytest.mark.parametrize(
     ("env_fn", "words", "is_late"),
     [
         (Late, "cannot hold Late.history", True),
         (Global, f"global variable {__name__}.VISITS", False),
+        (Counting, f"{__name__}.count_calls", False),
+        (Outsourced, "draws from a global random generator", False),
         (Staged, "share Staged.steps", False),
     ],
 )
