@@ -43,6 +43,15 @@ FEATURES = {
         | STALE_EWMA
         | {"encoder": "tests.tasks:NoisyEncoder", "lr_schedule": "adaptive"},
         "extension": CURIOUS,
+        "two extensions": CARTPOLE
+        | {
+            "encoder": "tests.tasks:dropout_encoder",
+            "extension": "tests.tasks:Curious,tests.tasks:Fading",
+            "extension_kwargs": {"weight": 0.9},
+            "optimizer": "adamw",
+            "micro_batch": 5,
+            "target_kl": 0.05,
+        },
         "stale extension": CURIOUS | STALE_EWMA | {"n_epoch_vf": 2, "optimizer": "adam", "micro_batch": 5},
         "soap": FEW_FRAMES
         | {

@@ -194,6 +194,14 @@ class Lock(gymnasium.Env):
         )
 
 
+class Scaled(Extension):
+    def __init__(self, model, weight):
+        self.weight = weight
+
+    def reward(self, batch):
+        return self.weight * batch.reward
+
+
 class FromInfo(Extension):
     info_keys = ("score",)
 

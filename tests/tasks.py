@@ -177,7 +177,7 @@ gymnasium.register("Faulty-v0", Faulty, max_episode_steps=500, disable_env_check
 
 
 def dropout_encoder(obs_shape):
-    """A user's encoder, with layers that would break exactness in training mode, and a frozen one."""
+    """A user's encoder, with layers that depend on torch's mode, and a frozen one."""
     first = nn.Linear(obs_shape[0], 12).requires_grad_(False)
     return nn.Sequential(first, nn.BatchNorm1d(12), nn.Dropout(0.5), nn.Linear(12, 6), nn.Tanh())
 
@@ -248,6 +248,22 @@ class Curious(Extension):
     def loss(self, model, batch, outputs):
         terms = {"guess": self.surprise(batch.obs).mean()}
         return terms | ({"l2": outputs.features.square().mean()} if batch.phase == "auxiliary" else {})
+
+
+class Fading(Extension):
+    """A loss that fades over the run, through layers that depend on torch's mode."""
+
+    def __init__(self, model, weight=1.0):
+        self.weight = weight
+        normed = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
+        self.layers = nn.Sequential(normed, nn.BatchNorm1d(3), nn.Dropout(0.2), nn.Linear(3, 1))
+
+    def reward(self, batch):
+        return batch.reward + self.layers(batch.obs.flatten(0, 1)).view_as(batch.reward)
+
+    def loss(self, model, batch, outputs):
+        error = self.layers(batch.obs.flatten(0, 1)).view_as(outputs.value) - outputs.value
+        return {"fading": self.weight * (1 - self.progress) * error.square().mean()}
 
 
 class Witness(Extension):

@@ -87,6 +87,14 @@ LEARNING_TESTS = {
     "extension": LearningTest(
         quiz(15, pays=False) | STEADY | {"extension": lessons.FromInfo, "lr": 0.002}, NO_EXTENSION
     ),
+    # The second extension scales the first one's reward.
+    "two extensions": LearningTest(
+        quiz(15, pays=False)
+        | STEADY
+        | {"extension": [lessons.FromInfo, lessons.Scaled], "encoder": "auto", "micro_batch": None}
+        | {"lr": 0.002, "target_kl": None},
+        {"extension_kwargs": {"weight": 0}},
+    ),
     "stale extension": LearningTest(
         quiz(25, pays=False) | STEADY | {"extension": lessons.FromInfo}, NO_EXTENSION
     ),

@@ -10,15 +10,15 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
-from ppg_mpi.config import DEFAULTS, SETTINGS, read_settings
-from ppg_mpi.config.files import layered, read_config_file
+from ppg_mpi.config import SETTINGS, read_settings
+from ppg_mpi.config.files import TABLES, layered, read_config_file
 from ppg_mpi.config.groups import GROUPS
 from ppg_mpi.config.other_libraries import suggestion
 from ppg_mpi.config.presets import DESCRIPTIONS, PRESETS
 from ppg_mpi.config.values import show
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs.folder import SavedRun, read_run
-from ppg_mpi.runs.trust import NAMING_CODE, require_trust
+from ppg_mpi.runs.trust import NAMING_CODE, option_names, require_trust
 
 TRUST_HELP = "let a run call code that you have not trained with on this machine"
 
@@ -89,8 +89,10 @@ def _add_flag(section: argparse._ArgumentGroup, item: Field[Any]) -> None:
         section.add_argument(
             f"--no_{item.name}", dest=item.name, action="store_false", help=argparse.SUPPRESS
         )
-    elif item.name == "env_kwargs":
+    elif item.name in TABLES:
         options["action"] = "append"
+    elif item.name == "extension":
+        options = {"nargs": "+", "action": "extend", "metavar": "X"}
     elif tuple in map(get_origin, (item.type, *get_args(item.type))):
         options = {"nargs": "+", "metavar": "X"}
     section.add_argument(f"--{item.name}", help=f"{about.help} (default: {show(item.default)})", **options)
@@ -103,12 +105,10 @@ def read_flags(argv: Sequence[str], parser: Parser | None = None) -> dict[str, A
             raise InputError(f"--resume takes no value. Write --resume --log_dir {after}")
     flags = vars((parser or train_parser()).parse_args(argv))
     flags = {
-        name: " ".join(value)
-        if isinstance(value, list) and name in SETTINGS.keys() - {"env_kwargs"}
-        else value
+        name: " ".join(value) if isinstance(value, list) and name in SETTINGS.keys() - TABLES else value
         for name, value in flags.items()
     }
-    tables = [{"env_kwargs": table} for table in flags.pop("env_kwargs", ())]
+    tables = [{name: table} for name in TABLES for table in flags.pop(name, ())]
     from_file = {}
     if "config" in flags:
         path = Path(flags.pop("config")).expanduser()
@@ -126,13 +126,10 @@ def _require_trust_to_repeat(
     run: SavedRun, folder: Path, flags: dict[str, Any], tables: list[dict[str, Any]]
 ) -> None:
     """For all that the new run takes from the stored one, and not from the user's flags."""
-    needed = {*NAMING_CODE, *(name for name in run.task.arguments if name.startswith("env_kwargs."))}
-    needed -= flags.keys()
+    given = layered({name: getattr(run.config, name) for name in TABLES}, *tables)
+    needed = {*NAMING_CODE, *option_names(given)} - flags.keys()
     for table in tables:
-        options = read_settings(table)["env_kwargs"]
-        if options is None:
-            needed &= set(NAMING_CODE)
-        needed -= {f"env_kwargs.{name}" for name in options or ()}
+        needed -= option_names(table)
     # The files count as they are now, since a sender could have written any checksum into the run.
     files = {place: sha for place, sha in run.task.with_files().files.items() if place in run.task.inputs}
     require_trust(folder, replace(run, task=replace(run.task, files=files)), needed)
@@ -155,6 +152,4 @@ def _settings_to_repeat(run: SavedRun, path: Path, flags: dict[str, Any]) -> dic
         )
     settings = asdict(run.config)
     del settings["log_dir"]  # The repeat needs a folder of its own.
-    if settings["log_std_init"] == DEFAULTS["log_std_init"]:
-        del settings["log_std_init"]  # Beside init_from, naming it would discard the learned log_std.
     return settings

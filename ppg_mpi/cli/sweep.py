@@ -20,7 +20,7 @@ from ppg_mpi.plots.table import aligned, number
 from ppg_mpi.runs.printing import print_note, print_result
 from ppg_mpi.sweeps import slurm
 from ppg_mpi.sweeps.sweep import OUTPUT, Sweep
-from ppg_mpi.sweeps.sweep_plan import PlannedRun, plan_runs, read_grid
+from ppg_mpi.sweeps.sweep_plan import PlannedRun, plan_runs, read_grid, require_effects
 
 AddFlags = Callable[[Parser], Parser]
 
@@ -29,7 +29,10 @@ def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
         return print_help("sweep", __doc__, _with_own_flags)
     flags, common = read_own_and_common("sweep", argv, _with_own_flags)
-    runs = plan_runs(flags["folder"], read_grid(flags["over"]), common)
+    grid = read_grid(flags["over"])
+    runs = plan_runs(flags["folder"], grid, common)
+    if not any(run.folder.exists() for run in runs):  # One that has begun may be finished.
+        require_effects(grid, runs)
     if flags["task"] is not None:
         runs = [runs[read_value("--task", flags["task"], int, lt=len(runs))]]
     elif flags["slurm"] and not all(run.finished for run in runs):

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import statistics
+from functools import partial
 from typing import Any
 
 from ppg_mpi.cli import sweep
@@ -24,7 +25,7 @@ from ppg_mpi.sweeps.search_record import FINALS, RECORD, TRIALS, SearchRecord
 from ppg_mpi.sweeps.search_rules import FAILED, FINISHED, RUNNING, importances, untried_choices
 from ppg_mpi.sweeps.search_space import FORMS, read_space
 from ppg_mpi.sweeps.sweep import OUTPUT
-from ppg_mpi.sweeps.sweep_plan import MOST_RUNS, as_it_began
+from ppg_mpi.sweeps.sweep_plan import MOST_RUNS, as_it_began, usual_option, with_choices
 
 BEST = "best.toml"
 SLURM_TASKS = 4
@@ -92,7 +93,7 @@ def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
         raise InputError(f"{folder} holds {taken[0]}, but no {RECORD}. Give the search a folder of its own.")
     goal = Goal(
         folder,
-        read_space(flags["over"]),
+        read_space(flags["over"], partial(usual_option, folder / UNTUNED, common)),
         common,
         seed=read_value("seed", common.pop("seed", None), int | None, ge=0, lt=2**32) or 0,
         trials=read_value("--trials", flags["trials"], int, ge=1, le=MOST_RUNS),
@@ -188,7 +189,7 @@ def _write_best(goal: Goal, choices: dict[str, str], remark: str) -> None:
     workers = {"workers": goal.plan(UNTUNED, choices).config.workers or 1}
     preset = {"preset": goal.common["preset"]} if goal.common.get("preset") else {}
     lines = [f"# {' '.join(remark.split())}"]
-    for name, value in (preset | for_a_file(read_settings(given | choices | workers))).items():
+    for name, value in (preset | for_a_file(read_settings(with_choices(given, choices) | workers))).items():
         # TOML has no null, in a table or out of one. Its other values are written as JSON's are.
         text = json.dumps(
             show(value) if value is None or isinstance(value, dict) else value, ensure_ascii=False

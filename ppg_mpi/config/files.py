@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ppg_mpi.config.functions import listed
 from ppg_mpi.config.groups import DEFAULTS, read_settings
+from ppg_mpi.config.motion_presets import AMP
 from ppg_mpi.config.other_libraries import suggestion
 from ppg_mpi.envs.task import UNNAMED
 from ppg_mpi.errors import InputError
@@ -16,17 +18,19 @@ else:
     import tomli as tomllib
 
 LARGEST_CONFIG_BYTES = 1_000_000
+TABLES = ("env_kwargs", "extension_kwargs")  # the settings that hold a user's own options
 
 
 def layered(*sources: dict[str, Any]) -> dict[str, Any]:
-    """Later sources win. They do so key by key in `env_kwargs`, which only `none` empties.
+    """Later sources win. They do so key by key in the TABLES, which only `none` empties.
 
-    Of `env_name` and `vec_env_fn`, the later replaces the earlier.
+    Of `env_name` and `vec_env_fn`, the later replaces the earlier. AMP gives its task's reward, so a later
+    `extension` is added to it.
     """
     settings: dict[str, Any] = {}
     for source in sources:
-        below = settings.get("env_kwargs")
-        settings |= source
+        below = settings
+        settings = below | source
         is_named = source.get("env_name") not in (None, UNNAMED)
         if read_settings({"vec_env_fn": source.get("vec_env_fn")})["vec_env_fn"]:
             if is_named:
@@ -34,12 +38,20 @@ def layered(*sources: dict[str, Any]) -> dict[str, Any]:
             settings["env_name"] = UNNAMED
         elif is_named and settings.get("vec_env_fn"):
             settings["vec_env_fn"] = None
-        if below and "env_kwargs" in source:
-            old, new = (
-                read_settings({"env_kwargs": one})["env_kwargs"] for one in (below, source["env_kwargs"])
-            )
-            settings["env_kwargs"] = None if new is None else (old or {}) | new
+        for name in TABLES:
+            if below.get(name) and name in source:
+                old, new = (read_settings({name: one[name]})[name] for one in (below, source))
+                settings[name] = None if new is None else (old or {}) | new
+        if "extension" in source:
+            settings["extension"] = over_extension(below.get("extension"), source["extension"])
     return settings
+
+
+def over_extension(below: Any, given: Any) -> str | None:
+    """The setting `extension`, once `given` is laid over `below`."""
+    old, new = (listed(read_settings({"extension": one})["extension"]) for one in (below, given))
+    keeps_amp = old[:1] == [AMP] and new and AMP not in new
+    return ",".join([AMP, *new] if keeps_amp else new) or None
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
@@ -78,7 +90,7 @@ def _flat_settings(path: Path, pairs: tuple[tuple[str, Any], ...]) -> dict[str, 
     for key, value in pairs:
         name = key.strip().replace("-", "_")
         items = value if isinstance(value, list) else [value]
-        if name == "env_kwargs":
+        if name in TABLES:
             value = _with_tables(value)
         elif any(isinstance(item, list | tuple | dict) for item in items):
             raise InputError(f"{key!r:.60} in {path} is nested. Write one flat table of settings.")
@@ -93,7 +105,7 @@ def _flat_settings(path: Path, pairs: tuple[tuple[str, Any], ...]) -> dict[str, 
 def _with_tables(value: Any, depth: int = 0) -> Any:
     """JSON objects are read as tuples of pairs, which show a repeated key. Make dicts of them again."""
     if depth > 50:
-        raise InputError("env_kwargs is nested too deeply. Use a factory, as env_name=module:function.")
+        raise InputError("A table of options is nested too deeply. Use a factory, as module:function.")
     if isinstance(value, tuple):
         return {key: _with_tables(item, depth + 1) for key, item in value}
     return [_with_tables(item, depth + 1) for item in value] if isinstance(value, list) else value

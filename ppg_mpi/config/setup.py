@@ -1,12 +1,13 @@
 """Settling, once and among all ranks, what a user may leave open."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ppg_mpi.config.functions import NameOrFunction, names_of
+from ppg_mpi.config.files import over_extension
+from ppg_mpi.config.functions import listed, names_of
 from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.settings import Config
 from ppg_mpi.envs import VecEnv
@@ -27,7 +28,7 @@ class Setup:
     own_workers: range  # those that this rank holds
     before_divisor: dict[str, Any]  # `batch_divisor`, if above 1, and what it changed, as they were given
     envs: EnvFunctions
-    functions: dict[str, Callable[..., Any]]  # by setting, those that were given as objects
+    functions: dict[str, Any]  # by setting, the arguments that are, or list, Python objects
     identity: Identity  # of the task, with its files as they were before any environment was made
     device: str = "cpu"  # the model's, once that is chosen
 
@@ -67,16 +68,19 @@ class Setup:
                 ) from error
 
 
-def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[str, NameOrFunction]) -> Setup:
+def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[str, Any]) -> Setup:
     """`choices` override the settings of the same names. Collective."""
     with world.sharing_errors():
         envs.check()
-        config = replace(config, **names_of(choices))
+        named = names_of(choices)
+        if "extension" in named:
+            named["extension"] = over_extension(config.extension, named["extension"])
+        config = replace(config, **named)
         if config.vec_env_fn and envs.env_fn:
             raise InputError("env_fn and vec_env_fn both make the environments. Give one of them.")
         if envs.vec_env_fn and config.vec_env_fn:
             config = replace(config, vec_env_fn=None)  # The function itself replaces its name.
-    functions = {setting: choice for setting, choice in choices.items() if callable(choice)}
+    functions = {setting: choice for setting, choice in choices.items() if any(map(callable, listed(choice)))}
     # A partial's arguments may rightly differ between ranks, as a device or a path does.
     _require_same(
         asdict(config) | {name: getattr(config, name).partition("(")[0] for name in functions}, world

@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from ppg_mpi.config.functions import listed
 from ppg_mpi.errors import InputError, did_you_mean
 
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9}
@@ -27,6 +28,7 @@ LARGEST_INT = 2**63 - 1
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Text = Annotated[str, Meta(pattern=r"\A[^\0]+\Z")]
 Name = Annotated[str, Meta(pattern=r"\A[^\0-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]  # printable text
+FunctionNames = Annotated[str, "one or more, with commas between"]
 
 
 def read_value(name: str, value: Any, annotation: Any, choices: tuple[str, ...] = (), **limits: float) -> Any:
@@ -122,6 +124,10 @@ def _as_names(value: Any) -> Any:
     return list(dict.fromkeys(_as_list(value)))
 
 
+def _as_function_names(value: Any) -> Any:
+    return ",".join(listed(value))
+
+
 def _as_table(value: Any) -> Any:
     """Through JSON, so that a run gets exactly what its config.json will give back."""
     table = json.loads(value) if isinstance(value, str) else value
@@ -141,6 +147,7 @@ KINDS: dict[Any, Kind] = {
     int: Kind(_as_int, int, "a whole number, such as 64, 1e8, 100_000_000 or 100M"),
     bool: Kind(_as_bool, bool, "true or false"),
     str: Kind(_as_text, Text, "a name or path"),
+    FunctionNames: Kind(_as_function_names, Text, "package.module:Class, or a list of such names"),
     dict[str, Any]: Kind(_as_table, dict[str, Any], """a JSON object, such as '{"g": 9.8, "fast": true}'"""),
     tuple[str, ...]: Kind(
         _as_names, Annotated[tuple[Name, ...], Meta(min_length=1)], "names, such as is_success,score"

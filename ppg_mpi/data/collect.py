@@ -207,7 +207,7 @@ class Collection:
             worker.episodes.note(step)
         first = self._workers[0]
         if first.info_keys:
-            self._columns["info_values"].append(self._tensor([_infos(first.info_keys, one) for one in steps]))
+            self._columns["info_values"].append(self._tensor(list(map(_infos, self._workers, steps))))
         if first.channel_sizes and self._extended:
             values = [np.hstack([step.channels[name] for name, _ in first.channel_sizes]) for step in steps]
             self._columns["channel_values"].append(self._tensor(values))
@@ -347,9 +347,12 @@ def _may_be_set(flags: Any) -> bool:
     return not isinstance(flags, np.ndarray) or np.count_nonzero(flags) > 0
 
 
-def _infos(keys: Sequence[str], step: Step) -> np.ndarray:
+def _infos(worker: Worker, step: Step) -> np.ndarray:
     """In float64, which holds a level's number exactly. NaN where an info lacks the key."""
-    rows = [numbers_in(step.info_of(env), keys, "info_keys") for env in range(len(step.reward))]
+    keys = worker.info_keys
+    infos = [step.info_of(env) for env in range(len(step.reward))]
+    worker.info_names.update(*infos)
+    rows = [numbers_in(info, keys, "info_keys") for info in infos]
     return np.array([[row.get(key, np.nan) for key in keys] for row in rows], np.float64)
 
 

@@ -37,6 +37,7 @@ class Worker:
         self._spread_episodes()
         self.draws_globally = False  # Whether its environments have used a global random generator.
         self.info_keys: tuple[str, ...] = ()  # What to record from each step's info.
+        self.info_names: set[str] = set()  # All that those infos have had in this job.
         self.channel_sizes: tuple[tuple[str, int], ...] = tuple(getattr(envs, "channel_sizes", {}).items())
         # Each episode's discounted rewards so far, as they count towards the next step's. See returns.py.
         self.running_return = np.zeros(config.num_envs)

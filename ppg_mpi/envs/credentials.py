@@ -1,7 +1,7 @@
-"""Keys and passwords among a task's options, and how they stay out of everything that a run writes.
+"""Keys and passwords among a user's options, and how they stay out of everything that a run writes.
 
 A run's files have a reference, `<secret ID>`, in place of each. The value lies in the user's own state
-folder, and is put back only when an environment is made. docs/runs.md states the rule for users.
+folder, and is put back only when an environment or extension is made. docs/runs.md states the rule for users.
 """
 
 import json
@@ -57,11 +57,11 @@ def hidden(value: Any, place: str = "") -> Any:
 
 
 def for_a_file(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings with a reference for each secret in `env_kwargs`, whose value is kept for this user."""
-    stored = dict(settings)
-    if "env_kwargs" in stored:
-        stored["env_kwargs"] = _with_secrets_replaced(stored["env_kwargs"], "env_kwargs", _keep)
-    return stored
+    """The settings with a reference for each secret in their tables, whose value is kept for this user."""
+    return {
+        name: _with_secrets_replaced(value, name, _keep) if isinstance(value, dict) else value
+        for name, value in settings.items()
+    }
 
 
 def revealed(value: Any, place: str = "env_kwargs") -> Any:
@@ -77,8 +77,8 @@ def revealed(value: Any, place: str = "env_kwargs") -> Any:
     return REFERENCE.sub(lambda reference: _look_up(place, reference[1]), value)
 
 
-def secrets_in(options: Mapping[str, Any] | None) -> dict[str, str]:
-    """The secrets of these `env_kwargs` that can be searched for in other text, each under a marker."""
+def secrets_in(options: Mapping[str, Any] | None, name: str = "env_kwargs") -> dict[str, str]:
+    """The secrets of these options that can be searched for in other text, each under a marker."""
     found: dict[str, str] = {}
 
     def note(place: str, secret: Any) -> str:
@@ -87,7 +87,7 @@ def secrets_in(options: Mapping[str, Any] | None) -> dict[str, str]:
             found[f"<secret of {place}, {earlier + 1}>"] = secret
         return HIDDEN
 
-    _with_secrets_replaced(options, "env_kwargs", note)
+    _with_secrets_replaced(options, name, note)
     return found
 
 
@@ -179,8 +179,8 @@ def _look_up(place: str, identifier: str | None) -> Any:
     if identifier and (state := state_folder()):
         with suppress(OSError, ValueError, LookupError):
             return json.loads((state / "secrets" / f"{identifier}.json").read_text())[place]
-    option = place.split(".")[1]
+    table, option, *_ = place.split(".")
     raise InputError(
         f"{place} is a key or password, which a run's files do not hold, and it is not kept in your home "
-        f"""folder here. Give it again, as in --env_kwargs '{{"{option}": ...}}'."""
+        f"""folder here. Give it again, as in --{table} '{{"{option}": ...}}'."""
     )

@@ -136,9 +136,14 @@ def _substituted(value: Any, place: str, files: Mapping[str, str]) -> Any:
 
 
 def _checksum(place: str, text: str) -> str | None:
-    """None unless the text is the path of a file. One of our own settings, which has no dot, never is."""
+    """A place without a dot is one of our own settings, which name no file."""
+    return checksum_of(text) if "." in place else None
+
+
+def checksum_of(text: str) -> str | None:
+    """None unless the text is the path of a file."""
     path = os.path.expanduser(text)
-    if "." not in place or not os.path.isfile(path):
+    if not os.path.isfile(path):
         return None
     try:
         status = os.stat(path)

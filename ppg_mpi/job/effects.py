@@ -3,7 +3,7 @@
 from ppg_mpi.config import Config
 from ppg_mpi.envs import ActionSpec, ObservationSpec
 from ppg_mpi.models.build import IMPALA_ENCODERS, encoder_name
-from ppg_mpi.training.optimizers import OWN_OPTIMIZERS
+from ppg_mpi.training.optimizers import reads_adams_settings
 
 PARTS_IN_WORDS = {
     "impala": "an IMPALA encoder",
@@ -12,6 +12,7 @@ PARTS_IN_WORDS = {
     "no_memory": "recurrent=none",
     "continuous": "continuous actions",
     "normalizer": "normalize_obs on vector observations",
+    "objective": "an objective other than none",
     "ppo": "objective=ppo",
     "vtrace": "objective=vtrace",
     "staleness": "staleness above 0",
@@ -41,7 +42,8 @@ def missing_parts(config: Config, observation: ObservationSpec, action: ActionSp
         "reward_scaling": config.normalize_reward,
         "advantage_scaling": config.normalize_advantage,
         "value_epochs": config.n_epoch_vf > 0,
-        "adam": config.optimizer.lower() in OWN_OPTIMIZERS,
+        "adam": reads_adams_settings(config.optimizer),
+        "objective": config.objective != "none",
         "adaptive": config.adapts_lr,
         "no_schedule": config.lr_schedule is None,
     }

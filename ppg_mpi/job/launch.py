@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ppg_mpi.config import DEFAULTS
 from ppg_mpi.config.files import layered
-from ppg_mpi.config.functions import NameOrFunction, names_of
+from ppg_mpi.config.functions import Extensions, NameOrFunction, names_of
 from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.task import UNNAMED, EnvFunctions, Task
@@ -49,7 +49,7 @@ def train_fn(
     vec_env_fn: NameOrFunction = None,
     eval_env_fn: Callable[[], Any] | None = None,
     encoder: NameOrFunction = None,
-    extension: NameOrFunction = None,
+    extension: Extensions = None,
     optimizer: NameOrFunction = None,
     lr_schedule: NameOrFunction = None,
     callback: Callable[[dict[str, float]], object] | None = None,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import read_settings
+from ppg_mpi.config.files import TABLES
 from ppg_mpi.config.values import show
 from ppg_mpi.envs import credentials
 from ppg_mpi.envs.identity import WRITTEN
@@ -52,9 +53,10 @@ class Recorder:
         # An environment may hold its key in an attribute, which a checkpoint would then have.
         functions = trainer.setup.envs
         carried = values_by_name(functions.env_fn or functions.vec_env_fn)
-        self._secrets = credentials.secrets_in(
-            carried | credentials.revealed(trainer.config.env_kwargs or {})
-        )
+        self._secrets = credentials.secrets_in(carried, "env_fn")
+        for name in TABLES:
+            options = credentials.revealed(getattr(trainer.config, name), name)
+            self._secrets |= credentials.secrets_in(options, name)
         self._last_save = time.monotonic()
         self._warned: set[tuple[str, str]] = set()
         self.path = Path()

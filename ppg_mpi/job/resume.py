@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import SETTINGS, Config, read_settings
-from ppg_mpi.config.files import layered
+from ppg_mpi.config.files import layered, over_extension
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.stored import changed_settings
 from ppg_mpi.envs.credentials import hidden
@@ -17,7 +17,7 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.runs import migration
 from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.logs import has_progress
-from ppg_mpi.runs.trust import NAMING_CODE, require_trust
+from ppg_mpi.runs.trust import NAMING_CODE, option_names, require_trust
 
 
 def find_run(given: dict[str, Any]) -> SavedRun | None:
@@ -39,7 +39,9 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None) -> Config:
             f"--resume can raise interacts_total but not lower it, here from {saved.config.interacts_total} "
             f"to {given['interacts_total']}. Give at least the run's."
         )
-    free = {name: given[name] for name in given if SETTINGS[name].may_change or name in TASK_SETTINGS}
+    # Of `extension_kwargs`, only a key or password can differ here.
+    open_names = (*TASK_SETTINGS, "extension_kwargs")
+    free = {name: given[name] for name in given if SETTINGS[name].may_change or name in open_names}
     return Config(**layered(asdict(saved.config), free))
 
 
@@ -55,17 +57,22 @@ def changes_to(saved: SavedRun, given: dict[str, Any]) -> list[str]:
 
 def changes_since(trained: dict[str, Any], given: dict[str, Any]) -> list[str]:
     """In words, the `given` settings with which a stored run cannot go on."""
-    return changed_settings(migration.with_full_names(trained, given), given)
+    if "extension" in given:
+        given = given | {"extension": over_extension(trained.get("extension"), given["extension"])}
+    if given.get("extension_kwargs"):
+        options = (trained.get("extension_kwargs") or {}) | given["extension_kwargs"]
+        given = given | {"extension_kwargs": options}
+    return changed_settings(migration.as_once_given(migration.with_full_names(trained, given), given), given)
 
 
 def require_trust_to_resume(saved: SavedRun, given: dict[str, Any], functions: EnvFunctions) -> None:
     """For all that the job takes from the run, and not from its user."""
     given = read_settings(given)
-    chosen = {*given, *(f"env_kwargs.{name}" for name in given.get("env_kwargs") or ())}
+    chosen = {*given, *option_names(given)}
     is_named = given.get("vec_env_fn") or ("env_name" in given and not saved.task.is_function)
     if functions.replace_the_name or is_named:
         chosen.add("maker")
-    needed = {*NAMING_CODE, "maker", *saved.task.arguments} - chosen
+    needed = {*NAMING_CODE, "maker", *option_names(vars(saved.config))} - chosen
     require_trust(Path(given["log_dir"]).expanduser(), saved, needed)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ppg_mpi.config import Config
 from ppg_mpi.config.files import layered
-from ppg_mpi.config.functions import NameOrFunction
+from ppg_mpi.config.functions import Extensions, NameOrFunction
 from ppg_mpi.csv_files import read_rows
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.envs import VecEnv
@@ -34,6 +34,7 @@ class Trainer(TrainingLoop):
     returns one to evaluate on. The other four replace the settings of their names, each as a name or a
     function: `encoder(obs_shape)` returns a torch module, `extension(model)` an Extension,
     `optimizer(weights, lr)` a torch optimiser, and `lr_schedule(progress)` a factor.
+    `extension` may also be a list of those.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Trainer(TrainingLoop):
         vec_env_fn: NameOrFunction = None,
         eval_env_fn: Callable[[], Any] | None = None,
         encoder: NameOrFunction = None,
-        extension: NameOrFunction = None,
+        extension: Extensions = None,
         optimizer: NameOrFunction = None,
         lr_schedule: NameOrFunction = None,
         _from_checkpoint: bool = False,  # Then `init_from` is not needed, and may be gone.
@@ -71,9 +72,9 @@ class Trainer(TrainingLoop):
                 with world.sharing_errors():
                     _require_reachable_wrappers(self.workers[0].envs, config)
             if origin:
-                self.origin = warm_start(self, origin, keep_spread="log_std_init" not in given)
-                if self.extension is not None:
-                    self.extension.policy_is_new = "policy_head" in self.origin["made_new"]
+                self.origin = warm_start(self, origin, keep_spread=config.log_std_init is None)
+                for extension in self._hooks.extensions if self._hooks else ():
+                    extension.policy_is_new = "policy_head" in self.origin["made_new"]
             self._read_lengths()
         except InputError:
             self.close()

@@ -40,7 +40,11 @@ def read_origin(config: Config, world: World, given: Collection[str]) -> tuple[C
     with world.sharing_errors():
         if "model_version" in given and config.model_version != version:
             raise InputError(f"{origin.source.file} needs model_version={version}. Leave that setting out.")
-    older = older_amp(origin.source.run.config, vars(config))
+    theirs = origin.source.run.config
+    older = older_amp(theirs, vars(config))
+    # A BatchNorm that was trained on its first statistics would compute something else with a batch's.
+    if not theirs.train_mode and ":" in theirs.encoder and "train_mode" not in given:
+        older["train_mode"] = False
     return Config(**layered(vars(config), older, {"model_version": version})), origin
 
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -256,12 +257,18 @@ class Runtime:
             return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
-    def micro_batches(self, sequences: int, length: int) -> Iterator[slice]:
-        """Cut `sequences` of `length` steps into passes through the model. Each resets the timeout."""
-        size = max(1, self.micro_batch // length)
-        for start in range(0, sequences, size):
+    def micro_batches(self, sequences: int, length: int, evenly: bool = False) -> Iterator[slice]:
+        """Cut `sequences` of `length` steps into passes through the model. Each resets the timeout.
+
+        `evenly` leaves no small last pass, whose statistics would be useless to a BatchNorm.
+        """
+        starts: Sequence[int] = range(0, sequences, max(1, self.micro_batch // length))
+        if evenly:
+            count = max(1, min(len(starts), sequences * length // 2))
+            starts = [sequences * index // count for index in range(count)]
+        for start, stop in pairwise([*starts, sequences]):
             self.world.tick()
-            yield slice(start, start + size)
+            yield slice(start, stop)
 
 
 @contextmanager

@@ -2,10 +2,13 @@
 
 import copy
 import math
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +22,7 @@ from ppg_mpi.models.named import CombinedEncoder, NamedObservations
 from ppg_mpi.models.phasic import PhasicValueModel, Privileged
 from ppg_mpi.models.recurrent import RecurrentCore
 from ppg_mpi.models.scaling import ActionScale, ObsNormalizer, ScaledImages
+from ppg_mpi.models.users_modules import require_registered_weights, require_steady_acting, to_eval_mode
 from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distribution, Mixed, MultiCategorical
 
 # Takes the shape of one observation, or of each named part; the module maps a batch of them to (N, features).
@@ -55,10 +59,12 @@ def build_model(
             for_value, None if is_named else torch.tensor(columns), names if is_named else None
         )
     scales = config.model_version > 1
+    log_std = config.log_std_init
+    if log_std is None:
+        log_std = math.log((scales and action.spread) or 1)
     normalize = config.normalize_obs and observation.vector_size > 0
-    # Layers initialise themselves from the global generator, which belongs to the caller.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    # Layers initialise themselves from the global generators, which belong to the caller.
+    with _seeded_generators(seed):
         model = PhasicValueModel(
             make_encoder,
             _distribution(action),
@@ -67,7 +73,7 @@ def build_model(
             make_core=None
             if config.recurrent == "none"
             else partial(RecurrentCore, config.recurrent, config.recurrent_size),
-            log_std_init=config.log_std_init or math.log((scales and action.spread) or 1),
+            log_std_init=log_std,
             named=NamedObservations(observation) if observation.kind == "named" else None,
             action_scale=_action_scale(action, config.model_version) if scales else None,
             privileged=privileged,
@@ -75,8 +81,29 @@ def build_model(
             map_channels=config.chans[-1] if config.change_coef else 0,
             last_action=config.last_action,
         )
-    # In training mode, a batch-norm layer would make a step's output depend on its micro-batch and its rank.
-    return model.eval()
+    trained = to_eval_mode(model)
+    if config.train_mode and (encoder or encoder_name(config, observation) not in BUILT_IN_ENCODERS):
+        encoders = nn.ModuleList(
+            one for one in (model.policy_encoder, model.value_encoder) if one is not None
+        )
+        own = set(encoders.modules())
+        model.training_modules = [module for module in trained if module in own]
+    return model
+
+
+@contextmanager
+def _seeded_generators(seed: int) -> Iterator[None]:
+    numpys = np.random.get_state()
+    pythons = random.getstate()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(seed % 2**32)
+            random.seed(seed)
+            yield
+    finally:
+        np.random.set_state(numpys)
+        random.setstate(pythons)
 
 
 @lru_cache(maxsize=1)
@@ -95,7 +122,12 @@ def encoder_name(config: Config, observation: ObservationSpec) -> str:
 
 
 def frozen_copy(model: PhasicValueModel) -> PhasicValueModel:
-    return copy.deepcopy(model).requires_grad_(False)
+    # A layer may keep its last result, as torch's older spectral_norm does, and a graph cannot be copied.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    results = {
+        id(one): one.detach().clone() for one in attributes if isinstance(one, Tensor) and not one.is_leaf
+    }
+    return copy.deepcopy(model, results).requires_grad_(False)
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
@@ -127,6 +159,7 @@ def _encoder_maker(
             _custom_encoder,
             function or import_function("encoder", name, ("auto", *BUILT_IN_ENCODERS)),
             observation,
+            config.train_mode,
         )
     mlp = partial(MlpEncoder, hidden_sizes=config.hidden_sizes, activation=config.activation)
     for_images: Callable[..., nn.Module] = mlp
@@ -159,7 +192,7 @@ def _encoder_maker(
     )
 
 
-def _custom_encoder(function: EncoderFunction, observation: ObservationSpec) -> nn.Module:
+def _custom_encoder(function: EncoderFunction, observation: ObservationSpec, train_mode: bool) -> nn.Module:
     """The user's module, tried on two blank observations to learn its `outsize`."""
     given: Any = observation.shape
     batch: Any = torch.zeros(2, *given, dtype=getattr(torch, observation.dtype))
@@ -169,11 +202,17 @@ def _custom_encoder(function: EncoderFunction, observation: ObservationSpec) -> 
     contract = f"The encoder function must take a shape, here {given}, and return a torch module"
     try:
         module = function(given)
+        modes = {one: one.training for one in module.modules()}
         with torch.no_grad():
             shape = tuple(module.eval()(batch).shape)
     except Exception as error:
         raise InputError(f"{contract} that takes a batch of such observations: {error!r}") from error
     if len(shape) != 2 or shape[0] != 2:
         raise InputError(f"{contract} whose output is (batch, features). For a batch of 2 it was {shape}.")
+    if train_mode:
+        require_registered_weights(module, module)
+        require_steady_acting(module, batch)
+    for one, mode in modes.items():
+        one.training = mode
     module.outsize = shape[1]  # type: ignore[assignment]
     return module

@@ -1,6 +1,6 @@
 """The policy, its auxiliary value head and the value function (arXiv 2009.04416)."""
 
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -77,6 +77,7 @@ class PhasicValueModel(nn.Module):
     policy_parts: Collection[str] | None
     channel_sizes: dict[str, int]  # The task's. The trainer puts them here for an extension's constructor.
     one_hot: Tensor  # A row for each action, if the encoders read the last one.
+    training_modules: Sequence[nn.Module] = ()  # Those of a user's encoder that updates run in training mode.
 
     def __init__(
         self,

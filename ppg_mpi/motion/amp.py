@@ -7,6 +7,7 @@ earns what fools it. Both kinds come in the task's channels, which styled.py des
 import torch
 from torch import Tensor, nn
 
+from ppg_mpi.config.values import read_value
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.phasic import PhasicValueModel
@@ -23,7 +24,20 @@ class AMP(Extension):
     # The count, the sum and the sum of squares of each rollout's mean example.
     moments: Tensor
 
-    def __init__(self, model: PhasicValueModel) -> None:
+    def __init__(
+        self,
+        model: PhasicValueModel,
+        style_weight: float | None = None,
+        gradient_penalty: float | None = None,
+        lead_in_iterations: int | None = None,
+    ) -> None:
+        """An option that is left out has its class's value, which a subclass may change."""
+        if style_weight is not None:
+            self.style_weight = read_value("style_weight", style_weight, float, ge=0, le=1)
+        if gradient_penalty is not None:
+            self.gradient_penalty = read_value("gradient_penalty", gradient_penalty, float, ge=0)
+        if lead_in_iterations is not None:
+            self.lead_in_iterations = read_value("lead_in_iterations", lead_in_iterations, int, ge=0)
         if not model.channel_sizes.keys() >= CHANNELS:
             raise InputError(
                 "AMP needs the channels style, example and hint, which this task does not send. "
@@ -36,6 +50,7 @@ class AMP(Extension):
         self.policy = nn.ModuleDict({"encoder": model.policy_encoder, "head": model.policy_head})
         self.register_buffer("moments", torch.zeros(3, size))
         self.rollouts = 0  # `moments` counts them too, but reading a tensor would wait for the device.
+        self.eval()  # In training mode, each update would wait to see whether `moments` has changed.
 
     def reward(self, batch: Batch) -> Tensor:
         self.rollouts += 1

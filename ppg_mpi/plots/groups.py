@@ -12,6 +12,7 @@ import numpy as np
 
 from ppg_mpi.config import DEFAULTS, SETTINGS
 from ppg_mpi.config.values import show
+from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.envs.games import GAMES, game_and_mode
 from ppg_mpi.envs.identity import Identity, texts_in
 from ppg_mpi.envs.task import TASK_SETTINGS, stored_identity
@@ -239,7 +240,12 @@ def _settings_key(settings: dict[str, Any], identity: Identity) -> tuple[str, ..
     own = (
         part for part in _arguments(identity) if not part.startswith(("distribution_mode", identity.given_as))
     )
-    return (*own, *(f"{name}={show(settings[name])}" for name in EXPERIMENT))
+    options = sorted((hidden(settings["extension_kwargs"]) or {}).items())
+    return (
+        *own,
+        *(f"{name}={show(settings[name])}" for name in EXPERIMENT if name != "extension_kwargs"),
+        *(f"extension_kwargs.{name}={show(value)}" for name, value in options),
+    )
 
 
 def _variant(run: Run) -> tuple[str, ...]:

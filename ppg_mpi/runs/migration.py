@@ -21,6 +21,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ppg_mpi.config import DEFAULTS, SETTINGS, Config
+from ppg_mpi.config.motion_presets import AMP
 from ppg_mpi.config.stored import changed_settings
 from ppg_mpi.config.values import show
 from ppg_mpi.envs import cartpole
@@ -30,7 +31,7 @@ from ppg_mpi.envs.task import UNNAMED, complete_options
 from ppg_mpi.errors import InputError
 
 FORMAT_VERSION = 3
-VERSIONS = ("model_version", "env_version")  # The settings that keep an old run's meaning.
+VERSIONS = ("model_version", "env_version", "train_mode")  # The settings that keep an old run's meaning.
 Table = dict[str, Any]
 # What reading a damaged or missing file may raise.
 UNREADABLE = (OSError, SafetensorError, ValueError, LookupError, TypeError)
@@ -152,6 +153,16 @@ def with_full_names(trained: Table, given: Mapping[str, Any]) -> Table:
         return trained
     is_its_class = trained.get("encoder") in ("functools:partial(...)", name.replace("(...)", ""))
     return trained | {"encoder": name} if is_its_class else trained
+
+
+def as_once_given(trained: Table, given: Mapping[str, Any]) -> Table:
+    """`trained`, as the flags that began it in an earlier release read today. A requeued job repeats them."""
+    same = {}
+    if given.get("log_std_init") == 0 and trained.get("log_std_init") is None:
+        same["log_std_init"] = given["log_std_init"]
+    if given.get("extension") == f"{AMP},{trained.get('extension')}":  # It replaced the preset's.
+        same["extension"] = given["extension"]
+    return trained | same
 
 
 def older_defaults(trained: Config, given: Table) -> Table:
@@ -518,6 +529,17 @@ def rename_the_amp_extension(table: Table) -> None:
         table["extension"] = "ppg_mpi.motion.amp:AMP"
 
 
+def leave_the_first_spread_open(table: Table) -> None:
+    """0 stood for the spread that suits the task."""
+    if table.get("log_std_init") in (0, "0.0"):
+        table["log_std_init"] = "none" if isinstance(table["log_std_init"], str) else None
+
+
+def keep_users_modules_in_eval_mode(table: Table) -> None:
+    if ":" in table.get("encoder", "") or table.get("extension") not in (None, "none", AMP):
+        table.setdefault("train_mode", "false" if isinstance(table.get("lr"), str) else False)
+
+
 def keep_amps_data_in_the_observation(table: Table) -> None:
     """It had no other way to the extension, and the critic was trained on it."""
     if table.get("env_name") != "mimic" or not table.get("env_kwargs"):
@@ -681,6 +703,8 @@ STEPS = {
             drop_the_applied_divisor,
             add_the_env_version,
             rename_the_amp_extension,
+            leave_the_first_spread_open,
+            keep_users_modules_in_eval_mode,
             keep_amps_data_in_the_observation,
             keep_logging_wrapped_rewards,
         ],

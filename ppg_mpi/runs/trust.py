@@ -8,14 +8,16 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ppg_mpi.config import read_settings
+from ppg_mpi.config.files import TABLES
 from ppg_mpi.config.motion_presets import AMP
-from ppg_mpi.envs.credentials import HIDDEN, revealed, state_folder
-from ppg_mpi.envs.identity import texts_in
+from ppg_mpi.envs.credentials import HIDDEN, hidden, revealed, state_folder
+from ppg_mpi.envs.identity import checksum_of, texts_in
 from ppg_mpi.envs.imports import locate
 from ppg_mpi.envs.task import checks_its_options
 from ppg_mpi.errors import InputError
@@ -36,7 +38,7 @@ def remember(run: SavedRun) -> None:
 def require_trust(folder: Path, run: SavedRun, needed: Collection[str]) -> None:
     """Refuse if something that is `needed` from the run would call code that the user has never chosen.
 
-    That is a setting of NAMING_CODE, "maker", or an argument of the task such as "env_kwargs.path".
+    That is a setting of NAMING_CODE, "maker", or one of the `option_names`.
     """
     for name, words, marks in _risks(run):
         if name in needed and not any(map(os.path.exists, marks)):
@@ -47,11 +49,20 @@ def require_trust(folder: Path, run: SavedRun, needed: Collection[str]) -> None:
             )
 
 
+def option_names(settings: Mapping[str, Any]) -> set[str]:
+    """Such as "env_kwargs.path", for each option in these settings' tables."""
+    tables = read_settings({name: settings.get(name) for name in TABLES})
+    return {f"{name}.{key}" for name, table in tables.items() for key in table or ()}
+
+
 def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
     """Each way in which the run could call code: its name, some words, and the marks that would allow it."""
     task = run.task
-    names = {setting: getattr(run.config, setting) or "" for setting in NAMING_CODE} | {"maker": task.maker}
-    for setting, name in names.items():
+    names = [
+        (setting, getattr(run.config, setting) or "") for setting in NAMING_CODE if setting != "extension"
+    ]
+    names += [("extension", name) for name in run.config.extensions]
+    for setting, name in [*names, ("maker", task.maker)]:
         if setting == "maker" and not task.is_function:
             module = "" if name.startswith("envpool:") else name.rpartition(":")[0]
         else:  # `import_function` refuses a name with brackets.
@@ -75,6 +86,13 @@ def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
                     continue
                 facts = [given, value] if "sha256:" in str(value) else [given]
             yield name, words, _mark(task.maker, name, *facts)
+    for key, value in (run.config.extension_kwargs or {}).items():
+        name = f"extension_kwargs.{key}"
+        if texts := [text for _, text in texts_in(value, name)]:
+            with suppress(InputError):  # A secret is missing, and that refusal says more.
+                words = f"passes {name}={hidden(value, name)!r:.200} to its extension"
+                facts = [revealed(value, name), [checksum_of(text) for text in texts]]
+                yield name, words, _mark(run.config.extension, name, *facts)
 
 
 def _signs_of(place: str) -> list[Any]:

@@ -19,7 +19,7 @@ from ppg_mpi.sweeps.search_record import FINALS, TRIALS, SearchRecord, another_s
 from ppg_mpi.sweeps.search_rules import DIVERGED, FAILED, FINISHED, MILESTONES, PRUNED, RUNNING, Trial
 from ppg_mpi.sweeps.search_space import Range, Space, examples
 from ppg_mpi.sweeps.sweep import Child, Sweep
-from ppg_mpi.sweeps.sweep_plan import PlannedRun, plan_folders, spelt
+from ppg_mpi.sweeps.sweep_plan import PlannedRun, plan_folders, require_effects, spelt
 
 UNTUNED = "untuned"  # The settings as they were given. They play the final too, to show what was gained.
 SEEDS_PER_SEARCH, FIRST_FINAL_SEED = 100_000, 50_000
@@ -47,13 +47,10 @@ class Goal:
         """After checking all that can be known before a trial. It writes nothing."""
         untuned = self.plan(UNTUNED, {})
         untuned.check_environment()
-        idle = set(self.space)
-        for choices in examples(self.space):
-            example = self.plan(as_words(choices).replace("/", "_")[:200], choices)
+        tried = [self.plan(as_words(one).replace("/", "_")[:200], one) for one in examples(self.space)]
+        for example in tried:
             example.check_environment()
-            idle &= example.idle_settings()
-        if idle:
-            raise InputError(" ".join(map(_why_idle, sorted(idle))))
+        require_effects(self.space, tried)
         ranges = (f"{k}={one if isinstance(one, Range) else ','.join(one)}" for k, one in self.space.items())
         settings = hidden(vars(untuned.config))
         definition = {k: spelt(v) for k, v in settings.items() if not SETTINGS[k].bookkeeping}
@@ -66,11 +63,12 @@ class Goal:
         }
         record = SearchRecord(self.folder, definition)
         # The task's files are compared with a trial's, since only a run knows which of them are outputs.
-        begun = (find_run({"log_dir": str(self.folder / name)}) for name in record.runs)
-        if first := next(filter(None, begun), None):
-            changes = Task.of(vars(untuned.config)).identity().changes_since(first.task)
-            if changes:
-                raise another_search(self.folder, changes.values())
+        for name, trial in record.runs.items():
+            if begun := find_run({"log_dir": str(self.folder / name)}):
+                task = Task.of(vars(self.plan(UNTUNED, trial.choices).config))
+                if changes := task.identity().changes_since(begun.task):
+                    raise another_search(self.folder, changes.values())
+                break
         return record
 
     def has_all_trials(self, record: SearchRecord) -> bool:
@@ -221,13 +219,6 @@ class Search(Sweep):
 
     def _name(self, run: PlannedRun) -> str:
         return str(run.folder.relative_to(self._goal.folder))
-
-
-def _why_idle(name: str) -> str:
-    from ppg_mpi.job.effects import PARTS_IN_WORDS  # Only here, since it imports torch.
-
-    needs = " and ".join(PARTS_IN_WORDS.get(part, part) for part in SETTINGS[name].needs or ["aux_phase"])
-    return f"{name} has no effect on these runs, since it needs {needs}. Leave it out of --over."
 
 
 def _score_until(curve: Run, steps: float) -> float | None:

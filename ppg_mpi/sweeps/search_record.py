@@ -98,7 +98,8 @@ def versions_of_search(folder: Path) -> dict[str, str]:
     """The settings with which an earlier release's search goes on. Opening the record names any damage."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         stored = migration.search(json.loads((folder / RECORD).read_bytes()), {})
-        return {name: stored[name] for name in migration.VERSIONS if stored[name] != show(DEFAULTS[name])}
+        versions = {name: stored[name] for name in migration.VERSIONS if name in stored}
+        return {name: value for name, value in versions.items() if value != show(DEFAULTS[name])}
     return {}
 
 

@@ -3,13 +3,15 @@
 import itertools
 import math
 import random
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, get_args
 
-from ppg_mpi.config import SETTINGS, Config, read_settings
+from ppg_mpi.config import SETTINGS, Config
 from ppg_mpi.envs.task import TASK_SETTINGS
 from ppg_mpi.errors import InputError
-from ppg_mpi.sweeps.sweep_plan import read_grid, setting_name, spelt
+from ppg_mpi.sweeps.sweep_plan import read_choice, read_grid, setting_name, spelt
 
 FORMS = "lr=log:1e-4:1e-2, gamma=0.9:0.999 or nstep=32,64,128"
 MOST_EXAMPLES = 200
@@ -36,7 +38,8 @@ class Range:
 Space = dict[str, Range | list[str]]
 
 
-def read_space(texts: list[str]) -> Space:
+def read_space(texts: list[str], usual: Callable[[str], Any] = lambda name: None) -> Space:
+    """`usual` gives the value that an option, such as env_kwargs.g, has without the search, or None."""
     space: Space = {}
     for text in texts:
         name, _, values = text.partition("=")
@@ -46,8 +49,11 @@ def read_space(texts: list[str]) -> Space:
         _require_tunable(name)
         if name in space:
             raise InputError(f"--over has {name} twice. Give it once.")
-        is_range = ":" in values and TYPES.get(name, set()) & {int, float}
-        space[name] = one = _read_range(name, values) if is_range else read_grid([text])[name]
+        if "." in name:
+            is_range = bool(re.fullmatch(r"\s*(log\s*:.*|[-+.\de ]+:[-+.\de :]+)", values, re.IGNORECASE))
+        else:
+            is_range = ":" in values and bool(TYPES.get(name, set()) & {int, float})
+        space[name] = one = _read_range(name, values, usual) if is_range else read_grid([text])[name]
         if isinstance(one, list) and len(one) < 2:
             raise InputError(f"--over {text} leaves nothing to choose. Write it as in {FORMS}.")
     return dict(sorted(space.items()))
@@ -64,14 +70,18 @@ def _require_tunable(name: str) -> None:
         raise InputError(f"{name} does not change what a run learns. Leave it out of --over.")
 
 
-def _read_range(name: str, text: str) -> Range:
+def _read_range(name: str, text: str, usual: Callable[[str], Any]) -> Range:
     parts = [part.strip() for part in text.split(":")]
     log = parts[0].lower() == "log"
     if len(parts) != 2 + log or "," in text:
         raise InputError(f"{name}={text:.60} is no range. Write it as in {FORMS}.")
-    low, high = (read_settings({name: part})[name] for part in parts[log:])
-    if low is None or high is None or low >= high:
+    low, high = (read_choice(name, part) for part in parts[log:])
+    if not {type(low), type(high)} <= {int, float} or not -math.inf < low < high < math.inf:
         raise InputError(f"{name}={text} is no range. Give two numbers, the lower first.")
+    # An option has no type. Two whole numbers would be written as choices, so 0:1 means all between.
+    if "." in name and (float in (type(low), type(high), type(usual(name))) or high - low == 1):
+        low = float(low)
+        high = float(high)
     if log and low <= 0:
         raise InputError(f"{name}={text} is a log range, which must begin above 0.")
     return Range(low, high, log)

@@ -2,17 +2,18 @@
 
 import hashlib
 import itertools
+import json
 import math
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ppg_mpi.config import SETTINGS, Config, read_settings
-from ppg_mpi.config.files import layered
+from ppg_mpi.config.files import TABLES, layered
 from ppg_mpi.config.invariance import apply_batch_divisor
 from ppg_mpi.config.presets import preset_settings
 from ppg_mpi.config.values import show
@@ -33,6 +34,7 @@ from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.migration import older_amp, older_defaults
 
 MOST_RUNS = 10_000
+AUX_SWITCHES = {"n_pi", "n_aux_epochs"}  # Either turns the auxiliary phase off, and the other with it.
 # A value runs to the next comma outside brackets, so that chans=[16,32],[32,32] has two.
 VALUE = re.compile(r"(?:\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|[^,])+")
 # A closed environment of each task, whose spaces give a run's size. A simulator may take a minute to start.
@@ -75,7 +77,7 @@ class PlannedRun:
         if config.interacts_total <= steps_to_aux_phase and not config.preempt:
             missing.add("aux_phase")
         idle = {name for name, about in SETTINGS.items() if missing.intersection(about.needs)}
-        return idle | {"n_pi", "n_aux_epochs"} if "aux_phase" in missing else idle
+        return idle | AUX_SWITCHES if "aux_phase" in missing else idle
 
     def _as_trained(self) -> tuple[Config, VecEnv]:
         """The settings as the training loop will have them, and a closed environment with the spaces."""
@@ -97,8 +99,66 @@ def _examine_once(task: Task) -> VecEnv:
     return _examined[key]
 
 
+def require_effects(names: Iterable[str], runs: Iterable[PlannedRun]) -> None:
+    """Refuse to vary a setting that has no effect on any of the runs."""
+    idle = {name for name in names if name in SETTINGS and (SETTINGS[name].needs or name in AUX_SWITCHES)}
+    for run in runs:
+        if not idle:
+            return
+        with _naming(run.folder):
+            idle &= run.idle_settings()
+    if idle:
+        raise InputError(" ".join(map(_why_idle, sorted(idle))))
+
+
+def _why_idle(name: str) -> str:
+    from ppg_mpi.job.effects import PARTS_IN_WORDS  # Only here, since it imports torch.
+
+    needs = " and ".join(PARTS_IN_WORDS.get(part, part) for part in SETTINGS[name].needs or ["aux_phase"])
+    return f"{name} has no effect on these runs, since it needs {needs}. Leave it out of --over."
+
+
 def setting_name(text: str) -> str:
-    return text.strip().lstrip("-").replace("-", "_").replace("lambda", "lambda_").replace("__", "_")
+    """A setting, or one option in its table, such as env_kwargs.g."""
+    name, dot, option = text.strip().lstrip("-").partition(".")
+    name = name.replace("-", "_").replace("lambda", "lambda_").replace("__", "_")
+    if dot and (name not in TABLES or "" in option.split(".")):
+        forms = " and ".join(f"{table}.NAME" for table in TABLES)
+        raise InputError(f"--over cannot take {text!r:.60}. Only {forms} have a dot.")
+    return name + dot + option
+
+
+def read_choice(name: str, text: str) -> Any:
+    """An option has no type of its own, so its value is JSON, or else a word."""
+    if "." not in name:
+        return read_settings({name: text})[name]
+    with suppress(ValueError):
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    with suppress(ValueError):
+        return float(text) if re.search(r"\d", text) else None if text.lower() == "none" else text
+    return text
+
+
+def spelt_choice(name: str, value: Any) -> str:
+    """So that `read_choice` gives the value back."""
+    is_plain = "." not in name or (isinstance(value, str) and read_choice(name, value) == value)
+    return spelt(value) if is_plain else json.dumps(value, sort_keys=True)
+
+
+def with_choices(settings: dict[str, Any], choices: dict[str, str]) -> dict[str, Any]:
+    settings = layered(settings, {name: text for name, text in choices.items() if "." not in name})
+    for name, text in choices.items():
+        if "." in name:
+            table, *path, option = name.split(".")
+            settings[table] = inner = read_settings({table: settings.get(table)})[table] or {}
+            for key in path:
+                inner = inner.setdefault(key, {})
+                if not isinstance(inner, dict):
+                    raise InputError(
+                        f"--over has {name}, but {key} is given as {inner!r:.60}, not as a table."
+                    )
+            inner[option] = read_choice(name, text)
+    return settings
 
 
 def read_grid(texts: list[str]) -> dict[str, list[str]]:
@@ -113,13 +173,14 @@ def read_grid(texts: list[str]) -> dict[str, list[str]]:
         if name == "log_dir":
             raise InputError("A sweep names its runs' folders itself. Leave log_dir out.")
         if name != "preset":
-            typed = [read_settings({name: value})[name] for value in values]
-            if name == "env_kwargs" and hidden(typed) != typed:
+            typed = [read_choice(name, value) for value in values]
+            table = name.partition(".")[0]
+            if table in TABLES and any(hidden(value, name) != value for value in typed):
                 raise InputError(
                     "The values of --over name the runs' folders, and this one has a key or password. "
-                    "Give that in --env_kwargs, to which each value is added."
+                    f"Give that in --{table}, to which each value is added."
                 )
-            values = [spelt(value) for value in typed]
+            values = [spelt_choice(name, value) for value in typed]
         if name in grid or len(set(values)) < len(values):
             raise InputError(f"--over has {name} twice, or one of its values twice. Give each once.")
         grid[name] = values
@@ -150,7 +211,7 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
     chosen: dict[Path, dict[str, Any]] = {}  # For each run that has no preset.
     for path, choices in runs_choices:
         with _naming(path):
-            given = layered(common, choices, {"log_dir": str(path)})
+            given = with_choices(common, choices) | {"log_dir": str(path)}
             # Runs side by side use the cores better than threads within one.
             preset = given.pop("preset", None)
             settings = read_settings(layered({"threads": 1}, preset_settings(preset), given))
@@ -181,6 +242,10 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
             if saved:
                 require_trust_to_resume(saved, settings, EnvFunctions())
                 refuse_another_task(saved.task, Task.of(vars(config)).identity(), path)
+            if config.extension_kwargs:
+                from ppg_mpi.training.extension_list import recipes_of  # Only here, since it imports torch.
+
+                recipes_of(config)
             omissions[_left_out_of(fresh, saved) if saved else ""] = path.name
         runs.append(PlannedRun(index, path, choices, flags, config))
     if len(omissions) > 1:
@@ -192,10 +257,27 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
     return runs
 
 
+def usual_option(folder: Path, common: dict[str, Any], name: str) -> Any:
+    """What an option is in a run of the `common` settings, if they or an extension's signature say."""
+    (run,) = plan_folders([(folder, {})], common)
+    table, *path = name.split(".")
+    if table == "extension_kwargs":
+        from ppg_mpi.training.extension_list import recipes_of  # Only here, since it imports torch.
+
+        recipes = [one for one in recipes_of(run.config) if path[:-1] in ([], [one.short_name])]
+        return next(
+            (own[path[-1]] for one in recipes if path[-1] in (own := one.parameters | one.options)), None
+        )
+    value: Any = run.config.env_kwargs
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 def _left_out_of(settings: dict[str, Any], saved: SavedRun) -> str:
     """What a run keeps from an earlier command, and a new run beside it would lack."""
     fresh = vars(Config(**settings))
-    settled = ["model_version"] if saved.config.init_from else []
+    settled = ["model_version", "train_mode"] if saved.config.init_from else []
     changes = changes_to(saved, {name: value for name, value in fresh.items() if name not in settled})
     return ", ".join([*changes, *Task.of(fresh).identity().changes_since(saved.task).values()])
 

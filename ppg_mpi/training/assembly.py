@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ppg_mpi.config import Config
-from ppg_mpi.config.functions import NameOrFunction
 from ppg_mpi.config.setup import EnvFunctions, resolve
 from ppg_mpi.data.randomness import Purpose, seed_globals, small_seed
 from ppg_mpi.data.worker import Worker
@@ -34,9 +33,7 @@ class Assembly:
     """Collective. `choices` are the user's functions or names, by setting."""
 
     @exit_is_failure()
-    def __init__(
-        self, config: Config, comm: Any, envs: EnvFunctions, choices: Mapping[str, NameOrFunction]
-    ) -> None:
+    def __init__(self, config: Config, comm: Any, envs: EnvFunctions, choices: Mapping[str, Any]) -> None:
         world = self.world = comm if isinstance(comm, World) else World(comm, config.timeout)
         if comm is None:
             require_one_job(world.size)
@@ -93,7 +90,8 @@ class Assembly:
                 self.workers = [
                     Worker(i, own, setup, runtime, model.state_size) for i, own in self._envs.items()
                 ]
-                hooks = self._hooks = Hooks(setup, runtime, model, self.workers) if config.extension else None
+                is_extended = config.extension or config.extension_kwargs
+                hooks = self._hooks = Hooks(setup, runtime, model, self.workers) if is_extended else None
             if config.objective == "none" and not hooks:
                 raise InputError("objective=none leaves only an extension's loss. Give an extension.")
             self.extension = hooks.extension if hooks else None

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ppg_mpi.config import Config
-from ppg_mpi.config.functions import NameOrFunction
+from ppg_mpi.config.functions import Extensions, NameOrFunction
 from ppg_mpi.config.setup import EnvFunctions
 from ppg_mpi.errors import InputError
 from ppg_mpi.parallel.solver import DesyncError
@@ -46,7 +46,7 @@ class DDPPO:
         env_fn: Callable[[], Any] | None = None,
         vec_env_fn: Callable[[int, int], Any] | None = None,
         encoder: NameOrFunction = None,
-        extension: NameOrFunction = None,
+        extension: Extensions = None,
         optimizer: NameOrFunction = None,
         lr_schedule: NameOrFunction = None,
     ) -> None:

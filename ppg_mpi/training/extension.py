@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -52,22 +52,36 @@ class Phase:
             object.__setattr__(self, name, int(count))
 
 
+class _Progress:
+    """Unlike a property, this gives way to an attribute that a subclass has of the same name."""
+
+    def __get__(self, extension: "Extension | None", kind: type) -> float:
+        return 0.0 if extension is None else extension._share_of_run
+
+
 class Extension(nn.Module):
     """Your own reward, augmentation, loss terms, phases and choice of episodes. Override any of the methods.
 
-    The trainer makes one on each rank, as `YourClass(model)`, in eval() mode. Its weights are trained with
-    the model's, or by the Phase whose optimiser holds them. Its buffers may change in `reward` only: each
-    worker starts from the same values, and afterwards they become the mean over all workers. Each worker has
-    its own copy of `worker_state` and of any other plain attribute. The global generators follow the seed.
+    The trainer makes one on each rank, as `YourClass(model, **extension_kwargs)`. It is in training mode in
+    `augment` and the losses, and otherwise in eval mode. Its weights are trained with the model's, or by the
+    Phase whose optimiser holds them. Its buffers may change in those methods and in `reward`: each worker
+    starts from the same values, and afterwards they become the mean over all workers. Each worker has its
+    own copy of `worker_state` and of any other plain attribute. The global generators follow the seed.
 
     `model.channel_sizes` has the size of each entry that `batch.channels` will have.
     """
 
+    __slots__ = ("_share_of_run",)  # Outside the attributes, of which each worker has a copy.
+    _share_of_run: float
+
+    progress = _Progress()
+    """The share of `interacts_total` that has been trained on, from 0 to 1."""
+
     whole_trajectories = False
     """Set this to get unbroken trajectories in the policy phase's `loss`, and so `batch.next_obs`."""
 
-    info_keys: Sequence[str] = ()
-    """Numbers to record from each step's info, as `batch.info[key]`."""
+    info_keys: Sequence[str] | Mapping[str, float] = ()
+    """Numbers to record from each step's info, as `batch.info[key]`. A dict gives each one's default."""
 
     policy_is_new = True
     """The trainer sets this to False, after `__init__`, if the policy's head came from `init_from`."""
@@ -80,6 +94,7 @@ class Extension(nn.Module):
         extension = super().__new__(cls)
         nn.Module.__init__(extension)
         extension.worker_state = {}
+        extension._share_of_run = 0.0
         return extension
 
     def __init__(self, model: PhasicValueModel | None = None) -> None:

@@ -13,6 +13,7 @@ from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.solver import DesyncError
 from ppg_mpi.parallel.world import World
+from ppg_mpi.training.training_mode import mean_of_workers
 
 CHANGED_A_WEIGHT = (
     "changed a weight or a learning rate. It is called for each worker, so the result would depend on the "
@@ -26,7 +27,6 @@ class ExtensionTensors:
 
     def __init__(self, with_model: nn.ModuleDict, workers: int) -> None:
         self._with_model = with_model
-        self._name = type(with_model["extension"]).__name__
         self._has_others = workers > 1
         self._agreed_buffers: dict[str, Tensor] = {}
         self._own_weights = self._not_the_models(with_model.named_parameters())
@@ -44,7 +44,7 @@ class ExtensionTensors:
             yield
             return
         self._calls[method] += 1
-        is_reward = method == "reward"
+        is_reward = method.endswith(".reward")
         frozen = {name: one for name, one in self._own_weights.items() if is_reward and not one.requires_grad}
         frozen_before = {name: weight.detach().clone() for name, weight in frozen.items()}
         fixed = [weight for weight in self._weights if not any(weight is one for one in frozen.values())]
@@ -54,7 +54,7 @@ class ExtensionTensors:
         before = _bytes_of(compared)
         yield
         if versions != [weight._version for weight in fixed]:
-            raise SharedError(f"{self._name}.{method} {CHANGED_A_WEIGHT}.")
+            raise SharedError(f"{method} {CHANGED_A_WEIGHT}.")
         if compared:
             self._kept_weights[method] = (_bytes_of(compared) == before).all() & self._kept_weights.get(
                 method, True
@@ -66,10 +66,17 @@ class ExtensionTensors:
 
     def require_kept_weights(self) -> None:
         """Raise if a call has changed a weight since the last check. This waits for the device."""
+        for name in (
+            self._not_the_models(self._with_model.named_parameters()).keys() - self._own_weights.keys()
+        ):
+            raise SharedError(
+                f"{self._owner(name)} made its weight {name} after the optimisers, so nothing would train "
+                "it. Make it in __init__."
+            )
         flags, self._kept_weights = self._kept_weights, {}
         for method, has_kept in flags.items():
             if not has_kept:
-                raise SharedError(f"{self._name}.{method} {CHANGED_A_WEIGHT}.")
+                raise SharedError(f"{method} {CHANGED_A_WEIGHT}.")
 
     def take_buffers(self) -> dict[str, np.ndarray]:
         """As one worker's `reward` has left them. They go back to the agreed values, for the next worker."""
@@ -81,24 +88,30 @@ class ExtensionTensors:
     def agree_on_mean(self, taken: list[dict[str, np.ndarray]], world: World) -> None:
         """Of what `take_buffers` gave for every worker. Collective."""
         everyone = gather_parts(world, taken)
-        self._set_buffers({name: _mean([own[name] for own in everyone]) for name in self._agreed_buffers})
+        self._set_buffers(
+            {name: mean_of_workers([own[name] for own in everyone]) for name in self._agreed_buffers}
+        )
         for name in self._own_weights.keys() & {name for own in everyone for name in own}:
             weight = self._own_weights[name].detach()
             unchanged = weight.to("cpu", torch.float64).numpy()
-            weight.copy_(_mean([own.get(name, unchanged) for own in everyone]))
+            weight.copy_(mean_of_workers([own.get(name, unchanged) for own in everyone]))
         self.note_buffers()
 
-    def note_buffers(self) -> None:
-        """Call where the buffers are known to be the same on every rank."""
-        self._agreed_buffers = {name: buffer.clone() for name, buffer in self._buffers().items()}
+    def note_buffers(self, which: Sequence[Tensor] | None = None) -> None:
+        """Call where the buffers, or these among them, are known to be the same on every rank."""
+        if which is None:
+            self._agreed_buffers = {}
+        for name, buffer in self._buffers().items():
+            if which is None or any(buffer is one for one in which):
+                self._agreed_buffers[name] = buffer.clone()
 
     def require_unchanged_buffers(self) -> None:
         buffers, agreed = self._buffers(), self._agreed_buffers
         for name in buffers | agreed:
             if name not in buffers or name not in agreed or not torch.equal(buffers[name], agreed[name]):
                 raise DesyncError(
-                    f"{self._name}'s buffer {name} changed outside reward(), so the ranks "
-                    "would drift apart. Update it in reward(), where the workers' values are pooled."
+                    f"{self._owner(name)}'s buffer {name} changed outside reward() and training mode, "
+                    "so the ranks would drift apart. Change it there, where the workers' values are pooled."
                 )
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -116,6 +129,12 @@ class ExtensionTensors:
             for name, tensor in own.items():
                 tensor.copy_(state[name])
         self.note_buffers()
+
+    def _owner(self, name: str) -> str:
+        """The class of the extension that has this tensor."""
+        extension = self._with_model["extension"]
+        is_list = isinstance(extension, nn.ModuleList)
+        return type(extension.get_submodule(name.partition(".")[0]) if is_list else extension).__name__
 
     def _own_tensors(self) -> dict[str, Tensor]:
         return self._not_the_models(self._with_model.named_parameters()) | self._buffers()
@@ -138,19 +157,14 @@ class ExtensionTensors:
     def _as_array(self, name: str, buffer: Tensor) -> np.ndarray:
         if name not in self._agreed_buffers or buffer.shape != self._agreed_buffers[name].shape:
             raise SharedError(
-                f"{self._name}.reward made or reshaped the buffer {name}. "
+                f"{self._owner(name)}.reward made or reshaped the buffer {name}. "
                 "Register it in __init__, at its full size."
             )
         if not buffer.isfinite().all():
-            raise SharedError(f"{self._name}.reward left NaN or infinity in the buffer {name}.")
+            raise SharedError(f"{self._owner(name)}.reward left NaN or infinity in the buffer {name}.")
         return buffer.detach().to("cpu", torch.float64, copy=True).numpy()
 
 
 def _bytes_of(weights: Sequence[Tensor]) -> Any:
     """Unlike their numbers, these are equal to themselves where a weight is NaN."""
     return torch.cat([weight.detach().flatten().view(torch.uint8) for weight in weights]) if weights else None
-
-
-def _mean(values: list[np.ndarray]) -> Tensor:
-    """In worker order. Taken around the first, so that a value on which all agree stays exactly as it is."""
-    return torch.as_tensor(values[0] + sum(value - values[0] for value in values) / len(values))

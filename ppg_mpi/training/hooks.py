@@ -1,4 +1,4 @@
-"""Calling a user's Extension for one worker at a time, and checking what it returns."""
+"""Calling a user's extensions for one worker at a time, and checking what they return."""
 
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.batch import OBSERVATIONS, Batch
 from ppg_mpi.data.randomness import Purpose, seed_globals
@@ -19,41 +18,54 @@ from ppg_mpi.envs.protocol import TakesOptions
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import EVERYTHING, Outputs, PhasicValueModel
+from ppg_mpi.models.users_modules import require_registered_weights, to_eval_mode
 from ppg_mpi.state.known import Unsavable
 from ppg_mpi.state.values import encode
 from ppg_mpi.training.extension import Extension, Phase
+from ppg_mpi.training.extension_list import recipes_of
 from ppg_mpi.training.extension_tensors import CHANGED_A_WEIGHT, ExtensionTensors
+from ppg_mpi.training.info_keys import InfoKeys
 from ppg_mpi.training.objectives import Objective, Terms
 from ppg_mpi.training.optimizers import require_a_plain_step
+from ppg_mpi.training.training_mode import training
 from ppg_mpi.training.worker_attributes import WorkerAttributes
 
 
 class Hooks(Objective):
-    """An extension, as the trainer sees it. Its `loss` is one more objective."""
+    """A run's extensions, as the trainer sees them. Their `loss` is one more objective."""
 
     def __init__(
         self, setup: Setup, runtime: Runtime, model: PhasicValueModel, workers: list[Worker]
     ) -> None:
+        config = setup.config
         self._seed = setup.seed
         self._model = model
         self._runtime = runtime
         self._has_other_workers = setup.workers > 1
         # Whether all that a method has returned was finite, by the method and the words that name the result.
         self._finite: dict[tuple[str, str], Tensor] = {}
+        recipes = recipes_of(config, setup.functions.get("extension"))
         seed_globals(setup.seed, Purpose.EXTENSION)
         model.channel_sizes = dict(workers[0].channel_sizes)
-        extension = self.extension = _make(setup, model).to(runtime.device).eval()
-        self.with_model = nn.ModuleDict({"model": model, "extension": extension})
-        self.needs = EVERYTHING if self._overrides("loss") else frozenset()
-        self.whole_trajectories = extension.whole_trajectories
+        self.extensions = [recipe.make(model) for recipe in recipes]
+        self.extension: Any = self.extensions[0] if len(recipes) == 1 else nn.ModuleList(self.extensions)
+        self.with_model = nn.ModuleDict({"model": model, "extension": self.extension})
+        if config.train_mode:
+            require_registered_weights(self.extension, self.with_model)
+        trained = to_eval_mode(self.extension.to(runtime.device))
+        self.training_modules = list(dict.fromkeys([*model.training_modules, *trained]))
+        if not config.train_mode:
+            self.training_modules = []
+        self.needs = EVERYTHING if self._with("loss") else frozenset()
+        self.whole_trajectories = any(one.whole_trajectories for one in self.extensions)
         # Without these two, the built-in phases go on as if there were no extension, fused kernel and all.
-        self.changes_updates = self._overrides("loss") or self._overrides("augment")
+        self.changes_updates = bool(self._with("loss") or self._with("augment"))
         self.tensors = ExtensionTensors(self.with_model, setup.workers)
-        self.phases = self._checked_phases()
-        if setup.config.objective == "none" and not (self._overrides("loss") or self.phases):
-            raise self._error(
-                "loss", "or phases must be there under objective=none, or nothing would learn", InputError
-            )
+        self._owners: dict[str, Extension] = {}  # by the name of a phase
+        self.phases = [phase for one in self.extensions for phase in self._checked_phases(one)]
+        if config.objective == "none" and not (self._with("loss") or self.phases):
+            problem = "or phases must be there under objective=none, or nothing would learn"
+            raise InputError(f"{_name(self.extensions[-1], 'loss')} {problem}.")
         held = {id(weight) for phase in self.phases for weight in _weights(phase)}
         self.main_weights = {  # those that the built-in phases train
             name: weight
@@ -64,51 +76,60 @@ class Hooks(Objective):
         indices = [worker.index for worker in workers]
         self.attributes = WorkerAttributes(self.with_model, indices, setup.workers, constants, runtime.device)
         # A phase's loss may be a method of an attribute, and then it is that of each worker's copy.
-        self._attribute_names = {id(value): name for name, value in vars(extension).items()}
+        self._attribute_names = {
+            one: {id(value): name for name, value in vars(one).items()} for one in self.extensions
+        }
+        self.info_keys = InfoKeys(self.extensions, workers, runtime.device)
         for worker in workers:
             self._connect(worker)
 
-    def _checked_phases(self) -> list[Phase]:
-        phases, own = self.extension.phases(), set(map(id, self.with_model.parameters()))
+    def _checked_phases(self, extension: Extension) -> list[Phase]:
+        phases = extension.phases()
+        method = _name(extension, "phases")
+        own = set(map(id, self.with_model.parameters()))
         if not isinstance(phases, list | tuple) or not all(isinstance(phase, Phase) for phase in phases):
-            raise self._error(
-                "phases", f"must return a list of ppg_mpi.Phase, not {phases!r:.60}", InputError
-            )
-        if len({phase.name for phase in phases}) < len(phases):
-            raise self._error("phases", "gives two phases one name. Rename one", InputError)
+            raise InputError(f"{method} must return a list of ppg_mpi.Phase, not {phases!r:.60}.")
         for phase in phases:
+            if phase.name in self._owners:
+                raise InputError(f"{method} gives two phases one name, {phase.name}. Rename one.")
+            self._owners[phase.name] = extension
             require_a_plain_step(phase.optimizer, f"The optimizer of the Phase {phase.name}")
             if not own.issuperset(map(id, _weights(phase))):
-                problem = f"gives {phase.name} weights that the extension lacks. Make them its attributes"
-                raise self._error("phases", problem, InputError)
+                raise InputError(
+                    f"{method} gives {phase.name} weights that the extension lacks. Make them its attributes."
+                )
         return list(phases)
 
     def _connect(self, worker: Worker) -> None:
-        """Have the worker record the extension's `info_keys`, and ask it for each episode's options."""
-        keys = self.extension.info_keys
-        if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
-            raise self._error("info_keys", f'must be names, such as ("level",), not {keys!r:.60}', InputError)
-        worker.info_keys = tuple(keys)
-        if not self._overrides("episode_options"):
+        """Have the worker ask for each episode's options."""
+        if not (choosers := self._with("episode_options")):
             return
         if not isinstance(worker.envs, TakesOptions):
             problem = "needs Procgen or single Gymnasium environments, and this task resets by itself"
-            raise self._error("episode_options", problem, InputError)
+            raise InputError(f"{_name(choosers[0], 'episode_options')} {problem}.")
         seed_globals(self._seed, Purpose.FIRST_EPISODES, worker.index)
         worker.restarts.choose_episodes(partial(self._episode_options, worker.index))
 
+    def note_progress(self, share: float) -> None:
+        for extension in self.extensions:
+            extension._share_of_run = min(1.0, share)
+
     def _episode_options(self, worker: int) -> dict[str, Any] | None:
-        with self._as_worker(worker, "episode_options"), torch.no_grad():
-            options = self.extension.episode_options()
-        try:
-            if options is None or isinstance(options, dict):
-                encode(options)  # A resume needs them again.
-                return options
-        except Unsavable:
-            pass
-        raise self._error(
-            "episode_options", f"must return None, or a dict of numbers, text and arrays, not {options!r:.60}"
-        )
+        joined = None
+        for extension in self._with("episode_options"):
+            method = _name(extension, "episode_options")
+            with self._as_worker(worker, method), torch.no_grad():
+                options = extension.episode_options()
+            if options is None:
+                continue
+            if not isinstance(options, dict) or not _can_be_saved(options):  # A resume needs them again.
+                raise SharedError(
+                    f"{method} must return None, or a dict of numbers, text and arrays, not {options!r:.60}."
+                )
+            if joined and (both := joined.keys() & options.keys()):
+                raise SharedError(f"{method} chooses {both.pop()!r}, as an earlier extension does. Keep one.")
+            joined = options if joined is None else joined | options
+        return joined
 
     @contextmanager
     def _as_worker(self, worker: int, method: str) -> Iterator[None]:
@@ -116,28 +137,32 @@ class Hooks(Objective):
         with self.tensors.guarding_weights(method), self.attributes.of(worker):
             yield
         if self._has_other_workers and self._rates() != rates:
-            raise self._error(method, CHANGED_A_WEIGHT)
+            raise SharedError(f"{method} {CHANGED_A_WEIGHT}.")
 
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for phase in self.phases for group in phase.optimizer.param_groups]
 
     def write_rewards(self, ring: Ring, workers: Iterable[int]) -> None:
-        """Add the extension's rewards to the rollout that has just been collected. Collective."""
-        if not self._overrides("reward"):
+        """Add the extensions' rewards to the rollout that has just been collected. Collective."""
+        self.info_keys.check(ring, self._runtime.world)
+        if not self._with("reward"):
             return
         number = ring.collected
         buffers = []
         with self._runtime.world.sharing_errors(), torch.no_grad():
             self.tensors.require_unchanged_buffers()
             for worker in workers:
-                # A copy, since the extension may keep it, and the ring is overwritten.
-                rollout = ring.batch_of(number, worker).replace(extension_reward=None).map(Tensor.clone)
+                rollout = ring.batch_of(number, worker).replace(extension_reward=None)
                 seed_globals(self._seed, Purpose.REWARD, worker, number)
-                with self._as_worker(worker, "reward"):
-                    reward = self.extension.reward(self._for_user(rollout))
-                reward = self._checked("reward", reward, rollout.reward.shape)
+                for extension in self._with("reward"):
+                    method = _name(extension, "reward")
+                    with self._as_worker(worker, method):
+                        # A copy, since the extension may keep it, and the ring is overwritten.
+                        reward = extension.reward(self._for_user(extension, rollout.map(Tensor.clone)))
+                    reward = self._checked(method, reward, rollout.reward.shape)
+                    rollout = rollout.replace(reward=reward.detach().float())
                 self.require_finite()
-                ring.write("extension_reward", number, ring.rows(worker), reward.detach().float())
+                ring.write("extension_reward", number, ring.rows(worker), rollout.reward)
                 buffers.append(self.tensors.take_buffers())
         self.with_model.zero_grad()  # In case it has called backward().
         self.tensors.agree_on_mean(buffers, self._runtime.world)
@@ -148,67 +173,89 @@ class Hooks(Objective):
         flags, self._finite = self._finite, {}
         for (method, which), is_finite in flags.items():
             if not is_finite:
-                problem = f"returned NaN or infinity{which}. Check it for division by 0 and overflow"
-                raise self._error(method, problem)
+                advice = "Check it for division by 0 and overflow"
+                if unseen := self.info_keys.unseen:
+                    advice = f"No info has had {unseen[0]!r} yet, so batch.info has NaN for it"
+                raise SharedError(f"{method} returned NaN or infinity{which}. {advice}.")
 
     def augment(self, batch: Batch) -> Batch:
-        if not self._overrides("augment"):
-            return batch
-        with self._as_worker(batch.worker, "augment"):
-            return self._augment(batch)
+        for extension in self._with("augment"):
+            method = _name(extension, "augment")
+            with self._as_worker(batch.worker, method), training(self.training_modules):
+                batch = self._augment(extension, method, batch)
+        return batch
 
-    def _augment(self, batch: Batch) -> Batch:
+    def _augment(self, extension: Extension, method: str, batch: Batch) -> Batch:
         # A copy, so that the losses still get the true observations if it works in place.
         obs, named = batch.obs.flatten(0, 1).clone(), self._model.named
         if named:
             given = named.unpack(obs)
-            result = self.extension.augment(dict(given))
+            result = extension.augment(dict(given))
             if not isinstance(result, Mapping):
-                raise self._error(
-                    "augment", f"must return a dict, as it was given, not a {type(result).__name__}"
+                raise SharedError(
+                    f"{method} must return a dict, as it was given, not a {type(result).__name__}."
                 )
             changed = named.pack(
-                {name: self._augmented(result.get(name), given[name], f" for {name!r}") for name in given}
+                {
+                    name: self._augmented(method, result.get(name), given[name], f" for {name!r}")
+                    for name in given
+                }
             )
         else:
-            changed = self._augmented(self.extension.augment(obs), obs)
+            changed = self._augmented(method, extension.augment(obs), obs)
         return batch.replace(obs=changed.unflatten(0, batch.obs.shape[:2]))
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        return self.terms(self.extension.loss, "Extra/", batch, outputs)
+        logged: dict[str, Tensor] = {}
+        for extension in self._with("loss"):
+            for name, term in self._terms(extension, extension.loss, batch, outputs).items():
+                column = f"Extra/{name}"
+                while column in logged:  # An earlier extension has a term of that name.
+                    column = column.replace("/", f"/{type(extension).__name__}/", 1)
+                logged[column] = term
+        return self._summed(logged)
 
-    def terms(
-        self, loss: Callable[..., Any], prefix: str, batch: Batch, outputs: Outputs | None = None
-    ) -> Terms:
-        """Call the extension's `loss`, or without `outputs` a Phase's, and check what it returns."""
+    def terms_of_phase(self, phase: Phase, batch: Batch) -> Terms:
+        terms = self._terms(self._owners[phase.name], phase.loss, batch)
+        return self._summed({f"Extra/{phase.name}/{name}": term for name, term in terms.items()})
+
+    def _summed(self, logged: dict[str, Tensor]) -> Terms:
+        return Terms(sum(logged.values(), torch.zeros((), device=self._runtime.device)), logged)
+
+    def _terms(
+        self, extension: Extension, loss: Callable[..., Any], batch: Batch, outputs: Outputs | None = None
+    ) -> dict[str, Tensor]:
+        """Call an extension's `loss`, or without `outputs` a Phase's, and check what it returns."""
         zero = torch.zeros((), device=self._runtime.device)
         if not batch.all_real:
             # A user's plain mean cannot be weighted afterwards, so here the shape does depend on the data.
             real = batch.real.flatten().nonzero()[:, 0]
             if not len(real):
-                return Terms(zero, {})
+                return {}
             # A user's loss may run a recurrent model again, which needs the sequences.
-            is_whole = batch.state is not None or (outputs is not None and self.whole_trajectories)
+            is_whole = batch.state is not None or (outputs is not None and extension.whole_trajectories)
             if len(real) < batch.steps and not is_whole:
                 batch = batch.as_steps().rows(real)
                 outputs = outputs and _at_steps(outputs, real)
         unnamed = f"phases()'s {batch.phase} loss"
         method = "loss" if outputs else getattr(loss, "__name__", unnamed).replace("<lambda>", unnamed)
-        with self._as_worker(batch.worker, method):
-            if name := self._attribute_names.get(id(getattr(loss, "__self__", loss))):
-                own = getattr(self.extension, name)
+        method = _name(extension, method)
+        with self._as_worker(batch.worker, method), training(self.training_modules):
+            if name := self._attribute_names[extension].get(id(getattr(loss, "__self__", loss))):
+                own = getattr(extension, name)
                 loss = getattr(own, loss.__name__) if hasattr(loss, "__self__") else own
-            terms = loss(self._model, self._for_user(batch), *([outputs] if outputs else []))
+            terms = loss(self._model, self._for_user(extension, batch), *([outputs] if outputs else []))
         if not isinstance(terms, Mapping) or not all(isinstance(n, str) and n.isprintable() for n in terms):
-            raise self._error(method, f'must return a dict such as {{"name": tensor}}, not {terms!r:.60}')
-        logged = {}
+            raise SharedError(f'{method} must return a dict such as {{"name": tensor}}, not {terms!r:.60}.')
+        checked = {}
         for name, term in terms.items():
             term = zero + term if isinstance(term, numbers.Real) else term
-            logged[prefix + name] = self._checked(method, term, torch.Size(), f" for {name!r}").to(zero)
-        return Terms(sum(logged.values(), zero), logged)
+            checked[name] = self._checked(method, term, torch.Size(), f" for {name!r}").to(zero)
+        return checked
 
-    def _for_user(self, batch: Batch) -> Batch:
+    def _for_user(self, extension: Extension, batch: Batch) -> Batch:
         """As the manual describes it: `real` is None if all steps are, and named observations are dicts."""
+        batch = self.info_keys.with_defaults(extension, batch)
         if batch.all_real or batch.real.all():
             batch = batch.replace(real=None)
         if not (named := self._model.named):
@@ -217,10 +264,10 @@ class Hooks(Objective):
             **{name: named.unpack(one) for name, one in batch.tensors().items() if name in OBSERVATIONS}
         )
 
-    def _augmented(self, result: Any, given: Tensor, which: str = "") -> Tensor:
-        if self._checked("augment", result, given.shape, which).dtype != given.dtype:
-            raise self._error(
-                "augment", f"must return {given.dtype}{which}, as it was given, not {result.dtype}"
+    def _augmented(self, method: str, result: Any, given: Tensor, which: str = "") -> Tensor:
+        if self._checked(method, result, given.shape, which).dtype != given.dtype:
+            raise SharedError(
+                f"{method} must return {given.dtype}{which}, as it was given, not {result.dtype}."
             )
         return result
 
@@ -230,17 +277,18 @@ class Hooks(Objective):
             got = (
                 f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
             )
-            raise self._error(method, f"must return {wanted}{which}, not {got}")
+            raise SharedError(f"{method} must return {wanted}{which}, not {got}.")
         if result.is_floating_point():
             is_finite = result.detach().isfinite().all()
             self._finite[method, which] = is_finite & self._finite.get((method, which), True)
         return result
 
-    def _error(self, method: str, problem: str, kind: type[Exception] = SharedError) -> Exception:
-        return kind(f"{type(self.extension).__name__}.{method} {problem}.")
-
-    def _overrides(self, method: str) -> bool:
-        return getattr(getattr(self.extension, method), "__func__", None) is not getattr(Extension, method)
+    def _with(self, method: str) -> list[Extension]:
+        """The extensions that override it."""
+        plain = getattr(Extension, method)
+        return [
+            one for one in self.extensions if getattr(getattr(one, method), "__func__", None) is not plain
+        ]
 
 
 def _at_steps(outputs: Outputs, steps: Tensor) -> Outputs:
@@ -253,18 +301,13 @@ def _weights(phase: Phase) -> list[Tensor]:
     return [weight for group in phase.optimizer.param_groups for weight in group["params"]]
 
 
-def _make(setup: Setup, model: PhasicValueModel) -> Extension:
-    name = str(setup.config.extension)
-    function = setup.functions.get("extension") or import_function("extension", name)
-    if isinstance(function, Extension):
-        raise InputError(f"Pass the class {type(function).__name__} as extension, not an object of it.")
-    contract = f"The extension {name} must take the model and return a ppg_mpi.Extension"
+def _name(extension: Extension, method: str) -> str:
+    return f"{type(extension).__name__}.{method}"
+
+
+def _can_be_saved(value: Any) -> bool:
     try:
-        extension = function(model)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{contract}: {error!r}") from error
-    if not isinstance(extension, Extension):
-        raise InputError(f"{contract}, not a {type(extension).__name__}.")
-    return extension
+        encode(value)
+    except Unsavable:
+        return False
+    return True

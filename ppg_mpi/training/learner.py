@@ -47,6 +47,7 @@ class Learner:
         self.is_built_in = isinstance(optimizer, tuple)  # Only an extension's Phase brings an optimiser.
         # The extension, if this learner's updates call it.
         self.hooks = hooks if hooks and (hooks.changes_updates or not self.is_built_in) else None
+        self.training_modules = self.hooks.training_modules if self.hooks else model.training_modules
         with runtime.world.sharing_errors():
             if isinstance(optimizer, tuple):
                 seed_globals(self.seed, Purpose.OPTIMIZER, name)

@@ -26,6 +26,7 @@ from ppg_mpi.training.base_phase import BasePhase, Row
 from ppg_mpi.training.end_of_iteration import EndOfIteration
 from ppg_mpi.training.health import waiting_columns
 from ppg_mpi.training.overlap import Overlap
+from ppg_mpi.training.policy_change import policy_columns
 from ppg_mpi.training.policy_phase import PolicyPhase
 from ppg_mpi.training.user_phase import UserPhase
 from ppg_mpi.training.users_state import UsersState
@@ -171,6 +172,7 @@ class TrainingLoop(Assembly):
             self._last_steps = self.setup.config.num_envs * int(sum(lengths))
         self.iteration, self.interacts = self.iteration + 1, self.interacts + self._last_steps
         self.lr_schedule.next_iteration(self.interacts)
+        self._tell_extensions_the_progress()
         if self.config.stop_at_return is not None and has_reached(episodes, self.config.stop_at_return):
             self.finish_early()
         row = episode_columns(episodes, self.config.log_new_eps)
@@ -178,7 +180,14 @@ class TrainingLoop(Assembly):
             row["Misc/EnvRestarts"] = self._failures
         for phase in self.phases:
             row, phase.columns = row | phase.columns, {}
+        if self.config.objective == "none":
+            is_kept = any(isinstance(phase, UserPhase) for phase in self.phases)
+            row |= policy_columns(self.setup, self.world, self.ring, self._acting, is_kept)
         return row
+
+    def _tell_extensions_the_progress(self) -> None:
+        if self._hooks:
+            self._hooks.note_progress(self.interacts / self.config.interacts_total)
 
     @exit_is_failure()
     def advance(self) -> Row | None:
@@ -308,6 +317,8 @@ class TrainingLoop(Assembly):
         }
         if self.wrapper_state:
             shared["wrappers"] = self.wrapper_state
+        if self._hooks and self._hooks.info_keys.unseen:
+            shared["unseen_info_keys"] = list(self._hooks.info_keys.unseen)
         workers = {
             worker.index: worker.state_dict()
             | {
@@ -339,6 +350,8 @@ class TrainingLoop(Assembly):
         self.wrapper_state = shared.get("wrappers")
         if self._hooks:
             self._hooks.tensors.load_state_dict(shared["extension"])
+            self._hooks.info_keys.unseen = list(shared.get("unseen_info_keys", ()))
+        self._tell_extensions_the_progress()
         for phase in self.phases:
             phase.load_state_dict(shared["phases"][phase.name])
         restarted, lost = [], []

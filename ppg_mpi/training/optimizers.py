@@ -2,6 +2,7 @@
 
 import inspect
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from ppg_mpi.state.values import decode, encode
 from ppg_mpi.training.adam import Adam
 from ppg_mpi.training.soap import Soap
 
-# These read the settings for betas and epsilon.
 OWN_OPTIMIZERS: dict[str, Any] = {"adam": Adam, "soap": Soap}
 TORCH_OPTIMIZERS = {
     name.lower(): kind
@@ -24,6 +24,27 @@ TORCH_OPTIMIZERS = {
     if isinstance(kind, type) and kind is not torch.optim.Optimizer
 }
 IN_STATE_DICT = ("state", "param_groups", "defaults")
+
+
+class Weights(list[Tensor]):
+    """What a user's optimiser is made from: a list of the weights, which also knows their names."""
+
+    def __init__(self, named: dict[str, Tensor]) -> None:
+        super().__init__(named.values())
+        # The model's are named alike with and without an extension.
+        self._named = {name.removeprefix("model."): weight for name, weight in named.items()}
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        return iter(self._named.items())
+
+
+def reads_adams_settings(name: str) -> bool:
+    """Whether the optimiser of that name gets the settings for betas and epsilon."""
+    module, _, short = name.lower().rpartition(":")
+    if not module and short in OWN_OPTIMIZERS:
+        return True
+    kind = TORCH_OPTIMIZERS.get(short) if not module or module.startswith("torch.optim") else None
+    return kind is not None and "betas" in inspect.signature(kind).parameters
 
 
 def make_optimizer(setup: Setup, weights: dict[str, Any], lr: float, betas: tuple[float, float]) -> Any:
@@ -34,8 +55,9 @@ def make_optimizer(setup: Setup, weights: dict[str, Any], lr: float, betas: tupl
     function = setup.functions.get("optimizer") or TORCH_OPTIMIZERS.get(name.lower())
     function = function or import_function("optimizer", name, sorted(OWN_OPTIMIZERS | TORCH_OPTIMIZERS))
     contract = f"The optimizer {name} must take (weights, lr) and return a torch.optim.Optimizer"
+    options = {"betas": betas, "eps": setup.config.adam_eps} if reads_adams_settings(name) else {}
     try:
-        optimizer = function(list(weights.values()), lr)
+        optimizer = function(Weights(weights), lr, **options)
     except Exception as error:
         raise InputError(f"{contract}: {error!r}") from error
     if not isinstance(optimizer, torch.optim.Optimizer):

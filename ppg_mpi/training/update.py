@@ -19,6 +19,7 @@ from ppg_mpi.parallel.solver import NonFiniteGradientError
 from ppg_mpi.training.metrics import Totals, added, require_finite_losses
 from ppg_mpi.training.objectives import Terms
 from ppg_mpi.training.own_optimizer import OwnOptimizer
+from ppg_mpi.training.training_mode import PooledBuffers, has_batch_norm, training
 
 if TYPE_CHECKING:
     from ppg_mpi.training.learner import Learner
@@ -42,6 +43,8 @@ class Update(ABC):
         self._learner = learner
         self._runtime = learner.runtime
         self._last: list[tuple[int, int, Backward]] = []  # Each with its worker and its count of real steps.
+        modules = learner.training_modules
+        self._buffers = PooledBuffers(modules, self._runtime.world) if modules else None
 
     @abstractmethod
     def backward(self, minibatch: Minibatch, log: bool) -> Backward:
@@ -54,12 +57,19 @@ class Update(ABC):
         learner = self._learner
         try:
             self._accumulate(minibatches, log)
+            means = self._buffers.means() if self._buffers else {}
             if before_step:
                 before_step()
             self._optimize()
         except BaseException:
             learner.solver.discard()  # After a Ctrl-C, a Trainer can go on, or back to a checkpoint.
+            if self._buffers:
+                self._buffers.discard()
             raise
+        if self._buffers and means:
+            changed = self._buffers.adopt(means)
+            if learner.hooks:
+                learner.hooks.tensors.note_buffers(changed)
         # Only now: a signal can abandon the update up to the step, and must leave the logs as they were.
         for worker, steps, result in self._last if log else ():
             learner.sums.add(worker, result.totals, steps)
@@ -93,6 +103,8 @@ class Update(ABC):
             for worker, real_steps, result in self._parts(minibatches, log):
                 self._last.append((worker, real_steps, result))
                 solver.accumulate(real_steps, kept=result.gradients)
+                if self._buffers:
+                    self._buffers.take()
                 if hooks:  # A user's loss may reach weights that another learner trains.
                     hooks.with_model.zero_grad()
 
@@ -138,7 +150,9 @@ class AutogradUpdate(Update):
         sequences, length = batch.action.shape[:2]
         losses = []
         totals: Totals = {}
-        for rows in self._runtime.micro_batches(sequences, length):
+        for rows in self._runtime.micro_batches(
+            sequences, length, has_batch_norm(self._learner.training_modules)
+        ):
             is_whole = rows.stop - rows.start >= sequences
             part = batch if is_whole else batch.rows(rows).map(aligned)
             loss, logged = self._terms(part, log)
@@ -153,9 +167,24 @@ class AutogradUpdate(Update):
     def _terms(self, batch: Batch, log: bool) -> Terms:
         learner = self._learner
         inputs = learner.hooks.augment(batch) if learner.hooks and learner.is_built_in else batch
-        outputs = learner.model.run(inputs, learner.needs) if learner.needs else Outputs()
+        steering = self._steering_terms(batch, inputs)
+        with training(learner.model.training_modules):
+            outputs = learner.model.run(inputs, learner.needs) if learner.needs else Outputs()
         (loss, logged), *others = [objective(batch, outputs, log) for objective in learner.objectives]
         for terms in others:
             loss = loss + terms.loss
             logged = logged | terms.logged
-        return Terms(loss, logged if log else {})
+        return Terms(loss, logged | steering if log else {})
+
+    def _steering_terms(self, batch: Batch, inputs: Batch) -> dict[str, Tensor]:
+        """The KL that `target_kl` or the adaptive rate follows, of the policy as it acts. In training mode,
+        Dropout's noise alone would end every epoch at once, or bring the rate to its floor.
+        """
+        learner = self._learner
+        is_steered = learner.config.target_kl or learner.config.adapts_lr
+        if not (learner.model.training_modules and is_steered and learner.name == "policy"):
+            return {}
+        objective = learner.objectives[0]
+        with torch.no_grad():
+            logged = objective(batch, learner.model.run(inputs, objective.needs), True).logged
+        return {name: logged[name] for name in ("Opt/approxkl", "Opt/kl") if name in logged}

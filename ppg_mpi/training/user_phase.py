@@ -43,7 +43,7 @@ class UserPhase(BasePhase, Objective):
         self._updates_done = 0
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        return self._hooks.terms(self._phase.loss, f"Extra/{self.name}/", batch)
+        return self._hooks.terms_of_phase(self._phase, batch)
 
     def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         update = self.learners[0].make_update(None)

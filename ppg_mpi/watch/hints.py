@@ -178,7 +178,7 @@ def _clipped(run: Evidence) -> Hint | None:
     if not share > MOSTLY_CLIPPED:
         return None
     seen = f"{share:.0%} of the actions are out of bounds, where the environment cannot tell them apart."
-    if run.values("Act/ClippedShare")[0] > MOSTLY_CLIPPED and run.settings["log_std_init"] > 0:
+    if run.values("Act/ClippedShare")[0] > MOSTLY_CLIPPED and (run.settings["log_std_init"] or 0) > 0:
         return Hint("clipped actions", seen, f"Lower {run.now('log_std_init')}.")
     # A policy that has learned may rightly push as hard as it can.
     lower = f"{run.now('entcoef')} or " if run.settings["entcoef"] else ""

@@ -24,6 +24,8 @@ TESTED_ELSEWHERE = {
     "preempt_from": "test_a_straggler_is_cut_short_and_the_record_repeats_the_run",
     "init_from": "test_a_new_run_starts_from_weights_and_their_normaliser",
     "label": "test_many_runs_give_one_table_and_labels_and_tasks_group_them",
+    "extension_kwargs": "test_extensions_apply_in_order_with_their_own_arguments",
+    "train_mode": "test_a_run_of_an_earlier_release_stays_in_eval_mode",
     "snapshot_every": "test_snapshots_and_the_best_survive_a_resume_and_stand_alone",
     "stop_at_return": "test_a_run_stops_at_a_return_and_stays_stopped",
     "aux_store": "test_replay_gives_the_same_weights_as_stored_frames",

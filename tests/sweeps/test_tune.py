@@ -17,6 +17,7 @@ from ppg_mpi.cli import tune
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.plots.statistics import student_interval
 from ppg_mpi.runs.claim import try_lock
+from ppg_mpi.sweeps.search_record import versions_of_search
 from ppg_mpi.sweeps.search_rules import FINISHED, Trial, propose
 from ppg_mpi.sweeps.search_space import Range
 from tests.inline import InlineProcess, start_runs_with
@@ -352,3 +353,10 @@ def test_a_rounded_value_stays_in_its_range_and_near(low, ratio, share, log):
 def test_the_interval_is_students(scores):
     low, high = scipy.stats.t.interval(0.95, len(scores) - 1, np.mean(scores), scipy.stats.sem(scores))
     assert student_interval(scores) == pytest.approx((low, high), abs=1e-4 * (high - low))
+
+
+@pytest.mark.parametrize(("extension", "more"), [("none", {}), ("ideas:Mine", {"train_mode": "false"})])
+def test_an_earlier_releases_search_keeps_its_meaning(extension, more, tmp_path):
+    settings = {"model_version": "2", "lr": "0.001", "encoder": "auto", "extension": extension}
+    (tmp_path / "search.json").write_text(json.dumps({"format": 2, "search": settings, "runs": {}}))
+    assert versions_of_search(tmp_path) == {"model_version": "2", "env_version": "1"} | more

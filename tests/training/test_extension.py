@@ -188,11 +188,10 @@ def test_what_is_no_extension_is_refused(extension, message, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_buffer_may_change_only_in_reward():
+def test_a_buffer_may_not_change_where_it_cannot_be_pooled():
     class Drifting(Curious):
-        def augment(self, obs):
+        def episode_options(self):
             self.usual.data += 1
-            return obs
 
     with pytest.raises(DesyncError, match=r"buffer usual changed outside reward\(\)"):
         trained(CARTPOLE, extension=Drifting)

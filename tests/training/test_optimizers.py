@@ -6,8 +6,9 @@ import torch
 from ppg_mpi import Config, Trainer
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.runs.trees import read_tree, write_tree
+from ppg_mpi.state.values import decode
 from ppg_mpi.training.optimizers import TORCH_OPTIMIZERS
-from tests.tasks import CARTPOLE, fingerprint, trained
+from tests.tasks import CARTPOLE, Curious, fingerprint, trained
 
 pytestmark = pytest.mark.slow
 
@@ -97,3 +98,25 @@ def test_state_that_needs_a_pickle_is_named():
         Trainer(
             Config(**CARTPOLE), optimizer=lambda w, lr: torch.optim.SGD([{"params": w, "a": object()}], lr)
         ).state_dict()
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "NAdam", torch.optim.RAdam])
+def test_torchs_kinds_of_adam_get_adams_settings(optimizer):
+    settings = {"beta1": 0.1, "beta2": 0.5, "aux_beta1": 0.2, "aux_beta2": 0.6, "adam_eps": 1.0}
+    learners = Trainer(Config(**CARTPOLE, **settings), optimizer=optimizer).state_dict()["shared"]["learners"]
+    groups = [decode(own["optimizer"])["param_groups"][0] for own in learners.values()]
+    assert [(*group["betas"], group["eps"]) for group in groups] == [(0.1, 0.5, 1), (0.2, 0.6, 1)]
+
+
+def test_a_users_optimiser_tells_the_weights_apart_by_name():
+    def only_heads(weights, lr):
+        assert [id(weight) for _, weight in weights.named_parameters()] == list(map(id, weights))
+        names = ("policy_head.bias", "extension.guess.bias")
+        return torch.optim.SGD([weight for name, weight in weights.named_parameters() if name in names], lr)
+
+    trainer = Trainer(Config(**CARTPOLE), optimizer=only_heads, extension=Curious)
+    weights = dict(trainer.extension.named_parameters())
+    before = {name: weight.clone() for name, weight in weights.items()}
+    trainer.step()
+    moved = {name for name, weight in weights.items() if not weight.equal(before[name])}
+    assert moved == {"model.policy_head.bias", "guess.bias"}

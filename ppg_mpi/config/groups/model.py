@@ -58,9 +58,10 @@ class ModelSettings(Group):
     recurrent: str = setting("none", "recurrent layer after the encoder", choices=("none", "gru", "lstm"))
     recurrent_size: int = setting(128, "units of the recurrent layer", ge=1, le=16384, needs="memory")
     last_action: bool = setting(False, "the IMPALA encoder also reads the episode's previous action")
-    log_std_init: float = setting(
-        0.0,
-        "initial log standard deviation of continuous actions, in half-widths of their bounds",
+    log_std_init: float | None = setting(
+        None,
+        "initial log standard deviation of continuous actions, in half-widths of their bounds; "
+        "none is 0, or what suits a character's actions, or that of init_from",
         ge=-20,
         le=5,
         needs="continuous",
@@ -70,6 +71,10 @@ class ModelSettings(Group):
     )
     normalize_obs_steps: int | None = setting(
         None, "freeze those statistics after this many steps; none is never", ge=1, needs="normalizer"
+    )
+    train_mode: bool = setting(
+        True,
+        "updates run your own encoder and extension in torch's training mode, as Dropout and BatchNorm need",
     )
     model_version: int = setting(
         3, "how the model picks and scales its inputs and actions; a stored run keeps its own", ge=1, le=3

@@ -1,0 +1,116 @@
+"""What a run has to know of a user's torch module: which parts it trains, and what it could not train."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ppg_mpi.errors import InputError
+
+TORCHS_OWN = frozenset(vars(nn.Module()))
+DEEPEST = 6  # Levels of lists and objects in which weights are looked for.
+
+
+def to_eval_mode(root: nn.Module) -> list[nn.Module]:
+    """Returns the modules that updates put into training mode again.
+
+    Those are the ones that `root.train()` would, less any that their maker has put into eval mode.
+    """
+    as_made = [module for module in root.modules() if module.training]
+    root.train()
+    trained = [module for module in as_made if module.training]
+    root.eval()
+    return trained
+
+
+def require_registered_weights(root: nn.Module, known: nn.Module) -> None:
+    """Refuse weights in `root` that are not among the parameters of `known`, which nothing would train."""
+    registered = {id(one) for one in (*known.parameters(), *known.modules())}
+    for module in root.modules():
+        owner = type(module).__name__
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if is_lazy(tensor):
+                raise InputError(f"{owner}.{name} has no size yet. Use a layer that is not lazy.")
+        for name, value in _attributes(module).items():
+            for path, found in _trainable_in(value, f"{owner}.{name}", set(registered), DEEPEST):
+                fix = (
+                    "Make it an attribute of its own, or put it in an nn.ModuleList or nn.ModuleDict"
+                    if isinstance(found, nn.Module)
+                    else "Make it an nn.Parameter, as an attribute of its own or in an nn.ParameterList"
+                )
+                raise InputError(
+                    f"{path} requires a gradient, but is not among its module's parameters(), so nothing "
+                    f"would train it. {fix}. If it is to stay fixed, call its requires_grad_(False)."
+                )
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """Those of the user's classes, its own, and its buffers."""
+    found: dict[str, Any] = {}
+    for kind in reversed(type(module).__mro__):
+        if not kind.__module__.startswith(("torch.", "ppg_mpi.", "builtins")):
+            found |= {name: one for name, one in vars(kind).items() if not isinstance(one, FunctionType)}
+    found |= {name: value for name, value in vars(module).items() if name not in TORCHS_OWN}
+    return found | module._buffers
+
+
+def _trainable_in(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
+    if id(value) in seen or isinstance(value, str | int | float | type | ModuleType) or not depth:
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        if value.requires_grad and value.is_leaf:
+            yield path, value
+    elif type(value).__module__.startswith("ppg_mpi.evaluation"):  # A loaded policy is a fixed teacher.
+        return
+    elif isinstance(value, nn.Module):
+        if any(weight.requires_grad and id(weight) not in seen for weight in value.parameters()):
+            yield path, value
+    else:
+        for step, item in _contents(value):
+            yield from _trainable_in(item, path + step, seen, depth - 1)
+
+
+def _contents(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple | set | deque):
+        yield from ((f"[{at}]", item) for at, item in enumerate(value))
+    elif isinstance(value, partial):
+        yield from (("", item) for item in (value.func, *value.args, *value.keywords.values()))
+    elif isinstance(value, MethodType):
+        yield "", value.__self__
+    elif isinstance(value, FunctionType):
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The variable is not set yet.
+                yield f"'s {name}", cell.cell_contents
+    else:
+        yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())
+
+
+@torch.no_grad()
+def require_steady_acting(encoder: nn.Module, batch: Any) -> None:
+    """Refuse an encoder that changes its tensors in eval mode. Ranks act apart, and so would drift apart."""
+
+    def tensors() -> dict[str, Tensor]:
+        return {**dict(encoder.named_parameters()), **dict(encoder.named_buffers())}
+
+    before = {name: (tensor, tensor._version) for name, tensor in tensors().items()}
+    values = {name: buffer.clone() for name, buffer in encoder.named_buffers()}
+    with torch.random.fork_rng(devices=[]):
+        encoder(batch)
+    for name, now in tensors().items():
+        tensor, version = before.get(name, (None, None))
+        is_same = now is tensor and now._version == version
+        if not is_same or (name in values and not torch.allclose(now, values[name], 0, 0, equal_nan=True)):
+            raise InputError(
+                f"The encoder changes its {name} in eval mode, so the policy would depend on the rank count "
+                "and on evaluations. Change a buffer only `if self.training`, and leave the weights to the "
+                "optimiser: an nn.Embedding can have no max_norm."
+            )
