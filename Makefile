@@ -8,7 +8,7 @@ BUILD_INPUTS = pyproject.toml setup.py constraints.txt $(shell find ppg_mpi/kern
 NOW := $(shell date +%Y%m%d-%H%M%S)
 RUN = runs/$@-$(NOW)
 
-.PHONY: demo demo-mimic test quick lint docs bench gpu-check triton-check test-openmpi test-slurm check-floors sanitize check-install check-procgen check-releases
+.PHONY: demo demo-mimic test quick lint docs bench gpu-check gpu-pack triton-check test-openmpi test-slurm check-floors sanitize check-install check-procgen check-releases
 
 # A target's system packages must be there before its Python packages are built.
 .NOTPARALLEL:
@@ -46,6 +46,9 @@ bench: $(VENV)/.installed-bench
 # Uses the Python that is active, since a GPU machine has its own build of torch.
 gpu-check:
 	$(PYTHON) -m scripts.gpu_check $(ARGS)
+
+gpu-pack: $(VENV)/.installed
+	python -m scripts.gpu_pack $(ARGS)
 
 triton-check: $(VENV)/.installed-dev
 	test -d .venv-triton || pip install --quiet --no-deps --target .venv-triton triton==3.6.0

@@ -19,14 +19,17 @@ class Joints:
     A step costs a tenth of the mean squared error, which is 0.033 for doing nothing.
     """
 
-    num_actions, observations, max_episode_length, device, cfg = 12, 48, 200, "cpu", None
+    num_actions, observations, max_episode_length, cfg = 12, 48, 200, None
 
-    def __init__(self, num_envs: int, seed: int) -> None:
-        self.num_envs, self._generator = num_envs, torch.Generator().manual_seed(seed)
-        self._angle, self._speed, self._torque = torch.zeros(3, num_envs, self.num_actions)
+    def __init__(self, num_envs: int, seed: int, device: str = "cpu") -> None:
+        self.num_envs = num_envs
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._angle, self._speed, self._torque = torch.zeros(3, num_envs, self.num_actions, device=device)
         self._target = self._new_targets(num_envs)
-        self._age = torch.arange(num_envs) % self.max_episode_length  # Some episodes end at every step.
-        self.total_reward = torch.zeros((), dtype=torch.float64)
+        # Some episodes end at every step.
+        self._age = torch.arange(num_envs, device=device) % self.max_episode_length
+        self.total_reward = torch.zeros((), dtype=torch.float64, device=device)
 
     def get_observations(self) -> dict[str, Tensor]:
         error = self._target - self._angle
@@ -47,4 +50,4 @@ class Joints:
         return self.get_observations(), reward, done, {"time_outs": done}
 
     def _new_targets(self, count: int) -> Tensor:
-        return 2 * torch.rand(count, self.num_actions, generator=self._generator) - 1
+        return 2 * torch.rand(count, self.num_actions, generator=self._generator, device=self.device) - 1

@@ -36,7 +36,9 @@ def ours(settings: Settings, after_iteration: AfterIteration) -> None:
     import ppg_mpi
 
     def make(num_envs: int, seed: int) -> Any:
-        made.append(TASKS[task](num_envs, seed))
+        made.append(
+            Joints(num_envs, seed, settings["device"]) if task == "joints" else TASKS[task](num_envs, seed)
+        )
         return made[-1]
 
     def callback(row: dict[str, float]) -> None:
@@ -56,7 +58,7 @@ def rsl_rl(settings: Settings, after_iteration: AfterIteration) -> None:
         def get_observations(self) -> Any:
             return TensorDict(super().get_observations(), [self.num_envs])
 
-    env = WithGroups(settings["num_envs"], settings["seed"])
+    env = WithGroups(settings["num_envs"], settings["seed"], settings["device"])
     network = {
         "class_name": "MLPModel",
         "hidden_dims": settings["hidden_sizes"],
@@ -75,7 +77,7 @@ def rsl_rl(settings: Settings, after_iteration: AfterIteration) -> None:
         "check_for_nan": False,
         "torch_compile_mode": "default" if settings["compile"] else None,
     }
-    runner = OnPolicyRunner(env, config)
+    runner = OnPolicyRunner(env, config, device=settings["device"])
     runner.learn(1)
     while not after_iteration(env):
         runner.learn(1)

@@ -1,12 +1,20 @@
-"""The standard cycle on one GPU, against the plain baseline on the same card. One round by default."""
+"""The standard cycle on one GPU, against the plain baseline on the same card. One round by default.
+
+The argument `cpu` rehearses it at a tiny size.
+"""
 
 import os
+import sys
 from typing import Any
 
 from scripts.bench.common import compare, job, report, training
 from scripts.bench.cycle import CYCLE
 
-LONGER = CYCLE | {"device": "cuda", "interacts_total": 6 * 4096}
+DEVICE = "cpu" if "cpu" in sys.argv[1:] else "cuda"
+ENVS, CYCLES = (CYCLE["num_envs"], 6) if DEVICE == "cuda" else (2, 3)
+# One rank's games get all of the cores.
+SIZED = CYCLE | {"device": DEVICE, "threads": None, "num_envs": ENVS, "aux_mbsize": ENVS // 2}
+SIZED["interacts_total"] = CYCLES * CYCLE["workers"] * ENVS * CYCLE["nstep"]
 
 
 def measure() -> list[dict[str, Any]]:
@@ -14,11 +22,9 @@ def measure() -> list[dict[str, Any]]:
     os.environ["WARM_UP_ROWS"] = "1"  # As for the baseline: the first auxiliary phase chooses kernels.
     # The baseline has a rank for each worker, and torch's default, which is TF32 in convolutions.
     base = "plain PyTorch, OpenAI's way, 2 ranks on the GPU"
-    ours = {
-        f"cycle on the GPU, {ranks} rank(s), {precision}": training(ranks, **LONGER, precision=precision)
-        for ranks, precision in [(1, "float32"), (1, "tf32"), (1, "bf16"), (2, "tf32")]
-    }
-    sides = {base: lambda: job(2, "-m", "scripts.bench.plain_ppg", "cuda")} | ours
+    precisions = ("float32", "tf32", "bf16") if DEVICE == "cuda" else ("float32",)
+    ours = {f"cycle on the GPU, 1 rank, {one}": training(1, **SIZED, precision=one) for one in precisions}
+    sides = {base: lambda: job(2, "-m", "scripts.bench.plain_ppg", DEVICE, ENVS)} | ours
     return compare(sides, [(name, base, 3) for name in ours])
 
 

@@ -19,8 +19,10 @@ from ppg_mpi.envs import make_envs
 from ppg_mpi.ops.gae import gae
 from scripts.bench.common import peak_mb
 
-NUM_ENVS, NSTEP, AUX_MBSIZE, AUX_EPOCHS = 64, 32, 32, 6
-DEVICE = sys.argv[1] if __name__ == "__main__" and sys.argv[1:] else "cpu"
+# The arguments, if there are any, are the device and a rank's environments.
+DEVICE, ENVIRONMENTS = sys.argv[1:] if __name__ == "__main__" and sys.argv[1:] else ("cpu", "64")
+NUM_ENVS = int(ENVIRONMENTS)
+NSTEP, AUX_MBSIZE, AUX_EPOCHS = 32, NUM_ENVS // 2, 6
 
 
 class PlainPPG:

@@ -4,6 +4,7 @@ import argparse
 import functools
 import importlib.util
 import math
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,8 @@ HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 CPU_TARGETS = {(128, 128, 128): 12.0 if HAS_AVX512 else 9.0, (256, 64, 15): 20.0}
 GAMMA = 0.99
 LAMBDA = 1.0  # TorchRL has no lambda. With 1, all sides compute the same numbers, which is checked.
-ROUNDS, REPEATS = 15, 10
+GPU_TARGET = 24.0  # What DI-hpc publishes.
+ROUNDS, REPEATS = int(os.environ.get("ROUNDS", 15)), 10
 
 Loss = Callable[..., Sequence[Tensor]]
 
@@ -83,7 +85,8 @@ def measure(device: str = "cpu") -> list[dict[str, Any]]:
         print("TorchRL is not installed, so its rows are left out; the bench extra has it.", file=sys.stderr)
 
     rows = []
-    for shape, target in CPU_TARGETS.items():
+    for shape, cpu_target in CPU_TARGETS.items():
+        target = cpu_target if device == "cpu" else GPU_TARGET
         inputs = window(*shape, device)
         # This also warms every side up.
         for name, rival in rivals.items():
@@ -102,7 +105,7 @@ def measure(device: str = "cpu") -> list[dict[str, Any]]:
                 "ours": times["ours"],
                 "theirs": times[name],
                 "speedup": times[name] / times["ours"],
-                "target": target if (name, device) == ("plain torch", "cpu") else None,
+                "target": target if name == "plain torch" else None,
                 "peak_mb": None,
             }
             for name in rivals

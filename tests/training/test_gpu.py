@@ -5,14 +5,27 @@ import pytest
 import torch
 
 from ppg_mpi import Config, Trainer, load_policy
+from ppg_mpi.machine import graphs
 from tests.features import FEATURES, stop_after_the_second_iteration
+from tests.machine.test_graphs import Eager
 from tests.support import run
 from tests.tasks import ACTION_SPACES, CARTPOLE, PROCGEN, STALE_EWMA, command, rows, train_fn, trained
+from tests.training.test_no_waiting import RUNS
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
+    pytest.mark.filterwarnings("error:The CUDA graph"),
+]
 # A large epsilon keeps Adam from magnifying rounding errors.
 STEADY = {"adam_eps": 1e-2}
 CUDA = STEADY | {"device": "cuda"}
+
+
+def skip_without_its_simulator(settings):
+    name = str(settings.get("env_name"))
+    for word, module in ("mimic", "mujoco"), ("Cheetah", "mujoco"), ("ALE/", "ale_py"):
+        if word in name:
+            pytest.importorskip(module)
 
 
 def assert_same_training(ours, theirs):
@@ -34,6 +47,39 @@ def test_cuda_agrees_with_the_cpu(settings):
     assert_same_training(model, trained(settings | STEADY).model)
 
 
+@pytest.mark.parametrize("name", RUNS)
+def test_cuda_graphs_train_as_eager_calls_do(name, monkeypatch):
+    settings = RUNS[name] | CUDA | {"lr_schedule": "linear", "lr_decay": False, "optimizer": "adam"}
+    settings["interacts_total"] = 6 * settings["workers"] * settings["num_envs"] * settings["nstep"]
+    skip_without_its_simulator(settings)
+    captured = trained(settings)
+    assert captured.runtime.acting_graphs._graphs and captured.runtime.learning_graphs._graphs
+    monkeypatch.setattr(graphs, "Graphs", Eager)
+    assert_same_training(captured.model, trained(settings).model)
+
+
+@pytest.mark.parametrize("settings", [PROCGEN, CARTPOLE | {"env_kwargs": {"max_episode_steps": 20}}])
+def test_cuda_overlap_trains_as_staleness_does(settings):
+    """The time limit's graph is recorded late, while the other thread learns."""
+    overlapped, in_turn = (trained(settings | CUDA | more) for more in ({"overlap": True}, {"staleness": 1}))
+    assert_same_training(overlapped.model, in_turn.model)
+
+
+def test_cuda_goes_on_after_a_recording_that_reads_from_the_device():
+    """In a process of its own, in case the failure spoils CUDA for later tests."""
+    program = """
+import torch
+from ppg_mpi.machine.graphs import CudaRecorder, Graphs
+graphs, x = Graphs(CudaRecorder()), torch.ones(3, device="cuda")
+for _ in range(2):
+    x = graphs.call("reading", lambda x: [x + float(x.sum())], [x])[0].clone()
+    x = graphs.call("doubling", lambda x: [2 * x], [x])[0].clone()
+print(x.tolist())
+"""
+    job = run(None, "-c", program)
+    assert job.stdout.strip() == "[64.0, 64.0, 64.0]" and "reading could not be recorded" in job.stderr
+
+
 @pytest.mark.parametrize("more", [{"precision": "bf16"}, {"compile": True}])
 def test_cuda_in_bf16_and_compiled(more):
     settings = PROCGEN | CUDA | {"arch": "detach", "chans": (4,), "interacts_total": 192}
@@ -53,13 +99,15 @@ def test_cuda_run_stops_resumes_and_loads_on_the_cpu(tmp_path):
 @pytest.mark.parametrize("name", FEATURES)
 def test_cuda_trains_and_resumes_every_feature(name, tmp_path):
     settings = FEATURES[name] | CUDA | {"kernel": "torch"}
+    skip_without_its_simulator(settings)
     with pytest.raises(SystemExit):
         train_fn(**settings, log_dir=tmp_path / "resumed", callback=stop_after_the_second_iteration)
     resumed = train_fn(**settings, log_dir=tmp_path / "resumed", resume=True).model
     assert resumed.value_head.weight.is_cuda
     assert_same_training(load_policy(tmp_path / "resumed").model, resumed)
     # SOAP's eigenvectors magnify rounding errors, which differ between any two runs on a GPU.
-    if settings.get("optimizer") != "soap":
+    # And there, a simulator without a state_dict starts new episodes.
+    if settings.get("optimizer") != "soap" and name != "torch simulator":
         assert_same_training(resumed, train_fn(**settings, log_dir=tmp_path / "whole").model)
 
 
