@@ -36,6 +36,7 @@ FEATURES = {
         "cartpole over gloo": CONTROL | {"num_envs": 6, "backend": "gloo"},
         "pendulum": CONTROL | {"env_name": "Pendulum-v1", "nstep": 128},
         "cheetah": CONTROL | {"env_name": "HalfCheetah-v5"},
+        "processes": CONTROL | {"env_name": "Acrobot-v1", "env_processes": True, "num_envs": 2},
         "overlap": CONTROL | {"overlap": True},
         "vtrace": CARTPOLE | {"objective": "vtrace", "staleness": 2},
         "custom encoder": CARTPOLE | {"encoder": "tests.tasks:dropout_encoder"},

@@ -74,6 +74,7 @@ LEARNING_TESTS = {
     "cartpole over gloo": LearningTest(quiz(15), why_no_control=ONLY_SPEED),
     "pendulum": LearningTest(quiz(50, bounds=[10, 30]) | BOX, {"model_version": 1}),
     "cheetah": LearningTest(quiz(60, view="offset", bounds=[0, 100]) | BOX, {"normalize_obs": False}),
+    "processes": LearningTest(quiz(15), why_no_control=ONLY_SPEED),
     "overlap": LearningTest(quiz(20), why_no_control=ONLY_SPEED),
     "vtrace": LearningTest(quiz(20), why_no_control=ALTERNATIVE),
     "custom encoder": LearningTest(

@@ -10,6 +10,7 @@ import torch
 
 from ppg_mpi.config import Config
 from ppg_mpi.config.setup import EnvFunctions, resolve
+from ppg_mpi.data.env_processes import NOT_GYMNASIUM, ProcessEnvs
 from ppg_mpi.data.randomness import Purpose, seed_globals, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv
@@ -103,9 +104,14 @@ class Assembly:
     def _make_envs(self, worker: int, seed: int | None = None) -> VecEnv:
         with borrowed_generators():
             seed_globals(self.setup.seed, Purpose.MAKING_ENVIRONMENTS, worker)
-            return self.setup.task.make(
-                self.config.num_envs, self._first_seed(worker) if seed is None else seed
-            )
+            task = self.setup.task
+            count = self.config.num_envs
+            seed = self._first_seed(worker) if seed is None else seed
+            if not self.config.env_processes:
+                return task.make(count, seed)
+            if task.is_batched:  # Making a simulator only to refuse it could take minutes.
+                raise InputError(NOT_GYMNASIUM)
+            return ProcessEnvs(partial(task.make, 1), count, seed, self.world.tick)
 
     def _first_seed(self, worker: int) -> int:
         return small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)

@@ -48,7 +48,8 @@ class UsersState:
     @property
     def not_restored(self) -> list[str]:
         """What the check after the last load found in the environments and optimisers."""
-        return [name for part in [*self._carryovers(), *self._optimizers] for name in part.not_restored]
+        parts = [*self._carryovers(), *(worker.envs for worker in self._workers), *self._optimizers]
+        return [name for part in parts for name in getattr(part, "not_restored", ())]
 
     @property
     def made_differently(self) -> list[str]:

@@ -14,6 +14,9 @@ class BatchSettings(Group):
         None, "logical workers, divided among the ranks; none is one for each rank", ge=1, le=65536
     )
     num_envs: int = setting(64, "environments per worker", ge=1, le=16384)
+    env_processes: bool = setting(
+        False, "give each Gymnasium environment a process, so that slow ones use all cores"
+    )
     nstep: int = setting(256, "steps per environment in each iteration", ge=1)
     nminibatch: int = setting(8, "minibatches per epoch", ge=1)
     minibatch_unit: str = setting(
