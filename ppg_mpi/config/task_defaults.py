@@ -154,4 +154,5 @@ def beside(chosen: Settings, given: Settings) -> Settings:
     batch = chosen | given
     by_step = batch.get("minibatch_unit") == "step"
     chosen["nminibatch"] = min(chosen["nminibatch"], batch["num_envs"] * (batch["nstep"] if by_step else 1))
-    return {name: value for name, value in chosen.items() if name not in given}
+    overridden = given.keys() - {"env_kwargs", "extension"}  # The user's are added to these two.
+    return {name: value for name, value in chosen.items() if name not in overridden}

@@ -35,6 +35,7 @@ from ppg_mpi.evaluation.policy import choose_actions
 from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.ops.student import t_95
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs.printing import print_note
 from ppg_mpi.state.generators import borrowed_generators
@@ -43,7 +44,6 @@ GROUP_SIZE = 16
 MAX_STEPS = 30_000  # above the time limits of Procgen (6,000) and of Atari with frame skip (27,000)
 # best.safetensors is chosen on the first seed's episodes, so a fair score of it needs other ones.
 TRAINING_SEED, DEFAULT_SEED = 0, 1
-Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -334,7 +334,7 @@ class Score:
             episodes=len(episodes),
             agents=_means([episode.agents for episode in episodes]),
             mean_return=mean,
-            margin=Z_95 * spread / math.sqrt(len(rewards)),
+            margin=t_95(max(2, len(rewards))) * spread / math.sqrt(len(rewards)),
             normalized_score=normalized,
             mean_length=statistics.fmean(episode.length for episode in episodes),
             cut_off=sum(not episode.finished for episode in episodes),

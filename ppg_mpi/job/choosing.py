@@ -51,11 +51,11 @@ def choose_settings(
         settings |= _model_of(given["init_from"])
         settings.pop("log_std_init", None)  # It would replace the standard deviation that was learned.
         kind += ", with the model of init_from"
-    # Of `env_kwargs`, a preset gives some entries and the user others.
+    # Of `env_kwargs` and `extension`, a preset gives some entries and the user others.
     changes = {
         name: value
         for name, value in settings.items()
-        if value != DEFAULTS[name] and (name not in given or name == "env_kwargs")
+        if value != DEFAULTS[name] and (name not in given or name in ("env_kwargs", "extension"))
     }
     return Chosen(changes, f"for {kind}")
 

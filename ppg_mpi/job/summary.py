@@ -26,11 +26,11 @@ def summary(
     config, runtime, memory = trainer.config, trainer.runtime, trainer.memory
     kernels = runtime.kernels
     changed = {name: value for name, value in config.non_default().items() if name != "log_dir"}
-    # `env_kwargs` may be partly the user's.
+    # `env_kwargs` and `extension` may be partly the user's.
     ours = {
         name: changed.pop(name)
         for name in list(changed)
-        if chosen and name in chosen.settings.keys() - {"env_kwargs"}
+        if chosen and name in chosen.settings.keys() - {"env_kwargs", "extension"}
     }
     undivided = dict(before_divisor)
     divisor = undivided.pop("batch_divisor", None)

@@ -121,6 +121,7 @@ def encoder_name(config: Config, observation: ObservationSpec) -> str:
     return "mlp" if observation.kind == "vector" else "impala"
 
 
+@torch.no_grad()  # Otherwise the copy of a scripted module's weight is a result, and no weight.
 def frozen_copy(model: PhasicValueModel) -> PhasicValueModel:
     # A layer may keep its last result, as torch's older spectral_norm does, and a graph cannot be copied.
     attributes = (value for module in model.modules() for value in vars(module).values())

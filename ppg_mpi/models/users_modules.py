@@ -57,7 +57,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
         if not kind.__module__.startswith(("torch.", "ppg_mpi.", "builtins")):
             found |= {name: one for name, one in vars(kind).items() if not isinstance(one, FunctionType)}
     found |= {name: value for name, value in vars(module).items() if name not in TORCHS_OWN}
-    return found | module._buffers
+    return found | dict(module.named_buffers(recurse=False))
 
 
 def _trainable_in(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppg_mpi.ops.student import t_95
+
 RESAMPLES = 10_000
 Interval = tuple[float, float] | None  # 95%, by percentiles. It needs two seeds of every task.
 
@@ -35,11 +37,8 @@ def estimate(tasks: Sequence[np.ndarray]) -> Aggregate:
 
 def student_interval(scores: Sequence[float]) -> tuple[float, float]:
     """The mean's 95% interval by Student's t. For a few seeds, the bootstrap's would be too narrow."""
-    # With t = sqrt(freedom) tan(angle), the angle's density is cos(angle) ** (freedom - 1).
-    freedom, edges = len(scores) - 1, np.linspace(0, np.pi / 2, 10_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    t = np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
-    mean, margin = np.mean(scores), t * np.std(scores, ddof=1) / np.sqrt(len(scores))
+    mean = np.mean(scores)
+    margin = t_95(len(scores)) * np.std(scores, ddof=1) / np.sqrt(len(scores))
     return float(mean - margin), float(mean + margin)
 
 

@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.randomness import Purpose, seed_globals
+from ppg_mpi.errors import InputError
 from ppg_mpi.machine.kernels import Choice
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import PhasicValueModel
@@ -49,6 +51,7 @@ class Learner:
         self.hooks = hooks if hooks and (hooks.changes_updates or not self.is_built_in) else None
         self.training_modules = self.hooks.training_modules if self.hooks else model.training_modules
         with runtime.world.sharing_errors():
+            self._require_a_batch_to_normalize()
             if isinstance(optimizer, tuple):
                 seed_globals(self.seed, Purpose.OPTIMIZER, name)
                 weights = hooks.main_weights if hooks else dict(model.named_parameters())
@@ -69,6 +72,15 @@ class Learner:
         self.optimizer_state = OptimizerState(optimizer)
         self.sums = LoggedSums(runtime.world)
         self.logged_names: list[str] = []  # Of the sums that a captured update returns as one tensor.
+
+    def _require_a_batch_to_normalize(self) -> None:
+        config = self.config
+        has_single_steps = config.num_envs * config.nstep < 2 * config.nminibatch
+        if has_single_steps and any(isinstance(one, nn.BatchNorm1d) for one in self.model.training_modules):
+            raise InputError(
+                f"BatchNorm1d needs two steps or more in a minibatch, and nminibatch={config.nminibatch} "
+                "leaves one. Lower that."
+            )
 
     def make_update(self, choice: Choice | None) -> Update:
         """For one run of its phase. `choice` comes from `runtime.kernels`, and is None for a user's loss."""

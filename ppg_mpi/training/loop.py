@@ -63,6 +63,7 @@ class TrainingLoop(Assembly):
             self.workers,
             self._hooks.attributes if self._hooks else None,
             [learner.optimizer_state for learner in self._learners.values()],
+            self.model.training_modules,
         )
         reads = [phase.reads for phase in self.phases]
         kept_fields = None if None in reads else {name for own in reads for name in own or ()}

@@ -18,12 +18,12 @@ Changes = dict[int, np.ndarray]  # the buffers that one worker has changed, by t
 def training(modules: Sequence[nn.Module]) -> Iterator[None]:
     """These modules, and not their children, are in training mode for the block."""
     for module in modules:
-        vars(module)["training"] = True
+        module.training = True
     try:
         yield
     finally:
         for module in modules:
-            vars(module)["training"] = False
+            module.training = False
 
 
 def has_batch_norm(modules: Sequence[nn.Module]) -> bool:
@@ -56,7 +56,7 @@ class PooledBuffers:
                 )
             if not torch.equal(now, self._agreed[at]):
                 changes[at] = now.detach().to("cpu", torch.float64, copy=True).numpy()
-            module._buffers[name] = self._buffers[at]  # It may have been assigned anew.
+            setattr(module, name, self._buffers[at])  # It may have been assigned anew.
         self._taken.append(changes)
         self._put_back(list(changes))
 
@@ -83,7 +83,7 @@ class PooledBuffers:
         """After an update that was cut short."""
         self._taken = []
         for (module, name), buffer in zip(self._places, self._buffers, strict=True):
-            module._buffers[name] = buffer
+            setattr(module, name, buffer)
         self._put_back(range(len(self._places)))
 
     def _put_back(self, places: Sequence[int]) -> None:

@@ -1,7 +1,9 @@
 """Telling a user, at a checkpoint, which state of their objects a resume would not bring back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from torch import nn
 
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.state.module_globals import ModuleGlobals
@@ -24,14 +26,28 @@ SHARED = (
     "All workers of a rank share {}, which has changed. It is saved, but a run that depends on it gives "
     "other weights on another rank count. Keep it in an attribute of the object instead."
 )
+IN_THE_MODEL = (
+    "Checkpoints and files of weights do not hold {}, which has changed. If the policy depends on it, then "
+    "eval, a resume and another rank count will differ. Keep it in a buffer instead."
+)
 
 
 class UsersState:
-    """Of a rank's environments, extension and optimisers. It knows what their last `state_dict` found."""
+    """Of a rank's environments, encoder, extension and optimisers, as their last `state_dict` found them."""
 
     def __init__(
-        self, workers: list[Worker], extension: WorkerAttributes | None, optimizers: Iterable[OptimizerState]
+        self,
+        workers: list[Worker],
+        extension: WorkerAttributes | None,
+        optimizers: Iterable[OptimizerState],
+        encoder_modules: Sequence[nn.Module],
     ) -> None:
+        self._first_numbers = {
+            (module, name): value
+            for module in encoder_modules
+            for name, value in vars(module).items()
+            if isinstance(value, int | float)
+        }
         self._workers = workers
         self._extension = [extension] if extension else []
         self._optimizers = list(optimizers)
@@ -65,7 +81,18 @@ class UsersState:
             and worker.envs.on_resume
             and not getattr(worker.envs, "needs_no_replay", False)
         ]
-        return {UNSAVED: self.unsaved, GLOBAL: self._globals.changed, RANDOM: drawing, SHARED: shared}
+        counters = [
+            f"{type(module).__name__}.{name}"
+            for (module, name), first in self._first_numbers.items()
+            if repr(getattr(module, name, None)) != repr(first)
+        ]
+        return {
+            UNSAVED: self.unsaved,
+            GLOBAL: self._globals.changed,
+            RANDOM: drawing,
+            SHARED: shared,
+            IN_THE_MODEL: counters,
+        }
 
     def _carryovers(self) -> list[Any]:
         return [carryover for one in self._workers for carryover in getattr(one.envs, "carryovers", ())]

@@ -21,6 +21,9 @@ from ppg_mpi import cli, load_policy, train_fn
 
 # Columns that depend on the machine and the moment.
 COSTS = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")
+# The changelog says why these columns have other values today. Without an objective, the last two were 0.
+MARGIN = "Eval/EpRewMargin"
+ONCE_ZERO = ("Opt/entropy", "Opt/approxkl")
 # Today's kernels may round in another way. As a share of how far the weights moved after the stop:
 ROUNDING = 0.01
 # The changelog says why these runs of a release go on in another way today.
@@ -85,7 +88,8 @@ def resume(run: Path, whole: Path, case: str) -> str:
 def compare_logs(ours: list[dict[str, str]], theirs: list[dict[str, str]], log: str) -> None:
     for number, (our_row, their_row) in enumerate(zip(ours, theirs, strict=True)):
         for name, cell in their_row.items():
-            if name.startswith(COSTS) or our_row[name] == cell:
+            is_redefined = name == MARGIN or (name in ONCE_ZERO and their_row["Opt/entropy"] == "0.0")
+            if name.startswith(COSTS) or is_redefined or our_row[name] == cell:
                 continue
             if not math.isclose(
                 float(our_row[name] or "nan"), float(cell or "nan"), rel_tol=0.01, abs_tol=1e-4

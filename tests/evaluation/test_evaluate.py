@@ -68,7 +68,8 @@ def test_levels_are_covered_evenly_and_unseen_ones_are_unseen(num_levels, start_
 def test_a_score_by_hand():
     episodes = [Episode("train", 0, 0, *outcome) for outcome in [(5, 1, True), (5, 2, True), (11, 6, False)]]
     score = Score.of(episodes, Task("maze"))
-    assert score == Score(3, 7.0, pytest.approx(1.96 * 2, abs=1e-3), 0.5, 3.0, 1)
+    # A table of Student's t has 4.303 for two degrees of freedom.
+    assert score == Score(3, 7.0, pytest.approx(4.303 * 2, abs=1e-3), 0.5, 3.0, 1)
     alone = Score.of(episodes[:1], Task("maze", distribution_mode="memory"))
     assert math.isnan(alone.margin) and math.isnan(alone.normalized_score)
 

@@ -51,7 +51,7 @@ def config_for(env_fn=None, **settings):
     ("settings", "reason", "expected"),
     [
         ({"env_name": "Pendulum-v1"}, "vectors and continuous", {"optimizer": "soap", "normalize_obs": True}),
-        ({"env_name": "Acrobot-v1"}, "vectors and discrete", {"activation": "tanh", "log_std_init": 0}),
+        ({"env_name": "Acrobot-v1"}, "vectors and discrete", {"activation": "tanh", "log_std_init": None}),
         ({"env_name": "FrozenLake-v1"}, "vectors and discrete", {"normalize_obs": False}),
         ({"env_name": "ALE/Pong-v5"}, "an Atari game", {"atari": True, "clip_reward": 1}),
         ({"env_name": "ALE/Pong-v5", "atari": False}, "images and", {"atari": False, "stride": 2}),

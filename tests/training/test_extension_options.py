@@ -110,6 +110,9 @@ def test_an_extension_joins_the_amp_presets_and_a_subclass_replaces_it():
         assert list(map(type, joined.extension)) == [AMP, Plus]
         assert type(replaced.extension) is Gentler
     assert Config.from_preset("amp", extension=PLUS).extension == f"{AMP_NAME},{PLUS}"
+    brief = {"workers": 1, "num_envs": 2, "hidden_sizes": (8,), "interacts_total": 1, "log_dir": None}
+    row = train_fn("mimic", env_kwargs={"style": "amp", "goal": "heading"}, extension=Plus, **brief).stats
+    assert {"Extra/style/clips", "Extra/coef"} <= row.keys()
 
 
 def test_a_first_spread_of_0_is_taken_as_given_also_where_the_task_has_its_own():

@@ -87,6 +87,33 @@ def test_batch_norm_never_gets_a_last_pass_of_one_step():
     assert trainer.model.policy_encoder[1].num_batches_tracked == 2
 
 
+def test_batch_norm_on_single_steps_is_refused():
+    with pytest.raises(InputError, match="BatchNorm1d needs two steps"):
+        Trainer(Config(**ONE_UPDATE | {"nminibatch": 32}), encoder=lambda shape: nn.BatchNorm1d(4))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_module_trains_as_its_source_does():
+    make = with_layer(lambda: nn.BatchNorm1d(8))
+    settings = ONE_UPDATE | {"n_pi": 1, "interacts_total": 128, "optimizer": "sgd"}
+    scripted = trained(settings, encoder=lambda shape: torch.jit.script(make(shape))).model
+    torch.testing.assert_close(scripted.state_dict(), trained(settings, encoder=make).model.state_dict())
+
+
+def test_a_counter_that_no_file_would_hold_is_named(tmp_path, capsys):
+    class WarmingUp(nn.Identity):
+        def __init__(self, shape):
+            super().__init__()
+            self.passes = 0
+
+        def forward(self, obs):
+            self.passes += self.training
+            return obs * min(1, self.passes / 10)
+
+    train_fn(**ONE_UPDATE, encoder=WarmingUp, log_dir=tmp_path)
+    assert "do not hold WarmingUp.passes, which" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("normed", [nn.utils.parametrizations.spectral_norm, nn.utils.spectral_norm])
 def test_spectral_norm_normalises(normed):
     trainer = trained(
