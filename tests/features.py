@@ -93,11 +93,16 @@ FEATURES = {
         "adaptive rate": CONTROL | {"lr_schedule": "adaptive", "n_epoch_pi": 3, "desired_kl": 1e-4},
         "torch simulator": CONTROL
         | {"env_name": None, "vec_env_fn": "tests.lessons:TorchQuiz", "critic_obs": "critic"},
+        "finite horizon": CONTROL | {"env_name": None, "vec_env_fn": "tests.lessons:Lease"},
         "agents": CONTROL
-        | {"env_name": "tests.lessons:Relay", "critic_obs": "state", "num_envs": 1, "n_pi": 0},
-        "masks": CARTPOLE
-        | STALE_EWMA
-        | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}, "action_mask": True},
+        | {
+            "env_name": "tests.lessons:Relay",
+            "critic_obs": "state",
+            "num_envs": 1,
+            "n_pi": 0,
+            "action_mask": False,
+        },
+        "masks": CARTPOLE | STALE_EWMA | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}},
         "vec_env_fn": CARTPOLE
         | {
             "vec_env_fn": vector_cartpole,

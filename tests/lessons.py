@@ -127,6 +127,34 @@ class TorchQuiz:
         return self.observe(), score, score >= 0, score < 0, {"score": score, "log": {"right": score.mean()}}
 
 
+class Lease:
+    """Like mjlab, without automatic resets. A field pays 1 a step, for the 3 steps of its lease.
+
+    An action above 0 sells it for 3. That is right only because the lease ends.
+    """
+
+    single_action_space = spaces.Box(-100, 100, (1,))
+    max_episode_length = 3
+
+    def __init__(self, num_envs, seed):
+        self.cfg = {"is_finite_horizon": True, "auto_reset": False}
+        self.num_envs = num_envs
+        self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long)
+
+    def reset(self, *, seed=None, env_ids=slice(None)):
+        self.episode_length_buf[env_ids] = 0
+        return self.observe(), {}
+
+    def observe(self):
+        age = self.episode_length_buf[:, None] / 3
+        return {"actor": age, "teacher": -age}
+
+    def step(self, action):
+        self.episode_length_buf += 1
+        sold = action[:, 0] > 0
+        return self.observe(), 1 + 2.0 * sold, sold, self.episode_length_buf >= 3, {"score": sold}
+
+
 class Relay(ParallelEnv):
     """Runner i is there for the steps i and i + 1, and at each is shown a cue, and paid for naming it.
 

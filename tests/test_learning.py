@@ -116,6 +116,7 @@ LEARNING_TESTS = {
         toy("Relay", 100, luck=60) | NOISY | {"num_envs": 8},
         {"env_kwargs": {"luck": 60, "foretold": False}},
     ),
+    "finite horizon": LearningTest({"interacts_total": 128 * 40, "n_pi": 0}, {"env_version": 1}),
     "masks": LearningTest(quiz(40, masked=True), {"action_mask": False}),
     "vec_env_fn": LearningTest(
         {"vec_env_fn": lessons.next_step_quizzes, "env_name": None, "interacts_total": 3200},

@@ -103,11 +103,12 @@ def parts_to_export(folder):
     policy = load_policy(folder)
     config = policy.config
     obs = first_observation(config)
-    switches = ("encoder", "activation", "recurrent", "last_action", "action_mask", "atari", "model_version")
+    switches = ("encoder", "activation", "recurrent", "last_action", "atari", "model_version")
     return {
         *(type(layer).__name__ for layer in policy.model.modules()),
         *(f"{name}={getattr(config, name)}" for name in switches),
         f"critic_obs={bool(config.critic_obs)}",
+        f"masked={policy._action_spec.masked}",
         *(f"observation: {kind}" for kind in kinds_of_array(obs)),
         *(f"action: {kind}" for kind in kinds_of_array(policy.act(obs))),
     }

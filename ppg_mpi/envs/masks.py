@@ -1,6 +1,7 @@
 """Action masks: finding them in what an environment returns, and checking them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +31,7 @@ def with_masks(spec: ActionSpec, wanted: bool | None, obs: Any, info: Any, env: 
     used where it offers them.
     """
     if wanted is None:
-        wanted = bool(spec.choices) and _offered(obs, info, env) is not None
+        wanted = bool(spec.choices) and _offered(obs, info, env, may_lack=True) is not None
     return replace(spec, masked=wanted)
 
 
@@ -52,7 +53,7 @@ def find_mask(obs: Any, info: Any, env: Any) -> Any:
     )
 
 
-def _offered(obs: Any, info: Any, env: Any) -> Any:
+def _offered(obs: Any, info: Any, env: Any, may_lack: bool = False) -> Any:
     for table in (info, obs):
         if isinstance(table, Mapping) and MASK_KEY in table:
             return table[MASK_KEY]
@@ -60,9 +61,16 @@ def _offered(obs: Any, info: Any, env: Any) -> Any:
     while layer is not None:  # Gymnasium's wrappers do not pass other methods on.
         if callable(getattr(layer, "action_masks", None)):
             return layer.action_masks()
-        # Gymnasium's own vectors. An AsyncVectorEnv shuts down if it is asked for a method that is missing.
-        if hasattr(layer, "env_fns") and all(layer.call("has_wrapper_attr", "action_masks")):
-            return list(layer.call("action_masks"))
+        if hasattr(layer, "call") and hasattr(layer, "num_envs"):
+            # An AsyncVectorEnv shuts down if it is asked for a method that is missing.
+            if (
+                may_lack
+                and hasattr(layer, "processes")
+                and not all(layer.call("has_wrapper_attr", "action_masks"))
+            ):
+                return None
+            with suppress(AttributeError):
+                return list(layer.call("action_masks"))
         layer = getattr(layer, "env", None)
     return None
 

@@ -25,6 +25,15 @@ class Hover:
         # Two columns each of place, speed and wind; then the mass and the time.
         self.state = torch.zeros(num_envs, 8, device=device)
 
+    # With these two, named as in Isaac Lab, training gives the first episodes different lengths.
+    @property
+    def episode_length_buf(self) -> Tensor:
+        return self.state[:, 7]
+
+    @property
+    def max_episode_length(self) -> int:
+        return self.steps
+
     def reset(self, *, seed: int) -> tuple[Groups, dict[str, Any]]:
         self.random.manual_seed(seed)
         self.state = self._first_states(self.num_envs)

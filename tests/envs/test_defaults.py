@@ -1,5 +1,6 @@
 """What a run makes of an environment's groups, masks and bounds, when no setting speaks of them."""
 
+from contextlib import closing
 from functools import partial
 
 import gymnasium
@@ -92,6 +93,14 @@ def test_a_run_that_found_a_mask_needs_it_from_then_on(tmp_path, capsys):
     assert "offers no action mask" in capsys.readouterr().err
     with pytest.raises(InputError, match="cannot change action_mask"):
         train_fn(log_dir=tmp_path, resume=True, action_mask=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["method", "none"])
+def test_environments_in_other_processes_survive_the_search_for_a_mask(way):
+    made = gymnasium.vector.AsyncVectorEnv([partial(Picky, way)])
+    with closing(make_envs("custom", 1, 0, vec_env_fn=lambda *_: made)) as envs:
+        assert envs.action_spec.masked == (way == "method") and made.call("way") == (way,)
 
 
 def test_a_mask_that_only_steps_give_is_not_passed_over():

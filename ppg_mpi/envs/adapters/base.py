@@ -27,7 +27,7 @@ class Adapter:
     def __init__(self, env: Any, version: int) -> None:
         self.env = env
         self.version = version
-        self.num_envs = attribute(env, "num_envs")
+        self.num_envs = attribute(env, "num_envs") or attribute(env, "num_agents")
 
     @property
     def outermost(self) -> Any:

@@ -22,7 +22,6 @@ class FromPufferLib(Adapter):
 
     def __init__(self, env: Any, version: int) -> None:
         super().__init__(env, version)
-        self.num_envs = self.num_envs or env.num_agents
         if hasattr(env, "is_obs_emulated"):
             raise InputError(
                 f"A {type(env).__name__} never resets itself. Pass its function to pufferlib.vector.make, "
@@ -47,7 +46,8 @@ class FromPufferLib(Adapter):
 
     @staticmethod
     def suits(env: Any) -> bool:
-        return hasattr(env, "num_agents")
+        """Some simulators in the style of Isaac Lab count their agents too."""
+        return hasattr(env, "num_agents") and (hasattr(env, "emulated") or not hasattr(env, "cfg"))
 
     def observation_space(self) -> Any:
         return super().observation_space() if self._packed_space is None else self._packed_space
@@ -69,9 +69,11 @@ class FromPufferLib(Adapter):
         if len(results := self.env.step(action)) != 5:
             return results
         obs, reward, terminated, truncated, infos = results
-        self._reports = infos if isinstance(infos, list) else []
-        ended = np.logical_or(terminated, truncated)
-        return self._unpacked(obs), reward, terminated, truncated, self._by_row(infos, ended)
+        self._reports = []
+        if isinstance(infos, list):
+            self._reports = infos
+            infos = self._by_row(infos, np.logical_or(terminated, truncated))
+        return self._unpacked(obs), reward, terminated, truncated, infos
 
     def log(self, info: Any, ended: Any, set_by_resets: Collection[str]) -> dict[str, Logged]:
         """Each info is a report. A native one has means over `n` episodes, which may have ended earlier."""
