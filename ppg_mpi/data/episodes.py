@@ -58,7 +58,8 @@ class Episodes:
         total, length = self._running
         ends = _game_ends(steps)
         any_ends = ends.any(1).tolist()
-        counted = ends.copy()
+        leaves_some_out = steps.shortened is not None or length.min() < 0
+        counted = ends.copy() if leaves_some_out else ends
         all_real = steps.real.all(1).tolist()
         for time, reward in enumerate(steps.reward if steps.score is None else steps.score):
             total += reward
@@ -67,9 +68,9 @@ class Episodes:
                 self._running[:, ~steps.real[time]] = 0
             if any_ends[time]:
                 ended = ends[time].nonzero()[0]
-                is_whole = length[ended] > 0
-                counted[time, ended] = is_whole
-                self._note_ends(ended[is_whole])
+                if leaves_some_out:
+                    counted[time] &= length > 0
+                self._note_ends(counted[time].nonzero()[0] if leaves_some_out else ended)
                 self._running[:, ended] = 0
             if steps.shortened is not None:
                 self.leave_out(steps.shortened[time])

@@ -61,5 +61,5 @@ def _on_the_host(values: list[object]) -> np.ndarray:
     """Tensors come over in one copy."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if len(tensors) == len(values) and len({tensor.device for tensor in tensors}) == 1:
-        return as_array(torch.stack(tensors))
+        return as_array(torch.stack(tensors).double())
     return np.array([as_array(value) for value in values])

@@ -26,6 +26,7 @@ from ppg_mpi.runs import migration
 from ppg_mpi.runs.checkpoint import read_checkpoint
 from ppg_mpi.runs.folder import checkpoints_of, read_run
 from ppg_mpi.runs.trees import read_tree
+from ppg_mpi.sweeps.search import Goal
 from ppg_mpi.sweeps.sweep_plan import plan_runs
 from scripts import release
 from tests.runs.stored_functions import linear_encoder, short_pendulum
@@ -251,6 +252,14 @@ def test_a_search_that_predates_a_setting_goes_on():
         "later": "1",
         "env_version": "1",
     }
+
+
+def test_the_new_trials_of_an_older_search_keep_its_versions(tmp_path):
+    search = {"model_version": "2", "action_mask": "false"}
+    (tmp_path / "search.json").write_text(json.dumps({"format": 2, "search": search, "runs": {}}))
+    goal = Goal(tmp_path, {}, {"preset": "control"}, 0, 1, 1, 1, "EpRewRecent", False)
+    config = goal.plan("trials/0", {}).config
+    assert (config.model_version, config.env_version, config.action_mask) == (2, 1, None)
 
 
 def test_a_plot_migrates_a_run_without_torch():

@@ -86,7 +86,7 @@ class Adapter:
 
     def log(self, info: Any, ended: Any, set_by_resets: Collection[str]) -> dict[str, Logged]:
         """The figures in a step's info. `set_by_resets` has the names that the first reset's log had."""
-        if not isinstance(info, Mapping):
+        if not isinstance(info, Mapping) or not ("log" in info or "episode" in info or "final_info" in info):
             return {}
         found = {}
         for table in (info, info.get("final_info")):
@@ -127,7 +127,7 @@ def numbers_under(info: Any, key: str) -> dict[str, Any]:
     if not isinstance(table, Mapping):
         return {}
     return {
-        str(name): value.detach() if hasattr(value, "detach") else value
+        str(name): value
         for name, value in table.items()
         if str(name).isprintable() and not str(name).startswith("_") and _is_numeric(value)
     }
@@ -136,13 +136,13 @@ def numbers_under(info: Any, key: str) -> dict[str, Any]:
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf" and value.size > 0
-    return isinstance(value, numbers.Real) or (hasattr(value, "numel") and value.numel() > 0)
+    return value.numel() > 0 if hasattr(value, "numel") else isinstance(value, numbers.Real)
 
 
 def _mean(value: Any) -> Any:
     """In new memory. A tensor stays on its device."""
     if hasattr(value, "double"):
-        return value.double().mean()
+        return value.double().mean() if value.ndim else value.clone()
     return float(np.mean(value, dtype=float) if isinstance(value, np.ndarray) else value)
 
 
