@@ -75,7 +75,10 @@ def add_mpi(folder: Path, scratch: Path) -> None:
     output_of(sys.executable, "-m", "pip", *download)
     shutil.unpack_archive(next(scratch.glob("mpich-*.whl")), scratch, "zip")
     for name in "bin", "lib":
-        shutil.copytree(next(scratch.glob(f"mpich-*.data/data/{name}")), folder / name)
+        source = next(scratch.glob(f"mpich-*.data/data/{name}"))
+        shutil.copytree(
+            source, folder / name, ignore=shutil.ignore_patterns("*_abi*")
+        )  # A second copy of MPI.
     for program in (folder / "bin").iterdir():
         program.chmod(0o755)
 

@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from ppg_mpi import Config, Stop, Trainer, train_fn, vtrace_loss
+from ppg_mpi.errors import RunStopped
 from ppg_mpi.parallel.resources import usable_cores
 from scripts.bench import batched_trainers, simulators, vtrace
 from scripts.bench.batched_tasks import Joints
@@ -126,7 +127,8 @@ class Steps:
 
             # Without a rehearsal, `auto` must find the GPU by itself.
             device = "cpu" if self._is_rehearsal else "auto"
-            train_fn(**settings, **sizes, seed=0, device=device, log_dir=None, callback=note)
+            with suppress(RunStopped):  # The time limit may fall within an auxiliary phase.
+                train_fn(**settings, **sizes, seed=0, device=device, log_dir=None, callback=note)
         return rows
 
     def _print_speeds(self, work: list[dict[str, Any]]) -> None:

@@ -128,7 +128,9 @@ class Runtime:
     @property
     def environment_threads(self) -> int:
         """For environments that can step side by side. Their results do not depend on it."""
-        return self._config.threads or self.cores
+        # Beside a GPU, `overlap` needs a core for the thread that launches the updates.
+        spared = self.on_gpu and self._config.overlap
+        return self._config.threads or max(1, self.cores - spared)
 
     def _suitable_threads(self) -> int:
         # An MLP's operations are over before a second thread has woken up.
