@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ppg_mpi import Config, Trainer, load_policy
+from ppg_mpi.data.batch import Batch
 from ppg_mpi.job.summary import summary
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.training import assembly
@@ -92,3 +93,13 @@ def test_benchmark_needs_no_flag_for_the_device_its_graphs_and_all_cores(monkeyp
     with pretend_device(), Trainer(Config.from_preset("benchmark")) as trainer:
         lines = summary(trainer, {}, None).splitlines()
     assert {"graphs    for acting and updates", "games     on 16 threads a rank"} <= set(lines)
+
+
+def test_a_tensor_that_a_graph_would_fetch_from_the_host_is_found(monkeypatch):
+    monkeypatch.setattr(Batch, "weights", lambda batch: batch.real / torch.tensor(batch.steps))
+    with (
+        pretend_device(),
+        Trainer(Config(**CARTPOLE)) as trainer,
+        pytest.raises(RuntimeError, match="Within a graph"),
+    ):
+        trainer.step()
