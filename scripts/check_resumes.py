@@ -4,7 +4,8 @@
 
 A case keeps a random graph of objects, from which its rewards come. Each part of the graph is changed through
 one path and read through another, so a resume that parts two references, or loses anything, gives other
-weights. A case must resume exactly, unless it has a part that nothing can save and is told so by name.
+weights. A case must resume exactly, unless it has a part that nothing can save and is told so by name, or
+draws from a global generator and is warned of that.
 """
 
 import argparse
@@ -37,6 +38,8 @@ SETTINGS: dict[str, Any] = {
     "nstep": 48,
 }
 SETTINGS |= {"nminibatch": 1, "n_aux_epochs": 0, "hidden_sizes": (4,), "interacts_total": 10**6}
+# Refused before training; or the first checkpoint named what it cannot hold, or warned of a global generator.
+SOUND = ("exact", "refused", "named", "warned")
 
 
 class Pair(NamedTuple):
@@ -200,6 +203,11 @@ class Recipe:
             for part in self.parts
         )
 
+    @property
+    def draws_globally(self) -> bool:
+        """A new layer takes its weights from torch's global generator, which no replay repeats."""
+        return any(part.name == "weight" and part.made_in != [0] for part in self.parts)
+
     @staticmethod
     def _is_known(part: Any) -> bool:
         return part.made_in == [0] and not all(HOLDERS[6] in path for path in part.paths)
@@ -292,7 +300,7 @@ def vector_of(case: int, num_envs: int, seed: int) -> Any:
 
 
 def outcome_of(case: int, folder: Path) -> str:
-    """ "exact"; "refused" before training or "named" at the first checkpoint; or else what went wrong."""
+    """One of SOUND, or else what went wrong."""
     recipe = recipe_of(case)
     roles: dict[str, dict[str, Any]] = {
         "environment": {"env_fn": partial(Outer, case)},
@@ -320,6 +328,7 @@ def outcome_of(case: int, folder: Path) -> str:
                 trainer.step()
             trainer.save(folder)
             is_named = "cannot hold" in said.getvalue() and ".part_" in said.getvalue()
+            is_warned = "draws from a global random generator" in said.getvalue()
             expected = weights_later(trainer)
         with new_trainer() as trainer:
             try:
@@ -329,7 +338,7 @@ def outcome_of(case: int, folder: Path) -> str:
                 result = repr(error)
     if is_named:
         return "named, though it can be saved" if recipe.can_be_saved else "named"
-    return result
+    return "warned" if result == "differs" and is_warned and recipe.draws_globally else result
 
 
 def main() -> int:
@@ -342,7 +351,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as folder:
             outcome = outcome_of(case, Path(folder, "run"))
         recipe = recipe_of(case)
-        if outcome not in ("exact", "named", "refused"):
+        if outcome not in SOUND:
             print(
                 f"case {case}, {recipe.role} with {[part.name for part in recipe.parts]}: {outcome}",
                 flush=True,

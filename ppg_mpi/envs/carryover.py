@@ -31,6 +31,7 @@ class Carryover:
         self._has_users_layers = not all(map(is_a_librarys, owners.values()))
         self._device = device
         self._quick_saves = 0
+        self.owes_a_full_read = False  # Then the next `save` reads everything.
         self.first_checksum = self._attributes.first_checksum if self._attributes else 0
         self.reaches = self._attributes.reaches if self._attributes else set()
         self.objects = self._attributes.objects if self._attributes else []
@@ -67,7 +68,8 @@ class Carryover:
         if self._attributes is None:
             return NOTHING_CHANGED
         self._quick_saves += quick
-        is_thorough = not quick or self._quick_saves.bit_count() == 1 or self.shared
+        is_thorough = not quick or self._quick_saves.bit_count() == 1 or self.shared or self.owes_a_full_read
+        self.owes_a_full_read = False
         return self._attributes.save(quick=not is_thorough)
 
     def load(self, saved: dict[str, Any] = NOTHING_CHANGED) -> None:

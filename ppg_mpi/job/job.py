@@ -59,6 +59,7 @@ class Job:
                 while not trainer.finished:
                     self._advance()
                     if recorder and (trainer.finished or recorder.checkpoint_due()):
+                        trainer.users_state.read_all_next()
                         recorder.save(trainer.state_dict(borrowed=True))
         if recorder:
             progress.give_hints(recorder.path)

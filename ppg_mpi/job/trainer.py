@@ -90,6 +90,7 @@ class Trainer(TrainingLoop):
         ):
             self._open(self.config.log_dir if folder is None else os.fspath(folder), resuming=False)
         assert self._recorder is not None
+        self.users_state.read_all_next()
         self._recorder.save(self.state_dict(borrowed=True))
         return self._recorder.path
 

@@ -67,14 +67,16 @@ class Walk:
         self._copying = copying
         self._keys: dict[int, str] = {}
         self._waiting: deque[str] = deque()
+        # These are read last, so that what is also reached in another way gets a key that every job knows.
+        self._in_sets: deque[str] = deque()
         self._has_borrowed_memory = False
 
     def visit(self, objects: dict[str, Any]) -> "Walk":
         for key, thing in objects.items():
             if key not in self.objects:
                 self._enqueue(key, thing)
-        while self._waiting:
-            key = self._waiting.popleft()
+        while self._waiting or self._in_sets:
+            key = (self._waiting or self._in_sets).popleft()
             if key in self._skip:
                 self.skipped.append(key)
             elif key not in self._known.constants:
@@ -128,7 +130,7 @@ class Walk:
     def _enqueue(self, key: str, thing: Any) -> None:
         self._keys[id(thing)] = key
         self.objects[key] = thing  # This also keeps a temporary object's id from being used again.
-        self._waiting.append(key)
+        (self._in_sets if IN_A_SET in key else self._waiting).append(key)
 
     def _values(self, things: Iterable[Any], holder: str, first: int = 0, mark: str = "") -> list[Any]:
         things = list(things)

@@ -94,6 +94,11 @@ class UsersState:
             IN_THE_MODEL: counters,
         }
 
+    def read_all_next(self) -> None:
+        """For a checkpoint that will be written. The snapshots that a job keeps for a stop are quicker."""
+        for carryover in self._carryovers():
+            carryover.owes_a_full_read = True
+
     def _carryovers(self) -> list[Any]:
         return [carryover for one in self._workers for carryover in getattr(one.envs, "carryovers", ())]
 

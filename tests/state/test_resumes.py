@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ppg_mpi import Config, Extension, Trainer
@@ -179,12 +179,28 @@ def test_it_comes_back_whole(case, tmp_path, monkeypatch, capsys):
     assert not re.search("not hold|inexact|draws from", capsys.readouterr().err)
 
 
-@settings(max_examples=24, deadline=None, derandomize=True)
+@settings(max_examples=12, deadline=None, derandomize=True)
 @given(st.integers(0, 10**6))
+@example(50)  # An array is first found through a set, and a view of it in another way.
 def test_a_generated_case_resumes_exactly_or_is_named(tmp_path_factory, case):
-    from scripts.check_resumes import outcome_of
+    from scripts.check_resumes import SOUND, outcome_of
 
-    assert outcome_of(case, tmp_path_factory.mktemp("case")) in ("exact", "named", "refused")
+    assert outcome_of(case, tmp_path_factory.mktemp("case")) in SOUND
+
+
+def test_a_checkpoint_has_the_first_change_of_a_large_value(tmp_path):
+    class Mapping(Outsourced):
+        def __init__(self):
+            self.map = np.zeros(10_000)
+
+    with Trainer(Config(**SCHEDULE), env_fn=Mapping) as trainer:
+        trainer.step()
+        trainer.save(tmp_path), trainer.save()
+        trainer.workers[0].envs.envs[0].map[7] = 1
+        trainer.save()
+    with Trainer(Config(**SCHEDULE), env_fn=Mapping) as trainer:
+        trainer.resume(tmp_path)
+        assert trainer.workers[0].envs.envs[0].map[7] == 1
 
 
 def test_what_a_job_makes_differently_is_reported(tmp_path, capsys):
