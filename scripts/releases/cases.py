@@ -86,6 +86,9 @@ def steadied(settings: Settings) -> Settings:
     """Adam turns the rounding of a gradient near zero into a whole step. Convolutions, SOAP and the auxiliary
     phase's KL have such gradients, so a large epsilon keeps a change of rounding from looking like a fault.
     """
+    if settings.get("env_name") == "mimic":
+        # So does a character's torque limit, which is a corner in its dynamics.
+        settings = settings | {"env_kwargs": (settings.get("env_kwargs") or {}) | {"torque_limits": False}}
     return settings | {"adam_eps": 0.01}
 
 
