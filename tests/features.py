@@ -88,8 +88,13 @@ FEATURES = {
         "critic_obs": CONTROL | {"env_name": "tests.lessons:Windfall", "critic_obs": "luck"},
         "chosen for vectors": VECTORS
         | SCHEDULE
-        | {"env_name": "Pendulum-v1", "hidden_sizes": (8, 8), "n_epoch_pi": 2, "n_epoch_vf": 2, "n_pi": 0}
-        | {"frame_stack": 2, "weight_decay": 0.1, "entcoef_final": 0.1},
+        | {"env_name": "Pendulum-v1", "hidden_sizes": (8, 8), "n_epoch_pi": 2, "replay_epochs": 2, "n_pi": 0}
+        | {
+            "frame_stack": 2,
+            "weight_decay": 0.1,
+            "entcoef_final": 0.1,
+            "env_kwargs": {"max_episode_steps": 5},
+        },
         "adaptive rate": CONTROL | {"lr_schedule": "adaptive", "n_epoch_pi": 3, "desired_kl": 1e-4},
         "torch simulator": CONTROL
         | {"env_name": None, "vec_env_fn": "tests.lessons:TorchQuiz", "critic_obs": "critic"},

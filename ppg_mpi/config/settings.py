@@ -58,6 +58,7 @@ class Config(AllGroups):
         self._check_change_coef()
         self._check_adaptive_lr()
         self._check_objective()
+        self._check_replay()
         self._check_style()
 
     def _check_aux_spans(self) -> None:
@@ -96,7 +97,22 @@ class Config(AllGroups):
                 "Set minibatch_unit=trajectory, and nminibatch to num_envs or less."
             )
 
+    def _check_replay(self) -> None:
+        if self.replay_rollouts and (found := obstacles_to_replay(vars(self))):
+            raise InputError(f"replay_rollouts does not work with {found[0]}. Set replay_rollouts=0.")
+
     def _check_style(self) -> None:
         """Without an extension, the run would go on, and learn no style."""
         if self.env_name == "mimic" and (self.env_kwargs or {}).get("style") == "amp" and not self.extension:
             raise InputError("style=amp leaves the reward for style to an extension. Use the amp preset.")
+
+
+def obstacles_to_replay(settings: dict[str, Any]) -> list[str]:
+    """Those of a run's settings with which the value cannot be trained on earlier rollouts."""
+    obstacles = {
+        "arch=shared": settings["arch"] == "shared",  # Training the value would move the policy.
+        "recurrent": settings["recurrent"] != "none",  # The recorded states would be outdated.
+        "last_action": settings["last_action"],
+        "preempt": settings["preempt"],
+    }
+    return [name for name, is_set in obstacles.items() if is_set]

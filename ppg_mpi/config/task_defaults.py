@@ -7,8 +7,9 @@ import math
 from dataclasses import fields
 from typing import Any
 
-from ppg_mpi.config.groups import SETTINGS
+from ppg_mpi.config.groups import DEFAULTS, SETTINGS
 from ppg_mpi.config.groups.aux_phase import AuxPhaseSettings
+from ppg_mpi.config.settings import obstacles_to_replay
 from ppg_mpi.envs import ActionSpec, ObservationSpec
 
 Settings = dict[str, Any]
@@ -16,19 +17,21 @@ Settings = dict[str, Any]
 VECTORS: Settings = {
     "interacts_total": 1_000_000,
     "workers": 2,
-    "num_envs": 16,
-    "nstep": 64,
+    "num_envs": 4,
+    "nstep": 256,
     "nminibatch": 4,
     "minibatch_unit": "step",
     "n_epoch_pi": 8,
-    "n_epoch_vf": 8,
+    "n_epoch_vf": 1,
+    "replay_rollouts": 16,
     "n_aux_epochs": 0,
     "hidden_sizes": (128, 128),
     "activation": "elu",
     "normalize_obs": True,
-    "log_std_init": -0.5,
+    "log_std_init": -0.7,
+    "log_std_fall": 2.0,
     "gamma": 0.99,
-    "lambda_": 0.9,
+    "lambda_": 0.8,
     "recompute_advantages": True,
     "optimizer": "soap",
     "lr": 1e-3,
@@ -40,7 +43,15 @@ VECTORS: Settings = {
 # Until its first reward, a policy must keep exploring. A value function of tanh units overestimates the
 # states that it has seldom seen in a task of costs, which draws the policy to them.
 DISCRETE_ACTIONS: Settings = {"activation": "tanh", "entcoef": 0.01, "entcoef_final": 0.0}
-SIMULATOR: Settings = VECTORS | {"num_envs": 64, "nstep": 24, "n_epoch_pi": 4, "n_epoch_vf": 4}
+# A simulator's steps are cheaper than updates, so each is used less often.
+SIMULATOR: Settings = VECTORS | {
+    "num_envs": 64,
+    "nstep": 24,
+    "n_epoch_pi": 4,
+    "n_epoch_vf": 4,
+    "replay_rollouts": 0,
+    "lambda_": 0.9,
+}
 SIMULATOR_ITERATIONS = 500
 # The preset benchmark, without what is particular to Procgen. Its pooling would lose where things are.
 IMAGES: Settings = {
@@ -65,7 +76,8 @@ IMAGES: Settings = {
 }
 ATARI: Settings = IMAGES | {"atari": True, "clip_reward": 1.0, "stride": 2, "interacts_total": 3_000_000}
 
-ROLLOUT_BYTES = 500_000_000  # The most that an iteration's observations may take, over all workers.
+ROLLOUT_BYTES = 500_000_000  # The most that the stored observations may take, over all workers.
+SHORTEST_ROLLOUT = 32  # Steps, unless the observations would not fit.
 WIDEST_WITHOUT_STRIDE = 64  # pixels
 MOST_PLACES = 128  # On the encoder's last map. Each adds thousands of weights to the dense layer.
 ADAM_LR = 3e-4  # For any optimiser but SOAP, to which the tables' rates belong.
@@ -81,22 +93,30 @@ def for_spaces(observation: ObservationSpec, action: ActionSpec, agents: int) ->
         if observation.vector_size:
             settings |= {name: VECTORS[name] for name in ("normalize_obs", "hidden_sizes", "activation")}
         if action.numbers:
-            settings |= {"log_std_init": VECTORS["log_std_init"], "entcoef": 0.0}
+            settings |= {name: VECTORS[name] for name in ("log_std_init", "log_std_fall", "entcoef")}
     if all(part.image or part.choices or part.sizes for part in observation.parts) and observation.parts:
         settings.pop("normalize_obs", None)  # It would magnify the rare entries of a one-hot code.
     if not action.numbers:
         settings.pop("log_std_init", None)
+        settings.pop("log_std_fall", None)
     if observation.groups_for_the_policy():  # The other groups need an encoder of the value function's own.
         settings.pop("arch", None)
     # Each agent has a trajectory of its own.
     trajectories = math.ceil(settings["num_envs"] / agents) * agents
-    affordable_steps = ROLLOUT_BYTES // (settings["workers"] * observation.bytes)
+    settings["nstep"] = _shortened(settings["nstep"], trajectories / settings["num_envs"])
+    rollouts = max(1, settings.get("replay_rollouts", 0))
+    affordable_steps = ROLLOUT_BYTES // (rollouts * settings["workers"] * observation.bytes)
     while trajectories * settings["nstep"] > affordable_steps and settings["nstep"] > 4:
         if trajectories >= 2 * agents:
             trajectories = trajectories // agents // 2 * agents
         else:
             settings["nstep"] //= 2
     return settings | {"num_envs": trajectories // agents}
+
+
+def _shortened(nstep: int, growth: float) -> int:
+    """The rollout's length for `growth` times the trajectories, as a power of two if it changes."""
+    return min(nstep, max(SHORTEST_ROLLOUT, 2 ** round(math.log2(nstep / growth))))
 
 
 def _encoder_for(observation: ObservationSpec) -> Settings:
@@ -128,17 +148,23 @@ def beside(chosen: Settings, given: Settings) -> Settings:
         for name in names:
             chosen.pop(name, None)
 
-    if given.get("workers"):  # The batch stays as large as it was chosen.
-        chosen["num_envs"] = math.ceil(chosen["num_envs"] * chosen["workers"] / given["workers"])
-    if epochs := given.get("n_epoch_pi"):
-        chosen["n_epoch_vf"] = epochs
+    # The batch stays about as large as it was chosen.
+    environments = chosen["workers"] * chosen["num_envs"]
+    workers = given.get("workers") or chosen["workers"]
+    chosen["num_envs"] = given.get("num_envs") or math.ceil(environments / workers)
+    chosen["nstep"] = _shortened(chosen["nstep"], workers * chosen["num_envs"] / environments)
     if AUX_PHASE_SETTINGS & given.keys():
         drop("n_aux_epochs")
     if given.get("objective", "ppo") != "ppo":
         drop(*(name for name in SETTINGS if "ppo" in SETTINGS[name].needs))
         drop("minibatch_unit", "n_epoch_pi", "n_epoch_vf")
-        if epochs:
-            chosen["n_epoch_vf"] = epochs
+    if chosen.get("replay_rollouts") and (
+        obstacles_to_replay(DEFAULTS | chosen | given) or given.get("replay_rollouts") == 0
+    ):
+        drop("replay_rollouts")
+        chosen["n_epoch_vf"] = chosen["n_epoch_pi"]  # The value then has only these to learn in.
+    if "n_epoch_pi" in given and chosen.get("n_epoch_pi") == chosen.get("n_epoch_vf"):
+        chosen["n_epoch_vf"] = given["n_epoch_pi"]
     if given.get("optimizer", "soap").lower() != "soap":
         drop("beta2")
         chosen["lr"] = ADAM_LR

@@ -37,6 +37,7 @@ class Purpose(IntEnum):
     RECOMPUTING = 31
     # A stream again.
     PHASE = 15
+    REPLAY = 32
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

@@ -46,10 +46,11 @@ def choose_settings(
     if given.get("batch_divisor", 1) > 1:
         return Chosen({}, "the PPG paper's defaults, since batch_divisor's rules hold for one epoch of Adam")
     settings, kind = _for_task(task, given, examine)
-    settings = task_defaults.beside(settings, given)
-    if given.get("init_from"):
-        settings |= _model_of(given["init_from"])
-        settings.pop("log_std_init", None)  # It would replace the standard deviation that was learned.
+    model = _model_of(given["init_from"]) if given.get("init_from") else {}
+    settings = task_defaults.beside(settings, model | given) | model
+    if model:
+        for name in ("log_std_init", "log_std_fall"):  # These would undo the noise that was learned.
+            settings.pop(name, None)
         kind += ", with the model of init_from"
     # Of `env_kwargs` and `extension`, a preset gives some entries and the user others.
     changes = {

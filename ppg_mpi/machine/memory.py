@@ -67,7 +67,7 @@ def plan_memory(
             // math.gcd(config.shuffled_length, config.nstep // config.aux_spans or 1)
         )
     iterations = math.ceil(config.interacts_total / (steps * (config.workers or 1)))
-    stored = min(max(config.n_pi * config.has_aux_phase, keep), iterations)
+    stored = min(max(config.n_pi * config.has_aux_phase, keep, config.replay_rollouts), iterations)
     if keep:  # Then a rollout is kept whole, with the behaviour policy and the episodes' last observations.
         rest += (
             steps * 8 * (sum(envs.action_spec.choices) + 2 * envs.action_spec.numbers)
@@ -118,7 +118,9 @@ def _model_bytes(config: Config, envs: VecEnv) -> int:
     """Of the weights, and all that training keeps for each."""
     from ppg_mpi.models.build import count_weights  # Not before it is needed, since it imports torch.
 
-    learners = 1 + (config.n_epoch_pi != config.n_epoch_vf) + config.has_aux_phase
+    learners = (
+        1 + (config.n_epoch_pi != config.n_epoch_vf) + config.has_aux_phase + bool(config.replay_rollouts)
+    )
     # In float32 copies. A learner has a flat gradient (1), its float64 sum (2), and two moments with their
     # snapshot (4). The model has its gradient and its snapshot; so, but for the gradient, have the EWMA and
     # the old policy.

@@ -30,6 +30,7 @@ from ppg_mpi.training.policy_change import policy_columns
 from ppg_mpi.training.policy_phase import PolicyPhase
 from ppg_mpi.training.user_phase import UserPhase
 from ppg_mpi.training.users_state import UsersState
+from ppg_mpi.training.value_replay import ValueReplay
 
 
 class TrainingLoop(Assembly):
@@ -81,7 +82,8 @@ class TrainingLoop(Assembly):
         self.policy_phase = PolicyPhase(*parts)
         users = [UserPhase(phase, *parts) for phase in (self._hooks.phases if self._hooks else ())]
         auxiliary = [AuxPhase(self.policy_phase.ewma, *parts)] if self.config.has_aux_phase else []
-        return [self.policy_phase, *users, EndOfIteration(self._end_iteration), *auxiliary]
+        replay = [ValueReplay(self.policy_phase.returns, *parts)] if self.config.replay_rollouts else []
+        return [self.policy_phase, *replay, *users, EndOfIteration(self._end_iteration), *auxiliary]
 
     def _run(self) -> Iterator[Row | None]:
         """The whole schedule. It yields wherever the run may be saved. `advance` takes it on from there."""

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ppg_mpi.config import Config
@@ -61,6 +62,7 @@ class PolicyPhase(BasePhase):
             model, runtime.world, (config.normalize_obs_steps or np.inf) / steps
         )
         self.ewma = None if config.kl_ewma_decay is None else EwmaModel(model, config.kl_ewma_decay)
+        self._first_log_std = 0.0 if model.log_std is None else float(model.log_std.detach().min())
         self._adaptive = AdaptiveRate(config.lr, config.desired_kl) if config.adapts_lr else None
 
         policy: list[Objective] = []
@@ -127,11 +129,20 @@ class PolicyPhase(BasePhase):
                     columns["Opt/updates"] = learner.solver.iter - first_update
             if self._adaptive:
                 columns["Opt/lr"] = self._adaptive.rate
+            self._hold_up_log_std()
             # After the updates, which have to see the observations as the acting policy saw them.
             self.obs_statistics.update(batches, iteration)
             if self.ewma:
                 self.ewma.copy_buffers()
         yield from ()  # It is a generator like any phase, but has no place at which the run may be saved.
+
+    @torch.no_grad()
+    def _hold_up_log_std(self) -> None:
+        """With exact advantages, less noise always looks better, and the policy would soon stop exploring."""
+        config = self._config
+        log_std = self._inference.model.log_std
+        if log_std is not None and config.log_std_fall is not None:
+            log_std.clamp_(min=self._first_log_std - config.log_std_fall * self.returns.progress)
 
     def _first_policy(self, batch: Batch, iteration: int) -> Tensor:
         """The policy's output before this iteration's updates. An older one collected a stale rollout."""
@@ -165,7 +176,10 @@ class PolicyPhase(BasePhase):
         for epochs_left in reversed(range(config.n_epoch_pi if is_policy else config.n_epoch_vf)):
             learner.sums.clear()  # With target_kl any epoch may be the last, so all are logged.
             log = epochs_left == 0 or bool(target_kl or adapt)
-            epoch = [self._shuffled(*own, as_sequences) for own in zip(batches, reals, rngs, strict=True)]
+            epoch = [
+                shuffled(batch, real, config, rng, self._runtime, as_sequences)
+                for batch, real, rng in zip(batches, reals, rngs, strict=True)
+            ]
             for minibatches in zip(*epoch, strict=True):
                 update.step(minibatches, log, adapt)
                 if self.ewma and is_policy:
@@ -176,21 +190,6 @@ class PolicyPhase(BasePhase):
             if config.recompute_advantages and has_more_epochs and learner.needs >= VALUE:
                 batches = self.returns.recompute(batches, learner.solver.iter)
         return batches
-
-    def _shuffled(
-        self, batch: Batch, real: np.ndarray, rng: np.random.Generator, as_sequences: bool
-    ) -> list[Minibatch]:
-        """One epoch of one worker. Its indices go to the device together."""
-        order, sizes = shuffle(self._config, rng)
-        minibatches = []
-        start = 0
-        for steps in self._runtime.tensor(order).split(sizes):
-            rows = order[start : start + steps.shape[0]]
-            start += len(rows)
-            count = rows.size if batch.all_real else int(np.count_nonzero(real.ravel()[rows]))
-            is_flat = not as_sequences and order.shape[1] > 1
-            minibatches.append(Minibatch(batch, steps.view(-1, 1) if is_flat else steps, count))
-        return minibatches
 
     def state_dict(self) -> dict[str, Any]:
         own: dict[str, Any] = {
@@ -208,6 +207,27 @@ class PolicyPhase(BasePhase):
             self.ewma.load_state_dict(state["ewma"])
         if self._adaptive:
             self._adaptive.rate = state["rate"]
+
+
+def shuffled(
+    batch: Batch,
+    real: np.ndarray,
+    config: Config,
+    rng: np.random.Generator,
+    runtime: Runtime,
+    as_sequences: bool = False,
+) -> list[Minibatch]:
+    """One epoch of one worker. Its indices go to the device together. `real` is the host's copy."""
+    order, sizes = shuffle(config, rng)
+    minibatches = []
+    start = 0
+    for steps in runtime.tensor(order).split(sizes):
+        rows = order[start : start + steps.shape[0]]
+        start += len(rows)
+        count = rows.size if batch.all_real else int(np.count_nonzero(real.ravel()[rows]))
+        is_flat = not as_sequences and order.shape[1] > 1
+        minibatches.append(Minibatch(batch, steps.view(-1, 1) if is_flat else steps, count))
+    return minibatches
 
 
 def shuffle(config: Config, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:

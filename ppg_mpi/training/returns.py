@@ -16,7 +16,7 @@ from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import POLICY, VALUE, PhasicValueModel
+from ppg_mpi.models.phasic import POLICY, VALUE, Outputs, PhasicValueModel
 from ppg_mpi.ops.gae import gae
 from ppg_mpi.ops.vtrace import vtrace_targets
 from ppg_mpi.parallel.moments import Moments, pool
@@ -63,10 +63,7 @@ class Returns:
         gamma, lambda_ = self.horizons()
         batches, parts = [], []
         for worker, rollout, length in zip(workers, rollouts, lengths, strict=True):
-            reward = rollout.reward
-            if config.normalize_reward:
-                spread = math.sqrt(self._running_return.variance + EPSILON)
-                reward = (reward / spread).clamp(-REWARD_LIMIT, REWARD_LIMIT)
+            reward = self._scaled(rollout.reward)
             if self._runtime.has_users_model:
                 seed_globals(self._seed, Purpose.TARGETS, worker.index, iteration)
             beyond = rollout.timeout_value
@@ -93,6 +90,29 @@ class Returns:
             renewed.append(self._with_gae(batch, self._inference(batch, VALUE).value, *self.horizons()))
         parts = [{"Adv": real_moments(batch.advantage, batch)} for batch in renewed]
         return self._standardized(renewed, self._earlier_advantage + pool(self._runtime.world, parts)["Adv"])
+
+    def of_old_rollout(self, batch: Batch) -> Batch:
+        """Whole trajectories of an earlier policy, with V-trace's value targets for the present one."""
+        gamma, lambda_ = self.horizons()
+        reward = self._scaled(self._with_own_reward(batch).reward) + gamma * batch.timeout_value
+        outputs = self._inference(batch, POLICY | VALUE)
+        batch = batch.replace(reward=reward, value=outputs.value, timeout_value=None, extension_reward=None)
+        return self._with_vtrace(batch, outputs, gamma, lambda_)
+
+    def _scaled(self, reward: Tensor) -> Tensor:
+        if not self._config.normalize_reward:
+            return reward
+        std = math.sqrt(self._running_return.variance + EPSILON)
+        return (reward / std).clamp(-REWARD_LIMIT, REWARD_LIMIT)
+
+    def _with_vtrace(self, batch: Batch, outputs: Outputs, gamma: float, lambda_: float) -> Batch:
+        log_ratio = _transposed(self._log_prob(outputs.policy, batch) - batch.log_prob)
+        values = with_last_value(outputs.value, batch, self._inference)
+        reward = _transposed(batch.reward)
+        stops = _transposed(batch.stops())
+        settings = vtrace_settings(self._config, gamma, lambda_)
+        target, advantage = vtrace_targets(log_ratio, values, reward, stops, **settings)
+        return batch.replace(target=_transposed(target), advantage=_transposed(advantage))
 
     def _standardized(self, batches: list[Batch], moments: Moments) -> list[Batch]:
         if not self._config.normalize_advantage:
@@ -141,15 +161,7 @@ class Returns:
         # cut or differs from 1.
         ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
         if config.objective == "vtrace" and ratios_matter and config.has_aux_phase:
-            outputs = inference(rollout, POLICY | VALUE)
-            log_ratio = _transposed(self._log_prob(outputs.policy, rollout) - rollout.log_prob)
-            value = with_last_value(outputs.value, rollout, inference)
-            reward = _transposed(rollout.reward)
-            stops = _transposed(rollout.stops())
-            target, advantage = vtrace_targets(
-                log_ratio, value, reward, stops, **vtrace_settings(config, gamma, lambda_)
-            )
-            return rollout.replace(target=_transposed(target), advantage=_transposed(advantage))
+            return self._with_vtrace(rollout, inference(rollout, POLICY | VALUE), gamma, lambda_)
         batch = self._with_gae(rollout, rollout.value, gamma, lambda_)
 
         # For a stale rollout, PPO may take the present policy as the behaviour or the proximal one.

@@ -52,11 +52,12 @@ def config_for(env_fn=None, **settings):
     [
         ({"env_name": "Pendulum-v1"}, "vectors and continuous", {"optimizer": "soap", "normalize_obs": True}),
         ({"env_name": "Acrobot-v1"}, "vectors and discrete", {"activation": "tanh", "log_std_init": None}),
+        ({"env_name": "Pendulum-v1", "num_envs": 16}, "vectors", {"nstep": 64}),
         ({"env_name": "FrozenLake-v1"}, "vectors and discrete", {"normalize_obs": False}),
         ({"env_name": "ALE/Pong-v5"}, "an Atari game", {"atari": True, "clip_reward": 1}),
         ({"env_name": "ALE/Pong-v5", "atari": False}, "images and", {"atari": False, "stride": 2}),
         ({"env_name": "ALE/Pong-v5", "env_kwargs": {"obs_type": "ram"}}, "vectors", {"atari": False}),
-        ({"env_name": "tests.lessons:Relay"}, "of 4 agents", {"num_envs": 4}),
+        ({"env_name": "tests.lessons:Relay"}, "of 4 agents", {"num_envs": 1}),
         ({"env_name": "tests.envs.toys:robot"}, "among other parts", {"normalize_obs": True}),
         ({"vec_env_fn": "never.imported:make"}, "a batched simulator", {"nstep": 24}),
         ({"env_name": "mimic"}, "the preset mimic", {"hidden_sizes": PRESETS["mimic"]["hidden_sizes"]}),
@@ -112,6 +113,7 @@ OWN_SETTINGS = st.fixed_dictionaries(
         "minibatch_unit": st.just("trajectory"),
         "n_epoch_pi": st.integers(1, 3),
         "n_pi": st.just(4),
+        "recurrent": st.just("gru"),
         "optimizer": st.sampled_from(["adam", "SOAP"]),
         "lr_decay": st.booleans(),
         "entcoef": st.just(0.5),
@@ -128,7 +130,7 @@ def test_a_choice_never_makes_the_users_settings_idle_or_wrong(table, own):
     chosen = task_defaults.beside(getattr(task_defaults, table) | task_defaults.DISCRETE_ACTIONS, own)
     config = Config(**chosen, **own)
     assert config.has_aux_phase == ("n_pi" in own)
-    assert config.n_epoch_vf == config.n_epoch_pi
+    assert config.replay_rollouts or config.n_epoch_vf == config.n_epoch_pi
     assert "lr_decay" not in own or config.lr_schedule is None
     assert "entcoef" not in own or config.entcoef_final is None
     assume("num_envs" not in own)

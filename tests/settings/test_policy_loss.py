@@ -111,6 +111,18 @@ def test_the_entropy_bonus_moves_linearly_to_its_final_weight(first, last, weigh
     assert [-row["Opt/negent"] / row["Opt/entropy"] for row in rows] == near(weights)
 
 
+@checks("log_std_fall")
+@on_every_path
+def test_the_noise_can_fall_only_at_an_even_pace(path):
+    run = TinyRun(path, action_space=UNBOUNDED, log_std_init=-1, log_std_fall=2, interacts_total=4)
+    found = []
+    for learned in (-9, -9, -1.5, -9):
+        run.model.log_std.data.fill_(learned)
+        run.step()
+        found.append(run.model.log_std.item())
+    assert found == near([-1, -1.5, -1.5, -2.5])
+
+
 @checks("entcoef", "log_std_init")
 @on_every_path
 def test_the_entropy_bonus_widens_a_gaussian(path):

@@ -87,6 +87,34 @@ def test_separate_policy_epochs_follow_the_last_value_epoch():
     assert run.updates[2].logit == near(-(1 + 6 / 2 - 6) / 2)
 
 
+@checks("replay_rollouts", "replay_epochs")
+@on_every_path
+def test_the_value_is_trained_again_on_draws_from_the_last_rollouts(path):
+    run = TinyRun(path, rewards=[1, 2, 3, 4], replay_rollouts=2, replay_epochs=20)
+    for kept in ({1}, {1, 2}, {2, 3}, {3, 4}):
+        run.updates.clear()
+        run.step()
+        replayed = run.updates[1:]
+        assert len(replayed) == 20 and {round(-update.value, 4) for update in replayed} == kept
+        assert not any(update.logit for update in replayed)
+
+
+@on_every_path
+@pytest.mark.parametrize(("chance", "ratio"), [(0.1, 0.1 / 0.5), (0.9, 1)])
+def test_a_replayed_target_is_vtraces_for_the_present_policy_and_value(chance, ratio, path):
+    replay = {"replay_rollouts": 1, "replay_epochs": 1, "gamma": 0.5, "clip_reward": 3}
+    run = TinyRun(path, rewards=[7], episode_steps=9, moves=[{"chance": chance, "value": 2}], **replay)
+    run.step()
+    assert run.updates[1].value == near(-ratio * (3 + 0.5 * 2 - 2))
+
+
+def test_a_replayed_time_limit_is_bootstrapped():
+    run = TinyRun(rewards=[1], time_limit=True, replay_rollouts=1, replay_epochs=1, gamma=0.5)
+    run.set(value=4)
+    run.step()
+    assert run.updates[1].value == near(4 - (1 + 0.5 * 4))
+
+
 @checks("clip_reward")
 def test_rewards_are_clipped_for_learning_and_logged_whole():
     run = TinyRun(rewards=[5, -7, 1], clip_reward=2)

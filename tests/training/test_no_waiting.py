@@ -43,7 +43,7 @@ RUNS |= {
     "chosen for vectors": VECTORS
     | DISCRETE_ACTIONS
     | SMALL
-    | {"env_name": "CartPole-v1", "n_epoch_pi": 2, "n_epoch_vf": 2, "weight_decay": 0.1},
+    | {"env_name": "CartPole-v1", "n_epoch_pi": 1, "replay_epochs": 1, "weight_decay": 0.1},
     "absent agents": CARTPOLE | {"env_name": "tests.lessons:Relay", "num_envs": 1, "recurrent": "lstm"},
     "masks and stale rollouts": CARTPOLE
     | {"env_name": "tests.envs.toys:Picky", "action_mask": True, "staleness": 1, "clip_value": 0.1},

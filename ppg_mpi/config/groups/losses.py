@@ -28,6 +28,12 @@ class LossSettings(Group):
     n_epoch_vf: int = setting(
         1, "value epochs per iteration; if it differs from n_epoch_pi, they run separately", ge=0
     )
+    replay_rollouts: int = setting(
+        0, "after each iteration, train the value on this many of the last rollouts", ge=0, needs="ppo"
+    )
+    replay_epochs: int = setting(
+        8, "epochs of that, each on one rollout's worth of them", ge=1, needs="replay"
+    )
     clip_param: float = setting(0.2, "PPO's clipping range; 0 turns clipping off", ge=0, lt=1, needs="ppo")
     clip_value: float | None = setting(
         None, "clip the value's change to this, as PPO clips the policy's", gt=0, needs="ppo value_epochs"

@@ -66,6 +66,12 @@ class ModelSettings(Group):
         le=5,
         needs="continuous",
     )
+    log_std_fall: float | None = setting(
+        None,
+        "the most by which that may fall over the run, at an even pace; none is no limit",
+        ge=0,
+        needs="continuous",
+    )
     normalize_obs: bool = setting(
         False, "standardise vector observations with running statistics", needs="normalizer"
     )

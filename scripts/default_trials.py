@@ -1,0 +1,102 @@
+"""The runs behind docs/defaults.md: each task with no setting but its name, a seed and its length.
+
+python -m scripts.default_trials FOLDER [--jobs N] [--only PATTERN]   trains what has no curve yet
+python -m scripts.default_trials --table                              prints the table of the curves
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ppg_mpi.plots.columns import read_column
+from scripts.release import ROOT
+
+TUNED = ("HalfCheetah-v5", "Hopper-v5", "Acrobot-v1", "LunarLander-v3")
+UNTUNED = (
+    "MountainCarContinuous-v0", "Pendulum-v1", "CartPole-v1", "Walker2d-v5", "Ant-v5", "Humanoid-v5",
+    "Swimmer-v5", "Reacher-v5", "Pusher-v5", "BipedalWalker-v3",
+)  # fmt: skip
+ATARI = ("ALE/Pong-v5", "ALE/Breakout-v5", "ALE/Qbert-v5", "ALE/SpaceInvaders-v5")
+SEEDS = (100, 101, 102)  # None of them was used for tuning.
+COLUMN = "EpRewRecent"
+POINTS = 50  # of a curve; the last one is a run's final return
+
+
+class Trial(NamedTuple):
+    side: str
+    task: str
+    run: int
+    flags: tuple[str, ...] = ()
+
+    @property
+    def curve(self) -> Path:
+        name = self.task.removeprefix("ALE/")
+        return ROOT / "docs" / "curves" / f"{self.side}-run{self.run}" / f"progress-{name}.csv"
+
+
+def trials() -> list[Trial]:
+    """In the order of their worth, since a queue may not get to its end."""
+    tasks = (*UNTUNED, *TUNED)
+    ours = [[Trial("defaults", task, run) for task in tasks] for run in range(len(SEEDS))]
+    control = [Trial("control", task, 0, ("--preset=control",)) for task in tasks]
+    # The published figures are without sticky actions.
+    no_sticking = ('--env_kwargs={"repeat_action_probability": 0}',)
+    images = [Trial("defaults", game, 0, no_sticking) for game in ATARI] + [
+        Trial("defaults", "CarRacing-v3", 0)
+    ]
+    return [*ours[0], *ours[1], *control, *ours[2], *images]
+
+
+def train(trial: Trial, folder: Path) -> None:
+    if trial.curve.exists():
+        return
+    run = folder / trial.curve.parent.name / trial.curve.stem
+    flags = [f"--env_name={trial.task}", f"--seed={SEEDS[trial.run]}", *trial.flags]
+    command = [sys.executable, "-m", "ppg_mpi", "train", *flags, "--threads=1", "--quiet", "--resume"]
+    if subprocess.run([*command, f"--log_dir={run}"]).returncode:
+        print(f"FAILED: {trial}", file=sys.stderr)
+        return
+    column = read_column(run / "progress.csv", COLUMN)
+    parts = np.array_split(np.arange(len(column.steps)), POINTS)
+    rows = [f"{column.steps[part[-1]]:.0f},{column.values[part].mean():.2f}" for part in parts]
+    trial.curve.parent.mkdir(exist_ok=True)
+    trial.curve.write_text("\n".join([f"Misc/InteractCount,{COLUMN}", *rows, ""]))
+
+
+def table() -> str:
+    finals: dict[str, dict[str, list[float]]] = {}
+    for trial in trials():
+        if trial.curve.exists():
+            final = read_column(trial.curve, COLUMN).values[-1]
+            finals.setdefault(trial.task, {"defaults": [], "control": []})[trial.side].append(final)
+    lines = ["| task | mean | each seed | `control` |", "|---|---|---|---|"]
+    for task, sides in finals.items():
+        cells = [[np.mean(sides["defaults"])], sides["defaults"], sides["control"]]
+        texts = ["; ".join(f"{one:,.{0 if abs(one) >= 50 else 1}f}" for one in cell) for cell in cells]
+        lines.append(f"| {' | '.join([task, *texts])} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, nargs="?", help="for the runs")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one core")
+    parser.add_argument("--only", default="", help="a regular expression for a curve's path")
+    parser.add_argument("--table", action="store_true")
+    args = parser.parse_args()
+    if args.folder:
+        wanted = [trial for trial in trials() if re.search(args.only, str(trial.curve))]
+        with ThreadPoolExecutor(args.jobs) as pool:
+            list(pool.map(lambda trial: train(trial, args.folder), wanted))
+    if args.table:
+        print(table())
+
+
+if __name__ == "__main__":
+    main()
