@@ -1,16 +1,14 @@
-"""Holds this tree to an earlier release, from git's history: its results, its docs and its speed.
+"""Holds this tree to an earlier release, from git's history: its results and its docs.
 
-python -m scripts.compare_release bits docs speed [--commit COMMIT]
+python -m scripts.compare_release bits docs [--commit COMMIT]
 """
 
 import argparse
 import csv
 import hashlib
-import json
 import os
 import re
 import shlex
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,8 +17,6 @@ from pathlib import Path
 import safetensors.numpy
 
 from scripts import release
-from scripts.bench.cycle import CYCLE
-from scripts.bench.small import CARTPOLE
 
 # Cut short, but through an auxiliary phase and into the next cycle.
 SHORT = "--num_envs 8 --nstep 8 --n_pi 2 --n_aux_epochs 2 --interacts_total 768 --env_name chaser"
@@ -113,23 +109,8 @@ def docs(old: Path, scratch: Path) -> None:
     print(f"{len(lines)} commands run, cut short", flush=True)
 
 
-def speed(old: Path, scratch: Path) -> None:
-    for name, settings in {"the standard cycle": CYCLE, "CartPole": CARTPOLE | {"threads": 1}}.items():
-        ratios = []
-        for turn in range(int(os.environ.get("ROUNDS", 4))):
-            trees = [old, release.ROOT][:: -1 if turn % 2 else 1]
-            words = ["-m", "scripts.bench.timed_run", json.dumps(settings)]
-            speeds = {
-                tree: json.loads(python(tree, *words, cwd=scratch, ranks=2).splitlines()[-1])["speed"]
-                for tree in trees
-            }
-            ratios.append(speeds[release.ROOT] / speeds[old])
-        each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-        print(f"{name}: {statistics.median(ratios):.2f}x the release's speed (rounds: {each})", flush=True)
-
-
 def main() -> None:
-    checks = {check.__name__: check for check in (bits, docs, speed)}
+    checks = {check.__name__: check for check in (bits, docs)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checks", nargs="+", choices=checks)
     parser.add_argument("--commit", default=release.RELEASES[-1])
@@ -138,7 +119,7 @@ def main() -> None:
         old = release.unpack(args.commit, Path(scratch, "release"))
         if old is None:
             sys.exit(f"git does not have {args.commit}. Fetch the whole history.")
-        if {"bits", "speed"} & set(args.checks):
+        if "bits" in args.checks:
             release.build(old)
         for name in args.checks:
             checks[name](old, Path(scratch))

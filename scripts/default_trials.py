@@ -5,16 +5,19 @@ python -m scripts.default_trials --table                              prints the
 """
 
 import argparse
+import math
+import os
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ppg_mpi.plots.columns import read_column
+from ppg_mpi.plots.columns import SECONDS, STEPS, read_column
 from scripts.release import ROOT
 
 TUNED = ("HalfCheetah-v5", "Hopper-v5", "Acrobot-v1", "LunarLander-v3")
@@ -59,14 +62,27 @@ def train(trial: Trial, folder: Path) -> None:
     run = folder / trial.curve.parent.name / trial.curve.stem
     flags = [f"--env_name={trial.task}", f"--seed={SEEDS[trial.run]}", *trial.flags]
     command = [sys.executable, "-m", "ppg_mpi", "train", *flags, "--threads=1", "--quiet", "--resume"]
-    if subprocess.run([*command, f"--log_dir={run}"]).returncode:
+    was_begun = run.exists()
+    process = subprocess.Popen([*command, f"--log_dir={run}"])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
         print(f"FAILED: {trial}", file=sys.stderr)
         return
+    # CPU time hardly depends on what else the machine is doing. It is spread evenly over the steps.
+    seconds = math.nan if was_begun else usage.ru_utime + usage.ru_stime
     column = read_column(run / "progress.csv", COLUMN)
-    parts = np.array_split(np.arange(len(column.steps)), POINTS)
-    rows = [f"{column.steps[part[-1]]:.0f},{column.values[part].mean():.2f}" for part in parts]
-    trial.curve.parent.mkdir(exist_ok=True)
-    trial.curve.write_text("\n".join([f"Misc/InteractCount,{COLUMN}", *rows, ""]))
+    points = []
+    for part in np.array_split(np.arange(len(column.steps)), POINTS):
+        steps = column.steps[part[-1]]
+        points.append((steps, column.values[part].mean(), seconds * steps / column.steps[-1]))
+    write_curve(trial.curve, points)
+
+
+def write_curve(path: Path, points: Sequence[tuple[float, float, float]]) -> None:
+    """Each point has the steps so far, the mean return since the last point, and the CPU seconds so far."""
+    rows = [f"{steps:.0f},{value:.2f},{seconds:.1f}" for steps, value, seconds in points]
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("\n".join([f"{STEPS},{COLUMN},{SECONDS}", *rows, ""]))
 
 
 def table() -> str:

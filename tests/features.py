@@ -90,6 +90,8 @@ FEATURES = {
         | SCHEDULE
         | {"env_name": "Pendulum-v1", "hidden_sizes": (8, 8), "n_epoch_pi": 2, "replay_epochs": 2, "n_pi": 0}
         | {
+            "smooth_noise_steps": 300,
+            "extension": "tests.tasks:Fading",
             "frame_stack": 2,
             "weight_decay": 0.1,
             "entcoef_final": 0.1,

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 import pytest
 
-from ppg_mpi import Extension, train_fn
+import ppg_mpi
+from ppg_mpi import Extension
 from scripts.examples.dagger import DAgger
 from scripts.examples.gail import GAIL
 from scripts.examples.plr import PLR
 from tests import lessons
 from tests.features import FEATURES
 from tests.motion.features import MOTION_FEATURES
-from tests.tasks import NoisyEncoder, dropout_encoder
+from tests.tasks import NoisyEncoder, dropout_encoder, train_fn
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +108,10 @@ LEARNING_TESTS = {
     "critic_obs": LearningTest(
         toy("Windfall", 50) | NOISY,
         {"env_name": "tests.lessons:NoForesight"},
+    ),
+    "chosen for vectors": LearningTest(
+        quiz(60, bounds=[10, 30], delay=1) | {"n_pi": 0, "entcoef_final": 0, "extension": None},
+        {"frame_stack": None},
     ),
     "adaptive rate": LearningTest(
         quiz(8) | {"lr": 1e-5, "desired_kl": 0.01, "n_pi": 0}, {"lr_schedule": "constant"}
@@ -230,6 +235,15 @@ def test_level_replay_finds_the_one_level_that_teaches():
     shares.clear()
     score("plr", needle | {"extension": Counting})
     assert max(shares) < 0.06  # On average it has 1 step in 391, and this is 8 steps of an iteration's 128.
+
+
+def test_the_default_settings_swing_up_a_hill_that_independent_noise_never_climbs():
+    def final_return(**settings):
+        settings |= {"interacts_total": 16_000, "seed": 0, "threads": 1, "log_dir": None}
+        return ppg_mpi.train_fn("MountainCarContinuous-v0", **settings).stats["EpRewRecent"]
+
+    assert final_return(smooth_noise_steps=60_000) > 50
+    assert final_return(smooth_noise_steps=0) < 0
 
 
 def test_the_biped_learns_to_stay_up():

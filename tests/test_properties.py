@@ -19,7 +19,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("properties"), pytest.ma
 # An export takes seconds and depends only on the model and its spaces. Together, these features have every
 # part that any feature has.
 EXPORTED = ("benchmark", "custom encoder", "gru", "masks", "robot", "agents", "atari", "amp")
-EXPORTED += ("lstm, memory mode", "soap", "pendulum", "torch simulator")
+EXPORTED += (
+    "lstm, memory mode",
+    "soap",
+    "pendulum",
+    "torch simulator",
+    "chosen for vectors",
+    "finite horizon",
+)
 # An encoder that draws random numbers is refused, as tests/evaluation/test_export.py checks.
 NOT_EXPORTABLE = ("random encoder",)
 

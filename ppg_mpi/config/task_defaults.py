@@ -32,6 +32,7 @@ VECTORS: Settings = {
     "log_std_fall": 2.0,
     "gamma": 0.99,
     "lambda_": 0.8,
+    "horizon_growth": 4.0,
     "recompute_advantages": True,
     "optimizer": "soap",
     "lr": 1e-3,
@@ -43,6 +44,9 @@ VECTORS: Settings = {
 # Until its first reward, a policy must keep exploring. A value function of tanh units overestimates the
 # states that it has seldom seen in a task of costs, which draws the policy to them.
 DISCRETE_ACTIONS: Settings = {"activation": "tanh", "entcoef": 0.01, "entcoef_final": 0.0}
+# Smooth noise finds a distant reward, but learns little else. A task with few actions has steps to spare.
+FEW_ACTIONS: Settings = {"smooth_noise_steps": 100_000}
+MOST_FEW_ACTIONS = 2
 # A simulator's steps are cheaper than updates, so each is used less often.
 SIMULATOR: Settings = VECTORS | {
     "num_envs": 64,
@@ -51,6 +55,7 @@ SIMULATOR: Settings = VECTORS | {
     "n_epoch_vf": 4,
     "replay_rollouts": 0,
     "lambda_": 0.9,
+    "horizon_growth": 1.0,
 }
 SIMULATOR_ITERATIONS = 500
 # The preset benchmark, without what is particular to Procgen. Its pooling would lose where things are.
@@ -81,6 +86,7 @@ SHORTEST_ROLLOUT = 32  # Steps, unless the observations would not fit.
 WIDEST_WITHOUT_STRIDE = 64  # pixels
 MOST_PLACES = 128  # On the encoder's last map. Each adds thousands of weights to the dense layer.
 ADAM_LR = 3e-4  # For any optimiser but SOAP, to which the tables' rates belong.
+NOISE_SETTINGS = ("log_std_init", "log_std_fall", "smooth_noise_steps")  # Of continuous actions.
 AUX_PHASE_SETTINGS = frozenset(item.name for item in fields(AuxPhaseSettings))
 
 
@@ -88,6 +94,8 @@ def for_spaces(observation: ObservationSpec, action: ActionSpec, agents: int) ->
     """For environments that are made one by one. `agents` counts those of one environment."""
     if observation.kind == "vector":
         settings = VECTORS | (DISCRETE_ACTIONS if action.choices else {})
+        if action.numbers <= MOST_FEW_ACTIONS:
+            settings |= FEW_ACTIONS
     else:
         settings = IMAGES | _encoder_for(observation)
         if observation.vector_size:
@@ -97,8 +105,8 @@ def for_spaces(observation: ObservationSpec, action: ActionSpec, agents: int) ->
     if all(part.image or part.choices or part.sizes for part in observation.parts) and observation.parts:
         settings.pop("normalize_obs", None)  # It would magnify the rare entries of a one-hot code.
     if not action.numbers:
-        settings.pop("log_std_init", None)
-        settings.pop("log_std_fall", None)
+        for name in NOISE_SETTINGS:
+            settings.pop(name, None)
     if observation.groups_for_the_policy():  # The other groups need an encoder of the value function's own.
         settings.pop("arch", None)
     # Each agent has a trajectory of its own.
@@ -170,6 +178,10 @@ def beside(chosen: Settings, given: Settings) -> Settings:
         chosen["lr"] = ADAM_LR
     if "lr_decay" in given:
         drop("lr_schedule")
+    if "gamma" in given or "lambda_" in given:
+        drop("horizon_growth")
+    if "interacts_total" in given and "smooth_noise_steps" in chosen:
+        chosen["smooth_noise_steps"] = min(chosen["smooth_noise_steps"], given["interacts_total"] // 10)
     if "entcoef" in given:
         drop("entcoef_final")
     if "chans" in given or "blocks" in given:

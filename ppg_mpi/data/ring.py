@@ -180,7 +180,7 @@ class Ring:
             frames = self._gathered(self._old_obs_field, sequence[:, None] * nstep + time)
         frames = self._runtime.tensor(frames)
         batch = batch.replace(obs=frames[:, :length], all_real=bool(real.all()), **dict.fromkeys(OF_SEQUENCE))
-        if with_next and "final_obs" in self._fields:
+        if with_next and "final_obs" in self._fields and self._is_kept("final_obs"):
             final_obs = self._gathered("final_obs", sequence[:, None] * nstep + time[:, :length])
             batch = batch.replace(final_obs=self._runtime.tensor(final_obs))
         if with_next:

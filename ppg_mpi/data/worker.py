@@ -18,6 +18,8 @@ from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT
 from ppg_mpi.ops.distributions import Distribution
 
+FIRST_CORRELATION = 0.98  # Between the noise of one step and the next, under `smooth_noise_steps`.
+
 _noise_threads = ThreadPoolExecutor(2, "ppg_mpi noise")  # They start at their first use.
 
 
@@ -42,6 +44,7 @@ class Worker:
         # Each episode's discounted rewards so far, as they count towards the next step's. See returns.py.
         self.running_return = np.zeros(config.num_envs)
         self._noise_ahead: dict[int, Future[np.ndarray]] = {}  # By rollout.
+        self._steps_per_rollout = setup.workers * config.num_envs * config.nstep
         self._runtime = runtime
         self._share_out_games()
         self.state = ABSENT  # The model's, if it has one.
@@ -89,7 +92,14 @@ class Worker:
 
     def _draw_noise(self, distribution: Distribution, rollout: int) -> np.ndarray:
         rng = stream(self.seed, Purpose.ACTIONS, self.index, rollout)
-        return distribution.noise(rng, self.config.nstep, self.config.num_envs)
+        config = self.config
+        noise = distribution.noise(rng, config.nstep, config.num_envs)
+        steps_so_far = rollout * self._steps_per_rollout
+        if steps_so_far < config.smooth_noise_steps:
+            correlation = FIRST_CORRELATION * (1 - steps_so_far / config.smooth_noise_steps)
+            # The continuous actions come last.
+            _correlate(noise[..., -self.envs.action_spec.numbers :], correlation)
+        return noise
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -119,3 +129,13 @@ class Worker:
             self.episodes.restart()
             self._spread_episodes()
         return exact
+
+
+def _correlate(noise: np.ndarray, correlation: float) -> None:
+    """Correlate standard normal noise along its first axis, in place. Each entry stays standard normal.
+
+    Independent pushes cancel out, so a new policy never swings far enough to find a distant reward.
+    """
+    new_share = (1 - correlation**2) ** 0.5
+    for t in range(1, len(noise)):
+        noise[t] = correlation * noise[t - 1] + new_share * noise[t]

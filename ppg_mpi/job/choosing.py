@@ -49,7 +49,7 @@ def choose_settings(
     model = _model_of(given["init_from"]) if given.get("init_from") else {}
     settings = task_defaults.beside(settings, model | given) | model
     if model:
-        for name in ("log_std_init", "log_std_fall"):  # These would undo the noise that was learned.
+        for name in task_defaults.NOISE_SETTINGS:  # These would undo the noise that was learned.
             settings.pop(name, None)
         kind += ", with the model of init_from"
     # Of `env_kwargs` and `extension`, a preset gives some entries and the user others.

@@ -175,10 +175,10 @@ def vtrace_targets(
     discount = gamma if done is None else gamma * (1 - done.to(dtype))
     error = ratio.clamp(max=rho_clip_ratio) * (reward + discount * value[1:] - value[:-1])
     trace = discount * lambda_ * ratio.clamp(max=c_clip_ratio)
-    correction = torch.zeros_like(value)
-    for t in reversed(range(steps)):
-        correction[t] = error[t] + trace[t] * correction[t + 1]
-    target = value + correction
+    corrections = [torch.zeros_like(value[0])]
+    for own_error, own_trace in zip(error.flip(0), trace.flip(0), strict=True):
+        corrections.append(own_error + own_trace * corrections[-1])
+    target = value + torch.stack(corrections[::-1])
     advantage = ratio.clamp(max=rho_pg_clip_ratio) * (reward + discount * target[1:] - value[:-1])
     return target[:-1], advantage
 

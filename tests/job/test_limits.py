@@ -77,7 +77,7 @@ def test_compile_does_not_fall_back_on_eager_code():
         ),
     ):
         trained(PART | {"compile": True, "arch": "shared"}, encoder=lambda shape: Noting(shape[0], 4))
-    assert len(compiled) == 1  # The trial that finds the encoder's size.
+    assert len(compiled) == 2  # Two trials before training: of the encoder's size, and of its buffers.
 
 
 def test_a_mode_in_the_place_of_comm_is_refused_with_its_keyword():

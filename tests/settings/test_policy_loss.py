@@ -123,6 +123,16 @@ def test_the_noise_can_fall_only_at_an_even_pace(path):
     assert found == near([-1, -1.5, -1.5, -2.5])
 
 
+@checks("smooth_noise_steps")
+def test_the_noise_keeps_its_size_while_its_correlation_falls_to_none():
+    run = TinyRun(action_space=UNBOUNDED, nstep=2000, smooth_noise_steps=4000, interacts_total=6000)
+    run.step(3)
+    rollouts = np.reshape(run.actions, (3, 2000))
+    correlations = [np.corrcoef(noise[1:], noise[:-1])[0, 1] for noise in rollouts]
+    assert correlations == pytest.approx([0.98, 0.49, 0], abs=0.05)
+    assert rollouts.std(1) == pytest.approx([1, 1, 1], abs=0.2)
+
+
 @checks("entcoef", "log_std_init")
 @on_every_path
 def test_the_entropy_bonus_widens_a_gaussian(path):

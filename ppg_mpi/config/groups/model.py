@@ -72,6 +72,12 @@ class ModelSettings(Group):
         ge=0,
         needs="continuous",
     )
+    smooth_noise_steps: int = setting(
+        0,
+        "the noise of continuous actions starts correlated in time, and is independent after this many steps",
+        ge=0,
+        needs="continuous",
+    )
     normalize_obs: bool = setting(
         False, "standardise vector observations with running statistics", needs="normalizer"
     )
