@@ -91,7 +91,7 @@ FEATURES = {
         | {"env_name": "Pendulum-v1", "hidden_sizes": (8, 8), "n_epoch_pi": 2, "replay_epochs": 2, "n_pi": 0}
         | {
             "smooth_noise_steps": 300,
-            "extension": "tests.tasks:Fading",
+            "extension": "scripts.examples.rnd:RND",
             "frame_stack": 2,
             "weight_decay": 0.1,
             "entcoef_final": 0.1,

@@ -239,10 +239,10 @@ def test_level_replay_finds_the_one_level_that_teaches():
 
 def test_the_default_settings_swing_up_a_hill_that_independent_noise_never_climbs():
     def final_return(**settings):
-        settings |= {"interacts_total": 16_000, "seed": 0, "threads": 1, "log_dir": None}
+        settings |= {"interacts_total": 50_000, "seed": 0, "threads": 1, "log_dir": None}
         return ppg_mpi.train_fn("MountainCarContinuous-v0", **settings).stats["EpRewRecent"]
 
-    assert final_return(smooth_noise_steps=60_000) > 50
+    assert final_return() > 50
     assert final_return(smooth_noise_steps=0) < 0
 
 

@@ -45,7 +45,7 @@ VECTORS: Settings = {
 # states that it has seldom seen in a task of costs, which draws the policy to them.
 DISCRETE_ACTIONS: Settings = {"activation": "tanh", "entcoef": 0.01, "entcoef_final": 0.0}
 # Smooth noise finds a distant reward, but learns little else. A task with few actions has steps to spare.
-FEW_ACTIONS: Settings = {"smooth_noise_steps": 100_000}
+FEW_ACTIONS: Settings = {"smooth_noise_steps": 40_000}
 MOST_FEW_ACTIONS = 2
 # A simulator's steps are cheaper than updates, so each is used less often.
 SIMULATOR: Settings = VECTORS | {
@@ -181,7 +181,7 @@ def beside(chosen: Settings, given: Settings) -> Settings:
     if "gamma" in given or "lambda_" in given:
         drop("horizon_growth")
     if "interacts_total" in given and "smooth_noise_steps" in chosen:
-        chosen["smooth_noise_steps"] = min(chosen["smooth_noise_steps"], given["interacts_total"] // 10)
+        chosen["smooth_noise_steps"] = min(chosen["smooth_noise_steps"], given["interacts_total"] // 2)
     if "entcoef" in given:
         drop("entcoef_final")
     if "chans" in given or "blocks" in given:

@@ -58,6 +58,7 @@ class PolicyPhase(BasePhase):
         self.returns = Returns(setup, runtime, model)
         self._health = Health(workers[0].envs, runtime.world)
         steps = setup.workers * config.num_envs * config.nstep
+        self._smooth_iterations = config.smooth_noise_steps / steps
         self.obs_statistics = ObsStatistics(
             model, runtime.world, (config.normalize_obs_steps or np.inf) / steps
         )
@@ -117,6 +118,9 @@ class PolicyPhase(BasePhase):
                     batch.replace(old_policy=self._first_policy(batch, iteration)) for batch in batches
                 ]
                 lr_factor = self._adaptive.rate / self._config.lr
+            elif iteration + 1 < self._smooth_iterations:
+                # The states betray smooth noise. At its full rate, the policy would soon learn to cancel it.
+                lr_factor *= ((iteration + 1) / self._smooth_iterations) ** 2
             for loss in self._policy_losses:
                 loss.note_progress(self.returns.progress)
             for learner in self.learners:

@@ -133,6 +133,12 @@ def test_the_noise_keeps_its_size_while_its_correlation_falls_to_none():
     assert rollouts.std(1) == pytest.approx([1, 1, 1], abs=0.2)
 
 
+def test_the_learning_rate_rises_while_the_noise_is_smooth():
+    run = TinyRun(action_space=UNBOUNDED, smooth_noise_steps=4, lr=1, interacts_total=5)
+    run.step(5)
+    assert [update.lr for update in run.updates] == near([1 / 16, 4 / 16, 9 / 16, 1, 1])
+
+
 @checks("entcoef", "log_std_init")
 @on_every_path
 def test_the_entropy_bonus_widens_a_gaussian(path):
