@@ -28,14 +28,15 @@ VECTORS: Settings = {
     "hidden_sizes": (128, 128),
     "activation": "elu",
     "normalize_obs": True,
-    "log_std_init": -0.7,
-    "log_std_fall": 2.0,
+    "log_std_init": -1.0,
+    "log_std_fall": 1.7,
     "gamma": 0.99,
     "lambda_": 0.8,
     "horizon_growth": 4.0,
     "recompute_advantages": True,
+    "target_kl": 0.04,
     "optimizer": "soap",
-    "lr": 1e-3,
+    "lr": 5e-4,
     "beta2": 0.99,
     "lr_schedule": "linear",
     "max_grad_norm": 0.5,
@@ -45,7 +46,7 @@ VECTORS: Settings = {
 # states that it has seldom seen in a task of costs, which draws the policy to them.
 DISCRETE_ACTIONS: Settings = {"activation": "tanh", "entcoef": 0.01, "entcoef_final": 0.0}
 # Smooth noise finds a distant reward, but learns little else. A task with few actions has steps to spare.
-FEW_ACTIONS: Settings = {"smooth_noise_steps": 40_000}
+FEW_ACTIONS: Settings = {"smooth_noise_steps": 40_000, "log_std_init": -0.7, "log_std_fall": 2.0}
 MOST_FEW_ACTIONS = 2
 # A simulator's steps are cheaper than updates, so each is used less often.
 SIMULATOR: Settings = VECTORS | {
@@ -56,6 +57,8 @@ SIMULATOR: Settings = VECTORS | {
     "replay_rollouts": 0,
     "lambda_": 0.9,
     "horizon_growth": 1.0,
+    "target_kl": None,  # It would make each update wait for the GPU.
+    "lr": 1e-3,
 }
 SIMULATOR_ITERATIONS = 500
 # The preset benchmark, without what is particular to Procgen. Its pooling would lose where things are.
