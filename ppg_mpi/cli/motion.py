@@ -11,15 +11,16 @@ from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.imports import installed, require_mujoco
 from ppg_mpi.envs.mimic.files import as_text, read_table
-from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
-from ppg_mpi.envs.mimic.sources import is_mjcf
+from ppg_mpi.envs.mimic.options import Options
+from ppg_mpi.envs.mimic.sources import is_robot_file
 from ppg_mpi.errors import InputError, install_hint
 from ppg_mpi.motion import biped
 from ppg_mpi.motion.motion import as_table
 from ppg_mpi.motion.retargeting.skeleton import AXES
 from ppg_mpi.runs.printing import print_result
 
-CHARACTER_HELP = "an MJCF file, or DeepMimic's character file (default: the built-in biped)"
+FILM_HZ = 30
+CHARACTER_HELP = "an MJCF or URDF file, or DeepMimic's character file (default: the built-in biped)"
 
 
 def main(argv: list[str]) -> int:
@@ -64,10 +65,10 @@ def _play(parser: Parser, argv: list[str]) -> None:
     seconds = seconds or min(motion.duration * (3 if motion.loops else 1), 3600)
     with (
         closing(Camera(character, COLORS[1:])) as camera,
-        filming(flags.video, (HEIGHT, WIDTH, 3), POLICY_HZ) as writer,
+        filming(flags.video, (HEIGHT, WIDTH, 3), FILM_HZ) as writer,
     ):
-        for frame in range(max(1, round(seconds * POLICY_HZ))):
-            writer.add(camera.take(list(motion.at(np.array([frame / POLICY_HZ]))[0])))
+        for frame in range(max(1, round(seconds * FILM_HZ))):
+            writer.add(camera.take(list(motion.at(np.array([frame / FILM_HZ]))[0])))
     print_result(
         f"Wrote {flags.video}. The clip has {len(motion.poses):,} frames, and lasts {motion.duration:.2f} s."
     )
@@ -106,7 +107,7 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     from ppg_mpi.motion.retargeting.conversion import Choices, convert
 
     character = read_character(flags.character and str(flags.character))
-    is_robot = is_mjcf(flags.character)
+    is_robot = is_robot_file(flags.character)
     if not is_robot and flags.out.suffix.lower() == ".csv":
         raise InputError(
             "Only a robot's clip is a CSV. Give an MJCF file as --character, or end --out in .txt."

@@ -14,7 +14,7 @@ from ppg_mpi.config.task_defaults import Settings
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.gym_ids import is_registered
 from ppg_mpi.envs.mimic import options as mimic
-from ppg_mpi.envs.mimic.sources import is_mjcf
+from ppg_mpi.envs.mimic.sources import is_robot_file
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import exit_is_failure
 from ppg_mpi.state.generators import borrowed_generators
@@ -66,7 +66,13 @@ def _for_task(task: Task, given: Settings, examine: Callable[[Task], VecEnv]) ->
         return task_defaults.for_simulator(given), "a batched simulator"
     if task.name == mimic.NAME:
         options = task.env_kwargs or {}
-        preset = "amp" if options["style"] == "amp" else "robot" if is_mjcf(options["character"]) else "mimic"
+        preset = (
+            "amp"
+            if options["style"] == "amp"
+            else "robot"
+            if is_robot_file(options["character"])
+            else "mimic"
+        )
         return dict(PRESETS[preset]), f"a character, as in the preset {preset}"
     envs = examine(task)
     observation = envs.observation_spec

@@ -69,6 +69,7 @@ def summary(
         "recurrent": kernels.recurrent and kernels.recurrent.describe(),
         "V-trace": kernels.vtrace and kernels.vtrace.describe(),
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",
+        "robot": getattr(envs, "about_the_robot", ""),
         "masks": envs.action_spec.masked and "only the actions that the environment says are legal are taken",
         "inputs": _inputs(trainer),
         "simulator": hasattr(envs, "device") and f"tensors on {vars(envs)['device']}",

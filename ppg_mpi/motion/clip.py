@@ -13,20 +13,22 @@ import numpy as np
 
 from ppg_mpi.envs.mimic.files import Table, read_table
 from ppg_mpi.envs.mimic.options import Options
-from ppg_mpi.envs.mimic.sources import checksum_with_includes, is_mjcf, listed_clips
+from ppg_mpi.envs.mimic.sources import checksum_with_includes, is_robot_file, listed_clips
 from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.motion import biped, qpos
 from ppg_mpi.motion.character import Character
 from ppg_mpi.motion.deepmimic import DeepMimicCharacter, read_gains
+from ppg_mpi.motion.description import describe_robot
 from ppg_mpi.motion.motion import Motion, Motions, deepmimic_motion
-from ppg_mpi.motion.physics import dynamic_model, survey
+from ppg_mpi.motion.physics import Simulations, dynamic_model, places, survey
 from ppg_mpi.motion.robot import Robot
+from ppg_mpi.motion.scene_physics import SceneSimulations, scene_model
 
 _NEAR_THE_GROUND = 0.02  # metres
 
 
 def read_character(path: str | None, check_keys: bool = True) -> Character:
-    if path and is_mjcf(path):
+    if path and is_robot_file(path):
         return Robot(path)
     return DeepMimicCharacter(_table(path, biped.character, check_keys))
 
@@ -48,7 +50,14 @@ class Clip:
     def __init__(self, options: Options) -> None:
         self._options = options
         character = self.character = read_character(options.character, options.check_keys)
-        self.gains = _gains(character, options)
+        self.control_hz = options.control_hz
+        # The robot, if it is simulated in its own scene.
+        self.robot = character if isinstance(character, Robot) and options.physics == "file" else None
+        # The entries of a velocity that have an action, and a sensor.
+        self.driven = np.arange(6, character.velocity_size)
+        if self.robot:
+            self.driven = np.flatnonzero(np.isin(character.owners, self.robot.driven_joints))
+        self.gains = _gains(character, self.driven, options)
         listed = [clip for path in _motion_files(options) for clip in listed_clips(path)]
         paths = self._paths = [clip.path for clip in listed]
         self.motions = Motions([read_motion(path, character, options) for path in paths or [None]])  # type: ignore[list-item]
@@ -73,7 +82,29 @@ class Clip:
 
     @cached_property
     def model(self) -> Any:
+        if self.robot:
+            return scene_model(self.robot, self.gains, self._options)
         return dynamic_model(self.character, self.gains, self._options)
+
+    def simulations(self, count: int) -> Simulations:
+        if self.robot:
+            return SceneSimulations(self.model, self.robot, count)
+        return Simulations(self.model, self.character, count)
+
+    @cached_property
+    def passive_damping(self) -> np.ndarray:
+        """For each entry of a velocity: the damping that acts beside the PD controller's."""
+        if not self.robot:
+            return self.model.dof_damping[places(self.model, self.character)[1]]
+        damping = np.zeros(self.character.velocity_size)
+        damping[self.driven] = self.robot.actuators.passive_damping(self.model)
+        return damping
+
+    def describe(self) -> str:
+        """What a user should know about how the robot is simulated. Empty for other characters."""
+        if not isinstance(self.character, Robot):
+            return ""
+        return describe_robot(self.character, self.gains, self._options)
 
     @cached_property
     def fall_bodies(self) -> np.ndarray:
@@ -107,18 +138,26 @@ def _checksums(options: Options) -> list[str]:
     return [checksum_with_includes(path) for path in paths]
 
 
-def _gains(character: Character, options: Options) -> np.ndarray:
+def _gains(character: Character, driven: np.ndarray, options: Options) -> np.ndarray:
     """Kp and Kd of each joint: the file's, and over them those of the `gains` option."""
-    if isinstance(character, Robot):
+    if isinstance(character, Robot) and options.physics == "file":
+        gains = np.zeros((len(character.joints), 2))
+        gains[character.driven_joints] = character.actuators.gains().values
+    elif isinstance(character, Robot):
         gains = character.gains.copy()
     else:
         gains = read_gains(_table(options.controller, biped.controller, options.check_keys), character)
-    movable = {index: character.names[index] for index in character.owners[6:]}
+    movable = {index: character.names[index] for index in character.owners[driven]}
     given = options.gains or {}
     # The more of a name a pattern spells out, the later it is applied.
     for pattern in sorted(given, key=lambda one: (one in character.names, len(one.replace("*", "")), one)):
         found = [index for index, name in movable.items() if name == pattern or fnmatchcase(name, pattern)]
         if not found:
+            if any(fnmatchcase(character.names[index], pattern) for index in character.owners[6:]):
+                raise InputError(
+                    f"gains names {pattern!r:.40}, which fits only passive joints of {character.where}. "
+                    "Leave it out, or give the joint an actuator in the file."
+                )
             names = list(movable.values())
             hint = did_you_mean(pattern, names) or f" It has {', '.join(names)}."
             raise InputError(f"gains names {pattern!r:.40}, which fits no joint of {character.where}.{hint}")

@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from ppg_mpi.envs.mimic.files import Table
-from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
+from ppg_mpi.envs.mimic.options import DEEPMIMIC_HZ, Options
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import MOST_JOINTS, Character, Joint
@@ -132,7 +132,7 @@ def read_gains(controller: Table, character: Character) -> np.ndarray:
     for index, entry in enumerate(entries):
         _require_id(entry, index)
         _require_supported(entry, "UseWorldCoord", 0)
-    _require_supported(controller, "QueryRate", POLICY_HZ)
+    _require_supported(controller, "QueryRate", DEEPMIMIC_HZ)
     return np.array([[entry.number(key, 0, at_least=0) for key in ("Kp", "Kd")] for entry in entries])
 
 

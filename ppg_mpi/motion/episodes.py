@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
-from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
+from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.envs.observations import ObservationSpec, Part
 from ppg_mpi.envs.protocol import Step
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import senses
 from ppg_mpi.motion.clip import Clip
-from ppg_mpi.motion.physics import ALL, Bodies, Rows, Simulations
+from ppg_mpi.motion.physics import ALL, Bodies, Rows
 from ppg_mpi.motion.picture import COLORS, Camera
 from ppg_mpi.motion.starts import Starts
 from ppg_mpi.motion.steering import Steering
@@ -30,18 +30,17 @@ class Characters(ABC):
     on_resume = ""
     steps_on_any_thread = True
     is_built_in = True
-    frames_per_second = float(POLICY_HZ)
 
     def __init__(self, clip: Clip, options: Options, targets: Targets, num_envs: int, seed: int) -> None:
         self.clip, self._options, self._targets, self.num_envs = clip, options, targets, num_envs
-        character = clip.character
+        self.frames_per_second = float(clip.control_hz)
         self._fall_bodies = clip.fall_bodies
-        self._actual = Simulations(clip.model, character, num_envs)
+        self._actual = clip.simulations(num_envs)
         self._starts = Starts(clip, options)
         self._steering = None if options.goal == "none" else Steering(clip, options.goal, num_envs)
         self._camera: Camera | None = None
 
-        size, bound = character.velocity_size - 6, self._targets.bound
+        size, bound = len(clip.driven), self._targets.bound
         self.action_spec = ActionSpec(
             "box", (size,), (size,), "float32", (-bound,) * size, (bound,) * size, spread=self._targets.spread
         )
@@ -76,6 +75,10 @@ class Characters(ABC):
     def _seconds_left(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
         return np.full(len(clips), np.inf)
 
+    @property
+    def about_the_robot(self) -> str:
+        return self.clip.describe()
+
     def restart(self, seed: int) -> None:
         """Begin new episodes, which depend only on the seed."""
         self._reseed(seed, draws=0, ticks=0)
@@ -98,7 +101,7 @@ class Characters(ABC):
         if self._variation:
             self._variation.push(self._stream(PUSHES))
             targets = self._variation.reached(targets)
-        blew_up = self._actual.step(targets)
+        blew_up = self._actual.step(targets, 1 / self.clip.control_hz)
         self._steps += 1
         self._ticks += 1
 
@@ -160,7 +163,7 @@ class Characters(ABC):
 
     @property
     def _times(self) -> np.ndarray:
-        return self._start_times + self._steps / POLICY_HZ
+        return self._start_times + self._steps / self.clip.control_hz
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {
@@ -177,7 +180,7 @@ class Characters(ABC):
         """`draws` counts the times that episodes began, and `ticks` the steps."""
         self._seed, self._draws, self._ticks = seed, draws, ticks
         amount = float(self._options.randomize)
-        self._variation = Variation(self.clip.character, self._actual, amount, seed) if amount else None
+        self._variation = Variation(self.clip, self._actual, amount, seed) if amount else None
 
     def _stream(self, purpose: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, self._ticks, purpose])
@@ -190,8 +193,10 @@ class Characters(ABC):
         pose, velocity = self.clip.motions.at(clips, times)
         self._actual.place(pose, velocity, rows)
         self._actual.lift(np.maximum(START_CLEARANCE - self._actual.clearance(rows).min(1), 0), rows)
-        steps_left = np.ceil(self._seconds_left(clips, times) * POLICY_HZ)
-        self._step_limits[rows] = np.minimum(round(self._options.episode_seconds * POLICY_HZ), steps_left)
+        steps_left = np.ceil(self._seconds_left(clips, times) * self.clip.control_hz)
+        self._step_limits[rows] = np.minimum(
+            round(self._options.episode_seconds * self.clip.control_hz), steps_left
+        )
         self._clips[rows], self._start_times[rows] = clips, times
         self._steps[rows] = self._last_actions[rows] = 0
         self._clear(rows)
@@ -213,7 +218,9 @@ class Characters(ABC):
         pose, velocity = bodies.pose, bodies.velocity
         if self._variation:
             pose, velocity = self._variation.measured(bodies, rows, self._stream(NOISE))
-        return pose, senses.sensors(self.clip.character, pose, velocity, self._last_actions[rows])
+        return pose, senses.sensors(
+            self.clip.character, pose, velocity, self._last_actions[rows], self.clip.driven
+        )
 
 
 def _joined(parts: dict[str, np.ndarray]) -> np.ndarray:

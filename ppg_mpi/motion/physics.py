@@ -8,14 +8,14 @@ import mujoco
 import numpy as np
 from mujoco.batch import Batch
 
-from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
+from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import SIZES, Character, Joint
 
 GRAVITY = 9.8
 TOP_SPEED = 100.0  # In m/s or rad/s. A faster body means that the simulation has blown up.
-_UP_TO_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL
+UP_TO_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL
 Rows = np.ndarray | slice  # some of the characters
 ALL = slice(None)
 
@@ -104,12 +104,16 @@ class Simulations:
     def __init__(self, model: Any, character: Character, count: int) -> None:
         batch = self._batch = Batch(model, count, nthread=1)
         self.state: np.ndarray = batch.state  # all that the next step depends on
-        self._in_qpos, self._in_qvel = places(model, character)
         self._character = character
+        self._qpos, self._qvel, self._time, self._ctrl = map(batch.bind, ("qpos", "qvel", "time", "ctrl"))
+        self._bind(model, character)
+
+    def _bind(self, model: Any, character: Character) -> None:
+        """Find the character's numbers among the model's."""
+        self._in_qpos, self._in_qvel = places(model, character)
         self._sites = np.array([model.site(str(index)).id for index in range(len(character.joints))])
         self._bodies = model.site_bodyid[self._sites]
-        self._qpos, self._qvel, self._time, self._ctrl = map(batch.bind, ("qpos", "qvel", "time", "ctrl"))
-        self._derived = list(map(batch.bind, ("xpos", "site_xpos", "site_xmat", "cvel", "subtree_com")))
+        self._derived = list(map(self._batch.bind, ("xpos", "site_xpos", "site_xmat", "cvel", "subtree_com")))
 
     def place(self, pose: np.ndarray, velocity: np.ndarray, rows: Rows = ALL) -> None:
         """Put all the characters, or those in `rows`, in this state."""
@@ -119,18 +123,21 @@ class Simulations:
         self.state[chosen] = 0
         self._qpos[chosen[:, None], self._in_qpos] = pose
         self._qvel[chosen[:, None], self._in_qvel] = velocity
-        self._batch.forward(chosen, _UP_TO_VELOCITIES)
+        self._batch.forward(chosen, UP_TO_VELOCITIES)
 
     def lift(self, heights: np.ndarray, rows: Rows) -> None:
         self._qpos[rows, self._in_qpos[1]] += heights
-        self._batch.forward(np.arange(len(self.state))[rows], _UP_TO_VELOCITIES)
+        self._batch.forward(np.arange(len(self.state))[rows], UP_TO_VELOCITIES)
 
-    def step(self, targets: np.ndarray) -> np.ndarray:
+    def step(self, targets: np.ndarray, seconds: float) -> np.ndarray:
         """One step of the policy, towards these poses. Says which simulations blew up."""
-        self._ctrl[:] = targets[:, 7:]
+        self._aim(targets)
         self._time[:] = 1  # MuJoCo answers a blow-up by resetting everything, which the clock then shows.
-        self._batch.step(None, round(1 / POLICY_HZ / self._batch.model.opt.timestep), _UP_TO_VELOCITIES)
+        self._batch.step(None, round(seconds / self._batch.model.opt.timestep), UP_TO_VELOCITIES)
         return (self._time < 1) | ~(np.abs(self._qvel).max(1) <= TOP_SPEED)
+
+    def _aim(self, targets: np.ndarray) -> None:
+        self._ctrl[:] = targets[:, 7:]
 
     def push(self, velocities: np.ndarray) -> None:
         """Add these to the roots' own."""
@@ -142,6 +149,8 @@ class Simulations:
         factors = np.ones((len(masses), model.nbody))
         factors[:, self._bodies] = masses
         batch.expand("geom_friction")[..., 0] = np.outer(friction, model.geom_friction[:, 0])
+        if model.npair:
+            batch.expand("pair_friction")[..., :2] = friction[:, None, None] * model.pair_friction[:, :2]
         batch.expand("body_mass")[:] = factors * model.body_mass
         batch.expand("body_inertia")[:] = factors[..., None] * model.body_inertia
         batch.set_const()

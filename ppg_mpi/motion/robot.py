@@ -1,54 +1,48 @@
-"""A character from an MJCF file. Its floor, sensors and actuators are left out: the task brings its own."""
+"""A robot's file as a character: its joints and bodies, and the bare mechanism that they make.
+
+That mechanism is what pictures show and references move. `physics=simplified` also simulates it, with a floor
+and servos of the task's own. `physics=file` simulates the whole scene instead.
+"""
 
 import math
-from itertools import product
+from functools import cached_property
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from ppg_mpi.envs.mimic.files import read_bytes
 from ppg_mpi.envs.mimic.options import Options
-from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
+from ppg_mpi.motion.actuators import WEAKEST_GAIN, Actuators
 from ppg_mpi.motion.character import Character, Joint
+from ppg_mpi.motion.outlines import outline
+from ppg_mpi.motion.scene import BALL, FREE, LEAST_ARMATURE, Scene
 
 OWN = "robot/"  # before the file's own names in our models
-LEAST_ARMATURE = 0.01  # kg m², for a joint that has none. A geared motor has about this much.
-_WEAKEST_GAIN = 0.1  # of a PD controller, as the share of its torque limit at an error of one radian
-_FREE, _BALL = mujoco.mjtJoint.mjJNT_FREE, mujoco.mjtJoint.mjJNT_BALL
-_SHAPE, _QUATERNION = mujoco.mjtGeom, mujoco.mjtOrientation.mjORIENTATION_QUAT
-_DIRECTIONS = np.array([way for way in product(range(-2, 3), repeat=3) if math.gcd(*way) == 1], float)
+_QUATERNION = mujoco.mjtOrientation.mjORIENTATION_QUAT
 
 
 class Robot(Character):
     """It has a Joint for each of the file's joints, and for each body that has none.
 
-    `gains` are the Kp and Kd that the file gives each: NaN where it gives none, and 0 for a passive joint.
+    `gains` are each one's Kp and Kd for `physics=simplified`: NaN where the file gives none, and 0 if
+    passive.
     """
 
     def __init__(self, path: str) -> None:
-        spec, model = _read(path)
-        free = model.jnt_bodyid[model.jnt_type == _FREE]
-        if not len(free):
-            raise InputError(f"{path} has no free joint. Give the robot's root body a <freejoint/>.")
-        # A scene can have loose objects too.
-        root = max(free, key=lambda body: np.sum(model.body_rootid[model.dof_bodyid] == body))
-        self._spec, self._model, self._root = spec, model, model.body(root).name
+        scene = self.scene = Scene(path)
+        model = self._model = scene.model_as_read
+        root = scene.root
+        self._spec = scene.as_read.copy()
+        self._root = model.body(root).name
         self.root_axes = rotations.product(rotations.Z_TO_Y, model.body_quat[root])
-        bodies = np.flatnonzero(model.body_rootid == root)
-        # Some files switch contacts off, and list the pairs that they want.
-        solid = (model.geom_contype | model.geom_conaffinity) != 0
-        solid[model.pair_geom1] = solid[model.pair_geom2] = True
-        solid &= np.isin(model.geom_bodyid, bodies)
-        if not solid.any():
-            raise InputError(f"No geom of the robot in {path} collides. Give its feet a contype of 1.")
-        self._solid = {model.geom(shape).name for shape in np.flatnonzero(solid)}
+        solid = np.isin(range(model.ngeom), scene.solids)
+        self._solid = {model.geom(shape).name for shape in scene.solids}
 
         self._bodies: list[int] = []
         joints, gains, outlines = [], [], []
-        above_a_solid = {one for body in model.geom_bodyid[solid] for one in _ancestors(model, body)}
-        for body in bodies:
+        above_a_solid = {one for body in model.geom_bodyid[solid] for one in scene.lineage(body)[:-1]}
+        for body in scene.bodies:
             own = np.flatnonzero(model.jnt_bodyid == body).tolist() or [None]
             for joint in own:
                 is_last, drive = joint == own[-1], _drive(model, joint)
@@ -64,13 +58,23 @@ class Robot(Character):
                     )
                 )
                 gains.append(drive[:2])
-                outlines.append(_outline(model, shapes) - [*model.body_ipos[body], 0])
+                outlines.append(outline(model, shapes) - [*model.body_ipos[body], 0])
                 self._bodies.append(body)
         super().__init__(path, joints)
         self.gains, self.body_names = np.array(gains), [model.body(body).name for body in self._bodies]
         most = max(map(len, outlines))
-        self._outlines = np.array([np.resize(outline, (most, 4)) for outline in outlines])
+        self._outlines = np.array([np.resize(spheres, (most, 4)) for spheres in outlines])
         self._strip(root)
+
+    @cached_property
+    def actuators(self) -> Actuators:
+        return Actuators(self.scene)
+
+    @cached_property
+    def driven_joints(self) -> np.ndarray:
+        """The indices of those that the file's actuators drive."""
+        by_name = {self.names[index]: index for index in self.hinges}
+        return np.array([by_name[self._model.joint(joint).name] for joint in self.actuators.joints])
 
     def index(self, joint: int | str, setting: str) -> int:
         """A body's name will do too. Of its joints, the last has its shapes."""
@@ -149,34 +153,11 @@ class Robot(Character):
         spec.compile()  # MuJoCo warns if a spec is attached with such changes pending.
 
 
-def _read(path: str) -> tuple[Any, Any]:
-    read_bytes(path)  # for its messages about the path
-    try:
-        spec = mujoco.MjSpec.from_file(path)
-        spec.compiler.fusestatic = False  # It would merge the root away, once that has lost its free joint.
-        for unused in (*spec.sensors, *spec.keys):
-            spec.delete(unused)
-        spec.nkey = 0
-        for kind, parts in ("body", spec.bodies), ("joint", spec.joints), ("geom", spec.geoms):
-            for index, part in enumerate(parts):
-                part.name = part.name or f"unnamed {kind} {index}"
-        return spec, spec.compile()
-    except ValueError as error:
-        raise InputError(
-            f"MuJoCo cannot load {path}: {' '.join(str(error).split())}. Correct the file."
-        ) from None
-
-
-def _ancestors(model: Any, body: int) -> list[int]:
-    parent = model.body_parentid[body]
-    return [parent, *_ancestors(model, parent)] if parent else []
-
-
 def _kind_and_names(model: Any, body: int, joint: int | None) -> dict[str, Any]:
-    if joint is None or model.jnt_type[joint] == _FREE:
+    if joint is None or model.jnt_type[joint] == FREE:
         kind = "fixed" if joint is None else "none"
         return {"name": model.body(body).name, "name_in_model": "root", "kind": kind, "limits": None}
-    name, is_ball = model.joint(joint).name, model.jnt_type[joint] == _BALL
+    name, is_ball = model.joint(joint).name, model.jnt_type[joint] == BALL
     limits = tuple(model.jnt_range[joint]) if model.jnt_limited[joint] and not is_ball else None
     kind = "spherical" if is_ball else "revolute"  # A slide is a hinge whose angle is in metres.
     return {"name": name, "name_in_model": OWN + name, "kind": kind, "limits": limits}
@@ -201,7 +182,7 @@ def _springs_are_gains(model: Any, joint: int) -> bool:
     # If any is far weaker than its motor, they are the body's own springs, and could not hold it up.
     springs = np.flatnonzero(model.jnt_stiffness > 0)
     return not any(
-        model.jnt_stiffness[one] < _WEAKEST_GAIN * _torque_limit(model, one) < math.inf for one in springs
+        model.jnt_stiffness[one] < WEAKEST_GAIN * _torque_limit(model, one) < math.inf for one in springs
     )
 
 
@@ -218,37 +199,14 @@ def _torque_limit(model: Any, joint: int) -> float:
 
 def _drive(model: Any, joint: int | None) -> tuple[float, float, float]:
     """Kp, Kd and the torque limit."""
-    if joint is None or model.jnt_type[joint] == _FREE or _is_passive(model, joint):
+    if joint is None or model.jnt_type[joint] == FREE or _is_passive(model, joint):
         return 0, 0, math.inf
     kp = kd = 0.0
     for index in _actuators(model, joint):
         actuator = model.actuator(index)
         gear, (_, spring, damper) = np.linalg.norm(actuator.gear), -actuator.biasprm[:3]
-        share = gear**2 / (len(_actuators(model, joint)) if model.jnt_type[joint] == _BALL else 1)
+        share = gear**2 / (len(_actuators(model, joint)) if model.jnt_type[joint] == BALL else 1)
         kp, kd = kp + share * spring, kd + share * damper
     if _springs_are_gains(model, joint):
         kp, kd = model.jnt_stiffness[joint], model.dof_damping[model.jnt_dofadr[joint]]
     return *((kp, kd) if kp > 0 else (math.nan, math.nan)), _torque_limit(model, joint)
-
-
-def _outline(model: Any, shapes: np.ndarray) -> np.ndarray:
-    """Spheres in the body's frame, as rows of centre and radius, whose lowest is as low as these shapes."""
-    rows = [np.array([[0, 0, 0, -np.inf]])]  # for a body without shapes
-    for shape in shapes:
-        kind, size, radius = _SHAPE(int(model.geom_type[shape])), model.geom_size[shape], 0
-        if kind in (_SHAPE.mjGEOM_SPHERE, _SHAPE.mjGEOM_CAPSULE):
-            points, radius = np.outer([-1, 1], [0, 0, size[1] * (kind == _SHAPE.mjGEOM_CAPSULE)]), size[0]
-        elif kind == _SHAPE.mjGEOM_CYLINDER:
-            angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
-            rim = size[0] * np.column_stack([np.cos(angles), np.sin(angles)])
-            points = np.array([[*point, end] for point in rim for end in (-size[1], size[1])])
-        elif kind == _SHAPE.mjGEOM_ELLIPSOID:
-            points = size * _DIRECTIONS / rotations.length(_DIRECTIONS)
-        elif (mesh := model.geom_dataid[shape]) >= 0:
-            corners = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
-            points = corners[np.unique((corners @ _DIRECTIONS.T).argmax(0))]
-        else:
-            points = size * np.array(list(product([-1, 1], repeat=3)))
-        placed = model.geom_pos[shape] + rotations.rotate(model.geom_quat[shape], points)
-        rows.append(np.column_stack([placed, np.full(len(placed), radius)]))
-    return np.concatenate(rows[len(rows) > 1 :])

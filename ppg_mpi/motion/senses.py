@@ -11,22 +11,27 @@ AHEAD_SECONDS = np.array([0, 4, 12]) / 30  # when the policy is shown the refere
 # In a style, a velocity counts as the change that it makes in this time. In its own units, the tremor that
 # exploration causes would give the policy away, and the discriminator would look at nothing else.
 STYLE_SECONDS = 0.05
+_ALL_JOINTS = slice(6, None)  # of a velocity
 _DOWN = np.array([0, -1.0, 0])
 
 
 def sensors(
-    character: Character, pose: np.ndarray, velocity: np.ndarray, last_action: np.ndarray
+    character: Character,
+    pose: np.ndarray,
+    velocity: np.ndarray,
+    last_action: np.ndarray,
+    driven: np.ndarray | slice = _ALL_JOINTS,
 ) -> np.ndarray:
     """What an IMU and the joints' encoders give: gravity's direction, the gyro, angles, and their rates."""
     imu = _in_root_axes(character, pose, np.stack(np.broadcast_arrays(_DOWN, velocity[:, 3:6]), 1))
     angles = np.empty_like(velocity)
     angles[:, character.rates] = pose[:, character.angles]
     angles[:, character.spins] = rotations.to_vector(pose[:, character.quaternions])
-    return np.hstack([imu, angles[:, 6:], velocity[:, 6:], last_action])
+    return np.hstack([imu, angles[:, driven], velocity[:, driven], last_action])
 
 
 def coming_reference(
-    character: Character, pose: np.ndarray, poses: np.ndarray, velocities: np.ndarray
+    character: Character, pose: np.ndarray, poses: np.ndarray, velocities: np.ndarray, driven: np.ndarray
 ) -> np.ndarray:
     """The reference's joint velocities now. Then, at each of AHEAD_SECONDS: the turn that would bring the
     root to the reference's, the same for each joint, and the reference's own height and root velocities.
@@ -37,11 +42,11 @@ def coming_reference(
     change = character.change(own, poses)
     ahead = [
         _in_root_axes(character, own, change[:, None, 3:6]),
-        change[:, 6:],
+        change[:, driven],
         poses[:, 1:2],
         _in_root_axes(character, poses, velocities[:, :6].reshape(-1, 2, 3)),
     ]
-    return np.hstack([velocities[:: len(AHEAD_SECONDS), 6:], np.hstack(ahead).reshape(count, -1)])
+    return np.hstack([velocities[:: len(AHEAD_SECONDS), driven], np.hstack(ahead).reshape(count, -1)])
 
 
 def privileged(

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ppg_mpi.envs.mimic.options import POLICY_HZ
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.clip import Clip
@@ -19,6 +18,7 @@ class Steering:
     """A target is a heading too: the one that leads to it."""
 
     def __init__(self, clip: Clip, goal: str, count: int) -> None:
+        self._control_hz = clip.control_hz
         self._has_target = goal == "target"
         self._mass_shares = clip.character.masses / clip.character.masses.sum()
         self._clip_speeds = np.array([_speed(motion.poses, motion.times) for motion in clip.motions.each])
@@ -78,7 +78,7 @@ class Steering:
         if self._has_target:
             self._draw(reached, pose[reached], rng)
         elif not self._by_user:
-            chance = rng.random(len(pose)) * SECONDS_BETWEEN_CHANGES * POLICY_HZ
+            chance = rng.random(len(pose)) * SECONDS_BETWEEN_CHANGES * self._control_hz
             self._headings += (chance < 1) * rng.normal(0, DRIFT, len(pose))
             self._draw(chance < SHARP_TURNS, pose[chance < SHARP_TURNS], rng)
         return reward

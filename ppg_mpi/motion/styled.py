@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from ppg_mpi.envs.mimic.options import POLICY_HZ, SCORE, Options
+from ppg_mpi.envs.mimic.options import SCORE, Options
 from ppg_mpi.envs.protocol import Step
 from ppg_mpi.motion import measures, rotations, senses
 from ppg_mpi.motion.clip import Clip, shared_clip
@@ -29,7 +29,9 @@ class Examples:
         character, motions, rng = clip.character, clip.motions, np.random.default_rng(0)
         count = min(MOST_EXAMPLES, PER_SECOND * motions.durations.sum())
         clips = rng.choice(len(clip.shares), (int(count // AT_ONCE) + 1, AT_ONCE), p=clip.shares)
-        times = rng.random(clips.shape) * (motions.durations - ~motions.loops / POLICY_HZ).clip(0)[clips]
+        times = (
+            rng.random(clips.shape) * (motions.durations - ~motions.loops / clip.control_hz).clip(0)[clips]
+        )
         copies = Simulations(kinematic_model(character), character, AT_ONCE)
 
         def bodies(*when: np.ndarray) -> Bodies:
@@ -38,14 +40,14 @@ class Examples:
 
         pairs, places = [], []
         for some, now in zip(clips, times, strict=True):
-            both = bodies(some, now), bodies(some, now + 1 / POLICY_HZ)
+            both = bodies(some, now), bodies(some, now + 1 / clip.control_hz)
             pairs.append(np.hstack([senses.style(character, one) for one in both], dtype=np.float32))
             places.append(_places(both[0]))
         self.pairs, self._places = np.concatenate(pairs), np.concatenate(places)[:MOST_SEARCHED]
         self._table = torch.from_numpy(self._places.reshape(len(self._places), -1)).float()
         searched = clips.ravel()[:MOST_SEARCHED], times.ravel()[:MOST_SEARCHED]
-        followed = Offsets(clip)(np.zeros(character.velocity_size - 6), *searched)
-        self.targets = AroundTheMean(character, followed)
+        followed = Offsets(clip)(np.zeros(len(clip.driven)), *searched)
+        self.targets = AroundTheMean(clip, followed)
         self._hints = self.targets.actions_for(followed)
 
     def nearest(self, bodies: Bodies) -> tuple[np.ndarray, np.ndarray]:
@@ -69,7 +71,7 @@ class Styled(Characters):
         self._examples = _examples_of(clip)
         self._error_sums = np.zeros(num_envs)
         pair_size = self._examples.pairs.shape[1]
-        action_size = clip.character.velocity_size - 6
+        action_size = len(clip.driven)
         self.channel_sizes = {"style": pair_size, "example": pair_size, "hint": action_size}
         # These two describe each character's present state.
         self._styles = np.zeros((num_envs, pair_size // 2), np.float32)

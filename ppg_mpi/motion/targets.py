@@ -5,13 +5,13 @@ from typing import Protocol
 
 import numpy as np
 
-from ppg_mpi.envs.mimic.options import POLICY_HZ
-from ppg_mpi.motion.character import Character
 from ppg_mpi.motion.clip import Clip
-from ppg_mpi.motion.physics import places
 
 # Small enough that noise of standard deviation 1, which trainers start with, leaves a character standing.
 RADIANS_PER_OFFSET = 0.1
+# A stiff servo gets less, so that such noise asks for this share of its torque limit. But it gets some.
+TORQUE_PER_OFFSET = 0.25
+LEAST_RADIANS_PER_OFFSET = 0.02
 
 
 class Targets(Protocol):
@@ -19,6 +19,15 @@ class Targets(Protocol):
     spread: float  # of the noise that a policy starts with
 
     def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray: ...
+
+
+def offset_scales(clip: Clip, most: float = RADIANS_PER_OFFSET) -> np.ndarray:
+    """For each entry of an action, the radians that one unit moves its target."""
+    if not clip.robot:
+        return np.full(len(clip.driven), most)
+    limits = np.abs(clip.robot.actuators.torque_ranges).max(1)
+    kp = np.maximum(clip.gains[clip.robot.driven_joints, 0], 1e-9)
+    return (TORQUE_PER_OFFSET * limits / kp).clip(LEAST_RADIANS_PER_OFFSET, most)
 
 
 class Offsets:
@@ -29,14 +38,15 @@ class Offsets:
     def __init__(self, clip: Clip) -> None:
         self._clip = clip
         kp, kd = clip.gains[clip.character.owners].T
-        kd = kd + clip.model.dof_damping[places(clip.model, clip.character)[1]]  # the joint's own
+        kd = kd + clip.passive_damping
+        self.scales = offset_scales(clip)
         # A PD controller trails a moving target by Kd / Kp, so the target runs that far ahead.
-        self._lead_seconds = np.divide(kd, kp, out=np.zeros_like(kd), where=kp > 0)
+        self.lead_seconds = np.divide(kd, kp, out=np.zeros_like(kd), where=kp > 0)
 
     def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
-        pose, velocity = self._clip.motions.at(clips, times + 0.5 / POLICY_HZ)
-        change = velocity * self._lead_seconds
-        change[:, 6:] += RADIANS_PER_OFFSET * action
+        pose, velocity = self._clip.motions.at(clips, times + 0.5 / self._clip.control_hz)
+        change = velocity * self.lead_seconds
+        change[:, self._clip.driven] += self.scales.astype(action.dtype) * action
         return self._clip.character.moved(pose, change)
 
 
@@ -45,17 +55,20 @@ class AroundTheMean:
 
     bound, spread = Offsets.bound, Offsets.spread
 
-    def __init__(self, character: Character, poses: np.ndarray) -> None:
-        self._character = character
+    def __init__(self, clip: Clip, poses: np.ndarray) -> None:
+        character = self._character = clip.character
+        self._driven = clip.driven
+        self._scales = offset_scales(clip)
         changes = character.change(poses[:1].repeat(len(poses), 0), poses)
         self._mean = character.moved(poses[:1], changes.mean(0, keepdims=True))
 
     def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
-        change = np.pad(RADIANS_PER_OFFSET * action, [(0, 0), (6, 0)])
+        change = np.zeros((len(action), self._character.velocity_size))
+        change[:, self._driven] = self._scales.astype(action.dtype) * action
         return self._character.moved(self._mean.repeat(len(action), 0), change)
 
     def actions_for(self, poses: np.ndarray) -> np.ndarray:
-        return self._character.change(self._mean.repeat(len(poses), 0), poses)[:, 6:] / RADIANS_PER_OFFSET
+        return self._character.change(self._mean.repeat(len(poses), 0), poses)[:, self._driven] / self._scales
 
 
 class Absolute:
@@ -65,6 +78,7 @@ class Absolute:
 
     def __init__(self, clip: Clip) -> None:
         character = self._character = clip.character
+        self._driven = clip.driven
         limits = [character.joints[index].limits or (-math.pi, math.pi) for index in character.hinges]
         low, high = np.reshape(limits, (-1, 2)).T
         self._middle = np.zeros(character.pose_size)
@@ -76,5 +90,7 @@ class Absolute:
         self._scale[character.rates], self._bounds[character.rates] = 2 * (high - low), 1
 
     def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
-        change = np.pad(action, [(0, 0), (6, 0)]).clip(-self._bounds, self._bounds) * self._scale
+        change = np.zeros((len(action), self._character.velocity_size))
+        change[:, self._driven] = action
+        change = change.clip(-self._bounds, self._bounds) * self._scale
         return self._character.moved(np.tile(self._middle, (len(action), 1)), change)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ppg_mpi.envs.mimic.options import POLICY_HZ, SCORE, Options
+from ppg_mpi.envs.mimic.options import SCORE, Options
 from ppg_mpi.motion import measures, rotations, senses
 from ppg_mpi.motion.clip import shared_clip
 from ppg_mpi.motion.episodes import GOALS, Characters
@@ -80,7 +80,7 @@ class Tracking(Characters):
         """
         motions, clips, times = self.clip.motions, self._clips[rows], self._times[rows]
         pose, velocity = motions.at(clips, times)
-        before = self._start_times[rows] + (self._steps[rows] - 1) / POLICY_HZ
+        before = self._start_times[rows] + (self._steps[rows] - 1) / self.clip.control_hz
         moves = motions.cycles(clips, times) > motions.cycles(clips, before)
         if self._steering:
             turns = rotations.heading(actual.pose[:, 3:7]) - rotations.heading(pose[:, 3:7])
@@ -112,7 +112,7 @@ class Tracking(Characters):
             if self._steering:
                 turns = self._turns[rows].repeat(count)
                 poses, velocities = turned(poses, turns), turned_velocities(velocities, turns)
-            parts["reference"] = senses.coming_reference(character, pose, poses, velocities)
+            parts["reference"] = senses.coming_reference(character, pose, poses, velocities, self.clip.driven)
             if not has_sensors:  # The reward asks it to keep up with the reference, so it must see the way.
                 parts["state"] = np.hstack([senses.drift(bodies, reference), parts["state"][:, 1:]])
         if self._steering:

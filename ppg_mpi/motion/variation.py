@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from ppg_mpi.envs.mimic.options import POLICY_HZ
-from ppg_mpi.motion.character import Character
+from ppg_mpi.motion.clip import Clip
 from ppg_mpi.motion.physics import Bodies, Rows, Simulations
 
 FRICTION_FACTOR, MASS_FACTOR = 2.0, 1.15  # up or down
@@ -14,8 +13,11 @@ TILT_NOISE, GYRO_NOISE = 0.02, 0.2
 
 
 class Variation:
-    def __init__(self, character: Character, simulations: Simulations, amount: float, seed: int) -> None:
-        self._character, self._simulations, self._amount = character, simulations, amount
+    def __init__(self, clip: Clip, simulations: Simulations, amount: float, seed: int) -> None:
+        character = self._character = clip.character
+        self._simulations = simulations
+        self._amount = amount
+        self._control_hz = clip.control_hz
         rng, count = np.random.default_rng([seed, 0, 1]), len(simulations.state)
         simulations.vary(
             FRICTION_FACTOR ** self._within(rng, count),
@@ -28,7 +30,7 @@ class Variation:
         self._velocity_noise = np.repeat([0, GYRO_NOISE, RATE_NOISE], [3, 3, joints])
 
     def push(self, rng: np.random.Generator) -> None:
-        pushed = rng.random((len(self._zeros), 1)) < 1 / (SECONDS_BETWEEN_PUSHES * POLICY_HZ)
+        pushed = rng.random((len(self._zeros), 1)) < 1 / (SECONDS_BETWEEN_PUSHES * self._control_hz)
         self._simulations.push(pushed * self._within(rng, (len(pushed), 3)) * [PUSH_SPEED, 0, PUSH_SPEED])
 
     def reached(self, targets: np.ndarray) -> np.ndarray:

@@ -27,6 +27,7 @@ from ppg_mpi.config.values import show
 from ppg_mpi.envs import cartpole
 from ppg_mpi.envs.identity import Identity, texts_in, without_incidentals
 from ppg_mpi.envs.make import FOR_NAMED_TASKS
+from ppg_mpi.envs.mimic.sources import is_robot_file
 from ppg_mpi.envs.task import UNNAMED, complete_options
 from ppg_mpi.errors import InputError
 
@@ -168,11 +169,17 @@ def as_once_given(trained: Table, given: Mapping[str, Any]) -> Table:
 def older_defaults(trained: Config, given: Table) -> Table:
     """What a run of an earlier release has where the `given` settings leave today's defaults."""
     older = {name: value for name in VERSIONS if (value := getattr(trained, name)) != DEFAULTS[name]}
-    if trained.model_version > 1 or given.get("env_name") != trained.env_name:
+    if given.get("env_name") != trained.env_name:
         return older
-    defaults = complete_options(trained.env_name, None) or {}
     options = given.get("env_kwargs") or {}
     stored = trained.env_kwargs or {}
+    defaults: Table = {}
+    if trained.model_version == 1:
+        defaults = complete_options(trained.env_name, None) or {}
+    elif trained.env_version == 1 and trained.env_name == "mimic" and stored["physics"]:
+        files = {name: stored[name] for name in ("character", "motion")}
+        today = complete_options("mimic", files) or {}
+        defaults = {name: today[name] for name in ROBOT_OPTIONS_OF_FORMAT_2}
     left_open = {name: stored[name] for name, value in defaults.items() if options.get(name, value) == value}
     return older | ({"env_kwargs": left_open} if left_open else {})
 
@@ -550,6 +557,23 @@ def keep_amps_data_in_the_observation(table: Table) -> None:
     table["env_kwargs"] = show(options) if is_text else options
 
 
+# Those in which a robot of format 2 may differ from today's defaults without having been told to.
+ROBOT_OPTIONS_OF_FORMAT_2 = ("physics", "control_hz", "physics_hz", "friction", "self_collision")
+
+
+def keep_robots_simplified(table: Table) -> None:
+    """They were simulated without much of their files, and everything acted 30 times a second."""
+    if table.get("env_name") != "mimic" or not table.get("env_kwargs"):
+        return
+    is_text = isinstance(table["env_kwargs"], str)
+    options = json.loads(table["env_kwargs"]) if is_text else table["env_kwargs"]
+    if "physics" not in options:
+        options = {"control_hz": 30, "physics": None} | options
+        if is_robot_file(options.get("character")):
+            options["physics"] = "simplified"
+    table["env_kwargs"] = show(options) if is_text else options
+
+
 def copy_amps_data_into_channels(stored: Stored) -> None:
     """The extension found it in the observation's parts `style`, `example` and `hint`."""
     import torch
@@ -706,6 +730,7 @@ STEPS = {
             leave_the_first_spread_open,
             keep_users_modules_in_eval_mode,
             keep_amps_data_in_the_observation,
+            keep_robots_simplified,
             keep_logging_wrapped_rewards,
         ],
     ),

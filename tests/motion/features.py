@@ -7,7 +7,12 @@ from tests.tasks import SCHEDULE
 
 FOLDER = Path(__file__).parent / "cart"
 # It drives straight on at 1 m/s for 3 s, with its arm ahead or behind.
-CART = {"character": str(FOLDER / "cart.xml"), "motion": str(FOLDER / "ahead.csv"), "fps": 4}
+CART = {
+    "character": str(FOLDER / "cart.xml"),
+    "motion": str(FOLDER / "ahead.csv"),
+    "fps": 4,
+    "control_hz": 30,
+}
 BOTH_CLIPS = {"motion": [str(FOLDER / "ahead.csv"), str(FOLDER / "behind.csv")]}
 _SMALL, _BRIEF = SCHEDULE | {"hidden_sizes": (8,)}, {"episode_seconds": 0.3}
 # With this limit some episodes fail, so that others start there.

@@ -8,7 +8,6 @@ from ppg_mpi import Config, Trainer, train_fn
 from ppg_mpi.config.presets import PRESETS
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.actions import ActionSpec
-from ppg_mpi.envs.mimic.options import POLICY_HZ
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Step
 from ppg_mpi.errors import InputError
@@ -60,8 +59,10 @@ def test_the_hint_is_the_action_that_follows_the_clip():
 @pytest.mark.parametrize("observation", ["state", "sensors"])
 def test_an_episode_outlasts_its_clip(observation):
     envs = make_envs("mimic", 4, 0, env_kwargs=CART | STYLED | {"observation": observation})
-    ends = [envs.step(np.zeros((4, *envs.action_spec.shape))).done.any() for _ in range(4 * POLICY_HZ)]
-    assert ends == [False] * (4 * POLICY_HZ - 1) + [True]
+    ends = [
+        envs.step(np.zeros((4, *envs.action_spec.shape))).done.any() for _ in range(4 * envs.clip.control_hz)
+    ]
+    assert ends == [False] * (4 * envs.clip.control_hz - 1) + [True]
     assert list(parts_of(envs)) == [observation, "goal"]
 
 

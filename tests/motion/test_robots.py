@@ -25,6 +25,7 @@ from tests.motion.features import CART, FOLDER
 from tests.motion.recordings import BIPED, WALK, as_bvh
 
 TO_Y_UP = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
+SIMPLIFIED = {"physics": "simplified"}
 ROWS = np.loadtxt(CART["motion"], delimiter=",")
 # A scene with a floor, a loose ball, every kind of shape and joint, and a root that rests turned.
 SCENE = """<mujoco><option timestep="0.01"/><size nkey="2"/>
@@ -84,7 +85,7 @@ def test_gains_and_torque_limits_come_from_the_file_or_from_gains(scene, tmp_pat
     np.testing.assert_array_equal(robot.gains[[1, 2, 5]], [[40, 4], [np.nan, np.nan], [0, 0]])
     assert [joint.torque_limit for joint in robot.joints[1:3]] == [6, 20]
     np.savetxt(tmp_path / "a.csv", [model.qpos0[:14] + 0.3 * np.eye(14)[2]] * 2, delimiter=",")
-    options = {"character": robot.where, "motion": str(tmp_path / "a.csv")}
+    options = {"character": robot.where, "motion": str(tmp_path / "a.csv")} | SIMPLIFIED
     with pytest.raises(InputError, match="no PD gains for b, c"):
         clip_of(**options)
     with pytest.raises(InputError, match="'knee', which fits no joint"):
@@ -95,7 +96,7 @@ def test_gains_and_torque_limits_come_from_the_file_or_from_gains(scene, tmp_pat
     # The passive slide keeps its spring, and the servo's joint its damper.
     assert clip.model.jnt_stiffness.max() == 7 and clip.model.dof_damping.max() == 1
     assert make_envs("mimic", 1, 0, env_kwargs=options).step(np.zeros((1, 6))).reward[0] > 0.5
-    cart = clip_of(**CART)
+    cart = clip_of(**CART | SIMPLIFIED)
     assert cart.gains[5].tolist() == [3, 0.3] and not cart.model.jnt_stiffness[-1]
 
 
@@ -103,7 +104,7 @@ def changed_cart(folder, old, new):
     shutil.copytree(FOLDER, folder, dirs_exist_ok=True)
     path = folder / "cart.xml"
     path.write_text(path.read_text().replace(old, new))
-    return CART | {"character": str(path)}
+    return CART | SIMPLIFIED | {"character": str(path)}
 
 
 TENDON = (
@@ -122,7 +123,7 @@ def test_weak_springs_are_no_gains_and_a_tendons_joint_is_not_passive(tmp_path):
 
 def test_a_joints_own_damping_adds_to_the_lead_and_fused_bodies_load(tmp_path):
     servo = changed_cart(tmp_path, '<motor joint="lift"/>', '<position joint="lift" kp="6" kv="0.9"/>')
-    assert make_envs("mimic", 1, 0, env_kwargs=servo)._targets._lead_seconds[-1] == pytest.approx(0.2)
+    assert make_envs("mimic", 1, 0, env_kwargs=servo)._targets.lead_seconds[-1] == pytest.approx(0.2)
     fused = changed_cart(tmp_path, "<compiler ", '<compiler fusestatic="true" ')
     assert clip_of(**fused).character.names == clip_of(**CART).character.names
 
@@ -255,7 +256,7 @@ def test_the_plain_example_sees_and_acts_as_the_task_does(tmp_path):
     )
     np.savetxt(tmp_path / "a.csv", poses, delimiter=",")
     options = {"motion": str(tmp_path / "a.csv"), "fps": 30, "observation": "sensors", "random_start": False}
-    envs, action = make_envs("mimic", 1, 0, env_kwargs=CART | options), np.linspace(-1, 1, 5)
+    envs, action = make_envs("mimic", 1, 0, env_kwargs=CART | SIMPLIFIED | options), np.linspace(-1, 1, 5)
     for _ in range(3):
         envs.step(action[None])
     model, leads = plain_mujoco.load_robot(CART["character"])

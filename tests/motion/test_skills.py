@@ -74,7 +74,7 @@ def test_the_body_error_is_in_metres_and_can_end_an_episode(monkeypatch):
     for limit, steps in (None, 3), (0.05, 1):
         envs = carts(1, error_limit=limit, episode_seconds=0.1, random_start=False, retry_share=0.5)
 
-        def hover(targets, envs=envs):
+        def hover(*_, envs=envs):
             pose, velocity = envs.clip.motions.at(envs._clips, envs._times + 1 / 30)
             pose[:, :3] += [5, 0.07, 0]
             envs._actual.place(pose, velocity)
@@ -90,8 +90,8 @@ def test_randomize_varies_the_physics_pushes_and_blurs_only_the_sensors():
     plain, varied = (carts(64, observation="sensors", random_start=False, randomize=on) for on in (0, 1))
     batch = varied._actual._batch
     friction, masses = (
-        batch.expanded("geom_friction")[:, 0, 0] / 0.81,
-        batch.expanded("body_mass")[:, 2] / 3.5,
+        batch.expanded("geom_friction")[:, 0, 0],
+        batch.expanded("body_mass")[:, 1] / 3.5,
     )
     assert (
         0.5 <= friction.min() < 0.6 < 1.7 < friction.max() <= 2
@@ -99,7 +99,7 @@ def test_randomize_varies_the_physics_pushes_and_blurs_only_the_sensors():
     )
     gap, hidden = varied.observe() - plain.observe(), plain.observation_spec.parts[-1].size
     assert not gap[:, -hidden:].any()
-    np.testing.assert_allclose(np.abs(gap[:, [4, 6, 11]]).max(0), [0.2, 0.02, 0.5], rtol=0.2)
+    np.testing.assert_allclose(np.abs(gap[:, [4, 6, 9]]).max(0), [0.2, 0.02, 0.5], rtol=0.2)
     pose = plain._actual.bodies().pose
     assert 0.008 < np.abs(varied._variation.reached(pose) - pose).max() <= 0.01
     for envs, jolts in (plain, range(1)), (varied, range(5, 40)):
@@ -112,7 +112,7 @@ def test_a_user_steers_and_the_reward_follows_the_goal():
         env = gymnasium.make(SINGLE, **CART, goal=goal, random_start=False, episode_seconds=0.2)
         env.reset(seed=0)
         seen = env.unwrapped.steer(**steering)["goal"]
-        return seen, [env.step(np.zeros(5)) for _ in range(6)][-1][4]
+        return seen, [env.step(np.zeros(3)) for _ in range(6)][-1][4]
 
     (_, ahead), (seen, left) = (last_step("heading", heading=angle, speed=1) for angle in (0, np.pi / 2))
     np.testing.assert_allclose(seen, [0, 1, 1], atol=1e-6)
@@ -157,7 +157,7 @@ def test_one_policy_learns_to_hold_up_the_arm_in_two_clips(tmp_path, capsys):
     )
     train_fn(
         **QUICK,
-        env_kwargs=CART | BOTH_CLIPS | options,
+        env_kwargs=CART | BOTH_CLIPS | options | {"self_collision": False},  # It would rest on a wheel.
         interacts_total=16_000,
         log_dir=tmp_path,
         callback=rows.append,

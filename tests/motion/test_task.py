@@ -105,7 +105,7 @@ def test_state_and_reward_follow_the_formulas(seed, time, heading):
 def test_a_character_held_on_its_reference_earns_1_and_the_reference_follows_it_at_a_wrap(monkeypatch):
     envs = mimic(1, random_start=False, episode_seconds=1.5)
 
-    def hold(targets):
+    def hold(*_):
         pose, velocity = envs.clip.motions.each[0].at(envs._times + 1 / 30)
         pose[:, 2] += 0.1 * (envs._steps >= 10)
         envs._actual.place(pose, velocity)
@@ -126,7 +126,7 @@ def test_every_cycle_of_a_turning_loop_looks_and_pays_the_same(stored, tmp_path,
     files = write(tmp_path, {"motion": as_table(curve, 1 / 30, loops=True)})
     envs, onward = mimic(1, **files, **stored), clip_of(**files).motions.each[0]
 
-    def follow(targets):
+    def follow(*_):
         envs._actual.place(*onward.at(envs._times + 1 / 30))
         return np.zeros(1, bool)
 
@@ -197,8 +197,10 @@ def test_every_option_changes_the_steps():
         "actions": "absolute",
         "physics_hz": 240, "torque_limits": False, "armature": 0.2, "friction": 0.1, "self_collision": True,
         "gains": {"*knee": [90, 9]}, "error_limit": 0.03, "randomize": True, "goal": "heading",
+        "control_hz": 60,
     }  # fmt: skip
     tested_apart = {
+        "physics",
         "loop_turns",
         "spare_grounded",
         "check_keys",

@@ -131,7 +131,8 @@ def test_an_amp_run_of_format_2_is_played_and_exported_without_trust(old_amp, mo
 def test_todays_amp_preset_goes_on_from_a_run_of_format_2(old_amp, tmp_path):
     """As a warm start, in a Trainer, and in a sweep that has a run still to begin."""
     critic_obs = ("style", "example", "hint")
-    with Trainer(Config(**old_amp, init_from=".")) as trainer:
+    simplified = layered(old_amp, {"env_kwargs": {"physics": "simplified"}})
+    with Trainer(Config(**simplified, init_from=".")) as trainer:
         assert (trainer.config.critic_obs, trainer.origin["made_new"]) == (critic_obs, [])
     planned = plan_runs(tmp_path, {"seed": ["1", "2"]}, old_amp)
     assert [one.config.critic_obs for one in planned] == [critic_obs] * 2
@@ -175,7 +176,8 @@ def test_a_search_on_the_mimic_task_gets_its_later_options():
         "format": 2,
         "search": {"env_name": "mimic", "env_kwargs": '{"goal": "none", "style": "track"}'},
     }
-    options = '{"goal": "none", "observe_style": false, "style": "track"}'
+    later = {"observe_style": False, "control_hz": 30, "physics": None}
+    options = json.dumps({"goal": "none", "style": "track"} | later, sort_keys=True)
     assert migration.search(stored, {})["env_kwargs"] == options
 
 

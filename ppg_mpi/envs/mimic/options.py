@@ -1,6 +1,7 @@
 """The task's `env_kwargs`. This needs no MuJoCo, so that settings are checked before it is imported."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
@@ -9,14 +10,20 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, inspect
 
-from ppg_mpi.envs.mimic.sources import is_mjcf
+from ppg_mpi.envs.mimic.sources import is_robot_file
 from ppg_mpi.errors import InputError, did_you_mean
 
 NAME = "mimic"
 # It is loaded by name, like a user's task, since ppg_mpi/motion builds on the trainer.
 MAKER = "ppg_mpi.motion.task:make_characters"
 FILES = ("motion", "character", "controller")
-POLICY_HZ = 30
+DEEPMIMIC_HZ = 30
+# What the options that are left open become. A friction of None is the file's own.
+SIMPLIFIED_DEFAULTS = {"control_hz": DEEPMIMIC_HZ, "friction": 0.81, "self_collision": False}
+FILE_DEFAULTS = {"control_hz": 50, "friction": None, "self_collision": True}
+# physics_hz is the first multiple of control_hz from these on.
+LEAST_SIMPLIFIED_HZ = 120
+LEAST_FILE_HZ = 200
 TEST_SECONDS = 20.0
 SCORE = "normalized_return"  # in the info of an episode's last step
 
@@ -24,9 +31,8 @@ SCORE = "normalized_return"  # in the info of an episode's last step
 FilePath = Annotated[str, Meta(min_length=1, description="a file's path")]
 FilePaths = Annotated[list[FilePath], Meta(min_length=1, description="a list of paths")]
 Joints = Annotated[list[int | str], Meta(description="a list of joints' names or IDs")]
-PhysicsRate = Annotated[
-    int, Meta(gt=0, le=6000, multiple_of=POLICY_HZ, description=f"a multiple of {POLICY_HZ}, up to 6000")
-]
+PhysicsRate = Annotated[int, Meta(gt=0, le=6000, description="a multiple of control_hz, up to 6000")]
+ControlRate = Annotated[int, Meta(ge=10, le=1000, description="a whole number from 10 to 1000")]
 Gain = Annotated[float, Meta(ge=0, le=1e9)]
 Gains = Annotated[
     dict[str, tuple[Gain, Gain]],
@@ -39,6 +45,8 @@ Gains = Annotated[
 
 @dataclass(frozen=True)
 class Options:
+    """The defaults are those of DeepMimic's characters. `read` gives a robot its own."""
+
     motion: FilePath | FilePaths | None = None  # The three files. None is the built-in biped's.
     character: FilePath | None = None
     controller: FilePath | None = None
@@ -49,10 +57,12 @@ class Options:
     episode_seconds: Annotated[float, Meta(ge=0.1, le=1000)] = 4.0
     random_start: bool = True
     actions: Literal["offset", "absolute"] = "offset"
-    physics_hz: PhysicsRate = 120
+    physics: Literal["file", "simplified"] | None = None  # Only a robot has the choice.
+    control_hz: ControlRate = DEEPMIMIC_HZ
+    physics_hz: PhysicsRate = LEAST_SIMPLIFIED_HZ
     torque_limits: bool = True
     armature: Annotated[float, Meta(ge=0, le=10)] | None = None  # None goes by the character's mass.
-    friction: Annotated[float, Meta(ge=0.01, le=10)] = 0.81
+    friction: Annotated[float, Meta(ge=0.01, le=10)] | None = 0.81
     self_collision: bool = False
     fps: Annotated[float, Meta(ge=1, le=10_000)] = 30  # These three describe a robot's CSV.
     quaternion: Literal["wxyz", "xyzw"] | None = None  # None works it out.
@@ -80,7 +90,17 @@ class Options:
                 wanted = _in_words(inspect.type_info(types[name]))
                 raise InputError(f"The mimic task's {name} must be {wanted}, not {value!r:.60}.") from None
         # The values stay as they were given, since a run's identity records them.
-        options = cls(**given)
+        defaults = _defaults_for(given)
+        options = cls(**{**defaults, **given, "physics": defaults["physics"]})
+        if options.physics_hz % options.control_hz:
+            raise InputError(
+                f"The mimic task's physics_hz must be a multiple of {options.control_hz}, its control_hz, "
+                f"not {options.physics_hz}. Change one."
+            )
+        if options.physics != "file" and options.friction is None:
+            raise InputError("Only physics=file takes the friction from the file. Give friction a number.")
+        if options.physics and not is_robot_file(options.character):
+            raise InputError("physics is a choice for robots. Give an MJCF or URDF file as character.")
         if options.style == "amp" and (
             options.goal == "none" or options.actions != "offset" or options.error_limit
         ):
@@ -90,10 +110,10 @@ class Options:
             )
         if options.observe_style and options.style != "amp":
             raise InputError("observe_style adds AMP's data to the observation. Set style=amp, or unset it.")
-        if is_mjcf(options.character):
+        if is_robot_file(options.character):
             if options.controller or not options.motion:
                 raise InputError(
-                    "An MJCF character needs a motion, as a CSV, and takes no controller file. Its PD gains "
+                    "A robot needs a motion, as a CSV, and takes no controller file. Its PD gains "
                     "come from the file, or from gains."
                 )
         elif options.character and not (options.motion and options.controller):
@@ -105,6 +125,15 @@ class Options:
                 f"{for_csv[0]} describes a robot's CSV. Give an MJCF file as character, or leave it out."
             )
         return replace(options, **{name: _absolute(given[name]) for name in FILES if given.get(name)})
+
+
+def _defaults_for(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that depend on the character, and on its physics."""
+    physics = given.get("physics") or ("file" if is_robot_file(given.get("character")) else None)
+    defaults: dict[str, Any] = FILE_DEFAULTS if physics == "file" else SIMPLIFIED_DEFAULTS
+    control_hz = given.get("control_hz", defaults["control_hz"])
+    least_hz = LEAST_FILE_HZ if physics == "file" else LEAST_SIMPLIFIED_HZ
+    return defaults | {"physics": physics, "physics_hz": control_hz * math.ceil(least_hz / control_hz)}
 
 
 def _absolute(path: Any) -> Any:

@@ -6,15 +6,16 @@ import gymnasium
 import numpy as np
 
 from ppg_mpi.envs.make import make_envs
-from ppg_mpi.envs.mimic.options import NAME, POLICY_HZ
+from ppg_mpi.envs.mimic.options import DEEPMIMIC_HZ, NAME
 
 
 class MimicEnv(gymnasium.Env[Any, np.ndarray]):
-    metadata = {"render_modes": ["rgb_array"], "render_fps": POLICY_HZ}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": DEEPMIMIC_HZ}  # noqa: RUF012
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self.render_mode = render_mode
         self._envs: Any = make_envs(NAME, 1, seed=0, env_kwargs=options)  # motion/episodes.py's Characters
+        self.metadata = self.metadata | {"render_fps": self._envs.frames_per_second}
         actions = self._envs.action_spec
         self.action_space = gymnasium.spaces.Box(actions.low[0], actions.high[0], actions.shape)
         spec = self._envs.observation_spec

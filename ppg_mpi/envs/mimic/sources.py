@@ -1,4 +1,4 @@
-"""The files that other files name: an MJCF file's includes and meshes, and the clips of a list."""
+"""The files that other files name: a robot's includes and meshes, and the clips of a list."""
 
 import hashlib
 import os
@@ -19,6 +19,23 @@ def is_mjcf(path: str | None) -> bool:
     return path is not None and Path(path).suffix.lower() in (".xml", ".mjcf")
 
 
+def is_urdf(path: str | None) -> bool:
+    return path is not None and Path(path).suffix.lower() == ".urdf"
+
+
+def is_robot_file(path: str | None) -> bool:
+    return is_mjcf(path) or is_urdf(path)
+
+
+def packaged_file(name: str, urdf: str) -> str | None:
+    """Where package://PACKAGE/PATH is, if the URDF file lies in that package or beside it."""
+    if not name.startswith("package://"):
+        return None
+    package, _, inside = name.removeprefix("package://").partition("/")
+    places = (one / inside for folder in Path(urdf).absolute().parents for one in (folder / package, folder))
+    return next(map(str, filter(os.path.isfile, places)), None)
+
+
 def checksum_with_includes(path: str) -> str:
     """SHA-256 of the file and, after it, of each that it names."""
     digest = hashlib.sha256(read_bytes(path))
@@ -28,8 +45,8 @@ def checksum_with_includes(path: str) -> str:
 
 
 def _named_in(path: str) -> list[str]:
-    if is_mjcf(path):
-        return _named_in_mjcf(path)
+    if is_robot_file(path):
+        return _named_in_xml(path)
     return [clip.path for clip in listed_clips(path) if clip.path != path]
 
 
@@ -54,13 +71,15 @@ def listed_clips(path: str) -> list[Listed]:
     return [clip for clip in clips if clip.weight]
 
 
-def _named_in_mjcf(path: str) -> list[str]:
+def _named_in_xml(path: str) -> list[str]:
     """By pattern, since MuJoCo reads files that a strict XML parser refuses. It reports the missing ones."""
     documents, names, folders = [Path(path).resolve()], [], [""]
     for document in documents:  # The list grows as includes are found.
         text = re.sub(r"(?s)<!--.*?-->", "", read_bytes(str(document)).decode(errors="replace"))
-        for key, _, value in re.findall(r"""\b(file|meshdir|assetdir)\s*=\s*(["'])(.*?)\2""", text):
-            if key != "file":
+        for key, _, value in re.findall(r"""\b(file|filename|meshdir|assetdir)\s*=\s*(["'])(.*?)\2""", text):
+            if key == "filename":
+                names.append(packaged_file(value, path) or value)
+            elif key != "file":
                 folders.append(value)
             elif not is_mjcf(value):
                 names.append(value)

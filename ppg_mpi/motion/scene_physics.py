@@ -1,0 +1,155 @@
+"""`physics=file`: many copies of a robot's own scene. The task sees them with Y up, like any character."""
+
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from ppg_mpi.envs.mimic.options import Options
+from ppg_mpi.motion import rotations
+from ppg_mpi.motion.physics import ALL, UP_TO_VELOCITIES, Bodies, Rows, Simulations
+from ppg_mpi.motion.robot import Robot
+from ppg_mpi.motion.scene import Scene
+
+TO_Y_UP = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0]])
+
+
+def scene_model(robot: Robot, gains: np.ndarray, options: Options) -> Any:
+    """The file's model with what the options change. Its actuators are servos with these gains."""
+    scene = robot.scene
+    spec = scene.spec.copy()
+    spec.compiler.discardvisual = True  # The meshes would be copied for every batch.
+    if not options.self_collision:
+        _collide_only_with_the_rest(spec, scene)
+    if options.armature is not None:
+        for joint in scene.joints[1:]:
+            spec.joint(scene.model.joint(joint).name).armature = options.armature
+        for actuator in spec.actuators:
+            actuator.armature = 0
+    model = spec.compile()
+    robot.actuators.make_servos(model, gains[robot.driven_joints])
+    if not np.isclose(model.opt.timestep * options.physics_hz, 1):
+        model.opt.timestep = 1 / options.physics_hz
+        # This integrator stays stable with springs and contacts that were tuned for a shorter step.
+        model.opt.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
+    model.opt.enableflags &= ~int(mujoco.mjtEnableBit.mjENBL_SLEEP)  # A batch cannot keep bodies asleep.
+    if options.friction is not None:
+        model.geom_friction[:, 0] = model.pair_friction[:, :2] = options.friction
+    if not options.torque_limits:
+        model.actuator_forcelimited[:] = model.jnt_actfrclimited[:] = False
+    return model
+
+
+def _collide_only_with_the_rest(spec: Any, scene: Scene) -> None:
+    own = {
+        scene.model.geom(shape).name
+        for shape in np.flatnonzero(np.isin(scene.model.geom_bodyid, scene.bodies))
+    }
+    for pair in spec.pairs:
+        if {pair.geomname1, pair.geomname2} <= own:
+            spec.delete(pair)
+    # The robot's geoms only answer to this bit, and only the others have it.
+    bit = 1 << 30
+    for shape in spec.geoms:
+        if shape.contype | shape.conaffinity:
+            if shape.name in own:
+                shape.contype, shape.conaffinity = 0, bit
+            else:
+                shape.contype |= bit
+
+
+class SceneSimulations(Simulations):
+    def __init__(self, model: Any, robot: Robot, count: int) -> None:
+        super().__init__(model, robot, count)
+        self._robot = robot
+        self._fresh = self.state[0].copy()  # It has the loose objects' places, and which constraints hold.
+        self._floor = np.array([0, robot.scene.floor_height, 0])
+        # Both factors of this product are fixed, so it is a matrix.
+        in_our_world = rotations.product(rotations.Z_TO_Y, np.eye(4))
+        self._to_our_quaternion = rotations.product(in_our_world, rotations.inverse(robot.root_axes))
+
+        actuators = robot.actuators
+        gain = model.actuator_gainprm[actuators.ids, 0]
+        offset, spring = model.actuator_biasprm[actuators.ids, :2].T
+        gain = np.where(gain == 0, np.inf, gain)  # `gains` may have set Kp to 0.
+        # With these controls, a servo gives no force when its joints are at their targets.
+        self._controls_per_target = actuators.gears.T * -spring / gain
+        self._control_offsets = -offset / gain
+        self._controls = model.actuator_ctrladr[actuators.ids]
+        self._driven_angles = model.jnt_qposadr[actuators.joints] - self._in_qpos[0]
+        filtered = actuators.ids[model.actuator_actadr[actuators.ids] >= 0]
+        self._filters = model.actuator_actadr[filtered]
+        self._filtered_controls = model.actuator_ctrladr[filtered]
+
+    def _bind(self, model: Any, robot: Any) -> None:
+        self._in_qpos = robot.scene.in_qpos
+        self._in_qvel = robot.scene.in_qvel
+        self._bodies = np.array([model.body(name).id for name in robot.body_names])
+        self._derived = list(map(self._batch.bind, ("xpos", "xipos", "xmat", "cvel", "subtree_com")))
+
+    def place(self, pose: np.ndarray, velocity: np.ndarray, rows: Rows = ALL) -> None:
+        chosen = np.arange(len(self.state))[rows]
+        qpos = pose.copy()
+        qpos[:, :3] = (pose[:, :3] + self._floor) @ TO_Y_UP
+        qpos[:, 3:7] = pose[:, 3:7] @ self._to_our_quaternion.T
+        qvel = velocity.copy()
+        qvel[:, :3] = velocity[:, :3] @ TO_Y_UP
+        qvel[:, 3:6] = rotations.rotate(rotations.inverse(qpos[:, 3:7]), velocity[:, 3:6] @ TO_Y_UP)
+        self.state[chosen] = self._fresh
+        self._qpos[chosen[:, None], self._in_qpos] = qpos
+        self._qvel[chosen[:, None], self._in_qvel] = qvel
+        # The servos start out holding this pose, which matters to those that lag.
+        self._ctrl[chosen[:, None], self._controls] = self._controls_for(pose)
+        self._batch.bind("act")[chosen[:, None], self._filters] = self._ctrl[chosen][
+            :, self._filtered_controls
+        ]
+        self._batch.forward(chosen, UP_TO_VELOCITIES)
+
+    def lift(self, heights: np.ndarray, rows: Rows) -> None:
+        self._qpos[rows, self._in_qpos[2]] += heights
+        self._batch.forward(np.arange(len(self.state))[rows], UP_TO_VELOCITIES)
+
+    def push(self, velocities: np.ndarray) -> None:
+        self._qvel[:, self._in_qvel[:3]] += velocities @ TO_Y_UP
+
+    def bodies(self, rows: Rows = ALL) -> Bodies:
+        joints, centers, axes, twists, centers_of_mass = (array[rows] for array in self._derived)
+        centers = centers[:, self._bodies]
+        twists = twists[:, self._bodies]
+        angular = twists[..., :3]
+        linear = twists[..., 3:] + rotations.cross(angular, centers - centers_of_mass[:, self._bodies[:1]])
+        pose = self._qpos[rows][:, self._in_qpos]
+        pose[:, :3] = _y_up(pose[:, :3]) - self._floor
+        pose[:, 3:7] = pose[:, 3:7] @ self._to_our_quaternion
+        velocity = self._qvel[rows][:, self._in_qvel]
+        velocity[:, :3] = _y_up(velocity[:, :3])
+        velocity[:, 3:6] = _y_up(angular[:, 0])
+        axes = axes[:, self._bodies].reshape(*centers.shape, 3)
+        return Bodies(
+            pose,
+            velocity,
+            _y_up(joints[:, self._bodies]) - self._floor,
+            _y_up(centers) - self._floor,
+            _y_up(axes.swapaxes(2, 3)).swapaxes(2, 3),
+            _y_up(linear),
+            _y_up(angular),
+        )
+
+    def clearance(self, rows: Rows = ALL) -> np.ndarray:
+        _, centers, axes, _, _ = self._derived
+        heights = centers[rows][:, self._bodies, 2] - self._floor[1]
+        return self._robot.clearance(heights, axes[rows][:, self._bodies, 6:9])
+
+    def _aim(self, targets: np.ndarray) -> None:
+        self._ctrl[:, self._controls] = self._controls_for(targets)
+
+    def _controls_for(self, targets: np.ndarray) -> np.ndarray:
+        return targets[:, self._driven_angles] @ self._controls_per_target + self._control_offsets
+
+
+def _y_up(vectors: np.ndarray) -> np.ndarray:
+    result = np.empty(vectors.shape)
+    result[..., 0] = vectors[..., 0]
+    result[..., 1] = vectors[..., 2]
+    np.negative(vectors[..., 1], out=result[..., 2])
+    return result
