@@ -11,7 +11,7 @@ from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.imports import installed, require_mujoco
 from ppg_mpi.envs.mimic.files import as_text, read_table
-from ppg_mpi.envs.mimic.options import Options
+from ppg_mpi.envs.mimic.options import DEFAULT_FPS, Options
 from ppg_mpi.envs.mimic.sources import is_robot_file
 from ppg_mpi.errors import InputError, install_hint
 from ppg_mpi.motion import biped
@@ -44,7 +44,7 @@ def _play(parser: Parser, argv: list[str]) -> None:
         help="a motion file, or a robot's CSV (default: the built-in walk)",
     )
     add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
-    add("--fps", metavar="N", default=Options.fps, help="a CSV's frames a second (default: %(default)s)")
+    add("--fps", metavar="N", default=DEFAULT_FPS, help="a CSV's frames a second (default: %(default)s)")
     add("--quaternion", choices=("wxyz", "xyzw"), help="a CSV's order (default: the one that is upright)")
     add("--video", metavar="FILE", type=user_path, required=True, help="the .mp4 or .gif to write")
     add("--seconds", metavar="S", help="how long to film (default: the clip once, or a loop three times)")
@@ -118,7 +118,7 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     )
     if is_robot:
         _write_new({flags.out: qpos.as_csv(done.poses, character)})
-        options = {"fps": Options.fps, "quaternion": "wxyz", "loop": flags.loop}
+        options = {"fps": DEFAULT_FPS, "quaternion": "wxyz", "loop": flags.loop}
         print_result(f"For env_kwargs: {json.dumps(options)}")
     else:
         _write_new({flags.out: as_text(as_table(done.poses, done.frame_seconds, flags.loop))})
@@ -129,11 +129,14 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     print_result(f"The map: {json.dumps(joint_map, ensure_ascii=False)}")
     if done.held:
         print_result(f"Not in the map, and so held straight: {', '.join(done.held)}.")
-    frame, joint = np.unravel_index(done.errors.argmax(), done.errors.shape)
+    errors = np.array(list(done.errors.values()))
+    joint, frame = np.unravel_index(errors.argmax(), errors.shape)
     print_result(
-        f"The fit's error is {100 * done.errors.mean():.1f} cm on average, and at most "
-        f"{100 * done.errors.max():.1f} cm ({list(done.sources)[joint]}, frame {frame})."
+        f"The fit's error is {100 * errors.mean():.1f} cm on average, and at most "
+        f"{100 * errors.max():.1f} cm ({list(done.errors)[joint]}, frame {frame})."
     )
+    if done.findings:
+        print_result(f"Checked: {'; '.join(done.findings)}.")
 
 
 def _example(parser: Parser, argv: list[str]) -> None:

@@ -30,7 +30,7 @@ def read_poses(path: str, robot: Character, quaternion: str | None) -> np.ndarra
     _check_angles(path, qpos[:, robot.angles], lines, robot)
     endless = robot.angles[[robot.joints[joint].limits is None for joint in robot.hinges]]
     qpos[:, endless] = np.unwrap(qpos[:, endless], axis=0)
-    readings = {order: _as_poses(qpos, order, robot) for order in ("wxyz", "xyzw")}
+    readings = {order: as_poses(qpos, order, robot) for order in ("wxyz", "xyzw")}
     poses = readings[quaternion or _upright_order(path, readings)]
     clearances, centers = survey(robot, poses[:: 1 + len(poses) // 256])
     lowest, size = clearances.min(1), np.ptp(centers, axis=1).max()
@@ -42,15 +42,20 @@ def read_poses(path: str, robot: Character, quaternion: str | None) -> np.ndarra
     return poses
 
 
-def as_csv(poses: np.ndarray, robot: Character) -> str:
-    """With the quaternion as wxyz."""
-    back, qpos = rotations.inverse(rotations.Z_TO_Y), poses.copy()
+def as_qpos(poses: np.ndarray, robot: Character) -> np.ndarray:
+    """With Z up, and the quaternion as wxyz."""
+    back = rotations.inverse(rotations.Z_TO_Y)
+    qpos = poses.copy()
     qpos[:, :3] = rotations.rotate(back, poses[:, :3])
     qpos[:, 3:7] = rotations.product(back, rotations.product(poses[:, 3:7], robot.root_axes))
-    return "".join(",".join(f"{value:.9f}" for value in row) + "\n" for row in qpos)
+    return qpos
 
 
-def _as_poses(qpos: np.ndarray, order: str, robot: Character) -> np.ndarray:
+def as_csv(poses: np.ndarray, robot: Character) -> str:
+    return "".join(",".join(f"{value:.9f}" for value in row) + "\n" for row in as_qpos(poses, robot))
+
+
+def as_poses(qpos: np.ndarray, order: str, robot: Character) -> np.ndarray:
     poses = qpos.copy()
     poses[:, robot.quaternions] = qpos[:, robot.quaternions[:, [order.index(part) for part in "wxyz"]]]
     poses[:, :3] = rotations.rotate(rotations.Z_TO_Y, qpos[:, :3])

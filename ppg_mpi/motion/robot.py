@@ -76,6 +76,11 @@ class Robot(Character):
         by_name = {self.names[index]: index for index in self.hinges}
         return np.array([by_name[self._model.joint(joint).name] for joint in self.actuators.joints])
 
+    @cached_property
+    def posable_joints(self) -> np.ndarray:
+        """The IDs of the joints that are not passive, whatever kind of actuator they have."""
+        return np.array([one for one in self.scene.joints[1:] if not _is_passive(self._model, one)], int)
+
     def index(self, joint: int | str, setting: str) -> int:
         """A body's name will do too. Of its joints, the last has its shapes."""
         by_body = {name: index for index, name in enumerate(self.body_names)}

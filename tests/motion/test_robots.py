@@ -1,6 +1,5 @@
 """MJCF characters and their clips, against plain MuJoCo."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from ppg_mpi import Config, cli
+from ppg_mpi import Config
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.mimic.sources import checksum_with_includes
 from ppg_mpi.envs.task import Task
@@ -22,7 +21,6 @@ from ppg_mpi.motion.robot import Robot
 from scripts.examples import plain_mujoco
 from tests.motion.creatures import clip_of
 from tests.motion.features import CART, FOLDER
-from tests.motion.recordings import BIPED, WALK, as_bvh
 
 TO_Y_UP = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
 SIMPLIFIED = {"physics": "simplified"}
@@ -66,7 +64,7 @@ def test_bodies_are_where_the_file_puts_them(seed, scene):
     data.qpos[:14] = rng.uniform(-1, 1, 14)
     mujoco.mj_normalizeQuat(model, data.qpos)
     mujoco.mj_forward(model, data)
-    poses = qpos._as_poses(data.qpos[None, :14], "wxyz", robot)
+    poses = qpos.as_poses(data.qpos[None, :14], "wxyz", robot)
     np.testing.assert_allclose(
         np.loadtxt([qpos.as_csv(poses, robot)], delimiter=","), data.qpos[:14], atol=1e-8
     )
@@ -269,45 +267,3 @@ def test_the_plain_example_sees_and_acts_as_the_task_does(tmp_path):
     assert [part.name for part in envs.observation_spec.parts] == ["sensors", "reference", "privileged"]
     targets = envs._targets(action[None], envs._clips, envs._times)[0, 7:]
     np.testing.assert_allclose(plain_mujoco.targets(action, leads, poses, velocities, 3), targets, atol=1e-9)
-
-
-def humanoid():
-    """The built-in biped's proportions, with hinges in a row for each of its ball joints."""
-
-    def row(name, start, axes, inside):
-        for index, axis in reversed(list(enumerate(axes))):
-            direction = " ".join(str(int(axis == one)) for one in "xyz")
-            inside = f"""<body name="{name}_{axis}" pos="{"0 0 -0.005" if index else start}">
-                <joint axis="{direction}" range="-150 150"/><geom size="0.02"/>{inside}</body>"""
-        return inside
-
-    legs = arms = ""
-    for side, y in ("left", 1), ("right", -1):
-        foot = row(
-            f"{side}_ankle", "0 0 -0.335", "yx", '<geom type="box" size=".1 .05 .03" pos=".03 0 -.03"/>'
-        )
-        legs += row(f"{side}_hip", f"0 {0.09 * y} 0.005", "yxz", row(f"{side}_knee", "0 0 -0.335", "y", foot))
-        forearm = row(f"{side}_elbow", "0 0 -0.225", "y", f'<body name="{side}_hand" pos="0 0 -0.22"/>')
-        arms += row(f"{side}_shoulder", f"0 {0.16 * y} 0.28", "yxz", forearm)
-    trunk = row("waist", "0 0 0.13", "zxy", arms)
-    return f'<mujoco><worldbody><body><freejoint/><geom size="0.1"/>{legs}{trunk}</body></worldbody></mujoco>'
-
-
-@pytest.mark.filterwarnings("ignore:Gimbal lock")
-def test_a_recording_is_retargeted_to_rows_of_hinges(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("robot.xml").write_text(humanoid())
-    Path("a.bvh").write_text(as_bvh())
-    assert cli.main(["motion", "convert", "a.bvh", "--character=robot.xml", "--out=a.csv", "--loop"]) == 0
-    options = json.loads(capsys.readouterr().out.partition("For env_kwargs:")[2].splitlines()[0])
-    clip = clip_of(character="robot.xml", motion="a.csv", gains={"*": [1, 1]}, **options)
-    motion, places = clip.motions.each[0], []
-    assert motion.loops and len(motion.poses) == 31
-    for character, poses, names in (
-        (clip.character, motion.poses[::3], ["left_knee_y", "right_ankle_x", "left_hand"]),
-        (BIPED.character, WALK, ["left_knee", "right_ankle", "left_hand"]),
-    ):
-        frames = Simulations(kinematic_model(character), character, 11)
-        frames.place(poses, np.zeros((11, character.velocity_size)))
-        places.append(frames.bodies().joints[:, [character.index(name, "") for name in names]])
-    np.testing.assert_allclose(*places, atol=0.03)

@@ -18,6 +18,7 @@ NAME = "mimic"
 MAKER = "ppg_mpi.motion.task:make_characters"
 FILES = ("motion", "character", "controller")
 DEEPMIMIC_HZ = 30
+DEFAULT_FPS = 30
 # What the options that are left open become. A friction of None is the file's own.
 SIMPLIFIED_DEFAULTS = {"control_hz": DEEPMIMIC_HZ, "friction": 0.81, "self_collision": False}
 FILE_DEFAULTS = {"control_hz": 50, "friction": None, "self_collision": True}
@@ -64,7 +65,7 @@ class Options:
     armature: Annotated[float, Meta(ge=0, le=10)] | None = None  # None goes by the character's mass.
     friction: Annotated[float, Meta(ge=0.01, le=10)] | None = 0.81
     self_collision: bool = False
-    fps: Annotated[float, Meta(ge=1, le=10_000)] = 30  # These three describe a robot's CSV.
+    fps: Annotated[float, Meta(ge=1, le=10_000)] = DEFAULT_FPS  # These three describe a robot's CSV.
     quaternion: Literal["wxyz", "xyzw"] | None = None  # None works it out.
     loop: bool = False
     gains: Gains | None = None

@@ -6,19 +6,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppg_mpi.envs.mimic.files import Table
-from ppg_mpi.envs.mimic.options import Options
+from ppg_mpi.envs.mimic.options import DEFAULT_FPS
 from ppg_mpi.errors import InputError
+from ppg_mpi.motion import qpos
 from ppg_mpi.motion.character import Character
-from ppg_mpi.motion.motion import ON_THE_GROUND, Motion, turned
+from ppg_mpi.motion.motion import ON_THE_GROUND, turned
 from ppg_mpi.motion.physics import kinematic_model, places
+from ppg_mpi.motion.posing import Aim
 from ppg_mpi.motion.retargeting import cleaning, fitting, gimbals
-from ppg_mpi.motion.retargeting.bearings import find_up
+from ppg_mpi.motion.retargeting.aims import aims_from_goals, biped_aims, follow_the_map, resampled
+from ppg_mpi.motion.retargeting.anatomy import Roles, find_roles
+from ppg_mpi.motion.retargeting.bearings import find_up, leg_length
+from ppg_mpi.motion.retargeting.build import Build, find_build
 from ppg_mpi.motion.retargeting.bvh import read_recording
+from ppg_mpi.motion.retargeting.checks import Inspection, Original
+from ppg_mpi.motion.retargeting.following import follow
 from ppg_mpi.motion.retargeting.goals import find_goals, size_ratio
 from ppg_mpi.motion.retargeting.matching import match
 from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton, facing
 from ppg_mpi.motion.robot import OWN, Robot
-from ppg_mpi.motion.rotations import yaw
+from ppg_mpi.motion.rotations import inverse, product, yaw
 
 _WORST_FIT = 0.05  # the joints' mean error, as a share of the character's size
 
@@ -44,12 +51,118 @@ class Conversion(NamedTuple):
     sources: dict[str, str]  # the recording's joint for each of the character's that has one
     held: list[str]
     calibration_frames: int
-    errors: np.ndarray  # (frames, sources), in metres
+    errors: dict[str, np.ndarray]  # in metres, in each frame, for each joint or part that has a place to be
+    findings: list[str]  # of the checks on a robot's clip
+
+
+class _Source(NamedTuple):
+    """A recording without its calibration frames, and the part of it that is wanted."""
+
+    recording: Skeleton
+    seconds: float
+    cut: slice
+    start: float  # the time of the cut's first frame in the file
+    calibration_frames: int
+    right: np.ndarray | None  # at rest, if the user has said
+
+
+class _Plan(NamedTuple):
+    """How a character follows a recording: by `goals` for the joints of its skeleton, or a robot by `aims`."""
+
+    up: str
+    axes: np.ndarray
+    scale: float
+    sources: dict[str, str]
+    goals: dict[int, fitting.Goal]
+    aims: dict[str, Aim]
 
 
 def convert(path: str, character: Character, choices: Choices) -> Conversion:
+    source = _read(path, choices)
+    if isinstance(character, Robot):
+        return _for_a_robot(source, character, choices)
+    model, skeleton, table = _rig(character, choices.map)
+    plan = _joint_by_joint(source, model, skeleton, table, choices)
+    goals = {
+        joint: goal._replace(positions=goal.positions[source.cut], turns=goal.turns[source.cut])
+        for joint, goal in plan.goals.items()
+    }
+    held = [one for one in range(1, len(skeleton.names)) if one not in goals and model.body_dofnum[one + 1]]
+    fitted, errors = fitting.fit(model, skeleton, goals, held)
+    if not table and errors.mean() > _WORST_FIT * np.ptp(skeleton.rest, axis=0).max():
+        raise InputError(
+            f"{character.where} cannot take the poses of {path}: its joints stay "
+            f"{100 * errors.mean():.0f} cm away on average. Check its joints' limits, or give --map."
+        )
+    return Conversion(
+        _tidied(fitted[:, places(model, character)[0]], character, source.seconds, choices),
+        source.seconds,
+        plan.up,
+        plan.scale,
+        plan.sources,
+        [skeleton.names[joint] for joint in held],
+        source.calibration_frames,
+        dict(zip(plan.sources, errors.T, strict=True)),
+        [],
+    )
+
+
+def _for_a_robot(source: _Source, robot: Robot, choices: Choices) -> Conversion:
+    recording = source.recording
+    build = find_build(robot.scene)
+    by_shape = find_roles(recording, source.right) or {}
+    parts = (build, by_shape) if build and by_shape else None
+    if build and choices.map:
+        parts = follow_the_map(robot, build, recording, by_shape, choices.map)
+    if parts:
+        plan = _part_by_part(source, robot, *parts, choices)
+    else:
+        model, skeleton, table = _rig(robot, choices.map)
+        plan = _joint_by_joint(source, model, skeleton, table, choices)
+        plan = plan._replace(aims=aims_from_goals(robot, skeleton, plan.goals))
+
+    # The clip gets the rate that a CSV has by default.
+    last = min(source.cut.stop, len(recording.positions)) - 1
+    duration = (last - source.cut.start) * source.seconds
+    frames = np.linspace(source.cut.start, last, max(round(duration * DEFAULT_FPS), 1) + 1)
+    seconds = 1 / DEFAULT_FPS
+    aims = {part: resampled(aim, frames) for part, aim in plan.aims.items()}
+    followed = follow(robot, list(aims.values()), seconds, build.knee_ranges if build else {})
+    poses = _tidied(qpos.as_poses(followed.qpos, "wxyz", robot), robot, seconds, choices)
+
+    original = None
+    if build and by_shape:  # It goes by the recording's shape, so that it shows what a wrong map does.
+        own = biped_aims(robot, build, recording, by_shape, plan.scale, plan.axes, source.seconds)
+        pelvis, chest = (resampled(own[role], frames) for role in ("pelvis", "chest"))
+        standing = inverse(robot.scene.posed(robot.scene.stance).xquat)
+        turns = [product(aim.quaternions, standing[aim.body]) for aim in (pelvis, chest)]
+        original = Original(pelvis.positions, turns[0], turns[1], (pelvis.body, chest.body))
+    inspection = Inspection(robot, qpos.as_qpos(poses, robot), seconds, recording.where, source.start)
+    findings = inspection.run(aims, followed.errors, original)
+
+    scene = robot.scene
+    moving = scene.joints_of([body for aim in aims.values() for body in scene.lineage(aim.body)])
+    return Conversion(
+        poses,
+        seconds,
+        plan.up,
+        plan.scale,
+        plan.sources,
+        [scene.model.joint(joint).name for joint in robot.posable_joints if joint not in moving],
+        source.calibration_frames,
+        {
+            part: errors
+            for part, errors in zip(aims, followed.errors.T, strict=True)
+            if aims[part].position_weight
+        },
+        findings,
+    )
+
+
+def _read(path: str, choices: Choices) -> _Source:
     recording, seconds = read_recording(path)
-    total, (leading, trailing) = len(recording.positions), cleaning.calibration_frames(recording)
+    total = len(recording.positions)
+    leading, trailing = cleaning.calibration_frames(recording)
     # In whole frames, since a file gives its frame time to only a few digits.
     first, last = (round(min(time / seconds, total)) for time in (choices.start, choices.end or np.inf))
     cut = slice(max(first - leading, 0), max(min(last + 1, total - trailing) - leading, 0))
@@ -57,69 +170,62 @@ def convert(path: str, character: Character, choices: Choices) -> Conversion:
         raise InputError(
             f"--start and --end leave under two frames. {path} lasts {(total - 1) * seconds:.2f} s."
         )
-    # The frames outside the cut still help to show how the skeleton is built.
-    recording = recording.during(slice(leading, total - trailing))
-
-    model, skeleton, table = _rig(character, choices.map)
     right = None
     if choices.forward:
         right = np.cross(AXES[choices.forward], AXES[choices.up or ("z" if "y" in choices.forward else "y")])
-    matched = match(recording, skeleton, table, right)
-    up = choices.up or find_up(recording, matched.theirs)
+    # The frames outside the cut still help to show how the skeleton is built.
+    recording = recording.during(slice(leading, total - trailing))
+    return _Source(recording, seconds, cut, (leading + cut.start) * seconds, leading + trailing, right)
+
+
+def _axes(recording: Skeleton, roles: Roles, choices: Choices) -> tuple[str, np.ndarray]:
+    """The name of the recording's up axis, and our X, Y and Z as columns in its axes."""
+    up = choices.up or find_up(recording, roles)
     forward = choices.forward or ("-y" if "z" in up else "z")
     if AXES[up] @ AXES[forward]:
         raise InputError(f"Up is {up}, and --forward {forward} lies along the same axis. Change one.")
-    axes = facing(AXES[up], np.cross(AXES[forward], AXES[up]))
+    return up, facing(AXES[up], np.cross(AXES[forward], AXES[up]))
+
+
+def _joint_by_joint(
+    source: _Source, model: Any, skeleton: Skeleton, table: Table | None, choices: Choices
+) -> _Plan:
+    recording = source.recording
+    matched = match(recording, skeleton, table, source.right)
+    up, axes = _axes(recording, matched.theirs, choices)
     scale = choices.scale or size_ratio(recording, skeleton, matched)
     goals = {
-        joint: goal._replace(
-            positions=goal.positions[cut],
-            turns=goal.turns[cut],
-            # A head or a hand that cannot turn must not drag the body that it is fixed to.
-            turn_weight=goal.turn_weight * bool(model.body_dofnum[joint + 1]),
-        )
-        for joint, goal in find_goals(recording, skeleton, matched, scale, axes, seconds).items()
+        # A head or a hand that cannot turn must not drag the body that it is fixed to.
+        joint: goal._replace(turn_weight=goal.turn_weight * bool(model.body_dofnum[joint + 1]))
+        for joint, goal in find_goals(recording, skeleton, matched, scale, axes, source.seconds).items()
     }
-    # A robot's hip is several hinges in a row, of which only the last has a goal.
-    is_robot = isinstance(character, Robot)
-    moving = {joint for goal in goals for joint in skeleton.lineage(goal)} if is_robot else goals
-    held = [
-        joint
-        for joint in range(1, len(skeleton.names))
-        if joint not in moving and model.body_dofnum[joint + 1]
-    ]
-    qpos, errors = fitting.fit(model, skeleton, goals, held)
-    if not table and errors.mean() > _WORST_FIT * np.ptp(skeleton.rest, axis=0).max():
-        raise InputError(
-            f"{character.where} cannot take the poses of {path}: its joints stay "
-            f"{100 * errors.mean():.0f} cm away on average. Check its joints' limits, or give --map."
-        )
+    sources = {
+        skeleton.names[ours]: recording.names[theirs] or "End Site"
+        for ours, theirs in matched.sources.items()
+    }
+    return _Plan(up, axes, scale, sources, goals, {})
 
-    poses = qpos[:, places(model, character)[0]]
+
+def _part_by_part(source: _Source, robot: Robot, build: Build, roles: Roles, choices: Choices) -> _Plan:
+    recording = source.recording
+    up, axes = _axes(recording, roles, choices)
+    scale = choices.scale or build.leg_length / leg_length(recording, roles)
+    aims = biped_aims(robot, build, recording, roles, scale, axes, source.seconds)
+    sources = {
+        robot.scene.model.body(place.body).name: recording.names[roles[role]] or "End Site"
+        for role, place in build.places.items()
+        if role in roles and build.roles[place.body] == role
+    }
+    return _Plan(up, axes, scale, sources, {}, aims)
+
+
+def _tidied(poses: np.ndarray, character: Character, seconds: float, choices: Choices) -> np.ndarray:
     poses[:, :3] -= poses[0, :3] * ON_THE_GROUND
     if not choices.forward:
         poses = turned(poses, -yaw(poses[:1, 3:7]))
-    if is_robot:  # A CSV does not say its rate, so it gets the default one.
-        times = np.linspace(
-            0, duration := (len(poses) - 1) * seconds, max(round(duration * Options.fps), 1) + 1
-        )
-        fitted = Motion(poses, np.full(len(poses) - 1, seconds), character, loops=False)
-        poses, seconds = fitted.at(times)[0], 1 / Options.fps
     if choices.loop:
         poses = cleaning.with_seam_closed(poses, character, seconds)
-    return Conversion(
-        cleaning.on_the_floor(poses, character, seconds, choices.loop),
-        seconds,
-        up,
-        scale,
-        {
-            skeleton.names[ours]: recording.names[theirs] or "End Site"
-            for ours, theirs in matched.sources.items()
-        },
-        [skeleton.names[joint] for joint in held],
-        leading + trailing,
-        errors,
-    )
+    return cleaning.on_the_floor(poses, character, seconds, choices.loop)
 
 
 def _rig(character: Character, table: Table | None) -> tuple[Any, Skeleton, Table | None]:

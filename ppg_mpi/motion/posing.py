@@ -1,0 +1,200 @@
+"""Inverse kinematics in a robot's scene, which keeps to its limits and loops, and its parts apart. Z is up."""
+
+import copy
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+
+from ppg_mpi.motion import rotations
+from ppg_mpi.motion.scene import BALL, Scene
+
+GAP = 0.005  # metres that the robot's parts keep between them
+_NOTICED = 0.04  # Parts that are nearer than this limit a step.
+# An aim's weight is about 1. These are in the same units, which are metres.
+_APART_WEIGHT = 10.0
+_LOOP_WEIGHT = 30.0
+_STANCE_WEIGHT = 0.015  # per radian, like the next. It settles what the aims leave open.
+_LAST_POSE_WEIGHT = 0.02
+_DAMPING = 1e-3
+_LONGEST_STEP = 0.3
+_SMALL_STEP = 1e-3
+
+
+class Aim(NamedTuple):
+    """Where a point of a body should be in each frame, and how the body should be turned."""
+
+    body: int
+    point: np.ndarray  # in the body's own axes
+    positions: np.ndarray  # (frames, 3)
+    quaternions: np.ndarray  # (frames, 4)
+    position_weight: float
+    turn_weight: float  # per radian
+    origin: tuple[int, np.ndarray] | None = None  # a body and a point of it, from which `positions` count
+
+
+class Poser:
+    """Each `solve` goes on from the pose that `data` has."""
+
+    def __init__(self, scene: Scene, driven: np.ndarray, ranges: dict[int, np.ndarray] | None = None) -> None:
+        """`driven` are the IDs of the joints that have actuators. `ranges` replace those of some joints."""
+        self._scene = scene
+        model = self.model = copy.copy(scene.model)
+        model.geom_margin[:] = model.pair_margin[:] = _NOTICED
+        model.geom_gap[:] = model.pair_gap[:] = 0
+        model.opt.jacobian = mujoco.mjtJacobian.mjJAC_DENSE
+        for joint, limits in (ranges or {}).items():
+            model.jnt_limited[joint] = True
+            model.jnt_range[joint] = limits
+        self._is_own = np.isin(model.geom_bodyid, scene.bodies)
+        self.data = mujoco.MjData(model)
+        self._usual_distances: dict[tuple[int, int], float] = {}
+        self.place(scene.stance)
+        # Parts that overlap while it stands are made that way.
+        for contact in self._own_contacts():
+            pair = contact.geom1, contact.geom2
+            self._usual_distances[pair] = min(contact.dist, self._usual_distances.get(pair, GAP))
+
+        joints = scene.joints[1:]
+        hinges = joints[model.jnt_type[joints] != BALL]
+        self._hinge_dofs = model.jnt_dofadr[hinges]
+        self._hinge_places = model.jnt_qposadr[hinges]
+        self._ranges = np.where(model.jnt_limited[hinges, None], model.jnt_range[hinges], [-np.inf, np.inf])
+        self._joint_dofs = scene.in_qvel[6:]
+        # A passive spring stays as it is, and so does all that is not the robot.
+        couplings = model.eq_type == mujoco.mjtEq.mjEQ_JOINT
+        movable = [*driven, *model.eq_obj1id[couplings], *model.eq_obj2id[couplings]]
+        springs = np.setdiff1d(joints[model.jnt_stiffness[joints] > 0], movable)
+        self.free_dofs = scene.in_qvel[~np.isin(model.dof_jntid[scene.in_qvel], springs)]
+
+    def place(self, qpos: np.ndarray) -> None:
+        self.data.qpos = qpos
+        for stage in mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_tendon, mujoco.mj_collision:
+            stage(self.model, self.data)
+        if self.model.neq:
+            mujoco.mj_makeConstraint(self.model, self.data)
+
+    def solve(self, aims: list[Aim], frame: int, steps: int, reach: np.ndarray | None = None) -> np.ndarray:
+        """The qpos that comes nearest to the aims. No hinge moves by more than its entry of `reach`, (nv,)."""
+        model = self.model
+        start = self.data.qpos.copy()
+        low, high = self._ranges.T
+        if reach is not None:
+            low = np.maximum(low, start[self._hinge_places] - reach[self._hinge_dofs])
+            high = np.minimum(high, start[self._hinge_places] + reach[self._hinge_dofs])
+        free = self.free_dofs
+        for _ in range(steps):
+            qpos = self.data.qpos.copy()
+            terms = [term for aim in aims for term in self._towards(aim, frame)]
+            terms += [self._closed(), self._near(self._scene.stance, _STANCE_WEIGHT)]
+            if reach is not None:
+                terms.append(self._near(start, _LAST_POSE_WEIGHT))
+            jacobian = np.vstack([rows for rows, _ in terms])[:, free]
+            wanted = np.concatenate([change for _, change in terms])
+            bounds = np.tile([[-_LONGEST_STEP], [_LONGEST_STEP]], model.nv)
+            bounds[:, self._hinge_dofs] = np.clip(
+                [low - 1e-9, high] - qpos[self._hinge_places], -_LONGEST_STEP, _LONGEST_STEP
+            )
+            apart, least = self._apart()
+            step = np.zeros(model.nv)
+            step[free] = _least_squares(jacobian, wanted, bounds[:, free], apart[:, free], least)
+            mujoco.mj_integratePos(model, qpos, step, 1)
+            self.place(qpos)
+            if np.abs(step).max() < _SMALL_STEP:
+                break
+        return self.data.qpos.copy()
+
+    def miss(self, aim: Aim, frame: int) -> np.ndarray:
+        """The way from the aim's point to where it should be."""
+        origin = self._in_the_world(*aim.origin) if aim.origin else 0
+        return origin + aim.positions[frame] - self._in_the_world(aim.body, aim.point)
+
+    def deepest_overlap(self) -> tuple[float, str]:
+        """In metres beyond what the two parts have while the robot stands; and their names."""
+        found = [(0.0, "")]
+        for contact in self._own_contacts():
+            usual = min(self._usual_distances.get((contact.geom1, contact.geom2), 0), 0)
+            names = [self.model.body(body).name for body in self.model.geom_bodyid[contact.geom]]
+            found.append((usual - contact.dist, " and ".join(names)))
+        return max(found)
+
+    def widest_opening(self) -> tuple[float, str]:
+        """How far an equality constraint is from holding, and its name or number."""
+        rows = self._equality_rows()
+        if not len(rows):
+            return 0.0, ""
+        ids = self.data.efc_id[rows]
+        widths = np.sqrt(np.bincount(ids, self.data.efc_pos[rows] ** 2))
+        return float(widths.max()), self.model.equality(widths.argmax()).name or str(widths.argmax())
+
+    def _towards(self, aim: Aim, frame: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each term is a Jacobian, and the change that is wanted in what it measures."""
+        shifts, turns = self._jacobians(aim.body, self._in_the_world(aim.body, aim.point))
+        if aim.origin:
+            shifts -= self._jacobians(aim.origin[0], self._in_the_world(*aim.origin))[0]
+        terms = [(aim.position_weight * shifts, aim.position_weight * self.miss(aim, frame))]
+        if aim.turn_weight:
+            turn = rotations.product(aim.quaternions[frame], rotations.inverse(self.data.xquat[aim.body]))
+            terms.append((aim.turn_weight * turns, aim.turn_weight * rotations.to_vector(turn)))
+        return terms
+
+    def _apart(self) -> tuple[np.ndarray, np.ndarray]:
+        """The Jacobian of the distances between near parts, and the least by which each must grow."""
+        contacts = self._own_contacts()
+        jacobian = np.empty((len(contacts), self.model.nv))
+        least = np.empty(len(contacts))
+        for row, contact in enumerate(contacts):
+            one, other = (
+                self._jacobians(body, contact.pos)[0] for body in self.model.geom_bodyid[contact.geom]
+            )
+            jacobian[row] = contact.frame[:3] @ (other - one)
+            least[row] = self._usual_distances.get((contact.geom1, contact.geom2), GAP) - contact.dist
+        return _APART_WEIGHT * jacobian, _APART_WEIGHT * least
+
+    def _closed(self) -> tuple[np.ndarray, np.ndarray]:
+        rows = self._equality_rows()
+        jacobian = self.data.efc_J.reshape(-1, self.model.nv)[rows]
+        return _LOOP_WEIGHT * jacobian, -_LOOP_WEIGHT * self.data.efc_pos[rows]
+
+    def _near(self, qpos: np.ndarray, weight: float) -> tuple[np.ndarray, np.ndarray]:
+        change = np.empty(self.model.nv)
+        mujoco.mj_differentiatePos(self.model, change, 1, self.data.qpos, qpos)
+        return weight * np.eye(self.model.nv)[self._joint_dofs], weight * change[self._joint_dofs]
+
+    def _equality_rows(self) -> np.ndarray:
+        return np.flatnonzero(self.data.efc_type == mujoco.mjtConstraint.mjCNSTR_EQUALITY)
+
+    def _own_contacts(self) -> list[Any]:
+        contacts = self.data.contact
+        return [contacts[index] for index in np.flatnonzero(self._is_own[contacts.geom].all(1))]
+
+    def _in_the_world(self, body: int, point: np.ndarray) -> np.ndarray:
+        return self.data.xpos[body] + self.data.xmat[body].reshape(3, 3) @ point
+
+    def _jacobians(self, body: int, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        shifts, turns = np.empty((2, 3, self.model.nv))
+        mujoco.mj_jac(self.model, self.data, shifts, turns, point, body)
+        return shifts, turns
+
+
+def in_own_axes(data: Any, body: int, point: np.ndarray) -> np.ndarray:
+    """A point of the world, as the body sees it in the pose that `data` has."""
+    return (point - data.xpos[body]) @ data.xmat[body].reshape(3, 3)
+
+
+def _least_squares(
+    matrix: np.ndarray, wanted: np.ndarray, bounds: np.ndarray, one_sided: np.ndarray, least: np.ndarray
+) -> np.ndarray:
+    """The x within the bounds for which `matrix @ x` is nearest to `wanted`, and `one_sided @ x` least short
+    of `least`. Each one-sided row gets a further unknown, which takes up any excess at no cost.
+    """
+    extra = len(least)
+    size = matrix.shape[1] + extra
+    whole = np.block([[matrix, np.zeros((len(matrix), extra))], [one_sided, -np.eye(extra)]])
+    hessian = whole.T @ whole + np.diag(np.repeat([_DAMPING, 1e-9], [size - extra, extra]))
+    low, high = np.hstack([bounds, np.tile([[0], [1e6]], extra)])
+    result = np.append(np.zeros(size - extra), np.maximum(-least, 0))
+    mujoco.mju_boxQP(
+        result, np.zeros((size, size + 7)), None, hessian, -np.append(wanted, least) @ whole, low, high
+    )
+    return result[: size - extra]

@@ -1,0 +1,65 @@
+"""A robot follows its aims frame by frame, and no joint moves much faster than the recording's limb."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.ndimage import maximum_filter1d
+
+from ppg_mpi.motion import rotations
+from ppg_mpi.motion.posing import Aim, Poser
+from ppg_mpi.motion.retargeting.aims import turn_rates
+from ppg_mpi.motion.robot import Robot
+
+_FIRST_STEPS = 100
+_LATER_STEPS = 10
+# A joint may turn this many times as fast as the parts that it moves should, and this many rad/s more.
+_SPEED_FACTOR = 1.5
+_SPARE_SPEED = 2.0
+_TOP_SPEED = 20.0
+
+
+class Followed(NamedTuple):
+    qpos: np.ndarray  # (frames, the robot's numbers)
+    errors: np.ndarray  # (frames, aims), in metres. An aim that is only a turn has none.
+
+
+def follow(robot: Robot, aims: list[Aim], seconds: float, ranges: dict[int, np.ndarray]) -> Followed:
+    """The first aim places the robot at the start. `ranges` replace those of some joints."""
+    scene = robot.scene
+    poser = Poser(scene, robot.posable_joints, ranges)
+    first = aims[0]
+    start = scene.stance.copy()
+    root = scene.in_qpos[:7]
+    turn = rotations.product(first.quaternions[0], rotations.inverse(poser.data.xquat[first.body]))
+    start[root[3:]] = rotations.product(turn, start[root[3:]])
+    poser.place(start)
+    start[root[:3]] += poser.miss(first, 0)
+    poser.place(start)
+
+    reaches = _reaches(robot, aims, seconds)
+    poses = []
+    errors = []
+    for frame, reach in enumerate(reaches):
+        qpos = poser.solve(aims, frame, _LATER_STEPS, reach) if frame else poser.solve(aims, 0, _FIRST_STEPS)
+        poses.append(qpos[scene.in_qpos])
+        errors.append([np.linalg.norm(poser.miss(aim, frame)) * bool(aim.position_weight) for aim in aims])
+    return Followed(np.array(poses), np.array(errors))
+
+
+def _reaches(robot: Robot, aims: list[Aim], seconds: float) -> np.ndarray:
+    """(frames, nv): how far each joint may move into each frame.
+
+    Two quite different sets of angles can give a limb almost one pose. This keeps it from jumping between
+    them.
+    """
+    scene = robot.scene
+    rates = np.array([maximum_filter1d(turn_rates(aim), 5) for aim in aims])
+    reaches = np.full((rates.shape[1], scene.model.nv), np.inf)
+    for joint in robot.posable_joints:
+        body = scene.model.jnt_bodyid[joint]
+        # The parts on both sides of a joint can turn, and in opposite directions.
+        below = [body in scene.lineage(aim.body) for aim in aims]
+        above = [aim.body in scene.lineage(body)[:-1] for aim in aims]
+        fastest = sum(rates[side].max(0, initial=0) for side in (below, above))
+        reaches[:, scene.model.jnt_dofadr[joint]] = _SPEED_FACTOR * fastest + _SPARE_SPEED * seconds
+    return np.minimum(reaches, _TOP_SPEED * seconds)
