@@ -20,9 +20,18 @@ from ppg_mpi.cli.flags import TRUST_HELP, Parser, user_path
 from ppg_mpi.config import DEFAULTS, read_settings
 from ppg_mpi.config.functions import import_function
 from ppg_mpi.config.values import read_value
+from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError
-from ppg_mpi.evaluation.episodes import DEFAULT_SEED, MAX_STEPS, Player, Score, held_out_levels, plan_episodes
+from ppg_mpi.evaluation.episodes import (
+    DEFAULT_SEED,
+    MAX_STEPS,
+    Episode,
+    Player,
+    Score,
+    held_out_levels,
+    plan_episodes,
+)
 from ppg_mpi.evaluation.report import Result, as_json, as_text
 from ppg_mpi.evaluation.stored_task import task_to_play
 from ppg_mpi.evaluation.video import check_video_file, record_video
@@ -63,11 +72,17 @@ def main(argv: list[str]) -> int:
         with world.sharing_errors():
             if not alone and (flags.video or flags.csv):
                 raise InputError("--video and --csv are for one policy. Give one run folder or file.")
+            if not alone and flags.motion_out:
+                raise InputError("--motion_out is for one policy. Give one run folder or file.")
             # All are opened before any is played.
             models = [_load(path, flags) for path in paths]
             tasks = [task_to_play(saved.source, flags.task, flags.trust) for saved in models]
             if flags.video_levels == "unseen" and not tasks[0][0].has_unseen_levels:
                 raise InputError("This run has no unseen levels to film. Leave out --video_levels.")
+            if flags.motion_out and tasks[0][0].name != mimic.NAME:
+                raise InputError(
+                    f"--motion_out is for characters and robots, and the task is {tasks[0][0].name}."
+                )
             if world.rank == 0 and alone:
                 flags.csv = flags.csv or _results_folder(models[0].source, *tasks[0]) / "eval_episodes.csv"
                 _check_outputs(flags)
@@ -136,14 +151,34 @@ def _play(
             _progress(f"Filming to {flags.video}")
             filmed = plans["train" if flags.video_levels == "train" else held_out_levels(task)]
             record_video(player, filmed, flags.video, flags.video_seconds, world.tick)
+        if world.rank == 0 and flags.motion_out:
+            _write_motion(player, plans["train"][0], flags.motion_out, world)
     if world.rank == 0:
-        _progress(f"Playing {count * len(sets):,} episodes with {saved.describe()}")
+        _progress(f"Playing {sum(map(len, plans.values())):,} episodes with {saved.describe()}")
     played = player.play_all([episode for plan in plans.values() for episode in plan], world)
     scores = {
         levels: Score.of([one for one in played if one.levels == levels], task, player.log_info)
         for levels in sets
     }
     return Result(saved, player, flags.seed, played, scores, changes)
+
+
+def _write_motion(player: Player, episode: Episode, path: Path, world: World) -> None:
+    from ppg_mpi.motion.writing import motion_text
+
+    poses = []
+    clips = []
+
+    def note(envs: Any) -> None:
+        poses.append(envs.poses()[0])
+        clips.append(envs.clip)
+
+    player.play([episode], world.tick, note)
+    try:
+        path.write_text(motion_text(path, np.array(poses), clips[0].character, 1 / clips[0].control_hz))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give --motion_out another place.") from None
+    print_note(f"Wrote the first episode's {len(poses):,} frames to {path}")
 
 
 def _results_folder(source: Source, task: Task, changes: list[str]) -> Path:
@@ -305,6 +340,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--video", metavar="FILE", type=user_path, help="film the first episodes, as .mp4 or .gif")
     add("--video_seconds", metavar="S", default=20, help="the longest that the video gets (default: 20)")
     add("--video_levels", choices=("unseen", "train"), help="film these (default: unseen, if there are any)")
+    add("--motion_out", metavar="FILE", type=user_path, help="a character's first episode, as .csv or .bvh")
     flags = parser.parse_args(argv)
     flags.episodes = read_value("--episodes", flags.episodes, int | None, ge=1, le=MOST_EPISODES)
     flags.seed = read_value("--seed", flags.seed, int, ge=0)
@@ -314,13 +350,17 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     flags.task = read_settings({name: value for name in names if (value := getattr(flags, name)) is not None})
     if flags.video_levels and not flags.video:
         raise InputError("--video_levels is for --video. Give that too.")
+    if flags.motion_out and flags.motion_out.suffix.lower() not in (".csv", ".bvh"):
+        raise InputError(f"--motion_out writes .csv or .bvh. End {flags.motion_out} in one of those.")
+    if flags.motion_out and os.path.lexists(flags.motion_out):  # It could be the clip that the run follows.
+        raise InputError(f"{flags.motion_out} exists already. Delete it, or give --motion_out another name.")
     if flags.video:
         check_video_file(flags.video)
     return flags
 
 
 def _check_outputs(flags: argparse.Namespace) -> None:
-    for flag, path in ("--csv", flags.csv), ("--video", flags.video):
+    for flag, path in ("--csv", flags.csv), ("--video", flags.video), ("--motion_out", flags.motion_out):
         if path is None:
             continue
         target = path if os.path.exists(path) else path.parent

@@ -15,7 +15,6 @@ from ppg_mpi.envs.mimic.options import DEFAULT_FPS, Options
 from ppg_mpi.envs.mimic.sources import is_robot_file
 from ppg_mpi.errors import InputError, install_hint
 from ppg_mpi.motion import biped
-from ppg_mpi.motion.motion import as_table
 from ppg_mpi.motion.retargeting.skeleton import AXES
 from ppg_mpi.runs.printing import print_result
 
@@ -41,7 +40,7 @@ def _play(parser: Parser, argv: list[str]) -> None:
         "motion",
         nargs="?",
         type=user_path,
-        help="a motion file, or a robot's CSV (default: the built-in walk)",
+        help="a motion file, or a robot's .csv or .npz (default: the built-in walk)",
     )
     add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
     add("--fps", metavar="N", default=DEFAULT_FPS, help="a CSV's frames a second (default: %(default)s)")
@@ -75,7 +74,7 @@ def _play(parser: Parser, argv: list[str]) -> None:
 
 
 def _convert(parser: Parser, argv: list[str]) -> None:
-    """Turn a BVH file into a motion file; for an MJCF character, into a CSV."""
+    """Turn a BVH file into a motion file; for a robot, into a CSV."""
     add = parser.add_argument
     add("bvh", type=user_path, help="the recording")
     add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
@@ -98,30 +97,28 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     scale = read_value("--scale", flags.scale, float | None, gt=0)
     start = read_value("--start", flags.start, float, ge=0)
     end = read_value("--end", flags.end, float | None, gt=start)
+    is_robot = is_robot_file(flags.character)
+    suffixes = (".csv", ".bvh") if is_robot else (".txt", ".json", ".bvh")
+    if flags.out.suffix.lower() not in suffixes:
+        kind = "A robot's clip" if is_robot else "Only a robot's clip is a CSV. Another character's"
+        raise InputError(f"{kind} is written as {' or '.join(suffixes)}. End --out in one of those.")
     _require_new([flags.out])
     require_mujoco()
     if not installed("mink"):
         raise InputError(f"Converting BVH needs mink. {install_hint('mimic')}")
-    from ppg_mpi.motion import qpos
     from ppg_mpi.motion.clip import read_character
     from ppg_mpi.motion.retargeting.conversion import Choices, convert
+    from ppg_mpi.motion.writing import motion_text
 
     character = read_character(flags.character and str(flags.character))
-    is_robot = is_robot_file(flags.character)
-    if not is_robot and flags.out.suffix.lower() == ".csv":
-        raise InputError(
-            "Only a robot's clip is a CSV. Give an MJCF file as --character, or end --out in .txt."
-        )
     table = flags.map and read_table(str(flags.map))
     done = convert(
         str(flags.bvh), character, Choices(table, scale, flags.up, flags.forward, start, end, flags.loop)
     )
-    if is_robot:
-        _write_new({flags.out: qpos.as_csv(done.poses, character)})
+    _write_new({flags.out: motion_text(flags.out, done.poses, character, done.frame_seconds, flags.loop)})
+    if flags.out.suffix.lower() == ".csv":
         options = {"fps": DEFAULT_FPS, "quaternion": "wxyz", "loop": flags.loop}
         print_result(f"For env_kwargs: {json.dumps(options)}")
-    else:
-        _write_new({flags.out: as_text(as_table(done.poses, done.frame_seconds, flags.loop))})
     print_result(f"{len(done.poses):,} frames, with {done.up} up, at {done.scale:.4g} m per unit.")
     if done.calibration_frames:
         print_result(f"Calibration frames left out: {done.calibration_frames}.")

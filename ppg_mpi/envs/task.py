@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ppg_mpi.envs.credentials import revealed
 from ppg_mpi.envs.games import LEVEL_COUNT, game_and_mode
@@ -24,6 +24,7 @@ class Scoring(NamedTuple):
     deterministic: bool = False
     score_in_info: str | None = None  # the entry of an episode's last info that is its normalised score
     env_kwargs: Mapping[str, Any] = {}
+    count_cases: Callable[[Mapping[str, Any] | None], int] = lambda env_kwargs: 1  # They are played in turn.
 
     def cases_in(self, names: Iterable[str]) -> list[str]:
         """Those entries of an info that give the score in one case of the task, as SCORE/CASE."""
@@ -32,7 +33,7 @@ class Scoring(NamedTuple):
 
 
 # DeepMimic plays without noise, for 20 s, and reports the return as a share of the highest possible.
-SCORING = {mimic.NAME: Scoring(True, mimic.SCORE, {"episode_seconds": mimic.TEST_SECONDS})}
+SCORING = {mimic.NAME: Scoring(True, mimic.SCORE, {"episode_seconds": mimic.TEST_SECONDS}, mimic.count_clips)}
 CHECKSUMS = {mimic.NAME: checksum_with_includes}  # for a task whose files name further files
 
 
@@ -75,6 +76,7 @@ class Task:
     with_state: bool = False  # whether the critic asks for a PettingZoo environment's state
     env_version: int = 2
     check: Callable[[VecEnv], None] | None = None  # is shown the environments that `make` makes
+    case: int | None = None  # the only one that they play; see `Scoring`
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], functions: EnvFunctions | None = None) -> "Task":
@@ -128,6 +130,8 @@ class Task:
             env_version=self.env_version,
             **options,
         )
+        if self.case is not None:
+            cast(Any, envs).play_only(self.case)
         try:
             if self.check:
                 self.check(envs)
@@ -177,7 +181,7 @@ class Task:
 TASK_SETTINGS = tuple(
     item.name
     for item in fields(Task)
-    if item.name not in ("functions", "device", "with_state", "env_version", "check")
+    if item.name not in ("functions", "device", "with_state", "env_version", "check", "case")
 )
 
 

@@ -67,9 +67,16 @@ def held_out_levels(task: Task) -> str:
 
 
 def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episode]:
-    """`count` episodes on levels drawn at random. None is played twice before all were played once."""
+    """`count` episodes on levels drawn at random. None is played twice before all were played once.
+
+    A task's cases, such as a character's clips, count as its levels. Each gets an episode, whatever `count`
+    is.
+    """
     rng = np.random.default_rng([seed, levels == "unseen"])
-    seeds = rng.integers(2**31, size=count).tolist()
+    cases = task.scoring.count_cases(task.env_kwargs)
+    seeds = rng.integers(2**31, size=max(count, cases)).tolist()
+    if cases > 1:
+        return [Episode(levels, index % cases, one) for index, one in enumerate(seeds)]
     if task.procgen is None or task.procgen[1] == "exploration":
         return [Episode(levels, None, one) for one in seeds]
     start, trained = task.start_level, task.num_levels or LEVEL_COUNT
@@ -80,6 +87,8 @@ def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episod
 
 
 def task_of(task: Task, episode: Episode) -> Task:
+    if task.procgen is None and episode.level is not None:
+        return replace(task, case=episode.level)
     return replace(task, num_levels=int(episode.level is not None), start_level=episode.level or 0)
 
 

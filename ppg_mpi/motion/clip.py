@@ -1,7 +1,7 @@
 """A character with its gains and its motions, read from the files that the options name."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
@@ -12,7 +12,7 @@ from zlib import crc32
 import numpy as np
 
 from ppg_mpi.envs.mimic.files import Table, read_table
-from ppg_mpi.envs.mimic.options import Options
+from ppg_mpi.envs.mimic.options import DEFAULT_FPS, Options
 from ppg_mpi.envs.mimic.sources import checksum_with_includes, is_robot_file, listed_clips
 from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.motion import biped, qpos
@@ -35,15 +35,15 @@ def read_character(path: str | None, check_keys: bool = True) -> Character:
 
 def read_motion(path: str | None, character: Character, options: Options = Options()) -> Motion:  # noqa: B008
     if not isinstance(character, Robot):
-        if path and path.lower().endswith(".csv"):
+        if path and path.lower().endswith((".csv", ".npz")):
             raise InputError(f"{path} is a robot's clip. Give that robot's MJCF file as character.")
         return deepmimic_motion(_table(path, biped.walk, options.check_keys), character, options.loop_turns)
     if not path:
         raise InputError(f"{character.where} needs a motion of its own. Give a CSV.")
-    poses = qpos.read_poses(path, character, options.quaternion)
-    return Motion(
-        poses, np.full(len(poses) - 1, 1 / options.fps), character, options.loop, options.loop_turns
-    )
+    quaternion = _for_file(path, options.quaternion, None)
+    fps = _for_file(path, options.fps, DEFAULT_FPS)
+    poses, fps = qpos.read_poses(path, character, quaternion, fps, options.check_keys)
+    return Motion(poses, np.full(len(poses) - 1, 1 / fps), character, options.loop, options.loop_turns)
 
 
 class Clip:
@@ -58,8 +58,15 @@ class Clip:
         if self.robot:
             self.driven = np.flatnonzero(np.isin(character.owners, self.robot.driven_joints))
         self.gains = _gains(character, self.driven, options)
-        listed = [clip for path in _motion_files(options) for clip in listed_clips(path)]
+        listed = [clip for path in options.motion_files for clip in listed_clips(path)]
         paths = self._paths = [clip.path for clip in listed]
+        for name, table in ("fps", options.fps), ("quaternion", options.quaternion):
+            for pattern in table if isinstance(table, dict) else ():
+                if not any(_fits(path, pattern) for path in paths):
+                    hint = did_you_mean(pattern, [Path(path).name for path in paths])
+                    raise InputError(
+                        f"{name} names {pattern!r:.40}, which fits no clip's file.{hint} Correct it."
+                    )
         self.motions = Motions([read_motion(path, character, options) for path in paths or [None]])  # type: ignore[list-item]
         weights = np.array([clip.weight for clip in listed] or [1.0])
         self.shares = weights / weights.sum()  # of the episodes
@@ -129,13 +136,29 @@ def _parsed(options: str, *checksums: str) -> Clip:
     return Clip(Options(**json.loads(options)))
 
 
-def _motion_files(options: Options) -> list[str]:
-    return [options.motion] if isinstance(options.motion, str) else options.motion or []
-
-
 def _checksums(options: Options) -> list[str]:
-    paths = filter(None, [options.character, options.controller, *_motion_files(options)])
+    paths = filter(None, [options.character, options.controller, *options.motion_files])
     return [checksum_with_includes(path) for path in paths]
+
+
+def in_order_of_detail(patterns: Iterable[str], names: list[str]) -> list[str]:
+    """The more of a name a pattern spells out, the later it comes."""
+    return sorted(patterns, key=lambda one: (one in names, len(one.replace("*", "")), one))
+
+
+def _fits(path: str, pattern: str) -> bool:
+    """By its name, with or without the extension, or by the end of its path."""
+    file = Path(path)
+    return pattern in (file.name, file.stem) or (
+        bool(pattern) and (file.match(pattern) or fnmatchcase(file.stem, pattern))
+    )
+
+
+def _for_file(path: str, option: Any, default: Any) -> Any:
+    if not isinstance(option, dict):
+        return option
+    patterns = in_order_of_detail(option, [Path(path).name, Path(path).stem])
+    return next((option[pattern] for pattern in reversed(patterns) if _fits(path, pattern)), default)
 
 
 def _gains(character: Character, driven: np.ndarray, options: Options) -> np.ndarray:
@@ -149,8 +172,7 @@ def _gains(character: Character, driven: np.ndarray, options: Options) -> np.nda
         gains = read_gains(_table(options.controller, biped.controller, options.check_keys), character)
     movable = {index: character.names[index] for index in character.owners[driven]}
     given = options.gains or {}
-    # The more of a name a pattern spells out, the later it is applied.
-    for pattern in sorted(given, key=lambda one: (one in character.names, len(one.replace("*", "")), one)):
+    for pattern in in_order_of_detail(given, character.names):
         found = [index for index, name in movable.items() if name == pattern or fnmatchcase(name, pattern)]
         if not found:
             if any(fnmatchcase(character.names[index], pattern) for index in character.owners[6:]):

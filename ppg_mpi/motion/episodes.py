@@ -85,6 +85,14 @@ class Characters(ABC):
         self._starts.failures[:] = 0
         self._begin(ALL)
 
+    def play_only(self, clip: int) -> None:
+        """Begin new episodes, and all later ones, in this clip."""
+        self._starts.only_clip = clip
+        self.restart(self._seed)
+
+    def poses(self) -> np.ndarray:
+        return self._actual.bodies().pose
+
     def observe(self) -> np.ndarray:
         return self._observations
 

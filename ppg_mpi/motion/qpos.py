@@ -1,37 +1,60 @@
-"""A robot's clip: a CSV with a row of MuJoCo's qpos for each frame, with Z up."""
+"""A robot's clip as rows of MuJoCo's qpos, with Z up. A CSV holds just those."""
 
 import codecs
+import json
 import math
+import re
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppg_mpi.csv_files import tidy_rows
 from ppg_mpi.envs.mimic.files import read_bytes
+from ppg_mpi.envs.mimic.options import DEFAULT_FPS
 from ppg_mpi.errors import InputError
-from ppg_mpi.motion import rotations
+from ppg_mpi.motion import headers, rotations
 from ppg_mpi.motion.character import Character
+from ppg_mpi.motion.npz import read_npz
 from ppg_mpi.motion.physics import survey
+from ppg_mpi.motion.robot import Robot
 
 _BEYOND_RANGE = 0.25  # radians. Retargeted clips often pass a limit by a little.
 _OFF_THE_FLOOR = 0.2  # as a share of the robot's size
 _UPRIGHT, _TIPPED = 0.8, 0.5  # the mean cosine of the root's tilt
+_STATEMENTS = re.compile(rb"(?im)^\W*#.*")  # comment lines, which may say fps=50 or quaternion=xyzw
 _MOST_TITLES = 1000  # lines above the first frame, where the delimiter need not show
 
 
-def read_poses(path: str, robot: Character, quaternion: str | None) -> np.ndarray:
-    qpos, lines = _numbers(path, robot)
+class _Rows(NamedTuple):
+    qpos: np.ndarray
+    places: list[str]  # of each row in the file
+    fps: float | None  # These two are None unless the file states them.
+    quaternion: str | None
+
+
+def read_poses(
+    path: str, robot: Robot, quaternion: str | None = None, fps: float = DEFAULT_FPS, check_keys: bool = True
+) -> tuple[np.ndarray, float]:
+    """Also returns the frames a second. Without `check_keys`, only a header of the exact names is heeded."""
+    if path.lower().endswith(".npz"):
+        qpos, own_fps = read_npz(path, robot)
+        rows = _Rows(qpos, [f"frame {frame}" for frame in range(len(qpos))], own_fps, "wxyz")
+    else:
+        rows = _read_csv(path, robot, check_keys)
+    fps = _agreed(path, "fps", rows.fps, None if fps == DEFAULT_FPS else fps) or DEFAULT_FPS
+    quaternion = _agreed(path, "quaternion", rows.quaternion, quaternion)
+    qpos = rows.qpos
     norms = rotations.length(qpos[:, robot.quaternions])
     if (wrong := np.abs(norms - 1).max((1, 2)) > 0.1).any():
         raise InputError(
-            f"{path}, line {lines[wrong.argmax()]}: a quaternion's length is not 1. A row must be the root's "
-            "position, its quaternion, and then the joints."
+            f"{path}, {rows.places[wrong.argmax()]}: a quaternion's length is not 1. A row must be the "
+            "root's position, its quaternion, and then the joints."
         )
     qpos[:, robot.quaternions] /= norms
-    _check_angles(path, qpos[:, robot.angles], lines, robot)
+    _check_angles(path, qpos[:, robot.angles], rows.places, robot)
     endless = robot.angles[[robot.joints[joint].limits is None for joint in robot.hinges]]
     qpos[:, endless] = np.unwrap(qpos[:, endless], axis=0)
-    readings = {order: as_poses(qpos, order, robot) for order in ("wxyz", "xyzw")}
-    poses = readings[quaternion or _upright_order(path, readings)]
+    poses = as_poses(qpos, quaternion or _upright_order(path, qpos, robot), robot)
     clearances, centers = survey(robot, poses[:: 1 + len(poses) // 256])
     lowest, size = clearances.min(1), np.ptp(centers, axis=1).max()
     if lowest.min() > _OFF_THE_FLOOR * size or np.median(lowest) < -_OFF_THE_FLOOR * size:
@@ -39,7 +62,19 @@ def read_poses(path: str, robot: Character, quaternion: str | None) -> np.ndarra
             f"In {path} the robot's lowest point is usually at a height of {np.median(lowest):.2f} m, so it "
             "is not on the floor. Give metres with Z up and the floor at 0, and check quaternion."
         )
-    return poses
+    return poses, fps
+
+
+def unsaid(poses: np.ndarray, robot: Character, fps: float) -> str:
+    """The comment above a CSV, if a reader would otherwise take another rate or could not tell the order."""
+    facts = [] if math.isclose(fps, DEFAULT_FPS) else [f"fps={fps:.9g}"]
+    try:
+        is_clear = _upright_order("", as_qpos(poses, robot), robot) == "wxyz"
+    except InputError:
+        is_clear = False
+    if not is_clear:
+        facts.append("quaternion=wxyz")
+    return f"# {' '.join(facts)}\n" if facts else ""
 
 
 def as_qpos(poses: np.ndarray, robot: Character) -> np.ndarray:
@@ -64,7 +99,17 @@ def as_poses(qpos: np.ndarray, order: str, robot: Character) -> np.ndarray:
     return poses
 
 
-def _upright_order(path: str, readings: dict[str, np.ndarray]) -> str:
+def _agreed(path: str, name: str, stated: Any, given: Any) -> Any:
+    if stated and given and stated != given:
+        raise InputError(
+            f"{path} says that its {name} is {stated}, and the option {name} says {given}. Leave the option "
+            f'out, or give it for the other clips alone, as in {{"walk*": {json.dumps(given)}}}.'
+        )
+    return stated or given
+
+
+def _upright_order(path: str, qpos: np.ndarray, robot: Character) -> str:
+    readings = {order: as_poses(qpos, order, robot) for order in ("wxyz", "xyzw")}
     up = {order: np.mean(1 - 2 * (poses[:, 4] ** 2 + poses[:, 6] ** 2)) for order, poses in readings.items()}
     if max(up.values()) > _UPRIGHT and min(up.values()) < _TIPPED:
         return max(up, key=lambda order: up[order])
@@ -75,7 +120,7 @@ def _upright_order(path: str, readings: dict[str, np.ndarray]) -> str:
     )
 
 
-def _check_angles(path: str, angles: np.ndarray, lines: list[int], robot: Character) -> None:
+def _check_angles(path: str, angles: np.ndarray, places: list[str], robot: Character) -> None:
     joints = [robot.joints[index] for index in robot.hinges]
     low, high = np.reshape([joint.limits or (-math.inf, math.inf) for joint in joints], (-1, 2)).T
 
@@ -88,22 +133,22 @@ def _check_angles(path: str, angles: np.ndarray, lines: list[int], robot: Charac
         raise InputError(f"The joints' angles in {path} are in degrees. Convert them to radians.")
     row, column = np.argwhere(outside(angles))[0]
     raise InputError(
-        f"{path}, line {lines[row]}: {joints[column].name} is at {angles[row, column]:.3g}, outside its "
+        f"{path}, {places[row]}: {joints[column].name} is at {angles[row, column]:.3g}, outside its "
         f"range of {low[column]:.3g} to {high[column]:.3g}. Check that the clip is for {robot.where}, "
         "with the joints in that file's order."
     )
 
 
-def _numbers(path: str, robot: Character) -> tuple[np.ndarray, list[int]]:
-    """The rows, and the line that each is on. Lines without a number before them are titles or a header."""
+def _read_csv(path: str, robot: Character, check_keys: bool) -> _Rows:
+    """Lines without a number before the first frame are titles or a header."""
     data = read_bytes(path)
     if data.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"HIERARCHY", b"{")):
         raise InputError(
             f"{path} is no CSV, which is what {robot.where} needs. ppg-mpi motion convert makes one from BVH."
         )
     rows: list[list[float]] = []
-    names: list[str] = []
-    lines = []
+    titles: list[list[str]] = []
+    places = []
     # The comma is tried late, since between semicolons or tabs it is a decimal comma.
     for line, cells, _ in tidy_rows([data], path, delimiters=";\t, ", titles=_MOST_TITLES):
         while cells and not cells[-1]:
@@ -112,7 +157,7 @@ def _numbers(path: str, robot: Character) -> tuple[np.ndarray, list[int]]:
         # A spreadsheet's error, such as #REF!, starts as a comment does.
         is_comment = "".join(cells[:1]).startswith("#") and len(cells) != robot.pose_size
         if not rows and (np.isnan(values).all() or values == list(range(len(values)))):
-            names = cells if len(cells) == robot.pose_size else names
+            titles.append(cells)
         elif cells and not is_comment:
             if len(cells) != robot.pose_size:
                 raise InputError(
@@ -128,13 +173,58 @@ def _numbers(path: str, robot: Character) -> tuple[np.ndarray, list[int]]:
                     f"not {cells[column]!r:.40}."
                 )
             rows.append(values)
-            lines.append(line)
+            places.append(f"line {line}")
     if len(rows) < 2:
         raise InputError(f"{path} has {len(rows)} rows of numbers. Give it two or more frames.")
-    qpos, hinges = np.array(rows), [robot.names[joint] for joint in robot.hinges]
-    if names and set(hinges) <= set(names):  # The header says where each joint is.
-        qpos[:, robot.angles] = qpos.take([names.index(name) for name in hinges], 1)
-    return qpos, lines
+    qpos = np.array(rows)
+    hinges = [robot.names[joint] for joint in robot.hinges]
+    if not check_keys:
+        header = next((cells for cells in reversed(titles) if len(cells) == robot.pose_size), [])
+        if header and set(hinges) <= set(header):
+            qpos[:, robot.angles] = qpos.take([header.index(name) for name in hinges], 1)
+        return _Rows(qpos, places, None, None)
+    fps, order = _stated(path, data)
+    if header := _header(path, titles, robot):
+        order = _agreed(path, "quaternion", headers.quaternion_order(header[3:7]), order)
+        if set(hinges) <= set(header):
+            qpos[:, robot.angles] = qpos.take([header.index(name) for name in hinges], 1)
+        elif columns := headers.joint_columns([header[at] for at in robot.angles], hinges, path):
+            qpos[:, robot.angles] = qpos[:, robot.angles[columns]]
+    return _Rows(qpos, places, fps, order)
+
+
+def _header(path: str, titles: list[list[str]], robot: Character) -> list[str]:
+    """The line with a name for each column. Of several, such as one of units, that with most joints' names."""
+    hinges = [robot.names[joint] for joint in robot.hinges]
+    if not hinges:
+        return []
+    found = []
+    for cells in filter(None, titles):
+        cells = [
+            cell for cell in (cells[0].lstrip("# "), *cells[1:]) if cell or len(cells) == robot.pose_size
+        ]
+        names_joints = bool(cells) and headers.shared_names(cells, hinges) > len(hinges) / 2
+        if names_joints and len(cells) == robot.pose_size - 7:
+            cells = [""] * 7 + cells
+        if len(cells) == robot.pose_size:
+            found.append(cells)
+        elif names_joints:
+            raise InputError(
+                f"The header of {path} has {len(cells)} names for {robot.pose_size} columns. Give it one "
+                "for each."
+            )
+    return max(reversed(found), key=lambda cells: headers.shared_names(cells[7:], hinges), default=[])
+
+
+def _stated(path: str, data: bytes) -> tuple[float | None, str | None]:
+    comments = b" ".join(_STATEMENTS.findall(data)).decode(errors="replace").lower()
+    stated = dict(re.findall(r"\b(fps|quaternion)\s*[=:]\s*(\w+(?:[.,]\d+)?)", comments))
+    fps = _number(stated["fps"]) if "fps" in stated else None
+    if (fps is not None and not 1 <= fps <= 10_000) or stated.get("quaternion") not in (None, "wxyz", "xyzw"):
+        raise InputError(
+            f"A comment in {path} misstates fps or quaternion. Write it as: # fps=50 quaternion=xyzw"
+        )
+    return fps, stated.get("quaternion")
 
 
 def _number(cell: str) -> float:

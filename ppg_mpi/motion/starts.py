@@ -15,6 +15,7 @@ class Starts:
         self._motions, self._shares, self._options = clip.motions, clip.shares, options
         slots = (clip.motions.durations // SLOT_SECONDS).astype(int) + 1
         self._first_slots = slots.cumsum() - slots
+        self.only_clip: int | None = None
         self.failures = np.zeros(slots.sum())
 
     def draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -22,6 +23,8 @@ class Starts:
         motions, phases = self._motions, rng.random(count)
         several = len(self._shares) > 1
         clips = rng.choice(len(self._shares), count, p=self._shares) if several else np.zeros(count, int)
+        if self.only_clip is not None:
+            clips[:] = self.only_clip
         times = phases * motions.durations[clips]
         if total := self.failures.sum():
             # While failures are rarer than that share, so are the retries: one stumble must not take over.

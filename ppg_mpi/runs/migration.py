@@ -558,11 +558,21 @@ def keep_amps_data_in_the_observation(table: Table) -> None:
 
 
 # Those in which a robot of format 2 may differ from today's defaults without having been told to.
-ROBOT_OPTIONS_OF_FORMAT_2 = ("physics", "control_hz", "physics_hz", "friction", "self_collision")
+ROBOT_OPTIONS_OF_FORMAT_2 = (
+    "physics",
+    "control_hz",
+    "physics_hz",
+    "friction",
+    "self_collision",
+    "check_keys",
+)
 
 
 def keep_robots_simplified(table: Table) -> None:
-    """They were simulated without much of their files, and everything acted 30 times a second."""
+    """They were simulated without much of their files, and everything acted 30 times a second.
+
+    A clip's header counted only if it had the joints' exact names, and its comments did not.
+    """
     if table.get("env_name") != "mimic" or not table.get("env_kwargs"):
         return
     is_text = isinstance(table["env_kwargs"], str)
@@ -570,7 +580,7 @@ def keep_robots_simplified(table: Table) -> None:
     if "physics" not in options:
         options = {"control_hz": 30, "physics": None} | options
         if is_robot_file(options.get("character")):
-            options["physics"] = "simplified"
+            options.update(physics="simplified", check_keys=False)
     table["env_kwargs"] = show(options) if is_text else options
 
 

@@ -50,7 +50,7 @@ def humanoid(
             ties += f'<joint name="tie_{side}" {joints} polycoef="0 -.5 0 0 0"/>'
     if neck:
         upper += _row("neck", "0 0 0.35", "zy", '<geom size=".06" pos="0 0 .08"/>')
-    chest = f'<body name="chest"><geom size=".08" pos="0 0 .2"/>{upper}</body>'
+    chest = f'<body name="chest"><geom size=".08" pos="0 0 .2"/></body>{upper}'
     trunk = _row("waist", "0 0 0.13", waist, chest) if waist else f'<body pos="0 0 .12">{chest}</body>'
     return f"""<mujoco><worldbody><body name="pelvis"><freejoint/><geom size="0.08"/>{legs}{trunk}</body>
         </worldbody><equality>{ties}</equality></mujoco>"""

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, inspect
 
-from ppg_mpi.envs.mimic.sources import is_robot_file
+from ppg_mpi.envs.mimic.sources import clips_in, is_robot_file, listed_clips
 from ppg_mpi.errors import InputError, did_you_mean
 
 NAME = "mimic"
@@ -34,6 +34,10 @@ FilePaths = Annotated[list[FilePath], Meta(min_length=1, description="a list of 
 Joints = Annotated[list[int | str], Meta(description="a list of joints' names or IDs")]
 PhysicsRate = Annotated[int, Meta(gt=0, le=6000, description="a multiple of control_hz, up to 6000")]
 ControlRate = Annotated[int, Meta(ge=10, le=1000, description="a whole number from 10 to 1000")]
+Rate = Annotated[float, Meta(ge=1, le=10_000)]
+Rates = Annotated[dict[str, Rate], Meta(description="a table of those by files' names or patterns")]
+Order = Literal["wxyz", "xyzw"]
+Orders = Annotated[dict[str, Order], Meta(description="a table of those by files' names or patterns")]
 Gain = Annotated[float, Meta(ge=0, le=1e9)]
 Gains = Annotated[
     dict[str, tuple[Gain, Gain]],
@@ -65,8 +69,8 @@ class Options:
     armature: Annotated[float, Meta(ge=0, le=10)] | None = None  # None goes by the character's mass.
     friction: Annotated[float, Meta(ge=0.01, le=10)] | None = 0.81
     self_collision: bool = False
-    fps: Annotated[float, Meta(ge=1, le=10_000)] = DEFAULT_FPS  # These three describe a robot's CSV.
-    quaternion: Literal["wxyz", "xyzw"] | None = None  # None works it out.
+    fps: Rate | Rates = DEFAULT_FPS  # These three describe a robot's CSV.
+    quaternion: Order | Orders | None = None  # None works it out.
     loop: bool = False
     gains: Gains | None = None
     observation: Literal["state", "sensors"] = "state"
@@ -114,7 +118,7 @@ class Options:
         if is_robot_file(options.character):
             if options.controller or not options.motion:
                 raise InputError(
-                    "A robot needs a motion, as a CSV, and takes no controller file. Its PD gains "
+                    "A robot needs a motion, as a CSV or .npz, and takes no controller file. Its PD gains "
                     "come from the file, or from gains."
                 )
         elif options.character and not (options.motion and options.controller):
@@ -125,7 +129,17 @@ class Options:
             raise InputError(
                 f"{for_csv[0]} describes a robot's CSV. Give an MJCF file as character, or leave it out."
             )
-        return replace(options, **{name: _absolute(given[name]) for name in FILES if given.get(name)})
+        options = replace(options, **{name: _absolute(given[name]) for name in FILES if given.get(name)})
+        # A run records a folder's clips one by one, so that it notices a change to them.
+        if any(map(os.path.isdir, options.motion_files)):
+            for_a_robot = is_robot_file(options.character)
+            clips = [clip for path in options.motion_files for clip in clips_in(path, for_a_robot)]
+            options = replace(options, motion=clips)
+        return options
+
+    @property
+    def motion_files(self) -> list[str]:
+        return [self.motion] if isinstance(self.motion, str) else self.motion or []
 
 
 def _defaults_for(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,6 +161,10 @@ def _absolute(path: Any) -> Any:
 def in_full(given: Mapping[str, Any] | None) -> dict[str, Any]:
     """With every default written out: a policy works only under the physics that it was trained with."""
     return asdict(Options.read(given or {}))
+
+
+def count_clips(given: Mapping[str, Any] | None) -> int:
+    return sum(len(listed_clips(path)) for path in Options.read(given or {}).motion_files)
 
 
 def _in_words(kind: inspect.Type) -> str:

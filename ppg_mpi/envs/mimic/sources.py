@@ -50,9 +50,25 @@ def _named_in(path: str) -> list[str]:
     return [clip.path for clip in listed_clips(path) if clip.path != path]
 
 
+def clips_in(path: str, for_a_robot: bool) -> list[str]:
+    """Those in a folder and below it, in the order of their names. Any other path is one clip."""
+    if not os.path.isdir(path):
+        return [path]
+    suffixes = (".csv", ".npz") if for_a_robot else (".txt", ".json")
+    files = (one for one in sorted(Path(path).rglob("*")) if one.suffix.lower() in suffixes and one.is_file())
+    # Editors and other systems leave hidden copies of files.
+    found = [str(one) for one in files if not any(part[0] == "." for part in one.relative_to(path).parts)]
+    if not found:
+        raise InputError(
+            f"The folder {path} has no {' or '.join(suffixes)} file. Check the path. ppg-mpi motion convert "
+            "makes a clip from BVH."
+        )
+    return found
+
+
 def listed_clips(path: str) -> list[Listed]:
     """Those of DeepMimic's file of weighted clips. Any other file is one clip."""
-    if not re.search(rb'"motions"\s*:', read_bytes(path), re.IGNORECASE):
+    if path.lower().endswith(".npz") or not re.search(rb'"motions"\s*:', read_bytes(path), re.IGNORECASE):
         return [Listed(path, 1)]
     clips = []
     for entry in read_table(path).with_keys(["Motions"]).tables("Motions"):
