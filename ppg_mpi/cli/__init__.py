@@ -24,6 +24,7 @@ USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
   watch    follow a run or a sweep, with hints on what is wrong
   eval     play a run's policy, on training levels and on unseen ones
   export   write a run's policy as ONNX
+  deploy   play a robot's ONNX file in its unchanged scene
   plot     draw learning curves and print final scores
   motion   play a motion clip, or convert one from BVH
   doctor   check this machine and the MPI set-up
@@ -34,6 +35,7 @@ THREAD_SECONDS = 3.0
 # Imported only when called, since each needs other heavy libraries.
 TOOLS = {
     "export": "ppg_mpi.cli.export",
+    "deploy": "ppg_mpi.cli.deploy",
     "sweep": "ppg_mpi.cli.sweep",
     "tune": "ppg_mpi.cli.tune",
     "watch": "ppg_mpi.cli.watch",

@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +107,11 @@ class Deployed(nn.Module):
         return dict(zip(self.input_names, arrays, strict=True))
 
 
-def export(saved: SavedModel, path: Path) -> list[str]:
+def export(
+    saved: SavedModel,
+    path: Path,
+    metadata_for: Callable[[list[str]], dict[str, str]] = lambda input_names: {},
+) -> list[str]:
     """Write the file, if it gives the policy's actions. Returns a line about each input and output."""
     try:
         import onnxruntime
@@ -115,7 +119,7 @@ def export(saved: SavedModel, path: Path) -> list[str]:
     except ImportError as error:
         raise InputError(f"Export needs ONNX ({error}). {install_hint('onnx')}") from None
     deployed = Deployed(saved).eval()
-    data = _as_onnx(deployed)
+    data = _as_onnx(deployed, metadata_for(deployed.input_names))
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
     _check(session, deployed, Policy(saved, checks_wrappers=False))
     try:
@@ -140,7 +144,7 @@ def _usage(deployed: Deployed) -> list[str]:
     ]
 
 
-def _as_onnx(deployed: Deployed) -> bytes:
+def _as_onnx(deployed: Deployed, metadata: dict[str, str]) -> bytes:
     example = tuple(map(torch.from_numpy, deployed.random_inputs(3, np.random.default_rng(0)).values()))
     batch = torch.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -160,6 +164,8 @@ def _as_onnx(deployed: Deployed) -> bytes:
     program.model.doc_string = " ".join(_usage(deployed))
     proto = program.model_proto
     _drop_debug_notes(proto)
+    for key, value in metadata.items():
+        proto.metadata_props.add(key=key, value=value)
     return proto.SerializeToString()
 
 

@@ -104,12 +104,16 @@ class Characters(ABC):
 
     def advance(self, action: np.ndarray) -> Step:
         """Like `step`, but an episode that ends stays at its last state."""
-        self._last_actions[:] = action = self.action_spec.decode(action)
+        action = self.action_spec.decode(action)
+        self._action_rates = np.mean((action - self._last_actions) ** 2, 1)
+        self._last_actions[:] = action
         targets = self._targets(action, self._clips, self._times)
+        delays = None
         if self._variation:
+            delays = self._variation.delays
             self._variation.push(self._stream(PUSHES))
             targets = self._variation.reached(targets)
-        blew_up = self._actual.step(targets, 1 / self.clip.control_hz)
+        blew_up = self._actual.step(targets, 1 / self.clip.control_hz, delays)
         self._steps += 1
         self._ticks += 1
 
@@ -174,15 +178,19 @@ class Characters(ABC):
         return self._start_times + self._steps / self.clip.control_hz
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return {
-            "physics": self._actual.state,
-            "observations": self._observations,
-            "clips": self._clips,
-            "steps": self._steps,
-            "step_limits": self._step_limits,
-            "start_times": self._start_times,
-            "failures": self._starts.failures,
-        } | (self._steering.arrays() if self._steering else {})
+        return (
+            {
+                "physics": self._actual.state,
+                "observations": self._observations,
+                "clips": self._clips,
+                "steps": self._steps,
+                "step_limits": self._step_limits,
+                "start_times": self._start_times,
+                "failures": self._starts.failures,
+            }
+            | ({"last_actions": self._last_actions} if self._options.rewards else {})
+            | (self._steering.arrays() if self._steering else {})
+        )
 
     def _reseed(self, seed: int, draws: int, ticks: int) -> None:
         """`draws` counts the times that episodes began, and `ticks` the steps."""

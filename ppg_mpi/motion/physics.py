@@ -129,11 +129,24 @@ class Simulations:
         self._qpos[rows, self._in_qpos[1]] += heights
         self._batch.forward(np.arange(len(self.state))[rows], UP_TO_VELOCITIES)
 
-    def step(self, targets: np.ndarray, seconds: float) -> np.ndarray:
-        """One step of the policy, towards these poses. Says which simulations blew up."""
-        self._aim(targets)
+    def step(self, targets: np.ndarray, seconds: float, delays: np.ndarray | None = None) -> np.ndarray:
+        """One step of the policy, towards these poses. Says which simulations blew up.
+
+        Each first goes on towards its last targets for its entry of `delays`, in seconds.
+        """
+        timestep = self._batch.model.opt.timestep
+        steps = round(seconds / timestep)
+        groups: dict[int, np.ndarray | None] = {0: None}
+        if delays is not None:
+            late = np.minimum(np.round(delays / timestep), steps - 1)
+            groups = {int(count): np.flatnonzero(late == count) for count in np.unique(late)}
         self._time[:] = 1  # MuJoCo answers a blow-up by resetting everything, which the clock then shows.
-        self._batch.step(None, round(seconds / self._batch.model.opt.timestep), UP_TO_VELOCITIES)
+        for count, rows in groups.items():
+            if count:
+                self._batch.step(rows, count)
+        self._aim(targets)
+        for count, rows in groups.items():
+            self._batch.step(rows, steps - count, UP_TO_VELOCITIES)
         return (self._time < 1) | ~(np.abs(self._qvel).max(1) <= TOP_SPEED)
 
     def _aim(self, targets: np.ndarray) -> None:

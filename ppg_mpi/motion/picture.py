@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from copy import copy as copied
 from typing import Any
 
 import mujoco
@@ -12,6 +13,7 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import Character
 from ppg_mpi.motion.physics import new_spec, places
+from ppg_mpi.motion.scene import Scene
 
 WIDTH, HEIGHT = 480, 320
 COLORS = ([0.95, 0.55, 0.2, 1], [0.45, 0.65, 0.9, 1])  # a simulated character, and a reference
@@ -23,7 +25,6 @@ class Camera:
     """Follows the first of some copies of a character. The others are drawn to its left."""
 
     def __init__(self, character: Character, colors: Sequence[Any]) -> None:
-        self._context = _gl_context()
         spec = new_spec()
         for copy, color in enumerate(colors):
             before = len(spec.geoms)
@@ -39,8 +40,7 @@ class Camera:
         model.stat.extent = self._size
         self._scene, self._view = mujoco.MjvScene(model, maxgeom=4 * model.ngeom), mujoco.MjvCamera()
         self._view.type, self._view.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, 0
-        self._context.make_current()
-        self._drawing = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
+        self._canvas = _Canvas(model)
 
     def take(self, poses: Sequence[np.ndarray], goal: np.ndarray | None = None) -> np.ndarray:
         """An arrow on the ground leads from the first copy to the point `goal`."""
@@ -58,12 +58,7 @@ class Camera:
         )
         if goal is not None:
             self._draw_arrow(poses[0][:3], goal)
-        self._context.make_current()
-        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._drawing)
-        picture, area = np.empty((HEIGHT, WIDTH, 3), np.uint8), mujoco.MjrRect(0, 0, WIDTH, HEIGHT)
-        mujoco.mjr_render(area, self._scene, self._drawing)
-        mujoco.mjr_readPixels(picture, None, area, self._drawing)
-        return picture[::-1].copy()
+        return self._canvas.draw(self._scene)
 
     def _draw_arrow(self, start: np.ndarray, end: np.ndarray) -> None:
         arrow, kind, width = (
@@ -77,6 +72,65 @@ class Camera:
         )
         # MuJoCo draws an arrow half as long as it is told to.
         mujoco.mjv_connector(arrow, kind, width, *([x, width, z] for x, _, z in (start, 2 * end - start)))
+
+    def close(self) -> None:
+        self._canvas.close()
+
+
+class SceneCamera:
+    """Follows a robot in its own scene, with that file's colours and lights."""
+
+    def __init__(self, scene: Scene, model: Any) -> None:
+        self._model = model = copied(model)
+        model.vis.global_.offwidth = WIDTH
+        model.vis.global_.offheight = HEIGHT
+        model.vis.quality.shadowsize = 1024  # Software rendering is slow.
+        self._data = mujoco.MjData(model)
+        self._root = scene.root
+        self._scene = mujoco.MjvScene(model, maxgeom=4 * model.ngeom)
+        self._options = mujoco.MjvOption()
+        if (model.geom_group[np.isin(model.geom_bodyid, scene.bodies)] > 2).all():
+            self._options.geomgroup[:] = True  # MuJoCo draws only groups 0 to 2.
+        centers = scene.posed(scene.stance).xipos[scene.bodies]
+        self._view = mujoco.MjvCamera()
+        self._view.lookat[2] = (centers[:, 2].max() + scene.floor_height) / 2 * 1.15
+        self._view.distance = 2.6 * max(
+            np.ptp(centers, axis=0).max(), centers[:, 2].max() - scene.floor_height
+        )
+        self._view.azimuth = 130
+        self._view.elevation = -15
+        self._canvas = _Canvas(model)
+
+    def take(self, qpos: np.ndarray) -> np.ndarray:
+        model = self._model
+        data = self._data
+        data.qpos = qpos
+        for stage in mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_camlight:
+            stage(model, data)
+        self._view.lookat[:2] = data.subtree_com[self._root, :2]
+        mujoco.mjv_updateScene(
+            model, data, self._options, None, self._view, mujoco.mjtCatBit.mjCAT_ALL, self._scene
+        )
+        return self._canvas.draw(self._scene)
+
+    def close(self) -> None:
+        self._canvas.close()
+
+
+class _Canvas:
+    def __init__(self, model: Any) -> None:
+        self._context = _gl_context()
+        self._context.make_current()
+        self._drawing = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
+
+    def draw(self, scene: Any) -> np.ndarray:
+        self._context.make_current()
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._drawing)
+        picture = np.empty((HEIGHT, WIDTH, 3), np.uint8)
+        area = mujoco.MjrRect(0, 0, WIDTH, HEIGHT)
+        mujoco.mjr_render(area, scene, self._drawing)
+        mujoco.mjr_readPixels(picture, None, area, self._drawing)
+        return picture[::-1].copy()
 
     def close(self) -> None:
         self._context.make_current()

@@ -22,6 +22,7 @@ class Tracking(Characters):
         self._shifts = np.zeros((num_envs, 3))  # of the reference, along the ground
         self._turns = np.zeros(num_envs)  # of the reference, about Y
         self._term_sums, self._error_sums = np.zeros((num_envs, len(_WEIGHTS))), np.zeros(num_envs)
+        self._rate_sums = np.zeros(num_envs)
         targets = Offsets(clip) if options.actions == "offset" else Absolute(clip)
         super().__init__(clip, options, targets, num_envs, seed)
 
@@ -35,6 +36,10 @@ class Tracking(Characters):
         reward = rotations.dot(terms, _WEIGHTS)
         if self._steering:
             reward += GOAL_WEIGHT * (self._steering.advance(bodies, fell, self._stream(GOALS)) - reward)
+        if self._options.rewards:
+            self._rate_sums += self._action_rates
+            # A reward below zero would make a fall the better choice.
+            reward = np.maximum(reward + ~fell * self._options.rewards["action_rate"] * self._action_rates, 0)
         return reward, self._see(bodies, reference, ALL)
 
     def _look(self, bodies: Bodies, rows: Rows) -> dict[str, np.ndarray]:
@@ -42,13 +47,15 @@ class Tracking(Characters):
         return self._see(bodies, self._follow_reference(bodies, rows) if needs_reference else None, rows)
 
     def _clear(self, rows: Rows) -> None:
-        self._shifts[rows] = self._term_sums[rows] = self._error_sums[rows] = 0
+        self._shifts[rows] = self._term_sums[rows] = self._error_sums[rows] = self._rate_sums[rows] = 0
 
     def _summary(self, row: int) -> dict[str, float]:
         """Each term's mean, and the return as a share of the most that was possible."""
         sums, steps = self._term_sums[row], int(self._steps[row])
         info = dict(zip(measures.REWARD_WEIGHTS, (sums / steps).tolist(), strict=True))
         info["body_error"] = float(self._error_sums[row] / steps)
+        if self._options.rewards:
+            info["action_rate"] = float(self._rate_sums[row] / steps)
         total = sums @ _WEIGHTS
         if self._steering:
             info |= self._steering.summary(row, steps)
@@ -67,6 +74,8 @@ class Tracking(Characters):
 
     def _arrays(self) -> dict[str, np.ndarray]:
         own = {"shifts": self._shifts, "term_sums": self._term_sums, "error_sums": self._error_sums}
+        if self._options.rewards:
+            own["rate_sums"] = self._rate_sums
         return super()._arrays() | own
 
     @property

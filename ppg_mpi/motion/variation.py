@@ -6,6 +6,7 @@ from ppg_mpi.motion.clip import Clip
 from ppg_mpi.motion.physics import Bodies, Rows, Simulations
 
 FRICTION_FACTOR, MASS_FACTOR = 2.0, 1.15  # up or down
+DELAY = 0.015  # seconds from an action until its targets reach the servos
 ZERO_ERROR = 0.01  # radians
 PUSH_SPEED, SECONDS_BETWEEN_PUSHES = 0.5, 1.0  # along each level axis; on average
 ANGLE_NOISE, RATE_NOISE = 0.01, 0.5  # of a joint, in radians and rad/s
@@ -25,6 +26,8 @@ class Variation:
         )
         self._zeros = ZERO_ERROR * self._within(rng, (count, character.velocity_size))
         self._zeros[:, :6] = 0
+        # Only a robot in its own scene starts with its servos holding its pose, which a delay needs.
+        self.delays = rng.uniform(0, amount * DELAY, count) if clip.robot else None
         joints = character.velocity_size - 6
         self._pose_noise = np.repeat([0, TILT_NOISE, ANGLE_NOISE], [3, 3, joints])
         self._velocity_noise = np.repeat([0, GYRO_NOISE, RATE_NOISE], [3, 3, joints])

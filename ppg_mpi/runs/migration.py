@@ -565,6 +565,7 @@ ROBOT_OPTIONS_OF_FORMAT_2 = (
     "friction",
     "self_collision",
     "check_keys",
+    "rewards",
 )
 
 
@@ -578,7 +579,7 @@ def keep_robots_simplified(table: Table) -> None:
     is_text = isinstance(table["env_kwargs"], str)
     options = json.loads(table["env_kwargs"]) if is_text else table["env_kwargs"]
     if "physics" not in options:
-        options = {"control_hz": 30, "physics": None} | options
+        options = {"control_hz": 30, "physics": None, "rewards": None} | options
         if is_robot_file(options.get("character")):
             options.update(physics="simplified", check_keys=False)
     table["env_kwargs"] = show(options) if is_text else options

@@ -18,7 +18,6 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.motion import qpos
 from ppg_mpi.motion.physics import Simulations, kinematic_model
 from ppg_mpi.motion.robot import Robot
-from scripts.examples import plain_mujoco
 from tests.motion.creatures import clip_of
 from tests.motion.features import CART, FOLDER
 
@@ -244,26 +243,3 @@ def test_options_that_do_not_fit_the_character_are_refused():
             clip_of(**options)
     options = Config.from_preset("robot", env_kwargs=CART).env_kwargs
     assert (options["observation"], options["fps"]) == ("sensors", 4)
-
-
-def test_the_plain_example_sees_and_acts_as_the_task_does(tmp_path):
-    poses = np.tile(ROWS[0], (20, 1))
-    poses[:, [0, 1, 7, 11]] = np.outer(np.sin(np.arange(20) / 9), [0.2, 0.05, 0.4, -0.6])
-    poses[:, 3:7] = Rotation.from_rotvec(np.outer(1 + np.arange(20) / 50, [0, 0.02, 0.5])).as_quat(
-        scalar_first=True
-    )
-    np.savetxt(tmp_path / "a.csv", poses, delimiter=",")
-    options = {"motion": str(tmp_path / "a.csv"), "fps": 30, "observation": "sensors", "random_start": False}
-    envs, action = make_envs("mimic", 1, 0, env_kwargs=CART | SIMPLIFIED | options), np.linspace(-1, 1, 5)
-    for _ in range(3):
-        envs.step(action[None])
-    model, leads = plain_mujoco.load_robot(CART["character"])
-    data, velocities = mujoco.MjData(model), plain_mujoco.frame_velocities(model, poses)
-    data.qpos = np.loadtxt([qpos.as_csv(envs._actual.bodies().pose, envs.clip.character)], delimiter=",")
-    data.qvel = envs._actual._qvel[0]
-    data.qvel[3:6] = TO_Y_UP.T @ data.qvel[3:6]
-    seen = np.hstack(list(plain_mujoco.observe(data, action, poses, velocities, 3).values()))
-    np.testing.assert_allclose(envs.observe()[:, : seen.shape[1]], seen, atol=1e-5)
-    assert [part.name for part in envs.observation_spec.parts] == ["sensors", "reference", "privileged"]
-    targets = envs._targets(action[None], envs._clips, envs._times)[0, 7:]
-    np.testing.assert_allclose(plain_mujoco.targets(action, leads, poses, velocities, 3), targets, atol=1e-9)

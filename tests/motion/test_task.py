@@ -197,7 +197,7 @@ def test_every_option_changes_the_steps():
         "actions": "absolute",
         "physics_hz": 240, "torque_limits": False, "armature": 0.2, "friction": 0.1, "self_collision": True,
         "gains": {"*knee": [90, 9]}, "error_limit": 0.03, "randomize": True, "goal": "heading",
-        "control_hz": 60,
+        "control_hz": 60, "rewards": {"action_rate": -0.001},
     }  # fmt: skip
     tested_apart = {
         "physics",

@@ -22,6 +22,7 @@ DEFAULT_FPS = 30
 # What the options that are left open become. A friction of None is the file's own.
 SIMPLIFIED_DEFAULTS = {"control_hz": DEEPMIMIC_HZ, "friction": 0.81, "self_collision": False}
 FILE_DEFAULTS = {"control_hz": 50, "friction": None, "self_collision": True}
+ROBOT_ACTION_RATE = -0.01  # the weight of that term, for tracking with physics=file
 # physics_hz is the first multiple of control_hz from these on.
 LEAST_SIMPLIFIED_HZ = 120
 LEAST_FILE_HZ = 200
@@ -38,6 +39,10 @@ Rate = Annotated[float, Meta(ge=1, le=10_000)]
 Rates = Annotated[dict[str, Rate], Meta(description="a table of those by files' names or patterns")]
 Order = Literal["wxyz", "xyzw"]
 Orders = Annotated[dict[str, Order], Meta(description="a table of those by files' names or patterns")]
+Weights = Annotated[
+    dict[str, Annotated[float, Meta(ge=-1e6, le=1e6)]],
+    Meta(description='a table of weights by the names of terms, such as {"action_rate": -0.05}'),
+]
 Gain = Annotated[float, Meta(ge=0, le=1e9)]
 Gains = Annotated[
     dict[str, tuple[Gain, Gain]],
@@ -73,6 +78,7 @@ class Options:
     quaternion: Order | Orders | None = None  # None works it out.
     loop: bool = False
     gains: Gains | None = None
+    rewards: Weights | None = None  # `read` adds the weights that are not given.
     observation: Literal["state", "sensors"] = "state"
     error_limit: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     retry_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
@@ -129,6 +135,7 @@ class Options:
             raise InputError(
                 f"{for_csv[0]} describes a robot's CSV. Give an MJCF file as character, or leave it out."
             )
+        options = replace(options, rewards=_weights(options))
         options = replace(options, **{name: _absolute(given[name]) for name in FILES if given.get(name)})
         # A run records a folder's clips one by one, so that it notices a change to them.
         if any(map(os.path.isdir, options.motion_files)):
@@ -149,6 +156,19 @@ def _defaults_for(given: Mapping[str, Any]) -> dict[str, Any]:
     control_hz = given.get("control_hz", defaults["control_hz"])
     least_hz = LEAST_FILE_HZ if physics == "file" else LEAST_SIMPLIFIED_HZ
     return defaults | {"physics": physics, "physics_hz": control_hz * math.ceil(least_hz / control_hz)}
+
+
+def _weights(options: Options) -> dict[str, float] | None:
+    given = options.rewards or {}
+    defaults = {"action_rate": ROBOT_ACTION_RATE if options.physics == "file" else 0.0}
+    if options.style == "amp":
+        defaults = {}
+    for name in given.keys() - defaults.keys():
+        known = f"only {', '.join(defaults)}" if defaults else "none"
+        raise InputError(
+            f"rewards names {name!r:.40}, and this task has {known} to set.{did_you_mean(name, defaults)}"
+        )
+    return defaults | given if any(defaults.values()) or given else None
 
 
 def _absolute(path: Any) -> Any:

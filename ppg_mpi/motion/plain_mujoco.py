@@ -1,0 +1,344 @@
+"""Play a robot's exported policy in its scene, with only MuJoCo, NumPy and ONNX Runtime.
+
+    ppg-mpi export runs/walk --out walk.onnx
+    python plain_mujoco.py scene.xml walk.onnx --push 0.5
+
+All that it knows of the policy is the ONNX file's metadata. It imports nothing of ppg_mpi, so you can copy it
+as the start of your own controller. `ppg-mpi deploy` plays with these same classes.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any
+
+import mujoco
+import numpy as np
+import onnxruntime
+
+FORMAT = 1
+UP = np.array([0, 0, 1.0])
+LOWEST_ROOT = 0.5  # as a share of the height that it should have. A robot below this has fallen.
+WIDEST_TILT = np.radians(60)  # likewise, from the tilt that it should have
+Metadata = dict[str, Any]
+
+
+class Policy:
+    def __init__(self, path: str) -> None:
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = 1
+        self._session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+        entries = self._session.get_modelmeta().custom_metadata_map
+        if entries.get("controller_format") != str(FORMAT):
+            raise ValueError(f"{path} does not describe a robot's controller in format {FORMAT}")
+        self.metadata: Metadata = {name: json.loads(text) for name, text in entries.items()}
+        self.reset()
+
+    def reset(self) -> None:
+        self.last_action = np.zeros(len(self.metadata["joint_names"]))
+        self._memory = {
+            one.name: np.zeros((1, one.shape[1]), np.float32)
+            for one in self._session.get_inputs()
+            if one.name == "state"
+        }
+
+    def inputs(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Each is some of the named values in a row."""
+        values = values | {"last_action": self.last_action}
+        return {
+            name: np.concatenate([values[part] for part, _ in parts], dtype=np.float32)[None]
+            for name, parts in self.metadata["inputs"].items()
+        }
+
+    def act(self, values: dict[str, np.ndarray]) -> np.ndarray:
+        actions, *memory = self._session.run(None, self.inputs(values) | self._memory)
+        self._memory = dict(zip(self._memory, memory, strict=True))
+        self.last_action = actions[0]
+        return self.last_action
+
+
+class Robot:
+    """The robot in a scene: its sensors, and a PD controller that works through the scene's own actuators."""
+
+    def __init__(self, model: Any, metadata: Metadata, floor_height: float = 0.0) -> None:
+        self.model = model
+        self.data = mujoco.MjData(model)
+        self.floor_height = floor_height
+        self._metadata = metadata
+        joints = [_joint(model, name) for name in metadata["joint_names"]]
+        self.angles = model.jnt_qposadr[joints]
+        self.rates = model.jnt_dofadr[joints]
+        self.root = model.body_rootid[model.jnt_bodyid[joints[0]]]
+        free = model.body_jntadr[self.root]
+        if free < 0 or model.jnt_type[free] != mujoco.mjtJoint.mjJNT_FREE:
+            raise ValueError("its root has no free joint")
+        self.position = model.jnt_qposadr[free] + np.arange(3)
+        self.quaternion = model.jnt_qposadr[free] + np.arange(3, 7)
+        self.linear = model.jnt_dofadr[free] + np.arange(3)
+        self.angular = model.jnt_dofadr[free] + np.arange(3, 6)
+        # A pose has the root and every joint, also the passive ones.
+        sizes = {int(mujoco.mjtJoint.mjJNT_FREE): 7, int(mujoco.mjtJoint.mjJNT_BALL): 4}
+        posed = [free, *(_joint(model, name) for name in metadata["pose_joint_names"])]
+        self.in_pose = np.concatenate(
+            [model.jnt_qposadr[one] + np.arange(sizes.get(int(model.jnt_type[one]), 1)) for one in posed]
+        )
+        self._is_own = model.body_rootid[model.geom_bodyid] == self.root
+        for name in metadata["springs_as_gains"]:  # In such a file they describe the controller.
+            joint = _joint(model, name)
+            model.jnt_stiffness[joint] = model.dof_damping[model.jnt_dofadr[joint]] = 0
+        self._find_the_actuators()
+
+    def _find_the_actuators(self) -> None:
+        model = self.model
+        data = self.data
+        mujoco.mj_forward(model, data)
+        moments = np.zeros((model.nout, model.nv))
+        mujoco.mju_sparse2dense(
+            moments, data.actuator_moment, data.moment_rownnz, data.moment_rowadr, data.moment_colind
+        )
+        gears = moments[model.actuator_outadr][:, self.rates]
+        is_affine = model.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE
+        biases = model.actuator_biasprm[:, :3] * is_affine[:, None]
+        is_motor = model.actuator_biastype == mujoco.mjtBias.mjBIAS_NONE
+        has_a_gain = (model.actuator_gaintype == mujoco.mjtGain.mjGAIN_FIXED) & (
+            model.actuator_gainprm[:, 0] != 0
+        )
+        used = np.flatnonzero(gears.any(1) & has_a_gain & (is_motor | (biases[:, 1] < 0)))
+        self._controls = model.actuator_ctrladr[used]
+        self._filters = model.actuator_actadr[used]
+        self._gears = gears[used]
+        self._gains = model.actuator_gainprm[used, 0]
+        self._biases = biases[used].T
+        self._kp = np.array(self._metadata["kp"])
+        self._kd = np.array(self._metadata["kd"])
+        if (lacking := ~self._gears.any(0) & (self._kp > 0)).any():
+            raise ValueError(
+                f"{self._metadata['joint_names'][lacking.argmax()]} has no position servo or motor"
+            )
+        self.has_the_servos = np.allclose(-self._biases[1:] @ self._gears**2, [self._kp, self._kd], rtol=1e-4)
+        self._forces_per_torque = np.linalg.pinv(self._gears.T)
+        self._target_range = _ranges(self._metadata["target_range"])
+        self._torque_range = _ranges(self._metadata["torque_range"])
+
+    def place(self, qpos: np.ndarray, qvel: np.ndarray) -> None:
+        """Begin in this state, but raised out of the floor."""
+        data = self.data
+        mujoco.mj_resetData(self.model, data)
+        data.qpos = qpos
+        data.qvel = qvel
+        mujoco.mj_forward(self.model, data)
+        with_the_rest = self._is_own[data.contact.geom].sum(1) == 1
+        data.qpos[self.position[2]] += 0.001 - data.contact.dist[with_the_rest].min(initial=0.001)
+        self._aim(qpos[self.angles])
+        has_filter = self._filters >= 0
+        data.act[self._filters[has_filter]] = data.ctrl[self._controls[has_filter]]
+
+    def measure(self) -> dict[str, np.ndarray]:
+        data = self.data
+        return {
+            "gravity": in_axes_of(data.qpos[self.quaternion], -UP),
+            "angular_velocity": data.qvel[self.angular],
+            "joint_positions": data.qpos[self.angles],
+            "joint_velocities": data.qvel[self.rates],
+        }
+
+    def drive(self, targets: np.ndarray, until: float) -> None:
+        """Step the scene up to this time."""
+        for _ in range(round((until - self.data.time) / self.model.opt.timestep)):
+            self._aim(targets)
+            mujoco.mj_step(self.model, self.data)
+
+    def _aim(self, targets: np.ndarray) -> None:
+        data = self.data
+        offset, spring, damper = self._biases
+        if self.has_the_servos:
+            data.ctrl[self._controls] = -(offset + spring * (self._gears @ targets)) / self._gains
+            return
+        # A motor is given the PD controller's torque. So is a servo with other gains, less its own part.
+        angles = data.qpos[self.angles]
+        rates = data.qvel[self.rates]
+        torques = self._kp * (targets.clip(*self._target_range) - angles) - self._kd * rates
+        forces = self._forces_per_torque @ torques.clip(*self._torque_range)
+        own = offset + spring * (self._gears @ angles) + damper * (self._gears @ rates)
+        data.ctrl[self._controls] = (forces - own) / self._gains
+
+    def has_fallen(self, wanted: np.ndarray, fall_bodies: list[str]) -> bool:
+        """`wanted` is a qpos like the one that it should have."""
+        model = self.model
+        data = self.data
+        height, wanted_height = (one[self.position[2]] - self.floor_height for one in (data.qpos, wanted))
+        up, wanted_up = (in_axes_of(one[self.quaternion], UP) for one in (data.qpos, wanted))
+        bodies = model.geom_bodyid[data.contact.geom[data.contact.dist <= 0]]
+        on_the_ground = {model.body(one).name for one in bodies[(model.body_weldid[bodies] == 0).any(1)].flat}
+        is_down = height < LOWEST_ROOT * wanted_height or up @ wanted_up < np.cos(WIDEST_TILT)
+        blew_up = data.warning[mujoco.mjtWarning.mjWARN_BADQACC].number > 0
+        return bool(is_down or blew_up or on_the_ground & set(fall_bodies))
+
+
+class Clip:
+    """The task of following one of the metadata's clips."""
+
+    def __init__(self, robot: Robot, metadata: Metadata, index: int) -> None:
+        self._robot = robot
+        self._metadata = metadata
+        clip = self._clip = metadata["clips"][index]
+        self.fall_bodies = clip["fall_bodies"]
+        self._poses = np.tile(robot.model.qpos0, (len(clip["qpos"]), 1))
+        self._poses[:, robot.in_pose] = clip["qpos"]
+        self._poses[:, robot.position[2]] += robot.floor_height
+        self._duration = (len(self._poses) - 1) / clip["fps"]
+        # Each frame's velocity leads to the next frame.
+        self._velocities = np.zeros((len(self._poses) - 1, robot.model.nv))
+        for velocity, pose, after in zip(self._velocities, self._poses, self._poses[1:], strict=False):
+            mujoco.mj_differentiatePos(robot.model, velocity, 1 / clip["fps"], pose, after)
+        self.start = 0.0
+
+    def begin(self, rng: np.random.Generator) -> float:
+        """Start anywhere in a loop, or in the first half of another clip. Returns the seconds that are left."""
+        self.start = rng.uniform(0, self._duration if self._clip["loop"] else self._duration / 2)
+        self._robot.place(*self.at(0))
+        return np.inf if self._clip["loop"] else self._duration - self.start
+
+    def at(self, time: float) -> tuple[np.ndarray, np.ndarray]:
+        """The reference's qpos and qvel, this long after the start."""
+        robot = self._robot
+        time += self.start
+        cycles, within = (
+            divmod(time, self._duration) if self._clip["loop"] else (0, min(time, self._duration))
+        )
+        last = len(self._velocities) - 1
+        frame = min(int(within * self._clip["fps"]), last)
+        share = within * self._clip["fps"] - frame
+        qpos = self._poses[frame].copy()
+        mujoco.mj_integratePos(robot.model, qpos, self._velocities[frame], share / self._clip["fps"])
+        qvel = (1 - share) * self._velocities[frame] + share * self._velocities[min(frame + 1, last)]
+        if time >= self._duration and not self._clip["loop"]:
+            qvel[:] = 0
+        turn = about_z(cycles * self._clip["turn_per_loop"])
+        qpos[robot.quaternion] = product(turn, qpos[robot.quaternion])
+        qvel[robot.linear] = in_axes_of(turn * [1, -1, -1, -1], qvel[robot.linear])
+        return qpos, qvel
+
+    def wanted(self, time: float) -> np.ndarray:
+        return self.at(time)[0]
+
+    def observe(self, time: float) -> dict[str, np.ndarray]:
+        robot = self._robot
+        own = robot.data.qpos
+        values = {"reference_joint_velocities": self.at(time)[1][robot.rates]}
+        for index, seconds in enumerate(self._metadata["ahead_seconds"]):
+            qpos, qvel = self.at(time + seconds)
+            turn = np.empty(3)
+            mujoco.mju_subQuat(turn, qpos[robot.quaternion], own[robot.quaternion])
+            values |= {
+                f"root_turn_{index}": turn,
+                f"joint_errors_{index}": qpos[robot.angles] - own[robot.angles],
+                f"reference_height_{index}": qpos[robot.position[2:]] - robot.floor_height,
+                f"reference_linear_velocity_{index}": in_axes_of(qpos[robot.quaternion], qvel[robot.linear]),
+                f"reference_angular_velocity_{index}": qvel[robot.angular],
+            }
+        return values
+
+    def targets(self, time: float) -> np.ndarray:
+        """Those for an action of zero: the reference in the middle of the step, ahead by each servo's lag."""
+        qpos, qvel = self.at(time + 0.5 / self._metadata["control_hz"])
+        return qpos[self._robot.angles] + self._metadata["lead_seconds"] * qvel[self._robot.rates]
+
+
+def play(
+    policy: Policy,
+    robot: Robot,
+    task: Any,
+    seconds: float,
+    rng: np.random.Generator,
+    push: float = 0.0,
+    watch: Callable[[float], None] = lambda time: None,
+) -> bool:
+    """One episode. Says whether the robot fell. `watch` is called after each step.
+
+    Once a second, the root's velocity jumps by `push` in a random level direction.
+    """
+    hz = policy.metadata["control_hz"]
+    policy.reset()
+    steps = int(np.ceil(min(seconds, task.begin(rng)) * hz))
+    push_at = rng.integers(hz)
+    for step in range(steps):
+        action = policy.act(robot.measure() | task.observe(step / hz))
+        if step % hz == push_at:
+            angle = rng.uniform(0, 2 * np.pi)
+            robot.data.qvel[robot.linear[:2]] += push * np.array([np.cos(angle), np.sin(angle)])
+        robot.drive(task.targets(step / hz) + policy.metadata["action_scale"] * action, (step + 1) / hz)
+        watch((step + 1) / hz)
+        if robot.has_fallen(task.wanted((step + 1) / hz), task.fall_bodies):
+            return True
+    return False
+
+
+def tasks_of(robot: Robot, metadata: Metadata) -> list[Any]:
+    return [Clip(robot, metadata, index) for index in range(len(metadata["clips"]))]
+
+
+def in_axes_of(quaternion: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    result = np.empty(3)
+    mujoco.mju_rotVecQuat(result, vector, quaternion * [1, -1, -1, -1])
+    return result
+
+
+def product(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    result = np.empty(4)
+    mujoco.mju_mulQuat(result, one, other)
+    return result
+
+
+def about_z(angle: float) -> np.ndarray:
+    return np.array([np.cos(angle / 2), 0, 0, np.sin(angle / 2)])
+
+
+def _joint(model: Any, name: str) -> int:
+    """A joint that has no name in the file goes by its number."""
+    names = [model.joint(joint).name or f"unnamed joint {joint}" for joint in range(model.njnt)]
+    if name not in names:
+        raise ValueError(f"it has no joint {name}")
+    return names.index(name)
+
+
+def _ranges(pairs: list[list[float | None]]) -> np.ndarray:
+    """The lower bounds and the upper ones. JSON has null for no bound."""
+    bounds = np.array(pairs, float)
+    return np.where(np.isnan(bounds), [-np.inf, np.inf], bounds).T
+
+
+def load_scene(path: str) -> Any:
+    """A robot's own file may lack a floor at 0, and actuators."""
+    spec = mujoco.MjSpec.from_file(path)
+    if not spec.worldbody.geoms:
+        spec.worldbody.add_geom(
+            type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], contype=-1, conaffinity=-1, condim=3
+        )
+    if not spec.actuators:
+        for joint in spec.joints:
+            if joint.type != mujoco.mjtJoint.mjJNT_FREE:
+                spec.add_actuator(target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT).set_to_motor()
+    return spec.compile()
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("scene")
+    parser.add_argument("policy")
+    parser.add_argument("--push", type=float, default=0, help="in m/s")
+    parser.add_argument("--episodes", type=int, default=20)
+    flags = parser.parse_args(argv)
+    policy = Policy(flags.policy)
+    robot = Robot(load_scene(flags.scene), policy.metadata)
+    tasks = tasks_of(robot, policy.metadata)
+    falls = 0
+    for episode in range(flags.episodes):
+        falls += play(
+            policy, robot, tasks[episode % len(tasks)], 20, np.random.default_rng(episode), flags.push
+        )
+    print(f"The robot fell in {falls} of {flags.episodes} episodes.")
+
+
+if __name__ == "__main__":
+    main()
