@@ -5,6 +5,8 @@ import json
 from contextlib import ExitStack, closing
 from typing import Any
 
+import numpy as np
+
 from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.imports import installed, require_mujoco
@@ -13,7 +15,12 @@ from ppg_mpi.errors import InputError, install_hint
 from ppg_mpi.runs.printing import print_note, print_result
 
 # The report's other entries, in words.
-MEASURES = {"joint_error": "The joints were {:.3f} rad from the reference on average."}
+MEASURES = {
+    "joint_error": "The joints were {:.3f} rad from the reference on average.",
+    "speed_error": "Its velocity was {:.2f} m/s from the command on average.",
+    "turn_error": "Its rate of turning was {:.2f} rad/s from the command on average.",
+    "foot_lift": "In a typical stride, every foot lifted by {:.3f} m or more.",
+}
 
 
 def main(argv: list[str]) -> int:
@@ -24,6 +31,8 @@ def main(argv: list[str]) -> int:
     from ppg_mpi.motion.deployment import Deployment
 
     deployment = Deployment(flags.policy, flags.scene)
+    if flags.command:
+        deployment.steer(np.array(flags.command))
     for note in deployment.notes():
         print_note(note)
     with ExitStack() as stack:
@@ -65,6 +74,12 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--episodes", metavar="N", default=20, help="at least one for each clip (default: %(default)s)")
     add("--seconds", metavar="S", default=TEST_SECONDS, help="an episode's longest (default: %(default)s)")
     add("--seed", metavar="N", default=0, help="picks the starts (default: %(default)s)")
+    add(
+        "--command",
+        metavar="X,Y,TURN",
+        help="for locomotion: m/s forward, m/s to the left, and rad/s (default: a random one every 5 s). "
+        "To go backward, write --command=-0.5,0,0",
+    )
     add("--push", metavar="V", default=0, help="once a second, a push of this many m/s")
     add("--video", metavar="FILE", type=user_path, help="film the first episode, as .mp4 or .gif")
     add("--json", action="store_true", help="print JSON instead of sentences")
@@ -73,6 +88,12 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     flags.seconds = read_value("--seconds", flags.seconds, float, gt=0, le=86400)
     flags.seed = read_value("--seed", flags.seed, int, ge=0)
     flags.push = read_value("--push", flags.push, float, ge=0, le=100)
+    if flags.command is not None:
+        flags.command = [
+            read_value("--command", one, float, ge=-100, le=100) for one in flags.command.split(",")
+        ]
+        if len(flags.command) != 3:
+            raise InputError("--command needs three numbers: forward, left and turning, such as 0.5,0,0.")
     if flags.video:
         from ppg_mpi.evaluation.video import check_video_file
 

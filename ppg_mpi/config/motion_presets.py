@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ppg_mpi.envs.mimic.options import LOCOMOTION_REWARDS
+
 AMP = "ppg_mpi.motion.amp:AMP"
 _MIMIC: dict[str, Any] = {
     "env_name": "mimic",
@@ -54,5 +56,14 @@ MOTION_PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.97,
         "lambda_": 0.8,
         "log_info": ("normalized_return", "fell", "body_error"),
+    },
+    "locomotion": _MIMIC
+    | {
+        "env_kwargs": {"goal": "velocity", "episode_seconds": 10.0},
+        "interacts_total": 4_000_000,
+        "critic_obs": ("privileged",),
+        "gamma": 0.97,
+        "lambda_": 0.8,
+        "log_info": ("normalized_return", "fell", "speed_error", "turn_error", *LOCOMOTION_REWARDS),
     },
 }

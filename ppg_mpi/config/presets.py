@@ -138,6 +138,7 @@ DESCRIPTIONS = {
     "mimic": "a simulated character tracks a motion clip, as in DeepMimic",
     "amp": "a character follows a goal in the style of some clips, as in AMP",
     "robot": "an MJCF robot tracks a clip from its own sensors",
+    "locomotion": "a legged robot follows velocity commands, with no clip",
     "demo": "a short run of PPG on one level of starpilot, as a first try",
 }
 

@@ -73,6 +73,8 @@ def _for_task(task: Task, given: Settings, examine: Callable[[Task], VecEnv]) ->
             if is_robot_file(options["character"])
             else "mimic"
         )
+        if options["goal"] == "velocity":
+            preset = "locomotion"
         return dict(PRESETS[preset]), f"a character, as in the preset {preset}"
     envs = examine(task)
     observation = envs.observation_spec

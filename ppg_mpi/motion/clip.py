@@ -1,7 +1,7 @@
 """A character with its gains and its motions, read from the files that the options name."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
@@ -11,7 +11,7 @@ from zlib import crc32
 
 import numpy as np
 
-from ppg_mpi.envs.mimic.files import Table, read_table
+from ppg_mpi.envs.mimic.files import Table, in_order_of_detail, read_table
 from ppg_mpi.envs.mimic.options import DEFAULT_FPS, Options
 from ppg_mpi.envs.mimic.sources import checksum_with_includes, is_robot_file, listed_clips
 from ppg_mpi.errors import InputError, did_you_mean
@@ -19,11 +19,13 @@ from ppg_mpi.motion import biped, qpos
 from ppg_mpi.motion.character import Character
 from ppg_mpi.motion.deepmimic import DeepMimicCharacter, read_gains
 from ppg_mpi.motion.description import describe_robot
+from ppg_mpi.motion.gait import Gait
 from ppg_mpi.motion.motion import Motion, Motions, deepmimic_motion
 from ppg_mpi.motion.physics import Simulations, dynamic_model, places, survey
 from ppg_mpi.motion.robot import Robot
 from ppg_mpi.motion.scene_physics import SceneSimulations, scene_model
 
+QUADRUPED = Path(__file__).with_name("quadruped.xml")
 _NEAR_THE_GROUND = 0.02  # metres
 
 
@@ -49,7 +51,8 @@ def read_motion(path: str | None, character: Character, options: Options = Optio
 class Clip:
     def __init__(self, options: Options) -> None:
         self._options = options
-        character = self.character = read_character(options.character, options.check_keys)
+        built_in = str(QUADRUPED) if options.goal == "velocity" else None
+        character = self.character = read_character(options.character or built_in, options.check_keys)
         self.control_hz = options.control_hz
         # The robot, if it is simulated in its own scene.
         self.robot = character if isinstance(character, Robot) and options.physics == "file" else None
@@ -67,7 +70,12 @@ class Clip:
                     raise InputError(
                         f"{name} names {pattern!r:.40}, which fits no clip's file.{hint} Correct it."
                     )
-        self.motions = Motions([read_motion(path, character, options) for path in paths or [None]])  # type: ignore[list-item]
+        self.gait = None
+        if self.robot and options.goal == "velocity":
+            self.gait = Gait(self.robot, options.stance or {})
+            self.motions = Motions([_standing(self.robot, self.gait)])
+        else:
+            self.motions = Motions([read_motion(path, character, options) for path in paths or [None]])  # type: ignore[list-item]
         weights = np.array([clip.weight for clip in listed] or [1.0])
         self.shares = weights / weights.sum()  # of the episodes
         stems = [Path(path).stem for path in paths]
@@ -95,7 +103,7 @@ class Clip:
 
     def simulations(self, count: int) -> Simulations:
         if self.robot:
-            return SceneSimulations(self.model, self.robot, count)
+            return SceneSimulations(self.model, self.robot, count, self._options.terrain)
         return Simulations(self.model, self.character, count)
 
     @cached_property
@@ -126,6 +134,13 @@ class Clip:
         return falls
 
 
+def _standing(robot: Robot, gait: Gait) -> Motion:
+    """Episodes start from this. It lasts one cycle of the gait, so a random start is a random phase."""
+    rows = np.tile(gait.stance[robot.scene.in_qpos], (2, 1))
+    rows[:, 2] -= robot.scene.floor_height
+    return Motion(qpos.as_poses(rows, "wxyz", robot), np.array([1 / gait.hz]), robot, loops=True)
+
+
 def shared_clip(options: Options) -> Clip:
     """Parsed once for each content of its files, since an evaluation makes an environment per episode."""
     return _parsed(json.dumps(asdict(options), default=str), *_checksums(options))
@@ -139,11 +154,6 @@ def _parsed(options: str, *checksums: str) -> Clip:
 def _checksums(options: Options) -> list[str]:
     paths = filter(None, [options.character, options.controller, *options.motion_files])
     return [checksum_with_includes(path) for path in paths]
-
-
-def in_order_of_detail(patterns: Iterable[str], names: list[str]) -> list[str]:
-    """The more of a name a pattern spells out, the later it comes."""
-    return sorted(patterns, key=lambda one: (one in names, len(one.replace("*", "")), one))
 
 
 def _fits(path: str, pattern: str) -> bool:

@@ -1,5 +1,6 @@
 """Playing an exported policy in a robot's unchanged scene, and measuring how it does."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.errors import InputError
-from ppg_mpi.motion import plain_mujoco
+from ppg_mpi.motion import plain_mujoco, rotations
 from ppg_mpi.motion.scene import Scene
 
 
@@ -34,9 +35,19 @@ class Deployment:
                 f"{policy} cannot play in {scene}: {error}. Give a scene of the robot that it trained on."
             ) from None
 
+    def steer(self, command: np.ndarray) -> None:
+        if self.metadata["task"] != "velocity":
+            raise InputError("This policy follows a clip, and takes no command. Leave out --command.")
+        self._tasks[0].command = command
+
     def notes(self) -> list[str]:
         """On whatever is not simply the file's."""
         notes = [f"Added to the scene: {', '.join(self.scene.additions)}."] if self.scene.additions else []
+        command = getattr(self._tasks[0], "command", None)
+        if command is not None and (np.abs(command) > self.metadata["top_speeds"]).any():
+            notes.append(
+                f"The command is beyond those that the policy trained on: {self.metadata['top_speeds']}."
+            )
         if self.metadata["springs_as_gains"]:
             notes.append("The joints' stiffness and damping act as the PD gains, as they did in training.")
         if not self.robot.has_the_servos and self.scene.model.actuator_biasprm[:, 1].any():
@@ -49,12 +60,13 @@ class Deployment:
         self, episodes: int, seconds: float, seed: int, push: float, film: Callable[[Any], None] | None = None
     ) -> dict[str, Any]:
         """The clips take turns. `film` gets the first episode's MjData after each step."""
-        falls = []
+        falls: list[bool] = []
         lengths = []
         errors = []
+        lifts = []
         for episode in range(max(episodes, len(self._tasks))):
             task = self._tasks[episode % len(self._tasks)]
-            steps: list[dict[str, float]] = []
+            steps: list[dict[str, Any]] = []
 
             def watch(time: float, task: Any = task, steps: list[Any] = steps) -> None:
                 steps.append(self._errors(task, time))
@@ -65,13 +77,41 @@ class Deployment:
             falls.append(plain_mujoco.play(self.policy, self.robot, task, seconds, rng, push, watch))
             lengths.append(len(steps) / self.metadata["control_hz"])
             errors += steps
+            lifts += self._foot_lifts(steps)
         report: dict[str, Any] = {"episodes": len(falls), "fell": np.mean(falls), "seconds": np.mean(lengths)}
-        report |= {name: np.mean([step[name] for step in errors]) for name in errors[0]}
+        report |= {name: np.mean([step[name] for step in errors]) for name in errors[0] if name != "soles"}
+        if lifts:
+            report["foot_lift"] = np.median(lifts)
         if len(self._tasks) > 1:
             for index, clip in enumerate(self.metadata["clips"]):
                 report[f"fell/{clip['name']}"] = np.mean(falls[index :: len(self._tasks)])
         return report
 
-    def _errors(self, task: Any, time: float) -> dict[str, float]:
+    def _errors(self, task: Any, time: float) -> dict[str, Any]:
+        """After a step. For commands, `soles` has the feet's heights."""
         robot = self.robot
-        return {"joint_error": np.abs(robot.data.qpos - task.wanted(time))[robot.angles].mean()}
+        data = robot.data
+        if self.metadata["task"] == "track":
+            return {"joint_error": np.abs(data.qpos - task.wanted(time))[robot.angles].mean()}
+        command = task.command_at(time - 0.5 / self.metadata["control_hz"])
+        quaternion = data.qpos[robot.quaternion]
+        turn = rotations.product(quaternion, rotations.inverse(task.wanted(time)[robot.quaternion]))
+        forward = rotations.rotate(turn, np.array([1.0, 0, 0]))
+        heading = plain_mujoco.about_z(np.arctan2(forward[1], forward[0]))
+        velocity = plain_mujoco.in_axes_of(heading, data.qvel[robot.linear])
+        feet = [(data.body(name), sole) for name, sole in self.metadata["soles"].items()]
+        return {
+            "speed_error": np.linalg.norm(velocity[:2] - command[:2]),
+            "turn_error": abs(rotations.rotate(quaternion, data.qvel[robot.angular])[2] - command[2]),
+            "soles": [foot.xpos[2] + foot.xmat[6:] @ sole for foot, sole in feet],
+        }
+
+    def _foot_lifts(self, steps: list[dict[str, Any]]) -> list[float]:
+        """For each whole cycle of the gait, how far the foot that moves least goes up and down."""
+        if "soles" not in steps[0]:
+            return []
+        length = math.ceil(self.metadata["control_hz"] / self.metadata["gait"]["hz"])
+        heights = np.array([step["soles"] for step in steps])
+        return [
+            np.ptp(heights[end - length : end], axis=0).min() for end in range(length, len(steps) + 1, length)
+        ]

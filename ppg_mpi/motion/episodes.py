@@ -37,7 +37,9 @@ class Characters(ABC):
         self._fall_bodies = clip.fall_bodies
         self._actual = clip.simulations(num_envs)
         self._starts = Starts(clip, options)
-        self._steering = None if options.goal == "none" else Steering(clip, options.goal, num_envs)
+        self._steering = (
+            Steering(clip, options.goal, num_envs) if options.goal in ("heading", "target") else None
+        )
         self._camera: Camera | None = None
 
         size, bound = len(clip.driven), self._targets.bound
@@ -67,6 +69,12 @@ class Characters(ABC):
     @abstractmethod
     def _summary(self, row: int) -> dict[str, float]:
         """Of an episode that has ended."""
+
+    def _first_state(
+        self, rows: Rows, clips: np.ndarray, times: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The poses and velocities in which these characters begin their episodes."""
+        return self.clip.motions.at(clips, times)
 
     def _shown(self, bodies: Bodies) -> list[np.ndarray]:
         """The poses in a picture."""
@@ -141,6 +149,10 @@ class Characters(ABC):
         self._steering.steer(heading, target, speed)
         self._look_again(ALL)
 
+    def command(self, velocity: np.ndarray) -> None:
+        """Give every robot this command, which then stays."""
+        raise ValueError("This task takes no velocity. Train with the preset locomotion.")
+
     def render(self) -> np.ndarray:
         """The first character and its goal."""
         bodies = self._actual.bodies()
@@ -206,7 +218,7 @@ class Characters(ABC):
         self._draws += 1
         rng = np.random.default_rng([self._seed, self._draws])
         clips, times = self._starts.draw(rng, len(self._clips[rows]))
-        pose, velocity = self.clip.motions.at(clips, times)
+        pose, velocity = self._first_state(rows, clips, times, rng)
         self._actual.place(pose, velocity, rows)
         self._actual.lift(np.maximum(START_CLEARANCE - self._actual.clearance(rows).min(1), 0), rows)
         steps_left = np.ceil(self._seconds_left(clips, times) * self.clip.control_hz)

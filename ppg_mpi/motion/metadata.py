@@ -9,6 +9,8 @@ from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import qpos, senses
 from ppg_mpi.motion.clip import Clip, shared_clip
+from ppg_mpi.motion.gait import SLOWEST_COMMAND
+from ppg_mpi.motion.locomotion import AroundTheGait
 from ppg_mpi.motion.robot import Robot
 from ppg_mpi.motion.targets import Offsets
 
@@ -22,14 +24,18 @@ def controller_metadata(options: Options, input_names: list[str]) -> dict[str, s
     robot = clip.character
     if not isinstance(robot, Robot):
         raise InputError("its character is no robot")
-    if options.observation != "sensors" or options.actions != "offset" or options.goal != "none":
+    if (
+        options.observation != "sensors"
+        or options.actions != "offset"
+        or options.goal in ("heading", "target")
+    ):
         raise InputError("it needs observation=sensors, actions=offset, and no heading or target as its goal")
     if not np.isin(clip.driven, robot.rates).all():
         raise InputError("it drives a ball joint")
     count = len(clip.driven)
     sensors = [("gravity", 3), ("angular_velocity", 3)]
     sensors += [(name, count) for name in ("joint_positions", "joint_velocities", "last_action")]
-    layouts, task = _tracking(clip, robot)
+    layouts, task = _commands(clip, robot, options) if clip.gait else _tracking(clip, robot)
     layouts["obs/sensors"] = sensors
     if unknown := [name for name in input_names if name not in (*layouts, "state")]:
         raise InputError(f"it sees {unknown[0]}, which a robot cannot measure")
@@ -82,7 +88,7 @@ def _tracking(clip: Clip, robot: Robot) -> tuple[dict[str, Layout], dict[str, An
             "fps": 1 / motion.times[1],
             "loop": motion.loops,
             "turn_per_loop": motion.cycle_turn,
-            "fall_bodies": sorted({robot.body_names[index] for index in np.flatnonzero(falls)}),
+            "fall_bodies": _body_names(robot, falls),
             "qpos": qpos.as_qpos(motion.poses, robot).round(7),
         }
         for name, motion, falls in zip(clip.names, clip.motions.each, clip.fall_bodies, strict=True)
@@ -95,6 +101,37 @@ def _tracking(clip: Clip, robot: Robot) -> tuple[dict[str, Layout], dict[str, An
         "ahead_seconds": senses.AHEAD_SECONDS,
         "clips": clips,
     }
+
+
+def _commands(clip: Clip, robot: Robot, options: Options) -> tuple[dict[str, Layout], dict[str, Any]]:
+    gait = clip.gait
+    assert gait
+    targets = AroundTheGait(clip, gait, np.zeros((1, 3)), options.guide)
+    return {"obs/goal": [("command", 3)], "obs/clock": [("clock", 2)]}, {
+        "task": "velocity",
+        "target": "the gait's mean over the step + lead_seconds * its velocity + action_scale * action",
+        "action_scale": targets.scales,
+        "lead_seconds": targets.lead_seconds,
+        "top_speeds": options.top_speeds,
+        "fall_bodies": _body_names(robot, clip.fall_bodies[0]),
+        "stance": qpos.as_qpos(clip.motions.each[0].poses, robot)[0],
+        "gait": {
+            "pose": "stance + max(sin(2 pi p), 0) * lifts + (-cos(2 pi p) / 2 if p < 0.5 else 1.5 - 2 p) "
+            "* strides @ command, where p = (hz * t + phases) % 1; below slowest_command, stance",
+            "hz": gait.hz,
+            "slowest_command": SLOWEST_COMMAND,
+            "phases": gait.phases,
+            "lifts": gait.lifts * options.guide,
+            "strides": gait.strides * options.guide,
+        },
+        "soles": {
+            robot.scene.model.body(foot).name: sole for foot, sole in zip(gait.feet, gait.soles, strict=True)
+        },
+    }
+
+
+def _body_names(robot: Robot, chosen: np.ndarray) -> list[str]:
+    return sorted({robot.body_names[index] for index in np.flatnonzero(chosen)})
 
 
 def _as_lists(array: np.ndarray) -> Any:

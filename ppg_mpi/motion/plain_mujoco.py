@@ -20,6 +20,8 @@ FORMAT = 1
 UP = np.array([0, 0, 1.0])
 LOWEST_ROOT = 0.5  # as a share of the height that it should have. A robot below this has fallen.
 WIDEST_TILT = np.radians(60)  # likewise, from the tilt that it should have
+SECONDS_PER_COMMAND = 5.0
+START_SPEED = 0.2  # m/s along each level axis, at most
 Metadata = dict[str, Any]
 
 
@@ -245,6 +247,62 @@ class Clip:
         return qpos[self._robot.angles] + self._metadata["lead_seconds"] * qvel[self._robot.rates]
 
 
+class Commands:
+    """The task of following a command: m/s forward, m/s to the left, and rad/s of turning to the left.
+
+    Set `command` to steer. While it is None, there is a new random one every SECONDS_PER_COMMAND.
+    """
+
+    def __init__(self, robot: Robot, metadata: Metadata) -> None:
+        self._robot = robot
+        self._metadata = metadata
+        self._gait = metadata["gait"]
+        self.fall_bodies = metadata["fall_bodies"]
+        self.command: np.ndarray | None = None
+        self._stance = robot.model.qpos0.copy()
+        self._stance[robot.in_pose] = metadata["stance"]
+        self._stance[robot.position[2]] += robot.floor_height
+        self._seed = 0
+
+    def begin(self, rng: np.random.Generator) -> float:
+        self._seed = int(rng.integers(2**31))
+        qvel = np.zeros(self._robot.model.nv)
+        qvel[self._robot.linear[:2]] = rng.uniform(-START_SPEED, START_SPEED, 2)
+        self._robot.place(self._stance, qvel)
+        return np.inf
+
+    def command_at(self, time: float) -> np.ndarray:
+        if self.command is not None:
+            return np.asarray(self.command, float)
+        rng = np.random.default_rng([self._seed, int(time // SECONDS_PER_COMMAND)])
+        return rng.uniform(-1, 1, 3) * self._metadata["top_speeds"]
+
+    def wanted(self, time: float) -> np.ndarray:
+        return self._stance
+
+    def observe(self, time: float) -> dict[str, np.ndarray]:
+        command = self.command_at(time)
+        angle = 2 * np.pi * self._gait["hz"] * time
+        return {"command": command, "clock": np.array([np.sin(angle), np.cos(angle)]) * self._moves(command)}
+
+    def targets(self, time: float) -> np.ndarray:
+        """Those for an action of zero."""
+        hz = self._metadata["control_hz"]
+        now, after = (self._pose(one, self.command_at(time)) for one in (time, time + 1 / hz))
+        return (now + after) / 2 + self._metadata["lead_seconds"] * (after - now) * hz
+
+    def _pose(self, time: float, command: np.ndarray) -> np.ndarray:
+        phases = (self._gait["hz"] * time + np.array(self._gait["phases"])) % 1
+        lifts = np.maximum(np.sin(2 * np.pi * phases), 0) * self._gait["lifts"]
+        ahead = np.where(phases < 0.5, -0.5 * np.cos(2 * np.pi * phases), 1.5 - 2 * phases)
+        return self._stance[self._robot.angles] + self._moves(command) * (
+            lifts + ahead * (self._gait["strides"] @ command)
+        )
+
+    def _moves(self, command: np.ndarray) -> bool:
+        return bool(np.abs(command).max() >= self._gait["slowest_command"])
+
+
 def play(
     policy: Policy,
     robot: Robot,
@@ -275,6 +333,8 @@ def play(
 
 
 def tasks_of(robot: Robot, metadata: Metadata) -> list[Any]:
+    if metadata["task"] == "velocity":
+        return [Commands(robot, metadata)]
     return [Clip(robot, metadata, index) for index in range(len(metadata["clips"]))]
 
 

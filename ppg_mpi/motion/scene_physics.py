@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 
 from ppg_mpi.envs.mimic.options import Options
-from ppg_mpi.motion import rotations
+from ppg_mpi.motion import rotations, terrain
 from ppg_mpi.motion.physics import ALL, UP_TO_VELOCITIES, Bodies, Rows, Simulations
 from ppg_mpi.motion.robot import Robot
 from ppg_mpi.motion.scene import Scene
@@ -14,11 +14,13 @@ from ppg_mpi.motion.scene import Scene
 TO_Y_UP = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0]])
 
 
-def scene_model(robot: Robot, gains: np.ndarray, options: Options) -> Any:
+def scene_model(robot: Robot, gains: np.ndarray, options: Options, for_show: bool = False) -> Any:
     """The file's model with what the options change. Its actuators are servos with these gains."""
     scene = robot.scene
     spec = scene.spec.copy()
-    spec.compiler.discardvisual = True  # The meshes would be copied for every batch.
+    spec.compiler.discardvisual = not for_show  # The meshes would be copied for every batch.
+    if options.terrain:
+        terrain.roughen(spec, scene, options.terrain)
     if not options.self_collision:
         _collide_only_with_the_rest(spec, scene)
     if options.armature is not None:
@@ -59,8 +61,10 @@ def _collide_only_with_the_rest(spec: Any, scene: Scene) -> None:
 
 
 class SceneSimulations(Simulations):
-    def __init__(self, model: Any, robot: Robot, count: int) -> None:
+    def __init__(self, model: Any, robot: Robot, count: int, roughness: float = 0.0) -> None:
         super().__init__(model, robot, count)
+        self.qpos = self._qpos  # of the whole scene
+        self._roughness = roughness
         self._robot = robot
         self._fresh = self.state[0].copy()  # It has the loose objects' places, and which constraints hold.
         self._floor = np.array([0, robot.scene.floor_height, 0])
@@ -109,6 +113,14 @@ class SceneSimulations(Simulations):
         self._qpos[rows, self._in_qpos[2]] += heights
         self._batch.forward(np.arange(len(self.state))[rows], UP_TO_VELOCITIES)
 
+    def keep_within(self, period: float) -> None:
+        """Move each robot by whole periods along the ground, to near the origin."""
+        level = self._in_qpos[:2]
+        shifts = period * np.round(self._qpos[:, level] / period)
+        if len(rows := np.flatnonzero(shifts.any(1))):
+            self._qpos[:, level] -= shifts
+            self._batch.forward(rows, UP_TO_VELOCITIES)
+
     def push(self, velocities: np.ndarray) -> None:
         self._qvel[:, self._in_qvel[:3]] += velocities @ TO_Y_UP
 
@@ -138,6 +150,8 @@ class SceneSimulations(Simulations):
     def clearance(self, rows: Rows = ALL) -> np.ndarray:
         _, centers, axes, _, _ = self._derived
         heights = centers[rows][:, self._bodies, 2] - self._floor[1]
+        if self._roughness:
+            heights -= terrain.ground_heights(_y_up(centers[rows][:, self._bodies]), self._roughness)
         return self._robot.clearance(heights, axes[rows][:, self._bodies, 6:9])
 
     def _aim(self, targets: np.ndarray) -> None:

@@ -557,6 +557,7 @@ def keep_amps_data_in_the_observation(table: Table) -> None:
     table["env_kwargs"] = show(options) if is_text else options
 
 
+UNUSED_LOCOMOTION_OPTIONS = {"top_speeds": [1.0, 0.5, 1.0], "stance": None, "guide": True, "terrain": 0.0}
 # Those in which a robot of format 2 may differ from today's defaults without having been told to.
 ROBOT_OPTIONS_OF_FORMAT_2 = (
     "physics",
@@ -579,7 +580,7 @@ def keep_robots_simplified(table: Table) -> None:
     is_text = isinstance(table["env_kwargs"], str)
     options = json.loads(table["env_kwargs"]) if is_text else table["env_kwargs"]
     if "physics" not in options:
-        options = {"control_hz": 30, "physics": None, "rewards": None} | options
+        options = {"control_hz": 30, "physics": None, "rewards": None} | UNUSED_LOCOMOTION_OPTIONS | options
         if is_robot_file(options.get("character")):
             options.update(physics="simplified", check_keys=False)
     table["env_kwargs"] = show(options) if is_text else options

@@ -110,7 +110,7 @@ def test_env_kwargs_are_merged_key_by_key(table):
     [
         ({"fricton": 1}, "Did you mean friction?"),
         ({"friction": True}, "friction must be a number from 0.01 to 10, not True"),
-        ({"goal": "far"}, "goal must be one of heading, none, target, not 'far'"),
+        ({"goal": "far"}, "goal must be one of heading, none, target, velocity, not 'far'"),
         ({"motion": []}, "motion must be a file's path, or a list of paths, not []"),
         ({"randomize": 3}, "randomize must be true or false, or a number from 0 to 2, not 3"),
     ],

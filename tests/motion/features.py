@@ -26,4 +26,7 @@ MOTION_FEATURES = {
     "mjcf, randomize, clips and a goal": PRESETS["robot"]
     | _SMALL
     | {"env_kwargs": PRESETS["robot"]["env_kwargs"] | CART | BOTH_CLIPS | _BRIEF | _HARD},
+    "locomotion": PRESETS["locomotion"]
+    | _SMALL
+    | {"env_kwargs": PRESETS["locomotion"]["env_kwargs"] | _BRIEF | {"terrain": 0.03, "randomize": 1}},
 }

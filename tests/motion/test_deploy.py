@@ -13,6 +13,7 @@ from ppg_mpi import cli
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.errors import InputError
+from ppg_mpi.motion.clip import QUADRUPED
 from ppg_mpi.motion.metadata import controller_metadata
 from ppg_mpi.motion.scene import Scene
 from tests.motion.features import BOTH_CLIPS, CART, FOLDER
@@ -68,6 +69,29 @@ def test_the_controller_sees_and_moves_as_the_task_does(actuators, changes, tmp_
         action = drawn
         envs.advance(action[None])
         robot.drive(task.targets(step / 50) + metadata["action_scale"] * action, (step + 1) / 50)
+
+
+@pytest.mark.parametrize(
+    ("command", "guide"), [([0.4, -0.2, 0.5], True), ([0, 0, 0], True), ([1, 0, 0], False)]
+)
+def test_the_controller_follows_a_command_as_the_task_does(command, guide):
+    options = {"goal": "velocity", "character": str(QUADRUPED), "random_start": False, "guide": guide}
+    envs = make_envs("mimic", 1, 0, env_kwargs=options)
+    envs.command(np.array(command))
+    metadata, robot = controller_for(options, "obs/goal", "obs/clock")
+    (task,) = plain_mujoco.tasks_of(robot, metadata)
+    task.command = command
+    task.begin(np.random.default_rng(0))
+    action = np.zeros(12)
+    for step, drawn in enumerate(np.random.default_rng(0).normal(size=(25, 12))):
+        robot.data.qpos = envs._actual.qpos[0]
+        robot.data.qvel = envs._actual._qvel[0]
+        ours = seen(metadata, robot.measure() | task.observe(step / 50) | {"last_action": action})
+        np.testing.assert_allclose(ours, envs.observe()[0, : len(ours)], atol=1e-5)
+        action = drawn
+        envs.advance(action[None])
+        targets = task.targets(step / 50) + metadata["action_scale"] * action
+        np.testing.assert_allclose(targets, envs._targets.last[0], atol=1e-6)
 
 
 def test_the_metadata_has_the_files_limits_and_a_policy_that_sees_more_gets_none(tmp_path):
@@ -133,6 +157,7 @@ def test_an_exported_policy_plays_without_its_run_or_its_clips(tmp_path, capsys)
     assert (status, report["fell"], report["fell/behind"], report["seconds"]) == (0, 0, 0, 1)
     assert report["joint_error"] < 0.3 and "Added to the scene: a floor" in err
     assert "fell in 4 of 4" in deploy(CART["character"], "--push=30", "--seconds=3")[1]
+    assert "takes no command" in deploy(CART["character"], "--command=1,0,0")[2]
     assert "it has no joint steer" in deploy(written(tmp_path)["character"])[2]
     assert deploy(CART["character"], "--seconds=0.1", f"--video={tmp_path}/a.gif")[0] == 0
     assert (tmp_path / "a.gif").stat().st_size > 1000

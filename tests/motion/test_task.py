@@ -201,6 +201,10 @@ def test_every_option_changes_the_steps():
     }  # fmt: skip
     tested_apart = {
         "physics",
+        "top_speeds",
+        "stance",
+        "guide",
+        "terrain",
         "loop_turns",
         "spare_grounded",
         "check_keys",

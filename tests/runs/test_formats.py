@@ -177,6 +177,7 @@ def test_a_search_on_the_mimic_task_gets_its_later_options():
         "search": {"env_name": "mimic", "env_kwargs": '{"goal": "none", "style": "track"}'},
     }
     later = {"observe_style": False, "control_hz": 30, "physics": None, "rewards": None}
+    later |= migration.UNUSED_LOCOMOTION_OPTIONS
     options = json.dumps({"goal": "none", "style": "track"} | later, sort_keys=True)
     assert migration.search(stored, {})["env_kwargs"] == options
 

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ppg_mpi.errors import InputError, did_you_mean
@@ -96,6 +96,11 @@ def index_of(name: str, names: list[str], setting: str, where: str) -> int:
             return found[0]
     hint = did_you_mean(name, names) or f" It has {', '.join(filter(None, names))}."
     raise InputError(f"{setting} names {name!r:.40}, which is no joint of {where}.{hint}")
+
+
+def in_order_of_detail(patterns: Iterable[str], names: list[str]) -> list[str]:
+    """The more of a name a pattern spells out, the later it comes."""
+    return sorted(patterns, key=lambda one: (one in names, len(one.replace("*", "")), one))
 
 
 def _plain(key: str) -> str:

@@ -23,6 +23,32 @@ DEFAULT_FPS = 30
 SIMPLIFIED_DEFAULTS = {"control_hz": DEEPMIMIC_HZ, "friction": 0.81, "self_collision": False}
 FILE_DEFAULTS = {"control_hz": 50, "friction": None, "self_collision": True}
 ROBOT_ACTION_RATE = -0.01  # the weight of that term, for tracking with physics=file
+# The weights of the terms in ppg_mpi/motion/locomotion.py.
+LOCOMOTION_REWARDS = {
+    "alive": 0.3,
+    "velocity": 1.0,
+    "turning": 0.6,
+    "gait": 0.5,
+    "tilt": -3.0,
+    "sway": -0.03,
+    "bounce": -0.3,
+    "height": -5.0,
+    "slip": -0.2,
+    "posture": -1.0,
+    "torque": -0.1,
+    "action_rate": -0.02,
+}
+_FOR_COMMANDS = ("top_speeds", "stance", "guide", "terrain")
+_FOR_CLIPS: tuple[str, ...] = (
+    "motion",
+    "controller",
+    "fps",
+    "quaternion",
+    "loop",
+    "loop_turns",
+    "check_keys",
+)
+_FOR_CLIPS += ("actions", "style", "error_limit", "retry_share")
 # physics_hz is the first multiple of control_hz from these on.
 LEAST_SIMPLIFIED_HZ = 120
 LEAST_FILE_HZ = 200
@@ -42,6 +68,14 @@ Orders = Annotated[dict[str, Order], Meta(description="a table of those by files
 Weights = Annotated[
     dict[str, Annotated[float, Meta(ge=-1e6, le=1e6)]],
     Meta(description='a table of weights by the names of terms, such as {"action_rate": -0.05}'),
+]
+Speed = Annotated[float, Meta(ge=0, le=20)]
+Speeds = Annotated[
+    tuple[Speed, Speed, Speed], Meta(description="three numbers from 0 to 20: forward, sideways and turning")
+]
+Angles = Annotated[
+    dict[str, float],
+    Meta(description='a table of radians by joints\' names or patterns, such as {"*knee*": 0.6}'),
 ]
 Gain = Annotated[float, Meta(ge=0, le=1e9)]
 Gains = Annotated[
@@ -83,7 +117,11 @@ class Options:
     error_limit: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     retry_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     randomize: bool | Annotated[float, Meta(ge=0, le=2)] = 0.0
-    goal: Literal["none", "heading", "target"] = "none"
+    goal: Literal["none", "heading", "target", "velocity"] = "none"
+    top_speeds: Speeds = (1.0, 0.5, 1.0)  # These four are for goal=velocity.
+    stance: Angles | None = None
+    guide: bool = True
+    terrain: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
     style: Literal["track", "amp"] = "track"
     observe_style: bool = False  # Also put AMP's data in the observation, for a critic to read.
 
@@ -110,7 +148,8 @@ class Options:
             )
         if options.physics != "file" and options.friction is None:
             raise InputError("Only physics=file takes the friction from the file. Give friction a number.")
-        if options.physics and not is_robot_file(options.character):
+        _check_the_goal(options)
+        if options.physics and options.goal != "velocity" and not is_robot_file(options.character):
             raise InputError("physics is a choice for robots. Give an MJCF or URDF file as character.")
         if options.style == "amp" and (
             options.goal == "none" or options.actions != "offset" or options.error_limit
@@ -122,10 +161,10 @@ class Options:
         if options.observe_style and options.style != "amp":
             raise InputError("observe_style adds AMP's data to the observation. Set style=amp, or unset it.")
         if is_robot_file(options.character):
-            if options.controller or not options.motion:
+            if options.goal != "velocity" and (options.controller or not options.motion):
                 raise InputError(
                     "A robot needs a motion, as a CSV or .npz, and takes no controller file. Its PD gains "
-                    "come from the file, or from gains."
+                    "come from the file, or from gains. To walk without a clip, use the preset locomotion."
                 )
         elif options.character and not (options.motion and options.controller):
             raise InputError("A character needs its own motion and controller files. Give all three.")
@@ -151,11 +190,31 @@ class Options:
 
 def _defaults_for(given: Mapping[str, Any]) -> dict[str, Any]:
     """Those that depend on the character, and on its physics."""
-    physics = given.get("physics") or ("file" if is_robot_file(given.get("character")) else None)
+    has_commands = given.get("goal") == "velocity"
+    physics = given.get("physics") or (
+        "file" if has_commands or is_robot_file(given.get("character")) else None
+    )
     defaults: dict[str, Any] = FILE_DEFAULTS if physics == "file" else SIMPLIFIED_DEFAULTS
+    if has_commands:
+        defaults = defaults | {"observation": "sensors"}
     control_hz = given.get("control_hz", defaults["control_hz"])
     least_hz = LEAST_FILE_HZ if physics == "file" else LEAST_SIMPLIFIED_HZ
     return defaults | {"physics": physics, "physics_hz": control_hz * math.ceil(least_hz / control_hz)}
+
+
+def _check_the_goal(options: Options) -> None:
+    has_commands = options.goal == "velocity"
+    for name in _FOR_CLIPS if has_commands else _FOR_COMMANDS:
+        value = getattr(options, name)
+        if (tuple(value) if name == "top_speeds" else value) != getattr(Options, name):
+            use = "for following clips, and goal=velocity has none" if has_commands else "for goal=velocity"
+            raise InputError(f"{name} is {use}. Leave it out. The preset for goal=velocity is locomotion.")
+    if not has_commands:
+        return
+    if options.character and not is_robot_file(options.character):
+        raise InputError("goal=velocity is for robots. Give an MJCF or URDF file as character.")
+    if options.physics != "file" or options.observation != "sensors":
+        raise InputError("goal=velocity needs physics=file and observation=sensors. Leave those two out.")
 
 
 def _weights(options: Options) -> dict[str, float] | None:
@@ -163,6 +222,8 @@ def _weights(options: Options) -> dict[str, float] | None:
     defaults = {"action_rate": ROBOT_ACTION_RATE if options.physics == "file" else 0.0}
     if options.style == "amp":
         defaults = {}
+    if options.goal == "velocity":
+        defaults = LOCOMOTION_REWARDS
     for name in given.keys() - defaults.keys():
         known = f"only {', '.join(defaults)}" if defaults else "none"
         raise InputError(
@@ -180,7 +241,8 @@ def _absolute(path: Any) -> Any:
 
 def in_full(given: Mapping[str, Any] | None) -> dict[str, Any]:
     """With every default written out: a policy works only under the physics that it was trained with."""
-    return asdict(Options.read(given or {}))
+    options = Options.read(given or {})
+    return asdict(options) | {"top_speeds": list(options.top_speeds)}  # JSON gives back a list.
 
 
 def count_clips(given: Mapping[str, Any] | None) -> int:

@@ -45,11 +45,19 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
         heading: float | None = None,
         target: tuple[float, float] | None = None,
         speed: float | None = None,
+        velocity: tuple[float, float, float] | None = None,
     ) -> Any:
         """Set the goal, which then stays. Returns the observation with it.
 
         `heading` is in radians to the left of the world's X axis. `target` is metres along X and to its left.
+        `velocity` is a robot's command: m/s forward, m/s to its left, and rad/s of turning to its left.
         """
+        if velocity is not None:
+            is_alone = heading is None and target is None and speed is None
+            if not (is_alone and np.shape(velocity) == (3,) and np.isfinite(velocity).all()):
+                raise ValueError("Give velocity alone, as three finite numbers: forward, left and turning.")
+            self._envs.command(np.array(velocity, float))
+            return self._observation()
         given = [
             value for value in (heading, speed, *(() if target is None else target)) if value is not None
         ]

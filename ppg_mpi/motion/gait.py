@@ -1,0 +1,149 @@
+"""A simple gait for any legged robot, worked out from its geometry. The policy's actions are added to it.
+
+A clock swings each leg for the first half of its cycle. Neighbouring legs are half a cycle apart, which makes
+two legs walk, four trot, and six form tripods. Z is up here, as in the robot's scene.
+"""
+
+import math
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from ppg_mpi.envs.mimic.files import in_order_of_detail
+from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.motion.posing import Aim, Poser, in_own_axes
+from ppg_mpi.motion.robot import Robot
+
+CYCLES_PER_SWING_RATE = 0.4  # The clock's Hz are this times sqrt(g / height), as a pendulum's are.
+LIFT_PER_ROOT_HEIGHT = 0.12  # A foot lifts by this times the square root of the height, in metres.
+SLOWEST_COMMAND = 0.05  # m/s or rad/s. Below it, the robot stands.
+_CROUCH = 0.04  # of its height, for a robot that stands with straight legs
+_SMALL_COMMAND = 0.2
+_STEPS = 50
+
+
+class Gait:
+    """`stance` is the scene's qpos. `phases`, `lifts` and `strides` have a row for each driven joint."""
+
+    def __init__(self, robot: Robot, angles: dict[str, float]) -> None:
+        scene = self._scene = robot.scene
+        self.stance = _with_angles(robot, angles)
+        self.feet = scene.feet(self.stance)
+        self._legs = [scene.leg(foot, self.feet) for foot in self.feet]
+        if len(self.feet) < 2 or not all(map(scene.joints_of, self._legs)):
+            raise InputError(
+                f"goal=velocity needs a robot that stands on two or more legs, and {robot.where} stands on "
+                f"{len(self.feet)}. Give it a keyframe named home in which it stands, or the joints' angles "
+                "in stance."
+            )
+        self._poser = Poser(scene, robot.actuators.joints)
+        # For each leg, whether each of the model's joints is in it, or hangs on it.
+        lineages = [scene.lineage(body) for body in scene.model.jnt_bodyid]
+        in_legs = np.array([[leg[0] in lineage for lineage in lineages] for leg in self._legs])
+        free = self._poser.free_dofs
+        self._poser.free_dofs = free[in_legs.any(0)[scene.model.dof_jntid[free]]]
+        self._in_legs = scene.model.jnt_qposadr[in_legs.any(0) & (scene.model.jnt_limited > 0)]
+        self._middles = scene.model.jnt_range[in_legs.any(0) & (scene.model.jnt_limited > 0)].mean(1)
+        self._stand()
+        self._unlock_the_knees()
+
+        self.hz = CYCLES_PER_SWING_RATE * math.sqrt(np.linalg.norm(scene.model.opt.gravity) / self.height)
+        self.foot_lift = LIFT_PER_ROOT_HEIGHT * math.sqrt(self.height)
+        arms = self._places - self.stance[scene.in_qpos[:3]]
+        self.foot_phases = _alternating(arms)
+        driven = scene.model.jnt_qposadr[robot.actuators.joints]
+        self.angles = self.stance[driven]
+        self.phases = self.foot_phases @ in_legs[:, robot.actuators.joints]
+        self.lifts = self._with_feet_moved(np.array([0, 0, self.foot_lift]))[driven] - self.angles
+        # While a foot is down, the ground moves under the robot by the command times half a cycle.
+        ways = [np.array([1.0, 0, 0]), np.array([0, 1.0, 0]), np.cross([0, 0, 1], arms)]
+        ends = [
+            [self._with_feet_moved(side * _SMALL_COMMAND * way / (4 * self.hz)) for side in (1, -1)]
+            for way in ways
+        ]
+        self.strides = np.array([(ahead - behind)[driven] / _SMALL_COMMAND for ahead, behind in ends]).T
+
+    def pose(self, cycles: np.ndarray, commands: np.ndarray) -> np.ndarray:
+        """(N, driven joints), for (N,) readings of the clock and (N, 3) commands."""
+        phases = (cycles[:, None] + self.phases) % 1
+        ahead = np.where(phases < 0.5, -0.5 * np.cos(2 * np.pi * phases), 1.5 - 2 * phases)
+        steps = np.maximum(np.sin(2 * np.pi * phases), 0) * self.lifts + ahead * (commands @ self.strides.T)
+        return self.angles + is_moving(commands)[:, None] * steps
+
+    def foot_heights(self, cycles: np.ndarray, commands: np.ndarray) -> np.ndarray:
+        """(N, feet)."""
+        waves = np.maximum(np.sin(2 * np.pi * (cycles[:, None] + self.foot_phases)), 0)
+        return self.foot_lift * waves * is_moving(commands)[:, None]
+
+    def _stand(self) -> None:
+        """Note where the soles are in `stance`."""
+        scene = self._scene
+        data = scene.posed(self.stance)
+        places = []
+        for foot in self.feet:
+            parts = [body for body in scene.bodies if foot in scene.lineage(body)]
+            points = np.vstack([scene.underside(data, body) for body in parts])
+            places.append(points[points[:, 2] < points[:, 2].min() + 0.01].mean(0))
+        self._places = np.array(places)
+        self._turns = data.xquat[self.feet]
+        self.soles = np.array([in_own_axes(data, *pair) for pair in zip(self.feet, places, strict=True)])
+        # The root's own origin may be anywhere, even on the floor.
+        self.root_height = float(data.xipos[scene.root, 2] - scene.floor_height)
+        self.height = float(data.subtree_com[scene.root, 2] - scene.floor_height)
+
+    def _unlock_the_knees(self) -> None:
+        """A straight leg cannot lift its foot by a small turn of its joints, nor reach ahead."""
+        drop = np.array([0, 0, _CROUCH * self.height])
+        self._with_feet_moved(-drop)
+        if max(self._poser.miss(aim, 0) @ -drop for aim in self._aims(-drop)) > drop @ drop / 2:
+            self.stance = self._scene.on_the_floor(self._with_feet_moved(drop))
+            self._stand()
+
+    def _aims(self, shifts: np.ndarray) -> list[Aim]:
+        aims = []
+        for index, place in enumerate(self._places + shifts):
+            has_an_ankle = len(self._scene.joints_of(self._legs[index])) > 4
+            turn = self._turns[index : index + 1]
+            aims.append(
+                Aim(self.feet[index], self.soles[index], place[None], turn, 3, self.height * has_an_ankle)
+            )
+        return aims
+
+    def _with_feet_moved(self, shifts: np.ndarray) -> np.ndarray:
+        start = self.stance.copy()
+        # A nudge towards the middle of its range shows a straight knee which way to bend.
+        start[self._in_legs] += 0.1 * (self._middles - start[self._in_legs])
+        self._poser.place(start)
+        return self._poser.solve(self._aims(shifts), 0, _STEPS)
+
+
+def is_moving(commands: np.ndarray) -> np.ndarray:
+    return np.abs(commands).max(1) >= SLOWEST_COMMAND
+
+
+def _alternating(arms: np.ndarray) -> np.ndarray:
+    """0 or 0.5 for each foot: they alternate along each side, and the sides start differently."""
+    phases = np.zeros(len(arms))
+    for is_left in False, True:
+        side = np.flatnonzero((arms[:, 1] > 0) == is_left)
+        phases[side[np.argsort(-arms[side, 0])]] = (np.arange(len(side)) + is_left) % 2 / 2
+    return phases
+
+
+def _with_angles(robot: Robot, angles: dict[str, float]) -> np.ndarray:
+    scene = robot.scene
+    qpos = scene.stance.copy()
+    joints = {robot.names[index]: robot.joints[index] for index in robot.hinges}
+    for pattern in in_order_of_detail(angles, list(joints)):
+        found = [name for name in joints if name == pattern or fnmatchcase(name, pattern)]
+        if not found:
+            hint = did_you_mean(pattern, joints) or f" It has {', '.join(joints)}."
+            raise InputError(f"stance names {pattern!r:.40}, which fits no joint of {robot.where}.{hint}")
+        for name in found:
+            low, high = joints[name].limits or (-math.inf, math.inf)
+            if not low <= angles[pattern] <= high:
+                raise InputError(
+                    f"stance puts {name} at {angles[pattern]:g}. Give radians from {low:.3g} to {high:.3g}."
+                )
+            qpos[scene.model.joint(name).qposadr] = angles[pattern]
+    return scene.on_the_floor(qpos)

@@ -1,0 +1,232 @@
+"""`goal=velocity`: a legged robot follows commands, with no clip. Its reward is a table of named terms.
+
+A command is the speed forward and to the left, in m/s, and the rate of turning to the left, in rad/s.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ppg_mpi.envs.mimic.options import SCORE, Options
+from ppg_mpi.motion import measures, rotations, terrain
+from ppg_mpi.motion.clip import Clip, shared_clip
+from ppg_mpi.motion.episodes import GOALS, Characters
+from ppg_mpi.motion.gait import Gait, is_moving
+from ppg_mpi.motion.motion import ON_THE_GROUND, turned
+from ppg_mpi.motion.physics import ALL, Bodies, Rows
+from ppg_mpi.motion.picture import SceneCamera
+from ppg_mpi.motion.scene_physics import SceneSimulations, scene_model
+from ppg_mpi.motion.targets import Offsets, offset_scales
+
+SECONDS_BETWEEN_COMMANDS = 4.0  # on average
+STANDING_SHARE = 0.1  # of the commands are zero
+RADIANS_PER_ACTION = 0.15  # at most
+LOWEST_ROOT = 0.5  # as a share of its height in the stance
+WIDEST_TILT = np.radians(60)
+START_SPEED = 0.2  # m/s along each level axis, at most
+TOUCHING = 0.01  # A foot is down below this height.
+
+
+class Measured(NamedTuple):
+    """What the terms are made from. Each has a row for each robot."""
+
+    speed_error: np.ndarray  # m/s
+    turn_error: np.ndarray  # rad/s
+    rise: np.ndarray  # the root's upward speed
+    tilt: np.ndarray  # its sine
+    sway: np.ndarray  # the rate of rolling and pitching
+    height: np.ndarray  # the root's, as a share of that in the stance
+    foot_errors: np.ndarray  # each foot's height less the gait's, as a share of the gait's lift
+    slides: np.ndarray  # the level speed of each foot that is down
+    joint_errors: np.ndarray  # from the gait's pose
+    efforts: np.ndarray  # each joint's PD torque, as a share of its limit
+    action_rate: np.ndarray
+
+
+# Their default weights are LOCOMOTION_REWARDS, among the task's options.
+TERMS: dict[str, Callable[[Measured], np.ndarray]] = {
+    "alive": lambda now: np.ones_like(now.rise),
+    "velocity": lambda now: np.exp(-((now.speed_error / 0.4) ** 2)),
+    "turning": lambda now: np.exp(-((now.turn_error / 0.5) ** 2)),
+    "gait": lambda now: np.exp(-((now.foot_errors / 0.4) ** 2)).mean(1),
+    "tilt": lambda now: now.tilt**2,
+    "sway": lambda now: now.sway**2,
+    "bounce": lambda now: now.rise**2,
+    "height": lambda now: (now.height - 1) ** 2,
+    "slip": lambda now: np.mean(now.slides**2, 1),
+    "posture": lambda now: np.mean(now.joint_errors**2, 1),
+    "torque": lambda now: np.mean(now.efforts**2, 1),
+    "action_rate": lambda now: now.action_rate,
+}
+_ERRORS = ("speed_error", "turn_error")
+
+
+class AroundTheGait:
+    """An action of zero steps as the gait does. Without `guide`, it stands."""
+
+    bound = Offsets.bound
+    spread = Offsets.spread
+
+    def __init__(self, clip: Clip, gait: Gait, commands: np.ndarray, guide: bool) -> None:
+        self._clip = clip
+        self._gait = gait
+        self._commands = commands
+        self._guide = guide
+        self.scales = offset_scales(clip, RADIANS_PER_ACTION)
+        self.lead_seconds = Offsets(clip).lead_seconds[clip.driven]
+        self.columns = clip.character.angles[np.isin(clip.character.rates, clip.driven)]  # in a pose
+        self.last = np.zeros((len(commands), len(clip.driven)))
+
+    def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        hz = self._clip.control_hz
+        now, after = (
+            self._gait.pose(one * self._gait.hz, self._commands * self._guide)
+            for one in (times, times + 1 / hz)
+        )
+        self.last = (now + after) / 2 + self.lead_seconds * (after - now) * hz + self.scales * action
+        targets = self._clip.motions.each[0].poses[:1].repeat(len(action), 0)
+        targets[:, self.columns] = self.last
+        return targets
+
+
+class Locomotion(Characters):
+    _actual: SceneSimulations
+    _targets: AroundTheGait
+
+    def __init__(self, options: Options, num_envs: int, seed: int) -> None:
+        clip = shared_clip(options)
+        assert clip.robot and clip.gait and options.rewards
+        robot = self._robot = clip.robot
+        self._gait = clip.gait
+        model = robot.scene.model
+        self._feet = np.array([robot.index(model.body(foot).name, "") for foot in clip.gait.feet])
+        self._soles = clip.gait.soles - model.body_ipos[clip.gait.feet]  # from the bodies' centres
+        self._weights = np.array([options.rewards[name] for name in TERMS])
+        self._gains = clip.gains[robot.driven_joints].T
+        self._torque_limits = np.abs(robot.actuators.torque_ranges).max(1)
+        self._commands = np.zeros((num_envs, 3))
+        self._sums = np.zeros((num_envs, len(TERMS) + len(_ERRORS)))
+        self._by_user = False
+        self._scene_camera: SceneCamera | None = None
+        targets = AroundTheGait(clip, clip.gait, self._commands, options.guide)
+        super().__init__(clip, options, targets, num_envs, seed)
+
+    def steer(self, heading: float | None, target: np.ndarray | None, speed: float | None) -> None:
+        raise ValueError("This task's goal is a velocity. Give that.")
+
+    def command(self, velocity: np.ndarray) -> None:
+        self._commands[:] = velocity
+        self._by_user = True
+        self._look_again(ALL)
+
+    def render(self) -> np.ndarray:
+        if not self._scene_camera:
+            model = scene_model(self._robot, self.clip.gains, self._options, for_show=True)
+            self._scene_camera = SceneCamera(self._robot.scene, model)
+        return self._scene_camera.take(self._actual.qpos[0])
+
+    def close(self) -> None:
+        if self._scene_camera:
+            self._scene_camera.close()
+            self._scene_camera = None
+
+    def _first_state(
+        self, rows: Rows, clips: np.ndarray, times: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        pose, velocity = super()._first_state(rows, clips, times, rng)
+        if not self._by_user:
+            self._commands[rows] = self._drawn_commands(rng, len(pose))
+        if self._options.random_start:
+            velocity[:, :3] = rng.uniform(-START_SPEED, START_SPEED, (len(pose), 3)) * ON_THE_GROUND
+            if self._options.terrain:
+                pose = turned(pose, rng.uniform(-np.pi, np.pi, len(pose)))
+                pose[:, :3] += terrain.PERIOD * rng.uniform(-0.5, 0.5, (len(pose), 3)) * ON_THE_GROUND
+        return pose, velocity
+
+    def _judge(self, bodies: Bodies, fell: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        feet = self._foot_states(bodies)
+        now = self._measure(bodies, *feet)
+        fell |= (now.height < LOWEST_ROOT) | (_upward(bodies) < np.cos(WIDEST_TILT))
+        values = np.column_stack([*(term(now) for term in TERMS.values()), now.speed_error, now.turn_error])
+        values[fell] = 0  # The numbers of a simulation that has blown up mean nothing.
+        self._sums += values
+        if not self._by_user:
+            rng = self._stream(GOALS)
+            changes = rng.random(self.num_envs) * SECONDS_BETWEEN_COMMANDS * self.clip.control_hz < 1
+            self._commands[changes] = self._drawn_commands(rng, changes.sum())
+        if self._options.terrain:
+            self._actual.keep_within(terrain.PERIOD)
+        # A reward below zero would make a fall the better choice.
+        reward = np.maximum(rotations.dot(values[:, : len(TERMS)], self._weights), 0)
+        return reward, self._see(bodies, feet[0], ALL)
+
+    def _look(self, bodies: Bodies, rows: Rows) -> dict[str, np.ndarray]:
+        return self._see(bodies, self._foot_states(bodies)[0], rows)
+
+    def _clear(self, rows: Rows) -> None:
+        self._sums[rows] = 0
+
+    def _summary(self, row: int) -> dict[str, float]:
+        steps = int(self._steps[row])
+        info = dict(zip([*TERMS, *_ERRORS], (self._sums[row] / steps).tolist(), strict=True))
+        following = (info["velocity"] + info["turning"]) / 2
+        return info | {SCORE: float(following * steps / self._step_limits[row])}
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return super()._arrays() | {"commands": self._commands, "term_sums": self._sums}
+
+    def _drawn_commands(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        moves = rng.random((count, 1)) >= STANDING_SHARE
+        return moves * rng.uniform(-1, 1, (count, 3)) * self._options.top_speeds
+
+    def _foot_states(self, bodies: Bodies) -> tuple[np.ndarray, np.ndarray]:
+        """Each sole's height above the ground, and its level speed."""
+        arms = np.einsum("nfij,fj->nfi", bodies.axes[:, self._feet], self._soles)
+        places = bodies.centers[:, self._feet] + arms
+        velocities = bodies.linear[:, self._feet] + rotations.cross(bodies.angular[:, self._feet], arms)
+        heights = places[..., 1] - terrain.ground_heights(places, self._options.terrain)
+        return heights, np.hypot(velocities[..., 0], velocities[..., 2])
+
+    def _height(self, bodies: Bodies) -> np.ndarray:
+        """Of the root's centre, as a share of that in the stance."""
+        center = bodies.centers[:, 0]
+        return (center[:, 1] - terrain.ground_heights(center, self._options.terrain)) / self._gait.root_height
+
+    def _measure(self, bodies: Bodies, foot_heights: np.ndarray, foot_speeds: np.ndarray) -> Measured:
+        gait = self._gait
+        commands = self._commands
+        cycles = self._times * gait.hz
+        forward, rise, right = measures.in_heading_frame(bodies.velocity[:, :3], bodies.pose).T
+        angles = bodies.pose[:, self._targets.columns]
+        kp, kd = self._gains
+        torques = kp * (self._targets.last - angles) - kd * bodies.velocity[:, self.clip.driven]
+        return Measured(
+            speed_error=np.hypot(forward - commands[:, 0], -right - commands[:, 1]),
+            turn_error=np.abs(bodies.velocity[:, 4] - commands[:, 2]),
+            rise=rise,
+            tilt=np.sqrt(np.maximum(1 - _upward(bodies) ** 2, 0)),
+            sway=np.hypot(bodies.velocity[:, 3], bodies.velocity[:, 5]),
+            height=self._height(bodies),
+            foot_errors=(foot_heights - gait.foot_heights(cycles, commands)) / gait.foot_lift,
+            slides=foot_speeds * (foot_heights < TOUCHING),
+            joint_errors=angles - gait.pose(cycles, commands),
+            efforts=(torques / self._torque_limits).clip(-1, 1),
+            action_rate=self._action_rates,
+        )
+
+    def _see(self, bodies: Bodies, foot_heights: np.ndarray, rows: Rows) -> dict[str, np.ndarray]:
+        commands = self._commands[rows]
+        angle = 2 * np.pi * self._gait.hz * self._times[rows]
+        velocity = measures.in_heading_frame(bodies.velocity[:, :3], bodies.pose)
+        return {
+            "sensors": self._sense(bodies, rows)[1],
+            "goal": commands,
+            "clock": np.column_stack([np.sin(angle), np.cos(angle)]) * is_moving(commands)[:, None],
+            "privileged": np.column_stack([velocity, self._height(bodies), foot_heights]),
+        }
+
+
+def _upward(bodies: Bodies) -> np.ndarray:
+    """The cosine of the root's tilt."""
+    return 1 - 2 * (bodies.pose[:, 4] ** 2 + bodies.pose[:, 6] ** 2)
