@@ -27,7 +27,7 @@ def joint_columns(header: list[str], joints: list[str], where: str) -> list[int]
     hint = did_you_mean(unknown[0], missing) if unknown else ""
     raise InputError(
         f"The header of {where} {problem}.{hint} Correct it, or remove the header if the columns are in the "
-        "order of the robot's file."
+        "order of the robot's file. In a CSV, the root's seven columns come first."
     )
 
 

@@ -186,9 +186,7 @@ def _read_csv(path: str, robot: Character, check_keys: bool) -> _Rows:
     fps, order = _stated(path, data)
     if header := _header(path, titles, robot):
         order = _agreed(path, "quaternion", headers.quaternion_order(header[3:7]), order)
-        if set(hinges) <= set(header):
-            qpos[:, robot.angles] = qpos.take([header.index(name) for name in hinges], 1)
-        elif columns := headers.joint_columns([header[at] for at in robot.angles], hinges, path):
+        if columns := headers.joint_columns([header[at] for at in robot.angles], hinges, path):
             qpos[:, robot.angles] = qpos[:, robot.angles[columns]]
     return _Rows(qpos, places, fps, order)
 
