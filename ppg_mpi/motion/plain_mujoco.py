@@ -196,7 +196,7 @@ class Clip:
         self.start = 0.0
 
     def begin(self, rng: np.random.Generator) -> float:
-        """Start anywhere in a loop, or in the first half of another clip. Returns the seconds that are left."""
+        """Start anywhere in a loop, or in the first half of another clip. Returns the seconds left."""
         self.start = rng.uniform(0, self._duration if self._clip["loop"] else self._duration / 2)
         self._robot.place(*self.at(0))
         return np.inf if self._clip["loop"] else self._duration - self.start

@@ -1,4 +1,4 @@
-"""Inverse kinematics in a robot's scene, which keeps to its limits and loops, and its parts apart. Z is up."""
+"""Inverse kinematics in a robot's scene, with its limits, closed loops and collisions. Z is up."""
 
 import copy
 from typing import Any, NamedTuple
@@ -75,7 +75,7 @@ class Poser:
             mujoco.mj_makeConstraint(self.model, self.data)
 
     def solve(self, aims: list[Aim], frame: int, steps: int, reach: np.ndarray | None = None) -> np.ndarray:
-        """The qpos that comes nearest to the aims. No hinge moves by more than its entry of `reach`, (nv,)."""
+        """The qpos nearest to the aims. No hinge moves by more than its entry of `reach`, (nv,)."""
         model = self.model
         start = self.data.qpos.copy()
         low, high = self._ranges.T

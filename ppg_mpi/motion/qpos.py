@@ -192,7 +192,7 @@ def _read_csv(path: str, robot: Character, check_keys: bool) -> _Rows:
 
 
 def _header(path: str, titles: list[list[str]], robot: Character) -> list[str]:
-    """The line with a name for each column. Of several, such as one of units, that with most joints' names."""
+    """The line with a name for each column. Of several, the one that names the most joints."""
     hinges = [robot.names[joint] for joint in robot.hinges]
     if not hinges:
         return []

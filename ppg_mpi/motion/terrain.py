@@ -1,4 +1,4 @@
-"""Rough ground in place of a scene's floor. It repeats, so a robot that is moved back can walk on for ever."""
+"""Rough ground in place of a scene's floor. It repeats, so a robot can be moved back from its edge."""
 
 from typing import Any
 

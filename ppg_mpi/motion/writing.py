@@ -22,7 +22,7 @@ _CENTIMETRES = 100
 def motion_text(
     path: Path, poses: np.ndarray, character: Character, seconds: float, loops: bool = False
 ) -> str:
-    """The content of a .csv or a .bvh file, or else of DeepMimic's motion file. Frames are `seconds` apart."""
+    """A .csv or a .bvh file, or else DeepMimic's motion file. Frames are `seconds` apart."""
     if path.suffix.lower() == ".csv":
         return qpos.unsaid(poses, character, 1 / seconds) + qpos.as_csv(poses, character)
     if path.suffix.lower() == ".bvh":

@@ -1,4 +1,4 @@
-"""Two-legged robots with the built-in biped's proportions, and hinges in a row for each of its ball joints."""
+"""Two-legged robots with the built-in biped's proportions, and a row of hinges for each ball joint."""
 
 
 def _row(name, start, axes, inside):

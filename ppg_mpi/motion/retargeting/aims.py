@@ -33,7 +33,7 @@ _STRAIGHTEST = 0.99  # of a leg's length. Near its full length, a small change o
 def follow_the_map(
     robot: Robot, build: Build, recording: Skeleton, by_shape: Roles, table: Table
 ) -> tuple[Build, Roles] | None:
-    """The parts that the map names, and the recording's roles by it. None if it is no map of a biped's parts."""
+    """The parts that the map names, and the recording's roles by it. None if it names other bodies."""
     mapped: Roles = {}
     for theirs, ours in table.content.items():
         body = robot.scene.model.body(robot.body_names[robot.index(ours, "The map")]).id

@@ -133,7 +133,7 @@ def _forward_bends(scene: Scene, data: Any, knee: int, leg: dict[str, Place]) ->
 
 
 def _arm_chains(scene: Scene, data: Any, bodies: list[int], leg_length: float) -> list[list[int]]:
-    """The right one and the left one: the ways to the bodies with the most joints above them, on each side."""
+    """On the right and on the left, the way to the body with the most joints above it."""
     middle = data.xpos[scene.root, 1]
     tips = []
     for side in -1, 1:

@@ -67,7 +67,7 @@ class _Source(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """How a character follows a recording: by `goals` for the joints of its skeleton, or a robot by `aims`."""
+    """How a character follows a recording: by `goals` for its joints, or a robot by `aims`."""
 
     up: str
     axes: np.ndarray
