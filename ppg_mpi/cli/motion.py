@@ -11,15 +11,15 @@ from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.imports import installed, require_mujoco
 from ppg_mpi.envs.mimic.files import as_text, read_table
-from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
-from ppg_mpi.envs.mimic.sources import is_mjcf
+from ppg_mpi.envs.mimic.options import DEFAULT_FPS, Options
+from ppg_mpi.envs.mimic.sources import is_robot_file
 from ppg_mpi.errors import InputError, install_hint
 from ppg_mpi.motion import biped
-from ppg_mpi.motion.motion import as_table
 from ppg_mpi.motion.retargeting.skeleton import AXES
 from ppg_mpi.runs.printing import print_result
 
-CHARACTER_HELP = "an MJCF file, or DeepMimic's character file (default: the built-in biped)"
+FILM_HZ = 30
+CHARACTER_HELP = "an MJCF or URDF file, or DeepMimic's character file (default: the built-in biped)"
 
 
 def main(argv: list[str]) -> int:
@@ -40,10 +40,10 @@ def _play(parser: Parser, argv: list[str]) -> None:
         "motion",
         nargs="?",
         type=user_path,
-        help="a motion file, or a robot's CSV (default: the built-in walk)",
+        help="a motion file, or a robot's .csv or .npz (default: the built-in walk)",
     )
     add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
-    add("--fps", metavar="N", default=Options.fps, help="a CSV's frames a second (default: %(default)s)")
+    add("--fps", metavar="N", default=DEFAULT_FPS, help="a CSV's frames a second (default: %(default)s)")
     add("--quaternion", choices=("wxyz", "xyzw"), help="a CSV's order (default: the one that is upright)")
     add("--video", metavar="FILE", type=user_path, required=True, help="the .mp4 or .gif to write")
     add("--seconds", metavar="S", help="how long to film (default: the clip once, or a loop three times)")
@@ -64,17 +64,17 @@ def _play(parser: Parser, argv: list[str]) -> None:
     seconds = seconds or min(motion.duration * (3 if motion.loops else 1), 3600)
     with (
         closing(Camera(character, COLORS[1:])) as camera,
-        filming(flags.video, (HEIGHT, WIDTH, 3), POLICY_HZ) as writer,
+        filming(flags.video, (HEIGHT, WIDTH, 3), FILM_HZ) as writer,
     ):
-        for frame in range(max(1, round(seconds * POLICY_HZ))):
-            writer.add(camera.take(list(motion.at(np.array([frame / POLICY_HZ]))[0])))
+        for frame in range(max(1, round(seconds * FILM_HZ))):
+            writer.add(camera.take(list(motion.at(np.array([frame / FILM_HZ]))[0])))
     print_result(
         f"Wrote {flags.video}. The clip has {len(motion.poses):,} frames, and lasts {motion.duration:.2f} s."
     )
 
 
 def _convert(parser: Parser, argv: list[str]) -> None:
-    """Turn a BVH file into a motion file; for an MJCF character, into a CSV."""
+    """Turn a BVH file into a motion file; for a robot, into a CSV."""
     add = parser.add_argument
     add("bvh", type=user_path, help="the recording")
     add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
@@ -97,30 +97,28 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     scale = read_value("--scale", flags.scale, float | None, gt=0)
     start = read_value("--start", flags.start, float, ge=0)
     end = read_value("--end", flags.end, float | None, gt=start)
+    is_robot = is_robot_file(flags.character)
+    suffixes = (".csv", ".bvh") if is_robot else (".txt", ".json", ".bvh")
+    if flags.out.suffix.lower() not in suffixes:
+        kind = "A robot's clip" if is_robot else "Only a robot's clip is a CSV. Another character's"
+        raise InputError(f"{kind} is written as {' or '.join(suffixes)}. End --out in one of those.")
     _require_new([flags.out])
     require_mujoco()
     if not installed("mink"):
         raise InputError(f"Converting BVH needs mink. {install_hint('mimic')}")
-    from ppg_mpi.motion import qpos
     from ppg_mpi.motion.clip import read_character
     from ppg_mpi.motion.retargeting.conversion import Choices, convert
+    from ppg_mpi.motion.writing import motion_text
 
     character = read_character(flags.character and str(flags.character))
-    is_robot = is_mjcf(flags.character)
-    if not is_robot and flags.out.suffix.lower() == ".csv":
-        raise InputError(
-            "Only a robot's clip is a CSV. Give an MJCF file as --character, or end --out in .txt."
-        )
     table = flags.map and read_table(str(flags.map))
     done = convert(
         str(flags.bvh), character, Choices(table, scale, flags.up, flags.forward, start, end, flags.loop)
     )
-    if is_robot:
-        _write_new({flags.out: qpos.as_csv(done.poses, character)})
-        options = {"fps": Options.fps, "quaternion": "wxyz", "loop": flags.loop}
+    _write_new({flags.out: motion_text(flags.out, done.poses, character, done.frame_seconds, flags.loop)})
+    if flags.out.suffix.lower() == ".csv":
+        options = {"fps": DEFAULT_FPS, "quaternion": "wxyz", "loop": flags.loop}
         print_result(f"For env_kwargs: {json.dumps(options)}")
-    else:
-        _write_new({flags.out: as_text(as_table(done.poses, done.frame_seconds, flags.loop))})
     print_result(f"{len(done.poses):,} frames, with {done.up} up, at {done.scale:.4g} m per unit.")
     if done.calibration_frames:
         print_result(f"Calibration frames left out: {done.calibration_frames}.")
@@ -128,11 +126,14 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     print_result(f"The map: {json.dumps(joint_map, ensure_ascii=False)}")
     if done.held:
         print_result(f"Not in the map, and so held straight: {', '.join(done.held)}.")
-    frame, joint = np.unravel_index(done.errors.argmax(), done.errors.shape)
+    errors = np.array(list(done.errors.values()))
+    joint, frame = np.unravel_index(errors.argmax(), errors.shape)
     print_result(
-        f"The fit's error is {100 * done.errors.mean():.1f} cm on average, and at most "
-        f"{100 * done.errors.max():.1f} cm ({list(done.sources)[joint]}, frame {frame})."
+        f"The fit's error is {100 * errors.mean():.1f} cm on average, and at most "
+        f"{100 * errors.max():.1f} cm ({list(done.errors)[joint]}, frame {frame})."
     )
+    if done.findings:
+        print_result(f"Checked: {'; '.join(done.findings)}.")
 
 
 def _example(parser: Parser, argv: list[str]) -> None:

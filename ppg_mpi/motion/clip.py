@@ -11,47 +11,71 @@ from zlib import crc32
 
 import numpy as np
 
-from ppg_mpi.envs.mimic.files import Table, read_table
-from ppg_mpi.envs.mimic.options import Options
-from ppg_mpi.envs.mimic.sources import checksum_with_includes, is_mjcf, listed_clips
+from ppg_mpi.envs.mimic.files import Table, in_order_of_detail, read_table
+from ppg_mpi.envs.mimic.options import DEFAULT_FPS, Options
+from ppg_mpi.envs.mimic.sources import checksum_with_includes, is_robot_file, listed_clips
 from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.motion import biped, qpos
 from ppg_mpi.motion.character import Character
 from ppg_mpi.motion.deepmimic import DeepMimicCharacter, read_gains
+from ppg_mpi.motion.description import describe_robot
+from ppg_mpi.motion.gait import Gait
 from ppg_mpi.motion.motion import Motion, Motions, deepmimic_motion
-from ppg_mpi.motion.physics import dynamic_model, survey
+from ppg_mpi.motion.physics import Simulations, dynamic_model, places, survey
 from ppg_mpi.motion.robot import Robot
+from ppg_mpi.motion.scene_physics import SceneSimulations, scene_model
 
+QUADRUPED = Path(__file__).with_name("quadruped.xml")
 _NEAR_THE_GROUND = 0.02  # metres
 
 
 def read_character(path: str | None, check_keys: bool = True) -> Character:
-    if path and is_mjcf(path):
+    if path and is_robot_file(path):
         return Robot(path)
     return DeepMimicCharacter(_table(path, biped.character, check_keys))
 
 
 def read_motion(path: str | None, character: Character, options: Options = Options()) -> Motion:  # noqa: B008
     if not isinstance(character, Robot):
-        if path and path.lower().endswith(".csv"):
+        if path and path.lower().endswith((".csv", ".npz")):
             raise InputError(f"{path} is a robot's clip. Give that robot's MJCF file as character.")
         return deepmimic_motion(_table(path, biped.walk, options.check_keys), character, options.loop_turns)
     if not path:
         raise InputError(f"{character.where} needs a motion of its own. Give a CSV.")
-    poses = qpos.read_poses(path, character, options.quaternion)
-    return Motion(
-        poses, np.full(len(poses) - 1, 1 / options.fps), character, options.loop, options.loop_turns
-    )
+    quaternion = _for_file(path, options.quaternion, None)
+    fps = _for_file(path, options.fps, DEFAULT_FPS)
+    poses, fps = qpos.read_poses(path, character, quaternion, fps, options.check_keys)
+    return Motion(poses, np.full(len(poses) - 1, 1 / fps), character, options.loop, options.loop_turns)
 
 
 class Clip:
     def __init__(self, options: Options) -> None:
         self._options = options
-        character = self.character = read_character(options.character, options.check_keys)
-        self.gains = _gains(character, options)
-        listed = [clip for path in _motion_files(options) for clip in listed_clips(path)]
+        built_in = str(QUADRUPED) if options.goal == "velocity" else None
+        character = self.character = read_character(options.character or built_in, options.check_keys)
+        self.control_hz = options.control_hz
+        # The robot, if it is simulated in its own scene.
+        self.robot = character if isinstance(character, Robot) and options.physics == "file" else None
+        # The entries of a velocity that have an action, and a sensor.
+        self.driven = np.arange(6, character.velocity_size)
+        if self.robot:
+            self.driven = np.flatnonzero(np.isin(character.owners, self.robot.driven_joints))
+        self.gains = _gains(character, self.driven, options)
+        listed = [clip for path in options.motion_files for clip in listed_clips(path)]
         paths = self._paths = [clip.path for clip in listed]
-        self.motions = Motions([read_motion(path, character, options) for path in paths or [None]])  # type: ignore[list-item]
+        for name, table in ("fps", options.fps), ("quaternion", options.quaternion):
+            for pattern in table if isinstance(table, dict) else ():
+                if not any(_fits(path, pattern) for path in paths):
+                    hint = did_you_mean(pattern, [Path(path).name for path in paths])
+                    raise InputError(
+                        f"{name} names {pattern!r:.40}, which fits no clip's file.{hint} Correct it."
+                    )
+        self.gait = None
+        if self.robot and options.goal == "velocity":
+            self.gait = Gait(self.robot, options.stance or {})
+            self.motions = Motions([_standing(self.robot, self.gait)])
+        else:
+            self.motions = Motions([read_motion(path, character, options) for path in paths or [None]])  # type: ignore[list-item]
         weights = np.array([clip.weight for clip in listed] or [1.0])
         self.shares = weights / weights.sum()  # of the episodes
         stems = [Path(path).stem for path in paths]
@@ -73,7 +97,29 @@ class Clip:
 
     @cached_property
     def model(self) -> Any:
+        if self.robot:
+            return scene_model(self.robot, self.gains, self._options)
         return dynamic_model(self.character, self.gains, self._options)
+
+    def simulations(self, count: int) -> Simulations:
+        if self.robot:
+            return SceneSimulations(self.model, self.robot, count, self._options.terrain)
+        return Simulations(self.model, self.character, count)
+
+    @cached_property
+    def passive_damping(self) -> np.ndarray:
+        """For each entry of a velocity: the damping that acts beside the PD controller's."""
+        if not self.robot:
+            return self.model.dof_damping[places(self.model, self.character)[1]]
+        damping = np.zeros(self.character.velocity_size)
+        damping[self.driven] = self.robot.actuators.passive_damping(self.model)
+        return damping
+
+    def describe(self) -> str:
+        """What a user should know about how the robot is simulated. Empty for other characters."""
+        if not isinstance(self.character, Robot):
+            return ""
+        return describe_robot(self.character, self.gains, self._options)
 
     @cached_property
     def fall_bodies(self) -> np.ndarray:
@@ -88,6 +134,13 @@ class Clip:
         return falls
 
 
+def _standing(robot: Robot, gait: Gait) -> Motion:
+    """Episodes start from this. It lasts one cycle of the gait, so a random start is a random phase."""
+    rows = np.tile(gait.stance[robot.scene.in_qpos], (2, 1))
+    rows[:, 2] -= robot.scene.floor_height
+    return Motion(qpos.as_poses(rows, "wxyz", robot), np.array([1 / gait.hz]), robot, loops=True)
+
+
 def shared_clip(options: Options) -> Clip:
     """Parsed once for each content of its files, since an evaluation makes an environment per episode."""
     return _parsed(json.dumps(asdict(options), default=str), *_checksums(options))
@@ -98,27 +151,45 @@ def _parsed(options: str, *checksums: str) -> Clip:
     return Clip(Options(**json.loads(options)))
 
 
-def _motion_files(options: Options) -> list[str]:
-    return [options.motion] if isinstance(options.motion, str) else options.motion or []
-
-
 def _checksums(options: Options) -> list[str]:
-    paths = filter(None, [options.character, options.controller, *_motion_files(options)])
+    paths = filter(None, [options.character, options.controller, *options.motion_files])
     return [checksum_with_includes(path) for path in paths]
 
 
-def _gains(character: Character, options: Options) -> np.ndarray:
+def _fits(path: str, pattern: str) -> bool:
+    """By its name, with or without the extension, or by the end of its path."""
+    file = Path(path)
+    return pattern in (file.name, file.stem) or (
+        bool(pattern) and (file.match(pattern) or fnmatchcase(file.stem, pattern))
+    )
+
+
+def _for_file(path: str, option: Any, default: Any) -> Any:
+    if not isinstance(option, dict):
+        return option
+    patterns = in_order_of_detail(option, [Path(path).name, Path(path).stem])
+    return next((option[pattern] for pattern in reversed(patterns) if _fits(path, pattern)), default)
+
+
+def _gains(character: Character, driven: np.ndarray, options: Options) -> np.ndarray:
     """Kp and Kd of each joint: the file's, and over them those of the `gains` option."""
-    if isinstance(character, Robot):
+    if isinstance(character, Robot) and options.physics == "file":
+        gains = np.zeros((len(character.joints), 2))
+        gains[character.driven_joints] = character.actuators.gains().values
+    elif isinstance(character, Robot):
         gains = character.gains.copy()
     else:
         gains = read_gains(_table(options.controller, biped.controller, options.check_keys), character)
-    movable = {index: character.names[index] for index in character.owners[6:]}
+    movable = {index: character.names[index] for index in character.owners[driven]}
     given = options.gains or {}
-    # The more of a name a pattern spells out, the later it is applied.
-    for pattern in sorted(given, key=lambda one: (one in character.names, len(one.replace("*", "")), one)):
+    for pattern in in_order_of_detail(given, character.names):
         found = [index for index, name in movable.items() if name == pattern or fnmatchcase(name, pattern)]
         if not found:
+            if any(fnmatchcase(character.names[index], pattern) for index in character.owners[6:]):
+                raise InputError(
+                    f"gains names {pattern!r:.40}, which fits only passive joints of {character.where}. "
+                    "Leave it out, or give the joint an actuator in the file."
+                )
             names = list(movable.values())
             hint = did_you_mean(pattern, names) or f" It has {', '.join(names)}."
             raise InputError(f"gains names {pattern!r:.40}, which fits no joint of {character.where}.{hint}")

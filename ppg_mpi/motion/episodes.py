@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.envs.actions import ActionSpec
-from ppg_mpi.envs.mimic.options import POLICY_HZ, Options
+from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.envs.observations import ObservationSpec, Part
 from ppg_mpi.envs.protocol import Step
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import senses
 from ppg_mpi.motion.clip import Clip
-from ppg_mpi.motion.physics import ALL, Bodies, Rows, Simulations
+from ppg_mpi.motion.physics import ALL, Bodies, Rows
 from ppg_mpi.motion.picture import COLORS, Camera
 from ppg_mpi.motion.starts import Starts
 from ppg_mpi.motion.steering import Steering
@@ -30,18 +30,19 @@ class Characters(ABC):
     on_resume = ""
     steps_on_any_thread = True
     is_built_in = True
-    frames_per_second = float(POLICY_HZ)
 
     def __init__(self, clip: Clip, options: Options, targets: Targets, num_envs: int, seed: int) -> None:
         self.clip, self._options, self._targets, self.num_envs = clip, options, targets, num_envs
-        character = clip.character
+        self.frames_per_second = float(clip.control_hz)
         self._fall_bodies = clip.fall_bodies
-        self._actual = Simulations(clip.model, character, num_envs)
+        self._actual = clip.simulations(num_envs)
         self._starts = Starts(clip, options)
-        self._steering = None if options.goal == "none" else Steering(clip, options.goal, num_envs)
+        self._steering = (
+            Steering(clip, options.goal, num_envs) if options.goal in ("heading", "target") else None
+        )
         self._camera: Camera | None = None
 
-        size, bound = character.velocity_size - 6, self._targets.bound
+        size, bound = len(clip.driven), self._targets.bound
         self.action_spec = ActionSpec(
             "box", (size,), (size,), "float32", (-bound,) * size, (bound,) * size, spread=self._targets.spread
         )
@@ -69,6 +70,12 @@ class Characters(ABC):
     def _summary(self, row: int) -> dict[str, float]:
         """Of an episode that has ended."""
 
+    def _first_state(
+        self, rows: Rows, clips: np.ndarray, times: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The poses and velocities in which these characters begin their episodes."""
+        return self.clip.motions.at(clips, times)
+
     def _shown(self, bodies: Bodies) -> list[np.ndarray]:
         """The poses in a picture."""
         return [bodies.pose[0]]
@@ -76,11 +83,23 @@ class Characters(ABC):
     def _seconds_left(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
         return np.full(len(clips), np.inf)
 
+    @property
+    def about_the_robot(self) -> str:
+        return self.clip.describe()
+
     def restart(self, seed: int) -> None:
         """Begin new episodes, which depend only on the seed."""
         self._reseed(seed, draws=0, ticks=0)
         self._starts.failures[:] = 0
         self._begin(ALL)
+
+    def play_only(self, clip: int) -> None:
+        """Begin new episodes, and all later ones, in this clip."""
+        self._starts.only_clip = clip
+        self.restart(self._seed)
+
+    def poses(self) -> np.ndarray:
+        return self._actual.bodies().pose
 
     def observe(self) -> np.ndarray:
         return self._observations
@@ -93,12 +112,16 @@ class Characters(ABC):
 
     def advance(self, action: np.ndarray) -> Step:
         """Like `step`, but an episode that ends stays at its last state."""
-        self._last_actions[:] = action = self.action_spec.decode(action)
+        action = self.action_spec.decode(action)
+        self._action_rates = np.mean((action - self._last_actions) ** 2, 1)
+        self._last_actions[:] = action
         targets = self._targets(action, self._clips, self._times)
+        delays = None
         if self._variation:
+            delays = self._variation.delays
             self._variation.push(self._stream(PUSHES))
             targets = self._variation.reached(targets)
-        blew_up = self._actual.step(targets)
+        blew_up = self._actual.step(targets, 1 / self.clip.control_hz, delays)
         self._steps += 1
         self._ticks += 1
 
@@ -125,6 +148,10 @@ class Characters(ABC):
             raise ValueError("This task has no goal to steer. Train with goal set to heading or target.")
         self._steering.steer(heading, target, speed)
         self._look_again(ALL)
+
+    def command(self, velocity: np.ndarray) -> None:
+        """Give every robot this command, which then stays."""
+        raise ValueError("This task takes no velocity. Train with the preset locomotion.")
 
     def render(self) -> np.ndarray:
         """The first character and its goal."""
@@ -160,24 +187,28 @@ class Characters(ABC):
 
     @property
     def _times(self) -> np.ndarray:
-        return self._start_times + self._steps / POLICY_HZ
+        return self._start_times + self._steps / self.clip.control_hz
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return {
-            "physics": self._actual.state,
-            "observations": self._observations,
-            "clips": self._clips,
-            "steps": self._steps,
-            "step_limits": self._step_limits,
-            "start_times": self._start_times,
-            "failures": self._starts.failures,
-        } | (self._steering.arrays() if self._steering else {})
+        return (
+            {
+                "physics": self._actual.state,
+                "observations": self._observations,
+                "clips": self._clips,
+                "steps": self._steps,
+                "step_limits": self._step_limits,
+                "start_times": self._start_times,
+                "failures": self._starts.failures,
+            }
+            | ({"last_actions": self._last_actions} if self._options.rewards else {})
+            | (self._steering.arrays() if self._steering else {})
+        )
 
     def _reseed(self, seed: int, draws: int, ticks: int) -> None:
         """`draws` counts the times that episodes began, and `ticks` the steps."""
         self._seed, self._draws, self._ticks = seed, draws, ticks
         amount = float(self._options.randomize)
-        self._variation = Variation(self.clip.character, self._actual, amount, seed) if amount else None
+        self._variation = Variation(self.clip, self._actual, amount, seed) if amount else None
 
     def _stream(self, purpose: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, self._ticks, purpose])
@@ -187,11 +218,13 @@ class Characters(ABC):
         self._draws += 1
         rng = np.random.default_rng([self._seed, self._draws])
         clips, times = self._starts.draw(rng, len(self._clips[rows]))
-        pose, velocity = self.clip.motions.at(clips, times)
+        pose, velocity = self._first_state(rows, clips, times, rng)
         self._actual.place(pose, velocity, rows)
         self._actual.lift(np.maximum(START_CLEARANCE - self._actual.clearance(rows).min(1), 0), rows)
-        steps_left = np.ceil(self._seconds_left(clips, times) * POLICY_HZ)
-        self._step_limits[rows] = np.minimum(round(self._options.episode_seconds * POLICY_HZ), steps_left)
+        steps_left = np.ceil(self._seconds_left(clips, times) * self.clip.control_hz)
+        self._step_limits[rows] = np.minimum(
+            round(self._options.episode_seconds * self.clip.control_hz), steps_left
+        )
         self._clips[rows], self._start_times[rows] = clips, times
         self._steps[rows] = self._last_actions[rows] = 0
         self._clear(rows)
@@ -213,7 +246,9 @@ class Characters(ABC):
         pose, velocity = bodies.pose, bodies.velocity
         if self._variation:
             pose, velocity = self._variation.measured(bodies, rows, self._stream(NOISE))
-        return pose, senses.sensors(self.clip.character, pose, velocity, self._last_actions[rows])
+        return pose, senses.sensors(
+            self.clip.character, pose, velocity, self._last_actions[rows], self.clip.driven
+        )
 
 
 def _joined(parts: dict[str, np.ndarray]) -> np.ndarray:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ppg_mpi.envs.mimic.options import POLICY_HZ
-from ppg_mpi.motion.character import Character
+from ppg_mpi.motion.clip import Clip
 from ppg_mpi.motion.physics import Bodies, Rows, Simulations
 
 FRICTION_FACTOR, MASS_FACTOR = 2.0, 1.15  # up or down
+DELAY = 0.015  # seconds from an action until its targets reach the servos
 ZERO_ERROR = 0.01  # radians
 PUSH_SPEED, SECONDS_BETWEEN_PUSHES = 0.5, 1.0  # along each level axis; on average
 ANGLE_NOISE, RATE_NOISE = 0.01, 0.5  # of a joint, in radians and rad/s
@@ -14,8 +14,11 @@ TILT_NOISE, GYRO_NOISE = 0.02, 0.2
 
 
 class Variation:
-    def __init__(self, character: Character, simulations: Simulations, amount: float, seed: int) -> None:
-        self._character, self._simulations, self._amount = character, simulations, amount
+    def __init__(self, clip: Clip, simulations: Simulations, amount: float, seed: int) -> None:
+        character = self._character = clip.character
+        self._simulations = simulations
+        self._amount = amount
+        self._control_hz = clip.control_hz
         rng, count = np.random.default_rng([seed, 0, 1]), len(simulations.state)
         simulations.vary(
             FRICTION_FACTOR ** self._within(rng, count),
@@ -23,12 +26,14 @@ class Variation:
         )
         self._zeros = ZERO_ERROR * self._within(rng, (count, character.velocity_size))
         self._zeros[:, :6] = 0
+        # Only a robot in its own scene starts with its servos holding its pose, which a delay needs.
+        self.delays = rng.uniform(0, amount * DELAY, count) if clip.robot else None
         joints = character.velocity_size - 6
         self._pose_noise = np.repeat([0, TILT_NOISE, ANGLE_NOISE], [3, 3, joints])
         self._velocity_noise = np.repeat([0, GYRO_NOISE, RATE_NOISE], [3, 3, joints])
 
     def push(self, rng: np.random.Generator) -> None:
-        pushed = rng.random((len(self._zeros), 1)) < 1 / (SECONDS_BETWEEN_PUSHES * POLICY_HZ)
+        pushed = rng.random((len(self._zeros), 1)) < 1 / (SECONDS_BETWEEN_PUSHES * self._control_hz)
         self._simulations.push(pushed * self._within(rng, (len(pushed), 3)) * [PUSH_SPEED, 0, PUSH_SPEED])
 
     def reached(self, targets: np.ndarray) -> np.ndarray:

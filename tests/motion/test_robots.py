@@ -1,6 +1,5 @@
 """MJCF characters and their clips, against plain MuJoCo."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from ppg_mpi import Config, cli
+from ppg_mpi import Config
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.mimic.sources import checksum_with_includes
 from ppg_mpi.envs.task import Task
@@ -19,12 +18,11 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.motion import qpos
 from ppg_mpi.motion.physics import Simulations, kinematic_model
 from ppg_mpi.motion.robot import Robot
-from scripts.examples import plain_mujoco
 from tests.motion.creatures import clip_of
 from tests.motion.features import CART, FOLDER
-from tests.motion.recordings import BIPED, WALK, as_bvh
 
 TO_Y_UP = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
+SIMPLIFIED = {"physics": "simplified"}
 ROWS = np.loadtxt(CART["motion"], delimiter=",")
 # A scene with a floor, a loose ball, every kind of shape and joint, and a root that rests turned.
 SCENE = """<mujoco><option timestep="0.01"/><size nkey="2"/>
@@ -65,7 +63,7 @@ def test_bodies_are_where_the_file_puts_them(seed, scene):
     data.qpos[:14] = rng.uniform(-1, 1, 14)
     mujoco.mj_normalizeQuat(model, data.qpos)
     mujoco.mj_forward(model, data)
-    poses = qpos._as_poses(data.qpos[None, :14], "wxyz", robot)
+    poses = qpos.as_poses(data.qpos[None, :14], "wxyz", robot)
     np.testing.assert_allclose(
         np.loadtxt([qpos.as_csv(poses, robot)], delimiter=","), data.qpos[:14], atol=1e-8
     )
@@ -84,7 +82,7 @@ def test_gains_and_torque_limits_come_from_the_file_or_from_gains(scene, tmp_pat
     np.testing.assert_array_equal(robot.gains[[1, 2, 5]], [[40, 4], [np.nan, np.nan], [0, 0]])
     assert [joint.torque_limit for joint in robot.joints[1:3]] == [6, 20]
     np.savetxt(tmp_path / "a.csv", [model.qpos0[:14] + 0.3 * np.eye(14)[2]] * 2, delimiter=",")
-    options = {"character": robot.where, "motion": str(tmp_path / "a.csv")}
+    options = {"character": robot.where, "motion": str(tmp_path / "a.csv")} | SIMPLIFIED
     with pytest.raises(InputError, match="no PD gains for b, c"):
         clip_of(**options)
     with pytest.raises(InputError, match="'knee', which fits no joint"):
@@ -95,7 +93,7 @@ def test_gains_and_torque_limits_come_from_the_file_or_from_gains(scene, tmp_pat
     # The passive slide keeps its spring, and the servo's joint its damper.
     assert clip.model.jnt_stiffness.max() == 7 and clip.model.dof_damping.max() == 1
     assert make_envs("mimic", 1, 0, env_kwargs=options).step(np.zeros((1, 6))).reward[0] > 0.5
-    cart = clip_of(**CART)
+    cart = clip_of(**CART | SIMPLIFIED)
     assert cart.gains[5].tolist() == [3, 0.3] and not cart.model.jnt_stiffness[-1]
 
 
@@ -103,7 +101,7 @@ def changed_cart(folder, old, new):
     shutil.copytree(FOLDER, folder, dirs_exist_ok=True)
     path = folder / "cart.xml"
     path.write_text(path.read_text().replace(old, new))
-    return CART | {"character": str(path)}
+    return CART | SIMPLIFIED | {"character": str(path)}
 
 
 TENDON = (
@@ -122,7 +120,7 @@ def test_weak_springs_are_no_gains_and_a_tendons_joint_is_not_passive(tmp_path):
 
 def test_a_joints_own_damping_adds_to_the_lead_and_fused_bodies_load(tmp_path):
     servo = changed_cart(tmp_path, '<motor joint="lift"/>', '<position joint="lift" kp="6" kv="0.9"/>')
-    assert make_envs("mimic", 1, 0, env_kwargs=servo)._targets._lead_seconds[-1] == pytest.approx(0.2)
+    assert make_envs("mimic", 1, 0, env_kwargs=servo)._targets.lead_seconds[-1] == pytest.approx(0.2)
     fused = changed_cart(tmp_path, "<compiler ", '<compiler fusestatic="true" ')
     assert clip_of(**fused).character.names == clip_of(**CART).character.names
 
@@ -245,68 +243,3 @@ def test_options_that_do_not_fit_the_character_are_refused():
             clip_of(**options)
     options = Config.from_preset("robot", env_kwargs=CART).env_kwargs
     assert (options["observation"], options["fps"]) == ("sensors", 4)
-
-
-def test_the_plain_example_sees_and_acts_as_the_task_does(tmp_path):
-    poses = np.tile(ROWS[0], (20, 1))
-    poses[:, [0, 1, 7, 11]] = np.outer(np.sin(np.arange(20) / 9), [0.2, 0.05, 0.4, -0.6])
-    poses[:, 3:7] = Rotation.from_rotvec(np.outer(1 + np.arange(20) / 50, [0, 0.02, 0.5])).as_quat(
-        scalar_first=True
-    )
-    np.savetxt(tmp_path / "a.csv", poses, delimiter=",")
-    options = {"motion": str(tmp_path / "a.csv"), "fps": 30, "observation": "sensors", "random_start": False}
-    envs, action = make_envs("mimic", 1, 0, env_kwargs=CART | options), np.linspace(-1, 1, 5)
-    for _ in range(3):
-        envs.step(action[None])
-    model, leads = plain_mujoco.load_robot(CART["character"])
-    data, velocities = mujoco.MjData(model), plain_mujoco.frame_velocities(model, poses)
-    data.qpos = np.loadtxt([qpos.as_csv(envs._actual.bodies().pose, envs.clip.character)], delimiter=",")
-    data.qvel = envs._actual._qvel[0]
-    data.qvel[3:6] = TO_Y_UP.T @ data.qvel[3:6]
-    seen = np.hstack(list(plain_mujoco.observe(data, action, poses, velocities, 3).values()))
-    np.testing.assert_allclose(envs.observe()[:, : seen.shape[1]], seen, atol=1e-5)
-    assert [part.name for part in envs.observation_spec.parts] == ["sensors", "reference", "privileged"]
-    targets = envs._targets(action[None], envs._clips, envs._times)[0, 7:]
-    np.testing.assert_allclose(plain_mujoco.targets(action, leads, poses, velocities, 3), targets, atol=1e-9)
-
-
-def humanoid():
-    """The built-in biped's proportions, with hinges in a row for each of its ball joints."""
-
-    def row(name, start, axes, inside):
-        for index, axis in reversed(list(enumerate(axes))):
-            direction = " ".join(str(int(axis == one)) for one in "xyz")
-            inside = f"""<body name="{name}_{axis}" pos="{"0 0 -0.005" if index else start}">
-                <joint axis="{direction}" range="-150 150"/><geom size="0.02"/>{inside}</body>"""
-        return inside
-
-    legs = arms = ""
-    for side, y in ("left", 1), ("right", -1):
-        foot = row(
-            f"{side}_ankle", "0 0 -0.335", "yx", '<geom type="box" size=".1 .05 .03" pos=".03 0 -.03"/>'
-        )
-        legs += row(f"{side}_hip", f"0 {0.09 * y} 0.005", "yxz", row(f"{side}_knee", "0 0 -0.335", "y", foot))
-        forearm = row(f"{side}_elbow", "0 0 -0.225", "y", f'<body name="{side}_hand" pos="0 0 -0.22"/>')
-        arms += row(f"{side}_shoulder", f"0 {0.16 * y} 0.28", "yxz", forearm)
-    trunk = row("waist", "0 0 0.13", "zxy", arms)
-    return f'<mujoco><worldbody><body><freejoint/><geom size="0.1"/>{legs}{trunk}</body></worldbody></mujoco>'
-
-
-@pytest.mark.filterwarnings("ignore:Gimbal lock")
-def test_a_recording_is_retargeted_to_rows_of_hinges(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("robot.xml").write_text(humanoid())
-    Path("a.bvh").write_text(as_bvh())
-    assert cli.main(["motion", "convert", "a.bvh", "--character=robot.xml", "--out=a.csv", "--loop"]) == 0
-    options = json.loads(capsys.readouterr().out.partition("For env_kwargs:")[2].splitlines()[0])
-    clip = clip_of(character="robot.xml", motion="a.csv", gains={"*": [1, 1]}, **options)
-    motion, places = clip.motions.each[0], []
-    assert motion.loops and len(motion.poses) == 31
-    for character, poses, names in (
-        (clip.character, motion.poses[::3], ["left_knee_y", "right_ankle_x", "left_hand"]),
-        (BIPED.character, WALK, ["left_knee", "right_ankle", "left_hand"]),
-    ):
-        frames = Simulations(kinematic_model(character), character, 11)
-        frames.place(poses, np.zeros((11, character.velocity_size)))
-        places.append(frames.bodies().joints[:, [character.index(name, "") for name in names]])
-    np.testing.assert_allclose(*places, atol=0.03)

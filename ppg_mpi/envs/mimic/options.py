@@ -1,6 +1,7 @@
 """The task's `env_kwargs`. This needs no MuJoCo, so that settings are checked before it is imported."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
@@ -9,14 +10,48 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, inspect
 
-from ppg_mpi.envs.mimic.sources import is_mjcf
+from ppg_mpi.envs.mimic.sources import clips_in, is_robot_file, listed_clips
 from ppg_mpi.errors import InputError, did_you_mean
 
 NAME = "mimic"
 # It is loaded by name, like a user's task, since ppg_mpi/motion builds on the trainer.
 MAKER = "ppg_mpi.motion.task:make_characters"
 FILES = ("motion", "character", "controller")
-POLICY_HZ = 30
+DEEPMIMIC_HZ = 30
+DEFAULT_FPS = 30
+# What the options that are left open become. A friction of None is the file's own.
+SIMPLIFIED_DEFAULTS = {"control_hz": DEEPMIMIC_HZ, "friction": 0.81, "self_collision": False}
+FILE_DEFAULTS = {"control_hz": 50, "friction": None, "self_collision": True}
+ROBOT_ACTION_RATE = -0.01  # the weight of that term, for tracking with physics=file
+# The weights of the terms in ppg_mpi/motion/locomotion.py.
+LOCOMOTION_REWARDS = {
+    "alive": 0.3,
+    "velocity": 1.0,
+    "turning": 0.6,
+    "gait": 0.5,
+    "tilt": -3.0,
+    "sway": -0.03,
+    "bounce": -0.3,
+    "height": -5.0,
+    "slip": -0.2,
+    "posture": -1.0,
+    "torque": -0.1,
+    "action_rate": -0.02,
+}
+_FOR_COMMANDS = ("top_speeds", "stance", "guide", "terrain")
+_FOR_CLIPS: tuple[str, ...] = (
+    "motion",
+    "controller",
+    "fps",
+    "quaternion",
+    "loop",
+    "loop_turns",
+    "check_keys",
+)
+_FOR_CLIPS += ("actions", "style", "error_limit", "retry_share")
+# physics_hz is the first multiple of control_hz from these on.
+LEAST_SIMPLIFIED_HZ = 120
+LEAST_FILE_HZ = 200
 TEST_SECONDS = 20.0
 SCORE = "normalized_return"  # in the info of an episode's last step
 
@@ -24,8 +59,23 @@ SCORE = "normalized_return"  # in the info of an episode's last step
 FilePath = Annotated[str, Meta(min_length=1, description="a file's path")]
 FilePaths = Annotated[list[FilePath], Meta(min_length=1, description="a list of paths")]
 Joints = Annotated[list[int | str], Meta(description="a list of joints' names or IDs")]
-PhysicsRate = Annotated[
-    int, Meta(gt=0, le=6000, multiple_of=POLICY_HZ, description=f"a multiple of {POLICY_HZ}, up to 6000")
+PhysicsRate = Annotated[int, Meta(gt=0, le=6000, description="a multiple of control_hz, up to 6000")]
+ControlRate = Annotated[int, Meta(ge=10, le=1000, description="a whole number from 10 to 1000")]
+Rate = Annotated[float, Meta(ge=1, le=10_000)]
+Rates = Annotated[dict[str, Rate], Meta(description="a table of those by files' names or patterns")]
+Order = Literal["wxyz", "xyzw"]
+Orders = Annotated[dict[str, Order], Meta(description="a table of those by files' names or patterns")]
+Weights = Annotated[
+    dict[str, Annotated[float, Meta(ge=-1e6, le=1e6)]],
+    Meta(description='a table of weights by the names of terms, such as {"action_rate": -0.05}'),
+]
+Speed = Annotated[float, Meta(ge=0, le=20)]
+Speeds = Annotated[
+    tuple[Speed, Speed, Speed], Meta(description="three numbers from 0 to 20: forward, sideways and turning")
+]
+Angles = Annotated[
+    dict[str, float],
+    Meta(description='a table of radians by joints\' names or patterns, such as {"*knee*": 0.6}'),
 ]
 Gain = Annotated[float, Meta(ge=0, le=1e9)]
 Gains = Annotated[
@@ -39,6 +89,8 @@ Gains = Annotated[
 
 @dataclass(frozen=True)
 class Options:
+    """The defaults are those of DeepMimic's characters. `read` gives a robot its own."""
+
     motion: FilePath | FilePaths | None = None  # The three files. None is the built-in biped's.
     character: FilePath | None = None
     controller: FilePath | None = None
@@ -49,20 +101,27 @@ class Options:
     episode_seconds: Annotated[float, Meta(ge=0.1, le=1000)] = 4.0
     random_start: bool = True
     actions: Literal["offset", "absolute"] = "offset"
-    physics_hz: PhysicsRate = 120
+    physics: Literal["file", "simplified"] | None = None  # Only a robot has the choice.
+    control_hz: ControlRate = DEEPMIMIC_HZ
+    physics_hz: PhysicsRate = LEAST_SIMPLIFIED_HZ
     torque_limits: bool = True
     armature: Annotated[float, Meta(ge=0, le=10)] | None = None  # None goes by the character's mass.
-    friction: Annotated[float, Meta(ge=0.01, le=10)] = 0.81
+    friction: Annotated[float, Meta(ge=0.01, le=10)] | None = 0.81
     self_collision: bool = False
-    fps: Annotated[float, Meta(ge=1, le=10_000)] = 30  # These three describe a robot's CSV.
-    quaternion: Literal["wxyz", "xyzw"] | None = None  # None works it out.
+    fps: Rate | Rates = DEFAULT_FPS  # These three describe a robot's CSV.
+    quaternion: Order | Orders | None = None  # None works it out.
     loop: bool = False
     gains: Gains | None = None
+    rewards: Weights | None = None  # `read` adds the weights that are not given.
     observation: Literal["state", "sensors"] = "state"
     error_limit: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     retry_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     randomize: bool | Annotated[float, Meta(ge=0, le=2)] = 0.0
-    goal: Literal["none", "heading", "target"] = "none"
+    goal: Literal["none", "heading", "target", "velocity"] = "none"
+    top_speeds: Speeds = (1.0, 0.5, 1.0)  # These four are for goal=velocity.
+    stance: Angles | None = None
+    guide: bool = True
+    terrain: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
     style: Literal["track", "amp"] = "track"
     observe_style: bool = False  # Also put AMP's data in the observation, for a critic to read.
 
@@ -80,7 +139,18 @@ class Options:
                 wanted = _in_words(inspect.type_info(types[name]))
                 raise InputError(f"The mimic task's {name} must be {wanted}, not {value!r:.60}.") from None
         # The values stay as they were given, since a run's identity records them.
-        options = cls(**given)
+        defaults = _defaults_for(given)
+        options = cls(**{**defaults, **given, "physics": defaults["physics"]})
+        if options.physics_hz % options.control_hz:
+            raise InputError(
+                f"The mimic task's physics_hz must be a multiple of {options.control_hz}, its control_hz, "
+                f"not {options.physics_hz}. Change one."
+            )
+        if options.physics != "file" and options.friction is None:
+            raise InputError("Only physics=file takes the friction from the file. Give friction a number.")
+        _check_the_goal(options)
+        if options.physics and options.goal != "velocity" and not is_robot_file(options.character):
+            raise InputError("physics is a choice for robots. Give an MJCF or URDF file as character.")
         if options.style == "amp" and (
             options.goal == "none" or options.actions != "offset" or options.error_limit
         ):
@@ -90,11 +160,11 @@ class Options:
             )
         if options.observe_style and options.style != "amp":
             raise InputError("observe_style adds AMP's data to the observation. Set style=amp, or unset it.")
-        if is_mjcf(options.character):
-            if options.controller or not options.motion:
+        if is_robot_file(options.character):
+            if options.goal != "velocity" and (options.controller or not options.motion):
                 raise InputError(
-                    "An MJCF character needs a motion, as a CSV, and takes no controller file. Its PD gains "
-                    "come from the file, or from gains."
+                    "A robot needs a motion, as a CSV or .npz, and takes no controller file. Its PD gains "
+                    "come from the file, or from gains. To walk without a clip, use the preset locomotion."
                 )
         elif options.character and not (options.motion and options.controller):
             raise InputError("A character needs its own motion and controller files. Give all three.")
@@ -104,7 +174,62 @@ class Options:
             raise InputError(
                 f"{for_csv[0]} describes a robot's CSV. Give an MJCF file as character, or leave it out."
             )
-        return replace(options, **{name: _absolute(given[name]) for name in FILES if given.get(name)})
+        options = replace(options, rewards=_weights(options))
+        options = replace(options, **{name: _absolute(given[name]) for name in FILES if given.get(name)})
+        # A run records a folder's clips one by one, so that it notices a change to them.
+        if any(map(os.path.isdir, options.motion_files)):
+            for_a_robot = is_robot_file(options.character)
+            clips = [clip for path in options.motion_files for clip in clips_in(path, for_a_robot)]
+            options = replace(options, motion=clips)
+        return options
+
+    @property
+    def motion_files(self) -> list[str]:
+        return [self.motion] if isinstance(self.motion, str) else self.motion or []
+
+
+def _defaults_for(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that depend on the character, and on its physics."""
+    has_commands = given.get("goal") == "velocity"
+    physics = given.get("physics") or (
+        "file" if has_commands or is_robot_file(given.get("character")) else None
+    )
+    defaults: dict[str, Any] = FILE_DEFAULTS if physics == "file" else SIMPLIFIED_DEFAULTS
+    if has_commands:
+        defaults = defaults | {"observation": "sensors"}
+    control_hz = given.get("control_hz", defaults["control_hz"])
+    least_hz = LEAST_FILE_HZ if physics == "file" else LEAST_SIMPLIFIED_HZ
+    return defaults | {"physics": physics, "physics_hz": control_hz * math.ceil(least_hz / control_hz)}
+
+
+def _check_the_goal(options: Options) -> None:
+    has_commands = options.goal == "velocity"
+    for name in _FOR_CLIPS if has_commands else _FOR_COMMANDS:
+        value = getattr(options, name)
+        if (tuple(value) if name == "top_speeds" else value) != getattr(Options, name):
+            use = "for following clips, and goal=velocity has none" if has_commands else "for goal=velocity"
+            raise InputError(f"{name} is {use}. Leave it out. The preset for goal=velocity is locomotion.")
+    if not has_commands:
+        return
+    if options.character and not is_robot_file(options.character):
+        raise InputError("goal=velocity is for robots. Give an MJCF or URDF file as character.")
+    if options.physics != "file" or options.observation != "sensors":
+        raise InputError("goal=velocity needs physics=file and observation=sensors. Leave those two out.")
+
+
+def _weights(options: Options) -> dict[str, float] | None:
+    given = options.rewards or {}
+    defaults = {"action_rate": ROBOT_ACTION_RATE if options.physics == "file" else 0.0}
+    if options.style == "amp":
+        defaults = {}
+    if options.goal == "velocity":
+        defaults = LOCOMOTION_REWARDS
+    for name in given.keys() - defaults.keys():
+        known = f"only {', '.join(defaults)}" if defaults else "none"
+        raise InputError(
+            f"rewards names {name!r:.40}, and this task has {known} to set.{did_you_mean(name, defaults)}"
+        )
+    return defaults | given if any(defaults.values()) or given else None
 
 
 def _absolute(path: Any) -> Any:
@@ -116,7 +241,12 @@ def _absolute(path: Any) -> Any:
 
 def in_full(given: Mapping[str, Any] | None) -> dict[str, Any]:
     """With every default written out: a policy works only under the physics that it was trained with."""
-    return asdict(Options.read(given or {}))
+    options = Options.read(given or {})
+    return asdict(options) | {"top_speeds": list(options.top_speeds)}  # JSON gives back a list.
+
+
+def count_clips(given: Mapping[str, Any] | None) -> int:
+    return sum(len(listed_clips(path)) for path in Options.read(given or {}).motion_files)
 
 
 def _in_words(kind: inspect.Type) -> str:

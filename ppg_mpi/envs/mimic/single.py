@@ -6,15 +6,16 @@ import gymnasium
 import numpy as np
 
 from ppg_mpi.envs.make import make_envs
-from ppg_mpi.envs.mimic.options import NAME, POLICY_HZ
+from ppg_mpi.envs.mimic.options import DEEPMIMIC_HZ, NAME
 
 
 class MimicEnv(gymnasium.Env[Any, np.ndarray]):
-    metadata = {"render_modes": ["rgb_array"], "render_fps": POLICY_HZ}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": DEEPMIMIC_HZ}  # noqa: RUF012
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self.render_mode = render_mode
         self._envs: Any = make_envs(NAME, 1, seed=0, env_kwargs=options)  # motion/episodes.py's Characters
+        self.metadata = self.metadata | {"render_fps": self._envs.frames_per_second}
         actions = self._envs.action_spec
         self.action_space = gymnasium.spaces.Box(actions.low[0], actions.high[0], actions.shape)
         spec = self._envs.observation_spec
@@ -44,11 +45,19 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
         heading: float | None = None,
         target: tuple[float, float] | None = None,
         speed: float | None = None,
+        velocity: tuple[float, float, float] | None = None,
     ) -> Any:
         """Set the goal, which then stays. Returns the observation with it.
 
         `heading` is in radians to the left of the world's X axis. `target` is metres along X and to its left.
+        `velocity` is a robot's command: m/s forward, m/s to its left, and rad/s of turning to its left.
         """
+        if velocity is not None:
+            is_alone = heading is None and target is None and speed is None
+            if not (is_alone and np.shape(velocity) == (3,) and np.isfinite(velocity).all()):
+                raise ValueError("Give velocity alone, as three finite numbers: forward, left and turning.")
+            self._envs.command(np.array(velocity, float))
+            return self._observation()
         given = [
             value for value in (heading, speed, *(() if target is None else target)) if value is not None
         ]
