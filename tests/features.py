@@ -8,7 +8,7 @@ from functools import partial
 from mpi4py import MPI
 
 from ppg_mpi.config.presets import PRESETS
-from ppg_mpi.config.task_defaults import VECTORS
+from ppg_mpi.config.task_defaults import HIDDEN_INFORMATION, VECTORS
 from scripts.examples.dagger import DAgger
 from scripts.examples.gail import GAIL
 from tests.envs.toys import short_cartpole, vector_cartpole
@@ -109,6 +109,12 @@ FEATURES = {
             "n_pi": 0,
             "action_mask": False,
         },
+        "turns": HIDDEN_INFORMATION
+        | SCHEDULE
+        | {"env_name": "tests.games.toys:Riddles", "env_kwargs": {"moves": 5}, "opponents": 0.5}
+        | {"hidden_sizes": (8,), "num_envs": 2},
+        "opponents": CARTPOLE
+        | {"env_name": "tests.games.toys:Duel", "opponents": 0.5, "num_envs": 1, "n_pi": 0},
         "masks": CARTPOLE | STALE_EWMA | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}},
         "vec_env_fn": CARTPOLE
         | {
@@ -144,6 +150,7 @@ FEATURES = {
     }.items()
 }
 FEATURES["agents"]["interacts_total"] *= 4
+FEATURES["opponents"]["interacts_total"] *= 2
 
 
 def stop_after_the_second_iteration(row):

@@ -194,6 +194,9 @@ def first_observation(config, seed=0):
     )
     frames = config.frame_stack or (4 if config.atari else None)
     env = with_stacked_frames(with_preprocessing(make) if config.atari else make, frames)()
+    if hasattr(env, "agent_iter"):
+        env.reset(seed=seed)
+        return env.observe(env.agent_selection)
     obs = env.reset(seed=seed)[0]
     return obs[env.agents[0]] if hasattr(env, "agents") else obs
 

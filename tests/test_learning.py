@@ -137,6 +137,14 @@ LEARNING_TESTS = {
         quiz(25, view="image") | {"lr": 0.003},
         why_no_control="It is a preset, and its preprocessing needs a real game, which takes hours to learn.",
     ),
+    "turns": LearningTest(
+        {"interacts_total": 128 * 30, "opponents": 0, "kl_penalty": 0.05, "n_pi": 0},
+        why_no_control=TASK_FORMAT,
+    ),
+    "opponents": LearningTest(
+        {"interacts_total": 256 * 15, "opponents": 1.0},
+        why_no_control="It only withholds the snapshots' steps, and the test shows that enough are left.",
+    ),
     "target_kl": LearningTest(
         quiz(30), why_no_control="It only withholds updates, and the test shows that enough are left."
     ),

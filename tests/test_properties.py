@@ -26,6 +26,7 @@ EXPORTED += (
     "torch simulator",
     "chosen for vectors",
     "finite horizon",
+    "turns",
 )
 # An encoder that draws random numbers is refused, as tests/evaluation/test_export.py checks.
 NOT_EXPORTABLE = ("random encoder",)

@@ -23,6 +23,7 @@ USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
   tune     search for good settings
   watch    follow a run or a sweep, with hints on what is wrong
   eval     play a run's policy, on training levels and on unseen ones
+  match    let runs, snapshots and random play meet in a game
   export   write a run's policy as ONNX
   plot     draw learning curves and print final scores
   motion   play a motion clip, or convert one from BVH
@@ -38,6 +39,7 @@ TOOLS = {
     "tune": "ppg_mpi.cli.tune",
     "watch": "ppg_mpi.cli.watch",
     "eval": "ppg_mpi.cli.eval",
+    "match": "ppg_mpi.cli.match",
     "plot": "ppg_mpi.cli.plot",
     "motion": "ppg_mpi.cli.motion",
     "doctor": "ppg_mpi.cli.doctor",

@@ -80,6 +80,44 @@ IMAGES: Settings = {
     "lr_schedule": "trapezoid",
 }
 ATARI: Settings = IMAGES | {"atari": True, "clip_reward": 1.0, "stride": 2, "interacts_total": 3_000_000}
+# Turn-based games. A large entropy bonus keeps both sides trying all of their moves.
+SELF_PLAY: Settings = {
+    "interacts_total": 4_000_000,
+    "workers": 2,
+    "num_envs": 64,
+    "nstep": 64,
+    "nminibatch": 8,
+    "minibatch_unit": "step",
+    "n_epoch_pi": 2,
+    "n_epoch_vf": 2,
+    "n_aux_epochs": 0,
+    "hidden_sizes": (256, 256),
+    "activation": "relu",
+    "gamma": 1.0,
+    "lambda_": 0.8,
+    "optimizer": "soap",
+    "lr": 2e-3,
+    "beta2": 0.99,
+    "lr_schedule": "linear",
+    "max_grad_norm": 0.5,
+    "entcoef": 0.15,
+    "entcoef_final": 0.05,
+}
+# Where players hide something, the best policy is a mixture, and plain self-play circles around it. A pull
+# towards a moving average of the weights damps that (arXiv 2606.23995).
+HIDDEN_INFORMATION: Settings = SELF_PLAY | {
+    "nminibatch": 4,
+    "hidden_sizes": (128, 128),
+    "lambda_": 0.6,
+    "entcoef": 0.1,
+    "kl_ewma_decay": 0.996,
+    "kl_penalty": 0.6,
+    "clip_param": 0.0,
+}
+NATIVE_GAME_STEPS = 16_000_000  # OpenSpiel's games step many times faster than those in Python.
+# The moving average needs this many iterations to settle. Further steps go into larger batches.
+SETTLING_ITERATIONS = 500
+FEWEST_TABLES, MOST_TABLES = 8, 256  # games of each worker
 
 ROLLOUT_BYTES = 500_000_000  # The most that the stored observations may take, over all workers.
 SHORTEST_ROLLOUT = 32  # Steps, unless the observations would not fit.
@@ -120,6 +158,24 @@ def for_spaces(observation: ObservationSpec, action: ActionSpec, agents: int) ->
         else:
             settings["nstep"] //= 2
     return settings | {"num_envs": trajectories // agents}
+
+
+def for_turns(
+    observation: ObservationSpec, action: ActionSpec, given: Settings, is_native: bool, hides_nothing: bool
+) -> Settings:
+    """For a turn-based game. One with pictures or continuous actions gets what its spaces would elsewhere."""
+    if observation.kind != "vector" or action.numbers:
+        return for_spaces(observation, action, 1)
+    settings = dict(SELF_PLAY if hides_nothing else HIDDEN_INFORMATION)
+    if is_native:
+        settings["interacts_total"] = NATIVE_GAME_STEPS
+    steps_per_table = settings["workers"] * settings["nstep"]
+    if not hides_nothing:
+        total = given.get("interacts_total") or settings["interacts_total"]
+        tables = 2 ** round(math.log2(total / SETTLING_ITERATIONS / steps_per_table))
+        settings["num_envs"] = min(max(tables, FEWEST_TABLES), MOST_TABLES)
+    affordable_tables = ROLLOUT_BYTES // (steps_per_table * observation.bytes)
+    return settings | {"num_envs": max(1, min(settings["num_envs"], affordable_tables))}
 
 
 def _shortened(nstep: int, growth: float) -> int:
@@ -184,6 +240,8 @@ def beside(chosen: Settings, given: Settings) -> Settings:
         chosen["smooth_noise_steps"] = min(chosen["smooth_noise_steps"], given["interacts_total"] // 2)
     if "entcoef" in given:
         drop("entcoef_final")
+    if "kl_ewma_decay" in chosen and {"kl_ewma_decay", "kl_penalty"} & given.keys():
+        drop("clip_param")  # Without the pull towards the average, only clipping limits an update.
     if "chans" in given or "blocks" in given:
         drop("chans", "blocks")
     if given.get("critic_obs"):

@@ -28,7 +28,16 @@ from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT, POLICY, VALUE, Inputs
 from ppg_mpi.state.generators import global_states
 
-STEP_ARRAYS = ("reward", "terminated", "truncated", "real", "score", "lost_life", "shortened")
+STEP_ARRAYS: tuple[str, ...] = (
+    "reward",
+    "terminated",
+    "truncated",
+    "real",
+    "score",
+    "lost_life",
+    "shortened",
+)
+STEP_ARRAYS += ("seat_reward", "seat_terminated", "seat_truncated")
 
 
 def collect(
@@ -38,6 +47,7 @@ def collect(
     runtime: Runtime,
     extended: bool,
     preemption: Preemption | None = None,
+    kind: Callable[..., "Collection"] | None = None,
 ) -> dict[int, Notes]:
     """Write the next `nstep` steps of every environment into the ring, and return the notes for `Ring.add`.
 
@@ -46,11 +56,12 @@ def collect(
 
     Args:
         extended: whether an extension will read the rollout.
+        kind: makes a subclass of Collection, for a task that needs one.
     """
     together = runtime.on_gpu and not (preemption and preemption.record)
     notes: dict[int, Notes] = {}
     for group in [workers] if together else [[worker] for worker in workers]:
-        notes |= Collection(group, ring, inference, runtime, extended).run(preemption)
+        notes |= (kind or Collection)(group, ring, inference, runtime, extended).run(preemption)
     if preemption:
         runtime.world.arrive()
     return notes
@@ -90,7 +101,7 @@ class Collection:
             self._final_obs = ring.slot("final_obs", self._number, shape, dtype)[self._rows]
         self._timeout_value = ring.slot("timeout_value", self._number, shape[:1], torch.float32)[self._rows]
         self._timeout_value.zero_()
-        self._state = _joined([worker.state for worker in workers])
+        self._state = joined([worker.state for worker in workers])
         # The small fields are written at the end, in one copy each. These lists have an entry a step.
         self._columns: dict[str, list[Tensor]] = defaultdict(list)
         self._steps: list[list[Step]] = []  # By time, and then by worker.
@@ -152,7 +163,7 @@ class Collection:
         mask = self._mask() if self._workers[0].envs.action_spec.masked else ABSENT
         if t % self._steps_per_state == 0:
             columns["state"].append(self._state)
-        policy, value, action, state = self._call("acting", self._act, obs, mask, self._state, noise)
+        policy, value, action, state = self._decide(obs, mask, noise)
         columns["mask"].append(mask)
         columns["policy"].append(policy)
         columns["action"].append(action)
@@ -161,9 +172,16 @@ class Collection:
 
         steps = self.step_environments(t, action)
         self._steps.append(steps)
+        self._carry_on(t, obs, steps, state)
+
+    def _decide(self, obs: Tensor, mask: Tensor, noise: Tensor) -> Tensors:
+        return self._call("acting", self._act, obs, mask, self._state, noise)
+
+    def _carry_on(self, t: int, obs: Tensor, steps: list[Step], state: Tensor) -> None:
+        """Note the episodes that the step has ended, and keep the model's `state` for the others."""
         self._note_ends(t, obs, steps, state)
         if state is not None:
-            done = _joined([step.done for step in steps])
+            done = joined([step.done for step in steps])
             self._state = (
                 state.masked_fill(self._runtime.tensor(done[:, None, None]), 0)
                 if _may_be_set(done)
@@ -235,7 +253,7 @@ class Collection:
 
     def _note_ends(self, t: int, obs: Tensor, steps: list[Step], state: Tensor) -> None:
         """Record the episodes' last observations, and their values where a time limit has cut them short."""
-        truncated = _joined([step.truncated for step in steps])
+        truncated = joined([step.truncated for step in steps])
         may_time_out = _may_be_set(truncated)
         if not may_time_out and self._final_obs is None:
             return
@@ -246,7 +264,7 @@ class Collection:
             before[rows] if step.final_obs is None else self._tensor([step.final_obs])
             for step, rows in zip(steps, self._worker_rows, strict=True)
         ]
-        final_obs = _joined(finals)
+        final_obs = joined(finals)
         if self._final_obs is not None:
             self._final_obs[:, t : t + 1] = final_obs
         if may_time_out:
@@ -259,7 +277,7 @@ class Collection:
         length = len(self._steps)
         last_obs = self._observe()
         self._obs[:, length:] = last_obs  # The first of these is what a preempted rollout's last step led to.
-        fields = {name: _joined(column, 1) for name, column in self._columns.items()}
+        fields = {name: joined(column, 1) for name, column in self._columns.items()}
         if "value" not in fields:
             fields["value"] = self._inference(Inputs(self._obs[:, :length]), VALUE).value
         is_read = self._extended or self._config.adapts_lr
@@ -267,8 +285,12 @@ class Collection:
         fields["log_prob"] = self._model.distribution.log_prob(policy, fields["action"])
 
         outcomes = [stacked(own) for own in zip(*self._steps, strict=True)]
-        for name in ("reward", "terminated", "done", "real"):
-            fields[name] = self._runtime.tensor(np.concatenate([getattr(own, name).T for own in outcomes]))
+        results = {
+            name: np.concatenate([getattr(own, name).T for own in outcomes])
+            for name in ("reward", "terminated", "done", "real")
+        }
+        self._arrange(fields, results, outcomes)
+        fields |= {name: self._runtime.tensor(values) for name, values in results.items()}
         for name, values in fields.items():
             if values is not None:
                 self._ring.write(name, self._number, self._rows, self._padded(name, values))
@@ -284,7 +306,7 @@ class Collection:
             worker.episodes.record(outcome)
             worker.state = ABSENT if self._state is None else self._state[rows]
             real = np.zeros((self._config.num_envs, self._config.nstep), bool)
-            real[:, :length] = outcome.real.T
+            real[:, :length] = results["real"][rows]
             notes[worker.index] = Notes(real, length)
             if states:
                 action = self._padded("action", fields["action"][rows]).cpu().numpy()
@@ -292,9 +314,14 @@ class Collection:
                 notes[worker.index] = Notes(real, length, states, action)
         return notes
 
+    def _arrange(
+        self, fields: dict[str, Tensor], results: dict[str, np.ndarray], outcomes: list[Step]
+    ) -> None:
+        """A subclass may change the model's `fields` and the environments' `results` before they are kept."""
+
     def _padded(self, name: str, values: Tensor) -> Tensor:
         """A preempted rollout is filled up with steps that are not real. Every action is legal in them."""
-        entries = self._config.nstep // (self._steps_per_state if name == "state" else 1)
+        entries = self._config.nstep // (self._config.steps_per_state if name == "state" else 1)
         if values.shape[1] == entries:
             return values
         padded = values.new_full((len(values), entries, *values.shape[2:]), name == "mask")
@@ -310,7 +337,7 @@ class Collection:
                 if not is_finite(spec, steps) and (rows := spec.non_finite_rows(as_array(steps))):
                     raise self._non_finite(worker, "observation", rows[0] // obs.shape[1])
         checked = {
-            "reward": outcome.reward.T,
+            "reward": outcome.by_seat().reward.T,
             "value estimate": as_array(batch.value),
             "observation at a time limit": as_array(batch.timeout_value),
         }
@@ -326,7 +353,7 @@ class Collection:
 
     def _tensor(self, parts: list[Any]) -> Tensor:
         """The workers' arrays for one step, as (environment, 1, ...) on the model's device."""
-        return self._runtime.tensor(_joined(parts)[:, None])
+        return self._runtime.tensor(joined(parts)[:, None])
 
 
 def stacked(steps: Sequence[Step]) -> Step:
@@ -356,7 +383,7 @@ def _infos(worker: Worker, step: Step) -> np.ndarray:
     return np.array([[row.get(key, np.nan) for key in keys] for row in rows], np.float64)
 
 
-def _joined(parts: list[Any], axis: int = 0) -> Any:
+def joined(parts: list[Any], axis: int = 0) -> Any:
     if len(parts) == 1 or parts[0] is None:
         return parts[0]
     return torch.cat(parts, axis) if isinstance(parts[0], Tensor) else np.concatenate(parts, axis)

@@ -42,6 +42,7 @@ class Episodes:
         self._logs.append(step.log)
         if not self._info:
             return
+        step = step.by_seat()
         ends = as_array(_game_ends(step))
         counted = ends & ~self._left_out()
         self._ended_in_rollout |= ends
@@ -55,6 +56,7 @@ class Episodes:
 
     def record(self, steps: Step) -> None:
         """Take in a rollout's rewards and ends, as arrays of shape (time, environment)."""
+        steps = steps.by_seat()
         total, length = self._running
         ends = _game_ends(steps)
         any_ends = ends.any(1).tolist()
@@ -88,6 +90,11 @@ class Episodes:
         self._counts[envs] += 1
         for at, returns in enumerate(self._by_agent.values()):
             returns.extend(episodes[envs % len(self._by_agent) == at, 0].tolist())
+
+    @property
+    def mean_length(self) -> float:
+        """Of the recent episodes. It is NaN until one has ended."""
+        return Moments.of([length for _, length in self._recent]).mean
 
     def restart(self) -> None:
         """Forget the episodes under way."""

@@ -38,6 +38,8 @@ class Purpose(IntEnum):
     # A stream again.
     PHASE = 15
     REPLAY = 32
+    PAIRINGS = 41
+    MATCHES = 42
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

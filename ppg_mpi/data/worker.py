@@ -8,11 +8,13 @@ import torch
 
 from ppg_mpi.config.setup import Setup
 from ppg_mpi.data.episodes import Episodes
+from ppg_mpi.data.opponents import Pairings
 from ppg_mpi.data.randomness import Purpose, stream
 from ppg_mpi.envs import Step, VecEnv
 from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.envs.protocol import Spreadable
 from ppg_mpi.envs.restarts import Restarts
+from ppg_mpi.envs.seats import seat_names, takes_turns
 from ppg_mpi.kernels import library
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import ABSENT
@@ -35,7 +37,9 @@ class Worker:
         envs = restarts.envs
         self.seed = setup.seed
         self._tick = runtime.world.tick
-        self.episodes = Episodes(config.num_envs, config.log_info or (), getattr(envs, "agents", ()))
+        seats = len(seat_names(envs)) if takes_turns(envs) else 1  # For each of the environments' rows.
+        self.episodes = Episodes(config.num_envs * seats, config.log_info or (), seat_names(envs))
+        self.pairings = Pairings(envs, config.opponents) if config.opponents else None
         self._spread_episodes()
         self.draws_globally = False  # Whether its environments have used a global random generator.
         self.info_keys: tuple[str, ...] = ()  # What to record from each step's info.
@@ -50,7 +54,7 @@ class Worker:
         self.state = ABSENT  # The model's, if it has one.
         if state_size:
             self.state = torch.zeros(
-                config.num_envs, 1, state_size, dtype=torch.float32, device=runtime.device
+                config.num_envs, seats, state_size, dtype=torch.float32, device=runtime.device
             )
 
     @property
@@ -108,12 +112,14 @@ class Worker:
             "episodes": self.episodes.state_dict(),
             "running_return": self.running_return.copy(),
             "recurrent_state": self.state,
-        }
+        } | ({"pairings": self.pairings.state_dict()} if self.pairings else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """False if the environments began new episodes: as asked, or since they could not be put back."""
         self.restarts.load_state_dict(state["restarts"])
         self.episodes.load_state_dict(state["episodes"])
+        if self.pairings:
+            self.pairings.load_state_dict(state["pairings"])
         if self.config.fresh_episodes:
             self.restarts.start_afresh(state["envs"])
             self._share_out_games()  # They are new ones.

@@ -25,8 +25,9 @@ def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[
         return _from_factory(name, getattr(module, env_id), options, render)
     if "/" in env_id and not is_registered(env_id) and installed("pettingzoo"):
         zoo = import_quietly("pettingzoo")
-        if env_id in getattr(zoo, "parallel_registry", ()):  # It has one from 1.27 on.
-            return _from_factory(name, partial(zoo.make, "parallel", env_id), options, render)
+        for kind in ("parallel", "aec"):
+            if env_id in getattr(zoo, f"{kind}_registry", ()):  # It has these from 1.27 on.
+                return _from_factory(name, partial(zoo.make, kind, env_id), options, render)
     library = _library_with(env_id, dir(module) if module else [])
     # Legacy gym's checker fails under NumPy 2, and ObservationSpec and ActionSpec check the spaces anyway.
     keywords = {"disable_env_checker": True, **options} | ({"render_mode": "rgb_array"} if render else {})
@@ -94,7 +95,9 @@ def _import(module: str) -> ModuleType:
     try:
         return import_from_user(module)
     except ImportError as error:
-        fix = did_you_mean(module, ["envpool"]) or " Install it, or add its folder to PYTHONPATH."
+        fix = (
+            did_you_mean(module, ["envpool", "openspiel"]) or " Install it, or add its folder to PYTHONPATH."
+        )
         fix = " Leave out the .py." if module.endswith(".py") else fix
         raise InputError(f"The module {module} in env_name cannot be imported ({error}).{fix}") from error
 
@@ -107,6 +110,7 @@ def _library_with(env_id: str, functions: list[str]) -> ModuleType:
         known += library.envs.registry
     raise InputError(
         f"There is no environment {env_id!r}.{did_you_mean(env_id, known)} env_name takes a Procgen game, "
-        "mimic, a Gymnasium id, module:Id for one that a module registers, module:function, or envpool:TASK."
+        "mimic, a Gymnasium id, module:Id for one that a module registers, module:function, envpool:TASK "
+        "or openspiel:GAME."
         + ("" if installed("gym") else f" Ids of legacy gym need an extra. {install_hint('gym')}")
     )

@@ -7,7 +7,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-from ppg_mpi.envs import cartpole, envpool
+from ppg_mpi.envs import cartpole, envpool, openspiel
 from ppg_mpi.envs.atari import ATARI_FRAMES, ATARI_OPTIONS, with_preprocessing
 from ppg_mpi.envs.batched import make_batched
 from ppg_mpi.envs.frame_stack import cannot_stack, with_stacked_frames
@@ -46,10 +46,11 @@ def make_envs(
 ) -> VecEnv:
     """Make `num_envs` environments, whose episodes depend only on `seed` and the actions.
 
-    `name` is a Procgen game, `mimic`, an id of Gymnasium or legacy gym, `module:Id`, `module:function` or
-    `envpool:TASK`. `env_fn`, which returns one environment, or `vec_env_fn(num_envs, seed)` replaces the
-    name. Each gets `env_kwargs` as keywords. `device` is offered to a simulator. `with_state` adds
-    a PettingZoo environment's state to each agent's observation.
+    `name` is a Procgen game, `mimic`, an id of Gymnasium or legacy gym, `module:Id`, `module:function`,
+    `envpool:TASK` or `openspiel:GAME`. `env_fn`, which returns one environment, or
+    `vec_env_fn(num_envs, seed)` replaces the name. Each gets `env_kwargs` as keywords.
+    `device` is offered to a simulator. `with_state` adds a PettingZoo environment's state to each
+    agent's observation.
     """
     if not isinstance(num_envs, Integral) or num_envs < 1:
         raise InputError(f"num_envs must be a whole number, 1 or more, not {num_envs!r}.")
@@ -60,7 +61,13 @@ def make_envs(
     if env_version == 1:
         action_mask = bool(action_mask)
     one_by_one = partial(
-        _one_by_one, count=num_envs, seed=seed, masked=action_mask, with_state=with_state, version=env_version
+        _one_by_one,
+        count=num_envs,
+        seed=seed,
+        masked=action_mask,
+        with_state=with_state,
+        version=env_version,
+        render=render,
     )
     if function := env_fn or vec_env_fn:
         role, values = (
@@ -90,6 +97,13 @@ def make_envs(
         return one_by_one(with_stacked_frames(lambda: function(**copy.deepcopy(options)), frame_stack))
 
     check_procgen_settings(name, distribution_mode, num_levels, start_level)
+    if name.startswith(openspiel.PREFIX):
+        if frame_stack:
+            raise cannot_stack(name)
+        if atari or action_mask is False:
+            setting = "atari" if atari else "action_mask=false"
+            raise InputError(f"{setting} does not work with the games of OpenSpiel. Leave it out.")
+        return openspiel.OpenSpielEnvs(name.removeprefix(openspiel.PREFIX), options, num_envs, seed, render)
     procgen_task = game_and_mode(name, distribution_mode)
     through_envpool = name.startswith("envpool:")
     if procgen_task is None and not through_envpool and name != mimic.NAME:
@@ -129,7 +143,13 @@ def make_envs(
 
 
 def _one_by_one(
-    env_fn: Callable[[], Any], count: int, seed: int, masked: bool | None, with_state: bool, version: int
+    env_fn: Callable[[], Any],
+    count: int,
+    seed: int,
+    masked: bool | None,
+    with_state: bool,
+    version: int,
+    render: bool,
 ) -> VecEnv:
     made = [env_fn()]  # The first shows their kind.
 
@@ -139,5 +159,8 @@ def _one_by_one(
     if not (hasattr(made[0], "possible_agents") and callable(getattr(made[0], "action_space", None))):
         return GymEnvs(make, count, seed, masked)
     from ppg_mpi.envs.teams import TeamEnvs
+    from ppg_mpi.envs.turns import TurnEnvs
 
+    if hasattr(made[0], "agent_iter"):
+        return TurnEnvs(make, count, seed, masked, render)
     return TeamEnvs(make, count, seed, masked, with_state, version)

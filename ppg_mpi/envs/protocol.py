@@ -53,18 +53,39 @@ class Step(NamedTuple):
     # Named float32 arrays of shape (N, size) for an extension. The model never sees them.
     channels: Mapping[str, np.ndarray] = NOTHING
     shortened: np.ndarray | None = None  # The episode that begins after this step has less time than others.
+    # In a turn-based game, (N, seat): what the move did to every seat. `reward` is then the mover's, and
+    # `terminated` and `truncated` are the whole game's.
+    seat_reward: np.ndarray | None = None
+    seat_terminated: np.ndarray | None = None
+    seat_truncated: np.ndarray | None = None
 
     @property
     def done(self) -> np.ndarray:
         """Whether the next step belongs to another episode."""
         return self.terminated | self.truncated | ~self.real
 
+    def by_seat(self) -> "Step":
+        """With an entry for each seat of each game, whose episode is the whole game. Only turn-based games'
+        steps change. Their arrays may have an axis of time in front.
+        """
+        if self.seat_reward is None:
+            return self
+        seats = self.seat_reward.shape[-1]
+        return Step(
+            self.seat_reward.reshape(*self.reward.shape[:-1], -1),
+            self.terminated.repeat(seats, -1),
+            self.truncated.repeat(seats, -1),
+            self.real.repeat(seats, -1),
+            info_of=lambda row: self.info_of(row // seats),
+        )
+
 
 class VecEnv(Protocol):
     """N environments stepped together. The step that ends an episode also starts the next one.
 
     A class may also set `is_built_in`, if it runs no user's code and so draws from no global generator, and
-    `steps_on_any_thread`.
+    `steps_on_any_thread`. One with `agents` has a row for each of those. One with `seats` is a turn-based
+    game: a row shows what the seat in `seats_to_move()` sees, and takes that seat's action.
     """
 
     num_envs: int

@@ -178,7 +178,11 @@ class Restarts:
         sizes = getattr(envs, "channel_sizes", {})
         channels = {name: np.zeros((envs.num_envs, size), np.float32) for name, size in sizes.items()}
         nobody = reward != 0
-        return Step(reward, nobody, nobody, real=nobody, channels=channels)
+        step = Step(reward, nobody, nobody, real=nobody, channels=channels)
+        if seats := getattr(envs, "seats", ()):
+            unpaid = np.zeros((envs.num_envs, len(seats)), np.float32)
+            return step._replace(seat_reward=unpaid, seat_terminated=unpaid != 0, seat_truncated=unpaid != 0)
+        return step
 
 
 def close_quietly(env: Any) -> None:

@@ -40,17 +40,12 @@ class Team:
     """
 
     def __init__(self, env: Any, masked: bool | None, with_state: bool, version: int) -> None:
-        if hasattr(env, "agent_iter"):
-            raise InputError(
-                "This PettingZoo environment lets its agents take turns (AEC). Name its parallel_env, or "
-                "wrap it in pettingzoo.utils.aec_to_parallel."
-            )
-        self.env, self.metadata, self.agents = env, getattr(env, "metadata", {}), list(env.possible_agents)
-        if not self.agents:
-            raise InputError("The PettingZoo environment has no possible_agents. List all that can appear.")
+        self.env = env
+        self.metadata = getattr(env, "metadata", {})
+        self.agents = agents_of(env)
         self.own_rewards = tap_rewards(env)
-        self._require_alike("observation", ObservationSpec.from_space)
-        self.action_spec = self._require_alike("action", ActionSpec.from_space)
+        common_spec(env, "observation", ObservationSpec.from_space)
+        self.action_spec = common_spec(env, "action", ActionSpec.from_space)
         own = env.observation_space(self.agents[0])
         self._with_state = with_state and "state" not in getattr(own, "spaces", {})
         both = {"own": own} | ({"state": _state_space(env)} if self._with_state else {})
@@ -66,16 +61,6 @@ class Team:
         self.observation_space = spaces.Box(0, 255, (self.obs.nbytes,), np.uint8)
         width = len(self.action_spec.choices) + self.action_spec.numbers
         self.action_space = spaces.Box(-np.inf, np.inf, (len(self.agents), width), np.float64)
-
-    def _require_alike(self, side: str, read: Callable[[Any], Any]) -> Any:
-        first, space_of = self.agents[0], getattr(self.env, f"{side}_space")
-        for agent in self.agents[1:]:
-            if read(space_of(agent)) != read(space_of(first)):
-                raise InputError(
-                    f"One policy plays all agents, but {first} has the {side} space {space_of(first)} and "
-                    f"{agent} has {space_of(agent)}. Pad them to one space, as SuperSuit's wrappers do."
-                )
-        return read(space_of(first))
 
     def reset(self, *, seed: int, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         obs, infos = self.env.reset(seed=seed, options=options)
@@ -164,37 +149,30 @@ class Team:
         self.env.close()
 
 
-class TeamEnvs:
-    """`num_envs` counts the rows. Outside its agent's episodes, a row is all zeros and not `real`."""
+class PettingZooEnvs:
+    """What the batches of both kinds share. `adapt` gives an environment the shape of a Gymnasium one."""
 
     on_resume = GymEnvs.on_resume
 
-    def __init__(
-        self,
-        make: Callable[[], Any],
-        count: int,
-        seed: int,
-        masked: bool | None,
-        with_state: bool,
-        version: int,
-    ) -> None:
-        self._teams: list[Team] = []
-        self._envs = GymEnvs(partial(self._add_team, make, masked, with_state, version), count, seed, False)
+    def __init__(self, make: Callable[[], Any], adapt: Callable[[Any], Any], count: int, seed: int) -> None:
+        self._games: list[Any] = []
+        self._envs = GymEnvs(partial(self._add_game, make, adapt), count, seed, False)
         self.carryovers = self._envs.carryovers
         self.wrappers = self._envs.wrappers
-        first = self._teams[0]
-        self.agents, self.num_envs = list(map(str, first.agents)), count * len(first.agents)
-        self.observation_spec, self.action_spec = first.observation_spec, first.action_spec
-        self.description, self.frames_per_second = describe(first.env), self._envs.frames_per_second
+        first = self._games[0]
+        self.observation_spec: ObservationSpec = first.observation_spec
+        self.action_spec: ActionSpec = first.action_spec
+        self.description = describe(first.env)
+        self.frames_per_second = self._envs.frames_per_second
 
-    def _add_team(self, make: Callable[[], Any], masked: bool | None, with_state: bool, version: int) -> Team:
+    def _add_game(self, make: Callable[[], Any], adapt: Callable[[Any], Any]) -> Any:
         env = make()
-        if any(team.env is env for team in self._teams):
+        if any(game.env is env for game in self._games):
             raise InputError(
                 "env_fn returned the same environment twice. It must make a new one at each call."
             )
-        self._teams.append(Team(env, masked, with_state, version))
-        return self._teams[-1]
+        self._games.append(adapt(env))
+        return self._games[-1]
 
     @property
     def unsaved(self) -> list[str]:
@@ -204,21 +182,8 @@ class TeamEnvs:
     def needs_no_replay(self) -> bool:
         return self._envs.needs_no_replay
 
-    def observe(self) -> np.ndarray:
-        return np.concatenate([team.obs for team in self._teams])
-
     def action_mask(self) -> np.ndarray:
-        return np.concatenate([team.masks.legal for team in self._teams if team.masks])
-
-    def step(self, action: np.ndarray) -> Step:
-        whole = self._envs.step(action.reshape(len(self._teams), -1))
-        self.over = whole.done  # by environment: whether its last agent has left, and it was reset
-        turns = [whole.info_of(index)["turn"] for index in range(len(self._teams))]
-        *columns, by_team = zip(*turns, strict=True)
-        real, reward, ended, timed_out, obs = map(np.concatenate, columns)
-        infos = [info for of_team in by_team for info in of_team]
-        score = np.concatenate([team.score for team in self._teams])
-        return Step(reward, ended & ~timed_out, timed_out, real, obs, infos.__getitem__, score)
+        return np.concatenate([game.masks.legal for game in self._games if game.masks])
 
     def choose_episodes(self, options: EpisodeOptions) -> None:
         self._envs.choose_episodes(options)
@@ -240,6 +205,57 @@ class TeamEnvs:
 
     def close(self) -> None:
         self._envs.close()
+
+
+class TeamEnvs(PettingZooEnvs):
+    """`num_envs` counts the rows. Outside its agent's episodes, a row is all zeros and not `real`."""
+
+    def __init__(
+        self,
+        make: Callable[[], Any],
+        count: int,
+        seed: int,
+        masked: bool | None,
+        with_state: bool,
+        version: int,
+    ) -> None:
+        super().__init__(
+            make, partial(Team, masked=masked, with_state=with_state, version=version), count, seed
+        )
+        self.agents = list(map(str, self._games[0].agents))
+        self.num_envs = count * len(self.agents)
+
+    def observe(self) -> np.ndarray:
+        return np.concatenate([team.obs for team in self._games])
+
+    def step(self, action: np.ndarray) -> Step:
+        whole = self._envs.step(action.reshape(len(self._games), -1))
+        self.over = whole.done  # by environment: whether its last agent has left, and it was reset
+        turns = [whole.info_of(index)["turn"] for index in range(len(self._games))]
+        *columns, by_team = zip(*turns, strict=True)
+        real, reward, ended, timed_out, obs = map(np.concatenate, columns)
+        infos = [info for of_team in by_team for info in of_team]
+        score = np.concatenate([team.score for team in self._games])
+        return Step(reward, ended & ~timed_out, timed_out, real, obs, infos.__getitem__, score)
+
+
+def agents_of(env: Any) -> list[Any]:
+    if not env.possible_agents:
+        raise InputError("The PettingZoo environment has no possible_agents. List all that can appear.")
+    return list(env.possible_agents)
+
+
+def common_spec(env: Any, kind: str, read: Callable[[Any], Any]) -> Any:
+    """What `read` makes of the agents' "observation" or "action" space, which must be the same for all."""
+    first, *others = env.possible_agents
+    space_of = getattr(env, f"{kind}_space")
+    for agent in others:
+        if read(space_of(agent)) != read(space_of(first)):
+            raise InputError(
+                f"One policy plays all agents, but {first} has the {kind} space {space_of(first)} and "
+                f"{agent} has {space_of(agent)}. Pad them to one space, as SuperSuit's wrappers do."
+            )
+    return read(space_of(first))
 
 
 def _state_space(env: Any) -> Any:

@@ -20,6 +20,7 @@ import numpy as np
 
 from ppg_mpi.config import Config
 from ppg_mpi.data.episodes import numbers_in
+from ppg_mpi.data.matches import RANDOM, Contestant, is_a_contest, play_games
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.envs import Masked, Step, VecEnv, normalized_score
 from ppg_mpi.envs.games import LEVEL_COUNT
@@ -27,12 +28,13 @@ from ppg_mpi.envs.masks import require_a_legal_action
 from ppg_mpi.envs.protocol import Wrapped
 from ppg_mpi.envs.restarts import Restarts
 from ppg_mpi.envs.scores import has_normalized_score
+from ppg_mpi.envs.seats import Seating, seat_names, takes_turns
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.envs.wrapper_state import Scaling, WrapperState
 from ppg_mpi.errors import EnvironmentFailed, exit_is_failure
-from ppg_mpi.evaluation.policy import choose_actions
 from ppg_mpi.machine.runtime import torch_threads
+from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.ops.student import t_95
@@ -60,6 +62,8 @@ class Episode:
     agents: dict[str, float] = field(
         default_factory=dict
     )  # the return of each that played; `reward` is their mean
+    number: int = 0  # Its place in the plan, which decides the policy's side in a contest.
+    against_random: bool = False  # Then `reward` and `agents` are of the policy's side alone.
 
 
 def held_out_levels(task: Task) -> str:
@@ -71,7 +75,7 @@ def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episod
     rng = np.random.default_rng([seed, levels == "unseen"])
     seeds = rng.integers(2**31, size=count).tolist()
     if task.procgen is None or task.procgen[1] == "exploration":
-        return [Episode(levels, None, one) for one in seeds]
+        return [Episode(levels, None, one, number=number) for number, one in enumerate(seeds)]
     start, trained = task.start_level, task.num_levels or LEVEL_COUNT
     available = LEVEL_COUNT - trained if levels == "unseen" else trained
     drawn = np.resize(rng.choice(available, min(count, available), replace=False), count)
@@ -143,6 +147,7 @@ class Player:
     wrappers: WrapperState | None = None
     wrapped_rewards: bool = False  # whether those count, and not the task's own
     env_restarts: int = 0  # for each episode, or for a vec_env_fn's batch
+    opponents: float = 0.0  # The run's setting, which marks a game as a contest.
 
     @classmethod
     def of(
@@ -158,6 +163,7 @@ class Player:
             wrappers,
             config.log_wrapped_rewards,
             config.env_restarts,
+            config.opponents,
         )
 
     def play_all(self, episodes: Sequence[Episode], world: World) -> list[Episode]:
@@ -211,6 +217,8 @@ class Player:
                 tick()
                 one = Played(self, task_of(self.task, episode), 1, episode.seed, film is not None)
                 envs.append(stack.enter_context(closing(one)))
+            if takes_turns(envs[0].envs) or (self.opponents and seat_names(envs[0].envs)):
+                return [self._play_game(*pair, tick, film) for pair in zip(envs, episodes, strict=True)]
             if hasattr(envs[0].envs, "agents"):
                 return [
                     self._play_batch(own, [episode], tick, film)[0]
@@ -246,6 +254,32 @@ class Player:
             replace(episode, reward=rewards[i], length=lengths[i], finished=finished[i], info=infos[i])
             for i, episode in enumerate(episodes)
         ]
+
+    @functools.cached_property
+    def _is_a_contest(self) -> bool:
+        with closing(self.task.make(1, 0)) as envs:
+            return is_a_contest(self.task, envs, self.opponents)
+
+    def _play_game(
+        self, table: Played, episode: Episode, tick: Callable[[], None], film: Callable[[VecEnv], None] | None
+    ) -> Episode:
+        """In a contest the policy takes each side in turn, against random players. Otherwise it takes all."""
+        sides = Seating(table.envs).sides
+        lineup = np.zeros(len(sides), int)
+        if self._is_a_contest:
+            lineup[np.arange(len(sides)) != episode.number % len(sides)] = 1
+        players = [Contestant(self.model, self.deterministic), RANDOM]
+        rng = np.random.default_rng([episode.seed, 1])
+        (game,) = play_games(table, players, lineup[None], rng, self.max_steps, tick, film)
+        return replace(
+            episode,
+            reward=game.return_of(0),
+            length=game.length,
+            finished=game.finished,
+            info=numbers_in(game.info, self.log_info),
+            agents={sides[at]: float(game.returns[at]) for at in np.flatnonzero(lineup == 0)},
+            against_random=self._is_a_contest,
+        )
 
     def _play_batch(
         self,

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppg_mpi.envs import openspiel
 from ppg_mpi.envs.masks import MASK_KEY, as_masks, require_a_legal_action
 from ppg_mpi.envs.wrapper_state import Scaling, adopt
+from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.build import EncoderFunction
-from ppg_mpi.models.phasic import ABSENT, POLICY, Inputs, PhasicValueModel
 from ppg_mpi.runs.sources import SavedModel, load_model
 
 INPUTS_TO_JUDGE = 100
@@ -55,7 +56,11 @@ class Policy:
         which are legal. A policy with memory remembers each row of the batch until `reset`. The
         parts that the policy does not see may be left out, and are never read. If the run's environment had
         Gymnasium's NormalizeObservation, that is part of the policy, and `obs` must come without it.
+        For a game of OpenSpiel, `obs` may be its state, which has the mask too.
         """
+        if openspiel.is_state(obs):
+            mask = obs.legal_actions_mask() if mask is None else mask
+            obs = openspiel.observation_of(obs)
         spec = self._observation_spec
         encoded = spec.encode(obs)
         batch = encoded.reshape(-1, *spec.shape)
@@ -148,29 +153,3 @@ def load_policy(
     trained with on this machine.
     """
     return Policy(load_model(Path(run_folder).expanduser(), encoder, trust), seed)
-
-
-@torch.no_grad()
-def choose_actions(
-    model: PhasicValueModel,
-    obs: np.ndarray,
-    noise: np.ndarray | None,
-    mask: np.ndarray | None = None,
-    state: np.ndarray | None = None,
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Actions for a batch of encoded observations, sampled with `noise` or else the likeliest; and the next
-    state.
-    """
-    device = model.policy_head.weight.device
-    # A copy has torch's own alignment, on which a matrix product's rounding can depend.
-    tensors = (
-        ABSENT if one is None else torch.tensor(np.ascontiguousarray(one[:, None]), device=device)
-        for one in (obs, mask, state)
-    )
-    outputs = model.run(Inputs(*tensors), POLICY)
-    params, distribution = outputs.policy[:, 0].cpu(), model.distribution
-    actions = (
-        distribution.mode(params) if noise is None else distribution.sample(params, torch.from_numpy(noise))
-    )
-    after = model.next_state(outputs, actions)
-    return actions.numpy(), None if after is None else after[:, 0].cpu().numpy()

@@ -101,6 +101,10 @@ def _notes(result: Result) -> list[str]:
     notes, player, task, scores = [], result.player, result.player.task, result.scores
     if result.changes:
         notes.append(f"This is not the task that it trained on: {', '.join(result.changes)}.")
+    if result.episodes[0].against_random:
+        notes.append(
+            "The policy took each side in turn, against random play. ppg-mpi match has other opponents."
+        )
     if result.seed == TRAINING_SEED and result.saved.source.file.name == BEST_FILE:
         notes.append(
             "These weights were chosen on this seed's episodes. Any other --seed gives a fair score."

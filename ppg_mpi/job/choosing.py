@@ -15,6 +15,7 @@ from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.gym_ids import is_registered
 from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.mimic.sources import is_mjcf
+from ppg_mpi.envs.seats import takes_turns
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import exit_is_failure
 from ppg_mpi.state.generators import borrowed_generators
@@ -70,6 +71,12 @@ def _for_task(task: Task, given: Settings, examine: Callable[[Task], VecEnv]) ->
         return dict(PRESETS[preset]), f"a character, as in the preset {preset}"
     envs = examine(task)
     observation = envs.observation_spec
+    if takes_turns(envs):
+        is_native = getattr(envs, "is_built_in", False)
+        hides_nothing = getattr(envs, "hides_nothing", False)
+        kind = "of perfect information" if hides_nothing else "that may hide information"
+        settings = task_defaults.for_turns(observation, envs.action_spec, given, is_native, hides_nothing)
+        return settings, f"self-play in a turn-based game {kind}"
     # A user's own function may have done the preprocessing already.
     is_an_id = task.given_as == "env_name" and is_registered(task.name.rpartition(":")[2])
     if is_an_id and observation.kind == "image" and given.get("atari", getattr(envs, "is_bare_atari", False)):

@@ -44,7 +44,13 @@ class Camera:
         trainer, task = self._trainer, self._task
         with trainer.runtime.active(), borrowed_generators():
             model = frozen_copy(trainer.model)
-            player = Player(model, task, task.scoring.deterministic, wrappers=trainer.wrapper_state)
+            player = Player(
+                model,
+                task,
+                task.scoring.deterministic,
+                wrappers=trainer.wrapper_state,
+                opponents=trainer.config.opponents,
+            )
             record_video(player, self._episodes, path, seconds, trainer.world.tick)
 
 

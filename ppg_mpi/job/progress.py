@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ppg_mpi.envs.credentials import without_secrets_of
 from ppg_mpi.errors import InputError, discard_output
+from ppg_mpi.plots.columns import VERSUS_RANDOM, VERSUS_SNAPSHOTS
 from ppg_mpi.plots.table import duration
 from ppg_mpi.runs.logs import PROGRESS
 from ppg_mpi.runs.printing import print_note, printable_lines
@@ -95,7 +96,7 @@ class Progress:
         self._last_report = now
         what = (phase and phase.describe(row)) or (
             f"iteration {row['Iter'] + 1}/{self._iterations} | {row['Misc/InteractCount']:,} steps | "
-            f"return {_recent_return(row)} | entropy {row['Opt/entropy']:.2f}"
+            f"{_score(row)} | entropy {row['Opt/entropy']:.2f}"
         )
         self.say(f"{what} | {self._clock()}")
 
@@ -138,6 +139,15 @@ class Progress:
         phases, ended = self._trainer.phases, self._trainer.iteration
         begun = ended + any(phase.due and phase.log == PROGRESS for phase in phases)
         return sum(one.cost * (begun // one.every - one.due * (1 - one.share_done)) for one in phases)
+
+
+def _score(row: dict[str, float]) -> str:
+    if VERSUS_RANDOM not in row:
+        return f"return {_recent_return(row)}"
+    leads = (
+        "-" if math.isnan(row[name]) else f"{row[name]:+.2f}" for name in (VERSUS_RANDOM, VERSUS_SNAPSHOTS)
+    )
+    return "against random {}, snapshots {}".format(*leads)
 
 
 def _recent_return(row: dict[str, float]) -> str:

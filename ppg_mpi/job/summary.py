@@ -7,6 +7,7 @@ from ppg_mpi.config import SETTINGS
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.envs.procgen import ProcgenEnvs
+from ppg_mpi.envs.seats import Seating, takes_turns
 from ppg_mpi.job.choosing import Chosen
 from ppg_mpi.job.effects import missing_parts
 from ppg_mpi.machine.kernels import Kernels
@@ -50,6 +51,7 @@ def summary(
         + f"{agents} agents x " * bool(agents)
         + f"{config.nstep} steps = {trainer.steps_per_iteration:,} "
         + f"steps an iteration, on {trainer.world.size} rank(s)",
+        "self-play": _self_play(trainer),
         "preempt": config.preempt
         and "timing decides the rollouts' lengths, so this run repeats only from their record in "
         "progress.csv, with --preempt_from",
@@ -81,6 +83,15 @@ def summary(
         "folder": folder or "none, so nothing is saved",
     }
     return "\n".join(f"{title:<10}{text}" for title, text in lines.items() if text)
+
+
+def _self_play(trainer: TrainingLoop) -> str:
+    envs = trainer.workers[0].envs
+    if not trainer.is_a_contest:
+        return "one policy plays all seats, whose rewards are not opposed" if takes_turns(envs) else ""
+    share = trainer.config.opponents
+    snapshots = f"; {share:.0%} of the games are against its snapshots" if share else ""
+    return f"one policy plays the sides {', '.join(Seating(envs).sides):.200}{snapshots}"
 
 
 def _in_words(settings: dict[str, Any]) -> str:

@@ -13,6 +13,8 @@ from ppg_mpi.errors import InputError, did_you_mean
 
 STEPS, SECONDS = "Misc/InteractCount", "Misc/TimeElapsed"
 RECENT_RETURN, MEAN_RETURN = "EpRewRecent", "EpRewMean"
+# Where one side's gain is another's loss, the mean return says nothing, and a log has these too.
+VERSUS_RANDOM, VERSUS_SNAPSHOTS = "Versus/Random", "Versus/Snapshots"
 # What OpenAI's baselines call these columns. Letter case is ignored.
 OTHER_NAMES = {STEPS.lower(): "misc/total_timesteps", SECONDS.lower(): "misc/time_elapsed"}
 PUBLISHED_STEPS_PER_ROW = 65_536  # The PPG paper's files have one column, and no steps.
@@ -35,9 +37,16 @@ def read_column(path: Path, column: str) -> Curve:
 
 
 def return_column(logs: Iterable[Path]) -> str:
-    """The recent return if every log has it from its first row on, and else the lagging one that all have."""
+    """The recent return if every log has it from its first row on, and else the lagging one that all have.
+
+    If all are of contests, it is the score against a random player.
+    """
+    logs = list(filter(Path.exists, logs))
+    headers = list(filter(None, map(column_names, logs)))
+    if headers and all(VERSUS_RANDOM in names for names in headers):
+        return VERSUS_RANDOM
     column = MEAN_RETURN
-    for log in filter(Path.exists, logs):
+    for log in logs:
         with closing(_rows(log)) as rows:
             (_, names), (_, first) = next(rows, (0, [])), next(rows, (0, []))
         if not first:
@@ -49,6 +58,11 @@ def return_column(logs: Iterable[Path]) -> str:
         elif len(read_column(log, MEAN_RETURN).steps):
             return MEAN_RETURN
     return column
+
+
+def column_names(log: Path) -> list[str]:
+    with closing(_rows(log)) as rows:
+        return next(rows, (0, []))[1]
 
 
 def _points(path: Path, column: str) -> Iterator[tuple[float, float, float]]:

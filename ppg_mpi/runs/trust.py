@@ -64,7 +64,7 @@ def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
     names += [("extension", name) for name in run.config.extensions]
     for setting, name in [*names, ("maker", task.maker)]:
         if setting == "maker" and not task.is_function:
-            module = "" if name.startswith("envpool:") else name.rpartition(":")[0]
+            module = "" if name.startswith(("envpool:", "openspiel:")) else name.rpartition(":")[0]
         else:  # `import_function` refuses a name with brackets.
             module = name.partition(":")[0] if re.fullmatch(r"[^:]*:[^<(]*", name) else ""
         if module and name != AMP and (place := locate(module)) is not None:

@@ -10,7 +10,7 @@ from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.job.resume import find_run
-from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, STEPS
+from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, STEPS, VERSUS_RANDOM
 from ppg_mpi.plots.groups import Run, read_run
 from ppg_mpi.plots.samples import Sample
 from ppg_mpi.plots.scores import final_score
@@ -159,6 +159,10 @@ class Search(Sweep):
         if may_come or self._record.has_scores:
             return
         log = Sample(run.folder / ("eval.csv" if kind == "eval" else "progress.csv"), 2)
+        if VERSUS_RANDOM in log.names and column == RECENT_RETURN:
+            raise InputError(
+                f"The mean return says nothing in the contest of {run.folder}. Give --column {VERSUS_RANDOM}."
+            )
         if len(log) and column.lower() not in map(str.lower, log.names):
             raise InputError(
                 f"--column {column} is not in the log of {run.folder}.{did_you_mean(column, log.names)} "

@@ -11,6 +11,8 @@ import torch
 from ppg_mpi.config import Config
 from ppg_mpi.config.setup import EnvFunctions, resolve
 from ppg_mpi.data.env_processes import NOT_GYMNASIUM, ProcessEnvs
+from ppg_mpi.data.matches import is_a_contest
+from ppg_mpi.data.opponents import require_sides
 from ppg_mpi.data.randomness import Purpose, seed_globals, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv
@@ -74,6 +76,8 @@ class Assembly:
                 seed = self._first_seed(index)
                 self._envs[index] = Restarts(envs, make, seed, config.env_restarts, f"worker {index}")
                 _require_reachable(envs, device)
+            require_sides(config, envs)
+            self.is_a_contest = is_a_contest(task, envs, config.opponents)
             self.leaves_a_gpu = device.type != "cpu" and suits_the_cpu(config, envs)
             if self.leaves_a_gpu:
                 device = torch.device("cpu")

@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 from ppg_mpi.data.collect import collect
+from ppg_mpi.data.collect_games import collection_for
 from ppg_mpi.data.episodes import episode_columns, has_reached
+from ppg_mpi.data.opponents import Snapshots
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.ring import Notes, Ring
@@ -28,6 +30,7 @@ from ppg_mpi.training.health import waiting_columns
 from ppg_mpi.training.overlap import Overlap
 from ppg_mpi.training.policy_change import policy_columns
 from ppg_mpi.training.policy_phase import PolicyPhase
+from ppg_mpi.training.self_play import SelfPlay
 from ppg_mpi.training.user_phase import UserPhase
 from ppg_mpi.training.users_state import UsersState
 from ppg_mpi.training.value_replay import ValueReplay
@@ -53,6 +56,8 @@ class TrainingLoop(Assembly):
         self._stopped_under: list[float | None] | None = None
         self._has_advanced = False  # Since it was made or resumed.
         self._running = self._run()
+        self._snapshots = Snapshots(self.model, self.runtime)
+        self._collect_rollout = partial(collect, kind=collection_for(self.workers[0], self._snapshots))
         try:
             with exit_is_failure(), self.runtime.active():
                 self.phases = self._make_phases()
@@ -83,7 +88,10 @@ class TrainingLoop(Assembly):
         users = [UserPhase(phase, *parts) for phase in (self._hooks.phases if self._hooks else ())]
         auxiliary = [AuxPhase(self.policy_phase.ewma, *parts)] if self.config.has_aux_phase else []
         replay = [ValueReplay(self.policy_phase.returns, *parts)] if self.config.replay_rollouts else []
-        return [self.policy_phase, *replay, *users, EndOfIteration(self._end_iteration), *auxiliary]
+        games: list[BasePhase] = []
+        if self.is_a_contest:
+            games = [SelfPlay(self._snapshots, self.setup, self.runtime, self.model, self.workers)]
+        return [self.policy_phase, *replay, *users, *games, EndOfIteration(self._end_iteration), *auxiliary]
 
     def _run(self) -> Iterator[Row | None]:
         """The whole schedule. It yields wherever the run may be saved. `advance` takes it on from there."""
@@ -115,7 +123,9 @@ class TrainingLoop(Assembly):
                 self.world.start_race()
             # The time at the end of the block is spent waiting for slower ranks.
             with measure("communication"), self.world.sharing_errors(), measure("inference"):
-                notes = collect(self.workers, ring, acting, self.runtime, bool(self._hooks), self.preemption)
+                notes = self._collect_rollout(
+                    self.workers, ring, acting, self.runtime, bool(self._hooks), self.preemption
+                )
             self._add_rollout(notes)
 
     def _collect_while_learning(self, overlap: Overlap) -> None:
@@ -125,7 +135,9 @@ class TrainingLoop(Assembly):
         self.lr_schedule.require_a_rate(self.interacts)
         ring.make_room(ring.collected)
         learning = self.policy_phase.train(ring, self.iteration, self.lr_schedule.factor(self.interacts))
-        collecting = partial(collect, self.workers, ring, overlap.acting(), self.runtime, extended=False)
+        collecting = partial(
+            self._collect_rollout, self.workers, ring, overlap.acting(), self.runtime, extended=False
+        )
         with measure("communication"), self.world.sharing_errors(), measure("inference"):
             notes = overlap.run(lambda: list(learning), collecting)
         self._add_rollout(notes)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from ppg_mpi.machine.stopwatch import ACTIVITIES
+from ppg_mpi.plots.columns import VERSUS_SNAPSHOTS
 from ppg_mpi.plots.figure import CHARACTERS_PER_INCH, STYLE
 from ppg_mpi.plots.samples import Sample
 from ppg_mpi.runs.printing import printable
@@ -28,6 +29,7 @@ class Chart(NamedTuple):
 
 
 CHARTS = [
+    Chart("lead over its earlier snapshots", VERSUS_SNAPSHOTS, ("loses to its past",), (0,)),
     Chart("episode length", "EpLenMean", ("no episode ends",)),
     Chart("entropy", "Opt/entropy", ("collapsed policy",)),
     Chart(

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from ppg_mpi.config import DEFAULTS
 from ppg_mpi.machine.stopwatch import ACTIVITIES
-from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN
+from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, VERSUS_RANDOM, VERSUS_SNAPSHOTS
 from ppg_mpi.plots.groups import read_json
 from ppg_mpi.plots.samples import MOST_ROWS, Sample
 
@@ -75,9 +75,29 @@ class Evidence:
         total = sum(seconds[name] for name in ACTIVITIES)
         return {name: float(own / total) for name, own in seconds.items()} if total > 0 else {}
 
+    @property
+    def is_a_contest(self) -> bool:
+        return VERSUS_RANDOM in self.log.names
+
+    def recent_lead(self, column: str) -> tuple[float, float]:
+        """A contest's score over the last third of the rows, and the standard error of that."""
+        leads = _last(self.values(column), 1 / 3)
+        if len(leads) < FEWEST_ROWS:
+            return np.nan, np.nan
+        scores = 1 + np.count_nonzero(
+            np.diff(leads)
+        )  # A row repeats the last score, until there is a new one.
+        return float(leads.mean()), float(leads.std() / np.sqrt(scores))
+
     @cached_property
     def is_stuck(self) -> bool:
-        """Whether the return is no better than at the start, or has lost most of what it gained."""
+        """Whether the return is no better than at the start, or has lost most of what it gained.
+
+        In a contest, whether the policy is no better than a random player.
+        """
+        if self.is_a_contest:
+            lead, error = self.recent_lead(VERSUS_RANDOM)
+            return lead <= error
         # Until EpRewRecent has a value, EpRewMean knows only the shortest episodes: in a maze, the wins.
         returns = self.values(RECENT_RETURN if RECENT_RETURN in self.log.names else MEAN_RETURN)
         if len(returns) < FEWEST_ROWS:
@@ -101,7 +121,7 @@ def find_hints(run: Evidence) -> list[Hint]:
         cause = first(_no_episode, _no_reward, _blind)
         if not cause and run.is_stuck and run.settings["objective"] != "none":
             cause = first(_large_updates, _collapsed, _small_updates, _constant_entry, _useless_value)
-        hints += [cause, _huge_observation(run), _clipped(run)]
+        hints += [cause or _loses_to_its_past(run), _huge_observation(run), _clipped(run)]
     if len(run.log) >= FEWEST_ROWS and run.log.last("Misc/TimeElapsed") >= FEWEST_SECONDS:
         hints.append(first(_slow_rank, _slow_environment))
     return [hint for hint in hints if hint]
@@ -128,9 +148,22 @@ def _no_episode(run: Evidence) -> Hint | None:
 
 def _no_reward(run: Evidence) -> Hint | None:
     rewards, returns = run.values("Misc/FrameRewMean"), run.values(MEAN_RETURN)
+    of_agents = [run.values(name) for name in run.log.names if name.startswith("Agent/")]
+    is_constant = len(returns) >= FEWEST_ROWS and np.allclose(
+        returns, returns[0], 1e-9, 1e-9 * bool(of_agents)
+    )
+    if run.is_a_contest:
+        if any(own.any() for own in of_agents) or rewards.any():
+            return None
+    elif is_constant and any(len(own) and np.ptp(own) for own in of_agents):
+        return Hint(
+            "zero-sum game",
+            "The agents' returns vary and their mean does not, so it cannot show what the policy learns.",
+            "Set opponents=0.2, which also scores the policy against a random player and its snapshots.",
+        )
     if len(rewards) and not rewards.any() and not returns.any():
         seen = f"No reward has been seen in {run.log.steps[-1]:,.0f} steps."
-    elif len(returns) >= FEWEST_ROWS and np.allclose(returns, returns[0], 1e-9, 0) and run.is_stuck:
+    elif is_constant and run.is_stuck:
         seen = f"Every episode has earned {returns[0]:g}, so no reward tells a good action from a bad one."
     else:
         return None
@@ -138,6 +171,17 @@ def _no_reward(run: Evidence) -> Hint | None:
         f"Reward partial progress, or explore more: raise {run.now('entcoef')}, or add a curiosity bonus."
     )
     return Hint("no reward", seen, advice)
+
+
+def _loses_to_its_past(run: Evidence) -> Hint | None:
+    lead, error = run.recent_lead(VERSUS_SNAPSHOTS)
+    if not lead < -3 * error:
+        return None
+    return Hint(
+        "loses to its past",
+        f"The policy loses to its own earlier snapshots, by {-lead:.2g} a game, so it goes in circles.",
+        f"Raise {run.now('entcoef')} or {run.now('opponents')}, or lower {run.update_size}.",
+    )
 
 
 def _blind(run: Evidence) -> Hint | None:
@@ -152,6 +196,8 @@ def _blind(run: Evidence) -> Hint | None:
 
 def _constant_entry(run: Evidence) -> Hint | None:
     entry = run.typical("Obs/FirstConstant")
+    if run.is_a_contest:  # A game's code has entries for what never happens.
+        return None
     if not entry >= 0 or (run.values("Obs/FirstConstant") != entry).any():
         return None
     return Hint(

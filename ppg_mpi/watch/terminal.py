@@ -12,7 +12,7 @@ from rich.text import Text
 
 from ppg_mpi.errors import InputError
 from ppg_mpi.machine.stopwatch import ACTIVITIES
-from ppg_mpi.plots.columns import SECONDS, STEPS
+from ppg_mpi.plots.columns import SECONDS, STEPS, VERSUS_SNAPSHOTS
 from ppg_mpi.plots.samples import Sample
 from ppg_mpi.plots.table import duration
 from ppg_mpi.runs.printing import printable
@@ -63,6 +63,8 @@ def run_view(glance: Glance, console: Console) -> RenderableType:
     )
 
     title = f"{run.task_name}: {log.return_column} {_figure(glance.last_return)}"
+    if VERSUS_SNAPSHOTS in log.names:
+        title += f", {VERSUS_SNAPSHOTS} {_figure(log.last(VERSUS_SNAPSHOTS))}"
     if len(held_out := Sample(glance.folder / "eval.csv", 2)):
         title += f", held out {_figure(held_out.last('Eval/EpRewMean'))}"
     losses, width = _grid(), max(10, min(console.width, 120) - 32)

@@ -122,7 +122,6 @@ def test_simple_spread_is_restored_and_its_agents_act_without_the_state(tmp_path
             {"observation_space": lambda _, agent: spaces.Discrete(len(agent))},
             "observation space.*second has",
         ),
-        ({"agent_iter": None}, "take turns"),
         ({"state": Relay.__base__.state}, r"needs the environment's state\(\)"),
     ],
 )

@@ -20,6 +20,7 @@ TESTED_ELSEWHERE = {
     "env_version": "test_a_release_and_this_tree_continue_its_runs_to_the_same_bits",
     "vec_env_fn": "test_a_function_by_name_is_found_by_every_command",
     "env_processes": "test_they_step_at_the_same_time_and_play_as_they_would_here",
+    "opponents": "test_snapshots_play_their_share_and_are_not_learned_from",
     "overlap": "test_it_gives_the_bits_and_the_logs_of_staleness",
     "preempt": "test_a_straggler_is_cut_short_and_the_record_repeats_the_run",
     "preempt_from": "test_a_straggler_is_cut_short_and_the_record_repeats_the_run",

@@ -13,7 +13,9 @@ class TaskSettings(Group):
     title = "Task"
 
     env_name: str = setting(
-        "coinrun", "a Procgen game, mimic, a Gymnasium or gym id, module:Id, module:function, or envpool:TASK"
+        "coinrun",
+        "a Procgen game, mimic, a Gymnasium or gym id, module:Id, module:function, envpool:TASK or "
+        "openspiel:GAME",
     )
     vec_env_fn: str | None = setting(
         None, "in place of env_name: module:function, which makes a batched simulator from (num_envs, seed)"
@@ -32,6 +34,9 @@ class TaskSettings(Group):
         "show the policy this many of an episode's last observations; none is 1, or 4 with atari",
         ge=1,
         le=256,
+    )
+    opponents: float = setting(
+        0.0, "in self-play, the share of games against earlier snapshots of the policy", ge=0, le=1
     )
     distribution_mode: str = setting(
         "hard",

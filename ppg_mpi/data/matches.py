@@ -1,0 +1,176 @@
+"""Games between given players, in which nobody learns. A run's scores, `eval` and `match` all play these."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from ppg_mpi.data.randomness import Purpose, seed_globals
+from ppg_mpi.envs import ActionSpec, Masked, VecEnv
+from ppg_mpi.envs.masks import require_a_legal_action
+from ppg_mpi.envs.restarts import Restarts
+from ppg_mpi.envs.seats import Seating, takes_turns
+from ppg_mpi.envs.task import Task
+from ppg_mpi.errors import EnvironmentFailed
+from ppg_mpi.models.acting import choose_actions
+from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.state.generators import borrowed_generators
+
+PROBED_TABLES, PROBED_GAMES, PROBED_STEPS = 4, 16, 250
+
+
+class Contestant(NamedTuple):
+    model: PhasicValueModel | None  # None takes any legal action, each as likely as the others.
+    deterministic: bool = False
+
+
+RANDOM = Contestant(None)
+
+
+class Game(NamedTuple):
+    """How one game went."""
+
+    lineup: np.ndarray  # Each side's player, as an index.
+    returns: np.ndarray  # Each side's, as a mean over its seats.
+    gains: np.ndarray  # Likewise, of the positive rewards alone.
+    length: int
+    finished: bool
+    info: Mapping[str, Any]  # At its last step.
+
+    def return_of(self, player: int) -> float:
+        return float(self.returns[self.lineup == player].mean())
+
+    @property
+    def lead(self) -> float:
+        """Half of what player 0 has over player 1. In a zero-sum game of two sides, that is its return."""
+        return (self.return_of(0) - self.return_of(1)) / 2
+
+
+def swapped_lineups(sides: int, count: int, first: int = 0) -> np.ndarray:
+    """(game, side), of the players 0 and 1. One holds a side against the other, and then they swap."""
+    number = np.arange(first, first + count)[:, None]
+    is_alone = np.arange(sides) == number // 2 % sides
+    return np.where(is_alone, number % 2, 1 - number % 2)
+
+
+def play_games(
+    batch: Restarts,
+    players: Sequence[Contestant],
+    lineups: np.ndarray,
+    rng: np.random.Generator,
+    max_steps: int,
+    tick: Callable[[], None],
+    film: Callable[[VecEnv], None] | None = None,
+) -> list[Game]:
+    """One game for each of the (game, side) `lineups`.
+
+    Of N tables, number i plays the games i, i + N and so on, since the first games to end would be the short
+    ones. A table whose game is cut off at `max_steps` plays no more, and its later games are left out.
+    """
+    seating = Seating(batch.envs)
+    table_of_row = seating.game_of_row
+    number = np.arange(seating.games)  # Of the game at each table.
+    returns, gains = np.zeros((2, seating.games, seating.seats))
+    lengths = np.zeros(seating.games, int)
+    widest = max(player.model.state_size if player.model else 0 for player in players)
+    memory = np.zeros((seating.games, seating.seats, widest), np.float32)
+    games: dict[int, Game] = {}
+    while (is_due := number < len(lineups)).any():
+        tick()
+        envs = batch.envs
+        if film:
+            film(envs)
+        obs = envs.observe()
+        if envs.observation_spec.non_finite_rows(obs):
+            raise _non_finite("observation")
+        mask = cast(Masked, envs).action_mask() if envs.action_spec.masked else None
+        if mask is not None:
+            require_a_legal_action(mask, envs.action_spec, "of the match")
+        seat = seating.seat_of_row(envs)
+        player_of_row = lineups[number[table_of_row] % len(lineups), seating.side_of_seat[seat]]
+        actions = random_actions(envs.action_spec, mask, len(obs), rng)
+        for index, (model, deterministic) in enumerate(players):
+            rows = np.flatnonzero((player_of_row == index) & is_due[table_of_row])
+            if model is None or not len(rows):
+                continue
+            place = table_of_row[rows], seat[rows], slice(model.state_size)
+            noise = None if deterministic else model.distribution.noise(rng, len(rows))
+            legal = None if mask is None else mask[rows]
+            state = memory[place] if model.state_size else None
+            actions[rows], state = choose_actions(model, obs[rows], noise, legal, state)
+            if state is not None:
+                memory[place] = state
+
+        failures = batch.failures
+        step = batch.step(actions)
+        of_seats = step.by_seat()
+        reward = (of_seats.reward if of_seats.score is None else of_seats.score).reshape(returns.shape)
+        if not np.isfinite(reward).all():
+            raise _non_finite("reward")
+        returns += reward
+        gains += reward.clip(min=0)
+        lengths += 1
+        memory[of_seats.done.reshape(returns.shape)] = 0
+        over = seating.games_over(step)
+        has_failed = batch.failures > failures  # Then every table begins its game again.
+        for table in np.flatnonzero(is_due & (over | (lengths >= max_steps)) & (not has_failed)).tolist():
+            games[number[table]] = Game(
+                lineups[number[table]],
+                seating.by_side(returns[table]),
+                seating.by_side(gains[table]),
+                int(lengths[table]),
+                bool(over[table]),
+                dict(of_seats.info_of(table * seating.seats)),
+            )
+            number[table] += seating.games if over[table] else len(lineups)
+        returns[over] = 0
+        gains[over] = 0
+        lengths[over] = 0
+    if film and seating.takes_turns:  # The last position.
+        film(batch.envs)
+    return [games[key] for key in sorted(games)]
+
+
+def random_actions(
+    spec: ActionSpec, mask: np.ndarray | None, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """In the model's form. Numbers are uniform over their bounds, or else within 1 of their centre."""
+    draws = rng.random((count, sum(spec.choices)))
+    if mask is not None:
+        draws[~mask] = -1
+    components = np.split(draws, np.cumsum(spec.choices), 1)[:-1] if spec.choices else []
+    columns = [component.argmax(1) for component in components]
+    if not spec.numbers:
+        return columns[0] if spec.kind == "discrete" else np.stack(columns, 1)
+    centers, scales = spec.centers_and_scales(model_version=2)
+    numbers = centers + scales * rng.uniform(-1, 1, (count, spec.numbers))
+    return np.column_stack([*columns, numbers]).astype(np.float32)
+
+
+def is_a_contest(task: Task, envs: VecEnv, opponents: float) -> bool:
+    """Whether one side's gain is the others' loss, so that the mean return of self-play says nothing.
+
+    A user says so with `opponents`. Of a turn-based game, a few random games tell: the sum of the sides'
+    returns then varies much less than the returns do.
+    """
+    if opponents or not takes_turns(envs):
+        return opponents > 0
+    sides = len(Seating(envs).sides)
+    if sides == 1:
+        return False
+    make = partial(task.make, PROBED_TABLES)
+    with borrowed_generators():
+        seed_globals(0, Purpose.EVALUATION)
+        with closing(Restarts(make(0), make, 0, PROBED_GAMES, "the first random games")) as batch:
+            lineups = np.zeros((PROBED_GAMES, sides), int)
+            games = play_games(batch, [RANDOM], lineups, np.random.default_rng(0), PROBED_STEPS, lambda: None)
+    totals = np.array([game.returns for game in games])
+    if not totals.std(0).any():  # In Hanabi, a random team always loses all that it has earned.
+        totals = np.array([game.gains for game in games])
+    return bool(totals.sum(1).var() <= totals.var(0).sum() / 2)
+
+
+def _non_finite(what: str) -> EnvironmentFailed:
+    return EnvironmentFailed(f"A match met a non-finite {what}. Check the environment for NaN and overflow.")
