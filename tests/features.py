@@ -115,6 +115,9 @@ FEATURES = {
         | {"hidden_sizes": (8,), "num_envs": 2},
         "opponents": CARTPOLE
         | {"env_name": "tests.games.toys:Duel", "opponents": 0.5, "num_envs": 1, "n_pi": 0},
+        "many games": FEW_FRAMES | {"env_name": "bigfish,ninja", "num_levels": 9, "aux_store": "replay"},
+        "many tasks": CONTROL
+        | {"env_name": "tests.lessons:Jackpot,tests.lessons:normalised", "replay_rollouts": 2, "n_pi": 0},
         "masks": CARTPOLE | STALE_EWMA | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}},
         "vec_env_fn": CARTPOLE
         | {

@@ -69,6 +69,17 @@ class Quiz(gymnasium.Env):
         return obs, score * over * self.pays, over, False, info
 
 
+class Jackpot(Quiz):
+    """Shows no cue and has no score. It pays a thousand times as much as Quiz, by chance alone."""
+
+    def observe(self, info):
+        return np.broadcast_to(self.draw(2), self.space.shape).astype(self.space.dtype), {}
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, 1000 * reward, *rest
+
+
 class Magnifier(torch.nn.Module):
     def forward(self, obs):
         return (obs - 0.5) / 2e-5

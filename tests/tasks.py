@@ -5,6 +5,7 @@ import hashlib
 import os
 import signal
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -24,6 +25,7 @@ from ppg_mpi.envs.atari import ATARI_OPTIONS, with_preprocessing
 from ppg_mpi.envs.frame_stack import with_stacked_frames
 from ppg_mpi.envs.gym_ids import env_fn_for
 from ppg_mpi.envs.imports import import_function
+from ppg_mpi.envs.task_lists import names_in
 
 # Two full cycles and one more iteration, at sizes that take a fraction of a second.
 SCHEDULE = {
@@ -183,6 +185,7 @@ def dropout_encoder(obs_shape):
 
 
 def first_observation(config, seed=0):
+    config = replace(config, env_name=names_in(config.env_name)[0])
     if config.vec_env_fn:
         return import_function("vec_env_fn", config.vec_env_fn)(1, seed).reset(seed=seed)[0]
     if config.env_name == "mimic":

@@ -43,6 +43,8 @@ def toy(name, iterations, **options):
 
 quiz = partial(toy, "Quiz")
 
+TWO_QUIZZES = {"env_name": "tests.lessons:Quiz,tests.lessons:Jackpot", "interacts_total": 128 * 20}
+
 MEMORY = {"nminibatch": 2, "n_pi": 0, "staleness": 0, "kl_ewma_decay": None}
 CAMERA = MEMORY | {"nminibatch": 4, "lr": 0.003, "recurrent_size": 32, "hidden_sizes": (32,)}
 CAMERA |= {"arch": "shared", "chans": (8,), "outsize": 256, "lr_decay": False}
@@ -145,6 +147,12 @@ LEARNING_TESTS = {
         {"interacts_total": 256 * 15, "opponents": 1.0},
         why_no_control="It only withholds the snapshots' steps, and the test shows that enough are left.",
     ),
+    "many games": LearningTest(
+        TWO_QUIZZES | {"env_kwargs": {"view": "image"}, "aux_store": "auto"} | SMALL_CNN,
+        why_no_control=TASK_FORMAT,
+    ),
+    # With one scale or none, the task with the large rewards would drown the other.
+    "many tasks": LearningTest(TWO_QUIZZES | {"entcoef": 0.1}, {"normalize_reward": False}),
     "target_kl": LearningTest(
         quiz(30), why_no_control="It only withholds updates, and the test shows that enough are left."
     ),

@@ -137,7 +137,7 @@ def _play(
             filmed = plans["train" if flags.video_levels == "train" else held_out_levels(task)]
             record_video(player, filmed, flags.video, flags.video_seconds, world.tick)
     if world.rank == 0:
-        _progress(f"Playing {count * len(sets):,} episodes with {saved.describe()}")
+        _progress(f"Playing {sum(map(len, plans.values())):,} episodes with {saved.describe()}")
     played = player.play_all([episode for plan in plans.values() for episode in plan], world)
     scores = {
         levels: Score.of([one for one in played if one.levels == levels], task, player.log_info)
@@ -160,14 +160,12 @@ def _results_folder(source: Source, task: Task, changes: list[str]) -> Path:
 
 
 def _report_one(result: Result, flags: argparse.Namespace) -> None:
+    rows: list[list[Any]] = [[*CSV_COLUMNS, "task"]]
+    rows += [
+        [e.levels, e.level, e.seed, e.reward, e.length, int(e.finished), e.task] for e in result.episodes
+    ]
     try:
-        _write_csv(
-            [
-                CSV_COLUMNS,
-                *([e.levels, e.level, e.seed, e.reward, e.length, int(e.finished)] for e in result.episodes),
-            ],
-            flags.csv,
-        )
+        _write_csv(rows if result.player.task.parts else [row[:-1] for row in rows], flags.csv)
     finally:  # a full disk must not cost the scores too
         print_result(json.dumps(as_json(result), indent=2) if flags.json else as_text(result, flags.csv))
 
@@ -288,7 +286,11 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         action="store_true",
         help=f"score each snapshot, and write the curve to RUN/{SNAPSHOT_SCORES}",
     )
-    add("--episodes", metavar="N", help="episodes per set of levels (default: the run's eval_episodes)")
+    add(
+        "--episodes",
+        metavar="N",
+        help="episodes per task and set of levels (default: the run's eval_episodes)",
+    )
     add("--seed", metavar="N", default=DEFAULT_SEED, help=f"picks the episodes (default: {DEFAULT_SEED})")
     choose = parser.add_mutually_exclusive_group().add_argument
     choose("--deterministic", action="store_true", help="take the likeliest action")
@@ -328,7 +330,7 @@ def _check_outputs(flags: argparse.Namespace) -> None:
             raise InputError(f"Cannot write {path}. Give {flag} a file in an existing, writable folder.")
     if flags.csv.is_file():
         with flags.csv.open("rb") as file:
-            if file.readline(100).strip() not in (b"", ",".join(CSV_COLUMNS).encode()):
+            if file.readline(100).strip().removesuffix(b",task") not in (b"", ",".join(CSV_COLUMNS).encode()):
                 raise InputError(f"{flags.csv} is not from an earlier evaluation. Give --csv another name.")
 
 

@@ -14,6 +14,7 @@ from ppg_mpi.cli.flags import Parser, user_path
 from ppg_mpi.config.values import read_value
 from ppg_mpi.envs.games import GAMES_BY_MODE
 from ppg_mpi.envs.scores import has_normalized_score
+from ppg_mpi.envs.task_lists import names_in
 from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, SECONDS, return_column
 from ppg_mpi.plots.groups import (
@@ -23,7 +24,7 @@ from ppg_mpi.plots.groups import (
     group_runs,
     identify,
     mode_in_path,
-    read_run,
+    read_runs,
     split_off_repeats,
 )
 from ppg_mpi.plots.scores import aggregate, compare, reached
@@ -168,16 +169,22 @@ def _check_out(path: Path) -> None:
 
 def _read_runs(flags: argparse.Namespace) -> list[Run]:
     logs = find_logs(flags.runs)
-    if flags.games:
-        games = {log: identify(log, flags.env_name, flags.distribution_mode)[0].game for log in logs}
-        wanted, present = re.findall(r"[^\s,]+", " ".join(flags.games).lower()), set(games.values())
+    wanted = re.findall(r"[^\s,]+", " ".join(flags.games or ()).lower())
+    if wanted:
+        games = {
+            log: names_in(identify(log, flags.env_name, flags.distribution_mode)[0].game) for log in logs
+        }
+        present = set().union(*games.values())
         for game in set(wanted) - set(map(str.lower, present)):
             hint = did_you_mean(game, present)
             raise InputError(f"No run plays {game}.{hint} --games takes: {', '.join(sorted(present))}.")
-        logs = [log for log in logs if games[log].lower() in wanted]
+        logs = [log for log in logs if any(game.lower() in wanted for game in games[log])]
     flags.column = flags.column or return_column(logs)
     runs = [
-        _timed(read_run(log, flags.column, flags.env_name, flags.distribution_mode), flags) for log in logs
+        _timed(run, flags)
+        for log in logs
+        for run in read_runs(log, flags.column, flags.env_name, flags.distribution_mode)
+        if not wanted or set(wanted) & set(names_in(run.task.game.lower()))
     ]
     if flags.until:
         runs = [run.until(flags.until) for run in runs]

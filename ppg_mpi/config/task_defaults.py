@@ -240,7 +240,7 @@ def beside(chosen: Settings, given: Settings) -> Settings:
         chosen["smooth_noise_steps"] = min(chosen["smooth_noise_steps"], given["interacts_total"] // 2)
     if "entcoef" in given:
         drop("entcoef_final")
-    if "kl_ewma_decay" in chosen and {"kl_ewma_decay", "kl_penalty"} & given.keys():
+    if not all((chosen | given).get(name) for name in ("kl_ewma_decay", "kl_penalty")):
         drop("clip_param")  # Without the pull towards the average, only clipping limits an update.
     if "chans" in given or "blocks" in given:
         drop("chans", "blocks")

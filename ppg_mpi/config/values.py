@@ -29,6 +29,7 @@ Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Text = Annotated[str, Meta(pattern=r"\A[^\0]+\Z")]
 Name = Annotated[str, Meta(pattern=r"\A[^\0-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]  # printable text
 FunctionNames = Annotated[str, "one or more, with commas between"]
+TaskNames = Annotated[str, "one or more tasks, with commas between"]
 
 
 def read_value(name: str, value: Any, annotation: Any, choices: tuple[str, ...] = (), **limits: float) -> Any:
@@ -128,6 +129,10 @@ def _as_function_names(value: Any) -> Any:
     return ",".join(listed(value))
 
 
+def _as_task_names(value: Any) -> Any:
+    return ",".join(value) if isinstance(value, list | tuple) else _as_text(value)
+
+
 def _as_table(value: Any) -> Any:
     """Through JSON, so that a run gets exactly what its config.json will give back."""
     table = json.loads(value) if isinstance(value, str) else value
@@ -147,6 +152,7 @@ KINDS: dict[Any, Kind] = {
     int: Kind(_as_int, int, "a whole number, such as 64, 1e8, 100_000_000 or 100M"),
     bool: Kind(_as_bool, bool, "true or false"),
     str: Kind(_as_text, Text, "a name or path"),
+    TaskNames: Kind(_as_task_names, Text, "a name, or a list of names"),
     FunctionNames: Kind(_as_function_names, Text, "package.module:Class, or a list of such names"),
     dict[str, Any]: Kind(_as_table, dict[str, Any], """a JSON object, such as '{"g": 9.8, "fast": true}'"""),
     tuple[str, ...]: Kind(

@@ -32,6 +32,7 @@ class Batch(Inputs):
     log_prob: Tensor = ABSENT  # of the action, under that policy
     value: Tensor = ABSENT  # as estimated then
     reward: Tensor = ABSENT  # the environment's; in the policy phase, as returns.py has scaled it
+    task: Tensor = ABSENT  # the index of the step's task, if `env_name` lists several
     extension_reward: Tensor = ABSENT
     terminated: Tensor = ABSENT  # done, and not by a time limit
     real: Tensor = ABSENT  # false for a reset's step, an absent agent, and the rest of a preempted rollout

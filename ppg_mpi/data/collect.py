@@ -18,6 +18,7 @@ from ppg_mpi.data.ring import Notes, Ring
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Masked, Replayable, Step
 from ppg_mpi.envs.masks import require_a_legal_action
+from ppg_mpi.envs.mixed import rows_by_task
 from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.tensors import is_finite
@@ -289,6 +290,9 @@ class Collection:
             name: np.concatenate([getattr(own, name).T for own in outcomes])
             for name in ("reward", "terminated", "done", "real")
         }
+        if tasks := rows_by_task(self._workers[0].envs):
+            of_row = np.repeat(range(len(tasks)), [rows.stop - rows.start for rows in tasks.values()])
+            results["task"] = np.tile(of_row[:, None], (len(self._workers), length))
         self._arrange(fields, results, outcomes)
         fields |= {name: self._runtime.tensor(values) for name, values in results.items()}
         for name, values in fields.items():

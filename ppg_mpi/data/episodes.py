@@ -9,7 +9,10 @@ import numpy as np
 
 from ppg_mpi.data.simulator_log import averaged
 from ppg_mpi.envs import Step
+from ppg_mpi.envs.protocol import NOTHING
+from ppg_mpi.envs.scores import has_normalized_score, normalized_score
 from ppg_mpi.envs.spaces import as_array
+from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import SharedError
 from ppg_mpi.parallel.moments import Moments
 
@@ -22,9 +25,18 @@ class Episodes:
     """Adds up rewards across rollouts, and remembers the episodes that have ended for the log.
 
     With `agents`, each of them counts as an environment, and they follow each other in that order.
+    `tasks` has each task's environments, if there are several tasks.
     """
 
-    def __init__(self, num_envs: int, log_info: Sequence[str] = (), agents: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        num_envs: int,
+        log_info: Sequence[str] = (),
+        agents: Sequence[str] = (),
+        tasks: Mapping[str, slice] = NOTHING,
+    ) -> None:
+        self._tasks = tasks
+        self._by_task: dict[str, deque[list[float]]] = {name: deque(maxlen=RECENT_EPISODES) for name in tasks}
         self._running = np.zeros((2, num_envs))  # each environment's return and length so far
         self._recent: deque[list[float]] = deque(maxlen=RECENT_EPISODES)
         self._unreported = [NO_EPISODES]
@@ -90,6 +102,8 @@ class Episodes:
         self._counts[envs] += 1
         for at, returns in enumerate(self._by_agent.values()):
             returns.extend(episodes[envs % len(self._by_agent) == at, 0].tolist())
+        for name, rows in self._tasks.items():
+            self._by_task[name].extend(episodes[(rows.start <= envs) & (envs < rows.stop)].tolist())
 
     @property
     def mean_length(self) -> float:
@@ -114,6 +128,12 @@ class Episodes:
         }
         # The latest episodes to end are mostly short ones. So take equally many from each environment.
         each = max(1, (self._counts - self._reported)[self._have_played()].min())
+        for name, rows in self._tasks.items():
+            returns, lengths = np.reshape(self._by_task[name], (-1, 2)).T
+            report[f"Task/{name}/EpRewMean"] = Moments.of(returns)
+            report[f"Task/{name}/EpLenMean"] = Moments.of(lengths)
+            own_count = max(1, (self._counts - self._reported)[rows].min())
+            report[f"Task/{name}/EpRewRecent"] = self._last_of_each(own_count, rows)
         self._reported = self._counts.copy()
         report["latest"] = self._last_of_each(each)
         report["enough"] = self._last_of_each(
@@ -130,9 +150,10 @@ class Episodes:
         """All, but for agents that have never joined."""
         return (self._counts + self._running[1] > 0) | (not self._by_agent)
 
-    def _last_of_each(self, count: int) -> Moments:
+    def _last_of_each(self, count: int, rows: slice = slice(None)) -> Moments:
         """NaN while some environment has had fewer: those are the ones with the long episodes."""
-        played = self._have_played()
+        played = np.zeros(len(self._counts), bool)
+        played[rows] = self._have_played()[rows]
         if self._counts[played].min() < count:
             return Moments(1, math.nan, math.nan)
         places = (self._counts[:, None] - 1 - np.arange(min(count, EPISODES_TO_STOP))) % EPISODES_TO_STOP
@@ -148,7 +169,7 @@ class Episodes:
             "info": [[name, np.array(numbers)] for name, numbers in self._info.items()],
             "returns": self._returns.copy(),
             "counts": np.stack([self._counts, self._reported]),
-        }
+        } | ({"tasks": [np.array(own) for own in self._by_task.values()]} if self._tasks else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._running, self._returns = state["running"].copy(), state["returns"].copy()
@@ -156,6 +177,8 @@ class Episodes:
         self._recent = deque(state["recent"].tolist(), maxlen=RECENT_EPISODES)
         self._unreported = [state["unreported"].reshape(-1, 2)]
         self._by_agent = {name: deque(own.tolist(), RECENT_EPISODES) for name, own in state["agents"]}
+        for at, name in enumerate(self._tasks):
+            self._by_task[name] = deque(state["tasks"][at].tolist(), RECENT_EPISODES)
         self._logged = {name: Moments.from_state_dict(saved) for name, saved in state["logged"]}
         saved = {name: numbers.tolist() for name, numbers in state["info"]}
         self._info = {name: deque(saved.get(name, []), RECENT_EPISODES) for name in self._info}
@@ -194,6 +217,15 @@ def episode_columns(pooled: dict[str, Moments], log_new_eps: bool) -> dict[str, 
     columns["EpRewRecent"] = float(pooled["latest"].mean)
     columns |= {name: float(moments.mean) for name, moments in pooled.items() if "/" in name}
     return columns | ({"NewEpNum": int(new.count)} if log_new_eps else {})
+
+
+def normalized_column(row: Mapping[str, float], tasks: Sequence[Task]) -> dict[str, float]:
+    """For a list of Procgen games, the mean of their normalised returns."""
+    games = {task.name: task.procgen or ("", "") for task in tasks}
+    if not (games and all(has_normalized_score(*game) for game in games.values())):
+        return {}
+    scores = [normalized_score(*game, row[f"Task/{name}/EpRewMean"]) for name, game in games.items()]
+    return {"NormalizedScore": sum(scores) / len(scores)}
 
 
 def has_reached(pooled: dict[str, Moments], goal: float) -> bool:

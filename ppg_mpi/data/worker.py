@@ -11,6 +11,7 @@ from ppg_mpi.data.episodes import Episodes
 from ppg_mpi.data.opponents import Pairings
 from ppg_mpi.data.randomness import Purpose, stream
 from ppg_mpi.envs import Step, VecEnv
+from ppg_mpi.envs.mixed import MixedProcgen, rows_by_task
 from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.envs.protocol import Spreadable
 from ppg_mpi.envs.restarts import Restarts
@@ -38,7 +39,9 @@ class Worker:
         self.seed = setup.seed
         self._tick = runtime.world.tick
         seats = len(seat_names(envs)) if takes_turns(envs) else 1  # For each of the environments' rows.
-        self.episodes = Episodes(config.num_envs * seats, config.log_info or (), seat_names(envs))
+        self.episodes = Episodes(
+            config.num_envs * seats, config.log_info or (), seat_names(envs), rows_by_task(envs)
+        )
         self.pairings = Pairings(envs, config.opponents) if config.opponents else None
         self._spread_episodes()
         self.draws_globally = False  # Whether its environments have used a global random generator.
@@ -74,7 +77,7 @@ class Worker:
         runtime = self._runtime
         threads = runtime.environment_threads
         if (
-            isinstance(envs, ProcgenEnvs)
+            isinstance(envs, ProcgenEnvs | MixedProcgen)
             and (threads > 1 or runtime.on_gpu)
             and not library.why_unavailable()
         ):

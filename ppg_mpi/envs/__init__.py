@@ -1,11 +1,12 @@
 """Procgen, Gymnasium and envpool environments behind one small protocol. It imports without torch or MPI."""
 
 from ppg_mpi.envs.actions import ActionSpec
-from ppg_mpi.envs.games import GAMES, canonical_name, check_procgen_settings, is_procgen
+from ppg_mpi.envs.games import GAMES, check_procgen_settings, is_procgen
 from ppg_mpi.envs.make import make_envs
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import Masked, Replayable, Step, VecEnv
 from ppg_mpi.envs.scores import normalized_score
+from ppg_mpi.envs.task_lists import canonical_name
 
 __all__ = [
     "GAMES",

@@ -26,11 +26,6 @@ OPTIONS = (
 LEVEL_COUNT = 2**31 - 1  # levels are numbered from 0, and the end of a range must fit an int32
 
 
-def canonical_name(name: str) -> str:
-    """A Procgen game in lower case; any other name as it is."""
-    return name.lower() if name.lower() in GAMES else name
-
-
 def game_and_mode(name: str, distribution_mode: str) -> tuple[str, str] | None:
     """What a name plays, or None if it is not Procgen. envpool's task names include the mode."""
     if name.lower() in GAMES:

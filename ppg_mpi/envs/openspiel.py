@@ -54,6 +54,11 @@ class OpenSpielEnvs:
     frames_per_second = 2.0
     on_resume = ""
     is_built_in = True
+    # `_restart_all` sets these.
+    _states: list[Any]
+    _paid: np.ndarray
+    _legal: np.ndarray
+    _to_move: np.ndarray
 
     def __init__(self, name: str, options: Mapping[str, Any], num_envs: int, seed: int, render: bool) -> None:
         game = self._game = load_game(name, options)

@@ -11,8 +11,10 @@ from ppg_mpi.envs.imports import import_function
 from ppg_mpi.envs.make import FOR_NAMED_TASKS, make_envs
 from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.mimic.sources import checksum_with_includes
+from ppg_mpi.envs.mixed import make_mixed
 from ppg_mpi.envs.naming import carried_values, name_of
 from ppg_mpi.envs.protocol import VecEnv
+from ppg_mpi.envs.task_lists import names_in
 from ppg_mpi.errors import InputError
 
 UNNAMED = "custom"  # The env_name of a run that was given only a function.
@@ -95,6 +97,12 @@ class Task:
         return "vec_env_fn" if self.functions.vec_env_fn or self.vec_env_fn else "env_name"
 
     @property
+    def parts(self) -> list["Task"]:
+        """The tasks of a list. It is empty for a single task."""
+        names = names_in(self.env_name) if self.given_as == "env_name" else []
+        return [replace(self, env_name=name) for name in names] if len(names) > 1 else []
+
+    @property
     def is_batched(self) -> bool:
         """Then making one environment may take as long as making thousands."""
         return self.given_as == "vec_env_fn"
@@ -106,13 +114,20 @@ class Task:
 
     @property
     def has_unseen_levels(self) -> bool:
-        return self.procgen is not None and 0 < self.num_levels < LEVEL_COUNT
+        return all(part.procgen for part in self.parts or [self]) and 0 < self.num_levels < LEVEL_COUNT
 
     @property
     def scoring(self) -> Scoring:
         return SCORING.get(self.name, Scoring())
 
     def make(self, num_envs: int, seed: int, render: bool = False) -> VecEnv:
+        if parts := {part.name: part for part in self.parts}:
+            return make_mixed(
+                list(parts),
+                lambda name, count, own_seed: parts[name].make(count, own_seed, render),
+                num_envs,
+                seed,
+            )
         options = {name: getattr(self, name) for name in TASK_SETTINGS if name != "env_name"}
         options["env_kwargs"] = revealed(self.env_kwargs)
         options |= {"env_fn": self.functions.env_fn, "vec_env_fn": self.functions.vec_env_fn}

@@ -25,6 +25,7 @@ from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.envs import Masked, Step, VecEnv, normalized_score
 from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.envs.masks import require_a_legal_action
+from ppg_mpi.envs.mixed import wrappers_of
 from ppg_mpi.envs.protocol import Wrapped
 from ppg_mpi.envs.restarts import Restarts
 from ppg_mpi.envs.scores import has_normalized_score
@@ -63,6 +64,7 @@ class Episode:
         default_factory=dict
     )  # the return of each that played; `reward` is their mean
     number: int = 0  # Its place in the plan, which decides the policy's side in a contest.
+    task: str = ""  # Which one, if there are several.
     against_random: bool = False  # Then `reward` and `agents` are of the policy's side alone.
 
 
@@ -71,7 +73,16 @@ def held_out_levels(task: Task) -> str:
 
 
 def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episode]:
-    """`count` episodes on levels drawn at random. None is played twice before all were played once."""
+    """`count` episodes on levels drawn at random. None is played twice before all were played once.
+
+    A list of tasks gets that many of each, in turn.
+    """
+    if task.parts:
+        plans = [
+            [replace(episode, task=part.name) for episode in plan_episodes(part, levels, count, seed)]
+            for part in task.parts
+        ]
+        return [episode for one_of_each in zip(*plans, strict=True) for episode in one_of_each]
     rng = np.random.default_rng([seed, levels == "unseen"])
     seeds = rng.integers(2**31, size=count).tolist()
     if task.procgen is None or task.procgen[1] == "exploration":
@@ -84,6 +95,7 @@ def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episod
 
 
 def task_of(task: Task, episode: Episode) -> Task:
+    task = replace(task, env_name=episode.task or task.env_name)
     return replace(task, num_levels=int(episode.level is not None), start_level=episode.level or 0)
 
 
@@ -99,7 +111,7 @@ class Played(Restarts):
 
     def _make_for_the_policy(self, task: Task, count: int, render: bool, seed: int) -> VecEnv:
         envs = task.make(count, seed, render)
-        if state := self._player.wrappers:
+        if state := wrappers_of(task.name, self._player.wrappers):
             lacking = (
                 envs.adopt_wrappers(state, frozen=True)
                 if isinstance(envs, Wrapped)
@@ -353,9 +365,26 @@ class Score:
     cut_off: int  # episodes that had not ended by the step limit
     info: dict[str, float] = field(default_factory=dict)  # the means of `log_info`
     agents: dict[str, float] = field(default_factory=dict)  # each one's mean return
+    tasks: dict[str, "Score"] = field(default_factory=dict)  # of a list, whose own figures are their means
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], task: Task, log_info: Sequence[str] = ()) -> "Score":
+        whole = cls._of_all(episodes, task, log_info)
+        if not task.parts:
+            return whole
+        tasks = {
+            part.name: cls._of_all([one for one in episodes if one.task == part.name], part, log_info)
+            for part in task.parts
+        }
+        return replace(
+            whole,
+            margin=math.hypot(*(own.margin for own in tasks.values())) / len(tasks),
+            normalized_score=statistics.fmean(own.normalized_score for own in tasks.values()),
+            tasks=tasks,
+        )
+
+    @classmethod
+    def _of_all(cls, episodes: Sequence[Episode], task: Task, log_info: Sequence[str]) -> "Score":
         rewards = [episode.reward for episode in episodes]
         mean = statistics.fmean(rewards)
         spread = statistics.stdev(rewards) if len(rewards) > 1 else math.nan
@@ -403,6 +432,8 @@ def held_out_row(
         "Eval/UnseenLevels": int(task.has_unseen_levels),
         **{f"Eval/Info/{name}": mean for name, mean in score.info.items()},
         **{f"Eval/Agent/{name}/EpRewMean": mean for name, mean in score.agents.items()},
+        **{f"Eval/Task/{name}/EpRewMean": own.mean_return for name, own in score.tasks.items()},
+        **{f"Eval/Task/{name}/EpLenMean": own.mean_length for name, own in score.tasks.items()},
     }
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ppg_mpi.envs.task_lists import names_in
 from ppg_mpi.evaluation.episodes import TRAINING_SEED, Episode, Player, Score, held_out_levels
 from ppg_mpi.runs.sources import SavedModel
 from ppg_mpi.runs.weights import BEST_FILE
@@ -57,7 +58,10 @@ def as_json(result: Result) -> dict[str, Any]:
 
 def as_text(result: Result, csv: Path) -> str:
     player, scores, task = result.player, result.scores, result.player.task
-    titles = {"train": "training levels" if task.procgen else "", "unseen": "unseen levels"}
+    titles = {
+        "train": "training levels" if (task.parts or [task])[0].procgen else "",
+        "unseen": "unseen levels",
+    }
     columns = {
         titles[levels]: asdict(score)
         | {f"info {name}": mean for name, mean in score.info.items()}
@@ -78,9 +82,15 @@ def as_text(result: Result, csv: Path) -> str:
     ):
         values = [column.get(name, math.nan) for column in columns.values()]
         rows[label] = ["" if math.isnan(value) else form.format(value) for value in values]
+    trained_on = names_in(result.saved.config.env_name)
+    for name in scores["train"].tasks:
+        rows[name if name in trained_on else f"{name} (held out)"] = [
+            _return_in_words(score.tasks[name]) for score in scores.values()
+        ]
     width = max(map(len, rows))
+    cell_width = max(18, *(len(cell) + 2 for cells in rows.values() for cell in cells))
     table = [
-        f"{label:<{width}}{''.join(f'{cell:>18}' for cell in cells)}".rstrip()
+        f"{label:<{width}}{''.join(f'{cell:>{cell_width}}' for cell in cells)}".rstrip()
         for label, cells in rows.items()
         if any(cells)
     ]
@@ -95,6 +105,12 @@ def as_text(result: Result, csv: Path) -> str:
             f"Each episode's result: {csv}",
         ]
     )
+
+
+def _return_in_words(score: Score) -> str:
+    margin = "" if math.isnan(score.margin) else f" +/- {score.margin:.2f}"
+    normalized = "" if math.isnan(score.normalized_score) else f" ({score.normalized_score:.3f})"
+    return f"{score.mean_return:.2f}{margin}{normalized}"
 
 
 def _notes(result: Result) -> list[str]:

@@ -74,6 +74,7 @@ class VideoWriter:
         self.count = 0
         rate = Fraction(frames_per_second).limit_denominator(1000)
         height, width, _ = shape
+        self._size = width, height
         gif = kind == "gif"
         self._file = self._av.open(str(path.absolute()), "w", format=kind)
         self._stream = self._file.add_stream("gif" if gif else "libx264", rate=rate)
@@ -100,6 +101,7 @@ class VideoWriter:
 
     def add(self, picture: np.ndarray) -> None:
         frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
+        frame = frame.reformat(*self._size)  # The tasks of a list may draw at different sizes.
         frame.pts = self.count
         self.count += 1
         self._filter_and_encode(frame)

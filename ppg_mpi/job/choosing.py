@@ -42,13 +42,15 @@ def choose_settings(
     given = read_settings(given)
     own = {item.name: given[item.name] for item in fields(TaskSettings) if item.name in given}
     task = Task.of(given | vars(TaskSettings(**own)), functions)
-    if task.procgen:
+    if all(part.procgen for part in task.parts or [task]):
         return Chosen({}, "the PPG paper's defaults, for Procgen. --preset benchmark learns far sooner")
     if given.get("batch_divisor", 1) > 1:
         return Chosen({}, "the PPG paper's defaults, since batch_divisor's rules hold for one epoch of Adam")
     settings, kind = _for_task(task, given, examine)
     model = _model_of(given["init_from"]) if given.get("init_from") else {}
     settings = task_defaults.beside(settings, model | given) | model
+    if task.parts and "num_envs" in settings:  # Each task gets as many environments as the others.
+        settings["num_envs"] += -settings["num_envs"] % len(task.parts)
     if model:
         for name in task_defaults.NOISE_SETTINGS:  # These would undo the noise that was learned.
             settings.pop(name, None)
@@ -78,7 +80,9 @@ def _for_task(task: Task, given: Settings, examine: Callable[[Task], VecEnv]) ->
         settings = task_defaults.for_turns(observation, envs.action_spec, given, is_native, hides_nothing)
         return settings, f"self-play in a turn-based game {kind}"
     # A user's own function may have done the preprocessing already.
-    is_an_id = task.given_as == "env_name" and is_registered(task.name.rpartition(":")[2])
+    is_an_id = task.given_as == "env_name" and all(
+        is_registered(part.name.rpartition(":")[2]) for part in task.parts or [task]
+    )
     if is_an_id and observation.kind == "image" and given.get("atari", getattr(envs, "is_bare_atari", False)):
         return dict(task_defaults.ATARI), "an Atari game"
     agents = len(getattr(envs, "agents", ()))

@@ -1,5 +1,6 @@
 """One job of a run: advance, log and save, until the run is finished or the job is told to stop."""
 
+import math
 import numbers
 import shlex
 import time
@@ -173,7 +174,12 @@ class Job:
         if scores:
             self._recorder.log(EVAL, {key: row[key] for key in ("Iter", "Misc/InteractCount")} | scores)
             self._progress.evaluated(scores)
-        self._recorder.keep_weights(scores["Eval/EpRewMean"] if scores else None)
+        self._recorder.keep_weights(self._merit(scores) if scores else None)
+
+    def _merit(self, scores: Row) -> float:
+        """What picks the best weights. Of several games, that with the largest returns must not decide."""
+        is_normalized = self._trainer.setup.task.parts and math.isfinite(scores["Eval/NormalizedScore"])
+        return scores["Eval/NormalizedScore" if is_normalized else "Eval/EpRewMean"]
 
 
 def _new_columns(result: object, row: Row) -> Row:

@@ -1,7 +1,7 @@
 """`train_fn`: a whole run, with its folder, its progress lines and its handling of signals and failures."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +39,7 @@ class Result:
 
 
 def train_fn(
-    env_name: str | None = None,
+    env_name: str | Sequence[str] | None = None,
     comm: Any = None,
     *,
     preset: str | None = None,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ppg_mpi.envs.credentials import without_secrets_of
 from ppg_mpi.errors import InputError, discard_output
-from ppg_mpi.plots.columns import VERSUS_RANDOM, VERSUS_SNAPSHOTS
+from ppg_mpi.plots.columns import NORMALIZED_SCORE, VERSUS_RANDOM, VERSUS_SNAPSHOTS
 from ppg_mpi.plots.table import duration
 from ppg_mpi.runs.logs import PROGRESS
 from ppg_mpi.runs.printing import print_note, printable_lines
@@ -142,6 +142,10 @@ class Progress:
 
 
 def _score(row: dict[str, float]) -> str:
+    if NORMALIZED_SCORE in row:
+        return "normalised score " + (
+            "-" if math.isnan(row[NORMALIZED_SCORE]) else f"{row[NORMALIZED_SCORE]:.3f}"
+        )
     if VERSUS_RANDOM not in row:
         return f"return {_recent_return(row)}"
     leads = (

@@ -6,6 +6,7 @@ from typing import Any
 from ppg_mpi.config import SETTINGS
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.credentials import hidden
+from ppg_mpi.envs.mixed import MixedProcgen, rows_by_task
 from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.envs.seats import Seating, takes_turns
 from ppg_mpi.job.choosing import Chosen
@@ -51,6 +52,8 @@ def summary(
         + f"{agents} agents x " * bool(agents)
         + f"{config.nstep} steps = {trainer.steps_per_iteration:,} "
         + f"steps an iteration, on {trainer.world.size} rank(s)",
+        "tasks": ", ".join(f"{name} in {rows.stop - rows.start}" for name, rows in rows_by_task(envs).items())
+        + (" of a worker's environments" if rows_by_task(envs) else ""),
         "self-play": _self_play(trainer),
         "preempt": config.preempt
         and "timing decides the rollouts' lengths, so this run repeats only from their record in "
@@ -64,7 +67,9 @@ def summary(
         + ("float32" if config.precision == "tf32" and not runtime.on_gpu else config.precision),
         "GPU": trainer.leaves_a_gpu
         and "unused, since the MLP is small and the environments are on the host. --device cuda takes it",
-        "games": isinstance(envs, ProcgenEnvs) and envs.threads > 1 and f"on {envs.threads} threads a rank",
+        "games": isinstance(envs, ProcgenEnvs | MixedProcgen)
+        and envs.threads > 1
+        and f"on {envs.threads} threads a rank",
         "kernel": kernels.encoder.describe(),
         "update": _updates(kernels),
         "graphs": runtime.acting_graphs and _graphs(kernels),

@@ -13,6 +13,7 @@ from ppg_mpi.errors import InputError, did_you_mean
 
 STEPS, SECONDS = "Misc/InteractCount", "Misc/TimeElapsed"
 RECENT_RETURN, MEAN_RETURN = "EpRewRecent", "EpRewMean"
+NORMALIZED_SCORE = "NormalizedScore"  # of a run on several Procgen games
 # Where one side's gain is another's loss, the mean return says nothing, and a log has these too.
 VERSUS_RANDOM, VERSUS_SNAPSHOTS = "Versus/Random", "Versus/Snapshots"
 # What OpenAI's baselines call these columns. Letter case is ignored.

@@ -16,6 +16,7 @@ from ppg_mpi.envs.credentials import hidden
 from ppg_mpi.envs.games import GAMES, game_and_mode
 from ppg_mpi.envs.identity import Identity, texts_in
 from ppg_mpi.envs.task import TASK_SETTINGS, stored_identity
+from ppg_mpi.envs.task_lists import names_in
 from ppg_mpi.errors import InputError
 from ppg_mpi.plots.columns import STEPS, Curve, MissingColumn, read_column
 from ppg_mpi.runs import migration
@@ -98,6 +99,28 @@ def _natural_order(path: Path) -> str:
 def read_run(log: Path, column: str, env_name: str | None, mode: str | None) -> Run:
     """env_name and mode serve where there is no config.json. The curve is empty if no row has a value yet."""
     return Run(log, *identify(log, env_name, mode), *_read_curve(log, column))
+
+
+def read_runs(log: Path, column: str, env_name: str | None, mode: str | None) -> list[Run]:
+    """Like `read_run`. But if the run has several tasks, each with this column, each counts as a run."""
+    _, settings, identity = identify(log, env_name, mode)
+    of_tasks = re.fullmatch(r"(eval/)?(EpRewMean|EpRewRecent|EpLenMean)", column, re.IGNORECASE)
+    if not (identity and of_tasks and _is_a_list(identity)):
+        return [read_run(log, column, env_name, mode)]
+    return [
+        Run(
+            log,
+            panel_of(replace(identity, maker=name)),
+            settings,
+            identity,
+            *_read_curve(log, f"{of_tasks[1] or ''}Task/{name}/{of_tasks[2]}"),
+        )
+        for name in names_in(identity.maker)
+    ]
+
+
+def _is_a_list(identity: Identity) -> bool:
+    return not identity.is_function and len(names_in(identity.maker)) > 1
 
 
 def identify(
@@ -254,7 +277,9 @@ def _variant(run: Run) -> tuple[str, ...]:
 
 
 def _arguments(identity: Identity) -> list[str]:
-    return [f"{name}={show(value)}" for name, value in sorted(identity.by_contents().items())]
+    # A game that was learned among others is no seed of that game alone.
+    arguments = identity.by_contents() | ({"env_name": identity.maker} if _is_a_list(identity) else {})
+    return [f"{name}={show(value)}" for name, value in sorted(arguments.items())]
 
 
 def _file_names(runs: list[Run]) -> dict[str, str]:

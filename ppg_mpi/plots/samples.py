@@ -10,7 +10,14 @@ import numpy as np
 
 from ppg_mpi.csv_files import tidy_rows
 from ppg_mpi.errors import InputError
-from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, STEPS, VERSUS_RANDOM, read_number
+from ppg_mpi.plots.columns import (
+    MEAN_RETURN,
+    NORMALIZED_SCORE,
+    RECENT_RETURN,
+    STEPS,
+    VERSUS_RANDOM,
+    read_number,
+)
 
 MOST_ROWS = 1000
 
@@ -56,6 +63,8 @@ class Sample:
     def return_column(self) -> str:
         if VERSUS_RANDOM in self.names:
             return VERSUS_RANDOM
+        if NORMALIZED_SCORE in self.names:
+            return NORMALIZED_SCORE
         return RECENT_RETURN if np.isfinite(self[RECENT_RETURN]).any() else MEAN_RETURN
 
     def last(self, name: str) -> float:

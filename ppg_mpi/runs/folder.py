@@ -106,7 +106,7 @@ def place_of(path: Path, saved: SavedRun | None) -> dict[str, Any]:
 
 
 def new_folder(env_name: str) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", env_name) + time.strftime("-%Y%m%d-%H%M%S")
+    stem = re.sub(r"[^\w.-]+", "-", env_name)[:150] + time.strftime("-%Y%m%d-%H%M%S")
     for copy in itertools.count():
         path = Path("runs", f"{stem}-{copy}" if copy else stem)
         try:

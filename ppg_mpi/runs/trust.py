@@ -20,6 +20,7 @@ from ppg_mpi.envs.credentials import HIDDEN, hidden, revealed, state_folder
 from ppg_mpi.envs.identity import checksum_of, texts_in
 from ppg_mpi.envs.imports import locate
 from ppg_mpi.envs.task import checks_its_options
+from ppg_mpi.envs.task_lists import names_in
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs.folder import SavedRun
 
@@ -62,7 +63,8 @@ def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
         (setting, getattr(run.config, setting) or "") for setting in NAMING_CODE if setting != "extension"
     ]
     names += [("extension", name) for name in run.config.extensions]
-    for setting, name in [*names, ("maker", task.maker)]:
+    names += [("maker", name) for name in ([task.maker] if task.is_function else names_in(task.maker))]
+    for setting, name in names:
         if setting == "maker" and not task.is_function:
             module = "" if name.startswith(("envpool:", "openspiel:")) else name.rpartition(":")[0]
         else:  # `import_function` refuses a name with brackets.

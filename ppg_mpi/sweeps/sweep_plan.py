@@ -232,7 +232,7 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
         with _naming(path):
             if not settings.get("init_from"):
                 elsewhere = {k: v for one in older.values() for k, v in one.items() if k != "env_kwargs"}
-                settings = layered(older.get(settings.get("env_name", ""), elsewhere), settings)
+                settings = layered(older.get(str(settings.get("env_name", "")), elsewhere), settings)
             if begun_amp:
                 settings = layered(older_amp(begun_amp[0], settings), settings)
             # The run's own job makes the same choice, and reports it.

@@ -57,6 +57,11 @@ class Assembly:
             device = pick_device(config.device, world)
             setup = self.setup = replace(setup, device=str(device))
             task = setup.task
+            if config.num_envs < len(task.parts):
+                raise InputError(
+                    f"Each worker plays all {len(task.parts)} tasks, and num_envs={config.num_envs} is too "
+                    f"few for that. Set it to a multiple of {len(task.parts)}."
+                )
 
             def plan(envs: VecEnv, keep: int = 0) -> MemoryPlan:
                 sizes = self.setup.by_agent(_agents(envs)).config

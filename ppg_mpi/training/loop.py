@@ -8,7 +8,7 @@ from typing import Any
 
 from ppg_mpi.data.collect import collect
 from ppg_mpi.data.collect_games import collection_for
-from ppg_mpi.data.episodes import episode_columns, has_reached
+from ppg_mpi.data.episodes import episode_columns, has_reached, normalized_column
 from ppg_mpi.data.opponents import Snapshots
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.data.randomness import Purpose, seed_globals
@@ -56,6 +56,7 @@ class TrainingLoop(Assembly):
         self._stopped_under: list[float | None] | None = None
         self._has_advanced = False  # Since it was made or resumed.
         self._running = self._run()
+        self._tasks = self.setup.task.parts
         self._snapshots = Snapshots(self.model, self.runtime)
         self._collect_rollout = partial(collect, kind=collection_for(self.workers[0], self._snapshots))
         try:
@@ -191,6 +192,7 @@ class TrainingLoop(Assembly):
         if self.config.stop_at_return is not None and has_reached(episodes, self.config.stop_at_return):
             self.finish_early()
         row = episode_columns(episodes, self.config.log_new_eps)
+        row |= normalized_column(row, self._tasks)
         if self.config.env_restarts:
             row["Misc/EnvRestarts"] = self._failures
         for phase in self.phases:

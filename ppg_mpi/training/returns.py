@@ -13,6 +13,7 @@ from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.ring import Ring
 from ppg_mpi.data.worker import Worker
+from ppg_mpi.envs.mixed import rows_by_task
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
@@ -35,8 +36,9 @@ class Returns:
         self._runtime = runtime
         self._inference = Inference(model, runtime)
         self.progress = 0.0  # the share of the run that is done
-        # Mean 0 and variance 1, with next to no weight.
-        self._running_return = Moments(1e-4, 0.0, 1e-4)
+        self._tasks = [part.name for part in setup.task.parts]
+        # For each task: mean 0 and variance 1, with next to no weight.
+        self._running_returns = [Moments(1e-4, 0.0, 1e-4)] * (len(self._tasks) or 1)
         self._advantage = Moments()
         self._earlier_advantage = Moments()  # The part of that which earlier iterations gave.
 
@@ -58,12 +60,12 @@ class Returns:
         world = self._runtime.world
         rollouts = [self._with_own_reward(ring.waiting(ring.trained, worker.index)) for worker in workers]
         lengths = [ring.notes(ring.trained, worker.index).length for worker in workers]
-        sums = [{"return": moments} for moments in map(self._discounted, workers, rollouts, lengths)]
-        self._running_return += pool(world, sums)["return"]
+        sums = pool(world, map(self._discounted, workers, rollouts, lengths))
+        self._running_returns = list(map(Moments.__add__, self._running_returns, sums.values()))
         gamma, lambda_ = self.horizons()
         batches, parts = [], []
         for worker, rollout, length in zip(workers, rollouts, lengths, strict=True):
-            reward = self._scaled(rollout.reward)
+            reward = self._scaled(rollout)
             if self._runtime.has_users_model:
                 seed_globals(self._seed, Purpose.TARGETS, worker.index, iteration)
             beyond = rollout.timeout_value
@@ -79,7 +81,12 @@ class Returns:
         self._earlier_advantage = self._advantage * config.adv_ewma_decay
         self._advantage = self._earlier_advantage + pooled["Adv"]
         ring.keep_oldest_waiting({batch.worker: batch.target for batch in batches})
-        return self._standardized(batches, self._advantage), _columns(pooled | {"AdvEwma": self._advantage})
+        columns = _columns(pooled | {"AdvEwma": self._advantage})
+        if self._tasks and config.normalize_reward:
+            columns |= {
+                f"Task/{name}/RewardScale": std for name, std in zip(self._tasks, self._stds(), strict=True)
+            }
+        return self._standardized(batches, self._advantage), columns
 
     def recompute(self, batches: list[Batch], update: int) -> list[Batch]:
         """The batches of `compute`, with targets and advantages from the present values. Collective."""
@@ -94,16 +101,21 @@ class Returns:
     def of_old_rollout(self, batch: Batch) -> Batch:
         """Whole trajectories of an earlier policy, with V-trace's value targets for the present one."""
         gamma, lambda_ = self.horizons()
-        reward = self._scaled(self._with_own_reward(batch).reward) + gamma * batch.timeout_value
+        reward = self._scaled(self._with_own_reward(batch)) + gamma * batch.timeout_value
         outputs = self._inference(batch, POLICY | VALUE)
         batch = batch.replace(reward=reward, value=outputs.value, timeout_value=None, extension_reward=None)
         return self._with_vtrace(batch, outputs, gamma, lambda_)
 
-    def _scaled(self, reward: Tensor) -> Tensor:
+    def _stds(self) -> list[float]:
+        return [math.sqrt(moments.variance + EPSILON) for moments in self._running_returns]
+
+    def _scaled(self, batch: Batch) -> Tensor:
+        """Its rewards. Each task has a scale of its own, so that none drowns the others."""
         if not self._config.normalize_reward:
-            return reward
-        std = math.sqrt(self._running_return.variance + EPSILON)
-        return (reward / std).clamp(-REWARD_LIMIT, REWARD_LIMIT)
+            return batch.reward
+        std: Any = self._stds()
+        std = std[0] if batch.task is None else self._runtime.tensor(np.array(std, np.float32))[batch.task]
+        return (batch.reward / std).clamp(-REWARD_LIMIT, REWARD_LIMIT)
 
     def _with_vtrace(self, batch: Batch, outputs: Outputs, gamma: float, lambda_: float) -> Batch:
         log_ratio = _transposed(self._log_prob(outputs.policy, batch) - batch.log_prob)
@@ -141,8 +153,8 @@ class Returns:
             reward = reward.clamp(-limit, limit)
         return rollout.replace(reward=reward, extension_reward=None)
 
-    def _discounted(self, worker: Worker, rollout: Batch, length: int) -> Moments:
-        """Of the discounted sum of its episode's rewards so far, at each step."""
+    def _discounted(self, worker: Worker, rollout: Batch, length: int) -> dict[str, Moments]:
+        """For each task: of the discounted sum of an episode's rewards so far, at each step."""
         reward, done, real = map(as_array, (rollout.reward, rollout.done, rollout.real))
         running = worker.running_return
         sums = np.empty(reward.shape)
@@ -152,7 +164,10 @@ class Returns:
             running *= self._config.reward_gamma
             if any_ended:
                 running[done[:, t]] = 0
-        return Moments.of(sums.ravel() if rollout.all_real else sums[real])
+        return {
+            name: Moments.of(sums[rows].ravel() if rollout.all_real else sums[rows][real[rows]])
+            for name, rows in (rows_by_task(worker.envs) or {"": slice(None)}).items()
+        }
 
     def _with_targets(self, rollout: Batch, gamma: float, lambda_: float) -> Batch:
         config = self._config
@@ -176,14 +191,16 @@ class Returns:
         return self._inference.model.distribution.log_prob(policy, rollout.action)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "running_return": self._running_return.state_dict(),
+        first, *others = (moments.state_dict() for moments in self._running_returns)
+        return ({"of_further_tasks": others} if others else {}) | {
+            "running_return": first,
             "advantage": self._advantage.state_dict(),
             "progress": self.progress,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._running_return = Moments.from_state_dict(state["running_return"])
+        saved = [state["running_return"], *state.get("of_further_tasks", ())]
+        self._running_returns = list(map(Moments.from_state_dict, saved))
         self._advantage = Moments.from_state_dict(state["advantage"])
         self.progress = state["progress"]
 

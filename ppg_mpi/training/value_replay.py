@@ -29,7 +29,7 @@ class ValueReplay(BasePhase):
     name = "value_replay"
     reads = (
         *("obs", "last_obs", "mask", "action", "log_prob"),
-        *("reward", "extension_reward", "timeout_value", "done", "real"),
+        *("reward", "extension_reward", "timeout_value", "done", "real", "task"),
     )
 
     def __init__(

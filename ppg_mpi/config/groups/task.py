@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from ppg_mpi.config.groups.base import Group, setting
+from ppg_mpi.config.values import TaskNames
 from ppg_mpi.envs import canonical_name, check_procgen_settings, is_procgen
 from ppg_mpi.envs.task import UNNAMED, complete_options
+from ppg_mpi.envs.task_lists import check_list, names_in
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings(Group):
     title = "Task"
 
-    env_name: str = setting(
+    env_name: TaskNames = setting(  # noqa: RUF009
         "coinrun",
         "a Procgen game, mimic, a Gymnasium or gym id, module:Id, module:function, envpool:TASK or "
-        "openspiel:GAME",
+        "openspiel:GAME; or several, with commas between. procgen is all 16 games",
     )
     vec_env_fn: str | None = setting(
         None, "in place of env_name: module:function, which makes a batched simulator from (num_envs, seed)"
@@ -73,6 +75,7 @@ class TaskSettings(Group):
     def _check(self) -> None:
         """Also puts the name and the options into the form in which a run records them."""
         object.__setattr__(self, "env_name", UNNAMED if self.vec_env_fn else canonical_name(self.env_name))
-        if is_procgen(self.env_name):
-            check_procgen_settings(self.env_name, self.distribution_mode, self.num_levels, self.start_level)
+        check_list(self.env_name)
+        for name in filter(is_procgen, names_in(self.env_name)):
+            check_procgen_settings(name, self.distribution_mode, self.num_levels, self.start_level)
         object.__setattr__(self, "env_kwargs", complete_options(self.env_name, self.env_kwargs))

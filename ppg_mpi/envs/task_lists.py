@@ -1,0 +1,29 @@
+"""An `env_name` that lists several tasks, such as coinrun,starpilot."""
+
+import re
+
+from ppg_mpi.envs.games import GAMES
+from ppg_mpi.errors import InputError
+
+ALL_OF_PROCGEN = "procgen"
+SEPARATOR = re.compile(r",(?![^(]*\))")  # A comma inside brackets belongs to a game's parameters.
+
+
+def canonical_name(env_name: str) -> str:
+    """As a run records it: Procgen's games in lower case, and a list without spaces."""
+    names = [name.strip() for name in SEPARATOR.split(env_name)]
+    return ",".join(name.lower() if name.lower() in (*GAMES, ALL_OF_PROCGEN) else name for name in names)
+
+
+def names_in(env_name: str) -> list[str]:
+    """Each task that it stands for. Most names stand for one."""
+    words = SEPARATOR.split(canonical_name(env_name))
+    return [name for word in words for name in (GAMES if word == ALL_OF_PROCGEN else [word])]
+
+
+def check_list(env_name: str) -> None:
+    names = names_in(env_name)
+    if "" in names:
+        raise InputError(f"env_name={env_name:.200} has an empty name. Put one comma between two names.")
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"env_name has {repeated[0]} twice. Name each task once.")
