@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ppg_mpi.ops.vtrace import vtrace_loss as vtrace_loss
     from ppg_mpi.parallel.solver import DesyncError as DesyncError
     from ppg_mpi.parallel.solver import MPISolver as MPISolver
+    from ppg_mpi.runs.demonstrations import read_demonstrations as read_demonstrations
     from ppg_mpi.training.ddppo import DDPPO as DDPPO
     from ppg_mpi.training.extension import Extension as Extension
     from ppg_mpi.training.extension import Phase as Phase
@@ -31,6 +32,7 @@ _HOMES = {
     "Stop": "errors",
     "Trainer": "job.trainer",
     "load_policy": "evaluation.policy",
+    "read_demonstrations": "runs.demonstrations",
     "train_fn": "job.launch",
     "vtrace_loss": "ops.vtrace",
 }

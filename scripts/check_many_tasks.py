@@ -55,9 +55,7 @@ def main() -> int:
         statistics.fmean(side[game]["normalized_score"] for game in flags.games) for side in (together, apart)
     )
     is_met = four > 0 and one >= GOAL * four
-    print(
-        f"normalised: one {one:.3f}, separate {four:.3f} (goal {GOAL:.0%}): {'ok' if is_met else 'MISSED'}"
-    )
+    print(f"normalised: one {one:.3f}, separate {four:.3f} (goal {GOAL:.0%}): {'ok' if is_met else 'MISSED'}")
     return 0 if is_met else 1
 
 

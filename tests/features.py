@@ -12,6 +12,7 @@ from ppg_mpi.config.task_defaults import HIDDEN_INFORMATION, VECTORS
 from scripts.examples.dagger import DAgger
 from scripts.examples.gail import GAIL
 from tests.envs.toys import short_cartpole, vector_cartpole
+from tests.games.recordings import CARTPOLE_SHOWN
 from tests.motion.features import MOTION_FEATURES
 from tests.support import GOLDEN, ROOT
 from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA, rows, train_fn
@@ -118,6 +119,14 @@ FEATURES = {
         "many games": FEW_FRAMES | {"env_name": "bigfish,ninja", "num_levels": 9, "aux_store": "replay"},
         "many tasks": CONTROL
         | {"env_name": "tests.lessons:Jackpot,tests.lessons:normalised", "replay_rollouts": 2, "n_pi": 0},
+        "demonstrations": CONTROL
+        | {
+            "demonstrations": CARTPOLE_SHOWN,
+            "clone_updates": 5,
+            "value_warmup": 2,
+            "hidden_sizes": (8,),
+            "n_pi": 0,
+        },
         "masks": CARTPOLE | STALE_EWMA | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}},
         "vec_env_fn": CARTPOLE
         | {
@@ -146,7 +155,7 @@ FEATURES = {
         "phase": CARTPOLE | {"extension": "tests.lessons:Copier", "objective": "none"},
         "episode options": CARTPOLE
         | {"env_name": "tests.lessons:Lock", "extension": "tests.lessons:HeadStart"},
-        "gail": CONTROL | {"extension": partial(GAIL, run=TEACHER, episodes=2)},
+        "gail": CONTROL | {"extension": partial(GAIL, demonstrations=CARTPOLE_SHOWN)},
         "dagger": CONTROL | {"extension": partial(DAgger, run=TEACHER), "objective": "none"},
         "plr": FEW_FRAMES
         | {"extension": "scripts.examples.plr:PLR", "num_levels": 200, "aux_store": "replay"},

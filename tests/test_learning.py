@@ -16,6 +16,7 @@ from scripts.examples.gail import GAIL
 from scripts.examples.plr import PLR
 from tests import lessons
 from tests.features import FEATURES
+from tests.games.recordings import DELAYED_QUIZ_SHOWN, QUIZ_SHOWN, SLIDER_SHOWN
 from tests.motion.features import MOTION_FEATURES
 from tests.tasks import NoisyEncoder, dropout_encoder, train_fn
 
@@ -44,6 +45,8 @@ def toy(name, iterations, **options):
 quiz = partial(toy, "Quiz")
 
 TWO_QUIZZES = {"env_name": "tests.lessons:Quiz,tests.lessons:Jackpot", "interacts_total": 128 * 20}
+
+CLONING = {"demonstrations": QUIZ_SHOWN, "clone_updates": 500, "hidden_sizes": (32,), "lr": 0}
 
 MEMORY = {"nminibatch": 2, "n_pi": 0, "staleness": 0, "kl_ewma_decay": None}
 CAMERA = MEMORY | {"nminibatch": 4, "lr": 0.003, "recurrent_size": 32, "hidden_sizes": (32,)}
@@ -153,6 +156,7 @@ LEARNING_TESTS = {
     ),
     # With one scale or none, the task with the large rewards would drown the other.
     "many tasks": LearningTest(TWO_QUIZZES | {"entcoef": 0.1}, {"normalize_reward": False}),
+    "demonstrations": LearningTest(quiz(3, pays=False) | CLONING, {"demonstrations": None}),
     "target_kl": LearningTest(
         quiz(30), why_no_control="It only withholds updates, and the test shows that enough are left."
     ),
@@ -167,7 +171,7 @@ LEARNING_TESTS = {
     "gail": LearningTest(
         toy("Slider-v0", 30, pays=False)
         | STEADY
-        | {"extension": partial(GAIL, run="slider", episodes=2), "n_pi": 0},
+        | {"extension": partial(GAIL, demonstrations=SLIDER_SHOWN), "n_pi": 0},
         NO_EXTENSION,
     ),
     "dagger": LearningTest(
@@ -190,6 +194,15 @@ COMBINATIONS = {
     "a phase with memory": (
         "phase",
         LearningTest(quiz(60, delay=1) | {"recurrent": "gru", "recurrent_size": 8}, NO_MEMORY),
+    ),
+    "cloning with memory": (
+        "demonstrations",
+        LearningTest(
+            quiz(3, delay=1)
+            | CLONING
+            | {"demonstrations": DELAYED_QUIZ_SHOWN, "recurrent": "gru", "recurrent_size": 16},
+            NO_MEMORY,
+        ),
     ),
     # Version 1 does not scale an image by its bounds.
     "a board of 0 and 1": ("fused", LearningTest(quiz(25, view="board") | SMALL_CNN, {"model_version": 1})),

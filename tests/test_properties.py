@@ -85,7 +85,8 @@ def test_the_run_can_be_played(name, runs, tmp_path, capsys):
     for _ in range(2):
         assert cli.main(command) == 0
         reports.append(json.loads(capsys.readouterr().out))
-    assert reports[0] == reports[1] and reports[0]["train"]["episodes"] == 2
+    scores = reports[0]["train"]
+    assert reports[0] == reports[1] and scores["episodes"] == 2 * max(1, len(scores["tasks"]))
     first, second = (load_policy(folder, seed=0) for _ in range(2))
     obs = first_observation(first.config)
     np.testing.assert_equal([first.act(obs) for _ in range(9)], [second.act(obs) for _ in range(9)])

@@ -41,6 +41,7 @@ from ppg_mpi.plots.groups import (
 from ppg_mpi.plots.scores import compare
 from ppg_mpi.plots.table import aligned, intervals_as_text, number
 from ppg_mpi.plots.table import as_json as groups_as_json
+from ppg_mpi.runs.demonstrations import write_demonstrations
 from ppg_mpi.runs.printing import print_note, print_result
 from ppg_mpi.runs.sources import SavedModel, Source, load_model, read_source
 from ppg_mpi.runs.weights import BEST_FILE, SNAPSHOTS
@@ -61,8 +62,10 @@ def main(argv: list[str]) -> int:
         paths, left_out = world.broadcast((paths, left_out))
         alone = paths == flags.runs[:1] and not left_out
         with world.sharing_errors():
-            if not alone and (flags.video or flags.csv):
-                raise InputError("--video and --csv are for one policy. Give one run folder or file.")
+            if not alone and (flags.video or flags.csv or flags.record):
+                raise InputError(
+                    "--record, --video and --csv are for one policy. Give one run folder or file."
+                )
             # All are opened before any is played.
             models = [_load(path, flags) for path in paths]
             tasks = [task_to_play(saved.source, flags.task, flags.trust) for saved in models]
@@ -126,7 +129,9 @@ def _play(
     world.timeout = saved.config.timeout
     deterministic = flags.deterministic or (task.scoring.deterministic and not flags.sample)
     player = Player.of(saved.model, task, saved.config, world.broadcast(saved.source.wrappers))
-    player = replace(player, deterministic=deterministic, max_steps=flags.max_steps)
+    player = replace(
+        player, deterministic=deterministic, max_steps=flags.max_steps, records=bool(flags.record)
+    )
     count = flags.episodes or saved.config.eval_episodes
     sets = ["train", "unseen"] if task.has_unseen_levels else ["train"]
     plans = {levels: plan_episodes(task, levels, count, flags.seed) for levels in sets}
@@ -168,6 +173,10 @@ def _report_one(result: Result, flags: argparse.Namespace) -> None:
         _write_csv(rows if result.player.task.parts else [row[:-1] for row in rows], flags.csv)
     finally:  # a full disk must not cost the scores too
         print_result(json.dumps(as_json(result), indent=2) if flags.json else as_text(result, flags.csv))
+    if flags.record:  # Unseen levels stay so for a policy that learns from these.
+        episodes = [one for played in result.episodes if played.levels == "train" for one in played.recorded]
+        write_demonstrations(flags.record, episodes)
+        print_note(f"Wrote {len(episodes):,} episodes to {flags.record}")
 
 
 def _report_many(results: list[Result], notes: list[str], flags: argparse.Namespace) -> None:
@@ -304,6 +313,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--distribution_mode", metavar="MODE", help="Procgen's, instead of the run's")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--csv", metavar="FILE", type=user_path, help="one row per episode (default: RUN/eval_episodes.csv)")
+    add("--record", metavar="FILE", type=user_path, help="save the episodes as .npz, for --demonstrations")
     add("--video", metavar="FILE", type=user_path, help="film the first episodes, as .mp4 or .gif")
     add("--video_seconds", metavar="S", default=20, help="the longest that the video gets (default: 20)")
     add("--video_levels", choices=("unseen", "train"), help="film these (default: unseen, if there are any)")
@@ -314,6 +324,8 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     flags.video_seconds = read_value("--video_seconds", flags.video_seconds, float, gt=0, le=86400)
     names = ("env_name", "vec_env_fn", "env_kwargs", "distribution_mode")
     flags.task = read_settings({name: value for name in names if (value := getattr(flags, name)) is not None})
+    if flags.record and flags.record.suffix.lower() != ".npz":
+        raise InputError(f"--record needs a name that ends in .npz, not {flags.record.name!r}.")
     if flags.video_levels and not flags.video:
         raise InputError("--video_levels is for --video. Give that too.")
     if flags.video:
@@ -322,7 +334,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
 
 
 def _check_outputs(flags: argparse.Namespace) -> None:
-    for flag, path in ("--csv", flags.csv), ("--video", flags.video):
+    for flag, path in ("--csv", flags.csv), ("--video", flags.video), ("--record", flags.record):
         if path is None:
             continue
         target = path if os.path.exists(path) else path.parent

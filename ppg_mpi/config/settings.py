@@ -54,12 +54,17 @@ class Config(AllGroups):
 
     def _check(self) -> None:
         """The checks that span several groups. Each group has already passed its own."""
+        self._check_length()
         self._check_aux_spans()
         self._check_change_coef()
         self._check_adaptive_lr()
         self._check_objective()
         self._check_replay()
         self._check_style()
+
+    def _check_length(self) -> None:
+        if not self.interacts_total and not self.demonstrations:
+            raise InputError("interacts_total must be at least 1, unless there are demonstrations to clone.")
 
     def _check_aux_spans(self) -> None:
         if self.has_aux_phase and self.nstep % self.aux_spans:

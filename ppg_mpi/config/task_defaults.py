@@ -125,6 +125,7 @@ WIDEST_WITHOUT_STRIDE = 64  # pixels
 MOST_PLACES = 128  # On the encoder's last map. Each adds thousands of weights to the dense layer.
 ADAM_LR = 3e-4  # For any optimiser but SOAP, to which the tables' rates belong.
 NOISE_SETTINGS = ("log_std_init", "log_std_fall", "smooth_noise_steps")  # Of continuous actions.
+ITERATIONS_AVERAGED_AFTER_CLONING = 40
 AUX_PHASE_SETTINGS = frozenset(item.name for item in fields(AuxPhaseSettings))
 
 
@@ -202,6 +203,25 @@ def for_simulator(given: Settings) -> Settings:
     workers = batch["workers"] if "num_envs" in given else SIMULATOR["workers"]
     steps = SIMULATOR_ITERATIONS * workers * batch["num_envs"] * batch["nstep"]
     return SIMULATOR | {"interacts_total": max(steps, SIMULATOR["interacts_total"])}
+
+
+def after_cloning(settings: Settings) -> Settings:
+    """A clone seldom fails, so its value function knows nothing of failure, and would lead it there.
+
+    So the policy is held near a moving average of its weights, which gives the value time to learn, and the
+    advantages rely less on the value. The horizon is long, since a short one trades survival for speed.
+    """
+    settings = DEFAULTS | settings
+    if settings["objective"] != "ppo":
+        return {}
+    updates = ITERATIONS_AVERAGED_AFTER_CLONING * settings["n_epoch_pi"] * settings["nminibatch"]
+    return {
+        "kl_ewma_decay": 1 - 1 / updates,
+        "kl_penalty": 1.0,
+        "gamma": max(settings["gamma"], 0.997),
+        "lambda_": 0.95,
+        "horizon_growth": 1.0,
+    }
 
 
 def beside(chosen: Settings, given: Settings) -> Settings:

@@ -40,6 +40,7 @@ class Purpose(IntEnum):
     REPLAY = 32
     PAIRINGS = 41
     MATCHES = 42
+    CLONING = 43
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

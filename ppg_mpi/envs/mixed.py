@@ -135,7 +135,7 @@ class MixedEnvs:
             part.choose_episodes(options)
 
     def adopt_wrappers(self, state: WrapperState, frozen: bool) -> list[str]:
-        lacking = []
+        lacking: list[str] = []
         for name, part in self.parts.items():
             if own := wrappers_of(name, state):
                 lacking += part.adopt_wrappers(own, frozen) if isinstance(part, Wrapped) else own["layers"]

@@ -19,6 +19,7 @@ from typing import Any, cast
 import numpy as np
 
 from ppg_mpi.config import Config
+from ppg_mpi.data.demonstrations import Demonstration
 from ppg_mpi.data.episodes import numbers_in
 from ppg_mpi.data.matches import RANDOM, Contestant, is_a_contest, play_games
 from ppg_mpi.data.randomness import Purpose, seed_globals
@@ -34,6 +35,7 @@ from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.envs.wrapper_state import Scaling, WrapperState
 from ppg_mpi.errors import EnvironmentFailed, exit_is_failure
+from ppg_mpi.evaluation.tape import Tape
 from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.build import frozen_copy
@@ -65,6 +67,7 @@ class Episode:
     )  # the return of each that played; `reward` is their mean
     number: int = 0  # Its place in the plan, which decides the policy's side in a contest.
     task: str = ""  # Which one, if there are several.
+    recorded: tuple[Demonstration, ...] = field(default=(), compare=False)  # With `Player.records`.
     against_random: bool = False  # Then `reward` and `agents` are of the policy's side alone.
 
 
@@ -108,6 +111,7 @@ class Played(Restarts):
         make = functools.partial(self._make_for_the_policy, task, count, render)
         super().__init__(make(seed), make, seed, player.env_restarts, "the evaluation")
         self.keep_a_spare()
+        self.tape = Tape(self.envs)
 
     def _make_for_the_policy(self, task: Task, count: int, render: bool, seed: int) -> VecEnv:
         envs = task.make(count, seed, render)
@@ -130,6 +134,20 @@ class Played(Restarts):
         if self.envs.observation_spec.non_finite_rows(obs):
             raise _non_finite("observation")
         return self._scaling(obs) if self._scaling else obs
+
+    def step(self, action: Any) -> Step:
+        if not self._player.records:
+            return super().step(action)
+        self.tape.before_step(self.envs, self.observe(), action)
+        failures = self.failures
+        step = super().step(action)
+        final_obs = None if step.final_obs is None else as_array(step.final_obs)
+        if final_obs is not None and self._scaling:
+            final_obs = self._scaling(final_obs)
+        self.tape.after_step(step, final_obs)
+        if self.failures > failures:
+            self.tape.clear()
+        return step
 
     def step_and_score(self, action: np.ndarray) -> tuple[Step, np.ndarray | None]:
         """Also the rewards that count. None says that the environments failed, and have begun again."""
@@ -160,6 +178,7 @@ class Player:
     wrapped_rewards: bool = False  # whether those count, and not the task's own
     env_restarts: int = 0  # for each episode, or for a vec_env_fn's batch
     opponents: float = 0.0  # The run's setting, which marks a game as a contest.
+    records: bool = False  # Whether each episode keeps its steps, as demonstrations.
 
     @classmethod
     def of(
@@ -263,7 +282,14 @@ class Player:
                         infos[i] = numbers_in(info, [*wanted, *self.task.scoring.cases_in(info)])
                         finished[i] = True
         return [
-            replace(episode, reward=rewards[i], length=lengths[i], finished=finished[i], info=infos[i])
+            replace(
+                episode,
+                reward=rewards[i],
+                length=lengths[i],
+                finished=finished[i],
+                info=infos[i],
+                recorded=envs[i].tape.take([0]),
+            )
             for i, episode in enumerate(episodes)
         ]
 
@@ -276,7 +302,8 @@ class Player:
         self, table: Played, episode: Episode, tick: Callable[[], None], film: Callable[[VecEnv], None] | None
     ) -> Episode:
         """In a contest the policy takes each side in turn, against random players. Otherwise it takes all."""
-        sides = Seating(table.envs).sides
+        seating = Seating(table.envs)
+        sides = seating.sides
         lineup = np.zeros(len(sides), int)
         if self._is_a_contest:
             lineup[np.arange(len(sides)) != episode.number % len(sides)] = 1
@@ -291,6 +318,7 @@ class Player:
             info=numbers_in(game.info, self.log_info),
             agents={sides[at]: float(game.returns[at]) for at in np.flatnonzero(lineup == 0)},
             against_random=self._is_a_contest,
+            recorded=table.tape.take(np.flatnonzero(lineup[seating.side_of_seat] == 0).tolist()),
         )
 
     def _play_batch(
@@ -311,6 +339,7 @@ class Player:
             tick()
             if cut_off[due].all():  # They cannot be reset singly. A state that cannot be loaded restarts all.
                 envs.load_state_dict({"seed": int(rng.integers(2**31))})
+                batch.tape.clear()
                 cut_off[:], returns[:], lengths[:], elapsed[:], state = False, 0, 0, 0, None
             if film:
                 film(envs)
@@ -342,6 +371,7 @@ class Player:
                     finished=bool(over[env]),
                     info=_means(infos),
                     agents={agents[at]: float(returns[env, at]) for at in played if agents},
+                    recorded=batch.tape.take(rows),
                 )
                 turn[env] += size
                 cut_off[env], returns[env], lengths[env], elapsed[env] = not over[env], 0, 0, 0

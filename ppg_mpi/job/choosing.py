@@ -49,11 +49,14 @@ def choose_settings(
     settings, kind = _for_task(task, given, examine)
     model = _model_of(given["init_from"]) if given.get("init_from") else {}
     settings = task_defaults.beside(settings, model | given) | model
+    if given.get("demonstrations") and "kl_ewma_decay" not in settings:
+        settings |= task_defaults.after_cloning(settings | given)
     if task.parts and "num_envs" in settings:  # Each task gets as many environments as the others.
         settings["num_envs"] += -settings["num_envs"] % len(task.parts)
-    if model:
+    if model or given.get("demonstrations"):
         for name in task_defaults.NOISE_SETTINGS:  # These would undo the noise that was learned.
             settings.pop(name, None)
+    if model:
         kind += ", with the model of init_from"
     # Of `env_kwargs` and `extension`, a preset gives some entries and the user others.
     changes = {

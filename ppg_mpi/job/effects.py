@@ -23,6 +23,7 @@ PARTS_IN_WORDS = {
     "value_epochs": "n_epoch_vf above 0",
     "adam": "an optimiser that reads it, such as adam",
     "adaptive": "lr_schedule=adaptive",
+    "demonstrations": "demonstrations",
     "no_schedule": "lr_schedule=none",
 }
 
@@ -46,6 +47,7 @@ def missing_parts(config: Config, observation: ObservationSpec, action: ActionSp
         "value_epochs": config.n_epoch_vf > 0,
         "adam": reads_adams_settings(config.optimizer),
         "objective": config.objective != "none",
+        "demonstrations": config.demonstrations is not None,
         "adaptive": config.adapts_lr,
         "no_schedule": config.lr_schedule is None,
     }

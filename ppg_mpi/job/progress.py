@@ -15,6 +15,7 @@ from ppg_mpi.plots.table import duration
 from ppg_mpi.runs.logs import PROGRESS
 from ppg_mpi.runs.printing import print_note, printable_lines
 from ppg_mpi.training.base_phase import BasePhase
+from ppg_mpi.training.cloning import Cloning
 from ppg_mpi.training.loop import TrainingLoop
 from ppg_mpi.watch.hints import Evidence, find_hints
 
@@ -91,7 +92,8 @@ class Progress:
                 self.warn(
                     f"{', '.join(empty)} is empty: no episode so far had it in its last info. Check log_info."
                 )
-        if row is None or (now < self._last_report + SHORTEST_GAP and not self._trainer.finished):
+        is_a_last_row = self._trainer.finished or (isinstance(phase, Cloning) and not phase.due)
+        if row is None or (now < self._last_report + SHORTEST_GAP and not is_a_last_row):
             return
         self._last_report = now
         what = (phase and phase.describe(row)) or (
@@ -124,7 +126,7 @@ class Progress:
             return f"{duration(elapsed)} so far"
         # The run ends with its last row, so a phase with a log of its own does not follow that iteration.
         total = sum(
-            one.cost * ((self._iterations - (one.log != PROGRESS)) // one.every)
+            one.cost * (max(0, self._iterations - (one.log != PROGRESS)) // one.every)
             for one in self._trainer.phases
         )
         left = spent / done * (total - start.work) - elapsed

@@ -279,6 +279,7 @@ class Recorder:
             refuse_another_task(stored_identity(trained, shared["task"]), task)
             _check_fit(shared["weights"], trainer)
             restarted = trainer.load_state_dict(state)
+        trainer.read_demonstrations()
         inexact = gather_parts(self._world, restarted)
         progress.say(f"Resuming after iteration {trainer.iteration}, at {trainer.interacts:,} steps.")
         if config.fresh_episodes:

@@ -63,6 +63,7 @@ def summary(
         and f"collecting and learning take turns, with the same results ({reason})",
         "model": f"{runtime.encoder} encoder, {config.arch}, {weights:,} weights",
         "weights": trainer.origin and _origin(trainer.origin),
+        "cloning": trainer.cloning and trainer.cloning.description,
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, "
         + ("float32" if config.precision == "tf32" and not runtime.on_gpu else config.precision),
         "GPU": trainer.leaves_a_gpu

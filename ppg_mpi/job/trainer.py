@@ -11,6 +11,7 @@ from ppg_mpi.config import Config
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.functions import Extensions, NameOrFunction
 from ppg_mpi.csv_files import read_rows
+from ppg_mpi.data.demonstrations import for_model
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.task import EnvFunctions
@@ -21,6 +22,7 @@ from ppg_mpi.job.resume import changes_since, refuse
 from ppg_mpi.job.warm_start import read_origin, warm_start
 from ppg_mpi.parallel.launcher import require_one_job
 from ppg_mpi.parallel.world import World
+from ppg_mpi.runs.demonstrations import naming, read_demonstrations
 from ppg_mpi.runs.folder import read_run
 from ppg_mpi.runs.migration import older_amp, older_defaults
 from ppg_mpi.training.loop import TrainingLoop
@@ -76,6 +78,8 @@ class Trainer(TrainingLoop):
                 for extension in self._hooks.extensions if self._hooks else ():
                     extension.policy_is_new = "policy_head" in self.origin["made_new"]
             self._read_lengths()
+            if not _from_checkpoint:
+                self.read_demonstrations()
         except InputError:
             self.close()
             raise
@@ -150,6 +154,15 @@ class Trainer(TrainingLoop):
         if self.preemption and (folder := self.config.preempt_from):
             with self.world.sharing_errors():
                 self.preemption.record = _recorded_lengths(folder, self.setup.workers, self.preemption)
+
+    def read_demonstrations(self) -> None:
+        """If they are still to be cloned. Afterwards the file may be gone. Collective."""
+        if self.cloning and self.cloning.due and (source := self.config.demonstrations):
+            with self.world.sharing_errors():
+                episodes = read_demonstrations(source)
+                with naming(source):
+                    shown = for_model(episodes, self.observation_spec, self.action_spec)
+            self.cloning.load(shown)
 
     def _let_go(self) -> None:
         if self._recorder:

@@ -14,6 +14,8 @@ from ppg_mpi.runs.events import EventFile
 from ppg_mpi.runs.tracker import Tracker
 
 PROGRESS, AUX_PHASE, EVAL = "progress", "aux_phase", "eval"
+CLONING = "cloning"
+LOGS = (PROGRESS, AUX_PHASE, EVAL, CLONING)
 VIDEOS = "videos"
 AUX_TERMS = ("pol_distance", "vf_aux", "vf_true")
 AUX_COLUMNS = ["Iter", "Misc/InteractCount", "Epoch"]
@@ -27,7 +29,7 @@ def has_progress(folder: Path) -> bool:
 
 def require_as_written(folder: Path, rows: dict[str, int]) -> None:
     """Refuse a log that has been saved in another form, since cutting it back by lines would lose rows."""
-    for name in (PROGRESS, AUX_PHASE, EVAL):
+    for name in LOGS:
         if (path := folder / f"{name}.csv").exists() and (
             line := _first_foreign_line(path, rows.get(name, 0))
         ):
@@ -70,7 +72,7 @@ class Logs:
         self._folder = folder
         self.tracker: Tracker | None = None
         self._last_row_at: dict[str, int] = {}  # by log, in bytes
-        self.rows = {name: self._rewind(name, rows.get(name, 0)) for name in (PROGRESS, AUX_PHASE, EVAL)}
+        self.rows = {name: self._rewind(name, rows.get(name, 0)) for name in LOGS}
         self._widen(AUX_PHASE, AUX_COLUMNS)
         self._events: EventFile | None = None
         if tensorboard:
@@ -166,7 +168,7 @@ class Logs:
         for column, value in list(row.items())[skip:]:
             with suppress(ValueError):  # An empty cell, or a note that a user has added.
                 scalars[prefix + column] = float(value)
-        if self._events:  # An auxiliary phase takes no steps, so its epochs are counted instead.
-            self._events.add(scalars, number if name == AUX_PHASE else steps)
+        if self._events:  # Cloning and auxiliary phases take no steps, so their rows are counted instead.
+            self._events.add(scalars, number if name in (AUX_PHASE, CLONING) else steps)
         if self.tracker:
             self.tracker.add(steps, scalars=scalars)

@@ -55,7 +55,9 @@ class SavedModel(NamedTuple):
     def describe(self) -> str:
         steps = self.source.steps
         when = "an unknown step" if steps is None else f"step {steps:,}"
-        when += ", which is UNTRAINED" if steps == 0 and not self.config.init_from else ""
+        if steps == 0 and not self.config.init_from:
+            is_cloned = self.config.demonstrations and self.source.finished
+            when += ", after cloning" if is_cloned else ", which is UNTRAINED"
         return f"{self.source.file}, from {when}"
 
 
@@ -103,7 +105,7 @@ def _from_file(path: Path) -> Source:
     steps = about["steps"]
     finished = about.get("finished", False)  # Only model.safetensors says.
     specs = ObservationSpec.from_json(about["observation"]), ActionSpec.from_json(about["action"])
-    finished = finished or (steps or 0) >= run.config.interacts_total
+    finished = finished or (steps or 0) >= max(run.config.interacts_total, 1)
     return Source(
         path,
         folder,

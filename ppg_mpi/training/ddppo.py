@@ -54,6 +54,8 @@ class DDPPO:
             settings = dict(config)
             config = Config.from_preset(settings.pop("preset", None), **settings)
         _check_arguments(config, expected_batch_size, num_sgd_iter, sgd_minibatch_size, standardize_fields)
+        if config.demonstrations:
+            raise InputError("DDPPO reads no demonstrations. Clone them with Trainer, and load its weights.")
         config = replace(
             config,
             n_epoch_pi=num_sgd_iter,

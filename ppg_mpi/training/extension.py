@@ -13,7 +13,7 @@ from ppg_mpi.data.batch import Batch
 from ppg_mpi.errors import InputError
 from ppg_mpi.models.phasic import Outputs, PhasicValueModel
 
-BUILT_IN_NAMES = ("policy", "value", "value_replay", "self_play", "auxiliary", "log")
+BUILT_IN_NAMES = ("cloning", "policy", "value", "value_replay", "self_play", "auxiliary", "log")
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ class Health:
     def __init__(self, envs: VecEnv, world: World) -> None:
         self._world, spec = world, envs.observation_spec
         self._places = np.arange(1, SAMPLED_STEPS + 1) * GOLDEN_RATIO % 1
-        self._low, self._high = np.reshape(_bounds(envs.action_spec), (-1, 2)).T
+        self._low, self._high = np.reshape(bounds_of(envs.action_spec), (-1, 2)).T
         self._is_vector = spec.kind == "vector"
         # Of a short vector, which entries are numbers. A one-hot entry is constant until its choice comes up.
         self._numbers = None
@@ -67,10 +67,10 @@ def _rows(tensor: Tensor, steps: np.ndarray) -> np.ndarray:
     return (tensor.numpy()[places] if tensor.is_cpu else tensor[places].cpu().numpy()).reshape(len(steps), -1)
 
 
-def _bounds(spec: ActionSpec) -> list[tuple[float, float]]:
+def bounds_of(spec: ActionSpec) -> list[tuple[float, float]]:
     """Of each continuous component, in the model's order."""
     if spec.kind == "box":
         return (
             list(zip(spec.low, spec.high, strict=True)) if spec.high else [(-np.inf, np.inf)] * spec.numbers
         )
-    return [pair for part in spec.parts for pair in _bounds(part)]
+    return [pair for part in spec.parts for pair in bounds_of(part)]

@@ -25,6 +25,7 @@ from ppg_mpi.state.generators import borrowed_generators
 from ppg_mpi.training.assembly import Assembly
 from ppg_mpi.training.aux_phase import AuxPhase
 from ppg_mpi.training.base_phase import BasePhase, Row
+from ppg_mpi.training.cloning import Cloning
 from ppg_mpi.training.end_of_iteration import EndOfIteration
 from ppg_mpi.training.health import waiting_columns
 from ppg_mpi.training.overlap import Overlap
@@ -41,6 +42,7 @@ class TrainingLoop(Assembly):
 
     origin: dict[str, Any] | None = None  # about the weights that it started from, if those were not new
     overlap: Overlap | None = None
+    cloning: Cloning | None = None
     wrapper_state: WrapperState | None = None  # Only rank 0 keeps it up to date, from its first environment.
 
     def __init__(self, *args: Any) -> None:
@@ -92,7 +94,20 @@ class TrainingLoop(Assembly):
         games: list[BasePhase] = []
         if self.is_a_contest:
             games = [SelfPlay(self._snapshots, self.setup, self.runtime, self.model, self.workers)]
-        return [self.policy_phase, *replay, *users, *games, EndOfIteration(self._end_iteration), *auxiliary]
+        first = []
+        if self.config.demonstrations:
+            statistics = self.policy_phase.obs_statistics
+            self.cloning = Cloning(statistics, self.action_spec, self.setup, self.runtime, self.model)
+            first = [self.cloning]
+        return [
+            *first,
+            self.policy_phase,
+            *replay,
+            *users,
+            *games,
+            EndOfIteration(self._end_iteration),
+            *auxiliary,
+        ]
 
     def _run(self) -> Iterator[Row | None]:
         """The whole schedule. It yields wherever the run may be saved. `advance` takes it on from there."""
@@ -170,6 +185,9 @@ class TrainingLoop(Assembly):
             raise EnvironmentFailed(news[-1])
         self.failure_news += news
 
+    def read_demonstrations(self) -> None:
+        """The loop touches no file, so this is for a subclass."""
+
     def adopt_wrappers(self, state: WrapperState) -> list[str]:
         """Start from the state of another run's wrappers. Returns those that this run lacks."""
         self.wrapper_state = state
@@ -204,7 +222,7 @@ class TrainingLoop(Assembly):
 
     def _tell_extensions_the_progress(self) -> None:
         if self._hooks:
-            self._hooks.note_progress(self.interacts / self.config.interacts_total)
+            self._hooks.note_progress(self.interacts / max(self.config.interacts_total, 1))
 
     @exit_is_failure()
     def advance(self) -> Row | None:
@@ -235,8 +253,15 @@ class TrainingLoop(Assembly):
         return row and dict(row)
 
     def step(self) -> Row:
-        """One iteration, with the phases that follow it unless it finishes the run."""
+        """One iteration, with the phases that follow it unless it finishes the run.
+
+        The first call clones the demonstrations before that. With `interacts_total=0`, it does only this.
+        """
         iteration = self.iteration
+        if self.is_cloning and not self.config.interacts_total:
+            while self.is_cloning:
+                self.advance()
+            return self.stats()
         self.lr_schedule.require_a_rate(self.interacts)
         try:
             while self.iteration == iteration or (self.phase and not self.finished):
@@ -267,7 +292,13 @@ class TrainingLoop(Assembly):
         return self.iteration + max(0, math.ceil((self.config.interacts_total - self.interacts) / each))
 
     @property
+    def is_cloning(self) -> bool:
+        return self.cloning is not None and self.cloning.due
+
+    @property
     def finished(self) -> bool:
+        if self.is_cloning:
+            return False
         return self.interacts >= self.config.interacts_total or self._stopped_under == self._goals()
 
     def finish_early(self) -> None:

@@ -62,7 +62,7 @@ class LrSchedule:
             )
 
     def _planned(self, steps: int, total: int) -> float:
-        return self._at(steps / total) / (1 + steps / self._halved_at)
+        return self._at(steps / max(total, 1)) / (1 + steps / self._halved_at)
 
     def _at(self, progress: float, error_type: type[Exception] = SharedError) -> float:
         contract = (

@@ -1,6 +1,6 @@
 """The policy phase: epochs of PPO or V-trace on each worker's next rollout."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.ewma import EwmaModel
 from ppg_mpi.models.phasic import POLICY, VALUE, PhasicValueModel
-from ppg_mpi.parallel.moments import Moments, gather_parts
+from ppg_mpi.parallel.moments import Moments, gather_parts, pool
 from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.health import Health
 from ppg_mpi.training.hooks import Hooks
@@ -29,7 +29,7 @@ from ppg_mpi.training.lr_schedule import AdaptiveRate
 from ppg_mpi.training.objectives import PPO, ChangePrediction, Objective, PolicyLoss, ValueRegression, VTrace
 from ppg_mpi.training.obs_statistics import ObsStatistics
 from ppg_mpi.training.picture_change import change_targets
-from ppg_mpi.training.returns import Returns
+from ppg_mpi.training.returns import Returns, real_moments
 from ppg_mpi.training.update import Update
 
 # Scripts written for OpenAI's trainer read these as Opt/<name>, so every run has them all, in this order.
@@ -81,6 +81,10 @@ class PolicyPhase(BasePhase):
             plan = {"policy": [*policy, *value, *extra]}
         else:
             plan = {"value": value if config.n_epoch_vf else [], "policy": [*policy, *extra]}
+        self._names = list(plan)  # Of the learners that run after the warm-up.
+        self._warmup_iterations = config.warmup_iterations if policy else 0
+        if self._warmup_iterations:
+            plan = {"value": [ValueRegression(config)], **plan}
         optimizer = config.lr, (config.beta1, config.beta2)
         self.learners = [
             Learner(name, objectives, optimizer, setup, runtime, model, hooks)
@@ -123,7 +127,10 @@ class PolicyPhase(BasePhase):
                 lr_factor *= ((iteration + 1) / self._smooth_iterations) ** 2
             for loss in self._policy_losses:
                 loss.note_progress(self.returns.progress)
-            for learner in self.learners:
+            if iteration < self._warmup_iterations:
+                columns |= self._warm_up_the_value(batches, [own.real for own in notes], rngs, lr_factor)
+                return
+            for learner in (one for one in self.learners if one.name in self._names):
                 learner.scale_lr(lr_factor)
                 first_update = learner.solver.iter
                 update = learner.make_update(self._runtime.kernels.policy_update)
@@ -139,6 +146,35 @@ class PolicyPhase(BasePhase):
             if self.ewma:
                 self.ewma.copy_buffers()
         yield from ()  # It is a generator like any phase, but has no place at which the run may be saved.
+
+    def _warm_up_the_value(
+        self, batches: list[Batch], reals: list[np.ndarray], rngs: list[np.random.Generator], lr_factor: float
+    ) -> Row:
+        """An untrained value's advantages would ruin a cloned policy. So at first the policy is held."""
+        model = self._inference.model
+        parts = []
+        for batch in batches:
+            if self._runtime.has_users_model:
+                seed_globals(self._seed, Purpose.OLD_POLICY, batch.worker, self.learners[0].solver.iter)
+            policy = self._inference(batch, POLICY).policy
+            _, entropy = model.distribution.log_prob_and_entropy(policy, batch.action)
+            parts.append({"entropy": real_moments(entropy, batch)})
+        columns = {"Opt/entropy": float(pool(self._runtime.world, parts)["entropy"].mean)}
+        learner = self.learners[0]
+        if learner.name != "value":  # With n_epoch_vf=0 there is none.
+            return columns
+        # With arch=shared, the value's loss reaches the policy's encoder too.
+        shared = {name: one for name, one in model.state_dict().items() if name.startswith("policy_")}
+        held = [(one, one.clone()) for one in shared.values() if model.arch != "dual"]
+
+        def put_back() -> None:
+            for tensor, original in held:
+                tensor.copy_(original)
+
+        learner.scale_lr(lr_factor)
+        update = learner.make_update(self._runtime.kernels.policy_update)
+        self._run_epochs(learner, update, batches, reals, rngs, put_back)
+        return columns | update.metrics()
 
     @torch.no_grad()
     def _hold_up_log_std(self) -> None:
@@ -168,6 +204,7 @@ class PolicyPhase(BasePhase):
         batches: list[Batch],
         reals: list[np.ndarray],
         rngs: list[np.random.Generator],
+        after_update: Callable[[], None] = lambda: None,
     ) -> list[Batch]:
         """Returns the batches for the next learner, whose advantages may have been computed again."""
         config = self._config
@@ -186,6 +223,7 @@ class PolicyPhase(BasePhase):
             ]
             for minibatches in zip(*epoch, strict=True):
                 update.step(minibatches, log, adapt)
+                after_update()
                 if self.ewma and is_policy:
                     self.ewma.update()
                 if target_kl and update.last_mean("Opt/approxkl") > target_kl:

@@ -44,7 +44,7 @@ class Returns:
 
     def note_progress(self, steps: int) -> None:
         """It holds when a run is extended, so that a horizon which has grown does not jump back."""
-        self.progress = max(self.progress, min(1, steps / self._config.interacts_total))
+        self.progress = max(self.progress, min(1, steps / max(self._config.interacts_total, 1)))
 
     def horizons(self) -> tuple[float, float]:
         return horizons(self._config, self.progress)

@@ -107,8 +107,9 @@ class Evidence:
         margin = 3 * np.diff(returns).std() / np.sqrt(len(returns) // 5)
         start, best, end = min(means[0], returns[:3].mean()), max(means), means[-1]
         has_fallen = best - end > max(margin, (best - start) / 2)
-        # Weights from another run may have had nothing left to learn.
-        return has_fallen or (end - start <= margin and not self.settings["init_from"])
+        # Weights from another run, or a clone, may have had nothing left to learn.
+        had_a_head_start = self.settings["init_from"] or self.settings["demonstrations"]
+        return has_fallen or (end - start <= margin and not had_a_head_start)
 
 
 def find_hints(run: Evidence) -> list[Hint]:

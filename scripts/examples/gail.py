@@ -5,34 +5,25 @@ A discriminator learns to tell an expert's transitions from the agent's, and the
     python scripts/examples/gail.py
 """
 
+import subprocess
+import sys
 from functools import partial
 
-import gymnasium
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import softplus
 
-from ppg_mpi import Extension, Phase, load_policy, train_fn
-
-
-def expert_transitions(run, episodes):
-    """Each row is an observation beside the next."""
-    expert, rows = load_policy(run), []
-    env = gymnasium.make(expert.config.env_name)
-    for seed in range(episodes):
-        (obs, _), over = env.reset(seed=seed), False
-        while not over:
-            following, _, terminated, truncated, _ = env.step(expert.act(obs, deterministic=True))
-            rows.append(np.concatenate([obs, following]))
-            obs, over = following, terminated or truncated
-    return torch.tensor(np.array(rows))
+from ppg_mpi import Extension, Phase, read_demonstrations, train_fn
 
 
 class GAIL(Extension):
-    def __init__(self, model, run, episodes=20):
+    def __init__(self, model, demonstrations):
+        """`demonstrations` is an .npz from `eval --record`, or a Minari data set's id."""
         super().__init__()
-        self.expert = expert_transitions(run, episodes)
+        episodes = [episode.observations for episode in read_demonstrations(demonstrations)]
+        # Each row is an observation beside the next.
+        self.expert = torch.tensor(np.vstack([np.hstack([obs[:-1], obs[1:]]) for obs in episodes])).float()
         self.mean, self.std = self.expert.mean(0), self.expert.std(0)
         self.judge = nn.Sequential(nn.Linear(self.expert.shape[1], 64), nn.Tanh(), nn.Linear(64, 1))
 
@@ -57,5 +48,8 @@ class GAIL(Extension):
 if __name__ == "__main__":
     settings = {"env_name": "Pendulum-v1", "preset": "control", "gamma": 0.9, "lr": 1e-3}
     teacher = train_fn(**settings, interacts_total=100_000)
+    recording = teacher.log_dir / "episodes.npz"
+    play = ["eval", teacher.log_dir, "--episodes=20", "--deterministic", f"--record={recording}"]
+    subprocess.run([sys.executable, "-m", "ppg_mpi", *play], check=True)
     # The logs still show the task's own return, which the agent never sees.
-    train_fn(**settings, interacts_total=200_000, extension=partial(GAIL, run=teacher.log_dir))
+    train_fn(**settings, interacts_total=200_000, extension=partial(GAIL, demonstrations=recording))

@@ -7,6 +7,7 @@ from typing import Any
 from ppg_mpi.config.groups.aux_phase import AuxPhaseSettings
 from ppg_mpi.config.groups.base import Group, Setting
 from ppg_mpi.config.groups.batch import BatchSettings
+from ppg_mpi.config.groups.cloning import CloningSettings
 from ppg_mpi.config.groups.losses import LossSettings
 from ppg_mpi.config.groups.machine import MachineSettings
 from ppg_mpi.config.groups.model import ModelSettings
@@ -23,6 +24,7 @@ from ppg_mpi.errors import InputError
 class AllGroups(
     OutputSettings,
     MachineSettings,
+    CloningSettings,
     StalenessSettings,
     AuxPhaseSettings,
     ReturnSettings,

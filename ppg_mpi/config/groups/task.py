@@ -49,7 +49,10 @@ class TaskSettings(Group):
     num_levels: int = setting(0, "Procgen levels to train on; 0 is all", ge=0, lt=2**31, needs="procgen")
     start_level: int = setting(0, "the first of those levels", ge=0, lt=2**31, needs="procgen")
     interacts_total: int = setting(
-        100_000_000, "environment steps to train on, over all workers", ge=1, may_rise=True
+        100_000_000,
+        "environment steps to train on, over all workers; 0 only clones demonstrations",
+        ge=0,
+        may_rise=True,
     )
     stop_at_return: float | None = setting(
         None, "finish early, once EpRewRecent is confidently at or above this", bookkeeping=True
