@@ -73,6 +73,8 @@ class Logs:
         self.tracker: Tracker | None = None
         self._last_row_at: dict[str, int] = {}  # by log, in bytes
         self.rows = {name: self._rewind(name, rows.get(name, 0)) for name in LOGS}
+        if not self.rows[CLONING]:  # Few runs have this log, so it is counted only from its first row.
+            del self.rows[CLONING]
         self._widen(AUX_PHASE, AUX_COLUMNS)
         self._events: EventFile | None = None
         if tensorboard:
@@ -80,6 +82,7 @@ class Logs:
 
     def append(self, name: str, row: dict[str, float]) -> None:
         self._write(name, row)
+        self.rows.setdefault(name, 0)
         if self._events or self.tracker:
             self._add_scalars(name, row, self.rows[name])
         self.rows[name] += 1
