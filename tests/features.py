@@ -8,10 +8,11 @@ from functools import partial
 from mpi4py import MPI
 
 from ppg_mpi.config.presets import PRESETS
-from ppg_mpi.config.task_defaults import VECTORS
+from ppg_mpi.config.task_defaults import HIDDEN_INFORMATION, VECTORS
 from scripts.examples.dagger import DAgger
 from scripts.examples.gail import GAIL
 from tests.envs.toys import short_cartpole, vector_cartpole
+from tests.games.recordings import CARTPOLE_SHOWN
 from tests.motion.features import MOTION_FEATURES
 from tests.support import GOLDEN, ROOT
 from tests.tasks import CARTPOLE, CURIOUS, PROCGEN, SCHEDULE, STALE_EWMA, rows, train_fn
@@ -109,6 +110,23 @@ FEATURES = {
             "n_pi": 0,
             "action_mask": False,
         },
+        "turns": HIDDEN_INFORMATION
+        | SCHEDULE
+        | {"env_name": "tests.games.toys:Riddles", "env_kwargs": {"moves": 5}, "opponents": 0.5}
+        | {"hidden_sizes": (8,), "num_envs": 2},
+        "opponents": CARTPOLE
+        | {"env_name": "tests.games.toys:Duel", "opponents": 0.5, "num_envs": 1, "n_pi": 0},
+        "many games": FEW_FRAMES | {"env_name": "bigfish,ninja", "num_levels": 9, "aux_store": "replay"},
+        "many tasks": CONTROL
+        | {"env_name": "tests.lessons:Jackpot,tests.lessons:normalised", "replay_rollouts": 2, "n_pi": 0},
+        "demonstrations": CONTROL
+        | {
+            "demonstrations": CARTPOLE_SHOWN,
+            "clone_updates": 5,
+            "value_warmup": 2,
+            "hidden_sizes": (8,),
+            "n_pi": 0,
+        },
         "masks": CARTPOLE | STALE_EWMA | {"env_name": "tests.envs.toys:Picky", "env_kwargs": {"way": "obs"}},
         "vec_env_fn": CARTPOLE
         | {
@@ -137,13 +155,14 @@ FEATURES = {
         "phase": CARTPOLE | {"extension": "tests.lessons:Copier", "objective": "none"},
         "episode options": CARTPOLE
         | {"env_name": "tests.lessons:Lock", "extension": "tests.lessons:HeadStart"},
-        "gail": CONTROL | {"extension": partial(GAIL, run=TEACHER, episodes=2)},
+        "gail": CONTROL | {"extension": partial(GAIL, demonstrations=CARTPOLE_SHOWN)},
         "dagger": CONTROL | {"extension": partial(DAgger, run=TEACHER), "objective": "none"},
         "plr": FEW_FRAMES
         | {"extension": "scripts.examples.plr:PLR", "num_levels": 200, "aux_store": "replay"},
     }.items()
 }
 FEATURES["agents"]["interacts_total"] *= 4
+FEATURES["opponents"]["interacts_total"] *= 2
 
 
 def stop_after_the_second_iteration(row):

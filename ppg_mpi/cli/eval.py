@@ -50,6 +50,7 @@ from ppg_mpi.plots.groups import (
 from ppg_mpi.plots.scores import compare
 from ppg_mpi.plots.table import aligned, intervals_as_text, number
 from ppg_mpi.plots.table import as_json as groups_as_json
+from ppg_mpi.runs.demonstrations import write_demonstrations
 from ppg_mpi.runs.printing import print_note, print_result
 from ppg_mpi.runs.sources import SavedModel, Source, load_model, read_source
 from ppg_mpi.runs.weights import BEST_FILE, SNAPSHOTS
@@ -70,8 +71,10 @@ def main(argv: list[str]) -> int:
         paths, left_out = world.broadcast((paths, left_out))
         alone = paths == flags.runs[:1] and not left_out
         with world.sharing_errors():
-            if not alone and (flags.video or flags.csv):
-                raise InputError("--video and --csv are for one policy. Give one run folder or file.")
+            if not alone and (flags.video or flags.csv or flags.record):
+                raise InputError(
+                    "--record, --video and --csv are for one policy. Give one run folder or file."
+                )
             if not alone and flags.motion_out:
                 raise InputError("--motion_out is for one policy. Give one run folder or file.")
             # All are opened before any is played.
@@ -141,7 +144,9 @@ def _play(
     world.timeout = saved.config.timeout
     deterministic = flags.deterministic or (task.scoring.deterministic and not flags.sample)
     player = Player.of(saved.model, task, saved.config, world.broadcast(saved.source.wrappers))
-    player = replace(player, deterministic=deterministic, max_steps=flags.max_steps)
+    player = replace(
+        player, deterministic=deterministic, max_steps=flags.max_steps, records=bool(flags.record)
+    )
     count = flags.episodes or saved.config.eval_episodes
     sets = ["train", "unseen"] if task.has_unseen_levels else ["train"]
     plans = {levels: plan_episodes(task, levels, count, flags.seed) for levels in sets}
@@ -195,16 +200,18 @@ def _results_folder(source: Source, task: Task, changes: list[str]) -> Path:
 
 
 def _report_one(result: Result, flags: argparse.Namespace) -> None:
+    rows: list[list[Any]] = [[*CSV_COLUMNS, "task"]]
+    rows += [
+        [e.levels, e.level, e.seed, e.reward, e.length, int(e.finished), e.task] for e in result.episodes
+    ]
     try:
-        _write_csv(
-            [
-                CSV_COLUMNS,
-                *([e.levels, e.level, e.seed, e.reward, e.length, int(e.finished)] for e in result.episodes),
-            ],
-            flags.csv,
-        )
+        _write_csv(rows if result.player.task.parts else [row[:-1] for row in rows], flags.csv)
     finally:  # a full disk must not cost the scores too
         print_result(json.dumps(as_json(result), indent=2) if flags.json else as_text(result, flags.csv))
+    if flags.record:  # Unseen levels stay so for a policy that learns from these.
+        episodes = [one for played in result.episodes if played.levels == "train" for one in played.recorded]
+        write_demonstrations(flags.record, episodes)
+        print_note(f"Wrote {len(episodes):,} episodes to {flags.record}")
 
 
 def _report_many(results: list[Result], notes: list[str], flags: argparse.Namespace) -> None:
@@ -323,7 +330,11 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         action="store_true",
         help=f"score each snapshot, and write the curve to RUN/{SNAPSHOT_SCORES}",
     )
-    add("--episodes", metavar="N", help="episodes per set of levels (default: the run's eval_episodes)")
+    add(
+        "--episodes",
+        metavar="N",
+        help="episodes per task and set of levels (default: the run's eval_episodes)",
+    )
     add("--seed", metavar="N", default=DEFAULT_SEED, help=f"picks the episodes (default: {DEFAULT_SEED})")
     choose = parser.add_mutually_exclusive_group().add_argument
     choose("--deterministic", action="store_true", help="take the likeliest action")
@@ -337,6 +348,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--distribution_mode", metavar="MODE", help="Procgen's, instead of the run's")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--csv", metavar="FILE", type=user_path, help="one row per episode (default: RUN/eval_episodes.csv)")
+    add("--record", metavar="FILE", type=user_path, help="save the episodes as .npz, for --demonstrations")
     add("--video", metavar="FILE", type=user_path, help="film the first episodes, as .mp4 or .gif")
     add("--video_seconds", metavar="S", default=20, help="the longest that the video gets (default: 20)")
     add("--video_levels", choices=("unseen", "train"), help="film these (default: unseen, if there are any)")
@@ -348,6 +360,8 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     flags.video_seconds = read_value("--video_seconds", flags.video_seconds, float, gt=0, le=86400)
     names = ("env_name", "vec_env_fn", "env_kwargs", "distribution_mode")
     flags.task = read_settings({name: value for name in names if (value := getattr(flags, name)) is not None})
+    if flags.record and flags.record.suffix.lower() != ".npz":
+        raise InputError(f"--record needs a name that ends in .npz, not {flags.record.name!r}.")
     if flags.video_levels and not flags.video:
         raise InputError("--video_levels is for --video. Give that too.")
     if flags.motion_out and flags.motion_out.suffix.lower() not in (".csv", ".bvh"):
@@ -360,7 +374,9 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
 
 
 def _check_outputs(flags: argparse.Namespace) -> None:
-    for flag, path in ("--csv", flags.csv), ("--video", flags.video), ("--motion_out", flags.motion_out):
+    outputs = {"--csv": flags.csv, "--video": flags.video, "--record": flags.record}
+    outputs["--motion_out"] = flags.motion_out
+    for flag, path in outputs.items():
         if path is None:
             continue
         target = path if os.path.exists(path) else path.parent
@@ -368,7 +384,7 @@ def _check_outputs(flags: argparse.Namespace) -> None:
             raise InputError(f"Cannot write {path}. Give {flag} a file in an existing, writable folder.")
     if flags.csv.is_file():
         with flags.csv.open("rb") as file:
-            if file.readline(100).strip() not in (b"", ",".join(CSV_COLUMNS).encode()):
+            if file.readline(100).strip().removesuffix(b",task") not in (b"", ",".join(CSV_COLUMNS).encode()):
                 raise InputError(f"{flags.csv} is not from an earlier evaluation. Give --csv another name.")
 
 

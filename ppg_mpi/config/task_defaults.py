@@ -83,6 +83,44 @@ IMAGES: Settings = {
     "lr_schedule": "trapezoid",
 }
 ATARI: Settings = IMAGES | {"atari": True, "clip_reward": 1.0, "stride": 2, "interacts_total": 3_000_000}
+# Turn-based games. A large entropy bonus keeps both sides trying all of their moves.
+SELF_PLAY: Settings = {
+    "interacts_total": 4_000_000,
+    "workers": 2,
+    "num_envs": 64,
+    "nstep": 64,
+    "nminibatch": 8,
+    "minibatch_unit": "step",
+    "n_epoch_pi": 2,
+    "n_epoch_vf": 2,
+    "n_aux_epochs": 0,
+    "hidden_sizes": (256, 256),
+    "activation": "relu",
+    "gamma": 1.0,
+    "lambda_": 0.8,
+    "optimizer": "soap",
+    "lr": 2e-3,
+    "beta2": 0.99,
+    "lr_schedule": "linear",
+    "max_grad_norm": 0.5,
+    "entcoef": 0.15,
+    "entcoef_final": 0.05,
+}
+# Where players hide something, the best policy is a mixture, and plain self-play circles around it. A pull
+# towards a moving average of the weights damps that (arXiv 2606.23995).
+HIDDEN_INFORMATION: Settings = SELF_PLAY | {
+    "nminibatch": 4,
+    "hidden_sizes": (128, 128),
+    "lambda_": 0.6,
+    "entcoef": 0.1,
+    "kl_ewma_decay": 0.996,
+    "kl_penalty": 0.6,
+    "clip_param": 0.0,
+}
+NATIVE_GAME_STEPS = 16_000_000  # OpenSpiel's games step many times faster than those in Python.
+# The moving average needs this many iterations to settle. Further steps go into larger batches.
+SETTLING_ITERATIONS = 500
+FEWEST_TABLES, MOST_TABLES = 8, 256  # games of each worker
 
 ROLLOUT_BYTES = 500_000_000  # The most that the stored observations may take, over all workers.
 SHORTEST_ROLLOUT = 32  # Steps, unless the observations would not fit.
@@ -90,6 +128,7 @@ WIDEST_WITHOUT_STRIDE = 64  # pixels
 MOST_PLACES = 128  # On the encoder's last map. Each adds thousands of weights to the dense layer.
 ADAM_LR = 3e-4  # For any optimiser but SOAP, to which the tables' rates belong.
 NOISE_SETTINGS = ("log_std_init", "log_std_fall", "smooth_noise_steps")  # Of continuous actions.
+ITERATIONS_AVERAGED_AFTER_CLONING = 40
 AUX_PHASE_SETTINGS = frozenset(item.name for item in fields(AuxPhaseSettings))
 
 
@@ -125,6 +164,24 @@ def for_spaces(observation: ObservationSpec, action: ActionSpec, agents: int) ->
     return settings | {"num_envs": trajectories // agents}
 
 
+def for_turns(
+    observation: ObservationSpec, action: ActionSpec, given: Settings, is_native: bool, hides_nothing: bool
+) -> Settings:
+    """For a turn-based game. One with pictures or continuous actions gets what its spaces would elsewhere."""
+    if observation.kind != "vector" or action.numbers:
+        return for_spaces(observation, action, 1)
+    settings = dict(SELF_PLAY if hides_nothing else HIDDEN_INFORMATION)
+    if is_native:
+        settings["interacts_total"] = NATIVE_GAME_STEPS
+    steps_per_table = settings["workers"] * settings["nstep"]
+    if not hides_nothing:
+        total = given.get("interacts_total") or settings["interacts_total"]
+        tables = 2 ** round(math.log2(total / SETTLING_ITERATIONS / steps_per_table))
+        settings["num_envs"] = min(max(tables, FEWEST_TABLES), MOST_TABLES)
+    affordable_tables = ROLLOUT_BYTES // (steps_per_table * observation.bytes)
+    return settings | {"num_envs": max(1, min(settings["num_envs"], affordable_tables))}
+
+
 def _shortened(nstep: int, growth: float) -> int:
     """The rollout's length for `growth` times the trajectories, as a power of two if it changes."""
     return min(nstep, max(SHORTEST_ROLLOUT, 2 ** round(math.log2(nstep / growth))))
@@ -149,6 +206,25 @@ def for_simulator(given: Settings) -> Settings:
     workers = batch["workers"] if "num_envs" in given else SIMULATOR["workers"]
     steps = SIMULATOR_ITERATIONS * workers * batch["num_envs"] * batch["nstep"]
     return SIMULATOR | {"interacts_total": max(steps, SIMULATOR["interacts_total"])}
+
+
+def after_cloning(settings: Settings) -> Settings:
+    """A clone seldom fails, so its value function knows nothing of failure, and would lead it there.
+
+    So the policy is held near a moving average of its weights, which gives the value time to learn, and the
+    advantages rely less on the value. The horizon is long, since a short one trades survival for speed.
+    """
+    settings = DEFAULTS | settings
+    if settings["objective"] != "ppo":
+        return {}
+    updates = ITERATIONS_AVERAGED_AFTER_CLONING * settings["n_epoch_pi"] * settings["nminibatch"]
+    return {
+        "kl_ewma_decay": 1 - 1 / updates,
+        "kl_penalty": 1.0,
+        "gamma": max(settings["gamma"], 0.997),
+        "lambda_": 0.95,
+        "horizon_growth": 1.0,
+    }
 
 
 def beside(chosen: Settings, given: Settings) -> Settings:
@@ -187,6 +263,8 @@ def beside(chosen: Settings, given: Settings) -> Settings:
         chosen["smooth_noise_steps"] = min(chosen["smooth_noise_steps"], given["interacts_total"] // 2)
     if "entcoef" in given:
         drop("entcoef_final")
+    if not all((chosen | given).get(name) for name in ("kl_ewma_decay", "kl_penalty")):
+        drop("clip_param")  # Without the pull towards the average, only clipping limits an update.
     if "chans" in given or "blocks" in given:
         drop("chans", "blocks")
     if given.get("critic_obs"):

@@ -38,6 +38,9 @@ class Purpose(IntEnum):
     # A stream again.
     PHASE = 15
     REPLAY = 32
+    PAIRINGS = 41
+    MATCHES = 42
+    CLONING = 43
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

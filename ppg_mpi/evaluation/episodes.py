@@ -19,20 +19,25 @@ from typing import Any, cast
 import numpy as np
 
 from ppg_mpi.config import Config
+from ppg_mpi.data.demonstrations import Demonstration
 from ppg_mpi.data.episodes import numbers_in
+from ppg_mpi.data.matches import RANDOM, Contestant, is_a_contest, play_games
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.envs import Masked, Step, VecEnv, normalized_score
 from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.envs.masks import require_a_legal_action
+from ppg_mpi.envs.mixed import wrappers_of
 from ppg_mpi.envs.protocol import Wrapped
 from ppg_mpi.envs.restarts import Restarts
 from ppg_mpi.envs.scores import has_normalized_score
+from ppg_mpi.envs.seats import Seating, seat_names, takes_turns
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.envs.wrapper_state import Scaling, WrapperState
 from ppg_mpi.errors import EnvironmentFailed, exit_is_failure
-from ppg_mpi.evaluation.policy import choose_actions
+from ppg_mpi.evaluation.tape import Tape
 from ppg_mpi.machine.runtime import torch_threads
+from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.ops.student import t_95
@@ -60,6 +65,10 @@ class Episode:
     agents: dict[str, float] = field(
         default_factory=dict
     )  # the return of each that played; `reward` is their mean
+    number: int = 0  # Its place in the plan, which decides the policy's side in a contest.
+    task: str = ""  # Which one, if there are several.
+    recorded: tuple[Demonstration, ...] = field(default=(), compare=False)  # With `Player.records`.
+    against_random: bool = False  # Then `reward` and `agents` are of the policy's side alone.
 
 
 def held_out_levels(task: Task) -> str:
@@ -70,15 +79,21 @@ def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episod
     """`count` episodes on levels drawn at random. None is played twice before all were played once.
 
     A task's cases, such as a character's clips, count as its levels. Each gets an episode, whatever `count`
-    is.
+    is. A list of tasks gets that many of each, in turn.
     """
+    if task.parts:
+        plans = [
+            [replace(episode, task=part.name) for episode in plan_episodes(part, levels, count, seed)]
+            for part in task.parts
+        ]
+        return [episode for one_of_each in zip(*plans, strict=True) for episode in one_of_each]
     rng = np.random.default_rng([seed, levels == "unseen"])
     cases = task.scoring.count_cases(task.env_kwargs)
     seeds = rng.integers(2**31, size=max(count, cases)).tolist()
     if cases > 1:
-        return [Episode(levels, index % cases, one) for index, one in enumerate(seeds)]
+        return [Episode(levels, index % cases, one, number=index) for index, one in enumerate(seeds)]
     if task.procgen is None or task.procgen[1] == "exploration":
-        return [Episode(levels, None, one) for one in seeds]
+        return [Episode(levels, None, one, number=number) for number, one in enumerate(seeds)]
     start, trained = task.start_level, task.num_levels or LEVEL_COUNT
     available = LEVEL_COUNT - trained if levels == "unseen" else trained
     drawn = np.resize(rng.choice(available, min(count, available), replace=False), count)
@@ -87,6 +102,7 @@ def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episod
 
 
 def task_of(task: Task, episode: Episode) -> Task:
+    task = replace(task, env_name=episode.task or task.env_name)
     if task.procgen is None and episode.level is not None:
         return replace(task, case=episode.level)
     return replace(task, num_levels=int(episode.level is not None), start_level=episode.level or 0)
@@ -101,10 +117,11 @@ class Played(Restarts):
         make = functools.partial(self._make_for_the_policy, task, count, render)
         super().__init__(make(seed), make, seed, player.env_restarts, "the evaluation")
         self.keep_a_spare()
+        self.tape = Tape(self.envs)
 
     def _make_for_the_policy(self, task: Task, count: int, render: bool, seed: int) -> VecEnv:
         envs = task.make(count, seed, render)
-        if state := self._player.wrappers:
+        if state := wrappers_of(task.name, self._player.wrappers):
             lacking = (
                 envs.adopt_wrappers(state, frozen=True)
                 if isinstance(envs, Wrapped)
@@ -123,6 +140,20 @@ class Played(Restarts):
         if self.envs.observation_spec.non_finite_rows(obs):
             raise _non_finite("observation")
         return self._scaling(obs) if self._scaling else obs
+
+    def step(self, action: Any) -> Step:
+        if not self._player.records:
+            return super().step(action)
+        self.tape.before_step(self.envs, self.observe(), action)
+        failures = self.failures
+        step = super().step(action)
+        final_obs = None if step.final_obs is None else as_array(step.final_obs)
+        if final_obs is not None and self._scaling:
+            final_obs = self._scaling(final_obs)
+        self.tape.after_step(step, final_obs)
+        if self.failures > failures:
+            self.tape.clear()
+        return step
 
     def step_and_score(self, action: np.ndarray) -> tuple[Step, np.ndarray | None]:
         """Also the rewards that count. None says that the environments failed, and have begun again."""
@@ -152,6 +183,8 @@ class Player:
     wrappers: WrapperState | None = None
     wrapped_rewards: bool = False  # whether those count, and not the task's own
     env_restarts: int = 0  # for each episode, or for a vec_env_fn's batch
+    opponents: float = 0.0  # The run's setting, which marks a game as a contest.
+    records: bool = False  # Whether each episode keeps its steps, as demonstrations.
 
     @classmethod
     def of(
@@ -167,6 +200,7 @@ class Player:
             wrappers,
             config.log_wrapped_rewards,
             config.env_restarts,
+            config.opponents,
         )
 
     def play_all(self, episodes: Sequence[Episode], world: World) -> list[Episode]:
@@ -220,6 +254,8 @@ class Player:
                 tick()
                 one = Played(self, task_of(self.task, episode), 1, episode.seed, film is not None)
                 envs.append(stack.enter_context(closing(one)))
+            if takes_turns(envs[0].envs) or (self.opponents and seat_names(envs[0].envs)):
+                return [self._play_game(*pair, tick, film) for pair in zip(envs, episodes, strict=True)]
             if hasattr(envs[0].envs, "agents"):
                 return [
                     self._play_batch(own, [episode], tick, film)[0]
@@ -252,9 +288,44 @@ class Player:
                         infos[i] = numbers_in(info, [*wanted, *self.task.scoring.cases_in(info)])
                         finished[i] = True
         return [
-            replace(episode, reward=rewards[i], length=lengths[i], finished=finished[i], info=infos[i])
+            replace(
+                episode,
+                reward=rewards[i],
+                length=lengths[i],
+                finished=finished[i],
+                info=infos[i],
+                recorded=envs[i].tape.take([0]),
+            )
             for i, episode in enumerate(episodes)
         ]
+
+    @functools.cached_property
+    def _is_a_contest(self) -> bool:
+        with closing(self.task.make(1, 0)) as envs:
+            return is_a_contest(self.task, envs, self.opponents)
+
+    def _play_game(
+        self, table: Played, episode: Episode, tick: Callable[[], None], film: Callable[[VecEnv], None] | None
+    ) -> Episode:
+        """In a contest the policy takes each side in turn, against random players. Otherwise it takes all."""
+        seating = Seating(table.envs)
+        sides = seating.sides
+        lineup = np.zeros(len(sides), int)
+        if self._is_a_contest:
+            lineup[np.arange(len(sides)) != episode.number % len(sides)] = 1
+        players = [Contestant(self.model, self.deterministic), RANDOM]
+        rng = np.random.default_rng([episode.seed, 1])
+        (game,) = play_games(table, players, lineup[None], rng, self.max_steps, tick, film)
+        return replace(
+            episode,
+            reward=game.return_of(0),
+            length=game.length,
+            finished=game.finished,
+            info=numbers_in(game.info, self.log_info),
+            agents={sides[at]: float(game.returns[at]) for at in np.flatnonzero(lineup == 0)},
+            against_random=self._is_a_contest,
+            recorded=table.tape.take(np.flatnonzero(lineup[seating.side_of_seat] == 0).tolist()),
+        )
 
     def _play_batch(
         self,
@@ -274,6 +345,7 @@ class Player:
             tick()
             if cut_off[due].all():  # They cannot be reset singly. A state that cannot be loaded restarts all.
                 envs.load_state_dict({"seed": int(rng.integers(2**31))})
+                batch.tape.clear()
                 cut_off[:], returns[:], lengths[:], elapsed[:], state = False, 0, 0, 0, None
             if film:
                 film(envs)
@@ -305,6 +377,7 @@ class Player:
                     finished=bool(over[env]),
                     info=_means(infos),
                     agents={agents[at]: float(returns[env, at]) for at in played if agents},
+                    recorded=batch.tape.take(rows),
                 )
                 turn[env] += size
                 cut_off[env], returns[env], lengths[env], elapsed[env] = not over[env], 0, 0, 0
@@ -328,9 +401,26 @@ class Score:
     cut_off: int  # episodes that had not ended by the step limit
     info: dict[str, float] = field(default_factory=dict)  # the means of `log_info`
     agents: dict[str, float] = field(default_factory=dict)  # each one's mean return
+    tasks: dict[str, "Score"] = field(default_factory=dict)  # of a list, whose own figures are their means
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], task: Task, log_info: Sequence[str] = ()) -> "Score":
+        whole = cls._of_all(episodes, task, log_info)
+        if not task.parts:
+            return whole
+        tasks = {
+            part.name: cls._of_all([one for one in episodes if one.task == part.name], part, log_info)
+            for part in task.parts
+        }
+        return replace(
+            whole,
+            margin=math.hypot(*(own.margin for own in tasks.values())) / len(tasks),
+            normalized_score=statistics.fmean(own.normalized_score for own in tasks.values()),
+            tasks=tasks,
+        )
+
+    @classmethod
+    def _of_all(cls, episodes: Sequence[Episode], task: Task, log_info: Sequence[str]) -> "Score":
         rewards = [episode.reward for episode in episodes]
         mean = statistics.fmean(rewards)
         spread = statistics.stdev(rewards) if len(rewards) > 1 else math.nan
@@ -378,6 +468,8 @@ def held_out_row(
         "Eval/UnseenLevels": int(task.has_unseen_levels),
         **{f"Eval/Info/{name}": mean for name, mean in score.info.items()},
         **{f"Eval/Agent/{name}/EpRewMean": mean for name, mean in score.agents.items()},
+        **{f"Eval/Task/{name}/EpRewMean": own.mean_return for name, own in score.tasks.items()},
+        **{f"Eval/Task/{name}/EpLenMean": own.mean_length for name, own in score.tasks.items()},
     }
 
 

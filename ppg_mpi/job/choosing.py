@@ -15,6 +15,7 @@ from ppg_mpi.envs import VecEnv
 from ppg_mpi.envs.gym_ids import is_registered
 from ppg_mpi.envs.mimic import options as mimic
 from ppg_mpi.envs.mimic.sources import is_robot_file
+from ppg_mpi.envs.seats import takes_turns
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import exit_is_failure
 from ppg_mpi.state.generators import borrowed_generators
@@ -41,16 +42,21 @@ def choose_settings(
     given = read_settings(given)
     own = {item.name: given[item.name] for item in fields(TaskSettings) if item.name in given}
     task = Task.of(given | vars(TaskSettings(**own)), functions)
-    if task.procgen:
+    if all(part.procgen for part in task.parts or [task]):
         return Chosen({}, "the PPG paper's defaults, for Procgen. --preset benchmark learns far sooner")
     if given.get("batch_divisor", 1) > 1:
         return Chosen({}, "the PPG paper's defaults, since batch_divisor's rules hold for one epoch of Adam")
     settings, kind = _for_task(task, given, examine)
     model = _model_of(given["init_from"]) if given.get("init_from") else {}
     settings = task_defaults.beside(settings, model | given) | model
-    if model:
+    if given.get("demonstrations") and "kl_ewma_decay" not in settings:
+        settings |= task_defaults.after_cloning(settings | given)
+    if task.parts and "num_envs" in settings:  # Each task gets as many environments as the others.
+        settings["num_envs"] += -settings["num_envs"] % len(task.parts)
+    if model or given.get("demonstrations"):
         for name in task_defaults.NOISE_SETTINGS:  # These would undo the noise that was learned.
             settings.pop(name, None)
+    if model:
         kind += ", with the model of init_from"
     # Of `env_kwargs` and `extension`, a preset gives some entries and the user others.
     changes = {
@@ -78,8 +84,16 @@ def _for_task(task: Task, given: Settings, examine: Callable[[Task], VecEnv]) ->
         return dict(PRESETS[preset]), f"a character, as in the preset {preset}"
     envs = examine(task)
     observation = envs.observation_spec
+    if takes_turns(envs):
+        is_native = getattr(envs, "is_built_in", False)
+        hides_nothing = getattr(envs, "hides_nothing", False)
+        kind = "of perfect information" if hides_nothing else "that may hide information"
+        settings = task_defaults.for_turns(observation, envs.action_spec, given, is_native, hides_nothing)
+        return settings, f"self-play in a turn-based game {kind}"
     # A user's own function may have done the preprocessing already.
-    is_an_id = task.given_as == "env_name" and is_registered(task.name.rpartition(":")[2])
+    is_an_id = task.given_as == "env_name" and all(
+        is_registered(part.name.rpartition(":")[2]) for part in task.parts or [task]
+    )
     if is_an_id and observation.kind == "image" and given.get("atari", getattr(envs, "is_bare_atari", False)):
         return dict(task_defaults.ATARI), "an Atari game"
     agents = len(getattr(envs, "agents", ()))

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from ppg_mpi.envs.credentials import without_secrets_of
 from ppg_mpi.errors import InputError, discard_output
+from ppg_mpi.plots.columns import NORMALIZED_SCORE, VERSUS_RANDOM, VERSUS_SNAPSHOTS
 from ppg_mpi.plots.table import duration
 from ppg_mpi.runs.logs import PROGRESS
 from ppg_mpi.runs.printing import print_note, printable_lines
 from ppg_mpi.training.base_phase import BasePhase
+from ppg_mpi.training.cloning import Cloning
 from ppg_mpi.training.loop import TrainingLoop
 from ppg_mpi.watch.hints import Evidence, find_hints
 
@@ -90,12 +92,13 @@ class Progress:
                 self.warn(
                     f"{', '.join(empty)} is empty: no episode so far had it in its last info. Check log_info."
                 )
-        if row is None or (now < self._last_report + SHORTEST_GAP and not self._trainer.finished):
+        is_a_last_row = self._trainer.finished or (isinstance(phase, Cloning) and not phase.due)
+        if row is None or (now < self._last_report + SHORTEST_GAP and not is_a_last_row):
             return
         self._last_report = now
         what = (phase and phase.describe(row)) or (
             f"iteration {row['Iter'] + 1}/{self._iterations} | {row['Misc/InteractCount']:,} steps | "
-            f"return {_recent_return(row)} | entropy {row['Opt/entropy']:.2f}"
+            f"{_score(row)} | entropy {row['Opt/entropy']:.2f}"
         )
         self.say(f"{what} | {self._clock()}")
 
@@ -123,7 +126,7 @@ class Progress:
             return f"{duration(elapsed)} so far"
         # The run ends with its last row, so a phase with a log of its own does not follow that iteration.
         total = sum(
-            one.cost * ((self._iterations - (one.log != PROGRESS)) // one.every)
+            one.cost * (max(0, self._iterations - (one.log != PROGRESS)) // one.every)
             for one in self._trainer.phases
         )
         left = spent / done * (total - start.work) - elapsed
@@ -138,6 +141,19 @@ class Progress:
         phases, ended = self._trainer.phases, self._trainer.iteration
         begun = ended + any(phase.due and phase.log == PROGRESS for phase in phases)
         return sum(one.cost * (begun // one.every - one.due * (1 - one.share_done)) for one in phases)
+
+
+def _score(row: dict[str, float]) -> str:
+    if NORMALIZED_SCORE in row:
+        return "normalised score " + (
+            "-" if math.isnan(row[NORMALIZED_SCORE]) else f"{row[NORMALIZED_SCORE]:.3f}"
+        )
+    if VERSUS_RANDOM not in row:
+        return f"return {_recent_return(row)}"
+    leads = (
+        "-" if math.isnan(row[name]) else f"{row[name]:+.2f}" for name in (VERSUS_RANDOM, VERSUS_SNAPSHOTS)
+    )
+    return "against random {}, snapshots {}".format(*leads)
 
 
 def _recent_return(row: dict[str, float]) -> str:

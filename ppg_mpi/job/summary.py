@@ -6,7 +6,9 @@ from typing import Any
 from ppg_mpi.config import SETTINGS
 from ppg_mpi.config.values import show
 from ppg_mpi.envs.credentials import hidden
+from ppg_mpi.envs.mixed import MixedProcgen, rows_by_task
 from ppg_mpi.envs.procgen import ProcgenEnvs
+from ppg_mpi.envs.seats import Seating, takes_turns
 from ppg_mpi.job.choosing import Chosen
 from ppg_mpi.job.effects import missing_parts
 from ppg_mpi.machine.kernels import Kernels
@@ -50,6 +52,9 @@ def summary(
         + f"{agents} agents x " * bool(agents)
         + f"{config.nstep} steps = {trainer.steps_per_iteration:,} "
         + f"steps an iteration, on {trainer.world.size} rank(s)",
+        "tasks": ", ".join(f"{name} in {rows.stop - rows.start}" for name, rows in rows_by_task(envs).items())
+        + (" of a worker's environments" if rows_by_task(envs) else ""),
+        "self-play": _self_play(trainer),
         "preempt": config.preempt
         and "timing decides the rollouts' lengths, so this run repeats only from their record in "
         "progress.csv, with --preempt_from",
@@ -58,11 +63,14 @@ def summary(
         and f"collecting and learning take turns, with the same results ({reason})",
         "model": f"{runtime.encoder} encoder, {config.arch}, {weights:,} weights",
         "weights": trainer.origin and _origin(trainer.origin),
+        "cloning": trainer.cloning and trainer.cloning.description,
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, "
         + ("float32" if config.precision == "tf32" and not runtime.on_gpu else config.precision),
         "GPU": trainer.leaves_a_gpu
         and "unused, since the MLP is small and the environments are on the host. --device cuda takes it",
-        "games": isinstance(envs, ProcgenEnvs) and envs.threads > 1 and f"on {envs.threads} threads a rank",
+        "games": isinstance(envs, ProcgenEnvs | MixedProcgen)
+        and envs.threads > 1
+        and f"on {envs.threads} threads a rank",
         "kernel": kernels.encoder.describe(),
         "update": _updates(kernels),
         "graphs": runtime.acting_graphs and _graphs(kernels),
@@ -82,6 +90,15 @@ def summary(
         "folder": folder or "none, so nothing is saved",
     }
     return "\n".join(f"{title:<10}{text}" for title, text in lines.items() if text)
+
+
+def _self_play(trainer: TrainingLoop) -> str:
+    envs = trainer.workers[0].envs
+    if not trainer.is_a_contest:
+        return "one policy plays all seats, whose rewards are not opposed" if takes_turns(envs) else ""
+    share = trainer.config.opponents
+    snapshots = f"; {share:.0%} of the games are against its snapshots" if share else ""
+    return f"one policy plays the sides {', '.join(Seating(envs).sides):.200}{snapshots}"
 
 
 def _in_words(settings: dict[str, Any]) -> str:

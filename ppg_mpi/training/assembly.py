@@ -11,6 +11,8 @@ import torch
 from ppg_mpi.config import Config
 from ppg_mpi.config.setup import EnvFunctions, resolve
 from ppg_mpi.data.env_processes import NOT_GYMNASIUM, ProcessEnvs
+from ppg_mpi.data.matches import is_a_contest
+from ppg_mpi.data.opponents import require_sides
 from ppg_mpi.data.randomness import Purpose, seed_globals, small_seed
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import VecEnv
@@ -55,6 +57,11 @@ class Assembly:
             device = pick_device(config.device, world)
             setup = self.setup = replace(setup, device=str(device))
             task = setup.task
+            if config.num_envs < len(task.parts):
+                raise InputError(
+                    f"Each worker plays all {len(task.parts)} tasks, and num_envs={config.num_envs} is too "
+                    f"few for that. Set it to a multiple of {len(task.parts)}."
+                )
 
             def plan(envs: VecEnv, keep: int = 0) -> MemoryPlan:
                 sizes = self.setup.by_agent(_agents(envs)).config
@@ -74,6 +81,8 @@ class Assembly:
                 seed = self._first_seed(index)
                 self._envs[index] = Restarts(envs, make, seed, config.env_restarts, f"worker {index}")
                 _require_reachable(envs, device)
+            require_sides(config, envs)
+            self.is_a_contest = is_a_contest(task, envs, config.opponents)
             self.leaves_a_gpu = device.type != "cpu" and suits_the_cpu(config, envs)
             if self.leaves_a_gpu:
                 device = torch.device("cpu")

@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 from ppg_mpi.data.collect import collect
-from ppg_mpi.data.episodes import episode_columns, has_reached
+from ppg_mpi.data.collect_games import collection_for
+from ppg_mpi.data.episodes import episode_columns, has_reached, normalized_column
+from ppg_mpi.data.opponents import Snapshots
 from ppg_mpi.data.preemption import LENGTH_COLUMN, Preemption
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.ring import Notes, Ring
@@ -23,11 +25,13 @@ from ppg_mpi.state.generators import borrowed_generators
 from ppg_mpi.training.assembly import Assembly
 from ppg_mpi.training.aux_phase import AuxPhase
 from ppg_mpi.training.base_phase import BasePhase, Row
+from ppg_mpi.training.cloning import Cloning
 from ppg_mpi.training.end_of_iteration import EndOfIteration
 from ppg_mpi.training.health import waiting_columns
 from ppg_mpi.training.overlap import Overlap
 from ppg_mpi.training.policy_change import policy_columns
 from ppg_mpi.training.policy_phase import PolicyPhase
+from ppg_mpi.training.self_play import SelfPlay
 from ppg_mpi.training.user_phase import UserPhase
 from ppg_mpi.training.users_state import UsersState
 from ppg_mpi.training.value_replay import ValueReplay
@@ -38,6 +42,7 @@ class TrainingLoop(Assembly):
 
     origin: dict[str, Any] | None = None  # about the weights that it started from, if those were not new
     overlap: Overlap | None = None
+    cloning: Cloning | None = None
     wrapper_state: WrapperState | None = None  # Only rank 0 keeps it up to date, from its first environment.
 
     def __init__(self, *args: Any) -> None:
@@ -53,6 +58,9 @@ class TrainingLoop(Assembly):
         self._stopped_under: list[float | None] | None = None
         self._has_advanced = False  # Since it was made or resumed.
         self._running = self._run()
+        self._tasks = self.setup.task.parts
+        self._snapshots = Snapshots(self.model, self.runtime)
+        self._collect_rollout = partial(collect, kind=collection_for(self.workers[0], self._snapshots))
         try:
             with exit_is_failure(), self.runtime.active():
                 self.phases = self._make_phases()
@@ -83,7 +91,23 @@ class TrainingLoop(Assembly):
         users = [UserPhase(phase, *parts) for phase in (self._hooks.phases if self._hooks else ())]
         auxiliary = [AuxPhase(self.policy_phase.ewma, *parts)] if self.config.has_aux_phase else []
         replay = [ValueReplay(self.policy_phase.returns, *parts)] if self.config.replay_rollouts else []
-        return [self.policy_phase, *replay, *users, EndOfIteration(self._end_iteration), *auxiliary]
+        games: list[BasePhase] = []
+        if self.is_a_contest:
+            games = [SelfPlay(self._snapshots, self.setup, self.runtime, self.model, self.workers)]
+        first = []
+        if self.config.demonstrations:
+            statistics = self.policy_phase.obs_statistics
+            self.cloning = Cloning(statistics, self.action_spec, self.setup, self.runtime, self.model)
+            first = [self.cloning]
+        return [
+            *first,
+            self.policy_phase,
+            *replay,
+            *users,
+            *games,
+            EndOfIteration(self._end_iteration),
+            *auxiliary,
+        ]
 
     def _run(self) -> Iterator[Row | None]:
         """The whole schedule. It yields wherever the run may be saved. `advance` takes it on from there."""
@@ -115,7 +139,9 @@ class TrainingLoop(Assembly):
                 self.world.start_race()
             # The time at the end of the block is spent waiting for slower ranks.
             with measure("communication"), self.world.sharing_errors(), measure("inference"):
-                notes = collect(self.workers, ring, acting, self.runtime, bool(self._hooks), self.preemption)
+                notes = self._collect_rollout(
+                    self.workers, ring, acting, self.runtime, bool(self._hooks), self.preemption
+                )
             self._add_rollout(notes)
 
     def _collect_while_learning(self, overlap: Overlap) -> None:
@@ -125,7 +151,9 @@ class TrainingLoop(Assembly):
         self.lr_schedule.require_a_rate(self.interacts)
         ring.make_room(ring.collected)
         learning = self.policy_phase.train(ring, self.iteration, self.lr_schedule.factor(self.interacts))
-        collecting = partial(collect, self.workers, ring, overlap.acting(), self.runtime, extended=False)
+        collecting = partial(
+            self._collect_rollout, self.workers, ring, overlap.acting(), self.runtime, extended=False
+        )
         with measure("communication"), self.world.sharing_errors(), measure("inference"):
             notes = overlap.run(lambda: list(learning), collecting)
         self._add_rollout(notes)
@@ -157,6 +185,9 @@ class TrainingLoop(Assembly):
             raise EnvironmentFailed(news[-1])
         self.failure_news += news
 
+    def read_demonstrations(self) -> None:
+        """The loop touches no file, so this is for a subclass."""
+
     def adopt_wrappers(self, state: WrapperState) -> list[str]:
         """Start from the state of another run's wrappers. Returns those that this run lacks."""
         self.wrapper_state = state
@@ -179,6 +210,7 @@ class TrainingLoop(Assembly):
         if self.config.stop_at_return is not None and has_reached(episodes, self.config.stop_at_return):
             self.finish_early()
         row = episode_columns(episodes, self.config.log_new_eps)
+        row |= normalized_column(row, self._tasks)
         if self.config.env_restarts:
             row["Misc/EnvRestarts"] = self._failures
         for phase in self.phases:
@@ -190,7 +222,7 @@ class TrainingLoop(Assembly):
 
     def _tell_extensions_the_progress(self) -> None:
         if self._hooks:
-            self._hooks.note_progress(self.interacts / self.config.interacts_total)
+            self._hooks.note_progress(self.interacts / max(self.config.interacts_total, 1))
 
     @exit_is_failure()
     def advance(self) -> Row | None:
@@ -221,8 +253,15 @@ class TrainingLoop(Assembly):
         return row and dict(row)
 
     def step(self) -> Row:
-        """One iteration, with the phases that follow it unless it finishes the run."""
+        """One iteration, with the phases that follow it unless it finishes the run.
+
+        The first call clones the demonstrations before that. With `interacts_total=0`, it does only this.
+        """
         iteration = self.iteration
+        if self.is_cloning and not self.config.interacts_total:
+            while self.is_cloning:
+                self.advance()
+            return self.stats()
         self.lr_schedule.require_a_rate(self.interacts)
         try:
             while self.iteration == iteration or (self.phase and not self.finished):
@@ -253,7 +292,13 @@ class TrainingLoop(Assembly):
         return self.iteration + max(0, math.ceil((self.config.interacts_total - self.interacts) / each))
 
     @property
+    def is_cloning(self) -> bool:
+        return self.cloning is not None and self.cloning.due
+
+    @property
     def finished(self) -> bool:
+        if self.is_cloning:
+            return False
         return self.interacts >= self.config.interacts_total or self._stopped_under == self._goals()
 
     def finish_early(self) -> None:
