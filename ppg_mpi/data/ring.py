@@ -105,6 +105,11 @@ class Ring:
     def write(self, name: str, number: int, rows: slice, values: Tensor) -> None:
         self.slot(name, number, values.shape[1:], values.dtype)[rows] = values
 
+    def begin_as_copy(self, name: str, original: str) -> None:
+        """Unless that field exists, make it a copy of another, for the rollouts that were made without it."""
+        if name not in self._fields:
+            self._fields[name] = self._fields[original].clone()
+
     def add(self, notes: dict[int, Notes]) -> None:
         """The next rollout's fields are written, and it now waits. `notes` go by worker."""
         self._notes |= {(self.collected, worker): own for worker, own in notes.items()}

@@ -147,6 +147,7 @@ class Hooks(Objective):
         self.info_keys.check(ring, self._runtime.world)
         if not self._with("reward"):
             return
+        ring.begin_as_copy("extension_reward", "reward")
         number = ring.collected
         buffers = []
         with self._runtime.world.sharing_errors(), torch.no_grad():

@@ -21,6 +21,8 @@ from ppg_mpi import cli, load_policy, train_fn
 
 # Columns that depend on the machine and the moment.
 COSTS = ("Misc/TimeElapsed", "IPS_total", "CpuMaxMemory", "Time/")
+# V-trace counts the ratios above 1. On fresh data all are 1 but for rounding, which then decides the count.
+AT_A_THRESHOLD = "Opt/imp_samp_clipfrac"
 # The changelog says why these columns have other values today. Without an objective, the last two were 0.
 MARGIN = "Eval/EpRewMargin"
 ONCE_ZERO = ("Opt/entropy", "Opt/approxkl")
@@ -89,7 +91,7 @@ def compare_logs(ours: list[dict[str, str]], theirs: list[dict[str, str]], log: 
     for number, (our_row, their_row) in enumerate(zip(ours, theirs, strict=True)):
         for name, cell in their_row.items():
             is_redefined = name == MARGIN or (name in ONCE_ZERO and their_row["Opt/entropy"] == "0.0")
-            if name.startswith(COSTS) or is_redefined or our_row[name] == cell:
+            if name.startswith((*COSTS, AT_A_THRESHOLD)) or is_redefined or our_row[name] == cell:
                 continue
             if not math.isclose(
                 float(our_row[name] or "nan"), float(cell or "nan"), rel_tol=0.01, abs_tol=1e-4

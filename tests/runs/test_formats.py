@@ -15,7 +15,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from ppg_mpi import Config, Trainer, cli, load_policy
+from ppg_mpi import Config, Extension, Trainer, cli, load_policy
 from ppg_mpi.cli.flags import read_flags
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.invariance import apply_batch_divisor
@@ -109,6 +109,27 @@ def test_a_stopped_run_ends_where_its_release_did(fixture, tmp_path, monkeypatch
     # Not bit for bit: another kind of CPU may have written the fixture.
     torch.testing.assert_close(resumed, expected, atol=1e-5, rtol=1e-5)
     assert not torch.allclose(at_the_stop["policy_head.weight"], expected["policy_head.weight"], atol=1e-4)
+
+
+class SameReward(Extension):
+    def reward(self, batch):
+        return batch.reward
+
+
+def test_rollouts_that_were_stored_without_an_extensions_reward_keep_their_own():
+    """Release dd63b8f stored only one reward for each step."""
+    config = Config(**CARTPOLE | STALE_EWMA)
+    with Trainer(config, extension=SameReward) as whole, Trainer(config, extension=SameReward) as resumed:
+        whole.step()
+        state = whole.state_dict()
+        for worker in state["workers"].values():
+            for rollout in worker["rollouts"]["waiting"] + worker["rollouts"]["kept"]:
+                del rollout["extension_reward"]
+        resumed.load_state_dict(state)
+        for trainer in (whole, resumed):
+            for _ in range(3):
+                trainer.step()
+        torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
 
 
 @pytest.fixture
