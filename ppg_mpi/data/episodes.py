@@ -69,15 +69,17 @@ class Episodes:
     def record(self, steps: Step) -> None:
         """Take in a rollout's rewards and ends, as arrays of shape (time, environment)."""
         steps = steps.by_seat()
-        total, length = self._running
+        length = self._running[1]
         ends = _game_ends(steps)
         any_ends = ends.any(1).tolist()
         leaves_some_out = steps.shortened is not None or length.min() < 0
         counted = ends.copy() if leaves_some_out else ends
         all_real = steps.real.all(1).tolist()
-        for time, reward in enumerate(steps.reward if steps.score is None else steps.score):
-            total += reward
-            length += 1
+        rewards = steps.reward if steps.score is None else steps.score
+        gains = np.ones((len(rewards), *self._running.shape))  # What each step adds to the return and length.
+        gains[:, 0] = rewards
+        for time, gain in enumerate(gains):
+            self._running += gain
             if not all_real[time]:
                 self._running[:, ~steps.real[time]] = 0
             if any_ends[time]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -100,12 +101,17 @@ class ActionSpec:
             choice = (action + self.low[0]).astype(self.dtype, copy=False)
             return choice[..., None] if self.shape else choice
         if self.kind == "box":
-            action = np.minimum(np.maximum(action, self.low), self.high)
+            low, high = self._bounds
+            action = np.minimum(np.maximum(action, low), high)
             if not self.dtype.startswith("float"):
                 action = np.rint(action)
         else:
             action = action + self.low
         return action.astype(self.dtype, copy=False).reshape((*action.shape[:-1], *self.shape))
+
+    @cached_property
+    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.low), np.array(self.high)
 
     def _decode_parts(self, indices: np.ndarray, numbers: np.ndarray) -> Any:
         values = []

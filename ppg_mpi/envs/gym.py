@@ -66,6 +66,7 @@ class GymEnvs:
         self.num_envs = num_envs
         self.envs: list[Any] = []
         self._env_fn = env_fn
+        self._all_real = np.ones(num_envs, bool)
         self._first_seeds = first_seeds(seed, num_envs)
         try:
             self._start(env_fn, masked)
@@ -127,8 +128,8 @@ class GymEnvs:
             *map(step_one, range(self.num_envs), self._decode(action)), strict=True
         )
         self._observations = np.stack(raw) if self.on_failure else self.observation_spec.encode(list(raw))
-        real = np.ones(self.num_envs, bool)
-        reward = np.array(rewards, np.float32).reshape(self.num_envs)
+        real = self._all_real.copy()
+        reward = np.array(rewards, np.float32)
         for replay, obs, one in zip(self._replays, self._observations, reward.tolist(), strict=True):
             replay.checksum = crc32(obs, replay.checksum)
             replay.total += one

@@ -204,12 +204,12 @@ class ObservationSpec:
                 for _, _, dtype, place in self.layout()
                 if dtype == "float32"
             ]
-        return [
-            row
-            for one in floats
-            if not np.isfinite(one).all()
-            for row in np.nonzero(~np.isfinite(one))[0].tolist()
-        ]
+        rows = []
+        for numbers in floats:
+            finite = np.isfinite(numbers)
+            if np.count_nonzero(finite) < finite.size:  # On a small batch this is quicker than `all`.
+                rows += np.nonzero(~finite)[0].tolist()
+        return rows
 
     def vectors_first(self) -> list[Part]:
         return sorted(self.parts, key=lambda part: part.image is not None)

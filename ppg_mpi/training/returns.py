@@ -156,14 +156,14 @@ class Returns:
     def _discounted(self, worker: Worker, rollout: Batch, length: int) -> dict[str, Moments]:
         """For each task: of the discounted sum of an episode's rewards so far, at each step."""
         reward, done, real = map(as_array, (rollout.reward, rollout.done, rollout.real))
+        by_time = reward.T.astype(np.float64, order="C")
+        discounts = np.ascontiguousarray(~done.T) * self._config.reward_gamma
         running = worker.running_return
-        sums = np.empty(reward.shape)
-        for t, any_ended in enumerate(done[:, :length].any(0)):
-            running += reward[:, t]
-            sums[:, t] = running
-            running *= self._config.reward_gamma
-            if any_ended:
-                running[done[:, t]] = 0
+        for sums_now, discount in zip(by_time[:length], discounts, strict=False):
+            sums_now += running
+            running = sums_now * discount
+        worker.running_return = running
+        sums = by_time.T
         return {
             name: Moments.of(sums[rows].ravel() if rollout.all_real else sums[rows][real[rows]])
             for name, rows in (rows_by_task(worker.envs) or {"": slice(None)}).items()
