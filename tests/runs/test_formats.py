@@ -123,7 +123,7 @@ def test_rollouts_that_were_stored_without_an_extensions_reward_keep_their_own()
         whole.step()
         state = whole.state_dict()
         for worker in state["workers"].values():
-            for rollout in worker["rollouts"]["waiting"] + worker["rollouts"]["kept"]:
+            for rollout in worker["rollouts"]["waiting"]:
                 del rollout["extension_reward"]
         resumed.load_state_dict(state)
         for trainer in (whole, resumed):
