@@ -43,7 +43,8 @@ class BuildKernels(build_ext):
         sources = [source for source in ext.sources if source != CPU_PROBE]
 
         def compile_for(name):
-            folder, flags = os.path.join(self.build_temp, name), FLAGS + threads + INSTRUCTION_SETS[name]
+            folder = os.path.join(self.build_temp, name)
+            flags = FLAGS + threads + INSTRUCTION_SETS[name]
             return self.compiler.compile(sources, folder, [("INSTRUCTION_SET", name)], extra_postargs=flags)
 
         objects = self.compiler.compile([CPU_PROBE], self.build_temp, extra_postargs=FLAGS)

@@ -15,7 +15,8 @@ from ppg_mpi.plots.columns import RECENT_RETURN, read_column
 from scripts.trials import evaluate, split_flags, train
 
 RECORDED_EPISODES = 20
-OF_THE_TEACHER, OF_THE_CLONE = 0.8, 0.7
+OF_THE_TEACHER = 0.8
+OF_THE_CLONE = 0.7
 
 
 def main() -> int:

@@ -21,7 +21,9 @@ from ppg_mpi import load_policy
 from ppg_mpi.envs.openspiel import observation_of
 from scripts.trials import seconds_of, split_flags, train
 
-GAMES_AGAINST_RANDOM, GAMES_AGAINST_SEARCH, SIMULATIONS = 1000, 100, 1000
+GAMES_AGAINST_RANDOM = 1000
+GAMES_AGAINST_SEARCH = 100
+SIMULATIONS = 1000
 EGOCENTRIC = '{"egocentric_obs_tensor": true}'  # A player sees its own pieces first, in either seat.
 
 

@@ -72,7 +72,8 @@ def bits(old: Path, scratch: Path) -> None:
         return hashlib.sha256(b"".join(array.tobytes() for _, array in weights)).hexdigest(), logged
 
     for flags in RUNS:
-        theirs, ours = outcome(old, flags), outcome(release.ROOT, flags)
+        theirs = outcome(old, flags)
+        ours = outcome(release.ROOT, flags)
         shared = [
             {name: row[name] for name in old_row} for old_row, row in zip(theirs[1], ours[1], strict=True)
         ]

@@ -15,8 +15,11 @@ from mpi4py import MPI
 
 from ppg_mpi import train_fn
 
-CYCLES, N_PI = 2, 32
-MEMORY_LIMIT_MB, CHECKPOINT_LIMIT_MB, GROWTH_LIMIT = 2000, 500, 1.02
+CYCLES = 2
+N_PI = 32
+MEMORY_LIMIT_MB = 2000
+CHECKPOINT_LIMIT_MB = 500
+GROWTH_LIMIT = 1.02
 
 
 class Glance(torch.nn.Module):
@@ -29,7 +32,10 @@ class Glance(torch.nn.Module):
 
 
 def main() -> None:
-    comm, peaks, held, sizes = MPI.COMM_WORLD, [], [], []
+    comm = MPI.COMM_WORLD
+    peaks = []
+    held = []
+    sizes = []
     settings = {"preset": "ppg", "env_name": "starpilot", "n_aux_epochs": 1, "seed": 0, "device": "cpu"}
 
     def after_each_cycle(row: dict[str, float]) -> None:

@@ -22,12 +22,15 @@ Loss = Callable[[slice], Tensor]
 def problems() -> dict[str, tuple[nn.Module, Loss]]:
     """Models, each with a mean loss over some of 32 samples. The seed makes them the same on every rank."""
     torch.manual_seed(0)
-    line, x, y = nn.Linear(10, 1), torch.randn(32, 10), torch.randn(32, 1)
+    line = nn.Linear(10, 1)
+    x = torch.randn(32, 10)
+    y = torch.randn(32, 1)
     actor_critic = nn.Sequential(  # Six logits and a value.
         *(nn.Conv2d(4, 16, 8, stride=4), nn.ReLU(), nn.Conv2d(16, 32, 4, stride=2), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(32 * 9 * 9, 256), nn.ReLU(), nn.Linear(256, 7)),
     )
-    frames, action = torch.rand(32, 4, 84, 84), torch.randint(6, (32,))
+    frames = torch.rand(32, 4, 84, 84)
+    action = torch.randint(6, (32,))
     advantage, target = torch.randn(2, 32)
 
     def squared_error(part: slice) -> Tensor:

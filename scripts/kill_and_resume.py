@@ -60,7 +60,8 @@ def wait_until(happened: Callable[[], bool], job: subprocess.Popen[bytes]) -> No
 
 def kill_one_job(folder: Path, ranks: int, iterations: int, delay: float, during_save: bool) -> bool:
     """Returns whether the kill left half a checkpoint."""
-    record, partials = folder / "run.json", "checkpoints/.partial*"
+    record = folder / "run.json"
+    partials = "checkpoints/.partial*"
     before = record.read_bytes() if record.exists() else b""
     job = start(folder, ranks, iterations)
     wait_until(lambda: record.exists() and record.read_bytes() != before, job)
@@ -92,12 +93,16 @@ def outcome(folder: Path) -> list[object]:
 
 
 def check(folder: Path, kills: int, rank_counts: list[int], rng: random.Random) -> None:
-    broken, unbroken, iterations, in_saves = folder / "broken", folder / "unbroken", 0, 0
+    broken = folder / "broken"
+    unbroken = folder / "unbroken"
+    iterations = 0
+    in_saves = 0
     for kill in range(kills):
         log = broken / "progress.csv"
         done = log.read_text().count("\n") if log.exists() else 0
         iterations = max(iterations, done + ITERATIONS_AHEAD[folder.name])
-        ranks, delay = rank_counts[kill % len(rank_counts)], rng.uniform(0, 0.5)
+        ranks = rank_counts[kill % len(rank_counts)]
+        delay = rng.uniform(0, 0.5)
         in_saves += kill_one_job(broken, ranks, iterations, delay, during_save=kill % 3 == 1)
     seldom = "--checkpoint_minutes=10"  # Nothing kills these two.
     if start(broken, 2, iterations, seldom).wait() or start(unbroken, 1, iterations, seldom).wait():

@@ -1,4 +1,4 @@
-"""Imports point down the layers."""
+"""Imports point down the layers, and each line makes one assignment."""
 
 import ast
 
@@ -37,3 +37,23 @@ def test_imports_point_down(folder):
         FOUNDATIONS[folder] if folder in FOUNDATIONS else {*LAYERS[LAYERS.index(folder) :], *FOUNDATIONS}
     )
     assert imported_folders(folder) - allowed == set()
+
+
+def is_several_assignments(node):
+    """`a, b = x, y` is, unless the right side reads a target, as a swap does."""
+    if not (isinstance(node, ast.Assign) and isinstance(node.value, ast.Tuple)):
+        return False
+    if not isinstance(node.targets[0], ast.Tuple) or any(isinstance(x, ast.Starred) for x in node.value.elts):
+        return False
+    read = {ast.unparse(part) for part in ast.walk(node.value) if isinstance(part, ast.expr)}
+    return not read & set(map(ast.unparse, node.targets[0].elts))
+
+
+def test_each_line_makes_one_assignment():
+    found = [
+        f"{path.relative_to(ROOT)}:{node.lineno}"
+        for path in ROOT.glob("ppg_mpi/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if is_several_assignments(node)
+    ]
+    assert found == []

@@ -21,7 +21,9 @@ USAGE = """usage: [mpirun -np N] ppg-mpi doctor
 
 Checks MPI, cores, GPUs, the native kernel and Procgen. Start it in the way that you start training.
 The exit status is 1 if a check fails."""
-OK, WARN, FAIL = "ok", "warn", "FAIL"
+OK = "ok"
+WARN = "warn"
+FAIL = "FAIL"
 PROBE_SECONDS = 120
 GRADIENT_SIZE = 1_250_000  # The paper's model.
 KERNEL_FIX = "Install ppg_mpi again on this kind of host, or train with --kernel torch."
@@ -93,7 +95,8 @@ def _launcher(world: World) -> Finding:
 
 def _allreduce(world: World) -> Finding:
     expected = np.arange(float(GRADIENT_SIZE)) * sum(range(1, world.size + 1))
-    seconds, right = [], True
+    seconds = []
+    right = True
     for _ in range(3):
         values = np.arange(float(GRADIENT_SIZE)) * (world.rank + 1)
         world.barrier()
@@ -110,7 +113,8 @@ def _allreduce(world: World) -> Finding:
 
 
 def _cores(world: World) -> Finding:
-    cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
+    cores = cores_per_rank(world)
+    memory = min(world.allgather(memory_per_rank(world)))
     text = f"{_many(cores, 'core')} a rank; {memory / 1e9:.1f} GB free a rank"
     on_host = os.cpu_count() or 1
     if world.local_size > on_host:

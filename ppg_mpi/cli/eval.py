@@ -217,7 +217,8 @@ def _report_one(result: Result, flags: argparse.Namespace) -> None:
 def _report_many(results: list[Result], notes: list[str], flags: argparse.Namespace) -> None:
     rows = [["step", "return", "95% interval", "levels", "weights"]]
     for result in results:
-        score, source = result.held_out, result.saved.source
+        score = result.held_out
+        source = result.saved.source
         step = "?" if source.steps is None else f"{source.steps:,}"
         rows.append(
             [
@@ -229,7 +230,8 @@ def _report_many(results: list[Result], notes: list[str], flags: argparse.Namesp
             ]
         )
     seeds, uncounted = ([], []) if flags.snapshots else _as_seeds(results)
-    groups, notes = group_runs(seeds), notes + uncounted
+    groups = group_runs(seeds)
+    notes = notes + uncounted
     others = dict.fromkeys(
         (one.saved.source.folder, ", ".join(one.changes)) for one in results if one.changes
     )
@@ -262,9 +264,11 @@ def _write_curves(results: list[Result]) -> None:
 def _as_seeds(results: list[Result]) -> tuple[list[Run], list[str]]:
     """Those that count in the statistics over seeds, and a note on each of the others."""
     ends = [_end_of(result.saved.source) for result in results]
-    runs, notes = [], []
+    runs = []
+    notes = []
     for result, end in zip(results, ends, strict=True):
-        source, config = result.saved.source, result.saved.config
+        source = result.saved.source
+        config = result.saved.config
         # A run in one's own loop may never reach its total. It counts unless one with that total got further.
         alike = [one.steps or 0 for one in ends if one.run.config.interacts_total == config.interacts_total]
         if not end.finished and end.steps is not None and end.steps < max(1, *alike):

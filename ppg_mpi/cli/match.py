@@ -26,7 +26,8 @@ from ppg_mpi.runs.sources import SavedModel, load_model
 from ppg_mpi.runs.weights import SNAPSHOTS
 
 RANDOM_NAME = "random"
-DEFAULT_GAMES, MOST_GAMES = 200, 10**6
+DEFAULT_GAMES = 200
+MOST_GAMES = 10**6
 
 
 def main(argv: list[str]) -> int:

@@ -38,10 +38,8 @@ def main(argv: list[str]) -> int:
     elif flags["slurm"] and not all(run.finished for run in runs):
         for run in runs:
             run.check_environment()
-        tasks, cpus = (
-            [run.index for run in runs if not run.finished],
-            max(run.config.threads or 1 for run in runs),
-        )
+        tasks = [run.index for run in runs if not run.finished]
+        cpus = max(run.config.threads or 1 for run in runs)
         for answer in slurm.submit(
             flags["folder"], ["sweep", *argv], tasks, cpus, flags["jobs"], flags["sbatch"]
         ):
@@ -134,7 +132,8 @@ def read_own_and_common(
 def _table(runs: list[PlannedRun]) -> str:
     """One row for the runs that differ only in their seed. Within each task, the best come first."""
     logs = {run.folder / "progress.csv": run for run in runs}
-    column, seeds = return_column(logs), defaultdict(list)
+    column = return_column(logs)
+    seeds = defaultdict(list)
     for log, run in logs.items():
         swept = [f"{k}={v}" for k, v in run.choices.items() if k not in ("seed", "env_name", "vec_env_fn")]
         task = run.config.vec_env_fn or run.config.env_name

@@ -36,16 +36,19 @@ def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
         return sweep.print_help("tune", __doc__, _with_own_flags)
     flags, common = sweep.read_own_and_common("tune", argv, _with_own_flags)
-    goal, is_task = _read_goal(flags, as_it_began(flags["folder"], common)), flags["task"] is not None
+    goal = _read_goal(flags, as_it_began(flags["folder"], common))
+    is_task = flags["task"] is not None
     record = goal.open_record()
     if flags["slurm"]:
         record.require_locks()
     with record.editing():
         for run in record.runs.values():
             if run.state == FAILED and not is_task:  # As in a sweep, the same command tries those again.
-                run.state, run.why = RUNNING, ""
+                run.state = RUNNING
+                run.why = ""
     if flags["slurm"] and not is_task and not goal.is_reached(record):
-        tasks, cpus = range(flags["jobs"] or SLURM_TASKS), goal.plan(UNTUNED, {}).config.threads or 1
+        tasks = range(flags["jobs"] or SLURM_TASKS)
+        cpus = goal.plan(UNTUNED, {}).config.threads or 1
         for answer in slurm.submit(goal.folder, ["tune", *argv], tasks, cpus, None, flags["sbatch"]):
             print_note(answer)
         print_note(
@@ -86,7 +89,8 @@ def _with_own_flags(parser: Parser) -> Parser:
 
 
 def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
-    folder, column = flags["folder"], flags["column"].strip()
+    folder = flags["folder"]
+    column = flags["column"].strip()
     if not (folder / RECORD).exists() and (
         taken := [n for n in (BEST, TRIALS, FINALS) if (folder / n).exists()]
     ):
@@ -106,7 +110,8 @@ def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
     if column.lower().startswith("eval/") and not config.eval_every:
         raise InputError(f"{column} is logged only with --eval_every. Give that too.")
     if match := re.fullmatch("(?:eval/)?info/(.+)", column, re.IGNORECASE):
-        entry, logged = match[1], {name.lower() for name in config.log_info or ()}
+        entry = match[1]
+        logged = {name.lower() for name in config.log_info or ()}
         if not {entry.lower(), entry.lower().partition("/")[0]} & logged:  # A score has cases, as SCORE/CASE.
             raise InputError(f"{column} is logged only with --log_info {entry}. Give that too.")
     return goal
@@ -114,7 +119,8 @@ def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
 
 def _report(goal: Goal, record: SearchRecord) -> bool:
     """False if no finalist has a score."""
-    trials, final = record.trials, goal.final(record)
+    trials = record.trials
+    final = goal.final(record)
     states = [trial.state for trial in trials.values()]
     counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states)))
     print_result(f"{len(trials)} trials in {sum(trial.steps for trial in trials.values()):,} steps: {counts}")
@@ -150,7 +156,8 @@ def _report(goal: Goal, record: SearchRecord) -> bool:
     print_result(f"\nFinal {column}, on {goal.final_seeds} new seeds\n{aligned(rows)}")
     if shares := importances(goal.space, list(trials.values())):
         print_result("\nWhat mattered: " + ", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
-    best, choices = ranking[0], trials[ranking[0]].choices if ranking[0] in trials else {}
+    best = ranking[0]
+    choices = trials[ranking[0]].choices if ranking[0] in trials else {}
     if best == UNTUNED:
         print_result("\nNo trial beat the settings as given.")
     elif UNTUNED in scores:

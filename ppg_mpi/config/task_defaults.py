@@ -120,7 +120,9 @@ HIDDEN_INFORMATION: Settings = SELF_PLAY | {
 NATIVE_GAME_STEPS = 16_000_000  # OpenSpiel's games step many times faster than those in Python.
 # The moving average needs this many iterations to settle. Further steps go into larger batches.
 SETTLING_ITERATIONS = 500
-FEWEST_TABLES, MOST_TABLES = 8, 256  # games of each worker
+# games of each worker
+FEWEST_TABLES = 8
+MOST_TABLES = 256
 
 ROLLOUT_BYTES = 500_000_000  # The most that the stored observations may take, over all workers.
 SHORTEST_ROLLOUT = 32  # Steps, unless the observations would not fit.

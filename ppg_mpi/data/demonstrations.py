@@ -47,7 +47,9 @@ def require_each(is_sound: np.ndarray, episode: int, fault: str) -> None:
 
 def for_model(episodes: Sequence[Demonstration], observation: ObservationSpec, action: ActionSpec) -> Shown:
     """An InputError names the first episode and step that do not fit the task. Both count from 0."""
-    observations, actions, masks = [], [], []
+    observations = []
+    actions = []
+    masks = []
     for number, episode in enumerate(episodes):
         chosen = _encoded_actions(as_table(episode.actions), action, "", number)
         observations.append(_encoded_observations(episode.observations, observation, number)[: len(chosen)])

@@ -122,8 +122,10 @@ class Episodes:
 
     def report(self, workers: int) -> dict[str, Moments]:
         """Moments of this worker's episodes, to be pooled with those of the others."""
-        new, self._unreported = np.concatenate(self._unreported), [NO_EPISODES]
-        logged, self._logged = self._logged, {}
+        new = np.concatenate(self._unreported)
+        self._unreported = [NO_EPISODES]
+        logged = self._logged
+        self._logged = {}
         report = {
             "recent": Moments.of(np.reshape(self._recent, (-1, 2))),
             "new": Moments.of(new),
@@ -174,7 +176,8 @@ class Episodes:
         } | ({"tasks": [np.array(own) for own in self._by_task.values()]} if self._tasks else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._running, self._returns = state["running"].copy(), state["returns"].copy()
+        self._running = state["running"].copy()
+        self._returns = state["returns"].copy()
         self._counts, self._reported = state["counts"].copy()
         self._recent = deque(state["recent"].tolist(), maxlen=RECENT_EPISODES)
         self._unreported = [state["unreported"].reshape(-1, 2)]
@@ -207,7 +210,8 @@ def numbers_in(info: Mapping[str, Any], names: Iterable[str], asker: str = "log_
 
 def episode_columns(pooled: dict[str, Moments], log_new_eps: bool) -> dict[str, float]:
     """Log columns from all workers' reports. A mean of no episodes is NaN."""
-    recent, new = pooled["recent"], pooled["new"]
+    recent = pooled["recent"]
+    new = pooled["new"]
     figures = {"Ep{}Mean": recent.mean}
     if log_new_eps:
         figures |= {"NewEp{}Mean": new.mean, "NewEp{}Std": new.std}

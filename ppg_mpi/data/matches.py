@@ -18,7 +18,9 @@ from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.state.generators import borrowed_generators
 
-PROBED_TABLES, PROBED_GAMES, PROBED_STEPS = 4, 16, 250
+PROBED_TABLES = 4
+PROBED_GAMES = 16
+PROBED_STEPS = 250
 
 
 class Contestant(NamedTuple):

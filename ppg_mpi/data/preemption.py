@@ -15,7 +15,8 @@ class Preemption:
     record: Sequence[Sequence[int]] = ()  # lengths to repeat, by rollout and worker
 
     def __init__(self, config: Config, world: World) -> None:
-        self._world, self._nstep = world, config.nstep
+        self._world = world
+        self._nstep = config.nstep
         self._quorum = math.ceil((config.preempt or 1) * world.size - 1e-9)
 
     def allows(self, length: int) -> bool:

@@ -76,7 +76,8 @@ class ActionSpec:
                 f"A {name} action space is not supported. Wrap the environment so that it takes "
                 "Discrete, MultiDiscrete, MultiBinary or Box actions, or a Dict or Tuple of those."
             )
-        shape, dtype = flat(space.shape), space.dtype.name
+        shape = flat(space.shape)
+        dtype = space.dtype.name
         if 0 in shape:
             raise InputError(f"The action space {space} is empty.")
         if name == "Box":

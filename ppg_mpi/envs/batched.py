@@ -26,7 +26,8 @@ def make_batched(
     device: str,
 ) -> VecEnv:
     """The function gets `device` and `render_mode` if it has parameters of those names."""
-    offered, keywords = {"device": device} | ({"render_mode": "rgb_array"} if render else {}), {}
+    offered = {"device": device} | ({"render_mode": "rgb_array"} if render else {})
+    keywords = {}
     with suppress(TypeError, ValueError):  # Native code need not have a signature.
         parameters = inspect.signature(function).parameters
         is_fixed = getattr(function, "keywords", {})  # by a partial

@@ -42,10 +42,8 @@ class CartPoles:
         self._all_real = np.ones(num_envs, bool)
         self.observation_spec = ObservationSpec.from_space(self._one.observation_space)
         self.action_spec = ActionSpec.from_space(self._one.action_space)
-        self.description, self.frames_per_second = (
-            describe(self._one),
-            float(self._one.metadata["render_fps"]),
-        )
+        self.description = describe(self._one)
+        self.frames_per_second = float(self._one.metadata["render_fps"])
         self._carts: Any = CartPoleVectorEnv(num_envs, self._one.spec.max_episode_steps or 2**31 - 1)
         self._carts.reset(seed=0)
         # The policy's actions are always valid, and checking that is a third of a small batch's step.
@@ -66,12 +64,15 @@ class CartPoles:
         return Step(reward, terminated, truncated & ~terminated, self._all_real, final)
 
     def _reset(self, indices: Any) -> None:
-        carts, one = self._carts, self._one.unwrapped
+        carts = self._carts
+        one = self._one.unwrapped
         for index in indices:
             one.reset(
                 seed=self._next_seeds[index] % 2**31, options=self._options() if self._options else None
             )
-            carts.state[:, index], carts.steps[index], carts.prev_done[index] = one.state, 0, False
+            carts.state[:, index] = one.state
+            carts.steps[index] = 0
+            carts.prev_done[index] = False
             self._next_seeds[index] += 1
 
     def render(self) -> np.ndarray:
@@ -83,7 +84,8 @@ class CartPoles:
         return {"carts": carts.state.copy(), "times": carts.steps.copy(), "next": np.array(self._next_seeds)}
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
-        self._carts.state[:], self._carts.steps[:] = state["carts"], state["times"]
+        self._carts.state[:] = state["carts"]
+        self._carts.steps[:] = state["times"]
         self._next_seeds = list(map(int, state["next"]))
         return True
 

@@ -32,7 +32,9 @@ class EnvpoolEnvs:
         procgen: bool = False,
     ) -> None:
         self.num_envs = num_envs
-        self._task, self._seed, self._steps = task, seed, 0
+        self._task = task
+        self._seed = seed
+        self._steps = 0
         self._options: dict[str, Any] = options | ({"render_mode": "rgb_array"} if render else {})
         # A Procgen game behaves as in its own packages: channels last, and a time limit is a real end.
         self._reports_time_limits = not procgen

@@ -35,7 +35,8 @@ from ppg_mpi.state.values import decode, encode
 
 # Saving an environment's attributes takes time, so a replay spans at least this many steps, and one more for
 # each BYTES_PER_STEP of them.
-FEWEST_REPLAY_STEPS, BYTES_PER_STEP = 200, 1000
+FEWEST_REPLAY_STEPS = 200
+BYTES_PER_STEP = 1000
 
 
 @dataclass
@@ -318,7 +319,8 @@ class GymEnvs:
 
     def _reset(self, index: int, options: Any) -> None:
         """Begin the next episode of this environment's replay. `options` are encoded."""
-        replay, env = self._replays[index], self.envs[index]
+        replay = self._replays[index]
+        env = self.envs[index]
         seed = (replay.seed + len(replay.options)) % 2**31
         replay.options.append(options)
         self._space_seeds[index].seed(seed)
@@ -361,7 +363,8 @@ class GymEnvs:
             self._reset(index, options[0])
         elif self._untouched and made.carried is None and made.seed == replay.seed:
             # It is at the start of that very episode, and a curriculum would count a second reset.
-            replay.options, replay.checksum = made.options, made.checksum
+            replay.options = made.options
+            replay.checksum = made.checksum
         else:
             self._reset(index, options[0])
             if not self._untouched:
@@ -424,7 +427,8 @@ def describe(env: Any) -> str:
         if isinstance(value, str | int | float)
     ]
     while hasattr(env, "unwrapped") and env is not env.unwrapped and hasattr(env, "env"):
-        name, limit = type(env).__name__, vars(env).get("_max_episode_steps")
+        name = type(env).__name__
+        limit = vars(env).get("_max_episode_steps")
         words += (
             [] if name in ("OrderEnforcing", "PassiveEnvChecker") else [f"{name}({limit})" if limit else name]
         )

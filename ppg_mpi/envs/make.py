@@ -56,7 +56,8 @@ def make_envs(
         raise InputError(f"num_envs must be a whole number, 1 or more, not {num_envs!r}.")
     if not isinstance(seed, Integral) or not 0 <= seed < 2**31:
         raise InputError(f"An environment's seed must be a whole number from 0 to 2**31 - 1, not {seed!r}.")
-    num_envs, seed = int(num_envs), int(seed)
+    num_envs = int(num_envs)
+    seed = int(seed)
     options = dict(env_kwargs or {})
     if env_version == 1:
         action_mask = bool(action_mask)
@@ -70,10 +71,8 @@ def make_envs(
         render=render,
     )
     if function := env_fn or vec_env_fn:
-        role, values = (
-            "env_fn" if env_fn else "vec_env_fn",
-            (distribution_mode, num_levels, start_level, atari),
-        )
+        role = "env_fn" if env_fn else "vec_env_fn"
+        values = (distribution_mode, num_levels, start_level, atari)
         for (setting, default), value in zip(FOR_NAMED_TASKS.items(), values, strict=True):
             if value != default:
                 raise InputError(

@@ -50,7 +50,8 @@ class Part:
         """For each entry of the one-hot form: the component, and the value that it stands for. Empty for
         numbers.
         """
-        sizes, starts = self.sizes or (self.choices,), self.starts or (self.start,)
+        sizes = self.sizes or (self.choices,)
+        starts = self.starts or (self.start,)
         return [(at, start + offset) for at, start in enumerate(starts) for offset in range(sizes[at])]
 
     def find(self, raw: Any) -> Any:
@@ -82,7 +83,8 @@ class Part:
         value = value.reshape(*batch, math.prod(self.shape))
         if not (self.choices or self.sizes):
             return value.astype(np.float32, copy=False)
-        sizes, starts = self.sizes or (self.choices,), self.starts or (self.start,)
+        sizes = self.sizes or (self.choices,)
+        starts = self.starts or (self.start,)
         options = np.concatenate(
             [np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         )
@@ -148,7 +150,8 @@ class ObservationSpec:
 
     def layout(self) -> list[tuple[str, tuple[int, ...], str, slice]]:
         """For each part of a named observation: its name, shape and dtype, and its bytes in the row."""
-        places, start = [], 0
+        places = []
+        start = 0
         for part in self.vectors_first():
             form = part.image or ObservationSpec("vector", (part.size,), "float32")
             places.append((part.name, form.shape, form.dtype, slice(start, start := start + form.bytes)))
@@ -290,7 +293,8 @@ def _is_image(space: Any) -> bool:
 
 def _brightest(image: Any) -> float:
     """Bounds below 0 or beyond 16 bits are seldom those of the values, so they are not taken."""
-    high, usual = float(image.high.max()), 255 if image.dtype == np.uint8 else 1
+    high = float(image.high.max())
+    usual = 255 if image.dtype == np.uint8 else 1
     return high if image.low.min() >= 0 and 0 < high < 2**16 and high != usual else 0
 
 

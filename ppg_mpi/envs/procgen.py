@@ -86,7 +86,8 @@ class ProcgenEnvs:
             self._games.set_state(index, state)
 
     def choose_episodes(self, options: EpisodeOptions) -> None:
-        self._options, self._saved = options, None
+        self._options = options
+        self._saved = None
         for index in range(self.num_envs):
             self._begin_level(self._games, index, self._choose_level())
 
@@ -131,7 +132,8 @@ class ProcgenEnvs:
         return list(map(bytes, self.state_dict()["states"]))
 
     def with_choices(self, states: list[bytes]) -> list[bytes]:
-        chosen, self._chosen = self._chosen, [[] for _ in states]
+        chosen = self._chosen
+        self._chosen = [[] for _ in states]
         return [
             state + np.array(levels, "<i4").tobytes() for state, levels in zip(states, chosen, strict=True)
         ]
@@ -178,7 +180,8 @@ class ProcgenEnvs:
         return {"states": list(self._saved)}
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
-        self._saved, self._chosen = None, [[] for _ in self._chosen]
+        self._saved = None
+        self._chosen = [[] for _ in self._chosen]
         try:
             states = [self._unpack(packed)[0] for packed in state.get("states", [])]
         except InputError:
@@ -224,7 +227,8 @@ class ProcgenEnvs:
             spare = Games(self._package, 1, **self._settings | {"start_level": marker, "num_levels": 1})
             self._level_maker = spare, spare.get_state(0).index(LEVEL_RANGE.pack(marker, marker + 1))
         spare, start = self._level_maker
-        old, end = games.get_state(index), start + LEVEL_RANGE.size
+        old = games.get_state(index)
+        end = start + LEVEL_RANGE.size
         spare.set_state(0, old[:start] + LEVEL_RANGE.pack(level, level + 1) + old[end:])
         spare.actions[0] = FORCE_RESET
         spare.advance()

@@ -55,7 +55,8 @@ class Games:
                 fix = "It needs libGL and glib. On Debian or Ubuntu: apt install libgl1 libglib2.0-0"
             raise InputError(f"The package {package} does not load ({error}). {fix}") from error
         observations, actions, self._info, self.rewards, self.ended = buffers
-        self.frames, self.actions = observations["rgb"], actions["action"]
+        self.frames = observations["rgb"]
+        self.actions = actions["action"]
         self._takes_ctypes = package == "procgen-gym"
         self._call = env.call_c_func
         self._scratch = np.empty(MAX_STATE_BYTES, np.uint8)  # Only the pages that a state fills take memory.

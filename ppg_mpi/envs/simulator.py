@@ -91,7 +91,8 @@ class TorchEnvs(VectorEnvs):
         self._steps = state["steps"]
         self._resetting = self._nobody()
         self._resetting[state["resetting"]] = True
-        self._observations, self._legal = state["observations"].to(self.device), state["legal"]
+        self._observations = state["observations"].to(self.device)
+        self._legal = state["legal"]
         return True
 
     def _read_spaces(self, first_obs: Any) -> None:

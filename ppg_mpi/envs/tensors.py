@@ -30,7 +30,8 @@ def encode(spec: ObservationSpec, raw: Any, count: int, device: torch.device) ->
     """A batch of `count` observations, in new memory."""
     pieces = []
     for part in spec.vectors_first():
-        value, where = part.find(raw), f" at {list(part.path)}" if part.path else ""
+        value = part.find(raw)
+        where = f" at {list(part.path)}" if part.path else ""
         require_on(device, value, where)
         # Isaac Lab has a column for a Discrete.
         if value.shape != (count, *part.shape) and not (part.choices and value.shape == (count, 1)):

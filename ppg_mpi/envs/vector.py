@@ -260,7 +260,10 @@ class VectorEnvs:
         close(self._env)
 
     def _start(self, seed: int, first: tuple[Any, Any] | None = None) -> None:
-        self._seed, self._history, self._checksum, self._steps = seed, ActionHistory(), 0, 0
+        self._seed = seed
+        self._history = ActionHistory()
+        self._checksum = 0
+        self._steps = 0
         self._resetting = self._nobody()
         for number, seeds in enumerate(self._space_seeds):
             seeds.seed(seed * len(self._space_seeds) + number)

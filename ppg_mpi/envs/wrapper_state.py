@@ -63,12 +63,14 @@ class WatchedWrappers:
         if not is_a_librarys(normalizer):
             return None
         idle = {id(layer) for layer, _, comparison in self._watched.values() if not comparison.changes_obs}
-        low, high = -math.inf, math.inf
+        low = -math.inf
+        high = math.inf
         for layer in self._layers:
             if layer is normalizer:
                 break
             if limits := self._limits[id(layer)]:
-                low, high = max(low, limits[0]), min(high, limits[1])
+                low = max(low, limits[0])
+                high = min(high, limits[1])
             elif id(layer) not in idle:
                 return None
         moments = normalizer.obs_rms
@@ -173,7 +175,8 @@ def _limits(layer: Any) -> tuple[float, float] | None:
         with suppress(Exception):  # A function that cannot take these numbers does more than clip them.
             space = layer.env.observation_space
             results = [layer.func(np.full(space.shape, probe, np.float32)) for probe in PROBES]
-            low, high = float(np.min(results)), float(np.max(results))
+            low = float(np.min(results))
+            high = float(np.max(results))
             clipped = [np.full(space.shape, probe, np.float32).clip(low, high) for probe in PROBES]
             if np.array_equal(results, clipped):
                 return low, high

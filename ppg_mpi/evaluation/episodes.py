@@ -48,7 +48,8 @@ from ppg_mpi.state.generators import borrowed_generators
 GROUP_SIZE = 16
 MAX_STEPS = 30_000  # above the time limits of Procgen (6,000) and of Atari with frame skip (27,000)
 # best.safetensors is chosen on the first seed's episodes, so a fair score of it needs other ones.
-TRAINING_SEED, DEFAULT_SEED = 0, 1
+TRAINING_SEED = 0
+DEFAULT_SEED = 1
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episod
         return [Episode(levels, index % cases, one, number=index) for index, one in enumerate(seeds)]
     if task.procgen is None or task.procgen[1] == "exploration":
         return [Episode(levels, None, one, number=number) for number, one in enumerate(seeds)]
-    start, trained = task.start_level, task.num_levels or LEVEL_COUNT
+    start = task.start_level
+    trained = task.num_levels or LEVEL_COUNT
     available = LEVEL_COUNT - trained if levels == "unseen" else trained
     drawn = np.resize(rng.choice(available, min(count, available), replace=False), count)
     chosen = drawn + trained * (drawn >= start) if levels == "unseen" else drawn + start
@@ -236,7 +238,8 @@ class Player:
     ) -> list[Episode]:
         """Play the episodes side by side. `film` gets the first one's environment before every step."""
         rngs = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
-        rewards, lengths = [0.0] * len(episodes), [0] * len(episodes)
+        rewards = [0.0] * len(episodes)
+        lengths = [0] * len(episodes)
         infos: list[dict[str, float]] = [{} for _ in episodes]
         states = np.zeros((len(episodes), self.model.state_size), np.float32)
         playing = list(range(len(episodes)))
@@ -246,7 +249,8 @@ class Player:
         with ExitStack() as stack, torch_threads(1), borrowed_generators():
             seed_globals(episodes[0].seed, Purpose.EVALUATION)
             if self.task.is_batched:
-                size, seed = min(len(episodes), self.batch_size), episodes[0].seed
+                size = min(len(episodes), self.batch_size)
+                seed = episodes[0].seed
                 batch = stack.enter_context(closing(Played(self, self.task, size, seed, film is not None)))
                 return self._play_batch(batch, [replace(one, seed=seed) for one in episodes], tick, film)
             envs = []
@@ -267,10 +271,8 @@ class Player:
                     film(envs[0].envs)
                 obs = np.concatenate([envs[i].observe() for i in playing])
                 noise = np.concatenate([self.model.distribution.noise(rngs[i], 1) for i in playing])
-                masks, state = (
-                    self._masks([envs[i].envs for i in playing]),
-                    states[playing] if states.size else None,
-                )
+                masks = self._masks([envs[i].envs for i in playing])
+                state = states[playing] if states.size else None
                 actions, state = choose_actions(
                     self.model, obs, None if self.deterministic else noise, masks, state
                 )
@@ -279,7 +281,9 @@ class Player:
                 for i, action in zip(playing, _finite("action", actions), strict=True):
                     step, score = envs[i].step_and_score(action[None])
                     if score is None:
-                        rewards[i], lengths[i], states[i] = 0.0, 0, 0
+                        rewards[i] = 0.0
+                        lengths[i] = 0
+                        states[i] = 0
                         continue
                     rewards[i] += float(score[0])
                     lengths[i] += 1
@@ -336,17 +340,25 @@ class Player:
     ) -> list[Episode]:
         """Of N environments, number i plays the episodes i, i + N, and so on. It has a row an agent."""
         envs: Any = batch.envs
-        agents, results = getattr(envs, "agents", []), list(episodes)
-        size, rng = envs.num_envs // (len(agents) or 1), np.random.default_rng([episodes[0].seed, 1])
-        turn, cut_off = np.arange(size), np.zeros(size, bool)
+        agents = getattr(envs, "agents", [])
+        results = list(episodes)
+        size = envs.num_envs // (len(agents) or 1)
+        rng = np.random.default_rng([episodes[0].seed, 1])
+        turn = np.arange(size)
+        cut_off = np.zeros(size, bool)
         returns, lengths = np.zeros((2, size, len(agents) or 1))
-        elapsed, state = np.zeros(size, int), None
+        elapsed = np.zeros(size, int)
+        state = None
         while (due := turn < len(episodes)).any():
             tick()
             if cut_off[due].all():  # They cannot be reset singly. A state that cannot be loaded restarts all.
                 envs.load_state_dict({"seed": int(rng.integers(2**31))})
                 batch.tape.clear()
-                cut_off[:], returns[:], lengths[:], elapsed[:], state = False, 0, 0, 0, None
+                cut_off[:] = False
+                returns[:] = 0
+                lengths[:] = 0
+                elapsed[:] = 0
+                state = None
             if film:
                 film(envs)
             obs = batch.observe()
@@ -355,7 +367,11 @@ class Player:
             step, score = batch.step_and_score(_finite("action", actions))
             if score is None:
                 envs = batch.envs
-                cut_off[:], returns[:], lengths[:], elapsed[:], state = False, 0, 0, 0, None
+                cut_off[:] = False
+                returns[:] = 0
+                lengths[:] = 0
+                elapsed[:] = 0
+                state = None
                 continue
             done = as_array(step.done)
             ended = as_array(step.terminated | step.truncated)
@@ -380,7 +396,10 @@ class Player:
                     recorded=batch.tape.take(rows),
                 )
                 turn[env] += size
-                cut_off[env], returns[env], lengths[env], elapsed[env] = not over[env], 0, 0, 0
+                cut_off[env] = not over[env]
+                returns[env] = 0
+                lengths[env] = 0
+                elapsed[env] = 0
         return results
 
     def _masks(self, envs: list[VecEnv]) -> np.ndarray | None:

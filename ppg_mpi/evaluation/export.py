@@ -36,11 +36,9 @@ class Deployed(nn.Module):
 
     def __init__(self, saved: SavedModel) -> None:
         super().__init__()
-        self.model, self.observation, self.action = (
-            frozen_copy(saved.model),
-            saved.source.observation,
-            saved.source.action,
-        )
+        self.model = frozen_copy(saved.model)
+        self.observation = saved.source.observation
+        self.action = saved.source.action
         self.model.bf16 = False
         for module in self.model.modules():
             if isinstance(module, ImpalaEncoder):
@@ -181,7 +179,8 @@ def _drop_debug_notes(message: Any) -> None:
 
 def _check(session: Any, deployed: Deployed, policy: Policy) -> None:
     """Compare the file's actions with those of `Policy.act`, which encodes and decodes by other code."""
-    rng, wrong = np.random.default_rng(1), 0
+    rng = np.random.default_rng(1)
+    wrong = 0
     for count in CHECKED_BATCHES:
         # Rounding may decide one near-tie between two actions the other way. With last_action the two then
         # remember different things, so they start afresh.

@@ -25,11 +25,15 @@ class Policy:
     """
 
     def __init__(self, saved: SavedModel, seed: int | None = None, checks_wrappers: bool = True) -> None:
-        self.model, self.config = saved.model, saved.config
-        self.file, self.steps = saved.source.file, saved.source.steps
-        self._whole_shape, self._action_spec = saved.source.observation.shape, saved.source.action
+        self.model = saved.model
+        self.config = saved.config
+        self.file = saved.source.file
+        self.steps = saved.source.steps
+        self._whole_shape = saved.source.observation.shape
+        self._action_spec = saved.source.action
         self._observation_spec, self._columns = saved.config.policy_view(saved.source.observation)
-        self._seed, self._rng = seed, np.random.default_rng(seed)
+        self._seed = seed
+        self._rng = np.random.default_rng(seed)
         (self._torch_seeds,) = self._rng.spawn(1)
         self._state: np.ndarray | None = None
         self._wrappers = saved.source.wrappers
@@ -77,7 +81,8 @@ class Policy:
         if self._scaling:
             batch = self._scaling(batch)
         if self._columns is not None:  # The model takes whole rows.
-            seen, batch = batch, np.zeros((len(batch), *self._whole_shape), spec.dtype)
+            seen = batch
+            batch = np.zeros((len(batch), *self._whole_shape), spec.dtype)
             batch[:, self._columns] = seen
         legal = self._legal(obs, mask, len(batch))
         noise = None if deterministic else self.model.distribution.noise(self._rng, len(batch))

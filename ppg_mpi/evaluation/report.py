@@ -34,7 +34,8 @@ def _gap(train: Score, unseen: Score) -> dict[str, float]:
 
 
 def as_json(result: Result) -> dict[str, Any]:
-    player, scores = result.player, result.scores
+    player = result.player
+    scores = result.scores
 
     def without_nan(numbers: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -57,7 +58,9 @@ def as_json(result: Result) -> dict[str, Any]:
 
 
 def as_text(result: Result, csv: Path) -> str:
-    player, scores, task = result.player, result.scores, result.player.task
+    player = result.player
+    scores = result.scores
+    task = result.player.task
     titles = {
         "train": "training levels" if (task.parts or [task])[0].procgen else "",
         "unseen": "unseen levels",
@@ -114,7 +117,10 @@ def _return_in_words(score: Score) -> str:
 
 
 def _notes(result: Result) -> list[str]:
-    notes, player, task, scores = [], result.player, result.player.task, result.scores
+    notes = []
+    player = result.player
+    task = result.player.task
+    scores = result.scores
     if result.changes:
         notes.append(f"This is not the task that it trained on: {', '.join(result.changes)}.")
     if result.episodes[0].against_random:

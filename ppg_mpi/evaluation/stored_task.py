@@ -61,7 +61,9 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
         return [] if source.is_openais else list(found.values())
 
     def check(envs: VecEnv) -> None:
-        observation, action, version = envs.observation_spec, envs.action_spec, config.model_version
+        observation = envs.observation_spec
+        action = envs.action_spec
+        version = config.model_version
         if not (
             same_observations(source.observation, observation, 1 if source.is_openais else version)
             and same_actions(source.action, action, version)

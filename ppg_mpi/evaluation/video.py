@@ -36,7 +36,8 @@ def record_video(
         writers: list[VideoWriter] = []  # Its size and rate are known only with the first picture.
 
         def film(envs: VecEnv) -> None:
-            picture, rate = envs.render(), envs.frames_per_second
+            picture = envs.render()
+            rate = envs.frames_per_second
             if not writers:
                 writers.append(stack.enter_context(filming(path, picture.shape, rate)))
             writers[0].add(picture)
@@ -82,7 +83,8 @@ class VideoWriter:
         source = filters.add_buffer(width=width, height=height, format="rgb24", time_base=1 / rate)
         if gif:
             # Each picture gets its own 256 colours: one palette for all levels would show bands.
-            split, palette = filters.add("split"), filters.add("palettegen", "stats_mode=single")
+            split = filters.add("split")
+            palette = filters.add("palettegen", "stats_mode=single")
             last = filters.add("paletteuse", "new=1:dither=none")
             filters.link_nodes(source, split, last)
             split.link_to(palette, 1, 0)
@@ -90,13 +92,16 @@ class VideoWriter:
         else:
             # Players expect yuv420p, which needs even sides, in television's range of brightness.
             # Left to convert it, the encoder would use the full range, and dark scenes would turn black.
-            height, width = height + height % 2, width + width % 2
-            pad, scale = filters.add("pad", f"{width}:{height}"), filters.add("scale", "out_range=tv")
+            height = height + height % 2
+            width = width + width % 2
+            pad = filters.add("pad", f"{width}:{height}")
+            scale = filters.add("scale", "out_range=tv")
             last = filters.add("format", "yuv420p")
             filters.link_nodes(source, pad, scale, last)
         last.link_to(filters.add("buffersink"))
         filters.configure()
-        self._stream.width, self._stream.height = width, height
+        self._stream.width = width
+        self._stream.height = height
         self._stream.pix_fmt = "pal8" if gif else "yuv420p"
 
     def add(self, picture: np.ndarray) -> None:

@@ -11,15 +11,19 @@ from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.state.generators import borrowed_generators
 from ppg_mpi.training.loop import TrainingLoop
 
-SECONDS, MOST_EPISODES = 10.0, 8
-GIF_SIDE, GIF_RATE = 256, 10  # pixels, and pictures a second. TensorBoard keeps every GIF in memory.
+SECONDS = 10.0
+MOST_EPISODES = 8
+# pixels, and pictures a second. TensorBoard keeps every GIF in memory.
+GIF_SIDE = 256
+GIF_RATE = 10
 
 
 class Camera:
     """Every clip shows the same episodes, so that two differ only by what was learned."""
 
     def __init__(self, trainer: TrainingLoop) -> None:
-        self._trainer, self._task = trainer, trainer.setup.task.for_evaluation()
+        self._trainer = trainer
+        self._task = trainer.setup.task.for_evaluation()
         self._episodes = plan_episodes(self._task, held_out_levels(self._task), MOST_EPISODES, TRAINING_SEED)
         check_video_file(Path("clip.mp4"))
         try:
@@ -41,7 +45,8 @@ class Camera:
             _write_small_gif(path)
 
     def _record(self, path: Path, seconds: float) -> None:
-        trainer, task = self._trainer, self._task
+        trainer = self._trainer
+        task = self._task
         with trainer.runtime.active(), borrowed_generators():
             model = frozen_copy(trainer.model)
             player = Player(
@@ -59,8 +64,10 @@ def _write_small_gif(clip: Path) -> None:
 
     with av.open(str(clip)) as file:
         stream = file.streams.video[0]
-        rate, scale = float(stream.average_rate or 1), min(1, GIF_SIDE / max(stream.width, stream.height))
-        height, width = max(1, round(stream.height * scale)), max(1, round(stream.width * scale))
+        rate = float(stream.average_rate or 1)
+        scale = min(1, GIF_SIDE / max(stream.width, stream.height))
+        height = max(1, round(stream.height * scale))
+        width = max(1, round(stream.width * scale))
         stride = max(1, round(rate / GIF_RATE))
         with filming(clip.with_suffix(".gif"), (height, width, 3), rate / stride) as gif:
             for frame in itertools.islice(file.decode(stream), 0, None, stride):

@@ -32,7 +32,8 @@ class Job:
         self, trainer: TrainingLoop, callback: Callable[[Row], object] | None, chosen: Chosen | None = None
     ) -> None:
         self._chosen = chosen
-        self._trainer, self._callback = trainer, callback
+        self._trainer = trainer
+        self._callback = callback
         self._progress = Progress(trainer, trainer.config.quiet)
         self._recorder = (
             None
@@ -47,7 +48,9 @@ class Job:
             return self._run(saved, open_trainer)
 
     def _run(self, saved: SavedRun | None, open_trainer: ExitStack) -> Path | None:
-        trainer, recorder, progress = self._trainer, self._recorder, self._progress
+        trainer = self._trainer
+        recorder = self._recorder
+        progress = self._progress
         before_divisor = saved.before_divisor if saved else trainer.setup.before_divisor
         # The environments close first, so that the recorder sees the files that they write as they do.
         with recorder.for_a_job(saved, before_divisor) if recorder else nullcontext(), open_trainer:
@@ -68,19 +71,24 @@ class Job:
         return recorder.path if recorder else None
 
     def _advance(self) -> None:
-        trainer, recorder, phase = self._trainer, self._recorder, self._trainer.phase
+        trainer = self._trainer
+        recorder = self._recorder
+        phase = self._trainer.phase
         resumable = phase is not None and phase.resumable
         # Playing and the policy phase can take longer than the notice that Slurm gives before a kill. So a
         # stop abandons them, and saves the state from before.
         before = trainer.state_dict(borrowed=True) if recorder and not resumable else None
         # An extension may change its own state within an update, so that update is not abandoned.
         uninterrupted = resumable and trainer.extension is not None
-        row, scores, stopped = trainer.advance() if uninterrupted else None, None, False
+        row = trainer.advance() if uninterrupted else None
+        scores = None
+        stopped = False
         try:
             with trainer.world.stoppable():
                 row = row if uninterrupted else trainer.advance()
                 if row and not resumable:
-                    start, scores = time.perf_counter(), self._held_out_scores()
+                    start = time.perf_counter()
+                    scores = self._held_out_scores()
                     row = trainer.count_seconds(time.perf_counter() - start) if scores else row
                     self._film()
         except Stopped:
@@ -143,12 +151,14 @@ class Job:
             self._recorder.keep_clip()
 
     def _after_iteration(self, row: Row, scores: Row | None) -> None:
-        trainer, recorder = self._trainer, self._recorder
+        trainer = self._trainer
+        recorder = self._recorder
         if recorder:
             recorder.log(PROGRESS, row)
         self._keep(row, scores)
         self._keep_clip()
-        more, stop = {}, False
+        more = {}
+        stop = False
         # A callback may call this package and get an InputError. That must be raised on every rank.
         with trainer.world.sharing_errors():
             if self._callback and trainer.world.rank == 0:

@@ -81,7 +81,8 @@ def train_fn(
     world = World(comm, DEFAULTS["timeout"])
     if isinstance(vec_env_fn, str):
         vec_env_fn, settings = None, settings | {"vec_env_fn": vec_env_fn}
-    envs, stop = EnvFunctions(env_fn, vec_env_fn, eval_env_fn), None
+    envs = EnvFunctions(env_fn, vec_env_fn, eval_env_fn)
+    stop = None
     with end_job_on_failure(world):
         with world.sharing_errors():
             envs.check()
@@ -111,7 +112,8 @@ def train_fn(
                 require_trust_to_resume(saved, given, envs)
         with world.sharing_errors():  # No rank imports anything until rank 0 has allowed it.
             if saved:
-                envs, folder = with_recorded_functions(saved, config, envs), Path(config.log_dir or "")
+                envs = with_recorded_functions(saved, config, envs)
+                folder = Path(config.log_dir or "")
                 if world.rank == 0:
                     refuse_another_task(
                         saved.task, Task.of(vars(config), envs).identity(), folder.expanduser()

@@ -35,7 +35,8 @@ class Progress:
     """Prints a run's progress and the time left, on rank 0 only."""
 
     def __init__(self, trainer: TrainingLoop, quiet: bool = False) -> None:
-        self._trainer, self._prints = trainer, trainer.world.rank == 0
+        self._trainer = trainer
+        self._prints = trainer.world.rank == 0
         self._quiet = quiet  # Then only warnings and hints are printed.
         self._last_line = time.monotonic()
         self._last_report = -math.inf
@@ -113,15 +114,19 @@ class Progress:
         return self._trainer.expected_iterations
 
     def _activity(self) -> str:
-        trainer, phase = self._trainer, self._trainer.phase
+        trainer = self._trainer
+        phase = self._trainer.phase
         iteration = f"iteration {min(trainer.iteration + 1, self._iterations)}/{self._iterations}"
         return f"working on {(phase and phase.describe(None)) or iteration}"
 
     def _clock(self) -> str:
         """By this job's wall clock, which counts evaluation, saving and callbacks too."""
-        start, latest = self._start, self._latest
-        elapsed, spent = time.monotonic() - start.time, latest.time - start.time
-        done, steps = latest.work - start.work, latest.steps - start.steps
+        start = self._start
+        latest = self._latest
+        elapsed = time.monotonic() - start.time
+        spent = latest.time - start.time
+        done = latest.work - start.work
+        steps = latest.steps - start.steps
         if done <= 0:
             return f"{duration(elapsed)} so far"
         # The run ends with its last row, so a phase with a log of its own does not follow that iteration.
@@ -138,7 +143,8 @@ class Progress:
 
     def _work_done(self) -> float:
         """By the phases' costs, so that the time left allows for phases not yet seen."""
-        phases, ended = self._trainer.phases, self._trainer.iteration
+        phases = self._trainer.phases
+        ended = self._trainer.iteration
         begun = ended + any(phase.due and phase.log == PROGRESS for phase in phases)
         return sum(one.cost * (begun // one.every - one.due * (1 - one.share_done)) for one in phases)
 

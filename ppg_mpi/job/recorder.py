@@ -43,7 +43,9 @@ class Recorder:
     ) -> None:
         """`why_chosen` is the reason for the settings of a run without a preset."""
         self._why_chosen = why_chosen
-        self._trainer, self._progress, self._world = trainer, progress, trainer.world
+        self._trainer = trainer
+        self._progress = progress
+        self._world = trainer.world
         self._open_files = ExitStack()
         self._log_dir = log_dir
         self._logs: Logs | None = None
@@ -63,7 +65,9 @@ class Recorder:
 
     def open(self, saved: folder.SavedRun | None, before_divisor: dict[str, Any]) -> None:
         """Claim the folder, and put the trainer back where the `saved` run's newest checkpoint left it."""
-        trainer, world, config = self._trainer, self._world, self._trainer.config
+        trainer = self._trainer
+        world = self._world
+        config = self._trainer.config
         setup = trainer.setup
         self._task = world.broadcast(setup.task.describe(trainer.workers[0].envs, setup.identity))
         if saved:
@@ -91,7 +95,8 @@ class Recorder:
     @contextmanager
     def for_a_job(self, saved: folder.SavedRun | None, before_divisor: dict[str, Any]) -> Iterator[None]:
         """`open`, with what only a job has: clips, W&B, and a status that says how the block ended."""
-        config, is_first = self._trainer.config, self._world.rank == 0
+        config = self._trainer.config
+        is_first = self._world.rank == 0
         with self._world.sharing_errors():
             if is_first and config.wandb:
                 require_wandb()
@@ -101,7 +106,8 @@ class Recorder:
             with self._writing():
                 if self._logs and config.wandb:
                     self._logs.tracker = Tracker(self.path.resolve(), self._for_wandb(), self._progress.warn)
-            heartbeat, status = Heartbeat(self._pinned) if is_first else None, Status(FINISHED)
+            heartbeat = Heartbeat(self._pinned) if is_first else None
+            status = Status(FINISHED)
             try:
                 yield
             except BaseException as error:
@@ -231,12 +237,14 @@ class Recorder:
         self._open_files.close()
 
     def _claim(self, resuming: bool) -> None:
-        world, config = self._world, self._trainer.config
+        world = self._world
+        config = self._trainer.config
         with world.sharing_errors():
             if world.rank == 0:
                 if config.tensorboard:
                     require_tensorboard()
-                auto, task = self._log_dir == "auto", config.vec_env_fn or config.env_name
+                auto = self._log_dir == "auto"
+                task = config.vec_env_fn or config.env_name
                 self.path = folder.new_folder(task) if auto else Path(self._log_dir).expanduser()
                 self._open_files.enter_context(claim(self.path, resuming))
         self.path = world.broadcast(self.path)
@@ -258,7 +266,9 @@ class Recorder:
 
     def _restore(self, saved: folder.SavedRun) -> dict[str, int]:
         """Returns how many rows of each log the checkpoint had seen."""
-        trainer, progress, config = self._trainer, self._progress, self._trainer.config
+        trainer = self._trainer
+        progress = self._progress
+        config = self._trainer.config
         state = Checkpoints(self.path, self._world).load(
             [worker.index for worker in trainer.workers], progress.warn
         )
@@ -295,7 +305,8 @@ class Recorder:
                 "the run had. A checkpoint holds only what changes, so give it a fixed seed."
             )
         for name, before in trainer.runtime.continue_as(shared["machine"]).items():
-            now, flag = show(machine(trainer)[name]), "kernel" if name.endswith("kernel") else name
+            now = show(machine(trainer)[name])
+            flag = "kernel" if name.endswith("kernel") else name
             progress.warn(f"{name} is now {now}. Bit-identical results need --{flag} {show(before)}.")
         if config.interacts_total != (total := saved.config.interacts_total):
             progress.say(f"interacts_total rises from {total:,} to {config.interacts_total:,}.")

@@ -25,7 +25,9 @@ def machine(trainer: TrainingLoop) -> dict[str, Any]:
 def summary(
     trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path | None, chosen: Chosen | None = None
 ) -> str:
-    config, runtime, memory = trainer.config, trainer.runtime, trainer.memory
+    config = trainer.config
+    runtime = trainer.runtime
+    memory = trainer.memory
     kernels = runtime.kernels
     changed = {name: value for name, value in config.non_default().items() if name != "log_dir"}
     # `env_kwargs` and `extension` may be partly the user's.

@@ -91,7 +91,8 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[st
 
 
 def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]) -> None:
-    theirs, ours = source.run.config, loop.config
+    theirs = source.run.config
+    ours = loop.config
     # These change what the weights compute, even where every shape fits.
     unlike = [name for name in ("stride", "activation") if getattr(theirs, name) != getattr(ours, name)]
     views = theirs.policy_view(source.observation), ours.policy_view(loop.observation_spec)

@@ -16,7 +16,8 @@ from ppg_mpi.runs.weights import BEST_FILE, LATEST_FILE, MODEL_FILE, SNAPSHOTS, 
 from ppg_mpi.training.loop import TrainingLoop
 
 # latest.safetensors is written at most this often, and in at most this share of the run's time.
-SECONDS_BETWEEN_LATEST, SHARE_OF_TIME_FOR_LATEST = 1.0, 0.005
+SECONDS_BETWEEN_LATEST = 1.0
+SHARE_OF_TIME_FOR_LATEST = 0.005
 
 
 class WeightFiles:

@@ -36,7 +36,8 @@ class AdamCall:
         numbers: list[int] = []
         self._kept: list[Tensor] = []
         for entry in entries:
-            size, tensors = entry.weight.numel(), [tensor for tensor in entry if isinstance(tensor, Tensor)]
+            size = entry.weight.numel()
+            tensors = [tensor for tensor in entry if isinstance(tensor, Tensor)]
             sizes = [size, size, size, size, 1, size][: len(tensors)]
             if not all(map(_can_step, tensors)) or list(map(Tensor.numel, tensors)) != sizes:
                 raise ValueError("The native Adam needs contiguous float32 tensors of one size on the CPU.")

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_CACHE_LINE, _HUGE_PAGE = 64, 2**21
+_CACHE_LINE = 64
+_HUGE_PAGE = 2**21
 _LARGEST_KEPT = 512 * 2**20
 
 

@@ -57,13 +57,15 @@ class FusedEncoder:
         if not set(blocks) <= {0, 1, 2}:
             raise Unsupported(f"the kernel covers up to 2 blocks a stack, not {blocks}")
         height, width, inputs = obs_shape
-        height, width = math.ceil(height / stride), math.ceil(width / stride)
+        height = math.ceil(height / stride)
+        width = math.ceil(width / stride)
         self._weight_shapes: list[tuple[int, ...]] = []
         for channels, count in zip(chans, blocks, strict=True):
             for _ in range(1 + 2 * count):
                 self._weight_shapes += [(channels, inputs, 3, 3), (channels,)]
                 inputs = channels
-            height, width = (height + 1) // 2, (width + 1) // 2
+            height = (height + 1) // 2
+            width = (width + 1) // 2
         # Without pooling, every number of the last map counts as a channel with one place.
         self.map_shape = (inputs, height * width) if pool else (inputs * height * width, 1)
         self._pooling = Pooling(*self.map_shape, peaks, outsize)
@@ -156,7 +158,8 @@ class _FusedPass(torch.autograd.Function):
         one_hot, table, *saved = ctx.saved_tensors
         count = len(Trace._fields)
         # Checked again, since `.data` can be swapped between the passes without autograd noticing.
-        trace, weights = Trace(*saved[:count]), ctx.encoder.checked(saved[count:])
+        trace = Trace(*saved[:count])
+        weights = ctx.encoder.checked(saved[count:])
         gradients = [weight.new_empty(weight.shape) for weight in saved[count:]]
         d_y = torch.zeros_like(trace.features) if d_y is None else _relu_backward(d_y, trace.features)
         ctx.encoder.backward(trace, weights, d_y, Tensors(gradients), d_map)

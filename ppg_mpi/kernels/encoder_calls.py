@@ -16,7 +16,8 @@ from ppg_mpi.kernels.buffers import BufferPool, aligned_zeros
 
 MAX_STACKS = 8  # As in plan.h.
 # A slice's sums are cleared and added to the total. Beside 12 frames of 64 x 64 pixels, that costs little.
-_SLICE_FRAMES, _SLICE_PIXELS = 12, 12 * 64 * 64
+_SLICE_FRAMES = 12
+_SLICE_PIXELS = 12 * 64 * 64
 _MOST_SLICES = 32
 
 
@@ -53,7 +54,9 @@ class _Layout:
         sizes = (c_int64 * 4)()
         library.function("encoder_sizes", None, c_void_p, c_void_p, isa=isa)(self.shape, sizes)
         self.packed_bytes, self.scratch_bytes, self.record_bytes, self.sums_bytes = sizes
-        self.scratches, self.tapes, self.sums = BufferPool(), BufferPool(), BufferPool()
+        self.scratches = BufferPool()
+        self.tapes = BufferPool()
+        self.sums = BufferPool()
         pixels = math.prod(stacks.obs_shape[:2]) / stacks.stride**2
         self.slice_frames = min(_SLICE_FRAMES, math.ceil(_SLICE_PIXELS / pixels))
         batch = [c_void_p, c_int64, *[c_void_p] * 5]

@@ -68,5 +68,6 @@ def _bind(symbol: str, result: Any, arguments: tuple[Any, ...]) -> Callable[...,
             f"The native library lacks {symbol}, so it is out of date. Install ppg_mpi again, "
             "or in a checkout run: python setup.py build_ext --inplace"
         ) from None
-    bound.restype, bound.argtypes = result, arguments
+    bound.restype = result
+    bound.argtypes = arguments
     return bound

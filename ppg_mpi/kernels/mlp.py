@@ -97,7 +97,8 @@ class HeadCalls(ABC):
         for index, outputs in enumerate([self._actions, 1, 1]):
             model.heads[index] = self._layer(heads[index], self._features, outputs)
         if log_std is not None:
-            model.log_std, model.d_log_std = self._address(log_std, self._actions), self._gradient(log_std)
+            model.log_std = self._address(log_std, self._actions)
+            model.d_log_std = self._gradient(log_std)
         self._model_address = ctypes.addressof(model)
         self._forward = library.function("mlp_forward", None, c_void_p, c_int64, *[c_void_p] * 4)
         kinds = *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_int, c_float, c_void_p
@@ -116,8 +117,10 @@ class HeadCalls(ABC):
     def checked_rollout(self, rollout: Rollout, losses: int) -> Rollout:
         """The rollout as `backward` needs it for these losses."""
         steps = rollout.obs.shape[:2]
-        each, outputs = (*steps, self._actions), (*steps, self._actions * (1 + self._gaussian))
-        mask, old_policy = rollout.mask, rollout.old_policy
+        each = (*steps, self._actions)
+        outputs = (*steps, self._actions * (1 + self._gaussian))
+        mask = rollout.mask
+        old_policy = rollout.old_policy
         if losses & DISTILS and (old_policy is None or self._gaussian):
             raise ValueError("distilling needs a categorical old policy")
         for_ppo = (one if losses & DISTILS else checked(one, torch.float32, steps) for one in rollout[4:8])
@@ -206,7 +209,8 @@ class MlpCalls(HeadCalls):
     ) -> None:
         super().__init__(heads, log_std, len(towers) == 2, detach)
         model = self._model
-        model.depth, model.activation = len(towers[0]), ACTIVATIONS[activation]
+        model.depth = len(towers[0])
+        model.activation = ACTIVATIONS[activation]
         self._inputs = towers[-1][0][0].shape[-1]
         first_sizes = [self._inputs] * len(towers)
         if policy_columns is not None:

@@ -58,12 +58,14 @@ class Span:
             for mean, total in ranks
         ):
             raise ValueError("The span must lie within float32 and float64 vectors on the CPU.")
-        self._kept, self._means = ranks, [mean[start:end] for mean, _ in ranks]
+        self._kept = ranks
+        self._means = [mean[start:end] for mean, _ in ranks]
         self._parts = (_Part * len(ranks))(
             *(_Part(mean.data_ptr(), total.data_ptr()) for mean, total in ranks)
         )
         self.parts = len(ranks), self._parts  # as C takes them
-        self._arguments, kinds = (start, end, *self.parts), (c_int64, c_int64, c_int, c_void_p)
+        self._arguments = (start, end, *self.parts)
+        kinds = (c_int64, c_int64, c_int, c_void_p)
         self._mean = library.function("span_mean", None, *kinds)
         self._sum = library.function("span_sum", None, *kinds, c_void_p)
 

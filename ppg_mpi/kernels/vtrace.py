@@ -127,6 +127,7 @@ class _FusedVTrace(torch.autograd.Function):
         saved: list[Any] = [tensor if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors]
         target_logits, action, weight, notes = saved
         steps, batch = action.shape
-        logits_grad, value_grad = _empty_like(target_logits), notes.new_empty(steps + 1, batch)
+        logits_grad = _empty_like(target_logits)
+        value_grad = notes.new_empty(steps + 1, batch)
         ctx.passes.backward(target_logits, action, weight, notes, upstream, logits_grad, value_grad)
         return logits_grad, value_grad, None, None, None, None, None, None

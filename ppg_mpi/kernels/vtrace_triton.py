@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 TILE = 2048  # Logits that one program holds at a time.
-SCAN_STEPS, SCAN_COLUMNS = 128, 8
+SCAN_STEPS = 128
+SCAN_COLUMNS = 8
 
 
 def forward(

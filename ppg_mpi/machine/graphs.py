@@ -53,7 +53,8 @@ class CudaRecorder:
     def record(self, function: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
         graph = torch.cuda.CUDAGraph()
         # A failed recording may leave its pool marked as in use, so the one after it gets a new pool.
-        latest, self._latest = self._latest, None
+        latest = self._latest
+        self._latest = None
         pool = None if latest is None else latest.pool()
         # The outer block restores the current stream, which a failed capture would leave changed.
         with (

@@ -55,7 +55,8 @@ def plan_memory(
         raise InputError(
             f"aux_store=replay needs saved states, which {config.env_name} lacks. Set aux_store=auto."
         )
-    spec, steps = envs.observation_spec, config.num_envs * config.nstep
+    spec = envs.observation_spec
+    steps = config.num_envs * config.nstep
     frames = steps * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
     rest = steps * OTHER_BYTES_PER_STEP + replayable * config.num_envs * SAVED_STATE_BYTES
     rest += 4 * steps * sum(envs.action_spec.sizes) if config.last_action else 0
@@ -160,7 +161,9 @@ def _stacks(config: Config) -> Iterable[tuple[int, int]]:
 def keep_freed_memory() -> None:
     """Have glibc reuse what one micro-batch frees. By default the next faults in every page afresh."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # From malloc.h.
+        # From malloc.h.
+        trim_threshold = -1
+        mmap_threshold = -3
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 256 * 2**20)
         mallopt(mmap_threshold, 32 * 2**20)

@@ -30,8 +30,12 @@ from ppg_mpi.state.generators import borrowed_generators
 
 # Steps per pass through the model. They show in the bits, so on a CPU none depends on the cores or the ranks.
 # The fused encoder needs many frames to share among threads, and a GPU to be busy. Torch needs few.
-FUSED_FRAMES, FEWEST_FUSED_FRAMES, TORCH_IMPALA_FRAMES, OTHER_FRAMES = 256, 96, 32, 96
-GPU_VECTORS, VECTORS = 32768, 4096
+FUSED_FRAMES = 256
+FEWEST_FUSED_FRAMES = 96
+TORCH_IMPALA_FRAMES = 32
+OTHER_FRAMES = 96
+GPU_VECTORS = 32768
+VECTORS = 4096
 FUSED_ROOM = 800_000_000  # Bytes, as `frames_that_fit` counts them. It keeps a rank of `ppg` under 1 GB.
 MOST_COMPILED_SHAPES = 1_000_000
 
@@ -291,18 +295,21 @@ def _cuda_switches(tf32: bool) -> Iterator[None]:
     raises if the newer disagrees. So both are set, the older first, since that overwrites the newer.
     """
     backends: Any = torch.backends
-    cudnn, owners = backends.cudnn, []
+    cudnn = backends.cudnn
+    owners = []
     if hasattr(backends, "fp32_precision"):
         owners = [cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul]
 
     def set_all(benchmark: bool, cudnn_tf32: bool, matmul: str, newer: list[str]) -> None:
-        cudnn.benchmark, cudnn.allow_tf32 = benchmark, cudnn_tf32
+        cudnn.benchmark = benchmark
+        cudnn.allow_tf32 = cudnn_tf32
         torch.set_float32_matmul_precision(matmul)
         for owner, precision in zip(owners, newer, strict=True):
             owner.fp32_precision = precision
 
     # Where the caller has used only the newer switches, the older are unreadable and at their defaults.
-    cudnn_tf32, matmul = True, "highest"
+    cudnn_tf32 = True
+    matmul = "highest"
     with suppress(RuntimeError):
         cudnn_tf32 = cudnn.allow_tf32
     with suppress(RuntimeError):

@@ -19,11 +19,13 @@ class Stopwatch(threading.local):
 
     @contextmanager
     def measure(self, activity: str) -> Iterator[None]:
-        start, counted = time.perf_counter(), sum(self.seconds.values())
+        start = time.perf_counter()
+        counted = sum(self.seconds.values())
         yield
         self.seconds[activity] += time.perf_counter() - start - (sum(self.seconds.values()) - counted)
 
     def lap(self) -> dict[str, float]:
         """Log columns with the seconds since the last lap."""
-        seconds, self.seconds = self.seconds, dict.fromkeys(ACTIVITIES, 0.0)
+        seconds = self.seconds
+        self.seconds = dict.fromkeys(ACTIVITIES, 0.0)
         return {f"Time/{activity}": value for activity, value in seconds.items()}

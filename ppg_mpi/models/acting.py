@@ -24,7 +24,8 @@ def choose_actions(
         for one in (obs, mask, state)
     )
     outputs = model.run(Inputs(*tensors), POLICY)
-    params, distribution = outputs.policy[:, 0].cpu(), model.distribution
+    params = outputs.policy[:, 0].cpu()
+    distribution = model.distribution
     actions = (
         distribution.mode(params) if noise is None else distribution.sample(params, torch.from_numpy(noise))
     )

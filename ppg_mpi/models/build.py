@@ -51,9 +51,11 @@ def build_model(
             )
     actions = action.sizes[0] if config.last_action else 0
     seen, columns = config.policy_view(observation)
-    make_encoder, privileged = _encoder_maker(config, seen, encoder, actions), None
+    make_encoder = _encoder_maker(config, seen, encoder, actions)
+    privileged = None
     if columns is not None:
-        for_value, names = _encoder_maker(config, observation, encoder), [p.name for p in seen.parts]
+        for_value = _encoder_maker(config, observation, encoder)
+        names = [p.name for p in seen.parts]
         is_named = observation.kind == "named"
         privileged = Privileged(
             for_value, None if is_named else torch.tensor(columns), names if is_named else None
@@ -139,7 +141,8 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 def _distribution(action: ActionSpec) -> Distribution:
     if action.kind == "discrete":
         return Categorical(action.sizes[0])
-    choices, numbers = MultiCategorical(action.choices), DiagonalGaussian(action.numbers)
+    choices = MultiCategorical(action.choices)
+    numbers = DiagonalGaussian(action.numbers)
     return Mixed(choices, numbers) if choices.size and numbers.size else choices if choices.size else numbers
 
 

@@ -12,7 +12,8 @@ class EwmaModel:
     """An exponentially weighted mean of all the weights that `source` has had since the last reset."""
 
     def __init__(self, source: PhasicValueModel, decay: float) -> None:
-        self.source, self.decay = source, decay
+        self.source = source
+        self.decay = decay
         self.model = frozen_copy(source)
         # A tensor, so that an update holds no number that changes on the host.
         self.total_weight = source.policy_head.weight.new_ones((), dtype=torch.float64)

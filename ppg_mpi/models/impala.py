@@ -92,17 +92,21 @@ class ImpalaEncoder(nn.Module):
         self.obs_shape = tuple(map(int, obs_shape))
         self.chans = tuple(map(int, chans))
         self.outsize = outsize
-        self.pool, self.peaks = pool, peaks
+        self.pool = pool
+        self.peaks = peaks
         self.stride = int(stride)
         self.kernel = kernel
 
         height, width, channels = self.obs_shape
-        height, width = math.ceil(height / stride), math.ceil(width / stride)
+        height = math.ceil(height / stride)
+        width = math.ceil(width / stride)
         block_norm = max(1, sum(blocks)) ** -0.25
         for index, stack_channels in enumerate(self.chans):
             stack = _Stack(channels, stack_channels, blocks[index], block_norm, 1 if index else self.stride)
             self.add_module(f"stack{index}", stack)
-            height, width, channels = (height + 1) // 2, (width + 1) // 2, stack_channels
+            height = (height + 1) // 2
+            width = (width + 1) // 2
+            channels = stack_channels
         self.dense = normed(nn.Linear(channels * (1 + peaks if pool else height * width), outsize), 1.4)
         if actions:
             self.of_last_action = more_columns(self.dense, actions, 1.4)

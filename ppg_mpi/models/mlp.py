@@ -26,7 +26,8 @@ class MlpEncoder(nn.Module):
         super().__init__()
         sizes = [math.prod(obs_shape), *hidden_sizes]
         self.layers = nn.ModuleList(normed(nn.Linear(a, b), 1.0) for a, b in pairwise(sizes))
-        self.outsize, self.activation = sizes[-1], activation
+        self.outsize = sizes[-1]
+        self.activation = activation
 
     def forward(self, obs: Tensor) -> Tensor:
         features = obs.flatten(1)

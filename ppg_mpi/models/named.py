@@ -12,7 +12,8 @@ class NamedObservations:
     """Between dicts of tensors and the rows of bytes in which they travel. Any axes may lead."""
 
     def __init__(self, spec: ObservationSpec) -> None:
-        self._layout, self._vector_bytes = spec.layout(), 4 * spec.vector_size
+        self._layout = spec.layout()
+        self._vector_bytes = 4 * spec.vector_size
 
     def vector(self, rows: Tensor) -> Tensor:
         """All but the images, side by side."""

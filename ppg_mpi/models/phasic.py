@@ -98,8 +98,12 @@ class PhasicValueModel(nn.Module):
         super().__init__()
         if arch not in ("dual", "shared", "detach"):
             raise ValueError(f"arch must be dual, shared or detach, not {arch!r}.")
-        self.arch, self.bf16, self.normalizer, self.named = arch, bf16, normalizer, named
-        self.action_scale, self.state_size = action_scale, 0
+        self.arch = arch
+        self.bf16 = bf16
+        self.normalizer = normalizer
+        self.named = named
+        self.action_scale = action_scale
+        self.state_size = 0
         self.distribution = actions if isinstance(actions, Distribution) else Categorical(int(actions))
         make_value_encoder, columns, self.policy_parts = privileged or (make_encoder, None, None)
         self.register_buffer("policy_columns", columns, persistent=False)
@@ -136,7 +140,8 @@ class PhasicValueModel(nn.Module):
     def run(self, inputs: Inputs, wanted: Set[str] = EVERYTHING) -> Outputs:
         """The `wanted` fields of Outputs. An encoder that none of them needs is not run."""
         rows: Tensor = next(iter(inputs.obs.values())) if isinstance(inputs.obs, dict) else inputs.obs
-        shape, obs = rows.shape[:2], self._for_encoders(inputs.obs)
+        shape = rows.shape[:2]
+        obs = self._for_encoders(inputs.obs)
         states = self._first_states(inputs, rows)
         found = {}
         more: dict[str, Any] = {}

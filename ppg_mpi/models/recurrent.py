@@ -16,7 +16,8 @@ class RecurrentCore(nn.Module):
     def __init__(self, kind: str, size: int, inputs: int) -> None:
         super().__init__()
         self.is_lstm = kind == "lstm"
-        self.outsize, self.state_size = size, size * (1 + self.is_lstm)
+        self.outsize = size
+        self.state_size = size * (1 + self.is_lstm)
         self.cell = (nn.LSTMCell if self.is_lstm else nn.GRUCell)(inputs, size)
         # Not orthogonal: the rounding of its QR would depend on the thread count.
         make_unit_rows(self.cell.weight_ih)

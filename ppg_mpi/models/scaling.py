@@ -84,7 +84,9 @@ class ScaledImages(nn.Module):
         self, encoder: nn.Module, brightest: float, standardize: bool, compress: bool = False
     ) -> None:
         super().__init__()
-        self.encoder, self.brightest, self.standardize = encoder, brightest, standardize
+        self.encoder = encoder
+        self.brightest = brightest
+        self.standardize = standardize
         self.compress = compress
         self.outsize = encoder.outsize
 

@@ -7,8 +7,13 @@ import numpy as np
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.motion import as_table
 
-THIGH, SHIN, ANKLE_HEIGHT, HIP_WIDTH = 0.34, 0.34, 0.06, 0.09
-CYCLE_SECONDS, STRIDE, FRAMES = 1.0, 0.7, 30
+THIGH = 0.34
+SHIN = 0.34
+ANKLE_HEIGHT = 0.06
+HIP_WIDTH = 0.09
+CYCLE_SECONDS = 1.0
+STRIDE = 0.7
+FRAMES = 30
 STANCE = 0.6  # The share of a cycle that each foot spends on the ground.
 
 
@@ -165,7 +170,8 @@ def _leg(reach: np.ndarray) -> list[np.ndarray]:
     """The hip, knee and ankle that put a level foot at `reach` from the hip, if THIGH equals SHIN."""
     forward, up, right = reach.T
     half_bend = np.arccos(rotations.length(reach)[:, 0] / (THIGH + SHIN))
-    roll, pitch = np.arctan2(-right, -up), np.arctan2(forward, np.hypot(up, right))
+    roll = np.arctan2(-right, -up)
+    pitch = np.arctan2(forward, np.hypot(up, right))
     return [_turn(roll, pitch + half_bend), -2 * half_bend, rotations.inverse(_turn(roll, pitch - half_bend))]
 
 

@@ -40,7 +40,8 @@ class Character(ABC):
     root_axes = rotations.IDENTITY  # those that its file gives the root, while the pose's root is unturned
 
     def __init__(self, where: str, joints: list[Joint]) -> None:
-        self.where, self.joints = where, joints
+        self.where = where
+        self.joints = joints
         self.names = [joint.name for joint in self.joints]
         kinds = np.array([joint.kind for joint in self.joints])
         sizes = np.array([SIZES[kind] for kind in kinds])
@@ -86,9 +87,11 @@ class Character(ABC):
         result = np.empty_like(pose)
         result[:, :3] = pose[:, :3] + change[:, :3]
         result[:, self.angles] = pose[:, self.angles] + change[:, self.rates]
-        start, turn = pose[:, self.quaternions], rotations.from_vector(change[:, self.spins])
+        start = pose[:, self.quaternions]
+        turn = rotations.from_vector(change[:, self.spins])
         # The root turns about the world's axes, so its factors are in the other order.
-        start[:, 0], turn[:, 0] = turn[:, 0], pose[:, 3:7]
+        start[:, 0] = turn[:, 0]
+        turn[:, 0] = pose[:, 3:7]
         result[:, self.quaternions] = rotations.product(start, turn)
         return result
 
@@ -97,7 +100,8 @@ class Character(ABC):
         result = np.empty((len(start), self.velocity_size))
         result[:, :3] = end[:, :3] - start[:, :3]
         result[:, self.rates] = end[:, self.angles] - start[:, self.angles]
-        back, onward = rotations.inverse(start[:, self.quaternions]), end[:, self.quaternions]
+        back = rotations.inverse(start[:, self.quaternions])
+        onward = end[:, self.quaternions]
         back[:, 0], onward[:, 0] = end[:, 3:7], back[:, 0].copy()
         result[:, self.spins] = rotations.to_vector(rotations.product(back, onward))
         return result

@@ -124,7 +124,8 @@ class Clip:
     @cached_property
     def fall_bodies(self) -> np.ndarray:
         """(clips, bodies): whether touching the ground with it is a fall."""
-        options, character = self._options, self.character
+        options = self._options
+        character = self.character
         falls = np.tile([joint.falls for joint in character.joints], (len(self.shares), 1))
         if options.fall_bodies is not None:
             named = [character.index(body, "fall_bodies") for body in options.fall_bodies]

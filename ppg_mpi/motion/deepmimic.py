@@ -63,10 +63,8 @@ class Link:
 class DeepMimicCharacter(Character):
     def __init__(self, table: Table) -> None:
         table = table.with_keys(["Skeleton", "BodyDefs"], ["DrawShapeDefs"])
-        joints, bodies = (
-            table.table("Skeleton").with_keys(["Joints"]).tables("Joints"),
-            table.tables("BodyDefs"),
-        )
+        joints = table.table("Skeleton").with_keys(["Joints"]).tables("Joints")
+        bodies = table.tables("BodyDefs")
         if len(joints) != len(bodies) or not 2 <= len(joints) <= MOST_JOINTS:
             raise InputError(
                 f"{table.where} has {len(joints)} joints and {len(bodies)} bodies. "
@@ -88,7 +86,8 @@ class DeepMimicCharacter(Character):
         # Inertia that steadies a person's joints would stiffen a light character's.
         armature = 0.1 * min(sum(joint.mass for joint in self.joints) / 30, 1)
         for index, (joint, link) in enumerate(zip(self.joints, self.links, strict=True)):
-            name, parent = f"{prefix}{index}", bodies[link.parent] if index else spec.worldbody
+            name = f"{prefix}{index}"
+            parent = bodies[link.parent] if index else spec.worldbody
             bodies.append(parent.add_body(name=name, pos=link.offset, quat=link.rotation))
             if joint.kind != "fixed":
                 bodies[-1].add_joint(name=name, type=_JOINT_TYPES[joint.kind], axis=[0, 0, 1])
@@ -110,7 +109,8 @@ class DeepMimicCharacter(Character):
             bodies[-1].add_site(name=name, pos=link.center, quat=link.shape_rotation, rgba=[0, 0, 0, 0])
             if physics and link.group:
                 shape.contype = 2 << groups.index(link.group) % 30 if physics.self_collision else 0
-                shape.conaffinity, shape.friction[0] = shape.contype | 1, physics.friction
+                shape.conaffinity = shape.contype | 1
+                shape.friction[0] = physics.friction
             if physics and joint.kind in ("spherical", "revolute"):
                 spec.joint(name).armature = armature if physics.armature is None else physics.armature
 
@@ -137,15 +137,18 @@ def read_gains(controller: Table, character: Character) -> np.ndarray:
 
 
 def _joint(index: int, table: Table, body: Table) -> tuple[Joint, Link]:
-    table, body = table.with_keys(*_JOINT_KEYS), body.with_keys(*_BODY_KEYS)
+    table = table.with_keys(*_JOINT_KEYS)
+    body = body.with_keys(*_BODY_KEYS)
     _require_id(table, index)
     _require_id(body, index)
-    parent, (offset, rotation) = table.number("Parent"), _attachment(table)
+    parent = table.number("Parent")
+    (offset, rotation) = _attachment(table)
     if parent not in (range(index) if index else [-1]):
         raise InputError(f"{table.where}: Parent must be an earlier joint's ID, or -1 for the first joint.")
     if not index and (rotation != rotations.IDENTITY).any():
         raise InputError(f"{table.where}: the root cannot have an AttachTheta. Turn the motion instead.")
-    low, high = table.number("LimLow0", 1), table.number("LimHigh0", 0)
+    low = table.number("LimLow0", 1)
+    high = table.number("LimHigh0", 0)
     joint = Joint(
         name=str(table.get("Name", f"joint{index}")),
         name_in_model=str(index),
@@ -162,7 +165,9 @@ def _joint(index: int, table: Table, body: Table) -> tuple[Joint, Link]:
 
 def _link(parent: int, offset: np.ndarray, rotation: np.ndarray, table: Table) -> Link:
     shape = table.word("Shape", ("sphere", "capsule", "cylinder", "box"))
-    width, height, depth = table.number("Param0", at_least=1e-6), 0.0, 0.0
+    width = table.number("Param0", at_least=1e-6)
+    height = 0.0
+    depth = 0.0
     if shape != "sphere":
         height = table.number("Param1", at_least=0 if shape == "capsule" else 1e-6)
     if shape == "box":

@@ -21,7 +21,11 @@ from ppg_mpi.motion.targets import Targets
 from ppg_mpi.motion.variation import Variation
 
 START_CLEARANCE = 0.001
-PUSHES, NOISE, GOALS, EXAMPLES = 2, 3, 4, 5  # random streams
+# random streams
+PUSHES = 2
+NOISE = 3
+GOALS = 4
+EXAMPLES = 5
 
 
 class Characters(ABC):
@@ -32,7 +36,10 @@ class Characters(ABC):
     is_built_in = True
 
     def __init__(self, clip: Clip, options: Options, targets: Targets, num_envs: int, seed: int) -> None:
-        self.clip, self._options, self._targets, self.num_envs = clip, options, targets, num_envs
+        self.clip = clip
+        self._options = options
+        self._targets = targets
+        self.num_envs = num_envs
         self.frames_per_second = float(clip.control_hz)
         self._fall_bodies = clip.fall_bodies
         self._actual = clip.simulations(num_envs)
@@ -42,7 +49,8 @@ class Characters(ABC):
         )
         self._camera: Camera | None = None
 
-        size, bound = len(clip.driven), self._targets.bound
+        size = len(clip.driven)
+        bound = self._targets.bound
         self.action_spec = ActionSpec(
             "box", (size,), (size,), "float32", (-bound,) * size, (bound,) * size, spread=self._targets.spread
         )
@@ -206,7 +214,9 @@ class Characters(ABC):
 
     def _reseed(self, seed: int, draws: int, ticks: int) -> None:
         """`draws` counts the times that episodes began, and `ticks` the steps."""
-        self._seed, self._draws, self._ticks = seed, draws, ticks
+        self._seed = seed
+        self._draws = draws
+        self._ticks = ticks
         amount = float(self._options.randomize)
         self._variation = Variation(self.clip, self._actual, amount, seed) if amount else None
 
@@ -225,7 +235,8 @@ class Characters(ABC):
         self._step_limits[rows] = np.minimum(
             round(self._options.episode_seconds * self.clip.control_hz), steps_left
         )
-        self._clips[rows], self._start_times[rows] = clips, times
+        self._clips[rows] = clips
+        self._start_times[rows] = times
         self._steps[rows] = self._last_actions[rows] = 0
         self._clear(rows)
         if self._steering:
@@ -243,7 +254,8 @@ class Characters(ABC):
 
     def _sense(self, bodies: Bodies, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The pose as a robot measures it, and the observation's part `sensors`."""
-        pose, velocity = bodies.pose, bodies.velocity
+        pose = bodies.pose
+        velocity = bodies.velocity
         if self._variation:
             pose, velocity = self._variation.measured(bodies, rows, self._stream(NOISE))
         return pose, senses.sensors(

@@ -14,7 +14,8 @@ def state(bodies: Bodies, phase: np.ndarray, turns: np.ndarray | None = None) ->
 
     `turns` is how far a loop has turned about Y. The policy cannot count cycles, so each must look the same.
     """
-    root, count = bodies.pose[:, :3], len(phase)
+    root = bodies.pose[:, :3]
+    count = len(phase)
     vectors = np.stack(
         [
             bodies.centers - root[:, None],
@@ -40,21 +41,25 @@ def state(bodies: Bodies, phase: np.ndarray, turns: np.ndarray | None = None) ->
 
 class Reward:
     def __init__(self, character: Character) -> None:
-        self._character, joints = character, character.joints
+        self._character = character
+        joints = character.joints
         weights = np.array([joint.weight for joint in joints])
         self._weights = weights / weights.sum() * len(joints) / 15  # The scales were set for 15 joints.
         self._mass_shares = character.masses / character.masses.sum()
 
     def terms(self, actual: Bodies, reference: Bodies) -> np.ndarray:
         """(N, 5), each from 0 to 1, in the order of REWARD_WEIGHTS."""
-        character, weights, dot = self._character, self._weights, rotations.dot
+        character = self._character
+        weights = self._weights
+        dot = rotations.dot
         turns = (
             rotations.angle_between(
                 actual.pose[:, character.quaternions], reference.pose[:, character.quaternions]
             )
             ** 2
         )
-        shifts, speeds = (actual.pose - reference.pose) ** 2, (actual.velocity - reference.velocity) ** 2
+        shifts = (actual.pose - reference.pose) ** 2
+        speeds = (actual.velocity - reference.velocity) ** 2
         pose = dot(turns, weights[character.balls]) + dot(
             shifts[:, character.angles], weights[character.hinges]
         )
@@ -87,7 +92,9 @@ def body_error(actual: Bodies, reference: Bodies) -> np.ndarray:
 def in_heading_frame(vectors: np.ndarray, pose: np.ndarray) -> np.ndarray:
     """(N, ..., 3) vectors, turned about Y as far as it takes to make each root face along X."""
     heading = rotations.heading(pose[:, 3:7]).reshape(-1, *[1] * (vectors.ndim - 2))
-    cos, sin, turned = np.cos(heading), np.sin(heading), vectors.copy()
+    cos = np.cos(heading)
+    sin = np.sin(heading)
+    turned = vectors.copy()
     turned[..., 0] = cos * vectors[..., 0] - sin * vectors[..., 2]
     turned[..., 2] = sin * vectors[..., 0] + cos * vectors[..., 2]
     return turned

@@ -33,10 +33,12 @@ class Motion:
         loop_turns: bool = True,
     ) -> None:
         """`durations` are the times from each pose to the next."""
-        self.character, self.loops = character, loops
+        self.character = character
+        self.loops = loops
         poses[:, :3] -= poses[0, :3] * ON_THE_GROUND
         velocities = character.change(poses[:-1], poses[1:]) / durations[:, None]
-        self.poses, self.velocities = poses, np.concatenate([velocities, velocities[-1:]])
+        self.poses = poses
+        self.velocities = np.concatenate([velocities, velocities[-1:]])
         self.times = np.concatenate([[0], durations.cumsum()])
         self.duration = float(self.times[-1])
         self.cycle_offset = (poses[-1, :3] - poses[0, :3]) * ON_THE_GROUND
@@ -52,7 +54,8 @@ class Motions:
     """Several clips in one table. Each method takes a clip's index and a time in it, for each character."""
 
     def __init__(self, motions: list[Motion]) -> None:
-        self.each, self._character = motions, motions[0].character
+        self.each = motions
+        self._character = motions[0].character
         self.loops, self.durations, self.cycle_turns, self._cycle_offsets = (
             np.array([getattr(motion, name) for motion in motions])
             for name in ("loops", "duration", "cycle_turn", "cycle_offset")
@@ -64,7 +67,8 @@ class Motions:
         # To search all clips at once, they are laid along one timeline, a second apart.
         self._begins = np.concatenate([[0], (self.durations + 1).cumsum()[:-1]])
         frames = [len(motion.times) for motion in motions]
-        self._timeline, self._last = self._times + self._begins.repeat(frames), np.cumsum(frames) - 1
+        self._timeline = self._times + self._begins.repeat(frames)
+        self._last = np.cumsum(frames) - 1
 
     def cycles(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
         """How often the clip has wrapped."""
@@ -81,17 +85,20 @@ class Motions:
             np.minimum(self._timeline.searchsorted(self._begins[clips] + within, "right"), self._last[clips])
             - 1
         )
-        elapsed, before = (within - self._times[frame])[:, None], self._velocities[frame]
+        elapsed = (within - self._times[frame])[:, None]
+        before = self._velocities[frame]
         # A frame's velocity leads to the next along the shortest arc, so this is slerp.
         pose = self._character.moved(self._poses[frame], before * elapsed)
         share = elapsed / (self._times[frame + 1] - self._times[frame])[:, None]
         velocity = before + share * (self._velocities[frame + 1] - before)
         velocity[~self.loops[clips] & (times >= durations)] = 0
-        cycles, travel = self.cycles(clips, times), self._cycle_offsets[clips]
+        cycles = self.cycles(clips, times)
+        travel = self._cycle_offsets[clips]
         if len(rows := np.flatnonzero(self.cycle_turns[clips])):
             turn = self.cycle_turns[clips[rows]]
             angles = cycles[rows] * turn
-            pose[rows], velocity[rows] = turned(pose[rows], angles), turned_velocities(velocity[rows], angles)
+            pose[rows] = turned(pose[rows], angles)
+            velocity[rows] = turned_velocities(velocity[rows], angles)
             # The cycles so far are equal chords of one circle, and together make a longer chord.
             travel[rows] = rotations.rotate(rotations.about_y((angles - turn) / 2), travel[rows])
             cycles[rows] = np.sin(angles / 2) / np.sin(turn / 2)
@@ -103,7 +110,8 @@ def deepmimic_motion(table: Table, character: Character, loop_turns: bool = True
     table = table.with_keys(*_KEYS)
     loops = table.word("Loop", ("wrap", "none"), "none") == "wrap"
     frames = _frames(table, character)
-    durations, poses = frames[:-1, 0], frames[:, 1:]
+    durations = frames[:-1, 0]
+    poses = frames[:, 1:]
     norms = rotations.length(poses[:, character.quaternions])
     if durations.min() <= 0:
         raise InputError(f"{table.where}, frame {durations.argmin()}: the duration must be above 0.")
@@ -125,14 +133,16 @@ def cycle_turn(poses: np.ndarray) -> float:
 
 def turned(poses: np.ndarray, angles: np.ndarray) -> np.ndarray:
     """About the world's Y axis."""
-    turns, result = rotations.about_y(angles), poses.copy()
+    turns = rotations.about_y(angles)
+    result = poses.copy()
     result[:, :3] = rotations.rotate(turns, poses[:, :3])
     result[:, 3:7] = rotations.product(turns, poses[:, 3:7])
     return result
 
 
 def turned_velocities(velocities: np.ndarray, angles: np.ndarray) -> np.ndarray:
-    turns, result = rotations.about_y(angles), velocities.copy()
+    turns = rotations.about_y(angles)
+    result = velocities.copy()
     for root in slice(0, 3), slice(3, 6):
         result[:, root] = rotations.rotate(turns, velocities[:, root])
     return result
@@ -146,7 +156,8 @@ def as_table(poses: np.ndarray, frame_seconds: float, loops: bool) -> dict[str, 
 
 
 def _frames(table: Table, character: Character) -> np.ndarray:
-    rows, width = table.items("Frames"), 1 + character.pose_size
+    rows = table.items("Frames")
+    width = 1 + character.pose_size
     if len(rows) < 2:
         raise InputError(
             f"{table.where} has one frame. Give it two or more; for a still pose, the same twice."

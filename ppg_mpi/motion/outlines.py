@@ -17,9 +17,12 @@ def outline(model: Any, shapes: np.ndarray) -> np.ndarray:
     """Spheres in the body's frame, as rows of centre and radius, whose lowest is as low as these shapes."""
     rows = [np.array([[0, 0, 0, -np.inf]])]  # for a body without shapes
     for shape in shapes:
-        kind, size, radius = _SHAPE(int(model.geom_type[shape])), model.geom_size[shape], 0
+        kind = _SHAPE(int(model.geom_type[shape]))
+        size = model.geom_size[shape]
+        radius = 0
         if kind in (_SHAPE.mjGEOM_SPHERE, _SHAPE.mjGEOM_CAPSULE):
-            points, radius = np.outer([-1, 1], [0, 0, size[1] * (kind == _SHAPE.mjGEOM_CAPSULE)]), size[0]
+            points = np.outer([-1, 1], [0, 0, size[1] * (kind == _SHAPE.mjGEOM_CAPSULE)])
+            radius = size[0]
         elif kind == _SHAPE.mjGEOM_CYLINDER:
             angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
             rim = size[0] * np.column_stack([np.cos(angles), np.sin(angles)])

@@ -38,7 +38,8 @@ def places(model: Any, character: Character, prefix: str = "") -> tuple[np.ndarr
     in_qvel: list[int] = []
     for joint in character.joints:
         if joint.kind != "fixed":
-            found, (pose_size, velocity_size) = model.joint(prefix + joint.name_in_model), SIZES[joint.kind]
+            found = model.joint(prefix + joint.name_in_model)
+            (pose_size, velocity_size) = SIZES[joint.kind]
             in_qpos += range(found.qposadr[0], found.qposadr[0] + pose_size)
             in_qvel += range(found.dofadr[0], found.dofadr[0] + velocity_size)
     return np.array(in_qpos), np.array(in_qvel)
@@ -61,7 +62,8 @@ def kinematic_model(character: Character) -> Any:
 def dynamic_model(character: Character, gains: np.ndarray, options: Options) -> Any:
     """Its controls are a pose without the root: the PD targets."""
     spec = new_spec()
-    spec.option.timestep, spec.option.gravity = 1 / options.physics_hz, [0, -GRAVITY, 0]
+    spec.option.timestep = 1 / options.physics_hz
+    spec.option.gravity = [0, -GRAVITY, 0]
     # Like DeepMimic's stable PD, this integrator takes the springs and dampers at the end of the step.
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
     ground = spec.worldbody.add_geom(
@@ -158,7 +160,8 @@ class Simulations:
 
     def vary(self, friction: np.ndarray, masses: np.ndarray) -> None:
         """Multiply each simulation's friction, (N,), and its bodies' masses, (N, J), by these factors."""
-        batch, model = self._batch, self._batch.model
+        batch = self._batch
+        model = self._batch.model
         factors = np.ones((len(masses), model.nbody))
         factors[:, self._bodies] = masses
         batch.expand("geom_friction")[..., 0] = np.outer(friction, model.geom_friction[:, 0])
@@ -170,9 +173,11 @@ class Simulations:
 
     def bodies(self, rows: Rows = ALL) -> Bodies:
         joints, centers, axes, twists, centers_of_mass = (array[rows] for array in self._derived)
-        centers, twists = centers[:, self._sites], twists[:, self._bodies]
+        centers = centers[:, self._sites]
+        twists = twists[:, self._bodies]
         # MuJoCo gives each body's velocity at the whole character's centre of mass.
-        angular, arm = twists[..., :3], centers - centers_of_mass[:, self._bodies[:1]]
+        angular = twists[..., :3]
+        arm = centers - centers_of_mass[:, self._bodies[:1]]
         velocity = self._qvel[rows][:, self._in_qvel]
         velocity[:, 3:6] = angular[:, 0]
         return Bodies(
@@ -193,7 +198,9 @@ class Simulations:
 
 def survey(character: Character, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each body's clearance and centre, in each of any number of poses."""
-    copies, clearances, centers = Simulations(kinematic_model(character), character, 64), [], []
+    copies = Simulations(kinematic_model(character), character, 64)
+    clearances = []
+    centers = []
     for start in range(0, len(poses), 64):
         some = poses[start : start + 64]
         copies.place(some, np.zeros((len(some), character.velocity_size)), np.arange(len(some)))

@@ -15,7 +15,8 @@ from ppg_mpi.motion.character import Character
 from ppg_mpi.motion.physics import new_spec, places
 from ppg_mpi.motion.scene import Scene
 
-WIDTH, HEIGHT = 480, 320
+WIDTH = 480
+HEIGHT = 320
 COLORS = ([0.95, 0.55, 0.2, 1], [0.45, 0.65, 0.9, 1])  # a simulated character, and a reference
 GOAL_COLOR = [0.1, 0.7, 0.25, 1]
 SKY = [0.93, 0.95, 0.98]
@@ -30,7 +31,8 @@ class Camera:
             before = len(spec.geoms)
             character.add_to(spec, f"{copy}/")
             for shape in spec.geoms[before:]:
-                shape.rgba, shape.material = color, ""
+                shape.rgba = color
+                shape.material = ""
         _add_scenery(spec)
         model = self._model = spec.compile()
         self._data = mujoco.MjData(model)
@@ -38,13 +40,17 @@ class Camera:
         mujoco.mj_kinematics(model, self._data)
         self._size = 2 * model.geom_rbound.max() + np.ptp(self._data.site_xpos, axis=0).max()
         model.stat.extent = self._size
-        self._scene, self._view = mujoco.MjvScene(model, maxgeom=4 * model.ngeom), mujoco.MjvCamera()
-        self._view.type, self._view.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, 0
+        self._scene = mujoco.MjvScene(model, maxgeom=4 * model.ngeom)
+        self._view = mujoco.MjvCamera()
+        self._view.type = mujoco.mjtCamera.mjCAMERA_FIXED
+        self._view.fixedcamid = 0
         self._canvas = _Canvas(model)
 
     def take(self, poses: Sequence[np.ndarray], goal: np.ndarray | None = None) -> np.ndarray:
         """An arrow on the ground leads from the first copy to the point `goal`."""
-        model, data, apart = self._model, self._data, 0.7 * self._size
+        model = self._model
+        data = self._data
+        apart = 0.7 * self._size
         for copy, (in_qpos, pose) in enumerate(zip(self._places, poses, strict=True)):
             data.qpos[in_qpos] = pose
             data.qpos[in_qpos[2]] -= copy * apart
@@ -61,11 +67,9 @@ class Camera:
         return self._canvas.draw(self._scene)
 
     def _draw_arrow(self, start: np.ndarray, end: np.ndarray) -> None:
-        arrow, kind, width = (
-            self._scene.geoms[self._scene.ngeom],
-            mujoco.mjtGeom.mjGEOM_ARROW,
-            self._size / 50,
-        )
+        arrow = self._scene.geoms[self._scene.ngeom]
+        kind = mujoco.mjtGeom.mjGEOM_ARROW
+        width = self._size / 50
         self._scene.ngeom += 1
         mujoco.mjv_initGeom(
             arrow, kind, np.zeros(3), np.zeros(3), np.zeros(9), np.array(GOAL_COLOR, np.float32)
@@ -154,7 +158,8 @@ def _gl_context() -> Any:
 
 
 def _add_scenery(spec: Any) -> None:
-    kinds, patterns = mujoco.mjtTexture, mujoco.mjtBuiltin
+    kinds = mujoco.mjtTexture
+    patterns = mujoco.mjtBuiltin
     spec.add_texture(
         type=kinds.mjTEXTURE_SKYBOX, builtin=patterns.mjBUILTIN_FLAT, rgb1=SKY, rgb2=SKY, width=8, height=48
     )
@@ -173,4 +178,5 @@ def _add_scenery(spec: Any) -> None:
     spec.worldbody.add_light(
         type=sun, dir=[-0.5, -1, -0.5], diffuse=[0.25] * 3, specular=[0] * 3, castshadow=False
     )
-    spec.visual.quality.shadowsize, spec.visual.map.shadowclip = 1024, 1.5
+    spec.visual.quality.shadowsize = 1024
+    spec.visual.map.shadowclip = 1.5

@@ -20,7 +20,9 @@ from ppg_mpi.motion.robot import Robot
 
 _BEYOND_RANGE = 0.25  # radians. Retargeted clips often pass a limit by a little.
 _OFF_THE_FLOOR = 0.2  # as a share of the robot's size
-_UPRIGHT, _TIPPED = 0.8, 0.5  # the mean cosine of the root's tilt
+# the mean cosine of the root's tilt
+_UPRIGHT = 0.8
+_TIPPED = 0.5
 _STATEMENTS = re.compile(rb"(?im)^\W*#.*")  # comment lines, which may say fps=50 or quaternion=xyzw
 _MOST_TITLES = 1000  # lines above the first frame, where the delimiter need not show
 
@@ -56,7 +58,8 @@ def read_poses(
     qpos[:, endless] = np.unwrap(qpos[:, endless], axis=0)
     poses = as_poses(qpos, quaternion or _upright_order(path, qpos, robot), robot)
     clearances, centers = survey(robot, poses[:: 1 + len(poses) // 256])
-    lowest, size = clearances.min(1), np.ptp(centers, axis=1).max()
+    lowest = clearances.min(1)
+    size = np.ptp(centers, axis=1).max()
     if lowest.min() > _OFF_THE_FLOOR * size or np.median(lowest) < -_OFF_THE_FLOOR * size:
         raise InputError(
             f"In {path} the robot's lowest point is usually at a height of {np.median(lowest):.2f} m, so it "

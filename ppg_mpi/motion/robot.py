@@ -40,12 +40,15 @@ class Robot(Character):
         self._solid = {model.geom(shape).name for shape in scene.solids}
 
         self._bodies: list[int] = []
-        joints, gains, outlines = [], [], []
+        joints = []
+        gains = []
+        outlines = []
         above_a_solid = {one for body in model.geom_bodyid[solid] for one in scene.lineage(body)[:-1]}
         for body in scene.bodies:
             own = np.flatnonzero(model.jnt_bodyid == body).tolist() or [None]
             for joint in own:
-                is_last, drive = joint == own[-1], _drive(model, joint)
+                is_last = joint == own[-1]
+                drive = _drive(model, joint)
                 shapes = np.flatnonzero(solid & (model.geom_bodyid == body) & is_last)
                 joints.append(
                     Joint(
@@ -61,7 +64,8 @@ class Robot(Character):
                 outlines.append(outline(model, shapes) - [*model.body_ipos[body], 0])
                 self._bodies.append(body)
         super().__init__(path, joints)
-        self.gains, self.body_names = np.array(gains), [model.body(body).name for body in self._bodies]
+        self.gains = np.array(gains)
+        self.body_names = [model.body(body).name for body in self._bodies]
         most = max(map(len, outlines))
         self._outlines = np.array([np.resize(spheres, (most, 4)) for spheres in outlines])
         self._strip(root)
@@ -89,7 +93,9 @@ class Robot(Character):
     def add_to(self, spec: Any, prefix: str = "", physics: Options | None = None) -> None:
         own = self._spec.copy()
         # MuJoCo warns of each setting in which the two differ.
-        own.option, own.visual, own.memory = spec.option, spec.visual, spec.memory
+        own.option = spec.option
+        own.visual = spec.visual
+        own.memory = spec.memory
         for size in (name for name in dir(spec) if name.startswith(("nuser", "nkey", "njmax", "nconmax"))):
             setattr(own, size, getattr(spec, size))
         for shape in own.geoms:
@@ -98,8 +104,10 @@ class Robot(Character):
                 bits = [
                     (bit << 1) % 2**31 * physics.self_collision for bit in (shape.contype, shape.conaffinity)
                 ]
-                shape.contype, shape.conaffinity = bits[0], bits[1] | 1
-                shape.friction[0], shape.priority = physics.friction, 0
+                shape.contype = bits[0]
+                shape.conaffinity = bits[1] | 1
+                shape.friction[0] = physics.friction
+                shape.priority = 0
             else:
                 shape.contype = shape.conaffinity = 0
         if physics:
@@ -115,35 +123,33 @@ class Robot(Character):
             spec.body(prefix + OWN + name).add_site(name=f"{prefix}{index}", pos=center, rgba=[0, 0, 0, 0])
 
     def clearance(self, heights: np.ndarray, upward: np.ndarray) -> np.ndarray:
-        points, radii = self._outlines[..., :3], self._outlines[..., 3:]
+        points = self._outlines[..., :3]
+        radii = self._outlines[..., 3:]
         return heights + (points @ upward.transpose(1, 2, 0) - radii).min(1).T
 
     def _strip(self, root: int) -> None:
         """Leave the spec with the bare mechanism, at the origin."""
-        spec, model = self._spec, self._model
+        spec = self._spec
+        model = self._model
         for part in (*spec.actuators, *spec.pairs, *spec.lights, *spec.cameras):
             spec.delete(part)
         # With the masses written out, the geoms that are only for show can be dropped.
-        spec.compiler.inertiafromgeom, spec.compiler.settotalmass = (
-            mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_FALSE,
-            -1,
-        )
+        spec.compiler.inertiafromgeom = mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_FALSE
+        spec.compiler.settotalmass = -1
         for body in spec.bodies[1:]:
             found = model.body(body.name)
-            body.mass, body.ipos, body.iquat, body.inertia = (
-                found.mass[0],
-                found.ipos,
-                found.iquat,
-                found.inertia,
-            )
-            body.explicitinertial, body.fullinertia[0], body.ialt.type = True, math.nan, _QUATERNION
+            body.mass = found.mass[0]
+            body.ipos = found.ipos
+            body.iquat = found.iquat
+            body.inertia = found.inertia
+            body.explicitinertial = True
+            body.fullinertia[0] = math.nan
+            body.ialt.type = _QUATERNION
         body = spec.body(self._root)
         spec.delete(body.joints[0])
-        body.pos, body.quat, body.alt.type = (
-            [0, 0, 0],
-            rotations.IDENTITY,
-            _QUATERNION,
-        )
+        body.pos = [0, 0, 0]
+        body.quat = rotations.IDENTITY
+        body.alt.type = _QUATERNION
         for site in spec.sites:
             site.rgba = [0, 0, 0, 0]
         if (model.geom_group[model.body_rootid[model.geom_bodyid] == root] > 2).all():
@@ -152,7 +158,8 @@ class Robot(Character):
         for joint in spec.joints:
             index = model.joint(joint.name).id
             # Dry friction would put a constraint on every joint, which slows each step.
-            joint.frictionloss, joint.actfrclimited = 0, mujoco.mjtLimited.mjLIMITED_FALSE
+            joint.frictionloss = 0
+            joint.actfrclimited = mujoco.mjtLimited.mjLIMITED_FALSE
             if _springs_are_gains(model, index):
                 joint.stiffness[:] = joint.damping[:] = 0
         spec.compile()  # MuJoCo warns if a spec is attached with such changes pending.
@@ -162,7 +169,8 @@ def _kind_and_names(model: Any, body: int, joint: int | None) -> dict[str, Any]:
     if joint is None or model.jnt_type[joint] == FREE:
         kind = "fixed" if joint is None else "none"
         return {"name": model.body(body).name, "name_in_model": "root", "kind": kind, "limits": None}
-    name, is_ball = model.joint(joint).name, model.jnt_type[joint] == BALL
+    name = model.joint(joint).name
+    is_ball = model.jnt_type[joint] == BALL
     limits = tuple(model.jnt_range[joint]) if model.jnt_limited[joint] and not is_ball else None
     kind = "spherical" if is_ball else "revolute"  # A slide is a hinge whose angle is in metres.
     return {"name": name, "name_in_model": OWN + name, "kind": kind, "limits": limits}
@@ -209,9 +217,12 @@ def _drive(model: Any, joint: int | None) -> tuple[float, float, float]:
     kp = kd = 0.0
     for index in _actuators(model, joint):
         actuator = model.actuator(index)
-        gear, (_, spring, damper) = np.linalg.norm(actuator.gear), -actuator.biasprm[:3]
+        gear = np.linalg.norm(actuator.gear)
+        (_, spring, damper) = -actuator.biasprm[:3]
         share = gear**2 / (len(_actuators(model, joint)) if model.jnt_type[joint] == BALL else 1)
-        kp, kd = kp + share * spring, kd + share * damper
+        kp = kp + share * spring
+        kd = kd + share * damper
     if _springs_are_gains(model, joint):
-        kp, kd = model.jnt_stiffness[joint], model.dof_damping[model.jnt_dofadr[joint]]
+        kp = model.jnt_stiffness[joint]
+        kd = model.dof_damping[model.jnt_dofadr[joint]]
     return *((kp, kd) if kp > 0 else (math.nan, math.nan)), _torque_limit(model, joint)

@@ -55,7 +55,8 @@ def _collide_only_with_the_rest(spec: Any, scene: Scene) -> None:
     for shape in spec.geoms:
         if shape.contype | shape.conaffinity:
             if shape.name in own:
-                shape.contype, shape.conaffinity = 0, bit
+                shape.contype = 0
+                shape.conaffinity = bit
             else:
                 shape.contype |= bit
 

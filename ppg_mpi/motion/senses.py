@@ -38,7 +38,8 @@ def coming_reference(
 
     `poses` and `velocities` have those times of the first character, then of the second, and so on.
     """
-    count, own = len(pose), pose.repeat(len(AHEAD_SECONDS), 0)
+    count = len(pose)
+    own = pose.repeat(len(AHEAD_SECONDS), 0)
     change = character.change(own, poses)
     ahead = [
         _in_root_axes(character, own, change[:, None, 3:6]),
@@ -75,7 +76,8 @@ def drift(actual: Bodies, reference: Bodies) -> np.ndarray:
 
 def style(character: Character, bodies: Bodies) -> np.ndarray:
     """What AMP's discriminator sees of a state. Neither its place on the ground nor its heading shows."""
-    pose, velocity = bodies.pose, STYLE_SECONDS * bodies.velocity
+    pose = bodies.pose
+    velocity = STYLE_SECONDS * bodies.velocity
     ends = bodies.joints[:, character.end_effectors] - pose[:, None, :3]
     vectors = _in_root_axes(character, pose, np.concatenate([velocity[:, None, :3], ends], 1))
     return np.hstack([pose[:, 1:2], vectors, sensors(character, pose, velocity, pose[:, :0])])

@@ -12,7 +12,9 @@ MEMORY = 500  # episodes, roughly, until a failure is forgotten
 
 class Starts:
     def __init__(self, clip: Clip, options: Options) -> None:
-        self._motions, self._shares, self._options = clip.motions, clip.shares, options
+        self._motions = clip.motions
+        self._shares = clip.shares
+        self._options = options
         slots = (clip.motions.durations // SLOT_SECONDS).astype(int) + 1
         self._first_slots = slots.cumsum() - slots
         self.only_clip: int | None = None
@@ -20,7 +22,8 @@ class Starts:
 
     def draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Clips, and times in them."""
-        motions, phases = self._motions, rng.random(count)
+        motions = self._motions
+        phases = rng.random(count)
         several = len(self._shares) > 1
         clips = rng.choice(len(self._shares), count, p=self._shares) if several else np.zeros(count, int)
         if self.only_clip is not None:

@@ -8,8 +8,13 @@ from ppg_mpi.motion.clip import Clip
 from ppg_mpi.motion.motion import ON_THE_GROUND
 from ppg_mpi.motion.physics import ALL, Bodies, Rows
 
-SECONDS_BETWEEN_CHANGES, DRIFT, SHARP_TURNS = 0.35, 0.15, 0.01  # of a heading: on average; radians; a share
-TARGET_DISTANCES, REACHED = (1.0, 5.0), 0.5  # metres
+# of a heading: on average; radians; a share
+SECONDS_BETWEEN_CHANGES = 0.35
+DRIFT = 0.15
+SHARP_TURNS = 0.01
+# metres
+TARGET_DISTANCES = (1.0, 5.0)
+REACHED = 0.5
 SPEEDS = (0.8, 1.2)  # times the clip's own
 SLOWEST_CLIP = 0.1  # m/s
 
@@ -66,7 +71,8 @@ class Steering:
 
     def advance(self, bodies: Bodies, fell: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The reward for the step just made, from 0 to 1. Then the goals move on."""
-        pose, wanted = bodies.pose, self._wanted(bodies.pose)
+        pose = bodies.pose
+        wanted = self._wanted(bodies.pose)
         velocity = np.einsum("njk,j->nk", bodies.linear, self._mass_shares) * ON_THE_GROUND
         miss = velocity / self._speeds[:, None] - _direction(wanted)
         # The second half shows which way to turn even while the velocity is far off.

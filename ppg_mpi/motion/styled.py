@@ -18,7 +18,10 @@ from ppg_mpi.motion.episodes import EXAMPLES, GOALS, Characters
 from ppg_mpi.motion.physics import ALL, Bodies, Rows, Simulations, kinematic_model
 from ppg_mpi.motion.targets import AroundTheMean, Offsets
 
-PER_SECOND, AT_ONCE, MOST_EXAMPLES, MOST_SEARCHED = 60, 256, 65_536, 2048
+PER_SECOND = 60
+AT_ONCE = 256
+MOST_EXAMPLES = 65_536
+MOST_SEARCHED = 2048
 LATER_SECONDS = 0.2  # States are alike if their bodies are in like places now, and head for like places.
 
 
@@ -26,7 +29,9 @@ class Examples:
     """States from all over the clips, in a random order."""
 
     def __init__(self, clip: Clip) -> None:
-        character, motions, rng = clip.character, clip.motions, np.random.default_rng(0)
+        character = clip.character
+        motions = clip.motions
+        rng = np.random.default_rng(0)
         count = min(MOST_EXAMPLES, PER_SECOND * motions.durations.sum())
         clips = rng.choice(len(clip.shares), (int(count // AT_ONCE) + 1, AT_ONCE), p=clip.shares)
         times = (
@@ -38,12 +43,14 @@ class Examples:
             copies.place(*motions.at(*when))
             return copies.bodies()
 
-        pairs, places = [], []
+        pairs = []
+        places = []
         for some, now in zip(clips, times, strict=True):
             both = bodies(some, now), bodies(some, now + 1 / clip.control_hz)
             pairs.append(np.hstack([senses.style(character, one) for one in both], dtype=np.float32))
             places.append(_places(both[0]))
-        self.pairs, self._places = np.concatenate(pairs), np.concatenate(places)[:MOST_SEARCHED]
+        self.pairs = np.concatenate(pairs)
+        self._places = np.concatenate(places)[:MOST_SEARCHED]
         self._table = torch.from_numpy(self._places.reshape(len(self._places), -1)).float()
         searched = clips.ravel()[:MOST_SEARCHED], times.ravel()[:MOST_SEARCHED]
         followed = Offsets(clip)(np.zeros(len(clip.driven)), *searched)

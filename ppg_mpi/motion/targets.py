@@ -33,7 +33,8 @@ def offset_scales(clip: Clip, most: float = RADIANS_PER_OFFSET) -> np.ndarray:
 class Offsets:
     """An action of zero follows the reference."""
 
-    bound, spread = math.pi / RADIANS_PER_OFFSET, 1.0
+    bound = math.pi / RADIANS_PER_OFFSET
+    spread = 1.0
 
     def __init__(self, clip: Clip) -> None:
         self._clip = clip
@@ -53,7 +54,8 @@ class Offsets:
 class AroundTheMean:
     """Without a reference, an action of zero is the mean of some poses."""
 
-    bound, spread = Offsets.bound, Offsets.spread
+    bound = Offsets.bound
+    spread = Offsets.spread
 
     def __init__(self, clip: Clip, poses: np.ndarray) -> None:
         character = self._character = clip.character
@@ -74,7 +76,8 @@ class AroundTheMean:
 class Absolute:
     """DeepMimic's own. Action u is the rotation vector pi u, or the angle (middle + 2 range u)."""
 
-    bound, spread = 2.0, 0.05
+    bound = 2.0
+    spread = 0.05
 
     def __init__(self, clip: Clip) -> None:
         character = self._character = clip.character
@@ -82,12 +85,12 @@ class Absolute:
         limits = [character.joints[index].limits or (-math.pi, math.pi) for index in character.hinges]
         low, high = np.reshape(limits, (-1, 2)).T
         self._middle = np.zeros(character.pose_size)
-        self._middle[character.quaternions[:, 0]], self._middle[character.angles] = 1, (low + high) / 2
-        self._scale, self._bounds = (
-            np.full(character.velocity_size, math.pi),
-            np.full(character.velocity_size, 2.0),
-        )
-        self._scale[character.rates], self._bounds[character.rates] = 2 * (high - low), 1
+        self._middle[character.quaternions[:, 0]] = 1
+        self._middle[character.angles] = (low + high) / 2
+        self._scale = np.full(character.velocity_size, math.pi)
+        self._bounds = np.full(character.velocity_size, 2.0)
+        self._scale[character.rates] = 2 * (high - low)
+        self._bounds[character.rates] = 1
 
     def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
         change = np.zeros((len(action), self._character.velocity_size))

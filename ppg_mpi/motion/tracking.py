@@ -21,7 +21,8 @@ class Tracking(Characters):
         self._reward = measures.Reward(clip.character)
         self._shifts = np.zeros((num_envs, 3))  # of the reference, along the ground
         self._turns = np.zeros(num_envs)  # of the reference, about Y
-        self._term_sums, self._error_sums = np.zeros((num_envs, len(_WEIGHTS))), np.zeros(num_envs)
+        self._term_sums = np.zeros((num_envs, len(_WEIGHTS)))
+        self._error_sums = np.zeros(num_envs)
         self._rate_sums = np.zeros(num_envs)
         targets = Offsets(clip) if options.actions == "offset" else Absolute(clip)
         super().__init__(clip, options, targets, num_envs, seed)
@@ -51,7 +52,8 @@ class Tracking(Characters):
 
     def _summary(self, row: int) -> dict[str, float]:
         """Each term's mean, and the return as a share of the most that was possible."""
-        sums, steps = self._term_sums[row], int(self._steps[row])
+        sums = self._term_sums[row]
+        steps = int(self._steps[row])
         info = dict(zip(measures.REWARD_WEIGHTS, (sums / steps).tolist(), strict=True))
         info["body_error"] = float(self._error_sums[row] / steps)
         if self._options.rewards:
@@ -87,13 +89,17 @@ class Tracking(Characters):
 
         With a goal it does so at every step, and turns with the character, since the goal says where to go.
         """
-        motions, clips, times = self.clip.motions, self._clips[rows], self._times[rows]
+        motions = self.clip.motions
+        clips = self._clips[rows]
+        times = self._times[rows]
         pose, velocity = motions.at(clips, times)
         before = self._start_times[rows] + (self._steps[rows] - 1) / self.clip.control_hz
         moves = motions.cycles(clips, times) > motions.cycles(clips, before)
         if self._steering:
             turns = rotations.heading(actual.pose[:, 3:7]) - rotations.heading(pose[:, 3:7])
-            pose, velocity, moves[:] = turned(pose, turns), turned_velocities(velocity, turns), True
+            pose = turned(pose, turns)
+            velocity = turned_velocities(velocity, turns)
+            moves[:] = True
             self._turns[rows] = turns
         gaps = (actual.pose[:, :3] - pose[:, :3]) * ON_THE_GROUND
         self._shifts[rows] = np.where(moves[:, None], gaps, self._shifts[rows])
@@ -102,8 +108,12 @@ class Tracking(Characters):
         return self._reference.bodies(rows)
 
     def _see(self, bodies: Bodies, reference: Bodies | None, rows: Rows) -> dict[str, np.ndarray]:
-        character, motions = self.clip.character, self.clip.motions
-        clips, times, pose, parts = self._clips[rows], self._times[rows], bodies.pose, {}
+        character = self.clip.character
+        motions = self.clip.motions
+        clips = self._clips[rows]
+        times = self._times[rows]
+        pose = bodies.pose
+        parts = {}
         if has_sensors := self._options.observation == "sensors":
             pose, parts["sensors"] = self._sense(bodies, rows)
         else:
@@ -120,7 +130,8 @@ class Tracking(Characters):
             )
             if self._steering:
                 turns = self._turns[rows].repeat(count)
-                poses, velocities = turned(poses, turns), turned_velocities(velocities, turns)
+                poses = turned(poses, turns)
+                velocities = turned_velocities(velocities, turns)
             parts["reference"] = senses.coming_reference(character, pose, poses, velocities, self.clip.driven)
             if not has_sensors:  # The reward asks it to keep up with the reference, so it must see the way.
                 parts["state"] = np.hstack([senses.drift(bodies, reference), parts["state"][:, 1:]])

@@ -5,12 +5,19 @@ import numpy as np
 from ppg_mpi.motion.clip import Clip
 from ppg_mpi.motion.physics import Bodies, Rows, Simulations
 
-FRICTION_FACTOR, MASS_FACTOR = 2.0, 1.15  # up or down
+# up or down
+FRICTION_FACTOR = 2.0
+MASS_FACTOR = 1.15
 DELAY = 0.015  # seconds from an action until its targets reach the servos
 ZERO_ERROR = 0.01  # radians
-PUSH_SPEED, SECONDS_BETWEEN_PUSHES = 0.5, 1.0  # along each level axis; on average
-ANGLE_NOISE, RATE_NOISE = 0.01, 0.5  # of a joint, in radians and rad/s
-TILT_NOISE, GYRO_NOISE = 0.02, 0.2
+# along each level axis; on average
+PUSH_SPEED = 0.5
+SECONDS_BETWEEN_PUSHES = 1.0
+# of a joint, in radians and rad/s
+ANGLE_NOISE = 0.01
+RATE_NOISE = 0.5
+TILT_NOISE = 0.02
+GYRO_NOISE = 0.2
 
 
 class Variation:
@@ -19,7 +26,8 @@ class Variation:
         self._simulations = simulations
         self._amount = amount
         self._control_hz = clip.control_hz
-        rng, count = np.random.default_rng([seed, 0, 1]), len(simulations.state)
+        rng = np.random.default_rng([seed, 0, 1])
+        count = len(simulations.state)
         simulations.vary(
             FRICTION_FACTOR ** self._within(rng, count),
             MASS_FACTOR ** self._within(rng, (count, len(character.joints))),

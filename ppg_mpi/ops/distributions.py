@@ -105,7 +105,8 @@ class DiagonalGaussian:
         return -0.5 * distance - log_scale, log_scale + 0.5 * self.size
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
-        (old_mean, old_log_std), (mean, log_std) = old.chunk(2, -1), new.chunk(2, -1)
+        (old_mean, old_log_std) = old.chunk(2, -1)
+        (mean, log_std) = new.chunk(2, -1)
         log_ratio = old_log_std - log_std
         distance = ((old_mean - mean) / log_std.exp()).square()
         return (0.5 * ((2 * log_ratio).exp() + distance - 1) - log_ratio).sum(-1)
@@ -128,7 +129,8 @@ class Mixed:
         return np.concatenate([self.choices.noise(rng, *shape), self.numbers.noise(rng, *shape)], -1)
 
     def sample(self, params: Tensor, noise: Tensor) -> Tensor:
-        (logits, normal), (gumbel, unit) = self._split(params), self._split(noise)
+        (logits, normal) = self._split(params)
+        (gumbel, unit) = self._split(noise)
         return torch.cat([self.choices.sample(logits, gumbel), self.numbers.sample(normal, unit)], -1)
 
     def mode(self, params: Tensor) -> Tensor:
@@ -146,7 +148,8 @@ class Mixed:
         return first[0] + second[0], first[1] + second[1]
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
-        (old_logits, old_normal), (logits, normal) = self._split(old), self._split(new)
+        (old_logits, old_normal) = self._split(old)
+        (logits, normal) = self._split(new)
         return self.choices.kl(old_logits, logits) + self.numbers.kl(old_normal, normal)
 
     def _split(self, tensor: Tensor) -> tuple[Tensor, ...]:

@@ -171,7 +171,9 @@ def vtrace_targets(
     _check_tensors((steps, batch), log_ratio.device, reward=reward, done=done)
 
     dtype = _working_dtype(log_ratio, value)
-    ratio, value, reward = log_ratio.to(dtype).exp(), value.to(dtype), reward.to(dtype)
+    ratio = log_ratio.to(dtype).exp()
+    value = value.to(dtype)
+    reward = reward.to(dtype)
     discount = gamma if done is None else gamma * (1 - done.to(dtype))
     error = ratio.clamp(max=rho_clip_ratio) * (reward + discount * value[1:] - value[:-1])
     trace = discount * lambda_ * ratio.clamp(max=c_clip_ratio)

@@ -39,7 +39,8 @@ class AdamStep:
     """For our Adam or torch's, whose `state` and `param_groups` it uses. Every call is collective."""
 
     def __init__(self, optimizer: Any, world: World) -> None:
-        self._optimizer, self._world = optimizer, world
+        self._optimizer = optimizer
+        self._world = world
         self._state = SharedState(optimizer, world, private=["step"])
         self._prepared: list[int] = []
 
@@ -77,13 +78,16 @@ class AdamStep:
         return [id(means), *map(Tensor.data_ptr, means), *map(id, self._state.tensors())]
 
     def _make_call(self, means: Gradients, gradient: FlatGradient) -> AdamCall:
-        optimizer, world, state = self._optimizer, self._world, self._optimizer.state
+        optimizer = self._optimizer
+        world = self._world
+        state = self._optimizer.state
         state.update({weight: first_state(weight) for weight in means if not state.get(weight)})
         if isinstance(optimizer, torch.optim.Optimizer):
             optimizer.step()  # It finds no gradient, but a scheduler would warn if it was never called.
         if gradient.size >= FEWEST_SHARED or self._state.slots:  # It shares all of them, or none.
             self._state.take_in(means)
-        slots, offsets = self._state.slots, gradient.offsets
+        slots = self._state.slots
+        offsets = gradient.offsets
         groups = {w: index for index, group in enumerate(optimizer.param_groups) for w in group["params"]}
         entries = [
             Entry._make([w, mean, *map(state[w].get, KEYS), slots.get(w), groups[w], offsets[w]])

@@ -25,7 +25,8 @@ class Backend:
     """Sums tensors that live on `device`. Making one is collective."""
 
     def __init__(self, name: str, world: World, device: torch.device) -> None:
-        self.name, self._world = name, world
+        self.name = name
+        self._world = world
         self._pinned = torch.empty(0)
         if name == "nccl":
             _require_a_gpu_each(world, device)

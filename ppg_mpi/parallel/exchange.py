@@ -26,7 +26,8 @@ class Exchange:
         wide = torch.empty(2, longest, dtype=torch.float64)
         self._rounds = []  # Views are made once: for a small model, making them takes as long as the sums.
         for block in flat.split(longest * world.size):
-            shards, length = block.view(world.size, -1), len(block) // world.size
+            shards = block.view(world.size, -1)
+            length = len(block) // world.size
             theirs = received[: len(block)].view_as(shards)
             tensors = (theirs.unbind(), shards[world.rank], wide[0, :length], wide[1, :length])
             self._rounds.append((shards.numpy(), theirs.numpy(), tensors))

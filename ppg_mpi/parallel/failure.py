@@ -111,7 +111,8 @@ def _watchdog(world: World) -> Iterator[None]:
 def _goes_idle(world: World, finished: threading.Event) -> bool:
     """Block until the rank has been idle for its timeout (True) or `finished` is set (False)."""
     # Idle time is the sum of the waits. The clock would also count time for which Slurm suspended the job.
-    idle, seen = 0.0, world.last_active
+    idle = 0.0
+    seen = world.last_active
     while idle <= (timeout := world.timeout or math.inf) + LOOK_SECONDS:
         nap = min(timeout / 20, 0.25)
         if finished.wait(nap):

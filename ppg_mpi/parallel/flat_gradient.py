@@ -65,7 +65,8 @@ class FlatGradient:
         for the device. It clears the flag and uses zeros instead. C sees every number anyway, so where that
         does the sums the check comes at once.
         """
-        self.names, self.weights = list(weights), list(weights.values())
+        self.names = list(weights)
+        self.weights = list(weights.values())
         self._sizes = [weight.numel() for weight in self.weights]
         self.size = sum(self._sizes)
         self.offsets = dict(zip(self.weights, accumulate(self._sizes, initial=0), strict=False))
@@ -94,7 +95,9 @@ class FlatGradient:
         self.clear()
 
     def clear(self) -> None:
-        self._count, self._parts, self._used = 0.0, 0, 0
+        self._count = 0.0
+        self._parts = 0
+        self._used = 0
         self._has_sum = False
         self.is_moderate = True  # Of this rank's parts; after `meet`, of all.
 
@@ -156,7 +159,8 @@ class FlatGradient:
                 "No weight was changed. Give all ranks the same learning rate, and step a scheduler on all "
                 "of them."
             )
-        used, self.is_moderate = functools.reduce(int.__or__, ranks.used), all(ranks.is_moderate)
+        used = functools.reduce(int.__or__, ranks.used)
+        self.is_moderate = all(ranks.is_moderate)
         if used and any(ranks.is_new):
             self._shared.connect()
         if used != self._result[0]:
@@ -191,7 +195,8 @@ class FlatGradient:
 
     def _average(self, ranks: Summaries, backend: Backend) -> None:
         """Leave the mean in `_flat`, by shared memory, an Exchange or an Allreduce, all with equal bits."""
-        world, counts = self._world, ranks.samples
+        world = self._world
+        counts = ranks.samples
         can_exchange = all(ranks.can_share) and not any(ranks.is_summed) and world.size <= MAX_RANKS
         # Where each rank has a host to itself, the other ways send fewer bytes or fewer messages.
         is_pointless = len(world.hosts) == world.size and (can_exchange or world.size > MAX_RANKS)
@@ -264,7 +269,8 @@ class FlatGradient:
 
 @torch.no_grad()
 def _pack_in_torch(grads: Sequence[Tensor | None], views: list[Tensor]) -> float:
-    targets, sources = [], []
+    targets = []
+    sources = []
     for grad, view in zip(grads, views, strict=True):
         if grad is None:
             view.fill_(-0.0)  # x + -0.0 is x for every x, whereas -0.0 + 0.0 loses its sign.

@@ -34,7 +34,8 @@ class HostMemory:
                 self.reserve(reserved)
                 status = os.fstat(self._descriptor)
                 address = f"/proc/{os.getpid()}/fd/{self._descriptor}", status.st_dev, status.st_ino
-                self.own, self._address = _mapped(address), address
+                self.own = _mapped(address)
+                self._address = address
 
     def reserve(self, size: int) -> None:
         """Makes a lack of memory an OSError here, and not a SIGBUS later."""
@@ -43,7 +44,8 @@ class HostMemory:
 
     def connect(self, world: World) -> list[Tensor]:
         """The bytes of each rank on this host; or none, unless every host can share them. Collective."""
-        addresses, blocks = world.allgather(self._address), []
+        addresses = world.allgather(self._address)
+        blocks = []
         if all(addresses):
             with contextlib.suppress(OSError):
                 blocks = [

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 
 from ppg_mpi.errors import InputError
 
-OPEN_MPI, PMI = "Open MPI's", "MPICH's or Slurm's"
+OPEN_MPI = "Open MPI's"
+PMI = "MPICH's or Slurm's"
 # What each family of launchers tells its processes: their number, and which of them this one is.
 LAUNCHERS = {
     OPEN_MPI: ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),

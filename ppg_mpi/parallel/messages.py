@@ -20,7 +20,8 @@ class Messages:
     """
 
     def __init__(self, comm: Any, tag: int, timeout: float | None) -> None:
-        self._comm, self._tag = comm, tag
+        self._comm = comm
+        self._tag = tag
         self._sending: list[Any] = []
         self._silent = False
         self.sent = np.zeros(comm.size, np.int64)

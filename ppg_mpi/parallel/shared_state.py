@@ -18,7 +18,9 @@ class SharedState:
 
     def __init__(self, optimizer: Any, world: World, private: Collection[str] = ()) -> None:
         """Each rank keeps its own tensors under the `private` keys."""
-        self._optimizer, self._world, self._private = optimizer, world, private
+        self._optimizer = optimizer
+        self._world = world
+        self._private = private
         self._is_possible = world.size > len(world.hosts)
         self.slots: dict[Tensor, Tensor] = {}
         self._taken: list[Tensor] = []
@@ -36,7 +38,8 @@ class SharedState:
 
         Every rank must have the same state for them. A weight that has none yet is left for a later call.
         """
-        state, is_first = self._optimizer.state, self._world.local_rank == 0
+        state = self._optimizer.state
+        is_first = self._world.local_rank == 0
         new = [w for w in weights if self._is_possible and w not in self.slots and state.get(w) and w.is_cpu]
         if not new:
             return []
@@ -62,7 +65,8 @@ class SharedState:
         """Give this rank a state of its own again."""
         for kept in (self._optimizer.state.get(weight, {}) for weight in self.slots):
             kept.update({key: tensor.clone() for key, tensor in kept.items()})
-        self.slots, self._taken = {}, []
+        self.slots = {}
+        self._taken = []
 
 
 def _padded_bytes(tensor: Tensor) -> int:

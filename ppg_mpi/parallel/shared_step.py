@@ -24,7 +24,8 @@ class SharedStep:
     """
 
     def __init__(self, optimizer: Any, world: World) -> None:
-        self._world, self._state = world, SharedState(optimizer, world)
+        self._world = world
+        self._state = SharedState(optimizer, world)
         self._cost = getattr(optimizer, "step_cost", Tensor.numel)
         self.stop()
 
@@ -58,7 +59,8 @@ class SharedStep:
         self._divided: Gradients | None = None  # Those for which `_divide` need not run again.
 
     def _divide(self, gradients: Gradients) -> None:
-        me, owners = self._world.local_rank, self._owners
+        me = self._world.local_rank
+        owners = self._owners
         self._own = {weight: grad for weight, grad in gradients.items() if owners.get(weight, me) == me}
         self._mine = [weight for weight in self._own if weight in owners]
         self._theirs = [weight for weight in gradients if weight not in self._own]

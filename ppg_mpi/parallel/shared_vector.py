@@ -21,7 +21,8 @@ class SharedVector:
     """
 
     def __init__(self, like: Tensor, world: World) -> None:
-        self._world, self._length = world, len(like)
+        self._world = world
+        self._length = len(like)
         self._total_start = -(-like.nbytes // 64) * 64  # On a cache line.
         size = self._total_start + 8 * len(like) if world.size > 1 and sums.covers(like) else 0
         self._memory = HostMemory(size, like.nbytes)
@@ -38,8 +39,10 @@ class SharedVector:
 
     def connect(self) -> None:
         """Collective."""
-        world, blocks = self._world, self._memory.connect(self._world)
-        self.is_new, self.is_connected = False, bool(blocks)
+        world = self._world
+        blocks = self._memory.connect(self._world)
+        self.is_new = False
+        self.is_connected = bool(blocks)
         # Every host cuts the vector into the same spans. Ranks beyond the smallest host's count get none.
         spans = min(map(len, world.hosts))
         self._start, self._end = (min(world.local_rank + i, spans) * self._length // spans for i in (0, 1))
@@ -68,7 +71,9 @@ class SharedVector:
 
     def _mean_over_hosts(self, count: float) -> None:
         """The ranks that have this span each get one shard of every host's sum, and hand back its mean."""
-        world, span, shards = self._world, self.vector[self._start : self._end], self._shards
+        world = self._world
+        span = self.vector[self._start : self._end]
+        shards = self._shards
         host_sum, received = self._buffers
         start, length = shards.get(world.rank, (0, 0))
         self._local.sum_into(host_sum)
@@ -87,7 +92,8 @@ class SharedVector:
     @functools.cached_property
     def _shards(self) -> dict[int, tuple[int, int]]:
         """The start and length of each peer's shard of the span."""
-        length, peers = self._end - self._start, self._peers
+        length = self._end - self._start
+        peers = self._peers
         bounds = pairwise(length * index // max(1, len(peers)) for index in range(len(peers) + 1))
         return {rank: (start, end - start) for rank, (start, end) in zip(peers, bounds, strict=True)}
 

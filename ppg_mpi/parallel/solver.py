@@ -47,7 +47,9 @@ class MPISolver:
         _all_finite: Tensor | None = None,  # The trainer's flag, which FlatGradient describes.
     ) -> None:
         self._all_finite = _all_finite
-        self.model, self.optimizer, self.check_sync_iters = model, optimizer, check_sync_iters
+        self.model = model
+        self.optimizer = optimizer
+        self.check_sync_iters = check_sync_iters
         self.max_grad_norm = max_grad_norm
         self.weight_decay = weight_decay
         self.iter = 0

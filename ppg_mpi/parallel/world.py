@@ -195,7 +195,8 @@ class World:
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
         """Let ticks, collectives and the end of this block raise Stopped."""
-        outer, self._stoppable = self._stoppable, True
+        outer = self._stoppable
+        self._stoppable = True
         self._next_look = 0.0
         try:
             yield
@@ -235,7 +236,8 @@ class World:
     def _look_if_due(self) -> None:
         now = monotonic()
         if now >= self._next_look:
-            elapsed, self.last_active = now - self.last_active, now
+            elapsed = now - self.last_active
+            self.last_active = now
             self._next_look = now + LOOK_SECONDS
             if self.size > 1:
                 self._messages.receive()

@@ -11,11 +11,14 @@ import numpy as np
 from ppg_mpi.csv_files import read_rows
 from ppg_mpi.errors import InputError, did_you_mean
 
-STEPS, SECONDS = "Misc/InteractCount", "Misc/TimeElapsed"
-RECENT_RETURN, MEAN_RETURN = "EpRewRecent", "EpRewMean"
+STEPS = "Misc/InteractCount"
+SECONDS = "Misc/TimeElapsed"
+RECENT_RETURN = "EpRewRecent"
+MEAN_RETURN = "EpRewMean"
 NORMALIZED_SCORE = "NormalizedScore"  # of a run on several Procgen games
 # Where one side's gain is another's loss, the mean return says nothing, and a log has these too.
-VERSUS_RANDOM, VERSUS_SNAPSHOTS = "Versus/Random", "Versus/Snapshots"
+VERSUS_RANDOM = "Versus/Random"
+VERSUS_SNAPSHOTS = "Versus/Snapshots"
 # What OpenAI's baselines call these columns. Letter case is ignored.
 OTHER_NAMES = {STEPS.lower(): "misc/total_timesteps", SECONDS.lower(): "misc/time_elapsed"}
 PUBLISHED_STEPS_PER_ROW = 65_536  # The PPG paper's files have one column, and no steps.
@@ -49,7 +52,8 @@ def return_column(logs: Iterable[Path]) -> str:
     column = MEAN_RETURN
     for log in logs:
         with closing(_rows(log)) as rows:
-            (_, names), (_, first) = next(rows, (0, [])), next(rows, (0, []))
+            (_, names) = next(rows, (0, []))
+            (_, first) = next(rows, (0, []))
         if not first:
             continue
         if not dict(zip(names, first, strict=False)).get(RECENT_RETURN):
@@ -67,7 +71,8 @@ def column_names(log: Path) -> list[str]:
 
 
 def _points(path: Path, column: str) -> Iterator[tuple[float, float, float]]:
-    rows, last = _rows(path), 0.0
+    rows = _rows(path)
+    last = 0.0
     _, names = next(rows, (0, []))
     while names and not names[-1]:
         names.pop()

@@ -134,7 +134,8 @@ def _thinned(values: np.ndarray) -> np.ndarray:
 
 
 def _draw_band(axes: Axes, curve: Band, index: int, look: Look) -> None:
-    pen, curve = _pen(index), Band(*map(_thinned, curve))
+    pen = _pen(index)
+    curve = Band(*map(_thinned, curve))
     x = getattr(curve, look.x)
     axes.fill_between(x, curve.low, curve.high, color=pen["color"], alpha=0.2, linewidth=0)
     axes.plot(x, curve.mean, marker="o" if len(x) <= 12 else "", markersize=3, **pen)

@@ -242,7 +242,8 @@ def group_runs(runs: list[Run]) -> list[Group]:
         key for key, run in zip(keys, runs, strict=True) if run.settings and not run.settings["label"]
     }
     by_path = {key for key, run in zip(keys, runs, strict=True) if not run.settings}
-    shared, file_names = _shared(by_settings), _file_names(runs)
+    shared = _shared(by_settings)
+    file_names = _file_names(runs)
     for key, run in zip(keys, runs, strict=True):
         common = _shared(cells[key, run.task])
         variant = [part for part in _variant(run) if part not in common]

@@ -54,7 +54,8 @@ class Sample:
     def __getitem__(self, name: str) -> np.ndarray:
         """NaN where a row, or the whole log, lacks it."""
         if name not in self._columns:
-            at, where = self._places.get(name.lower(), math.inf), f"{self._path}, column {name}"
+            at = self._places.get(name.lower(), math.inf)
+            where = f"{self._path}, column {name}"
             values = [read_number(row[int(at)], where) if at < len(row) else math.nan for row in self._rows]
             self._columns[name] = np.array(values)
         return self._columns[name]
@@ -73,11 +74,13 @@ class Sample:
 
 def _some_lines(file: BinaryIO, rows: int) -> list[bytes]:
     """The header, and then whole rows."""
-    header, first = file.readline(), file.readline()
+    header = file.readline()
+    first = file.readline()
     if b"\r" in header.rstrip() or (b"\0" in header and b"\0\0" not in header):
         # Either its lines end in CR alone, so that this is the whole file, or it is UTF-16 and is refused.
         return [header]
-    start, size = file.tell(), os.fstat(file.fileno()).st_size
+    start = file.tell()
+    size = os.fstat(file.fileno()).st_size
     usual = max(len(header), len(first))
     lines = [first]
     if size - start > 2 * rows * usual:

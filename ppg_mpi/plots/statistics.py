@@ -27,7 +27,8 @@ def estimate(tasks: Sequence[np.ndarray]) -> Aggregate:
     tasks = [np.sort(seeds) for seeds in tasks]  # So that their order cannot change the rounding.
     weights = np.concatenate([np.full(len(seeds), 1 / len(seeds) / len(tasks)) for seeds in tasks])
     scores = np.concatenate(tasks)
-    mean, iqm = float(scores @ weights), float(interquartile_mean(scores, weights))
+    mean = float(scores @ weights)
+    iqm = float(interquartile_mean(scores, weights))
     if min(map(len, tasks)) < 2:
         return Aggregate(mean, None, iqm, None)
     rng = np.random.default_rng(0)
@@ -65,7 +66,8 @@ def interquartile_mean(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """On the last axis. With equal weights it leaves out the lowest and highest quarter, rounded down to
     whole scores.
     """
-    order, cut = scores.argsort(axis=-1), len(weights) // 4 / len(weights)
+    order = scores.argsort(axis=-1)
+    cut = len(weights) // 4 / len(weights)
     kept = np.diff(weights[order].cumsum(axis=-1).clip(cut, 1 - cut), prepend=cut)
     return (kept * np.take_along_axis(scores, order, axis=-1)).sum(axis=-1) / (1 - 2 * cut)
 

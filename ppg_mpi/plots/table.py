@@ -125,7 +125,8 @@ def number(value: float | None) -> str:
 def duration(seconds: float) -> str:
     if not math.isfinite(seconds):
         return "-"
-    minutes, hours = int(seconds // 60), int(seconds // 3600)
+    minutes = int(seconds // 60)
+    hours = int(seconds // 3600)
     if hours >= 48:
         return f"{hours // 24}d {hours % 24}h"
     return f"{hours}h {minutes % 60:02d}m" if hours else f"{minutes}m {int(seconds % 60):02d}s"

@@ -14,18 +14,22 @@ from ppg_mpi.runs.folder import checkpoints_of
 from ppg_mpi.runs.trees import read_tree, write_tree
 
 KEPT = 2
-MANIFEST, SHARED, PARTIAL = "manifest.json", "shared.safetensors", ".partial"
+MANIFEST = "manifest.json"
+SHARED = "shared.safetensors"
+PARTIAL = ".partial"
 
 
 class Checkpoints:
     """Every method is collective. Each rank reads and writes the files of its own workers."""
 
     def __init__(self, run_folder: Path, world: World) -> None:
-        self._folder, self._world = run_folder / "checkpoints", world
+        self._folder = run_folder / "checkpoints"
+        self._world = world
 
     def save(self, state: dict[str, Any]) -> None:
         """Write `Trainer.state_dict()`. It becomes a checkpoint in one rename, once every file is on disk."""
-        world, trees = self._world, {_worker_file(index): own for index, own in state["workers"].items()}
+        world = self._world
+        trees = {_worker_file(index): own for index, own in state["workers"].items()}
         if world.rank == 0:
             trees[SHARED] = state["shared"]
         # A new name each time. NFS caches names, so on another host the last one may still lead to the folder
@@ -50,7 +54,8 @@ class Checkpoints:
 
     def load(self, workers: Iterable[int], warn: Callable[[str], None]) -> dict[str, Any] | None:
         """The newest sound checkpoint's state for these workers; None if none has been written yet."""
-        world, names = self._world, {index: _worker_file(index) for index in workers}
+        world = self._world
+        names = {index: _worker_file(index) for index in workers}
         damaged: dict[Path, str] = {}
         for folder in reversed(world.broadcast(checkpoints_of(self._folder.parent))):
             # What rank 0 sees is there, even while another host's cache says that it is not.

@@ -32,7 +32,8 @@ class PinnedFolder:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._name, self._descriptor = folder.absolute(), os.open(folder, os.O_RDONLY)
+        self._name = folder.absolute()
+        self._descriptor = os.open(folder, os.O_RDONLY)
         self._lock = (folder / LOCK).open()  # While it is open, no new file can get its inode number.
         by_descriptor = Path(f"/proc/self/fd/{self._descriptor}")
         self.path = by_descriptor if by_descriptor.is_dir() else self._name

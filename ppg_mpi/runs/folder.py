@@ -44,7 +44,8 @@ class SavedRun:
 
 def read_run(path: Path) -> SavedRun | None:
     """None if the folder holds no run."""
-    record_file, config_file = path / "run.json", path / "config.json"
+    record_file = path / "run.json"
+    config_file = path / "config.json"
     try:
         if not (record_file.exists() and config_file.exists()):
             return None

@@ -13,7 +13,9 @@ from ppg_mpi.runs import files
 from ppg_mpi.runs.events import EventFile
 from ppg_mpi.runs.tracker import Tracker
 
-PROGRESS, AUX_PHASE, EVAL = "progress", "aux_phase", "eval"
+PROGRESS = "progress"
+AUX_PHASE = "aux_phase"
+EVAL = "eval"
 CLONING = "cloning"
 LOGS = (PROGRESS, AUX_PHASE, EVAL, CLONING)
 VIDEOS = "videos"
@@ -44,7 +46,8 @@ def _first_foreign_line(path: Path, saved_rows: int) -> int | None:
     with path.open("rb") as file:
         if not (first := file.readline()):
             return None
-        header, last = _cells(first), 0
+        header = _cells(first)
+        last = 0
         if not {"Iter", "Misc/InteractCount"} <= set(header):
             return 1 if first.endswith(b"\n") or saved_rows else None
         for number, line in enumerate(file, 1):

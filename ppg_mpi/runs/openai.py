@@ -55,7 +55,9 @@ def read_openai_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 class _Unpickler(pickle.Unpickler):
     def __init__(self, archive: zipfile.ZipFile) -> None:
         (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-        self._archive, self._folder, data = archive, name.removesuffix("data.pkl"), archive.read(name)
+        self._archive = archive
+        self._folder = name.removesuffix("data.pkl")
+        data = archive.read(name)
         self._storages: dict[str, Tensor] = {}
         # The unpickler would allocate a table as long as the largest index.
         if any(
@@ -113,10 +115,8 @@ def _translate(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
             module = module.state["_modules"][name]
         return module
 
-    dual, stacks = (
-        "vf_enc" in model.state["_modules"],
-        range(len(child(model, "pi_enc.cnn.stacks").state["_modules"])),
-    )
+    dual = "vf_enc" in model.state["_modules"]
+    stacks = range(len(child(model, "pi_enc.cnn.stacks").state["_modules"]))
     layers = {
         "policy_head": "pi_head",
         "aux_value_head": "aux_vf_head",

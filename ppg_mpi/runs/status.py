@@ -15,7 +15,11 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.runs.claim import PinnedFolder
 
 STATUS = "status.json"
-ALIVE, FINISHED, STOPPED, FAILED, DEAD = "alive", "finished", "stopped", "failed", "dead"
+ALIVE = "alive"
+FINISHED = "finished"
+STOPPED = "stopped"
+FAILED = "failed"
+DEAD = "dead"
 SECONDS_BETWEEN_BEATS = 10.0
 LONGEST_SILENCE = 120.0  # NFS may show another host a file's time a minute late.
 
@@ -29,7 +33,8 @@ class Heartbeat:
     """Writes the file again and again, so that other hosts can tell a live job from a killed one."""
 
     def __init__(self, folder: PinnedFolder) -> None:
-        self._folder, self._over = folder, threading.Event()
+        self._folder = folder
+        self._over = threading.Event()
         self._write(Status(ALIVE))
         self._thread = threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
@@ -57,7 +62,8 @@ def read_status(folder: Path) -> Status | None:
     """None if no job has left one, as in a folder that `Trainer.save` wrote."""
     try:
         with (folder / STATUS).open("rb") as file:
-            job, silence = json.load(file), time.time() - os.fstat(file.fileno()).st_mtime
+            job = json.load(file)
+            silence = time.time() - os.fstat(file.fileno()).st_mtime
         if job["state"] != ALIVE:
             return Status(str(job["state"]), str(job["detail"]))
         who = f"process {job['pid']} on {job['host']}"

@@ -33,7 +33,9 @@ class Tracker:
     """
 
     def __init__(self, folder: Path, options: dict[str, Any], warn: Callable[[str], None]) -> None:
-        self._output, self._warn, self._warned = folder / OUTPUT, warn, False
+        self._output = folder / OUTPUT
+        self._warn = warn
+        self._warned = False
         with self._output.open("a") as output:
             self._process = subprocess.Popen(
                 [sys.executable, Path(__file__).with_name("tracker_process.py")],

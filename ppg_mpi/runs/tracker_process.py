@@ -13,7 +13,8 @@ def main() -> None:
     # If the job is killed, its last line may be half written.
     messages = (json.loads(line) for line in sys.stdin if line.endswith("\n"))
     run = wandb.init(**next(messages), resume="allow")
-    first_new_step, exit_code = run.step, 1
+    first_new_step = run.step
+    exit_code = 1
     for message in messages:
         if "exit_code" in message:
             exit_code = message["exit_code"]

@@ -20,13 +20,17 @@ def write_tree(path: Path, tree: Any) -> None:
         if isinstance(leaf, np.generic):
             return leaf.item()
         if isinstance(leaf, torch.Tensor) and leaf.dtype == torch.bfloat16:  # NumPy lacks the type.
-            kind, array = "bfloat16", leaf.detach().cpu().view(torch.int16).numpy()
+            kind = "bfloat16"
+            array = leaf.detach().cpu().view(torch.int16).numpy()
         elif isinstance(leaf, torch.Tensor):
-            kind, array = "tensor", leaf.detach().cpu().numpy()
+            kind = "tensor"
+            array = leaf.detach().cpu().numpy()
         elif isinstance(leaf, np.ndarray):
-            kind, array = "array", leaf
+            kind = "array"
+            array = leaf
         elif isinstance(leaf, bytes | SupportsBytes):
-            kind, array = "bytes", np.frombuffer(bytes(leaf), np.uint8)
+            kind = "bytes"
+            array = np.frombuffer(bytes(leaf), np.uint8)
         else:
             raise TypeError(f"A {type(leaf).__name__} cannot be saved.")
         arrays[name := str(len(arrays))] = array

@@ -22,7 +22,8 @@ from ppg_mpi.sweeps.sweep import Child, Sweep
 from ppg_mpi.sweeps.sweep_plan import PlannedRun, plan_folders, require_effects, spelt
 
 UNTUNED = "untuned"  # The settings as they were given. They play the final too, to show what was gained.
-SEEDS_PER_SEARCH, FIRST_FINAL_SEED = 100_000, 50_000
+SEEDS_PER_SEARCH = 100_000
+FIRST_FINAL_SEED = 50_000
 MOST_FAILURES = 4  # If so many fail before any finishes, the fault is not in the values that were tried.
 
 
@@ -85,7 +86,8 @@ class Goal:
         players = {name: trials[name].choices for name in rules.finalists(trials, self.finalists)}
         if players:
             players[UNTUNED] = {}
-        first, final = self.seed * SEEDS_PER_SEARCH + FIRST_FINAL_SEED, {}
+        first = self.seed * SEEDS_PER_SEARCH + FIRST_FINAL_SEED
+        final = {}
         for player, choices in players.items():
             seeds = {
                 f"{FINALS}/{Path(player).name},seed={n}": n for n in range(first, first + self.final_seeds)
@@ -111,7 +113,8 @@ class Search(Sweep):
         self, goal: Goal, record: SearchRecord, most_jobs: int | None, say: Callable[[str], None]
     ) -> None:
         super().__init__([], most_jobs, say)
-        self._goal, self._record = goal, record
+        self._goal = goal
+        self._record = record
 
     def _opening(self) -> str:
         ended = sum(trial.state != RUNNING for trial in self._record.trials.values())
@@ -126,7 +129,8 @@ class Search(Sweep):
             self._judge(child)
         if self._running and not self._fits(self._running[-1]):
             return
-        goal, record = self._goal, self._record
+        goal = self._goal
+        record = self._record
         with record.editing():
             ours = {self._name(child.run) for child in self._running}
             for name, run in goal.unfinished(record).items():
@@ -146,13 +150,15 @@ class Search(Sweep):
             child = self._size_up(self._goal.plan(name, trial.choices, trial.seed))
             return not self._fits(child) or self._start(child)
         except (InputError, OSError) as error:
-            trial.state, trial.why = FAILED, str(error)
+            trial.state = FAILED
+            trial.why = str(error)
             self._say(f"FAILED    {name}")
             return True
 
     def _require_column(self, run: PlannedRun, is_over: bool) -> None:
         """End the search at the first row that shows the column to be misspelt. The run can go on later."""
-        column, config = self._goal.column, run.config
+        column = self._goal.column
+        config = run.config
         kind = column.lower().partition("/")[0]
         # These appear only once an episode has ended, or a phase has been due.
         may_come = {"env": config.vec_env_fn, "extra": config.extension}.get(kind) and not is_over
@@ -171,7 +177,8 @@ class Search(Sweep):
 
     def _judge(self, child: Child) -> None:
         """Prune it, if it has passed a milestone and is hopeless there."""
-        name, log = self._name(child.run), child.run.folder / "progress.csv"
+        name = self._name(child.run)
+        log = child.run.folder / "progress.csv"
         trial = self._record.trials.get(name)
         if self._goal.at_random or trial is None or trial.state != RUNNING:
             return
@@ -185,7 +192,8 @@ class Search(Sweep):
             except InputError:  # The log lacks the column so far.
                 trial.milestones.append(None)
             if rules.is_hopeless(trial, list(self._record.trials.values())):
-                trial.state, trial.steps = PRUNED, int(steps)
+                trial.state = PRUNED
+                trial.steps = int(steps)
         if trial.state != RUNNING and child.process:
             child.process.terminate()
 
@@ -196,7 +204,8 @@ class Search(Sweep):
             trial = self._record.runs[name]
             trial.steps = int(Sample(child.run.folder / "progress.csv", 2).steps.max(initial=0))
             if trial.state == RUNNING and (failure := failure or self._score(trial, child.run)):
-                trial.state, trial.why = DIVERGED if "non-finite" in failure.lower() else FAILED, failure
+                trial.state = DIVERGED if "non-finite" in failure.lower() else FAILED
+                trial.why = failure
         score = trial.milestones[-1] if trial.state == PRUNED else trial.score
         outcome = ("" if score is None else f"{score:.4g} with ") + (
             as_words(trial.choices) or "the given settings"
@@ -214,7 +223,8 @@ class Search(Sweep):
             last = read_run(curve.log, MEAN_RETURN, None, None)
         if not len(last.steps):
             return f"It logged no value of {self._goal.column}. Train for longer, or choose another --column."
-        trial.state, trial.score = FINISHED, final_score(last.steps, last.values)
+        trial.state = FINISHED
+        trial.score = final_score(last.steps, last.values)
         trial.milestones = [_score_until(curve, share * run.config.interacts_total) for share in MILESTONES]
         return None
 

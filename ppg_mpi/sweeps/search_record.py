@@ -16,8 +16,10 @@ from ppg_mpi.runs import files, migration
 from ppg_mpi.runs.claim import try_lock
 from ppg_mpi.sweeps.search_rules import Trial
 
-RECORD, LOCK = "search.json", ".search.lock"
-TRIALS, FINALS = "trials", "finals"
+RECORD = "search.json"
+LOCK = ".search.lock"
+TRIALS = "trials"
+FINALS = "finals"
 LONGEST_WAIT = 300.0
 
 
@@ -25,7 +27,8 @@ class SearchRecord:
     """`definition` has, as text, all that must stay the same for the trials to be comparable."""
 
     def __init__(self, folder: Path, definition: dict[str, str]) -> None:
-        self._path, self._definition = folder / RECORD, definition
+        self._path = folder / RECORD
+        self._definition = definition
         self.runs: dict[str, Trial] = {}  # by their folders within the search's
         self._read()
 
@@ -40,7 +43,8 @@ class SearchRecord:
     @contextmanager
     def editing(self) -> Iterator[None]:
         """In the block, `runs` is current, and no other process changes it."""
-        folder, deadline = self._path.parent, time.monotonic() + LONGEST_WAIT
+        folder = self._path.parent
+        deadline = time.monotonic() + LONGEST_WAIT
         with files.reporting_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / LOCK).open("a") as lock:

@@ -25,7 +25,11 @@ try:
 except ImportError as error:
     raise InputError(f"A search needs Optuna ({error}). {install_hint('tune')}") from None
 
-RUNNING, FINISHED, PRUNED, DIVERGED, FAILED = "running", "finished", "pruned", "diverged", "failed"
+RUNNING = "running"
+FINISHED = "finished"
+PRUNED = "pruned"
+DIVERGED = "diverged"
+FAILED = "failed"
 # At each of these shares of its steps, a trial ends if its score is below this percentile of the others'.
 # The first is mild, since good settings may start slowly.
 MILESTONES = {0.25: 25, 0.5: 50, 0.75: 50}
@@ -113,7 +117,8 @@ def _sample(space: Space, trials: Sequence[Trial], seed: int, at_random: bool) -
 
 def is_hopeless(trial: Trial, trials: Sequence[Trial]) -> bool:
     """At the last milestone that it has passed."""
-    at, score = len(trial.milestones) - 1, trial.milestones[-1]
+    at = len(trial.milestones) - 1
+    score = trial.milestones[-1]
     others = [one.milestones[at] for one in trials if one is not trial and len(one.milestones) > at]
     rivals = [other for other in others if other is not None]
     if score is None or len(rivals) < FEWEST_RIVALS:
@@ -144,7 +149,8 @@ def importances(space: Space, trials: Sequence[Trial]) -> dict[str, float]:
 
 def _study(space: Space, trials: Sequence[Trial], sampler: Any = None) -> optuna.Study:
     """Made afresh for each question. A trial's value is its rank, so that one with no score counts too."""
-    study, distributions = optuna.create_study(direction="maximize", sampler=sampler), _distributions(space)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    distributions = _distributions(space)
     ranks = {merit: rank for rank, merit in enumerate(sorted({trial.merit for trial in trials}))}
     for trial in trials:
         values = {

@@ -89,7 +89,8 @@ def _read_range(name: str, text: str, usual: Callable[[str], Any]) -> Range:
 
 def examples(space: Space) -> list[dict[str, str]]:
     """What is checked before any trial: combinations of the choices, and of some values of each range."""
-    rng, options = random.Random(0), []
+    rng = random.Random(0)
+    options = []
     for one in space.values():
         if isinstance(one, Range):
             inside = [rng.randint(one.low, one.high) for _ in range(6)] if isinstance(one.low, int) else []

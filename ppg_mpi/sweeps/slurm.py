@@ -25,7 +25,8 @@ def submit(
 
     An array's indices must stay below the site's limit, so each array counts from an offset of its own.
     """
-    logs, size = folder.absolute() / "slurm", _max_array_size()
+    logs = folder.absolute() / "slurm"
+    size = _max_array_size()
     task = shlex.join([sys.executable, "-m", "ppg_mpi", *words])
     after: list[str] = []
     for block, indices in groupby(tasks, lambda at: at // size):
@@ -80,6 +81,7 @@ def _ranges(indices: list[int]) -> str:
 
 def requeue() -> None:
     """This task alone. One task's SLURM_JOB_ID is that of the whole array."""
-    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
     if job := f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID"):
         subprocess.run(["scontrol", "requeue", job], timeout=100)

@@ -40,8 +40,11 @@ class Sweep:
     poll_seconds = 0.1
 
     def __init__(self, runs: list[PlannedRun], most_jobs: int | None, say: Callable[[str], None]) -> None:
-        self._runs, self._most_jobs, self._say = runs, most_jobs, say
-        self._cores, self._memory = usable_cores(), free_memory()
+        self._runs = runs
+        self._most_jobs = most_jobs
+        self._say = say
+        self._cores = usable_cores()
+        self._memory = free_memory()
         self._waiting = [self._size_up(run) for run in runs if not run.finished]
         self._running: list[Child] = []
         self._done = len(runs) - len(self._waiting)
@@ -193,7 +196,8 @@ def visible_gpus() -> list[str]:
     """Each as CUDA_VISIBLE_DEVICES would name it."""
     import torch  # Only here, since it takes seconds.
 
-    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
 
 

@@ -227,7 +227,8 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
     begun_amp = [
         saved.config for _, _, settings, saved in planned if saved and older_amp(saved.config, settings)
     ]
-    runs, omissions = [], {}
+    runs = []
+    omissions = {}
     for index, (path, choices, settings, saved) in enumerate(planned):
         with _naming(path):
             if not settings.get("init_from"):

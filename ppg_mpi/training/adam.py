@@ -24,7 +24,8 @@ class Adam(OwnOptimizer):
         self.steps_in_c = fused
 
     def _step(self, gradients: Gradients, is_moderate: bool) -> None:
-        weights, grads = list(gradients), list(gradients.values())
+        weights = list(gradients)
+        grads = list(gradients.values())
         states = list(map(self._state_of, weights))
         steps, means, squares = ([s[key] for s in states] for key in ("step", "exp_avg", "exp_avg_sq"))
         if not is_moderate:

@@ -50,8 +50,11 @@ class Assembly:
             raise
 
     def _build(self) -> None:
-        setup, config, world = self.setup, self.config, self.world
-        cores, memory = cores_per_rank(world), min(world.allgather(memory_per_rank(world)))
+        setup = self.setup
+        config = self.config
+        world = self.world
+        cores = cores_per_rank(world)
+        memory = min(world.allgather(memory_per_rank(world)))
         with world.sharing_errors():
             self.lr_schedule = LrSchedule(setup)
             device = pick_device(config.device, world)

@@ -27,7 +27,9 @@ from ppg_mpi.training.update import Update
 class AuxPhase(BasePhase):
     """After every `n_pi` iterations, `n_aux_epochs` over their rollouts."""
 
-    name, log, resumable = "auxiliary", "aux_phase", True
+    name = "auxiliary"
+    log = "aux_phase"
+    resumable = True
     reads = ("obs", "mask", "state", "done", "real", "action", "target")
 
     def __init__(
@@ -40,7 +42,10 @@ class AuxPhase(BasePhase):
         workers: list[Worker],
     ) -> None:
         config = self._config = setup.config
-        self._seed, self._model, self._runtime, self._workers = setup.seed, model, runtime, workers
+        self._seed = setup.seed
+        self._model = model
+        self._runtime = runtime
+        self._workers = workers
         self.ewma = ewma
         self.every = self.keep = config.n_pi
         self.cost = config.n_pi * (1 + BACKWARD_COST * config.n_aux_epochs * config.aux_fraction)
@@ -87,16 +92,19 @@ class AuxPhase(BasePhase):
         row: Row = {"Epoch": self.epoch}
         row |= {f"unscaled/{name}": means[name] for name in weights}
         row |= {f"scaled/{name}": weight * means.pop(name) for name, weight in weights.items()}
-        self.epoch, self.minibatch = self.epoch + 1, 0
+        self.epoch = self.epoch + 1
+        self.minibatch = 0
         if self.epoch == self._config.n_aux_epochs:
-            self.epoch, self.due = 0, False
+            self.epoch = 0
+            self.due = False
             self._forget_old_policy()
             if self.ewma:
                 self.ewma.reset()
         return row | means
 
     def _next_minibatch(self, ring: Ring, worker: Worker, iteration: int) -> Minibatch:
-        config, size = self._config, self._spans_per_minibatch
+        config = self._config
+        size = self._spans_per_minibatch
         rng = stream(self._seed, Purpose.AUX_SHUFFLE, worker.index, iteration, self.epoch)
         chosen = rng.permutation(self._span_count)[self.minibatch * size :][:size]
         spans = np.stack(np.unravel_index(chosen, (config.n_pi, config.num_envs, config.aux_spans)), 1)
@@ -142,7 +150,9 @@ class AuxPhase(BasePhase):
         return self._old_policy[worker].index_select(0, places)
 
     def _forget_old_policy(self) -> None:
-        self._old_model, self._old_policy, self._old_known = None, {}, {}
+        self._old_model = None
+        self._old_policy = {}
+        self._old_known = {}
 
     @property
     def share_done(self) -> float:
@@ -166,7 +176,8 @@ class AuxPhase(BasePhase):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.epoch, self.minibatch = state["epoch"], state["minibatch"]
+        self.epoch = state["epoch"]
+        self.minibatch = state["minibatch"]
         self._forget_old_policy()
         if state["old_weights"] is not None:
             self._old_model = self._frozen_model()

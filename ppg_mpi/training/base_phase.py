@@ -15,7 +15,8 @@ class BasePhase(ABC):
     """Work that follows every `every`-th iteration, on the last `keep` rollouts in the ring."""
 
     name: str  # also its key in a checkpoint
-    every, keep = 1, 1
+    every = 1
+    keep = 1
     reads: Collection[str] | None = ()  # the fields that it needs of the kept rollouts; None is all
     log = "progress"  # the file that its rows go to
     cost = 0.0  # in forward passes over a rollout, to estimate the time left
@@ -45,4 +46,5 @@ class BasePhase(ABC):
         return {"due": self.due, "columns": self.columns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.due, self.columns = state["due"], state["columns"]
+        self.due = state["due"]
+        self.columns = state["columns"]

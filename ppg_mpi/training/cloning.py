@@ -31,13 +31,18 @@ from ppg_mpi.training.objectives import Objective, Terms, mean
 from ppg_mpi.training.obs_statistics import ObsStatistics
 
 STEPS_PER_UPDATE = 256  # Over all workers.
-EPOCHS, FEWEST_UPDATES = 20, 2000
-LR, BETAS = 2e-3, (0.9, 0.99)
+EPOCHS = 20
+FEWEST_UPDATES = 2000
+LR = 2e-3
+BETAS = (0.9, 0.99)
 SHARE_KEPT_ASIDE = 0.1
-REPORTS, STEPS_PER_REPORT = 10, 4096
+REPORTS = 10
+STEPS_PER_REPORT = 4096
 # Standard deviations, in half-widths of an action's bounds. With less, RL could hardly explore.
-FIRST_NOISE, LEAST_NOISE = 0.3, 0.1
-WRONG_CHOICES, ACTION_ERROR = "WrongChoices", "ActionError"
+FIRST_NOISE = 0.3
+LEAST_NOISE = 0.1
+WRONG_CHOICES = "WrongChoices"
+ACTION_ERROR = "ActionError"
 
 
 class Cloning(BasePhase, Objective):

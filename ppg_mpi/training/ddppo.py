@@ -99,7 +99,8 @@ class DDPPO:
 
     def stats(self) -> dict[str, Any]:
         """Step counts over all workers, mean milliseconds per `step`, and the last row of the log."""
-        row, steps = self._trainer.stats(), self._steps_taken
+        row = self._trainer.stats()
+        steps = self._steps_taken
         trained = int(row.get("Misc/InteractCount", 0))
         return {
             # With staleness, that many more rollouts have been played and are waiting.

@@ -15,5 +15,6 @@ class EndOfIteration(BasePhase):
         self._end_iteration = end_iteration
 
     def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
-        row, self.due = self._end_iteration(), False
+        row = self._end_iteration()
+        self.due = False
         yield row

@@ -73,7 +73,8 @@ class ExtensionTensors:
                 f"{self._owner(name)} made its weight {name} after the optimisers, so nothing would train "
                 "it. Make it in __init__."
             )
-        flags, self._kept_weights = self._kept_weights, {}
+        flags = self._kept_weights
+        self._kept_weights = {}
         for method, has_kept in flags.items():
             if not has_kept:
                 raise SharedError(f"{method} {CHANGED_A_WEIGHT}.")
@@ -82,7 +83,8 @@ class ExtensionTensors:
         """As one worker's `reward` has left them. They go back to the agreed values, for the next worker."""
         taken = {name: self._as_array(name, buffer) for name, buffer in self._buffers().items()}
         self._set_buffers(self._agreed_buffers)
-        weights, self._taken_weights = self._taken_weights, {}
+        weights = self._taken_weights
+        self._taken_weights = {}
         return taken | weights
 
     def agree_on_mean(self, taken: list[dict[str, np.ndarray]], world: World) -> None:
@@ -106,7 +108,8 @@ class ExtensionTensors:
                 self._agreed_buffers[name] = buffer.clone()
 
     def require_unchanged_buffers(self) -> None:
-        buffers, agreed = self._buffers(), self._agreed_buffers
+        buffers = self._buffers()
+        agreed = self._agreed_buffers
         for name in buffers | agreed:
             if name not in buffers or name not in agreed or not torch.equal(buffers[name], agreed[name]):
                 raise DesyncError(

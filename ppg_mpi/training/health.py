@@ -15,7 +15,8 @@ GOLDEN_RATIO = 0.618034  # Its multiples spread evenly, and fall in step with no
 
 class Health:
     def __init__(self, envs: VecEnv, world: World) -> None:
-        self._world, spec = world, envs.observation_spec
+        self._world = world
+        spec = envs.observation_spec
         self._places = np.arange(1, SAMPLED_STEPS + 1) * GOLDEN_RATIO % 1
         self._low, self._high = np.reshape(bounds_of(envs.action_spec), (-1, 2)).T
         self._is_vector = spec.kind == "vector"
@@ -28,7 +29,8 @@ class Health:
     def columns(self, batches: list[Batch]) -> dict[str, float]:
         """Collective."""
         lows, highs, clipped = zip(*gather_parts(self._world, map(self._sample, batches)), strict=True)
-        low, high = np.minimum.reduce(lows), np.maximum.reduce(highs)
+        low = np.minimum.reduce(lows)
+        high = np.maximum.reduce(highs)
         constant = low == high
         columns = {"Obs/ConstantShare": np.count_nonzero(constant) / len(constant)}
         if self._numbers is not None:
@@ -45,7 +47,8 @@ class Health:
         if not batch.all_real and batch.real.any():
             steps = steps[batch.real.cpu().numpy().ravel()]
         steps = steps[(self._places * len(steps)).astype(int)]
-        obs, clipped = _rows(batch.obs, steps), 0.0
+        obs = _rows(batch.obs, steps)
+        clipped = 0.0
         if len(self._low):
             numbers = _rows(batch.action, steps)[:, -len(self._low) :]
             clipped = np.count_nonzero((numbers < self._low) | (numbers > self._high)) / numbers.size

@@ -171,7 +171,8 @@ class Hooks(Objective):
     def require_finite(self) -> None:
         """Raise if a method has returned NaN or infinity since the last call. This waits for the device."""
         self.tensors.require_kept_weights()
-        flags, self._finite = self._finite, {}
+        flags = self._finite
+        self._finite = {}
         for (method, which), is_finite in flags.items():
             if not is_finite:
                 advice = "Check it for division by 0 and overflow"
@@ -188,7 +189,8 @@ class Hooks(Objective):
 
     def _augment(self, extension: Extension, method: str, batch: Batch) -> Batch:
         # A copy, so that the losses still get the true observations if it works in place.
-        obs, named = batch.obs.flatten(0, 1).clone(), self._model.named
+        obs = batch.obs.flatten(0, 1).clone()
+        named = self._model.named
         if named:
             given = named.unpack(obs)
             result = extension.augment(dict(given))

@@ -204,7 +204,8 @@ class TrainingLoop(Assembly):
         if self.preemption:
             lengths = (self.policy_phase.columns[LENGTH_COLUMN.format(i)] for i in range(self.setup.workers))
             self._last_steps = self.setup.config.num_envs * int(sum(lengths))
-        self.iteration, self.interacts = self.iteration + 1, self.interacts + self._last_steps
+        self.iteration = self.iteration + 1
+        self.interacts = self.interacts + self._last_steps
         self.lr_schedule.next_iteration(self.interacts)
         self._tell_extensions_the_progress()
         if self.config.stop_at_return is not None and has_reached(episodes, self.config.stop_at_return):
@@ -214,7 +215,8 @@ class TrainingLoop(Assembly):
         if self.config.env_restarts:
             row["Misc/EnvRestarts"] = self._failures
         for phase in self.phases:
-            row, phase.columns = row | phase.columns, {}
+            row = row | phase.columns
+            phase.columns = {}
         if self.config.objective == "none":
             is_kept = any(isinstance(phase, UserPhase) for phase in self.phases)
             row |= policy_columns(self.setup, self.world, self.ring, self._acting, is_kept)
@@ -389,9 +391,12 @@ class TrainingLoop(Assembly):
                 f"The checkpoint does not fit the extension, which differs in the phase {min(differing)}. "
                 "Resume with the extension that the run began with."
             )
-        self.iteration, self.seconds, self._stats = shared["iteration"], shared["seconds"], shared["stats"]
+        self.iteration = shared["iteration"]
+        self.seconds = shared["seconds"]
+        self._stats = shared["stats"]
         self.interacts = int(self._stats.get("Misc/InteractCount", self.iteration * self.steps_per_iteration))
-        self._stopped_under, self.lr_schedule.cap = shared["stopped_under"], shared["schedule"]["cap"]
+        self._stopped_under = shared["stopped_under"]
+        self.lr_schedule.cap = shared["schedule"]["cap"]
         if self.iteration and (old_total := shared["schedule"]["total"]) < self.lr_schedule.total:
             self.lr_schedule.extend(old_total, self.interacts - self.steps_per_iteration, self.interacts)
         self.model.load_state_dict(shared["weights"])
@@ -402,7 +407,8 @@ class TrainingLoop(Assembly):
         self._tell_extensions_the_progress()
         for phase in self.phases:
             phase.load_state_dict(shared["phases"][phase.name])
-        restarted, lost = [], []
+        restarted = []
+        lost = []
         for name, learner in self._learners.items():
             learner.load_state_dict(shared["learners"][name])
             lost += shared["learners"][name].get("lost", [])

@@ -34,7 +34,8 @@ class AdaptiveRate:
 class LrSchedule:
     def __init__(self, setup: Setup) -> None:
         config = setup.config
-        self.total, self._halved_at = config.interacts_total, config.lr_halved_at or math.inf
+        self.total = config.interacts_total
+        self._halved_at = config.lr_halved_at or math.inf
         self._name = config.lr_schedule or ("linear" if config.lr_decay else "constant")
         function = setup.functions.get("lr_schedule") or SCHEDULES.get(self._name.lower())
         self._function = function or import_function("lr_schedule", self._name, list(SCHEDULES))

@@ -14,12 +14,15 @@ FIXED = 2.0**100  # Statistics of this weight are never updated.
 
 class ObsStatistics:
     def __init__(self, model: PhasicValueModel, world: World, most_iterations: float) -> None:
-        self._model, self._world, self._most_iterations = model, world, most_iterations
+        self._model = model
+        self._world = world
+        self._most_iterations = most_iterations
         self.moments = Moments()
 
     def update(self, batches: list[Batch], iteration: int) -> None:
         """Add each worker's observations, and set the model's normaliser. Collective."""
-        normalizer, named = self._model.normalizer, self._model.named
+        normalizer = self._model.normalizer
+        named = self._model.named
         if normalizer is None or iteration >= self._most_iterations or self.moments.count >= FIXED:
             return
         if not self.moments.count and normalizer.is_fitted:  # The user has loaded weights into the model.

@@ -112,7 +112,8 @@ class OptimizerState:
         }
 
     def load(self, state: dict[str, Any]) -> None:
-        optimizer, device = self._optimizer, self._weights[0].device
+        optimizer = self._optimizer
+        device = self._weights[0].device
         if isinstance(optimizer, Adam):
             optimizer.load_state_dict(state["adam"])
             return

@@ -18,7 +18,9 @@ class OwnOptimizer:
     """
 
     def __init__(self, weights: dict[str, Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
-        self._weights, self._betas, self._eps = weights, betas, eps
+        self._weights = weights
+        self._betas = betas
+        self._eps = eps
         self.state: dict[Tensor, dict[str, Any]] = {}
         self.param_groups: list[dict[str, Any]] = [
             {"params": list(weights.values()), "lr": lr, "betas": betas, "eps": eps}

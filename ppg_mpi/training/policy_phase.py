@@ -106,7 +106,8 @@ class PolicyPhase(BasePhase):
             batches, columns = self.returns.compute(ring, self._workers, iteration)
             # The rollouts are used up, so after a Ctrl-C among the updates a Trainer must go on from here.
             columns |= {f"Opt/{name}": 0.0 for name in STANDARD_TERMS.split()}
-            self.columns, self.due = columns, False
+            self.columns = columns
+            self.due = False
             columns |= self._health.columns(batches)
             if self._config.preempt:
                 lengths = gather_parts(self._runtime.world, (own.length for own in notes))

@@ -63,7 +63,8 @@ class Returns:
         sums = pool(world, map(self._discounted, workers, rollouts, lengths))
         self._running_returns = list(map(Moments.__add__, self._running_returns, sums.values()))
         gamma, lambda_ = self.horizons()
-        batches, parts = [], []
+        batches = []
+        parts = []
         for worker, rollout, length in zip(workers, rollouts, lengths, strict=True):
             reward = self._scaled(rollout)
             if self._runtime.has_users_model:
@@ -249,7 +250,8 @@ def _moments(batch: Batch, scaled_reward: Tensor) -> dict[str, Moments]:
 
 
 def _columns(pooled: dict[str, Moments]) -> dict[str, float]:
-    error, total = pooled["error"].variance, pooled["Vtarg"].variance
+    error = pooled["error"].variance
+    total = pooled["Vtarg"].variance
     columns = {
         "Misc/FrameRewMean": pooled["reward"].mean,
         "VFStats/EV": 1 - error / total if total else math.nan,

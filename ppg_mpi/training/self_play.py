@@ -23,7 +23,8 @@ from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.training.base_phase import BasePhase, Row
 
-VERSUS_RANDOM, VERSUS_SNAPSHOTS = "Versus/Random", "Versus/Snapshots"
+VERSUS_RANDOM = "Versus/Random"
+VERSUS_SNAPSHOTS = "Versus/Snapshots"
 SNAPSHOTS_IN_A_RUN = 2 * KEPT_SNAPSHOTS  # So those that are kept span the last half of it.
 MOST_ITERATIONS_BETWEEN_SCORES = 16
 SHARE_OF_STEPS = 0.03  # For each of the two scores, of the steps that were collected since the last.

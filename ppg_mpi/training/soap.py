@@ -18,7 +18,8 @@ LONGEST_SIDE = 512  # A longer side is not rotated, since its basis would cost m
 # in units of the rate. With betas of 0.9 and 0.99, plain Adam stays below 2.4.
 LARGEST_STEP = 4.0
 LARGEST_GRADIENT = 1e9  # Leaves float32 room for the squares, and for their sums over a whole layer.
-REFRESH_COST, CALLS_COST = 6, 2e6
+REFRESH_COST = 6
+CALLS_COST = 2e6
 
 
 class Soap(OwnOptimizer):
@@ -197,7 +198,8 @@ def _first_state(weight: Tensor) -> dict[str, Any]:
 
 def _refresh_basis(state: dict[str, Any], side: int) -> None:
     """Exact eigenvectors the first time. Later, one step of orthogonal iteration from the last basis."""
-    covariance, basis = state[f"covariance{side}"], state.get(f"basis{side}")
+    covariance = state[f"covariance{side}"]
+    basis = state.get(f"basis{side}")
     if basis is None:
         # One gradient's covariance is of low rank, on which float32's solver can fail to converge.
         eigenvectors = torch.linalg.eigh(covariance.double()).eigenvectors

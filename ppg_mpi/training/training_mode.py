@@ -62,7 +62,8 @@ class PooledBuffers:
 
     def means(self) -> dict[int, Tensor]:
         """Of all that any worker has changed. Collective."""
-        taken, self._taken = self._taken, []
+        taken = self._taken
+        self._taken = []
         if not self._places:
             return {}
         everyone = gather_parts(self._world, taken)

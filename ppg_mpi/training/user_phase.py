@@ -21,7 +21,8 @@ from ppg_mpi.training.objectives import Objective, Terms
 
 
 class UserPhase(BasePhase, Objective):
-    reads, resumable = None, True
+    reads = None
+    resumable = True
     needs = frozenset[str]()
 
     def __init__(
@@ -33,9 +34,15 @@ class UserPhase(BasePhase, Objective):
         hooks: Hooks,
         workers: list[Worker],
     ) -> None:
-        self._phase, self._hooks, self._workers, self._runtime = phase, hooks, workers, runtime
-        self._seed, self._config = setup.seed, setup.config
-        self.name, self.every, self.keep = phase.name, phase.every, phase.keep
+        self._phase = phase
+        self._hooks = hooks
+        self._workers = workers
+        self._runtime = runtime
+        self._seed = setup.seed
+        self._config = setup.config
+        self.name = phase.name
+        self.every = phase.every
+        self.keep = phase.keep
         self.cost = BACKWARD_COST * phase.updates * phase.steps / (setup.config.num_envs * setup.config.nstep)
         self.learners = [Learner(phase.name, [self], phase.optimizer, setup, runtime, model, hooks)]
         # A recurrent model needs sequences, which begin where its state was recorded.

@@ -17,7 +17,9 @@ from ppg_mpi.runs.printing import printable
 from ppg_mpi.watch import hints
 from ppg_mpi.watch.hints import Evidence, Hint
 
-WIDTH, COLUMNS, WARNING = 11.0, 3, "firebrick"
+WIDTH = 11.0
+COLUMNS = 3
+WARNING = "firebrick"
 
 
 class Chart(NamedTuple):
@@ -59,7 +61,8 @@ ONLY_WITH_A_HINT = [
 @matplotlib.rc_context(STYLE)
 def draw_diagnostics(run: Evidence, found: list[Hint]) -> Figure:
     """A chart that would be empty, or all zero, is left out unless a hint is about it."""
-    log, names = run.log, {hint.name for hint in found}
+    log = run.log
+    names = {hint.name for hint in found}
     charts = [Chart(f"return ({log.return_column})", log.return_column, ("no reward",))]
     charts += [chart for chart in CHARTS if run.values(chart.column).any() or names & set(chart.shows)]
     charts += [chart for chart in ONLY_WITH_A_HINT if names & set(chart.shows)]

@@ -19,15 +19,24 @@ from ppg_mpi.plots.columns import MEAN_RETURN, RECENT_RETURN, VERSUS_RANDOM, VER
 from ppg_mpi.plots.groups import read_json
 from ppg_mpi.plots.samples import MOST_ROWS, Sample
 
-FEWEST_ROWS, FEWEST_STEPS, FEWEST_SECONDS = 10, 10_000, 30.0
-LOW_ENTROPY, NARROW_SPREAD = 0.03, 0.02  # of choices; of numbers, in half-widths of their bounds
+FEWEST_ROWS = 10
+FEWEST_STEPS = 10_000
+FEWEST_SECONDS = 30.0
+# of choices; of numbers, in half-widths of their bounds
+LOW_ENTROPY = 0.03
+NARROW_SPREAD = 0.02
 # The presets' runs have up to 0.1 while they learn, and 0.0005 or more before their rate decays.
-LARGE_KL, SMALL_KL = 0.1, 3e-5
+LARGE_KL = 0.1
+SMALL_KL = 3e-5
 LOW_EXPLAINED_VARIANCE = 0.05
 MOSTLY_CLIPPED = 0.6  # A Gaussian that spans its bounds has 0.32 outside them.
 HUGE_OBSERVATION = 200.0
-LONGEST_EPISODE, LONG_EPISODE = 5000, 1000  # Atari's slowest games; MuJoCo's time limit
-LONG_WAITS, SLOW_ENVIRONMENT = 0.25, 0.9  # as shares of the time
+# Atari's slowest games; MuJoCo's time limit
+LONGEST_EPISODE = 5000
+LONG_EPISODE = 1000
+# as shares of the time
+LONG_WAITS = 0.25
+SLOW_ENVIRONMENT = 0.9
 
 
 class Hint(NamedTuple):
@@ -43,7 +52,8 @@ class Evidence:
     """A run's log and settings."""
 
     def __init__(self, folder: Path, rows: int = MOST_ROWS) -> None:
-        self.folder, self.log = folder, Sample(folder / "progress.csv", rows)
+        self.folder = folder
+        self.log = Sample(folder / "progress.csv", rows)
         self.settings: dict[str, Any] = DEFAULTS | read_json(folder / "config.json")
 
     def values(self, column: str) -> np.ndarray:
@@ -105,7 +115,9 @@ class Evidence:
         means = [part.mean() for part in np.array_split(returns, 5)]
         # Three standard errors of a difference between two fifths. Noise is what differs between neighbours.
         margin = 3 * np.diff(returns).std() / np.sqrt(len(returns) // 5)
-        start, best, end = min(means[0], returns[:3].mean()), max(means), means[-1]
+        start = min(means[0], returns[:3].mean())
+        best = max(means)
+        end = means[-1]
         has_fallen = best - end > max(margin, (best - start) / 2)
         # Weights from another run, or a clone, may have had nothing left to learn.
         had_a_head_start = self.settings["init_from"] or self.settings["demonstrations"]
@@ -148,7 +160,8 @@ def _no_episode(run: Evidence) -> Hint | None:
 
 
 def _no_reward(run: Evidence) -> Hint | None:
-    rewards, returns = run.values("Misc/FrameRewMean"), run.values(MEAN_RETURN)
+    rewards = run.values("Misc/FrameRewMean")
+    returns = run.values(MEAN_RETURN)
     of_agents = [run.values(name) for name in run.log.names if name.startswith("Agent/")]
     is_constant = len(returns) >= FEWEST_ROWS and np.allclose(
         returns, returns[0], 1e-9, 1e-9 * bool(of_agents)
@@ -209,7 +222,8 @@ def _constant_entry(run: Evidence) -> Hint | None:
 
 
 def _huge_observation(run: Evidence) -> Hint | None:
-    largest, settings = run.typical("Obs/Largest", 0.5), run.settings
+    largest = run.typical("Obs/Largest", 0.5)
+    settings = run.settings
     if (
         not largest > HUGE_OBSERVATION
         or settings["normalize_obs"]
@@ -243,7 +257,8 @@ def _large_updates(run: Evidence) -> Hint | None:
 
 
 def _small_updates(run: Evidence) -> Hint | None:
-    kl, entropy = run.typical("Opt/approxkl"), run.values("Opt/entropy")
+    kl = run.typical("Opt/approxkl")
+    entropy = run.values("Opt/entropy")
     # approxkl is measured before each update, so with only one it is 0.
     if (
         not kl < SMALL_KL
@@ -259,14 +274,14 @@ def _small_updates(run: Evidence) -> Hint | None:
 
 
 def _collapsed(run: Evidence) -> Hint | None:
-    entropy, spread = run.typical("Opt/entropy", 0.25), _spread(run.folder)
+    entropy = run.typical("Opt/entropy", 0.25)
+    spread = _spread(run.folder)
     if spread is None and 0 <= entropy < LOW_ENTROPY:
-        seen, more = f"its entropy is {entropy:.2g}", run.now("entcoef")
+        seen = f"its entropy is {entropy:.2g}"
+        more = run.now("entcoef")
     elif spread is not None and spread < NARROW_SPREAD:
-        seen, more = (
-            f"its actions' spread is {spread:.2g}",
-            f"{run.now('log_std_init')} or {run.now('entcoef')}",
-        )
+        seen = f"its actions' spread is {spread:.2g}"
+        more = f"{run.now('log_std_init')} or {run.now('entcoef')}"
     else:
         return None
     return Hint(
@@ -285,7 +300,8 @@ def _spread(folder: Path) -> float | None:
 
 
 def _useless_value(run: Evidence) -> Hint | None:
-    explained, settings = run.typical("VFStats/EV", 0.5), run.settings
+    explained = run.typical("VFStats/EV", 0.5)
+    settings = run.settings
     # From images and rare rewards, a sound value function may need much of the run to explain anything.
     is_early = len(run.log) < 2 * FEWEST_ROWS or run.log.steps[-1] < settings["interacts_total"] / 2
     if is_early or not explained < LOW_EXPLAINED_VARIANCE:
@@ -302,7 +318,8 @@ def _useless_value(run: Evidence) -> Hint | None:
 
 
 def _slow_rank(run: Evidence) -> Hint | None:
-    share, rank = run.time_shares.get("waiting", 0), run.typical("Time/slowest_rank", 0.5)
+    share = run.time_shares.get("waiting", 0)
+    rank = run.typical("Time/slowest_rank", 0.5)
     if share < LONG_WAITS or np.mean(_last(run.log["Time/slowest_rank"], 0.5) == rank) < 0.8:
         return None
     return Hint(

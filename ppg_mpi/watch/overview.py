@@ -15,7 +15,9 @@ from ppg_mpi.runs.files import last_line
 from ppg_mpi.runs.status import ALIVE, FINISHED, Status, read_status
 from ppg_mpi.watch.hints import Evidence
 
-UNKNOWN, UNREADABLE, PRUNED = "unknown", "unreadable", "pruned"
+UNKNOWN = "unknown"
+UNREADABLE = "unreadable"
+PRUNED = "pruned"
 MARKS_OF_A_RUN = ("run.json", "progress.csv", "output.log")  # A sweep's run may fail with only the last.
 
 

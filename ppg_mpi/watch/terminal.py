@@ -35,7 +35,8 @@ LOSSES = {
     "value loss": "Opt/loss_vf",
     "explained variance": "VFStats/EV",
 }
-BLOCKS, ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " ___--=##"
+BLOCKS = " ▁▂▃▄▅▆▇█"
+ASCII_BLOCKS = " ___--=##"
 LINES_BESIDE_THE_CURVE = 18
 ROWS_FOR_A_TABLE = 50  # of each log that is shown
 
@@ -67,7 +68,8 @@ def run_view(glance: Glance, console: Console) -> RenderableType:
         title += f", {VERSUS_SNAPSHOTS} {_figure(log.last(VERSUS_SNAPSHOTS))}"
     if len(held_out := Sample(glance.folder / "eval.csv", 2)):
         title += f", held out {_figure(held_out.last('Eval/EpRewMean'))}"
-    losses, width = _grid(), max(10, min(console.width, 120) - 32)
+    losses = _grid()
+    width = max(10, min(console.width, 120) - 32)
     for name, column in LOSSES.items():
         losses.add_row(
             name,
@@ -107,7 +109,8 @@ def sweep_view(folder: Path, runs: list[Path], most: int, console: Console) -> R
         table.add_column(name, justify="left" if name in ("state", "curve") else "right", no_wrap=True)
     table.add_column("run", overflow="fold")
     for path in (one.folder for one in glances[:most]):
-        one, state = glance_at(path, ROWS_FOR_A_TABLE), states[path]
+        one = glance_at(path, ROWS_FOR_A_TABLE)
+        state = states[path]
         try:
             notes = [hint.name for hint in find_hints(one.run)] if one.run else []
         except InputError:  # One damaged log must not hide the others.
@@ -118,7 +121,8 @@ def sweep_view(folder: Path, runs: list[Path], most: int, console: Console) -> R
             printable(name), (f"  {printable('; '.join(notes)):.100}" if notes else "", "yellow")
         )
         if console.is_terminal:  # One line each, so that the table fits the screen.
-            label.no_wrap, label.overflow = True, "ellipsis"
+            label.no_wrap = True
+            label.overflow = "ellipsis"
         table.add_row(
             Text(printable(state), STATE_STYLES.get(state, "")),
             f"{one.share_done:.0%}",
@@ -151,12 +155,14 @@ def _bars(
     known = np.isfinite(log[column])
     if not known.any():
         return [""] * height, math.nan, math.nan
-    steps, values = log.steps[known], log[column][known]
+    steps = log.steps[known]
+    values = log[column][known]
     # Each bar is the mean of its stretch of steps. One with no row of its own lies between its neighbours.
     bars = np.minimum(steps / max(log.steps[-1], 1) * width, width - 1).astype(int)
     filled = np.unique(bars)
     means = np.interp(np.arange(width), filled, np.bincount(bars, values)[filled] / np.bincount(bars)[filled])
-    low, high = means.min(), means.max()
+    low = means.min()
+    high = means.max()
     # A single line has no labels, so there a value that hardly moves must look flat.
     spread = max(high - low, (0.1 if height == 1 else 1e-6) * abs(high)) or 1.0
     eighths = 1 + np.round((means - low) / spread * (8 * height - 1)).astype(int)

@@ -19,7 +19,10 @@ class Joints:
     A step costs a tenth of the mean squared error, which is 0.033 for doing nothing.
     """
 
-    num_actions, observations, max_episode_length, cfg = 12, 48, 200, None
+    num_actions = 12
+    observations = 48
+    max_episode_length = 200
+    cfg = None
 
     def __init__(self, num_envs: int, seed: int, device: str = "cpu") -> None:
         self.num_envs = num_envs

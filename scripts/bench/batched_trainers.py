@@ -46,7 +46,8 @@ def ours(settings: Settings, after_iteration: AfterIteration) -> None:
             raise ppg_mpi.Stop
 
     settings = settings | {"num_envs": settings["num_envs"] // settings["workers"], "interacts_total": LONG}
-    task, made = settings.pop("task"), []
+    task = settings.pop("task")
+    made = []
     ppg_mpi.train_fn(vec_env_fn=make, **settings, log_dir=None, callback=callback)
 
 
@@ -89,10 +90,8 @@ class TwoNetworks(nn.Module):
     def __init__(self, settings: Settings, inputs: int, actions: gymnasium.Space) -> None:
         super().__init__()
         is_box = isinstance(actions, gymnasium.spaces.Box)
-        sizes, kind = (
-            [inputs, *settings["hidden_sizes"]],
-            {"elu": nn.ELU, "tanh": nn.Tanh}[settings["activation"]],
-        )
+        sizes = [inputs, *settings["hidden_sizes"]]
+        kind = {"elu": nn.ELU, "tanh": nn.Tanh}[settings["activation"]]
         self.policy, self.value = (
             nn.Sequential(
                 *(layer for a, b in pairwise(sizes) for layer in (nn.Linear(a, b), kind())),
@@ -115,7 +114,8 @@ def pufferlib(settings: Settings, after_iteration: AfterIteration) -> None:
     import pufferlib
     from pufferlib import pufferl
 
-    count, is_torch = settings["num_envs"], settings["task"] == "joints"
+    count = settings["num_envs"]
+    is_torch = settings["task"] == "joints"
     env: Any = TASKS[settings["task"]](count, settings["seed"])
 
     class Native(pufferlib.PufferEnv):
@@ -133,7 +133,8 @@ def pufferlib(settings: Settings, after_iteration: AfterIteration) -> None:
 
         def step(self, action: np.ndarray) -> tuple[Any, ...]:
             obs, self.rewards, self.terminals, *_ = env.step(torch.from_numpy(action) if is_torch else action)
-            self.observations, self.terminals = obs["policy"] if is_torch else obs, np.asarray(self.terminals)
+            self.observations = obs["policy"] if is_torch else obs
+            self.terminals = np.asarray(self.terminals)
             return self.observations, self.rewards, self.terminals, self.truncations, []
 
     defaults = ConfigParser()
@@ -201,7 +202,8 @@ def solve(trainer: Callable[..., None], settings: Settings, goal: float, most: i
 def measure(name: str, job: dict[str, Any]) -> dict[str, Any]:
     if "tree" in job:  # An earlier release's.
         sys.path.insert(0, job["tree"])
-    trainer, results = {"ours": ours, "rsl_rl": rsl_rl, "pufferlib": pufferlib}[name], []
+    trainer = {"ours": ours, "rsl_rl": rsl_rl, "pufferlib": pufferlib}[name]
+    results = []
     if "goal" in job:
         solve(trainer, job["runs"][0], job["goal"], most=1)  # This pays for the imports.
     for settings in job["runs"]:

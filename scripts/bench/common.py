@@ -56,10 +56,12 @@ def hardware() -> str:
 
 
 def format_row(row: dict[str, Any]) -> str:
-    target, peak = row.get("target"), row.get("peak_mb")
+    target = row.get("target")
+    peak = row.get("peak_mb")
     verdict = "" if target is None else f"{target:.3g}x, {'reached' if row['speedup'] >= target else 'SHORT'}"
     figures = [f"{row[side]:,.{0 if row[side] >= 100 else 2}f} {row['unit']}" for side in ("ours", "theirs")]
-    ratio, memory = f"{row['speedup']:.2f}x", f"{peak:.0f}" if peak else ""
+    ratio = f"{row['speedup']:.2f}x"
+    memory = f"{peak:.0f}" if peak else ""
     return f"| {' | '.join([row['work'], row['against'], *figures, ratio, verdict, memory])} |"
 
 

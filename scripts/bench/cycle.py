@@ -19,7 +19,8 @@ CYCLE = {
 
 
 def measure() -> list[dict[str, Any]]:
-    baseline, fused = "plain PyTorch, OpenAI's way", "cycle, 2 ranks"
+    baseline = "plain PyTorch, OpenAI's way"
+    fused = "cycle, 2 ranks"
     sides = {
         baseline: lambda: job(2, "-m", "scripts.bench.plain_ppg"),
         "cycle, kernel=torch": training(2, **CYCLE, kernel="torch"),

@@ -13,7 +13,10 @@ from typing import Any
 
 from scripts.bench.common import report
 
-WEIGHTS, WORKERS, UPDATES, RATE = 1_250_000, 8, 5, "100mbit"
+WEIGHTS = 1_250_000
+WORKERS = 8
+UPDATES = 5
+RATE = "100mbit"
 
 
 def on_each_rank(link: str) -> None:
@@ -24,7 +27,8 @@ def on_each_rank(link: str) -> None:
     from ppg_mpi.parallel.world import World
 
     torch.set_num_threads(1)
-    world, model = World(timeout=300), torch.nn.ParameterList([torch.zeros(WEIGHTS)])
+    world = World(timeout=300)
+    model = torch.nn.ParameterList([torch.zeros(WEIGHTS)])
     solver = MPISolver(model, torch.optim.SGD(model.parameters()), world, check_sync_iters=0)
     marks = []
     for _ in range(1 + UPDATES):  # The first one opens the connections.
@@ -36,7 +40,8 @@ def on_each_rank(link: str) -> None:
         marks.append((counters.bytes_sent + counters.bytes_recv, time.perf_counter()))
     world.close()
     if world.rank == 0:
-        (bytes_before, start), (bytes_after, end) = marks[0], marks[-1]
+        (bytes_before, start) = marks[0]
+        (bytes_after, end) = marks[-1]
         print(
             json.dumps(
                 {"kB": (bytes_after - bytes_before) / 1e3 / UPDATES, "ms": (end - start) * 1e3 / UPDATES}

@@ -22,7 +22,9 @@ from scripts.bench.common import peak_mb
 # The arguments, if there are any, are the device and a rank's environments.
 DEVICE, ENVIRONMENTS = sys.argv[1:] if __name__ == "__main__" and sys.argv[1:] else ("cpu", "64")
 NUM_ENVS = int(ENVIRONMENTS)
-NSTEP, AUX_MBSIZE, AUX_EPOCHS = 32, NUM_ENVS // 2, 6
+NSTEP = 32
+AUX_MBSIZE = NUM_ENVS // 2
+AUX_EPOCHS = 6
 
 
 class PlainPPG:
@@ -80,7 +82,8 @@ class PlainPPG:
         gain = torch.minimum(advantage * ratio, advantage * ratio.clamp(0.8, 1.2))
         loss = -gain - 0.01 * policy.entropy() + 0.5 * (value - target) ** 2
         self.update(self.policy_adam, loss.mean())
-        self.obs, self.target = rollout[0].transpose(0, 1), rollout[-1].T
+        self.obs = rollout[0].transpose(0, 1)
+        self.target = rollout[-1].T
 
     def aux_phase(self) -> None:
         with torch.no_grad():

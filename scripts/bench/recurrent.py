@@ -60,7 +60,8 @@ def recurrent_ppo(threads: int) -> dict[str, float]:
         seed=0,
     )
     model.learn(2048)
-    start, steps = time.perf_counter(), 6 * 2048
+    start = time.perf_counter()
+    steps = 6 * 2048
     model.learn(steps, reset_num_timesteps=False)
     return {"speed": steps / (time.perf_counter() - start), "peak_mb": peak_mb()}
 

@@ -57,7 +57,8 @@ class Impala(BaseFeaturesExtractor):
 if __name__ == "__main__":
     settings = json.loads(sys.argv[1])
     torch.set_num_threads(settings["threads"])
-    name, count = settings["env_name"], settings["workers"] * settings["num_envs"]
+    name = settings["env_name"]
+    count = settings["workers"] * settings["num_envs"]
     batch = count * settings["nstep"]
     images = is_procgen(name)
     model = (importlib.import_module("sbx").PPO if settings.get("sbx") else PPO)(
@@ -71,7 +72,8 @@ if __name__ == "__main__":
         seed=0,
     )
     first_seconds = timed(lambda: model.learn(batch))
-    start, steps = time.perf_counter(), settings["interacts_total"] - batch
+    start = time.perf_counter()
+    steps = settings["interacts_total"] - batch
     model.learn(steps, reset_num_timesteps=False)
     print(
         json.dumps(

@@ -46,7 +46,9 @@ LARGE = SMALL | {"hidden_sizes": [512, 256, 128], "num_envs": 1024}
 NATIVE = SHARED | {"task": "cartpole", "hidden_sizes": [64, 64], "activation": "tanh", "nstep": 32}
 NATIVE |= {"n_epoch_pi": 1, "n_epoch_vf": 1}
 SECONDS = 2  # of timed iterations for each side
-SOLVED, MOST_ITERATIONS = -0.005, 80  # The mean reward of an iteration's steps.
+# The mean reward of an iteration's steps.
+SOLVED = -0.005
+MOST_ITERATIONS = 80
 RIVALS = {"rsl_rl": "rsl_rl", "pufferlib": "PufferLib"}
 EAGER, COMPILED, ONE_THREAD = ({"threads": n, "compile": on} for n, on in [(2, False), (2, True), (1, False)])
 
@@ -75,13 +77,15 @@ def last_release() -> str:
 
 def speeds(work: str, settings: Row, goals: dict[str, float | None], variants: list[Row]) -> list[Row]:
     """A row for each side in `goals`. A rival's figure is that of the fastest of its `variants`."""
-    labels, peaks = {"release": f"release {release.RELEASES[-1]}"}, {}
+    labels = {"release": f"release {release.RELEASES[-1]}"}
+    peaks = {}
 
     def speed_of(side: str) -> float:
         runs = [settings | variant for variant in variants] if side in RIVALS else [settings]
         tree = {"tree": last_release()} if side == "release" else {}
         measured = run(side if side in RIVALS else "ours", runs=runs, seconds=SECONDS, **tree)
-        results, peaks[side] = measured["results"], measured["peak_mb"]
+        results = measured["results"]
+        peaks[side] = measured["peak_mb"]
         print(f"{work}, {side}: {', '.join(f'{one:,.0f}' for one in results)} steps/s", file=sys.stderr)
         if side in RIVALS:
             best = runs[results.index(max(results))]
@@ -126,7 +130,8 @@ def solved() -> list[Row]:
 
 
 def measure() -> list[Row]:
-    every, wide = [EAGER, COMPILED, ONE_THREAD], [EAGER, COMPILED]
+    every = [EAGER, COMPILED, ONE_THREAD]
+    wide = [EAGER, COMPILED]
     parts = {
         "small": lambda: speeds("joints, 64-64", SMALL, {"rsl_rl": 3, "pufferlib": None}, every),
         "large": lambda: speeds("joints, 512-256-128", LARGE, {"rsl_rl": 1.5, "pufferlib": None}, wide),

@@ -30,7 +30,8 @@ def against_sbx(settings: dict[str, Any]) -> list[dict[str, Any]]:
     if not find_spec("sbx"):
         print("SBX is not installed, so its row is left out. The bench extra has it.", file=sys.stderr)
         return []
-    ours, first = f"PPO on {settings['env_name']}, 2 ranks", []
+    ours = f"PPO on {settings['env_name']}, 2 ranks"
+    first = []
 
     def theirs() -> dict[str, Any]:
         result = job(1, "-m", "scripts.bench.sb3_ppo", json.dumps(settings | {"threads": 1, "sbx": True}))

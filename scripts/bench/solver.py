@@ -57,7 +57,8 @@ def milliseconds(step: Callable[[], None], world: World, repeats: int) -> float:
 def compare(
     model: nn.Module, world: World, repeats: int, target: float | None, share: bool
 ) -> dict[str, Any]:
-    ours, theirs = ReadyGradients(model, world.rank), ReadyGradients(model, world.rank)
+    ours = ReadyGradients(model, world.rank)
+    theirs = ReadyGradients(model, world.rank)
     solver = MPISolver(ours, torch.optim.Adam(ours.parameters(), fused=True), world, share_step=share)
     ddp = nn.parallel.DistributedDataParallel(theirs, gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(theirs.parameters(), fused=True)
@@ -91,11 +92,10 @@ def compare(
 
 def soap_models() -> dict[str, nn.Module]:
     """About those of the presets that use SOAP."""
-    frames, vector = (
-        ObservationSpec("image", (64, 64, 3), "uint8"),
-        ObservationSpec("vector", (197,), "float32"),
-    )
-    choices, joints = ActionSpec("discrete", (15,)), ActionSpec("box", (28,))
+    frames = ObservationSpec("image", (64, 64, 3), "uint8")
+    vector = ObservationSpec("vector", (197,), "float32")
+    choices = ActionSpec("discrete", (15,))
+    joints = ActionSpec("box", (28,))
     spaces = {"rapid": (frames, choices), "mimic": (vector, joints)}
     return {name: build_model(Config.from_preset(name), *pair) for name, pair in spaces.items()}
 

@@ -15,7 +15,8 @@ if __name__ == "__main__":
     )
     if rows:
         rows = rows[int(os.environ.get("WARM_UP_ROWS", 0)) :]
-        first, last = rows[0], rows[-1]
+        first = rows[0]
+        last = rows[-1]
         seconds = last["now"] - first["now"]
         parts = {key for key in last if key.startswith("Time/")} - {"Time/waiting", "Time/slowest_rank"}
         shares = {key: sum(row[key] for row in rows[1:]) / seconds for key in sorted(parts)}

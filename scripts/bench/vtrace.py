@@ -21,7 +21,8 @@ CPU_TARGETS = {(128, 128, 128): 12.0 if HAS_AVX512 else 9.0, (256, 64, 15): 20.0
 GAMMA = 0.99
 LAMBDA = 1.0  # TorchRL has no lambda. With 1, all sides compute the same numbers, which is checked.
 GPU_TARGET = 24.0  # What DI-hpc publishes.
-ROUNDS, REPEATS = int(os.environ.get("ROUNDS", 15)), 10
+ROUNDS = int(os.environ.get("ROUNDS", 15))
+REPEATS = 10
 
 Loss = Callable[..., Sequence[Tensor]]
 

@@ -17,7 +17,8 @@ STUDENT = {"preset": "control", "objective": "none", "hidden_sizes": (4,), "inte
 class DAgger(Extension):
     def __init__(self, model, run):
         super().__init__()
-        self.student, self.teacher = model, load_policy(run).model.requires_grad_(False)
+        self.student = model
+        self.teacher = load_policy(run).model.requires_grad_(False)
 
     def phases(self):
         optimizer = torch.optim.Adam(self.student.parameters(), 1e-2)

@@ -24,7 +24,8 @@ class GAIL(Extension):
         episodes = [episode.observations for episode in read_demonstrations(demonstrations)]
         # Each row is an observation beside the next.
         self.expert = torch.tensor(np.vstack([np.hstack([obs[:-1], obs[1:]]) for obs in episodes])).float()
-        self.mean, self.std = self.expert.mean(0), self.expert.std(0)
+        self.mean = self.expert.mean(0)
+        self.std = self.expert.std(0)
         self.judge = nn.Sequential(nn.Linear(self.expert.shape[1], 64), nn.Tanh(), nn.Linear(64, 1))
 
     def logit(self, transitions):

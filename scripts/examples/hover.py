@@ -20,7 +20,9 @@ class Hover:
     metadata = {"render_fps": 20}  # noqa: RUF012
 
     def __init__(self, num_envs: int, seed: int, device: str = "cpu", steps: int = 100) -> None:
-        self.num_envs, self.device, self.steps = num_envs, device, steps
+        self.num_envs = num_envs
+        self.device = device
+        self.steps = steps
         self.random = torch.Generator(device)
         # Two columns each of place, speed and wind; then the mass and the time.
         self.state = torch.zeros(num_envs, 8, device=device)
@@ -47,7 +49,9 @@ class Hover:
         distance = place.norm(dim=1)
         reward = torch.exp(-2 * distance)
         time += 1
-        terminated, truncated, info = distance > 3, time >= self.steps, {}
+        terminated = distance > 3
+        truncated = time >= self.steps
+        info = {}
         # As in Isaac Lab and mjlab, those that end are reset at once, and their last observation is lost.
         if len(ended := (terminated | truncated).nonzero()[:, 0]):
             info = {"log": {"distance": distance[ended].mean()}}
@@ -56,7 +60,8 @@ class Hover:
 
     def _first_states(self, count: int) -> Tensor:
         state = 2 * torch.rand(count, 8, generator=self.random, device=self.device) - 1
-        state[:, 6], state[:, 7] = 1 + state[:, 6] / 2, 0
+        state[:, 6] = 1 + state[:, 6] / 2
+        state[:, 7] = 0
         return state
 
     def _observe(self) -> Groups:
@@ -66,7 +71,8 @@ class Hover:
     def render(self) -> np.ndarray:
         picture = np.full((128, 128, 3), 255, np.uint8)
         x, y = (62 + 20 * self.state[0, :2]).int().tolist()
-        picture[63:65, 63:65], picture[y : y + 4, x : x + 4] = 0, (230, 90, 0)
+        picture[63:65, 63:65] = 0
+        picture[y : y + 4, x : x + 4] = (230, 90, 0)
         return picture
 
     # With these two, a resumed run goes on exactly where it stopped.

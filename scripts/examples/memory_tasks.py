@@ -6,7 +6,8 @@ from gymnasium import spaces, wrappers
 
 def cartpole_without_velocities():
     env = gymnasium.make("CartPole-v1")
-    low, high = env.observation_space.low[::2], env.observation_space.high[::2]
+    low = env.observation_space.low[::2]
+    high = env.observation_space.high[::2]
     return wrappers.TransformObservation(env, lambda obs: obs[::2], spaces.Box(low, high))
 
 

@@ -18,7 +18,8 @@ class PLR(Extension):
     def __init__(self, model, num_levels=200, temperature=2.0, staleness_share=0.5):
         super().__init__()
         # The paper has 0.1 for both. With that, a short run learns only the few levels that it replays.
-        self.temperature, self.staleness_share = temperature, staleness_share
+        self.temperature = temperature
+        self.staleness_share = staleness_share
         self.worker_state = {
             "errors": torch.zeros(num_levels),
             "steps": torch.zeros(num_levels),

@@ -21,7 +21,9 @@ class Table:
     def __init__(self, content: Any, where: str, check_keys: bool = True) -> None:
         if not isinstance(content, dict):
             raise InputError(f"{where} must be a JSON object, not {content!r:.40}. Correct it.")
-        self.content, self.where, self.check_keys = content, where, check_keys
+        self.content = content
+        self.where = where
+        self.check_keys = check_keys
 
     def with_keys(self, read: Sequence[str], others: Sequence[str] = ()) -> "Table":
         """With its keys spelled as in `read` and `others`, which the format has but which may be left out.

@@ -67,7 +67,8 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
         return self._observation()
 
     def _observation(self) -> Any:
-        row, parts = self._envs.observe()[0], self._envs.observation_spec.parts
+        row = self._envs.observe()[0]
+        parts = self._envs.observation_spec.parts
         ends = np.cumsum([part.size for part in parts], dtype=int)
         return {part.name: row[end - part.size : end] for part, end in zip(parts, ends, strict=True)} or row
 

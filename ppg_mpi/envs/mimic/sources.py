@@ -89,7 +89,9 @@ def listed_clips(path: str) -> list[Listed]:
 
 def _named_in_xml(path: str) -> list[str]:
     """By pattern, since MuJoCo reads files that a strict XML parser refuses. It reports the missing ones."""
-    documents, names, folders = [Path(path).resolve()], [], [""]
+    documents = [Path(path).resolve()]
+    names = []
+    folders = [""]
     for document in documents:  # The list grows as includes are found.
         text = re.sub(r"(?s)<!--.*?-->", "", read_bytes(str(document)).decode(errors="replace"))
         for key, _, value in re.findall(r"""\b(file|filename|meshdir|assetdir)\s*=\s*(["'])(.*?)\2""", text):

@@ -17,7 +17,8 @@ LIMBS = [role for limb in LEGS + ARMS for role in limb]
 
 # As shares of a limb's two long bones: the upper one, the gap to the other limb, and the foot or hand.
 # The gap is a logarithm, since what matters is by what factor it is off.
-_USUAL_LEG, _USUAL_ARM = np.array([0.5, np.log(0.22), 0.25]), np.array([0.53, np.log(0.68), 0.25])
+_USUAL_LEG = np.array([0.5, np.log(0.22), 0.25])
+_USUAL_ARM = np.array([0.53, np.log(0.68), 0.25])
 _USUAL_SPREAD = np.array([0.06, 0.35, 0.2])
 _ODDEST = 60  # in squared spreads. Beyond this, a pair of branches is no pair of limbs.
 
@@ -106,8 +107,10 @@ def _limbs(skeleton: Skeleton, starts: tuple[int, int], usual: np.ndarray) -> _P
     along, mirrored = (np.array([skeleton.bones[skeleton.lineage(j)].sum() for j in one]) for one in chains)
 
     def oddness(places: tuple[int, int, int]) -> float:
-        (first, second, third), chain = places, chains[0]
-        upper, lower = along[second] - along[first], along[third] - along[second]
+        (first, second, third) = places
+        chain = chains[0]
+        upper = along[second] - along[first]
+        lower = along[third] - along[second]
         gap = skeleton.distance(chain[first], chains[1][first])
         shares = np.array([upper, gap, along[-1] - along[third]]) / (upper + lower)
         shares[1] = np.log(shares[1] + 1e-9)

@@ -23,7 +23,8 @@ def find_up(recording: Skeleton, roles: Roles | None) -> str:
     # A root above the hips, or a prop, can stay at zero whatever the body does.
     body = recording.positions[:, list(roles.values()) if roles else slice(None)]
     lowest = np.array([(body @ AXES[axis]).min(1) for axis in choices]) / recording.size
-    unevenness, distance_from_zero = np.ptp(np.percentile(lowest, [10, 60], 1), 0), abs(np.median(lowest, 1))
+    unevenness = np.ptp(np.percentile(lowest, [10, 60], 1), 0)
+    distance_from_zero = abs(np.median(lowest, 1))
     for fault, noticeable in (unevenness, 0.05), (distance_from_zero, 0.15):
         if fault.max() > max(noticeable, 3 * fault.min()):
             return choices[fault.argmin()]
@@ -49,7 +50,8 @@ def find_bearings(
     skeleton: Skeleton, roles: Roles, up: np.ndarray, frame_seconds: float
 ) -> dict[str, np.ndarray]:
     """By role, (frames, 3, 3): the part's forward, up and right, as they are when it stands, arms down."""
-    pelvis, chest = roles["pelvis"], roles["chest"]
+    pelvis = roles["pelvis"]
+    chest = roles["chest"]
     hips = skeleton.between(roles["left hip"], roles["right hip"])
     fork = skeleton.common_ancestor(pelvis, chest)
     spine = [joint for joint in skeleton.lineage(chest) if joint > fork] or [chest]
@@ -65,7 +67,8 @@ def find_bearings(
     for limbs, forward, bends in (LEGS, bearings["pelvis"][..., 0], -1), (ARMS, bearings["chest"][..., 0], 1):
         for limb in limbs:
             top, middle, end = (roles[role] for role in limb)
-            upper, lower = unit(skeleton.between(top, middle)), unit(skeleton.between(middle, end))
+            upper = unit(skeleton.between(top, middle))
+            lower = unit(skeleton.between(middle, end))
             # The hinge's axis shows best in deep bends, and slight ones can be the wrong way.
             # A limb that never bends is taken to face forward.
             sines = bends * np.cross(upper, lower)
@@ -80,8 +83,10 @@ def find_bearings(
 
 
 def _trunk_part(skeleton: Skeleton, roles: Roles, joint: int) -> np.ndarray:
-    left, right = roles["left shoulder"], roles["right shoulder"]
-    up, across = standing_direction(skeleton, roles), skeleton.rest[right] - skeleton.rest[left]
+    left = roles["left shoulder"]
+    right = roles["right shoulder"]
+    up = standing_direction(skeleton, roles)
+    across = skeleton.rest[right] - skeleton.rest[left]
     if up is None:
         up, across = (
             unit(skeleton.seen_from(joint, vectors).mean(0))

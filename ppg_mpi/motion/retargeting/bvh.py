@@ -39,7 +39,8 @@ def read_recording(path: str) -> tuple[Skeleton, float]:
         text = "\n".join(data.decode(json.detect_encoding(data), "replace").splitlines())
         if not (motion := _MOTION.search(text)):
             raise ValueError("it has no lines with MOTION, Frames: and Frame Time:")
-        nodes, frame_seconds = _hierarchy(text[: motion.start()].rstrip()), float(motion[2])
+        nodes = _hierarchy(text[: motion.start()].rstrip())
+        frame_seconds = float(motion[2])
         if int(motion[1]) < 2 or not 0 < frame_seconds <= 1:
             raise ValueError("it needs two frames or more, and a Frame Time above 0 and up to 1 second")
         frames = _frames(text[motion.end() :], int(motion[1]), sum(len(node.columns) for node in nodes))
@@ -52,7 +53,9 @@ def read_recording(path: str) -> tuple[Skeleton, float]:
 
 def _hierarchy(text: str) -> list[_Node]:
     nodes: list[_Node] = []
-    current, at, columns = -1, 0, 0
+    current = -1
+    at = 0
+    columns = 0
     while at < len(text):
         found = _STATEMENT.match(text, at)
         if found and (found["name"] or found["tip"]):
@@ -118,6 +121,8 @@ def _posed(path: str, nodes: list[_Node], frames: np.ndarray) -> Skeleton:
     for joint, parent in enumerate([node.parent for node in nodes[1:]], 1):
         rest[joint] += rest[parent]
         bone = np.einsum("fij,fj->fi", turns[:, parent], positions[:, joint])
-        positions[:, joint], turns[:, joint] = positions[:, parent] + bone, turns[:, parent] @ turns[:, joint]
-    names, parents = [node.name for node in nodes], [node.parent for node in nodes]
+        positions[:, joint] = positions[:, parent] + bone
+        turns[:, joint] = turns[:, parent] @ turns[:, joint]
+    names = [node.name for node in nodes]
+    parents = [node.parent for node in nodes]
     return Skeleton(path, names, parents, rest, positions, turns)

@@ -12,7 +12,9 @@ from ppg_mpi.motion.retargeting.skeleton import Skeleton
 _SEAM_SECONDS = 0.5
 _SMOOTHING_SECONDS = 0.03
 _LONGER_THAN_A_JUMP = 2.0  # seconds
-_NEAR_FLOOR, _DEEPEST = 0.08, 0.003  # as shares of the character's size
+# as shares of the character's size
+_NEAR_FLOOR = 0.08
+_DEEPEST = 0.003
 
 
 def calibration_frames(recording: Skeleton) -> tuple[int, int]:
@@ -48,7 +50,8 @@ def on_the_floor(poses: np.ndarray, character: Character, frame_seconds: float, 
     One shift for all frames would not do: the character's feet are not the actor's, and floors slope.
     """
     clearances, centers = survey(character, poses)
-    lowest, width = clearances.min(1), _SMOOTHING_SECONDS / frame_seconds
+    lowest = clearances.min(1)
+    width = _SMOOTHING_SECONDS / frame_seconds
     height = np.average(centers[..., 1], 1, character.masses)
     acceleration = np.diff(np.pad(height, 1, "reflect", reflect_type="odd"), 2) / frame_seconds**2
     # Smoothed only a little, or the push before a jump would hide its first moments.

@@ -9,7 +9,8 @@ from scipy.spatial.transform import Rotation
 
 from ppg_mpi.motion.retargeting.skeleton import Skeleton
 
-_MOST_STEPS, _SMALL_STEP = 50, 1e-3
+_MOST_STEPS = 50
+_SMALL_STEP = 1e-3
 
 
 class Goal(NamedTuple):
@@ -35,8 +36,10 @@ def fit(
 
     The keys of `goals`, and the joints in `held`, which stay at rest, are those of `skeleton`.
     """
-    state, bodies = mink.Configuration(model), np.array(list(goals)) + 1
-    tasks, targets = [], []
+    state = mink.Configuration(model)
+    bodies = np.array(list(goals)) + 1
+    tasks = []
+    targets = []
     for body, goal in zip(bodies, goals.values(), strict=True):
         tasks.append(mink.FrameTask(model.body(body).name, "body", goal.position_weight, goal.turn_weight))
         turns = Rotation.from_matrix(goal.turns @ state.data.xmat[body].reshape(3, 3))
@@ -45,16 +48,16 @@ def fit(
         targets.append(np.column_stack([turns.as_quat(scalar_first=True), origins]))
     still = np.flatnonzero(np.isin(model.dof_bodyid - 1, held)).tolist()
     constraints = [mink.DofFreezingTask(model, still)] if still else None
-    limits, by_frame = [mink.ConfigurationLimit(model)], np.stack(targets, 1)
+    limits = [mink.ConfigurationLimit(model)]
+    by_frame = np.stack(targets, 1)
 
-    start, limited = (
-        model.qpos0.copy(),
-        (model.jnt_limited > 0) & (model.jnt_type != mujoco.mjtJoint.mjJNT_BALL),
-    )
+    start = model.qpos0.copy()
+    limited = (model.jnt_limited > 0) & (model.jnt_type != mujoco.mjtJoint.mjJNT_BALL)
     start[:7] = np.roll(by_frame[0, bodies.argmin()], 3)
     start[model.jnt_qposadr[limited]] = start[model.jnt_qposadr[limited]].clip(*model.jnt_range[limited].T)
     state.update(start)
-    poses, errors = [], []
+    poses = []
+    errors = []
     for frame in by_frame:  # Each starts from the one before, which keeps the motion continuous.
         for task, target in zip(tasks, frame, strict=True):
             task.set_target(mink.SE3(target))

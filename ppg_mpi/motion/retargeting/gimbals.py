@@ -16,9 +16,12 @@ def as_ball_joints(skeleton: Skeleton, model: Any) -> Skeleton:
     """With each row of hinges moved to one place: that of the last which swings the limb."""
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
-    counts, last_joints = model.body_jntnum[1:], (model.body_jntadr + model.body_jntnum - 1)[1:]
+    counts = model.body_jntnum[1:]
+    last_joints = (model.body_jntadr + model.body_jntnum - 1)[1:]
     anchors = np.where(counts[:, None] > 0, data.xanchor[last_joints], skeleton.rest)
-    rest, size, rows = anchors.copy(), np.ptp(anchors, axis=0).max(), {}
+    rest = anchors.copy()
+    size = np.ptp(anchors, axis=0).max()
+    rows = {}
     for joint, parent in enumerate(skeleton.parents):
         rows[joint] = [joint]
         if parent < 2 or model.body_dofnum[joint + 1] != 1 or len(skeleton.children(parent)) > 1:

@@ -12,7 +12,8 @@ from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton, unit
 
 # A radian counts like this share of the character's size. A limb's joints' positions settle how it is
 # turned, except while it is straight, so there the turn only breaks the tie.
-_TURN_WEIGHT, _LIMB_TURN_WEIGHT = 0.25, 0.05
+_TURN_WEIGHT = 0.25
+_LIMB_TURN_WEIGHT = 0.05
 _ANKLE_WEIGHT = 3  # A foot that slides harms more than a hand that is off.
 
 
@@ -58,7 +59,8 @@ def find_goals(
         else:
             positions[joint] = positions[parent] + turns[parent] @ character.between(parent, joint)[0]
 
-    position_weights, size = dict.fromkeys(sources, 1), np.ptp(character.rest, axis=0).max() or 1
+    position_weights = dict.fromkeys(sources, 1)
+    size = np.ptp(character.rest, axis=0).max() or 1
     if ours:
         # A root can be anywhere in the pelvis, so the hips carry the body.
         hips, ankles = ([leg[place] for leg in LEGS] for place in (0, 2))
@@ -95,5 +97,6 @@ def _humanoid_turns(
 
 def _lining_up(ours: list[np.ndarray], theirs: list[np.ndarray], guess: np.ndarray) -> np.ndarray:
     """The rotation that best turns our bones along theirs. The guess settles what they leave open."""
-    starts, ends = unit(np.array([*ours, *np.eye(3)])), unit(np.array([*theirs, *guess.T]))
+    starts = unit(np.array([*ours, *np.eye(3)]))
+    ends = unit(np.array([*theirs, *guess.T]))
     return Rotation.align_vectors(ends, starts, [1] * len(ours) + [1e-3] * 3)[0].as_matrix()

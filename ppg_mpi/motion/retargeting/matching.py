@@ -20,7 +20,8 @@ class Match(NamedTuple):
 
 def match(recording: Skeleton, character: Skeleton, table: Table | None, right: np.ndarray | None) -> Match:
     """By shape, unless there is a map or either is no humanoid. Then equal names need no entry."""
-    ours, theirs = find_roles(character, AXES["z"]) or {}, find_roles(recording, right) or {}
+    ours = find_roles(character, AXES["z"]) or {}
+    theirs = find_roles(recording, right) or {}
     if ours and ((up := standing_direction(character, ours)) is None or up @ AXES["y"] < 0.7):
         ours = {}  # It has four legs.
     if ours and theirs and not table:
