@@ -1,4 +1,7 @@
-"""Procgen, Gymnasium and envpool environments behind one small protocol. It imports without torch or MPI."""
+"""Environments of many libraries behind one protocol, `VecEnv`.
+
+Importing this needs neither torch nor MPI.
+"""
 
 from ppg_mpi.envs.actions import ActionSpec
 from ppg_mpi.envs.games import GAMES, check_procgen_settings, is_procgen

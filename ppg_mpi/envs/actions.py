@@ -11,26 +11,39 @@ from ppg_mpi.envs import spaces
 from ppg_mpi.envs.spaces import flat, space_name
 from ppg_mpi.errors import InputError
 
-UNBOUNDED = 2.0**31 - 1  # Some environments write their type's largest number for no bound.
-# Bounds of -x and x beyond this hardly clip a unit Gaussian. Isaac Lab's tasks use such to catch outliers.
+UNBOUNDED = 2.0**31 - 1  # Some environments give their dtype's largest number to mean that there is no bound.
+# Symmetric action bounds wider than this hardly clip a unit Gaussian, so they are not taken as the actions'
+# scale. Isaac Lab's tasks use such bounds only to catch outliers.
 WIDEST_SCALE = 3.0
 
 
 @dataclass(frozen=True)
 class ActionSpec:
-    """What the model chooses, and how to send it to the environment."""
+    """The actions that the model chooses among, and how to convert them to the environment's form.
+
+    Attributes:
+        kind: The kind of the environment's action space.
+        sizes: The number of choices of each discrete component. For a box, its flat dimension.
+        shape: The shape of one action in the environment's form.
+        dtype: The dtype of an action in the environment's form.
+        low: For each component, the first choice, or a box's lower bound.
+        high: For each component of a box, its upper bound.
+        parts: The specs of the members of a Dict or Tuple.
+        keys: The key or index of each of the `parts`.
+        spread: For a box whose bounds only catch outliers, and so give no scale: the policy's initial
+            standard deviation. Otherwise 0.
+        masked: Whether the environment says at each step which choices are legal, and the run uses that mask.
+    """
 
     kind: Literal["discrete", "multidiscrete", "multibinary", "box", "dict", "tuple"]
-    sizes: tuple[int, ...]  # choices per component; for a box, its flat dimension
-    shape: tuple[int, ...] = ()  # this and the rest describe the environment's own form
+    sizes: tuple[int, ...]
+    shape: tuple[int, ...] = ()
     dtype: str = "int64"
-    low: tuple[float, ...] = (0,)  # per component: the first choice, or a box's lower bound
-    high: tuple[float, ...] = ()  # a box's upper bound
-    parts: tuple["ActionSpec", ...] = field(default=(), metadata={"optional": True})  # of a dict or tuple
+    low: tuple[float, ...] = (0,)
+    high: tuple[float, ...] = ()
+    parts: tuple["ActionSpec", ...] = field(default=(), metadata={"optional": True})
     keys: tuple[str | int, ...] = field(default=(), metadata={"optional": True})
-    # Of a box whose bounds only catch outliers, and so set no scale: the spread that suits it at first.
     spread: float = field(default=0, compare=False, metadata={"optional": True})
-    # Whether the environment says at each step which choices are legal, and the run heeds that.
     masked: bool = field(default=False, compare=False, metadata={"optional": True})
 
     @property
@@ -44,7 +57,7 @@ class ActionSpec:
         return self.sizes[0] if self.kind == "box" else sum(part.numbers for part in self.parts)
 
     def centers_and_scales(self, model_version: int) -> np.ndarray:
-        """(2, numbers): where each continuous action should begin, and how far it should range."""
+        """Return the centre and the scale of each continuous action component, as (2, numbers)."""
         if self.kind != "box":
             parts = [part.centers_and_scales(model_version) for part in self.parts]
             return np.hstack([np.empty((2, 0)), *parts])
@@ -57,7 +70,7 @@ class ActionSpec:
             if self.dtype != "bool":
                 lowest, highest = spaces.type_range(self.dtype)
                 bounded &= (high < highest) & ((low > lowest) | (lowest == 0))
-        # With one bound, it begins at 0 or else just inside that bound.
+        # An action with only one bound is centred on 0, or 1 inside the bound if 0 is not that far inside.
         center = np.where(bounded, (low + high) / 2, np.zeros_like(low).clip(low + 1, high - 1))
         return np.stack([center, np.where(bounded & (high > low), (high - low) / 2, 1)])
 
@@ -84,16 +97,18 @@ class ActionSpec:
             return cls("box", (math.prod(shape),), shape, dtype, flat(space.low), flat(space.high))
         if name == "MultiBinary":
             return cls("multibinary", (2,) * math.prod(shape), shape, dtype)
-        start = flat(getattr(space, "start", 0))  # legacy gym's MultiDiscrete has none
+        start = flat(getattr(space, "start", 0))  # Legacy gym's MultiDiscrete has no `start`.
         if name == "MultiDiscrete":
             return cls("multidiscrete", flat(space.nvec), shape, dtype, start)
         return cls("discrete", flat(space.n), shape, dtype, start)
 
     def decode(self, action: np.ndarray) -> Any:
-        """One action or a batch, as new arrays in the environment's form.
+        """Convert one action or a batch from the model's form to new arrays in the environment's form.
 
-        The model's form is an index for "discrete", and otherwise a flat vector: of indices, or of
-        unclipped numbers for "box". For "dict" and "tuple" it has all the indices, and then all the numbers.
+        Args:
+            action: For "discrete", an index. Otherwise a flat vector: of indices, or of unclipped numbers for
+                "box". For "dict" and "tuple", all the indices followed by all the numbers. A batch has one
+                more leading axis.
         """
         action = np.asarray(action)
         if self.parts:
@@ -124,10 +139,13 @@ class ActionSpec:
         return dict(zip(self.keys, values, strict=True)) if self.kind == "dict" else tuple(values)
 
     def to_json(self) -> str:
+        """Serialise the spec, for storing with a policy."""
         return spaces.to_json(self)
 
     @classmethod
     def from_json(cls, text: str) -> "ActionSpec":
+        """Rebuild a spec from the result of `to_json`."""
+
         def build(table: dict[str, Any]) -> "ActionSpec":
             return cls(**{**table, "parts": tuple(map(build, table.get("parts", ())))})
 

@@ -8,11 +8,13 @@ import numpy as np
 from ppg_mpi.envs.imports import import_quietly
 from ppg_mpi.errors import InputError, install_hint
 
-ATARI_FRAMES = 4  # That many are stacked, unless frame_stack says otherwise.
-ATARI_OPTIONS: dict[str, Any] = {"frameskip": 1}  # The wrapper skips frames, and pools the last two.
+ATARI_FRAMES = 4  # The number of stacked frames, unless frame_stack is set.
+# AtariPreprocessing skips frames itself, and pools the last two.
+ATARI_OPTIONS: dict[str, Any] = {"frameskip": 1}
 
 
 def require(module: str) -> None:
+    """Import a module that Atari needs, or raise InputError with the command that installs it."""
     try:
         library = import_quietly(module)
     except ImportError as error:
@@ -22,7 +24,7 @@ def require(module: str) -> None:
 
 
 def _check_options(game: Any, stickiness: float) -> None:
-    """Refuse those of ALE's options that the preprocessing cannot work with."""
+    """Raise InputError for ALE options that the preprocessing cannot work with."""
     if game._frameskip != 1:
         raise InputError(
             f"atari skips 4 frames itself, so frameskip={game._frameskip} would skip them twice. "
@@ -39,19 +41,21 @@ def _check_options(game: Any, stickiness: float) -> None:
 
 
 def is_bare_atari(env: Any) -> bool:
-    """Whether it is an Atari game that shows its screen as the emulator draws it."""
+    """Whether `env` is an Atari game whose observations are the emulator's own, without preprocessing."""
     game = getattr(env, "unwrapped", env)
     return hasattr(game, "ale") and env.observation_space is game.observation_space
 
 
 def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
+    """Wrap a function that makes an Atari game, so that the game gets sticky actions and preprocessing."""
     import gymnasium
     from gymnasium import wrappers
 
     class QuickReset(gymnasium.Wrapper):
-        """Gives each episode the emulator as it was loaded, and takes all randomness from the episode's seed.
+        """Starts each episode from a snapshot of the emulator, with randomness from the episode's seed.
 
-        Given a seed, the emulator itself would load the ROM again, only to seed its sticky actions.
+        ALE's own seeded reset would load the ROM again, only to seed its sticky actions. Gymnasium's
+        StickyAction wrapper provides those instead.
         """
 
         def __init__(self, env: Any) -> None:

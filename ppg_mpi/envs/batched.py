@@ -1,4 +1,4 @@
-"""From a user's `vec_env_fn` to the VecEnv that suits what it returns."""
+"""Calls a user's `vec_env_fn`, and wraps the result in the right kind of VecEnv."""
 
 import copy
 import inspect
@@ -25,23 +25,30 @@ def make_batched(
     render: bool,
     device: str,
 ) -> VecEnv:
-    """The function gets `device` and `render_mode` if it has parameters of those names."""
-    offered = {"device": device} | ({"render_mode": "rgb_array"} if render else {})
+    """Call `function(num_envs, seed, **options)`, and wrap the vector environment that it returns.
+
+    The function also gets `device`, and `render_mode` when rendering, if it has parameters of those names.
+    `masked` is the setting `action_mask`, and `version` is `env_version`.
+    """
+    offered = {"device": device}
+    if render:
+        offered["render_mode"] = "rgb_array"
     keywords = {}
     with suppress(TypeError, ValueError):  # Native code need not have a signature.
         parameters = inspect.signature(function).parameters
-        is_fixed = getattr(function, "keywords", {})  # by a partial
-        keywords = {name: value for name, value in offered.items() if name in parameters.keys() - is_fixed}
+        bound = getattr(function, "keywords", {})  # A keyword that a partial has bound is not overridden.
+        keywords = {name: value for name, value in offered.items() if name in parameters.keys() - bound}
     keywords |= options
     require_callable_with("vec_env_fn", function, keywords, num_envs, seed)
     env = function(num_envs, seed, **copy.deepcopy(keywords))
     try:
         if render and "render_mode" not in keywords:
             for one in getattr(unwrapped(env), "envs", [env]):
-                unwrapped(one).render_mode = "rgb_array"  # Most environments read this only when they draw.
+                # Most environments read render_mode only when they draw.
+                unwrapped(one).render_mode = "rgb_array"
         return _adapted(env, num_envs, seed, masked, version)
     except BaseException:
-        close(env)  # Its threads would keep the process alive.
+        close(env)  # An environment left open may have threads that keep the process alive.
         raise
 
 
@@ -54,19 +61,21 @@ def _adapted(env: Any, num_envs: int, seed: int, masked: bool | None, version: i
     leaf = first[0]
     while isinstance(leaf, Mapping | tuple) and len(leaf):
         leaf = next(iter(leaf.values())) if isinstance(leaf, Mapping) else leaf[0]
-    # Gymnasium's own classes take only arrays, whatever a wrapper makes of their observations.
+    # Gymnasium's own vector classes take actions only as arrays, even if a wrapper turns their observations
+    # into tensors.
     if not hasattr(leaf, "detach") or isinstance(unwrapped(env), SyncVectorEnv | AsyncVectorEnv):
         return VectorEnvs(adapter, first, seed, masked)
-    from ppg_mpi.envs.simulator import TorchEnvs  # Other tasks go without torch.
+    from ppg_mpi.envs.simulator import TorchEnvs  # Imported here so that other tasks do not need torch.
 
     return TorchEnvs(adapter, first, seed, masked)
 
 
 def _check(env: Any, num_envs: int) -> None:
-    size = attribute(env, "num_envs") or attribute(env, "num_agents")  # The latter is PufferLib's.
+    # PufferLib calls the size `num_agents`.
+    size = attribute(env, "num_envs") or attribute(env, "num_agents")
     if attribute(env, "possible_agents") is not None and attribute(env, "num_envs") and attribute(env, "cfg"):
         raise InputError(
-            "vec_env_fn returned a simulator of several agents. Join them, with Isaac Lab's "
+            "vec_env_fn returned a simulator of several agents. Combine them into one agent with Isaac Lab's "
             "multi_agent_to_single_agent."
         )
     if hasattr(env, "possible_agents"):
@@ -80,6 +89,7 @@ def _check(env: Any, num_envs: int) -> None:
         )
     if size != num_envs:
         raise InputError(
-            f"vec_env_fn was asked for {num_envs} environments, and made {size}. Have it pass on its first "
-            "argument: evaluation asks for another number than training does."
+            f"vec_env_fn was asked for {num_envs} environments, and made {size}. Make it use its first "
+            "argument as the number of environments, because evaluation and training ask for different "
+            "numbers."
         )

@@ -1,4 +1,4 @@
-"""Gymnasium's CartPole with all carts in one array: the very episodes that GymEnvs would play, sooner."""
+"""Gymnasium's CartPole, vectorised. It gives exactly the same episodes as GymEnvs would, but faster."""
 
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -11,10 +11,11 @@ from ppg_mpi.envs.gym import describe, first_seeds, picture_of
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import EpisodeOptions, Step
 
-FEWEST_CARTS = 6  # Fewer are quicker one by one.
+FEWEST_CARTS = 6  # With fewer carts than this, stepping them one by one is faster.
 
 
 def suits(name: str, options: Mapping[str, Any], num_envs: int) -> bool:
+    """Whether `CartPoles` applies: the task is Gymnasium's unmodified CartPole, with enough environments."""
     from gymnasium import registry
 
     spec = registry.get(name)
@@ -26,8 +27,10 @@ def suits(name: str, options: Mapping[str, Any], num_envs: int) -> bool:
 
 
 class CartPoles:
-    """Gymnasium's vector class moves the carts. It would spend a step on each reset, and draw all first
-    states from one generator, so a single environment does the resets.
+    """A VecEnv in which Gymnasium's CartPoleVectorEnv moves the carts, and a single CartPole does the resets.
+
+    CartPoleVectorEnv's own resets would each take a step, and would draw all initial states from one
+    generator.
     """
 
     on_resume = ""
@@ -46,7 +49,7 @@ class CartPoles:
         self.frames_per_second = float(self._one.metadata["render_fps"])
         self._carts: Any = CartPoleVectorEnv(num_envs, self._one.spec.max_episode_steps or 2**31 - 1)
         self._carts.reset(seed=0)
-        # The policy's actions are always valid, and checking that is a third of a small batch's step.
+        # Skip the check of the actions. They are always valid, and it takes a third of a small batch's step.
         self._carts.action_space = cast(Any, SimpleNamespace(contains=lambda action: True))
         self._next_seeds = first_seeds(seed, num_envs)
         self._reset(range(num_envs))
@@ -83,7 +86,7 @@ class CartPoles:
         carts = self._carts
         return {"carts": carts.state.copy(), "times": carts.steps.copy(), "next": np.array(self._next_seeds)}
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         self._carts.state[:] = state["carts"]
         self._carts.steps[:] = state["times"]
         self._next_seeds = list(map(int, state["next"]))

@@ -1,7 +1,8 @@
-"""Keys and passwords among a user's options, and how they stay out of everything that a run writes.
+"""Finds keys and passwords among a user's options, and keeps them out of everything that a run writes.
 
-A run's files have a reference, `<secret ID>`, in place of each. The value lies in the user's own state
-folder, and is put back only when an environment or extension is made. docs/runs.md states the rule for users.
+A run's files hold a reference, `<secret ID>`, in place of each secret. The value is kept in the user's own
+state folder, and is put back only when an environment or extension is made. A "place" is the dotted path of a
+value, such as env_kwargs.api_key. docs/runs.md states the rule for users.
 """
 
 import json
@@ -15,35 +16,38 @@ from typing import Any
 
 from ppg_mpi.errors import InputError
 
-HIDDEN = "<secret>"  # It stands where no value has to be found again, or where none could be kept.
+HIDDEN = "<secret>"  # Replaces a secret whose value will not be needed again, or could not be stored.
 REFERENCE = re.compile(r"<secret(?: ([0-9a-f]{16}))?>")
 SHORTEST_TO_SEARCH_FOR = 6  # A shorter secret may occur in other text by chance.
 
-# These match the end of a name that has been written as lower_case_words.
+# These patterns match the end of an option's name, after it has been converted to lower_case_words.
 PASSWORD_NAME = re.compile(r"(password|passwd|passphrase|passcode|(^|_)pwd?)$")
 SECRET_NAME = re.compile(
     r"((^|_)(pass|auth|creds|jwt|bearer)|secrets?|credentials?|authorization|cookie|token"
     r"|(api|access|secret|private|license|licence|auth|client|account|app|service|subscription)_?keys?)$"
 )
-# These also name ordinary things, so they count only if the value is no plain word.
+# Names like "key" are also used for ordinary things, so they mark a secret only if the value is not a plain
+# word.
 DOUBTFUL_NAME = re.compile(r"(^|_)(key|license|licence)$")
 ORDINARY_NAME = re.compile(
     r"(^|_)(obs|observation|image|camera|state|goal|reward|action|info|mask|sort|eos|bos|pad|unk|sep|stop)"
     r"_(key|token)$|(^|_)(low|high|band|first|second|forward|render)_pass$"
 )
-# Secrets that show by their form: the password in a URL, a bearer token, and well-known services' keys.
+# Secrets that are recognised by their form: a password in a URL, a bearer token, and well-known services'
+# keys.
 SECRET_TEXT = re.compile(
     r"(://[^/:@\s]{0,200}:|\bBearer )(?!<secret)((?<=:)[^/\s]+(?=@)|(?<= )[\w.~+/=-]{8,})"
     r"|\b((?:sk-|hf_|gh[opsu]_|github_pat_|glpat-|xox[abp]-|AKIA|AIza)(?=[\w-]*[A-Z\d])[\w-]{16,})"
 )
-# As in a URL's query, a connection string, a command line or the name of a partial.
+# Matches name=value, as in a URL's query, a connection string, a command line or the name of a partial.
 ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=(?!<secret)(?='([^']*)'|"([^"]*)"|([^\s&;,)]+))""")
 
-Replacement = Callable[[str, Any], Any]  # from a secret's place and its value
+# Takes a secret's place and value, and returns what to put there instead.
+Replacement = Callable[[str, Any], Any]
 
 
 def state_folder() -> Path | None:
-    """Where this package keeps what belongs to the user and not to a run. None if the user has no home."""
+    """Return the folder for files that belong to the user and not to a run, or None without a home folder."""
     for home in (os.environ.get("XDG_STATE_HOME", ""), os.path.expanduser("~/.local/state")):
         if os.path.isabs(home):
             return Path(home, "ppg_mpi")
@@ -51,13 +55,19 @@ def state_folder() -> Path | None:
 
 
 def hidden(value: Any, place: str = "") -> Any:
-    """The value with HIDDEN for each secret and each reference. `place` is its name, such as env_kwargs.a."""
+    """Return `value` with HIDDEN in place of each secret and each reference to one.
+
+    `place` is the value's dotted name, such as env_kwargs.a.
+    """
     replaced = _with_secrets_replaced(value, place, lambda place, secret: HIDDEN)
     return with_texts_replaced(replaced, lambda text: REFERENCE.sub(HIDDEN, text))
 
 
 def for_a_file(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings with a reference for each secret in their tables, whose value is kept for this user."""
+    """Return the settings with a reference in place of each secret in their dicts.
+
+    The secrets themselves are written to the user's state folder.
+    """
     return {
         name: _with_secrets_replaced(value, name, _keep) if isinstance(value, dict) else value
         for name, value in settings.items()
@@ -65,20 +75,23 @@ def for_a_file(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def revealed(value: Any, place: str = "env_kwargs") -> Any:
-    """The value with the secret for each reference, as an environment needs it."""
+    """Return `value` with each reference replaced by its secret, for an environment or extension."""
     if isinstance(value, dict):
         return {key: revealed(item, f"{place}.{key}") for key, item in value.items()}
     if isinstance(value, list):
         return [revealed(item, f"{place}.{index}") for index, item in enumerate(value)]
     if not isinstance(value, str):
         return value
-    if whole := REFERENCE.fullmatch(value):  # The secret may be a number.
+    if whole := REFERENCE.fullmatch(value):  # A whole value keeps its type, since a secret may be a number.
         return _look_up(place, whole[1])
     return REFERENCE.sub(lambda reference: _look_up(place, reference[1]), value)
 
 
 def secrets_in(options: Mapping[str, Any] | None, name: str = "env_kwargs") -> dict[str, str]:
-    """The secrets of these options that can be searched for in other text, each under a marker."""
+    """Return the secrets in these options that are long enough to search for in other text.
+
+    Each secret's key in the result is a marker that can replace it.
+    """
     found: dict[str, str] = {}
 
     def note(place: str, secret: Any) -> str:
@@ -92,14 +105,14 @@ def secrets_in(options: Mapping[str, Any] | None, name: str = "env_kwargs") -> d
 
 
 def without_secrets_of(options: Mapping[str, Any] | None, message: str) -> str:
-    """For a message from an environment, which may repeat its options."""
+    """Hide the secrets of `options` in a message. An environment's error may quote its options."""
     for secret in secrets_in(options).values():
         message = message.replace(secret, HIDDEN)
     return message
 
 
 def with_texts_replaced(tree: Any, replace: Callable[[str], str]) -> Any:
-    """Nested dicts, lists and tuples, with `replace` applied to each text among their values."""
+    """Copy nested dicts, lists and tuples, with `replace` applied to each string among their values."""
     if type(tree) is dict:
         return {key: with_texts_replaced(item, replace) for key, item in tree.items()}
     if type(tree) in (list, tuple):
@@ -131,7 +144,10 @@ def _is_secret(name: str, value: Any) -> bool:
 
 
 def _with_secrets_replaced(value: Any, place: str, replace: Replacement, name: str = "") -> Any:
-    """`name` is that of a table around the value, such as `credentials`, which makes all in it secret."""
+    """Return `value` with `replace` applied to each secret in it.
+
+    `name` is the name of an enclosing dict, such as `credentials`, that makes all its values secret.
+    """
     if not name and _names_a_secret(place):
         name = place
     if isinstance(value, dict):
@@ -144,7 +160,7 @@ def _with_secrets_replaced(value: Any, place: str, replace: Replacement, name: s
 
 
 def _with_parts_replaced(text: str, place: str, replace: Replacement) -> str:
-    """For a text that is no secret as a whole, and may contain some."""
+    """Replace the secrets inside a string that is not a secret as a whole, such as a URL."""
     pieces = []
     done = 0
     for found in ASSIGNMENT.finditer(text):
@@ -157,7 +173,10 @@ def _with_parts_replaced(text: str, place: str, replace: Replacement) -> str:
 
 
 def _keep(place: str, secret: Any) -> str:
-    """The id is random, since a short password could be guessed from its checksum."""
+    """Store a secret in the user's state folder, and return the reference to it.
+
+    The reference's id is random, because a short password could be guessed from its checksum.
+    """
     if (state := state_folder()) is None:
         return HIDDEN
     folder = state / "secrets"
@@ -169,13 +188,17 @@ def _keep(place: str, secret: Any) -> str:
             file = folder / f"{secrets.token_hex(8)}.json"
             file.touch(mode=0o600)
             file.write_text(entry)
-    except OSError:  # With a read-only home, the run trains all the same.
+    except OSError:  # A read-only home folder must not stop the run.
         return HIDDEN
     return f"<secret {file.stem}>"
 
 
 def _look_up(place: str, identifier: str | None) -> Any:
-    """A secret is only ever given to the option that it came from, whatever a received run asks for."""
+    """Return a stored secret.
+
+    A secret is given only to the option that it came from, so that a run folder from someone else cannot
+    redirect it.
+    """
     if identifier and (state := state_folder()):
         with suppress(OSError, ValueError, LookupError):
             return json.loads((state / "secrets" / f"{identifier}.json").read_text())[place]

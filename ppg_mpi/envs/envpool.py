@@ -17,7 +17,10 @@ INSTALL = f"{install_hint('envpool')} (Python 3.11 or later)"
 
 
 class EnvpoolEnvs:
-    """envpool has no saved states and no seed per episode, so a resumed run restarts its episodes."""
+    """A batch of one envpool task.
+
+    envpool cannot save its state or seed single episodes, so a resumed run restarts its episodes.
+    """
 
     on_resume = "starts new episodes, since envpool cannot save its state; so it is not exact"
     is_built_in = True
@@ -36,7 +39,8 @@ class EnvpoolEnvs:
         self._seed = seed
         self._steps = 0
         self._options: dict[str, Any] = options | ({"render_mode": "rgb_array"} if render else {})
-        # A Procgen game behaves as in its own packages: channels last, and a time limit is a real end.
+        # Procgen games behave as in the Procgen packages: channels come last, and a time limit is a
+        # termination.
         self._reports_time_limits = not procgen
         if procgen:
             self._options |= {"channel_first": False}
@@ -52,14 +56,16 @@ class EnvpoolEnvs:
         self._observations = observations = self.observation_spec.encode(raw)
         done = terminated | truncated
         final_obs = observations.copy() if done.any() else None
-        # Atari's episodic_life and reward_clip are for learning. Its info has the game's own end and score.
+        # Atari's episodic_life and reward_clip are only for learning. The info has the game's real end and
+        # score.
         is_atari = "lives" in info and "terminated" in info
         lost_life = done & ~truncated & (info["terminated"] == 0) if is_atari else np.zeros_like(done)
-        # Left alone, envpool would spend the next step on the reset: a transition that never happened.
+        # Reset now. Otherwise envpool would spend the next step on the reset, which is not a real transition.
         if (over := done & ~lost_life).any():
             raw, began = self._pool.reset(np.flatnonzero(over).astype(np.int32))
             observations[began["env_id"]] = self.observation_spec.encode(raw)
-        if lost_life.any():  # Its reset() would begin a new game, so take that step now.
+        # reset() would begin a new game, so envpool's automatic reset step is taken instead.
+        if lost_life.any():
             ids = np.flatnonzero(lost_life).astype(np.int32)
             raw, *_, began = self._pool.step(np.zeros_like(ids), ids)
             observations[began["env_id"]] = self.observation_spec.encode(raw)
@@ -82,7 +88,7 @@ class EnvpoolEnvs:
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         self._steps = state.get("steps", 0)
         self._pool.close()
         self._start()
@@ -99,14 +105,14 @@ class EnvpoolEnvs:
         tasks = envpool.list_all_envs()
         if self._task not in tasks:
             raise InputError(f"envpool has no task {self._task!r}.{did_you_mean(self._task, tasks)}")
-        # Mixing in the step count keeps a resumed run from meeting its first episodes again.
+        # Mixing in the step count keeps a resumed run from repeating its first episodes.
         # envpool adds each environment's index to the seed, and the sum must fit an int32.
         seed = int(np.random.default_rng([self._seed, self._steps]).integers(2**31 - self.num_envs))
         try:
             self._pool = envpool.make_gymnasium(
                 self._task, num_envs=self.num_envs, num_threads=1, seed=seed, **self._options
             )
-        except ImportError as error:  # its message names the missing system library
+        except ImportError as error:  # The error's message names the missing system library.
             raise InputError(f"envpool cannot load {self._task}: {error}") from error
         except (TypeError, ValueError, AssertionError) as error:
             raise InputError(f"envpool's {self._task} does not take these env_kwargs: {error}") from error

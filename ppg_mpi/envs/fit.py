@@ -1,4 +1,7 @@
-"""Whether weights that were trained on some spaces mean the same on others. Equal shapes do not show it."""
+"""Checks whether weights trained on one task's spaces mean the same on another's.
+
+Equal shapes are not enough.
+"""
 
 from typing import Any
 
@@ -10,9 +13,11 @@ from ppg_mpi.errors import InputError
 
 
 def same_actions(trained: ActionSpec, other: ActionSpec, model_version: int) -> bool:
+    """Whether a model trained on `trained` has outputs that mean the same for `other`."""
     if (trained.kind, trained.sizes, trained.keys) != (other.kind, other.sizes, other.keys):
         return False
-    if trained.kind == "box":  # From version 2 on, its bounds set the centre and scale of the actions.
+    # From model_version 2 on, a box's bounds set the centre and scale of the actions.
+    if trained.kind == "box":
         ours, theirs = (one.centers_and_scales(model_version) for one in (trained, other))
         return model_version == 1 or bool(np.allclose(ours, theirs, rtol=1e-6, atol=0))
     parts = zip(trained.parts, other.parts, strict=True)
@@ -20,7 +25,10 @@ def same_actions(trained: ActionSpec, other: ActionSpec, model_version: int) -> 
 
 
 def require_masks(trained: ActionSpec, other: ActionSpec, whose: str) -> None:
-    """A policy that has only ever chosen among legal actions knows nothing about the others."""
+    """Raise InputError if the policy was trained with action masks and the other task has none.
+
+    Such a policy has learned nothing about illegal actions. `whose` names the other task in the message.
+    """
     if trained.masked and not other.masked:
         raise InputError(f"The policy takes only legal actions, and {whose} offers no action mask. Add one.")
 
@@ -28,8 +36,13 @@ def require_masks(trained: ActionSpec, other: ActionSpec, whose: str) -> None:
 def same_observations(
     trained: ObservationSpec, other: ObservationSpec, model_version: int, any_image_size: bool = False
 ) -> bool:
+    """Whether a model trained on `trained` has inputs that mean the same for `other`.
+
+    With `any_image_size`, images may differ in height and width.
+    """
+
     def as_seen(spec: ObservationSpec) -> Any:
-        """Without the environment's own order of axes, which the model never sees."""
+        """Return what the model sees of a spec, which excludes the environment's own order of image axes."""
         parts = [
             (part.path, part.options, as_seen(part.image) if part.image else part.size)
             for part in (() if spec.kind == "image" else spec.parts or (Part((), spec.shape),))
@@ -42,6 +55,7 @@ def same_observations(
 
 
 def describe_spaces(observation: ObservationSpec, action: ActionSpec) -> str:
+    """Describe a task's observations and actions, for an error message."""
     names = [part.name or "a choice" for part in observation.parts if part.path or part.options]
     parts = f" of {', '.join(names):.200}" if names else ""
     bounds = f" from {min(action.low):g} to {max(action.high):g}" if action.kind == "box" else ""

@@ -1,4 +1,4 @@
-"""`frame_stack`: an episode's last observations as one."""
+"""The setting `frame_stack`, which joins an episode's last few observations into one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,18 @@ from ppg_mpi.errors import InputError
 
 
 def cannot_stack(task: str) -> InputError:
+    """Return the error for a task that does not support `frame_stack`."""
     return InputError(
-        f"frame_stack is for Gymnasium environments that are made one by one, and {task} is none. "
-        "Leave it out, and give the policy a memory with recurrent=gru."
+        f"frame_stack is for Gymnasium environments that are made one by one, and {task} is not one. "
+        "Leave it out, and use a recurrent policy instead, with recurrent=gru."
     )
 
 
 def with_stacked_frames(make: Callable[[], Any], count: int | None) -> Callable[[], Any]:
-    """At an episode's start, its first observation stands in for the earlier ones."""
+    """Wrap a function that makes an environment, so that the environment stacks `count` observations.
+
+    At the start of an episode, the stack is padded with copies of the first observation.
+    """
     if count is None:
         return make
     import gymnasium

@@ -1,4 +1,4 @@
-"""Procgen's games, modes and level ranges. A bad value would end the process from C, so all are checked."""
+"""Procgen's games, modes and level ranges, and checks of them. A bad value would abort the process in C."""
 
 import re
 from collections.abc import Mapping
@@ -23,11 +23,14 @@ OPTIONS = (
     "use_monochrome_assets",
     "use_sequential_levels",
 )
-LEVEL_COUNT = 2**31 - 1  # levels are numbered from 0, and the end of a range must fit an int32
+LEVEL_COUNT = 2**31 - 1  # Levels are numbered from 0, and the end of a range must fit an int32.
 
 
 def game_and_mode(name: str, distribution_mode: str) -> tuple[str, str] | None:
-    """What a name plays, or None if it is not Procgen. envpool's task names include the mode."""
+    """Return the Procgen game and mode that a name stands for, or None for any other task.
+
+    envpool's task names include the mode, which then takes the place of `distribution_mode`.
+    """
     if name.lower() in GAMES:
         return name.lower(), distribution_mode
     task = re.fullmatch(r"envpool:([A-Z][a-z]+)([A-Z][a-z]+)-v0", name)
@@ -42,7 +45,7 @@ def is_procgen(name: str) -> bool:
 
 
 def check_procgen_settings(name: str, distribution_mode: str, num_levels: int, start_level: int) -> None:
-    """Raise InputError unless this environment can play this mode and these levels."""
+    """Raise InputError unless the task supports this distribution mode and these levels."""
     task = game_and_mode(name, distribution_mode)
     if task is None:
         if (distribution_mode, num_levels, start_level) != ("hard", 0, 0):
@@ -77,6 +80,7 @@ def check_procgen_settings(name: str, distribution_mode: str, num_levels: int, s
 
 
 def check_procgen_options(options: Mapping[str, object]) -> None:
+    """Raise InputError unless Procgen supports these `env_kwargs`."""
     for name, value in options.items():
         if name in ("distribution_mode", "num_levels", "start_level"):
             raise InputError(f"{name} is a setting of its own. Move it out of env_kwargs.")

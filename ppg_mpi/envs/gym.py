@@ -1,9 +1,9 @@
 """Environments of Gymnasium or legacy gym 0.26 as a VecEnv.
 
-They have no saved state. So every episode starts from a seed of its own and its actions are kept:
-playing them again restores it, and a running checksum shows whether that worked. What an environment
-carries from one episode to the next is saved from just before the reset at which the replay begins, and
-again as it is at the checkpoint.
+These environments cannot save their state, so a resume restores them by replay. Every episode starts from its
+own seed, and its actions are recorded. Repeating the actions restores the episode, and a running checksum of
+the observations shows whether that worked. State that outlasts an episode is saved twice: as it was just
+before the reset at which the replay begins, and as it is at the checkpoint.
 """
 
 import copy
@@ -33,32 +33,38 @@ from ppg_mpi.state.attributes import without_classes
 from ppg_mpi.state.generators import global_states
 from ppg_mpi.state.values import decode, encode
 
-# Saving an environment's attributes takes time, so a replay spans at least this many steps, and one more for
-# each BYTES_PER_STEP of them.
+# A new replay begins by saving the environment's attributes, which takes time. To spread that cost, a replay
+# spans at least FEWEST_REPLAY_STEPS steps, plus one for each BYTES_PER_STEP bytes of attributes.
 FEWEST_REPLAY_STEPS = 200
 BYTES_PER_STEP = 1000
 
 
 @dataclass
 class _Replay:
-    """One environment's episodes since the reset from which a resume would play it again."""
+    """The record of one environment's episodes since the reset from which a resume would replay it."""
 
-    seed: int  # of the first; each later one has the next
-    start: int  # the history's step count then
-    carried: dict[str, Any] | None = None  # what `Carryover.save` gave before that reset
-    options: list[Any] = field(default_factory=list)  # of each episode
-    total: float = 0.0  # of the rewards
-    checksum: int = 0  # of the observations
+    seed: int  # The first episode's seed. Each later episode's seed is one higher.
+    start: int  # The action history's step count at the first reset.
+    carried: dict[str, Any] | None = None  # The result of `Carryover.save` just before the first reset.
+    options: list[Any] = field(default_factory=list)  # Each episode's reset options.
+    total: float = 0.0  # The sum of the rewards so far.
+    checksum: int = 0  # The CRC-32 of the observations so far.
 
 
 class GymEnvs:
-    """`num_envs` results of `env_fn()`, stepped one after another."""
+    """A VecEnv of single Gymnasium environments, which are stepped one after another.
 
-    on_resume = (
-        "plays the running episodes again from their seeds; if they come out differently, starts new ones"
-    )
+    Args:
+        env_fn: A function that returns a new environment at each call.
+        num_envs: The number of environments.
+        seed: The seed from which every episode's seed is derived.
+        masked: Whether to use action masks. None uses them if the first reset offers one.
+    """
+
+    on_resume = "replays the running episodes from their seeds; if they come out differently, starts new ones"
     _options: EpisodeOptions | None = None
-    # If it is set, it gets the index and the error of an environment that fails, and calls `replace_one`.
+    # If set, this is called with the index and the error of an environment that fails. It must call
+    # `replace_one`, or raise.
     on_failure: Callable[[int, Exception], None] | None = None
 
     def __init__(
@@ -72,7 +78,7 @@ class GymEnvs:
         try:
             self._start(env_fn, masked)
         except BaseException:
-            self.close()  # Their threads would keep the process alive.
+            self.close()  # Environments left open may have threads that keep the process alive.
             raise
 
     def _start(self, env_fn: Callable[[], Any], masked: bool | None) -> None:
@@ -88,7 +94,8 @@ class GymEnvs:
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)
         self._wants_masks = masked
         self._masks: Masks | None = None
-        self._awaits_a_mask: bool | None = None  # It is None until the first reset has shown what is offered.
+        # Whether a mask that appears later is an error. None until the first reset.
+        self._awaits_a_mask: bool | None = None
         self._history = ActionHistory()
         self._space_seeds = list(map(SpaceSeeds, self.envs))
         self._own_rewards = list(map(tap_rewards, self.envs))
@@ -97,7 +104,8 @@ class GymEnvs:
         self._replays = [_Replay(one, 0) for one in self._first_seeds]
         for index in range(num_envs):
             self._reset(index, None)
-        # After the first reset, at which many environments open their simulator.
+        # The attributes are first read after the first reset, because many environments open their simulator
+        # then.
         self.carryovers = list(map(Carryover, self.envs))
         self._untouched = True
 
@@ -179,14 +187,15 @@ class GymEnvs:
             raise NotFinite("observation")
 
     def replace_one(self, index: int, state: dict[str, Any] | None, seed: int) -> None:
-        """Make that environment anew, with the attributes that it had in `state`."""
+        """Replace one environment by a new one, with the attributes that the old one had in `state`."""
         close_quietly(self.envs[index])
         env = self.envs[index] = _checked(self._env_fn())
         self._space_seeds[index] = SpaceSeeds(env)
         self._own_rewards[index] = tap_rewards(env)
         if index == 0:
             self.wrappers = WatchedWrappers(env)
-        # Attributes are saved as changes since the first reset, so that must be the one that a resume makes.
+        # Attributes are saved as changes since the first reset, so this reset must use the seed that a
+        # resumed job's first reset will use.
         self._replays[index] = _Replay(self._first_seeds[index], self._history.steps)
         self._reset(index, None)
         carryover = Carryover(env)
@@ -240,10 +249,11 @@ class GymEnvs:
 
     @property
     def needs_no_replay(self) -> bool:
-        """Whether the last `state_dict` is enough to go on from, if a replay comes out differently."""
+        """Whether the last `state_dict` is enough to continue from, even if a replay differs."""
         return bool(self.carryovers[0].shared) or all(carryover.is_whole for carryover in self.carryovers)
 
     def _shown(self) -> dict[str, Any]:
+        """Return what `_continue_from_attributes` needs. Checkpoints store it under the key "shown"."""
         return {
             "observations": self._observations.copy(),
             "legal": self._masks and self._masks.legal.copy(),
@@ -251,7 +261,7 @@ class GymEnvs:
             "made": [carryover.first_checksum for carryover in self.carryovers],
         }
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         fits = len(state.get("seeds", ())) == self.num_envs
         exact = fits
         generators = global_states()
@@ -259,28 +269,33 @@ class GymEnvs:
             self._history = ActionHistory(state["actions"])
             for index, (seed, length) in enumerate(zip(state["seeds"], state["lengths"], strict=True)):
                 replay = _Replay(seed, self._history.steps - length, state["carried"][index])
-                exact &= self._replay(index, replay, state["options"][index], tick)
+                exact &= self._replay(index, replay, state["options"][index], heartbeat)
                 exact &= replay.checksum == state["checksums"][index]
                 exact &= bool(replay.total == state["returns"][index])
-        # Also after a replay that matched: environments may share an object, which each has now changed.
+        # Load the attributes even after a replay that matched: the environments may share an object, which
+        # each of their replays has changed.
         for carryover, saved in zip(self.carryovers, state.get("attributes", ()), strict=False):
             carryover.load(saved)
         if fits and not exact and state["shown"] and not state["unsaved"]:
-            # Any other cause of the difference must lie outside the attributes.
+            # Shared class attributes or draws from a global generator explain why a replay differs. Any other
+            # cause lies outside the attributes, so restoring those would not be exact.
             is_explained = state["shown"]["are_shared"] or global_states() != generators
-            exact = is_explained and self._go_on_from_attributes(state)
+            exact = is_explained and self._continue_from_attributes(state)
         if not exact:
             self._restart_all()
         self._untouched = False
         return exact
 
-    def _go_on_from_attributes(self, state: dict[str, Any]) -> bool:
-        """A replay differs if environments draw from a global generator, or act on each other through a class
-        attribute. Their attributes are all there is to them, though, if those came back whole.
+    def _continue_from_attributes(self, state: dict[str, Any]) -> bool:
+        """Continue from the restored attributes after a replay that differed. Return whether that is exact.
+
+        A replay differs if environments draw from a global generator, or affect each other through a class
+        attribute. The attributes are still the environments' entire state, provided that all were restored.
         """
         if any(carryover.not_restored for carryover in self.carryovers):
             return False
-        # What has never changed was not saved, so this job must have made it as the run did.
+        # Attributes that never changed were not saved, so this job must have created them with the same
+        # values.
         if state["shown"]["made"] != [carryover.first_checksum for carryover in self.carryovers]:
             return False
         self._observations = state["shown"]["observations"].copy()
@@ -303,7 +318,10 @@ class GymEnvs:
         return decoded.tolist() if self.action_spec.kind == "discrete" else decoded
 
     def _step_one(self, index: int, action: Any) -> tuple[Any, Any, bool, bool, Any]:
-        """Copies of what the step returns, since environments may share a buffer, or reuse it at a reset."""
+        """Step one environment, and return copies of its results.
+
+        Environments may share a buffer, or reuse it at a reset.
+        """
         if tap := self._own_rewards[index]:
             tap.clear()
         raw, reward, terminated, truncated, info = self.envs[index].step(action)
@@ -318,7 +336,10 @@ class GymEnvs:
         return raw, reward, bool(terminated), only_truncated, dict(info) if ended else info
 
     def _reset(self, index: int, options: Any) -> None:
-        """Begin the next episode of this environment's replay. `options` are encoded."""
+        """Start the next episode, and add it to the environment's replay.
+
+        `options` come from `encode`, or are None.
+        """
         replay = self._replays[index]
         env = self.envs[index]
         seed = (replay.seed + len(replay.options)) % 2**31
@@ -350,11 +371,12 @@ class GymEnvs:
         for index in range(self.num_envs):
             self._start_next_episode(index, new_replay=True)
 
-    def _replay(self, index: int, replay: _Replay, options: list[Any], tick: Callable[[], None]) -> bool:
-        """Play the episodes with these options again. False if their actions were not all kept, or they end
-        at other steps.
+    def _replay(self, index: int, replay: _Replay, options: list[Any], heartbeat: Callable[[], None]) -> bool:
+        """Replay one environment's episodes, each with its reset options.
+
+        Return False if some of the actions were not kept, or if the number of episodes differs.
         """
-        tick()
+        heartbeat()
         made = self._replays[index]
         carryover = self.carryovers[index]
         self._replays[index] = replay
@@ -362,7 +384,8 @@ class GymEnvs:
             carryover.load(replay.carried)
             self._reset(index, options[0])
         elif self._untouched and made.carried is None and made.seed == replay.seed:
-            # It is at the start of that very episode, and a curriculum would count a second reset.
+            # The environment is already at the start of this episode, and a curriculum would count a second
+            # reset.
             replay.options = made.options
             replay.checksum = made.checksum
         else:
@@ -373,7 +396,7 @@ class GymEnvs:
         if len(actions) < self._history.steps - replay.start:
             return False
         for action in self._decode(actions[:, index]) if len(actions) else ():
-            tick()
+            heartbeat()
             raw, reward, terminated, truncated, _ = self._step_one(index, action)
             self._observations[index] = self.observation_spec.encode(raw)
             replay.checksum = crc32(self._observations[index], replay.checksum)
@@ -398,15 +421,18 @@ class GymEnvs:
 
 
 def first_seeds(seed: int, num_envs: int) -> list[int]:
-    """Of each environment's first episode. Its later ones count on from there."""
+    """Return the seed of each environment's first episode. Each later episode's seed is one higher."""
     return ((np.random.default_rng(seed).integers(2**31, size=num_envs) + 1) % 2**31).tolist()
 
 
 def picture_of(env: Any) -> np.ndarray:
-    """Of a vector environment, the first one's."""
+    """Render an environment as an (H, W, C) array.
+
+    For a vector environment, return the first one's picture.
+    """
     try:
         picture = env.render()
-    except Exception as error:  # each drawing library has its own errors for a missing package or display
+    except Exception as error:  # Each drawing library raises its own errors for a missing package or display.
         raise InputError(
             f"The environment cannot draw: {str(error).rstrip('.')}. "
             "(For MuJoCo without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa.)"
@@ -418,7 +444,10 @@ def picture_of(env: Any) -> np.ndarray:
 
 
 def describe(env: Any) -> str:
-    """What tells one task from another: its id or class, its arguments, its time limit and its wrappers."""
+    """Describe an environment by its id or class, its arguments, its time limit and its wrappers.
+
+    Runs store this text and compare it on a resume, so its format must not change.
+    """
     spec = getattr(getattr(env, "unwrapped", env), "spec", None)
     words = [getattr(spec, "id", None) or type(getattr(env, "unwrapped", env)).__name__]
     words += [
@@ -429,14 +458,14 @@ def describe(env: Any) -> str:
     while hasattr(env, "unwrapped") and env is not env.unwrapped and hasattr(env, "env"):
         name = type(env).__name__
         limit = vars(env).get("_max_episode_steps")
-        words += (
-            [] if name in ("OrderEnforcing", "PassiveEnvChecker") else [f"{name}({limit})" if limit else name]
-        )
+        if name not in ("OrderEnforcing", "PassiveEnvChecker"):
+            words.append(f"{name}({limit})" if limit else name)
         env = env.env
     return " ".join(words)
 
 
 def takes_a_seed(env: Any) -> bool:
+    """Whether the environment's `reset` accepts `seed=`."""
     try:
         inspect.signature(env.reset).bind_partial(seed=0)
     except TypeError:

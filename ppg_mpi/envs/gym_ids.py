@@ -1,4 +1,4 @@
-"""From an id of Gymnasium, legacy gym or PettingZoo, or a factory's name, to a function that makes it."""
+"""Turns a Gymnasium, gym or PettingZoo id, or a factory's name, into a function that makes the task."""
 
 import copy
 import inspect
@@ -15,6 +15,13 @@ from ppg_mpi.errors import InputError, did_you_mean, install_hint
 
 
 def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[[], Any]:
+    """Return a function that makes one environment.
+
+    Args:
+        name: A registered id, `module:Id` or `module:function`.
+        options: Keyword arguments for the environment.
+        render: Whether to make it with `render_mode="rgb_array"`.
+    """
     module_name, _, env_id = name.rpartition(":")
     module = _import(module_name) if module_name else None
     # Importing ale_py registers its games, also under older ids such as PongNoFrameskip-v4 and Pong-v4.
@@ -26,11 +33,14 @@ def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[
     if "/" in env_id and not is_registered(env_id) and installed("pettingzoo"):
         zoo = import_quietly("pettingzoo")
         for kind in ("parallel", "aec"):
-            if env_id in getattr(zoo, f"{kind}_registry", ()):  # It has these from 1.27 on.
+            # PettingZoo has registries from version 1.27 on.
+            if env_id in getattr(zoo, f"{kind}_registry", ()):
                 return _from_factory(name, partial(zoo.make, kind, env_id), options, render)
     library = _library_with(env_id, dir(module) if module else [])
     # Legacy gym's checker fails under NumPy 2, and ObservationSpec and ActionSpec check the spaces anyway.
-    keywords = {"disable_env_checker": True, **options} | ({"render_mode": "rgb_array"} if render else {})
+    keywords = {"disable_env_checker": True, **options}
+    if render:
+        keywords["render_mode"] = "rgb_array"
 
     def make() -> Any:
         try:
@@ -51,10 +61,15 @@ def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[
 
 
 def is_registered(env_id: str) -> bool:
+    """Whether Gymnasium or legacy gym knows this id."""
     return any(env_id in library.envs.registry for library in _libraries())
 
 
 def require_callable_with(name: str, function: Any, options: Mapping[str, Any], *sizes: int) -> None:
+    """Raise InputError unless `function(*sizes, **options)` fits its signature.
+
+    The message calls it `name`.
+    """
     if not callable(function):
         raise InputError(f"{name} must be a function that makes an environment, not {function!r:.60}.")
     try:
@@ -77,13 +92,13 @@ def _from_factory(
     takes_mode = "render_mode" in inspect.signature(factory).parameters
 
     def make() -> Any:
-        env = factory(
-            **copy.deepcopy(dict(options)) | ({"render_mode": "rgb_array"} if render and takes_mode else {})
-        )
+        keywords = copy.deepcopy(dict(options))
+        if render and takes_mode:
+            keywords["render_mode"] = "rgb_array"
+        env = factory(**keywords)
         if render and not takes_mode:
-            getattr(
-                env, "unwrapped", env
-            ).render_mode = "rgb_array"  # Most environments read this only when they draw.
+            # Most environments read render_mode only when they draw, so it can be set afterwards.
+            getattr(env, "unwrapped", env).render_mode = "rgb_array"
         return env
 
     return make

@@ -1,21 +1,29 @@
-"""The actions that a resume plays again."""
+"""The record of recent actions, from which a resume replays the running episodes."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-MAX_REPLAY_STEPS = 120_000  # bounds the memory that an endless episode takes; Atari's limit is 108,000
+# This bounds the memory that an endless episode takes. Atari's time limit is 108,000.
+MAX_REPLAY_STEPS = 120_000
 
 
 class ActionHistory:
-    """The recent actions of all environments. No row is ever rewritten, so a slice is a free snapshot."""
+    """The recent actions of all environments, with one row per step.
+
+    No row is ever overwritten, so a slice serves as a snapshot without being copied.
+    """
 
     def __init__(self, rows: np.ndarray | None = None) -> None:
         self._rows = np.empty(0) if rows is None else rows
-        self._first = 0  # the step that row 0 holds
+        self._first = 0  # The step that row 0 holds.
         self.steps = len(self._rows)
 
     def append(self, action: np.ndarray, oldest_needed: Callable[[], int]) -> None:
+        """Add one step's actions.
+
+        When the buffer is full, the rows before step `oldest_needed()` are dropped.
+        """
         if self.steps - self._first == len(self._rows):
             kept = self.since(oldest_needed())
             self._rows = np.empty((2 * len(kept) + 256, *action.shape), action.dtype)
@@ -26,6 +34,6 @@ class ActionHistory:
         self.steps += 1
 
     def since(self, step: int) -> np.ndarray:
-        """The rows from that step on, as far as they are kept."""
+        """Return the rows from `step` on, without any that are no longer kept."""
         step = max(step, self._first, self.steps - MAX_REPLAY_STEPS)
         return self._rows[step - self._first : self.steps - self._first]

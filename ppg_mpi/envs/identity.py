@@ -1,4 +1,4 @@
-"""A task's identity: its maker, its arguments and its files' contents, as plain data that a run records."""
+"""A task's identity, which a run records so that a resume can detect that the task has changed."""
 
 import hashlib
 import json
@@ -12,25 +12,40 @@ from typing import Any
 from ppg_mpi.envs.credentials import HIDDEN, hidden
 from ppg_mpi.errors import InputError
 
-# Arguments of a user's function that differ between repeats or machines, and leave the task as it is.
+# Arguments of a user's function that may differ between repeats or machines without changing the task.
 INCIDENTAL = ("seed", "rank", "device", "port", "num_envs", "render_mode")
-# An argument with such a word in its name may be a file that the environment writes. A job watches it.
+# An argument with one of these words in its name may be a file that the environment writes.
+# `Identity.with_outputs` checks whether such a file has changed.
 OUTPUT_NAME = re.compile(r"(?<![a-z])(log|logfile|out|output|save|monitor|record)(?![a-z])", re.IGNORECASE)
-WRITTEN = "written"  # In place of a checksum: the file changed during a job, so it is an output.
+# Stored in place of the checksum of a file that changed during a job, and so is an output.
+WRITTEN = "written"
 
 
 @dataclass(frozen=True)
 class Identity:
-    maker: str  # the env_name, or the name of the user's function; empty if the run does not say
-    given_as: str  # env_name, env_fn or vec_env_fn
-    arguments: dict[str, Any]  # such as "atari", "env_kwargs.g", or "env_fn.size" for a value that it carries
-    files: dict[str, str] = field(default_factory=dict)  # SHA-256, by place in `arguments`
-    makes: str = ""  # for a user's code: the id, arguments, time limit and wrappers of what it returns
+    """What makes a task, with which arguments and input files, as plain data.
+
+    A "place" is the dotted path of a value within `arguments`, such as "env_kwargs.motion.0".
+
+    Attributes:
+        maker: The `env_name`, or the name of the user's function. Empty if the run did not record it.
+        given_as: "env_name", "env_fn" or "vec_env_fn".
+        arguments: Values by name, such as "atari", "env_kwargs.g", or "env_fn.size" for a value that is bound
+            into the function.
+        files: The SHA-256 of each file that the arguments name, by place.
+        makes: For a user's code, the id, arguments, time limit and wrappers of the environment it returns.
+    """
+
+    maker: str
+    given_as: str
+    arguments: dict[str, Any]
+    files: dict[str, str] = field(default_factory=dict)
+    makes: str = ""
 
     def __post_init__(self) -> None:
         if self.given_as not in ("env_name", "env_fn", "vec_env_fn"):
             raise InputError(f"A run's task cannot be given as {self.given_as!r:.60}. Restore its files.")
-        # A key or password is no part of a task: it may be renewed, and an identity is written into files.
+        # Keys and passwords are left out, because they may be renewed and an identity is written to files.
         arguments = {name: hidden(value, name) for name, value in self.arguments.items()}
         secret = {place for place, text in texts_in_all(arguments) if HIDDEN in text}
         object.__setattr__(self, "arguments", arguments)
@@ -48,12 +63,16 @@ class Identity:
         return re.sub(r"\(.*\)", "", self.maker)
 
     def with_files(self) -> "Identity":
-        """With the checksums of the files that the arguments name, as they are now."""
+        """Return a copy with the current checksums of the files that the arguments name."""
         texts = texts_in_all(self.arguments)
         return replace(self, files={place: sha for place, text in texts if (sha := _checksum(place, text))})
 
     def with_outputs(self, known: "Identity | None" = None) -> "Identity":
-        """With a mark on each possible output that has changed since `with_files`, or has one in `known`."""
+        """Return a copy in which output files are marked as WRITTEN.
+
+        A file is an output if its argument's name matches OUTPUT_NAME, and it has either changed since
+        `with_files` or is already marked in `known`.
+        """
         files = dict(self.files)
         for place, text in texts_in_all(self.arguments):
             if OUTPUT_NAME.search(place) and files.get(place) != WRITTEN:
@@ -72,11 +91,17 @@ class Identity:
         return {name: _substituted(value, name, self.inputs) for name, value in self.arguments.items()}
 
     def for_comparison_with(self, now: "Identity") -> "Identity":
-        """A stored task that is only partly known overrides this, to fill its gaps."""
+        """Return this identity as it should be compared with `now`.
+
+        A subclass for an old run, whose task is only partly recorded, overrides this to fill the gaps.
+        """
         return self
 
     def changes_since(self, before: "Identity") -> dict[str, str]:
-        """How this differs from a stored run's task, in words, by argument. A moved file is no change."""
+        """Describe how this task differs from a stored run's, with one phrase for each argument that differs.
+
+        A file that has only been moved does not count as a change.
+        """
         now = self
         before = before.for_comparison_with(now)
         changes = {}
@@ -84,7 +109,8 @@ class Identity:
             changes["maker"] = f"{now.given_as} (from {before.maker or 'a function'} to {now.maker})"
         elif before.makes and now.makes and before.makes != now.makes:
             changes["maker"] = f"what {now.maker} makes (from {before.makes} to {now.makes})"
-        # A file that has appeared since, such as the environment's own log, goes by its path.
+        # A file that did not exist for the stored run, such as the environment's log, is compared by its
+        # path.
         known = {place: sha for place, sha in before.inputs.items() if now.files.get(place) != WRITTEN}
         found = {place: sha for place, sha in now.files.items() if place in known}
         old = replace(before, files=known).by_contents()
@@ -104,7 +130,10 @@ class Identity:
 
 
 def without_incidentals(description: str, arguments: Mapping[str, Any]) -> str:
-    """An environment's description, less the words that may differ, or that `arguments` say better."""
+    """Remove from an environment's description the arguments that a resume should not compare there.
+
+    These are the INCIDENTAL arguments, paths of files, and those that `arguments` already records.
+    """
     dropped = {*INCIDENTAL, *(name.rpartition(".")[2] for name in arguments)}
 
     def kept(found: re.Match[str]) -> str:
@@ -114,7 +143,7 @@ def without_incidentals(description: str, arguments: Mapping[str, Any]) -> str:
 
 
 def texts_in(value: Any, place: str) -> Iterator[tuple[str, str]]:
-    """Each text in nested lists and tables, with its place."""
+    """Yield (place, string) for each string in nested lists and dicts. A place is a dotted path."""
     if isinstance(value, str):
         yield place, value
     elif isinstance(value, list | dict):
@@ -123,6 +152,7 @@ def texts_in(value: Any, place: str) -> Iterator[tuple[str, str]]:
 
 
 def texts_in_all(arguments: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield (place, string) for each string in any of the arguments."""
     for name, value in arguments.items():
         yield from texts_in(value, name)
 
@@ -136,12 +166,15 @@ def _substituted(value: Any, place: str, files: Mapping[str, str]) -> Any:
 
 
 def _checksum(place: str, text: str) -> str | None:
-    """A place without a dot is one of our own settings, which name no file."""
+    """Return the checksum of the file that an argument names, or None.
+
+    A place without a dot is one of the trainer's own settings, which never name a file.
+    """
     return checksum_of(text) if "." in place else None
 
 
 def checksum_of(text: str) -> str | None:
-    """None unless the text is the path of a file."""
+    """Return the SHA-256 of the file at this path, or None if the text is not the path of a readable file."""
     path = os.path.expanduser(text)
     if not os.path.isfile(path):
         return None
@@ -154,7 +187,7 @@ def checksum_of(text: str) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _sha256(path: str, version: tuple[int, ...]) -> str:
-    """Cached by the file's `version`, since each run of a sweep names the same files."""
+    """Hash a file. The result is cached by the file's `version`, since a sweep's runs name the same files."""
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while block := file.read(1 << 22):

@@ -15,10 +15,12 @@ from ppg_mpi.errors import InputError, did_you_mean, install_hint
 
 
 def installed(module: str) -> bool:
+    """Whether a module can be found, without importing it."""
     return find_spec(module) is not None
 
 
 def require_mujoco() -> None:
+    """Raise InputError unless a MuJoCo with batched stepping is installed."""
     if not (installed("mujoco") and installed("mujoco.batch")):
         raise InputError(f"Motion imitation needs MuJoCo 4.2 or later. {install_hint('mimic')}")
 
@@ -32,12 +34,19 @@ def import_quietly(module: str) -> ModuleType:
 
 
 def import_from_user(module: str) -> ModuleType:
+    """Import a user's module, which may also be in the current folder."""
     with _searching_the_current_folder():
         return importlib.import_module(module)
 
 
 def import_function(setting: str, name: str, built_in: Sequence[str] = ()) -> Callable[..., Any]:
-    """The function that `setting` names. `built_in` has the other values that the setting takes."""
+    """Import the function that a setting names.
+
+    Args:
+        setting: The setting's name, for error messages.
+        name: The setting's value, as package.module:function.
+        built_in: The other values that the setting accepts, for error messages.
+    """
     module_name, _, path = name.partition(":")
     if not module_name or not path:
         kinds = " or ".join(filter(None, [", ".join(built_in), "package.module:function"]))
@@ -69,7 +78,10 @@ def _not_importable(setting: str, name: str, advice: str) -> InputError:
 
 
 def locate(module: str) -> str | None:
-    """Where `import_from_user` would find the top of a module's package, if at all. This runs none of it."""
+    """Return the path at which `import_from_user` would find a module's top-level package, or None.
+
+    None of the package's code is run.
+    """
     top = module.partition(".")[0]
     if top in sys.modules:
         found = sys.modules[top]
@@ -81,7 +93,10 @@ def locate(module: str) -> str | None:
 
 @contextlib.contextmanager
 def _searching_the_current_folder() -> Iterator[None]:
-    """Last of all. A console script does not look there by itself."""
+    """Put the current folder last on `sys.path` for the block.
+
+    A console script does not search it otherwise.
+    """
     sys.path.append(folder := os.getcwd())
     try:
         yield

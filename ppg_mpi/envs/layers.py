@@ -1,4 +1,4 @@
-"""The wrappers around a user's environment, and a way to see what passes between them."""
+"""Helpers to list an environment's layers (its wrappers and the task inside) and to intercept their steps."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,10 @@ LIBRARIES = ("gymnasium", "gym", "ale_py", "pettingzoo", "mpe2", "ppg_mpi")
 
 
 class Tap:
-    """Stands in for one layer's `step`, and calls it. It is no part of the layer's state.
+    """Replaces one layer's `step` method, so that a subclass can watch the calls that it passes on.
 
-    Unlike a closure, it follows a copy of the environment, such as a planner makes.
+    A tap is never saved as part of the layer's state. It is a class and not a closure so that a deep copy of
+    the environment, such as a planner makes, gets a tap that steps the copy.
     """
 
     def __init__(self, layer: Any) -> None:
@@ -24,21 +25,25 @@ def is_a_tap(thing: Any) -> bool:
 
 
 def inside(layer: Any) -> Any:
+    """Return the environment that a wrapper wraps, or None."""
     own = getattr(layer, "__dict__", {})
-    return own.get("env", own.get("aec_env"))  # The latter is in PettingZoo's conversion to a ParallelEnv.
+    # PettingZoo's wrapper from AEC to ParallelEnv calls it `aec_env`.
+    return own.get("env", own.get("aec_env"))
 
 
-def is_a_librarys(layer: Any) -> bool:
+def is_from_a_library(layer: Any) -> bool:
+    """Whether the layer's class comes from a known library, and not from the user's code."""
     return package_of(type(layer).__module__) in LIBRARIES
 
 
 def layers_of(env: Any) -> list[Any]:
-    """From the outermost wrapper to the task itself, which is the layer that is its own `unwrapped`."""
+    """List the layers from the outermost wrapper to the task, the layer that is its own `unwrapped`."""
     layers = [env]
     while (task := getattr(layers[-1], "unwrapped", None)) is not layers[-1]:
         inner = inside(layers[-1])
         inner = inner if hasattr(inner, "step") else task
-        takes_turns = hasattr(inner, "agent_iter")  # Then its step returns nothing.
+        # The `step` of a turn-based environment returns nothing to watch.
+        takes_turns = hasattr(inner, "agent_iter")
         if takes_turns or not (hasattr(inner, "step") and hasattr(inner, "__dict__")):
             break
         layers.append(inner)
@@ -46,13 +51,19 @@ def layers_of(env: Any) -> list[Any]:
 
 
 def members_of(env: Any) -> list[Any]:
-    """The single environments of a SyncVectorEnv, which may be wrapped. Empty for any other kind."""
+    """Return the single environments in a SyncVectorEnv, which may be wrapped.
+
+    For any other kind, return [].
+    """
     task = layers_of(env)[-1]
     return list(task.envs) if inherits(type(task), "SyncVectorEnv") else []
 
 
 def wrappers_elsewhere(env: Any) -> list[str]:
-    """The names of those in an AsyncVectorEnv's processes. A wrapper prints as <Outer<Inner<Task>>>."""
+    """Return the names of the wrappers that run in an AsyncVectorEnv's subprocesses.
+
+    The names are parsed from an environment's `str`, which has the form <Outer<Inner<Task>>>.
+    """
     task = layers_of(env)[-1]
     if not inherits(type(task), "AsyncVectorEnv"):
         return []

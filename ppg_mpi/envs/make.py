@@ -1,4 +1,4 @@
-"""From a name to a batch of environments."""
+"""`make_envs`, which turns a task's name or a user's function into a batch of environments."""
 
 import copy
 import pkgutil
@@ -21,7 +21,7 @@ from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.envs.protocol import VecEnv
 from ppg_mpi.errors import InputError
 
-# These say how to make the environments of a name, so a user's function has no use for them.
+# Settings that apply only to a task given by name, with their defaults. A user's function cannot use them.
 FOR_NAMED_TASKS = {"distribution_mode": "hard", "num_levels": 0, "start_level": 0, "atari": False}
 
 
@@ -46,11 +46,27 @@ def make_envs(
 ) -> VecEnv:
     """Make `num_envs` environments, whose episodes depend only on `seed` and the actions.
 
-    `name` is a Procgen game, `mimic`, an id of Gymnasium or legacy gym, `module:Id`, `module:function`,
-    `envpool:TASK` or `openspiel:GAME`. `env_fn`, which returns one environment, or
-    `vec_env_fn(num_envs, seed)` replaces the name. Each gets `env_kwargs` as keywords.
-    `device` is offered to a simulator. `with_state` adds a PettingZoo environment's state to each
-    agent's observation.
+    Args:
+        name: A Procgen game, `mimic`, an id of Gymnasium or legacy gym, `module:Id`, `module:function`,
+            `envpool:TASK` or `openspiel:GAME`.
+        num_envs: The number of environments.
+        seed: A whole number from 0 to 2**31 - 1.
+        distribution_mode: Procgen's distribution mode.
+        num_levels: The number of Procgen levels, or 0 for all.
+        start_level: The first Procgen level.
+        env_fn: A function that returns one environment. It replaces `name`.
+        vec_env_fn: A function of `(num_envs, seed)` that returns a vector environment. It replaces `name`.
+        env_kwargs: Keyword arguments for the environment, or for either function.
+        action_mask: Whether to use action masks. None uses them if the environment offers them.
+        atari: Whether to apply Atari's standard preprocessing.
+        frame_stack: The number of consecutive observations to stack into one.
+        render: Whether the batch's `render` will be called.
+        device: The device to pass to `vec_env_fn`, if it has a parameter named `device`.
+        with_state: Whether to add a PettingZoo environment's global state to each agent's observation.
+        env_version: The setting `env_version`, with which a stored run keeps its earlier behaviour.
+
+    Raises:
+        InputError: The task is unknown, its package is missing, or an argument does not apply to it.
     """
     if not isinstance(num_envs, Integral) or num_envs < 1:
         raise InputError(f"num_envs must be a whole number, 1 or more, not {num_envs!r}.")
@@ -117,7 +133,9 @@ def make_envs(
         raise cannot_stack(name)
     if action_mask or atari:
         setting = "action_mask" if action_mask else "atari"
-        raise InputError(f"{setting} is for Gymnasium environments, and {name} is none. Set {setting}=false.")
+        raise InputError(
+            f"{setting} is for Gymnasium environments, and {name} is not one. Set {setting}=false."
+        )
     if name == mimic.NAME:
         require_mujoco()
         return pkgutil.resolve_name(mimic.MAKER)(mimic.Options.read(options), num_envs, seed)
@@ -150,7 +168,7 @@ def _one_by_one(
     version: int,
     render: bool,
 ) -> VecEnv:
-    made = [env_fn()]  # The first shows their kind.
+    made = [env_fn()]  # The first environment shows whether this is a Gymnasium or a PettingZoo task.
 
     def make() -> Any:
         return made.pop() if made else env_fn()

@@ -15,20 +15,21 @@ MASK_KEY = "action_mask"
 
 
 class Masks:
-    """The legal choices of several environments."""
+    """The current action masks of several environments. `legal` is bool (num_envs, sum(spec.sizes))."""
 
     def __init__(self, spec: ActionSpec, num_envs: int) -> None:
         self._spec = spec
         self.legal = np.ones((num_envs, sum(spec.sizes)), bool)
 
     def read(self, index: int, obs: Any, info: Any, env: Any) -> None:
-        """Note one environment's mask, after its step or reset."""
+        """Store one environment's mask, after its step or reset."""
         self.legal[index] = as_masks(find_mask(obs, info, env), self._spec, 1)[0]
 
 
 def with_masks(spec: ActionSpec, wanted: bool | None, obs: Any, info: Any, env: Any) -> ActionSpec:
-    """The spec of an environment that has just been reset. If masks are not `wanted` or refused, they are
-    used where it offers them.
+    """Return `spec` with `masked` set, for an environment that has just been reset.
+
+    `wanted` is the setting `action_mask`. If it is None, masks are used if the environment offers one.
     """
     if wanted is None:
         wanted = bool(spec.choices) and _offered(obs, info, env, may_lack=True) is not None
@@ -36,6 +37,7 @@ def with_masks(spec: ActionSpec, wanted: bool | None, obs: Any, info: Any, env: 
 
 
 def refuse_a_late_mask(info: Any) -> None:
+    """Raise SharedError if a step's info has a mask. Call this for environments whose reset gave none."""
     if isinstance(info, Mapping) and MASK_KEY in info:
         raise SharedError(
             f'The environment\'s step gives info["{MASK_KEY}"], but its reset gives none. Add it there too, '
@@ -44,6 +46,10 @@ def refuse_a_late_mask(info: Any) -> None:
 
 
 def find_mask(obs: Any, info: Any, env: Any) -> Any:
+    """Return the mask from the info, the observation or `action_masks()`.
+
+    Raise InputError if there is none.
+    """
     if (mask := _offered(obs, info, env)) is not None:
         return mask
     name = type(getattr(env, "unwrapped", env)).__name__
@@ -58,7 +64,7 @@ def _offered(obs: Any, info: Any, env: Any, may_lack: bool = False) -> Any:
         if isinstance(table, Mapping) and MASK_KEY in table:
             return table[MASK_KEY]
     layer = env
-    while layer is not None:  # Gymnasium's wrappers do not pass other methods on.
+    while layer is not None:  # Search every layer, since Gymnasium's wrappers do not forward `action_masks`.
         if callable(getattr(layer, "action_masks", None)):
             return layer.action_masks()
         if hasattr(layer, "call") and hasattr(layer, "num_envs"):
@@ -76,15 +82,17 @@ def _offered(obs: Any, info: Any, env: Any, may_lack: bool = False) -> Any:
 
 
 def as_masks(mask: Any, spec: ActionSpec, count: int) -> np.ndarray:
-    """(count, choices of all components). MultiDiscrete's may come as one flat mask, or as one for each
-    component.
+    """Check the masks of `count` environments, and return them as bool (count, sum(spec.sizes)).
+
+    A MultiDiscrete's mask may be one flat mask, or one mask for each component.
     """
     if spec.kind not in ("discrete", "multidiscrete", "multibinary"):
         raise InputError(
             f"Action masks are for Discrete and MultiDiscrete actions, not {spec.kind} ones. Set "
             "action_mask=false."
         )
-    if isinstance(mask, tuple) and np.ndim(mask[0]) == 2:  # A batch for each component.
+    # The tuple holds one batch of masks for each component.
+    if isinstance(mask, tuple) and np.ndim(mask[0]) == 2:
         mask = np.concatenate(mask, 1)
     flags = _flattened(mask)
     if (
@@ -94,7 +102,7 @@ def as_masks(mask: Any, spec: ActionSpec, count: int) -> np.ndarray:
     ):
         raise InputError(
             f"An action mask must have {sum(spec.sizes)} entries for each environment, 1 or true where the "
-            f"action is legal and else 0 or false. For {count} it was {mask!r:.100}."
+            f"action is legal and else 0 or false. The mask for {count} environment(s) was {mask!r:.100}."
         )
     return flags.astype(bool).reshape(count, -1)
 
@@ -102,6 +110,10 @@ def as_masks(mask: Any, spec: ActionSpec, count: int) -> np.ndarray:
 def require_a_legal_action(
     masks: np.ndarray, spec: ActionSpec, whose: str, error: type[Exception] = SharedError
 ) -> None:
+    """Raise `error` if any action component of any environment has no legal choice.
+
+    `masks` is bool (N, sum(spec.sizes)), and `whose` follows the environment's number in the message.
+    """
     possible = np.logical_or.reduceat(masks, np.cumsum([0, *spec.sizes[:-1]]), axis=1).all(1)
     if not possible.all():
         raise error(
@@ -112,8 +124,6 @@ def require_a_legal_action(
 
 def _flattened(mask: Any) -> np.ndarray:
     is_nested = isinstance(mask, list | tuple) or getattr(mask, "dtype", None) == np.dtype(object)
-    return (
-        np.concatenate([_flattened(part) for part in mask])
-        if is_nested and len(mask)
-        else as_array(mask).ravel()
-    )
+    if is_nested and len(mask):
+        return np.concatenate([_flattened(part) for part in mask])
+    return as_array(mask).ravel()

@@ -1,4 +1,4 @@
-"""Several tasks as one batch of environments. Each task has a fixed range of its rows."""
+"""Several tasks as one batch of environments. Each task has a fixed range of the batch's rows."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,12 +15,15 @@ from ppg_mpi.envs.seats import seat_names
 from ppg_mpi.envs.wrapper_state import WrapperState
 from ppg_mpi.errors import InputError
 
-MakePart = Callable[[str, int, int], VecEnv]  # It takes a task's name, a number of environments and a seed.
-STRICTEST_MODEL = 3  # The model_version that tells the most kinds of observation apart.
+MakePart = Callable[[str, int, int], VecEnv]  # Takes a task's name, a number of environments and a seed.
+STRICTEST_MODEL = 3  # The model_version that distinguishes the most kinds of observation.
 
 
 def make_mixed(names: Sequence[str], make: MakePart, count: int, seed: int) -> "MixedEnvs":
-    """The tasks share `count` as evenly as they can. Each gets at least one environment."""
+    """Make `count` environments, divided among the tasks as evenly as possible.
+
+    Each task gets at least one.
+    """
     if mimic.NAME in names:
         raise InputError(f"{mimic.NAME} cannot be in a list of tasks. Give it several clips in env_kwargs.")
     sizes = map(len, np.array_split(range(max(count, len(names))), len(names)))
@@ -36,12 +39,15 @@ def make_mixed(names: Sequence[str], make: MakePart, count: int, seed: int) -> "
 
 
 def rows_by_task(envs: VecEnv) -> Mapping[str, slice]:
-    """Empty for the environments of one task."""
+    """Return each task's range of rows, by name. The result is empty for a batch of a single task."""
     return envs.rows if isinstance(envs, MixedEnvs) else {}
 
 
 def wrappers_of(task: str, state: WrapperState | None) -> WrapperState | None:
-    """That task's part of what a run on several has kept. The state of a run on one task stays whole."""
+    """Return one task's part of a multi-task run's wrapper state.
+
+    A single-task run's state is returned whole.
+    """
     if not (state and state.get("by_task")):
         return state
     prefix = f"{task}: "
@@ -50,6 +56,14 @@ def wrappers_of(task: str, state: WrapperState | None) -> WrapperState | None:
 
 
 class MixedEnvs:
+    """A VecEnv that concatenates the batches of several tasks with equal spaces.
+
+    Args:
+        parts: Each task's environments, by the task's name.
+        make: A function that makes one task's environments again.
+        seed: The seed from which the tasks' seeds were derived.
+    """
+
     def __init__(self, parts: dict[str, VecEnv], make: MakePart, seed: int) -> None:
         self.parts = parts
         self._make = make
@@ -172,10 +186,11 @@ class MixedEnvs:
         }
         return {"each": each, **missed}
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         pairs = zip(self.parts.values(), state["each"], strict=True)
-        exact = [part.load_state_dict(own, tick) for part, own in pairs]
-        if any(exact) and not all(exact):  # The caller forgets every running episode.
+        exact = [part.load_state_dict(own, heartbeat) for part, own in pairs]
+        # The caller will discard all running episodes, so all tasks must restart.
+        if any(exact) and not all(exact):
             self.start_afresh(state, self._seed + 1)
         return all(exact)
 
@@ -188,7 +203,7 @@ class MixedEnvs:
 
 
 class MixedProcgen(MixedEnvs):
-    """Its saved states begin with a byte that says which game they are of."""
+    """Several Procgen games as one batch. Each saved state begins with a byte that identifies its game."""
 
     @property
     def _games(self) -> list[ProcgenEnvs]:
@@ -219,12 +234,12 @@ class MixedProcgen(MixedEnvs):
         pairs = zip(self._games, self.rows.values(), strict=True)
         return [state for games, rows in pairs for state in games.with_choices(states[rows])]
 
-    def replay(self, states: list[bytes], actions: np.ndarray, tick: Callable[[], None]) -> np.ndarray:
+    def replay(self, states: list[bytes], actions: np.ndarray, heartbeat: Callable[[], None]) -> np.ndarray:
         frames = np.empty((*actions.shape, *self.observation_spec.shape), np.uint8)
         indices = np.array([state[0] for state in states])
         for index in np.unique(indices):
             own = np.flatnonzero(indices == index)
-            frames[own] = self._games[index].replay([states[at][1:] for at in own], actions[own], tick)
+            frames[own] = self._games[index].replay([states[at][1:] for at in own], actions[own], heartbeat)
         return frames
 
 

@@ -1,4 +1,4 @@
-"""What a run can record about a Python function: its name, and the values that it carries."""
+"""What a run records about a Python function: its name, and the values that are bound into it."""
 
 import dis
 import inspect
@@ -15,7 +15,7 @@ from ppg_mpi.envs.credentials import HIDDEN, hidden
 
 
 def name_of(function: Any) -> str:
-    """module:function, which can be imported again unless it has brackets of some kind.
+    """Return a function's name as module:function. A name without brackets of any kind can be imported again.
 
     A partial's arguments are part of its name, so that a resume with other arguments is refused.
     """
@@ -26,13 +26,15 @@ def name_of(function: Any) -> str:
     if not hasattr(function, "__qualname__"):
         return f"{name_of(type(function))}(...)"
     if not isinstance(owner := getattr(function, "__self__", None), type | ModuleType | None):
-        return f"{name_of(type(owner))}(...).{function.__name__}"  # A method, which needs its object.
+        # A bound method cannot be imported without its object.
+        return f"{name_of(type(owner))}(...).{function.__name__}"
     return f"{function.__module__}:{function.__qualname__}"
 
 
 def carried_values(function: Any) -> dict[str, Any]:
-    """What tells apart functions of one name: a partial's arguments, or the numbers and text that a lambda
-    or an inner function uses.
+    """Return the values that distinguish functions of the same name, with secrets hidden.
+
+    These are a partial's arguments, or the numbers and strings that a lambda or a nested function uses.
     """
     if isinstance(function, partial):
         given = {str(at): value for at, value in enumerate(_positional_arguments(function))}
@@ -50,7 +52,7 @@ def carried_values(function: Any) -> dict[str, Any]:
 
 
 def values_by_name(function: Any) -> dict[str, Any]:
-    """What a function carries, with its keys and passwords still in it."""
+    """Return the values bound into a function, by name, without hiding keys and passwords."""
     if isinstance(function, partial):
         return values_by_name(function.func) | dict(_named_positionals(function)) | function.keywords
     if not _is_inner(function):
@@ -64,20 +66,23 @@ def _is_inner(function: Any) -> bool:
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
-    """The globals that it reads, its defaults and its closure."""
+    """Return the globals that the function reads, its defaults and its closure variables, by name."""
     code = function.__code__
     read = [step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"]
     values = {name: function.__globals__.get(name) for name in read}
     parameters = reversed(code.co_varnames[: code.co_argcount])
     values |= dict(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable is not set yet.
+        with suppress(ValueError):  # An empty cell: the closure variable has no value yet.
             values[name] = cell.cell_contents
     return values
 
 
 def _positional_arguments(function: "partial[Any]") -> list[Any]:
-    """Without secrets, which only the names of the function's parameters give away."""
+    """Return a partial's positional arguments with secrets hidden.
+
+    The parameters' names identify the secrets.
+    """
     return [hidden(value, name) for name, value in _named_positionals(function)]
 
 
@@ -90,9 +95,9 @@ def _named_positionals(function: "partial[Any]") -> list[tuple[str, Any]]:
 
 
 def _secret_literals(function: FunctionType) -> list[str]:
-    """Its texts, if it also has a keyword or a table's key that names a secret.
+    """Return the function's string literals, if one of its keywords or dict keys is the name of a secret.
 
-    Compiled code does not readily say which text goes with which name.
+    All the literals are suspect, because bytecode does not readily show which one belongs to which name.
     """
     code = function.__code__
     constants = [step.argval for step in _instructions(code) if step.opname == "LOAD_CONST"]
@@ -121,7 +126,7 @@ def _plain(value: Any) -> Any:
 
 
 def _describe(value: Any) -> str:
-    """Without any memory address, which would differ in the next job."""
+    """Describe a value without any memory address, which would differ in the next job."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_describe, value))}]"
     if isinstance(value, Mapping):

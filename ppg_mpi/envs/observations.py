@@ -14,21 +14,24 @@ from ppg_mpi.envs import spaces
 from ppg_mpi.envs.spaces import as_array, flat, space_name
 from ppg_mpi.errors import InputError, did_you_mean
 
-MIN_GREYSCALE_SIDE = 16  # a thinner table of bytes is a stack of vectors, such as Atari's RAM
-CRITICS_GROUPS = ("critic", "privileged")  # A group whose name begins so is not meant for the policy.
+# A 2-D uint8 array with a shorter side is not an image but a stack of vectors, such as Atari's RAM.
+MIN_GREYSCALE_SIDE = 16
+# An observation group whose name begins with one of these is not for the policy.
+CRITICS_GROUPS = ("critic", "privileged")
 
 
 @dataclass(frozen=True)
 class Part:
     """One Box, Discrete, MultiDiscrete or MultiBinary in an observation."""
 
-    path: tuple[str | int, ...]  # the keys that lead to it through Dicts and Tuples
+    path: tuple[str | int, ...]  # The keys that lead to the part through Dicts and Tuples.
     shape: tuple[int, ...]
-    choices: int = 0  # of a Discrete; 0 for a Box
-    start: int = 0
-    sizes: tuple[int, ...] = field(default=(), metadata={"optional": True})  # of a MultiDiscrete
+    choices: int = 0  # A Discrete's number of values. It is 0 for other spaces.
+    start: int = 0  # A Discrete's lowest value.
+    # For a MultiDiscrete, each component's number of values and lowest value.
+    sizes: tuple[int, ...] = field(default=(), metadata={"optional": True})
     starts: tuple[int, ...] = field(default=(), metadata={"optional": True})
-    # Of an image inside a Dict or Tuple.
+    # The spec of the part, if it is an image inside a Dict or Tuple.
     image: "ObservationSpec | None" = field(default=None, metadata={"optional": True})
 
     @property
@@ -37,24 +40,26 @@ class Part:
 
     @property
     def names(self) -> list[str]:
-        """Its own, and that of each Dict or Tuple around it."""
+        """The part's own name, and the name of each Dict or Tuple that contains it."""
         return ["/".join(map(str, self.path[: depth + 1])) for depth in range(len(self.path))]
 
     @property
     def size(self) -> int:
-        """Of what `flatten` makes of one observation."""
+        """The length of the vector that `flatten` makes from one observation."""
         return self.choices or sum(self.sizes) or math.prod(self.shape)
 
     @property
     def options(self) -> list[tuple[int, int]]:
-        """For each entry of the one-hot form: the component, and the value that it stands for. Empty for
-        numbers.
+        """The (component, value) that each entry of the one-hot encoding stands for.
+
+        Empty if the part is not discrete.
         """
         sizes = self.sizes or (self.choices,)
         starts = self.starts or (self.start,)
         return [(at, start + offset) for at, start in enumerate(starts) for offset in range(sizes[at])]
 
     def find(self, raw: Any) -> Any:
+        """Return this part of an observation or a batch, unconverted."""
         try:
             for key in self.path:
                 raw = raw[key]
@@ -63,6 +68,7 @@ class Part:
         return raw
 
     def read(self, raw: Any) -> np.ndarray:
+        """Return this part of an observation or a batch as an array, after checking its shape and dtype."""
         value = as_array(self.find(raw))
         batch_axes = value.ndim - len(self.shape)
         if batch_axes not in (0, 1) or value.shape[batch_axes:] != self.shape:
@@ -75,7 +81,10 @@ class Part:
         return value
 
     def flatten(self, raw: Any) -> np.ndarray:
-        """As float32, and one-hot if it is a choice. An image keeps its dtype."""
+        """Return this part as a float32 vector, or a batch of them.
+
+        Discrete values are one-hot encoded, and an image keeps its encoded dtype.
+        """
         value = self.read(raw)
         batch = value.shape[: value.ndim - len(self.shape)]
         if self.image:
@@ -99,23 +108,33 @@ class Part:
 
 @dataclass(frozen=True)
 class ObservationSpec:
-    """What the model sees: an (H, W, C) image or a (D,) vector, and how to make it from an observation.
+    """What the model sees, an (H, W, C) image or a (D,) vector, and how to make that from an observation.
 
-    A Dict or Tuple that holds an image is "named". It travels as one row of bytes, so that nothing between
-    the environment and the model needs to know its parts: all but the images as one float32 vector, then each
-    image.
+    A Dict or Tuple that holds an image has the kind "named". It is encoded as one row of bytes, so that the
+    code between the environment and the model need not know its parts. The row holds all other parts as one
+    float32 vector, followed by each image.
+
+    Attributes:
+        kind: "image", "vector" or "named".
+        shape: The shape of one encoded observation.
+        dtype: "uint8" for images of bytes and for named observations, and otherwise "float32".
+        parts: The parts of the environment's space. Empty if observations already have the encoded form.
+        axes: The axes of the environment's image, counted from the end, in the order height, width, the rest.
+        brightest: An image's largest value, if its space declares one other than 255 for bytes or 1 for other
+            dtypes. Otherwise 0.
+        lacks_a_scale: Whether an image's upper bound is too large to say anything about its values, such as
+            infinity or the largest number of its dtype.
+        is_of_a_simulator: Whether the observation comes from a batched simulator. This is set only if there
+            is a group named "actor", which a simulator means for the policy.
     """
 
     kind: Literal["image", "vector", "named"]
     shape: tuple[int, ...]
-    dtype: str  # "uint8" for images of bytes, otherwise "float32"
-    parts: tuple[Part, ...] = ()  # empty if observations already have this form
-    axes: tuple[int, ...] = ()  # an image's axes, counted from the end, in the order height, width, the rest
-    # The largest value of an image, if its space states one that its type does not.
+    dtype: str
+    parts: tuple[Part, ...] = ()
+    axes: tuple[int, ...] = ()
     brightest: float = field(default=0, compare=False, metadata={"optional": True})
-    # Whether an image's bounds are infinite or only its type's range, and so say nothing about its values.
     lacks_a_scale: bool = field(default=False, compare=False, metadata={"optional": True})
-    # It is set only where it matters, which is beside a group named "actor".
     is_of_a_simulator: bool = field(default=False, compare=False, metadata={"optional": True})
 
     @classmethod
@@ -131,7 +150,9 @@ class ObservationSpec:
         size = sum(part.size for part in parts if not part.image)
         if images := [part.image for part in parts if part.image]:
             if len({part.name for part in parts}) < len(parts):
-                raise InputError(f"Two parts of {space} get one name when keys are joined by /. Rename one.")
+                raise InputError(
+                    f"Two parts of {space} get the same name when their keys are joined by /. Rename one."
+                )
             return cls("named", (4 * size + sum(image.bytes for image in images),), "uint8", parts)
         if not size:
             raise InputError(f"The observation space {space} is empty.")
@@ -139,29 +160,35 @@ class ObservationSpec:
 
     @property
     def bytes(self) -> int:
+        """The size of one encoded observation in bytes."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
     def vector_size(self) -> int:
-        """The numbers that are not an image's."""
+        """The number of entries in an encoded observation that do not belong to an image."""
         if self.kind == "named":
             return sum(part.size for part in self.parts if not part.image)
         return self.shape[0] if self.kind == "vector" else 0
 
     def layout(self) -> list[tuple[str, tuple[int, ...], str, slice]]:
-        """For each part of a named observation: its name, shape and dtype, and its bytes in the row."""
+        """Return the name, shape, dtype and byte range of each part in the row of a named observation."""
         places = []
         start = 0
         for part in self.vectors_first():
             form = part.image or ObservationSpec("vector", (part.size,), "float32")
-            places.append((part.name, form.shape, form.dtype, slice(start, start := start + form.bytes)))
+            end = start + form.bytes
+            places.append((part.name, form.shape, form.dtype, slice(start, end)))
+            start = end
         return places
 
     def groups_for_the_policy(self) -> list[str] | None:
-        """Those that their names reserve for it, as in Isaac Lab, mjlab and rsl_rl. None stands for all."""
+        """Return the top-level groups that the policy should see, or None for all.
+
+        The choice follows the groups' names, by the conventions of Isaac Lab, mjlab and rsl_rl.
+        """
         groups = list(dict.fromkeys(str(part.path[0]) for part in self.parts if part.path))
         others = [name for name in groups if not name.startswith(CRITICS_GROUPS)]
-        # In a game, an "actor" may be just one of the things that a player sees.
+        # Outside a simulator, "actor" may name something that the player sees, and not the policy's group.
         has_roles = self.is_of_a_simulator or others != groups
         own = [name for name in groups if name == "policy" or (name == "actor" and has_roles)]
         return own or (others if others != groups else None)
@@ -169,7 +196,12 @@ class ObservationSpec:
     def for_policy(
         self, critic_obs: Collection[str] | None, policy_obs: Collection[str] | None = None
     ) -> "PolicyView":
-        """The parts in `policy_obs`, or else all, without those that only the value function sees."""
+        """Return the part of the observation that the policy sees.
+
+        Args:
+            critic_obs: The names of the parts that only the value function sees.
+            policy_obs: The names of the parts to offer to the policy, or None for all.
+        """
         known = list(dict.fromkeys(name for part in self.parts for name in part.names))
         for setting, names in {"critic_obs": critic_obs, "policy_obs": policy_obs}.items():
             if unknown := [name for name in names or () if name not in known]:
@@ -199,7 +231,7 @@ class ObservationSpec:
         return PolicyView(replace(self, shape=(len(columns),), parts=seen), columns)
 
     def non_finite_rows(self, batch: np.ndarray) -> list[int]:
-        """Those of a batch of encoded observations that hold NaN or infinity."""
+        """Return the indices of the rows, in a batch of encoded observations, that hold NaN or infinity."""
         floats = [batch] if self.dtype == "float32" else []
         if self.kind == "named":
             floats = [
@@ -215,12 +247,18 @@ class ObservationSpec:
         return rows
 
     def vectors_first(self) -> list[Part]:
+        """Return the parts in the order of their encoding, in which images come last."""
         return sorted(self.parts, key=lambda part: part.image is not None)
 
     def encode(self, raw: Any) -> np.ndarray:
-        """One observation as an array of `shape`, or a batch as (N, *shape). It may share memory with `raw`.
+        """Convert one observation or a batch from the environment's form to the model's.
 
-        A batch is a list of observations, or has the form that Gymnasium's vector environments return.
+        Args:
+            raw: One observation, a list of observations, or a batch as Gymnasium's vector environments return
+                it.
+
+        Returns:
+            An array of `shape`, or (N, *shape) for a batch. It may share memory with `raw`.
         """
         parts = self.parts or (Part((), self.shape),)
         if parts[0].path and isinstance(raw, list) and raw and isinstance(raw[0], dict | tuple):
@@ -243,10 +281,13 @@ class ObservationSpec:
         return np.ascontiguousarray(image, self.dtype).reshape(*batch, *self.shape)
 
     def to_json(self) -> str:
+        """Serialise the spec, for storing with a policy."""
         return spaces.to_json(self)
 
     @classmethod
     def from_json(cls, text: str) -> "ObservationSpec":
+        """Rebuild a spec from the result of `to_json`."""
+
         def build(table: dict[str, Any]) -> "ObservationSpec":
             parts = (
                 Part(**{**part, "image": part.get("image") and build(part["image"])})
@@ -258,8 +299,11 @@ class ObservationSpec:
 
 
 class PolicyView(NamedTuple):
+    """The part of an observation that the policy sees."""
+
     spec: ObservationSpec
-    columns: np.ndarray | None  # where its encoded form lies in that of the whole; None if it is the whole
+    # The part's indices in the whole encoded observation, or None if it is the whole.
+    columns: np.ndarray | None
 
 
 def _parts(space: Any, path: tuple[str | int, ...]) -> list[Part]:
@@ -269,7 +313,8 @@ def _parts(space: Any, path: tuple[str | int, ...]) -> list[Part]:
     if name == "Discrete":
         return [Part(path, (), int(space.n), int(space.start))]
     if name == "MultiDiscrete":
-        starts = np.broadcast_to(getattr(space, "start", 0), space.shape)  # legacy gym's has none
+        # Legacy gym's space has no `start`.
+        starts = np.broadcast_to(getattr(space, "start", 0), space.shape)
         return [Part(path, flat(space.shape), sizes=flat(space.nvec), starts=flat(starts))]
     if name not in ("Box", "MultiBinary"):
         where = f" (at {list(path)})" if path else ""
@@ -292,21 +337,31 @@ def _is_image(space: Any) -> bool:
 
 
 def _brightest(image: Any) -> float:
-    """Bounds below 0 or beyond 16 bits are seldom those of the values, so they are not taken."""
+    """Return an image space's upper bound, or 0 if it is the usual one or is not credible.
+
+    Bounds below 0 or beyond 16 bits seldom describe the actual values.
+    """
     high = float(image.high.max())
     usual = 255 if image.dtype == np.uint8 else 1
     return high if image.low.min() >= 0 and 0 < high < 2**16 and high != usual else 0
 
 
 def _lacks_a_scale(image: Any) -> bool:
-    """Bytes are left out, since pictures do use all of their range."""
+    """Whether an image's upper bound is too large to be its scale.
+
+    Images of bytes do use their whole range.
+    """
     if image.dtype in (np.uint8, np.bool_):
         return False
     return float(image.high.max()) >= min(spaces.type_range(image.dtype.name)[1], 2**16)
 
 
 def _image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Channels are taken to be first if that axis is shorter than both others. Stacked frames lead."""
+    """Return an image's axes in the order height, width, stacked frames, channels.
+
+    The channels are taken to come first if that axis is shorter than both others. In an array of four axes,
+    the first holds stacked frames.
+    """
     if len(shape) == 2:
         return (-2, -1)
     stack = (-4,) if len(shape) == 4 else ()

@@ -12,16 +12,16 @@ from ppg_mpi.envs.protocol import Step
 from ppg_mpi.errors import InputError, did_you_mean, install_hint
 
 PREFIX = "openspiel:"
-PICTURE_SIDE = 480  # pixels
+PICTURE_SIDE = 480  # In pixels.
 
 
 def is_state(thing: Any) -> bool:
-    """Whether it is a position of an OpenSpiel game. This does not import OpenSpiel."""
+    """Whether `thing` is the state of an OpenSpiel game. This does not import OpenSpiel."""
     return hasattr(thing, "legal_actions_mask") and hasattr(thing, "information_state_tensor")
 
 
 def observation_of(state: Any) -> np.ndarray:
-    """What the player to move sees."""
+    """Return the encoded observation of the player whose turn it is."""
     view = _View(state.get_game())
     obs = np.zeros(view.size, np.float32)
     view.write(state, state.current_player(), obs)
@@ -29,19 +29,23 @@ def observation_of(state: Any) -> np.ndarray:
 
 
 class _View:
-    """A player's information state, where the game has one. Otherwise its observation and then its seat,
-    one-hot, since many boards do not show whose turn it is.
+    """Encodes what one player sees of a game's state.
+
+    This is the player's information state, if the game provides one. Otherwise it is the player's observation
+    followed by the player's index, one-hot, since many boards do not show whose turn it is.
     """
 
     def __init__(self, game: Any) -> None:
-        self._recalls = game.get_type().provides_information_state_tensor
+        self._has_information_state = game.get_type().provides_information_state_tensor
         self._width = (
-            game.information_state_tensor_size() if self._recalls else game.observation_tensor_size()
+            game.information_state_tensor_size()
+            if self._has_information_state
+            else game.observation_tensor_size()
         )
-        self.size = self._width + (0 if self._recalls else game.num_players())
+        self.size = self._width + (0 if self._has_information_state else game.num_players())
 
     def write(self, state: Any, seat: int, zeros: np.ndarray) -> None:
-        if self._recalls:
+        if self._has_information_state:
             zeros[:] = state.information_state_tensor(seat)
         else:
             zeros[: self._width] = state.observation_tensor(seat)
@@ -49,14 +53,17 @@ class _View:
 
 
 class OpenSpielEnvs:
-    """Chance moves, such as dealing a card, are made inside a step. A game's history is its saved state."""
+    """A batch of one OpenSpiel game.
+
+    Chance moves, such as dealing a card, are made inside a step. A game is saved as its history of moves.
+    """
 
     frames_per_second = 2.0
     on_resume = ""
     is_built_in = True
-    # `_restart_all` sets these.
+    # `_restart_all` sets these attributes.
     _states: list[Any]
-    _paid: np.ndarray
+    _returns_so_far: np.ndarray
     _legal: np.ndarray
     _to_move: np.ndarray
 
@@ -72,9 +79,10 @@ class OpenSpielEnvs:
         self._seed = seed
         self._steps = 0
         self._renders = render
-        self._last_position: str | None = None  # Of the first game, if the last step has ended it.
-        self._nobody = np.zeros(num_envs, bool)
-        self._everybody = ~self._nobody
+        # The first game's final position as text, if the last step ended that game.
+        self._last_position: str | None = None
+        self._all_false = np.zeros(num_envs, bool)
+        self._all_true = ~self._all_false
         self._restart_all()
 
     def observe(self) -> np.ndarray:
@@ -84,20 +92,22 @@ class OpenSpielEnvs:
         return self._legal
 
     def seats_to_move(self) -> np.ndarray:
+        """Return the index of the player whose turn it is in each game, as (N,)."""
         return self._to_move
 
     def step(self, action: np.ndarray) -> Step:
         games = np.arange(self.num_envs)
-        if not self._legal[games, action].all():  # OpenSpiel does not check, and may crash.
+        # OpenSpiel does not check moves, and may crash on an illegal one.
+        if not self._legal[games, action].all():
             raise ValueError(f"{self._game} was given an illegal action.")
         self._steps += 1
-        rng = self._chance()
+        rng = self._chance_generator()
         over = np.zeros(self.num_envs, bool)
         returns = []
         self._last_position = None
         for index, (state, move) in enumerate(zip(self._states, action.tolist(), strict=True)):
             state.apply_action(move)
-            _pass_chance(state, rng)
+            _apply_chance_moves(state, rng)
             returns.append(state.returns())
             if state.is_terminal():
                 over[index] = True
@@ -105,16 +115,16 @@ class OpenSpielEnvs:
                     self._last_position = str(state)
                 self._states[index] = self._new_game(rng)
         totals = np.array(returns)
-        rewards = (totals - self._paid).astype(np.float32)
-        self._paid = np.where(over[:, None], 0, totals)
+        rewards = (totals - self._returns_so_far).astype(np.float32)
+        self._returns_so_far = np.where(over[:, None], 0, totals)
         movers_reward = rewards[games, self._to_move]
-        self._look()
+        self._read_observations()
         ended = over[:, None].repeat(len(self.seats), 1)
         return Step(
             movers_reward,
             over,
-            self._nobody,
-            self._everybody,
+            self._all_false,
+            self._all_true,
             seat_reward=rewards,
             seat_terminated=ended,
             seat_truncated=np.zeros_like(ended),
@@ -130,46 +140,48 @@ class OpenSpielEnvs:
             "steps": self._steps,
             "lengths": np.array(list(map(len, histories))),
             "moves": np.array([move for history in histories for move in history], np.int64),
-            "paid": self._paid.copy(),
+            "paid": self._returns_so_far.copy(),
         }
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         self._seed = state["seed"]
         self._steps = state["steps"]
-        self._paid = state["paid"].copy()
+        self._returns_so_far = state["paid"].copy()
         self._states = [self._game.new_initial_state() for _ in range(self.num_envs)]
         histories = np.split(state["moves"], np.cumsum(state["lengths"])[:-1])
         for position, history in zip(self._states, histories, strict=True):
-            tick()
+            heartbeat()
             for move in history.tolist():
-                if move not in position.legal_actions():  # Another version of OpenSpiel has other rules.
+                # The state was saved by an OpenSpiel with different rules.
+                if move not in position.legal_actions():
                     self._restart_all()
                     return False
                 position.apply_action(move)
-        self._look()
+        self._read_observations()
         return True
 
     def close(self) -> None:
         pass
 
-    def _chance(self) -> np.random.Generator:
-        """This step's stream."""
+    def _chance_generator(self) -> np.random.Generator:
+        """Return the generator for this step's chance moves."""
         return np.random.default_rng([self._seed, self._steps])
 
     def _restart_all(self) -> None:
-        rng = self._chance()
+        rng = self._chance_generator()
         self._states = [self._new_game(rng) for _ in range(self.num_envs)]
-        self._paid = np.zeros((self.num_envs, len(self.seats)))  # Each seat's rewards so far.
-        self._look()
+        self._returns_so_far = np.zeros((self.num_envs, len(self.seats)))  # Each seat's rewards so far.
+        self._read_observations()
 
     def _new_game(self, rng: np.random.Generator) -> Any:
-        while True:  # Chance alone may end a game, as a natural does in blackjack.
+        while True:  # Chance alone may end a game, as when a blackjack player is dealt 21.
             state = self._game.new_initial_state()
-            _pass_chance(state, rng)
+            _apply_chance_moves(state, rng)
             if not state.is_terminal():
                 return state
 
-    def _look(self) -> None:
+    def _read_observations(self) -> None:
+        """Read each game's observation, player to move and legal actions."""
         seats = [state.current_player() for state in self._states]
         self._observations = np.zeros((self.num_envs, self._view.size), np.float32)
         for state, seat, row in zip(self._states, seats, self._observations, strict=True):
@@ -179,7 +191,10 @@ class OpenSpielEnvs:
 
 
 def load_game(name: str, options: Mapping[str, Any]) -> Any:
-    """`name` may hold parameters, as in kuhn_poker(players=3). Simultaneous moves are made in turn."""
+    """Load an OpenSpiel game. A game of simultaneous moves is converted to a turn-based one.
+
+    `name` may include parameters, as in kuhn_poker(players=3). Alternatively, `options` holds them.
+    """
     if not installed("pyspiel"):
         raise InputError(f"{PREFIX}{name} needs OpenSpiel. {install_hint('games')}")
     import pyspiel
@@ -215,7 +230,8 @@ def load_game(name: str, options: Mapping[str, Any]) -> Any:
     return pyspiel.convert_to_turn_based(game) if kind.dynamics == kind.Dynamics.SIMULTANEOUS else game
 
 
-def _pass_chance(state: Any, rng: np.random.Generator) -> None:
+def _apply_chance_moves(state: Any, rng: np.random.Generator) -> None:
+    """Sample and apply chance moves until a player is to move or the game is over."""
     while state.is_chance_node():
         left = rng.random()
         for outcome, probability in state.chance_outcomes():  # noqa: B007 (The last one reached is used.)
@@ -226,7 +242,10 @@ def _pass_chance(state: Any, rng: np.random.Generator) -> None:
 
 
 def _picture_of_text(text: str) -> np.ndarray:
-    """OpenSpiel shows a position only as text. Each character gets a cell, so that boards line up."""
+    """Draw a position, which OpenSpiel gives only as text.
+
+    Each character gets a cell, so that boards line up.
+    """
     if not installed("PIL"):
         raise InputError(f"Filming an OpenSpiel game needs Pillow. {install_hint('games')}")
     from PIL import Image, ImageDraw, ImageFont

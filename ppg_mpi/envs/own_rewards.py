@@ -1,4 +1,4 @@
-"""The rewards of a task itself, from beneath the wrappers that scale, clip or shape them."""
+"""Reads a task's original rewards, before wrappers scale, clip or shape them."""
 
 import math
 from collections.abc import Mapping
@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ppg_mpi.envs.layers import Tap, is_a_librarys, layers_of, members_of
+from ppg_mpi.envs.layers import Tap, is_from_a_library, layers_of, members_of
 from ppg_mpi.envs.spaces import as_array
 
 
 class OwnRewards(Tap):
-    """Adds up what the innermost layer pays, since a wrapper may make several steps of it in one."""
+    """Sums the innermost layer's rewards, since one step of a wrapper may take several steps of the task."""
 
     def __init__(self, task: Any) -> None:
         super().__init__(task)
@@ -26,25 +26,37 @@ class OwnRewards(Tap):
         return results
 
     def clear(self) -> None:
-        """Call before each step. What a wrapper earned during a reset belongs to no step."""
+        """Reset the sum.
+
+        Call this before each step, so that rewards from a wrapper's reset are not counted.
+        """
         self._total = None
 
     def total(self, wrapped: Any) -> Any:
-        """`wrapped`, the outermost layer's reward, stands in if the task is stepped in another way."""
+        """Return the task's reward since `clear`.
+
+        If no reward has ever passed through the task's `step`, return `wrapped`, the outermost layer's
+        reward.
+        """
         if not self._is_in_use:
             return wrapped
         return _zero_like(wrapped) if self._total is None else self._total
 
 
 def tap_rewards(env: Any) -> OwnRewards | None:
-    """None if no wrapper can change them."""
+    """Start recording the task's original rewards. Return None if no wrapper can change them."""
     *wrappers, task = layers_of(env)
-    has_one = isinstance(vars(task).get("step"), Tap) if wrappers else False  # A Team reads its own.
+    # A Team has already tapped its task.
+    has_one = isinstance(vars(task).get("step"), Tap) if wrappers else False
     return OwnRewards(task) if any(map(_may_change_rewards, wrappers)) and not has_one else None
 
 
 class OwnBatchRewards:
-    """Of a vector environment: from beneath its members' wrappers, or else from beneath its own."""
+    """Reads a vector environment's original rewards.
+
+    They are read inside each member environment if its wrappers may change them, and otherwise inside the
+    wrappers of the vector environment itself.
+    """
 
     def __init__(self, env: Any) -> None:
         members = list(map(layers_of, members_of(env)))
@@ -53,11 +65,15 @@ class OwnBatchRewards:
         self._of_all = None if are_wrapped else tap_rewards(env)
 
     def clear(self) -> None:
+        """Reset the sums. Call this before each step."""
         for tap in filter(None, [self._of_all, *self._of_members]):
             tap.clear()
 
     def total(self, wrapped: Any) -> Any:
-        """In the form of `wrapped`, an array or a tensor. None if no wrapper can change the rewards."""
+        """Return the (N,) original rewards, or None if no wrapper can change them.
+
+        `wrapped` is the outermost layer's rewards. The result is an array or a tensor, as `wrapped` is.
+        """
         if self._of_members:
             pairs = zip(self._of_members, wrapped.tolist(), strict=True)
             own = np.array([as_one_number(tap.total(one), one) for tap, one in pairs])
@@ -65,7 +81,8 @@ class OwnBatchRewards:
             own = self._of_all.total(wrapped)
         else:
             return None
-        if math.prod(getattr(own, "shape", ())) != len(wrapped):  # The wrapper has made another batch of it.
+        # A wrapper has changed the size of the batch.
+        if math.prod(getattr(own, "shape", ())) != len(wrapped):
             return wrapped
         if isinstance(wrapped, np.ndarray):
             own = as_array(own).astype(np.float32).reshape(-1)
@@ -75,21 +92,27 @@ class OwnBatchRewards:
 
 
 def as_one_number(own: Any, wrapped: float) -> float:
-    """The wrapper's reward stands in for a NaN that it has removed, and for a task's several objectives."""
+    """Return the task's reward `own` if it is one finite number, or else the wrapper's, `wrapped`.
+
+    A wrapper may have removed a NaN, or combined several objectives into one.
+    """
     if not isinstance(own, float):
         own = math.nan if isinstance(own, Mapping) or as_array(own).size != 1 else as_array(own).item()
     return own if math.isfinite(own) else wrapped
 
 
 def _may_change_rewards(wrapper: Any) -> bool:
-    return "Reward" in type(wrapper).__name__ or not is_a_librarys(wrapper)
+    return "Reward" in type(wrapper).__name__ or not is_from_a_library(wrapper)
 
 
 def _sum(total: Any, reward: Any) -> Any:
-    """In new memory, since a wrapper may change the reward in place. Agents' rewards come as a table."""
+    """Add a reward to a total. Multi-agent rewards come as a dict by agent.
+
+    The result shares no memory with `reward`, since a wrapper may change that in place.
+    """
     if type(reward) is float and total is None:
         return reward
-    if reward is None:  # Its wrapper makes the rewards.
+    if reward is None:  # The task leaves it to a wrapper to compute the rewards.
         return total
     if isinstance(reward, Mapping):
         total = total or {}

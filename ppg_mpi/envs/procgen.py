@@ -21,13 +21,16 @@ from ppg_mpi.errors import InputError, SharedError
 NUM_ACTIONS = 15
 FORCE_RESET = -1
 ANY_LEVEL = -1
-GROUPS_PER_THREAD = 4  # With fewer, the other threads would often wait for one that makes a level.
-LEVEL_RANGE = struct.Struct("<ii")  # as a game's state holds it
+GROUPS_PER_THREAD = 4  # With fewer groups, threads would often wait idle while one of them generates a level.
+LEVEL_RANGE = struct.Struct("<ii")  # The first level and the end of the range, as a game's state stores them.
 
 
 @dataclass(frozen=True)
 class SavedState:
-    """One game's state. `bytes()` compresses it. Most snapshots are never written, and so never need that."""
+    """One game's state.
+
+    It is compressed only when `bytes()` is called, since most snapshots are never written.
+    """
 
     labelled: bytes
 
@@ -36,7 +39,19 @@ class SavedState:
 
 
 class ProcgenEnvs:
-    """Procgen does not tell a time limit from a death, so no step is reported as truncated."""
+    """A batch of one Procgen game.
+
+    Procgen does not distinguish a time limit from a death, so no step is reported as truncated.
+
+    Args:
+        package: The name and version of the Procgen package.
+        game: The game's name.
+        mode: The distribution mode.
+        num_envs: The number of environments.
+        seed: The seed from which Procgen draws the levels.
+        options: Further arguments for Procgen, such as `num_levels`.
+        render: Whether `render` will be called.
+    """
 
     observation_spec = ObservationSpec("image", (64, 64, 3), "uint8")
     action_spec = ActionSpec("discrete", (NUM_ACTIONS,))
@@ -55,30 +70,37 @@ class ProcgenEnvs:
         render: bool,
     ) -> None:
         self.num_envs = num_envs
-        self._nobody = np.zeros(num_envs, bool)
-        self._everybody = ~self._nobody
+        self._all_false = np.zeros(num_envs, bool)
+        self._all_true = ~self._all_false
         self._package, version = package
         self._settings = {"env_name": game, "distribution_mode": mode, "rand_seed": seed, **options}
         self._render_mode = "rgb_array" if render else None
         self._games: Games | GameGroups = self._make_games(num_envs)
-        self.threads = 0  # The native threads that step the games. With 0, Python calls the library itself.
+        # The number of native threads that step the games. With 0, Python calls the library directly.
+        self.threads = 0
         self._replayer: Games | GameGroups | None = None
-        # This label on every state, and zlib's checksum, keep foreign or damaged bytes from the C code.
+        # Every saved state carries this label. With zlib's checksum, it keeps another game's state or damaged
+        # bytes from reaching the C code.
         self._label = f"{game} {mode}, {self._package} {version}".encode()
-        self._saved: list[SavedState] | None = None  # The checkpoint and the ring want the same states.
+        # Cached, since the checkpoint and the rollout buffer need the same states.
+        self._saved: list[SavedState] | None = None
         self._options: EpisodeOptions | None = None
-        self._chosen: list[list[int]] = [[] for _ in range(num_envs)]  # levels, since `with_choices`
+        # Each game's chosen levels since the last `with_choices`.
+        self._chosen: list[list[int]] = [[] for _ in range(num_envs)]
         self._level_maker: tuple[Games, int] | None = None
 
     def use_threads(self, threads: int, frames: np.ndarray | None = None) -> None:
-        """Step and replay on native threads from now on, with the same results. It needs the native library.
+        """Step and replay on the native library's threads from now on. The results do not change.
 
-        `frames` is where the observations should lie, if not in ordinary memory.
+        Args:
+            threads: The number of threads.
+            frames: A uint8 (N, 64, 64, 3) buffer for the observations, or None to allocate one.
         """
-        # Procgen seeds a batch's games from one generator. So the groups take over the whole batch's states.
+        # Procgen seeds a batch's games from one generator, so new groups would get different levels. The
+        # groups therefore take over the states of the whole batch.
         whole = self._games
         states = list(map(whole.get_state, range(self.num_envs)))
-        whole.close()  # First, so that the groups can reuse its memory.
+        whole.close()  # Close the batch first, so that the groups can reuse its memory.
         parts = np.array_split(range(self.num_envs), min(self.num_envs, GROUPS_PER_THREAD * threads))
         self._games = GameGroups([self._make_games(len(part)) for part in parts], threads, frames)
         self.threads = threads
@@ -101,7 +123,7 @@ class ProcgenEnvs:
 
     @staticmethod
     def step_together(batches: Sequence["ProcgenEnvs"], actions: Sequence[np.ndarray]) -> list[Step]:
-        """The `step` of each, in one native loop. All must use threads."""
+        """Step several batches in one native loop. `use_threads` must have been called on each."""
         for envs, action in zip(batches, actions, strict=True):
             envs._games.actions[:] = _checked(action, (envs.num_envs,))
         advance_together([cast(GameGroups, envs._games) for envs in batches])
@@ -111,13 +133,13 @@ class ProcgenEnvs:
         games = self._games
         self._saved = None
         terminated = games.ended.astype(bool)
-        # These are read now, since choosing the next level overwrites them.
+        # Read the infos now, because choosing the next level overwrites them.
         infos = {index: games.info(index) for index in terminated.nonzero()[0].tolist()}
         step = Step(
             reward=games.rewards.copy(),
             terminated=terminated,
-            truncated=self._nobody,
-            real=self._everybody,
+            truncated=self._all_false,
+            real=self._all_true,
             info_of=lambda index: infos.get(index) or games.info(index),
         )
         for index in infos if self._options else ():
@@ -138,9 +160,10 @@ class ProcgenEnvs:
             state + np.array(levels, "<i4").tobytes() for state, levels in zip(states, chosen, strict=True)
         ]
 
-    def replay(self, states: list[bytes], actions: np.ndarray, tick: Callable[[], None]) -> np.ndarray:
+    def replay(self, states: list[bytes], actions: np.ndarray, heartbeat: Callable[[], None]) -> np.ndarray:
         actions = _checked(actions, (len(states), *np.shape(actions)[-1:]))
-        # Each thread has one game, which plays trajectories in turn: its sprites then stay in the cache.
+        # Each thread replays its trajectories on one game instance, so that the game's sprites stay in the
+        # cache.
         lanes = max(1, self.threads)
         if self._replayer is None:
             games = [Games(self._package, 1, **self._settings) for _ in range(lanes)]
@@ -149,7 +172,7 @@ class ProcgenEnvs:
         for first in range(0, len(states), lanes):
             rows = slice(first, first + lanes)
             self._replay_side_by_side(self._replayer, states[rows], actions[rows], frames[rows])
-            tick()
+            heartbeat()
         return frames
 
     def _replay_side_by_side(
@@ -157,11 +180,12 @@ class ProcgenEnvs:
     ) -> None:
         count = len(states)
         advance = partial(games.advance, count) if isinstance(games, GameGroups) else games.advance
-        choosing = []  # The games whose later levels were chosen, each with those levels.
+        choosing = []  # (lane, levels) for each trajectory whose later levels were chosen by an extension.
         for lane, state in enumerate(states):
             start, levels = self._unpack(state)
             games.set_state(lane, start)
-            choosing += [(lane, levels)] if levels else []
+            if levels:
+                choosing.append((lane, levels))
         taken = games.actions[:count]
         shown = games.frames[:count]
         frames[:, :1] = shown[:, None]
@@ -179,7 +203,7 @@ class ProcgenEnvs:
             self._saved = [SavedState(self._label + b"\n" + state) for state in states]
         return {"states": list(self._saved)}
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         self._saved = None
         self._chosen = [[] for _ in self._chosen]
         try:
@@ -205,9 +229,9 @@ class ProcgenEnvs:
         assert self._options is not None
         options = self._options() or {}
         first = self._settings.get("start_level", 0)
-        count = self._settings.get("num_levels", LEVEL_COUNT) * (
-            self._settings["distribution_mode"] != "exploration"
-        )
+        count = self._settings.get("num_levels", LEVEL_COUNT)
+        if self._settings["distribution_mode"] == "exploration":
+            count = 0  # This mode has one fixed level, so none can be chosen.
         level = options.get("level")
         if options and not (len(options) == 1 and isinstance(level, Integral) and 0 <= level - first < count):
             raise SharedError(
@@ -217,8 +241,10 @@ class ProcgenEnvs:
         return ANY_LEVEL if level is None else int(level)
 
     def _begin_level(self, games: Games | GameGroups, index: int, level: int) -> None:
-        """Procgen cannot be told a level. So a spare game takes this one's state, with a range of one level
-        written into it, and is reset.
+        """Restart one game on the given level.
+
+        Procgen has no call for this. A spare game therefore loads this game's state, edited to have a range
+        of one level, and is reset. Its new state is then copied back, with the original range.
         """
         if level == ANY_LEVEL:
             return
@@ -236,7 +262,7 @@ class ProcgenEnvs:
         games.set_state(index, new[:start] + old[start:end] + new[end:])
 
     def _unpack(self, packed: bytes | SavedState) -> tuple[bytes, list[int]]:
-        """The state, and the levels that were chosen after it."""
+        """Return a game's uncompressed state, and the levels that `with_choices` appended to it."""
         reader = zlib.decompressobj()
         try:
             label, _, state = reader.decompress(bytes(packed)).partition(b"\n")
@@ -253,7 +279,10 @@ class ProcgenEnvs:
 
 
 def _checked(action: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Procgen takes any integer silently, and resets the game on -1."""
+    """Check the actions' shape and range.
+
+    Procgen would accept any integer silently, and reset the game on -1.
+    """
     action = np.asarray(action)
     if action.shape != shape or action.dtype.kind not in "iu":
         raise ValueError(f"Expected integer actions of shape {shape}, not {action.dtype} {action.shape}.")

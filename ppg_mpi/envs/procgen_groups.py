@@ -1,7 +1,7 @@
-"""Procgen's games in small groups, which native threads step side by side.
+"""Procgen's games in small groups, which native threads step in parallel.
 
-Procgen has threads of its own, but they would compete with the encoder's, which spin for a while between two
-calls. These are the encoder's threads.
+The groups run on the encoder's threads. Procgen's own threads would compete with those, which spin for a
+while between two calls.
 """
 
 from collections.abc import Sequence
@@ -13,9 +13,14 @@ from ppg_mpi.kernels import games as kernel
 
 
 class GameGroups:
-    """Several `Games` as one. No game affects another, so the grouping and the threads change no result.
+    """Several `Games` with the interface of one.
 
-    `frames` is the buffer for all of their frames, if the caller has a place for that.
+    No game affects another, so neither the grouping nor the number of threads changes any result.
+
+    Args:
+        groups: The groups of games. One thread steps a whole group.
+        threads: The number of threads.
+        frames: A buffer for the frames of all games, or None to allocate one.
     """
 
     def __init__(self, groups: Sequence[Games], threads: int, frames: np.ndarray | None = None) -> None:
@@ -41,12 +46,13 @@ class GameGroups:
 
     @property
     def table(self) -> np.ndarray:
-        if self._table is None:  # The library would follow a dangling pointer.
+        """The addresses through which the native loop steps the games, with one row for each group."""
+        if self._table is None:  # After `close`, the library would follow a dangling pointer.
             raise ValueError("These environments are closed.")
         return self._table
 
     def advance(self, groups: int | None = None) -> None:
-        """Play `actions`: in all groups, or in so many of the first."""
+        """Apply `actions` in all groups, or only in the first `groups` of them."""
         kernel.step_games(self.table[:groups], self.threads)
 
     def info(self, index: int) -> dict[str, int]:
@@ -73,7 +79,7 @@ class GameGroups:
 
 
 def advance_together(parts: Sequence[GameGroups]) -> None:
-    """In one loop, so that the threads are busy however few games each part has."""
+    """Step several GameGroups in one loop, so that the threads stay busy even if each has few games."""
     kernel.step_games(np.concatenate([part.table for part in parts]), parts[0].threads)
 
 

@@ -1,8 +1,8 @@
 """One interface to the three packages that ship Procgen's C library.
 
-`procgen` and `procgen-mirror` install the module `procgen`, and `procgen-gym` installs `procgen_gym`.
-Their Python layers copy every buffer at every step, so they only build the games here; stepping goes
-straight to the library and its buffers.
+`procgen` and `procgen-mirror` install the module `procgen`, and `procgen-gym` installs `procgen_gym`. Their
+Python layers copy every buffer at every step, so they are used only to build the games. Stepping calls the C
+library directly, and reads its buffers.
 """
 
 import ctypes
@@ -30,9 +30,13 @@ def procgen_package() -> tuple[str, str] | None:
 
 
 class Games:
-    """`count` instances of a game, stepped in the calling thread. The settings must be checked already."""
+    """`count` instances of a Procgen game, stepped in the calling thread.
 
-    frames: np.ndarray  # these four are the library's own buffers
+    The caller must have checked the settings, because a bad value aborts the process.
+    """
+
+    # These four arrays are the C library's own buffers, which each step reads or overwrites.
+    frames: np.ndarray
     actions: np.ndarray
     rewards: np.ndarray
     ended: np.ndarray
@@ -46,8 +50,8 @@ class Games:
             else:
                 self._owner = env = module.ProcgenGym3Env(count, num_threads=0, **settings)
                 buffers = env._ob, env._ac, env._info, env._rew, env._first
-                # cffi looks a function up under a lock that all games share. If that were left to the garbage
-                # collector, which closes forgotten games, it could wait for a lock that its own thread holds.
+                # Look the close function up now. cffi does lookups under a lock that all games share, so if
+                # the garbage collector did the lookup while closing a game, it could deadlock its own thread.
                 _ = env._c_lib.libenv_close
         except (ImportError, OSError) as error:
             fix = f"Reinstall it: pip install --force-reinstall {package}"
@@ -62,29 +66,30 @@ class Games:
         self._scratch = np.empty(MAX_STATE_BYTES, np.uint8)  # Only the pages that a state fills take memory.
 
     def advance(self) -> None:
-        """Play `actions`. With no threads, the other buffers are filled by the time this returns."""
+        """Step every game with its entry of `actions`. The other buffers are up to date when this returns."""
         self._call("libenv_act")
 
     def addresses(self) -> tuple[int, int]:
-        """Of the C function that `advance` calls, and of its argument."""
+        """Return the address of the C function that `advance` calls, and the address of its argument."""
         env = self._owner
         if self._takes_ctypes:
             return ctypes.cast(env._lib.libenv_act, ctypes.c_void_p).value or 0, env._handle
-        return int(env._ffi.cast("uintptr_t", env._c_lib.libenv_act)), int(
-            env._ffi.cast("uintptr_t", env._c_env)
-        )
+        function = env._ffi.cast("uintptr_t", env._c_lib.libenv_act)
+        argument = env._ffi.cast("uintptr_t", env._c_env)
+        return int(function), int(argument)
 
     def info(self, index: int) -> dict[str, int]:
-        """About the last step: its level, and whether it completed that."""
+        """Return the level in which one game took its last step, and whether that step completed it."""
         info = {name: int(self._info[name][index]) for name in ("prev_level_complete", "prev_level_seed")}
         return info | {"level": info["prev_level_seed"]}
 
     def picture(self) -> np.ndarray:
-        """The first game at full resolution, which is drawn only when asked for."""
+        """Draw the first game at full resolution."""
         self._call("libenv_observe")
         return self._info["rgb"][0].copy()
 
     def get_state(self, index: int) -> bytes:
+        """Return one game's state, uncompressed."""
         scratch = self._scratch
         pointer = (
             scratch.ctypes.data_as(ctypes.c_char_p)
@@ -94,11 +99,11 @@ class Games:
         return scratch[: self._call("get_state", index, pointer, MAX_STATE_BYTES)].tobytes()
 
     def set_state(self, index: int, state: bytes) -> None:
-        """Restore one game and draw its frame. A state that is not this game's own ends the process."""
+        """Restore one game and draw its frame. The state of a different game aborts the process."""
         self._call("set_state", index, state, len(state))
 
     def close(self) -> None:
-        self._call = _closed  # the library would follow a dangling pointer
+        self._call = _closed  # A later call into the library would follow a dangling pointer.
         self._owner.close()
 
 

@@ -1,4 +1,4 @@
-"""What happens when an environment raises an exception, or returns NaN or infinity."""
+"""The setting `env_restarts`: replacing an environment that raises, or returns NaN or infinity."""
 
 import traceback
 from collections.abc import Callable
@@ -12,13 +12,18 @@ from ppg_mpi.envs.protocol import EpisodeOptions, StartsAfresh, Step, TakesOptio
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.errors import EnvironmentFailed, InputError, NotFinite, SharedError
 
-WHOLE_BATCH = -1  # in place of an environment's index
+WHOLE_BATCH = -1  # Used in place of an environment's index when the whole batch has failed.
 
 
 class Restarts:
-    """Holds a batch of environments and steps it. Up to `allowed` times, it makes anew what has failed.
+    """Steps a batch of environments, and replaces environments that fail.
 
-    `make(seed)` returns another such batch, and `seed` is that of this one. Messages call them `name`.
+    Args:
+        envs: The batch.
+        make: A function that takes a seed and returns another such batch.
+        seed: The seed with which `envs` was made.
+        allowed: The number of failures to survive. The next one raises EnvironmentFailed.
+        name: What messages call the batch.
     """
 
     def __init__(
@@ -26,7 +31,7 @@ class Restarts:
     ) -> None:
         self.envs = envs
         self.failures = 0
-        self.news: list[str] = []  # A line for each failure. Its reader clears it.
+        self.news: list[str] = []  # One message for each failure. The code that prints them clears the list.
         self._make = make
         self._seed = seed
         self._allowed = allowed
@@ -34,36 +39,44 @@ class Restarts:
         self._options: EpisodeOptions | None = None
         self._seeds_drawn = 0
         self._has_given_up = False
-        self._spare: dict[str, Any] = {}  # A saved state, from which a new environment takes its attributes.
-        self._age = 0  # the steps since then
-        # By environment: the age at which it would fail again, if its attributes were the cause.
+        # A saved state, from which a replacement environment takes its attributes.
+        self._spare: dict[str, Any] = {}
+        self._age = 0  # The number of steps since `_spare` was saved.
+        # For each replaced environment, the `_age` at which it would fail again if its restored attributes
+        # caused the failure. After such a relapse, its next replacement does not get the attributes.
         self._relapses: dict[int, int] = {}
         self._connect()
 
     @property
     def has_options(self) -> bool:
+        """Whether `choose_episodes` has been called."""
         return self._options is not None
 
     def choose_episodes(self, options: EpisodeOptions) -> None:
+        """Call the batch's `choose_episodes`, and do the same for any batch that replaces it."""
         assert isinstance(self.envs, TakesOptions)
         self._options = options
         self.envs.choose_episodes(options)
 
     def keep_a_spare(self) -> None:
-        """Call before each rollout."""
+        """Save the attributes that a replacement environment will start from.
+
+        Call this before each rollout.
+        """
         self._relapses = {index: age - self._age for index, age in self._relapses.items() if age > self._age}
         self._age = 0
         if self._allowed and isinstance(self.envs, StartsAfresh):
             self._spare = self.envs.state_dict()
 
     def step(self, action: Any) -> Step:
-        """The step of an environment that was made anew is not `real`."""
+        """Step the batch. For an environment that failed and was replaced, the step is not `real`."""
         self._age += 1
         try:
             step = self.envs.step(action)
             if self._allowed:
                 self._require_finite(step)
-        except (InputError, SharedError):  # These say how the environment breaks its contract.
+        # These errors report a misuse of the interface, which a restart cannot fix.
+        except (InputError, SharedError):
             raise
         except Exception as error:
             self._replace(WHOLE_BATCH, error, partial(self._replace_all, error))
@@ -71,14 +84,17 @@ class Restarts:
         return step
 
     def start_afresh(self, state: dict[str, Any]) -> None:
-        """Begin new episodes on new seeds. Users' environments keep the attributes that `state` has."""
+        """Start new episodes on new seeds.
+
+        Users' environments keep the attributes that are saved in `state`.
+        """
         if isinstance(self.envs, StartsAfresh):
             self.envs.start_afresh(state, self._new_seed())
         else:
             self._make_anew(self._new_seed())
 
     def state_dict(self) -> dict[str, Any] | None:
-        """None while nothing has happened."""
+        """Return the counters that a resume needs, or None if there has been no restart."""
         if not self._seeds_drawn:
             return None
         relapses = [[index, age - self._age] for index, age in self._relapses.items()]
@@ -91,13 +107,13 @@ class Restarts:
         self._age = 0
 
     def close(self) -> None:
-        if self._has_given_up:  # An error here would hide the one that stopped the run.
+        if self._has_given_up:  # An error while closing would hide the error that stopped the run.
             close_quietly(self.envs)
         else:
             self.envs.close()
 
     def _connect(self) -> None:
-        """Environments that are stepped one by one can be replaced one by one."""
+        """If the batch can replace a single environment, have it report each failure here."""
         envs: Any = self.envs
         if self._allowed and hasattr(envs, "replace_one"):
             envs.on_failure = lambda index, error: self._replace(
@@ -107,7 +123,10 @@ class Restarts:
     def _replace(
         self, index: int, error: Exception, make: Callable[[dict[str, Any] | None, int], None]
     ) -> None:
-        """Making an environment may fail in its turn, which counts as one more failure."""
+        """Count a failure and call `make` to replace what failed.
+
+        A failure of `make` counts too, and is retried.
+        """
         is_a_relapse = self._relapses.pop(index, None) == self._age
         while True:
             self._count(index, error, is_a_relapse)
@@ -140,9 +159,10 @@ class Restarts:
         if not isinstance(self.envs, StartsAfresh):
             self._make_anew(seed)
         else:
-            # A reset clears a simulator's NaN, and some simulators can be made only once in a process.
+            # After a NaN, a simulator is only reset and not made again: a reset clears the NaN, and some
+            # simulators can be made only once in a process.
             if not (state and isinstance(error, NotFinite) and hasattr(self.envs, "device")):
-                self._make_anew(self._seed)  # As a resume would make it.
+                self._make_anew(self._seed)  # Use the original seed, as a resumed job would.
             self.envs.start_afresh(state, seed)
         self._require_finite(None)
 
@@ -171,6 +191,7 @@ class Restarts:
             raise NotFinite("reward")
 
     def _idle_step(self) -> Step:
+        """Return a step in which no environment is `real`, to stand in for a step that failed."""
         envs = self.envs
         reward: Any = np.zeros(envs.num_envs, np.float32)
         if hasattr(envs, "device"):
@@ -186,6 +207,6 @@ class Restarts:
 
 
 def close_quietly(env: Any) -> None:
-    """One that has failed may fail at this too."""
+    """Close an environment and ignore errors, since one that has failed may also fail to close."""
     with suppress(Exception):
         env.close()

@@ -6,7 +6,7 @@ import numpy as np
 
 Returns = TypeVar("Returns", float, np.ndarray)
 
-# game -> mode -> the returns that count as 0 and as 1
+# For each game and mode, the returns that count as a score of 0 and of 1.
 SCORE_RANGES: dict[str, dict[str, tuple[float, float]]] = {
     "bigfish": {"hard": (0, 40), "easy": (1, 40)},
     "bossfight": {"hard": (0.5, 13), "easy": (0.5, 13)},
@@ -28,11 +28,12 @@ SCORE_RANGES: dict[str, dict[str, tuple[float, float]]] = {
 
 
 def has_normalized_score(game: str, mode: str) -> bool:
+    """Whether the paper gives constants for this game and mode."""
     return mode in SCORE_RANGES.get(game, {})
 
 
 def normalized_score(game: str, mode: str, value: Returns) -> Returns:
-    """(return - min) / (max - min), with the paper's constants for this game and mode."""
+    """Return (value - min) / (max - min) for a return `value`, with the paper's constants."""
     if not has_normalized_score(game, mode):
         raise ValueError(
             f"There is no normalised score for {game} in {mode} mode: only for Procgen games, easy or hard."

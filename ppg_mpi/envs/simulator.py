@@ -1,4 +1,4 @@
-"""A batched simulator that speaks torch, as those of Isaac Lab, mjlab and ManiSkill do, as a VecEnv."""
+"""A batched simulator that works with torch tensors, such as Isaac Lab, mjlab or ManiSkill, as a VecEnv."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ from ppg_mpi.state.walk import attributes_of
 
 
 class TorchEnvs(VectorEnvs):
-    """Observations, actions, rewards and flags are tensors on `device`."""
+    """A VectorEnvs whose observations, actions, rewards and flags are tensors on `device`."""
 
     device: torch.device
 
@@ -35,7 +35,8 @@ class TorchEnvs(VectorEnvs):
         layers = (adapter.env, unwrapped(adapter.env))
         self._saves_itself = next(filter(offers_state, layers), None)
         super().__init__(adapter, first, seed, masked)
-        if self._saves_itself is not None or self.device.type != "cpu":  # A GPU repeats no bits.
+        # A GPU simulation is not bit-reproducible, so it cannot be replayed.
+        if self._saves_itself is not None or self.device.type != "cpu":
             self._replay_steps = 0
         try:
             self.state_dict()
@@ -52,14 +53,19 @@ class TorchEnvs(VectorEnvs):
         how = (
             super().on_resume if self._replay_steps else "starts new episodes, since a GPU cannot replay them"
         )
-        return f"{how}. Those keep only the simulator's own numbers and tensors, as it has no state_dict()"
+        return (
+            f"{how}. New episodes keep only the simulator's own numbers and tensors, as it has no "
+            "state_dict()"
+        )
 
     @property
     def resets_within_a_step(self) -> bool:
+        """Whether the simulator resets an environment inside the step that ends its episode."""
         return self._mode == "SAME_STEP"
 
     def step(self, action: Any) -> Step:
-        # Simulators draw from the global generator. This way a replay meets the same numbers.
+        # Simulators draw from torch's global generator. Seeding it at each step gives a replay the same
+        # numbers.
         torch.default_generator.manual_seed(hash((self._seed, self._steps)) % 2**32)
         return super().step(action)
 
@@ -82,14 +88,14 @@ class TorchEnvs(VectorEnvs):
             "legal": self._legal.copy() if self._masked else None,
         }
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         if self._saves_itself is None or "simulator" not in state:
-            return super().load_state_dict(state, tick)
+            return super().load_state_dict(state, heartbeat)
         self._carryover.load(state["attributes"])
         self._saves_itself.load_state_dict(decode(state["simulator"], device=self.device))
         self._seed = state["seed"]
         self._steps = state["steps"]
-        self._resetting = self._nobody()
+        self._resetting = self._all_false()
         self._resetting[state["resetting"]] = True
         self._observations = state["observations"].to(self.device)
         self._legal = state["legal"]
@@ -117,9 +123,11 @@ class TorchEnvs(VectorEnvs):
 
     def _make_carryover(self) -> Carryover:
         if self._saves_itself is None:
-            # Further down lie a physics engine's buffers, which only the engine can restore.
+            # Save only simple values. More deeply nested objects hold the physics engine's buffers, which
+            # only the engine can restore.
             return Carryover(self._env, only=_is_simple, device=self.device)
-        # Its wrappers may have a state too, such as the last frames or a delayed action.
+        # The simulator saves itself, but its wrappers may have state too, such as recent frames or a delayed
+        # action.
         is_bare = self._saves_itself is self._adapter.env
         return Carryover() if is_bare else Carryover(self._env, device=self.device)
 
@@ -135,7 +143,7 @@ class TorchEnvs(VectorEnvs):
         tensors.require_on(self.device, values)
         return values.detach().to(getattr(torch, dtype), copy=True)
 
-    def _nobody(self) -> Tensor:
+    def _all_false(self) -> Tensor:
         return torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
 
     def _final_obs(self, info: Any, ended: Tensor, before: Tensor) -> Tensor:
@@ -143,12 +151,13 @@ class TorchEnvs(VectorEnvs):
 
 
 def _as_columns(spec: ActionSpec) -> ActionSpec:
-    """With each Discrete in the shape (1,)."""
+    """Return the spec with the shape (1,) for each Discrete, so that a batch of its actions is a column."""
     shape = (1,) if spec.kind == "discrete" else spec.shape
     return replace(spec, shape=shape, parts=tuple(map(_as_columns, spec.parts)))
 
 
 def _space_of(batch: Any) -> spaces.Space[Any]:
+    """Infer one environment's observation space from a batch of observations."""
     if isinstance(batch, Mapping):
         return spaces.Dict({name: _space_of(group) for name, group in batch.items()})
     if isinstance(batch, tuple):
@@ -159,7 +168,7 @@ def _space_of(batch: Any) -> spaces.Space[Any]:
 
 
 def _is_simple(value: Any, levels: int = 3) -> bool:
-    """Whether it is data, a torch module, or a few levels of containers and objects that hold only those."""
+    """Whether `value` is data, a torch module, or a nest of those that is at most `levels` deep."""
     kind = kind_of(type(value))
     if type(value) in SCALARS or isinstance(value, torch.nn.Module) or offers_state(value):
         return True

@@ -1,4 +1,4 @@
-"""Making `action_space.sample()` follow the run's seed. `reset(seed=...)` does not reach spaces."""
+"""Makes `action_space.sample()` follow the run's seed, since `reset(seed=...)` does not seed spaces."""
 
 import copy
 import hashlib
@@ -10,12 +10,16 @@ import numpy as np
 from ppg_mpi.envs.carryover import layers_to_keep
 from ppg_mpi.state.kinds import inherits
 
-# A generator that was given no seed takes 128 bits from the system, which no seed that a user writes has.
+# An unseeded generator takes 128 bits of entropy from the system, far more than any seed that a user writes.
+# Entropy of at least this value therefore marks a generator as unseeded.
 UNSEEDED = 2**64
 
 
 class SpaceSeeds:
-    """One generator for the spaces of an environment and its wrappers, but for those that it has seeded."""
+    """Gives the spaces of an environment and its wrappers one shared generator.
+
+    Spaces that the environment has seeded itself are left alone.
+    """
 
     def __init__(self, env: Any) -> None:
         layers = layers_to_keep(env)
@@ -28,21 +32,25 @@ class SpaceSeeds:
                 spaces = list(_spaces_in(value))
                 if not spaces or not all(map(_is_unseeded, spaces)):
                     continue
-                # That of a class, or one that another environment has used, must become this one's own.
+                # Copy a space that belongs to the class or that another environment uses, so that
+                # environments do not share a generator.
                 if name not in own or any(
                     space._np_random not in (None, self._generator) for space in spaces
                 ):
                     own[name] = copy.deepcopy(value, copies)
                 for space in _spaces_in(own[name]):
                     space._np_random = self._generator
-            if callable(getattr(type(layer), "action_space", None)):  # as in PettingZoo
+            # In PettingZoo, action_space is a method.
+            if callable(getattr(type(layer), "action_space", None)):
                 for agent in getattr(layer, "possible_agents", ()):
                     for space in filter(_is_unseeded, _spaces_in(layer.action_space(agent))):
                         space._np_random = self._generator
 
     def seed(self, seed: int) -> None:
+        """Reseed the spaces' generator."""
         if self._generator is not None:
-            # This runs at every reset, and takes a tenth of the time that a new generator would.
+            # Setting the state directly takes a tenth of the time of making a generator, and this runs at
+            # every reset.
             number = int.from_bytes(hashlib.md5(b"%d" % seed, usedforsecurity=False).digest(), "little")
             state = {"state": number, "inc": 1}
             self._generator.bit_generator.state = {
@@ -54,7 +62,7 @@ class SpaceSeeds:
 
 
 def _spaces_in(value: Any) -> Iterator[Any]:
-    """A space and its parts, or those of a table of spaces."""
+    """Yield a space and its subspaces, or those of each space in a dict, list or tuple of spaces."""
     if inherits(type(value), "Space"):
         yield value
         for part in vars(value).values():

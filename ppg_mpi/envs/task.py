@@ -1,4 +1,4 @@
-"""The one description of a task: it makes environments, says what they can do, and gives its identity."""
+"""`Task` describes a run's task: it makes the environments, and gives the identity that a resume checks."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -21,33 +21,43 @@ UNNAMED = "custom"  # The env_name of a run that was given only a function.
 
 
 class Scoring(NamedTuple):
-    """How a task's own field evaluates a policy."""
+    """The conventions by which a policy is evaluated on a task.
+
+    Attributes:
+        deterministic: Whether the policy takes its most likely action instead of sampling.
+        score_in_info: The key, in an episode's last info, of its normalised score.
+        env_kwargs: Options that override the training options during evaluation.
+        count_cases: A function from `env_kwargs` to the number of the task's cases, such as motion clips.
+            Evaluation takes the cases in turn.
+    """
 
     deterministic: bool = False
-    score_in_info: str | None = None  # the entry of an episode's last info that is its normalised score
+    score_in_info: str | None = None
     env_kwargs: Mapping[str, Any] = {}
-    count_cases: Callable[[Mapping[str, Any] | None], int] = lambda env_kwargs: 1  # They are played in turn.
+    count_cases: Callable[[Mapping[str, Any] | None], int] = lambda env_kwargs: 1
 
     def cases_in(self, names: Iterable[str]) -> list[str]:
-        """Those entries of an info that give the score in one case of the task, as SCORE/CASE."""
+        """Return the info keys that hold the score of a single case. They have the form SCORE/CASE."""
         prefix = f"{self.score_in_info}/"
         return sorted({name for name in names if self.score_in_info and name.startswith(prefix)})
 
 
-# DeepMimic plays without noise, for 20 s, and reports the return as a share of the highest possible.
+# DeepMimic evaluates without action noise, for 20 s, and reports the return as a fraction of the maximum.
 SCORING = {mimic.NAME: Scoring(True, mimic.SCORE, {"episode_seconds": mimic.TEST_SECONDS}, mimic.count_clips)}
-CHECKSUMS = {mimic.NAME: checksum_with_includes}  # for a task whose files name further files
+# Checksum functions for tasks whose files refer to other files.
+CHECKSUMS = {mimic.NAME: checksum_with_includes}
 
 
 @dataclass(frozen=True)
 class EnvFunctions:
-    """The part of a task that comes as Python objects, where the rest comes as settings."""
+    """The functions that make a task's environments, when they are passed as Python objects."""
 
     env_fn: Callable[..., Any] | None = None
     vec_env_fn: Callable[..., Any] | None = None
     eval_env_fn: Callable[[], Any] | None = None
 
     def check(self) -> None:
+        """Raise InputError if a value is not callable, or if both `env_fn` and `vec_env_fn` are given."""
         for name, function in vars(self).items():
             if function is not None and not callable(function):
                 example = " num_envs, seed: gymnasium.make_vec" if "vec" in name else ": gymnasium.make"
@@ -59,11 +69,17 @@ class EnvFunctions:
 
     @property
     def replace_the_name(self) -> bool:
+        """Whether a function makes the training environments, in place of `env_name`."""
         return self.env_fn is not None or self.vec_env_fn is not None
 
 
 @dataclass(frozen=True)
 class Task:
+    """Everything that is needed to make a run's environments.
+
+    Most fields are the settings of the same name.
+    """
+
     env_name: str
     env_kwargs: Mapping[str, Any] | None = None
     action_mask: bool | None = None
@@ -72,16 +88,19 @@ class Task:
     distribution_mode: str = "hard"
     num_levels: int = 0
     start_level: int = 0
-    vec_env_fn: str | None = None  # It is imported only to make environments, and `functions` win over it.
+    # The function's name. It is imported only to make environments, and `functions` take precedence over it.
+    vec_env_fn: str | None = None
     functions: EnvFunctions = field(default_factory=EnvFunctions)
-    device: str = "cpu"  # offered to a simulator
-    with_state: bool = False  # whether the critic asks for a PettingZoo environment's state
+    device: str = "cpu"  # The device that is offered to a batched simulator.
+    with_state: bool = False  # Whether the critic observes a PettingZoo environment's global state.
     env_version: int = 2
-    check: Callable[[VecEnv], None] | None = None  # is shown the environments that `make` makes
-    case: int | None = None  # the only one that they play; see `Scoring`
+    # Called with each batch that `make` makes. It may raise InputError.
+    check: Callable[[VecEnv], None] | None = None
+    case: int | None = None  # If set, the environments run only this case of the task. See `Scoring`.
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], functions: EnvFunctions | None = None) -> "Task":
+        """Build the task that a run's settings describe."""
         own = {name: settings[name] for name in TASK_SETTINGS if name in settings}
         with_state = "state" in (settings.get("critic_obs") or ())
         version = settings.get("env_version", cls.env_version)
@@ -89,33 +108,36 @@ class Task:
 
     @property
     def name(self) -> str:
+        """The name of the user's function, or else `env_name`."""
         function = self.functions.env_fn or self.functions.vec_env_fn
         return name_of(function) if function else self.vec_env_fn or self.env_name
 
     @property
     def given_as(self) -> str:
+        """The setting through which the task was given: "env_fn", "vec_env_fn" or "env_name"."""
         if self.functions.env_fn:
             return "env_fn"
         return "vec_env_fn" if self.functions.vec_env_fn or self.vec_env_fn else "env_name"
 
     @property
     def parts(self) -> list["Task"]:
-        """The tasks of a list. It is empty for a single task."""
+        """The individual tasks, if `env_name` lists several. The list is empty for a single task."""
         names = names_in(self.env_name) if self.given_as == "env_name" else []
         return [replace(self, env_name=name) for name in names] if len(names) > 1 else []
 
     @property
     def is_batched(self) -> bool:
-        """Then making one environment may take as long as making thousands."""
+        """Whether the task is a vector environment, of which one may take as long to make as thousands."""
         return self.given_as == "vec_env_fn"
 
     @property
     def procgen(self) -> tuple[str, str] | None:
-        """The game and its mode; None for other environments."""
+        """The Procgen game and its distribution mode, or None for any other task."""
         return game_and_mode(self.name, self.distribution_mode)
 
     @property
     def has_unseen_levels(self) -> bool:
+        """Whether the task is Procgen with a limited set of levels, so that others remain for testing."""
         return all(part.procgen for part in self.parts or [self]) and 0 < self.num_levels < LEVEL_COUNT
 
     @property
@@ -123,6 +145,7 @@ class Task:
         return SCORING.get(self.name, Scoring())
 
     def make(self, num_envs: int, seed: int, render: bool = False) -> VecEnv:
+        """Make `num_envs` environments. With `render`, the first of them can draw pictures."""
         if parts := {part.name: part for part in self.parts}:
             return make_mixed(
                 list(parts),
@@ -156,6 +179,7 @@ class Task:
         return envs
 
     def for_evaluation(self) -> "Task":
+        """Return the task to evaluate on: that of `eval_env_fn`, or this one with its evaluation options."""
         if function := self.functions.eval_env_fn:
             return Task(
                 UNNAMED,
@@ -168,7 +192,10 @@ class Task:
         return replace(self, env_kwargs={**(self.env_kwargs or {}), **self.scoring.env_kwargs})
 
     def identity(self) -> Identity:
-        """It reads the task's files, and makes no environment. `describe` gives its `makes`."""
+        """Return the task's identity. This reads the task's files, but makes no environment.
+
+        The identity's `makes` field is therefore empty; `describe` fills it in.
+        """
         function = self.functions.env_fn or self.functions.vec_env_fn
         given_as = self.given_as
         carried = {f"{given_as}.{k}": v for k, v in carried_values(function).items() if k not in INCIDENTAL}
@@ -181,14 +208,19 @@ class Task:
         return identity
 
     def describe(self, envs: VecEnv, identity: Identity) -> Identity:
-        """`identity` with what the user's code has made, which its name does not settle."""
+        """Add to `identity` a description of the environments that the user's code has made.
+
+        The name of a user's function alone does not determine what the function returns.
+        """
         description = getattr(envs, "description", "") if ":" in self.name else ""
         return replace(identity, makes=without_incidentals(description, identity.arguments))
 
     def _arguments(self, of_function: bool) -> dict[str, Any]:
-        defaults = {"action_mask": None, "frame_stack": None} | ({} if of_function else FOR_NAMED_TASKS)
+        defaults: dict[str, Any] = {"action_mask": None, "frame_stack": None}
+        if not of_function:
+            defaults |= FOR_NAMED_TASKS
         changed = {name: value for name in defaults if (value := getattr(self, name)) != defaults[name]}
-        if self.env_version == 1 and not self.action_mask:  # None and false are then the same.
+        if self.env_version == 1 and not self.action_mask:  # In version 1, None and False both mean no mask.
             changed.pop("action_mask", None)
         return changed | {f"env_kwargs.{name}": value for name, value in (self.env_kwargs or {}).items()}
 
@@ -201,7 +233,11 @@ TASK_SETTINGS = tuple(
 
 
 def stored_identity(settings: Mapping[str, Any], stored: Identity) -> Identity:
-    """The task of a stored run. Its settings win over its record, since environments are made from them."""
+    """Return the identity of a stored run's task.
+
+    Where the run's settings and its stored identity disagree, the settings win, because the environments are
+    made from the settings.
+    """
     task = Task.of(settings)
     if task.vec_env_fn:
         stored = replace(stored, maker=task.vec_env_fn, given_as="vec_env_fn")
@@ -213,10 +249,10 @@ def stored_identity(settings: Mapping[str, Any], stored: Identity) -> Identity:
 
 
 def checks_its_options(maker: str) -> bool:
-    """Whether its `env_kwargs` go to code of ours, which never imports or unpickles what they name."""
+    """Whether only this package reads the task's `env_kwargs`, so that they cannot name code to run."""
     return maker == mimic.NAME
 
 
 def complete_options(env_name: str, options: dict[str, Any] | None) -> dict[str, Any] | None:
-    """`env_kwargs` as a run records them."""
+    """Return `env_kwargs` as a run records them. For the mimic task, all defaults are written out."""
     return mimic.in_full(options) if env_name == mimic.NAME else options

@@ -1,4 +1,4 @@
-"""PettingZoo's parallel environments as a VecEnv, with a row for each possible agent of each."""
+"""PettingZoo's parallel environments as a VecEnv, with a row for each possible agent of each environment."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -21,22 +21,23 @@ from ppg_mpi.errors import InputError, SharedError
 class Turn(NamedTuple):
     """One environment's step, with an entry for each possible agent."""
 
-    real: np.ndarray  # whether the step belongs to an episode of the agent
+    real: np.ndarray  # Whether the step belongs to an episode of the agent.
     reward: np.ndarray
     ended: np.ndarray
     timed_out: np.ndarray
-    obs: np.ndarray  # encoded, and from before any reset
+    obs: np.ndarray  # The encoded observations, from before any reset.
     infos: list[Mapping[str, Any]]
 
 
 class Team:
-    """A ParallelEnv in the shape of one Gymnasium environment, so that GymEnvs can seed, save and replay it.
+    """Presents a ParallelEnv as one Gymnasium environment, so that GymEnvs can seed, save and replay it.
 
-    Its observation is the bytes of all agents' encoded ones. Its info has the Turn.
+    The observation is the bytes of all agents' encoded observations, and `info["turn"]` is a Turn.
 
-    An agent's episode lasts from its first step until the environment flags it, or has no agent left. While
-    it sits out, it goes on seeing its last observation, and its actions are dropped. Those steps count, since
-    they carry its rewards back to the actions that earned them. In `version` 1, sitting out ends its episode.
+    An agent's episode lasts from its first step until the environment reports it terminated or truncated, or
+    has no agents left. While an agent is temporarily absent, it keeps its last observation and its actions
+    are dropped. Those steps are still trained on, because they carry later rewards back to the actions that
+    earned them. With `env_version` 1, an absence ends the agent's episode.
     """
 
     def __init__(self, env: Any, masked: bool | None, with_state: bool, version: int) -> None:
@@ -50,13 +51,18 @@ class Team:
         self._with_state = with_state and "state" not in getattr(own, "spaces", {})
         both = {"own": own} | ({"state": _state_space(env)} if self._with_state else {})
         self._spec = ObservationSpec.from_space(spaces.Dict(both) if self._with_state else own)
-        # Without the key "own", `act` takes an agent's observation as the environment gives it.
-        parts = [replace(p, path=p.path[self._with_state and p.path[0] == "own" :]) for p in self._spec.parts]
+        # Drop "own" from the parts' paths, so that a policy's `act` takes an agent's observation as the
+        # environment gives it.
+        parts = [
+            replace(part, path=part.path[1:]) if self._with_state and part.path[0] == "own" else part
+            for part in self._spec.parts
+        ]
         self.observation_spec = replace(self._spec, parts=tuple(parts))
         self._lets_agents_wait = version > 1
         self._wants_masks = masked
         self.masks: Masks | None = None
-        self._awaits_a_mask: bool | None = None  # It is None until the first reset has shown what is offered.
+        # Whether a mask that appears later is an error. None until the first reset.
+        self._awaits_a_mask: bool | None = None
         self.obs = np.zeros((len(self.agents), *self._spec.shape), self._spec.dtype)
         self.observation_space = spaces.Box(0, 255, (self.obs.nbytes,), np.uint8)
         width = len(self.action_spec.choices) + self.action_spec.numbers
@@ -74,10 +80,11 @@ class Team:
             self.action_spec = spec
             self.masks = Masks(spec, len(self.agents)) if spec.masked else None
             self._awaits_a_mask = self._wants_masks is None and not spec.masked and bool(spec.choices)
-        self._running = self._flags(self.env.agents)  # who is in an episode
-        self._lingering = self._flags(())  # who has ended an episode, and is still listed
+        self._running = self._flags(self.env.agents)  # The agents that are in an episode.
+        # The agents whose episodes have ended, but that `env.agents` still lists.
+        self._lingering = self._flags(())
         self.obs = np.zeros_like(self.obs)
-        self._look(obs, infos, self.env.agents, self._running)
+        self._read_observations(obs, infos, self.env.agents, self._running)
         return self.obs.view(np.uint8).ravel(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -92,14 +99,15 @@ class Team:
         terminated = np.array([bool(terminations.get(one)) for one in agents])
         truncated = np.array([bool(truncations.get(one)) for one in agents])
         flagged = terminated | truncated
-        # Some environments list agents that have ended, and flag them at every step. Others revive them.
+        # Some environments keep listing agents whose episodes have ended, and flag them at every step. Others
+        # bring such agents back for a new episode.
         over = all(terminations.get(one) or truncations.get(one) for one in self.env.agents)
         staying = [] if over else self.env.agents
         present = self._flags(staying)
         real = self._running & ~(self._lingering & flagged)
         if self._lets_agents_wait:
             ended = real & (flagged | over)
-            # An agent that is away at the end shares the fate of the others.
+            # An agent that is absent when the game ends counts as truncated if any other agent was truncated.
             timed_out = ended & ~terminated & (truncated | (truncated & real).any())
             self._lingering = present & flagged
         else:
@@ -109,7 +117,7 @@ class Team:
         reward = np.array([np.asarray(rewards.get(one, 0)).item() for one in agents], np.float32) * real
         own = self.own_rewards.total(rewards) if self.own_rewards else rewards
         self.score = np.array([as_one_number(own.get(one, 0), 0) for one in agents], np.float32) * real
-        self._look(obs, infos, staying, real)
+        self._read_observations(obs, infos, staying, real)
         final = self.obs.copy()
         self.obs[~self._running] = 0
         turn = Turn(real, reward, ended, timed_out, final, [dict(infos.get(one) or {}) for one in agents])
@@ -118,8 +126,11 @@ class Team:
     def _flags(self, names: Any) -> np.ndarray:
         return np.array([one in names for one in self.agents])
 
-    def _look(self, obs: Any, infos: Any, present: list[Any], others: np.ndarray) -> None:
-        """Note who is `present`. Encode their observations, and any that the flagged `others` were given."""
+    def _read_observations(self, obs: Any, infos: Any, present: list[Any], others: np.ndarray) -> None:
+        """Record which agents are `present`, and encode their observations and masks.
+
+        `others` flags further agents, whose observations are encoded if the environment gave any.
+        """
         if strange := [one for one in present if one not in self.agents or one not in obs]:
             raise SharedError(
                 f"The PettingZoo environment has the agent {strange[0]}, but not in its possible_agents or "
@@ -138,7 +149,8 @@ class Team:
                 refuse_a_late_mask(infos.get(agent))
             if self.masks and self._present[at]:
                 self.masks.read(at, obs[agent], infos.get(agent), self.env)
-            # An absent agent's action is dropped. One without a legal action is waiting for its turn.
+            # Allow every action for an absent agent, whose action is dropped, and for an agent with no legal
+            # action, which is waiting for its turn.
             if self.masks and not (self._present[at] and self.masks.legal[at].any()):
                 self.masks.legal[at] = True
 
@@ -150,7 +162,10 @@ class Team:
 
 
 class PettingZooEnvs:
-    """What the batches of both kinds share. `adapt` gives an environment the shape of a Gymnasium one."""
+    """The base class of batches of parallel and of turn-based PettingZoo environments.
+
+    `adapt` wraps each of the `count` results of `make` as a Gymnasium environment, for GymEnvs to step.
+    """
 
     on_resume = GymEnvs.on_resume
 
@@ -200,15 +215,19 @@ class PettingZooEnvs:
     def state_dict(self) -> dict[str, Any]:
         return self._envs.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
-        return self._envs.load_state_dict(state, tick)
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
+        return self._envs.load_state_dict(state, heartbeat)
 
     def close(self) -> None:
         self._envs.close()
 
 
 class TeamEnvs(PettingZooEnvs):
-    """`num_envs` counts the rows. Outside its agent's episodes, a row is all zeros and not `real`."""
+    """A batch of `count` parallel PettingZoo environments.
+
+    `num_envs` is the number of rows, which is `count` times the number of possible agents. While an agent is
+    not in an episode, its row is all zeros and not `real`.
+    """
 
     def __init__(
         self,
@@ -230,7 +249,7 @@ class TeamEnvs(PettingZooEnvs):
 
     def step(self, action: np.ndarray) -> Step:
         whole = self._envs.step(action.reshape(len(self._games), -1))
-        self.over = whole.done  # by environment: whether its last agent has left, and it was reset
+        self.over = whole.done  # For each environment, whether its last agent has left and it has been reset.
         turns = [whole.info_of(index)["turn"] for index in range(len(self._games))]
         *columns, by_team = zip(*turns, strict=True)
         real, reward, ended, timed_out, obs = map(np.concatenate, columns)
@@ -240,13 +259,14 @@ class TeamEnvs(PettingZooEnvs):
 
 
 def agents_of(env: Any) -> list[Any]:
+    """Return a PettingZoo environment's possible agents. Raise InputError if it has none."""
     if not env.possible_agents:
         raise InputError("The PettingZoo environment has no possible_agents. List all that can appear.")
     return list(env.possible_agents)
 
 
 def common_spec(env: Any, kind: str, read: Callable[[Any], Any]) -> Any:
-    """What `read` makes of the agents' "observation" or "action" space, which must be the same for all."""
+    """Return `read(space)` for the agents' "observation" or "action" space, which must be equal for all."""
     first, *others = env.possible_agents
     space_of = getattr(env, f"{kind}_space")
     for agent in others:

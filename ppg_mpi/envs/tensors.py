@@ -1,4 +1,4 @@
-"""What the specs' `encode` and `decode` do, in torch: for simulators on any device, and for export."""
+"""Torch versions of `ObservationSpec.encode` and `ActionSpec.decode`, for simulators and for export."""
 
 import functools
 import math
@@ -13,8 +13,9 @@ from ppg_mpi.envs.observations import ObservationSpec, Part
 
 
 def encode_part(spec: ObservationSpec, part: Part, raw: Tensor) -> Tensor:
-    """A batch of one part, as (N, H, W, C) images or as flat numbers."""
-    if image := spec if spec.kind == "image" else part.image:
+    """Encode a batch of one observation part, as (N, H, W, C) images or as (N, part.size) floats."""
+    image = spec if spec.kind == "image" else part.image
+    if image:
         axes = (raw.ndim + axis for axis in image.axes or (-3, -2, -1))
         return raw.permute(0, *axes).reshape(-1, *image.shape).to(getattr(torch, image.dtype))
     flat = raw.reshape(-1, math.prod(part.shape))
@@ -27,13 +28,13 @@ def encode_part(spec: ObservationSpec, part: Part, raw: Tensor) -> Tensor:
 
 
 def encode(spec: ObservationSpec, raw: Any, count: int, device: torch.device) -> Tensor:
-    """A batch of `count` observations, in new memory."""
+    """Encode a batch of `count` observations as a new (count, *spec.shape) tensor."""
     pieces = []
     for part in spec.vectors_first():
         value = part.find(raw)
         where = f" at {list(part.path)}" if part.path else ""
         require_on(device, value, where)
-        # Isaac Lab has a column for a Discrete.
+        # Isaac Lab gives a batch of Discrete observations the shape (N, 1).
         if value.shape != (count, *part.shape) and not (part.choices and value.shape == (count, 1)):
             raise ValueError(f"Their shape{where} is {tuple(value.shape)}, not {(count, *part.shape)}.")
         piece = encode_part(spec, part, value.detach())
@@ -42,15 +43,16 @@ def encode(spec: ObservationSpec, raw: Any, count: int, device: torch.device) ->
 
 
 def require_on(device: torch.device, value: Any, where: str = "") -> None:
+    """Raise ValueError unless `value` is a tensor on `device`. `where` locates the value in the message."""
     if not isinstance(value, Tensor) or value.device != device:
         found = f"a tensor on {value.device}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise ValueError(
-            f"There is {found}{where}, where a tensor on the simulator's device, {device}, is due."
+            f"There is {found}{where}, where a tensor on the simulator's device, {device}, is expected."
         )
 
 
 def is_finite(spec: ObservationSpec, rows: Tensor) -> bool:
-    """A quick look at encoded observations. It also says no if their sum overflows."""
+    """Quickly check that encoded observations are finite. The result is also False if their sum overflows."""
     floats = [rows] if spec.dtype == "float32" else []
     if spec.kind == "named":
         places = (place for _, _, dtype, place in spec.layout() if dtype == "float32")
@@ -59,7 +61,7 @@ def is_finite(spec: ObservationSpec, rows: Tensor) -> bool:
 
 
 def decode(spec: ActionSpec, action: Tensor) -> Any:
-    """A batch of the model's actions in the environment's form, in new memory."""
+    """Convert a batch of the model's actions to new tensors in the environment's form."""
     flat = action.unsqueeze(1) if spec.kind == "discrete" else action
     return _decode(spec, flat[:, : len(spec.choices)], flat[:, len(spec.choices) :])
 
@@ -81,7 +83,10 @@ def _decode(spec: ActionSpec, indices: Tensor, numbers: Tensor) -> Any:
 
 
 def _constant(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """It is sent to the device once. An export traces with stand-ins for tensors, which must not be kept."""
+    """Return the values as a tensor, cached so that they are sent to the device only once.
+
+    An export traces with fake tensors, which must not get into the cache.
+    """
     if torch.compiler.is_compiling():
         return torch.tensor(values, dtype=dtype, device=device)
     return _kept_constant(values, device, dtype)
@@ -93,7 +98,7 @@ def _kept_constant(values: tuple[float, ...], device: torch.device, dtype: torch
 
 
 def leaves(tree: Any) -> list[Any]:
-    """What is inside nested dicts and tuples, in order. A TensorDict is a Mapping."""
+    """Return the values inside nested mappings and tuples, in order. A TensorDict counts as a mapping."""
     if isinstance(tree, Mapping | tuple):
         return [
             leaf for one in (tree.values() if isinstance(tree, Mapping) else tree) for leaf in leaves(one)

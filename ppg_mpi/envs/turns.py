@@ -16,22 +16,22 @@ from ppg_mpi.envs.protocol import Step
 from ppg_mpi.envs.teams import PettingZooEnvs, agents_of, common_spec
 from ppg_mpi.errors import InputError, SharedError
 
-WIDEST_BOARD = 19  # That of Go. A larger observation is taken for a picture.
+WIDEST_BOARD = 19  # The width of a Go board. A larger observation is treated as an image.
 
 
 class Move(NamedTuple):
-    """What one move did, with an entry for each seat."""
+    """The outcome of one move. Each array has an entry for each seat."""
 
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    info: Mapping[str, Any]  # The mover's alone.
+    info: Mapping[str, Any]  # The info of the player who moved.
 
 
 class Table:
-    """An AEC environment in the shape of a Gymnasium one, so that GymEnvs can seed, save and replay it.
+    """Presents an AEC environment as a Gymnasium one, so that GymEnvs can seed, save and replay it.
 
-    Its observation is the bytes of the next mover's encoded one, and its info has the Move.
+    The observation is the bytes of the next player's encoded observation, and `info["move"]` is a Move.
     """
 
     def __init__(self, env: Any, masked: bool | None, render: bool) -> None:
@@ -45,15 +45,17 @@ class Table:
         self.action_space = spaces.Box(-np.inf, np.inf, (width,), np.float64)
         self.masks: Masks | None = None
         self._wants_masks = masked
-        self._awaits_a_mask: bool | None = None  # It is None until the first reset has shown what is offered.
+        # Whether a mask that appears later is an error. None until the first reset.
+        self._awaits_a_mask: bool | None = None
         self._renders = render
-        self._last_position: np.ndarray | None = None  # A picture, if the last move has ended the game.
+        # A picture of the final position, if the last move ended the game.
+        self._last_position: np.ndarray | None = None
 
     def reset(self, *, seed: int, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         self.env.reset(seed=seed, options=options)
-        if self._pass_those_who_are_out():
+        if self._step_finished_agents():
             raise InputError("The PettingZoo environment has no agent to move after its reset. It needs one.")
-        self._look()
+        self._read_observations()
         return self.obs.view(np.uint8).ravel(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -61,22 +63,25 @@ class Table:
         spec = self.action_spec
         mover = env.agent_selection
         env.step(int(spec.decode(action[0]).item()) if spec.kind == "discrete" else spec.decode(action))
-        # These are read at once, since the steps of agents that are out clear them.
+        # Read the rewards and flags now, because stepping the agents that have finished clears them.
         reward = np.array([np.asarray(env.rewards.get(one, 0)).item() for one in self.agents], np.float32)
         terminated = np.array([bool(env.terminations.get(one)) for one in self.agents])
         truncated = np.array([bool(env.truncations.get(one)) for one in self.agents]) & ~terminated
         info = dict(env.infos.get(mover) or {})
-        over = self._pass_those_who_are_out()
+        over = self._step_finished_agents()
         self._last_position = picture_of(env) if over and self._renders else None
         if over:
-            terminated = ~truncated  # Also for agents that have left without a flag.
+            terminated = ~truncated  # This includes agents that left the game without being flagged.
         else:
-            self._look()
+            self._read_observations()
         move = Move(reward, terminated, truncated, info)
         return self.obs.view(np.uint8).ravel(), float(reward.sum()), over, False, {"move": move}
 
-    def _pass_those_who_are_out(self) -> bool:
-        """PettingZoo gives each of them one more turn, with no action. Returns whether the game is over."""
+    def _step_finished_agents(self) -> bool:
+        """Step each finished agent with the action None, as PettingZoo requires.
+
+        Return whether the game is over.
+        """
         env = self.env
 
         def is_out(agent: Any) -> bool:
@@ -93,7 +98,8 @@ class Table:
             "ended. Its step must remove such an agent, with _was_dead_step."
         )
 
-    def _look(self) -> None:
+    def _read_observations(self) -> None:
+        """Read the seat, observation and action mask of the player whose turn it is."""
         env = self.env
         agent = env.agent_selection
         if agent not in self.agents:
@@ -119,7 +125,10 @@ class Table:
 
 
 class TurnEnvs(PettingZooEnvs):
-    """A step is one move in each game, by whoever's turn it is."""
+    """A batch of turn-based PettingZoo games.
+
+    A step is one move in each game, by the player whose turn it is.
+    """
 
     def __init__(
         self, make: Callable[[], Any], count: int, seed: int, masked: bool | None, render: bool
@@ -132,6 +141,7 @@ class TurnEnvs(PettingZooEnvs):
         return np.stack([table.obs for table in self._games])
 
     def seats_to_move(self) -> np.ndarray:
+        """Return the index of the player whose turn it is in each game, as (N,)."""
         return np.array([table.seat for table in self._games])
 
     def step(self, action: np.ndarray) -> Step:
@@ -154,7 +164,10 @@ class TurnEnvs(PettingZooEnvs):
 
 
 def _with_flat_boards(spec: ObservationSpec) -> ObservationSpec:
-    """A board has the shape of a small image, but an image encoder's pooling would lose its squares."""
+    """Treat small images as flat vectors.
+
+    They are game boards, whose squares an image encoder's pooling would blur.
+    """
     images = [spec] if spec.kind == "image" else [part.image for part in spec.parts if part.image]
     if not images or any(max(image.shape[:2]) > WIDEST_BOARD for image in images):
         return spec

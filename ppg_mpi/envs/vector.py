@@ -1,7 +1,7 @@
-"""A ready vector environment with Gymnasium's methods as a VecEnv, in any autoreset mode.
+"""A user's vector environment with Gymnasium's methods as a VecEnv, in any autoreset mode.
 
-Its episodes have no seeds of their own. So a resume plays all its steps again from the start, while those are
-few.
+The episodes of a vector environment cannot be seeded one by one. A resume therefore replays every step from
+the start, unless there are too many.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -28,24 +28,33 @@ from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.wrapper_state import WatchedWrappers, WrapperState, adopt
 from ppg_mpi.errors import InputError, SharedError
 
-MAX_REPLAY_BYTES = 2**28  # of the actions, which every checkpoint holds
-# In Gymnasium 1 and rsl_rl; in Gymnasium 0.29 and ManiSkill; in Stable-Baselines3.
+MAX_REPLAY_BYTES = 2**28  # The limit on the size of the recorded actions, which every checkpoint holds.
+# The info keys of an episode's last observation: in Gymnasium 1 and rsl_rl, in Gymnasium 0.29 and ManiSkill,
+# and in Stable-Baselines3.
 FINAL_OBS_NAMES = ("final_obs", "final_observation", "terminal_observation")
 
 
 class VectorEnvs:
-    """`first` is what `adapter.start(seed)` has returned. The methods from `_read_spaces` on are those that
-    a simulator of tensors replaces.
+    """A VecEnv around a vector environment that works with NumPy arrays.
+
+    TorchEnvs overrides methods from `_read_spaces` onwards to work with tensors.
+
+    Args:
+        adapter: The adapter around the user's environment.
+        first: The (observations, info) that `adapter.start(seed)` returned.
+        seed: The seed that was given to `adapter.start`.
+        masked: Whether to use action masks. None uses them if `first` offers one.
     """
 
     observation_spec: ObservationSpec
     action_spec: ActionSpec
     _observations: Any
-    _resetting: Any  # A flag for each environment: its next step only resets it.
-    _checksum: int  # of all observations and rewards so far
-    # The attributes from before the reset at which the history begins. None is a newly made environment's.
+    _resetting: Any  # For each environment, whether its next step will only reset it.
+    _checksum: int  # The CRC-32 of all observations and rewards so far.
+    # The environment's attributes just before the reset at which the action history begins. None means that
+    # it begins with the newly made environment.
     _begun_with: dict[str, Any] | None = None
-    _spreads = False  # whether episodes that start together get different lengths
+    _spreads = False  # Whether to stagger the time-outs of episodes that start together.
 
     def __init__(self, adapter: Adapter, first: tuple[Any, Any], seed: int, masked: bool | None) -> None:
         from gymnasium import vector
@@ -66,7 +75,8 @@ class VectorEnvs:
         self._set_by_resets = set(numbers_under(first[1], "log"))
         self._declared = adapter.autoreset_mode() or self._usual_mode()
         self._mode = vector.AutoresetMode(self._declared or "NextStep").name
-        # Left alone, NEXT_STEP spends a step on each reset. This class can be asked to reset at once.
+        # The NEXT_STEP mode spends a step on each reset. A plain SyncVectorEnv can be told to reset single
+        # environments immediately, which avoids that.
         if self._mode == "NEXT_STEP" and type(env) is vector.SyncVectorEnv:
             self._mode = "DISABLED"
         action_bytes = 8 * len(self.action_spec.choices) + 4 * self.action_spec.numbers
@@ -82,17 +92,21 @@ class VectorEnvs:
     @property
     def on_resume(self) -> str:
         return (
-            f"plays every step again, up to {self._replay_steps:,} an environment; after that, or if they "
+            f"replays every step, up to {self._replay_steps:,} per environment; after that, or if they "
             "come out differently, starts new episodes"
         )
 
     @property
     def unsaved(self) -> list[str]:
-        elsewhere = ["the environments in other processes"] * hasattr(unwrapped(self._env), "processes")
-        return sorted(self._carryover.unsaved) + elsewhere
+        """The names of what a checkpoint cannot save."""
+        names = sorted(self._carryover.unsaved)
+        if hasattr(unwrapped(self._env), "processes"):
+            names.append("the environments in other processes")
+        return names
 
     @property
     def wrappers_elsewhere(self) -> list[str]:
+        """The names of the wrappers that run in an AsyncVectorEnv's subprocesses."""
         return wrappers_elsewhere(self._env)
 
     def observe(self) -> Any:
@@ -112,12 +126,12 @@ class VectorEnvs:
                 "(observations, rewards, terminated, truncated, info), as in Gymnasium."
             )
         raw, reward, terminated, truncated, info = results
-        reward = self._for_each("rewards", reward, "float32")
-        terminated = self._for_each("terminated flags", terminated, "bool")
-        ended = terminated | self._for_each("truncated flags", truncated, "bool")
+        reward = self._one_per_env("rewards", reward, "float32")
+        terminated = self._one_per_env("terminated flags", terminated, "bool")
+        ended = terminated | self._one_per_env("truncated flags", truncated, "bool")
         if self._mode == "NEXT_STEP" and self._resets_at_once(reward, ended, info):
             self._mode = "SAME_STEP"
-            self._resetting = self._nobody()
+            self._resetting = self._all_false()
         if self._time_limit_is_final:
             terminated = ended
         if self._awaits_a_mask:
@@ -130,10 +144,10 @@ class VectorEnvs:
             ended = ended & real
             terminated = terminated & real
         before = self._observations
-        self._take_in(raw, info)
+        self._store_observations(raw, info)
         final_obs = self._observations
         if self._mode == "SAME_STEP":
-            with self._blaming("final observations", SharedError):
+            with self._reporting_misfit("final observations", SharedError):
                 final_obs = self._final_obs(info, ended, before) if _has_final_obs(info) else None
         step = Step(
             reward=reward,
@@ -154,25 +168,29 @@ class VectorEnvs:
         return step
 
     def _resets_at_once(self, reward: Any, ended: Any, info: Any) -> bool:
-        """Many declare no mode. Only SAME_STEP gives final observations, or plays right after an end."""
+        """Detect the SAME_STEP autoreset mode, which many environments use without declaring it.
+
+        Only that mode puts final observations in the info, or gives a reward or an end in the step right
+        after an episode's end.
+        """
         if not self._declared and (reward[self._resetting].any() or ended[self._resetting].any()):
             return True
         return _has_final_obs(info) and bool(ended.any())
 
     def _reset_ended(self, step: Step, ended: Any) -> Step:
-        """Reset those environments, and return the step with copies of what the reset may overwrite."""
+        """Reset the `ended` environments, and return the step with its infos copied before the reset."""
         rows = np.flatnonzero(as_array(ended))
         infos = {index: step.info_of(index) for index in rows.tolist()}
         before = self._observations
         raw, reset_info = self._adapter.reset_some(self._as(ended, "bool"))
-        self._take_in(raw, reset_info, rows)
+        self._store_observations(raw, reset_info, rows)
         if not self._adapter.has_read_the_mask and (before != self._observations)[~ended].any():
             raise SharedError(
                 "The vector environment's automatic resets are off, and its reset has restarted running "
-                'episodes too. Have it heed options["reset_mask"], as in Gymnasium, or take env_ids, as in '
-                "mjlab; or turn automatic resets on."
+                'episodes too. Make its reset use options["reset_mask"], as in Gymnasium, or take env_ids, '
+                "as in mjlab; or turn automatic resets on."
             )
-        # It is the reset that sums up the episodes, in a simulator's log.
+        # A simulator logs the statistics of finished episodes during their reset, so that log is included.
         of_reset = self._adapter.log(reset_info, ended, numbers_under(reset_info, "log"))
         return step._replace(
             info_of=lambda index: infos[index] if index in infos else step.info_of(index),
@@ -186,7 +204,10 @@ class VectorEnvs:
         return self._spread()
 
     def _spread(self) -> np.ndarray:
-        """It depends only on the seed, so a replay meets the same lengths."""
+        """Advance the episodes' step counters, and return which were advanced.
+
+        The amounts depend only on the seed, so a replay gets the same episode lengths.
+        """
         if not self._spreads or (clock := self._adapter.clock()) is None:
             return np.zeros(self.num_envs, bool)
         steps, limit = clock
@@ -228,28 +249,30 @@ class VectorEnvs:
             "unsaved": self.unsaved,
         }
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         if state.get("actions") is not None and "checksum" in state and self._replay_steps:
             self._replay_steps = max(self._replay_steps, len(state["actions"]))
             self._begun_with = state["begun_with"]
             if self._begun_with:
                 self._carryover.load(self._begun_with)
                 self._start(state["seed"])
-            # A new one is at that very start, and a curriculum would count a second reset.
+            # A newly made environment is already at the replay's start and is not reset again, since a
+            # curriculum would count the second reset.
             elif self._steps or state["seed"] != self._seed:
                 self._start(state["seed"])
-                self._carryover.load()  # That is the environment as it was made, and not yet spread.
+                self._carryover.load()  # This restores the step counters from before they were staggered.
                 self._spread()
                 if self._carryover and self._seed == self._as_made[0]:
                     self._observations = self._as_made[1]
             for action in state["actions"]:
-                tick()
+                heartbeat()
                 self.step(action)
             if self._checksum == state["checksum"]:
-                # Other workers' environments may share an object, which each replay has changed.
+                # Load the attributes again: other workers' environments may share an object, which each
+                # replay has changed.
                 self._carryover.load(state["attributes"])
                 return True
-        if isinstance(state.get("attributes"), dict):  # Another kind of environment may have saved it.
+        if isinstance(state.get("attributes"), dict):  # The state may come from another kind of environment.
             self._carryover.load(state["attributes"])
         self._start_again(
             int(np.random.default_rng([state.get("seed", 0), state.get("steps", 0)]).integers(2**30))
@@ -264,22 +287,29 @@ class VectorEnvs:
         self._history = ActionHistory()
         self._checksum = 0
         self._steps = 0
-        self._resetting = self._nobody()
+        self._resetting = self._all_false()
         for number, seeds in enumerate(self._space_seeds):
             seeds.seed(seed * len(self._space_seeds) + number)
-        self._take_in(*(first or self._adapter.reset(seed)))
+        self._store_observations(*(first or self._adapter.reset(seed)))
         self._spread()
 
-    def _for_each(self, what: str, values: Any, dtype: str) -> Any:
-        with self._blaming(what, SharedError):
+    def _one_per_env(self, what: str, values: Any, dtype: str) -> Any:
+        """Convert `values` to a new (N,) array of `dtype`.
+
+        `what` names them in the error for a wrong shape.
+        """
+        with self._reporting_misfit(what, SharedError):
             array = self._as(values, dtype)
             if len(flat := array.reshape(-1)) != self.num_envs:
                 raise ValueError(f"Their shape is {tuple(array.shape)}.")
         return flat
 
-    def _take_in(self, raw: Any, info: Any, rows: np.ndarray | None = None) -> None:
-        """After a reset of some `rows`, the info is empty for the others."""
-        with self._blaming("observations", SharedError if self._steps else InputError):
+    def _store_observations(self, raw: Any, info: Any, rows: np.ndarray | None = None) -> None:
+        """Store the observations and action masks.
+
+        After a reset of only some `rows`, the others have no info.
+        """
+        with self._reporting_misfit("observations", SharedError if self._steps else InputError):
             self._observations = self._encode(raw)
             if self._observations.shape != (self.num_envs, *self.observation_spec.shape):
                 raise ValueError(f"Their shape is {tuple(self._observations.shape)}.")
@@ -291,10 +321,12 @@ class VectorEnvs:
                 self._legal[rows] = as_masks(mask[rows], self.action_spec, len(rows))
             else:
                 self._legal[rows] = as_masks(mask, self.action_spec, self.num_envs)[rows]
-            self._legal[as_array(self._resetting)] = True  # Their next action is ignored.
+            # An environment that is about to reset ignores its action.
+            self._legal[as_array(self._resetting)] = True
 
     @contextmanager
-    def _blaming(self, what: str, kind: type[Exception]) -> Iterator[None]:
+    def _reporting_misfit(self, what: str, kind: type[Exception]) -> Iterator[None]:
+        """Turn a ValueError in the block into an error of type `kind`, which says that `what` did not fit."""
         try:
             yield
         except ValueError as error:
@@ -314,6 +346,7 @@ class VectorEnvs:
         self.action_spec = ActionSpec.from_space(spaces[1])
 
     def _usual_mode(self) -> str | None:
+        """Return the autoreset mode to assume if the environment declares none, or None to detect it."""
         return None
 
     def _with_members(self) -> list[Any]:
@@ -331,12 +364,15 @@ class VectorEnvs:
     def _as(self, values: Any, dtype: str) -> Any:
         return as_array(values).astype(dtype)
 
-    def _nobody(self) -> Any:
-        """A false flag for each environment."""
+    def _all_false(self) -> Any:
+        """Return a false flag for each environment."""
         return np.zeros(self.num_envs, bool)
 
     def _final_obs(self, info: Any, ended: Any, before: Any) -> Any:
-        """Where the info lacks one, the observation `before` the step is the nearest, as in rsl_rl."""
+        """Return the last observations of the episodes that ended.
+
+        Where the info has none, the observation `before` the step is used as the nearest one, as in rsl_rl.
+        """
         final = before.copy()
         for index in np.flatnonzero(ended).tolist():
             if (given := final_obs_in(info_of_one(info, index))) is not None:
@@ -345,9 +381,15 @@ class VectorEnvs:
 
 
 def info_of_one(info: Any, index: int) -> Mapping[str, Any]:
-    """From a list of infos, or a table of batches in which `_name` says which environments gave `name`."""
+    """Return one environment's info from a vector environment's.
+
+    That is either a list of infos, or a dict of batches in which `_name` flags the environments that reported
+    `name`.
+    """
     if isinstance(info, list | tuple):
-        return (index < len(info) and info[index]) or {}
+        if index < len(info) and info[index]:
+            return info[index]
+        return {}
     return {
         name: info_of_one(values, index) if isinstance(values, Mapping) else values[index]
         for name, values in info.items()
@@ -357,17 +399,21 @@ def info_of_one(info: Any, index: int) -> Mapping[str, Any]:
 
 
 def final_obs_in(info: Mapping[str, Any]) -> Any:
+    """Return the final observation in an info, under any library's name for it, or None."""
     return next((info[name] for name in FINAL_OBS_NAMES if name in info), None)
 
 
 def _last_info(info: Any, index: int) -> Mapping[str, Any]:
-    """That of the step itself, where the environment has since been reset."""
+    """Return one environment's info from the step itself, not from an automatic reset that followed it."""
     own = info_of_one(info, index)
     return own.get("final_info") or own
 
 
 def _with_stacked_masks(info: Any) -> Any:
-    """A list of infos with masks, as one table."""
+    """Convert a list of infos that all have masks to one dict with a list of masks.
+
+    Return other infos unchanged.
+    """
     if isinstance(info, list | tuple) and info and all(one and MASK_KEY in one for one in info):
         return {MASK_KEY: [one[MASK_KEY] for one in info]}
     return info

@@ -1,8 +1,9 @@
 """The state of wrappers that change observations or actions, such as running statistics.
 
-A policy has learned to act behind them, so their state is kept with its weights. Another environment of the
-same kind can take it on. It is a table: "layers" has each wrapper's changed attributes by its name, and
-"scaling" has what Gymnasium's NormalizeObservation does, where that is all that a policy needs.
+A policy has learned to act through these wrappers, so their state is stored with its weights and can be
+loaded into another environment of the same kind. The state is a dict: "layers" holds each wrapper's changed
+attributes by the wrapper's name, and "scaling" holds the transform of Gymnasium's NormalizeObservation, if
+that is all that the policy needs.
 """
 
 import math
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.envs.carryover import NOT_STATE
-from ppg_mpi.envs.layers import Tap, is_a_librarys, is_a_tap, layers_of, members_of
+from ppg_mpi.envs.layers import Tap, is_a_tap, is_from_a_library, layers_of, members_of
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.state.attributes import Attributes, without_classes
@@ -28,16 +29,18 @@ TRANSPARENT = (
     "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo", "RescaleAction",
     "SyncVectorEnv", "TimeLimit", "TransformAction", "TransformReward",
 )  # fmt: skip
+# Inputs with which `_limits` tests whether a function only clips.
 PROBES = (-1e30, -1e3, -30.0, -7.0, -2.0, -0.3, 0.0, 0.6, 3.0, 8.0, 40.0, 1e3, 1e30)
 
 
 class WatchedWrappers:
-    """Those of one environment, or of a vector environment and its first member."""
+    """Watches the wrappers of one environment, or those of a vector environment and of its first member."""
 
     def __init__(self, env: Any) -> None:
         layers = self._layers = _stacks(env)[0]
         places = _places(layers)
-        # From the inside out, and before the attributes are read, since each tap is an attribute too.
+        # Install the taps from the inside out. Do so before the attributes are read, since a tap is an
+        # attribute too.
         comparisons = {name: _Comparison(*layers[at : at + 2]) for name, at in reversed(places.items())}
         self._watched = {
             name: (layers[depth], _attributes(layers, depth), comparisons[name])
@@ -46,7 +49,7 @@ class WatchedWrappers:
         self._limits = {id(layer): _limits(layer) for layer in layers} if NORMALIZER in self._watched else {}
 
     def state(self) -> WrapperState | None:
-        """None if no wrapper that changes observations or actions has any."""
+        """Return the state of the wrappers that change observations or actions, or None if they have none."""
         saved = {
             name: without_classes(attributes.save())
             for name, (layer, attributes, comparison) in self._watched.items()
@@ -58,9 +61,13 @@ class WatchedWrappers:
         return {"layers": saved, "scaling": self._scaling() if list(saved) == [NORMALIZER] else None}
 
     def _scaling(self) -> dict[str, Any] | None:
-        """None if a wrapper further out does more to the normaliser's results than clip or stack them."""
+        """Return the normaliser's mean, standard deviation and clipping bounds.
+
+        Return None if the normaliser is not a library's, or if an outer wrapper does more to its results than
+        clip or stack them.
+        """
         normalizer = self._watched[NORMALIZER][0]
-        if not is_a_librarys(normalizer):
+        if not is_from_a_library(normalizer):
             return None
         idle = {id(layer) for layer, _, comparison in self._watched.values() if not comparison.changes_obs}
         low = -math.inf
@@ -79,7 +86,7 @@ class WatchedWrappers:
 
 
 class Scaling:
-    """What the normaliser did in training, for observations that come without it and are already encoded."""
+    """Applies the training run's NormalizeObservation to encoded observations that bypassed it."""
 
     def __init__(self, state: WrapperState, spec: ObservationSpec) -> None:
         scaling = self._as_given = state["scaling"]
@@ -91,27 +98,33 @@ class Scaling:
 
     @classmethod
     def of(cls, state: WrapperState | None, spec: ObservationSpec) -> "Scaling | None":
+        """Return the Scaling that a wrapper state holds, or None if it holds none."""
         return cls(state, spec) if state and state["scaling"] else None
 
     def __call__(self, encoded: np.ndarray) -> np.ndarray:
         return ((encoded - self.mean) / self.std).clip(self.low, self.high)
 
     def undo(self, standard: np.ndarray) -> np.ndarray:
-        """For observations that are not encoded."""
+        """Invert the normalisation, for observations in the environment's form and not the encoded one."""
         return (standard * self._as_given["std"] + self._as_given["mean"]).astype(np.float32)
 
     def seems_applied(self, encoded: np.ndarray) -> bool:
-        """Whether a batch is near the standard normal in most entries where the task's own are not."""
+        """Guess whether a batch of encoded observations has already been normalised.
+
+        The guess is yes if the batch looks standard normal in most of the entries in which the task's raw
+        observations do not.
+        """
         is_telling = (np.abs(self.mean) > 2) | (self.std > 4) | (self.std < 0.2)
-        spread = encoded.std(0)
-        is_standard = (np.abs(encoded.mean(0)) < 1) & (spread > 0.5) & (spread < 2)
+        std = encoded.std(0)
+        is_standard = (np.abs(encoded.mean(0)) < 1) & (std > 0.5) & (std < 2)
         return 2 * (is_telling & is_standard).sum() > is_telling.sum()
 
 
 def adopt(env: Any, state: WrapperState, frozen: bool, device: Any = "cpu") -> list[str]:
-    """Give the state to the wrappers of the same names, and return the names that `env` lacks.
+    """Load `state` into the wrappers of the same names, and return the names that `env` lacks.
 
-    `frozen` stops a normaliser that can be stopped from following the observations.
+    With `frozen`, normalisers that have `update_running_mean` stop updating their statistics. `device` is
+    where to restore tensors that were on a GPU.
     """
     done = set()
     for layers in _stacks(env):
@@ -128,26 +141,33 @@ def adopt(env: Any, state: WrapperState, frozen: bool, device: Any = "cpu") -> l
 
 
 def _stacks(env: Any) -> list[list[Any]]:
-    """The layers between a policy and each task."""
+    """Return one list for each member environment, with the layers from the outermost wrapper to its task."""
     outer = layers_of(env)
     return [outer + layers_of(member) for member in members_of(env)] or [outer]
 
 
 def _places(layers: list[Any]) -> dict[str, int]:
-    """By name, the depth of each wrapper that may have such a state. A Transform has a user's function."""
+    """Return the depth of each wrapper that may have state, by name.
+
+    Gymnasium's Transform wrappers count, because the user's function in them may have state.
+    """
     seen: Counter[str] = Counter()
     places = {}
     for depth, layer in enumerate(layers[:-1]):
         name = type(layer).__name__
         may_have_state = name in (NORMALIZER, "TransformObservation", "TransformAction")
-        if (may_have_state or not is_a_librarys(layer)) and hasattr(layer, "__dict__"):
+        if (may_have_state or not is_from_a_library(layer)) and hasattr(layer, "__dict__"):
             seen[name] += 1
             places[name if seen[name] == 1 else f"{name} {seen[name]}"] = depth
     return places
 
 
 def _attributes(layers: list[Any], depth: int) -> Attributes:
-    """Without what inner layers hold, and without generators: each environment needs its own noise."""
+    """Track one wrapper's attributes.
+
+    Objects that inner layers hold are left out, and so are random generators, because each environment needs
+    its own noise.
+    """
     others = [layer for layer in layers if layer is not layers[depth]]
     held = [value for layer in layers[depth + 1 :] for value in getattr(layer, "__dict__", {}).values()]
     foreign = set(map(id, others + held))
@@ -165,14 +185,14 @@ def _attributes(layers: list[Any], depth: int) -> Attributes:
 
 
 def _limits(layer: Any) -> tuple[float, float] | None:
-    """The bounds to which one of Gymnasium's wrappers clips an observation. None if it does anything else."""
+    """Return the bounds to which a Gymnasium wrapper clips observations, or None if it alters them."""
     name = type(layer).__name__
-    if not is_a_librarys(layer):
+    if not is_from_a_library(layer):
         return None
     if name in TRANSPARENT and getattr(layer, "padding_type", "reset") == "reset":
         return -math.inf, math.inf
     if name == "TransformObservation":
-        with suppress(Exception):  # A function that cannot take these numbers does more than clip them.
+        with suppress(Exception):  # A function that fails on the probes does more than clip.
             space = layer.env.observation_space
             results = [layer.func(np.full(space.shape, probe, np.float32)) for probe in PROBES]
             low = float(np.min(results))
@@ -184,7 +204,7 @@ def _limits(layer: Any) -> tuple[float, float] | None:
 
 
 class _Recording(Tap):
-    """While it is on, it copies the numbers of the last action and observation."""
+    """A tap that, while `is_on`, copies the numbers in the last action and observation."""
 
     is_on = False
     action: list[np.ndarray] | None = None
@@ -200,13 +220,17 @@ class _Recording(Tap):
 
 
 class _Comparison(_Recording):
-    """Finds out whether a wrapper changes observations or actions. It looks ever more rarely."""
+    """A tap that finds out whether a wrapper changes observations or actions.
+
+    To stay cheap, it compares the wrapper's input and output only at steps 1, 2, 4, 8 and so on.
+    """
 
     changes_obs = False
-    differs = False  # in either
+    differs = False  # Whether the wrapper changes either observations or actions.
 
     def __init__(self, wrapper: Any, inner: Any) -> None:
-        self._inner = _Recording(inner)  # First, since a wrapper may have no step but the one inside it.
+        # Tap the inner layer first, since a wrapper without a `step` of its own forwards to it.
+        self._inner = _Recording(inner)
         super().__init__(wrapper)
         self._calls = 0
 

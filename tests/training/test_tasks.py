@@ -273,7 +273,7 @@ def test_vector_environments_of_any_mode_give_the_same_run(sizes, mode, tmp_path
 
     options = SMALL | {"action_mask": True, "eval_every": 320, "eval_episodes": 2}
     train_fn(**options, vec_env_fn=vector(AutoresetMode.SAME_STEP), log_dir=tmp_path / "a")
-    assert "resuming  plays every step again" in capsys.readouterr().out
+    assert "resuming  replays every step" in capsys.readouterr().out
     train_fn(
         **options | {"interacts_total": 192, "eval_every": None},
         vec_env_fn=vector(mode),

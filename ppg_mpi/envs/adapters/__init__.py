@@ -1,4 +1,4 @@
-"""What each library's batched environments mean, with one adapter for each."""
+"""Adapters, which present each library's batched environments through one interface."""
 
 from typing import Any
 
@@ -10,7 +10,15 @@ from ppg_mpi.envs.adapters.rsl_rl import FromRslRl
 
 
 def adapter_for(env: Any, version: int) -> Adapter:
-    """The choice goes by the interface and not by the class, since many simulators imitate a library."""
+    """Return the adapter for a batched environment.
+
+    The choice depends on the environment's attributes and not on its class, because many simulators imitate a
+    library's interface without inheriting from it.
+
+    Args:
+        env: What the user's `vec_env_fn` returned.
+        version: The run's `env_version`.
+    """
     for kind in (FromRslRl, FromManiSkill, FromPufferLib, FromIsaacLab):
         if kind.suits(env):
             return kind(env, version)

@@ -1,4 +1,4 @@
-"""Gymnasium's vector interface, from which the other libraries' adapters state their differences."""
+"""The adapter for Gymnasium's vector interface. Other libraries' adapters override what differs from it."""
 
 import numbers
 from collections.abc import Collection, Mapping
@@ -11,17 +11,27 @@ from ppg_mpi.envs.protocol import Logged
 from ppg_mpi.errors import InputError
 
 # Gymnasium's RecordEpisodeStatistics reports an episode's return, length and seconds under these names.
-GYMNASIUMS_STATISTICS = ("r", "l", "t")
+GYMNASIUM_STATISTICS = ("r", "l", "t")
 
 
 class Adapter:
-    """`version` is the run's `env_version`."""
+    """Presents a batch of N environments with Gymnasium's vector interface to `VectorEnvs`.
 
-    # Whether a row whose step did not count still raises a flag, for as long as its next step will not count.
+    Args:
+        env: What the user's `vec_env_fn` returned.
+        version: The run's `env_version`.
+
+    Attributes:
+        num_envs: N, the number of rows in a batch.
+        flags_idle_rows: Whether a row that is not in an episode reports an episode's end at every step, until
+            it is in an episode again.
+        only_clips_actions: Whether the bounds of continuous actions only clip them, and say nothing about
+            their scale.
+        has_read_the_mask: False if the environment ignored `options["reset_mask"]` in the last `reset_some`.
+    """
+
     flags_idle_rows = False
-    # Whether the bounds of continuous actions only clip them, and say nothing about their scale.
     only_clips_actions = False
-    # False once an environment has let `reset_some` pass without looking at whom it named.
     has_read_the_mask = True
 
     def __init__(self, env: Any, version: int) -> None:
@@ -31,13 +41,15 @@ class Adapter:
 
     @property
     def outermost(self) -> Any:
-        """The layer from which a checkpoint and a run's record describe the environment."""
+        """The object whose attributes a checkpoint saves, and which the run's record describes."""
         return self.env
 
     def observation_space(self) -> Any:
+        """Return one environment's observation space, or None if it declares none."""
         return attribute(self.env, "single_observation_space")
 
     def action_space(self) -> Any:
+        """Return one environment's action space, or None if it declares none."""
         return attribute(self.env, "single_action_space")
 
     def takes_choices_as_a_column(self) -> bool:
@@ -45,17 +57,18 @@ class Adapter:
         return False
 
     def autoreset_mode(self) -> Any:
-        """A value of Gymnasium's AutoresetMode, or None if the environment does not say."""
+        """Return a value of Gymnasium's AutoresetMode, or None if the environment declares no mode."""
         # The attribute comes first: vector environments of one task share their metadata, which therefore
         # shows the mode of the one that was made last.
         metadata = attribute(self.env, "metadata") or {}
         return getattr(unwrapped(self.env), "autoreset_mode", None) or metadata.get("autoreset_mode")
 
     def start(self, seed: int) -> tuple[Any, Any]:
-        """The first observations and info of an environment that has just been made."""
+        """Return the first (observations, info) of an environment that has just been made."""
         return self.reset(seed)
 
     def reset(self, seed: int) -> tuple[Any, Any]:
+        """Reset all environments with this seed, and return (observations, info)."""
         first = self.env.reset(seed=seed) if takes_a_seed(self.env) else None
         if not isinstance(first, tuple) or len(first) != 2:
             raise InputError(
@@ -64,7 +77,14 @@ class Adapter:
         return first
 
     def reset_some(self, ended: Any) -> tuple[Any, Any]:
-        """Reset those with a true flag. The observations are those of all."""
+        """Reset only some of the environments.
+
+        Args:
+            ended: bool (N,), true for each environment to reset.
+
+        Returns:
+            The observations of all N environments, and the reset's info.
+        """
         return self._reset_through(self.env, ended)
 
     def _reset_through(self, env: Any, ended: Any) -> tuple[Any, Any]:
@@ -74,18 +94,38 @@ class Adapter:
         return results
 
     def step(self, action: Any) -> tuple[Any, ...]:
+        """Step all environments.
+
+        Args:
+            action: A batch of N actions in the environment's own form.
+
+        Returns:
+            (observations, rewards, terminated, truncated, info), as in Gymnasium.
+        """
         return self.env.step(action)
 
     def time_limit_is_final(self) -> bool:
-        """Whether the time limit is a part of the task, so that nothing can be earned after it."""
+        """Whether the time limit is part of the task, so that reaching it counts as termination."""
         return False
 
     def clock(self) -> tuple[Any, Any] | None:
-        """The buffer that counts each episode's steps, and the count at which the episode times out."""
+        """Return the simulator's (N,) buffer of episode step counts and its time limit, or None.
+
+        The trainer writes to the buffer to stagger the episodes' time-outs.
+        """
         return None
 
     def log(self, info: Any, ended: Any, set_by_resets: Collection[str]) -> dict[str, Logged]:
-        """The figures in a step's info. `set_by_resets` has the names that the first reset's log had."""
+        """Extract the metrics that the simulator reports in a step's info.
+
+        Args:
+            info: The info of a step or a reset.
+            ended: bool (N,), true for each episode that has just ended.
+            set_by_resets: The names in `info["log"]` that resets write, whose values are means over episodes.
+
+        Returns:
+            The metrics, by name.
+        """
         if not isinstance(info, Mapping) or not ("log" in info or "episode" in info or "final_info" in info):
             return {}
         found = {}
@@ -93,18 +133,19 @@ class Adapter:
             for name, value in numbers_under(table, "log").items():
                 is_of_episodes = name in set_by_resets or name.startswith("Episode")
                 found[name] = Logged(_mean(value), "reset" if is_of_episodes else "step")
-                # mjlab, and Isaac Lab where this is a whole number, count the episodes that a term has ended.
+                # A whole number here counts the episodes that one termination condition has ended (in mjlab,
+                # and sometimes in Isaac Lab). It is logged as a fraction of the episodes that ended.
                 if name.startswith("Episode_Termination/") and isinstance(value, int):
                     found[name] = Logged(value / ended.sum().clip(1), "episode")
             for name, value in numbers_under(table, "episode").items():
-                if name not in GYMNASIUMS_STATISTICS:
+                if name not in GYMNASIUM_STATISTICS:
                     is_batch = getattr(value, "shape", ()) == (self.num_envs,)
                     found[name] = Logged(value * 1.0 if is_batch else _mean(value), "episode")
         return found
 
 
 class _Options(dict[str, Any]):
-    """The options of a reset, which note whether they were read."""
+    """The options of a reset, in a dict that records whether the environment has read it."""
 
     was_read = False
 
@@ -122,7 +163,10 @@ class _Options(dict[str, Any]):
 
 
 def numbers_under(info: Any, key: str) -> dict[str, Any]:
-    """The numbers, arrays and tensors in that table of an info. A name like `_x` marks who has given `x`."""
+    """Return the numbers, arrays and tensors in `info[key]`, by name.
+
+    Names like `_x` are left out: Gymnasium uses them to flag which environments reported `x`.
+    """
     table = info.get(key) if isinstance(info, Mapping) else None
     if not isinstance(table, Mapping):
         return {}
@@ -140,21 +184,26 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _mean(value: Any) -> Any:
-    """In new memory. A tensor stays on its device."""
+    """Return the mean, sharing no memory with `value`. A tensor stays on its device."""
     if hasattr(value, "double"):
         return value.double().mean() if value.ndim else value.clone()
     return float(np.mean(value, dtype=float) if isinstance(value, np.ndarray) else value)
 
 
 def unwrapped(env: Any) -> Any:
+    """Return the environment without its wrappers."""
     return getattr(env, "unwrapped", env)
 
 
 def attribute(env: Any, name: str) -> Any:
-    """None if it has none. Gymnasium's wrappers pass on only the attributes that they know."""
+    """Return an attribute of the environment or of its unwrapped task, or None if neither has it.
+
+    Gymnasium's wrappers forward only the attributes that they know.
+    """
     return getattr(env, name, getattr(unwrapped(env), name, None))
 
 
 def close(env: Any) -> None:
+    """Close the environment, if it has a `close` method."""
     if hasattr(env, "close"):
         env.close()

@@ -1,4 +1,4 @@
-"""PufferLib's native environments, and its Serial and Multiprocessing vectors of native or emulated ones."""
+"""The adapter for PufferLib's native environments, and for its Serial and Multiprocessing vectors."""
 
 import ctypes
 import numbers
@@ -14,8 +14,10 @@ from ppg_mpi.errors import InputError
 
 
 class FromPufferLib(Adapter):
-    """Each agent is a row. A native environment resets itself within a step. An emulated one, which is one of
-    Gymnasium or PettingZoo inside, is reset by its vector in place of the next step.
+    """Adapts a PufferLib environment or vector, with one row for each agent.
+
+    A native environment resets itself within the step that ends an episode. An emulated environment, which
+    wraps one of Gymnasium or PettingZoo, is reset by its vector in place of the next step.
     """
 
     flags_idle_rows = True  # An emulated environment reports an absent agent as terminated at every step.
@@ -29,8 +31,8 @@ class FromPufferLib(Adapter):
             )
         if getattr(env, "agents_per_batch", env.num_agents) != env.num_agents:
             raise InputError(
-                "This PufferLib vector steps another share of its environments each time, so a row of its "
-                "batch is no trajectory. Leave out batch_size."
+                "This PufferLib vector steps a different subset of its environments each time, so a row of "
+                "its batch does not follow one environment. Leave out batch_size."
             )
         self._is_emulated = version > 1 and bool(getattr(env, "emulated", False))
         self._packed_space = None
@@ -46,23 +48,34 @@ class FromPufferLib(Adapter):
 
     @staticmethod
     def suits(env: Any) -> bool:
-        """Some simulators in the style of Isaac Lab count their agents too."""
+        """Whether `env` is PufferLib's.
+
+        `num_agents` is not enough, since some Isaac Lab tasks have it too.
+        """
         return hasattr(env, "num_agents") and (hasattr(env, "emulated") or not hasattr(env, "cfg"))
 
     def observation_space(self) -> Any:
+        """Return one agent's observation space, as it was before PufferLib's emulation flattened it."""
         return super().observation_space() if self._packed_space is None else self._packed_space
 
     def autoreset_mode(self) -> Any:
+        """Return "NextStep" for emulated environments.
+
+        Native ones use "SameStep" unless they declare a mode.
+        """
         return "NextStep" if self._is_emulated else super().autoreset_mode() or "SameStep"
 
     def reset(self, seed: int) -> tuple[Any, Any]:
+        """Reset all environments, and return the unpacked observations and the infos."""
         self._seed = seed
         self._steps = 0
         obs, infos = super().reset(seed)
         return self._unpacked(obs), self._by_row(infos, np.zeros(self.num_envs, bool))
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        # Native environments draw from C's global generator, which all workers of a rank would share.
+        """Step all agents, and return Gymnasium's five results with the observations unpacked."""
+        # Native environments draw from C's global generator. It is reseeded at each step, because the workers
+        # on one rank would otherwise affect each other through it.
         self._steps += 1
         if self.version > 1:
             self._srand(hash((self._seed, self._steps)) % 2**31)
@@ -76,7 +89,10 @@ class FromPufferLib(Adapter):
         return self._unpacked(obs), reward, terminated, truncated, infos
 
     def log(self, info: Any, ended: Any, set_by_resets: Collection[str]) -> dict[str, Logged]:
-        """Each info is a report. A native one has means over `n` episodes, which may have ended earlier."""
+        """Average the numbers in the last step's infos. See `Adapter.log` for the arguments.
+
+        A native environment's info holds means over `n` episodes, which may have ended at earlier steps.
+        """
         sums: dict[str, list[float]] = {}
         for report in filter(None, self._reports):
             weight = 1.0 if self._is_emulated else float(report.get("n", 1))
@@ -90,8 +106,10 @@ class FromPufferLib(Adapter):
         return super().log(info, ended, set_by_resets) | reports
 
     def _by_row(self, infos: Any, ended: np.ndarray) -> Any:
-        """A vector leaves out the empty infos, so it is clear whose they are only if all, or all that have
-        just ended, gave one.
+        """Match a list of infos to the rows of the batch, or return {} if that is impossible.
+
+        PufferLib leaves empty infos out of the list. They can therefore be matched only if every row gave
+        one, or exactly the rows whose episodes have just ended.
         """
         if not isinstance(infos, list) or len(infos) == self.num_envs:
             return infos
@@ -101,7 +119,7 @@ class FromPufferLib(Adapter):
         return [next(remaining) if flag else {} for flag in ended]
 
     def _unpacked(self, obs: np.ndarray) -> Any:
-        """Emulation packs a Dict or Tuple into one row, as raw bytes if its parts differ in type."""
+        """Undo PufferLib's emulation, which packs a Dict or Tuple observation into one row."""
         if self._packed_space is None:
             return obs
         records = obs.view(self.env.emulated["emulated_observation_dtype"])[:, 0]

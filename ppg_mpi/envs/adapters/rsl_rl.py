@@ -1,4 +1,4 @@
-"""An environment that was written, or wrapped, for rsl_rl."""
+"""The adapter for an environment that was written, or wrapped, for rsl_rl."""
 
 import inspect
 from typing import Any
@@ -11,7 +11,10 @@ from ppg_mpi.errors import InputError, SharedError
 
 
 class FromRslRl(FromIsaacLab):
-    """Inside, there is usually a simulator of Isaac Lab or mjlab, whose settings still hold."""
+    """Adapts an environment with rsl_rl's VecEnv interface.
+
+    Such an environment usually wraps a simulator of Isaac Lab or mjlab, whose `cfg` still applies.
+    """
 
     _has_extra_groups = False
 
@@ -22,55 +25,71 @@ class FromRslRl(FromIsaacLab):
 
     @staticmethod
     def suits(env: Any) -> bool:
+        """Whether `env` has rsl_rl's `get_observations` and `num_actions`."""
         return hasattr(env, "get_observations") and hasattr(env, "num_actions")
 
     @property
     def outermost(self) -> Any:
+        """The adapter itself, since rsl_rl's interface lacks `unwrapped`, `render` and `close`."""
         return self
 
     def observation_space(self) -> Any:
-        return None  # The groups need not be those of the space inside.
+        """Return None, so that the space is inferred from the first observations.
+
+        The wrapper's observation groups need not match the space of the simulator inside it.
+        """
+        return None
 
     def action_space(self) -> Any:
-        """The declared one, unless a wrapper has changed the number of actions."""
+        """Return the declared action space, or an unbounded Box if it does not match `num_actions`."""
         from gymnasium import spaces
 
         declared = super().action_space() if self.version > 1 else None
         if declared is not None:
-            # Isaac Lab counts a Discrete as if it were one-hot, though it takes the choice itself.
+            # Isaac Lab's `num_actions` counts a Discrete as if it were one-hot, though `step` takes an index.
             sizes = [spaces.flatdim(declared), np.prod(declared.shape or ())]
             if self.env.num_actions in sizes:
                 return declared
         return spaces.Box(-np.inf, np.inf, (self.env.num_actions,))
 
     def takes_choices_as_a_column(self) -> bool:
+        """Return True: rsl_rl's actions always have the shape (N, components)."""
         return True
 
     def start(self, seed: int) -> tuple[Any, Any]:
-        """rsl_rl takes an environment as it was made. A further reset would count in its curriculum."""
+        """Return the first (observations, info) without a reset, as rsl_rl does.
+
+        The environment is ready when it is made, and its curriculum would count a further reset.
+        """
         if self.version == 1:
             return self.reset(seed)
         self._seed(seed)
         return self._observe(), attribute(self.env, "extras") or {}
 
     def reset(self, seed: int) -> tuple[Any, Any]:
-        """For starting again. rsl_rl's interface has no such method, but most environments do."""
+        """Restart all episodes, and return (observations, info).
+
+        rsl_rl's interface has no `reset`, but most environments have one. Any other is only reseeded.
+        """
         self._seed(seed)
         if _can_reset_all(self.env):
             self.env.reset()
         return self._observe(), attribute(self.env, "extras") or {}
 
     def reset_some(self, ended: Any) -> tuple[Any, Any]:
+        """Reset the environments flagged in the bool (N,) tensor `ended`, through the wrapped simulator."""
         if not hasattr(inner := getattr(self.env, "env", self.unwrapped), "reset"):
             raise InputError("rsl_rl needs an environment that resets itself. Turn its automatic resets on.")
         _, info = self._reset_through(inner, ended)
         return self._observe(), info
 
     def step(self, action: Any) -> tuple[Any, ...]:
+        """Step all environments, and convert rsl_rl's four results to Gymnasium's five."""
         if len(results := self.env.step(action)) != 4:
             raise SharedError(
                 f"The simulator's step returned {len(results)} results. As for rsl_rl, it must return "
-                "(observations, rewards, dones, extras), with any privileged ones as a group of the first."
+                "(observations, rewards, dones, extras), with any privileged observations as a group of "
+                "the observations."
             )
         obs, reward, done, extras = results
         obs = self._groups(obs, extras) if self._has_extra_groups else obs
@@ -78,9 +97,11 @@ class FromRslRl(FromIsaacLab):
         return obs, reward, done.bool() & ~timed_out, timed_out, extras
 
     def render(self) -> Any:
+        """Return the wrapped simulator's picture."""
         return self.unwrapped.render()
 
     def close(self) -> None:
+        """Close the environment."""
         close(self.env)
 
     def _seed(self, seed: int) -> None:
@@ -92,7 +113,7 @@ class FromRslRl(FromIsaacLab):
         return self._groups(*seen) if isinstance(seen, tuple) else seen
 
     def _groups(self, obs: Any, extras: Any) -> Any:
-        """Before version 3, rsl_rl gives the policy's group alone, and the others among the extras."""
+        """Join the observation groups. Before version 3, rsl_rl returns all but the policy's in `extras`."""
         self._has_extra_groups = True
         return {**extras.get("observations", {}), "policy": obs}
 

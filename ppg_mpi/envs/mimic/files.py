@@ -1,4 +1,4 @@
-"""DeepMimic's files: JSON, with comments allowed."""
+"""Reads and writes DeepMimic's files, which are JSON with comments allowed."""
 
 import difflib
 import json
@@ -11,12 +11,18 @@ from typing import Any
 from ppg_mpi.errors import InputError, did_you_mean
 
 LARGEST_BYTES = 64_000_000
-# The closing marks are optional so that an unclosed string or comment is scanned once.
+# The closing quote and `*/` are optional, so that an unclosed string or comment is scanned only once.
 _STRING_OR_COMMENT = re.compile(rb'("(?:[^"\\\n]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 
 
 class Table:
-    """A JSON object whose errors say where it came from."""
+    """A JSON object with checked accessors, whose errors say where the object came from.
+
+    Args:
+        content: The parsed object.
+        where: The file and the position in it, for error messages.
+        check_keys: Whether `with_keys` corrects and checks the keys.
+    """
 
     def __init__(self, content: Any, where: str, check_keys: bool = True) -> None:
         if not isinstance(content, dict):
@@ -26,9 +32,14 @@ class Table:
         self.check_keys = check_keys
 
     def with_keys(self, read: Sequence[str], others: Sequence[str] = ()) -> "Table":
-        """With its keys spelled as in `read` and `others`, which the format has but which may be left out.
+        """Return a copy whose keys are spelled as in `read` and `others`, ignoring case, spaces, `_` and `-`.
 
-        An unknown key is taken for a note only if it cannot be meant as one of them.
+        An unknown key is dropped as a comment, unless it resembles a known key or a key in `read` is missing.
+        Then it is probably a typo, and raises InputError.
+
+        Args:
+            read: The keys that the caller reads.
+            others: Other keys of the format, which may be left out.
         """
         if not self.check_keys:
             return self
@@ -50,11 +61,13 @@ class Table:
         return Table({proper: self.content[key] for proper, key in given.items()}, self.where)
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return a key's value. The key is required if `default` is None."""
         if key not in self.content and default is None:
             raise InputError(f"{self.where} has no {key}. Add it, or check that this is the right file.")
         return self.content.get(key, default)
 
     def number(self, key: str, default: float | None = None, at_least: float = -math.inf) -> float:
+        """Return a key's value, which must be a number of at least `at_least`."""
         value = self.get(key, default)
         if key in self.content and not (is_number(value) and value >= at_least):
             bound = f" of at least {at_least:g}" if at_least > -math.inf else ""
@@ -62,6 +75,7 @@ class Table:
         return float(value)
 
     def word(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
+        """Return a key's value in lower case, which must be one of `choices`."""
         word = str(self.get(key, default)).lower()
         if word not in choices:
             raise InputError(
@@ -71,14 +85,17 @@ class Table:
         return word
 
     def items(self, key: str) -> list[Any]:
+        """Return a key's value, which must be a list that is not empty."""
         if not isinstance(items := self.get(key), list) or not items:
             raise InputError(f"{self.where}: {key} must be a list with entries, not {items!r:.40}.")
         return items
 
     def table(self, key: str) -> "Table":
+        """Return a key's value, which must be a JSON object."""
         return Table(self.get(key), self.where, self.check_keys)
 
     def tables(self, key: str) -> list["Table"]:
+        """Return a key's value, which must be a list of JSON objects."""
         return [
             Table(item, f"{self.where}, {key}[{index}]", self.check_keys)
             for index, item in enumerate(self.items(key))
@@ -86,7 +103,11 @@ class Table:
 
 
 def index_of(name: str, names: list[str], setting: str, where: str) -> int:
-    """Of the one joint with this name, in any case, and with or without a prefix such as `mixamorig:`."""
+    """Return the index in `names` of the one joint called `name`.
+
+    Without an exact match, case and separators are ignored, and then a prefix such as `mixamorig:`. Error
+    messages say that `setting` gave the name, and that `where` has the joints.
+    """
     for spelling in (str, _plain, lambda one: _plain(one.rpartition(":")[2])):
         found = [index for index, one in enumerate(names) if one and spelling(one) == spelling(name)]
         if len(found) > 1:
@@ -101,7 +122,7 @@ def index_of(name: str, names: list[str], setting: str, where: str) -> int:
 
 
 def in_order_of_detail(patterns: Iterable[str], names: list[str]) -> list[str]:
-    """The more of a name a pattern spells out, the later it comes."""
+    """Sort name patterns from the most general to the most specific. Exact names come last."""
     return sorted(patterns, key=lambda one: (one in names, len(one.replace("*", "")), one))
 
 
@@ -110,10 +131,12 @@ def _plain(key: str) -> str:
 
 
 def is_number(value: Any) -> bool:
+    """Whether a JSON value is a finite number of reasonable size."""
     return isinstance(value, int | float) and abs(value) < 1e100
 
 
 def read_bytes(path: str) -> bytes:
+    """Read a file. Raise InputError if it is missing, unreadable or too large."""
     if not os.path.isfile(path):
         raise InputError(f"There is no file {path}. Check the path.")
     if os.path.getsize(path) > LARGEST_BYTES:
@@ -126,6 +149,8 @@ def read_bytes(path: str) -> bytes:
 
 
 def read_table(path: str, check_keys: bool = True) -> Table:
+    """Read a file that holds a JSON object, possibly with comments."""
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content: dict[str, Any] = {}
         for key, value in pairs:
@@ -134,7 +159,7 @@ def read_table(path: str, check_keys: bool = True) -> Table:
             content[key] = value
         return content
 
-    # A comment's line ends stay, so that errors name the right line.
+    # Remove comments but keep their line breaks, so that errors name the right line.
     data = _STRING_OR_COMMENT.sub(lambda found: found[1] or b"\n" * found[0].count(b"\n"), read_bytes(path))
     try:
         return Table(json.loads(data, object_pairs_hook=without_repeats), path, check_keys)
@@ -155,6 +180,6 @@ def read_table(path: str, check_keys: bool = True) -> Table:
 
 
 def as_text(content: dict[str, Any]) -> str:
-    """JSON with a line for each frame, joint or body."""
+    """Format as JSON, with one line for each frame, joint or body."""
     text = json.dumps(content)
     return re.sub(r'(?<=[\]}],) (?=[\[{"])|(?<=\[)(?=[\[{])', "\n", text) + "\n"

@@ -1,4 +1,7 @@
-"""The task's `env_kwargs`. This needs no MuJoCo, so that settings are checked before it is imported."""
+"""The mimic task's `env_kwargs`.
+
+This module needs no MuJoCo, so settings are checked before that is imported.
+"""
 
 import json
 import math
@@ -14,16 +17,17 @@ from ppg_mpi.envs.mimic.sources import clips_in, is_robot_file, listed_clips
 from ppg_mpi.errors import InputError, did_you_mean
 
 NAME = "mimic"
-# It is loaded by name, like a user's task, since ppg_mpi/motion builds on the trainer.
+# The task's function is loaded by name, like a user's, because ppg_mpi/motion is a higher layer than this
+# one.
 MAKER = "ppg_mpi.motion.task:make_characters"
 FILES = ("motion", "character", "controller")
 DEEPMIMIC_HZ = 30
 DEFAULT_FPS = 30
-# What the options that are left open become. A friction of None is the file's own.
+# The defaults that depend on the option `physics`. A friction of None keeps the robot file's own.
 SIMPLIFIED_DEFAULTS = {"control_hz": DEEPMIMIC_HZ, "friction": 0.81, "self_collision": False}
 FILE_DEFAULTS = {"control_hz": 50, "friction": None, "self_collision": True}
-ROBOT_ACTION_RATE = -0.01  # the weight of that term, for tracking with physics=file
-# The weights of the terms in ppg_mpi/motion/locomotion.py.
+ROBOT_ACTION_RATE = -0.01  # The weight of the action_rate reward term, for tracking with physics=file.
+# The default weights of the reward terms in ppg_mpi/motion/locomotion.py.
 LOCOMOTION_REWARDS = {
     "alive": 0.3,
     "velocity": 1.0,
@@ -38,6 +42,7 @@ LOCOMOTION_REWARDS = {
     "torque": -0.1,
     "action_rate": -0.02,
 }
+# The options that apply only with goal=velocity, and those that apply only without it.
 _FOR_COMMANDS = ("top_speeds", "stance", "guide", "terrain")
 _FOR_CLIPS: tuple[str, ...] = (
     "motion",
@@ -47,15 +52,18 @@ _FOR_CLIPS: tuple[str, ...] = (
     "loop",
     "loop_turns",
     "check_keys",
+    "actions",
+    "style",
+    "error_limit",
+    "retry_share",
 )
-_FOR_CLIPS += ("actions", "style", "error_limit", "retry_share")
-# physics_hz is the first multiple of control_hz from these on.
+# The default physics_hz is the smallest multiple of control_hz that is at least this high.
 LEAST_SIMPLIFIED_HZ = 120
 LEAST_FILE_HZ = 200
 TEST_SECONDS = 20.0
-SCORE = "normalized_return"  # in the info of an episode's last step
+SCORE = "normalized_return"  # The key of the normalised score in the info of an episode's last step.
 
-# An option's description, where it has one, says what it must be in the message that refuses it.
+# A type's `description` completes the error message "The mimic task's OPTION must be ...".
 FilePath = Annotated[str, Meta(min_length=1, description="a file's path")]
 FilePaths = Annotated[list[FilePath], Meta(min_length=1, description="a list of paths")]
 Joints = Annotated[list[int | str], Meta(description="a list of joints' names or IDs")]
@@ -89,9 +97,13 @@ Gains = Annotated[
 
 @dataclass(frozen=True)
 class Options:
-    """The defaults are those of DeepMimic's characters. `read` gives a robot its own."""
+    """The mimic task's options, which the manual describes one by one.
 
-    motion: FilePath | FilePaths | None = None  # The three files. None is the built-in biped's.
+    The defaults here are those for DeepMimic's characters. `read` replaces some of them for a robot.
+    """
+
+    # For this file and the next two, None selects the built-in biped's.
+    motion: FilePath | FilePaths | None = None
     character: FilePath | None = None
     controller: FilePath | None = None
     fall_bodies: Joints | None = None
@@ -101,15 +113,15 @@ class Options:
     episode_seconds: Annotated[float, Meta(ge=0.1, le=1000)] = 4.0
     random_start: bool = True
     actions: Literal["offset", "absolute"] = "offset"
-    physics: Literal["file", "simplified"] | None = None  # Only a robot has the choice.
+    physics: Literal["file", "simplified"] | None = None  # Only a robot can choose its physics.
     control_hz: ControlRate = DEEPMIMIC_HZ
     physics_hz: PhysicsRate = LEAST_SIMPLIFIED_HZ
     torque_limits: bool = True
-    armature: Annotated[float, Meta(ge=0, le=10)] | None = None  # None goes by the character's mass.
+    armature: Annotated[float, Meta(ge=0, le=10)] | None = None  # None derives it from the character's mass.
     friction: Annotated[float, Meta(ge=0.01, le=10)] | None = 0.81
     self_collision: bool = False
-    fps: Rate | Rates = DEFAULT_FPS  # These three describe a robot's CSV.
-    quaternion: Order | Orders | None = None  # None works it out.
+    fps: Rate | Rates = DEFAULT_FPS  # fps, quaternion and loop describe a robot's CSV clip.
+    quaternion: Order | Orders | None = None  # None detects the order of a quaternion's components.
     loop: bool = False
     gains: Gains | None = None
     rewards: Weights | None = None  # `read` adds the weights that are not given.
@@ -118,7 +130,7 @@ class Options:
     retry_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     randomize: bool | Annotated[float, Meta(ge=0, le=2)] = 0.0
     goal: Literal["none", "heading", "target", "velocity"] = "none"
-    top_speeds: Speeds = (1.0, 0.5, 1.0)  # These four are for goal=velocity.
+    top_speeds: Speeds = (1.0, 0.5, 1.0)  # top_speeds, stance, guide and terrain are for goal=velocity.
     stance: Angles | None = None
     guide: bool = True
     terrain: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
@@ -127,18 +139,19 @@ class Options:
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":
+        """Check a user's `env_kwargs`, fill in the defaults, and make the paths absolute."""
         types = {item.name: item.type for item in fields(cls)}
         for name, value in given.items():
             if name not in types:
                 hint = did_you_mean(name, types) or f" It has {', '.join(types)}."
                 raise InputError(f"The mimic task has no option {name!r:.60}.{hint}")
             try:
-                # Through JSON, in which a run records its options, and where a Path becomes text.
+                # Check the value as it will be after a round trip through JSON, in which a run records it.
                 msgspec.convert(json.loads(json.dumps(value, default=os.fspath)), types[name])
             except (ValueError, TypeError):
                 wanted = _in_words(inspect.type_info(types[name]))
                 raise InputError(f"The mimic task's {name} must be {wanted}, not {value!r:.60}.") from None
-        # The values stay as they were given, since a run's identity records them.
+        # The converted values are not used, because a run's identity records the values as they were given.
         defaults = _defaults_for(given)
         options = cls(**{**defaults, **given, "physics": defaults["physics"]})
         if options.physics_hz % options.control_hz:
@@ -176,7 +189,7 @@ class Options:
             )
         options = replace(options, rewards=_weights(options))
         options = replace(options, **{name: _absolute(given[name]) for name in FILES if given.get(name)})
-        # A run records a folder's clips one by one, so that it notices a change to them.
+        # Replace a folder by the clips in it, so that the run records each clip and a resume notices changes.
         if any(map(os.path.isdir, options.motion_files)):
             for_a_robot = is_robot_file(options.character)
             clips = [clip for path in options.motion_files for clip in clips_in(path, for_a_robot)]
@@ -189,7 +202,7 @@ class Options:
 
 
 def _defaults_for(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that depend on the character, and on its physics."""
+    """Return the defaults that depend on the character and on its physics."""
     has_commands = given.get("goal") == "velocity"
     physics = given.get("physics") or (
         "file" if has_commands or is_robot_file(given.get("character")) else None
@@ -218,6 +231,7 @@ def _check_the_goal(options: Options) -> None:
 
 
 def _weights(options: Options) -> dict[str, float] | None:
+    """Return the reward weights with their defaults, or None if none is given and all defaults are 0."""
     given = options.rewards or {}
     defaults = {"action_rate": ROBOT_ACTION_RATE if options.physics == "file" else 0.0}
     if options.style == "amp":
@@ -229,27 +243,34 @@ def _weights(options: Options) -> dict[str, float] | None:
         raise InputError(
             f"rewards names {name!r:.40}, and this task has {known} to set.{did_you_mean(name, defaults)}"
         )
-    return defaults | given if any(defaults.values()) or given else None
+    if given or any(defaults.values()):
+        return defaults | given
+    return None
 
 
 def _absolute(path: Any) -> Any:
-    """So that a run can be resumed and evaluated from any folder."""
+    """Make a path or a list of paths absolute, so that a run can be resumed and evaluated from any folder."""
     if isinstance(path, list | tuple):
         return list(map(_absolute, path))
     return os.path.abspath(os.path.expanduser(path))
 
 
 def in_full(given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """With every default written out: a policy works only under the physics that it was trained with."""
+    """Return the options with every default written out.
+
+    A run records them all, because a policy works only under the physics that it was trained with.
+    """
     options = Options.read(given or {})
-    return asdict(options) | {"top_speeds": list(options.top_speeds)}  # JSON gives back a list.
+    return asdict(options) | {"top_speeds": list(options.top_speeds)}  # A list, to compare equal after JSON.
 
 
 def count_clips(given: Mapping[str, Any] | None) -> int:
+    """Return the number of clips in the files that these `env_kwargs` name."""
     return sum(len(listed_clips(path)) for path in Options.read(given or {}).motion_files)
 
 
 def _in_words(kind: inspect.Type) -> str:
+    """Describe the values that an option's type allows, for an error message."""
     match kind:
         case inspect.Metadata(extra_json_schema={"description": words}):
             return words

@@ -10,11 +10,19 @@ from ppg_mpi.envs.mimic.options import DEEPMIMIC_HZ, NAME
 
 
 class MimicEnv(gymnasium.Env[Any, np.ndarray]):
+    """One character of the mimic task, as a Gymnasium environment that does not reset itself.
+
+    Args:
+        render_mode: "rgb_array" or None.
+        options: The mimic task's `env_kwargs`.
+    """
+
     metadata = {"render_modes": ["rgb_array"], "render_fps": DEEPMIMIC_HZ}  # noqa: RUF012
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self.render_mode = render_mode
-        self._envs: Any = make_envs(NAME, 1, seed=0, env_kwargs=options)  # motion/episodes.py's Characters
+        # A Characters object from motion/episodes.py.
+        self._envs: Any = make_envs(NAME, 1, seed=0, env_kwargs=options)
         self.metadata = self.metadata | {"render_fps": self._envs.frames_per_second}
         actions = self._envs.action_spec
         self.action_space = gymnasium.spaces.Box(actions.low[0], actions.high[0], actions.shape)
@@ -47,10 +55,17 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
         speed: float | None = None,
         velocity: tuple[float, float, float] | None = None,
     ) -> Any:
-        """Set the goal, which then stays. Returns the observation with it.
+        """Set the character's goal, which stays until it is set again.
 
-        `heading` is in radians to the left of the world's X axis. `target` is metres along X and to its left.
-        `velocity` is a robot's command: m/s forward, m/s to its left, and rad/s of turning to its left.
+        Args:
+            heading: The direction to move in, in radians to the left of the world's X axis.
+            target: The point to move to, in metres along the world's X axis and to the left of it.
+            speed: The speed at which to move, in m/s.
+            velocity: A robot's command: m/s forward, m/s to its left, and rad/s of turning to its left. It
+                cannot be combined with the other arguments.
+
+        Returns:
+            The current observation, with the new goal in it.
         """
         if velocity is not None:
             is_alone = heading is None and target is None and speed is None
@@ -69,8 +84,10 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
     def _observation(self) -> Any:
         row = self._envs.observe()[0]
         parts = self._envs.observation_spec.parts
+        if not parts:
+            return row
         ends = np.cumsum([part.size for part in parts], dtype=int)
-        return {part.name: row[end - part.size : end] for part, end in zip(parts, ends, strict=True)} or row
+        return {part.name: row[end - part.size : end] for part, end in zip(parts, ends, strict=True)}
 
     def render(self) -> Any:
         return self._envs.render() if self.render_mode else None

@@ -1,4 +1,4 @@
-"""The files that other files name: a robot's includes and meshes, and the clips of a list."""
+"""Finds the files that other files refer to: a robot's includes and meshes, and the clips in a list."""
 
 import hashlib
 import os
@@ -11,6 +11,8 @@ from ppg_mpi.errors import InputError
 
 
 class Listed(NamedTuple):
+    """A clip in a list of clips, with its sampling weight."""
+
     path: str
     weight: float
 
@@ -24,11 +26,15 @@ def is_urdf(path: str | None) -> bool:
 
 
 def is_robot_file(path: str | None) -> bool:
+    """Whether the path names an MJCF or URDF file."""
     return is_mjcf(path) or is_urdf(path)
 
 
 def packaged_file(name: str, urdf: str) -> str | None:
-    """Where package://PACKAGE/PATH is, if the URDF file lies in that package or beside it."""
+    """Resolve package://PACKAGE/PATH, if the URDF file is inside that package or beside it.
+
+    Otherwise return None.
+    """
     if not name.startswith("package://"):
         return None
     package, _, inside = name.removeprefix("package://").partition("/")
@@ -37,7 +43,7 @@ def packaged_file(name: str, urdf: str) -> str | None:
 
 
 def checksum_with_includes(path: str) -> str:
-    """SHA-256 of the file and, after it, of each that it names."""
+    """Return the SHA-256 of a file followed by every file that it refers to."""
     digest = hashlib.sha256(read_bytes(path))
     for other in _named_in(path):
         digest.update(Path(other).read_bytes())
@@ -51,12 +57,15 @@ def _named_in(path: str) -> list[str]:
 
 
 def clips_in(path: str, for_a_robot: bool) -> list[str]:
-    """Those in a folder and below it, in the order of their names. Any other path is one clip."""
+    """Return the clips in a folder and its subfolders, sorted by path.
+
+    A path that is not a folder is one clip.
+    """
     if not os.path.isdir(path):
         return [path]
     suffixes = (".csv", ".npz") if for_a_robot else (".txt", ".json")
     files = (one for one in sorted(Path(path).rglob("*")) if one.suffix.lower() in suffixes and one.is_file())
-    # Editors and other systems leave hidden copies of files.
+    # Skip hidden files and folders, since editors and operating systems leave hidden copies of files.
     found = [str(one) for one in files if not any(part[0] == "." for part in one.relative_to(path).parts)]
     if not found:
         raise InputError(
@@ -67,14 +76,15 @@ def clips_in(path: str, for_a_robot: bool) -> list[str]:
 
 
 def listed_clips(path: str) -> list[Listed]:
-    """Those of DeepMimic's file of weighted clips. Any other file is one clip."""
+    """Return the clips that a DeepMimic file of weighted clips lists. Any other file is a single clip."""
     if path.lower().endswith(".npz") or not re.search(rb'"motions"\s*:', read_bytes(path), re.IGNORECASE):
         return [Listed(path, 1)]
     clips = []
     for entry in read_table(path).with_keys(["Motions"]).tables("Motions"):
         entry = entry.with_keys(["File", "Weight"])
         name = os.path.expanduser(str(entry.get("File")))
-        # DeepMimic's paths start from the current folder. The list's own folders let a run be used elsewhere.
+        # DeepMimic's paths are relative to the current folder. The folders above the list are searched too,
+        # so that a run can be used from another folder.
         places = (folder / name for folder in (Path.cwd(), *Path(path).absolute().parents))
         if not (found := next(filter(os.path.isfile, places), None)):
             raise InputError(
@@ -83,12 +93,15 @@ def listed_clips(path: str) -> list[Listed]:
             )
         clips.append(Listed(str(found), entry.number("Weight", 1, at_least=0)))
     if not any(clip.weight for clip in clips):
-        raise InputError(f"{path} gives every clip a Weight of 0. Raise one.")
+        raise InputError(f"{path} gives every clip a Weight of 0. Give at least one a positive Weight.")
     return [clip for clip in clips if clip.weight]
 
 
 def _named_in_xml(path: str) -> list[str]:
-    """By pattern, since MuJoCo reads files that a strict XML parser refuses. It reports the missing ones."""
+    """Return the existing files that an MJCF or URDF file refers to. MuJoCo reports any missing ones later.
+
+    This uses regular expressions, because MuJoCo reads files that a strict XML parser refuses.
+    """
     documents = [Path(path).resolve()]
     names = []
     folders = [""]
