@@ -1,6 +1,6 @@
-"""The nodes of arrays, tensors and random generators.
+"""Converts arrays, tensors and random generators to and from nodes, the plain dicts that a checkpoint holds.
 
-A view's node refers to the node that holds its memory, so views of one buffer share it again.
+A view's node refers to the node that holds its memory, so views of one buffer share it again after a restore.
 """
 
 import random
@@ -15,7 +15,7 @@ Node = dict[str, Any]
 
 
 def owner_of(array: np.ndarray) -> np.ndarray:
-    """The array in whose memory this one lies. That is the array itself, unless it can be made as a view."""
+    """Return the array that owns this memory, or `array` itself if it cannot be rebuilt as a view."""
     owner = array
     while type(owner.base) is np.ndarray:
         owner = owner.base
@@ -25,16 +25,21 @@ def owner_of(array: np.ndarray) -> np.ndarray:
 
 
 def address_of(array: np.ndarray) -> int:
+    """Return the memory address of an array's first element."""
     return array.__array_interface__["data"][0]
 
 
 def _axes(array: np.ndarray) -> list[int]:
-    """In the order in which they lie in memory. A sum rounds differently in another order."""
+    """Return an array's axes in memory order.
+
+    A restore keeps that order, since it affects how a sum rounds.
+    """
     axes = list(range(array.ndim))
     return axes if array.flags.c_contiguous else sorted(axes, key=lambda axis: -abs(array.strides[axis]))
 
 
 def array_node(array: np.ndarray) -> Node:
+    """Return the node of an array, with its data and its memory order."""
     axes = _axes(array)
     stored = array.transpose(axes)
     layout = {"dtype": dtype_text(array.dtype), "shape": list(stored.shape), "axes": axes}
@@ -42,11 +47,13 @@ def array_node(array: np.ndarray) -> Node:
 
 
 def make_array(node: Node) -> np.ndarray:
+    """Build a new array from a result of `array_node`."""
     stored = np.frombuffer(node["data"], dtype_from(node["dtype"])).reshape(node["shape"])
     return stored.transpose(np.argsort(node["axes"]).tolist()).copy("K")
 
 
 def view_node(view: np.ndarray, owner: np.ndarray, reference: Any) -> Node:
+    """Return the node of a view into `owner`. `reference` is the reference to the owner's node."""
     return {
         "kind": "view",
         "base": reference,
@@ -58,13 +65,18 @@ def view_node(view: np.ndarray, owner: np.ndarray, reference: Any) -> Node:
 
 
 def make_view(node: Node, owner: np.ndarray) -> np.ndarray:
+    """Build a view into `owner` from a result of `view_node`."""
     if owner.dtype.hasobject:
-        raise ValueError("The addresses of objects must not be taken for numbers.")
+        raise ValueError("The saved state asks for a view of an array of objects, which is unsafe to make.")
     memory = owner.transpose(_axes(owner))
     return np.ndarray(node["shape"], dtype_from(node["dtype"]), memory.data, node["offset"], node["strides"])
 
 
 def fill_array(target: Any, node: Node) -> None:
+    """Copy an array's node into an existing array or tensor.
+
+    Do nothing if its shape differs or it is read-only.
+    """
     values = make_array(node)
     if tuple(target.shape) != values.shape:
         return
@@ -80,12 +92,14 @@ def _bytes_in(storage: Any) -> Any:
 
 
 def storage_node(storage: Any) -> Node:
+    """Return the node of a torch storage, which is the memory behind one or more tensors."""
     memory = _bytes_in(storage)
-    # From a copy, since torch never lets a storage grow once NumPy has seen it.
+    # Convert a copy, because torch does not let a storage grow once NumPy has shared its memory.
     return {"kind": "storage", "on_cpu": memory.is_cpu, "data": memory.to("cpu", copy=True).numpy().tobytes()}
 
 
 def make_storage(node: Node, device: Any) -> Any:
+    """Build a new storage from its node. `device` is used if the storage was not on the CPU."""
     torch = sys.modules["torch"]
     storage = torch.UntypedStorage(len(node["data"]), device="cpu" if node["on_cpu"] else device)
     fill_storage(storage, node)
@@ -93,12 +107,14 @@ def make_storage(node: Node, device: Any) -> Any:
 
 
 def fill_storage(storage: Any, node: Node) -> None:
+    """Copy a node's bytes into an existing storage, resizing it if necessary."""
     if storage.nbytes() != len(node["data"]):
         storage.resize_(len(node["data"]))
     _bytes_in(storage).copy_(sys.modules["torch"].from_numpy(np.frombuffer(node["data"], np.uint8).copy()))
 
 
 def is_dense(tensor: Any) -> bool:
+    """Whether a tensor is an ordinary strided one, fully described by its storage, shape and strides."""
     is_special = (
         tensor.is_quantized or tensor.is_meta or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     )
@@ -106,6 +122,7 @@ def is_dense(tensor: Any) -> bool:
 
 
 def tensor_node(tensor: Any, storage: Any, grad: Any) -> Node:
+    """Return the node of a tensor. `storage` and `grad` are references to other nodes; `grad` may be None."""
     return {
         "kind": "tensor",
         "storage": storage,
@@ -120,6 +137,7 @@ def tensor_node(tensor: Any, storage: Any, grad: Any) -> Node:
 
 
 def make_tensor(node: Node, storage: Any) -> Any:
+    """Build a tensor or a Parameter on `storage` from a result of `tensor_node`."""
     torch = sys.modules["torch"]
     memory = torch.empty(0, dtype=torch_dtype_from(node["dtype"]), device=storage.device).set_(storage)
     tensor = memory.as_strided(node["shape"], node["strides"], node["offset"]).detach()
@@ -129,7 +147,10 @@ def make_tensor(node: Node, storage: Any) -> Any:
 
 
 def subclass_node(tensor: Any) -> Node:
-    """A subclass of Tensor may keep its numbers anywhere, so they are copied, without regard to views."""
+    """Return the node of an instance of a Tensor subclass.
+
+    A subclass may keep its data anywhere, so the values are copied, and views of them are not preserved.
+    """
     numbers = tensor.detach().to("cpu", copy=True).flatten()
     return {
         "kind": "tensor subclass",
@@ -142,14 +163,16 @@ def subclass_node(tensor: Any) -> Node:
 
 
 def subclass_numbers(node: Node) -> Any:
+    """Return the values in a result of `subclass_node`, as a plain CPU tensor."""
     numbers = sys.modules["torch"].from_numpy(np.frombuffer(node["data"], np.uint8).copy())
     return numbers.view(torch_dtype_from(node["dtype"])).reshape(node["shape"])
 
 
 def generator_node(generator: Any) -> Node:
+    """Return the node of a random generator of NumPy, Python or torch."""
     node: Node = {"kind": "generator", "seeds": None}
     if isinstance(generator, np.random.Generator):
-        seeds = generator.bit_generator.seed_seq  # What `spawn` goes by.
+        seeds = generator.bit_generator.seed_seq  # `Generator.spawn` derives its children from this.
         if isinstance(seeds, np.random.SeedSequence):
             node["seeds"] = _as_lists([seeds.entropy, seeds.spawn_key, seeds.n_children_spawned])
         return node | {"of": "numpy.Generator", "state": _as_lists(generator.bit_generator.state)}
@@ -163,18 +186,22 @@ def generator_node(generator: Any) -> Node:
 
 
 def make_generator(node: Node, device: Any) -> Any:
-    """`fill_generator` gives it its state."""
+    """Build a generator of the node's type. Call `fill_generator` to give it the node's state."""
     if node["of"] == "random.Random":
         return random.Random()
     if node["of"] == "torch.Generator":
         return sys.modules["torch"].Generator("cpu" if node["on_cpu"] else device)
     algorithms: dict[str, Any] = {one.__name__: one for one in np.random.BitGenerator.__subclasses__()}
     entropy, spawn_key, _ = node["seeds"] or (0, (), 0)
-    bits = algorithms[node["state"]["bit_generator"]](np.random.SeedSequence(entropy, spawn_key=spawn_key))
-    return np.random.Generator(bits) if node["of"] == "numpy.Generator" else np.random.RandomState(bits)
+    seeds = np.random.SeedSequence(entropy, spawn_key=spawn_key)
+    bit_generator = algorithms[node["state"]["bit_generator"]](seeds)
+    if node["of"] == "numpy.Generator":
+        return np.random.Generator(bit_generator)
+    return np.random.RandomState(bit_generator)
 
 
 def fill_generator(generator: Any, node: Node) -> None:
+    """Set an existing generator to the state in its node."""
     state = node["state"]
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
@@ -190,6 +217,7 @@ def fill_generator(generator: Any, node: Node) -> None:
 
 
 def seed_generator(generator: Any, seed: int) -> None:
+    """Reseed a generator of NumPy, Python or torch in place."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator, np.random.RandomState | random.Random):

@@ -1,4 +1,4 @@
-"""Saving what has changed in a user's objects, putting it back, and checking that it is back."""
+"""Saves what has changed in a user's objects, restores it, and checks the result."""
 
 import marshal
 import math
@@ -18,22 +18,31 @@ from ppg_mpi.state.values import are_alike
 from ppg_mpi.state.walk import IGNORED, IN_A_CLASS, IN_A_CLOSURE, Walk, references
 
 LARGE_BYTES = 2**16
-# What it costs to read a node, and an item of a container, in bytes of an array that take as long.
+# The cost of reading one node, and one item of a container, as the bytes of an array that take equally long.
 BYTES_PER_NODE = 1000
 BYTES_PER_ITEM = 256
+# The result of a `save` in which nothing has changed. With "undo", a load also reverts the changes that the
+# save does not mention. With "check", a load reads the objects again and compares them.
 NOTHING_CHANGED: Node = {"nodes": {}, "skipped": [], "undo": True, "check": True}
 
 
 class Attributes:
-    """Saves and loads all that has changed since this was made, in `owners` and in whatever they can reach.
+    """Saves and loads what has changed since construction in `owners` and the objects they reach.
 
-    What never changes is left alone: a port or a process id is right for its own job only. An object that was
-    there from the start is filled in again, since others may hold it too. If it has `state_dict` and
-    `load_state_dict` it is asked, unless it is an owner and `ask_owners` is false.
+    Values that never change are not saved, because a port or a process id is valid only in its own job. An
+    initial object, meaning one that existed at construction, is restored in place, because other code may
+    hold it too. An object with `state_dict` and `load_state_dict` is saved through those methods.
 
-    The owners' attributes that `skip` names, or whose value `only` rejects, are left alone. So are
-    `constants`, and what `is_constant` picks. `classes` are those of the owners, if they stand for other
-    objects. A `frugal` one keeps no copy of a large array's first values, and so cannot undo a change there.
+    Args:
+        owners: The objects to track, each under a key that is the same in every job.
+        classes: The owners' classes by key, if the owners stand in for objects of other classes.
+        constants: Objects, by key, that may be referred to but are never read or restored.
+        is_constant: A test that picks further constants.
+        skip: The names of owners' attributes to leave alone.
+        only: If given, owners' attributes whose values fail this test are left alone.
+        ask_owners: Whether an owner's own `state_dict` is used. If false, its attributes are read directly.
+        frugal: Whether to keep only a checksum of a large array's initial values. This saves memory, but a
+            load can then not undo a change to that array.
     """
 
     def __init__(
@@ -71,8 +80,10 @@ class Attributes:
             if key not in known.asked:
                 walk.watch(cls)
         walk.visit(self._roots())
-        self._first: dict[str, bytes | int] = {}  # each node, or only its checksum
-        self._dormant: set[str] = set()  # Costly to read, and never seen to change: a data set, say.
+        self._first: dict[str, bytes | int] = {}  # Each initial object's node as bytes, or only its checksum.
+        # Keys that a quick save skips: large values, such as a data set, and the bounds of spaces, until they
+        # are seen to change.
+        self._dormant: set[str] = set()
         self._large: set[str] = set()
         for key, node in walk.nodes.items():
             is_large = _cost(node) >= LARGE_BYTES
@@ -85,7 +96,7 @@ class Attributes:
             if (is_large or is_a_bound) and key not in known.roots:
                 self._dormant.add(key)
                 self._large.update([] if is_a_bound else [key])
-        self.first_numbers = {  # a checksum of each array, tensor and generator, as it was made
+        self.first_numbers = {  # A checksum of the initial contents of each array, tensor and generator.
             key: zlib.crc32(_as_bytes(node.get("data", node.get("state"))))
             for key, node in walk.nodes.items()
             if node["kind"] in ("array", "storage", "generator") and not frugal
@@ -95,36 +106,47 @@ class Attributes:
         ]
         self.first_checksum = zlib.crc32(_as_bytes([self._first[key] for key in own]))
         self._unsaved = walk.unsaved
-        self._has_read_all = True  # in the last `save`, apart from the bounds of spaces
+        self._has_read_all = True  # Whether the last `save` read everything, apart from the bounds of spaces.
         self._is_self_contained = all(reach.packages <= STATELESS for reach in known.reaches) and all(
             package_of(module) in STATELESS or known.is_users(module) for module in known.library_modules
         )
         self._changed: set[str] = set()
-        self.bytes = sum(map(_cost, walk.nodes.values()))  # what the last thorough `save` had to read
+        self.bytes = sum(map(_cost, walk.nodes.values()))  # The cost of the last full `save`.
 
     @property
     def unsaved(self) -> list[str]:
-        """What the last `save` had to leave out."""
+        """The name and type of each value that the last `save` could not save."""
         return list(
             dict.fromkeys(f"{self._known.title(key)} ({what})" for key, what in self._unsaved.items())
         )
 
     @property
     def is_whole(self) -> bool:
-        """Whether the last `save` has all of the owners' state. Some may lie in a library that they call."""
+        """Whether the last `save` holds the owners' entire state.
+
+        It may not if the owners call a library that keeps state of its own, such as a physics engine.
+        """
         return self._is_self_contained and self._has_read_all and not self._unsaved
 
     @property
     def objects(self) -> list[Any]:
-        """Those from the start, whose changes are saved."""
+        """The initial objects whose changes are saved."""
         return [thing for key, thing in self._known.objects.items() if key not in self._known.constants]
 
     @property
     def reaches(self) -> set[Reach]:
+        """The globals, classes and packages that the code of the initial objects uses."""
         return self._known.reaches
 
     def made_differently(self, first_numbers: dict[str, int], saved: Node) -> list[str]:
-        """Those that another job made with other numbers, and that `saved` lacks since they never changed."""
+        """Name the arrays, tensors and generators that an earlier job created with different contents.
+
+        Only those that never changed count, since `saved` restores the others.
+
+        Args:
+            first_numbers: The earlier job's `first_numbers`.
+            saved: The earlier job's result of `save`.
+        """
         keys = (first_numbers.keys() & self.first_numbers.keys()) - saved["nodes"].keys()
         return sorted(
             {self._known.title(key) for key in keys if first_numbers[key] != self.first_numbers[key]}
@@ -132,23 +154,26 @@ class Attributes:
 
     @property
     def iterators(self) -> list[str]:
-        """The unsaved ones that were there from the start. How far they have come is certainly lost."""
+        """The initial iterators that cannot be saved. A resume is certain to lose their positions."""
         objects = self._known.objects
         keys = [key for key in self._unsaved if isinstance(objects.get(key), Iterator)]
         return list(dict.fromkeys(f"{self._known.title(key)} ({self._unsaved[key]})" for key in keys))
 
     @property
     def changed_in_classes(self) -> list[str]:
-        """The class attributes that a `save` has ever found changed."""
+        """The names of the class attributes that any `save` has found changed."""
         return sorted({self._known.title(key) for key in self._changed if key.startswith(IN_A_CLASS)})
 
     @property
     def changed_in_closures(self) -> list[str]:
-        """The functions whose captured values a `save` has ever found changed."""
+        """The names of the functions whose closure variables any `save` has found changed."""
         return sorted({self._known.title(key) for key in self._changed if f"/{IN_A_CLOSURE}" in key})
 
     def save(self, quick: bool = False) -> Node:
-        """A `quick` one does not read large values that no earlier one has found changed."""
+        """Return what has changed since construction, as plain data.
+
+        A `quick` save does not read large values that no earlier save has found changed.
+        """
         walk = Walk(self._known, skip=self._dormant if quick else ()).visit(self._roots())
         nodes = {}
         for key, node in walk.nodes.items():
@@ -167,7 +192,15 @@ class Attributes:
         return NOTHING_CHANGED | {"nodes": nodes, "skipped": walk.skipped}
 
     def load(self, saved: Node = NOTHING_CHANGED, device: Any = "cpu") -> list[str]:
-        """Returns what differs afterwards from what was saved, apart from that which was `unsaved` then."""
+        """Restore a result of `save`, or by default the state at construction.
+
+        Args:
+            saved: A result of `save`, from this job or an earlier one.
+            device: Where to put tensors that were on a GPU.
+
+        Returns:
+            A phrase for each value that could not be restored, apart from those that were already `unsaved`.
+        """
         known = self._known
         wanted = self._wanted(saved)
         now = Walk(known, skip=saved["skipped"]).visit(self._roots())
@@ -178,6 +211,7 @@ class Attributes:
                 holders[inner].append(key)
 
         def with_new_holders(keys: Iterable[str]) -> set[str]:
+            """Return these keys, and those of all non-initial objects that hold them, even indirectly."""
             found = set(keys)
             waiting = list(found)
             while waiting:
@@ -186,7 +220,8 @@ class Attributes:
                 waiting += more
             return found
 
-        # A replay may have made an object just as it was. That one stays, since native code may hold it too.
+        # A replay may already have rebuilt an object exactly. That object is kept, since native code may hold
+        # it.
         differing = {key for key, node in wanted.items() if _as_bytes(node) != _as_bytes(now.nodes.get(key))}
         to_make = with_new_holders(differing - known.objects.keys())
         existing = {key: now.objects[key] for key in wanted.keys() - to_make - known.objects.keys()}
@@ -211,9 +246,9 @@ class Attributes:
         return list(dict.fromkeys(f"{known.title(key)} ({fault})" for key, fault in faults.items()))
 
     def fitting(self, saved: Node) -> Node:
-        """`saved`, from other owners, without the attributes whose arrays have other shapes than here.
+        """Return `saved`, from other owners, without the attributes whose array shapes do not fit here.
 
-        Such arrays have a row for each environment of another batch.
+        Such arrays typically have a row for each environment, in a batch of another size.
         """
         ours = _shapes(Walk(self._known).visit(self._roots()).nodes)
         theirs = _shapes(saved["nodes"])
@@ -225,14 +260,17 @@ class Attributes:
         return saved | {"nodes": nodes}
 
     def reseed(self, seed: int) -> None:
-        """Give each random generator that the owners hold a new seed of its own."""
+        """Give each random generator that the owners hold a different new seed, derived from `seed`."""
         walk = Walk(self._known, skip=self._dormant).visit(self._roots())
         keys = [key for key, node in walk.nodes.items() if node["kind"] == "generator"]
         for key, own_seed in zip(keys, np.random.SeedSequence(seed).generate_state(len(keys)), strict=True):
             seed_generator(walk.objects[key], int(own_seed))
 
     def succeed(self, other: "Attributes") -> None:
-        """The owners replace those of `other`, so changes to their classes count from that one's start."""
+        """Take over from `other`, whose owners these owners replace.
+
+        The classes are shared, so changes to class attributes still count from the construction of `other`.
+        """
         self._first |= {key: first for key, first in other._first.items() if key.startswith(IN_A_CLASS)}
 
     def _roots(self) -> dict[str, Any]:
@@ -245,11 +283,11 @@ class Attributes:
 
     def _first_node(self, key: str) -> Node:
         first = self._first[key]
-        # marshal reads only what this process has written.
+        # This is safe: marshal reads only bytes that this process has written, never those of a file.
         return {"kind": "checksum"} if isinstance(first, int) else marshal.loads(first)
 
     def _changes(self, key: str, node: Node) -> Node:
-        """The node with only those attributes that differ from their first values."""
+        """Return the node with only the attributes that differ from their initial values."""
         if "attributes" not in node:
             return node
         attributes = node["attributes"]
@@ -271,14 +309,15 @@ class Attributes:
                 key = key.rpartition("/")[0]
 
     def _wanted(self, saved: Node) -> dict[str, Node]:
-        """The whole node of everything that the owners could reach when this was saved."""
+        """Return the complete node of every object that the owners could reach when `saved` was made."""
         known = self._known
         given: dict[str, Node] = {}
         for path, node in saved["nodes"].items():
             key = known.key_at(path)
             if key in given and "attributes" in node:
                 node = node | {"attributes": given[key].get("attributes", {}) | node["attributes"]}
-            # Only the changes were saved of an object from the start, so it cannot be made from its node.
+            # A node with "removed" holds only an initial object's changes, so it is useless if this job lacks
+            # that object.
             if key not in known.constants and (key in known.objects or "removed" not in node):
                 given[key] = node
         skipped = set(saved["skipped"])
@@ -296,15 +335,14 @@ class Attributes:
             removed = node.pop("removed", None)
             if removed is not None and saved["undo"] and key in self._first:
                 first = self._first_node(key).get("attributes", {})
-                node["attributes"] = {name: one for name, one in first.items() if name not in removed} | node[
-                    "attributes"
-                ]
+                kept = {name: one for name, one in first.items() if name not in removed}
+                node["attributes"] = kept | node["attributes"]
             wanted[key] = node
             waiting += references(node)
         return wanted
 
     def _differences(self, wanted: dict[str, Node], made: dict[str, Any], saved: Node) -> Iterator[str]:
-        """Read the objects again, and compare them with what was saved."""
+        """Read the restored objects again, and yield the key of each value that differs from the save."""
         known = self._known
         objects = {key: made[key] if key in made else known.objects[key] for key in wanted}
         keys = {id(thing): key for key, thing in made.items()}
@@ -330,13 +368,17 @@ class Attributes:
 
 
 def without_classes(saved: Node) -> Node:
-    """For a load into other objects than those that were saved. It changes only what `saved` has."""
+    """Adapt a result of `save` for loading into other objects than those that were saved.
+
+    The load then leaves class attributes alone, changes only what `saved` holds, and does not check the
+    result.
+    """
     nodes = {key: node for key, node in saved["nodes"].items() if not key.startswith(IN_A_CLASS)}
     return saved | {"nodes": nodes, "undo": False, "check": False}
 
 
 def _attribute_of(key: str) -> tuple[str, str]:
-    """The owner, and the name of its attribute, through which an object was found."""
+    """Return the key of the owner, and the name of its attribute, through which an object was found."""
     owner, name, *_ = *key.split("/"), ""
     return owner, name.lstrip("+")
 
@@ -350,8 +392,11 @@ def _shapes(nodes: dict[str, Node]) -> dict[tuple[str, str], set[tuple[int, ...]
 
 
 def _as_bytes(data: Any) -> bytes:
-    """To compare by. `==` would take 1 for True, and no NaN for another."""
-    return marshal.dumps(data, 2)  # Later versions also record which objects are one and the same.
+    """Serialise plain data for an exact comparison.
+
+    With `==`, 1 would equal True, and NaN would differ from NaN.
+    """
+    return marshal.dumps(data, 2)  # Later versions of marshal's format also depend on object identity.
 
 
 def _differ(first: Any, second: Any) -> bool:
@@ -365,11 +410,12 @@ def _comparable(node: Node, part: str, thing: Any) -> Any:
 
 
 def _cost(node: Node) -> int:
+    """Estimate the time to read a node, as the bytes of an array that take equally long."""
     return BYTES_PER_NODE + len(node.get("data", b"")) + BYTES_PER_ITEM * len(node.get("items", ()))
 
 
 def _without(node: Node, missing: set[str]) -> Node:
-    """The node of an object from the start, so changed that it keeps what cannot be replaced."""
+    """Edit an initial object's node so that a load leaves alone whatever refers to the `missing` objects."""
     if "attributes" not in node:
         return {"kind": "opaque"}
     attributes = {

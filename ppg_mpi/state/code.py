@@ -1,4 +1,4 @@
-"""What a user's class or function uses beside its own object: globals, other classes and libraries."""
+"""Finds what a user's class or function uses besides its own object: globals, other classes and libraries."""
 
 import dis
 import itertools
@@ -9,27 +9,33 @@ from typing import Any
 
 from ppg_mpi.state.kinds import LIBRARIES, is_not_installed, package_of
 
-# These keep no state for their caller, apart from the global random generators. A physics engine may.
+# Packages that keep no state for their callers, apart from the global random generators. Any other package,
+# such as a physics engine, may keep some.
 STATELESS = frozenset({
     "_bisect", "_collections", "_functools", "_heapq", "_operator", "abc", "bisect", "builtins",
     "collections", "copy", "dataclasses", "enum", "functools", "gym", "gymnasium", "heapq", "itertools",
     "math", "numpy", "operator", "pettingzoo", "ppg_mpi", "random", "scipy", "torch", "types", "typing",
 })  # fmt: skip
 CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
-MOST_ITEMS = 256  # of a global list or table, in which functions are looked for
+MOST_ITEMS = 256  # The number of items of a global list or dict that are searched for functions.
 _reaches: dict[tuple[str, Any], "Reach"] = {}
 
 
 class Reach:
-    """Found by following every name in the code, through all functions and classes of the user's."""
+    """Everything that a class or function can reach by name.
+
+    It is found by following every name in the bytecode, through all of the user's own functions and classes.
+    """
 
     def __init__(self, start: Any) -> None:
-        self.names: set[str] = set()  # of every global and attribute that is mentioned
+        self.names: set[str] = set()  # The name of every global and attribute that the code mentions.
         self.functions: list[FunctionType] = []
         self.classes: list[type] = []
-        # By "module.name": the module's table, and the name in it.
+        # The global variables that the code uses. Each "module.name" maps to the module's globals and the
+        # name.
         self.variables: dict[str, tuple[dict[str, Any], str]] = {}
-        self.packages: set[str] = set()  # all that are used, apart from the user's own Python
+        # The packages that the code uses, apart from the user's own Python code.
+        self.packages: set[str] = set()
         self._own_package = package_of(module_of(start))
         seen = {id(start)}
         waiting = [start]
@@ -48,7 +54,7 @@ class Reach:
         return is_python and (is_own or is_not_installed(module))
 
     def _read(self, thing: Any) -> Iterator[Any]:
-        """Note a class, function or module, and yield those that it leads to."""
+        """Record a class, function or module, and yield the others that it uses."""
         if not self._is_users(module := module_of(thing)):
             self.packages.add(package_of(module))
         elif isinstance(thing, type):
@@ -61,14 +67,18 @@ class Reach:
             yield from _functions_in(vars(thing).get("__wrapped__"))
             codes = list(_codes_in(thing.__code__))
             for step in itertools.chain(*map(dis.get_instructions, codes)):
-                if step.opname == "IMPORT_NAME":  # What such a module holds is not followed.
+                # A module that is imported inside a function is not searched.
+                if step.opname == "IMPORT_NAME":
                     self.packages.add(package_of(step.argval))
             names = {name for code in codes for name in code.co_names}
             self.names |= names
             yield from self._look_up(names, thing.__globals__)
 
     def _look_up(self, names: set[str], table: dict[str, Any]) -> Iterator[Any]:
-        """In that module's table, and in those of the user's other modules that these names lead to."""
+        """Look up `names` in a module's globals, and in the user's other modules that they refer to.
+
+        Record the variables, and yield the classes, functions and modules.
+        """
         tables = [table]
         for table in tables:
             for name in sorted(names & table.keys()):
@@ -82,7 +92,7 @@ class Reach:
 
 
 def reach_of(thing: Any) -> Reach:
-    """Of a class or function. The closures that one piece of code makes all share theirs."""
+    """Return the cached Reach of a class or function. Closures of the same code share one."""
     key = module_of(thing), thing.__code__ if isinstance(thing, FunctionType) else thing
     if key not in _reaches:
         _reaches[key] = Reach(thing)
@@ -90,6 +100,7 @@ def reach_of(thing: Any) -> Reach:
 
 
 def module_of(thing: Any) -> str:
+    """Return the name of a module, or of the module that defines a class or function."""
     if isinstance(thing, ModuleType):
         return thing.__name__
     return str(thing.__module__ or type(getattr(thing, "__self__", thing)).__module__)

@@ -1,4 +1,4 @@
-"""Leaving the global random generators to whoever called us."""
+"""Helpers for the global random generators of torch, NumPy and Python."""
 
 import random
 import sys
@@ -14,21 +14,21 @@ if TYPE_CHECKING:
 
 @contextmanager
 def borrowed_generators(gpus: "Sequence[torch.device]" = ()) -> Iterator[None]:
-    """After the block, the global generators of torch, NumPy and Python are as the caller had them."""
-    numpys = np.random.get_state()
-    pythons = random.getstate()
-    library = sys.modules.get("torch")  # A caller that has not imported torch has no state in it.
+    """Restore the global generators of torch (CPU and `gpus`), NumPy and Python after the block."""
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    library = sys.modules.get("torch")  # If torch has not been imported, it has no state to preserve.
     try:
         with library.random.fork_rng(gpus) if library else nullcontext():
             yield
     finally:
-        np.random.set_state(numpys)
-        random.setstate(pythons)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 def global_states(with_torch: bool = True) -> int:
-    """A checksum that changes with every draw from the global generators."""
+    """Return a checksum that changes with every draw from the global CPU generators."""
     _, words, *position = np.random.get_state()
     library = sys.modules.get("torch") if with_torch else None
-    torchs = library and library.get_rng_state().numpy().tobytes()
-    return hash((np.asarray(words).tobytes(), *position, random.getstate(), torchs))
+    torch_state = library.get_rng_state().numpy().tobytes() if library else None
+    return hash((np.asarray(words).tobytes(), *position, random.getstate(), torch_state))

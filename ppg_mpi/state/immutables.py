@@ -1,4 +1,4 @@
-"""Small values that never change, each as a list of numbers and text from which it can be made again."""
+"""Converts immutable values, such as ranges, dates and dtypes, to and from lists of numbers and strings."""
 
 import ast
 import datetime
@@ -14,17 +14,23 @@ import numpy as np
 
 
 def dtype_text(dtype: np.dtype) -> str:
+    """Return a NumPy dtype as text that `dtype_from` reads."""
     return dtype.str if dtype.names is None else repr(np.lib.format.dtype_to_descr(dtype))
 
 
 def dtype_from(text: str) -> np.dtype:
+    """Parse a result of `dtype_text`.
+
+    Object dtypes are refused, since a file's bytes would become pointers.
+    """
     dtype = np.lib.format.descr_to_dtype(ast.literal_eval(text) if text.startswith("[") else text)
     if dtype.hasobject:
-        raise ValueError("Bytes from a file must not be taken for the addresses of objects.")
+        raise ValueError("The saved state has an array of objects as raw bytes, which is unsafe to load.")
     return dtype
 
 
 def torch_dtype_from(text: str) -> Any:
+    """Return the torch dtype for a name such as "torch.float32"."""
     torch = sys.modules["torch"]
     dtype = vars(torch).get(text.removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
@@ -40,7 +46,7 @@ def _as_bounds(value: Any) -> list[Any]:
     return [value.start, value.stop, value.step]
 
 
-# By name: how to take a value apart, and how to put it together.
+# For each type's name: a function that splits a value into parts, and one that rebuilds it from them.
 IMMUTABLES: dict[str, tuple[Callable[[Any], list[Any]], Callable[..., Any]]] = {
     "builtins.range": (_as_bounds, range),
     "builtins.slice": (_as_bounds, slice),
@@ -65,6 +71,7 @@ IMMUTABLES: dict[str, tuple[Callable[[Any], list[Any]], Callable[..., Any]]] = {
 
 @functools.cache
 def name_of_immutable(cls: type) -> str | None:
+    """Return the class's key in IMMUTABLES, or None if it has none."""
     if issubclass(cls, np.dtype):
         return None if cls is type(np.dtype(object)) else "numpy.dtype"
     if issubclass(cls, np.number | np.bool_ | np.datetime64):

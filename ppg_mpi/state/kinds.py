@@ -1,4 +1,7 @@
-"""How each type of object is saved. Libraries' types are told by name, so that none is imported here."""
+"""Decides how each type of object is saved.
+
+Libraries' types are recognised by name, to avoid importing them.
+"""
 
 import enum
 import functools
@@ -22,7 +25,7 @@ from ppg_mpi.state.immutables import name_of_immutable
 
 LIBRARIES = ("builtins", "torch", "numpy", "gymnasium", "gym", "ale_py", "pettingzoo", "mpe2", "ppg_mpi")
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-# A class written in Python may build on one of these. The more specific come first.
+# The built-in types from which a savable Python class may derive, with the more specific ones first.
 NATIVE_BASES = (OrderedDict, defaultdict, dict, deque, list, set, types.SimpleNamespace, object)
 ITERATOR_MAKERS: dict[str, Any] = {"count": itertools.count, "cycle": itertools.cycle, "iter": iter}
 ITERATORS: tuple[type, ...] = (
@@ -32,7 +35,7 @@ ITERATORS: tuple[type, ...] = (
     type(iter(())),
     type(iter(range(0))),
 )
-# These hold nothing that a run depends on and that could change.
+# Objects of these types, and of classes with the names below, hold no changing state that a run depends on.
 CONSTANT_TYPES = (
     types.ModuleType,
     types.BuiltinFunctionType,
@@ -58,19 +61,20 @@ TORCH_KINDS = {
     "UntypedStorage": "storage",
     "Generator": "generator",
 }
+# Flags in a class's `__flags__`. A class written in Python has the first and lacks the second.
 HEAP_TYPE = 1 << 9
 IMMUTABLE_TYPE = 1 << 8
 Function = typing.TypeVar("Function", bound=Callable[..., Any])
 
 
 def _cached(function: Function) -> Function:
-    """functools.cache, but with the function's own signature: mypy takes no class to be hashable."""
+    """Apply functools.cache but keep the signature, because mypy does not accept a class as hashable."""
     return typing.cast(Function, functools.cache(function))
 
 
 @_cached
 def kind_of(cls: type) -> str:
-    """The kind "opaque" says that there is no way to look inside."""
+    """Return the kind of node for instances of a class. "opaque" means that they cannot be read."""
     if cls in EXACT_KINDS:
         return EXACT_KINDS[cls]
     if name_of_immutable(cls):
@@ -92,12 +96,16 @@ def kind_of(cls: type) -> str:
 
 @_cached
 def native_base(cls: type) -> Any:
-    """The built-in type that holds all of an object but its attributes. None if there is no such type."""
+    """Return the built-in base type that holds all of an instance's state apart from its attributes.
+
+    Return None if the class has some other native base, whose state cannot be read.
+    """
     base = next(base for base in NATIVE_BASES if issubclass(cls, base))
     return base if _is_python_above(cls, base) else None
 
 
 def _is_python_above(cls: type, base: type) -> bool:
+    """Whether every class that `cls` adds on top of `base` is written in Python."""
     return all(
         one.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) == HEAP_TYPE
         and not isinstance(vars(one).get("__new__"), types.BuiltinFunctionType)
@@ -108,6 +116,7 @@ def _is_python_above(cls: type, base: type) -> bool:
 
 @_cached
 def slots_of(cls: type) -> dict[str, Any]:
+    """Return the descriptors of the `__slots__` of a class and its bases, by name."""
     return {
         name: slot
         for base in cls.__mro__
@@ -119,17 +128,19 @@ def slots_of(cls: type) -> dict[str, Any]:
 
 @_cached
 def inherits(cls: type, name: str) -> bool:
-    """Whether it derives from a library's class of that name."""
+    """Whether `cls` is or derives from a class of this name in torch, NumPy, Gymnasium, gym or `_thread`."""
     libraries = ("torch", "numpy", "gym", "gymnasium", "_thread")
     return any(base.__name__ == name and package_of(base.__module__) in libraries for base in cls.__mro__)
 
 
 def package_of(module: Any) -> str:
+    """Return the top-level package of a module's name."""
     return str(module).partition(".")[0]
 
 
 @functools.cache
 def is_not_installed(module: str) -> bool:
+    """Whether a module is the user's own code, and not part of Python or of an installed package."""
     if module == "__main__":
         return True
     if package_of(module) in LIBRARIES or package_of(module) in sys.stdlib_module_names:
@@ -139,14 +150,17 @@ def is_not_installed(module: str) -> bool:
 
 
 def offers_state(thing: Any) -> bool:
-    """The state_dict that a torch module inherits does not count, since it leaves out plain attributes."""
+    """Whether an object has `state_dict` and `load_state_dict` that can be used to save it.
+
+    The `state_dict` that a torch module inherits does not count, since it leaves out plain attributes.
+    """
     method = getattr(type(thing), "state_dict", None)
     is_inherited = getattr(method, "__module__", "") == "torch.nn.modules.module"
     return method is not None and not is_inherited and hasattr(type(thing), "load_state_dict")
 
 
 def is_an_output(thing: Any) -> bool:
-    """A file that is only written to, such as a log."""
+    """Whether an object is a file that is closed or only written to, such as a log."""
     if any(thing is stream for stream in (sys.stdout, sys.stderr)):
         return True
     return isinstance(thing, io.IOBase) and (thing.closed or not thing.readable())

@@ -1,4 +1,7 @@
-"""What users' objects held from their start. A new job has those too, so a checkpoint can name them."""
+"""The register of initial objects: those that users' objects already held when a job created them.
+
+A resumed job creates the same objects, so a checkpoint can refer to them by key instead of holding them.
+"""
 
 import sys
 import types
@@ -10,39 +13,43 @@ from ppg_mpi.state.code import Reach
 from ppg_mpi.state.kinds import is_not_installed, package_of
 
 BUILT_IN = (bool, int, float, str, tuple, list, set, dict, deque, defaultdict, Counter, OrderedDict)
-# A checkpoint may also make objects of the classes in these modules.
+# Besides users' classes, a checkpoint may create instances of the classes in these modules.
 HARMLESS = ("torch.nn.modules.", "torch.optim.", "gymnasium.spaces.", "gym.spaces.", "ppg_mpi.data.batch")
 
 
 class Unsavable(TypeError):
-    """Only a pickle could save this value, or bring it back. The message is its type's name."""
+    """A value cannot be saved or restored without pickle. The message is the name of its type."""
 
 
 class Known:
-    """An object's key is the path on which it was first found, such as "0/levels/2".
+    """The initial objects, each keyed by the path on which it was first found, such as "0/levels/2".
 
-    This also decides which classes and functions a checkpoint may name. It never imports a module for one.
+    This class also decides which classes and functions a checkpoint may name. It never imports a module to
+    find one.
     """
 
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
-        self.keys: dict[int, str] = {}  # by id
-        self.aliases: dict[str, str] = {}  # the key, by each other path that leads to the object
-        self.constants: set[str] = set()  # These are referred to, and never looked into.
-        self.asked: set[str] = set()  # These are saved through their state_dict.
-        self.roots: dict[str, str] = {}  # where every walk starts, and what messages call those objects
-        self.owners: set[str] = set()  # the roots to which `skip` and `only` apply
+        self.keys: dict[int, str] = {}  # The key of each object, by its `id`.
+        self.aliases: dict[str, str] = {}  # An object's key, by each other path that leads to the object.
+        self.constants: set[str] = set()  # The keys of objects that are referred to but never read.
+        self.asked: set[str] = set()  # The keys of objects that are saved through their `state_dict`.
+        # The keys at which every walk starts, each with its name in messages.
+        self.roots: dict[str, str] = {}
+        self.owners: set[str] = set()  # The roots to whose attributes `skip` and `only` apply.
         self.skip: Collection[str] = ()
         self.only: Callable[[Any], bool] | None = None
         self.is_constant: Callable[[Any], bool] | None = None
         self.classes: dict[tuple[str, str], type] = {
             name_of(cls): cls for cls in (*BUILT_IN, types.SimpleNamespace)
         }
-        self.modules: set[str] = set()  # of the owners' own classes
-        self.library_modules: set[str] = set()  # of the other objects from the start, but for Python's own
-        self.reaches: set[Reach] = set()  # of the classes and functions from the start
+        self.modules: set[str] = set()  # The modules that define the owners' classes.
+        # The modules of the other initial objects' classes, outside the standard library.
+        self.library_modules: set[str] = set()
+        self.reaches: set[Reach] = set()  # What the initial objects' classes and functions use.
 
     def add(self, key: str, thing: Any, constant: bool = False) -> None:
+        """Register an initial object. If it already has a key, the new key becomes an alias."""
         if id(thing) in self.keys:
             self.aliases[key] = self.keys[id(thing)]
             return
@@ -52,6 +59,10 @@ class Known:
             self.constants.add(key)
 
     def key_at(self, path: str) -> str:
+        """Resolve the aliases along a path to a registered key.
+
+        Return the path unchanged if it leads to none.
+        """
         if path in self.objects:
             return path
         key = ""
@@ -61,9 +72,11 @@ class Known:
         return key if key in self.objects else path
 
     def is_users(self, module: str) -> bool:
+        """Whether a module is the user's code: it is in an owner's package, or is not installed."""
         return package_of(module) in map(package_of, self.modules) or is_not_installed(module)
 
     def find_class(self, module: str, name: str) -> type | None:
+        """Return the class that a checkpoint names, or None if it is not loaded or not allowed."""
         if (module, name) in self.classes:
             return self.classes[module, name]
         is_allowed = module.startswith(HARMLESS) or module in self.library_modules or self.is_users(module)
@@ -73,11 +86,12 @@ class Known:
         return found
 
     def find_function(self, module: str, name: str) -> Any:
+        """Return the function that a checkpoint names, or None unless an owner's module defines it."""
         found = _defined(module, name) if module in self.modules else None
         return found if isinstance(found, types.FunctionType) else None
 
     def title(self, key: str) -> str:
-        """For messages: the attributes that lead to it, up to the first container."""
+        """Return an object's name for messages: its dotted path, up to the first container."""
         root, *labels = key.split("/")
         words = [self.roots.get(root, root)]
         for label in labels:
@@ -87,7 +101,7 @@ class Known:
         return ".".join(words)
 
     def of_constants(self) -> "Known":
-        """For a value that is saved as a copy, and so shares only constants with the rest."""
+        """Return a register of only the constants, for saving a value as a copy that shares nothing else."""
         copy = Known()
         copy.classes = self.classes
         copy.modules = self.modules
@@ -99,11 +113,15 @@ class Known:
 
 
 def name_of(thing: Any) -> tuple[str, str]:
+    """Return the module and the qualified name of a class or function."""
     return str(thing.__module__), thing.__qualname__
 
 
 def _defined(module: str, name: str) -> Any:
-    """What that module itself defines under the name, as opposed to what it imports."""
+    """Return the class or function that a loaded module defines under this name.
+
+    One it imports gives None.
+    """
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)

@@ -1,6 +1,6 @@
-"""Noticing that users' code keeps state in a module's global variables, which no checkpoint holds.
+"""Detects when users' code keeps state in a module's global variables, which no checkpoint holds.
 
-They are not restored, since they belong to the whole program: its log, its connections, its other runs.
+Globals are not restored, because they belong to the whole program, with its logs, connections and other runs.
 """
 
 import marshal
@@ -15,9 +15,11 @@ from ppg_mpi.state.walk import Walk
 
 
 class ModuleGlobals:
-    """Watches those that the user's code can reach, and the defaults and attributes of functions.
+    """Watches the globals that the user's code can reach, and the defaults and attributes of its functions.
 
-    It does not look into the objects that are `saved` anyway.
+    Args:
+        reaches: What the user's classes and functions use.
+        saved: Objects that checkpoints already save, whose changes are therefore ignored.
     """
 
     def __init__(self, reaches: Iterable[Reach], saved: Iterable[Any]) -> None:
@@ -34,6 +36,7 @@ class ModuleGlobals:
 
     @property
     def changed(self) -> list[str]:
+        """The names of the watched globals and functions that have changed since construction."""
         return sorted(name for name, checksum in self._checksums().items() if checksum != self._first[name])
 
     def _checksums(self) -> dict[str, int]:

@@ -1,5 +1,7 @@
-"""From nodes back to objects. Nothing that a node names is imported or called, apart from a user's own
-`load_state_dict`: objects are made empty, and their attributes are then set.
+"""Turns nodes, the plain data that walk.py produces, back into objects.
+
+Nothing that a node names is imported or called, apart from a user's own `load_state_dict`. Objects are
+created empty, and their attributes are then set.
 """
 
 import types
@@ -18,9 +20,14 @@ from ppg_mpi.state.walk import IGNORED, attributes_of, class_attributes_of, refe
 
 
 class Restorer:
-    """Makes the objects of `nodes`, apart from those that `existing` has. `device` is for what was on a GPU.
+    """Creates and fills the objects that nodes describe.
 
-    With `removes`, an object loses the attributes that its node lacks.
+    Args:
+        known: The initial objects, which are filled in place.
+        nodes: The nodes, by key.
+        existing: Further objects, by key, that are reused instead of being created.
+        device: Where to put tensors that were on a GPU.
+        removes: Whether to delete the attributes that an object has and its node lacks.
     """
 
     def __init__(
@@ -40,7 +47,8 @@ class Restorer:
 
     def fill(self, keys: Iterable[str]) -> None:
         """Give each of these objects the contents of its node."""
-        # An iterator is moved to its place once its list is full, and users' code runs last.
+        # An iterator can be positioned only after its list is filled. Users' `load_state_dict` runs last of
+        # all.
         keys = sorted(
             keys, key=lambda key: (key in self._known.asked, self._nodes[key]["kind"] == "iterator")
         )
@@ -49,6 +57,7 @@ class Restorer:
             self._fill(key)
 
     def value(self, data: Any) -> Any:
+        """Return the object for a value in a node: a scalar, an inline immutable value or a reference."""
         if not isinstance(data, dict):
             return data
         if "ref" in data:
@@ -95,7 +104,7 @@ class Restorer:
         kind = node["kind"]
         if kind == "object":
             cls = self._class(node["of"], kind)
-            if hasattr(cls, "__del__"):  # It would run on whatever the checkpoint puts into the object.
+            if hasattr(cls, "__del__"):  # A finaliser would run on whatever data the checkpoint supplies.
                 raise Unsavable(cls.__name__)
             made = native_base(cls).__new__(cls)
             if "most" in node:
@@ -119,7 +128,7 @@ class Restorer:
             return bytearray()
         if kind == "iterator":
             _state, *arguments = node["items"]
-            most = 2 if node["maker"] == "count" else 1  # With two, `iter` would call the first.
+            most = 2 if node["maker"] == "count" else 1  # Given two arguments, `iter` would call the first.
             return ITERATOR_MAKERS[node["maker"]](*map(self.value, arguments[:most]))
         raise Unsavable(node.get("type", kind))
 
@@ -141,7 +150,7 @@ class Restorer:
         elif kind == "cells" and own_kind == "array":
             for place, item in zip(np.ndindex(thing.shape), node["items"], strict=False):
                 thing[place] = self.value(item)
-        elif kind != own_kind:  # The check after the load names it.
+        elif kind != own_kind:  # The object has another type now. The check after the load reports it.
             return
         elif kind in ("object", "class"):
             self._fill_items(thing, node)
@@ -203,7 +212,7 @@ class Restorer:
                 setattr(thing, name, self.value(data))
 
     def _hashable(self, data: Any) -> Any:
-        """An object whose hash depends on its attributes must have those before it goes into a table."""
+        """Return a set member or a dict key, filling it first if its hash may depend on its contents."""
         for key in references(data):
             if key in self._unfilled and type(self._object(key)).__hash__ not in (object.__hash__, None):
                 self._fill(key)
@@ -213,7 +222,7 @@ class Restorer:
 
 
 def restored_copy(copy: Node, known: Known, device: Any) -> Any:
-    """The value that `Walk.copy_of` was given."""
+    """Rebuild the value that was given to `Walk.copy_of`."""
     restorer = Restorer(known, copy["nodes"], {}, device)
     restorer.fill(copy["nodes"])
     return restorer.value(copy["value"])

@@ -1,4 +1,4 @@
-"""Copies of a value, in which shared objects, cycles and views stay what they were."""
+"""Copies of single values that preserve shared objects, cycles and array views."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,10 @@ from ppg_mpi.state.walk import Walk
 
 
 def encode(value: Any) -> Any:
-    """A copy that a checkpoint can hold."""
+    """Return a copy of `value` as plain data that a checkpoint can hold.
+
+    Raise Unsavable if that is impossible.
+    """
     walk = Walk(Known())
     saved = walk.copy_of(value)
     if walk.unsaved:
@@ -23,14 +26,20 @@ def encode(value: Any) -> Any:
 
 
 def decode(saved: Any, device: Any = "cpu") -> Any:
-    """The value that `encode` was given. `device` is for tensors that were on a GPU."""
+    """Rebuild the value that was given to `encode`. Tensors that were on a GPU go to `device`."""
     return restored_copy(saved, Known(), device)
 
 
 def duplicate(value: Any, is_shared: Callable[[Any], bool], device: Any) -> tuple[Any, dict[str, Any]]:
-    """Like `copy.deepcopy`, which would part an array from its views. Functions are shared too.
+    """Copy a value like `copy.deepcopy`, but keep arrays and their views sharing memory.
 
-    The second result has the objects that could not be copied and are therefore shared, by their paths.
+    Args:
+        value: The value to copy. Its functions are shared with the copy.
+        is_shared: A test that picks further objects to share instead of copying.
+        device: Where to put tensors that were on a GPU.
+
+    Returns:
+        The copy, and the objects that could not be copied and are therefore shared, by their paths.
     """
     known = Known()
     known.is_constant = is_shared
@@ -42,7 +51,7 @@ def duplicate(value: Any, is_shared: Callable[[Any], bool], device: Any) -> tupl
     for key, node in saved["nodes"].items():
         if node["kind"] == "opaque":
             existing[key] = uncopied[key] = walk.objects[key]
-            with suppress(Exception):  # Each native class has its own way to refuse.
+            with suppress(Exception):  # Each native class raises its own error if it cannot be copied.
                 existing[key] = copy.deepcopy(walk.objects[key], memo)
                 del uncopied[key]
     known.objects = {}
@@ -52,7 +61,7 @@ def duplicate(value: Any, is_shared: Callable[[Any], bool], device: Any) -> tupl
 
 
 def are_alike(first: Any, second: Any) -> bool:
-    """Whether two results of a `state_dict()` have the same numbers and text, in whatever containers."""
+    """Whether two results of `state_dict()` hold the same numbers and strings, in whatever containers."""
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         names = [name for name in first if type(name) in SCALARS]
         return len(first) == len(second) and all(
@@ -62,7 +71,7 @@ def are_alike(first: Any, second: Any) -> bool:
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
         return bool(np.array_equal(first, second) or np.array_equal(first, second, equal_nan=True))
     if type(first) in SCALARS or type(second) in SCALARS:
-        return bool(first == second) or repr(first) == repr(second)  # NaN equals nothing.
+        return bool(first == second) or repr(first) == repr(second)  # Comparing reprs makes NaN equal NaN.
     if isinstance(first, Sequence) and isinstance(second, Sequence):
         return len(first) == len(second) and all(map(are_alike, first, second))
     return True

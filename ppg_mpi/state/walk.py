@@ -1,7 +1,8 @@
-"""Reading a graph of objects into nodes of plain data.
+"""Reads a graph of Python objects into nodes of plain data.
 
-Each object that can change gets one node, under a key. A node holds scalars, immutable values such as
-`{"tuple": [...]}`, and references of the form `{"ref": key}`. So objects may be shared, or form cycles.
+Each mutable object gets one node, a dict, under a key. A node holds scalars, immutable values such as
+`{"tuple": [...]}`, and references of the form `{"ref": key}`. Objects may therefore be shared, or form
+cycles.
 """
 
 import hashlib
@@ -32,20 +33,26 @@ from ppg_mpi.state.kinds import (
 )
 from ppg_mpi.state.known import Known, name_of
 
-IGNORED = {"ignored": True}  # In place of an attribute that a load must leave as it is.
+IGNORED = {"ignored": True}  # Stands in for an attribute that a load must leave unchanged.
 LONGEST_KEY = 300  # Without a limit, the keys along a linked list would grow with its length.
 NOT_CLASS_STATE = ("_abc_impl", "_is_protocol", "_fields", "_field_defaults")
+# Markers in a key, for an object that was found in a set, in a class's attributes, or in a closure.
 IN_A_SET = "?"
 IN_A_CLASS = "class "
 IN_A_CLOSURE = "closure "
 
 
 class Walk:
-    """The nodes of all that can be reached from what `visit` is given.
+    """One pass over a graph of objects, which makes a node for everything that `visit` reaches.
 
-    The first walk over some objects `introduces` them to `known`. In a later one, the key of any other object
-    is its path with a "+". The keys in `skip` are referred to and not read. `keys` names more objects, by id.
-    A walk that is `copying` reads only what a copy would not share with its original.
+    Args:
+        known: The register of initial objects.
+        introduces: Whether this is the first walk, which registers the objects that it finds in `known`. In a
+            later walk, an object that is not registered gets its path, marked with "+", as its key.
+        skip: The keys of objects that are referred to but not read.
+        keys: The keys of further objects, by their `id`.
+        copying: Whether the nodes are for a copy within this process. What the copy shares with its original
+            is then not read.
     """
 
     def __init__(
@@ -58,7 +65,7 @@ class Walk:
     ) -> None:
         self.nodes: dict[str, Node] = {}
         self.objects: dict[str, Any] = {}
-        self.unsaved: dict[str, str] = {}  # what each is
+        self.unsaved: dict[str, str] = {}  # A description of each object that could not be read, by key.
         self.skipped: list[str] = []
         self._known = known
         self._introduces = introduces
@@ -67,11 +74,13 @@ class Walk:
         self._copying = copying
         self._keys: dict[int, str] = {}
         self._waiting: deque[str] = deque()
-        # These are read last, so that what is also reached in another way gets a key that every job knows.
+        # Members of sets are read last. A set's order differs between jobs, so a member that can also be
+        # reached by another path should get its key from that path.
         self._in_sets: deque[str] = deque()
         self._has_borrowed_memory = False
 
     def visit(self, objects: dict[str, Any]) -> "Walk":
+        """Read these objects, given by key, and everything that they reach. Return this Walk."""
         for key, thing in objects.items():
             if key not in self.objects:
                 self._enqueue(key, thing)
@@ -86,7 +95,11 @@ class Walk:
         return self
 
     def value(self, thing: Any, holder: str, label: Any) -> Any:
-        """What stands for `thing` in the node of `holder`."""
+        """Return what represents `thing` in a node: a scalar, an inline value or a reference.
+
+        `holder` is the key of the object that holds `thing`, and `label` is its attribute name or index
+        there.
+        """
         cls: Any = type(thing)
         if cls in SCALARS:
             return thing
@@ -120,7 +133,8 @@ class Walk:
             is_constant = True
         if is_constant or (known.is_constant and known.is_constant(thing)):
             known.add(key, thing, constant=True)
-        # An iterator cannot be wound back, and a set's order is another in the next job. Both are made anew.
+        # Iterators and members of sets are not registered, so a load creates them again. An iterator cannot
+        # be rewound, and a set's order differs in the next job.
         elif kind in ("opaque", "function", "partial") or (kind != "iterator" and IN_A_SET not in key):
             known.add(key, thing)
             if offers_state(thing) and not self._copying:
@@ -129,7 +143,7 @@ class Walk:
 
     def _enqueue(self, key: str, thing: Any) -> None:
         self._keys[id(thing)] = key
-        self.objects[key] = thing  # This also keeps a temporary object's id from being used again.
+        self.objects[key] = thing  # Holding the object also keeps a temporary object's id from being reused.
         (self._in_sets if IN_A_SET in key else self._waiting).append(key)
 
     def _values(self, things: Iterable[Any], holder: str, first: int = 0, mark: str = "") -> list[Any]:
@@ -139,7 +153,7 @@ class Walk:
         return [self.value(thing, holder, f"{mark}{place}") for place, thing in enumerate(things, first)]
 
     def _inline(self, thing: Any, kind: str, holder: str, label: Any) -> Node | None:
-        """None if it needs a node of its own."""
+        """Return an immutable value's inline form, or None if `thing` needs a node of its own."""
         if kind in ("object", "array", "tensor"):
             return None
         place = f"{holder}/{label}"
@@ -172,7 +186,7 @@ class Walk:
         return None
 
     def _class_name(self, cls: type) -> list[str] | None:
-        """None if a resume could not find the class by it."""
+        """Return a class's [module, name], or None if a resume could not find the class by that name."""
         known = self._known
         name = name_of(cls)
         if self._introduces and name not in known.classes:
@@ -184,9 +198,10 @@ class Walk:
         return list(name) if known.find_class(*name) is cls else None
 
     def watch(self, code: Any) -> None:
-        """Have this walk and later ones read the attributes of a user's class and its bases.
+        """Make this walk and later ones read the class attributes that a user's class or function may change.
 
-        So they do those of any class of the user's whose attributes this class or function mentions.
+        These are the attributes of the class and its bases, and those of any other class of the user's that
+        has an attribute which the code mentions.
         """
         known = self._known
         if self._copying or (reach := reach_of(code)) in known.reaches:
@@ -220,7 +235,8 @@ class Walk:
             node = arrays.tensor_node(
                 thing, storage, self.value(thing.grad if thing.is_leaf else None, key, "grad")
             )
-        # Only a device can make one anew, by moving a plain tensor to itself.
+        # A tensor subclass can be restored only in place, or if it is a device's own type, which moving a
+        # plain tensor to that device recreates.
         elif kind == "tensor subclass" and not self._copying and (key in known.objects or not thing.is_cpu):
             node = arrays.subclass_node(thing)
         elif kind == "storage":
@@ -255,6 +271,7 @@ class Walk:
         return {"kind": "state", "state": copy}
 
     def copy_of(self, thing: Any) -> Node:
+        """Return a self-contained copy of one value: its representation, and the nodes it refers to."""
         value = self.value(thing, "value", 0)
         return {"value": value, "nodes": self.visit({}).nodes}
 
@@ -314,7 +331,8 @@ class Walk:
         return arrays.array_node(array)
 
     def _iterator_node(self, key: str, iterator: Any) -> Node | None:
-        with warnings.catch_warnings(), suppress(TypeError):  # From Python 3.14, itertools does not tell.
+        # From Python 3.14, itertools' objects have no __reduce__.
+        with warnings.catch_warnings(), suppress(TypeError):
             warnings.simplefilter("ignore", DeprecationWarning)
             maker, arguments, *state = iterator.__reduce__()
             state = state or ([0] if maker is iter else [None])
@@ -323,7 +341,10 @@ class Walk:
         return None
 
     def _note_overlaps(self) -> None:
-        """Such as an array and the tensor that torch.from_numpy made of it. A load would part the two."""
+        """Mark objects as unsaved if their memory overlaps in a way that a load could not reproduce.
+
+        An example is an array and the tensor that torch.from_numpy made from it.
+        """
         spans = []
         for key, node in self.nodes.items():
             thing = self.objects[key]
@@ -339,6 +360,7 @@ class Walk:
 
 
 def attributes_of(thing: Any) -> dict[str, Any]:
+    """Return an object's instance attributes, from its `__dict__` and its slots."""
     attributes = dict(vars(thing)) if type(thing).__dictoffset__ else {}
     for name, slot in slots_of(type(thing)).items():
         with suppress(AttributeError):  # The slot is empty.
@@ -347,7 +369,7 @@ def attributes_of(thing: Any) -> dict[str, Any]:
 
 
 def class_attributes_of(cls: type) -> dict[str, Any]:
-    """Its data, without methods, properties and Python's own entries."""
+    """Return a class's data attributes, without methods, properties and Python's own entries."""
     return {
         name: one
         for name, one in vars(cls).items()
@@ -356,12 +378,13 @@ def class_attributes_of(cls: type) -> dict[str, Any]:
 
 
 def references(data: Any) -> Iterator[str]:
-    """The keys to which a node, or a value in one, refers."""
+    """Yield the keys that a node, or a value in a node, refers to."""
     if isinstance(data, dict):
         if data.keys() == {"ref"} and isinstance(data["ref"], str):
             yield data["ref"]
             return
-        # A state has keys of its own, and a table of attributes must not be taken for a reference.
+        # Skip "state", whose references use their own set of keys. Take only the values of "attributes", so
+        # that an attribute named "ref" is not mistaken for a reference.
         data = [
             list(one.values()) if part == "attributes" else one
             for part, one in data.items()
@@ -381,8 +404,13 @@ def _contents(cell: Any) -> Any:
 
 
 def _lists_instances(value: Any, cls: type) -> bool:
-    """A class's register of its objects belongs to the job that made them."""
-    members = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list | set) else [value]
-    )
+    """Whether a class attribute holds the class's own instances.
+
+    Those belong to one job, and are not saved.
+    """
+    members: Iterable[Any] = [value]
+    if isinstance(value, dict):
+        members = value.values()
+    elif isinstance(value, list | set):
+        members = value
     return any(isinstance(member, cls) for member in itertools.islice(members, 1))
