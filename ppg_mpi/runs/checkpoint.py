@@ -13,27 +13,34 @@ from ppg_mpi.runs import files, migration
 from ppg_mpi.runs.folder import checkpoints_of
 from ppg_mpi.runs.trees import read_tree, write_tree
 
-KEPT = 2
+KEPT = 2  # The number of checkpoints that a run keeps.
 MANIFEST = "manifest.json"
 SHARED = "shared.safetensors"
 PARTIAL = ".partial"
 
 
 class Checkpoints:
-    """Every method is collective. Each rank reads and writes the files of its own workers."""
+    """Saves and loads a run's checkpoints.
+
+    Every rank must call `save` and `load` together, since they communicate. Each rank reads and writes the
+    files of its own workers.
+    """
 
     def __init__(self, run_folder: Path, world: World) -> None:
         self._folder = run_folder / "checkpoints"
         self._world = world
 
     def save(self, state: dict[str, Any]) -> None:
-        """Write `Trainer.state_dict()`. It becomes a checkpoint in one rename, once every file is on disk."""
+        """Write a result of `Trainer.state_dict()`.
+
+        The files go into a temporary folder, which becomes a checkpoint in one rename once all are on disk.
+        """
         world = self._world
         trees = {_worker_file(index): own for index, own in state["workers"].items()}
         if world.rank == 0:
             trees[SHARED] = state["shared"]
-        # A new name each time. NFS caches names, so on another host the last one may still lead to the folder
-        # that has since been renamed, and writing there would damage that checkpoint.
+        # Use a new temporary name each time. NFS caches names, so on another host an old name may still lead
+        # to the folder that has since become a checkpoint, and writing there would damage it.
         partial = self._folder / world.broadcast(f"{PARTIAL}-{secrets.token_hex(4)}")
         try:
             with world.sharing_errors(), files.reporting_write_errors(self._folder):
@@ -53,12 +60,18 @@ class Checkpoints:
                 self._remove_partials()
 
     def load(self, workers: Iterable[int], warn: Callable[[str], None]) -> dict[str, Any] | None:
-        """The newest sound checkpoint's state for these workers; None if none has been written yet."""
+        """Return the state in the newest undamaged checkpoint, or None if none has been written yet.
+
+        Args:
+            workers: The indices of the workers that this rank holds.
+            warn: Called with a message for each damaged checkpoint that is skipped, and for any problem in
+                migrating an old one.
+        """
         world = self._world
         names = {index: _worker_file(index) for index in workers}
         damaged: dict[Path, str] = {}
         for folder in reversed(world.broadcast(checkpoints_of(self._folder.parent))):
-            # What rank 0 sees is there, even while another host's cache says that it is not.
+            # Wait for every file that rank 0 sees, since another host's NFS cache may not show it yet.
             seen = world.broadcast([path.name for path in folder.glob("*")])
             with world.sharing_errors():
                 for name in {MANIFEST, SHARED, *names.values()}.intersection(seen):
@@ -101,10 +114,11 @@ class Checkpoints:
         partial.rename(self._folder / f"{max(taken, default=0) + 1:06d}")
         files.flush_to_disk(self._folder)
         for old in checkpoints_of(self._folder.parent)[:-KEPT]:
-            # Renamed first, so that a crash cannot leave half a checkpoint under a number.
+            # Rename before deleting, so that a crash cannot leave a half-deleted checkpoint under a number.
             shutil.rmtree(old.rename(partial))
 
     def _fault(self, folder: Path, names: list[str]) -> str | None:
+        """Describe what is wrong with these files of a checkpoint, or return None if they are intact."""
         name = MANIFEST
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -122,7 +136,10 @@ class Checkpoints:
 
 
 def read_checkpoint(folder: Path, workers: Iterable[int], warn: Callable[[str], None]) -> dict[str, Any]:
-    """In today's format. The caller has checked that it is sound."""
+    """Read a checkpoint's shared state and these workers' states, migrated to the current format.
+
+    The caller must have verified the checksums.
+    """
     version = json.loads((folder / MANIFEST).read_bytes())["format"]
     own = {index: read_tree(folder / _worker_file(index)) for index in workers}
     state = {"shared": read_tree(folder / SHARED), "workers": own}

@@ -1,4 +1,4 @@
-"""A job's hold on its run folder: the lock, and a path that leads to that folder and no other."""
+"""A job's exclusive claim on its run folder: a lock, and a path that keeps leading to that same folder."""
 
 import errno
 import fcntl
@@ -11,6 +11,7 @@ from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.runs import files
 
 LOCK = ".lock"
+# A new run refuses a folder that holds any of these.
 RESULTS = (
     "config.json",
     "progress.csv",
@@ -26,9 +27,10 @@ _held: "weakref.WeakSet[IO[str]]" = weakref.WeakSet()
 
 
 class PinnedFolder:
-    """`path` stays with the folder when it is moved, and leads nowhere once it is deleted.
+    """An open run folder. `path` follows the folder if it is moved, and stops working if it is deleted.
 
-    So a new run under the old name is safe from this job. Where there is no /proc, `check` alone guards it.
+    This job therefore cannot write into a new run that takes the old name. On systems without /proc, `path`
+    is the ordinary path, and only `check` gives that protection.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -39,7 +41,7 @@ class PinnedFolder:
         self.path = by_descriptor if by_descriptor.is_dir() else self._name
 
     def check(self) -> None:
-        """Raise unless the lock in the folder is still the one that this job's rank 0 holds."""
+        """Raise SharedError unless the folder's lock file is still the one that this job's rank 0 holds."""
         try:
             ours = os.path.samestat(os.fstat(self._lock.fileno()), (self.path / LOCK).stat())
         except OSError:
@@ -56,7 +58,11 @@ class PinnedFolder:
 
 
 def claim(path: Path, resuming: bool) -> IO[str]:
-    """Create the folder and lock it. The lock lasts until the returned file closes or the process dies."""
+    """Create the run folder if necessary, and lock it until the returned file is closed or the process dies.
+
+    Raise InputError if another job holds the lock, or if the folder has results and the job is not
+    `resuming`.
+    """
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / LOCK).open("a")
@@ -77,7 +83,7 @@ def claim(path: Path, resuming: bool) -> IO[str]:
 
 
 def try_lock(file: IO[Any]) -> bool:
-    """False if another process holds the lock."""
+    """Try to lock an open file without waiting. Return False if another process holds the lock."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -86,10 +92,10 @@ def try_lock(file: IO[Any]) -> bool:
     return True
 
 
-def _let_go() -> None:
-    """A forked child shares its parent's locks, and would keep them after the job has died."""
+def _close_inherited_locks() -> None:
+    """Close the locks in a forked child, which would otherwise keep the folder locked after the job dies."""
     for lock in list(_held):
         lock.close()
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_close_inherited_locks)

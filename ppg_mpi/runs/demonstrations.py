@@ -1,6 +1,4 @@
-"""Reading demonstrations from an .npz or from Minari, and writing the .npz. docs/demonstrations.md has its
-format.
-"""
+"""Reads demonstrations from an .npz file or from Minari, and writes them as an .npz file."""
 
 import os
 import re
@@ -25,10 +23,21 @@ NAMES = ("observations", "actions", "rewards", *ENDS, "action_masks", "final_obs
 
 
 def read_demonstrations(source: str | os.PathLike[str]) -> list[Demonstration]:
-    """The episodes in an .npz, such as `eval --record` writes, or in a Minari data set on this machine.
+    """Read recorded episodes, for example to use them in an extension's loss.
 
-    Each has `observations`, `actions`, `rewards`, `terminated` and `action_masks`, with one more observation
-    than actions. A fault raises a ValueError that names its episode and step.
+    Args:
+        source: The path of an .npz file, such as `ppg-mpi eval --record` writes, or the id of a Minari data
+            set that is already on this machine.
+
+    Returns:
+        One Demonstration per episode. For an episode of T steps it has `observations` (T + 1, ...), `actions`
+        (T, ...), `rewards` (T,), `action_masks` (T, choices), and `terminated`, a bool. `rewards` and
+        `action_masks` are None if the source has none. The values of a Dict or Tuple space are a dict of such
+        arrays, under their keys joined by "/".
+
+    Raises:
+        ValueError: The source is missing or malformed. For a bad value, the message names its episode and
+            step.
     """
     source = os.fspath(source)
     path = Path(source).expanduser()
@@ -46,6 +55,7 @@ def read_demonstrations(source: str | os.PathLike[str]) -> list[Demonstration]:
 
 @contextmanager
 def naming(source: str) -> Iterator[None]:
+    """Add the name of the demonstrations' source to the message of any InputError in the block."""
     try:
         yield
     except InputError as error:
@@ -53,6 +63,7 @@ def naming(source: str) -> Iterator[None]:
 
 
 def write_demonstrations(path: Path, episodes: Sequence[Demonstration]) -> None:
+    """Write episodes to an .npz file that `read_demonstrations` reads. Every episode must have rewards."""
     columns: dict[str, list[np.ndarray]] = {}
     for episode in episodes:
         assert episode.rewards is not None
@@ -79,7 +90,7 @@ def write_demonstrations(path: Path, episodes: Sequence[Demonstration]) -> None:
 
 
 def flattened(values: Any) -> Arrays:
-    """The values of a space, whose Dicts and Tuples may be nested."""
+    """Convert values of a space to an array, or for a Dict or Tuple, to a dict by keys joined with "/"."""
     if not isinstance(values, Mapping | tuple):
         return np.asarray(values)
     children = values.items() if isinstance(values, Mapping) else enumerate(values)
@@ -137,7 +148,10 @@ def _from_npz(path: Path) -> list[Demonstration]:
 
 
 def _read_tables(path: Path) -> dict[str, dict[str, np.ndarray]]:
-    """The file's arrays, by name and then by part."""
+    """Return the file's arrays, by name and then by part.
+
+    The key "observations/image" has the part "image".
+    """
     if not path.is_file():
         raise InputError(
             "there is no such file. Give an .npz, or a Minari id such as mujoco/hopper/expert-v0."
@@ -146,13 +160,13 @@ def _read_tables(path: Path) -> dict[str, dict[str, np.ndarray]]:
         with np.lib.npyio.NpzFile(cast(Any, path), allow_pickle=False) as archive:
             arrays = {key: np.asarray(archive[key]) for key in archive}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"it is no .npz of plain arrays ({error}). Write it with numpy.savez.") from None
+        raise InputError(f"it is not an .npz of plain arrays ({error}). Write it with numpy.savez.") from None
     tables: dict[str, dict[str, np.ndarray]] = {}
     for key, array in arrays.items():
         name, _, part = key.partition("/")
         if name not in NAMES or (part and name == "action_masks"):
             raise InputError(
-                f"its array {key!r:.60} has no use.{did_you_mean(name, NAMES)} "
+                f"its array {key!r:.60} has an unknown name.{did_you_mean(name, NAMES)} "
                 f"The names are {', '.join(NAMES)}."
             )
         if not array.ndim:
@@ -200,6 +214,6 @@ def _require_finite(arrays: Arrays | None, what: str, episode: int) -> None:
     for array in as_table({} if arrays is None else arrays).values():
         if array.dtype.kind not in "biuf":
             raise InputError(f"episode {episode}, step 0: the {what} are {array.dtype}. Give numbers.")
-        if array.dtype.kind == "f":  # A larger number would be infinite in the model.
+        if array.dtype.kind == "f":  # A value beyond float32's range would become infinite in the model.
             is_finite = np.abs(array) <= np.finfo(np.float32).max
             require_each(is_finite, episode, f"the {what} hold NaN or infinity. Remove that episode.")

@@ -1,4 +1,4 @@
-"""A TensorBoard event file. It is written in the caller's thread, so a full disk is an ordinary OSError."""
+"""Writes TensorBoard event files in the caller's thread, so that a full disk raises an ordinary OSError."""
 
 import importlib.util
 import struct
@@ -12,12 +12,16 @@ SUFFIX = ".ppg_mpi"
 
 
 def require_tensorboard() -> None:
+    """Raise InputError unless TensorBoard is installed."""
     if importlib.util.find_spec("tensorboard") is None:
         raise InputError("tensorboard is not installed. Run: pip install tensorboard")
 
 
 class EventFile:
-    """Takes the place of this package's earlier event files in `folder`."""
+    """A new TensorBoard event file in `folder`.
+
+    Event files that this package wrote there earlier are deleted.
+    """
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -27,11 +31,13 @@ class EventFile:
         self._write(file_version="brain.Event:2")
 
     def add(self, scalars: Mapping[str, float], step: int) -> None:
+        """Log scalars, by tag, at this step."""
         self._write(
             step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]}
         )
 
     def add_gif(self, gif: bytes, step: int) -> None:
+        """Log an animated GIF under the tag "video"."""
         width, height = struct.unpack_from("<HH", gif, 6)
         image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": gif}
         self._write(step=step, summary={"value": [{"tag": "video", "image": image}]})

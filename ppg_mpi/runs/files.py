@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old one or the new one."""
+"""File helpers. Writes are atomic, so that a crash leaves either the old file or the new one."""
 
 import errno
 import hashlib
@@ -17,17 +17,18 @@ from safetensors import SafetensorError
 
 from ppg_mpi.errors import InputError, SharedError
 
-ENOTSUPP = 524  # Linux's own code for "not supported", which some network file systems let through.
+ENOTSUPP = 524  # A Linux-internal code for "not supported", which some network file systems return.
 NFS_SECONDS = 70.0  # By default NFS may say for a minute that another host's new file does not exist.
 
 
 def flush_to_disk(path: Path) -> None:
-    """For a file, its contents; for a folder, the names in it."""
+    """Flush a file's contents, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        # Some cluster file systems cannot flush a folder. Its names are then as safe as they can be.
+        # Some cluster file systems cannot flush a folder. Nothing more can be done there, so that is not an
+        # error.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, ENOTSUPP) or not path.is_dir():
             raise
     finally:
@@ -36,7 +37,7 @@ def flush_to_disk(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path that takes the place of `path` once the block has filled it."""
+    """Yield a temporary path to write to, which atomically replaces `path` if the block succeeds."""
     temporary = path.with_name(f".{path.name}.partial")
     try:
         yield temporary
@@ -49,21 +50,26 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def reporting_write_errors(folder: Path) -> Iterator[None]:
+    """Turn a failed write in the block into a SharedError that tells the user how to recover."""
     try:
         yield
     except (OSError, SafetensorError) as error:
         raise SharedError(
             f"Cannot write to {os.path.realpath(folder)}: {getattr(error, 'strerror', None) or error}. Its "
-            "earlier checkpoints are intact. Free some space or mend the disk, and run again with --resume."
+            "earlier checkpoints are intact. Free some space or repair the disk, and run again with --resume."
         ) from None
 
 
 def unwritable(folder: Path, error: OSError) -> InputError:
+    """Return the error for a run folder that cannot be created or written to."""
     return InputError(f"Cannot write to the run folder {folder}: {error.strerror}. Choose another log_dir.")
 
 
-def appears(path: Path, tick: Callable[[], None]) -> bool:
-    """Wait for a file that another host has made. False if it does not come."""
+def appears(path: Path, heartbeat: Callable[[], None]) -> bool:
+    """Wait for a file that another host has created, calling `heartbeat` meanwhile.
+
+    Return whether it appeared.
+    """
     deadline = time.monotonic() + NFS_SECONDS
     while not path.exists():
         if time.monotonic() > deadline:
@@ -71,13 +77,16 @@ def appears(path: Path, tick: Callable[[], None]) -> bool:
         for folder in (path.parent.parent, path.parent):
             with suppress(OSError):
                 os.listdir(folder)  # Opening a folder makes NFS ask the server about it again.
-        tick()
+        heartbeat()
         time.sleep(0.05)
     return True
 
 
 def remove_leftovers(folder: Path) -> None:
-    """The temporary files of a killed job. The safetensors library names its own .tmpXXXXXX."""
+    """Delete the temporary files that a killed job left.
+
+    Those named .tmpXXXXXX are the safetensors library's.
+    """
     for pattern in (
         ".*.partial",
         "checkpoints/.partial*",
@@ -93,7 +102,7 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def last_line(path: Path) -> str:
-    """Of a process's output, where it says why the process failed."""
+    """Return the last line of a process's output file, which usually says why the process failed."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 2000))
@@ -103,23 +112,26 @@ def last_line(path: Path) -> str:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a JSON file atomically."""
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def checksum(path: Path, tick: Callable[[], None]) -> str:
+def checksum(path: Path, heartbeat: Callable[[], None]) -> str:
+    """Return a file's SHA-256, calling `heartbeat` after each block to show that the rank has not hung."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             digest.update(block)
-            tick()
+            heartbeat()
     return digest.hexdigest()
 
 
 def write_arrays(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """Write arrays and metadata as a safetensors file, with the permissions of an ordinary new file."""
     path.touch()
     mode = path.stat().st_mode
     safetensors.numpy.save_file(
         {name: np.asarray(a, order="C") for name, a in arrays.items()}, path, metadata
     )
-    path.chmod(mode)  # The library makes its files private, whatever the umask.
+    path.chmod(mode)  # safetensors makes its files readable only by their owner, whatever the umask.

@@ -1,4 +1,4 @@
-"""The run folder: its name, settings and provenance."""
+"""Names a run folder, and reads and writes its config.json and run.json."""
 
 import functools
 import itertools
@@ -23,6 +23,7 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files, migration
 
 PACKAGES = ("ppg_mpi", "torch", "numpy", "mpi4py", "gymnasium", "procgen", "procgen-mirror", "procgen-gym")
+# The errors that reading a damaged run.json may raise.
 DAMAGED = (
     OSError,
     json.JSONDecodeError,
@@ -36,14 +37,24 @@ DAMAGED = (
 
 @dataclass(frozen=True)
 class SavedRun:
+    """What a run folder records about its run.
+
+    Attributes:
+        config: The run's settings.
+        before_divisor: If `batch_divisor` was above 1, that setting and those that it changed, as the user
+            gave them.
+        starts: One entry for each job that has worked on the run, saying where and how it ran.
+        task: The identity of the run's task.
+    """
+
     config: Config
-    before_divisor: dict[str, Any]  # batch_divisor, if above 1, and what it changed, as they were given
-    starts: list[dict[str, Any]]  # where and how each job ran
+    before_divisor: dict[str, Any]
+    starts: list[dict[str, Any]]
     task: Identity
 
 
 def read_run(path: Path) -> SavedRun | None:
-    """None if the folder holds no run."""
+    """Read a run's records, migrated to the current format. Return None if the folder holds no run."""
     record_file = path / "run.json"
     config_file = path / "config.json"
     try:
@@ -60,12 +71,14 @@ def read_run(path: Path) -> SavedRun | None:
 
 
 def _read_settings(config_file: Path) -> dict[str, Any]:
-    """They are checked only after their migration, since today's Config may lack some of them."""
+    """Read config.json without checking the settings, since old ones are valid only after their migration."""
     try:
         settings = json.loads(config_file.read_bytes())
         settings.pop("log_dir", None)  # The folder may have moved.
     except (ValueError, RecursionError, TypeError, AttributeError) as error:
-        raise InputError(f"{config_file} is not valid JSON, or no table ({error}). Restore it.") from None
+        raise InputError(
+            f"{config_file} is not valid JSON, or is not a JSON object ({error}). Restore it."
+        ) from None
     return settings
 
 
@@ -77,25 +90,26 @@ def _config_of(settings: dict[str, Any], config_file: Path) -> Config:
 
 
 def checkpoints_of(run_folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Return a run's checkpoint folders, oldest first."""
     numbered = (path for path in run_folder.glob("checkpoints/*") if path.name.isdecimal())
     return sorted(numbered, key=lambda path: int(path.name))
 
 
 def write_run(path: Path, run: SavedRun) -> None:
+    """Write a run's run.json and config.json. Secrets in the settings are replaced by references."""
     record = {"task": asdict(run.task), "undivided": run.before_divisor, "starts": run.starts}
     settings = for_a_file(asdict(run.config))
     contents = {"run.json": {"format": migration.FORMAT_VERSION} | record, "config.json": settings}
-    # A run exists from the moment that config.json does, so at first that comes last. After that run.json
-    # does, so that a crash cannot leave its format version ahead of the settings.
+    # A run exists as soon as config.json does, so a new run writes that file last. An existing run writes
+    # run.json last, so that a crash cannot leave its format version newer than the settings.
     for name in reversed(contents) if (path / "config.json").exists() else contents:
         files.write_json(path / name, contents[name])
 
 
 def place_of(path: Path, saved: SavedRun | None) -> dict[str, Any]:
-    """For a job's entry in run.json: which folder this is, and whether it is a copy of the last job's.
+    """Return, for run.json, the folder's inode and whether it is a copy of the last job's folder.
 
-    A move keeps the folder's inode, and restoring a backup keeps its path. A copy keeps neither.
+    A moved folder keeps its inode, and one restored from a backup keeps its path. A copy keeps neither.
     """
     status = path.stat()
     inode = [status.st_dev, status.st_ino]
@@ -107,6 +121,7 @@ def place_of(path: Path, saved: SavedRun | None) -> dict[str, Any]:
 
 
 def new_folder(env_name: str) -> Path:
+    """Create a new folder under runs/, named after the task and the current time."""
     stem = re.sub(r"[^\w.-]+", "-", env_name)[:150] + time.strftime("-%Y%m%d-%H%M%S")
     for copy in itertools.count():
         path = Path("runs", f"{stem}-{copy}" if copy else stem)
@@ -120,6 +135,7 @@ def new_folder(env_name: str) -> Path:
 
 
 def provenance() -> dict[str, Any]:
+    """Return the time, host, job id, commit and package versions that run.json records for each job."""
     when = time.strftime("%Y-%m-%dT%H:%M:%S%z")
     where = {"host": socket.gethostname(), "job": secrets.token_hex(8)}  # Many jobs may start in one second.
     return {"time": when, **where, "commit": _commit(), "versions": dict(_versions())}
@@ -136,7 +152,7 @@ def _versions() -> dict[str, str]:
 
 @functools.cache
 def _commit() -> str | None:
-    """Of this package: from its checkout, or as pip recorded it when installing from git."""
+    """Return this package's git commit: from its checkout, or as pip recorded it when installing from git."""
     root = Path(__file__).parents[2]
     try:
         if (root / ".git").exists():

@@ -25,24 +25,30 @@ AUX_COLUMNS += [f"{kind}/{term}" for kind in ("unscaled", "scaled") for term in 
 
 
 def has_progress(folder: Path) -> bool:
+    """Whether the run's progress.csv has at least one row below its header."""
     path = folder / f"{PROGRESS}.csv"
     return path.exists() and path.read_bytes().count(b"\n") > 1
 
 
 def require_as_written(folder: Path, rows: dict[str, int]) -> None:
-    """Refuse a log that has been saved in another form, since cutting it back by lines would lose rows."""
+    """Raise InputError if another program, such as a spreadsheet, has rewritten one of the run's logs.
+
+    A resume cuts each log back to a number of lines, which would lose rows of such a file. `rows` gives each
+    log's number of rows at the checkpoint.
+    """
     for name in LOGS:
         if (path := folder / f"{name}.csv").exists() and (
             line := _first_foreign_line(path, rows.get(name, 0))
         ):
             raise InputError(
                 f"{path}, line {line} is not as the run wrote it: a spreadsheet may have saved the file. "
-                "Save it with commas, the header first and the rows in order; or rename it, and a new one "
-                "begins here."
+                "Save it with commas, the header first and the rows in order; or rename it, and the run "
+                "will start a new log."
             )
 
 
 def _first_foreign_line(path: Path, saved_rows: int) -> int | None:
+    """Return the number of the first line that the run cannot have written, or None if there is none."""
     with path.open("rb") as file:
         if not (first := file.readline()):
             return None
@@ -52,7 +58,7 @@ def _first_foreign_line(path: Path, saved_rows: int) -> int | None:
             return 1 if first.endswith(b"\n") or saved_rows else None
         for number, line in enumerate(file, 1):
             if number > saved_rows and not line.endswith(b"\n"):
-                return None  # A kill tore this row, and it will be logged again.
+                return None  # The job was killed while writing this row, which will be logged again.
             cells = _cells(line)
             iteration = cells[header.index("Iter")].strip() if len(cells) == len(header) else ""
             if not iteration.isdecimal() or int(iteration) < last:
@@ -69,12 +75,18 @@ def _cells(line: bytes) -> list[str]:
 
 
 class Logs:
-    """Appends to a run's logs, after cutting each back to the `rows` that its checkpoint had seen."""
+    """Appends rows to a run's CSV logs, and copies them to TensorBoard and W&B.
+
+    Args:
+        folder: The run folder.
+        rows: Each log's number of rows at the checkpoint that the job starts from. Later rows are deleted.
+        tensorboard: Whether to write TensorBoard events.
+    """
 
     def __init__(self, folder: Path, rows: dict[str, int], tensorboard: bool) -> None:
         self._folder = folder
         self.tracker: Tracker | None = None
-        self._last_row_at: dict[str, int] = {}  # by log, in bytes
+        self._last_row_at: dict[str, int] = {}  # The byte offset of each log's last row.
         self.rows = {name: self._rewind(name, rows.get(name, 0)) for name in LOGS}
         if not self.rows[CLONING]:  # Few runs have this log, so it is counted only from its first row.
             del self.rows[CLONING]
@@ -84,6 +96,7 @@ class Logs:
             self._start_tensorboard()
 
     def append(self, name: str, row: dict[str, float]) -> None:
+        """Add a row to the log called `name`. The row may have columns that earlier rows lack."""
         self._write(name, row)
         self.rows.setdefault(name, 0)
         if self._events or self.tracker:
@@ -91,16 +104,17 @@ class Logs:
         self.rows[name] += 1
 
     def amend(self, name: str, row: dict[str, float], more: dict[str, float]) -> None:
-        """Give more columns to `row`, which was appended last."""
+        """Add the columns in `more` to `row`, which must be the last row that was appended to this log."""
         os.truncate(self._path(name), self._last_row_at[name])
         self._write(name, row | more)
         self._add_scalars(name, {"Misc/InteractCount": row["Misc/InteractCount"]} | more, 0, skip=1)
 
     def clip_path(self, steps: int) -> Path:
+        """Return the path of the video recorded after this many environment steps."""
         return self._folder / VIDEOS / f"{steps:012d}.mp4"
 
     def add_clip(self, steps: int) -> None:
-        """The one at `clip_path`, if there is one. TensorBoard shows the GIF beside it."""
+        """Send the video at `clip_path(steps)`, if it exists, to W&B, and its GIF to TensorBoard."""
         clip = self.clip_path(steps)
         if self._events and clip.with_suffix(".gif").exists():
             self._events.add_gif(clip.with_suffix(".gif").read_bytes(), steps)
@@ -108,6 +122,7 @@ class Logs:
             self.tracker.add(steps, clip=str(clip.resolve()))
 
     def flush_to_disk(self) -> None:
+        """Flush the logs, so that they hold every row that the next checkpoint counts."""
         for name, count in self.rows.items():
             if count:
                 files.flush_to_disk(self._path(name))
@@ -122,8 +137,9 @@ class Logs:
             csv.DictWriter(file, header, lineterminator="\n").writerow(row)
 
     def _widen(self, name: str, columns: list[str]) -> list[str]:
-        """The log's header, after adding at its end those columns that it lacks. Earlier rows leave them
-        empty.
+        """Append any missing `columns` to the log's header, and return the header.
+
+        Earlier rows get empty cells.
         """
         with self._path(name).open("ab+") as file:
             file.seek(0)
@@ -140,13 +156,14 @@ class Logs:
         return header + new
 
     def _rewind(self, name: str, rows: int) -> int:
+        """Cut a log back to at most `rows` rows, and return the number that remain."""
         if not self._path(name).exists():
             return 0
         with self._path(name).open("rb+") as file:
             kept = list(itertools.islice(file, rows + 1))
             whole = kept[-1].endswith(b"\n") if kept else True
             if not whole and not rows:
-                kept = []  # Half a header.
+                kept = []  # The job was killed while writing the header.
             file.truncate(size := sum(map(len, kept)))
             if kept and not whole:
                 file.seek(size)
@@ -154,7 +171,7 @@ class Logs:
         return max(len(kept) - 1, 0)
 
     def _start_tensorboard(self) -> None:
-        """Write the events afresh from the CSVs, so that rows from after the checkpoint do not show twice."""
+        """Rewrite the TensorBoard events from the CSVs, so that rows after the checkpoint show only once."""
         self._events = EventFile(self._folder / "tensorboard")
         has_clips = (self._folder / VIDEOS).exists()
         for name in (name for name, count in self.rows.items() if count):
@@ -174,7 +191,8 @@ class Logs:
         for column, value in list(row.items())[skip:]:
             with suppress(ValueError):  # An empty cell, or a note that a user has added.
                 scalars[prefix + column] = float(value)
-        if self._events:  # Cloning and auxiliary phases take no steps, so their rows are counted instead.
+        # Cloning and auxiliary phases take no environment steps, so their x-axis is the row number.
+        if self._events:
             self._events.add(scalars, number if name in (AUX_PHASE, CLONING) else steps)
         if self.tracker:
             self.tracker.add(steps, scalars=scalars)

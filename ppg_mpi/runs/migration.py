@@ -1,8 +1,8 @@
-"""Turns what an earlier release stored into today's format, at the moment that it is opened.
+"""Converts what an earlier release stored to the current format, when it is opened.
 
 Every stored file names its format version. `STEPS`, at the end of this module, lists for each version the
-steps that lead to the next one. A reader calls `run`, `weights`, `checkpoint` or `search`, which apply them
-in order, so the rest of the package knows only today's format. Nothing here writes a file.
+steps that lead to the next one. A reader calls `run`, `weights`, `checkpoint` or `search`, which apply the
+steps in order, so the rest of the package knows only the current format. Nothing here writes a file.
 
 Releases 93a49a2 and dd63b8f both wrote format 1, the second with more entries. Release 6f9c331 wrote format
 2. Plots read runs without torch, so only the steps that need torch import it.
@@ -32,7 +32,8 @@ from ppg_mpi.envs.task import UNNAMED, complete_options
 from ppg_mpi.errors import InputError
 
 FORMAT_VERSION = 3
-VERSIONS = ("model_version", "env_version", "train_mode")  # The settings that keep an old run's meaning.
+# The settings with which an old run keeps its behaviour.
+VERSIONS = ("model_version", "env_version", "train_mode")
 Table = dict[str, Any]
 # What reading a damaged or missing file may raise.
 UNREADABLE = (OSError, SafetensorError, ValueError, LookupError, TypeError)
@@ -40,12 +41,13 @@ UNREADABLE = (OSError, SafetensorError, ValueError, LookupError, TypeError)
 
 @dataclass
 class Stored:
-    """What a step changes, in place."""
+    """The contents of a stored file, which each migration step changes in place."""
 
-    folder: Path  # of the run
-    record: Table  # run.json, the header of a file of weights, or a checkpoint's shared state
-    workers: dict[int, Table] = field(default_factory=dict)  # of a checkpoint: those that this rank holds
-    weights: Table = field(default_factory=dict)  # of a file of weights
+    folder: Path  # The run folder.
+    record: Table  # run.json, the header of a weights file, or a checkpoint's shared state.
+    # For a checkpoint, the states of this rank's workers.
+    workers: dict[int, Table] = field(default_factory=dict)
+    weights: Table = field(default_factory=dict)  # For a weights file, its tensors.
     warn: Callable[[str], None] = lambda text: None
 
     @property
@@ -55,17 +57,21 @@ class Stored:
 
 @dataclass(frozen=True)
 class Steps:
-    """From one format to the next. A file gets the steps for its kind, and then those for its settings."""
+    """The steps from one format to the next.
+
+    A file gets the steps for its kind, and then those for its settings.
+    """
 
     run: Sequence[Callable[[Stored], None]] = ()
     weights: Sequence[Callable[[Stored], None]] = ()
     checkpoint: Sequence[Callable[[Stored], None]] = ()
-    # These must leave newer settings as they are, since config.json has no version of its own. They also get
-    # tables that lack some settings, and a search's, whose values are text.
+    # Steps for settings must leave newer settings unchanged, because config.json has no version of its own.
+    # They must also accept dicts that lack some settings, and a search's settings, whose values are strings.
     settings: Sequence[Callable[[Table], None]] = ()
 
 
 def check_format(version: object, path: Path) -> None:
+    """Raise InputError unless this release can read the format version of the file at `path`."""
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has format version {version}, and this ppg_mpi reads 1 to {FORMAT_VERSION}. "
@@ -74,34 +80,43 @@ def check_format(version: object, path: Path) -> None:
 
 
 def run(folder: Path, record: Table, config: Table) -> Table:
-    """run.json's `record`, with config.json as its "settings" and an Identity as its "task"."""
+    """Migrate run.json's `record` and config.json's `config`.
+
+    The result is the record, with the settings under "settings" and an Identity under "task".
+    """
     stored = Stored(folder, record | {"settings": config})
     _migrate(stored, record.get("format", 1), lambda steps: steps.run)  # A plot may have only config.json.
     return stored.record
 
 
 def weights(folder: Path, header: Table, tensors: Table) -> Table:
-    """The header of a file of weights, which has "settings" and a "task" as `run` does."""
+    """Migrate the header of a weights file. The result has "settings" and "task", as that of `run` does."""
     stored = Stored(folder, header, weights=tensors)
     _migrate(stored, header["format"], lambda steps: steps.weights)
     return stored.record
 
 
 def checkpoint(folder: Path, state: Table, version: int, warn: Callable[[str], None]) -> Table:
-    """A checkpoint's state, of any number of workers. Its shared part has "settings" and a "task" too."""
+    """Migrate a checkpoint's state, with any number of its workers.
+
+    The shared part gets an Identity as "task".
+    """
     stored = Stored(folder, state["shared"], state["workers"], warn=warn)
     _migrate(stored, version, lambda steps: steps.checkpoint)
     return {"shared": stored.record, "workers": stored.workers}
 
 
 def search(record: Table, definition: dict[str, str]) -> dict[str, str]:
-    """The definition in a search.json. A setting that came after it is taken to be as in today's."""
+    """Migrate the search definition in a search.json.
+
+    Settings that it predates are taken from `definition`.
+    """
     migrated = settings(record["search"], record["format"])
     return definition | {name: show(value) for name, value in migrated.items()}
 
 
 def settings(stored: Table, version: int = 1) -> Table:
-    """Settings alone, such as those of a config.json."""
+    """Return a migrated copy of settings that stand alone, such as those of a config.json."""
     migrated = copy.deepcopy(stored)
     for number in range(version, FORMAT_VERSION):
         for step in STEPS[number].settings:
@@ -122,18 +137,22 @@ def _migrate(
     stored.record["task"] = PartlyKnownTask(**task | {"files": {}}) if is_partial else Identity(**task)
 
 
-# What an earlier release left unsaid, and only the program that continues its run can settle.
+# What an earlier release did not record, and can only be inferred from the job that resumes its run.
 
 
 class PartlyKnownTask(Identity):
-    """Format 1 has no checksums of files and no values that a function carries, and may lack its name."""
+    """The identity of a format 1 task.
+
+    Format 1 has neither checksums of files nor the values bound into a function, and may lack the function's
+    name.
+    """
 
     @property
     def function_name(self) -> str:
-        return self.maker  # Only the name has a partial's arguments.
+        return self.maker  # Format 1 records a partial's arguments only in its name, so they are kept.
 
     def for_comparison_with(self, now: Identity) -> Identity:
-        """What the run does not say is taken to be as it is now."""
+        """Fill in whatever the stored run did not record from the current task, `now`."""
         known = Identity(**asdict(self))
         if self.is_function and now.is_function:
             if self.maker not in ("", now.maker):
@@ -148,7 +167,10 @@ class PartlyKnownTask(Identity):
 
 
 def with_full_names(trained: Table, given: Mapping[str, Any]) -> Table:
-    """The first release named an encoder that is a partial or a callable object by its class alone."""
+    """Return the `trained` settings with the encoder's full name from `given`, if both name the same encoder.
+
+    The first release recorded an encoder that is a partial or a callable object by its class alone.
+    """
     name = given.get("encoder")
     if not isinstance(name, str) or "(" not in name:
         return trained
@@ -157,17 +179,21 @@ def with_full_names(trained: Table, given: Mapping[str, Any]) -> Table:
 
 
 def as_once_given(trained: Table, given: Mapping[str, Any]) -> Table:
-    """`trained`, as the flags that began it in an earlier release read today. A requeued job repeats them."""
+    """Return the `trained` settings as this release would read the flags that started the run.
+
+    A requeued job repeats its original flags, which must not look like a change of settings.
+    """
     same = {}
     if given.get("log_std_init") == 0 and trained.get("log_std_init") is None:
         same["log_std_init"] = given["log_std_init"]
-    if given.get("extension") == f"{AMP},{trained.get('extension')}":  # It replaced the preset's.
+    # The flag used to replace the preset's extension.
+    if given.get("extension") == f"{AMP},{trained.get('extension')}":
         same["extension"] = given["extension"]
     return trained | same
 
 
 def older_defaults(trained: Config, given: Table) -> Table:
-    """What a run of an earlier release has where the `given` settings leave today's defaults."""
+    """Return an old run's values for the settings that `given` leaves at defaults that have changed."""
     older = {name: value for name in VERSIONS if (value := getattr(trained, name)) != DEFAULTS[name]}
     if given.get("env_name") != trained.env_name:
         return older
@@ -181,11 +207,13 @@ def older_defaults(trained: Config, given: Table) -> Table:
         today = complete_options("mimic", files) or {}
         defaults = {name: today[name] for name in ROBOT_OPTIONS_OF_FORMAT_2}
     left_open = {name: stored[name] for name, value in defaults.items() if options.get(name, value) == value}
-    return older | ({"env_kwargs": left_open} if left_open else {})
+    if left_open:
+        return older | {"env_kwargs": left_open}
+    return older
 
 
 def older_amp(trained: Config, given: Table) -> Table:
-    """What `given` needs to go on from an AMP run of format 2, whose critic reads AMP's data."""
+    """Return the extra settings for continuing a format 2 AMP run, whose critic observes AMP's data."""
     was_observed = trained.env_name == "mimic" and (trained.env_kwargs or {})["observe_style"]
     is_amp = given.get("env_name") == "mimic" and (given.get("env_kwargs") or {}).get("style") == "amp"
     if was_observed and is_amp and not given.get("critic_obs"):
@@ -223,7 +251,7 @@ def add_the_later_mimic_options(table: Table) -> None:
 
 
 def identify_the_task(stored: Stored) -> None:
-    """Only the first job's entry tells of a function, and says at most "WHAT from FUNCTION"."""
+    """Build the task's identity from the first job's entry, at most "DESCRIPTION from FUNCTION"."""
     start = (stored.record.get("starts") or [{}])[0]
     makes, _, maker = (start.get("task") or "").rpartition(" from ")
     given_as = "env_name"
@@ -235,7 +263,7 @@ def identify_the_task(stored: Stored) -> None:
 
 
 def drop_what_a_function_ignored(stored: Stored) -> None:
-    """These settings could stand beside a function, where they did nothing."""
+    """Reset the settings that format 1 accepted, and ignored, when a function made the environments."""
     given_as = stored.record["task"]["given_as"]
     if given_as != "env_name":
         stored.settings.update(FOR_NAMED_TASKS)
@@ -249,7 +277,10 @@ def note_that_no_evaluator_is_known(stored: Stored) -> None:
 
 
 def describe_the_model_file(stored: Stored) -> None:
-    """model.safetensors had only its spaces. Its run has the settings, and its checkpoint the progress."""
+    """Add the settings and step count to the header of model.safetensors, which recorded only the spaces.
+
+    The settings come from the run, and the step count from the checkpoint that has the same weights.
+    """
     from ppg_mpi.runs.trees import read_tree
 
     if "settings" in stored.record:
@@ -281,7 +312,10 @@ def describe_the_model_file(stored: Stored) -> None:
 
 
 def take_the_task_from_the_run(stored: Stored) -> None:
-    """Only run.json knew whether a function made the environments. A file may be another run's, though."""
+    """Take the task from run.json, the only file that recorded whether a function made the environments.
+
+    This is done only if the settings match, since the file may have been copied from another run.
+    """
     is_unnamed = stored.settings["env_name"] == UNNAMED
     stored.record["task"] = _partly_known("", "env_fn" if is_unnamed else "env_name", "")
     beside = _run_in(stored.folder)
@@ -313,7 +347,7 @@ def _header(file: Path, entry: str) -> Table:
 
 
 def _saved_a_vector_environment(folder: Path) -> bool:
-    """A vector environment saved one seed, and single environments a list of seeds."""
+    """Whether the checkpoints are of a vector environment, which saved a "seed" and not "seeds"."""
     for file in folder.glob("checkpoints/*/worker-0.safetensors"):
         with suppress(*UNREADABLE):
             return "seed" in _header(file, "tree")["envs"]
@@ -321,7 +355,7 @@ def _saved_a_vector_environment(folder: Path) -> bool:
 
 
 def _spaces_of(folder: Path, env_name: str) -> str:
-    """All that the first release recorded about a function's environments."""
+    """Describe a function's environments by their spaces, which is all that the first release recorded."""
     with suppress(*UNREADABLE):
         header = _header(folder / "model.safetensors", "ppg_mpi")
         shape = json.loads(header["observation"])["shape"]
@@ -334,7 +368,7 @@ def _spaces_of(folder: Path, env_name: str) -> str:
 
 
 def list_the_phases(stored: Stored) -> None:
-    """The policy phase and the auxiliary phase each had an entry of their own, with their learners in it."""
+    """Move the entries of the policy and auxiliary phases, and their learners, into shared tables."""
     shared = stored.record
     policy = shared.pop("policy_phase")
     auxiliary = shared.pop("aux_phase")
@@ -371,7 +405,10 @@ def add_what_later_features_save(stored: Stored) -> None:
 
 
 def sum_rewards_when_trained_on(stored: Stored) -> None:
-    """The discounted rewards were summed when a rollout was played, so waiting rollouts must be taken out."""
+    """Rewind the running discounted return to before the rollouts that are waiting to be trained on.
+
+    Format 1 added a rollout's rewards when it was collected. Now they are added when it is trained on.
+    """
     for worker in stored.workers.values():
         running = worker["episodes"]["running"]
         worker["episodes"]["running"] = running[:2]
@@ -382,7 +419,7 @@ def sum_rewards_when_trained_on(stored: Stored) -> None:
 
 
 def put_the_rollouts_in_one_store(stored: Stored) -> None:
-    """Waiting rollouts were in a queue, and kept ones in the auxiliary phase's store, both as arrays."""
+    """Merge the queue of waiting rollouts and the auxiliary phase's kept rollouts into one store."""
     import torch
 
     def with_tensors(rollout: Table) -> Table:
@@ -407,20 +444,24 @@ def put_the_rollouts_in_one_store(stored: Stored) -> None:
 
 
 def complete_the_environments(stored: Stored) -> None:
-    """Each kind of environment is known here by an entry that only it saved."""
+    """Add the entries that format 2 expects in environments' states.
+
+    Each kind is recognised by a key of its own.
+    """
     for worker in stored.workers.values():
         envs = worker["envs"]
-        if "seeds" in envs:  # Gymnasium's, one by one
+        if "seeds" in envs:  # Single Gymnasium environments.
             count = len(envs["seeds"])
             envs.update(options=[[None]] * count, carried=[None] * count, attributes=[], unsaved=[], lost=[])
-        elif "physics" in envs:  # A character. Its options made no use of these, and 0 fills an array.
+        # The mimic task. Format 1 used none of these entries, and a 0 is broadcast to each array.
+        elif "physics" in envs:
             envs.update(ticks=0, clips=0, failures=0, error_sums=0)
-        elif "checksum" in envs:  # a vector environment
+        elif "checksum" in envs:  # A vector environment.
             envs.update(attributes=[], unsaved=[])
 
 
-def play_the_carts_to_their_state(stored: Stored) -> None:
-    """CartPole saved its seeds and actions like any Gymnasium task. Now many carts save their positions."""
+def replay_the_carts(stored: Stored) -> None:
+    """Replay CartPole's saved seeds and actions, to get the cart positions that `CartPoles` saves."""
     table = DEFAULTS | stored.settings
     if stored.record["task"]["given_as"] != "env_name" or table["action_mask"]:
         return
@@ -442,7 +483,7 @@ def play_the_carts_to_their_state(stored: Stored) -> None:
 
 
 def _replayed_cart(saved: Table, cart: int) -> tuple[np.ndarray, int]:
-    """Its state, and the checksum of its episode's observations."""
+    """Replay one cart's episode, and return its state and the checksum of its observations."""
     from gymnasium.envs.classic_control.cartpole import CartPoleEnv
 
     env = CartPoleEnv()
@@ -457,13 +498,13 @@ def _replayed_cart(saved: Table, cart: int) -> tuple[np.ndarray, int]:
 
 
 def mark_a_nameless_partial(table: Table) -> None:
-    """The first release's name for any partial, which a resume kept. Brackets mark it as no import path."""
+    """Add brackets to the first release's name for any partial, to show that it is not an import path."""
     if table.get("encoder") == "functools:partial":
         table["encoder"] = "functools:partial(...)"
 
 
 def add_the_statistics_that_came_last(stored: Stored) -> None:
-    """Format 1 lacks these, and so do the first runs of format 2."""
+    """Add the statistics that format 1, and the earliest runs of format 2, did not save."""
     stored.record["phases"]["policy"]["returns"].setdefault("progress", 0.0)
     for worker in stored.workers.values():
         worker["episodes"].setdefault("agents", [])
@@ -476,7 +517,11 @@ def note_that_no_environment_was_restarted(stored: Stored) -> None:
 
 
 def make_the_rollouts_dense(stored: Stored) -> None:
-    """A rollout had `real` only if some step was not, and a preempted one was short while it waited."""
+    """Give every rollout a `real` mask and the full length.
+
+    Format 2 stored `real` only if some step was not real, and did not pad a rollout that preemption cut
+    short.
+    """
     nstep = stored.settings["nstep"]
     has_extension = bool(stored.settings.get("extension"))
     for worker in stored.workers.values():
@@ -494,12 +539,13 @@ def _dense(old: Table, nstep: int, has_extension: bool) -> Table:
     rollout = {name: tensor for name, tensor in old.items() if isinstance(tensor, torch.Tensor)}
     count, length = rollout["action"].shape[:2]
     rollout.setdefault("real", torch.ones(count, length, dtype=torch.bool))
-    done = rollout.setdefault("done", ~torch.ones_like(rollout["real"]))  # Format 1 kept it only for memory.
-    if "final_obs" in rollout:  # It had a padded row of episodes for each environment.
+    # Format 1 kept `done` only for recurrent policies.
+    done = rollout.setdefault("done", ~torch.ones_like(rollout["real"]))
+    if "final_obs" in rollout:  # Format 2 stored a padded row of final observations for each environment.
         rollout["final_obs"] = rollout["final_obs"][
             torch.arange(old["final_obs"].shape[1]) < done.sum(1, True)
         ]
-    elif has_extension and "obs" in rollout:  # No episode showed its end.
+    elif has_extension and "obs" in rollout:  # The environment gave no final observations.
         rollout["final_obs"] = rollout["obs"][done]
     for name in rollout.keys() - {"final_obs", "last_obs", "last_state"} if length < nstep else ():
         tensor = rollout[name]
@@ -510,13 +556,13 @@ def _dense(old: Table, nstep: int, has_extension: bool) -> Table:
 
 
 def list_the_divisor_as_undivided(stored: Stored) -> None:
-    """config.json kept it, and a requeued job gives it again."""
+    """Record `batch_divisor` among the settings as given, since a requeued job passes it again."""
     if stored.record.get("undivided") and stored.settings["batch_divisor"] > 1:
         stored.record["undivided"]["batch_divisor"] = stored.settings["batch_divisor"]
 
 
 def drop_the_applied_divisor(table: Table) -> None:
-    """It was the part of `batch_divisor` that the other settings already included."""
+    """Remove `applied_batch_divisor`, the factor of `batch_divisor` that other settings already included."""
     applied = int(table.pop("applied_batch_divisor", 1))
     if applied > 1:
         left = int(table["batch_divisor"]) // applied
@@ -524,7 +570,7 @@ def drop_the_applied_divisor(table: Table) -> None:
 
 
 def add_the_env_version(table: Table) -> None:
-    """In version 1, an `action_mask` that is left open is off, as the default of false was."""
+    """Mark the run as `env_version` 1, in which an unset `action_mask` means off, as the old default did."""
     if "env_version" not in table:
         table["env_version"] = 1
         if table.get("action_mask") in (False, "false"):
@@ -536,8 +582,8 @@ def rename_the_amp_extension(table: Table) -> None:
         table["extension"] = "ppg_mpi.motion.amp:AMP"
 
 
-def leave_the_first_spread_open(table: Table) -> None:
-    """0 stood for the spread that suits the task."""
+def unset_a_zero_log_std_init(table: Table) -> None:
+    """Convert a `log_std_init` of 0, which meant the task's default standard deviation, to None."""
     if table.get("log_std_init") in (0, "0.0"):
         table["log_std_init"] = "none" if isinstance(table["log_std_init"], str) else None
 
@@ -548,7 +594,7 @@ def keep_users_modules_in_eval_mode(table: Table) -> None:
 
 
 def keep_amps_data_in_the_observation(table: Table) -> None:
-    """It had no other way to the extension, and the critic was trained on it."""
+    """Keep AMP's data in the observation, because a format 2 critic was trained on it there."""
     if table.get("env_name") != "mimic" or not table.get("env_kwargs"):
         return
     is_text = isinstance(table["env_kwargs"], str)
@@ -558,7 +604,8 @@ def keep_amps_data_in_the_observation(table: Table) -> None:
 
 
 UNUSED_LOCOMOTION_OPTIONS = {"top_speeds": [1.0, 0.5, 1.0], "stance": None, "guide": True, "terrain": 0.0}
-# Those in which a robot of format 2 may differ from today's defaults without having been told to.
+# The options in which a format 2 robot run may differ from the current defaults without the user having set
+# them.
 ROBOT_OPTIONS_OF_FORMAT_2 = (
     "physics",
     "control_hz",
@@ -571,9 +618,10 @@ ROBOT_OPTIONS_OF_FORMAT_2 = (
 
 
 def keep_robots_simplified(table: Table) -> None:
-    """They were simulated without much of their files, and everything acted 30 times a second.
+    """Keep format 2's simulation: 30 actions a second, and simplified physics for robots.
 
-    A clip's header counted only if it had the joints' exact names, and its comments did not.
+    Robots also get `check_keys` off, since format 2 used a clip's header only if it had the joints' exact
+    names, and ignored the clip's comments.
     """
     if table.get("env_name") != "mimic" or not table.get("env_kwargs"):
         return
@@ -587,7 +635,7 @@ def keep_robots_simplified(table: Table) -> None:
 
 
 def copy_amps_data_into_channels(stored: Stored) -> None:
-    """The extension found it in the observation's parts `style`, `example` and `hint`."""
+    """Copy AMP's data into channels, from the observation's parts `style`, `example` and `hint`."""
     import torch
 
     if stored.settings["env_name"] != "mimic" or stored.settings["env_kwargs"]["style"] != "amp":
@@ -598,7 +646,7 @@ def copy_amps_data_into_channels(stored: Stored) -> None:
         envs["styles"] = envs["observations"][:, columns["style"]]
         envs["hints"] = envs["observations"][:, columns["hint"]]
         for rollout in worker["rollouts"]["waiting"] + worker["rollouts"]["kept"]:
-            if "last_obs" not in rollout:  # It was kept only for the auxiliary phase.
+            if "last_obs" not in rollout:  # This rollout was kept only for the auxiliary phase.
                 continue
             obs = rollout["obs"]
             next_obs = torch.cat([obs[:, 1:], rollout["last_obs"]], 1)
@@ -609,7 +657,7 @@ def copy_amps_data_into_channels(stored: Stored) -> None:
 
 
 def _columns_of_parts(folder: Path) -> dict[str, slice]:
-    """Only a file of weights describes the observation."""
+    """Return each observation part's columns, from model.safetensors, the only file that describes them."""
     file = folder / "model.safetensors"
     try:
         parts = json.loads(_header(file, "ppg_mpi")["observation"])["parts"]
@@ -626,7 +674,11 @@ def _columns_of_parts(folder: Path) -> dict[str, slice]:
 
 
 def give_amp_plain_counters(stored: Stored) -> None:
-    """It read both from buffers. It set `is_new` at its first rollout, by whether the head had no bias."""
+    """Turn AMP's rollout count and its `is_new` flag from buffers into plain attributes.
+
+    Format 2 set `is_new` only at the first rollout, according to whether the policy head's bias was all
+    zeros.
+    """
     tensors = stored.record["extension"] or {}
     if stored.settings["env_name"] != "mimic" or not {"is_new", "moments"} <= tensors.keys():
         return
@@ -639,7 +691,7 @@ def give_amp_plain_counters(stored: Stored) -> None:
 
 
 def turn_users_values_into_graphs(stored: Stored) -> None:
-    """Each attribute was a tree of its own, so nothing said which objects two attributes shared."""
+    """Convert users' saved values from one tree per attribute to graphs, which can record shared objects."""
     from ppg_mpi.runs.old_attributes import attributes_from, copy_from
 
     for learner in stored.record["learners"].values():
@@ -659,12 +711,16 @@ def turn_users_values_into_graphs(stored: Stored) -> None:
 
 
 def _constant_of_an_extension(owner: str, number: int) -> str:
-    """The module came first, and then the phases, their optimisers and the buffers."""
+    """Return the current key of a format 2 constant. The order was module, phases, optimisers, buffers."""
     return f"module {owner.removeprefix('of ')}" if number == 1 else f"#{number - 2}"
 
 
 def _turn_environments_into_graphs(envs: Table) -> None:
-    """Beside a replay, the attributes lacked all that was large. So a load must undo nothing there."""
+    """Convert the saved attributes of environments from trees to graphs.
+
+    Where format 2 relied on a replay, it left large values out. Loading those attributes must therefore not
+    undo what the replay has done.
+    """
     from ppg_mpi.runs.old_attributes import attributes_from, copy_from
 
     def converted(members: list[list[Table]], undo: bool) -> Table:
@@ -682,31 +738,31 @@ def _turn_environments_into_graphs(envs: Table) -> None:
         envs["simulator"] = copy_from(envs["simulator"])
         envs["attributes"] = converted(envs["attributes"], undo=True)
         envs["lost"] = []
-    elif "attributes" in envs:  # a vector environment
+    elif "attributes" in envs:  # A vector environment.
         envs["attributes"] = converted(envs["attributes"], undo=False)
         envs["begun_with"] = None
 
 
 def _other_layer(owner: str, number: int) -> str:
-    """The constants of an environment or a wrapper were the other layers, from the outermost on."""
+    """Return the current key of a layer's format 2 constant. Those were the other layers, outermost first."""
     member, depth = map(int, owner.split("."))
     return f"{member}.{number - 1 if number <= depth else number}"
 
 
 def keep_logging_wrapped_rewards(table: Table) -> None:
-    """Returns were those of the outermost wrapper. Only a user's own code can have added wrappers."""
+    """Keep logging the outermost wrapper's rewards, as format 2 did, for tasks that may have wrappers."""
     name = table.get("env_name") or ""
     if name == UNNAMED or (":" in name and not name.startswith("envpool:")):
         table.setdefault("log_wrapped_rewards", True)
 
 
 def complete_the_machine(stored: Stored) -> None:
-    """None says that a run did not record a choice."""
+    """Fill in the choices of hardware and kernels that the run did not record. None means unknown."""
     unknown = ("threads", "kernel", "vtrace_kernel", "recurrent_kernel", "micro_batch", "compile")
     stored.record["machine"] = dict.fromkeys(unknown) | {"device": "cpu"} | stored.record["machine"]
 
 
-# By the format that they start from.
+# The migration steps, by the format version that they start from.
 STEPS = {
     1: Steps(
         run=[identify_the_task, drop_what_a_function_ignored, note_that_no_evaluator_is_known],
@@ -719,7 +775,7 @@ STEPS = {
             sum_rewards_when_trained_on,
             put_the_rollouts_in_one_store,
             complete_the_environments,
-            play_the_carts_to_their_state,
+            replay_the_carts,
         ],
         settings=[add_the_model_version, add_the_later_mimic_options],
     ),
@@ -739,7 +795,7 @@ STEPS = {
             drop_the_applied_divisor,
             add_the_env_version,
             rename_the_amp_extension,
-            leave_the_first_spread_open,
+            unset_a_zero_log_std_init,
             keep_users_modules_in_eval_mode,
             keep_amps_data_in_the_observation,
             keep_robots_simplified,

@@ -1,8 +1,7 @@
-"""For the migration from format 2: its trees of users' values as the graphs that state/walk.py describes.
+"""Converts users' values in format 2 checkpoints from trees to the graphs that state/walk.py describes.
 
-Format 2 saved each changed attribute under its dotted path, as a tree of its own. An object that had been
-there from the start was `{"known": its path, "now": its contents}`. "#0" was the owner, and "#1", "#2" and so
-on were constants.
+Format 2 saved each changed attribute under its dotted path, as a separate tree. An initial object was stored
+as `{"known": its path, "now": its contents}`. "#0" was the owner, and "#1", "#2" and so on were constants.
 """
 
 import itertools
@@ -21,16 +20,19 @@ DETAILS = {"most", "factory", "strides", "on_cpu", "now", "state"}
 
 
 def copy_from(tree: Any) -> Table:
-    """What `encode` gives today."""
+    """Convert a format 2 tree to the form that `state.values.encode` returns."""
     return _Converter(lambda name: name, is_a_copy=True).copy_of(tree)
 
 
 def attributes_from(
     parts: Mapping[str, Table], constant: Callable[[str, int], str], undo: bool = True
 ) -> Table:
-    """What `Attributes.save` gives today. `parts` has the trees by the key of their owner.
+    """Convert format 2 attributes to the form that `Attributes.save` returns.
 
-    `constant(owner, number)` is today's key for "#number". Without `undo`, the trees are incomplete.
+    Args:
+        parts: Each owner's trees by attribute path, under the owner's key.
+        constant: A function from an owner's key and a number to the current key of the constant "#number".
+        undo: Whether a load should revert what the trees do not mention. Pass False if they are incomplete.
     """
     nodes: Table = {}
     numbers = itertools.count()
@@ -43,7 +45,7 @@ def attributes_from(
 
         converter = _Converter(key_of, nodes=nodes, numbers=numbers)
         for path, tree in trees.items():
-            if path == "state_dict":  # The owner itself was asked.
+            if path == "state_dict":  # The owner was saved through its own `state_dict`.
                 if "now" in tree:
                     nodes[owner] = {"kind": "state", "state": converter.for_a_copy().copy_of(tree["now"])}
                 continue
@@ -51,7 +53,7 @@ def attributes_from(
             value = converter.value(tree)
             empty = {"kind": "object", "attributes": {}, "removed": []}
             nodes.setdefault("/".join([owner, *parents]), empty)["attributes"][name] = value
-    # These nodes do not have the very form in which a check would read the objects.
+    # The check after a load is turned off, because these nodes differ in form from those that it would read.
     return NOTHING_CHANGED | {"nodes": nodes, "undo": undo, "check": False}
 
 
@@ -75,7 +77,10 @@ class _Converter:
         return {"value": self.value(tree), "nodes": self._nodes}
 
     def value(self, tree: Any, key: str | None = None) -> Any:
-        """`key` is that of an object from the start, whose contents the tree has."""
+        """Convert one tree.
+
+        `key` is given if the tree holds the contents of the initial object with that key.
+        """
         if isinstance(tree, np.ndarray):
             return self._add(key, arrays.array_node(tree))
         if not isinstance(tree, dict):
@@ -115,7 +120,8 @@ class _Converter:
         if self._is_a_copy:
             return self.value(tree["now"])
         self.value(tree["now"], key)
-        # The tree does not say whether these are the object's contents or its state_dict. Its type will.
+        # The tree may be the object's contents or its state_dict. Both forms are stored, and the load picks
+        # one by the object's type.
         node = self._nodes.setdefault(key, {"kind": "state"})
         node["state"] = (
             node.get("state") if node["kind"] == "generator" else self.for_a_copy().copy_of(tree["now"])
@@ -124,7 +130,7 @@ class _Converter:
 
     def _tensor(self, tree: Table, key: str | None) -> Any:
         values = tree["tensor"]
-        if key is not None:  # It is filled in place, as an array is.
+        if key is not None:  # An initial tensor is filled in place, from an array's node.
             return self._add(
                 key, arrays.array_node((values.double() if values.is_floating_point() else values).numpy())
             )
@@ -143,7 +149,7 @@ def _built_in(name: str) -> list[str]:
 
 
 def _plain(tree: Any) -> Any:
-    """A generator's state, with lists for tuples and arrays."""
+    """Convert a generator's state to plain data, with lists in place of tuples and arrays."""
     if isinstance(tree, np.ndarray):
         return tree.tolist()
     if not isinstance(tree, dict):

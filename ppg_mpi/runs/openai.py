@@ -1,7 +1,7 @@
-"""OpenAI's model.jd: a pickle of a whole model, read without running any of the code that it names.
+"""Reads OpenAI's model.jd, a pickle of a whole model, without running any of the code that it names.
 
-torch's own safe loader lacks the pickle protocol of these files. Here every class that may appear is
-replaced by an inert record, and tensors are rebuilt from their bytes.
+torch's own safe loader does not support the pickle protocol of these files. Here every class that may appear
+is replaced by an inert record, and tensors are rebuilt from their bytes.
 """
 
 import io
@@ -37,7 +37,7 @@ INERT = {
 
 
 def read_openai_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The settings that describe the model, and its weights under our names."""
+    """Return the settings of the model's architecture, and its weights under this package's names."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > LARGEST_BYTES:
@@ -59,7 +59,7 @@ class _Unpickler(pickle.Unpickler):
         self._folder = name.removesuffix("data.pkl")
         data = archive.read(name)
         self._storages: dict[str, Tensor] = {}
-        # The unpickler would allocate a table as long as the largest index.
+        # Refuse a huge memo index, for which the unpickler would allocate an equally huge table.
         if any(
             code.name.endswith("PUT") and int(index or 0) > len(data)
             for code, index, _ in pickletools.genops(data)
@@ -68,7 +68,8 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
 
     def find_class(self, module: str, name: str) -> Any:
-        # New objects each time, since a pickle can set attributes on whatever it is given.
+        # Create these functions anew at each call, because a pickle can set attributes on any object it is
+        # given.
         rebuilders = {
             "collections.OrderedDict": OrderedDict,
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
@@ -88,8 +89,8 @@ class _Unpickler(pickle.Unpickler):
             )
         if full_name not in rebuilders:
             raise InputError(
-                f"names {full_name!r:.80}, which is no part of OpenAI's models. It was not run, and is "
-                "refused."
+                f"names {full_name!r:.80}, which is not part of OpenAI's models. The file is refused, and "
+                "none of its code was run."
             )
         return rebuilders[full_name]
 
@@ -103,7 +104,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _view(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    view = torch.as_strided(storage, shape, strides, offset)  # This checks the bounds.
+    # as_strided checks that the view lies within the storage.
+    view = torch.as_strided(storage, shape, strides, offset)
     if view.numel() > storage.numel():
         raise ValueError("a tensor is larger than its storage")
     return view
@@ -122,7 +124,10 @@ def _translate(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "aux_value_head": "aux_vf_head",
         "value_head": "vf_vhead" if dual else "pi_vhead",
     }
-    for ours, theirs in [("policy_encoder", "pi_enc.cnn"), ("value_encoder", "vf_enc.cnn")][: 1 + dual]:
+    encoders = {"policy_encoder": "pi_enc.cnn"}
+    if dual:
+        encoders["value_encoder"] = "vf_enc.cnn"
+    for ours, theirs in encoders.items():
         layers[f"{ours}.dense"] = f"{theirs}.dense"
         for s in stacks:
             if len(child(model, f"{theirs}.stacks.{s}.blocks").state["_modules"]) != 2:
@@ -138,8 +143,14 @@ def _translate(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
         for ours, theirs in layers.items()
         for kind in ("weight", "bias")
     }
+    if dual:
+        arch = "dual"
+    elif model.state.get("detach_value_head"):
+        arch = "detach"
+    else:
+        arch = "shared"
     settings = {
-        "arch": "dual" if dual else "detach" if model.state.get("detach_value_head") else "shared",
+        "arch": arch,
         "chans": [len(weights[f"policy_encoder.stack{s}.entry.bias"]) for s in stacks],
         "outsize": len(weights["policy_encoder.dense.bias"]),
     }

@@ -1,11 +1,11 @@
-"""Printing text that may come from someone else's run, and so must not control the terminal."""
+"""Prints text that may come from someone else's run, with terminal control characters escaped."""
 
 import sys
 import unicodedata
 
 
 def printable(text: str) -> str:
-    """One line, in which each control character is spelt out as Python would write it."""
+    """Return the text as one line, with each control character escaped as in a Python string literal."""
     return "".join(
         letter if letter.isprintable() or unicodedata.category(letter) == "Zs" else ascii(letter)[1:-1]
         for letter in text
@@ -13,12 +13,15 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
+    """Escape control characters, but keep the line breaks."""
     return "\n".join(map(printable, text.split("\n")))
 
 
 def print_result(text: str) -> None:
+    """Print to standard output, with control characters escaped."""
     print(printable_lines(text), flush=True)
 
 
 def print_note(text: str) -> None:
+    """Print to standard error, with control characters escaped."""
     print(printable_lines(text), file=sys.stderr, flush=True)

@@ -1,6 +1,4 @@
-"""Weights from whatever a user points at: a run folder, one of its files or checkpoints, or OpenAI's
-model.jd.
-"""
+"""Loads weights from a run folder, from one of its files or checkpoints, or from OpenAI's model.jd."""
 
 import json
 from contextlib import suppress
@@ -28,23 +26,41 @@ from ppg_mpi.runs.weights import LATEST_FILE, MODEL_FILE, WRAPPERS, are_close, r
 
 
 class Source(NamedTuple):
+    """Stored weights, with what is known about the run that trained them.
+
+    Attributes:
+        file: The file that holds the weights.
+        folder: The run folder, or the file's own folder if the file is not in a run.
+        steps: The number of environment steps that the weights were trained for, if known.
+        weights: The model's state dict.
+        run: The run's settings and task.
+        observation: The observations that the model was trained on.
+        action: The actions that the model was trained on.
+        finished: Whether these are the weights with which the run finished.
+        wrappers: The state of the environment's wrappers, if the policy depends on any.
+        normalizer_steps: The sample count behind the observation normaliser's statistics, if known.
+    """
+
     file: Path
-    folder: Path  # the run's; or the file's own, if that stands alone
-    steps: int | None  # that the weights were trained for, if known
+    folder: Path
+    steps: int | None
     weights: dict[str, Tensor]
     run: SavedRun
     observation: ObservationSpec
     action: ActionSpec
-    finished: bool = False  # whether the run had reached its goal with these weights
+    finished: bool = False
     wrappers: WrapperState | None = None
-    normalizer_steps: float | None = None  # the weight of the normaliser's statistics, if known
+    normalizer_steps: float | None = None
 
     @property
     def is_openais(self) -> bool:
+        """Whether the file is a model.jd of OpenAI's implementation."""
         return self.file.suffix != ".safetensors"
 
 
 class SavedModel(NamedTuple):
+    """A model with its stored weights loaded, and the source of those weights."""
+
     model: PhasicValueModel
     source: Source
 
@@ -53,6 +69,7 @@ class SavedModel(NamedTuple):
         return self.source.run.config
 
     def describe(self) -> str:
+        """Say which file the weights came from and how far they were trained, for messages."""
         steps = self.source.steps
         when = "an unknown step" if steps is None else f"step {steps:,}"
         if steps == 0 and not self.config.init_from:
@@ -62,7 +79,13 @@ class SavedModel(NamedTuple):
 
 
 def load_model(path: Path, encoder: EncoderFunction | None = None, trust: bool = False) -> SavedModel:
-    """On the CPU. Needs no MPI and no environment."""
+    """Build a stored model on the CPU and load its weights. This needs neither MPI nor an environment.
+
+    Args:
+        path: Anything that `read_source` accepts.
+        encoder: A function that builds the encoder, in place of the one that the run names.
+        trust: Whether to import the run's encoder even if this user has never trained with it.
+    """
     source = read_source(path)
     if encoder is None and not trust:
         require_trust(source.folder, source.run, ["encoder"])
@@ -81,7 +104,11 @@ def load_model(path: Path, encoder: EncoderFunction | None = None, trust: bool =
 
 
 def read_source(path: Path) -> Source:
-    """Of a run folder, the newest weights. It imports nothing that the run names."""
+    """Read weights without importing any code that their run names.
+
+    `path` is a run folder, which gives its newest weights, or a weights file, a checkpoint, or OpenAI's
+    model.jd.
+    """
     if path.name == SHARED or (path / SHARED).exists():
         return _from_checkpoint(path.parent if path.name == SHARED else path)
     if path.is_file():
@@ -92,7 +119,7 @@ def read_source(path: Path) -> Source:
         why = "it lacks config.json or run.json" if path.is_dir() else "there is no such folder"
         fix = f"Give {path.parent}." if (path.parent / "run.json").exists() else "Check the path."
         raise InputError(f"{path} is not a run folder: {why}. {fix}")
-    with suppress(InputError):  # There is none just after a checkpoint.
+    with suppress(InputError):  # latest.safetensors does not exist just after a checkpoint.
         return _from_file(path / LATEST_FILE)
     return _from_file(path / MODEL_FILE)
 
@@ -103,7 +130,7 @@ def _from_file(path: Path) -> Source:
     about, weights = read_weights(path)
     run = _run_of(about, beside)
     steps = about["steps"]
-    finished = about.get("finished", False)  # Only model.safetensors says.
+    finished = about.get("finished", False)  # Only model.safetensors records this.
     specs = ObservationSpec.from_json(about["observation"]), ActionSpec.from_json(about["action"])
     finished = finished or (steps or 0) >= max(run.config.interacts_total, 1)
     return Source(
@@ -120,7 +147,11 @@ def _from_file(path: Path) -> Source:
 
 
 def _run_of(about: dict[str, Any], beside: SavedRun | None) -> SavedRun:
-    """The run `beside` a file, unless the file says that it was copied there from another."""
+    """Return the run that a weights file belongs to.
+
+    That is `beside`, the run in the file's folder, unless the file's header `about` describes a different
+    run.
+    """
     config = Config.from_preset(None, **about["settings"])
     own = SavedRun(config, {}, [], stored_identity(vars(config), about["task"]))
     if beside is None or changed_settings(vars(config), vars(beside.config)):
@@ -129,11 +160,12 @@ def _run_of(about: dict[str, Any], beside: SavedRun | None) -> SavedRun:
 
 
 def steps_in(shared: dict[str, Any]) -> int:
-    """The steps that a checkpoint's shared state was trained for."""
+    """Return the number of environment steps recorded in a checkpoint's shared state."""
     return int(shared["stats"].get("Misc/InteractCount", 0))
 
 
 def normalizer_steps_in(shared: dict[str, Any]) -> float:
+    """Return the observation normaliser's sample count in a checkpoint's shared state."""
     return shared["phases"]["policy"]["obs_moments"]["count"]
 
 

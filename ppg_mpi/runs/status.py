@@ -1,4 +1,4 @@
-"""status.json: whether a run's job is alive, or how it ended. Reading it takes no lock."""
+"""status.json, which says whether a run's job is alive, or how it ended. Reading it needs no lock."""
 
 import json
 import os
@@ -21,16 +21,19 @@ STOPPED = "stopped"
 FAILED = "failed"
 DEAD = "dead"
 SECONDS_BETWEEN_BEATS = 10.0
-LONGEST_SILENCE = 120.0  # NFS may show another host a file's time a minute late.
+# Seconds without a write before a job counts as dead. NFS may show a write a minute late.
+LONGEST_SILENCE = 120.0
 
 
 class Status(NamedTuple):
+    """A job's state (ALIVE, FINISHED, STOPPED, FAILED or DEAD), with details for the user."""
+
     state: str
     detail: str = ""
 
 
 class Heartbeat:
-    """Writes the file again and again, so that other hosts can tell a live job from a killed one."""
+    """Rewrites status.json regularly, so that other hosts can tell a live job from a killed one."""
 
     def __init__(self, folder: PinnedFolder) -> None:
         self._folder = folder
@@ -40,6 +43,7 @@ class Heartbeat:
         self._thread.start()
 
     def end(self, status: Status) -> None:
+        """Stop the heartbeat, and write the job's final status."""
         self._over.set()
         self._thread.join()
         self._write(status)
@@ -52,14 +56,13 @@ class Heartbeat:
         job = {"host": socket.gethostname(), "pid": os.getpid(), "pid_space": _pid_space()}
         with suppress(OSError, SharedError):  # The job's own next write reports a full disk or a lost folder.
             self._folder.check()
-            (partial := self._folder.path / f".{STATUS}.partial").write_text(
-                json.dumps(status._asdict() | job)
-            )
+            partial = self._folder.path / f".{STATUS}.partial"
+            partial.write_text(json.dumps(status._asdict() | job))
             partial.replace(self._folder.path / STATUS)
 
 
 def read_status(folder: Path) -> Status | None:
-    """None if no job has left one, as in a folder that `Trainer.save` wrote."""
+    """Return the status of a run's last job, or None if there is none, as in a folder from `Trainer.save`."""
     try:
         with (folder / STATUS).open("rb") as file:
             job = json.load(file)
@@ -75,7 +78,7 @@ def read_status(folder: Path) -> Status | None:
 
 
 def _pid_space() -> str:
-    """Containers on one host may share its name, and not its process ids."""
+    """Identify this process's PID namespace. Containers may share a host name without sharing process ids."""
     return os.path.basename(os.path.realpath("/proc/self/ns/pid"))
 
 

@@ -1,4 +1,4 @@
-"""Sending a run's logs to Weights & Biases, in a way that cannot stop, stall or change the training."""
+"""Sends a run's logs to Weights & Biases, in a way that cannot stop, stall or change the training."""
 
 import importlib.util
 import json
@@ -22,14 +22,20 @@ SECONDS_TO_FINISH = 20.0
 
 
 def require_wandb() -> None:
+    """Raise InputError unless wandb is installed."""
     if importlib.util.find_spec("wandb") is None:
         raise InputError(f"wandb is not installed. {install_hint('wandb')}")
 
 
 class Tracker:
-    """The library runs in a process of its own, where it may hang, crash or draw random numbers.
+    """Logs to W&B through a separate process, where wandb can hang, crash or draw random numbers harmlessly.
 
-    `options` are those of `wandb.init`. A thread feeds the process, since its pipe may be full.
+    A thread writes to the process, so that a full pipe does not block training.
+
+    Args:
+        folder: The run folder, in which wandb's files and output are kept.
+        options: The arguments of `wandb.init`.
+        warn: Called once, with a message, if W&B fails.
     """
 
     def __init__(self, folder: Path, options: dict[str, Any], warn: Callable[[str], None]) -> None:
@@ -43,14 +49,14 @@ class Tracker:
                 stdout=output,
                 stderr=output,
                 env=os.environ,
-                start_new_session=True,  # After a Ctrl-C it still has rows to send.
+                start_new_session=True,  # Ctrl-C must not reach the process, which still has rows to send.
             )
         self._waiting: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._waiting.put(options | {"dir": str(folder)})
         threading.Thread(target=self._feed, daemon=True).start()
 
     def add(self, step: int, **contents: Any) -> None:
-        """`scalars` by name, or the path of a `clip`."""
+        """Queue one row for W&B. `contents` is `scalars`, a dict by name, or `clip`, a video's path."""
         if self._process.poll() is not None:
             self._give_up(files.last_line(self._output))
         elif self._waiting.qsize() > MOST_WAITING_ROWS:
@@ -58,12 +64,13 @@ class Tracker:
         elif not self._warned:
             self._waiting.put({"step": step, **contents})
 
-    def close(self, failed: bool, tick: Callable[[], None]) -> None:
+    def close(self, failed: bool, heartbeat: Callable[[], None]) -> None:
+        """Finish the W&B run, waiting up to SECONDS_TO_FINISH and calling `heartbeat` meanwhile."""
         self._waiting.put({"exit_code": int(failed)})
         self._waiting.put(None)
         deadline = time.monotonic() + SECONDS_TO_FINISH
         while self._process.poll() is None and time.monotonic() < deadline:
-            tick()
+            heartbeat()
             time.sleep(0.02)
         if self._process.returncode is None:
             self._process.kill()

@@ -1,4 +1,4 @@
-"""The script that tracker.py starts. It reads one JSON object a line, and passes each on to W&B."""
+"""The script that tracker.py starts. It reads one JSON object per line, and passes each on to W&B."""
 
 import json
 import signal
@@ -10,6 +10,7 @@ SECONDS_TO_FINISH = 600
 
 
 def main() -> None:
+    """Read `wandb.init`'s arguments from the first line of standard input, and log the other lines."""
     # If the job is killed, its last line may be half written.
     messages = (json.loads(line) for line in sys.stdin if line.endswith("\n"))
     run = wandb.init(**next(messages), resume="allow")
@@ -21,7 +22,7 @@ def main() -> None:
         elif message["step"] >= first_new_step:  # A resumed run repeats the rows since its checkpoint.
             row = message.get("scalars") or {"video": wandb.Video(message["clip"], format="mp4")}
             run.log(row, step=message["step"])
-    signal.alarm(SECONDS_TO_FINISH)  # If the job was killed, nobody else would end this process.
+    signal.alarm(SECONDS_TO_FINISH)  # If the job was killed, nothing else would end this process.
     run.finish(exit_code)
 
 

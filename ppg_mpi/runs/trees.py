@@ -1,4 +1,4 @@
-"""Nested state in a safetensors file, so that loading it runs no pickle."""
+"""Stores nested state in a safetensors file, so that loading it needs no pickle."""
 
 import json
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def write_tree(path: Path, tree: Any) -> None:
     def set_aside(leaf: Any) -> Any:
         if isinstance(leaf, np.generic):
             return leaf.item()
-        if isinstance(leaf, torch.Tensor) and leaf.dtype == torch.bfloat16:  # NumPy lacks the type.
+        if isinstance(leaf, torch.Tensor) and leaf.dtype == torch.bfloat16:  # NumPy has no bfloat16.
             kind = "bfloat16"
             array = leaf.detach().cpu().view(torch.int16).numpy()
         elif isinstance(leaf, torch.Tensor):
@@ -33,7 +33,8 @@ def write_tree(path: Path, tree: Any) -> None:
             array = np.frombuffer(bytes(leaf), np.uint8)
         else:
             raise TypeError(f"A {type(leaf).__name__} cannot be saved.")
-        arrays[name := str(len(arrays))] = array
+        name = str(len(arrays))
+        arrays[name] = array
         return {"$kind": kind, "$name": name}
 
     skeleton = json.dumps(tree, default=set_aside)
@@ -41,6 +42,7 @@ def write_tree(path: Path, tree: Any) -> None:
 
 
 def read_tree(path: Path) -> Any:
+    """Load what `write_tree` saved. Tensors are on the CPU, and tuples have become lists."""
     restore: dict[str, Callable[[np.ndarray], Any]] = {
         "tensor": torch.tensor,
         "bfloat16": lambda bits: torch.tensor(bits).view(torch.bfloat16),

@@ -1,7 +1,8 @@
-"""Which code a stored run may call. docs/runs.md states the rule for users.
+"""Decides which code a stored run may call. docs/runs.md states the rule for users.
 
-A sender can write anything in a run folder, so nothing in it earns trust. Instead, training leaves a mark in
-the user's own state folder for each function that it calls, and for each option with text that it passes.
+Whoever sends a run folder can write anything into it, so nothing in the folder can establish trust. Instead,
+training leaves a marker file in the user's own state folder for each function that it calls, and for each
+option containing text that it passes to one.
 """
 
 import hashlib
@@ -24,12 +25,13 @@ from ppg_mpi.envs.task_lists import names_in
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs.folder import SavedRun
 
+# The settings whose values may name code to import.
 NAMING_CODE = ("encoder", "extension", "optimizer", "lr_schedule")
 
 
 def remember(run: SavedRun) -> None:
-    """Mark all that this run calls as the user's own choice."""
-    with suppress(OSError):  # With a read-only home, the run trains all the same.
+    """Record that the user has chosen all the code that this run calls, so that it is trusted from now on."""
+    with suppress(OSError):  # A read-only home folder must not stop the run.
         for _, _, marks in _risks(run):
             for mark in marks:
                 mark.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -37,9 +39,13 @@ def remember(run: SavedRun) -> None:
 
 
 def require_trust(folder: Path, run: SavedRun, needed: Collection[str]) -> None:
-    """Refuse if something that is `needed` from the run would call code that the user has never chosen.
+    """Raise InputError if using the run would call code that the user has never trained with.
 
-    That is a setting of NAMING_CODE, "maker", or one of the `option_names`.
+    Args:
+        folder: The run folder, for the message.
+        run: The stored run.
+        needed: The parts of the run that will be used. Each is a setting in NAMING_CODE, "maker" for the
+            task, or one of the `option_names`.
     """
     for name, words, marks in _risks(run):
         if name in needed and not any(map(os.path.exists, marks)):
@@ -51,13 +57,16 @@ def require_trust(folder: Path, run: SavedRun, needed: Collection[str]) -> None:
 
 
 def option_names(settings: Mapping[str, Any]) -> set[str]:
-    """Such as "env_kwargs.path", for each option in these settings' tables."""
+    """Return the dotted name, such as "env_kwargs.path", of each option in the settings that are dicts."""
     tables = read_settings({name: settings.get(name) for name in TABLES})
     return {f"{name}.{key}" for name, table in tables.items() for key in table or ()}
 
 
 def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
-    """Each way in which the run could call code: its name, some words, and the marks that would allow it."""
+    """Yield each way in which the run could call code.
+
+    Each is a name, a phrase for the error message, and marker files of which any one allows it.
+    """
     task = run.task
     names = [
         (setting, getattr(run.config, setting) or "") for setting in NAMING_CODE if setting != "extension"
@@ -81,35 +90,38 @@ def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
             words = f"passes {name}={task.arguments[name]!r:.200} to its environment"
             facts = [value]
             if any(HIDDEN in text for _, text in texts_in(value, name)):
-                # The hidden text may name code as well as any other, so the mark is for the text itself.
+                # A secret may name code like any other text, so the marker must depend on its real value.
                 try:
                     given = revealed((run.config.env_kwargs or {})[name.partition(".")[2]], name)
-                except InputError:  # No environment will be made with it, and that refusal says more.
+                # The secret is missing. Making the environment will fail with a clearer message.
+                except InputError:
                     continue
                 facts = [given, value] if "sha256:" in str(value) else [given]
             yield name, words, _mark(task.maker, name, *facts)
     for key, value in (run.config.extension_kwargs or {}).items():
         name = f"extension_kwargs.{key}"
         if texts := [text for _, text in texts_in(value, name)]:
-            with suppress(InputError):  # A secret is missing, and that refusal says more.
+            # If a secret is missing, making the extension fails with a clearer message.
+            with suppress(InputError):
                 words = f"passes {name}={hidden(value, name)!r:.200} to its extension"
                 facts = [revealed(value, name), [checksum_of(text) for text in texts]]
                 yield name, words, _mark(run.config.extension, name, *facts)
 
 
 def _signs_of(place: str) -> list[Any]:
-    """What shows a module to be the user's own, and not a namesake that came with a run: its path, which
-    lasts through edits, or its file's inode and time, which last through a move.
+    """Return the signs that a module is the user's own, and not one of the same name that came with a run.
+
+    One sign is its path, which survives edits. The other is its file's inode and time, which survive a move.
     """
     try:
         status = os.stat(place)
-    except OSError:  # It is built in, or was typed at a prompt.
+    except OSError:  # The module is built in, or is an interactive session.
         return [place]
     return [os.path.realpath(place), [status.st_ino, status.st_mtime_ns]]
 
 
 def _mark(*facts: Any) -> list[Path]:
-    """Empty if the user has no home."""
+    """Return the path of the marker file for these facts, as a list that is empty without a home folder."""
     state = state_folder()
     name = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
     return [state / "trusted" / name] if state else []

@@ -1,4 +1,4 @@
-"""A run's files of weights, each with the spaces that they were trained on."""
+"""A run's weights files, each of which also records the spaces that its weights were trained on."""
 
 import json
 from pathlib import Path
@@ -15,11 +15,11 @@ from ppg_mpi.envs.wrapper_state import WrapperState
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files, migration
 
-MODEL_FILE = "model.safetensors"  # as of the newest checkpoint
-LATEST_FILE = "latest.safetensors"  # newer than that; it exists only between checkpoints
+MODEL_FILE = "model.safetensors"  # The weights at the newest checkpoint.
+LATEST_FILE = "latest.safetensors"  # Newer weights than those. The file exists only between checkpoints.
 BEST_FILE = "best.safetensors"
 SNAPSHOTS = "snapshots"
-WRAPPERS = "wrappers"  # an entry beside the weights, with the state of envs/wrapper_state.py
+WRAPPERS = "wrappers"  # The name of the array that holds the wrapper state of envs/wrapper_state.py.
 
 
 def save_weights(
@@ -30,7 +30,18 @@ def save_weights(
     wrappers: WrapperState | None = None,
     **more: Any,
 ) -> None:
-    # One entry, since the library writes several in a random order, and equal runs should give equal files.
+    """Write a weights file atomically.
+
+    Args:
+        path: The file to write.
+        weights: The model's state dict.
+        obs: The observations that the model was trained on.
+        action: The actions that the model was trained on.
+        wrappers: The state of the environment's wrappers, if the policy depends on any.
+        more: Further JSON values for the file's header.
+    """
+    # The header is one metadata entry, because safetensors writes several in a random order, and identical
+    # runs should give identical files.
     about = {
         "format": migration.FORMAT_VERSION,
         "observation": obs.to_json(),
@@ -38,18 +49,18 @@ def save_weights(
         **more,
     }
     arrays = {name: tensor.cpu().numpy() for name, tensor in weights.items()}
-    if wrappers:  # Not in the header, whose size is limited.
+    if wrappers:  # The wrapper state is stored as an array, because the header's size is limited.
         arrays[WRAPPERS] = np.frombuffer(msgpack.encode(wrappers), np.uint8)
     with files.replacing(path) as temporary:
         files.write_arrays(temporary, arrays, {"ppg_mpi": json.dumps(about)})
 
 
 def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """What the file says about its weights, and those."""
+    """Return a weights file's header, migrated to the current format, and its weights."""
     try:
         with safe_open(path, "numpy") as file:
             about = json.loads((file.metadata() or {})["ppg_mpi"])
-            weights = {name: torch.tensor(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+            weights = {name: torch.tensor(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except (OSError, SafetensorError, KeyError) as error:
         fix = (
             "--resume restores it from a checkpoint."
@@ -64,12 +75,15 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def run_folder_of(path: Path) -> Path:
-    """Where the run of a file of weights is, unless the file has been copied away from it."""
+    """Return the run folder of a weights file, assuming that the file has not been copied out of its run."""
     return path.parent.parent if path.parent.name == SNAPSHOTS else path.parent
 
 
 def are_close(first: dict[str, Tensor], second: dict[str, Tensor], tolerance: float = 1e-6) -> bool:
-    """By default, whether they are the same weights but for another CPU's rounding."""
+    """Whether two state dicts are nearly equal.
+
+    The default tolerance allows only for another CPU's rounding.
+    """
     return first.keys() == second.keys() and all(
         first[name].shape == other.shape
         and first[name].allclose(other.cpu(), rtol=10 * tolerance, atol=tolerance)

@@ -81,7 +81,7 @@ def spoilt(name, place, value):
         (lambda a: a.update(actions=np.ones((9, 2))), "episode 0, step 0: the action should have 1"),
         (lambda a: a.update(actions=np.ones(8)), "8 actions and 9 observations"),
         (lambda a: a.update(action_mask=np.ones((9, 2))), "Did you mean action_masks"),
-        (lambda a: a.update(actions=np.array([None] * 9)), "no .npz of plain arrays"),
+        (lambda a: a.update(actions=np.array([None] * 9)), "not an .npz of plain arrays"),
         (lambda a: a.update(final_observations=np.ones((2, 2))), "one for each of 3 episodes"),
         (lambda a: a.pop("terminations"), "needs observations, actions, and terminations or truncations"),
         (lambda a: a.update({name: array[:0] for name, array in a.items()}), "no steps"),
