@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from ppg_mpi.training.extension import Extension as Extension
     from ppg_mpi.training.extension import Phase as Phase
 
-# Each is imported at first use, so that the solver brings no environments and a plot brings no torch.
-_HOMES = {
+# The module that defines each public name. A name is imported at first use, so that importing MPISolver does
+# not import the environments, and plotting does not import torch.
+_MODULE_OF = {
     "Config": "config",
     "DDPPO": "training.ddppo",
     "DesyncError": "parallel.solver",
@@ -36,14 +37,14 @@ _HOMES = {
     "train_fn": "job.launch",
     "vtrace_loss": "ops.vtrace",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_MODULE_OF})

@@ -13,18 +13,20 @@ SNIFFED_CHARACTERS = 1000  # csv.Sniffer's time can grow with the square of its 
 
 
 class Row(NamedTuple):
-    line: int  # counted from 1
+    """One row of a CSV file."""
+
+    line: int  # the line number in the file, counted from 1
     cells: list[str]
-    has_line_end: bool  # A last row without one may still be being written.
+    has_line_end: bool  # A last row that lacks its newline may still be being written.
 
 
 def split_cells(lines: Iterable[bytes], errors: str = "strict", **dialect: Any) -> Iterator[list[str]]:
-    """The cells of UTF-8 lines. With the defaults, these are exactly the cells that csv.writer was given."""
+    """Parse UTF-8 lines as CSV. With the defaults, this returns exactly the cells that csv.writer wrote."""
     return csv.reader(codecs.iterdecode(lines, "utf-8-sig", errors), **dialect)
 
 
 def read_rows(path: Path) -> Generator[Row, None, None]:
-    """`tidy_rows` of a whole file."""
+    """Yield the rows of the CSV file at `path`, cleaned up as by `tidy_rows`."""
     try:
         with path.open("rb") as file:
             yield from tidy_rows(file, str(path))
@@ -35,10 +37,15 @@ def read_rows(path: Path) -> Generator[Row, None, None]:
 def tidy_rows(
     chunks: Iterable[bytes], where: str, delimiters: str = ",;\t", titles: int = 0
 ) -> Iterator[Row]:
-    """The rows of a file that a person or a spreadsheet may have saved, without blank lines or padding.
+    """Yield the rows of a CSV file that a person or a spreadsheet may have saved.
 
-    Each of the `chunks` holds whole lines. Of the `delimiters`, an earlier one is preferred. As many as
-    `titles` lines may stand above the table.
+    Blank lines are skipped, and spaces around cells are removed.
+
+    Args:
+        chunks: The file's contents, in pieces that each hold whole lines.
+        where: The file's name, for error messages.
+        delimiters: The characters that may separate cells, in order of preference.
+        titles: The number of title lines that may come before the table.
     """
     # bytes.splitlines also ends a line at a lone CR, which iterating over a binary file does not.
     every_line = (line for chunk in chunks for line in chunk.splitlines(keepends=True))
@@ -50,7 +57,8 @@ def tidy_rows(
     delimiter = _sniff(longest, delimiters)
     for number, line in chain(top, numbered):
         try:
-            # A byte that is not UTF-8 can only be in a title or a note. In a number, it is refused later.
+            # Bytes that are not UTF-8 are replaced, which is harmless in a title or a note. A number that
+            # contains one is rejected later, when it is parsed.
             cells = next(split_cells([line], "replace", delimiter=delimiter, skipinitialspace=True), [])
             if cells and cells[-1].endswith(("\n", "\r")):
                 raise csv.Error("a quote is left open")

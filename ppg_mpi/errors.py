@@ -16,26 +16,40 @@ class SharedError(RuntimeError):
 
 
 class EnvironmentFailed(SharedError):
-    """An environment raised an exception, which is the `__cause__`, or it returned NaN or infinity."""
+    """An environment raised an exception (see `__cause__`), or it returned NaN or infinity."""
 
     def for_the_caller(self, ranks: int) -> BaseException:
-        """With one rank nobody is left waiting, so a program can catch the environment's own exception."""
+        """Return the exception to raise in the user's program.
+
+        With a single rank, no other rank can be left waiting, so the program gets the environment's own
+        exception.
+        """
         return self.__cause__ if ranks == 1 and self.__cause__ else self
 
 
 class NotFinite(ArithmeticError):
-    """The message goes on a sentence about an environment."""
+    """An environment produced NaN or infinity.
+
+    The message completes a sentence that names the environment.
+    """
 
     def __init__(self, what: str) -> None:
         super().__init__(f"gave a non-finite {what}")
 
 
 class Stop(Exception):
-    """Raise this in a callback to finish the run early, on every rank, with a checkpoint and status 0."""
+    """Raise this in `train_fn`'s callback to finish the run early.
+
+    Every rank stops after the current iteration. The run writes a checkpoint and counts as finished, so
+    `train_fn` returns normally.
+    """
 
 
 class RunStopped(SystemExit):
-    """A signal stopped the run, and a checkpoint is written. If nobody catches it, the exit status is 75."""
+    """A signal stopped the run, after a checkpoint was written.
+
+    If it is not caught, the exit status is 75.
+    """
 
     def __init__(self) -> None:
         super().__init__(os.EX_TEMPFAIL)
@@ -43,8 +57,9 @@ class RunStopped(SystemExit):
 
 @contextmanager
 def exit_is_failure() -> Iterator[None]:
-    """Around users' environments and models, whose sys.exit(0) would pass an unfinished job off as
-    finished.
+    """Turn sys.exit(0) in a user's environment or model into an error.
+
+    Otherwise an unfinished job would exit with status 0, and look finished.
     """
     try:
         yield
@@ -52,22 +67,23 @@ def exit_is_failure() -> Iterator[None]:
         if error.code not in (0, None):
             raise
         raise RuntimeError(
-            "An environment, encoder or extension called sys.exit() before the work was done."
+            "An environment, encoder or extension called sys.exit() before the work was done. Remove that "
+            "call."
         ) from error
 
 
 def discard_output() -> None:
-    """Once stdout's reader has gone. Python would otherwise fail again when it flushes at exit."""
+    """Redirect stdout to the null device after a broken pipe, or Python would fail again when it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def install_hint(extra: str) -> str:
-    """The project is in no package index, so an extra comes from its folder."""
+    """Return a sentence on how to install an optional extra. The project is not on a package index."""
     return f"In the project's folder, run: pip install '.[{extra}]'"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest known word; empty if none is near."""
+    """Return " Did you mean X?" for the known word nearest to `word`, or "" if none is near."""
     by_lower_case = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""Settings: their meanings and limits, presets, config files, and what is derived from them. No torch."""
+"""Settings: their descriptions and limits, presets and config files. This package does not import torch."""
 
 from ppg_mpi.config.groups import DEFAULTS, SETTINGS, read_settings
 from ppg_mpi.config.settings import Config

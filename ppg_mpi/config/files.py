@@ -1,4 +1,4 @@
-"""Config files, in JSON or TOML, and laying one source of settings over another. Config checks the values."""
+"""Reading JSON and TOML config files, and merging several sources of settings. Config checks the values."""
 
 import json
 import sys
@@ -18,14 +18,17 @@ else:
     import tomli as tomllib
 
 LARGEST_CONFIG_BYTES = 1_000_000
-TABLES = ("env_kwargs", "extension_kwargs")  # the settings that hold a user's own options
+TABLES = ("env_kwargs", "extension_kwargs")  # These settings are dicts of a user's own options.
 
 
 def layered(*sources: dict[str, Any]) -> dict[str, Any]:
-    """Later sources win. They do so key by key in the TABLES, which only `none` empties.
+    """Merge dicts of settings, so that a later source overrides an earlier one.
 
-    Of `env_name` and `vec_env_fn`, the later replaces the earlier. AMP gives its task's reward, so a later
-    `extension` is added to it.
+    Three cases are special:
+
+    - `env_kwargs` and `extension_kwargs` are merged key by key. Only the value `none` empties them.
+    - `env_name` and `vec_env_fn` both name the task, so a later one replaces an earlier one of either kind.
+    - A later `extension` is added after the AMP extension, because AMP provides the task's reward.
     """
     settings: dict[str, Any] = {}
     for source in sources:
@@ -48,20 +51,24 @@ def layered(*sources: dict[str, Any]) -> dict[str, Any]:
 
 
 def over_extension(below: Any, given: Any) -> str | None:
-    """The setting `extension`, once `given` is laid over `below`."""
+    """Return the value of the setting `extension` when `given` overrides the earlier value `below`.
+
+    A leading AMP extension in `below` is kept, unless `given` is empty or names AMP itself.
+    """
     old, new = (listed(read_settings({"extension": one})["extension"]) for one in (below, given))
     keeps_amp = old[:1] == [AMP] and new and AMP not in new
     return ",".join([AMP, *new] if keeps_amp else new) or None
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
+    """Return the settings in a JSON or TOML file, by name. The names are checked, and the values are not."""
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_CONFIG_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
     if len(data) > LARGEST_CONFIG_BYTES:
-        raise InputError(f"{path} is over 1 MB, so it is no config file. Check the path.")
+        raise InputError(f"{path} is over 1 MB, which is too large for a config file. Check the path.")
     kind = "TOML" if path.suffix.lower() == ".toml" else "JSON"
     try:
         pairs = _parse_toml(data) if kind == "TOML" else json.loads(data, object_pairs_hook=tuple)
@@ -78,7 +85,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 def _parse_toml(data: bytes) -> tuple[tuple[str, Any], ...]:
     text = data.decode("utf-8-sig")
-    # The parser's time and memory grow with the square of a dotted key's length.
+    # Reject very long dotted keys: the TOML parser's time and memory grow with the square of their length.
     if any(line.count(".") > 200 for line in text.splitlines()):
         raise RecursionError
     return tuple(tomllib.loads(text).items())
@@ -103,9 +110,12 @@ def _flat_settings(path: Path, pairs: tuple[tuple[str, Any], ...]) -> dict[str, 
 
 
 def _with_tables(value: Any, depth: int = 0) -> Any:
-    """JSON objects are read as tuples of pairs, which show a repeated key. Make dicts of them again."""
+    """Turn JSON objects back into dicts. They were parsed as tuples of pairs, to detect repeated keys."""
     if depth > 50:
-        raise InputError("A table of options is nested too deeply. Use a factory, as module:function.")
+        raise InputError(
+            "A table of options is nested too deeply. Build the object in a function, and name that as "
+            "module:function."
+        )
     if isinstance(value, tuple):
         return {key: _with_tables(item, depth + 1) for key, item in value}
     return [_with_tables(item, depth + 1) for item in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""Users' functions as settings: the name that config.json records for one, and the function for a name."""
+"""Converting between users' functions and the names under which config.json records them."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,27 +10,41 @@ from ppg_mpi.envs.naming import name_of
 __all__ = ["Extensions", "NameOrFunction", "import_function", "listed", "names_in", "names_of"]
 NameOrFunction = str | Callable[..., Any] | None
 Extensions = NameOrFunction | Sequence[str | Callable[..., Any]]
-# Quoted text is one piece, since it may hold a bracket or a comma.
+# Matches a whole quoted string, or else one character. Brackets and commas inside quotes are not syntax.
 PIECE = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|.""", re.DOTALL)
 
 
 def names_of(choices: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that these arguments stand for. None leaves a setting alone."""
+    """Replace each function in `choices` by its name, and leave out the entries that are None."""
     return {setting: _named(choice) for setting, choice in choices.items() if choice is not None}
 
 
 def listed(choice: Any) -> list[Any]:
-    """The extensions that an argument gives, each as a name or a function."""
-    items = choice if isinstance(choice, list | tuple) else [] if choice is None else [choice]
-    return [one for item in items for one in (names_in(item) if isinstance(item, str) else [item])]
+    """Return the extensions in an argument as a flat list of names and functions.
+
+    The argument may be None, a function, a string of one or more names, or a list of functions and strings.
+    """
+    if choice is None:
+        return []
+    items = choice if isinstance(choice, list | tuple) else [choice]
+    extensions: list[Any] = []
+    for item in items:
+        if isinstance(item, str):
+            extensions += names_in(item)
+        else:
+            extensions.append(item)
+    return extensions
 
 
 def names_in(text: str) -> list[str]:
-    """Commas and spaces separate names, except among the arguments of a partial."""
+    """Split a string of names at commas and spaces, except among the arguments of a partial."""
     names = [""]
     depth = 0
     for piece in PIECE.findall(text):
-        depth += (piece == "(") - (piece == ")")
+        if piece == "(":
+            depth += 1
+        elif piece == ")":
+            depth -= 1
         if depth == 0 and (piece in ",[]" or piece.isspace()):
             names.append("")
         else:

@@ -9,7 +9,10 @@ from ppg_mpi.errors import InputError
 
 
 def apply_batch_divisor(config: Config) -> Config:
-    """The divided settings. Their own `batch_divisor` is 1, so they can be given again as they are."""
+    """Return the settings with the batch divided by `batch_divisor`, and other settings adjusted to match.
+
+    The result has `batch_divisor=1`, so applying this function to it again changes nothing.
+    """
     workers = config.workers or 1
     divisor = config.batch_divisor
     if divisor == 1:

@@ -1,4 +1,7 @@
-"""What Stable-Baselines3, CleanRL and rsl_rl call our settings. The nearest spelling would mislead."""
+"""The names of our settings in Stable-Baselines3, CleanRL and rsl_rl, for "Did you mean" suggestions.
+
+A suggestion based on spelling alone would often point to the wrong setting.
+"""
 
 from collections.abc import Collection
 
@@ -36,7 +39,8 @@ THEIR_NAMES = {
     "label": "exp_name experiment_name run_name",
 }
 OUR_NAMES = {theirs: ours for ours, names in THEIR_NAMES.items() for theirs in names.split()}
-# For these, the same value would mean something else here.
+# These names in other libraries measure something different from our setting, so the suggestion says how to
+# convert the value.
 CONVERSIONS = {
     "batch_size minibatch_size": "It counts the minibatches: workers x num_envs x nstep / their size.",
     "max_iterations num_iterations": "It counts steps: iterations x workers x num_envs x nstep.",
@@ -47,7 +51,7 @@ CONVERSIONS = {
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
-    """Like `did_you_mean`, for a setting or, if it begins with two dashes, a flag."""
+    """Return a "Did you mean" sentence for an unknown setting or `--flag`, or "" if nothing is similar."""
     prefix = "--" if name.startswith("--") else ""
     theirs = name.removeprefix("--").replace("-", "_").lower()
     ours = prefix + OUR_NAMES.get(theirs, "")

@@ -61,8 +61,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ppo-ewma": PPO | EWMA | ONE_EPOCH,
     "ppg-fast": PPG | {"arch": "detach", "aux_fraction": 0.25},
     "benchmark": BENCHMARK,
-    # The first eighth of that run, in which the horizon grows by 4^(1/8). Its whole schedules, squeezed
-    # into so few steps, score lower.
+    # This preset is the first eighth of a `benchmark` run, during which the horizon grows by 4^(1/8).
+    # Compressing the full schedules of `benchmark` into so few steps scores lower.
     "rapid": BENCHMARK
     | {"interacts_total": 1_000_000, "lr_schedule": "constant", "horizon_growth": 1.189207115},
     "impala": PPO | ONE_EPOCH | {"objective": "vtrace", "nstep": 32, "nminibatch": 4, "gamma": 0.99},
@@ -125,15 +125,15 @@ PRESETS: dict[str, dict[str, Any]] = {
 DESCRIPTIONS = {
     "reference": "the defaults of the PPG paper's code, on any task",
     "ppg": "Phasic Policy Gradient on Procgen, as in the PPG paper",
-    "ppo": "that paper's PPO baseline: one shared encoder, three epochs",
+    "ppo": "the PPG paper's PPO baseline: one shared encoder, three epochs",
     "ppg-ewma": "PPG with a moving average as the proximal policy, for batch_divisor",
-    "ppo-ewma": "one-epoch PPO with that moving average, for batch_divisor",
+    "ppo-ewma": "one-epoch PPO with a moving average as the proximal policy, for batch_divisor",
     "ppg-fast": "a cheaper PPG: one encoder, and a quarter of the auxiliary data",
     "benchmark": "Procgen's easy mode in 8M steps: PPO, a small encoder and SOAP",
     "rapid": "the first 1M steps of benchmark, for a quick result",
     "impala": "IMPALA's V-trace loss on short rollouts",
     "control": "PPO with an MLP, for vector observations such as CartPole or MuJoCo",
-    "memory": "control with a GRU, for partially observed tasks",
+    "memory": "the control preset with a recurrent (GRU) policy, for partially observed tasks",
     "atari": "PPO on Atari, with the standard preprocessing",
     "mimic": "a simulated character tracks a motion clip, as in DeepMimic",
     "amp": "a character follows a goal in the style of some clips, as in AMP",
@@ -144,6 +144,7 @@ DESCRIPTIONS = {
 
 
 def preset_settings(name: str | None) -> dict[str, Any]:
+    """Return a copy of the named preset's settings, or an empty dict if `name` is None."""
     if name is None:
         return {}
     key = str(name).strip().lower().replace("_", "-")

@@ -13,24 +13,41 @@ from ppg_mpi.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Config(AllGroups):
-    """The settings of a run. The defaults are the PPG paper's, but for `workers`, of which it had 4.
+    """All settings of a run, as a frozen dataclass with keyword-only fields.
 
-    Values may be given as text ("100M", "1/4"). A bad one raises a ValueError that names it.
+    The fields are listed in docs/settings.md. Their defaults are those of the PPG paper, except that the
+    paper used 4 `workers`. A value may be given as text, as on the command line: "100M" or "1/4".
+
+    Raises:
+        ValueError: A value is invalid, or two settings conflict. The message names the setting.
     """
 
     @classmethod
     def from_preset(cls, preset: str | None, /, **settings: Any) -> "Config":
-        """The preset's settings, overridden by `settings`. A misspelt name gets a suggestion."""
+        """Create a Config from a preset.
+
+        Args:
+            preset: The name of a preset, such as "control". None starts from the defaults.
+            **settings: Settings that override the preset's.
+
+        Raises:
+            ValueError: The preset or a setting does not exist, or a value is invalid.
+        """
         check_names(settings)
         return cls(**layered(preset_settings(preset), settings))
 
     @property
     def has_aux_phase(self) -> bool:
+        """Whether these settings turn on PPG's auxiliary phase."""
         return self.n_pi > 0 and self.n_aux_epochs > 0 and self.objective != "none"
 
     @property
     def shuffled_length(self) -> int:
-        """The steps that stay together when the policy phase shuffles: 1, or as many as fit."""
+        """The number of consecutive steps that stay together when the policy phase shuffles its data.
+
+        It is 1 if single steps are shuffled. Otherwise it is the largest divisor of `nstep` that fits in a
+        minibatch.
+        """
         if self.minibatch_unit == "step" and self.recurrent == "none":
             return 1
         most = min(self.nstep, self.num_envs * self.nstep // self.nminibatch)
@@ -38,22 +55,27 @@ class Config(AllGroups):
 
     @property
     def steps_per_state(self) -> int:
-        """A rollout records a recurrent state this often: wherever some phase can begin a sequence."""
+        """The interval, in steps, at which a rollout stores the recurrent state.
+
+        A state is needed at every step where the policy phase or the auxiliary phase can begin a sequence.
+        """
         if self.last_action:
             return 1
         return math.gcd(self.shuffled_length, self.nstep // self.aux_spans if self.has_aux_phase else 0)
 
     @property
     def keeps_trajectories_whole(self) -> bool:
+        """Whether each minibatch of the policy phase consists of whole trajectories of `nstep` steps."""
         return self.nminibatch <= self.num_envs and (
             self.minibatch_unit == "trajectory" or self.recurrent != "none"
         )
 
     def non_default(self) -> dict[str, Any]:
+        """Return the settings whose values differ from the defaults, by name."""
         return {name: value for name, value in asdict(self).items() if value != DEFAULTS[name]}
 
     def _check(self) -> None:
-        """The checks that span several groups. Each group has already passed its own."""
+        """Check combinations of settings from different groups. Each group has already checked its own."""
         self._check_length()
         self._check_aux_spans()
         self._check_change_coef()
@@ -82,15 +104,16 @@ class Config(AllGroups):
             self.objective != "ppo" or self.n_epoch_pi * self.nminibatch < 2 or not self.lr
         ):
             raise InputError(
-                "lr_schedule=adaptive moves lr between PPO's updates. It needs objective=ppo, an lr above 0, "
-                "and nminibatch or n_epoch_pi above 1."
+                "lr_schedule=adaptive adjusts lr between PPO's updates. It needs objective=ppo, an lr "
+                "above 0, and nminibatch or n_epoch_pi above 1."
             )
 
     def _check_objective(self) -> None:
         if self.objective == "ppo":
             return
         if unused := [name for name in self.non_default() if "ppo" in SETTINGS[name].needs]:
-            # Spelled out, since what a preset gave cannot be left out.
+            # The message gives the default values, since a user cannot simply omit a setting that came from a
+            # preset.
             defaults = " ".join(f"{name}={show(DEFAULTS[name])}" for name in unused)
             raise InputError(
                 f"objective={self.objective} has no use for {', '.join(unused)}, which only PPO's loss "
@@ -107,16 +130,19 @@ class Config(AllGroups):
             raise InputError(f"replay_rollouts does not work with {found[0]}. Set replay_rollouts=0.")
 
     def _check_style(self) -> None:
-        """Without an extension, the run would go on, and learn no style."""
+        """Reject style=amp without an extension, since the run would train without any style reward."""
         if self.env_name == "mimic" and (self.env_kwargs or {}).get("style") == "amp" and not self.extension:
-            raise InputError("style=amp leaves the reward for style to an extension. Use the amp preset.")
+            raise InputError(
+                "style=amp needs an extension that computes the style reward. Use the amp preset."
+            )
 
 
 def obstacles_to_replay(settings: dict[str, Any]) -> list[str]:
-    """Those of a run's settings with which the value cannot be trained on earlier rollouts."""
+    """Return the settings of a run that rule out training the value function on earlier rollouts."""
     obstacles = {
-        "arch=shared": settings["arch"] == "shared",  # Training the value would move the policy.
-        "recurrent": settings["recurrent"] != "none",  # The recorded states would be outdated.
+        # Training the value function would also change the policy.
+        "arch=shared": settings["arch"] == "shared",
+        "recurrent": settings["recurrent"] != "none",  # The stored recurrent states would be out of date.
         "last_action": settings["last_action"],
         "preempt": settings["preempt"],
     }

@@ -1,4 +1,4 @@
-"""Settling, once and among all ranks, what a user may leave open."""
+"""Filling in the settings that a user may leave unset, such as the seed, identically on all ranks."""
 
 import secrets
 from collections.abc import Mapping
@@ -20,24 +20,29 @@ from ppg_mpi.parallel.world import World
 
 @dataclass(frozen=True)
 class Setup:
-    """A run's settings with nothing left open, and the Python objects that came with them."""
+    """A run's settings with every value filled in, and the functions that the user passed with them."""
 
     config: Config  # with `seed` and `workers` filled in, and `batch_divisor` applied
     seed: int
     workers: int
-    own_workers: range  # those that this rank holds
-    before_divisor: dict[str, Any]  # `batch_divisor`, if above 1, and what it changed, as they were given
+    own_workers: range  # the indices of the workers that this rank runs
+    # If `batch_divisor` is above 1, this holds it and the original values of the settings that it changed.
+    before_divisor: dict[str, Any]
     envs: EnvFunctions
-    functions: dict[str, Any]  # by setting, the arguments that are, or list, Python objects
-    identity: Identity  # of the task, with its files as they were before any environment was made
-    device: str = "cpu"  # the model's, once that is chosen
+    functions: dict[str, Any]  # the arguments that were given as Python objects and not as names, by setting
+    identity: Identity  # Identifies the task, with its files as they were before any environment was created.
+    device: str = "cpu"  # the model's device, once that has been chosen
 
     @property
     def task(self) -> Task:
+        """The task to train on, which creates the environments."""
         return replace(Task.of(vars(self.config), self.envs), device=self.device)
 
     def by_agent(self, agents: int) -> "Setup":
-        """For the training loop, to which each agent of an environment is an environment of its own."""
+        """Return a copy with `num_envs` multiplied by the number of agents in each environment.
+
+        The training loop treats each agent as a separate environment.
+        """
         if agents == 1:
             return self
         try:
@@ -46,6 +51,11 @@ class Setup:
             raise InputError(f"With {agents} agents, num_envs counts {agents} times here: {error}") from None
 
     def check_eval_env(self, training: VecEnv) -> None:
+        """Check, before training starts, that evaluation will work.
+
+        An `eval_env_fn` must have the same spaces as the `training` environments. A batched simulator must
+        allow a second instance, if `eval_every` is set.
+        """
         if self.envs.eval_env_fn:
             with closing(self.task.for_evaluation().make(1, 0)) as envs:
                 ours, theirs = ((one.observation_spec, one.action_spec) for one in (training, envs))
@@ -69,7 +79,16 @@ class Setup:
 
 
 def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[str, Any]) -> Setup:
-    """`choices` override the settings of the same names. Collective."""
+    """Fill in the seed and the number of workers, apply `batch_divisor`, and divide the workers among ranks.
+
+    Every rank must call this, with the same settings.
+
+    Args:
+        config: The settings as the user gave them.
+        world: The ranks of the job.
+        envs: The user's functions that create environments, if any.
+        choices: Names or functions that override the settings of the same names, such as `encoder`.
+    """
     with world.sharing_errors():
         envs.check()
         named = names_of(choices)
@@ -81,7 +100,8 @@ def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[s
         if envs.vec_env_fn and config.vec_env_fn:
             config = replace(config, vec_env_fn=None)  # The function itself replaces its name.
     functions = {setting: choice for setting, choice in choices.items() if any(map(callable, listed(choice)))}
-    # A partial's arguments may rightly differ between ranks, as a device or a path does.
+    # Compare only the names of functions. A partial's arguments, such as a device or a path, may legitimately
+    # differ between ranks.
     _require_same(
         asdict(config) | {name: getattr(config, name).partition("(")[0] for name in functions}, world
     )
@@ -109,6 +129,7 @@ def _require_same(ours: dict[str, Any], world: World) -> None:
 
 
 def _share(workers: int, world: World, requested: Config) -> range:
+    """Return the indices of the workers that this rank runs."""
     if workers % world.size:
         cause = ", which is what batch_divisor leaves" if requested.batch_divisor > 1 else ""
         fitting = ", ".join(str(ranks) for ranks in range(1, workers + 1) if workers % ranks == 0)

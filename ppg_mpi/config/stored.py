@@ -1,4 +1,4 @@
-"""How other settings differ from those of a stored run."""
+"""Comparing settings with those of a saved run."""
 
 from typing import Any
 
@@ -9,7 +9,10 @@ from ppg_mpi.envs.task import TASK_SETTINGS
 
 
 def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """In words, those of `now` that make another experiment. The task's are compared by its identity."""
+    """Describe each setting in `now` that differs from `before` and would make the run another experiment.
+
+    The task's settings are skipped, because callers compare tasks by their `Identity`.
+    """
     return [
         f"{name} (from {show(old)} to {show(hidden(value))})"
         for name, value in now.items()

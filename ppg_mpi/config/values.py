@@ -33,9 +33,17 @@ TaskNames = Annotated[str, "one or more tasks, with commas between"]
 
 
 def read_value(name: str, value: Any, annotation: Any, choices: tuple[str, ...] = (), **limits: float) -> Any:
-    """The value as the annotated type, or an InputError that says what `name` takes.
+    """Convert a value to the annotated type, and check it.
 
-    The `limits` are msgspec's: `ge`, `gt`, `le` and `lt`. In a tuple, they apply to each item.
+    Args:
+        name: The setting or flag, for error messages.
+        value: The value, as text or as a Python object.
+        annotation: A key of `KINDS`, optionally with `| None`.
+        choices: The allowed words, if only some are allowed.
+        **limits: msgspec's bounds `ge`, `gt`, `le` and `lt`. For a tuple, they apply to each item.
+
+    Raises:
+        InputError: The value is invalid. The message says what `name` accepts.
     """
     if type(None) in get_args(annotation):
         if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
@@ -57,14 +65,16 @@ def read_value(name: str, value: Any, annotation: Any, choices: tuple[str, ...] 
 
 
 def show(value: Any) -> str:
-    """A value as one would type it in a flag."""
+    """Format a value as one would type it in a flag."""
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True)
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     if isinstance(value, float):
         return f"{value:.10g}"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
 
 
 def _choose(name: str, word: str, choices: tuple[str, ...]) -> str:
@@ -94,7 +104,7 @@ def _as_int(value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         return value
     text = str(value).strip().lower()
-    # Decimal, because 1.1M is not whole in binary floating point, and large seeds would lose digits.
+    # Parse with Decimal: as a float, 1.1M is not a whole number, and a large seed would lose digits.
     number = Decimal(text[:-1]) * SUFFIXES[text[-1]] if text[-1:] in SUFFIXES else Decimal(text)
     # The size is compared first, because writing out 1e999999 as an integer takes a long time.
     is_whole = abs(number) <= LARGEST_INT and number == number.to_integral_value()
@@ -116,7 +126,8 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _as_ints(value: Any) -> Any:
-    if isinstance(value, set | frozenset | dict | bytes):  # These are no sequences of numbers.
+    # These types are iterable, but are not ordered lists of numbers.
+    if isinstance(value, set | frozenset | dict | bytes):
         raise TypeError
     return [_as_int(item) for item in _as_list(value)]
 
@@ -134,17 +145,17 @@ def _as_task_names(value: Any) -> Any:
 
 
 def _as_table(value: Any) -> Any:
-    """Through JSON, so that a run gets exactly what its config.json will give back."""
+    """Pass a dict through JSON, so that a run uses exactly the values that its config.json will store."""
     table = json.loads(value) if isinstance(value, str) else value
     return json.loads(json.dumps(table, default=np.generic.item, allow_nan=False))
 
 
 class Kind(NamedTuple):
-    """How the values of one annotation are read."""
+    """How to read and check the values of one annotated type."""
 
-    translate: Callable[[Any], Any]  # from text, or from NumPy's types, to a plain Python value
-    checked_as: Any
-    in_words: str
+    translate: Callable[[Any], Any]  # converts text, or a NumPy value, to a plain Python value
+    checked_as: Any  # the type that msgspec checks the converted value against
+    in_words: str  # describes the accepted values in an error message
 
 
 KINDS: dict[Any, Kind] = {

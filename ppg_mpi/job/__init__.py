@@ -1,1 +1,1 @@
-"""A run in progress: signals, progress lines, and when to log, evaluate and save."""
+"""Running a training job: signals, progress output, and when to log, evaluate and save."""

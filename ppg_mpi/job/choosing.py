@@ -1,4 +1,4 @@
-"""For a run without a preset: finding out what kind of task it has, and so which settings it gets."""
+"""Choosing default settings from the kind of task, for a run that names no preset."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -22,7 +22,7 @@ from ppg_mpi.state.generators import borrowed_generators
 
 
 class Chosen(NamedTuple):
-    """Settings that lie under the user's own, and the reason for them."""
+    """The default settings chosen for a task, and the reason to print. The user's settings override them."""
 
     settings: Settings
     reason: str
@@ -30,7 +30,7 @@ class Chosen(NamedTuple):
 
 @exit_is_failure()
 def examine(task: Task) -> VecEnv:
-    """A closed environment of the task, which still has its spaces."""
+    """Create one environment of the task and close it. Return it, since its spaces can still be read."""
     with borrowed_generators(), closing(task.make(1, 0)) as envs:
         return envs
 
@@ -38,7 +38,13 @@ def examine(task: Task) -> VecEnv:
 def choose_settings(
     given: Settings, functions: EnvFunctions, examine: Callable[[Task], VecEnv] = examine
 ) -> Chosen:
-    """`given` are the user's settings. It may make one environment, and close it again."""
+    """Choose default settings that suit the task. This may create one environment and close it again.
+
+    Args:
+        given: The settings that the user gave.
+        functions: The user's functions that create environments, if any.
+        examine: Returns a closed environment of a task. A sweep passes a version that caches them.
+    """
     given = read_settings(given)
     own = {item.name: given[item.name] for item in fields(TaskSettings) if item.name in given}
     task = Task.of(given | vars(TaskSettings(**own)), functions)
@@ -51,14 +57,17 @@ def choose_settings(
     settings = task_defaults.beside(settings, model | given) | model
     if given.get("demonstrations") and "kl_ewma_decay" not in settings:
         settings |= task_defaults.after_cloning(settings | given)
-    if task.parts and "num_envs" in settings:  # Each task gets as many environments as the others.
+    # Round up, so that every task gets the same number of environments.
+    if task.parts and "num_envs" in settings:
         settings["num_envs"] += -settings["num_envs"] % len(task.parts)
     if model or given.get("demonstrations"):
-        for name in task_defaults.NOISE_SETTINGS:  # These would undo the noise that was learned.
+        # The noise settings would overwrite the standard deviation that was learned.
+        for name in task_defaults.NOISE_SETTINGS:
             settings.pop(name, None)
     if model:
         kind += ", with the model of init_from"
-    # Of `env_kwargs` and `extension`, a preset gives some entries and the user others.
+    # `env_kwargs` and `extension` are kept even if the user gave them, because they are merged with the
+    # user's entries.
     changes = {
         name: value
         for name, value in settings.items()
@@ -68,19 +77,19 @@ def choose_settings(
 
 
 def _for_task(task: Task, given: Settings, examine: Callable[[Task], VecEnv]) -> tuple[Settings, str]:
+    """Return the default settings for the task, and a description of its kind for the run's summary."""
     if task.is_batched:
         return task_defaults.for_simulator(given), "a batched simulator"
     if task.name == mimic.NAME:
         options = task.env_kwargs or {}
-        preset = (
-            "amp"
-            if options["style"] == "amp"
-            else "robot"
-            if is_robot_file(options["character"])
-            else "mimic"
-        )
         if options["goal"] == "velocity":
             preset = "locomotion"
+        elif options["style"] == "amp":
+            preset = "amp"
+        elif is_robot_file(options["character"]):
+            preset = "robot"
+        else:
+            preset = "mimic"
         return dict(PRESETS[preset]), f"a character, as in the preset {preset}"
     envs = examine(task)
     observation = envs.observation_spec
@@ -90,7 +99,7 @@ def _for_task(task: Task, given: Settings, examine: Callable[[Task], VecEnv]) ->
         kind = "of perfect information" if hides_nothing else "that may hide information"
         settings = task_defaults.for_turns(observation, envs.action_spec, given, is_native, hides_nothing)
         return settings, f"self-play in a turn-based game {kind}"
-    # A user's own function may have done the preprocessing already.
+    # Atari preprocessing is added only for a registered id, since a user's own function may already apply it.
     is_an_id = task.given_as == "env_name" and all(
         is_registered(part.name.rpartition(":")[2]) for part in task.parts or [task]
     )
@@ -105,12 +114,14 @@ def _for_task(task: Task, given: Settings, examine: Callable[[Task], VecEnv]) ->
 
 
 def _model_of(source: str) -> Settings:
-    # These import torch, which takes seconds.
+    """Return the architecture settings of the run whose weights `init_from` names."""
+    # These modules are imported late because they import torch, which takes seconds.
     from ppg_mpi.models.build import BUILT_IN_ENCODERS
     from ppg_mpi.runs.sources import read_source
 
     trained = read_source(Path(source).expanduser()).run.config
     settings = {name: getattr(trained, name) for name in (*SHAPE_SETTINGS, "arch")}
-    if trained.encoder not in BUILT_IN_ENCODERS:  # A received file must not choose the code that runs.
+    # A file from someone else must not decide which code is imported.
+    if trained.encoder not in BUILT_IN_ENCODERS:
         del settings["encoder"]
     return settings

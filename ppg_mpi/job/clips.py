@@ -1,4 +1,4 @@
-"""Filming the policy while it trains, for `video_every`."""
+"""Recording videos of the policy during training, for `video_every`."""
 
 import itertools
 from pathlib import Path
@@ -13,13 +13,13 @@ from ppg_mpi.training.loop import TrainingLoop
 
 SECONDS = 10.0
 MOST_EPISODES = 8
-# pixels, and pictures a second. TensorBoard keeps every GIF in memory.
-GIF_SIDE = 256
-GIF_RATE = 10
+# GIFs are kept small, because TensorBoard holds every one in memory.
+GIF_SIDE = 256  # pixels
+GIF_FPS = 10
 
 
 class Camera:
-    """Every clip shows the same episodes, so that two differ only by what was learned."""
+    """Records the videos of a run. All show the same episodes, so they differ only by what was learned."""
 
     def __init__(self, trainer: TrainingLoop) -> None:
         self._trainer = trainer
@@ -27,10 +27,11 @@ class Camera:
         self._episodes = plan_episodes(self._task, held_out_levels(self._task), MOST_EPISODES, TRAINING_SEED)
         check_video_file(Path("clip.mp4"))
         try:
-            with TemporaryDirectory() as folder:  # One picture, so that a fault shows before the training.
+            # Record one frame now, so that a rendering problem shows before training starts.
+            with TemporaryDirectory() as folder:
                 self._record(Path(folder, "clip.mp4"), seconds=0)
         except InputError as error:
-            raise InputError(f"video_every has nothing to film. {error}") from None
+            raise InputError(f"video_every cannot record this task. {error}") from None
         except Exception as error:
             if not self._task.is_batched or isinstance(error, SharedError):
                 raise
@@ -40,6 +41,7 @@ class Camera:
             ) from error
 
     def film(self, path: Path, with_gif: bool) -> None:
+        """Record an MP4 video of the current policy at `path`. `with_gif` also writes a small GIF of it."""
         self._record(path, SECONDS)
         if with_gif:
             _write_small_gif(path)
@@ -68,7 +70,7 @@ def _write_small_gif(clip: Path) -> None:
         scale = min(1, GIF_SIDE / max(stream.width, stream.height))
         height = max(1, round(stream.height * scale))
         width = max(1, round(stream.width * scale))
-        stride = max(1, round(rate / GIF_RATE))
+        stride = max(1, round(rate / GIF_FPS))
         with filming(clip.with_suffix(".gif"), (height, width, 3), rate / stride) as gif:
             for frame in itertools.islice(file.decode(stream), 0, None, stride):
                 gif.add(frame.to_ndarray(width=width, height=height, format="rgb24"))

@@ -1,4 +1,4 @@
-"""Which parts a run lacks. A setting that `needs` one of them has no effect on that run."""
+"""Finding the features that a run lacks. A setting that `needs` such a feature has no effect on the run."""
 
 from ppg_mpi.config import Config
 from ppg_mpi.envs import ActionSpec, ObservationSpec
@@ -8,8 +8,8 @@ from ppg_mpi.training.optimizers import reads_adams_settings
 PARTS_IN_WORDS = {
     "impala": "an IMPALA encoder",
     "mlp": "an MLP encoder",
-    "memory": "a recurrent layer",
-    "no_memory": "recurrent=none",
+    "recurrent": "a recurrent layer",
+    "feedforward": "recurrent=none",
     "continuous": "continuous actions",
     "normalizer": "normalize_obs on vector observations",
     "objective": "an objective other than none",
@@ -29,13 +29,16 @@ PARTS_IN_WORDS = {
 
 
 def missing_parts(config: Config, observation: ObservationSpec, action: ActionSpec) -> set[str]:
-    """Those that the settings and the spaces decide, so that a search can ask before any run exists."""
+    """Return the features, named as in a setting's `needs`, that a run with these settings and spaces lacks.
+
+    This needs no trainer, so a sweep or search can call it before any run has started.
+    """
     encoder = encoder_name(config, observation)
     parts = {
         "impala": encoder in IMPALA_ENCODERS,
         "mlp": encoder == "mlp" or observation.kind == "named",
-        "memory": config.recurrent != "none",
-        "no_memory": config.recurrent == "none",
+        "recurrent": config.recurrent != "none",
+        "feedforward": config.recurrent == "none",
         "continuous": action.numbers > 0,
         "normalizer": config.normalize_obs and observation.vector_size > 0,
         "vtrace": config.objective == "vtrace",

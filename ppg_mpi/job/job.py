@@ -24,9 +24,7 @@ from ppg_mpi.training.loop import TrainingLoop
 
 
 class Job:
-    """Drives a TrainingLoop, and passes what it yields to the recorder, the progress lines and the
-    callback.
-    """
+    """Runs a TrainingLoop, and passes its log rows to the recorder, the progress output and the callback."""
 
     def __init__(
         self, trainer: TrainingLoop, callback: Callable[[Row], object] | None, chosen: Chosen | None = None
@@ -42,7 +40,14 @@ class Job:
         )
 
     def run(self, saved: SavedRun | None) -> Path | None:
-        """Returns the run folder. It closes the trainer."""
+        """Train until the run finishes or is stopped, and then close the trainer.
+
+        Args:
+            saved: The run to resume, or None for a new run.
+
+        Returns:
+            The run folder, or None if `log_dir` is None.
+        """
         with ExitStack() as open_trainer:
             open_trainer.callback(self._trainer.close)
             return self._run(saved, open_trainer)
@@ -52,7 +57,8 @@ class Job:
         recorder = self._recorder
         progress = self._progress
         before_divisor = saved.before_divisor if saved else trainer.setup.before_divisor
-        # The environments close first, so that the recorder sees the files that they write as they do.
+        # The environments are closed before the recorder, so that it sees any files that they write on
+        # closing.
         with recorder.for_a_job(saved, before_divisor) if recorder else nullcontext(), open_trainer:
             progress.say(summary(trainer, before_divisor, recorder.path if recorder else None, self._chosen))
             if trainer.finished:
@@ -75,8 +81,8 @@ class Job:
         recorder = self._recorder
         phase = self._trainer.phase
         resumable = phase is not None and phase.resumable
-        # Playing and the policy phase can take longer than the notice that Slurm gives before a kill. So a
-        # stop abandons them, and saves the state from before.
+        # Collecting and the policy phase can take longer than the notice that Slurm gives before it kills a
+        # job. A stop signal therefore abandons them, and the state from before the iteration is saved.
         before = trainer.state_dict(borrowed=True) if recorder and not resumable else None
         # An extension may change its own state within an update, so that update is not abandoned.
         uninterrupted = resumable and trainer.extension is not None
@@ -96,7 +102,7 @@ class Job:
         except EnvironmentFailed as failure:
             self._stop_after(failure, before, in_evaluation=row is not None)
         for line in trainer.failure_news:
-            self._progress.warn(f"{line} It was made anew, and the run goes on.")
+            self._progress.warn(f"{line} The environment was created again, and the run continues.")
         trainer.failure_news.clear()
         if row and phase and resumable and recorder:
             recorder.log(phase.log, row)
@@ -106,7 +112,7 @@ class Job:
             if recorder:
                 recorder.save(before or trainer.state_dict(borrowed=True))
                 self._progress.say(
-                    "Stopped with a checkpoint. To go on: --resume --log_dir "
+                    "Stopped with a checkpoint. To continue: --resume --log_dir "
                     f"{shlex.quote(str(recorder.path))}"
                 )
             raise RunStopped
@@ -118,15 +124,15 @@ class Job:
         """Save the state from before the iteration, and say how to get past the failure."""
         allowed = self._trainer.config.env_restarts
         restarts = f"a higher --env_restarts than {allowed}" if allowed else "--env_restarts N"
-        advice = f"With {restarts}, a run makes such an environment anew and goes on."
+        advice = f"With {restarts}, a run creates a failed environment again and continues."
         if self._recorder and before:
             self._recorder.save(before)
             folder = shlex.quote(str(self._recorder.path))
             other = "--eval_every none" if in_evaluation else "--fresh_episodes, which starts new episodes"
             advice = (
-                f"The run is saved at {steps_in(before['shared']):,} steps, and an exact resume may meet "
-                f"this failure again. To go on, give --resume --log_dir {folder} and either {other}; or "
-                f"{restarts}, the number of failures after which an environment is made anew."
+                f"The run is saved at {steps_in(before['shared']):,} steps, and an exact resume may hit "
+                f"this failure again. To continue, give --resume --log_dir {folder} and either {other}; or "
+                f"{restarts}, the number of times that a failed environment is created again."
             )
         error = failure.for_the_caller(self._trainer.world.size)
         if error is failure:
@@ -159,7 +165,7 @@ class Job:
         self._keep_clip()
         more = {}
         stop = False
-        # A callback may call this package and get an InputError. That must be raised on every rank.
+        # The callback runs on rank 0 only. If it raises an InputError, every rank must raise that error too.
         with trainer.world.sharing_errors():
             if self._callback and trainer.world.rank == 0:
                 try:
@@ -172,35 +178,39 @@ class Job:
         if stop and not trainer.finished:
             has_clip = trainer.is_due(trainer.config.video_every)
             trainer.finish_early()
-            # A run's last iteration gets a score, a snapshot and a clip.
+            # This is now the run's last iteration, which always gets an evaluation, a snapshot and a video if
+            # they are enabled.
             self._keep(row, None if scores else self._held_out_scores())
             if not has_clip:
                 self._film()
                 self._keep_clip()
 
     def _keep(self, row: Row, scores: Row | None) -> None:
+        """Log the evaluation's scores, if there are any, and save the weight files that are due."""
         if not self._recorder:
             return
         if scores:
             self._recorder.log(EVAL, {key: row[key] for key in ("Iter", "Misc/InteractCount")} | scores)
             self._progress.evaluated(scores)
-        self._recorder.keep_weights(self._merit(scores) if scores else None)
+        self._recorder.keep_weights(self._selection_score(scores) if scores else None)
 
-    def _merit(self, scores: Row) -> float:
-        """What picks the best weights. Of several games, that with the largest returns must not decide."""
+    def _selection_score(self, scores: Row) -> float:
+        """Return the score by which the best weights are chosen.
+
+        With several games it is the normalised score, so that the game with the largest returns does not
+        dominate.
+        """
         is_normalized = self._trainer.setup.task.parts and math.isfinite(scores["Eval/NormalizedScore"])
         return scores["Eval/NormalizedScore" if is_normalized else "Eval/EpRewMean"]
 
 
 def _new_columns(result: object, row: Row) -> Row:
-    """The numbers that a callback returned under names of its own. Anything else that it returns is
-    ignored.
-    """
+    """Return the numbers in a callback's result whose names are not yet in `row`. Ignore everything else."""
     columns = {}
     for name, value in result.items() if isinstance(result, Mapping) else ():
         number = value.item() if getattr(value, "shape", None) == () else value
         if isinstance(number, numbers.Real) and name not in row:
-            # A spreadsheet would take a cell that begins with one of these for a formula.
+            # A spreadsheet would read a cell that begins with =, +, - or @ as a formula.
             if not str(name).isprintable() or str(name)[:1] in "=+-@":
                 raise SharedError(
                     f"A callback's column cannot be named {name!r}. Begin it with a letter, on one line."

@@ -33,9 +33,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Result:
+    """What `train_fn` returns.
+
+    Attributes:
+        model: The trained model.
+        log_dir: The run folder, or None if the run wrote no files.
+        stats: The last row of progress.csv, by column name.
+    """
+
     model: "PhasicValueModel"
     log_dir: Path | None
-    stats: dict[str, float]  # the last row of progress.csv
+    stats: dict[str, float]
 
 
 def train_fn(
@@ -55,17 +63,41 @@ def train_fn(
     callback: Callable[[dict[str, float]], object] | None = None,
     **settings: Any,
 ) -> Result:
-    """Train on the ranks of `comm` (default: all). Every rank must make the same call.
+    """Train a policy, with a run folder, progress output and checkpoints, as `ppg-mpi train` does.
 
-    `settings` are fields of Config, and win over the `preset`; `env_name` is coinrun if neither gives it.
-    Without a preset, the task chooses the settings that are not given.
-    The functions that make environments, models and optimisers are as for Trainer. On rank 0, `callback`
-    gets each row of progress.csv, and may return a dict of more columns or raise Stop. With `resume`, the run
-    in `log_dir` goes on, or begins if there is none. `trust` lets that run call code that you have not
-    trained with on this machine.
+    Under MPI, every rank must make the same call. Without a preset, the settings that you leave out are
+    chosen to suit the task. A failure that is not listed below ends all ranks of the job; with a single rank,
+    its exception is raised instead.
 
-    Bad input raises a ValueError on every rank. USR1, TERM and INT write a checkpoint and raise
-    SystemExit(75). Any other failure ends the whole job; with one rank it is raised instead.
+    Args:
+        env_name: The task, such as "CartPole-v1" or a Procgen game, or a list of tasks. If neither this nor
+            the preset names one, it is "coinrun".
+        comm: The mpi4py communicator whose ranks train together. The default is all ranks.
+        preset: The name of a bundle of settings, such as "control".
+        resume: Continue the run in `log_dir`, or start it if that folder holds no run.
+        trust: Allow a resumed run to import code that you have not trained with on this machine.
+        env_fn: In place of `env_name`: `env_fn()` returns one Gymnasium or gym environment.
+        vec_env_fn: In place of `env_name`: `vec_env_fn(num_envs, seed)` returns a vector environment, such as
+            a batched simulator. It may be given by name, as "module:function".
+        eval_env_fn: `eval_env_fn()` returns one environment to evaluate on, every `eval_every` steps.
+        encoder: The name of an encoder, or a function `encoder(obs_shape)` that returns a torch module.
+        extension: A function or class `extension(model)` that returns an `Extension`, its name, or a list of
+            these.
+        optimizer: The name of an optimiser, or a function `optimizer(weights, lr)` that returns a torch
+            optimiser.
+        lr_schedule: The name of a schedule, or a function `lr_schedule(progress)` that returns a factor on
+            the learning rate. `progress` goes from 0 to 1 over the run.
+        callback: Called on rank 0 with each row of progress.csv, as a dict that also holds the iteration's
+            evaluation scores, if any. It may return a dict of numbers to log as more columns, or raise `Stop`
+            to finish the run early.
+        **settings: Fields of `Config`, which override the preset.
+
+    Returns:
+        A `Result` with the trained `model`, the run folder `log_dir`, and the last log row `stats`.
+
+    Raises:
+        ValueError: An argument or setting is invalid. Every rank raises it.
+        SystemExit: With status 75, after SIGUSR1, SIGTERM or SIGINT has stopped the run with a checkpoint.
     """
     choices: dict[str, Any] = {
         "encoder": encoder,
@@ -77,10 +109,11 @@ def train_fn(
         raise InputError(
             f"comm must be an MPI communicator. For Procgen, give distribution_mode={comm!r:.60}."
         )
-    # The run's own timeout applies only once torch is imported, which on a network disk can take minutes.
+    # Use the default timeout until torch has been imported, which can take minutes on a network disk.
     world = World(comm, DEFAULTS["timeout"])
     if isinstance(vec_env_fn, str):
-        vec_env_fn, settings = None, settings | {"vec_env_fn": vec_env_fn}
+        settings = settings | {"vec_env_fn": vec_env_fn}
+        vec_env_fn = None
     envs = EnvFunctions(env_fn, vec_env_fn, eval_env_fn)
     stop = None
     with end_job_on_failure(world):
@@ -94,7 +127,8 @@ def train_fn(
             given = layered(preset_settings(preset), settings | named, names_of(choices))
             resume = read_value("resume", resume, bool)
             trust = read_value("trust", trust, bool)
-            # Rank 0 alone looks, since NFS may show the hosts different things for a while.
+            # Only rank 0 reads the run folder, since NFS can briefly show different contents to different
+            # hosts.
             saved = find_run(given) if resume and world.rank == 0 else None
         if len(set(world.allgather(resume))) > 1:
             raise InputError("Only some ranks were given --resume. Give all the same flags.")
@@ -107,10 +141,11 @@ def train_fn(
             if config.fresh_episodes and not resume:
                 raise InputError("fresh_episodes is a way to resume a run. Add --resume, or leave it out.")
             if eval_env_fn and not config.eval_every and not saved:
-                raise InputError("eval_env_fn is played every eval_every steps. Set that too.")
+                raise InputError("eval_env_fn is used only every eval_every steps. Set eval_every too.")
             if saved and world.rank == 0 and not trust:
                 require_trust_to_resume(saved, given, envs)
-        with world.sharing_errors():  # No rank imports anything until rank 0 has allowed it.
+        # No rank imports the saved run's code until rank 0 has checked that it is trusted.
+        with world.sharing_errors():
             if saved:
                 envs = with_recorded_functions(saved, config, envs)
                 folder = Path(config.log_dir or "")
@@ -120,7 +155,7 @@ def train_fn(
                     )
 
         with nullcontext() if config.log_dir is None else stop_on_signals(world):
-            # Not before the settings are checked: torch takes seconds to import.
+            # These imports take seconds because of torch, so they wait until the settings have been checked.
             with _collector_paused():
                 from ppg_mpi.job.job import Job
                 from ppg_mpi.job.trainer import Trainer
@@ -145,7 +180,7 @@ def train_fn(
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Python's garbage collector would walk torch's objects again and again while they are imported."""
+    """Pause Python's garbage collector, which would repeatedly scan torch's objects during its import."""
     was_on = gc.isenabled()
     gc.disable()
     try:

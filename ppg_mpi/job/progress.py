@@ -1,4 +1,4 @@
-"""Progress for people: whole lines with no control characters, so that a Slurm log reads well."""
+"""Progress output: whole lines with no control characters, so that a Slurm log is readable."""
 
 import math
 import threading
@@ -19,12 +19,16 @@ from ppg_mpi.training.cloning import Cloning
 from ppg_mpi.training.loop import TrainingLoop
 from ppg_mpi.watch.hints import Evidence, find_hints
 
-LONGEST_SILENCE = 20.0
-SHORTEST_GAP = 1.0  # Small models make many iterations a second.
+LONGEST_SILENCE = 20.0  # After this many seconds without output, a line says what the run is working on.
+SHORTEST_GAP = 1.0  # The fewest seconds between progress lines. Small models run many iterations a second.
 
 
 class _Mark(NamedTuple):
-    """Taken between advances: within one, the trainer's counters run ahead of the work."""
+    """The time, work and steps so far.
+
+    A mark is taken only between calls of `advance`. During a call, the trainer's counters run ahead of the
+    work done.
+    """
 
     time: float
     work: float
@@ -37,36 +41,38 @@ class Progress:
     def __init__(self, trainer: TrainingLoop, quiet: bool = False) -> None:
         self._trainer = trainer
         self._prints = trainer.world.rank == 0
-        self._quiet = quiet  # Then only warnings and hints are printed.
+        self._quiet = quiet  # A quiet run prints only warnings and hints.
         self._last_line = time.monotonic()
         self._last_report = -math.inf
         self._checked_info = False
         self._start = self._latest = self._mark()
 
     def say(self, text: str) -> None:
+        """Print a message, unless the run is quiet. If stdout has been closed, ask the run to stop."""
         if self._prints and not self._quiet:
             try:
                 print(printable_lines(text) + "\n", end="", flush=True)
-            except BrokenPipeError:  # The reader, such as `head`, has gone.
+            except BrokenPipeError:  # The program that reads the output, such as `head`, has exited.
                 discard_output()
                 self._trainer.world.request_stop()
             self._last_line = time.monotonic()
 
     def warn(self, text: str) -> None:
+        """Print a warning, with any key or password from `env_kwargs` hidden."""
         if self._prints:
             print_note(f"warning: {without_secrets_of(self._trainer.config.env_kwargs, text)}")
 
     def give_hints(self, folder: Path) -> None:
+        """Print hints about the training problems that the log in `folder` shows."""
         if self._prints:
-            with suppress(
-                InputError
-            ):  # Someone has edited the log, which is no reason to fail a finished run.
+            # An edited log raises InputError, which is no reason to fail a finished run.
+            with suppress(InputError):
                 for hint in find_hints(Evidence(folder)):
                     print_note(f"hint: {hint}")
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Start the clock. A thread breaks long silences, since one iteration can take minutes."""
+        """Start the clock, and a thread that prints a line now and then during a slow iteration."""
         self._start = self._latest = self._mark()
         over = threading.Event()
 
@@ -84,7 +90,12 @@ class Progress:
             thread.join()
 
     def advanced(self, row: dict[str, float] | None, phase: BasePhase | None) -> None:
-        """Call after each `TrainingLoop.advance`, with its result and the phase that it began in."""
+        """Print a progress line if one is due. Call this after each `TrainingLoop.advance`.
+
+        Args:
+            row: What `advance` returned.
+            phase: The trainer's phase before that call.
+        """
         self._latest = self._mark()
         now = self._latest.time
         if row and not self._checked_info and math.isfinite(row.get("EpRewMean", math.nan)):
@@ -104,6 +115,7 @@ class Progress:
         self.say(f"{what} | {self._clock()}")
 
     def evaluated(self, scores: dict[str, float]) -> None:
+        """Print the result of an evaluation, given its row of eval.csv."""
         where = " on unseen levels" if scores["Eval/UnseenLevels"] else ""
         margin = "" if math.isnan(scores["Eval/EpRewMargin"]) else f" +/- {scores['Eval/EpRewMargin']:.2f}"
         mean = scores["Eval/EpRewMean"]
@@ -120,7 +132,7 @@ class Progress:
         return f"working on {(phase and phase.describe(None)) or iteration}"
 
     def _clock(self) -> str:
-        """By this job's wall clock, which counts evaluation, saving and callbacks too."""
+        """Format the speed and the time left, from wall-clock time including evaluation and saving."""
         start = self._start
         latest = self._latest
         elapsed = time.monotonic() - start.time
@@ -129,7 +141,8 @@ class Progress:
         steps = latest.steps - start.steps
         if done <= 0:
             return f"{duration(elapsed)} so far"
-        # The run ends with its last row, so a phase with a log of its own does not follow that iteration.
+        # The run ends with its last row of progress.csv, so a phase that has its own log (such as the
+        # auxiliary phase) does not run after the last iteration.
         total = sum(
             one.cost * (max(0, self._iterations - (one.log != PROGRESS)) // one.every)
             for one in self._trainer.phases
@@ -142,7 +155,7 @@ class Progress:
         return _Mark(time.monotonic(), self._work_done(), self._trainer.interacts)
 
     def _work_done(self) -> float:
-        """By the phases' costs, so that the time left allows for phases not yet seen."""
+        """Return the work done in units of the phases' costs, so that the time left includes later phases."""
         phases = self._trainer.phases
         ended = self._trainer.iteration
         begun = ended + any(phase.due and phase.log == PROGRESS for phase in phases)
@@ -163,7 +176,11 @@ def _score(row: dict[str, float]) -> str:
 
 
 def _recent_return(row: dict[str, float]) -> str:
-    """Until every environment has ended an episode, there are only the short ones to show."""
+    """Format the recent return.
+
+    Until every environment has finished an episode, only short episodes have ended, so their mean is marked
+    as such.
+    """
     if not math.isnan(row["EpRewRecent"]):
         return f"{row['EpRewRecent']:.2f}"
     return "-" if math.isnan(row["EpRewMean"]) else f"- (the first to end: {row['EpRewMean']:.2f})"

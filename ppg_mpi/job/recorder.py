@@ -1,4 +1,4 @@
-"""Keeping a run in its folder: logs, weights and checkpoints that agree with each other."""
+"""Writing a run's folder, so that its logs, weights and checkpoints stay consistent with each other."""
 
 import hashlib
 import json
@@ -36,12 +36,21 @@ from ppg_mpi.training.loop import TrainingLoop
 
 
 class Recorder:
-    """Every method but `close` is collective. Rank 0 holds the lock and writes all but the workers' state."""
+    """Writes a run's logs, weight files and checkpoints, and restores the run when it is resumed.
+
+    Every rank must call each method, except `close`. Rank 0 locks the folder and writes everything except the
+    workers' state.
+
+    Args:
+        trainer: The training loop to record.
+        progress: Prints messages and warnings.
+        log_dir: The run folder, or "auto" for a new folder under runs/.
+        why_chosen: For a run without a preset, the reason for its default settings.
+    """
 
     def __init__(
         self, trainer: TrainingLoop, progress: Progress, log_dir: str, why_chosen: str | None = None
     ) -> None:
-        """`why_chosen` is the reason for the settings of a run without a preset."""
         self._why_chosen = why_chosen
         self._trainer = trainer
         self._progress = progress
@@ -51,8 +60,9 @@ class Recorder:
         self._logs: Logs | None = None
         self._weight_files: WeightFiles | None = None
         self._camera: Camera | None = None
-        self._run: folder.SavedRun | None = None  # as run.json has it, on rank 0
-        # An environment may hold its key in an attribute, which a checkpoint would then have.
+        self._run: folder.SavedRun | None = None  # the contents of run.json; set on rank 0 only
+        # Find the API keys and passwords among the options, so that they can be removed from checkpoints. An
+        # environment may keep one in an attribute that gets saved.
         functions = trainer.setup.envs
         carried = values_by_name(functions.env_fn or functions.vec_env_fn)
         self._secrets = credentials.secrets_in(carried, "env_fn")
@@ -64,7 +74,7 @@ class Recorder:
         self.path = Path()
 
     def open(self, saved: folder.SavedRun | None, before_divisor: dict[str, Any]) -> None:
-        """Claim the folder, and put the trainer back where the `saved` run's newest checkpoint left it."""
+        """Lock the run folder and open its logs. If `saved` is given, restore its newest checkpoint."""
         trainer = self._trainer
         world = self._world
         config = self._trainer.config
@@ -94,7 +104,10 @@ class Recorder:
 
     @contextmanager
     def for_a_job(self, saved: folder.SavedRun | None, before_divisor: dict[str, Any]) -> Iterator[None]:
-        """`open`, with what only a job has: clips, W&B, and a status that says how the block ended."""
+        """Open the folder as `open` does, and also set up videos, W&B and the run's status file.
+
+        On exit, the status records whether the job finished, was stopped or failed.
+        """
         config = self._trainer.config
         is_first = self._world.rank == 0
         with self._world.sharing_errors():
@@ -116,7 +129,8 @@ class Recorder:
                 status = Status(STOPPED) if isinstance(error, RunStopped) else Status(FAILED, why)
                 raise
             finally:
-                with suppress(OSError, SharedError):  # The block's own error says more.
+                # An error here must not hide the error that ended the job.
+                with suppress(OSError, SharedError):
                     self._pinned.check()
                     self._note_outputs()
                 if heartbeat:
@@ -130,7 +144,7 @@ class Recorder:
         self._run = run
 
     def _note_outputs(self) -> None:
-        """Record the files that the environments have written, whose contents are no part of the task."""
+        """Record which files the environments wrote, so that changes to them do not count as a new task."""
         if self._run and self._weight_files and (task := self._task.with_outputs()) != self._task:
             self._task = task
             self._weight_files.task = task
@@ -150,7 +164,8 @@ class Recorder:
         assert self._run is not None
         config = self._trainer.config
         entity, _, project = (config.wandb or "").rpartition("/")
-        # All jobs in one folder share their first start, and a copy of the folder begins a run of its own.
+        # The W&B id is derived from the run's first start, so that resumed jobs continue one W&B run. A copy
+        # of the folder begins a new W&B run.
         copies = [start for start in self._run.starts if start.get("copied")]
         first_start = json.dumps(copies[-1] if copies else self._run.starts[0], sort_keys=True)
         return {
@@ -164,7 +179,7 @@ class Recorder:
         }
 
     def film(self) -> None:
-        """It may be stopped, so `keep_clip` passes the clip on only once the iteration is logged."""
+        """Record a video. A stop can interrupt this, so `keep_clip` logs the video only afterwards."""
         trainer = self._trainer
         with self._writing():
             if self._camera and self._logs:
@@ -174,37 +189,47 @@ class Recorder:
                     self._camera.film(path, with_gif=trainer.config.tensorboard)
                 except (Stopped, SharedError):
                     raise
-                except Exception as error:  # The training is worth more than its picture.
-                    self._progress.warn(f"There is no clip at {trainer.interacts:,} steps: {error!r:.200}")
+                except Exception as error:  # A failed video must not end the training.
+                    self._progress.warn(
+                        f"Could not record the video at {trainer.interacts:,} steps: {error!r:.200}"
+                    )
 
     def keep_clip(self) -> None:
+        """Add the video that `film` recorded to the logs. Call this once the iteration has been logged."""
         with self._writing():
             if self._logs:
                 self._logs.add_clip(self._trainer.interacts)
 
     def log(self, name: str, row: dict[str, float]) -> None:
+        """Append a row to the log called `name`."""
         with self._writing():
             self._note_outputs()
             if self._logs:
                 self._logs.append(name, row)
 
     def add_columns(self, name: str, row: dict[str, float], more: dict[str, float]) -> None:
-        """To `row`, which was logged last."""
+        """Add the columns in `more` to `row`, which must be the last row of the log called `name`."""
         with self._writing():
             if self._logs and more:
                 self._logs.amend(name, row, more)
 
     def keep_weights(self, held_out_return: float | None) -> None:
+        """Save the weight files that are due after an iteration. The argument is its evaluation score."""
         with self._writing():
             if self._weight_files:
                 self._weight_files.iterated(held_out_return)
 
     def checkpoint_due(self) -> bool:
+        """Return whether `checkpoint_minutes` have passed since the last save, by rank 0's clock."""
         minutes = (time.monotonic() - self._last_save) / 60
         return self._world.broadcast(minutes >= self._trainer.config.checkpoint_minutes)
 
     def save(self, state: dict[str, Any]) -> None:
-        """`state` is a `TrainingLoop.state_dict()` that has seen exactly the rows logged so far."""
+        """Write a checkpoint and the model's weights.
+
+        Args:
+            state: A `TrainingLoop.state_dict()` that corresponds to exactly the rows logged so far.
+        """
         with self._writing():
             self._note_outputs()
             if self._logs:
@@ -221,11 +246,11 @@ class Recorder:
         with self._writing():
             if self._weight_files:
                 self._weight_files.checkpointed(state["shared"])
-        self._warn_of_losses()
+        self._warn_of_unsaved_state()
         self._last_save = time.monotonic()
 
-    def _warn_of_losses(self) -> None:
-        """Each thing is named once in a job, at the first checkpoint that it concerns."""
+    def _warn_of_unsaved_state(self) -> None:
+        """Warn about state in the user's objects that a resume may not restore, once for each item."""
         ranks = self._world.allgather(self._trainer.users_state.warnings(self._trainer.setup.workers))
         for text in ranks[0]:
             found = dict.fromkeys(name for rank in ranks for name in rank[text])
@@ -234,6 +259,7 @@ class Recorder:
                 self._warned.update((text, name) for name in names)
 
     def close(self) -> None:
+        """Release the lock on the run folder."""
         self._open_files.close()
 
     def _claim(self, resuming: bool) -> None:
@@ -262,10 +288,10 @@ class Recorder:
             yield
         if self._pinned.path.is_symlink() and self.path.resolve() != self._pinned.path.resolve():
             self.path = self._pinned.path.resolve()
-            self._progress.warn(f"The run folder is now at {self.path}, and the run goes on there.")
+            self._progress.warn(f"The run folder is now at {self.path}, and the run continues there.")
 
     def _restore(self, saved: folder.SavedRun) -> dict[str, int]:
-        """Returns how many rows of each log the checkpoint had seen."""
+        """Load the newest checkpoint, and return how many rows each log had when it was written."""
         trainer = self._trainer
         progress = self._progress
         config = self._trainer.config
@@ -279,11 +305,12 @@ class Recorder:
         if self._secrets:
             state = credentials.with_texts_replaced(state, self._with_secrets)
         shared = state["shared"]
-        # The checkpoint is compared too, since config.json may have been edited after it was written.
+        # Compare the settings with the checkpoint's too, since config.json may have been edited.
         trained = read_settings(shared["settings"])
         refuse(changes_since(trained, asdict(config)))
         with self._world.sharing_errors():
-            # The run may have found a file to be an output only after this checkpoint.
+            # The run may have learned only after this checkpoint that an environment writes one of the task's
+            # files.
             outputs = {place: mark for place, mark in saved.task.files.items() if mark == WRITTEN}
             task = replace(self._task, files=self._task.files | outputs)
             refuse_another_task(stored_identity(trained, shared["task"]), task)
@@ -301,8 +328,9 @@ class Recorder:
             )
         if names := trainer.users_state.made_differently:
             progress.warn(
-                f"The resume is inexact: this job has made {', '.join(names)} with other numbers than "
-                "the run had. A checkpoint holds only what changes, so give it a fixed seed."
+                f"The resume is inexact: this job initialised {', '.join(names)} with different values than "
+                "the original run. A checkpoint holds only what changes during training, so initialise "
+                "these with a fixed seed."
             )
         for name, before in trainer.runtime.continue_as(shared["machine"]).items():
             now = show(machine(trainer)[name])
@@ -318,9 +346,7 @@ class Recorder:
         return shared["log_rows"]
 
     def _refuse_to_overwrite_training(self) -> None:
-        """With no checkpoint, starting again is safe only if the folder's weights are still the untrained
-        ones.
-        """
+        """Refuse to restart a run without a checkpoint, unless its folder holds only untrained weights."""
         with self._world.sharing_errors():
             if self._world.rank != 0:
                 return
@@ -347,6 +373,6 @@ def _check_fit(weights: dict[str, Any], trainer: TrainingLoop) -> None:
 
 
 def _about_the_run(trainer: TrainingLoop) -> dict[str, Any]:
-    """What config.json cannot say."""
+    """Return facts for run.json that the settings do not record: `eval_env_fn` and the initial weights."""
     evaluator = trainer.config.eval_every and trainer.setup.envs.eval_env_fn
     return {"eval_env_fn": name_of(evaluator) if evaluator else None, "init_from": trainer.origin}

@@ -1,4 +1,4 @@
-"""Which settings and task a job runs with: those it was given, or those of the run that it continues."""
+"""Deciding the settings and the task of a resumed run, and refusing changes to the experiment."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, replace
@@ -21,7 +21,7 @@ from ppg_mpi.runs.trust import NAMING_CODE, option_names, require_trust
 
 
 def find_run(given: dict[str, Any]) -> SavedRun | None:
-    """The run that a job with --resume and these settings continues."""
+    """Return the saved run in the `log_dir` of these settings, or None if that folder holds no run."""
     log_dir = read_settings(given).get("log_dir")
     if log_dir in (None, "auto"):
         raise InputError("--resume needs --log_dir, the folder of the run to continue.")
@@ -29,7 +29,11 @@ def find_run(given: dict[str, Any]) -> SavedRun | None:
 
 
 def choose_config(given: dict[str, Any], saved: SavedRun | None) -> Config:
-    """`refuse_another_task` judges the task's settings, once its functions are known."""
+    """Return a job's Config: the `given` settings, or the saved run's with the changes that a resume allows.
+
+    The task's settings are not compared here. `refuse_another_task` does that, once the task's functions are
+    known.
+    """
     given = read_settings(given)
     if saved is None:
         return Config(**given)
@@ -37,26 +41,30 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None) -> Config:
     if given.get("interacts_total", saved.config.interacts_total) < saved.config.interacts_total:
         raise InputError(
             f"--resume can raise interacts_total but not lower it, here from {saved.config.interacts_total} "
-            f"to {given['interacts_total']}. Give at least the run's."
+            f"to {given['interacts_total']}. Give at least the run's own value."
         )
-    # Of `extension_kwargs`, only a key or password can differ here.
+    # `extension_kwargs` passed the check above, so it can differ from the saved value only in an API key or
+    # password.
     open_names = (*TASK_SETTINGS, "extension_kwargs")
     free = {name: given[name] for name in given if SETTINGS[name].may_change or name in open_names}
     return Config(**layered(asdict(saved.config), free))
 
 
 def changes_to(saved: SavedRun, given: dict[str, Any]) -> list[str]:
+    """Describe each `given` setting that conflicts with the saved run, allowing for its `batch_divisor`."""
     trained = asdict(saved.config)
     same: list[tuple[str, Any]] = [("seed", None), ("workers", None)]  # None means "whatever the run has".
-    if "batch_divisor" not in given:  # A preset's values, say, from before the division.
+    # Also accept the values from before `batch_divisor` was applied, such as a preset's.
+    if "batch_divisor" not in given:
         same += saved.before_divisor.items()
-    elif given["batch_divisor"] > 1:  # A requeued job repeats its flags.
+    # A requeued job repeats its original flags, so compare them with the undivided values.
+    elif given["batch_divisor"] > 1:
         trained |= saved.before_divisor
     return changes_since(trained, {k: v for k, v in given.items() if (k, v) not in same})
 
 
 def changes_since(trained: dict[str, Any], given: dict[str, Any]) -> list[str]:
-    """In words, the `given` settings with which a stored run cannot go on."""
+    """Describe each `given` setting that prevents resuming a run that had the `trained` settings."""
     if "extension" in given:
         given = given | {"extension": over_extension(trained.get("extension"), given["extension"])}
     if given.get("extension_kwargs"):
@@ -66,7 +74,7 @@ def changes_since(trained: dict[str, Any], given: dict[str, Any]) -> list[str]:
 
 
 def require_trust_to_resume(saved: SavedRun, given: dict[str, Any], functions: EnvFunctions) -> None:
-    """For all that the job takes from the run, and not from its user."""
+    """Refuse to resume if the run names untrusted code, unless the user has named that code again."""
     given = read_settings(given)
     chosen = {*given, *option_names(given)}
     is_named = given.get("vec_env_fn") or ("env_name" in given and not saved.task.is_function)
@@ -77,7 +85,7 @@ def require_trust_to_resume(saved: SavedRun, given: dict[str, Any], functions: E
 
 
 def with_recorded_functions(saved: SavedRun, config: Config, functions: EnvFunctions) -> EnvFunctions:
-    """`functions`, and the one that made the run's environments if it is not given again."""
+    """Return `functions`, adding the saved run's environment function if the user did not pass it again."""
     evaluator = hidden(saved.starts[-1]["eval_env_fn"]) if saved.starts else None
     if (
         config.eval_every
@@ -99,15 +107,18 @@ def with_recorded_functions(saved: SavedRun, config: Config, functions: EnvFunct
 
 
 def refuse_another_task(before: Identity, now: Identity, folder: Path | None = None) -> None:
+    """Raise an InputError if the task has changed since the run was saved."""
     refuse(now.changes_since(before).values(), folder)
 
 
 def refuse(changes: Iterable[str], folder: Path | None = None) -> None:
+    """Raise an InputError that lists the `changes`, if there are any, as reasons not to resume."""
     if listed := ", ".join(changes):
         untrained = folder and not has_progress(folder) and not (folder / "checkpoints").exists()
-        raise InputError(
+        message = (
             f"Resuming cannot change {listed}: that would be another experiment. Keep what the run has, or "
             "start a new run in another folder, where init_from can take these weights."
-            + f" {folder} has no logged iteration and no checkpoint, so you might delete it."
-            * bool(untrained)
         )
+        if untrained:
+            message += f" {folder} has no logged iteration and no checkpoint, so you might delete it."
+        raise InputError(message)

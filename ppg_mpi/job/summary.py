@@ -1,4 +1,4 @@
-"""What a run says about itself before it starts."""
+"""The summary that a run prints before it starts training."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,10 @@ from ppg_mpi.training.loop import TrainingLoop
 
 
 def machine(trainer: TrainingLoop) -> dict[str, Any]:
-    """What the settings left to the machine. All but the rank count and the store affect the rounding."""
+    """Return what was chosen for this machine, such as the device, threads and kernels.
+
+    All entries except `ranks` and `aux_store` affect floating-point rounding.
+    """
     store = "replay" if trainer.memory.frames == "replay" else "memory"
     return {"ranks": trainer.world.size, "aux_store": store} | trainer.runtime.rounding()
 
@@ -25,12 +28,22 @@ def machine(trainer: TrainingLoop) -> dict[str, Any]:
 def summary(
     trainer: TrainingLoop, before_divisor: dict[str, Any], folder: Path | None, chosen: Chosen | None = None
 ) -> str:
+    """Return the summary of a run, with one titled line for each topic that applies to it.
+
+    Args:
+        trainer: The training loop, ready to start.
+        before_divisor: `batch_divisor`, and the original values of the settings that it changed.
+        folder: The run folder, or None if nothing is saved.
+        chosen: The default settings that were chosen for the task, if the run has no preset.
+    """
+
     config = trainer.config
     runtime = trainer.runtime
     memory = trainer.memory
     kernels = runtime.kernels
     changed = {name: value for name, value in config.non_default().items() if name != "log_dir"}
-    # `env_kwargs` and `extension` may be partly the user's.
+    # Separate the chosen defaults from the user's settings. `env_kwargs` and `extension` can mix both, so
+    # they are shown as the user's.
     ours = {
         name: changed.pop(name)
         for name in list(changed)
@@ -43,6 +56,7 @@ def summary(
     store = "" if "store" in _missing_parts(trainer) else f"; auxiliary store: {_store(trainer)}"
     envs = trainer.workers[0].envs
     agents = len(getattr(envs, "agents", ()))
+    agents_factor = f"{agents} agents x " if agents else ""
     lines = {
         "settings": _in_words(changed),
         "chosen": chosen and (f"{chosen.reason}: {_in_words(ours)}" if ours else chosen.reason),
@@ -50,16 +64,15 @@ def summary(
         "no effect": ", ".join(
             name for name in changed if _missing_parts(trainer) & set(SETTINGS[name].needs)
         ),
-        "batch": f"{config.workers} workers x {config.num_envs} environments x "
-        + f"{agents} agents x " * bool(agents)
-        + f"{config.nstep} steps = {trainer.steps_per_iteration:,} "
-        + f"steps an iteration, on {trainer.world.size} rank(s)",
+        "batch": f"{config.workers} workers x {config.num_envs} environments x {agents_factor}"
+        f"{config.nstep} steps = {trainer.steps_per_iteration:,} "
+        f"steps an iteration, on {trainer.world.size} rank(s)",
         "tasks": ", ".join(f"{name} in {rows.stop - rows.start}" for name, rows in rows_by_task(envs).items())
         + (" of a worker's environments" if rows_by_task(envs) else ""),
         "self-play": _self_play(trainer),
         "preempt": config.preempt
-        and "timing decides the rollouts' lengths, so this run repeats only from their record in "
-        "progress.csv, with --preempt_from",
+        and "rollout lengths depend on timing, so reproducing this run needs --preempt_from, which reads "
+        "them from progress.csv",
         "overlap": trainer.overlap
         and (reason := trainer.overlap.why_in_turn)
         and f"collecting and learning take turns, with the same results ({reason})",
@@ -69,7 +82,8 @@ def summary(
         "device": f"{runtime.device}, {runtime.threads} thread(s) a rank, "
         + ("float32" if config.precision == "tf32" and not runtime.on_gpu else config.precision),
         "GPU": trainer.leaves_a_gpu
-        and "unused, since the MLP is small and the environments are on the host. --device cuda takes it",
+        and "unused, since the MLP is small and the environments are on the host. --device cuda uses it "
+        "anyway",
         "games": isinstance(envs, ProcgenEnvs | MixedProcgen)
         and envs.threads > 1
         and f"on {envs.threads} threads a rank",
@@ -84,11 +98,13 @@ def summary(
         "inputs": _inputs(trainer),
         "simulator": hasattr(envs, "device") and f"tensors on {vars(envs)['device']}",
         "time-outs": getattr(envs, "resets_within_a_step", False)
-        and "where the info has no final observation, the one before it is bootstrapped, as in rsl_rl",
+        and "if the info has no final observation, the value is bootstrapped from the previous one, as in "
+        "rsl_rl",
         "resuming": folder and envs.on_resume,
         "not saved": folder
         and trainer.unsaved
-        and f"{', '.join(trainer.unsaved)}. If a resume finds it lost, it stops, unless given --lossy_resume",
+        and f"{', '.join(trainer.unsaved)}. A resume stops with an error if this state was lost, unless you "
+        "give --lossy_resume",
         "folder": folder or "none, so nothing is saved",
     }
     return "\n".join(f"{title:<10}{text}" for title, text in lines.items() if text)
@@ -108,7 +124,7 @@ def _in_words(settings: dict[str, Any]) -> str:
 
 
 def _inputs(trainer: TrainingLoop) -> str:
-    """Empty if the policy sees all of the observation."""
+    """Say which parts of the observation the policy sees, or return "" if it sees all of them."""
     parts = trainer.observation_spec.parts
     seen = trainer.config.policy_view(trainer.observation_spec).spec.parts
     if seen == parts:
@@ -151,7 +167,7 @@ def _origin(origin: dict[str, Any]) -> str:
 
 
 def _missing_parts(trainer: TrainingLoop) -> set[str]:
-    """Of the parts that a setting's `needs` can name, those that this run lacks."""
+    """Return the features, named as in a setting's `needs`, that this run lacks."""
     parts = {
         "procgen": trainer.setup.task.given_as == "env_name",
         "store": any(phase.keep > 1 or phase.resumable for phase in trainer.phases),

@@ -1,4 +1,4 @@
-"""The public Trainer: the training loop, with the files that it can start from and be saved to."""
+"""The public Trainer: the training loop, plus loading initial weights, saving and resuming."""
 
 import os
 from collections.abc import Callable, Collection
@@ -29,14 +29,36 @@ from ppg_mpi.training.loop import TrainingLoop
 
 
 class Trainer(TrainingLoop):
-    """Trains `model` on the ranks of `comm` (default: all). It prints nothing, and writes only in `save`.
+    """Trains a policy one iteration at a time, for programs that need their own training loop.
 
-    Every rank must make one, and make the same calls. In place of `config.env_name`, `env_fn()` returns one
-    Gymnasium or gym environment, or `vec_env_fn(num_envs, seed)` a vector environment; `eval_env_fn()`
-    returns one to evaluate on. The other four replace the settings of their names, each as a name or a
-    function: `encoder(obs_shape)` returns a torch module, `extension(model)` an Extension,
-    `optimizer(weights, lr)` a torch optimiser, and `lr_schedule(progress)` a factor.
-    `extension` may also be a list of those.
+    Call `step` until `finished` is true. Unlike `train_fn`, a Trainer prints no progress and writes files
+    only when you call `save` or `resume`. Use it in a `with` block, or call `close`, to close its
+    environments. Under MPI, every rank must create a Trainer and make the same calls.
+
+    Args:
+        config: The settings of the run.
+        comm: The mpi4py communicator whose ranks train together. The default is all ranks.
+        env_fn: In place of `config.env_name`: `env_fn()` returns one Gymnasium or gym environment.
+        vec_env_fn: In place of `config.env_name`: `vec_env_fn(num_envs, seed)` returns a vector environment,
+            such as a batched simulator. It may be given by name, as "module:function".
+        eval_env_fn: `eval_env_fn()` returns one environment to evaluate on.
+        encoder: Overrides `config.encoder`: a name, or a function `encoder(obs_shape)` that returns a torch
+            module.
+        extension: Overrides `config.extension`: a function or class `extension(model)` that returns an
+            `Extension`, its name, or a list of these.
+        optimizer: Overrides `config.optimizer`: a name, or a function `optimizer(weights, lr)` that returns a
+            torch optimiser.
+        lr_schedule: Overrides `config.lr_schedule`: a name, or a function `lr_schedule(progress)` that
+            returns a factor on the learning rate. `progress` goes from 0 to 1 over the run.
+
+    Attributes:
+        model: The `PhasicValueModel` that is being trained.
+        config: The settings of the run.
+        iteration: The number of completed iterations.
+        interacts: The environment steps trained on so far, over all workers.
+
+    Raises:
+        ValueError: An argument or setting is invalid.
     """
 
     def __init__(
@@ -51,8 +73,10 @@ class Trainer(TrainingLoop):
         extension: Extensions = None,
         optimizer: NameOrFunction = None,
         lr_schedule: NameOrFunction = None,
-        _from_checkpoint: bool = False,  # Then `init_from` is not needed, and may be gone.
-        _given: Collection[str] = (),  # Settings that the user gave, which may equal their defaults.
+        # True if a checkpoint will be loaded. The `init_from` file is then not read, and need not exist.
+        _from_checkpoint: bool = False,
+        # The names of the settings that the user gave, even if they equal their defaults.
+        _given: Collection[str] = (),
     ) -> None:
         self._recorder: Recorder | None = None
         self._choices = {
@@ -65,16 +89,19 @@ class Trainer(TrainingLoop):
         if comm is None:
             require_one_job(world.size)
         if isinstance(vec_env_fn, str):
-            vec_env_fn, config = None, replace(config, vec_env_fn=vec_env_fn)
+            config = replace(config, vec_env_fn=vec_env_fn)
+            vec_env_fn = None
         given = {*_given, *config.non_default()}
-        config, origin = (config, None) if _from_checkpoint else read_origin(config, world, given)
+        origin = None
+        if not _from_checkpoint:
+            config, origin = read_origin(config, world, given)
         super().__init__(config, world, EnvFunctions(env_fn, vec_env_fn, eval_env_fn), self._choices)
         try:
             if not _from_checkpoint:
                 with world.sharing_errors():
                     _require_reachable_wrappers(self.workers[0].envs, config)
             if origin:
-                self.origin = warm_start(self, origin, keep_spread=config.log_std_init is None)
+                self.origin = warm_start(self, origin, keep_log_std=config.log_std_init is None)
                 for extension in self._hooks.extensions if self._hooks else ():
                     extension.policy_is_new = "policy_head" in self.origin["made_new"]
             self._read_lengths()
@@ -85,9 +112,14 @@ class Trainer(TrainingLoop):
             raise
 
     def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
-        """Write a checkpoint, in a run folder that `eval`, `load_policy` and a resume can open.
+        """Write a checkpoint to a run folder that `ppg-mpi eval`, `load_policy` and `resume` can open.
 
-        The folder is `folder`; by default that of the last call, or else `config.log_dir`.
+        Args:
+            folder: The run folder. The default is the folder of the last `save` or `resume`, or else
+                `config.log_dir`.
+
+        Returns:
+            The path of the run folder.
         """
         if self._recorder is None or (
             folder is not None and Path(folder).expanduser().resolve() != self._recorder.path.resolve()
@@ -99,15 +131,23 @@ class Trainer(TrainingLoop):
         return self._recorder.path
 
     def resume(self, folder: str | os.PathLike[str]) -> None:
-        """Go back to the newest checkpoint in `folder`, if it holds a run. `save()` then writes there.
+        """Restore the newest checkpoint in `folder`, if it holds a run. Later calls of `save` write there.
 
-        A run of an earlier release needs its own kind of model, so `model` may be a new object afterwards.
+        A run from an earlier release needs that release's kind of model, so `model` may be a new object
+        afterwards.
+
+        Args:
+            folder: The run folder.
+
+        Raises:
+            ValueError: The saved run has a different seed, task or training settings from this Trainer.
         """
         self._open(os.fspath(folder), resuming=True)
 
     def close(self) -> None:
+        """Close the environments, and release the lock on the run folder."""
         super().close()
-        self._let_go()
+        self._release_folder()
 
     def __enter__(self) -> "Trainer":
         return self
@@ -119,7 +159,7 @@ class Trainer(TrainingLoop):
         if log_dir is None:
             raise InputError("log_dir is None, so there is no place to save. Give save() a folder.")
         if resuming:
-            self._let_go()  # It may be the folder that this holds.
+            self._release_folder()  # This Trainer may itself hold the lock on the folder to resume from.
         with self.world.sharing_errors():
             saved = read_run(Path(log_dir).expanduser()) if resuming else None
             if saved and saved.config.seed != self.config.seed:
@@ -127,19 +167,19 @@ class Trainer(TrainingLoop):
                     f"The run in {log_dir} has seed={saved.config.seed}. Put that in this Trainer's Config."
                 )
         if saved:
-            self._take_on(saved.config)
+            self._adopt_saved_settings(saved.config)
         recorder = Recorder(self, Progress(self, quiet=True), log_dir)
         try:
             recorder.open(saved, saved.before_divisor if saved else self.setup.before_divisor)
         except BaseException:
             recorder.close()
             raise
-        self._let_go()
+        self._release_folder()
         self._recorder = recorder
 
-    def _take_on(self, trained: Config) -> None:
-        """Take from the run what a script cannot know, and refuse any other difference."""
-        # The weights come from the checkpoint, so their first source need not be named again.
+    def _adopt_saved_settings(self, trained: Config) -> None:
+        """Take the defaults of the release that saved the run, and refuse any other change of settings."""
+        # The weights come from the checkpoint, so the user does not have to give `init_from` again.
         config = replace(self.config, init_from=self.config.init_from or trained.init_from)
         given = vars(config)
         stored = Config(**layered(given, older_defaults(trained, given), older_amp(trained, given)))
@@ -156,7 +196,10 @@ class Trainer(TrainingLoop):
                 self.preemption.record = _recorded_lengths(folder, self.setup.workers, self.preemption)
 
     def read_demonstrations(self) -> None:
-        """If they are still to be cloned. Afterwards the file may be gone. Collective."""
+        """Load the demonstrations, unless behaviour cloning has already finished.
+
+        Every rank must call this.
+        """
         if self.cloning and self.cloning.due and (source := self.config.demonstrations):
             with self.world.sharing_errors():
                 episodes = read_demonstrations(source)
@@ -164,13 +207,14 @@ class Trainer(TrainingLoop):
                     shown = for_model(episodes, self.observation_spec, self.action_spec)
             self.cloning.load(shown)
 
-    def _let_go(self) -> None:
+    def _release_folder(self) -> None:
         if self._recorder:
             self._recorder.close()
         self._recorder = None
 
 
 def _require_reachable_wrappers(envs: VecEnv, config: Config) -> None:
+    """Refuse wrappers in subprocesses whose normalisation statistics or raw rewards cannot be read."""
     for name in getattr(envs, "wrappers_elsewhere", ()):
         has_statistics = name.startswith("Normalize") and "Reward" not in name
         if has_statistics or ("Reward" in name and not config.log_wrapped_rewards):
@@ -186,6 +230,7 @@ def _require_reachable_wrappers(envs: VecEnv, config: Config) -> None:
 
 
 def _recorded_lengths(folder: str, workers: int, preemption: Preemption) -> list[list[int]]:
+    """Read each worker's rollout length in each iteration from the log of the run in `folder`."""
     log = Path(folder, "progress.csv").expanduser()
     with suppress(LookupError, ValueError):  # The InputError for an unreadable file is a ValueError.
         header, *rows = (row.cells for row in read_rows(log))

@@ -19,14 +19,25 @@ from ppg_mpi.training.loop import TrainingLoop
 
 
 class Origin(NamedTuple):
+    """The saved weights that `init_from` names, and the SHA-256 checksum of their file."""
+
     source: Source
     checksum: str
 
 
 def read_origin(config: Config, world: World, given: Collection[str]) -> tuple[Config, Origin | None]:
-    """The weights that `init_from` names, if any, and `config` with what their release's model needs.
+    """Read the weights that `init_from` names. Every rank must call this.
 
-    Collective. One rank reads, since the source may be a run that is still saving.
+    Only rank 0 reads the file, since it may belong to a run that is still saving.
+
+    Args:
+        config: The new run's settings.
+        world: The ranks of the job.
+        given: The names of the settings that the user gave.
+
+    Returns:
+        `config`, adjusted to the model version of the saved weights; and the weights, or None without
+        `init_from`.
     """
     origin = None
     with world.sharing_errors():
@@ -34,7 +45,8 @@ def read_origin(config: Config, world: World, given: Collection[str]) -> tuple[C
             source = read_source(Path(config.init_from).expanduser())
             origin = Origin(source, files.checksum(source.file, world.tick))
     origin = world.broadcast(origin)
-    if origin is None or origin.source.is_openais:  # Those compute the same under every version.
+    # OpenAI's weights give the same outputs under every `model_version`.
+    if origin is None or origin.source.is_openais:
         return config, origin
     version = origin.source.run.config.model_version
     with world.sharing_errors():
@@ -42,14 +54,24 @@ def read_origin(config: Config, world: World, given: Collection[str]) -> tuple[C
             raise InputError(f"{origin.source.file} needs model_version={version}. Leave that setting out.")
     theirs = origin.source.run.config
     older = older_amp(theirs, vars(config))
-    # A BatchNorm that was trained on its first statistics would compute something else with a batch's.
+    # Keep `train_mode` off for a custom encoder that was trained without it. A BatchNorm layer that was
+    # trained with its initial statistics would give different outputs with batch statistics.
     if not theirs.train_mode and ":" in theirs.encoder and "train_mode" not in given:
         older["train_mode"] = False
     return Config(**layered(vars(config), older, {"model_version": version})), origin
 
 
-def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[str, Any]:
-    """Load what fits, and return a record of that for run.json. The spread is that of continuous actions."""
+def warm_start(loop: TrainingLoop, origin: Origin, keep_log_std: bool) -> dict[str, Any]:
+    """Load the parts of the saved weights that fit the new model. The other parts keep their initial values.
+
+    Args:
+        loop: The new run's training loop.
+        origin: The saved weights.
+        keep_log_std: Whether to load the log standard deviation of continuous actions too.
+
+    Returns:
+        A record for run.json: the source file, its steps and checksum, and the parts that were not loaded.
+    """
     source, checksum = origin
     ours = loop.model.state_dict()
     differing = {
@@ -58,7 +80,8 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[st
     of_actions = {name for name in ours.keys() & source.weights.keys() if name.endswith(".of_last_action")}
     differing -= of_actions
     _require_the_encoder(loop, source, differing | (source.weights.keys() - ours.keys()))
-    # A part is taken whole or not at all. A head is useless on the features of a new encoder or memory.
+    # Each part of the model is loaded whole or not at all. A head is not loaded if the encoder or recurrent
+    # layer that feeds it is new.
     made_new = {name.split(".")[0] for name in differing}
     if made_new & {"value_encoder", "value_core"} or (source.run.config.arch == "dual") != (
         loop.config.arch == "dual"
@@ -68,7 +91,7 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[st
         made_new |= {"policy_head", "value_head", "aux_value_head"}
     if not same_actions(source.action, loop.action_spec, loop.config.model_version):
         made_new |= {"policy_head", *of_actions}
-    if "log_std" in ours and ("policy_head" in made_new or not keep_spread):
+    if "log_std" in ours and ("policy_head" in made_new or not keep_log_std):
         made_new.add("log_std")
     loop.model.load_state_dict(
         {name: source.weights[name] for name in ours if not {name, name.split(".")[0]} & made_new},
@@ -79,8 +102,8 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[st
         with loop.world.sharing_errors():
             if lacking := loop.adopt_wrappers(source.wrappers):
                 raise InputError(
-                    f"The policy in {source.file} has learned to act behind the wrapper {lacking[0]}, which "
-                    "this run's environment lacks. Add it."
+                    f"The policy in {source.file} was trained with the wrapper {lacking[0]}, which this "
+                    "run's environment lacks. Add that wrapper."
                 )
     return {
         "file": str(source.file.absolute()),
@@ -91,9 +114,10 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_spread: bool) -> dict[st
 
 
 def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]) -> None:
+    """Raise an InputError unless the saved policy's encoder and recurrent layer fit the new model."""
     theirs = source.run.config
     ours = loop.config
-    # These change what the weights compute, even where every shape fits.
+    # These settings change what the weights compute, even if every shape matches.
     unlike = [name for name in ("stride", "activation") if getattr(theirs, name) != getattr(ours, name)]
     views = theirs.policy_view(source.observation), ours.policy_view(loop.observation_spec)
     if len({tuple(part.name for part in view.spec.parts) for view in views}) > 1:
@@ -105,7 +129,8 @@ def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]
         source.observation, loop.observation_spec, ours.model_version, any_image_size=True
     ):
         unlike.append("observations")
-    if theirs.recurrent != "none":  # Without its memory it would be another policy.
+    # A recurrent policy would behave differently without its trained recurrent layer.
+    if theirs.recurrent != "none":
         unlike += [name for name in differing if name.startswith("policy_core.")]
     if unlike or any(name.startswith(("policy_encoder.", "normalizer.")) for name in differing):
         flags = [
@@ -118,4 +143,4 @@ def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]
             f"{describe_spaces(loop.observation_spec, loop.action_spec)}"
         )
         fix = f"Add {' '.join(flags)}" if flags else spaces
-        raise InputError(f"The encoder or memory in {source.file} does not fit this run's. {fix}.")
+        raise InputError(f"The encoder or recurrent layer in {source.file} does not fit this run's. {fix}.")

@@ -1,4 +1,4 @@
-"""The files of weights that a run keeps beside its checkpoints, each of which says what it is."""
+"""The weight files that a run writes beside its checkpoints. Each records its settings and task."""
 
 import math
 import time
@@ -15,13 +15,17 @@ from ppg_mpi.runs.sources import normalizer_steps_in, steps_in
 from ppg_mpi.runs.weights import BEST_FILE, LATEST_FILE, MODEL_FILE, SNAPSHOTS, read_weights, save_weights
 from ppg_mpi.training.loop import TrainingLoop
 
-# latest.safetensors is written at most this often, and in at most this share of the run's time.
+# latest.safetensors is written at most once in this many seconds, and writing it may take at most this
+# fraction of the run's time.
 SECONDS_BETWEEN_LATEST = 1.0
 SHARE_OF_TIME_FOR_LATEST = 0.005
 
 
 class WeightFiles:
-    """For rank 0 alone. A resumed run writes the same files again, so this needs no state in a checkpoint."""
+    """Writes the model, latest, best and snapshot weight files. Only rank 0 has an instance.
+
+    A resumed run writes the same files again, so checkpoints store no state for this class.
+    """
 
     def __init__(
         self, loop: TrainingLoop, folder: Path, task: Identity, without_secrets: Callable[[str], str]
@@ -37,7 +41,12 @@ class WeightFiles:
             self._best_return = -math.inf
 
     def checkpointed(self, shared: dict[str, Any] | None = None) -> None:
-        """`shared` is that part of the checkpoint, if the loop may have gone on since it was taken."""
+        """Write model.safetensors after a checkpoint, and delete latest.safetensors.
+
+        Args:
+            shared: The checkpoint's "shared" part, whose weights are written. None writes the loop's current
+                weights.
+        """
         if shared is None:
             self._save(MODEL_FILE, finished=self._loop.finished)
         else:
@@ -52,7 +61,7 @@ class WeightFiles:
         (self._folder / LATEST_FILE).unlink(missing_ok=True)
 
     def iterated(self, held_out_return: float | None) -> None:
-        """Call after each policy iteration."""
+        """Write the snapshot, best and latest weights if they are due. Call after each policy iteration."""
         loop = self._loop
         if loop.is_due(loop.config.snapshot_every):
             (self._folder / SNAPSHOTS).mkdir(exist_ok=True)

@@ -204,7 +204,7 @@ def refusal(words, capsys):
         ("--aux_store replay", "needs saved states"),
         ("--nstep 1e12", "This run needs about"),
         ("--kernel fused --threads 2", "the fused MLP uses one thread"),
-        ("--kernel fused --compile", "excludes compile"),
+        ("--kernel fused --compile", "does not work with compile"),
         ("--objective vtrace --kl_ewma_decay 0.9", "no use for kl_ewma_decay"),
         ("--objective vtrace --minibatch_unit step", "whole trajectories"),
         ("--objective vtrace --n_epoch_vf 2", "one loss"),

@@ -231,7 +231,7 @@ def test_init_from_takes_on_the_statistics_and_resumes_exactly(function, run_of,
         second.resume(tmp_path)
         second.step()
     assert fingerprint(first.model) == fingerprint(second.model) and "inexact" not in capsys.readouterr().err
-    with pytest.raises(ValueError, match="behind the wrapper"):
+    with pytest.raises(ValueError, match="trained with the wrapper"):
         Trainer(config, env_fn=Thermometer)
 
 

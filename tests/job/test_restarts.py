@@ -191,7 +191,7 @@ def test_the_limit_is_for_the_whole_run(tmp_path, capsys):
     with pytest.raises(EnvironmentFailed, match=r"(?s)no contact.*saved at 128 steps.*higher --env_restarts"):
         train_fn(**settings | {"interacts_total": 192}, env_restarts=7)
     result = train_fn(**settings | {"interacts_total": 192}, env_restarts=8, resume=True)
-    assert result.stats["Misc/EnvRestarts"] == 8 == capsys.readouterr().err.count("made anew, and")
+    assert result.stats["Misc/EnvRestarts"] == 8 == capsys.readouterr().err.count("created again, and")
 
 
 @pytest.mark.parametrize("task", [{"env_fn": Fragile}, {"vec_env_fn": batch_of}], ids=list)

@@ -85,7 +85,7 @@ def test_auto_leaves_the_device_to_all_but_a_small_mlp_on_the_host(settings, tak
     device = "cuda" if settings.get("device") == "cuda" else "auto"
     with pretend_device(), Trainer(Config(**CARTPOLE | settings | {"device": device})) as trainer:
         assert isinstance(trainer.model.value_head.weight, OnDevice) == takes_it
-        assert ("--device cuda takes it" in summary(trainer, {}, None)) != takes_it
+        assert ("--device cuda uses it" in summary(trainer, {}, None)) != takes_it
 
 
 def test_benchmark_needs_no_flag_for_the_device_its_graphs_and_all_cores(monkeypatch):

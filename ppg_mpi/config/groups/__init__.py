@@ -44,13 +44,14 @@ SETTINGS: dict[str, Setting] = {name: item.metadata["about"] for name, item in _
 
 
 def check_names(names: Iterable[str]) -> None:
+    """Raise an InputError, with a suggestion, if any of the names is not a setting."""
     for name in names:
         if name not in DEFAULTS:
             raise InputError(f"There is no setting {name!r:.60}.{suggestion(name, DEFAULTS)}")
 
 
 def read_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Some of the settings, each as Config would hold it, without the checks that need all of them."""
+    """Convert and check some settings one by one, as Config would. Their combination is not checked."""
     check_names(settings)
     typed = {name: SETTINGS[name].read(name, value, _FIELDS[name].type) for name, value in settings.items()}
     if "env_name" in typed:

@@ -8,21 +8,23 @@ from ppg_mpi.config.values import read_value
 
 @dataclass(frozen=True)
 class Setting:
-    """All that is known about a setting, beside its type and default."""
+    """A setting's description and rules. Its type and default are those of the dataclass field."""
 
     help: str
     choices: tuple[str, ...]
     limits: dict[str, float]  # msgspec's ge, gt, le and lt
-    needs: tuple[str, ...]  # It has no effect on a run that lacks one of these parts.
-    bookkeeping: bool  # It leaves the experiment as it is, though it may change floating-point rounding.
-    may_rise: bool  # A resumed run may raise it.
+    needs: tuple[str, ...]  # The setting has no effect on a run that lacks one of these features.
+    # True if the setting does not change the experiment, though it may change floating-point rounding.
+    bookkeeping: bool
+    may_rise: bool  # True if a resumed run may increase the setting.
 
     @property
     def may_change(self) -> bool:
-        """Whether it may change when a run is resumed."""
+        """Whether the setting may change when a run is resumed."""
         return self.bookkeeping or self.may_rise
 
     def read(self, name: str, value: Any, annotation: Any) -> Any:
+        """Convert a value to the annotated type, and check it against this setting's choices and limits."""
         return read_value(name, value, annotation, self.choices, **self.limits)
 
 
@@ -37,7 +39,19 @@ def setting(
     hashable: bool = True,
     **limits: float,
 ) -> Any:
-    """A field of a group. `needs` is a list of words that job/summary.py knows, separated by spaces."""
+    """Declare a setting, as a dataclass field of a Group.
+
+    Args:
+        default: The default value.
+        help: The description in --help and docs/settings.md.
+        choices: The allowed words, if only some are allowed.
+        needs: The features without which the setting has no effect, separated by spaces. job/effects.py and
+            job/summary.py define them.
+        bookkeeping: Whether the setting leaves the experiment unchanged, apart from rounding.
+        may_rise: Whether a resumed run may increase the setting.
+        hashable: False for a dict, which must be left out of Config's hash.
+        **limits: msgspec's bounds `ge`, `gt`, `le` and `lt`.
+    """
     about = Setting(help, choices, limits, tuple(needs.split()), bookkeeping, may_rise)
     return field(default=default, hash=hashable, metadata={"about": about})
 
@@ -46,7 +60,7 @@ def setting(
 class Group:
     """Some settings that belong together. Config inherits the fields and the checks of every group."""
 
-    title: ClassVar[str]  # its heading in --help and in docs/settings.md
+    title: ClassVar[str]  # the group's heading in --help and in docs/settings.md
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -58,4 +72,4 @@ class Group:
                 vars(group)["_check"](self)
 
     def _check(self) -> None:
-        """Refuse values that are valid alone, but not together. Each group's own method is called."""
+        """Reject values that are valid alone but not together. `__post_init__` calls this for each group."""

@@ -8,19 +8,23 @@ from ppg_mpi.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class MachineSettings(Group):
+    """The settings for devices, threads, kernels and communication."""
+
     title = "Machine"
 
     device: str = setting("auto", "where the model runs", choices=("auto", "cpu", "cuda"), bookkeeping=True)
     threads: int | None = setting(
         None,
-        "threads per rank; none uses the rank's cores if the results stay bit-identical, else 1",
+        "CPU threads per rank; none uses all of the rank's cores if the results stay bit-identical, and "
+        "else 1",
         ge=1,
         le=1024,
         bookkeeping=True,
     )
     kernel: str = setting(
         "auto",
-        "native code or plain torch, for the model, its updates and V-trace; fused insists on a kernel",
+        "whether the model, its updates and V-trace run in native kernels or in plain torch; fused "
+        "requires a native kernel",
         choices=("auto", "fused", "torch"),
         bookkeeping=True,
     )
@@ -32,19 +36,24 @@ class MachineSettings(Group):
     compile: bool = setting(False, "run the encoder through torch.compile", bookkeeping=True)
     micro_batch: int | None = setting(
         None,
-        "steps per pass through the model; none chooses for the model and the device",
+        "steps in each forward and backward pass, into which a minibatch is split; none chooses a size for "
+        "the model and the device",
         ge=1,
         bookkeeping=True,
     )
     aux_store: str = setting(
         "auto",
-        "keep the frames that later phases read, or render them again",
+        "whether observations for later phases are kept in memory, or rendered again by replaying the "
+        "environments",
         choices=("auto", "memory", "replay"),
         needs="store",
         bookkeeping=True,
     )
     backend: str = setting(
-        "mpi", "the library that sums the gradients", choices=("mpi", "gloo", "nccl"), bookkeeping=True
+        "mpi",
+        "the library that sums the gradients over the ranks",
+        choices=("mpi", "gloo", "nccl"),
+        bookkeeping=True,
     )
     timeout: float = setting(
         600.0, "seconds without progress after which a rank counts as stuck", gt=0, bookkeeping=True
@@ -52,4 +61,4 @@ class MachineSettings(Group):
 
     def _check(self) -> None:
         if self.kernel == "fused" and (self.compile or self.precision == "bf16"):
-            raise InputError("kernel=fused excludes compile and precision=bf16. Set kernel=auto.")
+            raise InputError("kernel=fused does not work with compile or precision=bf16. Set kernel=auto.")

@@ -7,22 +7,28 @@ from ppg_mpi.config.groups.base import Group, setting
 
 @dataclass(frozen=True, kw_only=True)
 class StalenessSettings(Group):
+    """The settings for PPO-EWMA and for training on stale rollouts."""
+
     title = "EWMA and staleness"
 
     kl_ewma_decay: float | None = setting(
         None,
-        "use a moving average of the weights, with this decay, as the proximal policy",
+        "use an exponential moving average of the weights, with this decay, as PPO's proximal policy",
         ge=0,
         le=1,
         needs="ppo",
     )
     adv_ewma_decay: float = setting(
-        0.0, "decay of the advantage statistics", ge=0, le=1, needs="ppo advantage_scaling"
+        0.0,
+        "decay of the moving averages that normalise advantages; 0 uses only the current iteration",
+        ge=0,
+        le=1,
+        needs="ppo advantage_scaling",
     )
     staleness: int = setting(0, "iterations that a rollout waits before it is trained on", ge=0)
     overlap: bool = setting(
         False,
-        "collect the next rollout while the last is trained on; it raises staleness to 1",
+        "collect the next rollout while training on the previous one; this raises staleness to at least 1",
         bookkeeping=True,
     )
     staleness_loss: str = setting(
@@ -31,7 +37,11 @@ class StalenessSettings(Group):
         choices=("decoupled", "behavior", "proximal"),
         needs="ppo staleness",
     )
-    imp_samp_max: float = setting(100.0, "cap on the importance ratio; 0 or less is no cap", needs="ppo")
+    imp_samp_max: float = setting(
+        100.0,
+        "upper limit on the importance ratio to the policy that collected the data; 0 or less is no limit",
+        needs="ppo",
+    )
 
     def _check(self) -> None:
         if self.overlap and not self.staleness:

@@ -12,33 +12,38 @@ from ppg_mpi.envs.task_lists import check_list, names_in
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings(Group):
+    """The settings that choose the environment, the seed and the length of the run."""
+
     title = "Task"
 
     env_name: TaskNames = setting(  # noqa: RUF009
         "coinrun",
-        "a Procgen game, mimic, a Gymnasium or gym id, module:Id, module:function, envpool:TASK or "
-        "openspiel:GAME; or several, with commas between. procgen is all 16 games",
+        "the task: a Procgen game, mimic, a Gymnasium or gym id, module:Id, module:function, envpool:TASK "
+        "or openspiel:GAME; or several, separated by commas. procgen means all 16 Procgen games",
     )
     vec_env_fn: str | None = setting(
-        None, "in place of env_name: module:function, which makes a batched simulator from (num_envs, seed)"
+        None,
+        "in place of env_name, a module:function that takes (num_envs, seed) and returns a batched simulator",
     )
     env_kwargs: dict[str, Any] | None = setting(  # noqa: RUF009
-        None, "a JSON object of the environment's own options", hashable=False
+        None, "a JSON object of options that are passed to the environment", hashable=False
     )
     action_mask: bool | None = setting(
-        None, "take only the actions that the environment says are legal; none does if it offers a mask"
+        None,
+        "take only the actions that the environment marks as legal; none turns this on if the "
+        "environment offers a mask",
     )
     atari: bool = setting(
         False, "Atari's standard preprocessing: no-ops, frame skip, 84 x 84 greyscale, 4 stacked frames"
     )
     frame_stack: int | None = setting(
         None,
-        "show the policy this many of an episode's last observations; none is 1, or 4 with atari",
+        "stack this many of the latest observations as the policy's input; none is 1, or 4 with atari",
         ge=1,
         le=256,
     )
     opponents: float = setting(
-        0.0, "in self-play, the share of games against earlier snapshots of the policy", ge=0, le=1
+        0.0, "in self-play, the fraction of games played against earlier snapshots of the policy", ge=0, le=1
     )
     distribution_mode: str = setting(
         "hard",
@@ -46,24 +51,35 @@ class TaskSettings(Group):
         choices=("easy", "hard", "extreme", "memory", "exploration"),
         needs="procgen",
     )
-    num_levels: int = setting(0, "Procgen levels to train on; 0 is all", ge=0, lt=2**31, needs="procgen")
-    start_level: int = setting(0, "the first of those levels", ge=0, lt=2**31, needs="procgen")
+    num_levels: int = setting(
+        0, "number of Procgen levels to train on; 0 is all levels", ge=0, lt=2**31, needs="procgen"
+    )
+    start_level: int = setting(0, "the first Procgen level to train on", ge=0, lt=2**31, needs="procgen")
     interacts_total: int = setting(
         100_000_000,
-        "environment steps to train on, over all workers; 0 only clones demonstrations",
+        "total environment steps to train for, over all workers; 0 only runs behaviour cloning on the "
+        "demonstrations",
         ge=0,
         may_rise=True,
     )
     stop_at_return: float | None = setting(
-        None, "finish early, once EpRewRecent is confidently at or above this", bookkeeping=True
+        None,
+        "finish early, once the recent mean return (EpRewRecent) is confidently at or above this value",
+        bookkeeping=True,
     )
-    seed: int | None = setting(None, "the source of all randomness; none draws a seed and logs it", ge=0)
+    seed: int | None = setting(
+        None, "seed for all random numbers; none picks a random seed and logs it", ge=0
+    )
     env_version: int = setting(
-        2, "how environments' episodes, masks and spaces are read; a stored run keeps its own", ge=1, le=2
+        2,
+        "version of the rules for reading environments' episodes, masks and spaces; a saved run keeps "
+        "its own",
+        ge=1,
+        le=2,
     )
 
     def env_options(self) -> dict[str, Any]:
-        """The keywords of `make_envs` that are settings."""
+        """Return the settings that `make_envs` takes as keyword arguments."""
         names = (
             "distribution_mode",
             "num_levels",
@@ -76,7 +92,7 @@ class TaskSettings(Group):
         return {name: getattr(self, name) for name in names}
 
     def _check(self) -> None:
-        """Also puts the name and the options into the form in which a run records them."""
+        """Check the task, and convert `env_name` and `env_kwargs` to the form in which a run stores them."""
         object.__setattr__(self, "env_name", UNNAMED if self.vec_env_fn else canonical_name(self.env_name))
         check_list(self.env_name)
         for name in filter(is_procgen, names_in(self.env_name)):
