@@ -22,18 +22,18 @@ USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
   sweep    train once for each combination of some settings
   tune     search for good settings
   watch    follow a run or a sweep, with hints on what is wrong
-  eval     play a run's policy, on training levels and on unseen ones
-  match    let runs, snapshots and random play meet in a game
+  eval     evaluate a run's policy, on training levels and on unseen ones
+  match    play runs, snapshots and a random player against each other
   export   write a run's policy as ONNX
-  deploy   play a robot's ONNX file in its unchanged scene
+  deploy   test a robot's exported ONNX policy in its original scene
   plot     draw learning curves and print final scores
   motion   play a motion clip, or convert one from BVH
   doctor   check this machine and the MPI set-up
 
 Each command has its own --help.
 Exit status: 0 finished, 1 failed, 2 bad input, 75 stopped with a checkpoint."""
-THREAD_SECONDS = 3.0
-# Imported only when called, since each needs other heavy libraries.
+THREAD_SECONDS = 3.0  # how long the command waits at exit for threads that an environment left running
+# Each command's module is imported only when the command runs, since each needs different slow imports.
 TOOLS = {
     "export": "ppg_mpi.cli.export",
     "deploy": "ppg_mpi.cli.deploy",
@@ -49,9 +49,11 @@ TOOLS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command in `argv` (default: the process's arguments), and return its exit status."""
     command, *flags = (sys.argv[1:] if argv is None else argv) or [""]
     if isinstance(sys.stdout, io.TextIOWrapper) and argv is None:
-        sys.stdout.reconfigure(errors="backslashreplace")  # A label must not end a run in an ASCII locale.
+        # A non-ASCII label must not crash a run in an ASCII locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     status: Any = 1
     try:
         status = _run(command, flags)
@@ -60,25 +62,27 @@ def main(argv: list[str] | None = None) -> int:
         # Every rank gets here with the same error.
         _print_once(f"ppg-mpi: error: {error}", to_stderr=True)
         status = 2 if isinstance(error, InputError) else 1
-    except BrokenPipeError:  # The reader, such as `head`, has gone.
+    except BrokenPipeError:  # The program that reads the output, such as `head`, has exited.
         discard_output()
         status = 1
     except SystemExit as error:
         status = error.code
         raise
     finally:
-        if argv is None:  # This is the command itself, and not a call from a user's program.
-            # Freezing saves Python half a second of collecting torch's objects as it exits. But Atari's
-            # emulator would print a long report on each of its own objects that is left.
+        # The process is about to exit. With `argv`, a user's program has called this function.
+        if argv is None:
+            # gc.freeze saves the half second that Python takes to collect torch's objects at exit. It is
+            # skipped for Atari, whose emulator would print a long report about each uncollected object.
             if "ale_py" not in sys.modules:
                 gc.freeze()
-            _outlast_threads(status if isinstance(status, int) else 1)
+            _exit_despite_threads(status if isinstance(status, int) else 1)
     return status
 
 
-def _outlast_threads(status: int) -> None:
-    """Python waits at exit for every thread that is no daemon, and an environment may have left one
-    running.
+def _exit_despite_threads(status: int) -> None:
+    """Force the process to exit after THREAD_SECONDS if non-daemon threads are still running.
+
+    Python waits for such threads at exit, and an environment may have left one running.
     """
     if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
         timer = threading.Timer(THREAD_SECONDS, os._exit, [status])

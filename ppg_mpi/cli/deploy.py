@@ -1,4 +1,4 @@
-"""`ppg-mpi deploy POLICY.onnx --scene SCENE.xml`: play an exported robot's policy in its unchanged scene."""
+"""`ppg-mpi deploy POLICY.onnx --scene SCENE.xml`: test a robot's exported policy in its original scene."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ from ppg_mpi.envs.mimic.options import TEST_SECONDS
 from ppg_mpi.errors import InputError, install_hint
 from ppg_mpi.runs.printing import print_note, print_result
 
-# The report's other entries, in words.
+# The sentence that is printed for each optional measurement in the report.
 MEASURES = {
     "joint_error": "The joints were {:.3f} rad from the reference on average.",
     "speed_error": "Its velocity was {:.2f} m/s from the command on average.",
@@ -24,6 +24,7 @@ MEASURES = {
 
 
 def main(argv: list[str]) -> int:
+    """Run `ppg-mpi deploy` with these flags, and return the exit status."""
     flags = _read_flags(argv)
     require_mujoco()
     if not installed("onnxruntime"):
@@ -71,17 +72,26 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("policy", metavar="POLICY", type=user_path, help="the .onnx file that export has written")
     add("--scene", metavar="FILE", type=user_path, required=True, help="the robot's MJCF or URDF file")
-    add("--episodes", metavar="N", default=20, help="at least one for each clip (default: %(default)s)")
-    add("--seconds", metavar="S", default=TEST_SECONDS, help="an episode's longest (default: %(default)s)")
-    add("--seed", metavar="N", default=0, help="picks the starts (default: %(default)s)")
+    add(
+        "--episodes",
+        metavar="N",
+        default=20,
+        help="number of episodes; every clip gets at least one (default: %(default)s)",
+    )
+    add(
+        "--seconds", metavar="S", default=TEST_SECONDS, help="time limit of an episode (default: %(default)s)"
+    )
+    add("--seed", metavar="N", default=0, help="seed for the starting states (default: %(default)s)")
     add(
         "--command",
         metavar="X,Y,TURN",
         help="for locomotion: m/s forward, m/s to the left, and rad/s (default: a random one every 5 s). "
         "To go backward, write --command=-0.5,0,0",
     )
-    add("--push", metavar="V", default=0, help="once a second, a push of this many m/s")
-    add("--video", metavar="FILE", type=user_path, help="film the first episode, as .mp4 or .gif")
+    add("--push", metavar="V", default=0, help="push the robot once a second, by this many m/s")
+    add(
+        "--video", metavar="FILE", type=user_path, help="record a video of the first episode, as .mp4 or .gif"
+    )
     add("--json", action="store_true", help="print JSON instead of sentences")
     flags = parser.parse_args(argv)
     flags.episodes = read_value("--episodes", flags.episodes, int, ge=1, le=10**6)

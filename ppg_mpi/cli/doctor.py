@@ -1,4 +1,4 @@
-"""`ppg-mpi doctor`: check in seconds what would otherwise fail after hours in a queue."""
+"""`ppg-mpi doctor`: check in seconds for set-up problems that would otherwise end a queued job."""
 
 import os
 import signal
@@ -25,17 +25,20 @@ OK = "ok"
 WARN = "warn"
 FAIL = "FAIL"
 PROBE_SECONDS = 120
-GRADIENT_SIZE = 1_250_000  # The paper's model.
+GRADIENT_SIZE = 1_250_000  # about the number of weights in the PPG paper's model
 KERNEL_FIX = "Install ppg_mpi again on this kind of host, or train with --kernel torch."
 PROCGEN_FIX = "Reinstall the Procgen package with pip install --force-reinstall."
 
 
 class Finding(NamedTuple):
+    """The result of one check: a verdict of OK, WARN or FAIL, and the text to print."""
+
     verdict: str
     text: str
 
 
 def main(argv: list[str]) -> int:
+    """Run `ppg-mpi doctor`, and return 1 if a check failed, or else 0."""
     if argv in (["-h"], ["--help"]):
         if is_first_process():
             print(USAGE)
@@ -148,10 +151,10 @@ def _gpu(world: World) -> Finding:
 
 
 def _in_child(world: World, probe: str, fix: str) -> Finding | None:
-    """Run the function named `probe` once a host, in a child process, since its C code may crash."""
+    """Run the function named `probe` once on each host, in a child process, since its C code may crash."""
     if world.local_rank:
         return None
-    # A line break and a NUL set the finding apart from whatever the libraries print.
+    # The newline and the NUL separate the result from anything that the libraries print.
     code = f"from ppg_mpi.cli import doctor; print(); print(*doctor.{probe}(), sep='\\0')"
     try:
         child = subprocess.run(
@@ -168,7 +171,7 @@ def _in_child(world: World, probe: str, fix: str) -> Finding | None:
         return Finding(before.splitlines()[-1], text.strip())
     how = signal.strsignal(-child.returncode) if child.returncode < 0 else f"status {child.returncode}"
     last_words = (child.stderr.strip() or child.stdout.strip()).splitlines()[-1:]
-    return Finding(FAIL, f"It ended its process ({': '.join([str(how), *last_words])}). {fix}")
+    return Finding(FAIL, f"The check's process exited ({': '.join([str(how), *last_words])}). {fix}")
 
 
 def _kernel() -> Finding:

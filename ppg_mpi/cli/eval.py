@@ -57,11 +57,13 @@ from ppg_mpi.runs.weights import BEST_FILE, SNAPSHOTS
 from ppg_mpi.sweeps.sweep import OUTPUT
 
 MOST_EPISODES = 10**6
-OTHER_TASKS = "other_tasks"  # in a run folder: results on tasks that it did not train on
+# the folder, inside a run folder, for results on tasks that the run did not train on
+OTHER_TASKS = "other_tasks"
 CSV_COLUMNS = ["levels", "level", "seed", "return", "length", "finished"]
 
 
 def main(argv: list[str]) -> int:
+    """Run `ppg-mpi eval` with these flags, and return the exit status."""
     flags = _read_flags(argv)
     world = World(timeout=DEFAULTS["timeout"])
     with end_job_on_failure(world):
@@ -77,11 +79,11 @@ def main(argv: list[str]) -> int:
                 )
             if not alone and flags.motion_out:
                 raise InputError("--motion_out is for one policy. Give one run folder or file.")
-            # All are opened before any is played.
+            # Load every model and task first, so that bad input is reported before any slow evaluation.
             models = [_load(path, flags) for path in paths]
             tasks = [task_to_play(saved.source, flags.task, flags.trust) for saved in models]
             if flags.video_levels == "unseen" and not tasks[0][0].has_unseen_levels:
-                raise InputError("This run has no unseen levels to film. Leave out --video_levels.")
+                raise InputError("This run has no unseen levels to record. Leave out --video_levels.")
             if flags.motion_out and tasks[0][0].name != mimic.NAME:
                 raise InputError(
                     f"--motion_out is for characters and robots, and the task is {tasks[0][0].name}."
@@ -89,7 +91,8 @@ def main(argv: list[str]) -> int:
             if world.rank == 0 and alone:
                 flags.csv = flags.csv or _results_folder(models[0].source, *tasks[0]) / "eval_episodes.csv"
                 _check_outputs(flags)
-        with redirect_stdout(sys.stderr):  # Simulators print as they start, which would spoil the JSON.
+        # Simulators print as they start, which would corrupt the JSON on stdout.
+        with redirect_stdout(sys.stderr):
             results = [_play(saved, *task, flags, world) for saved, task in zip(models, tasks, strict=True)]
     world.close()
     if world.rank == 0 and alone:
@@ -100,13 +103,17 @@ def main(argv: list[str]) -> int:
 
 
 def _find(paths: list[Path], snapshots: bool) -> tuple[list[Path], list[str]]:
-    """What to play, each once, and a note on each run without weights. A folder stands for its runs."""
+    """Return the distinct policies to evaluate, and a note on each run that has no weights.
+
+    A folder that is not itself a run is replaced by the runs inside it.
+    """
     found: list[Path] = []
     for path in paths:
         runs = []
         if path.is_dir() and not (path / "run.json").exists():
             runs = [log.parent for log in logs_under(path) if log.with_name("run.json").exists()]
-            runs += sorted(log.parent for log in path.glob(f"*/{OUTPUT}"))  # A sweep's run may fail at once.
+            # A sweep's run that failed at start-up has only its output file.
+            runs += sorted(log.parent for log in path.glob(f"*/{OUTPUT}"))
         found += runs or [path]
     distinct = list({os.path.realpath(path): path for path in reversed(found)}.values())
     files: dict[str, Path] = {}
@@ -123,7 +130,7 @@ def _find(paths: list[Path], snapshots: bool) -> tuple[list[Path], list[str]]:
                 raise
             left_out.append(f"Left out {path}: {error}")
     if not files:
-        raise InputError("\n".join(["No run has weights to play.", *left_out]))
+        raise InputError("\n".join(["No run has weights to evaluate.", *left_out]))
     return list(files.values()), left_out
 
 
@@ -131,7 +138,7 @@ def _load(path: Path, flags: argparse.Namespace) -> SavedModel:
     saved = load_model(path, flags.encoder and import_function("encoder", flags.encoder), flags.trust)
     if (count := flags.episodes or saved.config.eval_episodes) > MOST_EPISODES:
         raise InputError(
-            f"The run's eval_episodes is {count:,}, and eval plays up to {MOST_EPISODES:,}. Give --episodes."
+            f"The run's eval_episodes is {count:,}, and eval runs up to {MOST_EPISODES:,}. Give --episodes."
         )
     return saved
 
@@ -139,7 +146,7 @@ def _load(path: Path, flags: argparse.Namespace) -> SavedModel:
 def _play(
     saved: SavedModel, task: Task, changes: list[str], flags: argparse.Namespace, world: World
 ) -> Result:
-    # A run in progress may save new weights between one rank's reading and another's.
+    # Use rank 0's weights on all ranks, since a live run may save new ones while the ranks are reading.
     saved.model.load_state_dict(world.broadcast(saved.model.state_dict()))
     world.timeout = saved.config.timeout
     deterministic = flags.deterministic or (task.scoring.deterministic and not flags.sample)
@@ -151,9 +158,9 @@ def _play(
     sets = ["train", "unseen"] if task.has_unseen_levels else ["train"]
     plans = {levels: plan_episodes(task, levels, count, flags.seed) for levels in sets}
     with world.sharing_errors():
-        # First, because an environment that cannot draw should say so before the long part.
+        # Record the video first, so that an environment that cannot render fails before the long evaluation.
         if world.rank == 0 and flags.video:
-            _progress(f"Filming to {flags.video}")
+            _progress(f"Recording a video to {flags.video}")
             filmed = plans["train" if flags.video_levels == "train" else held_out_levels(task)]
             record_video(player, filmed, flags.video, flags.video_seconds, world.tick)
         if world.rank == 0 and flags.motion_out:
@@ -187,14 +194,17 @@ def _write_motion(player: Player, episode: Episode, path: Path, world: World) ->
 
 
 def _results_folder(source: Source, task: Task, changes: list[str]) -> Path:
-    """Each other task has a folder of its own, so that its scores never pass for those of the run's task."""
+    """Return the folder for the results: the run folder, or a subfolder if the task was changed.
+
+    The subfolder keeps scores on another task from being mistaken for scores on the run's own.
+    """
     if not changes:
         return source.folder
     identity = task.identity()
     facts = json.dumps([identity.maker, identity.by_contents()], sort_keys=True)
     name = re.sub(r"[^\w-]+", "-", " ".join(task.procgen or [task.name]))[:100]
     folder = source.folder / OTHER_TASKS / f"{name}-{hashlib.sha256(facts.encode()).hexdigest()[:8]}"
-    with suppress(OSError):  # Writing the file reports it.
+    with suppress(OSError):  # The error is reported later, when the result file is written.
         folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -206,9 +216,10 @@ def _report_one(result: Result, flags: argparse.Namespace) -> None:
     ]
     try:
         _write_csv(rows if result.player.task.parts else [row[:-1] for row in rows], flags.csv)
-    finally:  # a full disk must not cost the scores too
+    finally:  # Print the scores even if the CSV cannot be written, for example on a full disk.
         print_result(json.dumps(as_json(result), indent=2) if flags.json else as_text(result, flags.csv))
-    if flags.record:  # Unseen levels stay so for a policy that learns from these.
+    # Record only training levels, so that the others stay unseen for a policy that clones these episodes.
+    if flags.record:
         episodes = [one for played in result.episodes if played.levels == "train" for one in played.recorded]
         write_demonstrations(flags.record, episodes)
         print_note(f"Wrote {len(episodes):,} episodes to {flags.record}")
@@ -262,14 +273,15 @@ def _write_curves(results: list[Result]) -> None:
 
 
 def _as_seeds(results: list[Result]) -> tuple[list[Run], list[str]]:
-    """Those that count in the statistics over seeds, and a note on each of the others."""
+    """Return the results that count as seeds in the statistics, and a note on each one that does not."""
     ends = [_end_of(result.saved.source) for result in results]
     runs = []
     notes = []
     for result, end in zip(results, ends, strict=True):
         source = result.saved.source
         config = result.saved.config
-        # A run in one's own loop may never reach its total. It counts unless one with that total got further.
+        # A run from a user's own Trainer loop may never reach `interacts_total`. So an unfinished run counts,
+        # unless another run with the same total got further.
         alike = [one.steps or 0 for one in ends if one.run.config.interacts_total == config.interacts_total]
         if not end.finished and end.steps is not None and end.steps < max(1, *alike):
             notes.append(f"Not counted as a seed: {source.file}, which is unfinished at step {end.steps:,}.")
@@ -297,12 +309,12 @@ def _as_seeds(results: list[Result]) -> tuple[list[Run], list[str]]:
             )
     runs, repeats = split_off_repeats(runs)
     return runs, notes + [
-        f"Not counted as a seed: {run.log}, which is of a run that is counted." for run in repeats
+        f"Not counted as a seed: {run.log}, which repeats a run that is already counted." for run in repeats
     ]
 
 
 def _panel_of(result: Result) -> Panel:
-    """It names the task that was played, and the run's own if that is another."""
+    """Return a panel that names the evaluated task, and also the training task if the two differ."""
     own = panel_of(result.saved.source.run.task)
     if not result.changes:
         return own
@@ -311,7 +323,10 @@ def _panel_of(result: Result) -> Panel:
 
 
 def _end_of(source: Source) -> Source:
-    """How far its run got. The best weights may be from any step, so for those it is the newest."""
+    """Return the weights that show how far the run got.
+
+    best.safetensors may come from any step, so for that file the run's newest weights are used.
+    """
     if source.file.name == BEST_FILE:
         with suppress(InputError):
             return read_source(source.folder)
@@ -320,14 +335,17 @@ def _end_of(source: Source) -> Source:
 
 
 def _read_flags(argv: list[str]) -> argparse.Namespace:
-    parser = Parser(prog="ppg-mpi eval", description="Score a saved policy. Under mpirun it is only faster.")
+    parser = Parser(
+        prog="ppg-mpi eval",
+        description="Evaluate saved policies. Under mpirun, the results are the same and come sooner.",
+    )
     add = parser.add_argument
     add(
         "runs",
         metavar="RUN",
         nargs="+",
         type=user_path,
-        help="a run folder, a folder of them, a file of weights or a model.jd",
+        help="a run folder, a folder of runs, a weight file, or OpenAI's model.jd",
     )
     add(
         "--snapshots",
@@ -339,24 +357,53 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         metavar="N",
         help="episodes per task and set of levels (default: the run's eval_episodes)",
     )
-    add("--seed", metavar="N", default=DEFAULT_SEED, help=f"picks the episodes (default: {DEFAULT_SEED})")
+    add("--seed", metavar="N", default=DEFAULT_SEED, help=f"seed for the episodes (default: {DEFAULT_SEED})")
     choose = parser.add_mutually_exclusive_group().add_argument
-    choose("--deterministic", action="store_true", help="take the likeliest action")
+    choose("--deterministic", action="store_true", help="take the most likely action instead of sampling")
     choose("--sample", action="store_true", help="sample the actions, as most tasks do by default")
-    add("--max_steps", metavar="N", default=MAX_STEPS, help=f"cut episodes off here (default: {MAX_STEPS})")
-    add("--env_name", metavar="NAME", help="play this instead of the run's own environment")
-    add("--vec_env_fn", metavar="NAME", help="likewise: module:function, which makes a batched simulator")
-    add("--env_kwargs", metavar="JSON", help="options to lay over the run's, key by key; none drops those")
+    add(
+        "--max_steps", metavar="N", default=MAX_STEPS, help=f"step limit of an episode (default: {MAX_STEPS})"
+    )
+    add("--env_name", metavar="NAME", help="evaluate on this environment instead of the run's own")
+    add(
+        "--vec_env_fn",
+        metavar="NAME",
+        help="evaluate on the batched simulator that this module:function creates",
+    )
+    add(
+        "--env_kwargs",
+        metavar="JSON",
+        help="environment options that override the run's, key by key; none drops the run's options",
+    )
     add("--encoder", metavar="NAME", help="module:function, in place of the run's own custom encoder")
     add("--trust", action="store_true", help=TRUST_HELP)
-    add("--distribution_mode", metavar="MODE", help="Procgen's, instead of the run's")
+    add("--distribution_mode", metavar="MODE", help="Procgen's difficulty, instead of the run's")
     add("--json", action="store_true", help="print JSON instead of a table")
-    add("--csv", metavar="FILE", type=user_path, help="one row per episode (default: RUN/eval_episodes.csv)")
+    add(
+        "--csv",
+        metavar="FILE",
+        type=user_path,
+        help="write one row per episode to this file (default: RUN/eval_episodes.csv)",
+    )
     add("--record", metavar="FILE", type=user_path, help="save the episodes as .npz, for --demonstrations")
-    add("--video", metavar="FILE", type=user_path, help="film the first episodes, as .mp4 or .gif")
-    add("--video_seconds", metavar="S", default=20, help="the longest that the video gets (default: 20)")
-    add("--video_levels", choices=("unseen", "train"), help="film these (default: unseen, if there are any)")
-    add("--motion_out", metavar="FILE", type=user_path, help="a character's first episode, as .csv or .bvh")
+    add(
+        "--video",
+        metavar="FILE",
+        type=user_path,
+        help="record a video of the first episodes, as .mp4 or .gif",
+    )
+    add("--video_seconds", metavar="S", default=20, help="maximum length of the video (default: 20)")
+    add(
+        "--video_levels",
+        choices=("unseen", "train"),
+        help="the levels in the video (default: unseen, if there are any)",
+    )
+    add(
+        "--motion_out",
+        metavar="FILE",
+        type=user_path,
+        help="save a character's motion in the first episode, as .csv or .bvh",
+    )
     flags = parser.parse_args(argv)
     flags.episodes = read_value("--episodes", flags.episodes, int | None, ge=1, le=MOST_EPISODES)
     flags.seed = read_value("--seed", flags.seed, int, ge=0)
@@ -370,7 +417,8 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         raise InputError("--video_levels is for --video. Give that too.")
     if flags.motion_out and flags.motion_out.suffix.lower() not in (".csv", ".bvh"):
         raise InputError(f"--motion_out writes .csv or .bvh. End {flags.motion_out} in one of those.")
-    if flags.motion_out and os.path.lexists(flags.motion_out):  # It could be the clip that the run follows.
+    # Never overwrite this file, since it could be the clip that the run tracks.
+    if flags.motion_out and os.path.lexists(flags.motion_out):
         raise InputError(f"{flags.motion_out} exists already. Delete it, or give --motion_out another name.")
     if flags.video:
         check_video_file(flags.video)

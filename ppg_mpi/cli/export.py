@@ -1,4 +1,4 @@
-"""`ppg-mpi export RUN --out policy.onnx`: the policy for any ONNX runtime, checked against the original."""
+"""`ppg-mpi export RUN --out policy.onnx`: write a policy as ONNX, and check it against the original."""
 
 import os
 from typing import Any
@@ -12,9 +12,15 @@ from ppg_mpi.runs.printing import print_result
 
 
 def main(argv: list[str]) -> int:
+    """Run `ppg-mpi export` with these flags, and return the exit status."""
     parser = Parser(prog="ppg-mpi export", description=__doc__)
     add = parser.add_argument
-    add("run", metavar="RUN", type=user_path, help="a run folder, one of its files of weights, or a model.jd")
+    add(
+        "run",
+        metavar="RUN",
+        type=user_path,
+        help="a run folder, one of its weight files, or OpenAI's model.jd",
+    )
     add("--out", metavar="FILE", type=user_path, required=True, help="the .onnx file to write")
     add("--encoder", metavar="NAME", help="module:function, in place of the run's own custom encoder")
     add("--trust", action="store_true", help=TRUST_HELP)
@@ -61,7 +67,7 @@ def _robots_metadata(
 ) -> dict[str, str]:
     from ppg_mpi.evaluation.stored_task import task_to_play
 
-    task, changes = task_to_play(source, given, trust)  # It also checks that MuJoCo is there.
+    task, changes = task_to_play(source, given, trust)  # This call also checks that MuJoCo is installed.
     if changes:
         raise InputError(f"--env_kwargs may only move the run's files, and it changes {', '.join(changes)}.")
     from ppg_mpi.motion.metadata import controller_metadata

@@ -1,4 +1,4 @@
-"""Flags, read into settings. Config checks the values."""
+"""Parsing command-line flags into settings. Config checks the values."""
 
 import argparse
 import os
@@ -20,22 +20,27 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.trust import NAMING_CODE, option_names, require_trust
 
-TRUST_HELP = "let a run call code that you have not trained with on this machine"
+TRUST_HELP = "allow the run to import code that you have not trained with on this machine"
 
 
 class Parser(argparse.ArgumentParser):
-    """Raises InputError instead of exiting, takes `_` and `-` alike, and suggests the nearest flag."""
+    """An argument parser that raises InputError instead of exiting, and suggests the nearest flag.
+
+    It treats `_` and `-` in a flag's name as the same.
+    """
 
     def __init__(self, *args: Any, **options: Any) -> None:
         # An abbreviation that works today would break when a later release adds a similar flag.
         super().__init__(*args, **{"allow_abbrev": False, **options})
-        # argparse would take -1e-3 for a flag.
+        # By default, argparse would mistake a value such as -1e-3 for a flag.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf$)")
 
     def error(self, message: str) -> NoReturn:
+        """Raise argparse's message as an InputError that points to --help."""
         raise InputError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Parse the arguments, after matching each flag to a known one regardless of `_` and `-`."""
         known = {_plain(flag): flag for flag in self._option_string_actions}
         words = []
         for word in sys.argv[1:] if args is None else args:
@@ -50,6 +55,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def user_path(text: str) -> Path:
+    """Convert a command-line argument to a path, expanding `~`."""
     return Path(os.path.expanduser(text))
 
 
@@ -58,11 +64,13 @@ def _plain(flag: str) -> str:
 
 
 def train_parser() -> Parser:
+    """Return the parser of `ppg-mpi train`, which has a flag for every setting."""
     parser = Parser(
         prog="ppg-mpi train",
         usage="[mpirun -np N] ppg-mpi train [flags]",
-        description="Train a policy. Later sources win: defaults, --preset, --config, flags.\n"
-        "Without a preset, the task chooses the settings that you leave out, except on Procgen.",
+        description="Train a policy. Each of these overrides the one before: defaults, --preset, --config, "
+        "flags.\n"
+        "Without a preset, the settings that you leave out are chosen to suit the task, except on Procgen.",
         argument_default=argparse.SUPPRESS,
         formatter_class=argparse.RawDescriptionHelpFormatter,  # Each preset keeps its own line.
     )
@@ -99,7 +107,7 @@ def _add_flag(section: argparse._ArgumentGroup, item: Field[Any]) -> None:
 
 
 def read_flags(argv: Sequence[str], parser: Parser | None = None) -> dict[str, Any]:
-    """The keyword arguments of `train_fn` that these flags stand for."""
+    """Parse the flags, and any --config file, into keyword arguments for `train_fn`."""
     for word, after in pairwise(argv):
         if word == "--resume" and not after.startswith("-"):
             raise InputError(f"--resume takes no value. Write --resume --log_dir {after}")
@@ -125,31 +133,32 @@ def read_flags(argv: Sequence[str], parser: Parser | None = None) -> dict[str, A
 def _require_trust_to_repeat(
     run: SavedRun, folder: Path, flags: dict[str, Any], tables: list[dict[str, Any]]
 ) -> None:
-    """For all that the new run takes from the stored one, and not from the user's flags."""
+    """Refuse to reuse a run's config.json if it names untrusted code that the user's flags do not replace."""
     given = layered({name: getattr(run.config, name) for name in TABLES}, *tables)
     needed = {*NAMING_CODE, *option_names(given)} - flags.keys()
     for table in tables:
         needed -= option_names(table)
-    # The files count as they are now, since a sender could have written any checksum into the run.
+    # Compute the checksums of the task's files again, since whoever sent the run could have forged them.
     files = {place: sha for place, sha in run.task.with_files().files.items() if place in run.task.inputs}
     require_trust(folder, replace(run, task=replace(run.task, files=files)), needed)
     names = read_settings({name: flags[name] for name in ("env_name", "vec_env_fn") if name in flags})
     if not any(names.values()):
-        # The settings make the environments here, even if run.json says that a function did.
+        # The new run creates its environments from the settings, even if run.json says that the old run used
+        # a function. So the name in the settings is the one that must be trusted.
         is_named = run.config.vec_env_fn and "vec_env_fn" not in names
         task = run.task if is_named else replace(run.task, maker=run.config.env_name, given_as="env_name")
         require_trust(folder, replace(run, task=task), ["maker"])
 
 
 def _settings_to_repeat(run: SavedRun, path: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    """What a run's own config.json stands for, in today's names, whichever release wrote it."""
+    """Return the settings that repeat a saved run, under their current names, whichever release wrote it."""
     names_a_task = {"env_name", "vec_env_fn", "resume"} & flags.keys()
     if run.task.is_function and not run.config.vec_env_fn and not names_a_task:
         flag = "vec_env_fn" if run.task.given_as == "vec_env_fn" else "env_name"
         raise InputError(
-            f"The run of {path} made its environments with {run.task.maker or 'a function'}, which is no "
-            f"setting. Give that as --{flag} module:function."
+            f"The run of {path} made its environments with {run.task.maker or 'a function'}, which "
+            f"config.json does not record. Give that as --{flag} module:function."
         )
     settings = asdict(run.config)
-    del settings["log_dir"]  # The repeat needs a folder of its own.
+    del settings["log_dir"]  # The new run needs a folder of its own.
     return settings

@@ -1,4 +1,4 @@
-"""`ppg-mpi match A B ...`: runs, snapshots and random play against each other, with the sides swapped."""
+"""`ppg-mpi match A B ...`: play runs, snapshots and a random player against each other, on both sides."""
 
 import argparse
 import json
@@ -31,9 +31,11 @@ MOST_GAMES = 10**6
 
 
 def main(argv: list[str]) -> int:
+    """Run `ppg-mpi match` with these flags, and return the exit status."""
     flags = _read_flags(argv)
     world = World(timeout=DEFAULTS["timeout"])
-    with end_job_on_failure(world), redirect_stdout(sys.stderr):  # A game's prints would spoil the JSON.
+    # Anything that a game prints would corrupt the JSON on stdout.
+    with end_job_on_failure(world), redirect_stdout(sys.stderr):
         with world.sharing_errors():
             require_one_job(world.size)
             names = _entrants(flags) if world.rank == 0 else []
@@ -46,7 +48,8 @@ def main(argv: list[str]) -> int:
                 if name != RANDOM_NAME
             }
             task = _common_game(list(saved.values()), flags)
-        for one in saved.values():  # A run in progress may save between one rank's reading and another's.
+        # Use rank 0's weights on all ranks, since a live run may save new ones while the ranks are reading.
+        for one in saved.values():
             one.model.load_state_dict(world.broadcast(one.model.state_dict()))
         players = [
             Contestant(saved[name].model, flags.deterministic) if name in saved else RANDOM for name in names
@@ -80,6 +83,7 @@ def _entrants(flags: argparse.Namespace) -> list[str]:
 
 
 def _common_game(saved: list[SavedModel], flags: argparse.Namespace) -> Task:
+    """Return the game to play, after checking that all the policies were trained on that same game."""
     tasks = [task_to_play(one.source, flags.task, flags.trust)[0] for one in saved]
     if not saved:
         if "env_name" not in flags.task:
@@ -102,7 +106,7 @@ def _common_game(saved: list[SavedModel], flags: argparse.Namespace) -> Task:
         with exit_is_failure(), closing(task.make(1, 0)) as envs:
             seats = len(seat_names(envs))
     if seats < 2:
-        raise InputError(f"{task.name} is no game of two players or more. Score its policies with eval.")
+        raise InputError(f"{task.name} is not a game of two or more players. Score its policies with eval.")
     return task
 
 
@@ -149,19 +153,27 @@ def _as_text(report: dict[str, Any]) -> str:
 def _read_flags(argv: list[str]) -> argparse.Namespace:
     parser = Parser(prog="ppg-mpi match", description="Let policies play each other, with the sides swapped.")
     add = parser.add_argument
-    add("players", metavar="PLAYER", nargs="+", help=f"a run folder, a file of weights, or {RANDOM_NAME}")
-    add("--snapshots", action="store_true", help="enter each run's snapshots in its place")
+    add("players", metavar="PLAYER", nargs="+", help=f"a run folder, a weight file, or {RANDOM_NAME}")
+    add(
+        "--snapshots",
+        action="store_true",
+        help="use all of a run's snapshots as players, instead of its latest weights",
+    )
     add(
         "--episodes",
         metavar="N",
         default=DEFAULT_GAMES,
         help=f"games for each pair (default: {DEFAULT_GAMES})",
     )
-    add("--seed", metavar="N", default=DEFAULT_SEED, help=f"picks the games (default: {DEFAULT_SEED})")
-    add("--deterministic", action="store_true", help="take the likeliest action")
-    add("--max_steps", metavar="N", default=MAX_STEPS, help=f"cut games off here (default: {MAX_STEPS})")
-    add("--env_name", metavar="NAME", help="play this instead of the runs' own game")
-    add("--env_kwargs", metavar="JSON", help="options to lay over the runs', key by key; none drops those")
+    add("--seed", metavar="N", default=DEFAULT_SEED, help=f"seed for the games (default: {DEFAULT_SEED})")
+    add("--deterministic", action="store_true", help="take the most likely action instead of sampling")
+    add("--max_steps", metavar="N", default=MAX_STEPS, help=f"step limit of a game (default: {MAX_STEPS})")
+    add("--env_name", metavar="NAME", help="play this game instead of the runs' own")
+    add(
+        "--env_kwargs",
+        metavar="JSON",
+        help="game options that override the runs', key by key; none drops the runs' options",
+    )
     add("--encoder", metavar="NAME", help="module:function, in place of the runs' own custom encoder")
     add("--trust", action="store_true", help=TRUST_HELP)
     add("--json", action="store_true", help="print JSON instead of tables")

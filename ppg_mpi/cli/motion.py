@@ -18,14 +18,15 @@ from ppg_mpi.motion import biped
 from ppg_mpi.motion.retargeting.skeleton import AXES
 from ppg_mpi.runs.printing import print_result
 
-FILM_HZ = 30
+VIDEO_FPS = 30
 CHARACTER_HELP = "an MJCF or URDF file, or DeepMimic's character file (default: the built-in biped)"
 
 
 def main(argv: list[str]) -> int:
+    """Run `ppg-mpi motion` with these arguments, and return the exit status."""
     commands = {"play": _play, "convert": _convert, "example": _example}
     parser = Parser(prog="ppg-mpi motion", description=__doc__)
-    parser.add_argument("command", choices=commands, help="each has its own --help")
+    parser.add_argument("command", choices=commands, help="each command has its own --help")
     command = parser.parse_args(argv[:1]).command
     commands[command](
         Parser(prog=f"ppg-mpi motion {command}", description=commands[command].__doc__), argv[1:]
@@ -34,7 +35,7 @@ def main(argv: list[str]) -> int:
 
 
 def _play(parser: Parser, argv: list[str]) -> None:
-    """Film a clip on its own, without physics."""
+    """Record a video of a motion clip, without simulating physics."""
     add = parser.add_argument
     add(
         "motion",
@@ -44,9 +45,17 @@ def _play(parser: Parser, argv: list[str]) -> None:
     )
     add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
     add("--fps", metavar="N", default=DEFAULT_FPS, help="a CSV's frames a second (default: %(default)s)")
-    add("--quaternion", choices=("wxyz", "xyzw"), help="a CSV's order (default: the one that is upright)")
+    add(
+        "--quaternion",
+        choices=("wxyz", "xyzw"),
+        help="the order of a CSV's quaternions (default: the order in which the character is upright)",
+    )
     add("--video", metavar="FILE", type=user_path, required=True, help="the .mp4 or .gif to write")
-    add("--seconds", metavar="S", help="how long to film (default: the clip once, or a loop three times)")
+    add(
+        "--seconds",
+        metavar="S",
+        help="length of the video (default: the clip once, or a looping clip three times)",
+    )
     flags = parser.parse_args(argv)
     from ppg_mpi.evaluation.video import check_video_file, filming
 
@@ -64,35 +73,38 @@ def _play(parser: Parser, argv: list[str]) -> None:
     seconds = seconds or min(motion.duration * (3 if motion.loops else 1), 3600)
     with (
         closing(Camera(character, COLORS[1:])) as camera,
-        filming(flags.video, (HEIGHT, WIDTH, 3), FILM_HZ) as writer,
+        filming(flags.video, (HEIGHT, WIDTH, 3), VIDEO_FPS) as writer,
     ):
-        for frame in range(max(1, round(seconds * FILM_HZ))):
-            writer.add(camera.take(list(motion.at(np.array([frame / FILM_HZ]))[0])))
+        for frame in range(max(1, round(seconds * VIDEO_FPS))):
+            writer.add(camera.take(list(motion.at(np.array([frame / VIDEO_FPS]))[0])))
     print_result(
         f"Wrote {flags.video}. The clip has {len(motion.poses):,} frames, and lasts {motion.duration:.2f} s."
     )
 
 
 def _convert(parser: Parser, argv: list[str]) -> None:
-    """Turn a BVH file into a motion file; for a robot, into a CSV."""
+    """Convert a BVH recording to a motion file for a character, or to a CSV for a robot."""
     add = parser.add_argument
-    add("bvh", type=user_path, help="the recording")
+    add("bvh", type=user_path, help="the BVH file to convert")
     add("--character", metavar="FILE", type=user_path, help=CHARACTER_HELP)
     add(
         "--map",
         metavar="FILE",
         type=user_path,
-        help="JSON, from its joints' names to the character's (default: by their shape)",
+        help="a JSON file that maps the BVH's joint names to the character's (default: match the skeletons "
+        "by shape)",
     )
     add("--out", metavar="FILE", type=user_path, required=True, help="the motion file to write")
     add("--scale", metavar="X", help="metres per unit of the file (default: match the legs' lengths)")
     add("--up", choices=AXES, help="the file's up axis (default: found from the motion)")
     add(
-        "--forward", choices=AXES, help="the file's axis that becomes X (default: where the clip first looks)"
+        "--forward",
+        choices=AXES,
+        help="the file's axis that becomes X (default: the direction that the clip faces at its start)",
     )
     add("--start", metavar="S", default=0, help="leave out what comes before this second")
-    add("--end", metavar="S", help="and after this one")
-    add("--loop", action="store_true", help="the clip repeats")
+    add("--end", metavar="S", help="leave out what comes after this second")
+    add("--loop", action="store_true", help="mark the clip as one that repeats")
     flags = parser.parse_args(argv)
     scale = read_value("--scale", flags.scale, float | None, gt=0)
     start = read_value("--start", flags.start, float, ge=0)
@@ -137,9 +149,9 @@ def _convert(parser: Parser, argv: list[str]) -> None:
 
 
 def _example(parser: Parser, argv: list[str]) -> None:
-    """Write the built-in biped's three files."""
+    """Write the built-in biped's character, controller and walking clip, as example files."""
     add = parser.add_argument
-    add("folder", type=user_path)
+    add("folder", type=user_path, help="the folder to write them to")
     flags = parser.parse_args(argv)
     contents = {"character": biped.character(), "controller": biped.controller(), "walk": biped.walk()}
     _write_new({flags.folder / f"{name}.txt": as_text(content) for name, content in contents.items()})

@@ -36,6 +36,7 @@ FORMATS = (".png", ".pdf", ".svg")
 
 
 def main(argv: list[str]) -> int:
+    """Run `ppg-mpi plot` with these flags, and return the exit status."""
     flags = _read_flags(argv)
     if flags.diagnostics:
         return _diagnose(flags)
@@ -100,7 +101,11 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         type=user_path,
         help="the figure: .png, .pdf or .svg (default: only the table)",
     )
-    add("--diagnostics", action="store_true", help="one run's health and hints, instead of scores")
+    add(
+        "--diagnostics",
+        action="store_true",
+        help="show one run's training diagnostics and hints, instead of scores",
+    )
     add("--normalized", action="store_true", help="Procgen's normalised score over all the games")
     add(
         "--intervals",
@@ -111,15 +116,18 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add(
         "--column",
         metavar="NAME",
-        help=f"of progress.csv or eval.csv (default: {RECENT_RETURN} if all have it, else {MEAN_RETURN})",
+        help=f"the column of progress.csv or eval.csv to plot (default: {RECENT_RETURN} if all runs have it, "
+        f"else {MEAN_RETURN})",
     )
     add(
-        "--last", metavar="ROWS", help="rows that a final score averages (default: the last 5%% of the steps)"
+        "--last",
+        metavar="ROWS",
+        help="average this many final rows for a run's score (default: the last 5%% of the steps)",
     )
     add(
         "--reach",
         metavar="SCORE",
-        help="also print the steps and seconds that each group takes to this score",
+        help="also print the steps and seconds that each group takes to reach this score",
     )
     add("--x", choices=("steps", "seconds"), default="steps", help="the figure's x axis (default: steps)")
     add("--until", metavar="STEPS", help="leave out the rows after this many steps, such as 25M")
@@ -128,7 +136,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add(
         "--spread",
         choices=("std", "range", "interval"),
-        help="the band over seeds (default: std; with --intervals, interval)",
+        help="what the shaded band over seeds shows (default: std; with --intervals, interval)",
     )
     add("--smooth", metavar="ROWS", default=1, help="draw a running mean of this many rows (default: 1)")
     add = parser.add_argument_group("For logs with no config.json, such as OpenAI's").add_argument
@@ -202,6 +210,7 @@ def _read_runs(flags: argparse.Namespace) -> list[Run]:
 
 
 def _timed(run: Run, flags: argparse.Namespace) -> Run:
+    """Return the run with its times estimated from --steps_per_second, if its log has none."""
     if np.isfinite(run.seconds).all():
         return run
     if flags.steps_per_second:
@@ -244,7 +253,7 @@ def _check_comparable(groups: list[Group]) -> None:
 
 
 def _note_doubts(groups: list[Group], flags: argparse.Namespace) -> None:
-    """What a reader of the table would otherwise take for granted."""
+    """Print notes on assumptions that the table does not show."""
     runs = [run for group in groups for seeds in group.runs.values() for run in seeds]
     if not flags.distribution_mode and any(
         run.task.mode and not (run.settings or mode_in_path(run.log)) for run in runs

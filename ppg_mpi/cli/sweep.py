@@ -26,12 +26,14 @@ AddFlags = Callable[[Parser], Parser]
 
 
 def main(argv: list[str]) -> int:
+    """Run `ppg-mpi sweep` with these flags, and return the exit status."""
     if {"-h", "--help"} & set(argv):
         return print_help("sweep", __doc__, _with_own_flags)
     flags, common = read_own_and_common("sweep", argv, _with_own_flags)
     grid = read_grid(flags["over"])
     runs = plan_runs(flags["folder"], grid, common)
-    if not any(run.folder.exists() for run in runs):  # One that has begun may be finished.
+    # Check only a new sweep, so that one that has already begun can always be finished.
+    if not any(run.folder.exists() for run in runs):
         require_effects(grid, runs)
     if flags["task"] is not None:
         runs = [runs[read_value("--task", flags["task"], int, lt=len(runs))]]
@@ -60,12 +62,21 @@ def main(argv: list[str]) -> int:
 
 
 def print_help(command: str, about: str | None, add_flags: AddFlags) -> int:
-    parser = Parser(prog=f"ppg-mpi {command}", description=about, epilog="And any flag of train.")
+    """Print the --help of `sweep` or `tune`, which lists only that command's own flags."""
+    parser = Parser(
+        prog=f"ppg-mpi {command}",
+        description=about,
+        epilog="Every flag of ppg-mpi train is accepted too, and applies to all runs.",
+    )
     print(add_flags(parser).format_help())
     return 0
 
 
 def stopped(what: str, by_signal: int, is_task: bool) -> int:
+    """Report that a signal stopped a sweep or search, and return exit status 75.
+
+    A Slurm task that is about to reach its time limit requeues itself.
+    """
     print_note(f"Stopped. The same command finishes the {what}.")
     if by_signal == slurm.TIME_WARNING and is_task:
         slurm.requeue()
@@ -74,20 +85,29 @@ def stopped(what: str, by_signal: int, is_task: bool) -> int:
 
 def _with_own_flags(parser: Parser) -> Parser:
     add = parser.add_argument
-    add("folder", metavar="DIR", help="gets one run folder for each combination")
+    add("folder", metavar="DIR", help="the sweep's folder, which gets one run folder for each combination")
     add(
         "--over",
         metavar="NAME=A,B",
         action="append",
         required=True,
-        help="a setting and its values; repeat it for more",
+        help="a setting and the values to try; repeat the flag for more settings",
     )
-    add("--jobs", metavar="N", help="runs at a time, memory allowing (default: as many as the cores allow)")
-    add("--task", metavar="N", help="run only this combination, counted from 0, as an array's task does")
+    add(
+        "--jobs",
+        metavar="N",
+        help="the most runs at a time, if memory allows (default: as many as the cores allow)",
+    )
+    add(
+        "--task",
+        metavar="N",
+        help="run only this combination, counted from 0, as a task of a Slurm array does",
+    )
     return with_slurm_flags(parser)
 
 
 def with_slurm_flags(parser: Parser) -> Parser:
+    """Add the --slurm and --sbatch flags to a parser, and return it."""
     add = parser.add_argument
     add("--slurm", action="store_true", help="submit a job array instead of running here")
     add("--sbatch", metavar="TEXT", help="more options for sbatch, as in --sbatch='--time=2:00:00 --mem=4G'")
@@ -97,13 +117,13 @@ def with_slurm_flags(parser: Parser) -> Parser:
 def read_own_and_common(
     command: str, argv: list[str], add_flags: AddFlags
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The command's own flags, and the settings that all its runs share."""
+    """Parse the flags of `sweep` or `tune`. Return its own flags, and the settings that all runs share."""
     parser = add_flags(train_parser())
     parser.prog = f"ppg-mpi {command}"
     common = read_flags(argv, parser)
     own = (action.dest for action in add_flags(Parser(add_help=False))._actions)
     flags = {name: common.pop(name, None) for name in own}
-    common.pop("resume", None)  # It always does.
+    common.pop("resume", None)  # Sweeps and searches always resume, so the flag changes nothing.
     if common.pop("trust", False) and "config" not in parser.parse_args(argv):
         raise InputError(f"{parser.prog} takes --trust only for --config. Name the modules in its flags.")
     if launched_processes() > 1:
@@ -130,7 +150,10 @@ def read_own_and_common(
 
 
 def _table(runs: list[PlannedRun]) -> str:
-    """One row for the runs that differ only in their seed. Within each task, the best come first."""
+    """Format the final scores, with one row for each set of runs that differ only in their seed.
+
+    Within each task, the best row comes first.
+    """
     logs = {run.folder / "progress.csv": run for run in runs}
     column = return_column(logs)
     seeds = defaultdict(list)
@@ -140,7 +163,8 @@ def _table(runs: list[PlannedRun]) -> str:
         seeds[task, " ".join(swept)].append(read_run(log, column, None, None))
     groups: dict[tuple[str, str], list[float]] = {}
     for (task, label), repeats in seeds.items():
-        # More than one, if a factory was edited to make another environment between two seeds.
+        # There are several groups only if the environment's function was edited between two seeds, so that it
+        # creates another environment.
         for group in (variants := group_runs(repeats)):
             scored = [run for own in group.runs.values() for run in own if len(run.steps)]
             full_label = f"{label} {group.label}".strip() if len(variants) > 1 else label
@@ -149,7 +173,7 @@ def _table(runs: list[PlannedRun]) -> str:
     for (task, label), scores in sorted(
         groups.items(), key=lambda item: (item[0][0], -statistics.fmean(item[1] or [-1e300]))
     ):
-        spread = statistics.stdev(scores) if len(scores) > 1 else None
-        figures = [statistics.fmean(scores), spread, min(scores), max(scores)] if scores else [None] * 4
+        std = statistics.stdev(scores) if len(scores) > 1 else None
+        figures = [statistics.fmean(scores), std, min(scores), max(scores)] if scores else [None] * 4
         rows.append([task, str(len(scores)), *map(number, figures), label])
     return f"Final {column}: each run's mean over the last {FINAL_SHARE:.0%} of its steps\n{aligned(rows)}"

@@ -29,10 +29,11 @@ from ppg_mpi.sweeps.sweep_plan import MOST_RUNS, as_it_began, usual_option, with
 
 BEST = "best.toml"
 SLURM_TASKS = 4
-SLURM_POLL_SECONDS = 2.0  # Spares a shared file system.
+SLURM_POLL_SECONDS = 2.0  # Slurm tasks poll less often, to reduce the load on a shared file system.
 
 
 def main(argv: list[str]) -> int:
+    """Run `ppg-mpi tune` with these flags, and return the exit status."""
     if {"-h", "--help"} & set(argv):
         return sweep.print_help("tune", __doc__, _with_own_flags)
     flags, common = sweep.read_own_and_common("tune", argv, _with_own_flags)
@@ -43,7 +44,8 @@ def main(argv: list[str]) -> int:
         record.require_locks()
     with record.editing():
         for run in record.runs.values():
-            if run.state == FAILED and not is_task:  # As in a sweep, the same command tries those again.
+            # Repeating the command retries the runs that failed, as it does in a sweep.
+            if run.state == FAILED and not is_task:
                 run.state = RUNNING
                 run.why = ""
     if flags["slurm"] and not is_task and not goal.is_reached(record):
@@ -70,21 +72,35 @@ def main(argv: list[str]) -> int:
 
 def _with_own_flags(parser: Parser) -> Parser:
     add = parser.add_argument
-    add("folder", metavar="DIR", help=f"gets a run folder for each trial, and {BEST}")
+    add(
+        "folder",
+        metavar="DIR",
+        help=f"the search's folder, which gets a run folder for each trial, and {BEST}",
+    )
     add(
         "--over",
         metavar="NAME=RANGE",
         action="append",
         required=True,
-        help=f"as in {FORMS}; repeat it for more",
+        help=f"a setting and its range or choices, as in {FORMS}; repeat the flag for more settings",
     )
-    add("--trials", metavar="N", default=30, help="settings to try (default: 30)")
-    add("--finalists", metavar="N", default=3, help="of those, how many run again on new seeds (default: 3)")
+    add("--trials", metavar="N", default=30, help="combinations of settings to try (default: 30)")
+    add(
+        "--finalists",
+        metavar="N",
+        default=3,
+        help="how many of the best trials are trained again on new seeds (default: 3)",
+    )
     add("--final_seeds", metavar="N", default=5, help="new seeds for each finalist (default: 5)")
-    add("--column", metavar="NAME", default=RECENT_RETURN, help=f"what to raise (default: {RECENT_RETURN})")
-    add("--random", action="store_true", help="draw every trial at random, and prune none")
+    add(
+        "--column",
+        metavar="NAME",
+        default=RECENT_RETURN,
+        help=f"the log column to maximise (default: {RECENT_RETURN})",
+    )
+    add("--random", action="store_true", help="choose every trial at random, and stop none early")
     add("--jobs", metavar="N", help=f"runs at a time (default: as the cores allow; on Slurm, {SLURM_TASKS})")
-    add("--task", metavar="N", help="work as one of an array's tasks, on one run at a time")
+    add("--task", metavar="N", help="work as one task of a Slurm array, on one run at a time")
     return sweep.with_slurm_flags(parser)
 
 
@@ -112,13 +128,14 @@ def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
     if match := re.fullmatch("(?:eval/)?info/(.+)", column, re.IGNORECASE):
         entry = match[1]
         logged = {name.lower() for name in config.log_info or ()}
-        if not {entry.lower(), entry.lower().partition("/")[0]} & logged:  # A score has cases, as SCORE/CASE.
+        # A logged entry may have a column for each case, named ENTRY/CASE.
+        if not {entry.lower(), entry.lower().partition("/")[0]} & logged:
             raise InputError(f"{column} is logged only with --log_info {entry}. Give that too.")
     return goal
 
 
 def _report(goal: Goal, record: SearchRecord) -> bool:
-    """False if no finalist has a score."""
+    """Print the search's results and write best.toml. Return False if no finalist has a score."""
     trials = record.trials
     final = goal.final(record)
     states = [trial.state for trial in trials.values()]
@@ -164,7 +181,8 @@ def _report(goal: Goal, record: SearchRecord) -> bool:
         gains = [ours - theirs for ours, theirs in zip(scores[best], scores[UNTUNED], strict=True)]
         if student_interval(gains)[0] <= 0:
             print_result("\nThe gain over the settings as given may be luck. More --final_seeds would tell.")
-    with record.editing():  # Slurm's tasks all end together.
+    # Hold the lock while writing, since all of a search's Slurm tasks finish at the same time.
+    with record.editing():
         _write_best(
             goal,
             choices,
@@ -175,9 +193,10 @@ def _report(goal: Goal, record: SearchRecord) -> bool:
 
 
 def _scores_in_one_column(goal: Goal, record: SearchRecord, names: list[str]) -> tuple[str, dict[str, float]]:
-    """The column that these runs are compared by, and each one's score in it.
+    """Return the column by which the named runs are compared, and each run's score in that column.
 
-    A run with no EpRewRecent was scored by EpRewMean, which lags, so then all of them must be.
+    A run without EpRewRecent was scored by EpRewMean, which lags behind. If there is such a run, all are
+    scored by EpRewMean, to keep the comparison fair.
     """
     runs = {name: record.runs[name] for name in names if name in record.runs}
     scores = {name: run.score for name, run in runs.items() if run.score is not None}
@@ -192,12 +211,14 @@ def _scores_in_one_column(goal: Goal, record: SearchRecord, names: list[str]) ->
 
 def _write_best(goal: Goal, choices: dict[str, str], remark: str) -> None:
     given = {name: value for name, value in goal.common.items() if name != "preset"}
-    # Left open, `workers` would follow the ranks of a later job, and with it the batch.
+    # Write `workers` explicitly. Otherwise it, and so the batch size, would depend on a later job's rank
+    # count.
     workers = {"workers": goal.plan(UNTUNED, choices).config.workers or 1}
     preset = {"preset": goal.common["preset"]} if goal.common.get("preset") else {}
     lines = [f"# {' '.join(remark.split())}"]
     for name, value in (preset | for_a_file(read_settings(with_choices(given, choices) | workers))).items():
-        # TOML has no null, in a table or out of one. Its other values are written as JSON's are.
+        # TOML has no null, so None, and dicts (which may contain None), are written as strings. Other values
+        # look the same in TOML as in JSON.
         text = json.dumps(
             show(value) if value is None or isinstance(value, dict) else value, ensure_ascii=False
         )

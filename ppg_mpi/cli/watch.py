@@ -1,4 +1,4 @@
-"""`ppg-mpi watch RUN_OR_SWEEP`: a live view of a run or of a folder of runs. It only reads."""
+"""`ppg-mpi watch RUN_OR_SWEEP`: a live view of a run or of a folder of runs. It changes no files."""
 
 import os
 import time
@@ -19,11 +19,16 @@ RUNS_IN_A_PIPE = 40
 
 
 def main(argv: list[str]) -> int:
+    """Run `ppg-mpi watch` with these flags, and return the exit status."""
     parser = Parser(prog="ppg-mpi watch", description=__doc__)
     add = parser.add_argument
     add("folder", metavar="RUN_OR_SWEEP", type=user_path, help="a run folder, or a folder of them")
-    add("--once", action="store_true", help="print one view and exit, as it always does into a pipe")
-    add("--every", metavar="SECONDS", default=2, help="the pause between views (default: 2)")
+    add(
+        "--once",
+        action="store_true",
+        help="print the view once and exit, as always happens when the output is not a terminal",
+    )
+    add("--every", metavar="SECONDS", default=2, help="seconds between updates of the view (default: 2)")
     add("--runs", metavar="N", help=f"the most runs in the table (default: a screenful, or {RUNS_IN_A_PIPE})")
     flags = parser.parse_args(argv)
     pause = read_value("--every", flags.every, float, ge=0.1, le=86400)

@@ -34,7 +34,8 @@ def apply_batch_divisor(config: Config) -> Config:
         "num_envs": config.num_envs // (divisor // worker_cut),
         "lr": config.lr / math.sqrt(divisor),
         "n_pi": config.n_pi * divisor,
-        # An auxiliary minibatch is aux_mbsize trajectories from each worker, so it shrinks with the workers.
+        # An auxiliary minibatch has aux_mbsize trajectories from each worker, so its size, and with it
+        # aux_lr, depends only on how far the number of workers is cut.
         "aux_lr": config.aux_lr / math.sqrt(worker_cut),
     }
     if config.kl_ewma_decay is not None and config.kl_ewma_decay < 1:

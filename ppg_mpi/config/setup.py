@@ -98,7 +98,8 @@ def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[s
         if config.vec_env_fn and envs.env_fn:
             raise InputError("env_fn and vec_env_fn both make the environments. Give one of them.")
         if envs.vec_env_fn and config.vec_env_fn:
-            config = replace(config, vec_env_fn=None)  # The function itself replaces its name.
+            # The function was passed directly, so its name in the settings is not needed.
+            config = replace(config, vec_env_fn=None)
     functions = {setting: choice for setting, choice in choices.items() if any(map(callable, listed(choice)))}
     # Compare only the names of functions. A partial's arguments, such as a device or a path, may legitimately
     # differ between ranks.

@@ -106,7 +106,7 @@ def _as_int(value: Any) -> Any:
     text = str(value).strip().lower()
     # Parse with Decimal: as a float, 1.1M is not a whole number, and a large seed would lose digits.
     number = Decimal(text[:-1]) * SUFFIXES[text[-1]] if text[-1:] in SUFFIXES else Decimal(text)
-    # The size is compared first, because writing out 1e999999 as an integer takes a long time.
+    # Compare the size first, because converting a number such as 1e999999 to an integer takes a long time.
     is_whole = abs(number) <= LARGEST_INT and number == number.to_integral_value()
     return int(number) if is_whole else text
 

@@ -1,1 +1,1 @@
-"""Playing a trained policy: in users' code, for a score, and on video."""
+"""Using a trained policy: in users' code, for evaluation, for videos and as an ONNX file."""

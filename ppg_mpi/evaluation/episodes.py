@@ -1,10 +1,11 @@
-"""Playing a policy for a fixed set of episodes, and summing them up.
+"""Evaluating a policy on a fixed set of episodes, and summarising the results.
 
-Each episode has an environment and a random stream of its own, and is played to its end. Stopping at the
-first N episodes to finish would favour short ones. Episodes run in fixed groups that the ranks share out,
-so the model sees the same batches, and gives the same bits, on any number of ranks.
+Each episode has its own environment and random generator, and runs to its end. Stopping at the first N
+episodes to finish would favour short ones. Episodes run in fixed groups that are divided among the ranks, so
+the model sees the same batches, and the results are bit-identical, for any number of ranks.
 
-A `vec_env_fn` is called only once. Each environment of that batch plays a share that is fixed beforehand.
+A batched simulator (`vec_env_fn`) is created only once. Each of its environments runs a number of episodes
+that is fixed beforehand.
 """
 
 import functools
@@ -46,41 +47,49 @@ from ppg_mpi.runs.printing import print_note
 from ppg_mpi.state.generators import borrowed_generators
 
 GROUP_SIZE = 16
-MAX_STEPS = 30_000  # above the time limits of Procgen (6,000) and of Atari with frame skip (27,000)
-# best.safetensors is chosen on the first seed's episodes, so a fair score of it needs other ones.
+# The default step limit is above the time limits of Procgen (6,000) and Atari with frame skip (27,000).
+MAX_STEPS = 30_000
+# best.safetensors is selected on TRAINING_SEED's episodes, so an unbiased score needs a different seed.
 TRAINING_SEED = 0
 DEFAULT_SEED = 1
 
 
 @dataclass(frozen=True)
 class Episode:
-    """Which episode to play and, once it is played, how it went."""
+    """An evaluation episode: its level and seed, and its results once it has been run."""
 
-    levels: str  # "train": from what the run trained on; or "unseen"
-    level: int | None  # None where there is no level to choose
+    levels: str  # "train" for the levels that the run trained on, or "unseen"
+    level: int | None  # None if the task has no levels
     seed: int
     reward: float = 0.0
     length: int = 0
     finished: bool = False
-    info: dict[str, float] = field(default_factory=dict)  # the entries of `log_info` at its last step
-    agents: dict[str, float] = field(
-        default_factory=dict
-    )  # the return of each that played; `reward` is their mean
-    number: int = 0  # Its place in the plan, which decides the policy's side in a contest.
-    task: str = ""  # Which one, if there are several.
-    recorded: tuple[Demonstration, ...] = field(default=(), compare=False)  # With `Player.records`.
-    against_random: bool = False  # Then `reward` and `agents` are of the policy's side alone.
+    # the entries of `log_info` at the episode's last step
+    info: dict[str, float] = field(default_factory=dict)
+    agents: dict[str, float] = field(default_factory=dict)  # each agent's return; `reward` is their mean
+    number: int = 0  # The episode's index in the plan. In a competitive game, it decides the policy's side.
+    task: str = ""  # the name of the episode's task, if the run has several
+    # the episode's steps, if `Player.records` is set
+    recorded: tuple[Demonstration, ...] = field(default=(), compare=False)
+    against_random: bool = False  # If true, `reward` and `agents` cover only the policy's side.
 
 
 def held_out_levels(task: Task) -> str:
+    """Return the set of levels that gives the held-out score: "unseen" if the task has any, else "train"."""
     return "unseen" if task.has_unseen_levels else "train"
 
 
 def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episode]:
-    """`count` episodes on levels drawn at random. None is played twice before all were played once.
+    """Choose the level and seed of each evaluation episode.
 
-    A task's cases, such as a character's clips, count as its levels. Each gets an episode, whatever `count`
-    is. A list of tasks gets that many of each, in turn.
+    Levels are drawn at random, and none is repeated until all have been used. A task's cases, such as a
+    character's motion clips, count as its levels, and each gets at least one episode.
+
+    Args:
+        task: The task. A list of tasks gets `count` episodes of each, interleaved.
+        levels: "train" or "unseen".
+        count: The number of episodes.
+        seed: Determines the levels and the episodes' seeds.
     """
     if task.parts:
         plans = [
@@ -104,6 +113,7 @@ def plan_episodes(task: Task, levels: str, count: int, seed: int) -> list[Episod
 
 
 def task_of(task: Task, episode: Episode) -> Task:
+    """Return the task narrowed to the episode's game, and to its level or case."""
     task = replace(task, env_name=episode.task or task.env_name)
     if task.procgen is None and episode.level is not None:
         return replace(task, case=episode.level)
@@ -111,7 +121,7 @@ def task_of(task: Task, episode: Episode) -> Task:
 
 
 class Played(Restarts):
-    """Environments as a policy met them in training: their wrappers have the state that they had there."""
+    """Environments for evaluation, whose wrappers are given the state that they had in training."""
 
     def __init__(self, player: "Player", task: Task, count: int, seed: int, render: bool) -> None:
         self._player = player
@@ -132,18 +142,18 @@ class Played(Restarts):
             if lacking and state["scaling"]:
                 self._scaling = Scaling(state, envs.observation_spec)
             elif lacking:
-                _warn_once(
-                    f"The policy was trained behind the wrapper {lacking[0]}, which {task.name} lacks."
-                )
+                _warn_once(f"The policy was trained with the wrapper {lacking[0]}, which {task.name} lacks.")
         return envs
 
     def observe(self) -> np.ndarray:
+        """Return the batch of observations, normalised as in training. Raise if any is not finite."""
         obs = as_array(self.envs.observe())
         if self.envs.observation_spec.non_finite_rows(obs):
             raise _non_finite("observation")
         return self._scaling(obs) if self._scaling else obs
 
     def step(self, action: Any) -> Step:
+        """Step the environments, and record the step if the player keeps demonstrations."""
         if not self._player.records:
             return super().step(action)
         self.tape.before_step(self.envs, self.observe(), action)
@@ -158,10 +168,13 @@ class Played(Restarts):
         return step
 
     def step_and_score(self, action: np.ndarray) -> tuple[Step, np.ndarray | None]:
-        """Also the rewards that count. None says that the environments failed, and have begun again."""
+        """Take a step, and return it with the rewards that count towards the score.
+
+        The rewards are None if the environments failed and were restarted.
+        """
         step = self.step(action)
         if self.news:
-            print_note(f"warning: {self.news[-1]} Its episode is played again on another seed.")
+            print_note(f"warning: {self.news[-1]} Its episode is run again with another seed.")
             self.news = []
             return step, None
         is_own = step.score is not None and not self._player.wrapped_rewards
@@ -176,22 +189,27 @@ def _warn_once(text: str) -> None:
 
 @dataclass(frozen=True)
 class Player:
+    """Runs a model for evaluation episodes on a task."""
+
     model: PhasicValueModel
     task: Task
     deterministic: bool = False
-    max_steps: int = MAX_STEPS  # an episode is cut off here, since some environments have no time limit
+    # Episodes are cut off after this many steps, since some environments have no time limit.
+    max_steps: int = MAX_STEPS
     log_info: Sequence[str] = ()
-    batch_size: int = 1  # the most environments to ask a vec_env_fn for
+    batch_size: int = 1  # the most environments to request from a `vec_env_fn`
     wrappers: WrapperState | None = None
-    wrapped_rewards: bool = False  # whether those count, and not the task's own
-    env_restarts: int = 0  # for each episode, or for a vec_env_fn's batch
-    opponents: float = 0.0  # The run's setting, which marks a game as a contest.
-    records: bool = False  # Whether each episode keeps its steps, as demonstrations.
+    # whether to score the rewards after the wrappers, instead of the raw rewards
+    wrapped_rewards: bool = False
+    env_restarts: int = 0  # the failures to survive in each episode, or in a batched simulator as a whole
+    opponents: float = 0.0  # The run's `opponents` setting. A value above 0 marks the game as competitive.
+    records: bool = False  # whether each episode keeps its steps, for use as demonstrations
 
     @classmethod
     def of(
         cls, model: PhasicValueModel, task: Task, config: Config, wrappers: WrapperState | None
     ) -> "Player":
+        """Create a Player with a run's settings, and with its wrappers' saved state."""
         return cls(
             model,
             task,
@@ -206,7 +224,10 @@ class Player:
         )
 
     def play_all(self, episodes: Sequence[Episode], world: World) -> list[Episode]:
-        """Play the episodes, and give every rank all the results, in order. Collective."""
+        """Divide the episodes among the ranks, run them, and return all results in order.
+
+        Every rank must call this, and every rank gets all the results.
+        """
         size = len(episodes) if self.task.is_batched else GROUP_SIZE
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
         with world.sharing_errors():
@@ -221,8 +242,8 @@ class Player:
                 ):
                     print(
                         f"warning: None of the first {len(group)} episodes ended within {self.max_steps:,} "
-                        "steps, so the rest may take long. Give the environment a time limit, or eval a "
-                        "lower --max_steps.",
+                        "steps, so the rest may take long. Give the environment a time limit, or give "
+                        "ppg-mpi eval a lower --max_steps.",
                         file=sys.stderr,
                         flush=True,
                     )
@@ -236,7 +257,13 @@ class Player:
         tick: Callable[[], None],
         film: Callable[[VecEnv], None] | None = None,
     ) -> list[Episode]:
-        """Play the episodes side by side. `film` gets the first one's environment before every step."""
+        """Run the episodes together on this rank, and return them with their results.
+
+        Args:
+            episodes: The episodes to run, from `plan_episodes`.
+            tick: A heartbeat, called at every step to show that this rank is not stuck.
+            film: Called with the first episode's environment before every step, to record a frame.
+        """
         rngs = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
         rewards = [0.0] * len(episodes)
         lengths = [0] * len(episodes)
@@ -245,7 +272,8 @@ class Player:
         playing = list(range(len(episodes)))
         finished = [False] * len(episodes)
         wanted = [*self.log_info, *filter(None, [self.task.scoring.score_in_info])]
-        # One thread, since their number changes the rounding and would depend on the rank count.
+        # Use one thread. The thread count changes floating-point rounding, and would otherwise depend on the
+        # number of ranks.
         with ExitStack() as stack, torch_threads(1), borrowed_generators():
             seed_globals(episodes[0].seed, Purpose.EVALUATION)
             if self.task.is_batched:
@@ -311,7 +339,11 @@ class Player:
     def _play_game(
         self, table: Played, episode: Episode, tick: Callable[[], None], film: Callable[[VecEnv], None] | None
     ) -> Episode:
-        """In a contest the policy takes each side in turn, against random players. Otherwise it takes all."""
+        """Play one game of a multi-player task.
+
+        In a competitive game, the policy takes one side, which rotates with the episode's number, against
+        random players. Otherwise the policy controls every side.
+        """
         seating = Seating(table.envs)
         sides = seating.sides
         lineup = np.zeros(len(sides), int)
@@ -338,7 +370,10 @@ class Player:
         tick: Callable[[], None],
         film: Callable[[VecEnv], None] | None,
     ) -> list[Episode]:
-        """Of N environments, number i plays the episodes i, i + N, and so on. It has a row an agent."""
+        """Run episodes in a batch of N environments, where environment i runs episodes i, i + N, and so on.
+
+        The batch has one row for each agent of each environment.
+        """
         envs: Any = batch.envs
         agents = getattr(envs, "agents", [])
         results = list(episodes)
@@ -351,7 +386,9 @@ class Player:
         state = None
         while (due := turn < len(episodes)).any():
             tick()
-            if cut_off[due].all():  # They cannot be reset singly. A state that cannot be loaded restarts all.
+            # A batch's environments cannot be reset one by one. Once all that still have episodes to run are
+            # cut off, restart them all, by loading a state that holds only a new seed.
+            if cut_off[due].all():
                 envs.load_state_dict({"seed": int(rng.integers(2**31))})
                 batch.tape.clear()
                 cut_off[:] = False
@@ -412,18 +449,22 @@ class Player:
 
 @dataclass(frozen=True)
 class Score:
+    """Summary statistics of a set of evaluation episodes."""
+
     episodes: int
     mean_return: float
     margin: float  # half the width of the mean's 95% interval; NaN for a single episode
     normalized_score: float  # NaN where the task has none
     mean_length: float
     cut_off: int  # episodes that had not ended by the step limit
-    info: dict[str, float] = field(default_factory=dict)  # the means of `log_info`
-    agents: dict[str, float] = field(default_factory=dict)  # each one's mean return
-    tasks: dict[str, "Score"] = field(default_factory=dict)  # of a list, whose own figures are their means
+    info: dict[str, float] = field(default_factory=dict)  # the mean of each `log_info` entry
+    agents: dict[str, float] = field(default_factory=dict)  # each agent's mean return
+    # For a list of tasks, the score of each. The fields above then average over the tasks.
+    tasks: dict[str, "Score"] = field(default_factory=dict)
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], task: Task, log_info: Sequence[str] = ()) -> "Score":
+        """Summarise episodes that have been run on `task`, including the `info` entries in `log_info`."""
         whole = cls._of_all(episodes, task, log_info)
         if not task.parts:
             return whole
@@ -470,11 +511,14 @@ def held_out_row(
     functions: EnvFunctions | None = None,
     wrappers: WrapperState | None = None,
 ) -> dict[str, float]:
-    """A row of eval.csv. Every row plays the same episodes. Collective."""
+    """Evaluate the model during training, and return a row of eval.csv. Every rank must call this.
+
+    Every call uses the same levels and seeds, so the rows can be compared.
+    """
     task = replace(
         Task.of(vars(config), functions), device=str(model.policy_head.weight.device)
     ).for_evaluation()
-    # A copy, because torch.compile would take evaluation's batch shapes into account in the training model.
+    # Evaluate a copy, or torch.compile would recompile the training model for evaluation's batch shapes.
     player = Player.of(frozen_copy(model), task, config, wrappers)
     plan = plan_episodes(task, held_out_levels(task), config.eval_episodes, TRAINING_SEED)
     score = Score.of(player.play_all(plan, world), task, player.log_info)
@@ -493,7 +537,7 @@ def held_out_row(
 
 
 def _means(tables: Sequence[dict[str, float]]) -> dict[str, float]:
-    """Of each name, over the tables that have it."""
+    """Return the mean of each key's values, over the dicts that have that key."""
     names = dict.fromkeys(name for table in tables for name in table)
     return {name: statistics.fmean(table[name] for table in tables if name in table) for name in names}
 

@@ -1,4 +1,4 @@
-"""A policy as an ONNX file: a batch of raw observations in, the likeliest actions out."""
+"""Exporting a policy as an ONNX file, which maps a batch of raw observations to the most likely actions."""
 
 import contextlib
 import io
@@ -29,7 +29,7 @@ CHECKED_STEPS = 3
 
 
 class Deployed(nn.Module):
-    """What `ObservationSpec.encode`, the model and `ActionSpec.decode` do together, all in torch."""
+    """The module to export: `ObservationSpec.encode`, the model and `ActionSpec.decode`, all in torch."""
 
     mean: Tensor
     std: Tensor
@@ -52,10 +52,15 @@ class Deployed(nn.Module):
         self.masked = bool(saved.config.action_mask or self.action.masked)
         self.recurrent = bool(self.model.state_size)
         self.input_names = ["/".join(["obs", *map(str, part.path)]) for part in self.parts]
-        self.input_names += ["mask"] * self.masked + ["state"] * self.recurrent
-        self.output_names = [*_names(self.action, "action")] + ["next_state"] * self.recurrent
+        self.output_names = list(_names(self.action, "action"))
+        if self.masked:
+            self.input_names.append("mask")
+        if self.recurrent:
+            self.input_names.append("state")
+            self.output_names.append("next_state")
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Map one batched tensor for each of `input_names` to one for each of `output_names`."""
         given = dict(zip(self.input_names, inputs, strict=True))
         pieces = {
             part.name: encode_part(self.observation, part, raw).unsqueeze(1)
@@ -81,6 +86,7 @@ class Deployed(nn.Module):
         return self.observation if self.observation.kind == "image" else part.image
 
     def random_inputs(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Return a random batch of `count` valid inputs, by input name, for tracing and checking."""
         arrays: list[np.ndarray] = []
         for part in self.parts:
             shape = (count, *part.shape)
@@ -95,7 +101,8 @@ class Deployed(nn.Module):
                 arrays.append(rng.integers(256, size=shape, dtype=np.uint8))
             else:
                 arrays.append(rng.standard_normal(shape, np.float32))
-        if self.scaling:  # Far from the statistics, all inputs might give one action.
+        # Match the training statistics. Inputs far from them might all give the same action.
+        if self.scaling:
             arrays[0] = self.scaling.undo(arrays[0])
         if self.masked:
             draws = [rng.random((count, size)) for size in self.action.sizes]
@@ -110,7 +117,16 @@ def export(
     path: Path,
     metadata_for: Callable[[list[str]], dict[str, str]] = lambda input_names: {},
 ) -> list[str]:
-    """Write the file, if it gives the policy's actions. Returns a line about each input and output."""
+    """Export the policy, check that the ONNX model gives the same actions, and only then write the file.
+
+    Args:
+        saved: The policy to export.
+        path: The .onnx file to write.
+        metadata_for: Given the names of the model's inputs, returns metadata to store in the file.
+
+    Returns:
+        Lines of text that describe the file's inputs and outputs, and how to use them.
+    """
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
@@ -133,13 +149,14 @@ def export(
 
 
 def _usage(deployed: Deployed) -> list[str]:
-    return [
-        "Give observations as the environment does. The actions are the likeliest, ready for its step.",
-        *["NormalizeObservation is inside, so leave that wrapper out."] * bool(deployed.scaling),
-        *["mask is true for each legal action, even if the observation shows that too."] * deployed.masked,
-        *["state is zeros when an episode starts, and from then on the last next_state."]
-        * deployed.recurrent,
-    ]
+    lines = ["Give observations as the environment does. The actions are the likeliest, ready for its step."]
+    if deployed.scaling:
+        lines.append("NormalizeObservation is inside, so leave that wrapper out.")
+    if deployed.masked:
+        lines.append("mask is true for each legal action, even if the observation shows that too.")
+    if deployed.recurrent:
+        lines.append("state is zeros when an episode starts, and from then on the last next_state.")
+    return lines
 
 
 def _as_onnx(deployed: Deployed, metadata: dict[str, str]) -> bytes:
@@ -168,7 +185,7 @@ def _as_onnx(deployed: Deployed, metadata: dict[str, str]) -> bytes:
 
 
 def _drop_debug_notes(message: Any) -> None:
-    """Clear the metadata at every depth of an ONNX file. Torch's has stack traces, with local paths."""
+    """Remove the metadata at every depth of an ONNX model. Torch puts stack traces with local paths there."""
     for field, value in message.ListFields():
         if field.name == "metadata_props":
             message.ClearField(field.name)
@@ -178,14 +195,15 @@ def _drop_debug_notes(message: Any) -> None:
 
 
 def _check(session: Any, deployed: Deployed, policy: Policy) -> None:
-    """Compare the file's actions with those of `Policy.act`, which encodes and decodes by other code."""
+    """Compare the ONNX model's actions with those of `Policy.act`, which has its own encoding code."""
     rng = np.random.default_rng(1)
     wrong = 0
     for count in CHECKED_BATCHES:
-        # Rounding may decide one near-tie between two actions the other way. With last_action the two then
-        # remember different things, so they start afresh.
+        # One disagreement is allowed, since rounding can break a near-tie between two actions differently.
+        # With `last_action` the two models' states would then differ, so both start again.
         while found := _first_disagreements(session, deployed, policy, count, rng):
-            if (wrong := wrong + found) > 1:
+            wrong += found
+            if wrong > 1:
                 raise SharedError(
                     f"The exported model disagrees with the policy on {wrong} random inputs, so no file was "
                     "written. An encoder that draws random numbers, or precision=bf16, can cause that."
@@ -195,7 +213,10 @@ def _check(session: Any, deployed: Deployed, policy: Policy) -> None:
 def _first_disagreements(
     session: Any, deployed: Deployed, policy: Policy, count: int, rng: np.random.Generator
 ) -> int:
-    """Play `count` episodes until a step in which some actions differ. Returns how many do, or 0."""
+    """Run both models on `count` random input sequences, until a step at which their actions differ.
+
+    Return the number of rows that differ at that step, or 0 if all steps agree.
+    """
     policy.reset()
     state: dict[str, np.ndarray] = {}
     for _ in range(CHECKED_STEPS):
@@ -218,7 +239,7 @@ def _names(spec: ActionSpec, name: str) -> Iterator[str]:
 
 
 def _nested(parts: tuple[Part, ...], arrays: list[np.ndarray]) -> Any:
-    """The parts as one batch of observations. Dicts with whole numbers as keys stand in for tuples."""
+    """Nest the parts' arrays into one batch of observations. A tuple becomes a dict with integer keys."""
     top: dict[Any, Any] = {}
     for part, array in zip(parts, arrays, strict=False):
         *keys, last = ("obs", *part.path)

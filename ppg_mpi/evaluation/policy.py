@@ -16,12 +16,17 @@ from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.build import EncoderFunction
 from ppg_mpi.runs.sources import SavedModel, load_model
 
-INPUTS_TO_JUDGE = 100
+INPUTS_TO_JUDGE = 100  # After this many observations, a policy checks whether they were already normalised.
 
 
 class Policy:
-    """`model` is the torch module, which may be moved to a GPU; `config` holds the run's settings. `file`
-    is where the weights came from, and `steps` how long they had trained.
+    """A trained policy, as `load_policy` returns it. Call `act` to get actions.
+
+    Attributes:
+        model: The torch module. It is loaded on the CPU, and may be moved to a GPU.
+        config: The `Config` of the run that trained it.
+        file: The path of the file that the weights came from.
+        steps: The environment steps that the weights were trained for, or None if the file does not say.
     """
 
     def __init__(self, saved: SavedModel, seed: int | None = None, checks_wrappers: bool = True) -> None:
@@ -43,24 +48,44 @@ class Policy:
     def restore_wrappers(self, env: Any) -> None:
         """Give the wrappers of `env` the state that they had in training, such as running statistics.
 
-        From then on `act` takes observations as `env` gives them. Reset `env` afterwards.
+        From then on, `act` takes observations exactly as `env` returns them. Reset `env` after this call.
+
+        Args:
+            env: An environment with the same wrappers as in training.
+
+        Raises:
+            ValueError: `env` lacks a wrapper whose state was saved with the policy.
         """
         if self._wrappers and (lacking := adopt(env, self._wrappers, frozen=True)):
             raise ValueError(
-                f"The policy was trained behind the wrapper {lacking[0]}, which this environment lacks. Make "
-                "it with the run's own function."
+                f"The policy was trained with the wrapper {lacking[0]}, which this environment lacks. "
+                "Create the environment with the same function as in training."
             )
         self._scaling = None
         self._first_inputs = None
 
     def act(self, obs: Any, deterministic: bool = False, *, mask: Any = None) -> Any:
-        """The action for one observation as the environment gives it, or the actions for a batch.
+        """Return the action for one observation, or the actions for a batch of observations.
 
-        They are ready for the environment's `step`. `deterministic` takes the likeliest action. `mask` says
-        which are legal. A policy with memory remembers each row of the batch until `reset`. The
-        parts that the policy does not see may be left out, and are never read. If the run's environment had
-        Gymnasium's NormalizeObservation, that is part of the policy, and `obs` must come without it.
-        For a game of OpenSpiel, `obs` may be its state, which has the mask too.
+        A recurrent policy keeps a state for each row of the batch, so call `reset` when an episode ends. If
+        the run's environment had Gymnasium's NormalizeObservation wrapper, the policy applies that
+        normalisation itself, so pass raw observations (or call `restore_wrappers` first).
+
+        Args:
+            obs: One observation as the environment returns it, or a batch with an extra leading dimension.
+                Parts that only the value function sees may be left out. For an OpenSpiel game, `obs` may be
+                the game's state, which also provides the mask.
+            deterministic: Take the most likely action instead of sampling one.
+            mask: True for each legal action, with shape (choices,) or (batch, choices). A policy that was
+                trained with action masks needs it, unless `obs` is a dict with an "action_mask" entry.
+
+        Returns:
+            An action in the form that the environment's `step` takes. For a batch, the actions have a leading
+            batch dimension.
+
+        Raises:
+            ValueError: The observation is not finite, a required mask is missing, or a recurrent policy gets
+                another batch size without a `reset`.
         """
         if openspiel.is_state(obs):
             mask = obs.legal_actions_mask() if mask is None else mask
@@ -74,26 +99,32 @@ class Policy:
             raise ValueError("The observation holds NaN or infinity.")
         if self._state is not None and len(self._state) != len(batch):
             raise ValueError(
-                f"The policy remembers {len(self._state)} environment(s), and got {len(batch)}. Call reset() "
-                "first."
+                f"The policy has a recurrent state for {len(self._state)} environment(s), and got "
+                f"{len(batch)}. Call reset() first."
             )
         self._check_the_wrappers(batch)
         if self._scaling:
             batch = self._scaling(batch)
-        if self._columns is not None:  # The model takes whole rows.
+        # The model takes whole observations, so zeros stand in for the parts that only the critic sees.
+        if self._columns is not None:
             seen = batch
             batch = np.zeros((len(batch), *self._whole_shape), spec.dtype)
             batch[:, self._columns] = seen
         legal = self._legal(obs, mask, len(batch))
         noise = None if deterministic else self.model.distribution.noise(self._rng, len(batch))
         with torch.random.fork_rng([], enabled=self._seed is not None):
-            if self._seed is not None:  # For an encoder that draws random numbers.
+            if self._seed is not None:  # Seed torch too, in case the encoder draws random numbers.
                 torch.default_generator.manual_seed(int(self._torch_seeds.integers(2**31)))
             actions, self._state = choose_actions(self.model, batch, noise, legal, self._state)
         return self._action_spec.decode(actions[0] if encoded.shape == spec.shape else actions)
 
     def reset(self, which: Any = None) -> None:
-        """Clear the policy's memory: of all environments, or of those that these indices or flags pick."""
+        """Clear the recurrent state at the start of an episode. A policy that has no state ignores this.
+
+        Args:
+            which: The rows of the batch to clear: their indices, or one bool for each row, such as
+                `terminated | truncated`. None clears all rows, and allows a new batch size.
+        """
         if which is None:
             self._state = None
         elif self._state is not None and np.size(which):
@@ -131,7 +162,11 @@ class Policy:
 
 
 def _rows(which: np.ndarray, count: int) -> np.ndarray:
-    """The rows that these flags or indices pick. Indices do not repeat, so most 0s and 1s are flags."""
+    """Return the row indices that `which` selects, whether it holds indices or one flag for each row.
+
+    An array of 0s and 1s with one entry for each row counts as flags, unless it could also be a list of all
+    indices.
+    """
     if len(which) == count and np.isin(which, (0, 1)).all():
         has_index_type = which.dtype.kind in "iu" and which.dtype.itemsize > 1
         if has_index_type and sorted(which) == list(range(count)):
@@ -151,10 +186,19 @@ def load_policy(
     seed: int | None = None,
     trust: bool = False,
 ) -> Policy:
-    """The newest policy of a run, on the CPU; or that in one of its files or checkpoints, or in a model.jd.
+    """Load a trained policy on the CPU. This needs neither MPI nor an environment.
 
-    `encoder` is the run's own encoder function, if that cannot be imported by name.
-    `seed` makes the sampled actions repeatable. `trust` lets the run import an encoder that you have not
-    trained with on this machine.
+    Args:
+        run_folder: A run folder, whose newest weights are loaded; one of its weight files or checkpoints; or
+            a model.jd from OpenAI's trainer.
+        encoder: The run's custom encoder function, if that cannot be imported by its name.
+        seed: A seed that makes the sampled actions reproducible.
+        trust: Allow the run to import an encoder that you have not trained with on this machine.
+
+    Returns:
+        A `Policy`, whose `act(obs)` returns actions for the environment's `step`.
+
+    Raises:
+        ValueError: The path holds no readable weights, or the run needs code that is not trusted.
     """
     return Policy(load_model(Path(run_folder).expanduser(), encoder, trust), seed)

@@ -11,14 +11,17 @@ RESAMPLES = 1000
 
 
 class Estimate(NamedTuple):
+    """A value with the bounds of its 95% interval."""
+
     value: float
     low: float
     high: float
 
 
 def score(wins: int, draws: int, losses: int) -> Estimate:
-    """The share of points, where a draw is half a win. The interval is Wilson's, which stays honest at 0
-    and 1. With draws it is a little too wide.
+    """Return the fraction of points won, counting a draw as half a win, with its 95% Wilson interval.
+
+    The Wilson interval stays valid near 0 and 1. With draws it is slightly too wide.
     """
     games = wins + draws + losses
     share = (wins + draws / 2) / games
@@ -29,15 +32,22 @@ def score(wins: int, draws: int, losses: int) -> Estimate:
 
 
 def ratings(results: dict[tuple[int, int], tuple[int, int, int]], anchor: int) -> list[Estimate]:
-    """Bradley and Terry's model, on Elo's scale, where the player `anchor` has 0.
+    """Fit Bradley-Terry ratings on the Elo scale, with 95% intervals from a Bayesian bootstrap.
 
-    `results` has the first player's wins, draws and losses, for each pair of players. Each pair gets half a
-    win and half a loss more, so that a clean sweep has a finite rating. The intervals are a Bayesian
-    bootstrap's.
+    Each pair gets an extra half win and half loss, so that a player who wins every game has a finite rating.
+
+    Args:
+        results: For each pair of player indices, the first player's wins, draws and losses.
+        anchor: The index of the player whose rating is fixed at 0.
+
+    Returns:
+        One estimate for each player.
     """
     players = 1 + max(map(max, results))
     rng = np.random.default_rng(0)
-    points = np.zeros((1 + RESAMPLES, players, players))  # What each took from each other. 0 is as played.
+    # points[r, i, j] is what player i scored against player j in resample r. Index 0 holds the actual
+    # results.
+    points = np.zeros((1 + RESAMPLES, players, players))
     for (first, second), (wins, draws, losses) in results.items():
         counts = np.array([wins + 0.5, draws, losses + 0.5])
         weights = np.vstack([counts, rng.gamma(counts, size=(RESAMPLES, 3))])
@@ -51,14 +61,22 @@ def ratings(results: dict[tuple[int, int], tuple[int, int, int]], anchor: int) -
 
 
 def _fit(points: np.ndarray) -> np.ndarray:
-    """The likeliest strengths, by Newton's method, for each (player, player) table of points."""
+    """Fit maximum-likelihood strengths by Newton's method.
+
+    Args:
+        points: What each player scored against each other one, of shape (resamples, players, players).
+
+    Returns:
+        The strengths as logits, of shape (resamples, players).
+    """
     games = points + points.transpose(0, 2, 1)
     logits = np.zeros(points.shape[:2])
     for _ in range(200):
         expected = 1 / (1 + np.exp(logits[:, None, :] - logits[:, :, None]))
         gradient = (points - games * expected).sum(2)
         information = games * expected * (1 - expected)
-        # Adding the same to all strengths changes nothing. The 1 pins their sum, so that this has an inverse.
+        # Shifting all strengths equally changes nothing, so the Hessian is singular. Adding 1 to every entry
+        # fixes the strengths' sum, and makes the matrix invertible.
         curvature = np.eye(len(logits[0])) * information.sum(2, keepdims=True) - information + 1
         step = np.linalg.solve(curvature, gradient[..., None])[..., 0]
         longest = np.abs(step).max(1, keepdims=True)

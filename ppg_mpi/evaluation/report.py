@@ -1,4 +1,4 @@
-"""What `eval` says about one policy, as text or for JSON."""
+"""The report that `ppg-mpi eval` prints for one policy, as text or as JSON."""
 
 import math
 from dataclasses import asdict
@@ -12,20 +12,23 @@ from ppg_mpi.runs.weights import BEST_FILE
 
 
 class Result(NamedTuple):
+    """The evaluation of one policy."""
+
     saved: SavedModel
     player: Player
     seed: int
     episodes: list[Episode]
-    scores: dict[str, Score]  # by set of levels
-    changes: list[str]  # how the task that was played differs from the run's, as the user asked
+    scores: dict[str, Score]  # by set of levels: "train", and "unseen" if the task has such levels
+    changes: list[str]  # how the evaluated task differs from the run's own, at the user's request
 
     @property
     def held_out(self) -> Score:
+        """The score on unseen levels if the task has any, and else on the training levels."""
         return self.scores[held_out_levels(self.player.task)]
 
 
 def _gap(train: Score, unseen: Score) -> dict[str, float]:
-    """How much better the policy does where it trained."""
+    """Return the generalisation gap: the score on training levels minus the score on unseen levels."""
     return {
         "mean_return": train.mean_return - unseen.mean_return,
         "margin": math.hypot(train.margin, unseen.margin),
@@ -34,14 +37,18 @@ def _gap(train: Score, unseen: Score) -> dict[str, float]:
 
 
 def as_json(result: Result) -> dict[str, Any]:
+    """Return the report as a dict for JSON, with None in place of NaN."""
     player = result.player
     scores = result.scores
 
     def without_nan(numbers: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: without_nan(value) if isinstance(value, dict) else None if math.isnan(value) else value
-            for name, value in numbers.items()
-        }
+        cleaned: dict[str, Any] = {}
+        for name, value in numbers.items():
+            if isinstance(value, dict):
+                cleaned[name] = without_nan(value)
+            else:
+                cleaned[name] = None if math.isnan(value) else value
+        return cleaned
 
     unseen = scores.get("unseen")
     return {
@@ -58,6 +65,7 @@ def as_json(result: Result) -> dict[str, Any]:
 
 
 def as_text(result: Result, csv: Path) -> str:
+    """Return the report as a table with notes. `csv` is the file that holds each episode's result."""
     player = result.player
     scores = result.scores
     task = result.player.task
@@ -134,7 +142,7 @@ def _notes(result: Result) -> list[str]:
     if task.procgen and task.procgen[1] == "exploration":
         notes.append("The exploration mode has one fixed level, so there are no unseen ones.")
     elif task.procgen and not task.has_unseen_levels:
-        notes.append("This run trained on all levels, so none is unseen. Train with --num_levels for a gap.")
+        notes.append("This run trained on all levels, so none is unseen. To hold some out, set --num_levels.")
     if cut_off := sum(score.cut_off for score in scores.values()):
         notes.append(
             f"{cut_off:,} of the episodes had not ended after {player.max_steps:,} steps, and count with "

@@ -1,4 +1,4 @@
-"""The task on which to play saved weights: their own, but for what the user changes."""
+"""Rebuilding the task of a saved run for evaluation, with any changes that the user asks for."""
 
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -28,7 +28,16 @@ STEPS_TO_COMPARE = 4
 
 
 def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Task, list[str]]:
-    """Also returns how it differs from the run's. A difference that `given` does not ask for is refused."""
+    """Build the task on which to evaluate saved weights, and check that its spaces fit them.
+
+    Args:
+        source: The saved weights and their run.
+        given: Task settings that override the run's. Any other change to the task is an InputError.
+        trust: Whether the run may import code that the user has not trained with on this machine.
+
+    Returns:
+        The task, and a description of each way in which it differs from the run's.
+    """
     trained = source.run.task
     settings = dict(vars(source.run.config))
     asked = {*given, *(f"env_kwargs.{name}" for name in given.get("env_kwargs") or ())}
@@ -55,8 +64,8 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
         found = identity.changes_since(trained)
         if unasked := [found[name] for name in found if name in {"maker", *trained.arguments} - asked]:
             raise InputError(
-                f"The task of {source.file} has changed: {', '.join(unasked)}. Restore it; or, to play "
-                "another, name that with --env_kwargs or --env_name."
+                f"The task of {source.file} has changed: {', '.join(unasked)}. Restore it; or, to "
+                "evaluate on another, name that with --env_kwargs or --env_name."
             )
         return [] if source.is_openais else list(found.values())
 
@@ -74,13 +83,16 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
                 "the one that it trained on."
             )
         require_masks(source.action, action, task.name)
-        if not given:  # Other options may rightly give other wrappers.
+        # Check the wrappers only for the unchanged task, since other options may legitimately add other
+        # wrappers.
+        if not given:
             changes(task.describe(envs, identity))
 
-    differences = changes(
-        identity := task.identity()
-    )  # Before an environment reads a file that is not the run's.
-    if task.is_batched:  # It may take minutes to start, so the batch that is played is the one to check.
+    # Compare the tasks before creating an environment, which could read a file that has been replaced.
+    identity = task.identity()
+    differences = changes(identity)
+    # A simulator can take minutes to start, so it is checked only when the evaluation creates it.
+    if task.is_batched:
         device = "cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu"
         return replace(task, check=check, device=device), differences
     with exit_is_failure(), closing(task.make(1, 0)) as envs:
@@ -89,9 +101,13 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
 
 
 def check_wrappers(source: Source, trust: bool) -> list[str]:
-    """Refuse a policy that needs the state of a wrapper, which an exported file cannot hold. Returns notes.
+    """Refuse to export a policy that depends on a wrapper's state, which an ONNX file cannot hold.
 
-    A reset clears most such state, as it does a stack of frames. Playing with and without it tells which.
+    A reset clears most wrapper state, such as a stack of frames, and that state does not matter. To find out,
+    the environment is run with and without the saved state, and its observations are compared.
+
+    Returns:
+        A note for the user if the check could not be run, and else an empty list.
     """
     state = source.wrappers
     if not state or state["scaling"]:
@@ -102,7 +118,7 @@ def check_wrappers(source: Source, trust: bool) -> list[str]:
     except InputError as error:
         return [f"The file lacks the state of {names}. Whether the policy needs it is unknown: {error}"]
     as_made = _first_observations(task, None)
-    # The second comparison shows whether the environment repeats itself at all.
+    # The second comparison rules out an environment that is simply not deterministic.
     if as_made != _first_observations(task, state) and as_made == _first_observations(task, None):
         raise InputError(
             f"The policy needs the state that {names} gathered in training, which an ONNX file cannot hold. "
@@ -121,7 +137,7 @@ def _first_observations(task: Task, state: WrapperState | None) -> list[bytes]:
             size = () if spec.kind == "discrete" else (len(spec.choices) + spec.numbers,)
             action = np.zeros((envs.num_envs, *size), np.float32 if spec.numbers else np.int64)
             seen = [as_array(envs.observe()).tobytes()]
-            # Without a mask, the first choice is legal.
+            # Step only if there is no action mask, since action 0 is then always legal.
             for _ in range(0 if spec.masked else STEPS_TO_COMPARE):
                 envs.step(action)
                 seen.append(as_array(envs.observe()).tobytes())
@@ -131,10 +147,11 @@ def _first_observations(task: Task, state: WrapperState | None) -> list[bytes]:
 def _functions_of(trained: Identity, file: Path) -> EnvFunctions:
     if not trained.is_function:
         return EnvFunctions()
-    with suppress(InputError):  # Its advice is for train_fn.
+    # The import error's advice is meant for train_fn, so the message below replaces it.
+    with suppress(InputError):
         return EnvFunctions(**{trained.given_as: import_function(trained.given_as, trained.maker)})
     flag = "vec_env_fn" if trained.given_as == "vec_env_fn" else "env_name"
     raise InputError(
         f"{file} was trained on environments from {trained.maker or 'an env_fn'}, which eval cannot find by "
-        f"itself. Give that as --{flag} module:function, or play the policy in Python with load_policy."
+        f"itself. Give that as --{flag} module:function, or run the policy in Python with load_policy."
     )

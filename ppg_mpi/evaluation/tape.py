@@ -23,7 +23,10 @@ class _Move:
 
 
 class Tape:
-    """It has a track for each environment, agent or seat, numbered as in `Step.by_seat`."""
+    """Records steps as demonstrations, in a separate track for each environment, agent or player.
+
+    The tracks are numbered as in `Step.by_seat`.
+    """
 
     def __init__(self, envs: VecEnv) -> None:
         self._action_spec = envs.action_spec
@@ -32,6 +35,7 @@ class Tape:
         self._latest: dict[int, _Move] = {}
 
     def before_step(self, envs: Any, obs: np.ndarray, action: np.ndarray) -> None:
+        """Note the observations, action masks and actions, just before the environments step."""
         tracks = np.arange(len(obs))
         if takes_turns(envs):
             tracks = tracks * len(envs.seats) + envs.seats_to_move()
@@ -39,6 +43,7 @@ class Tape:
         self._latest = dict(zip(tracks.tolist(), map(_Move, obs.copy(), masks, action), strict=True))
 
     def after_step(self, step: Step, final_obs: np.ndarray | None) -> None:
+        """Add the noted moves and their rewards to the tracks, and close the episodes that have ended."""
         of_tracks = step.by_seat()
         real, terminated, done = map(as_array, (of_tracks.real, of_tracks.terminated, of_tracks.done))
         rewards = as_array(of_tracks.reward if of_tracks.score is None else of_tracks.score)
@@ -46,13 +51,13 @@ class Tape:
             moves = self._running[track]
             if track in self._latest:
                 moves.append(self._latest[track])
-            if moves:  # A seat's reward belongs to its last move.
+            if moves:  # A player's reward is credited to that player's most recent move.
                 moves[-1].reward += float(rewards[track])
             if done[track]:
                 self._end(track, bool(terminated[track]), None if final_obs is None else final_obs[track])
 
     def take(self, tracks: Iterable[int]) -> tuple[Demonstration, ...]:
-        """Their episodes so far, of which the last may be cut short. The tracks are then empty."""
+        """Remove and return the episodes of these tracks. Each track's last episode may be incomplete."""
         episodes = []
         for track in tracks:
             self._end(track, False, None)
@@ -60,6 +65,7 @@ class Tape:
         return tuple(episodes)
 
     def clear(self) -> None:
+        """Discard everything that has been recorded."""
         self._running.clear()
         self._ended.clear()
 

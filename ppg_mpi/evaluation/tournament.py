@@ -1,4 +1,4 @@
-"""Every player against every other, for `ppg-mpi match`."""
+"""A round-robin tournament between policies, for `ppg-mpi match`."""
 
 import itertools
 import math
@@ -25,22 +25,28 @@ from ppg_mpi.ops.student import t_95
 from ppg_mpi.parallel.world import World
 from ppg_mpi.state.generators import borrowed_generators
 
-TABLES = 64  # Games are played in fixed groups, so that the results do not depend on the rank count.
+# Games are played in fixed groups of this size, so that the results do not depend on the number of ranks.
+GROUP_SIZE = 64
 Pair = tuple[int, int]
 
 
 class Tournament(NamedTuple):
+    """A round robin, in which every pair of players plays the same number of games."""
+
     task: Task
     players: Sequence[Contestant]
     wrappers: WrapperState | None
-    games: int  # For each pair.
+    games: int  # the number of games for each pair of players
     seed: int
     max_steps: int
 
     def play(self, world: World) -> dict[Pair, list[Game]]:
-        """In a pair's games, its first player is number 0. Collective."""
+        """Play all games, divided among the ranks, and return them by pair. Every rank must call this.
+
+        Within each game's result, the pair's first player has index 0.
+        """
         pairs = list(itertools.combinations(range(len(self.players)), 2))
-        groups = list(itertools.product(pairs, range(0, self.games, TABLES)))
+        groups = list(itertools.product(pairs, range(0, self.games, GROUP_SIZE)))
         with world.sharing_errors():
             own = [self._play_group(*group, world) for group in groups[world.rank :: world.size]]
         by_rank = world.allgather(own)
@@ -53,7 +59,7 @@ class Tournament(NamedTuple):
     def _play_group(self, pair: Pair, first_game: int, world: World) -> list[Game]:
         rng = np.random.default_rng([self.seed, *pair, first_game])
         seed = int(rng.integers(2**31))
-        count = min(TABLES, self.games - first_game)
+        count = min(GROUP_SIZE, self.games - first_game)
         make = partial(self._make_envs, count)
         with torch_threads(1), borrowed_generators():
             seed_globals(seed, Purpose.EVALUATION)
@@ -61,7 +67,8 @@ class Tournament(NamedTuple):
                 lineups = swapped_lineups(len(Seating(batch.envs).sides), count, first_game)
                 players = [self.players[index] for index in pair]
                 games = play_games(batch, players, lineups, rng, self.max_steps, world.tick)
-        return [game._replace(info={}) for game in games]  # An info may hold what cannot be sent.
+        # Drop the infos, which may hold objects that cannot be sent to other ranks.
+        return [game._replace(info={}) for game in games]
 
     def _make_envs(self, count: int, seed: int) -> VecEnv:
         envs = self.task.make(count, seed)
@@ -71,7 +78,10 @@ class Tournament(NamedTuple):
 
 
 def standings(names: Sequence[str], games: dict[Pair, list[Game]], anchor: int) -> dict[str, Any]:
-    """As plain data. A game is won by the player with the higher return."""
+    """Return each pair's results and each player's Elo rating, as a dict for JSON.
+
+    The player with the higher return wins a game. The player with index `anchor` has the rating 0.
+    """
     results = {}
     pairs = []
     for pair, played in games.items():

@@ -1,4 +1,4 @@
-"""Filming a policy, as MP4 or GIF."""
+"""Recording videos of a policy, as MP4 or GIF."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,7 @@ from ppg_mpi.runs.files import replacing
 
 
 def check_video_file(path: Path) -> None:
+    """Raise an InputError unless `path` ends in .mp4 or .gif and PyAV is installed."""
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise InputError(f"A video's name must end in .mp4 or .gif, not {path.name!r}.")
     try:
@@ -28,12 +29,17 @@ def check_video_file(path: Path) -> None:
 def record_video(
     player: Player, episodes: Sequence[Episode], path: Path, seconds: float, tick: Callable[[], None]
 ) -> None:
-    """Film the episodes one after another, until they are over or the video is `seconds` long."""
-    # pygame draws in memory here. Without these it looks for a screen and speakers, and reports errors.
+    """Record the episodes one after another, until they are over or the video is `seconds` long.
+
+    `tick` is a heartbeat, called at every step to show that this rank is not stuck.
+    """
+    # pygame renders off screen here. Without dummy drivers, it looks for a display and speakers, and prints
+    # errors.
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")
     with ExitStack() as stack:
-        writers: list[VideoWriter] = []  # Its size and rate are known only with the first picture.
+        # The writer is created at the first frame, which gives its size and frame rate.
+        writers: list[VideoWriter] = []
 
         def film(envs: VecEnv) -> None:
             picture = envs.render()
@@ -50,11 +56,15 @@ def record_video(
 
 
 class _LongEnough(Exception):
-    pass
+    """Raised to end the episodes once the video has reached its length."""
 
 
 @contextmanager
 def filming(path: Path, shape: tuple[int, ...], frames_per_second: float) -> Iterator["VideoWriter"]:
+    """Yield a VideoWriter for frames of shape (height, width, 3).
+
+    The file appears when the block succeeds.
+    """
     try:
         with (
             replacing(path) as partial,
@@ -82,7 +92,7 @@ class VideoWriter:
         self._filters = filters = self._av.filter.Graph()
         source = filters.add_buffer(width=width, height=height, format="rgb24", time_base=1 / rate)
         if gif:
-            # Each picture gets its own 256 colours: one palette for all levels would show bands.
+            # Each frame gets its own 256 colours, since one palette for all levels would show colour banding.
             split = filters.add("split")
             palette = filters.add("palettegen", "stats_mode=single")
             last = filters.add("paletteuse", "new=1:dither=none")
@@ -90,8 +100,9 @@ class VideoWriter:
             split.link_to(palette, 1, 0)
             palette.link_to(last, 0, 1)
         else:
-            # Players expect yuv420p, which needs even sides, in television's range of brightness.
-            # Left to convert it, the encoder would use the full range, and dark scenes would turn black.
+            # Video players expect yuv420p, which needs an even width and height, with the limited (TV)
+            # brightness range. The encoder's own conversion would use the full range, and dark scenes would
+            # turn black.
             height = height + height % 2
             width = width + width % 2
             pad = filters.add("pad", f"{width}:{height}")
@@ -105,13 +116,15 @@ class VideoWriter:
         self._stream.pix_fmt = "pal8" if gif else "yuv420p"
 
     def add(self, picture: np.ndarray) -> None:
+        """Append a frame: a uint8 RGB array of shape (height, width, 3)."""
         frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
-        frame = frame.reformat(*self._size)  # The tasks of a list may draw at different sizes.
+        frame = frame.reformat(*self._size)  # Different tasks of one run may render at different sizes.
         frame.pts = self.count
         self.count += 1
         self._filter_and_encode(frame)
 
     def close(self) -> None:
+        """Encode the remaining frames, and close the file."""
         with self._file:
             self._filter_and_encode(None)
             self._file.mux(self._stream.encode(None))
@@ -121,6 +134,6 @@ class VideoWriter:
         while True:
             try:
                 filtered = self._filters.pull()
-            except (BlockingIOError, EOFError):  # nothing more for now, or for good
+            except (BlockingIOError, EOFError):  # The filter has no more frames yet, or has ended.
                 return
             self._file.mux(self._stream.encode(filtered))

@@ -1,1 +1,1 @@
-"""Reading logs, and the scores, tables and figures that come of them. No torch, no MPI."""
+"""Reading logs, and computing scores, tables and figures. This package imports neither torch nor MPI."""

@@ -1,4 +1,4 @@
-"""One column of a log against its steps. The CSV may be ours or OpenAI's."""
+"""Reading one column of a CSV log, with its steps and times. The log may be ours or OpenAI's."""
 
 import math
 from collections.abc import Generator, Iterable, Iterator
@@ -15,35 +15,39 @@ STEPS = "Misc/InteractCount"
 SECONDS = "Misc/TimeElapsed"
 RECENT_RETURN = "EpRewRecent"
 MEAN_RETURN = "EpRewMean"
-NORMALIZED_SCORE = "NormalizedScore"  # of a run on several Procgen games
-# Where one side's gain is another's loss, the mean return says nothing, and a log has these too.
+NORMALIZED_SCORE = "NormalizedScore"  # logged by runs that train on several Procgen games
+# In a zero-sum game the mean return is meaningless, so the log also has these scores against fixed opponents.
 VERSUS_RANDOM = "Versus/Random"
 VERSUS_SNAPSHOTS = "Versus/Snapshots"
 # What OpenAI's baselines call these columns. Letter case is ignored.
 OTHER_NAMES = {STEPS.lower(): "misc/total_timesteps", SECONDS.lower(): "misc/time_elapsed"}
-PUBLISHED_STEPS_PER_ROW = 65_536  # The PPG paper's files have one column, and no steps.
+PUBLISHED_STEPS_PER_ROW = 65_536  # The PPG paper's result files have a single column, without step counts.
 PLAIN_NUMBERS = "Save numbers with a decimal point, and no thousands separator or unit."
 
 
 class MissingColumn(InputError):
-    """The file may be sound, but it lacks the column."""
+    """The log may be valid, but it lacks the requested column."""
 
 
 class Curve(NamedTuple):
+    """A log column's values, with the steps and seconds at which they were logged. Each has shape (rows,)."""
+
     steps: np.ndarray
     values: np.ndarray
-    seconds: np.ndarray  # NaN where the log has none
+    seconds: np.ndarray  # NaN where the log has no time
 
 
 def read_column(path: Path, column: str) -> Curve:
-    """The rows that have a finite value; empty if there is none yet."""
+    """Read the rows in which `column` has a finite value. The curve is empty if there are none yet."""
     return Curve(*np.fromiter(_points(path, column), (float, 3)).T)
 
 
 def return_column(logs: Iterable[Path]) -> str:
-    """The recent return if every log has it from its first row on, and else the lagging one that all have.
+    """Choose the column by which to compare the returns of these logs.
 
-    If all are of contests, it is the score against a random player.
+    It is EpRewRecent if every log has that from its first row on. Otherwise it is EpRewMean, which lags
+    behind but which all logs have. If all the runs are competitive games, it is the score against a random
+    player.
     """
     logs = list(filter(Path.exists, logs))
     headers = list(filter(None, map(column_names, logs)))
@@ -66,6 +70,7 @@ def return_column(logs: Iterable[Path]) -> str:
 
 
 def column_names(log: Path) -> list[str]:
+    """Return the names in a log's header."""
     with closing(_rows(log)) as rows:
         return next(rows, (0, []))[1]
 
@@ -93,15 +98,18 @@ def _points(path: Path, column: str) -> Iterator[tuple[float, float, float]]:
             raise InputError(
                 f"{where}: {STEPS} falls from {last:.0f} to {step:.0f}. Keep one run in each file, in order."
             )
-        yield (last := step), value, math.nan if seconds_at is None else read_number(cells[seconds_at], where)
+        last = step
+        seconds = math.nan if seconds_at is None else read_number(cells[seconds_at], where)
+        yield step, value, seconds
 
 
 def _rows(path: Path) -> Generator[tuple[int, list[str]], None, None]:
-    """The line number and the cells of the header, and then of each row."""
+    """Yield the line number and the cells of the header, and then of each complete row."""
     width = 0
     for row in read_rows(path):
         width = width or len(row.cells)
-        if row.has_line_end or len(row.cells) >= width:  # Otherwise, the run is writing this row now.
+        # A short row without a newline is still being written.
+        if row.has_line_end or len(row.cells) >= width:
             yield row.line, row.cells
 
 
@@ -126,6 +134,7 @@ def _position(path: Path, names: list[str], column: str) -> int:
 
 
 def read_number(cell: str, where: str) -> float:
+    """Parse a cell as a float; an empty cell is NaN. `where` names the place in an error message."""
     try:
         return float(cell or "nan")
     except ValueError:
@@ -134,7 +143,8 @@ def read_number(cell: str, where: str) -> float:
 
 def _steps(cell: str, where: str) -> float:
     steps = read_number(cell, where)
-    if not (steps >= 0 and steps.is_integer()) or cell.endswith(".000"):  # 65.000 may be 65,000.
+    # A spreadsheet may have written 65,000 as 65.000.
+    if not (steps >= 0 and steps.is_integer()) or cell.endswith(".000"):
         fix = "Remove any thousands separator, and any row that the run did not write."
-        raise InputError(f"{where}: {STEPS} is {cell!r:.40}, which is no count of steps. {fix}")
+        raise InputError(f"{where}: {STEPS} is {cell!r:.40}, which is not a step count. {fix}")
     return steps

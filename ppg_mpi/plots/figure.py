@@ -1,4 +1,4 @@
-"""Draws groups of runs. Importing this needs matplotlib."""
+"""Drawing the learning curves of groups of runs. Importing this module needs matplotlib."""
 
 import io
 import math
@@ -26,25 +26,28 @@ STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "lines.linewidth": 1.3,
-    "text.parse_math": False,  # A folder's name may hold a $.
-    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+    "text.parse_math": False,  # Labels come from folder names, in which a $ must not start math text.
+    "pdf.fonttype": 42,  # Embed TrueType fonts, since publishers reject the default Type 3 fonts.
 }
 SPREADS = {"std": "standard deviation", "range": "range", "interval": "its 95% bootstrap interval"}
 CHARACTERS_PER_INCH = 13
-MOST_POINTS = 4000  # On a curve. More would not show, and take gigabytes.
+# The most points on a curve. More would not be visible, and could take gigabytes of memory.
+MOST_POINTS = 4000
 
 
 @dataclass(frozen=True)
 class Look:
+    """The options of a figure."""
+
     column: str
-    spread: str
-    smooth: int
-    x: str = "steps"  # or "seconds"
+    spread: str  # what the band over seeds shows: a key of SPREADS
+    smooth: int  # the number of rows in the running mean
+    x: str = "steps"  # the x axis: "steps" or "seconds"
 
 
 @matplotlib.rc_context(STYLE)
 def draw_games(groups: list[Group], look: Look) -> Figure:
-    """One panel for each game."""
+    """Draw the learning curves, with one panel for each game and one colour for each group."""
     tasks = sorted({task for group in groups for task in group.runs})
     columns = len(tasks) if len(tasks) <= 3 else math.ceil(math.sqrt(len(tasks)))
     rows = math.ceil(len(tasks) / columns)
@@ -55,7 +58,7 @@ def draw_games(groups: list[Group], look: Look) -> Figure:
             if runs := group.runs.get(task):
                 shared = band([runs], look.spread, look.smooth)
                 _draw_band(axes, shared, index, look)
-                # Where one seed is ahead of another, it goes on as a thin line of its own.
+                # A seed that has trained for longer than the others continues as a thin line.
                 for run in runs:
                     ahead = run.steps >= (shared.steps[-1] if len(shared.steps) else 0)
                     if ahead.sum() > 1 or not len(shared.steps):
@@ -73,7 +76,7 @@ def draw_games(groups: list[Group], look: Look) -> Figure:
 
 @matplotlib.rc_context(STYLE)
 def draw_normalized(groups: list[Group], aggregates: list[Aggregate], look: Look) -> Figure:
-    """The mean normalised score as training goes, beside the final scores with their intervals."""
+    """Draw the curves of the mean normalised score, beside the final scores with their intervals."""
     figure = _figure(groups, look, 9, 3.6)
     curves, finals = figure.subplots(1, 2, width_ratios=[5, 2])
     for index, (group, final) in enumerate(zip(groups, aggregates, strict=True)):
@@ -98,7 +101,8 @@ def draw_normalized(groups: list[Group], aggregates: list[Aggregate], look: Look
 
 @matplotlib.rc_context(STYLE)
 def save(figure: Figure, path: Path) -> None:
-    picture = io.BytesIO()  # A failure while drawing leaves an earlier picture as it was.
+    """Write the figure to `path`, in the format that its suffix names."""
+    picture = io.BytesIO()  # Render in memory first, so that a failure leaves an existing file intact.
     figure.savefig(picture, format=path.suffix[1:].lower(), dpi=150)
     try:
         path.write_bytes(picture.getvalue())
@@ -107,7 +111,7 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def _figure(groups: list[Group], look: Look, width: float, height: float) -> Figure:
-    """An empty figure with the legend below it, and taller by what the legend needs."""
+    """Return an empty figure with a legend below it. The height is increased to fit the legend."""
     room = int(width * CHARACTERS_PER_INCH)
     labels = [textwrap.fill(group.label, room - 8) for group in groups]
     columns = max(1, min(len(labels), room // (max(len(group.label) for group in groups) + 8)))
@@ -144,7 +148,7 @@ def _draw_band(axes: Axes, curve: Band, index: int, look: Look) -> None:
 def _label_x(axes: Axes, look: Look, named: bool) -> None:
     ends = [np.max(line.get_xdata(), initial=0) for line in axes.lines]
     if look.x == "seconds" and max(ends) > 10 * min(ends) > 0:
-        axes.set_xscale("log")  # Or the quicker group would be a vertical line.
+        axes.set_xscale("log")  # On a linear axis, the faster group's curve would look like a vertical line.
     else:
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))

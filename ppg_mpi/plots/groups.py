@@ -22,9 +22,10 @@ from ppg_mpi.plots.columns import STEPS, Curve, MissingColumn, read_column
 from ppg_mpi.runs import migration
 from ppg_mpi.runs.printing import printable
 
-SNAPSHOT_SCORES = "snapshots.csv"  # From `eval --snapshots`. It is read if a run has no eval.csv.
-DEEPEST = 4  # Levels of folders that are searched for runs; this also ends a loop of links.
-# The seed tells repeats apart, and the task has an identity of its own.
+SNAPSHOT_SCORES = "snapshots.csv"  # `eval --snapshots` writes this. It is read if a run has no eval.csv.
+DEEPEST = 4  # How many levels of folders are searched for runs. The limit also stops a loop of symlinks.
+# The settings that define an experiment. The seed only distinguishes repeats, and the task's settings are
+# compared through its `Identity`.
 EXPERIMENT = [
     name for name, about in SETTINGS.items() if not (about.bookkeeping or name in ("seed", *TASK_SETTINGS))
 ]
@@ -33,7 +34,7 @@ REPEAT = r"(?<![a-z])(?:run|seed)[-_= ]?\d+"
 
 
 class Panel(NamedTuple):
-    """Runs are compared only within one of these."""
+    """A task, which gets one panel of a figure. Runs are compared only within the same panel."""
 
     game: str
     mode: str  # Empty unless the game is Procgen's.
@@ -44,27 +45,32 @@ class Panel(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """One run's curve of a log column, with its settings and task. The arrays have shape (rows,)."""
+
     log: Path
     task: Panel
     settings: dict[str, Any] | None  # None without a config.json, as with OpenAI's logs.
     identity: Identity | None
     steps: np.ndarray
     values: np.ndarray
-    seconds: np.ndarray  # NaN where the log has none.
+    seconds: np.ndarray  # NaN where the log has no time.
 
     def until(self, steps: int) -> "Run":
+        """Return a copy with only the rows up to this number of steps."""
         kept = self.steps <= steps
         return replace(self, steps=self.steps[kept], values=self.values[kept], seconds=self.seconds[kept])
 
 
 @dataclass
 class Group:
+    """The runs of one experiment: for each task, runs that differ only in their seed."""
+
     label: str
     runs: dict[Panel, list[Run]]
 
 
 def find_logs(paths: list[Path]) -> list[Path]:
-    """The CSV files that these files and folders stand for, each once."""
+    """Return the CSV logs in these files and folders, without duplicates."""
     logs: dict[Path, Path] = {}
     for path in paths:
         try:
@@ -81,6 +87,7 @@ def find_logs(paths: list[Path]) -> list[Path]:
 
 
 def logs_under(folder: Path, depth: int = DEEPEST) -> Iterator[Path]:
+    """Yield the logs up to `depth` levels below `folder`: each run's progress.csv, and OpenAI's files."""
     if (folder / "progress.csv").exists() or (folder / "run.json").exists():
         yield folder / "progress.csv"
         return
@@ -92,17 +99,20 @@ def logs_under(folder: Path, depth: int = DEEPEST) -> Iterator[Path]:
 
 
 def _natural_order(path: Path) -> str:
-    """Puts c4 before c16."""
+    """Return a sort key that compares numbers by value, so that c4 comes before c16."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
 
 
 def read_run(log: Path, column: str, env_name: str | None, mode: str | None) -> Run:
-    """env_name and mode serve where there is no config.json. The curve is empty if no row has a value yet."""
+    """Read one column of a run's log. The curve is empty if no row has a value yet.
+
+    `env_name` and `mode` name the game and its difficulty for a log that has no config.json.
+    """
     return Run(log, *identify(log, env_name, mode), *_read_curve(log, column))
 
 
 def read_runs(log: Path, column: str, env_name: str | None, mode: str | None) -> list[Run]:
-    """Like `read_run`. But if the run has several tasks, each with this column, each counts as a run."""
+    """Like `read_run`, but return one Run for each task if the run logs this column for several tasks."""
     _, settings, identity = identify(log, env_name, mode)
     of_tasks = re.fullmatch(r"(eval/)?(EpRewMean|EpRewRecent|EpLenMean)", column, re.IGNORECASE)
     if not (identity and of_tasks and _is_a_list(identity)):
@@ -126,15 +136,18 @@ def _is_a_list(identity: Identity) -> bool:
 def identify(
     log: Path, env_name: str | None = None, mode: str | None = None
 ) -> tuple[Panel, dict[str, Any] | None, Identity | None]:
-    """The panel, the settings and the task of the run that wrote this log."""
+    """Return the panel, the settings and the task's identity of the run that wrote this log.
+
+    Without a config.json, the game is taken from the path or `env_name`, and the other two results are None.
+    """
     settings = read_json(log.with_name("config.json"))
-    if "env_name" not in settings:  # There is none, or it is another program's.
+    if "env_name" not in settings:  # There is no config.json, or it belongs to another program.
         folders = " ".join(_absolute(log).parts[-4:-1])
         name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
         return Panel(*(game_and_mode(name, mode or mode_in_path(log) or "hard") or (name, ""))), None, None
     try:
         record = migration.run(log.parent, read_json(log.with_name("run.json")), settings)
-        # Not through Config: a run from a later release is still worth a plot.
+        # Config is not used here, because it would reject the unknown settings of a run from a later release.
         tuples = {name: tuple(value) for name, value in record["settings"].items() if isinstance(value, list)}
         settings = DEFAULTS | record["settings"] | tuples
         identity = stored_identity(settings, record["task"])
@@ -144,6 +157,7 @@ def identify(
 
 
 def panel_of(identity: Identity) -> Panel:
+    """Return the panel that a task's runs are drawn in."""
     if not identity.is_function:
         mode = identity.arguments.get("distribution_mode", "hard")
         return Panel(*(game_and_mode(identity.maker, mode) or (identity.maker, "")))
@@ -154,7 +168,7 @@ def panel_of(identity: Identity) -> Panel:
 
 
 def mode_in_path(log: Path) -> str | None:
-    """Easy or hard, if the file's name or its folder's says so."""
+    """Return "easy" or "hard" if the name of the file or its folder contains that word, and else None."""
     modes = re.findall(r"(?<![a-z])(?:easy|hard)(?![a-z])", " ".join(_absolute(log).parts[-2:]).lower())
     return modes[-1] if modes else None
 
@@ -190,7 +204,7 @@ def _held_out_log(log: Path) -> Path:
 
 
 def _held_out_curve(log: Path, column: str) -> Curve:
-    """eval.csv has no times of its own, so they are those of the same steps in progress.csv."""
+    """Read a column of eval.csv. That file has no times, so they are interpolated from progress.csv."""
     curve = read_column(_held_out_log(log), column)
     timed = read_column(log, STEPS) if log.exists() else Curve(*np.empty((3, 0)))
     return (
@@ -201,6 +215,7 @@ def _held_out_curve(log: Path, column: str) -> Curve:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or an empty dict if the file is missing or holds no object."""
     try:
         table = json.loads(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError, RecursionError) as error:
@@ -209,7 +224,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def split_off_repeats(runs: list[Run]) -> tuple[list[Run], list[Run]]:
-    """The runs that are seeds of their own, and the rest. Of a run and its copies, the longest counts."""
+    """Separate independent runs from duplicates that have the same settings and seed.
+
+    Returns:
+        The runs to count, including the longest of each set of duplicates; and the other duplicates.
+    """
     longest: dict[object, Run] = {}
     for run in sorted(runs, key=lambda run: -run.steps[-1]):
         key: object = run
@@ -227,8 +246,10 @@ def split_off_repeats(runs: list[Run]) -> tuple[list[Run], list[Run]]:
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
-    """In order of first appearance. Runs go by their label or else their settings, or without a config.json
-    by their paths. Runs of different tasks are never each other's seeds.
+    """Group the runs that are seeds of the same experiment, in order of first appearance.
+
+    Runs are grouped by their `label` if they have one, and else by their settings. Runs without a config.json
+    are grouped by their paths. Runs of different tasks never count as seeds of each other.
     """
     keys = [
         _settings_key(run.settings, run.identity) if run.settings and run.identity else _path_key(run.log)
@@ -273,18 +294,18 @@ def _settings_key(settings: dict[str, Any], identity: Identity) -> tuple[str, ..
 
 
 def _variant(run: Run) -> tuple[str, ...]:
-    """All that may tell two tasks apart in one panel."""
+    """Return the details that can distinguish two tasks in the same panel, such as their options."""
     return (*_arguments(run.identity), *filter(None, [run.identity.makes])) if run.identity else ()
 
 
 def _arguments(identity: Identity) -> list[str]:
-    # A game that was learned among others is no seed of that game alone.
+    # A run that learned a game together with others must not count as a seed of that game alone.
     arguments = identity.by_contents() | ({"env_name": identity.maker} if _is_a_list(identity) else {})
     return [f"{name}={show(value)}" for name, value in sorted(arguments.items())]
 
 
 def _file_names(runs: list[Run]) -> dict[str, str]:
-    """A name for each file that tasks know by its checksum."""
+    """Map the checksum of each of the tasks' input files to the file's name, for use in labels."""
     return {
         f"sha256:{task.files[place]}": os.path.basename(path)
         for task in (run.identity for run in runs)
@@ -300,12 +321,15 @@ def _shared(keys: set[tuple[str, ...]]) -> set[str]:
 
 
 def _path_key(log: Path) -> tuple[str, ...]:
-    """The path less games and repeats: ppg-run0/progress-maze.csv and ppg/seed1/progress.csv agree."""
+    """Return a log's path without game names and seed numbers, as a key to group by.
+
+    For example, ppg-run0/progress-maze.csv and ppg/seed1/progress.csv have the same key.
+    """
     parts = (*_absolute(log).parent.parts, log.stem.removeprefix("progress"))
     words = (re.sub(rf"[-_. ]*(?:{GAME}|{REPEAT})", "", part, flags=re.I).strip("-_. ") for part in parts)
     return tuple(filter(None, words))
 
 
 def _distinctive(key: tuple[str, ...], keys: set[tuple[str, ...]]) -> list[str]:
-    """The parts of a key in which some other key differs."""
+    """Return the parts of `key` in which at least one of the other keys differs."""
     return [part for at, part in enumerate(key) if any(other[at : at + 1] != (part,) for other in keys)]

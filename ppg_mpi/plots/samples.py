@@ -1,4 +1,4 @@
-"""All columns of some evenly spread rows of a log, in a time that does not grow with the log's length."""
+"""Reading an evenly spaced sample of a log's rows, in a time that does not grow with the log's length."""
 
 import math
 import os
@@ -23,7 +23,11 @@ MOST_ROWS = 1000
 
 
 class Sample:
-    """About `rows` to twice as many, with the first and the last whole one. A missing file has none."""
+    """An evenly spaced sample of a log's rows. `sample[name]` is a column, as an array.
+
+    A long log gives about `rows` to twice as many rows, including the first and the last complete one. A
+    missing file gives an empty sample.
+    """
 
     def __init__(self, path: Path, rows: int = MOST_ROWS) -> None:
         self._path = path
@@ -52,7 +56,7 @@ class Sample:
         return len(self._rows)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """NaN where a row, or the whole log, lacks it."""
+        """Return a column, with NaN for each row that lacks it, even if the whole log does."""
         if name not in self._columns:
             at = self._places.get(name.lower(), math.inf)
             where = f"{self._path}, column {name}"
@@ -62,6 +66,7 @@ class Sample:
 
     @property
     def return_column(self) -> str:
+        """The name of the column that best shows this run's performance."""
         if VERSUS_RANDOM in self.names:
             return VERSUS_RANDOM
         if NORMALIZED_SCORE in self.names:
@@ -69,15 +74,17 @@ class Sample:
         return RECENT_RETURN if np.isfinite(self[RECENT_RETURN]).any() else MEAN_RETURN
 
     def last(self, name: str) -> float:
+        """Return a column's value in the last row, or NaN if there are no rows."""
         return float(self[name][-1]) if self._rows else math.nan
 
 
 def _some_lines(file: BinaryIO, rows: int) -> list[bytes]:
-    """The header, and then whole rows."""
+    """Return the header, followed by about `rows` evenly spaced complete lines."""
     header = file.readline()
     first = file.readline()
     if b"\r" in header.rstrip() or (b"\0" in header and b"\0\0" not in header):
-        # Either its lines end in CR alone, so that this is the whole file, or it is UTF-16 and is refused.
+        # Either the lines end in CR alone, so that `header` is the whole file, or the file is UTF-16, which
+        # `tidy_rows` then rejects.
         return [header]
     start = file.tell()
     size = os.fstat(file.fileno()).st_size
@@ -87,8 +94,9 @@ def _some_lines(file: BinaryIO, rows: int) -> list[bytes]:
         for place in np.linspace(start, size - 3 * usual, rows).astype(int).tolist():
             if place >= file.tell():
                 file.seek(place)
-                file.readline()  # The rest of the row in which that place lies.
+                file.readline()  # Skip the rest of the row that the seek landed in.
                 lines.append(file.readline())
-    # A row without its end is being written. NFS may show zeros for bytes that have not arrived.
+    # Skip incomplete data: a row without a newline is still being written, and NFS may show zeros for bytes
+    # that have not arrived.
     whole = takewhile(lambda line: line.endswith(b"\n"), [header, *lines, *file])
     return [line for line in whole if b"\0" not in line]

@@ -13,31 +13,34 @@ FINAL_SHARE = 0.05
 
 
 def final_score(steps: np.ndarray, values: np.ndarray, last: int | None = None) -> float:
-    """The mean over the last FINAL_SHARE of the steps, or over the `last` rows."""
+    """Return a run's mean value over the last FINAL_SHARE of its steps, or over its `last` rows if given."""
     return float((values[-last:] if last else values[steps >= (1 - FINAL_SHARE) * steps[-1]]).mean())
 
 
 def final_scores(runs: list[Run], last: int | None) -> np.ndarray:
+    """Return the `final_score` of each run, with shape (runs,)."""
     return np.array([final_score(run.steps, run.values, last) for run in runs])
 
 
 def aggregate(group: Group, last: int | None) -> Aggregate:
-    """Of the normalised final scores, over all games."""
+    """Return the mean and interquartile mean of a group's normalised final scores, over all its games."""
     return estimate(
         [normalized_score(*task, final_scores(runs, last)) for task, runs in sorted(group.runs.items())]
     )
 
 
 class Comparison(NamedTuple):
+    """The probability of improvement of one group over another. The groups are named by their labels."""
+
     first: str
     second: str
-    games: int  # that both played
-    probability: float  # that a run of the first beats a run of the second
+    games: int  # the number of games that both groups trained on
+    probability: float  # the probability that a run of the first group beats a run of the second
     interval: Interval
 
 
 def compare(groups: list[Group], last: int | None) -> list[Comparison]:
-    """Each pair of groups that has a game in common."""
+    """Compare each pair of groups that have a game in common."""
     results = []
     for pair in itertools.combinations(groups, 2):
         if shared := sorted(pair[0].runs.keys() & pair[1].runs.keys()):
@@ -49,24 +52,31 @@ def compare(groups: list[Group], last: int | None) -> list[Comparison]:
 
 
 class Band(NamedTuple):
+    """A mean curve over seeds, with the band around it. Each array has shape (points,)."""
+
     steps: np.ndarray
     mean: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    seconds: np.ndarray  # that a run took to each of those steps: the mean over games of the mean over seeds
+    seconds: np.ndarray  # the time taken to reach each step, averaged over seeds and then over games
 
 
 def smoothed(values: np.ndarray, rows: int) -> np.ndarray:
-    """Each value's mean with those before it, `rows` in all where there are as many."""
+    """Return the trailing mean over `rows` values. The first entries average the values that exist so far."""
     sums = np.convolve(values, np.ones(min(rows, len(values))))[: len(values)]
     return sums / np.arange(1, len(values) + 1).clip(max=rows)
 
 
 def band(games: list[list[Run]], spread: str, smooth: int, normalize: bool = False) -> Band:
-    """The mean over games of one seed from each: its mean, and its "std", "range" or "interval" over the
-    choice of seeds.
+    """Return the learning curve averaged over seeds and games, with a band for the variation between seeds.
 
-    It covers the steps that all runs cover, so that the mean does not jump where one of them ends.
+    The curve covers only the steps that all runs cover, so that the mean does not jump where one run ends.
+
+    Args:
+        games: For each game, the runs of its seeds.
+        spread: What the band shows: "std", "range", or "interval" for a 95% bootstrap interval.
+        smooth: The number of rows in each run's trailing mean.
+        normalize: Whether to convert returns to Procgen's normalised scores first.
     """
     runs = [run for seeds in games for run in seeds]
     steps = np.unique(np.concatenate([run.steps for run in runs]))
@@ -106,7 +116,10 @@ def band(games: list[list[Run]], spread: str, smooth: int, normalize: bool = Fal
 
 
 class Reached(NamedTuple):
-    """When a group's mean curve first comes to a score. None if it never does, or the logs have no times."""
+    """When a group's mean curve first reaches a score.
+
+    Both values are None if it never does. `seconds` is also None if the logs have no times.
+    """
 
     game: str
     label: str
@@ -115,7 +128,7 @@ class Reached(NamedTuple):
 
 
 def reached(groups: list[Group], score: float, smooth: int, normalize: bool) -> list[Reached]:
-    """For each game and group; with `normalize`, for each group over all its games."""
+    """Find when each group first reaches `score` in each game, or with `normalize`, over all its games."""
     cells = [
         (name, group.label, games)
         for group in groups

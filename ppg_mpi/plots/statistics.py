@@ -1,7 +1,8 @@
-"""Estimates over seeds with their intervals, after Agarwal et al. (arXiv 2108.13264).
+"""Estimates over seeds with their intervals, following Agarwal et al. (arXiv 2108.13264).
 
-Scores come as one array of seeds for each task. The bootstrap resamples the seeds within each task, since the
-tasks are no sample. Each task weighs the same, however many seeds it has.
+Scores are given as one array for each task, with one entry for each seed. The bootstrap resamples the seeds
+within each task, and not the tasks, which are fixed. Every task has the same weight, however many seeds it
+has.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,13 @@ import numpy as np
 from ppg_mpi.ops.student import t_95
 
 RESAMPLES = 10_000
-Interval = tuple[float, float] | None  # 95%, by percentiles. It needs two seeds of every task.
+Interval = tuple[float, float] | None  # A 95% percentile interval, or None if some task has only one seed.
 
 
 @dataclass(frozen=True)
 class Aggregate:
+    """The mean and the interquartile mean (IQM) of scores, each with its interval."""
+
     mean: float
     mean_interval: Interval
     iqm: float
@@ -24,7 +27,9 @@ class Aggregate:
 
 
 def estimate(tasks: Sequence[np.ndarray]) -> Aggregate:
-    tasks = [np.sort(seeds) for seeds in tasks]  # So that their order cannot change the rounding.
+    """Aggregate scores over tasks and seeds. `tasks` holds one array of shape (seeds,) for each task."""
+    # Sort the scores, so that their order cannot change the rounding.
+    tasks = [np.sort(seeds) for seeds in tasks]
     weights = np.concatenate([np.full(len(seeds), 1 / len(seeds) / len(tasks)) for seeds in tasks])
     scores = np.concatenate(tasks)
     mean = float(scores @ weights)
@@ -37,7 +42,10 @@ def estimate(tasks: Sequence[np.ndarray]) -> Aggregate:
 
 
 def student_interval(scores: Sequence[float]) -> tuple[float, float]:
-    """The mean's 95% interval by Student's t. For a few seeds, the bootstrap's would be too narrow."""
+    """Return the mean's 95% Student's t interval.
+
+    With few seeds, a bootstrap interval would be too narrow.
+    """
     mean = np.mean(scores)
     margin = t_95(len(scores)) * np.std(scores, ddof=1) / np.sqrt(len(scores))
     return float(mean - margin), float(mean + margin)
@@ -46,7 +54,11 @@ def student_interval(scores: Sequence[float]) -> tuple[float, float]:
 def probability_of_improvement(
     first: Sequence[np.ndarray], second: Sequence[np.ndarray]
 ) -> tuple[float, Interval]:
-    """That a run of the first beats a run of the second, on a task picked at random. A tie counts as half."""
+    """Return the probability that a run of `first` beats a run of `second`, and its interval.
+
+    Each argument has one array of shape (seeds,) for each task. Tasks count equally, and a tie counts as
+    half.
+    """
 
     def chance(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         signs = [np.sign(ours[..., seed, None] - theirs).mean(-1) for seed in range(ours.shape[-1])]
@@ -63,8 +75,14 @@ def probability_of_improvement(
 
 
 def interquartile_mean(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """On the last axis. With equal weights it leaves out the lowest and highest quarter, rounded down to
-    whole scores.
+    """Return the weighted interquartile mean along the last axis.
+
+    With equal weights, it drops the lowest and the highest quarter of the scores, rounded down to whole
+    scores.
+
+    Args:
+        scores: Shape (..., runs).
+        weights: Shape (runs,), summing to 1.
     """
     order = scores.argsort(axis=-1)
     cut = len(weights) // 4 / len(weights)
@@ -73,7 +91,7 @@ def interquartile_mean(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _resampled(seeds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    # Sorted, so that the order of the arguments cannot change an interval.
+    # Sort the scores, so that the order in which runs were given cannot change an interval.
     return rng.choice(np.sort(seeds), (RESAMPLES, len(seeds)))
 
 

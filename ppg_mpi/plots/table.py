@@ -1,4 +1,8 @@
-"""The groups' final scores, as text or as JSON. `aggregates` has one for each group, or is empty."""
+"""Formatting the groups' final scores, as text or as JSON.
+
+Wherever a function takes `aggregates`, that list has one entry for each group, or is empty. `last` is the
+number of rows that a final score averages, as in `final_score`.
+"""
 
 import json
 import math
@@ -32,6 +36,7 @@ def as_json(
     last: int | None,
     more: dict[str, list[Any]],
 ) -> str:
+    """Return the final scores as JSON text. Each non-empty list of named tuples in `more` is added to it."""
     described = [
         {
             "label": group.label,
@@ -48,6 +53,7 @@ def as_json(
 
 
 def as_text(groups: list[Group], aggregates: list[Aggregate], column: str, last: int | None) -> str:
+    """Return a table of final scores by game and group, and one of normalised scores if there are any."""
     rows = [["game", "seeds", "steps", "mean", "std", "group"]]
     for task in sorted({task for group in groups for task in group.runs}):
         for group in (group for group in groups if task in group.runs):
@@ -75,6 +81,7 @@ def as_text(groups: list[Group], aggregates: list[Aggregate], column: str, last:
 
 
 def intervals_as_text(groups: list[Group], last: int | None, comparisons: list[Comparison]) -> str:
+    """Return tables of the bootstrap intervals, and of the probabilities of improvement."""
     rows = [["game", "mean", "95% interval", "interquartile mean", "95% interval", "group"]]
     for task in sorted({task for group in groups for task in group.runs}):
         for group in (group for group in groups if task in group.runs):
@@ -103,6 +110,7 @@ def intervals_as_text(groups: list[Group], last: int | None, comparisons: list[C
 
 
 def reach_as_text(reach: list[Reached], score: float) -> str:
+    """Return a table of the steps and seconds that each group took to reach `score`."""
     rows = [["game", "steps", "seconds", "group"]]
     for game, label, steps, seconds in reach:
         rows.append(
@@ -117,12 +125,14 @@ def reach_as_text(reach: list[Reached], score: float) -> str:
 
 
 def number(value: float | None) -> str:
+    """Format a number for a table, or "-" for None."""
     if value is None:
         return "-"
     return f"{value:.2e}" if 0 < abs(value) < 0.001 else f"{value:,.3f}"
 
 
 def duration(seconds: float) -> str:
+    """Format a duration in its two largest units, such as "3h 05m", or "-" if it is unknown."""
     if not math.isfinite(seconds):
         return "-"
     minutes = int(seconds // 60)
@@ -137,7 +147,10 @@ def _estimate(score: float, interval: tuple[float, float] | None) -> list[str]:
 
 
 def aligned(rows: list[list[str]]) -> str:
-    """Names at both ends and numbers between. The group comes last because its label may be long."""
+    """Format rows as a table, with the first and last column aligned left and the others aligned right.
+
+    The last column is not padded, so it suits long labels.
+    """
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(

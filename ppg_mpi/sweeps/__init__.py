@@ -1,1 +1,1 @@
-"""Sweeps and searches: many runs, here or on Slurm, over a grid of settings or an adaptive choice of them."""
+"""Sweeps over a grid of settings, and adaptive searches for good ones, run locally or on Slurm."""

@@ -1,4 +1,7 @@
-"""A search is a sweep that chooses its next run as it goes, ends hopeless ones, and closes with a final."""
+"""A hyperparameter search: a sweep that chooses each trial from the results so far, and prunes bad ones.
+
+The search ends with a final round, in which the best trials' settings are trained again on new seeds.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,17 +24,22 @@ from ppg_mpi.sweeps.search_space import Range, Space, examples
 from ppg_mpi.sweeps.sweep import Child, Sweep
 from ppg_mpi.sweeps.sweep_plan import PlannedRun, plan_folders, require_effects, spelt
 
-UNTUNED = "untuned"  # The settings as they were given. They play the final too, to show what was gained.
+# The name for the settings as the user gave them. They join the final round as a baseline.
+UNTUNED = "untuned"
 SEEDS_PER_SEARCH = 100_000
 FIRST_FINAL_SEED = 50_000
-MOST_FAILURES = 4  # If so many fail before any finishes, the fault is not in the values that were tried.
+# If this many trials fail before any finishes, the search stops, since the cause is not the values being
+# tried.
+MOST_FAILURES = 4
 
 
 @dataclass(frozen=True)
 class Goal:
+    """What a search was asked to do: its search space, its budget and the log column to maximise."""
+
     folder: Path
     space: Space
-    common: dict[str, Any]  # what every run is given
+    common: dict[str, Any]  # the settings that all runs share
     seed: int
     trials: int
     finalists: int
@@ -40,12 +48,13 @@ class Goal:
     at_random: bool
 
     def plan(self, name: str, choices: dict[str, str], seed: int = 0) -> PlannedRun:
+        """Plan the run in the subfolder `name`, with these values of the searched settings and this seed."""
         common = versions_of_search(self.folder) | self.common
         (run,) = plan_folders([(self.folder / name, choices | {"seed": str(seed)})], common)
-        return replace(run, index=seed)  # By which Slurm's tasks choose among a host's GPUs.
+        return replace(run, index=seed)  # Slurm tasks use the index to spread their runs over a host's GPUs.
 
     def open_record(self) -> SearchRecord:
-        """After checking all that can be known before a trial. It writes nothing."""
+        """Make every check that is possible before a trial, and open the record. This writes nothing."""
         untuned = self.plan(UNTUNED, {})
         untuned.check_environment()
         tried = [self.plan(as_words(one).replace("/", "_")[:200], one) for one in examples(self.space)]
@@ -63,7 +72,8 @@ class Goal:
             "--random": spelt(self.at_random),
         }
         record = SearchRecord(self.folder, definition)
-        # The task's files are compared with a trial's, since only a run knows which of them are outputs.
+        # Compare the task's files with those of a trial that has begun, since only a run records which files
+        # are outputs.
         for name, trial in record.runs.items():
             if begun := find_run({"log_dir": str(self.folder / name)}):
                 task = Task.of(vars(self.plan(UNTUNED, trial.choices).config))
@@ -73,13 +83,17 @@ class Goal:
         return record
 
     def has_all_trials(self, record: SearchRecord) -> bool:
+        """Return whether no more trials will start, because there are enough or too many have failed."""
         states = [trial.state for trial in record.trials.values()]
         return len(states) >= self.trials or (
             states.count(FAILED) >= MOST_FAILURES and FINISHED not in states
         )
 
     def final(self, record: SearchRecord) -> dict[str, dict[str, Trial]]:
-        """Each finalist's runs, by their folders, begun or not. Empty until the trials have ended."""
+        """Return the final round's runs, started or not, by finalist and then by folder.
+
+        The result is empty until all trials have ended.
+        """
         trials = record.trials
         if not self.has_all_trials(record) or any(trial.state == RUNNING for trial in trials.values()):
             return {}
@@ -98,16 +112,21 @@ class Goal:
         return final
 
     def unfinished(self, record: SearchRecord) -> dict[str, Trial]:
-        """The runs that are under way, or were interrupted, or wait for their turn in the final."""
+        """Return the runs that are in progress, were interrupted, or wait to start in the final round."""
         final = {name: run for runs in self.final(record).values() for name, run in runs.items()}
         return {name: run for name, run in (record.trials | final).items() if run.state == RUNNING}
 
     def is_reached(self, record: SearchRecord) -> bool:
+        """Return whether the search is complete."""
         return self.has_all_trials(record) and not self.unfinished(record)
 
 
 class Search(Sweep):
-    """Several may work on one folder. A run belongs to whichever has locked its output, as in any sweep."""
+    """Runs a search's trials, and then its final round.
+
+    Several processes may work on one search. As in a sweep, a run belongs to the process that has locked its
+    output file.
+    """
 
     def __init__(
         self, goal: Goal, record: SearchRecord, most_jobs: int | None, say: Callable[[str], None]
@@ -144,7 +163,7 @@ class Search(Sweep):
                 )
 
     def _try(self, name: str, trial: Trial) -> bool:
-        """False if another process has it."""
+        """Start a trial if there is room for it. Return False only if another process is running it."""
         self._record.runs[name] = trial
         try:
             child = self._size_up(self._goal.plan(name, trial.choices, trial.seed))
@@ -156,27 +175,31 @@ class Search(Sweep):
             return True
 
     def _require_column(self, run: PlannedRun, is_over: bool) -> None:
-        """End the search at the first row that shows the column to be misspelt. The run can go on later."""
+        """Raise an InputError as soon as a run's log shows that --column does not exist.
+
+        The run can be resumed once the name is corrected.
+        """
         column = self._goal.column
         config = run.config
         kind = column.lower().partition("/")[0]
-        # These appear only once an episode has ended, or a phase has been due.
+        # Env/ and Extra/ columns appear only after an episode has ended or an extension's phase has run.
         may_come = {"env": config.vec_env_fn, "extra": config.extension}.get(kind) and not is_over
         if may_come or self._record.has_scores:
             return
         log = Sample(run.folder / ("eval.csv" if kind == "eval" else "progress.csv"), 2)
         if VERSUS_RANDOM in log.names and column == RECENT_RETURN:
             raise InputError(
-                f"The mean return says nothing in the contest of {run.folder}. Give --column {VERSUS_RANDOM}."
+                f"The mean return is meaningless in the competitive game of {run.folder}. "
+                f"Give --column {VERSUS_RANDOM}."
             )
         if len(log) and column.lower() not in map(str.lower, log.names):
             raise InputError(
                 f"--column {column} is not in the log of {run.folder}.{did_you_mean(column, log.names)} "
-                f"Give one of these, and the search goes on: {', '.join(log.names):.2000}"
+                f"Give one of these, and the search continues: {', '.join(log.names):.2000}"
             )
 
     def _judge(self, child: Child) -> None:
-        """Prune it, if it has passed a milestone and is hopeless there."""
+        """Prune a trial that has just passed a milestone, if its score there is too low."""
         name = self._name(child.run)
         log = child.run.folder / "progress.csv"
         trial = self._record.trials.get(name)
@@ -213,13 +236,14 @@ class Search(Sweep):
         self._say(f"{trial.state.replace(FAILED, 'FAILED'):<10}{name}: {outcome}")
 
     def _score(self, trial: Trial, run: PlannedRun) -> str | None:
-        """Of a run that has finished. Returns why it has no score, if it has none."""
+        """Store a finished run's score in `trial`. Return the reason if it has no score, and else None."""
         try:
             curve = self._curve(run)
         except InputError as error:
             return str(error)
         last = curve
-        if not len(curve.steps) and self._goal.column == RECENT_RETURN:  # Some first episode is still going.
+        # EpRewRecent stays empty until every environment has finished an episode.
+        if not len(curve.steps) and self._goal.column == RECENT_RETURN:
             last = read_run(curve.log, MEAN_RETURN, None, None)
         if not len(last.steps):
             return f"It logged no value of {self._goal.column}. Train for longer, or choose another --column."
@@ -236,10 +260,11 @@ class Search(Sweep):
 
 
 def _score_until(curve: Run, steps: float) -> float | None:
-    """Over the last fifth of the rows, since a single one is too noisy to end a trial by."""
+    """Return the mean of the last fifth of the rows up to `steps`. A single row is too noisy to prune by."""
     values = curve.values[curve.steps <= steps]
     return float(values[len(values) * 4 // 5 :].mean()) if len(values) else None
 
 
 def as_words(choices: dict[str, str]) -> str:
+    """Format a trial's values as "name=value name=value"."""
     return " ".join(f"{name}={value}" for name, value in choices.items())

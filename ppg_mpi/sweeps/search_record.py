@@ -1,4 +1,4 @@
-"""search.json: what a search is, and how each of its runs went. All of the search's processes share it."""
+"""search.json, which holds a search's definition and each run's result, and which its processes share."""
 
 import fcntl
 import json
@@ -24,25 +24,32 @@ LONGEST_WAIT = 300.0
 
 
 class SearchRecord:
-    """`definition` has, as text, all that must stay the same for the trials to be comparable."""
+    """Reads and writes a search's search.json.
+
+    Args:
+        folder: The search's folder.
+        definition: Every setting and flag, as text, that must stay the same for the trials to be comparable.
+    """
 
     def __init__(self, folder: Path, definition: dict[str, str]) -> None:
         self._path = folder / RECORD
         self._definition = definition
-        self.runs: dict[str, Trial] = {}  # by their folders within the search's
+        self.runs: dict[str, Trial] = {}  # by the run's folder, relative to the search's folder
         self._read()
 
     @property
     def trials(self) -> dict[str, Trial]:
+        """The runs that are trials, without those of the final round."""
         return {name: run for name, run in self.runs.items() if name.startswith(TRIALS)}
 
     @property
     def has_scores(self) -> bool:
+        """Whether any run has a final score or a score at a milestone."""
         return any(score is not None for run in self.runs.values() for score in (run.score, *run.milestones))
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        """In the block, `runs` is current, and no other process changes it."""
+        """Lock the record and reload `runs`. Changes to `runs` are saved when the block ends."""
         folder = self._path.parent
         deadline = time.monotonic() + LONGEST_WAIT
         with files.reporting_write_errors(folder):
@@ -60,7 +67,10 @@ class SearchRecord:
                     files.write_json(self._path, after)
 
     def require_locks(self) -> None:
-        """Without them, two processes would train in one folder."""
+        """Check that the file system supports locks.
+
+        Without them, two processes could train in one folder.
+        """
         with self.editing(), (self._path.parent / f"{LOCK}.test").open("a") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -76,7 +86,8 @@ class SearchRecord:
             stored = json.loads(text)
             migration.check_format(stored["format"], self._path)
             before = migration.search(stored, self._definition)
-            if before["env_kwargs"].startswith("{"):  # An earlier release wrote keys and passwords there.
+            # An earlier release stored API keys and passwords in env_kwargs unmasked.
+            if before["env_kwargs"].startswith("{"):
                 before["env_kwargs"] = show(hidden(json.loads(before["env_kwargs"])))
             self.runs = {name: Trial(**run) for name, run in stored["runs"].items()}
         except FileNotFoundError:
@@ -87,7 +98,8 @@ class SearchRecord:
             raise InputError(
                 f"Cannot read {self._path} ({error}). Restore it, or use another folder."
             ) from None
-        if not self.has_scores:  # Nothing rests on the column yet, so a misspelt one can be put right.
+        # No score depends on the column yet, so a misspelt --column can still be corrected.
+        if not self.has_scores:
             before["--column"] = self._definition["--column"]
         if changes := [
             f"{name} (from {before[name]} to {value})"
@@ -95,11 +107,14 @@ class SearchRecord:
             if before[name] != value
         ]:
             raise another_search(self._path.parent, changes)
-        return json.loads(text)  # A copy, since `runs` shares the lists of `stored`.
+        return json.loads(text)  # Parse again to get a copy, since `runs` shares its lists with `stored`.
 
 
 def versions_of_search(folder: Path) -> dict[str, str]:
-    """The settings with which an earlier release's search goes on. Opening the record names any damage."""
+    """Return the version settings that are needed to continue a search from an earlier release.
+
+    A damaged file is ignored here, because opening the SearchRecord reports it.
+    """
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         stored = migration.search(json.loads((folder / RECORD).read_bytes()), {})
         versions = {name: stored[name] for name in migration.VERSIONS if name in stored}
@@ -108,6 +123,7 @@ def versions_of_search(folder: Path) -> dict[str, str]:
 
 
 def another_search(folder: Path, changes: Iterable[str]) -> InputError:
+    """Return the error for a folder whose search differs from the requested one by these `changes`."""
     return InputError(
         f"{folder} holds another search: this one differs in {', '.join(changes)}. "
         "Give the flags that began it, or use another folder."

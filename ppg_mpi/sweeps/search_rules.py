@@ -1,4 +1,4 @@
-"""A search's decisions: what to try next, what to give up, and who plays the final. It touches no file."""
+"""A search's decisions: what to try next, what to prune, and which trials reach the final round."""
 
 import itertools
 import math
@@ -30,27 +30,29 @@ FINISHED = "finished"
 PRUNED = "pruned"
 DIVERGED = "diverged"
 FAILED = "failed"
-# At each of these shares of its steps, a trial ends if its score is below this percentile of the others'.
-# The first is mild, since good settings may start slowly.
+# Maps a fraction of a trial's steps to a percentile. At that point, a trial is pruned if its score is below
+# that percentile of the other trials' scores. The first is lenient, since good settings may start slowly.
 MILESTONES = {0.25: 25, 0.5: 50, 0.75: 50}
-FEWEST_RIVALS = 4
-RANDOM_TRIALS = 8  # before there is enough to learn from
-MOST_COMBINATIONS = 100_000  # In a larger space, a trial is seldom repeated.
+FEWEST_RIVALS = 4  # No trial is pruned until this many others have a score at the same milestone.
+RANDOM_TRIALS = 8  # The first trials are random, until there are enough results for TPE to learn from.
+MOST_COMBINATIONS = 100_000  # Larger spaces are not listed in full, since a trial there is seldom repeated.
 
 
 @dataclass
 class Trial:
+    """One run of a search: the values that it tries, as text, and its result so far."""
+
     choices: dict[str, str]
     seed: int
     state: str = RUNNING
-    milestones: list[float | None] = field(default_factory=list)  # its score at each that it has passed
+    milestones: list[float | None] = field(default_factory=list)  # the score at each milestone passed
     score: float | None = None
     steps: int = 0
-    why: str = ""  # it failed or diverged
+    why: str = ""  # the reason, if the run failed or diverged
 
     @property
     def merit(self) -> tuple[int, float]:
-        """For sorting. A trial that went further beats one that ended sooner."""
+        """A key that sorts trials from worst to best: by how far they got, and then by their score."""
         if self.score is not None:
             return len(MILESTONES) + 1, self.score
         if self.state == PRUNED:
@@ -59,9 +61,10 @@ class Trial:
 
 
 def propose(space: Space, trials: Sequence[Trial], seed: int, at_random: bool) -> dict[str, str]:
-    """By the tree-structured Parzen estimator (TPE), which also keeps away from running trials.
+    """Choose the next trial's values with the tree-structured Parzen estimator (TPE), or at random.
 
-    Every choice is tried before any is repeated, and so is every combination if there are few enough.
+    TPE avoids values near those of running trials. Every choice of a setting is tried before any is repeated,
+    and so is every combination if there are few enough.
     """
     rng = np.random.default_rng([seed, len(trials)])
     choices = _sample(space, trials, seed, at_random)
@@ -77,7 +80,7 @@ def propose(space: Space, trials: Sequence[Trial], seed: int, at_random: bool) -
 
 
 def untried_choices(space: Space, trials: Sequence[Trial]) -> dict[str, list[str]]:
-    """For each setting that has any."""
+    """Return the choices that no trial has tried yet, for each setting that has some left."""
     untried = {}
     for name, one in space.items():
         tried = {trial.choices[name] for trial in trials}
@@ -87,7 +90,7 @@ def untried_choices(space: Space, trials: Sequence[Trial]) -> dict[str, list[str
 
 
 def _untried_combinations(space: Space, trials: Sequence[Trial]) -> list[dict[str, str]]:
-    """Empty unless the space has only choices and short ranges of whole numbers."""
+    """List the combinations not yet tried, or none if the space is continuous or too large to list."""
     options: list[Sequence[Any]] = []
     for one in space.values():
         if isinstance(one, Range) and isinstance(one.low, float):
@@ -116,7 +119,7 @@ def _sample(space: Space, trials: Sequence[Trial], seed: int, at_random: bool) -
 
 
 def is_hopeless(trial: Trial, trials: Sequence[Trial]) -> bool:
-    """At the last milestone that it has passed."""
+    """Return whether `trial` should be pruned, judged at the last milestone that it has passed."""
     at = len(trial.milestones) - 1
     score = trial.milestones[-1]
     others = [one.milestones[at] for one in trials if one is not trial and len(one.milestones) > at]
@@ -127,7 +130,7 @@ def is_hopeless(trial: Trial, trials: Sequence[Trial]) -> bool:
 
 
 def finalists(trials: dict[str, Trial], count: int) -> list[str]:
-    """The best of those that finished, no two with the same settings."""
+    """Return the names of the `count` best finished trials, skipping any that repeat another's settings."""
     best: dict[str, str] = {}
     for name, trial in sorted(trials.items(), key=lambda item: item[1].merit, reverse=True):
         if trial.state == FINISHED:
@@ -136,7 +139,10 @@ def finalists(trials: dict[str, Trial], count: int) -> list[str]:
 
 
 def importances(space: Space, trials: Sequence[Trial]) -> dict[str, float]:
-    """Shares that add up to 1, by PED-ANOVA (arXiv 2304.10255). Empty if there is too little to go by."""
+    """Estimate each setting's importance by PED-ANOVA (arXiv 2304.10255), as fractions that sum to 1.
+
+    The result is empty if there are too few trials or settings.
+    """
     judged = [trial for trial in trials if trial.state not in (RUNNING, FAILED)]
     if len(space) < 2 or len(judged) < RANDOM_TRIALS or len({trial.merit for trial in judged}) < 3:
         return {}
@@ -148,7 +154,7 @@ def importances(space: Space, trials: Sequence[Trial]) -> dict[str, float]:
 
 
 def _study(space: Space, trials: Sequence[Trial], sampler: Any = None) -> optuna.Study:
-    """Made afresh for each question. A trial's value is its rank, so that one with no score counts too."""
+    """Build an Optuna study from the trials. Their values are their ranks, so unscored trials count too."""
     study = optuna.create_study(direction="maximize", sampler=sampler)
     distributions = _distributions(space)
     ranks = {merit: rank for rank, merit in enumerate(sorted({trial.merit for trial in trials}))}
@@ -170,19 +176,20 @@ def _study(space: Space, trials: Sequence[Trial], sampler: Any = None) -> optuna
 
 
 def _distributions(space: Space) -> dict[str, BaseDistribution]:
-    return {
-        name: (IntDistribution if isinstance(one.low, int) else FloatDistribution)(
-            one.low, one.high, log=one.log
-        )
-        if isinstance(one, Range)
-        else CategoricalDistribution(one)
-        for name, one in space.items()
-    }
+    distributions: dict[str, BaseDistribution] = {}
+    for name, one in space.items():
+        if not isinstance(one, Range):
+            distributions[name] = CategoricalDistribution(one)
+        elif isinstance(one.low, int):
+            distributions[name] = IntDistribution(one.low, one.high, log=one.log)
+        else:
+            distributions[name] = FloatDistribution(one.low, one.high, log=one.log)
+    return distributions
 
 
 @contextmanager
 def _silence() -> Iterator[None]:
-    """Optuna announces each study, and each feature that it calls experimental."""
+    """Suppress Optuna's messages about each new study, and its warnings about experimental features."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -20,15 +20,18 @@ TYPES = {item.name: {item.type, *get_args(item.type)} for item in fields(Config)
 
 @dataclass(frozen=True)
 class Range:
-    low: Any  # Both are int, or both float.
+    """The range of a numeric setting, including both ends. With `log`, it is sampled on a log scale."""
+
+    low: Any  # `low` and `high` are both int, or both float.
     high: Any
     log: bool
 
     def __str__(self) -> str:
-        return f"{'log:' * self.log}{self.low}:{self.high}"
+        prefix = "log:" if self.log else ""
+        return f"{prefix}{self.low}:{self.high}"
 
     def text_of(self, value: float) -> str:
-        """With no more digits than tell a few hundred values of the range apart."""
+        """Format a value, rounded to just enough digits to tell a few hundred values in the range apart."""
         if isinstance(self.low, float):
             width = min(value if self.log else math.inf, self.high - self.low)
             value = min(max(round(value, 2 - math.floor(math.log10(width))), self.low), self.high)
@@ -39,7 +42,13 @@ Space = dict[str, Range | list[str]]
 
 
 def read_space(texts: list[str], usual: Callable[[str], Any] = lambda name: None) -> Space:
-    """`usual` gives the value that an option, such as env_kwargs.g, has without the search, or None."""
+    """Parse the --over flags into a search space.
+
+    Args:
+        texts: The flags' values, such as "lr=log:1e-4:1e-2" or "nstep=32,64".
+        usual: Returns the value that an option, such as env_kwargs.g, has without the search, or None. If
+            that is a float, the option's range is continuous.
+    """
     space: Space = {}
     for text in texts:
         name, _, values = text.partition("=")
@@ -74,11 +83,12 @@ def _read_range(name: str, text: str, usual: Callable[[str], Any]) -> Range:
     parts = [part.strip() for part in text.split(":")]
     log = parts[0].lower() == "log"
     if len(parts) != 2 + log or "," in text:
-        raise InputError(f"{name}={text:.60} is no range. Write it as in {FORMS}.")
+        raise InputError(f"{name}={text:.60} is not a range. Write it as in {FORMS}.")
     low, high = (read_choice(name, part) for part in parts[log:])
     if not {type(low), type(high)} <= {int, float} or not -math.inf < low < high < math.inf:
-        raise InputError(f"{name}={text} is no range. Give two numbers, the lower first.")
-    # An option has no type. Two whole numbers would be written as choices, so 0:1 means all between.
+        raise InputError(f"{name}={text} is not a range. Give two numbers, the lower first.")
+    # An option such as env_kwargs.g has no declared type. A range such as 0:1 is taken as continuous, since a
+    # user who meant just those two integers would have listed them as choices.
     if "." in name and (float in (type(low), type(high), type(usual(name))) or high - low == 1):
         low = float(low)
         high = float(high)
@@ -88,7 +98,7 @@ def _read_range(name: str, text: str, usual: Callable[[str], Any]) -> Range:
 
 
 def examples(space: Space) -> list[dict[str, str]]:
-    """What is checked before any trial: combinations of the choices, and of some values of each range."""
+    """Return sample combinations to validate before any trial: the choices, and some values of each range."""
     rng = random.Random(0)
     options = []
     for one in space.values():

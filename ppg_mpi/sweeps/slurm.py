@@ -13,7 +13,8 @@ from pathlib import Path
 
 from ppg_mpi.errors import InputError
 
-# Not USR1, which is how a user stops a run for good.
+# The signal that Slurm sends before the time limit. It is not USR1, with which a user stops a run without a
+# requeue.
 TIME_WARNING = signal.SIGUSR2
 DEFAULT_MAX_ARRAY_SIZE = 1001
 
@@ -21,9 +22,18 @@ DEFAULT_MAX_ARRAY_SIZE = 1001
 def submit(
     folder: Path, words: list[str], tasks: Iterable[int], cpus: int, most_jobs: int | None, options: list[str]
 ) -> Iterator[str]:
-    """`words` are the command and its flags, which each task repeats. Yields what sbatch prints.
+    """Submit job arrays with sbatch, and yield what sbatch prints for each.
 
-    An array's indices must stay below the site's limit, so each array counts from an offset of its own.
+    An array's indices must stay below the cluster's limit, so a large sweep is split into arrays with
+    offsets.
+
+    Args:
+        folder: The sweep's folder. Slurm's logs go into its subfolder slurm/.
+        words: The ppg-mpi command and its flags, which each task runs with `--task N` added.
+        tasks: The task numbers to submit, in increasing order.
+        cpus: The CPUs for each task.
+        most_jobs: The most tasks that may run at once, or None for no limit.
+        options: More options for sbatch.
     """
     logs = folder.absolute() / "slurm"
     size = _max_array_size()
@@ -40,7 +50,7 @@ def submit(
             "--open-mode=append",
             "--requeue",
             f"--signal=B:{TIME_WARNING.name}@120",
-            *options,  # Later ones win.
+            *options,  # The user's options come after the defaults, so that they override them.
             *after,
         ]
         script = f'#!/bin/sh\nexec {task} --task "$(({block * size} + SLURM_ARRAY_TASK_ID))"\n'
@@ -55,7 +65,7 @@ def submit(
             raise InputError(
                 f"sbatch refused the jobs: {done.stderr.strip()}. --sbatch passes options to it."
             )
-        # Slurm applies the limit on running tasks to each array, so the arrays take turns.
+        # Slurm limits the running tasks of each array separately, so each array waits for the one before.
         if most_jobs and (job := re.search(r"(?:^|batch job )(\d+)", done.stdout, re.MULTILINE)):
             after = [f"--dependency=afterany:{job[1]}"]
         yield done.stdout.strip()
@@ -72,7 +82,7 @@ def _max_array_size() -> int:
 
 
 def _ranges(indices: list[int]) -> str:
-    """0-2,5 for 0, 1, 2 and 5."""
+    """Format indices for sbatch's --array: [0, 1, 2, 5] becomes "0-2,5"."""
     stretches = (
         [index for _, index in own] for _, own in groupby(enumerate(indices), lambda at: at[1] - at[0])
     )
@@ -80,8 +90,12 @@ def _ranges(indices: list[int]) -> str:
 
 
 def requeue() -> None:
-    """This task alone. One task's SLURM_JOB_ID is that of the whole array."""
+    """Requeue the current Slurm task only.
+
+    It is named as ARRAY_TASK, because the SLURM_JOB_ID of one of the tasks refers to the whole array.
+    """
     array = os.environ.get("SLURM_ARRAY_JOB_ID")
     task = os.environ.get("SLURM_ARRAY_TASK_ID")
-    if job := f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID"):
+    job = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")
+    if job:
         subprocess.run(["scontrol", "requeue", job], timeout=100)

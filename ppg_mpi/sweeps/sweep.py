@@ -18,24 +18,34 @@ from ppg_mpi.runs.files import last_line
 from ppg_mpi.sweeps.sweep_plan import PlannedRun, as_flags
 
 OUTPUT = "output.log"
-PROCESS_BYTES = 700_000_000  # Python, torch and Procgen's pictures, before a run allocates anything.
+# The memory of Python, torch and Procgen's assets, before a run allocates anything.
+PROCESS_BYTES = 700_000_000
 SECONDS_BETWEEN_REPORTS = 30.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(eq=False)
 class Child:
+    """A run's child process, or one still to start, with its estimated memory in bytes and its flags."""
+
     run: PlannedRun
     memory: int
     flags: list[str]
     process: subprocess.Popen[bytes] | None = None
     gpu: str | None = None
-    # Keeps its output locked until its end is noted, or another sweep would start it again in between.
+    # Keeps the run's output file locked until its result is recorded. Otherwise another sweep could start the
+    # run again just after the process exits.
     lock: ExitStack = field(default_factory=ExitStack)
 
 
 class Sweep:
-    """Finishes the runs that are unfinished. A signal stops each with a checkpoint."""
+    """Trains the unfinished runs in child processes. A signal stops each of them with a checkpoint.
+
+    Args:
+        runs: All runs of the sweep, finished or not.
+        most_jobs: The most runs at a time. None is as many as the cores allow.
+        say: Prints a line of progress.
+    """
 
     poll_seconds = 0.1
 
@@ -48,10 +58,11 @@ class Sweep:
         self._waiting = [self._size_up(run) for run in runs if not run.finished]
         self._running: list[Child] = []
         self._done = len(runs) - len(self._waiting)
-        self.failed: dict[str, str] = {}  # by run, the last words of its output
+        self.failed: dict[str, str] = {}  # the reason for each failure, by the run's name
         self.stopped_by: int | None = None
 
     def run(self) -> None:
+        """Train until every run has finished or failed, or until a signal arrives (see `stopped_by`)."""
         previous = {
             number: signal.signal(number, self._note_signal)
             for number in STOP_SIGNALS
@@ -63,7 +74,8 @@ class Sweep:
             while self._has_work() and not self.stopped_by:
                 self._start_what_fits()
                 time.sleep(self.poll_seconds)
-                if not self.stopped_by:  # Slurm signals the runs too, and their ending is then no failure.
+                # Slurm signals the runs too, and a run that ends for that reason has not failed.
+                if not self.stopped_by:
                     self._collect()
                 if time.monotonic() > last_report + SECONDS_BETWEEN_REPORTS:
                     last_report = time.monotonic()
@@ -99,15 +111,18 @@ class Sweep:
         self.stopped_by = number
 
     def _size_up(self, run: PlannedRun) -> Child:
+        """Estimate a run's memory, and return it as a Child that has not started."""
         at_once = self._most_jobs or max(1, self._cores // (run.config.threads or 1))
         try:
             try:
                 plan = run.memory(self._memory // min(at_once, len(self._runs) or at_once))
             except InputError:
-                plan = run.memory(self._memory)  # Fewer runs will then fit beside it.
+                # The run needs more than an equal share, so fewer will run beside it.
+                plan = run.memory(self._memory)
         except InputError as error:
             raise InputError(f"{run.folder.name}: {error}") from None
-        # A run would choose its store as if all free memory were its own. The choice changes no result.
+        # Choose `aux_store` here, since the run itself would assume that all free memory is its own. The
+        # choice does not change the results.
         store = {"aux_store": "replay"} if run.config.has_aux_phase and plan.frames == "replay" else {}
         return Child(run, PROCESS_BYTES + plan.needed, as_flags(run.settings | store))
 
@@ -131,7 +146,7 @@ class Sweep:
                 self.failed[child.run.folder.name] = str(error)
 
     def _start(self, child: Child) -> bool:
-        """False if another sweep's child is still at work there."""
+        """Start a run's process unless the run is finished. Return False if another sweep is running it."""
         child.run.folder.mkdir(parents=True, exist_ok=True)
         with (child.run.folder / OUTPUT).open("a") as output:
             if not try_lock(output):  # The child inherits this lock.
@@ -145,9 +160,11 @@ class Sweep:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    # os.environ lacks the variables that MPI sets from C, which would mislead the child's.
+                    # Pass os.environ explicitly. It lacks the variables that MPI set from C, which would
+                    # confuse the child's MPI.
                     env=os.environ | ({"CUDA_VISIBLE_DEVICES": child.gpu} if child.gpu else {}),
-                    start_new_session=True,  # Ctrl-C reaches the sweep alone, which passes it on once.
+                    # Ctrl-C then reaches only the sweep, which signals each child once.
+                    start_new_session=True,
                     preexec_fn=_stop_with_parent,
                 )
                 child.lock.callback(os.close, os.dup(output.fileno()))
@@ -158,7 +175,8 @@ class Sweep:
     def _idlest_gpu(self, run: PlannedRun) -> str | None:
         if run.config.device == "cpu" or not self._gpus:
             return None
-        first = run.index % len(self._gpus)  # Tasks of an array cannot see each other's choice.
+        # The tasks of a Slurm array cannot see each other's GPUs in use, so each starts from its own index.
+        first = run.index % len(self._gpus)
         in_use = [child.gpu for child in self._running]
         return min(self._gpus[first:] + self._gpus[:first], key=in_use.count)
 
@@ -193,8 +211,8 @@ class Sweep:
 
 
 def visible_gpus() -> list[str]:
-    """Each as CUDA_VISIBLE_DEVICES would name it."""
-    import torch  # Only here, since it takes seconds.
+    """Return the visible GPUs, each named as in CUDA_VISIBLE_DEVICES."""
+    import torch  # torch is imported late, since that takes seconds.
 
     count = torch.cuda.device_count()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")

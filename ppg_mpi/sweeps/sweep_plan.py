@@ -34,24 +34,28 @@ from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.migration import older_amp, older_defaults
 
 MOST_RUNS = 10_000
-AUX_SWITCHES = {"n_pi", "n_aux_epochs"}  # Either turns the auxiliary phase off, and the other with it.
-# A value runs to the next comma outside brackets, so that chans=[16,32],[32,32] has two.
+# Setting either to 0 turns off the auxiliary phase, so the other has no effect.
+AUX_SWITCHES = {"n_pi", "n_aux_epochs"}
+# Matches one value, up to the next comma outside brackets, so that chans=[16,32],[32,32] has two values.
 VALUE = re.compile(r"(?:\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|[^,])+")
-# A closed environment of each task, whose spaces give a run's size. A simulator may take a minute to start.
+# A cache of one closed environment for each task, whose spaces are needed to plan a run. A simulator can take
+# a minute to start.
 _examined: dict[str, VecEnv] = {}
 
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """One run of a sweep or search, with its folder and its checked settings."""
+
     index: int
     folder: Path
-    choices: dict[str, str]  # its value of each swept setting
-    settings: dict[str, Any]  # all that it is given
+    choices: dict[str, str]  # the run's value of each swept setting, as text
+    settings: dict[str, Any]  # the settings that are passed to the run as flags
     config: Config
 
     @property
     def finished(self) -> bool:
-        """Whether a sweep saw its job exit with 0, with these goals."""
+        """Whether a sweep has seen this run finish, with the same `interacts_total` and `stop_at_return`."""
         marker = self.folder / ".finished"
         return marker.exists() and marker.read_text() == self._goals
 
@@ -60,19 +64,22 @@ class PlannedRun:
         return f"{self.config.interacts_total} {self.config.stop_at_return}"
 
     def mark_finished(self) -> None:
+        """Write the marker file that `finished` reads."""
         (self.folder / ".finished").write_text(self._goals)
 
     def memory(self, available: int) -> MemoryPlan:
+        """Plan the run's memory use on a CPU, given `available` bytes."""
         config, envs = self._as_trained()
         return plan_memory(config, envs, config.workers or 1, "cpu", available)
 
     def idle_settings(self) -> set[str]:
-        """The settings that have no effect on this run."""
-        from ppg_mpi.job.effects import missing_parts  # Only here, since it imports torch.
+        """Return the settings that have no effect on this run."""
+        from ppg_mpi.job.effects import missing_parts  # This is imported late, since it imports torch.
 
         config, envs = self._as_trained()
         missing = missing_parts(config, envs.observation_spec, envs.action_spec)
-        # No auxiliary phase follows the last iteration. Preempted rollouts are shorter, so there are more.
+        # No auxiliary phase follows the last iteration, so a run needs more than n_pi iterations to have one.
+        # With preempt the rollouts are shorter, so the number of iterations is not known.
         steps_to_aux_phase = config.n_pi * (config.workers or 1) * config.num_envs * config.nstep
         if config.interacts_total <= steps_to_aux_phase and not config.preempt:
             missing.add("aux_phase")
@@ -80,14 +87,18 @@ class PlannedRun:
         return idle | AUX_SWITCHES if "aux_phase" in missing else idle
 
     def _as_trained(self) -> tuple[Config, VecEnv]:
-        """The settings as the training loop will have them, and a closed environment with the spaces."""
+        """Return the settings as the training loop will see them, and a closed environment of the task."""
         config = apply_batch_divisor(replace(self.config, workers=self.config.workers or 1))
         envs = _examine_once(Task.of(vars(config)))
-        agents = len(getattr(envs, "agents", ())) or 1  # Each has trajectories of its own.
+        # The training loop counts each agent as an environment.
+        agents = len(getattr(envs, "agents", ())) or 1
         return replace(config, num_envs=config.num_envs * agents), envs
 
     def check_environment(self) -> None:
-        """For a run on a host whose memory is not known here."""
+        """Check that the environment can be created and fits the settings, ignoring memory limits.
+
+        This suits a run for another host, whose memory is not known here.
+        """
         with _naming(self.folder):
             self.memory(sys.maxsize)
 
@@ -112,14 +123,14 @@ def require_effects(names: Iterable[str], runs: Iterable[PlannedRun]) -> None:
 
 
 def _why_idle(name: str) -> str:
-    from ppg_mpi.job.effects import PARTS_IN_WORDS  # Only here, since it imports torch.
+    from ppg_mpi.job.effects import PARTS_IN_WORDS  # This is imported late, since it imports torch.
 
     needs = " and ".join(PARTS_IN_WORDS.get(part, part) for part in SETTINGS[name].needs or ["aux_phase"])
     return f"{name} has no effect on these runs, since it needs {needs}. Leave it out of --over."
 
 
 def setting_name(text: str) -> str:
-    """A setting, or one option in its table, such as env_kwargs.g."""
+    """Normalise a name from --over: a setting, or one option of a dict setting, such as env_kwargs.g."""
     name, dot, option = text.strip().lstrip("-").partition(".")
     name = name.replace("-", "_").replace("lambda", "lambda_").replace("__", "_")
     if dot and (name not in TABLES or "" in option.split(".")):
@@ -129,23 +140,31 @@ def setting_name(text: str) -> str:
 
 
 def read_choice(name: str, text: str) -> Any:
-    """An option has no type of its own, so its value is JSON, or else a word."""
+    """Parse one value of a setting or option.
+
+    An option such as env_kwargs.g has no declared type, so its value is read as JSON, or else kept as a
+    string.
+    """
     if "." not in name:
         return read_settings({name: text})[name]
     with suppress(ValueError):
         return json.loads(text.lower() if text in ("True", "False") else text)
-    with suppress(ValueError):
-        return float(text) if re.search(r"\d", text) else None if text.lower() == "none" else text
+    if re.search(r"\d", text):
+        with suppress(ValueError):
+            return float(text)
+    elif text.lower() == "none":
+        return None
     return text
 
 
 def spelt_choice(name: str, value: Any) -> str:
-    """So that `read_choice` gives the value back."""
+    """Format a value so that `read_choice` parses it back to the same value."""
     is_plain = "." not in name or (isinstance(value, str) and read_choice(name, value) == value)
     return spelt(value) if is_plain else json.dumps(value, sort_keys=True)
 
 
 def with_choices(settings: dict[str, Any], choices: dict[str, str]) -> dict[str, Any]:
+    """Return `settings` with a run's swept values applied, including options such as env_kwargs.g."""
     settings = layered(settings, {name: text for name, text in choices.items() if "." not in name})
     for name, text in choices.items():
         if "." in name:
@@ -162,7 +181,10 @@ def with_choices(settings: dict[str, Any], choices: dict[str, str]) -> dict[str,
 
 
 def read_grid(texts: list[str]) -> dict[str, list[str]]:
-    """From each NAME=A,B,... the values, spelt in one way, so that 1e-3 and 0.001 name the same run."""
+    """Parse the --over flags (NAME=A,B,...) into each setting's values, as text.
+
+    The values are normalised, so that 1e-3 and 0.001 name the same run.
+    """
     grid: dict[str, list[str]] = {}
     for text in texts:
         name, _, listed = text.partition("=")
@@ -192,7 +214,10 @@ def read_grid(texts: list[str]) -> dict[str, list[str]]:
 
 
 def as_it_began(folder: Path, common: dict[str, Any]) -> dict[str, Any]:
-    """If the folder's runs did not choose their settings, as no earlier release's did, new ones must not."""
+    """Return `common`, adding the reference preset if the sweep's existing runs had no task defaults.
+
+    Earlier releases did not choose defaults by task, and new runs must match the runs already in the folder.
+    """
     first = next(filter(None, (read_run(file.parent) for file in folder.rglob("run.json"))), None)
     if first is None or any(start.get("chosen") for start in first.starts):
         return common
@@ -200,19 +225,23 @@ def as_it_began(folder: Path, common: dict[str, Any]) -> dict[str, Any]:
 
 
 def plan_runs(folder: Path, grid: dict[str, list[str]], common: dict[str, Any]) -> list[PlannedRun]:
-    """The last setting varies fastest. `common` is what every run is given."""
+    """Plan one run for each combination in `grid`, with the last setting varying fastest.
+
+    `common` holds the settings that all runs share.
+    """
     combinations = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
     runs_choices = [(folder / _folder_name(choices), choices) for choices in combinations]
     return plan_folders(runs_choices, as_it_began(folder, common))
 
 
 def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[str, Any]) -> list[PlannedRun]:
+    """Plan and check a run for each pair of folder and swept values. `common` holds the shared settings."""
     planned = []
-    chosen: dict[Path, dict[str, Any]] = {}  # For each run that has no preset.
+    chosen: dict[Path, dict[str, Any]] = {}  # the task's default settings, for each run that has no preset
     for path, choices in runs_choices:
         with _naming(path):
             given = with_choices(common, choices) | {"log_dir": str(path)}
-            # Runs side by side use the cores better than threads within one.
+            # Default to one thread: parallel runs use the cores better than threads within one run.
             preset = given.pop("preset", None)
             settings = read_settings(layered({"threads": 1}, preset_settings(preset), given))
             if preset is None:
@@ -236,7 +265,8 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
                 settings = layered(older.get(str(settings.get("env_name", "")), elsewhere), settings)
             if begun_amp:
                 settings = layered(older_amp(begun_amp[0], settings), settings)
-            # The run's own job makes the same choice, and reports it.
+            # The chosen defaults are not passed as flags. The run's own job chooses the same ones, and prints
+            # them.
             flags = settings if path in chosen else settings | {"preset": "reference"}
             fresh = layered(chosen.get(path, {}), settings)
             config = choose_config(settings if saved else fresh, saved)
@@ -244,7 +274,8 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
                 require_trust_to_resume(saved, settings, EnvFunctions())
                 refuse_another_task(saved.task, Task.of(vars(config)).identity(), path)
             if config.extension_kwargs:
-                from ppg_mpi.training.extension_list import recipes_of  # Only here, since it imports torch.
+                # This is imported late, since it imports torch.
+                from ppg_mpi.training.extension_list import recipes_of
 
                 recipes_of(config)
             omissions[_left_out_of(fresh, saved) if saved else ""] = path.name
@@ -259,11 +290,15 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
 
 
 def usual_option(folder: Path, common: dict[str, Any], name: str) -> Any:
-    """What an option is in a run of the `common` settings, if they or an extension's signature say."""
+    """Return an option's value in a run with only the `common` settings, or None if it is not known.
+
+    The value comes from those settings, or from the default in an extension's signature.
+    """
     (run,) = plan_folders([(folder, {})], common)
     table, *path = name.split(".")
     if table == "extension_kwargs":
-        from ppg_mpi.training.extension_list import recipes_of  # Only here, since it imports torch.
+        # This is imported late, since it imports torch.
+        from ppg_mpi.training.extension_list import recipes_of
 
         recipes = [one for one in recipes_of(run.config) if path[:-1] in ([], [one.short_name])]
         return next(
@@ -276,7 +311,7 @@ def usual_option(folder: Path, common: dict[str, Any], name: str) -> Any:
 
 
 def _left_out_of(settings: dict[str, Any], saved: SavedRun) -> str:
-    """What a run keeps from an earlier command, and a new run beside it would lack."""
+    """Describe how a saved run differs from a new run with these settings, or return "" if it does not."""
     fresh = vars(Config(**settings))
     settled = ["model_version", "train_mode"] if saved.config.init_from else []
     changes = changes_to(saved, {name: value for name, value in fresh.items() if name not in settled})
@@ -292,10 +327,12 @@ def _naming(run: Path) -> Iterator[None]:
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:
+    """Format settings as flags of `ppg-mpi train`."""
     return [f"--{name}={spelt(value)}" for name, value in settings.items()]
 
 
 def spelt(value: Any) -> str:
+    """Format a value as in a flag, with floats at full precision."""
     return repr(value) if isinstance(value, float) else show(value)
 
 

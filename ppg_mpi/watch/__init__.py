@@ -1,1 +1,1 @@
-"""The live view of runs, and the hints that say what is wrong with one. No torch, no MPI."""
+"""The live view of runs, and hints about training problems. This package imports neither torch nor MPI."""

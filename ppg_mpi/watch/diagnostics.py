@@ -1,5 +1,6 @@
-"""One figure of a run's health, with its hints. Importing this needs matplotlib."""
+"""The figure of one run's training diagnostics and hints. Importing this module needs matplotlib."""
 
+import math
 import textwrap
 from typing import NamedTuple
 
@@ -23,11 +24,13 @@ WARNING = "firebrick"
 
 
 class Chart(NamedTuple):
+    """One panel of the figure, which plots a column of progress.csv."""
+
     title: str
     column: str
-    shows: tuple[str, ...] = ()  # the names of the hints that it is the evidence for
-    limits: tuple[float, ...] = ()  # beyond which a hint looks closer
-    scale: str = "linear"  # or "log", or "share"
+    shows: tuple[str, ...] = ()  # the names of the hints whose evidence this chart shows
+    limits: tuple[float, ...] = ()  # the hints' thresholds, drawn as dotted lines
+    scale: str = "linear"  # "linear", "log", or "share" for percentages
 
 
 CHARTS = [
@@ -60,13 +63,14 @@ ONLY_WITH_A_HINT = [
 
 @matplotlib.rc_context(STYLE)
 def draw_diagnostics(run: Evidence, found: list[Hint]) -> Figure:
-    """A chart that would be empty, or all zero, is left out unless a hint is about it."""
+    """Draw a run's diagnostics. A chart that is empty or all zero is left out, unless a hint is about it."""
     log = run.log
     names = {hint.name for hint in found}
     charts = [Chart(f"return ({log.return_column})", log.return_column, ("no reward",))]
     charts += [chart for chart in CHARTS if run.values(chart.column).any() or names & set(chart.shows)]
     charts += [chart for chart in ONLY_WITH_A_HINT if names & set(chart.shows)]
-    rows = -(-(len(charts) + bool(run.time_shares)) // COLUMNS)
+    panels = len(charts) + (1 if run.time_shares else 0)
+    rows = math.ceil(panels / COLUMNS)
     text = (
         "\n".join(textwrap.fill(str(hint), int(WIDTH * CHARACTERS_PER_INCH)) for hint in found) or "No hints."
     )
@@ -102,14 +106,16 @@ def _draw(axes: Axes, log: Sample, chart: Chart) -> None:
         axes.axhline(limit, color="grey", linestyle=":", linewidth=1)
     if chart.scale == "log":
         axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")  # The default needs math text, which STYLE turns off.
+        # The default formatter needs math text, which STYLE turns off.
+        axes.yaxis.set_major_formatter("{x:g}")
         few_decades = np.ptp(np.log10(axes.get_ylim())) < 1
         axes.yaxis.set_minor_formatter("{x:g}" if few_decades else "")
     elif chart.scale == "share":
         axes.set_ylim(-0.02, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     elif chart.column == "VFStats/EV":
-        axes.set_ylim(max(-1, min(0, values[shown].min(initial=0))) - 0.05, 1.05)  # It has no lower bound.
+        # Explained variance has no lower bound, so the axis stops at about -1.
+        axes.set_ylim(max(-1, min(0, values[shown].min(initial=0))) - 0.05, 1.05)
     axes.set(xlim=(0, 1.02 * log.steps[-1]), xlabel="steps")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))

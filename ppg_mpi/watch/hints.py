@@ -1,7 +1,7 @@
-"""What a run's log says is wrong with it, and what to try.
+"""Hints that diagnose training problems from a run's log, and say what to try.
 
-A run that has learned its task also has little entropy, small updates and nothing for its value function to
-explain. So those count as troubles only while the return is stuck.
+A run that has solved its task also has low entropy, small updates and little variance for its value function
+to explain. These signs therefore count as problems only while the return is stuck.
 """
 
 from collections.abc import Callable
@@ -22,24 +22,27 @@ from ppg_mpi.plots.samples import MOST_ROWS, Sample
 FEWEST_ROWS = 10
 FEWEST_STEPS = 10_000
 FEWEST_SECONDS = 30.0
-# of choices; of numbers, in half-widths of their bounds
+# A policy has collapsed if the entropy of its discrete actions is below LOW_ENTROPY, or if the standard
+# deviation of its continuous actions, in units of half their range, is below LOW_STD.
 LOW_ENTROPY = 0.03
-NARROW_SPREAD = 0.02
-# The presets' runs have up to 0.1 while they learn, and 0.0005 or more before their rate decays.
+LOW_STD = 0.02
+# Healthy runs of the presets have an approxkl of up to 0.1, and of at least 0.0005 until their learning rate
+# decays.
 LARGE_KL = 0.1
 SMALL_KL = 3e-5
 LOW_EXPLAINED_VARIANCE = 0.05
-MOSTLY_CLIPPED = 0.6  # A Gaussian that spans its bounds has 0.32 outside them.
+# A Gaussian whose standard deviation reaches the bounds has 0.32 of its samples outside.
+MOSTLY_CLIPPED = 0.6
 HUGE_OBSERVATION = 200.0
-# Atari's slowest games; MuJoCo's time limit
-LONGEST_EPISODE = 5000
-LONG_EPISODE = 1000
-# as shares of the time
-LONG_WAITS = 0.25
-SLOW_ENVIRONMENT = 0.9
+LONGEST_EPISODE = 5000  # steps, as in Atari's slowest games
+LONG_EPISODE = 1000  # steps, which is MuJoCo's time limit
+LONG_WAITS = 0.25  # the fraction of the time spent waiting for other ranks
+SLOW_ENVIRONMENT = 0.9  # the fraction of the time spent in the environment
 
 
 class Hint(NamedTuple):
+    """A training problem: its short name, what the log shows, and what to try."""
+
     name: str
     seen: str
     advice: str
@@ -49,7 +52,7 @@ class Hint(NamedTuple):
 
 
 class Evidence:
-    """A run's log and settings."""
+    """A run's settings and a sample of its log, with the statistics that the hints are based on."""
 
     def __init__(self, folder: Path, rows: int = MOST_ROWS) -> None:
         self.folder = folder
@@ -57,29 +60,41 @@ class Evidence:
         self.settings: dict[str, Any] = DEFAULTS | read_json(folder / "config.json")
 
     def values(self, column: str) -> np.ndarray:
+        """Return the finite values of a log column."""
         return self.log[column][np.isfinite(self.log[column])]
 
     def typical(self, column: str, last_share: float = 1.0) -> float:
-        """The median over this share of the rows. NaN, which fails every comparison, if there are too few."""
+        """Return a column's median over the last `last_share` of its values.
+
+        With too few values it returns NaN, which makes every comparison with a threshold false.
+        """
         values = self.values(column)
         return float(np.median(_last(values, last_share))) if len(values) >= FEWEST_ROWS else np.nan
 
     def now(self, name: str) -> str:
+        """Format a setting's name with its current value, as in "lr (now 0.001)"."""
         value = self.settings[name]
         return f"{name} (now {value:g})" if isinstance(value, int | float) else name
 
     @property
     def task_name(self) -> str:
+        """The run's `vec_env_fn` if it has one, and else its `env_name`."""
         return self.settings["vec_env_fn"] or self.settings["env_name"]
 
     @property
     def update_size(self) -> str:
-        """The setting that decides it. An adaptive rate soon forgets the lr that it began with."""
+        """The setting that controls the size of updates, with its value.
+
+        With an adaptive schedule that is `desired_kl`, since the initial `lr` soon stops mattering.
+        """
         return self.now("desired_kl" if str(self.settings["lr_schedule"]).lower() == "adaptive" else "lr")
 
     @cached_property
     def time_shares(self) -> dict[str, float]:
-        """Over the later half of the rows, since the first hold the warming up."""
+        """The fraction of the time spent on each activity.
+
+        The first half of the log is skipped as warm-up.
+        """
         names = (*ACTIVITIES, "waiting")
         seconds = {name: np.nansum(_last(self.log[f"Time/{name}"], 0.5)) for name in names}
         total = sum(seconds[name] for name in ACTIVITIES)
@@ -87,50 +102,54 @@ class Evidence:
 
     @property
     def is_a_contest(self) -> bool:
+        """Whether the run is self-play in a competitive game, and so is scored against a random player."""
         return VERSUS_RANDOM in self.log.names
 
     def recent_lead(self, column: str) -> tuple[float, float]:
-        """A contest's score over the last third of the rows, and the standard error of that."""
+        """Return the mean of a self-play score over the last third of the log, and its standard error."""
         leads = _last(self.values(column), 1 / 3)
         if len(leads) < FEWEST_ROWS:
             return np.nan, np.nan
-        scores = 1 + np.count_nonzero(
-            np.diff(leads)
-        )  # A row repeats the last score, until there is a new one.
+        # Count only the changes, since log rows repeat the last score until a new one is measured.
+        scores = 1 + np.count_nonzero(np.diff(leads))
         return float(leads.mean()), float(leads.std() / np.sqrt(scores))
 
     @cached_property
     def is_stuck(self) -> bool:
         """Whether the return is no better than at the start, or has lost most of what it gained.
 
-        In a contest, whether the policy is no better than a random player.
+        In a competitive game, this is whether the policy is no better than a random player.
         """
         if self.is_a_contest:
             lead, error = self.recent_lead(VERSUS_RANDOM)
             return lead <= error
-        # Until EpRewRecent has a value, EpRewMean knows only the shortest episodes: in a maze, the wins.
+        # Prefer EpRewRecent. Early values of EpRewMean cover only the shortest episodes, which in a maze are
+        # the wins.
         returns = self.values(RECENT_RETURN if RECENT_RETURN in self.log.names else MEAN_RETURN)
         if len(returns) < FEWEST_ROWS:
             return False
         means = [part.mean() for part in np.array_split(returns, 5)]
-        # Three standard errors of a difference between two fifths. Noise is what differs between neighbours.
+        # The margin is three standard errors of the difference between two fifths of the log. The noise is
+        # estimated from the differences between neighbouring rows.
         margin = 3 * np.diff(returns).std() / np.sqrt(len(returns) // 5)
         start = min(means[0], returns[:3].mean())
         best = max(means)
         end = means[-1]
         has_fallen = best - end > max(margin, (best - start) / 2)
-        # Weights from another run, or a clone, may have had nothing left to learn.
+        # A run that began with trained or cloned weights may have had nothing left to learn.
         had_a_head_start = self.settings["init_from"] or self.settings["demonstrations"]
         return has_fallen or (end - start <= margin and not had_a_head_start)
 
 
 def find_hints(run: Evidence) -> list[Hint]:
+    """Return the hints that apply to a run. A run that has only just started gets none."""
+
     def first(*checks: Callable[[Evidence], Hint | None]) -> Hint | None:
         return next(filter(None, (check(run) for check in checks)), None)
 
     hints = []
     if len(run.log) >= FEWEST_ROWS and run.log.steps[-1] >= FEWEST_STEPS:
-        # Each of these would bring about those after it, which would then only mislead.
+        # Report only the first problem found, since each one causes the symptoms of those after it.
         cause = first(_no_episode, _no_reward, _blind)
         if not cause and run.is_stuck and run.settings["objective"] != "none":
             cause = first(_large_updates, _collapsed, _small_updates, _constant_entry, _useless_value)
@@ -147,7 +166,7 @@ def _last(values: np.ndarray, share: float) -> np.ndarray:
 def _no_episode(run: Evidence) -> Hint | None:
     steps = run.log.steps[-1]
     each = (run.log.last("Iter") + 1) * run.settings["nstep"]
-    if run.settings["preempt"]:  # Rollouts are then shorter than nstep.
+    if run.settings["preempt"]:  # Preempted rollouts are shorter than nstep.
         each = min(each, steps / run.settings["workers"] / run.settings["num_envs"])
     enough = LONG_EPISODE if steps >= run.settings["interacts_total"] else LONGEST_EPISODE
     if len(run.values(MEAN_RETURN)) or not each > enough:
@@ -163,9 +182,8 @@ def _no_reward(run: Evidence) -> Hint | None:
     rewards = run.values("Misc/FrameRewMean")
     returns = run.values(MEAN_RETURN)
     of_agents = [run.values(name) for name in run.log.names if name.startswith("Agent/")]
-    is_constant = len(returns) >= FEWEST_ROWS and np.allclose(
-        returns, returns[0], 1e-9, 1e-9 * bool(of_agents)
-    )
+    tolerance = 1e-9 if of_agents else 0.0
+    is_constant = len(returns) >= FEWEST_ROWS and np.allclose(returns, returns[0], 1e-9, tolerance)
     if run.is_a_contest:
         if any(own.any() for own in of_agents) or rewards.any():
             return None
@@ -210,7 +228,7 @@ def _blind(run: Evidence) -> Hint | None:
 
 def _constant_entry(run: Evidence) -> Hint | None:
     entry = run.typical("Obs/FirstConstant")
-    if run.is_a_contest:  # A game's code has entries for what never happens.
+    if run.is_a_contest:  # A game's observation normally has entries for situations that never occur.
         return None
     if not entry >= 0 or (run.values("Obs/FirstConstant") != entry).any():
         return None
@@ -241,7 +259,7 @@ def _clipped(run: Evidence) -> Hint | None:
     seen = f"{share:.0%} of the actions are out of bounds, where the environment cannot tell them apart."
     if run.values("Act/ClippedShare")[0] > MOSTLY_CLIPPED and (run.settings["log_std_init"] or 0) > 0:
         return Hint("clipped actions", seen, f"Lower {run.now('log_std_init')}.")
-    # A policy that has learned may rightly push as hard as it can.
+    # A policy that is learning may be right to saturate its actions, so hint only if the return is stuck.
     lower = f"{run.now('entcoef')} or " if run.settings["entcoef"] else ""
     return Hint("clipped actions", seen, f"Lower {lower}{run.update_size}.") if run.is_stuck else None
 
@@ -259,7 +277,7 @@ def _large_updates(run: Evidence) -> Hint | None:
 def _small_updates(run: Evidence) -> Hint | None:
     kl = run.typical("Opt/approxkl")
     entropy = run.values("Opt/entropy")
-    # approxkl is measured before each update, so with only one it is 0.
+    # approxkl is measured before each update, so it is always 0 if an iteration has only one update.
     if (
         not kl < SMALL_KL
         or np.ptp(entropy) > 0.02
@@ -275,12 +293,12 @@ def _small_updates(run: Evidence) -> Hint | None:
 
 def _collapsed(run: Evidence) -> Hint | None:
     entropy = run.typical("Opt/entropy", 0.25)
-    spread = _spread(run.folder)
-    if spread is None and 0 <= entropy < LOW_ENTROPY:
+    std = _action_std(run.folder)
+    if std is None and 0 <= entropy < LOW_ENTROPY:
         seen = f"its entropy is {entropy:.2g}"
         more = run.now("entcoef")
-    elif spread is not None and spread < NARROW_SPREAD:
-        seen = f"its actions' spread is {spread:.2g}"
+    elif std is not None and std < LOW_STD:
+        seen = f"its actions' standard deviation is {std:.2g}"
         more = f"{run.now('log_std_init')} or {run.now('entcoef')}"
     else:
         return None
@@ -291,8 +309,11 @@ def _collapsed(run: Evidence) -> Hint | None:
     )
 
 
-def _spread(folder: Path) -> float | None:
-    """Of the widest continuous action, if there is one. The log's entropy depends on their units."""
+def _action_std(folder: Path) -> float | None:
+    """Return the largest standard deviation of the continuous actions, or None if there are none.
+
+    It is read from the weights, because the logged entropy depends on the actions' units.
+    """
     for name in ("latest", "model"):
         with suppress(OSError, SafetensorError), safe_open(folder / f"{name}.safetensors", "numpy") as file:
             return float(np.exp(file.get_tensor("log_std").max()))
@@ -302,15 +323,15 @@ def _spread(folder: Path) -> float | None:
 def _useless_value(run: Evidence) -> Hint | None:
     explained = run.typical("VFStats/EV", 0.5)
     settings = run.settings
-    # From images and rare rewards, a sound value function may need much of the run to explain anything.
+    # With images and sparse rewards, a healthy value function may need much of the run to explain any
+    # variance.
     is_early = len(run.log) < 2 * FEWEST_ROWS or run.log.steps[-1] < settings["interacts_total"] / 2
     if is_early or not explained < LOW_EXPLAINED_VARIANCE:
         return None
     advice = f"Lower {run.now('gamma')}"
-    can_remember = settings["recurrent"] == "none" and not any(
-        map(settings.get, ("last_action", "change_coef"))
-    )
-    advice += "; or, if the observation hides something, set recurrent=gru." if can_remember else "."
+    has_other_settings = settings.get("last_action") or settings.get("change_coef")
+    can_be_recurrent = settings["recurrent"] == "none" and not has_other_settings
+    advice += "; or, if the observation hides something, set recurrent=gru." if can_be_recurrent else "."
     if untrained := [name for name in ("vfcoef", "n_epoch_vf") if not settings[name]]:
         advice = f"Raise {run.now(untrained[0])}."
     seen = f"The value function explains nothing: VFStats/EV is {explained:.2f}, and the return is stuck."

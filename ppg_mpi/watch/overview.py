@@ -18,28 +18,33 @@ from ppg_mpi.watch.hints import Evidence
 UNKNOWN = "unknown"
 UNREADABLE = "unreadable"
 PRUNED = "pruned"
-MARKS_OF_A_RUN = ("run.json", "progress.csv", "output.log")  # A sweep's run may fail with only the last.
+# A sweep's run that failed early may have only output.log.
+MARKS_OF_A_RUN = ("run.json", "progress.csv", "output.log")
 
 
 @dataclass(frozen=True)
 class Glance:
+    """A run's status and progress at one moment."""
+
     folder: Path
     status: Status
-    run: Evidence | None  # None if its files cannot be read
+    run: Evidence | None  # None if the run's files cannot be read
 
     @property
     def share_done(self) -> float:
+        """The fraction of `interacts_total` that the run has trained for."""
         if self.run is None or not len(self.run.log):
             return 0.0
         return min(1.0, self.run.log.last(STEPS) / self.run.settings["interacts_total"])
 
     @property
     def last_return(self) -> float:
+        """The return in the log's last row, or NaN."""
         return self.run.log.last(self.run.log.return_column) if self.run else math.nan
 
     @property
     def steps_per_second(self) -> float:
-        """Over the later half of the run, which is long enough to hold its auxiliary phases."""
+        """The speed over the second half of the log, which is long enough to include auxiliary phases."""
         if self.run is None or not len(log := self.run.log):
             return math.nan
         middle = len(log) // 2 - 1
@@ -50,23 +55,27 @@ class Glance:
 
     @property
     def seconds_left(self) -> float:
+        """The estimated time until the run finishes, or NaN if it is not running."""
         if self.run is None or self.status.state != ALIVE:
             return math.nan
         return (1 - self.share_done) * self.run.settings["interacts_total"] / self.steps_per_second
 
     @property
     def seconds_since_a_row(self) -> float:
+        """The time since progress.csv was last written, or NaN."""
         with suppress(OSError):
             return max(0.0, time.time() - (self.folder / "progress.csv").stat().st_mtime)
         return math.nan
 
 
 def glance_at(folder: Path, rows: int) -> Glance:
+    """Read a run's status, and a sample of about `rows` rows of its log."""
     status = read_status(folder)
     try:
         run = Evidence(folder, rows)
         glance = Glance(folder, status or Status(UNKNOWN, "no job has left its status"), run)
-        _ = glance.last_return, glance.share_done  # Damage shows at first use, and must show here.
+        # Columns are parsed at first use. Use them now, so that a damaged log is caught below.
+        _ = glance.last_return, glance.share_done
         if status is None and glance.share_done == 1:
             return Glance(folder, Status(FINISHED), run)
     except (InputError, TypeError, ZeroDivisionError) as error:
@@ -77,19 +86,27 @@ def glance_at(folder: Path, rows: int) -> Glance:
 
 
 def is_run(folder: Path) -> bool:
+    """Return whether the folder holds a run, even one that failed before it logged anything."""
     return any(os.path.exists(os.path.join(folder, name)) for name in MARKS_OF_A_RUN)
 
 
 def runs_under(folder: Path, depth: int = DEEPEST) -> Iterator[Path]:
-    with suppress(OSError):  # It may be deleted meanwhile, or be someone else's.
+    """Yield the run folders up to `depth` levels below `folder`, in order of name."""
+    with suppress(OSError):  # The folder may have been deleted meanwhile, or belong to another user.
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             if entry.is_dir() and not entry.name.startswith("."):
                 child = folder / entry.name
-                yield from [child] if is_run(child) else runs_under(child, depth - 1) if depth > 1 else []
+                if is_run(child):
+                    yield child
+                elif depth > 1:
+                    yield from runs_under(child, depth - 1)
 
 
 def trials_of(folder: Path) -> dict[Path, tuple[bool, str]]:
-    """If the folder holds a search: whether each run was pruned, and the values that it tries."""
+    """For each run of a search, return whether it was pruned and which values it tries.
+
+    The result is empty if the folder holds no search.
+    """
     with suppress(InputError, LookupError, TypeError, AttributeError):
         return {
             folder / name: (run["state"] == PRUNED, " ".join(map("=".join, run["choices"].items())))

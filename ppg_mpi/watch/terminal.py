@@ -38,10 +38,11 @@ LOSSES = {
 BLOCKS = " ▁▂▃▄▅▆▇█"
 ASCII_BLOCKS = " ___--=##"
 LINES_BESIDE_THE_CURVE = 18
-ROWS_FOR_A_TABLE = 50  # of each log that is shown
+ROWS_FOR_A_TABLE = 50  # how many rows of each run's log are sampled for the table of runs
 
 
 def run_view(glance: Glance, console: Console) -> RenderableType:
+    """Return the detailed view of one run: its progress, learning curve, losses and hints."""
     state, detail = glance.status
     heading = Text.assemble(
         (printable(str(glance.folder)), "bold"), "  ", (printable(state), STATE_STYLES.get(state, ""))
@@ -50,7 +51,8 @@ def run_view(glance: Glance, console: Console) -> RenderableType:
     if (run := glance.run) is None or not len(log := run.log):
         return Group(heading, Text("It has logged no iteration yet." if run else ""))
     figures = [f"{log.last(STEPS):,.0f} of {run.settings['interacts_total']:,} steps"]
-    figures += [f"{glance.steps_per_second:,.0f} steps/s"] * math.isfinite(glance.steps_per_second)
+    if math.isfinite(glance.steps_per_second):
+        figures.append(f"{glance.steps_per_second:,.0f} steps/s")
     if state == ALIVE:
         figures += [
             f"{duration(glance.seconds_left)} left",
@@ -94,7 +96,7 @@ def run_view(glance: Glance, console: Console) -> RenderableType:
 
 
 def sweep_view(folder: Path, runs: list[Path], most: int, console: Console) -> RenderableType:
-    """The live runs come first, then those that need attention, then the others by their return."""
+    """Return a table of up to `most` runs: live ones first, then broken ones, then the rest by return."""
     trials = trials_of(folder)
     glances = [glance_at(path, 2) for path in runs]
     states = {one.folder: PRUNED if trials.get(one.folder, [0])[0] else one.status.state for one in glances}
@@ -115,12 +117,13 @@ def sweep_view(folder: Path, runs: list[Path], most: int, console: Console) -> R
             notes = [hint.name for hint in find_hints(one.run)] if one.run else []
         except InputError:  # One damaged log must not hide the others.
             notes = [UNREADABLE]
-        notes += [one.status.detail] * (state != ALIVE and bool(one.status.detail))
+        if state != ALIVE and one.status.detail:
+            notes.append(one.status.detail)
         name = f"{path.relative_to(folder)} {trials.get(path, (0, ''))[1]}".strip()
         label = Text.assemble(
             printable(name), (f"  {printable('; '.join(notes)):.100}" if notes else "", "yellow")
         )
-        if console.is_terminal:  # One line each, so that the table fits the screen.
+        if console.is_terminal:  # Keep each run on one line, so that the table fits the screen.
             label.no_wrap = True
             label.overflow = "ellipsis"
         table.add_row(
@@ -132,7 +135,7 @@ def sweep_view(folder: Path, runs: list[Path], most: int, console: Console) -> R
             label,
         )
     heading = Text.assemble((printable(str(folder)), "bold"), f"  {len(runs):,} runs: {printable(counts)}")
-    more = [Text(f"and {len(runs) - most:,} more; --runs shows them", "dim")] * (len(runs) > most)
+    more = [Text(f"and {len(runs) - most:,} more; --runs shows them", "dim")] if len(runs) > most else []
     return Group(heading, table, *more)
 
 
@@ -151,21 +154,24 @@ def _curve(run: Evidence, console: Console) -> RenderableType:
 def _bars(
     log: Sample, column: str, width: int, height: int, console: Console
 ) -> tuple[list[str], float, float]:
-    """The column as lines of a bar chart, from the top; and the values of its lowest and highest bar."""
+    """Draw a log column as a text bar chart.
+
+    Return its lines, top first, and its lowest and highest value.
+    """
     known = np.isfinite(log[column])
     if not known.any():
         return [""] * height, math.nan, math.nan
     steps = log.steps[known]
     values = log[column][known]
-    # Each bar is the mean of its stretch of steps. One with no row of its own lies between its neighbours.
+    # Each bar is the mean over a range of steps. A bar whose range has no log row is interpolated.
     bars = np.minimum(steps / max(log.steps[-1], 1) * width, width - 1).astype(int)
     filled = np.unique(bars)
     means = np.interp(np.arange(width), filled, np.bincount(bars, values)[filled] / np.bincount(bars)[filled])
     low = means.min()
     high = means.max()
-    # A single line has no labels, so there a value that hardly moves must look flat.
-    spread = max(high - low, (0.1 if height == 1 else 1e-6) * abs(high)) or 1.0
-    eighths = 1 + np.round((means - low) / spread * (8 * height - 1)).astype(int)
+    # A one-line chart has no axis labels, so a nearly constant value must look flat there.
+    span = max(high - low, (0.1 if height == 1 else 1e-6) * abs(high)) or 1.0
+    eighths = 1 + np.round((means - low) / span * (8 * height - 1)).astype(int)
     eighths[: filled[0]] = 0
     blocks = ASCII_BLOCKS if console.options.ascii_only else BLOCKS
     lines = [
@@ -179,4 +185,6 @@ def _grid() -> Table:
 
 
 def _figure(value: float) -> str:
-    return "-" if math.isnan(value) else f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+    if math.isnan(value):
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"

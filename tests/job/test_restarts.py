@@ -200,7 +200,7 @@ def test_an_evaluation_plays_a_failed_episode_again(task, tmp_path, capsys):
     capsys.readouterr()
     assert cli.main(["eval", str(tmp_path), "--episodes=24", "--json"]) == 0
     printed = capsys.readouterr()
-    assert json.loads(printed.out)["train"]["mean_return"] == LENGTH and "played again" in printed.err
+    assert json.loads(printed.out)["train"]["mean_return"] == LENGTH and "run again" in printed.err
 
 
 def test_a_failure_in_an_evaluation_is_saved_first(tmp_path, capsys):
