@@ -72,7 +72,7 @@ def test_snapshots_enter_in_their_runs_place(runs, capsys):
     [
         (["turns"], "two players or more"),
         (["turns", "longer"], "plays another game"),
-        (["alone", "random"], "CartPole-v1 is no game"),
+        (["alone", "random"], "CartPole-v1 is not a game"),
         (["random", "random"], "Give --env_name"),
         (["turns", "random", "--episodes=5"], "must be even"),
         (["longer", "random", "--snapshots"], "has no snapshots"),
