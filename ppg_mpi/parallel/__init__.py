@@ -1,1 +1,1 @@
-"""Data parallelism over MPI. Nothing here knows of reinforcement learning."""
+"""Data-parallel optimisation over MPI. This package does not depend on the reinforcement-learning code."""

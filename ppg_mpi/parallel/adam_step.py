@@ -1,7 +1,8 @@
-"""Adam's step in C, divided evenly among a host's ranks.
+"""The Adam update in C, divided evenly among the ranks of a host.
 
-On one host, a rank averages its share of everyone's gradient and steps it in the same pass, so the mean is
-never stored. Then it copies the other shares' weights. Its cost falls with the ranks, but for that copy.
+When the job has one host, each rank averages its slice of all ranks' gradients and updates that slice of the
+weights in the same pass, so the mean gradient is never stored. Each rank then copies the other slices' new
+weights. Apart from that copy, the work per rank falls as ranks are added.
 """
 
 from collections.abc import Callable
@@ -16,16 +17,18 @@ from ppg_mpi.parallel.flat_gradient import FlatGradient, Gradients
 from ppg_mpi.parallel.shared_state import SharedState
 from ppg_mpi.parallel.world import World
 
-FEWEST_SHARED = 200_000  # For fewer weights, sharing a step among ranks costs more than it saves.
+# With fewer weights than this, dividing an update among ranks costs more time than it saves.
+FEWEST_SHARED = 200_000
 KEYS = "exp_avg", "exp_avg_sq", "step"
 
 
 def first_state(weight: Tensor) -> dict[str, Tensor]:
+    """Return Adam's state for a parameter that has not been updated yet."""
     return {"step": weight.new_zeros(()), **{key: torch.zeros_like(weight) for key in KEYS[:2]}}
 
 
 def is_plain_adam(optimizer: Any) -> bool:
-    """Whether C would do all that this optimiser of torch's does."""
+    """Return whether the C kernel can replace `optimizer`: a torch Adam without extra options or hooks."""
     options = "weight_decay", "amsgrad", "maximize", "capturable", "differentiable"
     return (
         type(optimizer) is torch.optim.Adam
@@ -36,7 +39,10 @@ def is_plain_adam(optimizer: Any) -> bool:
 
 
 class AdamStep:
-    """For our Adam or torch's, whose `state` and `param_groups` it uses. Every call is collective."""
+    """Runs the C Adam update on the `state` and `param_groups` of this package's Adam or of torch's.
+
+    All ranks must call each method together.
+    """
 
     def __init__(self, optimizer: Any, world: World) -> None:
         self._optimizer = optimizer
@@ -50,31 +56,40 @@ class AdamStep:
                 self._state.release()
             self._call = self._make_call(means, gradient)
             self._prepared = self._marks(means)
-            self._marked = means, self._state.tensors()  # While they live, nothing else can have their ids.
+            # Keep these objects alive, so that Python cannot reuse the ids that `_marks` compares.
+            self._marked = means, self._state.tensors()
 
     def step(
         self, means: Gradients, gradient: FlatGradient, max_norm: float | None, timed: Callable[[Any], None]
     ) -> None:
-        """Straight after the gradient's `meet`. `timed` makes the calls that involve other ranks."""
+        """Average the gradient over the ranks and update the weights. Call this right after `gradient.meet`.
+
+        Args:
+            means: The result of `gradient.meet`: for each parameter, the tensor for its mean gradient.
+            gradient: This rank's accumulated gradient.
+            max_norm: The norm to which the mean gradient is clipped, or None for no clipping.
+            timed: Calls the function that it is given, and counts the time as communication.
+        """
         self._prepare(means, gradient)
         is_shared = bool(self._state.slots)
-        # Clipping needs all of the mean first.
+        # Clipping needs the norm of the whole mean gradient, so it rules out averaging during the update.
         parts = gradient.parts_in_reach() if is_shared and max_norm is None else None
         if parts is None:
             timed(gradient.average)
         self._call.step(self._optimizer.param_groups, max_norm, parts)
         if is_shared:
-            # The collective before the next step keeps the slots from being overwritten too soon.
+            # The next update starts with a collective, so no rank can overwrite the shared weights while
+            # another rank is still copying them.
             timed(self._world.fence)
             self._call.collect()
 
     def stop(self) -> None:
-        """Give this rank a state of its own again."""
+        """Move the optimiser state out of shared memory, back into this rank's private memory."""
         self._state.release()
         self._prepared = []
 
     def _marks(self, means: Gradients) -> list[int]:
-        """They change when a weight's `.data` or any of the state is replaced."""
+        """Return ids and addresses that change when a parameter's `.data` or a state tensor is replaced."""
         return [id(means), *map(Tensor.data_ptr, means), *map(id, self._state.tensors())]
 
     def _make_call(self, means: Gradients, gradient: FlatGradient) -> AdamCall:
@@ -83,8 +98,11 @@ class AdamStep:
         state = self._optimizer.state
         state.update({weight: first_state(weight) for weight in means if not state.get(weight)})
         if isinstance(optimizer, torch.optim.Optimizer):
-            optimizer.step()  # It finds no gradient, but a scheduler would warn if it was never called.
-        if gradient.size >= FEWEST_SHARED or self._state.slots:  # It shares all of them, or none.
+            # This step changes nothing, because no parameter has a `.grad`. Without it, a learning-rate
+            # scheduler would warn that `optimizer.step()` was never called.
+            optimizer.step()
+        # The C call needs either all parameters in shared memory or none.
+        if gradient.size >= FEWEST_SHARED or self._state.slots:
             self._state.take_in(means)
         slots = self._state.slots
         offsets = gradient.offsets

@@ -15,14 +15,20 @@ from ppg_mpi.parallel.world import World
 
 BACKENDS = ("mpi", "gloo", "nccl")
 
-# The solvers of one World share a process group, which has sockets and threads of its own.
+# All solvers on one World share a process group, because each group opens sockets and starts threads.
 _groups: "weakref.WeakKeyDictionary[World, dict[str, Any]]" = weakref.WeakKeyDictionary()
-# End the groups before Python shuts down: if one's thread frees a tensor after that, the process aborts.
+# Destroy the groups before Python shuts down. The process aborts if a group's thread frees a tensor later.
 atexit.register(_groups.clear)
 
 
 class Backend:
-    """Sums tensors that live on `device`. Making one is collective."""
+    """Sums tensors over the ranks. All ranks must construct it together.
+
+    Args:
+        name: "mpi", "gloo" or "nccl".
+        world: The ranks that take part.
+        device: The device of the tensors that will be summed.
+    """
 
     def __init__(self, name: str, world: World, device: torch.device) -> None:
         self.name = name
@@ -52,7 +58,7 @@ class Backend:
             self._world.sum_in_place(flat.numpy())
         else:
             work = _groups[self._world][self.name].allreduce([flat])
-            # Sleep between polls for gloo, whose threads need this core. nccl works on the GPU.
+            # gloo's threads need this core, so sleep between polls. nccl works on the GPU, so spin at first.
             self._world.wait(work.is_completed, eager_seconds=0.0 if self.name == "gloo" else 0.1)
             work.wait()
 
@@ -64,18 +70,18 @@ def _require_a_gpu_each(world: World, device: torch.device) -> None:
     if None in gpus:
         problem = f"rank {gpus.index(None)}'s model is not on a GPU"
     elif len(set(gpus)) < world.size:
-        problem = f"{world.size} ranks share {len(set(gpus))}"
+        problem = f"{world.size} ranks share {len(set(gpus))} GPU(s)"
     else:
         return
     raise InputError(f"The nccl backend needs a GPU for each rank, but {problem}. Use the mpi backend.")
 
 
 def _process_group(name: str, world: World) -> Any:
-    """A group that torch.distributed does not know of, so that the user's default group is left alone."""
+    """Create a process group without registering it, so that the user's default group is unaffected."""
     with world.sharing_errors():
         if not (dist.is_available() and getattr(dist, f"is_{name}_available")()):
             raise InputError(f"torch {torch.__version__} was built without {name}. Use the mpi backend.")
-    # Let the World's timeout expire first, since its message names the rank at fault.
+    # Let the World's timeout expire before torch's, because the World's message names the rank at fault.
     timeout = timedelta(seconds=2 * (world.timeout or 900) + 60)
     one_host = world.local_size == world.size
     host = "127.0.0.1" if one_host else socket.gethostname()

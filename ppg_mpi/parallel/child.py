@@ -16,21 +16,26 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-CLOSING_SECONDS = 5.0  # A process that has not ended by then is killed.
+CLOSING_SECONDS = 5.0  # A child process that has not exited this long after `close` is killed.
 RESULT, ERROR, QUESTION = range(3)
 
-Ask = Callable[[str], Any]  # With this, the object gets the result of one of the parent's `answers`.
+# The child calls `ask(name)` to run `Child.answers[name]` in the parent and get its result.
+Ask = Callable[[str], Any]
 
 
 class ChildTraceback(Exception):
-    """The cause of an error that comes from a child. Its text is the traceback there."""
+    """Carries a child process's traceback as text, as the `__cause__` of the error that it raised."""
 
 
 class Child:
-    """`make(ask)` runs in the new process, and returns an object with a `close` method.
+    """A handle to an object that lives in a forked process.
 
-    The process is forked, so `make` may be any function. It must use neither MPI nor a GPU that the parent
-    has used. `receive` must follow the constructor, and raises whatever `make` has raised.
+    Call `receive` once after constructing the handle. That call raises any error that `make` raised.
+
+    Args:
+        make: Called as `make(ask)` in the new process, and returns an object with a `close` method. The
+            process is forked, so `make` need not be picklable. It must not use MPI, or a GPU that the parent
+            has used.
     """
 
     def __init__(self, make: Callable[[Ask], Any]) -> None:
@@ -39,28 +44,30 @@ class Child:
         self._pipe, theirs = Pipe()
         parent = os.getpid()
         for stream in sys.stdout, sys.stderr:
-            stream.flush()  # The child would write what is buffered a second time.
+            stream.flush()  # Otherwise the child would write the buffered output a second time.
         with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore", DeprecationWarning
-            )  # Our other threads hold no lock that it needs.
+            # Python warns about forking with threads, but ours hold no lock that the child needs.
+            warnings.simplefilter("ignore", DeprecationWarning)
             self.pid = os.fork()
         if not self.pid:
             try:
                 _serve(make, theirs, parent)
             finally:
-                os._exit(0)  # Without the parent's exit handlers, which would end MPI.
+                os._exit(0)  # Skip the exit handlers inherited from the parent, which would finalise MPI.
         theirs.close()
         self.close = weakref.finalize(self, _end, self._pipe, self.pid, parent)
 
     def send(self, method: str, *arguments: Any) -> None:
-        """Begin a call, and return at once."""
+        """Start a call of the object's `method` in the child process, without waiting for the result."""
         self._calls += 1
-        with suppress(ConnectionError):  # `receive` reports it.
+        with suppress(ConnectionError):  # If the child has died, the next `receive` reports that.
             self._pipe.send((self._calls, method, arguments))
 
     def receive(self) -> Any:
-        """The result of the last call. Those of earlier ones, which an error has left unread, are dropped."""
+        """Wait for the result of the latest call.
+
+        Results of earlier calls that an error left unread are dropped.
+        """
         while True:
             try:
                 call, kind, value = self._pipe.recv()
@@ -76,13 +83,13 @@ class Child:
 
 
 def _serve(make: Callable[[Ask], Any], pipe: Connection, parent: int) -> None:
-    gc.freeze()  # Collecting the parent's garbage here could remove its files.
-    # A terminal and Slurm signal every process of a job. The parent decides when this one ends.
+    gc.freeze()  # Garbage-collecting objects inherited from the parent could delete the parent's files.
+    # Terminals and Slurm signal every process of a job. Ignore that: the parent decides when the child exits.
     signal.set_wakeup_fd(-1)
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    early = []  # Calls that came while a question was open.
+    early = []  # Calls that arrived while the child was waiting for the parent's answer to `ask`.
     call = 0
 
     def ask(question: str) -> Any:
@@ -99,7 +106,7 @@ def _serve(make: Callable[[Ask], Any], pipe: Connection, parent: int) -> None:
         except BaseException as error:
             pipe.send((call, ERROR, (_sendable(error), traceback.format_exc())))
 
-    served: list[Any] = []  # It stays empty if `make` fails.
+    served: list[Any] = []  # Holds the object, or stays empty if `make` fails.
     reply(lambda: served.append(make(ask)))
     while True:
         call, method, arguments = early.pop(0) if early else pipe.recv()
@@ -120,20 +127,22 @@ def _sendable(error: BaseException) -> BaseException:
 
 
 def _end_with(parent: int) -> None:
-    """Also if the parent is killed while this process is stuck."""
+    """Exit when the parent process dies, even if the child's main thread is stuck."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
 
 
 def _end(pipe: Connection, pid: int, parent: int) -> None:
-    if os.getpid() != parent:  # A later child has inherited this object, and dropped it.
+    # Only the parent may end the child. Processes forked later inherit this finalizer too.
+    if os.getpid() != parent:
         return
     deadline = time.monotonic() + CLOSING_SECONDS
     with suppress(ConnectionError, EOFError):
         pipe.send((0, "close", ()))
         while pipe.poll(max(0, deadline - time.monotonic())):
-            pipe.recv_bytes()  # It may be blocked in sending a result. Its end raises EOFError.
+            # Drain the pipe, since the child may be blocked sending a result. EOFError means that it exited.
+            pipe.recv_bytes()
     pipe.close()
     with suppress(ChildProcessError, ProcessLookupError):
         os.kill(pid, signal.SIGKILL)

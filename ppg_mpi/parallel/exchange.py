@@ -1,7 +1,7 @@
-"""A quicker Allreduce for the usual step, in which no rank has accumulated more than one gradient.
+"""A faster Allreduce for the common case in which no rank has accumulated more than one gradient.
 
-The gradients travel as float32, at half the bytes. Each rank gets one shard of everyone's, takes its mean
-in float64 while it is in the cache, and hands the rounded result back to all.
+The gradients are sent as float32, half the bytes of float64. Each rank receives one shard of every rank's
+gradient, averages the shards in float64 while they are in the cache, and sends the rounded mean to all ranks.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from ppg_mpi.parallel.world import World
 
-MAX_RANKS = 16  # Each rank writes to every other. For more, MPI's own Allreduce needs far fewer messages.
+# In an Exchange every rank sends to every other. Above this many ranks, MPI's Allreduce is used instead,
+# because it needs far fewer messages.
+MAX_RANKS = 16
 SHARD = 2**17
 
 
@@ -24,7 +26,8 @@ class Exchange:
         longest = min(SHARD, len(flat) // world.size)
         received = flat.new_empty(world.size, longest).view(-1)
         wide = torch.empty(2, longest, dtype=torch.float64)
-        self._rounds = []  # Views are made once: for a small model, making them takes as long as the sums.
+        # The views are built once, because for a small model building them takes as long as the sums.
+        self._rounds = []
         for block in flat.split(longest * world.size):
             shards = block.view(world.size, -1)
             length = len(block) // world.size
@@ -33,7 +36,10 @@ class Exchange:
             self._rounds.append((shards.numpy(), theirs.numpy(), tensors))
 
     def mean_in_place(self, counts: Sequence[float]) -> None:
-        """Replace the vector by its mean over the ranks, weighted by `counts`. Collective."""
+        """Replace the vector by its mean over the ranks, weighted by each rank's entry in `counts`.
+
+        All ranks must call this together.
+        """
         first, *others = [rank for rank, count in enumerate(counts) if count]
         two_halves = len(counts) == 2 and counts[0] == counts[1]
         for shards, received, (parts, own_shard, total, part) in self._rounds:
@@ -47,9 +53,10 @@ class Exchange:
 
 
 def _midpoint(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> bool:
-    """Write (a + b) / 2 to `out`; False if the sum overflows.
+    """Write (a + b) / 2 to `out`. Return False if the sum overflows.
 
-    Halving is exact, so this rounds once and gives the bits of the float64 mean, in 0.6 of its time.
+    Halving is exact, so the result is rounded once. It is bit-identical to the mean computed in float64, and
+    takes 60% of the time.
     """
     with np.errstate(over="raise", under="ignore"):
         try:

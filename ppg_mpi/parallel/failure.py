@@ -1,4 +1,4 @@
-"""Turning signals into an orderly stop, and one rank's failure into the end of the job."""
+"""Stops a job cleanly on a signal, and ends the whole job when one rank fails or hangs."""
 
 import contextlib
 import math
@@ -14,21 +14,26 @@ from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.parallel.launcher import abort
 from ppg_mpi.parallel.world import LOOK_SECONDS, Stopped, World
 
-INTERRUPT = signal.SIGURG  # The watchdog's signal. It is ignored by default, so a late one does no harm.
+# The watchdog interrupts the main thread with this signal. Processes ignore SIGURG by default, so one that
+# arrives late is harmless.
+INTERRUPT = signal.SIGURG
 UNWIND_SECONDS = 5.0  # How long an interrupted thread gets to raise, before the process is ended.
-REPEAT_SECONDS = 0.5  # A signal that comes again sooner is the same one, forwarded by the launcher.
+# A signal that repeats within this time is taken to be the same signal, forwarded by the launcher.
+REPEAT_SECONDS = 0.5
 
 
 @contextlib.contextmanager
 def stop_on_signals(world: World) -> Iterator[None]:
-    """In this block USR1, TERM and INT request a stop, and a second TERM or INT ends the job at once.
+    """Within the block, SIGUSR1, SIGTERM and SIGINT ask all ranks to stop.
 
-    Off the main thread it does nothing.
+    A second SIGTERM or SIGINT ends the job at once. Outside the main thread, this context manager does
+    nothing.
     """
     if not _on_main_thread():
         yield
         return
-    # Python's handlers wait while the main thread is stuck in C code. This socket gets each signal at once.
+    # Python's signal handlers cannot run while the main thread is stuck in C code, so a second thread reads
+    # the signals from this socket.
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     thread = threading.Thread(target=_end_at_a_second_signal, args=[reader], daemon=True)
@@ -50,15 +55,19 @@ def _end_at_a_second_signal(reader: socket.socket) -> None:
     while number := reader.recv(1):
         if number[0] in (signal.SIGTERM, signal.SIGINT):
             if time.monotonic() > first + REPEAT_SECONDS:
-                abort("A second signal ends the job without waiting for a checkpoint. The last one is whole.")
+                abort(
+                    "A second signal ends the job without waiting for a checkpoint. "
+                    "The last saved checkpoint is intact."
+                )
             first = min(first, time.monotonic())
 
 
 @contextlib.contextmanager
 def end_job_on_failure(world: World) -> Iterator[None]:
-    """End the job if this rank fails in the block, or is stuck there for longer than the world's timeout.
+    """End the job if this rank raises in the block, or hangs there for longer than the World's timeout.
 
-    Errors that every rank raises pass through. With one rank all do, since nobody is left waiting.
+    Errors that all ranks raise together propagate as usual. In a job of one rank every error propagates,
+    because no other rank is left waiting.
     """
     try:
         with _watchdog(world):
@@ -73,7 +82,7 @@ def end_job_on_failure(world: World) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _watchdog(world: World) -> Iterator[None]:
-    """Watch this thread from another, since there may be no healthy rank left to notice that it is stuck."""
+    """Detect from a second thread that the calling thread hangs. No other rank may be left to notice it."""
     watched = threading.get_ident()
     can_raise = world.size == 1 and _on_main_thread()
     finished = threading.Event()
@@ -92,7 +101,8 @@ def _watchdog(world: World) -> Iterator[None]:
             signal.pthread_kill(watched, INTERRUPT)
             if finished.wait(UNWIND_SECONDS):
                 return
-        abort(report)  # Also for a lone rank that is stuck in C code, where nothing can be raised.
+        # A single rank also gets here if it is stuck in C code, where it cannot raise an exception.
+        abort(report)
 
     def raise_report() -> None:
         if report:
@@ -110,14 +120,18 @@ def _watchdog(world: World) -> Iterator[None]:
 
 def _goes_idle(world: World, finished: threading.Event) -> bool:
     """Block until the rank has been idle for its timeout (True) or `finished` is set (False)."""
-    # Idle time is the sum of the waits. The clock would also count time for which Slurm suspended the job.
+    # Add up the waits to measure idle time. The clock would also count time while Slurm suspends the job.
     idle = 0.0
     seen = world.last_active
     while idle <= (timeout := world.timeout or math.inf) + LOOK_SECONDS:
         nap = min(timeout / 20, 0.25)
         if finished.wait(nap):
             return False
-        idle, seen = (idle + nap, seen) if world.last_active == seen else (0.0, world.last_active)
+        if world.last_active == seen:
+            idle += nap
+        else:
+            idle = 0.0
+            seen = world.last_active
     return True
 
 
@@ -130,7 +144,8 @@ def _handling(numbers: list[signal.Signals], handler: Callable[[], None]) -> Ite
         yield
     finally:
         for number, old in previous.items():
-            signal.signal(number, signal.SIG_DFL if old is None else old)  # None means that C code set it.
+            # `old` is None if the previous handler was installed by C code.
+            signal.signal(number, signal.SIG_DFL if old is None else old)
 
 
 def _on_main_thread() -> bool:

@@ -1,4 +1,7 @@
-"""The gradients of many weights as one vector, and its mean over parts and ranks."""
+"""Packs a model's gradients into one vector, and averages it over micro-batches and ranks.
+
+In this package, a "part" is the mean gradient of one micro-batch together with its sample count.
+"""
 
 import functools
 import math
@@ -17,17 +20,18 @@ from ppg_mpi.parallel.exchange import MAX_RANKS, Exchange
 from ppg_mpi.parallel.shared_vector import SharedVector
 from ppg_mpi.parallel.world import World
 
-Gradients = dict[Tensor, Tensor]  # by weight
+Gradients = dict[Tensor, Tensor]  # Maps each parameter to its gradient.
 SCRATCH = 2**16
-MODERATE = 1e9  # Far below the size whose square float32 cannot hold.
+# A gradient is called "moderate" if every entry is below this bound. Its squares cannot overflow float32.
+MODERATE = 1e9
 
 
 class NonFiniteGradientError(SharedError):
-    """A gradient held NaN or infinity. No weight has changed, and the step's parts are dropped."""
+    """A gradient contained NaN or infinity. The accumulated gradients were discarded without a step."""
 
 
 class DesyncError(SharedError):
-    """The ranks' weights are no longer the same, or would not be after this step."""
+    """The ranks' weights differ, or would differ after this step because their learning rates do."""
 
 
 class Summaries(NamedTuple):
@@ -36,35 +40,40 @@ class Summaries(NamedTuple):
     size: Sequence[int]
     samples: Sequence[float]
     used: Sequence[int]  # Bit i is set if weight i has a gradient.
-    non_finite: Sequence[str | None]  # The first weight whose gradient is not finite.
-    is_moderate: Sequence[bool]  # Every number in its gradient is known to be below MODERATE.
-    is_summed: Sequence[bool]  # It has several parts, so its gradient is a sum in float64.
-    can_share: Sequence[bool]  # It uses MPI, and its gradient is in the memory that it may share.
-    is_new: Sequence[bool]  # The other ranks have not yet mapped its vector into their memory.
-    step_sizes: Sequence[int]  # A checksum of its learning rates.
+    non_finite: Sequence[str | None]  # The name of the first parameter whose gradient is not finite.
+    is_moderate: Sequence[bool]  # Every entry of the rank's gradient is known to be below MODERATE.
+    is_summed: Sequence[bool]  # The rank accumulated several parts, so it holds a float64 sum.
+    can_share: Sequence[bool]  # The rank uses the mpi backend, and its gradient is in shareable memory.
+    is_new: Sequence[bool]  # The other ranks have not yet mapped this rank's vector into their memory.
+    step_sizes: Sequence[int]  # A checksum of the rank's learning rates.
 
 
 class Packing(NamedTuple):
-    """How some gradients get into the vector."""
+    """A prepared copy of a list of gradients into the flat vector."""
 
-    used: int
-    pack: Callable[[], float]  # Returns a bound on their size.
+    used: int  # Bit i is set if parameter i has a gradient.
+    pack: Callable[[], float]  # Makes the copy, and returns an upper bound on the entries' magnitude.
 
 
 class FlatGradient:
-    """Collects parts, each a mean gradient with its count, and averages them over all ranks.
+    """Accumulates micro-batch gradients with their sample counts, and averages them over all ranks.
 
-    A count times a float32 is exact in float64, and the sum has bits to spare. So the mean, rounded once,
-    does not depend on the order of the parts or on which rank had which.
+    A count times a float32 is exact in float64, and the float64 sum has precision to spare. The mean is
+    rounded once, so it does not depend on the order of the micro-batches or on which rank computed each.
+
+    Args:
+        weights: The trained parameters, by name.
+        world: The ranks to average over.
+        device: The device of the parameters.
+        all_finite: An optional boolean scalar that lets a single-rank job avoid waiting for the GPU. If it is
+            given, a non-finite gradient is replaced by zeros and the flag is set to False, instead of raising
+            an error. The flag is not used when the C kernels do the sums, because they check every entry at
+            no extra cost.
     """
 
     def __init__(
         self, weights: dict[str, Tensor], world: World, device: torch.device, all_finite: Tensor | None = None
     ) -> None:
-        """With the flag `all_finite`, a rank that is alone reads no gradient to check it, which would wait
-        for the device. It clears the flag and uses zeros instead. C sees every number anyway, so where that
-        does the sums the check comes at once.
-        """
         self.names = list(weights)
         self.weights = list(weights.values())
         self._sizes = [weight.numel() for weight in self.weights]
@@ -72,9 +81,10 @@ class FlatGradient:
         self.offsets = dict(zip(self.weights, accumulate(self._sizes, initial=0), strict=False))
         self._world = world
         dtype = functools.reduce(torch.promote_types, [w.dtype for w in self.weights], torch.float32)
-        # Holds the latest part, and later the mean. Padding makes its length a multiple of the rank count.
+        # This vector holds the latest micro-batch's gradient, and later the mean. It is padded to a multiple
+        # of the rank count.
         self._flat = torch.zeros(self.size + -self.size % world.size, dtype=dtype, device=device)
-        # Between ranks, a GPU's vector travels in a copy on the host.
+        # A gradient on a GPU is sent to other ranks through a staging copy on the CPU.
         self._is_staged = not self._flat.is_cpu and world.size > 1
         self._shared = SharedVector(self._flat.cpu() if self._is_staged else self._flat, world)
         self._flat = self._flat if self._is_staged else self._shared.vector
@@ -89,34 +99,39 @@ class FlatGradient:
         self._copied = [index for index, mean in enumerate(self._means) if mean is not self._views[index]]
         pairs = zip(self.weights, self._views, self._means, strict=True)
         self._places = {weight: view for weight, view, mean in pairs if mean is view}
-        self.is_plain = self._is_native and not self._copied  # C can read the weights and the means.
-        self._result: tuple[int, Gradients] = 0, {}  # The latest, and its `used`.
+        # Whether the C kernels can read the parameters and their mean gradients directly.
+        self.is_plain = self._is_native and not self._copied
+        # The bit mask of parameters that had a gradient in the latest `meet`, and the dict that it returned.
+        self._result: tuple[int, Gradients] = 0, {}
         self._kept: tuple[Gradients | None, Packing | None] = None, None
         self.clear()
 
     def clear(self) -> None:
+        """Forget the accumulated gradients."""
         self._count = 0.0
         self._parts = 0
         self._used = 0
         self._has_sum = False
-        self.is_moderate = True  # Of this rank's parts; after `meet`, of all.
+        # This describes this rank's gradients until `meet`, and all ranks' gradients afterwards.
+        self.is_moderate = True
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        """Views of a vector of `size` numbers, shaped like the weights."""
+        """Split a vector of `self.size` entries into views that are shaped like the parameters."""
         pieces = flat.split(self._sizes)
         return [piece.view(weight.shape) for piece, weight in zip(pieces, self.weights, strict=True)]
 
     def places(self) -> Gradients:
-        """Where the next part's gradients can be written, so that `add` has nothing to copy."""
+        """Return tensors into which the next micro-batch's gradients can be written, to save `add` a copy."""
         if self._parts:
             self._start_sum()
         return self._places
 
     def add(self, grads: Sequence[Tensor | None], count: float, scale: float = 1.0) -> None:
+        """Accumulate `scale` times `grads`, one entry per parameter, as the mean over `count` samples."""
         self._add(self._packing(grads), count, scale)
 
     def add_kept(self, gradients: Gradients, count: float) -> None:
-        """Quicker, for a dict that comes again and again with new numbers in the same memory."""
+        """Like `add`, but faster when the caller passes the same dict of the same tensors every time."""
         known, packing = self._kept
         if known is not gradients or packing is None:
             packing = self._packing([gradients.get(weight) for weight in self.weights])
@@ -125,7 +140,8 @@ class FlatGradient:
 
     def _add(self, packing: Packing, count: float, scale: float) -> None:
         if count == 0:
-            return  # The mean of no samples is NaN, which a weight of zero would not remove.
+            # The mean of no samples is NaN, and multiplying it by a count of zero would still give NaN.
+            return
         if self._parts:
             self._start_sum()
         self.is_moderate &= packing.pack() * abs(scale) < MODERATE
@@ -138,16 +154,21 @@ class FlatGradient:
         self._used |= packing.used
 
     def meet(self, backend: Backend, step_sizes: list[float]) -> Gradients:
-        """Check that all ranks' parts are sound. Collective.
+        """Check that the ranks' gradients are finite and can be averaged. All ranks must call this together.
 
-        Returns where `average` will put the mean of each weight that any part had a gradient for. The dict is
-        the same object for as long as those weights are the same.
+        Args:
+            backend: The backend that `average` will use.
+            step_sizes: The learning rate of each parameter group, which must agree between the ranks.
+
+        Returns:
+            For each parameter that has a gradient on any rank, the tensor that `average` will fill with its
+            mean. The same dict object is returned for as long as that set of parameters stays the same.
         """
         is_summed = self._has_sum
         can_share = backend.name == "mpi" and not (is_summed and self._is_staged)
         if can_share and self._is_staged:
             self._shared.vector.copy_(self._flat)
-        # As a plain tuple, whose pickle is short enough to travel in the collective's header.
+        # Send a plain tuple, because its pickle is short enough to fit in the collective's header.
         own = self.size, self._count, self._used, self._first_non_finite(), bool(self.is_moderate), is_summed
         checksum = crc32(repr(step_sizes).encode())
         gathered = self._world.allgather((*own, can_share, self._shared.is_new, checksum))
@@ -170,14 +191,14 @@ class FlatGradient:
         return self._result[1]
 
     def parts_in_reach(self) -> sums.Span | None:
-        """After `meet`, every rank's parts, if all lie in this host's shared memory."""
+        """After `meet`, return all ranks' gradients if all are in this host's shared memory, or else None."""
         ranks, _ = self._met
         if len(self._world.hosts) == 1 and self._shared.is_connected and all(ranks.can_share):
             return self._shared.weighed(ranks.samples, ranks.is_summed)
         return None
 
     def average(self) -> None:
-        """Straight after a `meet` that found a gradient. Collective."""
+        """Compute the mean gradient. All ranks must call this right after a `meet` that found a gradient."""
         self._average(*self._met)
         if self._all_finite is not None:
             is_finite = self._flat.abs().amax().isfinite()
@@ -194,11 +215,12 @@ class FlatGradient:
                 )
 
     def _average(self, ranks: Summaries, backend: Backend) -> None:
-        """Leave the mean in `_flat`, by shared memory, an Exchange or an Allreduce, all with equal bits."""
+        """Write the mean to `_flat`. Shared memory, Exchange and Allreduce give bit-identical results."""
         world = self._world
         counts = ranks.samples
         can_exchange = all(ranks.can_share) and not any(ranks.is_summed) and world.size <= MAX_RANKS
-        # Where each rank has a host to itself, the other ways send fewer bytes or fewer messages.
+        # With one rank per host shared memory saves nothing, and the other methods send fewer bytes or
+        # messages.
         is_pointless = len(world.hosts) == world.size and (can_exchange or world.size > MAX_RANKS)
         if self._shared.is_connected and all(ranks.can_share) and not is_pointless:
             self._shared.mean_in_place(counts, ranks.is_summed)
@@ -230,7 +252,7 @@ class FlatGradient:
         return Packing(used, native or functools.partial(_pack_in_torch, grads, self._views))
 
     def _start_sum(self) -> None:
-        """The first part moves there, before another takes its place in the vector."""
+        """Move the first micro-batch's gradient into the float64 sum, before the next one overwrites it."""
         if self._has_sum:
             return
         self._has_sum = True
@@ -246,21 +268,22 @@ class FlatGradient:
             sums.add(self._sum, self._flat, count, first=False)
         elif not self._flat.is_cpu:
             self._sum.add_(self._flat, alpha=count)
-        else:  # In pieces, since on the CPU `add_` would allocate a float64 copy of the whole part.
+        else:  # Add in chunks, because on the CPU `add_` would allocate a float64 copy of the whole vector.
             for total, part in zip(self._sum.split(SCRATCH), self._flat.split(SCRATCH), strict=True):
                 total.add_(self._scratch[: len(part)].copy_(part), alpha=count)
 
     def _divide_sum(self, count: float) -> None:
         if self._is_native:
             sums.divide(self._sum, count, self._flat)
-        else:  # Given a plain number, CUDA would multiply by its reciprocal, which rounds differently.
+        # Divide by a tensor. CUDA multiplies by the reciprocal of a Python number, which rounds differently.
+        else:
             self._flat.copy_(self._sum.div_(self._sum.new_full((), count)))
 
     def _first_non_finite(self) -> str | None:
         if self._parts == 0 or self.is_moderate or self._all_finite is not None:
             return None
         held = (self._sum if self._has_sum else self._flat)[: self.size]
-        # A finite sum proves every entry finite; an infinite one may be overflow.
+        # A finite sum proves that every entry is finite. An infinite sum may only be an overflow.
         if math.isfinite(held.sum()):
             return None
         pieces = zip(self.names, self.split(held), strict=True)
@@ -285,7 +308,8 @@ def _pack_in_torch(grads: Sequence[Tensor | None], views: list[Tensor]) -> float
 def _require_sound(ranks: Summaries) -> None:
     if len(set(ranks.size)) > 1:
         raise SharedError(
-            f"The ranks train different numbers of weights: {list(ranks.size)}. Freeze the same on all."
+            f"The ranks train different numbers of weights: {list(ranks.size)}. "
+            "Freeze the same parameters on every rank."
         )
     if any(ranks.non_finite):
         non_finite = {rank: name for rank, name in enumerate(ranks.non_finite) if name}

@@ -1,7 +1,8 @@
 """Memory that the ranks of one host share.
 
-It is an anonymous file that the others open through /proc. Unlike /dev/shm, that has no size limit of its
-own, and nothing of it outlives a killed job. Where it cannot be opened, the ranks send messages instead.
+The memory is an anonymous file that the other ranks open through /proc. Unlike /dev/shm, such a file has no
+size limit of its own, and a killed job leaves nothing behind. If it cannot be opened, the ranks fall back to
+MPI messages.
 """
 
 import contextlib
@@ -14,13 +15,18 @@ from torch import Tensor
 
 from ppg_mpi.parallel.world import World
 
-Address = tuple[str, int, int]  # A path, and the device and inode that it must lead to.
+Address = tuple[str, int, int]  # The file's path, and the device and inode numbers that identify it.
 
 
 class HostMemory:
-    """This rank's `own` bytes, which are None if the system has none to share. Making it is not collective.
+    """A block of memory that the other ranks on this host can map. A rank can construct one on its own.
 
-    The first `reserved` bytes can be used at once. The rest take no memory until `reserve` is called.
+    Args:
+        size: The size of the block, in bytes.
+        reserved: How many bytes to allocate now. The rest take no memory until `reserve` is called.
+
+    Attributes:
+        own: The block as a uint8 tensor, or None if the system cannot share memory.
     """
 
     def __init__(self, size: int, reserved: int) -> None:
@@ -38,12 +44,16 @@ class HostMemory:
                 self._address = address
 
     def reserve(self, size: int) -> None:
-        """Makes a lack of memory an OSError here, and not a SIGBUS later."""
+        """Allocate the first `size` bytes, so that lack of memory raises OSError now, not SIGBUS later."""
         if size:
             os.posix_fallocate(self._descriptor, 0, size)
 
     def connect(self, world: World) -> list[Tensor]:
-        """The bytes of each rank on this host; or none, unless every host can share them. Collective."""
+        """Map the blocks of all ranks on this host. All ranks must call this together.
+
+        Returns:
+            One uint8 tensor per local rank, or an empty list if any rank of the job cannot share memory.
+        """
         addresses = world.allgather(self._address)
         blocks = []
         if all(addresses):

@@ -1,6 +1,7 @@
-"""This process's place in the job that mpirun or srun started. Only `start_mpi` starts MPI."""
+"""Starts MPI and checks that it matches the launcher (mpirun or srun). Only `start_mpi` initialises MPI."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -14,19 +15,20 @@ from ppg_mpi.errors import InputError
 
 OPEN_MPI = "Open MPI's"
 PMI = "MPICH's or Slurm's"
-# What each family of launchers tells its processes: their number, and which of them this one is.
+# The environment variables in which each family of launchers gives the process count and the rank.
 LAUNCHERS = {
     OPEN_MPI: ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
     PMI: ("PMI_SIZE", "PMI_RANK"),
 }
 SHARED_MEMORY = "/dev/shm"
-# What each rank puts there: MPICH's queues, and those of UCX, its network layer, which can do without.
+# The bytes that each rank needs in /dev/shm: for MPICH's queues, and for those of its network layer UCX. UCX
+# can be told to work without /dev/shm.
 MPICH_BYTES = 1_100_000
 UCX_BYTES = 4_500_000
 
 
 def start_mpi() -> Any:
-    """mpi4py's MPI module, once it is known to belong to the launcher that started this process."""
+    """Initialise MPI and return mpi4py's `MPI` module. Raise InputError if the launcher does not match it."""
     mpi = _load_mpi()
     if not mpi.Is_initialized():
         _refuse_pmix(mpi)
@@ -43,7 +45,7 @@ def start_mpi() -> Any:
 
 
 def require_one_job(size: int) -> None:
-    """Refuse if srun started several tasks that did not find each other. `size` is MPI's rank count."""
+    """Raise InputError if srun started several tasks but MPI's rank count, `size`, is only 1."""
     tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
     if size == 1 and tasks != "1" and not any(name in os.environ for name, _ in LAUNCHERS.values()):
         raise InputError(
@@ -66,19 +68,20 @@ def unlink_shared_memory() -> None:
 
 
 def launched_processes() -> int:
-    """How many copies of this command the launcher says that it started."""
+    """Return how many copies of this command the launcher says that it started."""
     variables = [*(size_variable for size_variable, _ in LAUNCHERS.values()), "SLURM_STEP_NUM_TASKS"]
     return max(int(os.environ.get(name) or 1) for name in variables)
 
 
 def is_first_process() -> bool:
-    """Whether this is the job's first process, which alone prints messages that all would repeat."""
+    """Return whether this is the job's first process, which prints the messages common to all ranks."""
     mpi = _running_mpi()
     if mpi and mpi.COMM_WORLD.size > 1:
         return mpi.COMM_WORLD.rank == 0
     variables = [rank_variable for _, rank_variable in LAUNCHERS.values()]
     if not mpi:
-        # Once MPI has found itself alone, srun's tasks are separate jobs, and each speaks for itself.
+        # If MPI is running with one rank, srun's tasks are separate jobs and each prints its own messages. So
+        # these variables count only before MPI starts.
         variables += ["PMIX_RANK", "SLURM_PROCID"]
     return next((os.environ[name] for name in variables if name in os.environ), "0") == "0"
 
@@ -113,12 +116,12 @@ def _load_mpi() -> Any:
 
 
 def _fit_into_shared_memory() -> None:
-    """MPICH does not look at the room there, and dies of a bus error when that runs out."""
+    """Check the free space in /dev/shm, because MPICH does not and crashes with a bus error without it."""
     usage = shutil.disk_usage(SHARED_MEMORY)
-    if not usage.total:  # It has no limit.
+    if not usage.total:  # A total of zero means that the file system has no size limit.
         return
     hosts = int(os.environ.get("SLURM_STEP_NUM_NODES") or 1)
-    ranks = int(os.environ.get("MPI_LOCALNRANKS") or -(-launched_processes() // hosts))
+    ranks = int(os.environ.get("MPI_LOCALNRANKS") or math.ceil(launched_processes() / hosts))
     if usage.free < ranks * MPICH_BYTES:
         message = (
             f"{SHARED_MEMORY} has {usage.free / 1e6:.1f} MB free on {socket.gethostname()}, and MPI needs "
@@ -126,7 +129,8 @@ def _fit_into_shared_memory() -> None:
             "or enlarge it, as with docker run --shm-size=1g."
         )
         if ranks < launched_processes():
-            # Other hosts may have room. Their ranks wait in MPI until a signal makes the launcher end them.
+            # Other hosts may have enough space, and their ranks would wait in MPI for ever. Dying by a signal
+            # makes the launcher end them.
             print(message, file=sys.stderr, flush=True)
             signal.raise_signal(signal.SIGKILL)
         raise InputError(message)
@@ -135,7 +139,7 @@ def _fit_into_shared_memory() -> None:
 
 
 def _foreign_launcher(mpi: Any) -> str | None:
-    """The launcher's family, if this MPI cannot work with it. Starting MPI would then abort from C."""
+    """Return the launcher's family if this MPI library would abort when started under it, or else None."""
     vendor, version = mpi.get_vendor()
     by_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
     if vendor == "MPICH" and by_open_mpi and "PMI_SIZE" not in os.environ:
@@ -146,7 +150,7 @@ def _foreign_launcher(mpi: Any) -> str | None:
 
 
 def _refuse_pmix(mpi: Any) -> None:
-    """Refuse a PMIx launch if MPICH was built without PMIx, as its wheel is: it would abort from C."""
+    """Raise InputError for a PMIx launch if MPICH lacks PMIx, as its wheel does. MPICH itself would abort."""
     by_srun = "PMIX_RANK" in os.environ and not any(name in os.environ for name, _ in LAUNCHERS.values())
     if by_srun and mpi.get_vendor()[0] == "MPICH" and "pmix" not in mpi.Get_library_version():
         raise InputError(

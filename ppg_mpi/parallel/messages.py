@@ -1,4 +1,4 @@
-"""What ranks tell each other between collectives: "I am alive", "I have arrived" and "let us stop"."""
+"""Messages that ranks send between collectives: heartbeats, stop requests and "I have finished" notices."""
 
 from collections import Counter
 from typing import Any
@@ -7,16 +7,16 @@ import numpy as np
 
 from ppg_mpi.parallel.launcher import abort
 
-# A message above this is the number of the stop that its sender asks for. One below is minus the number of
-# the race that its sender has finished.
+# Each message is one integer. Zero is a heartbeat. A positive n requests the job's n-th stop. A negative -n
+# says that the sender has finished race n (see `World.start_race`).
 HEARTBEAT = 0
 
 
 class Messages:
-    """One World's messages. No method blocks, and messages move only while one is running.
+    """Sends and receives one World's messages. No method blocks, and MPI delivers only during these calls.
 
-    Heartbeats go round a ring, each rank watching the one before it. That costs one message a rank
-    however large the job, and a silent rank is reported once.
+    Heartbeats go round a ring in which each rank monitors the previous one. That costs one message per rank
+    however large the job is, and only one rank reports a silent one.
     """
 
     def __init__(self, comm: Any, tag: int, timeout: float | None) -> None:
@@ -27,25 +27,33 @@ class Messages:
         self.sent = np.zeros(comm.size, np.int64)
         self.received = 0
         self.latest_stop = 0
-        self.arrivals: Counter[int] = Counter()  # by race
+        # For each race number, how many other ranks have finished that race.
+        self.arrivals: Counter[int] = Counter()
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: float | None) -> None:
+        """Set the heartbeat timeout in seconds (None disables it), and restart the heartbeat timers."""
         self.timeout = timeout
         self._since_sent = self._since_heard = 0.0
 
     def announce_stop(self, number: int) -> None:
+        """Send stop request `number` to all other ranks, unless that request is already known."""
         if number > self.latest_stop:
             self.latest_stop = number
             self.tell_all(number)
 
     def tell_all(self, number: int) -> None:
+        """Send a message to every other rank."""
         for rank in range(self._comm.size):
             if rank != self._comm.rank:
                 self._send(number, rank)
 
     def keep_watch(self, elapsed: float) -> None:
-        """Send a heartbeat if one is due, and end the job if the watched rank's are overdue."""
+        """Send a heartbeat if one is due, and end the job if the previous rank's heartbeat is overdue.
+
+        Args:
+            elapsed: Seconds since the last call.
+        """
         if self.timeout is None or self._comm.size == 1:
             return
         interval = self.timeout / 10
@@ -53,7 +61,7 @@ class Messages:
         if self._since_sent >= interval:
             self._since_sent = 0.0
             self._send(HEARTBEAT, (self._comm.rank + 1) % self._comm.size)
-        # A long gap counts as a short one: this rank was not running either, as in a suspended job.
+        # Cap the elapsed time. After a long gap this rank was not running either, as in a suspended job.
         self._since_heard += min(elapsed, 0.25)
         # The margin lets a stuck rank's own watchdog report first, since it can print the stack.
         if self._since_heard > self.timeout + 2 * interval + 1:
@@ -63,8 +71,8 @@ class Messages:
             )
 
     def receive(self) -> bool:
-        """Take in what has arrived. True if all that this rank sent has left it."""
-        # Probe twice: the first may only fetch a message from the network, for the second to find.
+        """Process the messages that have arrived. Return whether all of this rank's sends have completed."""
+        # Probe twice, because the first probe may only fetch a message from the network without reporting it.
         while message := self._comm.improbe(tag=self._tag) or self._comm.improbe(tag=self._tag):
             number = message.recv()
             self.received += 1
@@ -77,7 +85,10 @@ class Messages:
         return not self._sending
 
     def fall_silent(self) -> None:
-        """Send nothing more, so that `sent` is final. The others must finish within the timeout."""
+        """Stop sending, so that the counts in `sent` are final.
+
+        The other ranks must finish within the timeout.
+        """
         self._silent = True
 
     def _send(self, number: int, rank: int) -> None:

@@ -1,4 +1,4 @@
-"""Means and variances that can be pooled, with the same bits on any number of ranks."""
+"""Means and variances that can be pooled over ranks, with bit-identical results for any rank count."""
 
 import math
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from ppg_mpi.parallel.world import World
 
 @dataclass(frozen=True)
 class Moments:
-    """Count, sum and sum of squares in float64: of numbers, or of vectors entry by entry."""
+    """The count, sum and sum of squares of some scalars, or of vectors entry by entry, in float64."""
 
     count: float = 0.0
     total: Any = 0.0
@@ -20,7 +20,7 @@ class Moments:
 
     @classmethod
     def of(cls, values: Any) -> "Moments":
-        """The moments over the first axis."""
+        """Return the moments of an array over its first axis."""
         array = np.asarray(values, np.float64)
         return cls(len(array), array.sum(0), np.square(array).sum(0))
 
@@ -36,7 +36,7 @@ class Moments:
 
     @property
     def variance(self) -> Any:
-        """Of the population. What is only the rounding error of the subtraction counts as 0."""
+        """The population variance. A value as small as the subtraction's rounding error is returned as 0."""
         if not self.count:
             return math.nan
         variance = self.squares / self.count - self.mean**2
@@ -55,14 +55,15 @@ class Moments:
 
 
 def gather_parts(world: World, parts: Iterable[Any]) -> list[Any]:
-    """Every rank's parts, in order of rank and then of part."""
+    """Concatenate every rank's `parts` in rank order. All ranks must call this together."""
     return [part for of_rank in world.allgather(list(parts)) for part in of_rank]
 
 
 def pool(world: World, parts: Iterable[dict[str, Moments]]) -> dict[str, Moments]:
-    """Add up each name over all parts on all ranks.
+    """Sum the moments of each name over all `parts` of all ranks. All ranks must call this together.
 
-    The parts travel one by one: adding a rank's own first would make the rounding depend on the rank count.
+    The parts are sent separately. Summing each rank's own first would make the rounding depend on the rank
+    count.
     """
     everyone = gather_parts(world, parts)
     names = dict.fromkeys(name for part in everyone for name in part)

@@ -1,4 +1,4 @@
-"""Comparing the ranks' copies of a model, and making them equal. Every function is collective."""
+"""Compares and synchronises the ranks' copies of a model. All ranks must call each function together."""
 
 import hashlib
 import io
@@ -13,7 +13,14 @@ from ppg_mpi.parallel.world import World
 
 
 def require_same_layout(model: nn.Module, trained: list[str], settings: str, world: World) -> None:
-    """Refuse ranks whose solvers could not work together."""
+    """Raise InputError unless all ranks have the same tensor names, shapes, dtypes and solver settings.
+
+    Args:
+        model: This rank's model.
+        trained: The names of the parameters that are trained.
+        settings: The solver's settings as text.
+        world: The ranks to compare.
+    """
     is_trained = set(trained)
     layout = [
         f"{name} of shape {tuple(tensor.shape)}, {tensor.dtype}{', trained' if name in is_trained else ''}"
@@ -30,7 +37,7 @@ def require_same_layout(model: nn.Module, trained: list[str], settings: str, wor
 
 
 def first_difference(model: nn.Module, world: World) -> str | None:
-    """Which ranks' weights differ from most ranks', and where first; None if every bit agrees."""
+    """Describe which ranks' weights differ from the majority's. Return None if all are bit-identical."""
     if world.size == 1:
         return None
     weights = dict(model.named_parameters())

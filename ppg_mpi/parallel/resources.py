@@ -1,4 +1,4 @@
-"""A rank's share of its host: cores, memory and a GPU."""
+"""Finds each rank's share of its host's cores, memory and GPUs."""
 
 import math
 import os
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
-# The limit, the use, and the part of the use that is cache which the kernel would give up: v2, then v1.
+# For cgroup v2 and then v1: the file with the memory limit, the file with the usage, and the keys of
+# memory.stat that count page cache, which the kernel can reclaim.
 MEMORY_FILES = [
     ("memory.max", "memory.current", ("inactive_file", "active_file")),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
@@ -26,7 +27,7 @@ MEMORY_FILES = [
 
 
 def cores_per_rank(world: World) -> int:
-    """The cores that this rank can keep busy without taking them from another; at least 1. Collective."""
+    """Return this rank's share of its host's cores, at least 1. All ranks must call this together."""
     own = _own_cores()
     masks = world.allgather(own)
     users = Counter(core for rank in world.local_ranks for core in masks[rank])
@@ -35,12 +36,12 @@ def cores_per_rank(world: World) -> int:
 
 
 def memory_per_rank(world: World) -> int:
-    """This rank's share of the bytes that can still be allocated on its host. Collective."""
+    """Return this rank's share of its host's free memory, in bytes. All ranks must call this together."""
     return max(0, int(_share(world, _memory_headroom(len(world.local_ranks)))))
 
 
 def gpu_memory_per_rank(device: "torch.device", world: World) -> int:
-    """This rank's share of the bytes that can still be allocated on its GPU; 0 for a CPU."""
+    """Return this rank's share of its GPU's free memory, in bytes, or 0 if `device` is a CPU."""
     import torch
 
     if device.type != "cuda":
@@ -51,17 +52,17 @@ def gpu_memory_per_rank(device: "torch.device", world: World) -> int:
 
 
 def usable_cores() -> int:
-    """The cores that this process and its children can keep busy."""
+    """Return how many cores this process and its children may use."""
     return max(1, int(min([len(_own_cores()), *_cpu_quotas().values()])))
 
 
 def free_memory() -> int:
-    """The bytes that this process and its children can still allocate."""
+    """Return how many bytes this process and its children can still allocate."""
     return max(0, int(min(_memory_headroom(1).values())))
 
 
 def pick_device(name: str, world: World) -> "torch.device":
-    """The device for "auto", "cpu" or "cuda". The ranks of a host take its visible GPUs in turn."""
+    """Return the device for "auto", "cpu" or "cuda". A host's GPUs are assigned to its ranks round-robin."""
     import torch
 
     if name not in ("auto", "cpu", "cuda"):
@@ -84,7 +85,7 @@ def _own_cores() -> set[int]:
 
 
 def _share(world: World, limits: dict[str, float]) -> float:
-    """The tightest of this rank's limits, each divided among the host's ranks that are under it."""
+    """Divide each named limit among the local ranks that it applies to, and return the smallest share."""
     names = world.allgather(list(limits))
     users = Counter(name for rank in world.local_ranks for name in names[rank])
     return min((limit / users[name] for name, limit in limits.items()), default=math.inf)
@@ -98,23 +99,23 @@ def _cpu_quotas() -> dict[str, float]:
         words = _words(folder / "cpu.max") or (
             _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         )
-        if len(words) == 2 and words[0].isdigit():  # No quota is "max" or -1.
+        if len(words) == 2 and words[0].isdigit():  # A cgroup without a quota shows "max" or -1.
             quotas[str(folder)] = int(words[0]) / int(words[1])
     return quotas
 
 
 def _slurm_cores() -> int:
-    """What Slurm gave the job on this host, or 0. A site without cgroups does not hold the job to that."""
+    """Return the cores that Slurm gave the job on this host, or 0. Without cgroups, nothing enforces them."""
     return _slurm_number("SLURM_CPUS_ON_NODE") or _slurm_number("SLURM_CPUS_PER_TASK") * _slurm_tasks()
 
 
 def _slurm_tasks() -> int:
-    """How many tasks srun started on each host, on average."""
+    """Return how many tasks srun started per host, on average."""
     return max(1, _slurm_number("SLURM_STEP_NUM_TASKS") // max(1, _slurm_number("SLURM_STEP_NUM_NODES")))
 
 
 def _slurm_memory() -> int:
-    """The bytes that Slurm gave the job on this host, or 0. It may kill a job that takes more."""
+    """Return the bytes that Slurm gave the job on this host, or 0. Slurm may kill a job that uses more."""
     per_core = _slurm_number("SLURM_MEM_PER_CPU")
     return 2**20 * (_slurm_number("SLURM_MEM_PER_NODE") or per_core * max(1, _slurm_cores()))
 
@@ -125,7 +126,7 @@ def _slurm_number(variable: str) -> int:
 
 
 def _memory_headroom(processes: int) -> dict[str, float]:
-    """`processes` is how many like this one the job has on this host."""
+    """Return the bytes left under each memory limit, if the job has `processes` like this one on the host."""
     headroom: dict[str, float] = {"host": psutil.virtual_memory().available}
     if granted := _slurm_memory():
         headroom["Slurm"] = granted - processes * psutil.Process().memory_info().rss
@@ -142,7 +143,7 @@ def _memory_headroom(processes: int) -> dict[str, float]:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of those above it, whose limits bind it too."""
+    """Yield the folders of this process's cgroup and of its ancestors, whose limits also apply."""
     for line in _text(OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

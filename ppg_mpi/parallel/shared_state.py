@@ -1,4 +1,7 @@
-"""An optimiser's state in memory that a host's ranks share, so that each can step a part and save it all."""
+"""Keeps an optimiser's state in memory that a host's ranks share.
+
+Each rank can then update only some of the parameters, and still save the complete state.
+"""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -11,13 +14,19 @@ from ppg_mpi.parallel.world import World
 
 
 class SharedState:
-    """For an optimiser that keeps each weight's state in tensors, and changes them in place.
+    """Moves an optimiser's state tensors into shared memory, and back.
 
-    Each weight that is taken in also gets a slot, where its new numbers pass from one rank to the others.
+    Args:
+        optimizer: An optimiser that keeps each parameter's state in tensors and changes them in place.
+        world: The ranks of the job.
+        private: The keys of the state that stay in each rank's own memory.
+
+    Attributes:
+        slots: For each parameter whose state is shared, a shared buffer through which the rank that updates
+            the parameter passes its new values to the others.
     """
 
     def __init__(self, optimizer: Any, world: World, private: Collection[str] = ()) -> None:
-        """Each rank keeps its own tensors under the `private` keys."""
         self._optimizer = optimizer
         self._world = world
         self._private = private
@@ -26,17 +35,20 @@ class SharedState:
         self._taken: list[Tensor] = []
 
     def tensors(self) -> list[Tensor]:
-        """All that the optimiser now holds."""
+        """Return all of the optimiser's state tensors."""
         return [tensor for kept in self._optimizer.state.values() for tensor in kept.values()]
 
     def is_outdated(self) -> bool:
-        """Whether any state that was taken in has since been loaded, replaced or cleared."""
+        """Return whether any shared state tensor has been replaced or removed, as by loading a checkpoint."""
         return not set(map(id, self.tensors())).issuperset(map(id, self._taken))
 
     def take_in(self, weights: Iterable[Tensor]) -> list[Tensor]:
-        """Move their states to the memory of the host's first rank, and return those that moved. Collective.
+        """Move the state of `weights` into shared memory.
 
-        Every rank must have the same state for them. A weight that has none yet is left for a later call.
+        All ranks must call this together, with equal state.
+
+        Returns:
+            The parameters whose state was moved. One that has no state yet is left for a later call.
         """
         state = self._optimizer.state
         is_first = self._world.local_rank == 0
@@ -46,7 +58,7 @@ class SharedState:
         keys = {weight: [key for key in state[weight] if key not in self._private] for weight in new}
         tensors = [tensor for w in new for tensor in (w.detach(), *map(state[w].get, keys[w]))]
         size = sum(map(_padded_bytes, tensors))
-        memory = HostMemory(size, size * is_first)
+        memory = HostMemory(size, size if is_first else 0)
         if is_first and memory.own is not None:
             torch._foreach_copy_(_laid_out(tensors, memory.own), tensors)
         blocks = memory.connect(self._world)
@@ -62,7 +74,7 @@ class SharedState:
         return new
 
     def release(self) -> None:
-        """Give this rank a state of its own again."""
+        """Copy the optimiser state out of shared memory, back into this rank's private memory."""
         for kept in (self._optimizer.state.get(weight, {}) for weight in self.slots):
             kept.update({key: tensor.clone() for key, tensor in kept.items()})
         self.slots = {}
@@ -70,12 +82,18 @@ class SharedState:
 
 
 def _padded_bytes(tensor: Tensor) -> int:
-    """Torch's own tensors start on 64 bytes, and a product's rounding can depend on that."""
+    """Return the tensor's size padded to 64 bytes.
+
+    Torch aligns tensors so, and alignment can change rounding.
+    """
     return (tensor.nbytes // 64 + 1) * 64
 
 
 def _laid_out(tensors: list[Tensor], block: Tensor) -> list[Tensor]:
-    """Tensors like these in the block. Each has a storage of its own, as `torch.save` needs."""
+    """Return tensors inside `block` that are shaped like `tensors`.
+
+    Each has its own storage, as `torch.save` needs.
+    """
     pieces = (torch.from_numpy(piece.numpy()) for piece in block.split(list(map(_padded_bytes, tensors))))
     return [
         piece.view(like.dtype).as_strided(like.shape, torch.empty_like(like).stride())

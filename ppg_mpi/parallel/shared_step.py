@@ -1,7 +1,7 @@
-"""One optimiser step, divided among a host's ranks: each steps some of the weights, and all copy the rest.
+"""Divides an optimiser step among a host's ranks: each updates some parameters, and copies the others.
 
-A weight is stepped whole, by the same code on whichever rank has it, so the division changes no bit. Every
-host steps all weights, which adds nothing to the network's load.
+One rank updates a whole parameter with the optimiser's usual code, so the result is bit-identical to an
+undivided step. Every host updates all parameters, so dividing adds no network traffic.
 """
 
 from typing import Any
@@ -13,14 +13,15 @@ from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.parallel.shared_state import SharedState
 from ppg_mpi.parallel.world import World
 
-# These treat each weight apart from the others, and keep its state in tensors that they change in place.
+# These optimisers update each parameter independently, and change its state tensors in place.
 SEPARABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
 
 
 class SharedStep:
-    """For an optimiser like those in SEPARABLE. Every call is collective.
+    """Divides the step of an optimiser like those in SEPARABLE. All ranks must call each method together.
 
-    Until a weight has a state, every rank steps it. Then all have the same one, which moves to shared memory.
+    Every rank updates a parameter until that parameter has optimiser state. The state is then equal on all
+    ranks, and moves to shared memory.
     """
 
     def __init__(self, optimizer: Any, world: World) -> None:
@@ -30,11 +31,11 @@ class SharedStep:
         self.stop()
 
     def own_part(self, gradients: Gradients) -> Gradients:
-        """Those that this rank must step with, before it calls `exchange`."""
+        """Return the gradients of the parameters that this rank must update before it calls `exchange`."""
         if self._state.is_outdated():
             self.stop()
         if gradients is not self._divided:
-            # The dearest weight first, each to the rank that has the least work so far.
+            # Assign the most expensive parameters first, each to the rank that has the least work so far.
             for weight in sorted(self._state.take_in(gradients), key=self._cost, reverse=True):
                 owner = self._owners[weight] = self._loads.index(min(self._loads))
                 self._loads[owner] += self._cost(weight)
@@ -45,18 +46,22 @@ class SharedStep:
 
     @torch.no_grad()
     def exchange(self) -> None:
-        """The collective that averages the next gradient keeps the slots from being overwritten too soon."""
+        """Publish the parameters that this rank updated, and copy those that the other ranks updated.
+
+        One fence is enough: the collective that averages the next gradient keeps any rank from overwriting
+        the shared buffers while another is still reading them.
+        """
         if slots := self._state.slots:
             _copy([slots[weight] for weight in self._mine], self._mine)
             self._world.fence()
             _copy(self._theirs, [slots[weight] for weight in self._theirs])
 
     def stop(self) -> None:
-        """Give this rank a state of its own again."""
+        """Move the optimiser state back into this rank's private memory, and forget the division of work."""
         self._state.release()
-        self._owners: dict[Tensor, int] = {}  # local ranks
+        self._owners: dict[Tensor, int] = {}  # The local rank that updates each parameter.
         self._loads = [0.0] * self._world.local_size
-        self._divided: Gradients | None = None  # Those for which `_divide` need not run again.
+        self._divided: Gradients | None = None  # The gradient dict for which the current division is final.
 
     def _divide(self, gradients: Gradients) -> None:
         me = self._world.local_rank

@@ -1,6 +1,6 @@
-"""The quickest Allreduce: each of a host's ranks adds its share of their vectors, where those lie.
+"""An Allreduce through shared memory: each rank of a host sums one span of all local ranks' vectors.
 
-Several hosts then exchange their sums, so that the network carries one gradient for each host.
+If the job has several hosts, they then exchange their sums, so the network carries one gradient per host.
 """
 
 import functools
@@ -16,19 +16,25 @@ from ppg_mpi.parallel.world import World
 
 
 class SharedVector:
-    """This rank's float32 `vector`, and a float64 `total` for a rank that has several parts, in memory that
-    the host's other ranks can map. Making one is not collective.
+    """This rank's gradient buffers, in memory that the host's other ranks can map.
+
+    A rank can construct one on its own. If memory cannot be shared, `vector` is the tensor `like` itself.
+
+    Attributes:
+        vector: The float32 gradient.
+        total: The float64 sum, which is used when the rank accumulates several micro-batches.
     """
 
     def __init__(self, like: Tensor, world: World) -> None:
         self._world = world
         self._length = len(like)
-        self._total_start = -(-like.nbytes // 64) * 64  # On a cache line.
+        self._total_start = -(-like.nbytes // 64) * 64  # Round up to the start of a 64-byte cache line.
         size = self._total_start + 8 * len(like) if world.size > 1 and sums.covers(like) else 0
         self._memory = HostMemory(size, like.nbytes)
         self.vector = like if self._memory.own is None else self._vectors(self._memory.own)[0]
         self.is_new = world.size > 1  # True until the ranks have called `connect`.
-        self.is_connected = False  # Whether all ranks could map their host's vectors. All agree on it.
+        # Whether every rank could map its host's vectors. The value is the same on all ranks.
+        self.is_connected = False
 
     @functools.cached_property
     def total(self) -> Tensor:
@@ -38,7 +44,10 @@ class SharedVector:
         return self._vectors(self._memory.own)[1]
 
     def connect(self) -> None:
-        """Collective."""
+        """Map the other local ranks' buffers, and choose this rank's span.
+
+        All ranks must call this together.
+        """
         world = self._world
         blocks = self._memory.connect(self._world)
         self.is_new = False
@@ -51,16 +60,23 @@ class SharedVector:
             self._local = sums.Span(list(map(self._vectors, blocks)), self._start, self._end)
 
     def weighed(self, counts: Sequence[float], in_total: Sequence[bool]) -> sums.Span:
-        """The parts of this host's ranks.
+        """Return the gradients of this host's ranks, weighted by their sample counts.
 
-        A rank has `counts[rank]` samples: their mean in its vector, or if `in_total[rank]` their sum in its
-        total. Call this straight after a collective, which proves that every rank has filled those.
+        Call this right after a collective, which guarantees that every rank has filled its buffers.
+
+        Args:
+            counts: Each rank's sample count.
+            in_total: For each rank, True if its gradient is a sum in `total`, and False if it is a mean in
+                `vector`.
         """
         self._local.weigh([(counts[rank], in_total[rank]) for rank in self._world.local_ranks])
         return self._local
 
     def mean_in_place(self, counts: Sequence[float], in_total: Sequence[bool]) -> None:
-        """Replace every rank's vector by the mean of all parts, which are as for `weighed`. Collective."""
+        """Replace every rank's vector by the mean gradient.
+
+        All ranks call this together, with arguments as for `weighed`.
+        """
         world = self._world
         self.weighed(counts, in_total)
         if len(world.hosts) == 1:
@@ -70,7 +86,10 @@ class SharedVector:
         world.fence()
 
     def _mean_over_hosts(self, count: float) -> None:
-        """The ranks that have this span each get one shard of every host's sum, and hand back its mean."""
+        """Average this rank's span over the hosts.
+
+        Each of the span's ranks, one per host, averages one shard.
+        """
         world = self._world
         span = self.vector[self._start : self._end]
         shards = self._shards
@@ -84,7 +103,7 @@ class SharedVector:
         mean = span[start : start + length]
         if shards:
             sums.divide(received[0], count, mean)
-        # From a copy, since MPI does not allow sending from the array that receives.
+        # Send a copy, because MPI does not allow the send and receive buffers to overlap.
         others = {rank: shard for rank, shard in shards.items() if rank != world.rank}
         world.send_pieces(mean.numpy().copy(), dict.fromkeys(others, (0, length)), span.numpy(), others)
         self._local.copy_from(world.local_rank)

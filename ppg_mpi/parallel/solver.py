@@ -22,15 +22,28 @@ __all__ = ["DesyncError", "MPISolver", "NonFiniteGradientError"]
 
 
 class MPISolver:
-    """Steps `optimizer` on every rank of `comm` with the same gradient: the mean over all ranks' samples.
+    """Runs a torch optimiser on several MPI ranks, with the mean gradient over all ranks' samples.
 
-    Making one gives every rank the state of rank 0. Before updates 0, `check_sync_iters`, twice that and so
-    on (0: never), weights that differ raise DesyncError. Every rank must make every call, except those of
-    `accumulate`, `discard`, `gradient_places` and `get_stepsize`. With `max_grad_norm`, the mean gradient is
-    scaled down to that norm. With `weight_decay`, a step first shrinks each weight that has a gradient and
-    two or more axes, by that times its learning rate.
+    Constructing a solver copies rank 0's weights, buffers and optimiser state to every rank. All ranks must
+    construct it together and call its methods in the same order. The exceptions are `accumulate`, `discard`,
+    `gradient_places` and `get_stepsize`, which involve no other rank.
 
-    With `share_step`, each of a host's ranks steps only some of the weights.
+    Args:
+        model: The module to train. It must have the same structure on every rank.
+        optimizer: An optimiser over some or all of the model's parameters.
+        comm: An mpi4py communicator. The default is `MPI.COMM_WORLD`.
+        check_sync_iters: Compare the ranks' weights before the first update and then at this interval in
+            updates, and raise `DesyncError` if they differ. 0 disables the check.
+        backend: The library that sums the gradients: "mpi", "gloo" or "nccl". nccl needs one GPU per rank.
+        max_grad_norm: If given, the mean gradient is clipped to this global L2 norm.
+        weight_decay: Decoupled weight decay. Before each step, every parameter that has a gradient and at
+            least two dimensions is multiplied by `1 - lr * weight_decay`.
+        share_step: Divide the optimiser step among the ranks of each host, instead of repeating it on every
+            rank. The optimiser must be torch's Adam, AdamW, RMSprop or SGD.
+
+    Attributes:
+        iter: The number of updates so far.
+        communication_seconds: The total time spent averaging gradients and waiting for other ranks.
     """
 
     def __init__(
@@ -44,7 +57,7 @@ class MPISolver:
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
         share_step: bool = False,
-        _all_finite: Tensor | None = None,  # The trainer's flag, which FlatGradient describes.
+        _all_finite: Tensor | None = None,  # For the trainer's use only. See `all_finite` in FlatGradient.
     ) -> None:
         self._all_finite = _all_finite
         self.model = model
@@ -53,7 +66,7 @@ class MPISolver:
         self.max_grad_norm = max_grad_norm
         self.weight_decay = weight_decay
         self.iter = 0
-        self.communication_seconds = 0.0  # spent averaging gradients, and waiting for other ranks to do so
+        self.communication_seconds = 0.0
         self._accumulated: bool = False
         self._world = comm if isinstance(comm, World) else World(comm)
         with self._world.sharing_errors():
@@ -78,7 +91,8 @@ class MPISolver:
         settings = f"{type(optimizer).__name__} with backend={backend}, check_sync_iters={check_sync_iters}"
         settings += f", max_grad_norm={max_grad_norm and float(max_grad_norm)}, share_step={bool(share_step)}"
         settings += f", weight_decay={float(weight_decay)}"
-        settings += " in C" * bool(share_step and is_plain_adam(optimizer))
+        if share_step and is_plain_adam(optimizer):
+            settings += " in C"
         replicas.require_same_layout(model, self._gradient.names, settings, self._world)
         self._backend: Backend = Backend(backend, self._world, self._device)
         self._share_step: bool = share_step
@@ -87,14 +101,26 @@ class MPISolver:
         self.sync()
 
     def gradient_places(self) -> Gradients:
-        """Where a kernel may write the next part's gradients, which `accumulate` then need not copy."""
+        """Return buffers into which a custom kernel can write the next micro-batch's gradients.
+
+        Returns:
+            A dict from parameters to tensors of the same shape. `accumulate` need not copy gradients that
+            were written there. A parameter whose dtype or memory layout differs from the buffer's is left
+            out.
+        """
         self._follow_optimizer()
         return self._gradient.places()
 
     def accumulate(self, count: float, *, kept: Gradients | None = None) -> None:
-        """Fold in `.grad`, the gradient of a mean over `count` samples, and clear it.
+        """Add the gradients in `.grad` to the next step, and clear `.grad`.
 
-        A kernel that writes each gradient to the same tensors passes one dict of those as `kept` instead.
+        Call this after each micro-batch's `backward()`. Ranks may call it different numbers of times.
+
+        Args:
+            count: The number of samples over which the micro-batch's loss is a mean. The gradient is weighted
+                by this count, and is ignored if the count is 0.
+            kept: A dict from parameters to gradients, to use instead of `.grad`. It is meant for a custom
+                kernel that always writes to the same tensors. Pass the same dict object each time.
         """
         if not 0 <= count < math.inf:
             raise ValueError(f"count must be a number of samples, 0 or more; got {count!r}.")
@@ -107,9 +133,14 @@ class MPISolver:
         self._accumulated = True
 
     def step(self) -> None:
-        """Update the weights with the count-weighted mean of all parts on all ranks, and clear `.grad`.
+        """Update the weights with the sample-weighted mean gradient of all ranks, and clear `.grad`.
 
-        With no `accumulate` before it, `.grad` is one part of count 1, or no part if there is none.
+        If `accumulate` was not called since the last step, this rank's `.grad` is used with a count of 1. A
+        rank that has no gradient at all contributes nothing to the mean.
+
+        Raises:
+            NonFiniteGradientError: A gradient on some rank contains NaN or infinity.
+            DesyncError: The ranks' weights or learning rates differ.
         """
         self._follow_optimizer()
         if [weight for weight in self._gradient.weights if weight.grad is not None]:
@@ -138,14 +169,14 @@ class MPISolver:
             self._gradient.clear()
 
     def discard(self) -> None:
-        """Drop this rank's parts and `.grad`, after an update that was cut short."""
+        """Discard this rank's accumulated gradients and `.grad`, for example after an interrupted update."""
         self._accumulated = False
         self._gradient.clear()
         self._clear_grads()
 
     @torch.no_grad()
     def _decay(self, gradients: Gradients) -> None:
-        """Biases and log standard deviations are left out, since zero is no neutral value for them."""
+        """Apply weight decay. Biases and log standard deviations are exempt: zero is not neutral for them."""
         for group in self.optimizer.param_groups:
             if matrices := [weight for weight in group["params"] if weight.ndim > 1 and weight in gradients]:
                 torch._foreach_mul_(matrices, 1 - float(group.get("lr") or 0) * self.weight_decay)
@@ -159,7 +190,7 @@ class MPISolver:
         self._communicating(self._gradient.average)
         if self.max_grad_norm is not None:
             _clip(list(means.values()), self.max_grad_norm, self._gradient.is_moderate)
-        # Our own optimisers say whether sharing pays.
+        # This package's optimisers set `shares_its_step` when dividing their step among ranks saves time.
         if self._share_step or getattr(self.optimizer, "shares_its_step", False):
             self._step_with(self._shared.own_part(means))
             self._communicating(self._shared.exchange)
@@ -172,7 +203,8 @@ class MPISolver:
         self.communication_seconds += time.perf_counter() - start
 
     def _step_with(self, gradients: Gradients) -> None:
-        if hasattr(type(self.optimizer), "step_with_gradients"):  # Our own need no detour through `.grad`.
+        # This package's optimisers take the gradients directly, without `.grad`.
+        if hasattr(type(self.optimizer), "step_with_gradients"):
             self.optimizer.step_with_gradients(gradients, self._gradient.is_moderate)  # type: ignore[attr-defined]
             return
         try:
@@ -183,10 +215,13 @@ class MPISolver:
             self._clear_grads()
 
     def update(self, grads: Iterable[Any] | None = None, grad_scale: float = 1.0) -> None:
-        """Step with the mean over ranks of `grad_scale` times `grads`, in place of `.grad`.
+        """Update the weights with explicit gradients instead of `.grad`, averaged equally over the ranks.
 
-        `grads` has a tensor, an array or None for each trained weight, in the model's order. A rank that
-        passes None for the whole sends zeros, and still counts.
+        Args:
+            grads: One tensor, NumPy array or None per trained parameter, in the order of `model.parameters()`
+                and with that parameter's shape. If `grads` itself is None, this rank contributes zeros and
+                still counts in the mean.
+            grad_scale: A factor that multiplies this rank's gradients.
         """
         self._follow_optimizer()
         weights = self._gradient.weights
@@ -205,7 +240,13 @@ class MPISolver:
         self.step()
 
     def update_flatgrad(self, flat: Any, grad_scale: float = 1.0) -> None:
-        """Like `update`, with the gradients flattened and joined in one vector."""
+        """Like `update`, with all gradients in one vector.
+
+        Args:
+            flat: A tensor or NumPy array of shape (number of trained weights,): the flattened gradients,
+                concatenated in the order of `model.parameters()`.
+            grad_scale: A factor that multiplies this rank's gradients.
+        """
         self._follow_optimizer()
         vector = _as_tensor(flat)
         if vector.shape != (self._gradient.size,):
@@ -220,11 +261,11 @@ class MPISolver:
         replicas.copy_from_first_rank(self.model, self.optimizer, self._world)
 
     def check_synced(self) -> bool:
-        """Whether every rank has the same weights, bit for bit. Every rank gets the same answer."""
+        """Return whether all ranks' weights are bit-identical. Every rank gets the same answer."""
         return replicas.first_difference(self.model, self._world) is None
 
     def get_stepsize(self) -> float:
-        """The learning rate of the optimiser's first parameter group."""
+        """Return the learning rate of the optimiser's first parameter group."""
         return float(self.optimizer.param_groups[0]["lr"])
 
     def _require_synced(self) -> None:
@@ -247,11 +288,13 @@ class MPISolver:
                 "The optimizer has weights that the model lacks. Pass a module that has them all."
             )
         if any(weight.is_complex() for weight in weights.values()):
-            raise InputError("Complex weights are not supported. Keep their two parts as real weights.")
+            raise InputError(
+                "Complex weights are not supported. Store the real and imaginary parts as real parameters."
+            )
         self._gradient = FlatGradient(dict(weights), self._world, self._device, self._all_finite)
 
     def _follow_optimizer(self) -> None:
-        """Take in weights that were frozen, unfrozen or added: one left out would be stepped unaveraged."""
+        """Rebuild the flat gradient if parameters were frozen, unfrozen or added, so all are averaged."""
         if self._trained_ids() != self._ids:
             if self._accumulated:
                 raise ValueError("Weights were frozen or unfrozen after accumulate(). Do that after step().")
@@ -263,13 +306,16 @@ class MPISolver:
 
 
 def _clip(grads: list[Tensor], max_norm: float, is_moderate: bool) -> None:
-    """Scale the gradients down to this joint norm. Torch's `clip_grad_norm_` is slower on a small model, and
-    turns a gradient whose squares overflow into zeros.
+    """Clip the gradients in place to the global L2 norm `max_norm`.
+
+    Torch's `clip_grad_norm_` is slower on a small model, and turns a gradient whose squares overflow into
+    zeros.
     """
     if not grads:
         return
     wide = [grad.float() if grad.element_size() < 4 else grad for grad in grads]
-    # Only a gradient that is known to be moderate can do without float64.
+    # Compute the norms in float64, unless the entries are known to be too small for their squares to
+    # overflow.
     norms = torch._foreach_norm(wide) if is_moderate else torch._foreach_norm(wide, 2, torch.float64)
     scale = max_norm / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)
     torch._foreach_mul_(grads, scale.clamp_(max=1).to(wide[0].dtype))
@@ -278,5 +324,5 @@ def _clip(grads: list[Tensor], max_norm: float, is_moderate: bool) -> None:
 def _as_tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
-    # torch shares no array that is read-only or runs backwards.
+    # `torch.from_numpy` needs a writable array without negative strides, so copy any other.
     return torch.from_numpy(np.require(values, requirements=["C", "W"]))

@@ -1,4 +1,4 @@
-"""The ranks of a job, and collectives between them that have a deadline and can be stopped."""
+"""The ranks of a job, and collective operations between them that can time out and be interrupted."""
 
 import contextlib
 import functools
@@ -19,13 +19,14 @@ from ppg_mpi.parallel.launcher import abort, start_mpi, unlink_shared_memory
 from ppg_mpi.parallel.messages import Messages
 
 T = TypeVar("T")
-Pieces = dict[int, tuple[int, int]]  # A start and a length in an array, by rank.
+Pieces = dict[int, tuple[int, int]]  # Maps a rank to the start and length of its piece of an array.
 
-LOOK_SECONDS = 0.05  # How often a rank that ticks or waits looks at its messages.
-BROADCAST_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
-SUM_ITEMS = 2**18  # MPI allocates scratch space as large as what it sums; this much stays in the cache.
+LOOK_SECONDS = 0.05  # How often a rank checks for messages while it calls `tick` or waits.
+BROADCAST_BYTES = 2**30  # Broadcasts are split at this size, because counts are 32-bit before MPI 4.
+# Sums are split at this length, so that the scratch space that MPI allocates for them stays in the cache.
+SUM_ITEMS = 2**18
 NOTE_BYTES = 80  # A pickle this short travels in a collective's header, and needs no second message.
-HEADER = struct.Struct(f"?q{NOTE_BYTES}s")  # Whether to stop, a number and a note.
+HEADER = struct.Struct(f"?q{NOTE_BYTES}s")  # A stop flag, an integer and up to NOTE_BYTES of data.
 
 
 class Stopped(Exception):
@@ -33,10 +34,15 @@ class Stopped(Exception):
 
 
 class World:
-    """The ranks of `comm` (default: all). Making one is collective, as is every method but
-    `tick`, `wait`, `request_stop`, `arrive` and `arrivals`.
+    """A group of MPI ranks, with collective operations that detect a hung rank and can be interrupted.
 
-    A rank that neither ticks nor waits in a collective for `timeout` seconds ends the job.
+    All ranks must construct a World together. They must also call each method together, except for `tick`,
+    `wait`, `request_stop`, `arrive` and `arrivals`.
+
+    Args:
+        comm: An mpi4py communicator. The default is `MPI.COMM_WORLD`.
+        timeout: The job ends if a rank neither calls `tick` nor waits in a collective for this many seconds.
+            None means no limit.
     """
 
     def __init__(self, comm: Any = None, timeout: float | None = None) -> None:
@@ -53,7 +59,8 @@ class World:
         self._stops_done = self._stop_wanted = self._race = 0
         self._next_look = 0.0
         self.last_active = monotonic()
-        # While two threads work, this says whether the calling one's ticks count. Only one's may.
+        # Only one thread may send heartbeats. While two threads run, this function says whether the calling
+        # thread is that one.
         self.may_tick: Callable[[], bool] | None = None
 
         hosts = self.allgather(socket.gethostname())
@@ -62,14 +69,17 @@ class World:
         ranks_by_host: dict[str, list[int]] = {}
         for rank, host in enumerate(hosts):
             ranks_by_host.setdefault(host, []).append(rank)
-        self.hosts = list(ranks_by_host.values())  # The ranks of each.
+        self.hosts = list(ranks_by_host.values())  # For each host, the list of its ranks.
         self.local_ranks = ranks_by_host[hosts[self.rank]]
         self.local_rank = self.local_ranks.index(self.rank)
         self.local_size = len(self.local_ranks)
 
     @property
     def timeout(self) -> float | None:
-        """To change it, set it on every rank straight after the same collective."""
+        """The heartbeat timeout in seconds.
+
+        To change it, set it on every rank right after the same collective.
+        """
         return self._messages.timeout
 
     @timeout.setter
@@ -78,10 +88,13 @@ class World:
         self.last_active = monotonic()
 
     def barrier(self) -> None:
+        """Wait until every rank has called this method."""
         self._meet(0)
 
     def _meet(self, number: int, note: bytes = b"") -> tuple[Sequence[int], Sequence[Any]]:
-        """Exchange headers: every rank's number and note. Each collective starts with this, and only this
+        """Exchange headers, and return every rank's `number` and every rank's `note`.
+
+        Every collective that can be interrupted starts with this exchange, which is the only place that
         raises Stopped.
         """
         self._look_if_due()
@@ -99,7 +112,7 @@ class World:
         return numbers, notes
 
     def allgather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order. This rank's entry is the object that it gave."""
+        """Return every rank's value, in rank order. This rank's entry is the same object that it passed."""
         if self.size == 1:
             self.barrier()
             return [value]
@@ -112,7 +125,7 @@ class World:
         return [value if rank == self.rank else pickle.loads(one) for rank, one in enumerate(pickles)]
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+        """Return rank 0's `value` on every rank."""
         sending = self.rank == 0 and self.size > 1
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if sending else b""
         (size, *_), _ = self._meet(len(data))
@@ -121,8 +134,8 @@ class World:
             self._transfer(self._comm.Ibcast(buffer[start : start + BROADCAST_BYTES]))
         return value if self.rank == 0 else pickle.loads(buffer)
 
-    # The next five move arrays and cannot be stopped. Use them straight after one of the collectives above.
-    # A `tick` in between could make this rank stop, while the others wait for its array.
+    # The next five methods cannot be interrupted. Call them right after `barrier`, `allgather` or
+    # `broadcast`. A `tick` in between could make this rank stop while the other ranks wait for its array.
 
     def fence(self) -> None:
         """Wait until every rank has finished its work on the shared memory."""
@@ -133,7 +146,7 @@ class World:
         self._transfer(self._comm.Ialltoall(rows, received))
 
     def share_rows(self, rows: np.ndarray) -> None:
-        """Give every rank row r of rank r."""
+        """Fill row r of `rows`, on every rank, with the values that rank r has in that row."""
         self._transfer(self._comm.Iallgather(self._mpi.IN_PLACE, rows))
 
     def send_pieces(self, sent: np.ndarray, to: Pieces, received: np.ndarray, origins: Pieces) -> None:
@@ -153,8 +166,10 @@ class World:
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """If the block raises InputError or SharedError on any rank, every rank raises the lowest
-        rank's at its end. The block must hold no collectives."""
+        """Raise an InputError or SharedError from the block on all ranks, when the block ends.
+
+        If several ranks fail, the lowest rank's error is raised. The block must not contain collectives.
+        """
         failure = None
         try:
             yield
@@ -165,7 +180,10 @@ class World:
             raise next(error for error in self.allgather(failure) if error is not None)
 
     def tick(self) -> None:
-        """Show that this rank is at work, and let a stop take effect. Cheap enough for any inner loop."""
+        """Record a heartbeat, and raise Stopped if a stop is pending and allowed.
+
+        This is cheap enough for inner loops.
+        """
         if monotonic() >= self._next_look and (self.may_tick is None or self.may_tick()):
             self._look_if_due()
             if self._stoppable and self._stop_pending():
@@ -174,16 +192,17 @@ class World:
                 self.barrier()
 
     def start_race(self) -> None:
-        """From here on, count the ranks that `arrive`."""
+        """Start a race: a count of the ranks that report with `arrive` that they have finished."""
         self._race += 1
         self._messages.arrivals.clear()
         self.barrier()
 
     def arrive(self) -> None:
+        """Tell the other ranks that this rank has finished the current race, without waiting for them."""
         self._messages.tell_all(-self._race)
 
     def arrivals(self) -> int:
-        """How many other ranks have arrived, as far as this one has heard."""
+        """Return how many other ranks are known to have finished the current race."""
         self._messages.receive()
         return self._messages.arrivals[self._race]
 
@@ -194,19 +213,23 @@ class World:
 
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
-        """Let ticks, collectives and the end of this block raise Stopped."""
+        """Within the block, let `tick`, the collectives and the block's end raise Stopped."""
         outer = self._stoppable
         self._stoppable = True
         self._next_look = 0.0
         try:
             yield
-            # Otherwise one rank could leave the block while another stops inside it and waits for it.
+            # Without this barrier, one rank could leave the block while another stops inside and waits for
+            # it.
             self.barrier()
         finally:
             self._stoppable = outer
 
     def wait(self, done: Callable[[], bool], eager_seconds: float = 0.002) -> None:
-        """Poll until `done()`, keeping watch. After `eager_seconds`, leave the core to whoever needs it."""
+        """Poll until `done()` is true, while exchanging heartbeats.
+
+        After `eager_seconds`, sleep between polls.
+        """
         start = monotonic()
         while not done():
             self._look_if_due()
@@ -217,7 +240,7 @@ class World:
                 os.sched_yield()
 
     def close(self) -> None:
-        """Collect the messages still under way, so that MPI holds nothing of this World."""
+        """Receive the messages that are still in flight, so that MPI has none pending for this World."""
         if self._closed:
             return
         self._closed = True
@@ -252,9 +275,10 @@ def _checked(timeout: float | None) -> float | None:
 
 
 def _private_copy(comm: Any, timeout: float | None) -> tuple[Any, Iterator[int]]:
-    """A duplicate of `comm`, which keeps our traffic apart from the user's, and its unused message tags.
+    """Return a duplicate of `comm` and an iterator of unused message tags.
 
-    MPICH has only 2,048 communicators, so all Worlds on `comm` share one duplicate, which MPI frees with it.
+    The duplicate keeps this package's messages apart from the user's. MPICH allows only 2,048 communicators,
+    so all Worlds on `comm` share one duplicate, which MPI frees together with `comm`.
     """
     if comm.Get_attr(_copy_key()) is None:
         copy, request = comm.Idup()
@@ -263,7 +287,8 @@ def _private_copy(comm: Any, timeout: float | None) -> tuple[Any, Iterator[int]]
             if monotonic() > deadline:
                 abort(f"Rank {comm.rank} waited more than {timeout:g} s for the other ranks to start.")
             sleep(1e-4)
-        comm.Set_attr(_copy_key(), (copy, (n % 2**15 for n in itertools.count())))  # MPI promises 2**15 tags.
+        # The MPI standard guarantees only 2**15 tags.
+        comm.Set_attr(_copy_key(), (copy, (n % 2**15 for n in itertools.count())))
     return comm.Get_attr(_copy_key())
 
 
