@@ -1,4 +1,4 @@
-"""What a scene's actuators make of the robot's joints: which are driven, with what gains and limits."""
+"""Reads from a scene's actuators which of the robot's joints are driven, and with what gains and limits."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,25 +9,34 @@ import numpy as np
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion.scene import BALL, Scene
 
-NATURAL_FREQUENCY = 2 * math.pi * 5  # rad/s, of a joint with derived gains
+NATURAL_FREQUENCY = 2 * math.pi * 5  # In rad/s. Gains that are derived from inertias aim for this frequency.
 DAMPING_RATIO = 0.7
-WEAKEST_GAIN = 0.1  # of a PD controller, as the share of its torque limit at an error of one radian
+# A joint's stiffness can be a PD gain only if an error of one radian gives at least this fraction of the
+# joint's torque limit.
+WEAKEST_GAIN = 0.1
 _ON_A_JOINT = (mujoco.mjtTrn.mjTRN_JOINT, mujoco.mjtTrn.mjTRN_JOINTINPARENT)
 _DYNAMICS = mujoco.mjtDyn
 _PASSES_A_TARGET = (_DYNAMICS.mjDYN_NONE, _DYNAMICS.mjDYN_FILTER, _DYNAMICS.mjDYN_FILTEREXACT)
 
 
 class Gains(NamedTuple):
+    """The PD gains of the driven joints, and where each joint's gains came from."""
+
     values: np.ndarray  # (driven joints, 2): Kp and Kd
-    derived: np.ndarray  # for each joint, whether the file has none
-    from_springs: np.ndarray  # and whether they are the joint's stiffness and damping
+    derived: np.ndarray  # (driven joints,): True where the file has no gains, so they were derived.
+    from_springs: np.ndarray  # (driven joints,): True where the gains are the joint's stiffness and damping.
 
 
 class Actuators:
-    """The position servos and motors that act on the robot's hinges and slides, or on fixed tendons of them.
+    """The position servos and motors that drive the robot's hinge and slide joints.
 
-    `ids` are theirs, and `joints` those of the joints that they drive. `gears`, (actuators, joints), turns
-    the joints' positions into the actuators' lengths. `idle` are the others, whose controls stay at zero.
+    An actuator may act on a joint directly or through a fixed tendon.
+
+    Attributes:
+        ids: The MuJoCo IDs of these actuators.
+        joints: The MuJoCo IDs of the joints that they drive.
+        gears: The (actuators, joints) matrix that maps joint positions to actuator lengths.
+        idle: The IDs of the scene's other actuators, whose controls stay at zero.
     """
 
     def __init__(self, scene: Scene) -> None:
@@ -46,12 +55,13 @@ class Actuators:
             self._refuse_if_needed(actuator, gears[actuator])
         if not len(self.ids):
             raise InputError(
-                f"No actuator of {scene.where} drives a joint of the robot. Add some, or remove all."
+                f"No actuator of {scene.where} drives a joint of the robot. Add actuators for its joints, "
+                "or remove all actuators so that a motor is added to each joint."
             )
 
     @property
     def force_ranges(self) -> np.ndarray:
-        """(actuators, 2). A motor's range of controls is one of forces too."""
+        """Each actuator's force range, (actuators, 2). A motor's control range also limits its force."""
         model = self._model
         ranges = np.tile([-np.inf, np.inf], (len(self.ids), 1))
         for row, actuator in enumerate(self.ids):
@@ -64,7 +74,7 @@ class Actuators:
 
     @property
     def torque_ranges(self) -> np.ndarray:
-        """(joints, 2): what all of a joint's actuators can give it together."""
+        """The range of the total torque that each joint's actuators can apply, (joints, 2)."""
         model = self._model
         forces = self.force_ranges
         ranges = np.zeros((len(self.joints), 2))
@@ -77,7 +87,7 @@ class Actuators:
 
     @property
     def target_ranges(self) -> np.ndarray:
-        """(joints, 2): the targets that a joint's own servo takes."""
+        """The range of target positions that each joint's servo accepts, (joints, 2)."""
         model = self._model
         ranges = np.tile([-np.inf, np.inf], (len(self.joints), 1))
         for row, column in np.argwhere(self.gears):
@@ -91,18 +101,23 @@ class Actuators:
         return ranges
 
     def passive_damping(self, model: Any) -> np.ndarray:
-        """Of each joint: its own and its actuators', which act whatever the gains and limits are."""
+        """Return each driven joint's passive damping, which acts whatever the gains and limits are."""
         return model.dof_damping[self.dofs] + model.actuator_damping[self.ids] @ self.gears**2
 
     def gains(self) -> Gains:
-        """The servos' gains. For motors, the joints' springs if those are meant as gains, or derived ones."""
+        """Return the PD gains of the driven joints.
+
+        A servo has its own gains. A motor gets its joint's stiffness and damping if those look like PD gains,
+        and otherwise gains that are derived from the robot's inertias.
+        """
         model = self._model
         values = (self.gears**2).T @ (-model.actuator_biasprm[self.ids, 1:3] * self.is_servo[:, None])
         has_none = values[:, 0] <= 0
         limits = np.abs(self.torque_ranges).max(1)
         springs = model.jnt_stiffness[self.joints]
-        # Files with bare motors often keep the PD gains in stiffness and damping. But if any spring is far
-        # weaker than its motor, they are the body's own, and could not hold it up.
+        # Files with plain motors often keep the PD gains in the joints' stiffness and damping. But if any
+        # spring is far weaker than its motor, the springs are taken to be physical ones, too weak to hold the
+        # robot up.
         is_weak = (springs > 0) & np.isfinite(limits) & (springs < WEAKEST_GAIN * limits)
         from_springs = has_none & (springs > 0) & ~is_weak.any()
         values[from_springs] = np.column_stack([springs, model.dof_damping[self.dofs]])[from_springs]
@@ -112,7 +127,12 @@ class Actuators:
         return Gains(values, derived, from_springs)
 
     def make_servos(self, model: Any, gains: np.ndarray) -> None:
-        """In a copy of the scene's model, give the actuators these gains. All of their limits stay."""
+        """Turn the actuators into position servos with the given gains, keeping all their limits.
+
+        Args:
+            model: A copy of the scene's MjModel, which is changed in place.
+            gains: Kp and Kd, of shape (driven joints, 2).
+        """
         own = self.gains()
         for joint in self.joints[own.from_springs]:
             model.jnt_stiffness[joint] = model.dof_damping[model.jnt_dofadr[joint]] = 0
@@ -122,10 +142,11 @@ class Actuators:
             moved = self.gears[row] != 0
             if self.is_servo[row] and np.array_equal(gains[moved], own.values[moved]):
                 continue
-            # Actuators that pull in one direction share the work.
+            # Actuators that pull in the same direction divide the gains between them.
             sharing = np.sum(np.abs(directions @ directions[row]) > 0.999)
             kp, kd = gains[moved].mean(0) / (sharing * np.sum(self.gears[row] ** 2))
-            if self.is_servo[row]:  # Its controls keep their meaning, and so their range.
+            # Scale the gain with Kp, so that the servo's controls keep their meaning and their range.
+            if self.is_servo[row]:
                 factor = kp / -model.actuator_biasprm[actuator, 1]
                 model.actuator_gainprm[actuator, 0] *= factor
                 model.actuator_biasprm[actuator, :3] = factor * model.actuator_biasprm[actuator, 0], -kp, -kd
@@ -139,8 +160,10 @@ class Actuators:
                 model.actuator_forcerange[actuator] = forces[row]
 
     def _derived_gains(self, limits: np.ndarray) -> np.ndarray:
-        """Stiff enough to swing what hangs on the joint at NATURAL_FREQUENCY, and in a leg to keep the whole
-        robot from toppling. But an error of one radian asks for no more than the torque limit.
+        """Derive Kp and Kd, (driven joints, 2), from the robot's inertias and the torque `limits`.
+
+        Kp is high enough to swing the joint's load at NATURAL_FREQUENCY and, in a leg, to keep the robot from
+        toppling. It is capped so that an error of one radian asks for no more than the torque limit.
         """
         scene = self._scene
         model = self._model
@@ -148,7 +171,7 @@ class Actuators:
         units = np.eye(model.nv)[self.dofs]
         accelerations = np.empty_like(units)
         mujoco.mj_solveM(model, data, accelerations, units)
-        # The inertia that a joint feels if all others are held, and if all are loose.
+        # `held` is each joint's inertia with all other joints locked, and `loose` with all of them free.
         held = np.empty(len(units))
         for row, unit in enumerate(units):
             momentum = np.empty(model.nv)
@@ -160,14 +183,19 @@ class Actuators:
         weight = model.body_subtreemass[scene.root] * np.linalg.norm(model.opt.gravity)
         toppling = weight * (data.subtree_com[scene.root, 2] - scene.floor_height)
         kp = np.maximum(held * NATURAL_FREQUENCY**2, toppling * np.isin(self.joints, in_legs))
-        # A controller that sets a motor's torque at each of the file's steps is unstable with higher gains.
+        # Cap the gains, because an explicit PD controller at the file's time step is unstable with higher
+        # ones.
         step = model.opt.timestep
         kp = np.minimum(np.minimum(kp, limits), 0.25 * loose / step**2)
         kd = 2 * DAMPING_RATIO * np.sqrt(kp * loose) - self.passive_damping(model)
         return np.column_stack([kp, kd.clip(0, 0.5 * loose / step)])
 
     def _refuse_if_needed(self, actuator: int, gears: np.ndarray) -> None:
-        """An idle actuator does no harm if it only adheres, is not the robot's, or is a servo's damper."""
+        """Raise InputError if the robot needs this actuator, which the policy cannot control.
+
+        An idle actuator is harmless if it only adheres, does not act on the robot, or acts on a joint that is
+        already driven.
+        """
         model = self._model
         scene = self._scene
         kind = int(model.actuator_trntype[actuator])
@@ -182,14 +210,16 @@ class Actuators:
             is_needed = kind != mujoco.mjtTrn.mjTRN_BODY
         if is_needed:
             raise InputError(
-                f"In {scene.where}, the actuator {model.actuator(actuator).name or actuator} is no position "
-                "servo or motor on a hinge, a slide or a fixed tendon, so the policy cannot give it a "
-                "target. Change it. Or set physics=simplified, which puts a servo of its own on each joint."
+                f"In {scene.where}, the actuator {model.actuator(actuator).name or actuator} is not a "
+                "position servo or motor on a hinge, a slide or a fixed tendon, so the policy cannot give it "
+                "a target. Change the actuator, or set physics=simplified to put a servo on each joint."
             )
 
 
 def _gears(model: Any, actuator: int) -> np.ndarray:
-    """How much the actuator's length changes with each joint. All are zero where that depends on the pose."""
+    """Return the change in the actuator's length per unit of each joint, or zeros if that depends on the
+    pose.
+    """
     gears = np.zeros(model.njnt)
     kind = int(model.actuator_trntype[actuator])
     target = model.actuator_trnid[actuator, 0]
@@ -203,7 +233,7 @@ def _gears(model: Any, actuator: int) -> np.ndarray:
 
 
 def _takes_a_target(model: Any, actuator: int) -> bool:
-    """A position servo does. So does a motor, through a PD controller."""
+    """Return whether the actuator is a position servo, or a motor that a PD controller can drive."""
     if model.actuator_gaintype[actuator] != mujoco.mjtGain.mjGAIN_FIXED:
         return False
     if not model.actuator_gainprm[actuator, 0] or model.actuator_plugin[actuator] >= 0:

@@ -1,7 +1,7 @@
 """Adversarial motion priors (Peng et al., arXiv 2104.02180), for the mimic task with style=amp.
 
-A discriminator learns to tell two successive states of the clips from two of the policy's, and the policy
-earns what fools it. Both kinds come in the task's channels, which styled.py describes.
+A discriminator learns to tell the clips' state transitions from the policy's, and the policy is rewarded for
+fooling it. The task sends both kinds of transition in the channels that styled.py describes.
 """
 
 import torch
@@ -14,14 +14,29 @@ from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.training.extension import Extension, Phase
 
 CHANNELS = {"style", "example", "hint"}
-LEAST_SPREAD = 0.1  # Otherwise a joint that the clips hold still would give the policy away by any tremor.
+# A floor on the standard deviation that normalises the discriminator's input. Without it, the slightest
+# tremor of a joint that is still in the clips would identify the policy.
+MIN_STD = 0.1
 
 
 class AMP(Extension):
-    style_weight = 0.5  # The rest of the reward is the goal's.
+    """An extension that trains a discriminator and mixes its style reward into the task's reward.
+
+    An argument that is left out takes the value of the class attribute, which a subclass may override.
+
+    Args:
+        model: The policy and value model.
+        style_weight: The style reward's share of the reward, from 0 to 1. The rest is the task's reward.
+        gradient_penalty: The weight of the penalty on the discriminator's gradient at the clips' states.
+        lead_in_iterations: For this many iterations, a new policy is also trained to copy the actions in the
+            `hint` channel, so that it starts close to the clips.
+    """
+
+    style_weight = 0.5
     gradient_penalty = 5.0
-    lead_in_iterations = 25  # In these the policy also copies the hints, so that it starts near the clips.
-    # The count, the sum and the sum of squares of each rollout's mean example.
+    lead_in_iterations = 25
+    # Shape (3, style size): the rollout count, and the sums over rollouts of the examples' mean and mean
+    # square.
     moments: Tensor
 
     def __init__(
@@ -31,7 +46,6 @@ class AMP(Extension):
         gradient_penalty: float | None = None,
         lead_in_iterations: int | None = None,
     ) -> None:
-        """An option that is left out has its class's value, which a subclass may change."""
         if style_weight is not None:
             self.style_weight = read_value("style_weight", style_weight, float, ge=0, le=1)
         if gradient_penalty is not None:
@@ -49,10 +63,12 @@ class AMP(Extension):
         )
         self.policy = nn.ModuleDict({"encoder": model.policy_encoder, "head": model.policy_head})
         self.register_buffer("moments", torch.zeros(3, size))
-        self.rollouts = 0  # `moments` counts them too, but reading a tensor would wait for the device.
-        self.eval()  # In training mode, each update would wait to see whether `moments` has changed.
+        self.rollouts = 0  # `moments` also has this count, but reading a tensor would wait for the GPU.
+        # In training mode, every update would wait for the GPU to check whether `moments` changed.
+        self.eval()
 
     def reward(self, batch: Batch) -> Tensor:
+        """Return the rollout's reward mixed with the style reward, and update the input normalisation."""
         self.rollouts += 1
         shown = batch.channels["example"].flatten(0, 1)
         self.moments += torch.stack([torch.ones_like(shown[0]), shown.mean(0), shown.square().mean(0)])
@@ -61,7 +77,8 @@ class AMP(Extension):
         return torch.lerp(batch.reward, style, self.style_weight)
 
     def phases(self) -> list[Phase]:
-        # Unless it is fused, torch's Adam reads its step count from a tensor.
+        """Return the discriminator's training phase and the lead-in's behaviour-cloning phase."""
+        # Use fused Adam, because the unfused one reads its step count back from a tensor.
         judging = torch.optim.Adam(self.discriminator.parameters(), 3e-4, fused=True)
         copying = torch.optim.Adam(self.policy.parameters(), 2e-3, fused=True)
         return [
@@ -90,4 +107,4 @@ class AMP(Extension):
 
     def _standardized(self, pairs: Tensor) -> Tensor:
         mean, square = self.moments[1:] / self.moments[0]
-        return (pairs - mean) / (square - mean.square()).clamp(min=LEAST_SPREAD**2).sqrt()
+        return (pairs - mean) / (square - mean.square()).clamp(min=MIN_STD**2).sqrt()

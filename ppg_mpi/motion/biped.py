@@ -1,4 +1,4 @@
-"""A small biped of our own design, and a walk for it made by formula, in DeepMimic's formats."""
+"""The built-in biped and a procedurally generated walk for it, in DeepMimic's file formats."""
 
 from typing import Any, NamedTuple
 
@@ -110,6 +110,7 @@ def _parts() -> list[_Part]:
 
 
 def character() -> dict[str, Any]:
+    """Return the content of the biped's DeepMimic character file."""
     parts = _parts()
     ids = {"": -1} | {part.name: index for index, part in enumerate(parts)}
     joints = [
@@ -133,6 +134,7 @@ def character() -> dict[str, Any]:
 
 
 def controller() -> dict[str, Any]:
+    """Return the content of the biped's DeepMimic controller file, which holds the PD gains."""
     return {
         "PDControllers": [
             {"ID": index, "Name": part.name, "Kp": part.kp, "Kd": part.kp / 10}
@@ -142,7 +144,7 @@ def controller() -> dict[str, Any]:
 
 
 def walk() -> dict[str, Any]:
-    """The pelvis and the ankles follow simple paths, and the legs bend to fit."""
+    """Return the walk's motion file. The pelvis and ankles follow simple paths, and the legs bend to fit."""
     phase = np.linspace(0, 1, FRAMES + 1)
     over_right_foot = 2 * np.pi * (phase - STANCE / 2)
     pelvis = np.column_stack(
@@ -159,7 +161,7 @@ def walk() -> dict[str, Any]:
 
 
 def _ankle_path(phase: np.ndarray) -> np.ndarray:
-    """It stands still from phase 0, passing under the pelvis half way, and then swings along a cycloid."""
+    """Return an ankle's positions: it rests from phase 0 to STANCE, and then swings along a cycloid."""
     cycles, within = np.divmod(phase, 1)
     turn = 2 * np.pi * np.maximum(within - STANCE, 0) / (1 - STANCE)
     forward = STRIDE * (cycles + STANCE / 2 + (turn - np.sin(turn)) / (2 * np.pi))
@@ -167,7 +169,10 @@ def _ankle_path(phase: np.ndarray) -> np.ndarray:
 
 
 def _leg(reach: np.ndarray) -> list[np.ndarray]:
-    """The hip, knee and ankle that put a level foot at `reach` from the hip, if THIGH equals SHIN."""
+    """Return the hip, knee and ankle rotations that put a level foot at `reach` from the hip.
+
+    The formula assumes that THIGH equals SHIN.
+    """
     forward, up, right = reach.T
     half_bend = np.arccos(rotations.length(reach)[:, 0] / (THIGH + SHIN))
     roll = np.arctan2(-right, -up)
@@ -176,7 +181,7 @@ def _leg(reach: np.ndarray) -> list[np.ndarray]:
 
 
 def _turn(roll: Any, pitch: np.ndarray) -> np.ndarray:
-    """About Z by `pitch`, then about X by `roll`."""
+    """Return the quaternions that rotate about Z by `pitch`, and then about X by `roll`."""
     x, _, z = np.eye(3)
     return rotations.product(
         rotations.from_vector(np.outer(roll, x)), rotations.from_vector(np.outer(pitch, z))

@@ -1,4 +1,4 @@
-"""A character with its gains and its motions, read from the files that the options name."""
+"""Loads a character, its PD gains and its motion clips from the files that the task's options name."""
 
 import json
 from collections.abc import Callable
@@ -30,18 +30,20 @@ _NEAR_THE_GROUND = 0.02  # metres
 
 
 def read_character(path: str | None, check_keys: bool = True) -> Character:
+    """Read a robot's file or a DeepMimic character file. Without a path, return the built-in biped."""
     if path and is_robot_file(path):
         return Robot(path)
     return DeepMimicCharacter(_table(path, biped.character, check_keys))
 
 
 def read_motion(path: str | None, character: Character, options: Options = Options()) -> Motion:  # noqa: B008
+    """Read a motion file for `character`. Without a path, return the built-in biped's walk."""
     if not isinstance(character, Robot):
         if path and path.lower().endswith((".csv", ".npz")):
             raise InputError(f"{path} is a robot's clip. Give that robot's MJCF file as character.")
         return deepmimic_motion(_table(path, biped.walk, options.check_keys), character, options.loop_turns)
     if not path:
-        raise InputError(f"{character.where} needs a motion of its own. Give a CSV.")
+        raise InputError(f"{character.where} needs a motion of its own. Give a CSV clip for this robot.")
     quaternion = _for_file(path, options.quaternion, None)
     fps = _for_file(path, options.fps, DEFAULT_FPS)
     poses, fps = qpos.read_poses(path, character, quaternion, fps, options.check_keys)
@@ -49,14 +51,22 @@ def read_motion(path: str | None, character: Character, options: Options = Optio
 
 
 class Clip:
+    """Everything that a task loads from files: the character, its gains, and all its motion clips.
+
+    Attributes:
+        gains: Kp and Kd of each joint, (J, 2).
+        driven: The indices of the velocity vector's entries that have an action and a sensor.
+        robot: The character if it is a robot simulated in its own scene (physics=file), or else None.
+        gait: The reference gait for goal=velocity, or else None.
+        shares: For each clip, the probability that an episode uses it.
+    """
+
     def __init__(self, options: Options) -> None:
         self._options = options
         built_in = str(QUADRUPED) if options.goal == "velocity" else None
         character = self.character = read_character(options.character or built_in, options.check_keys)
         self.control_hz = options.control_hz
-        # The robot, if it is simulated in its own scene.
         self.robot = character if isinstance(character, Robot) and options.physics == "file" else None
-        # The entries of a velocity that have an action, and a sensor.
         self.driven = np.arange(6, character.velocity_size)
         if self.robot:
             self.driven = np.flatnonzero(np.isin(character.owners, self.robot.driven_joints))
@@ -68,7 +78,8 @@ class Clip:
                 if not any(_fits(path, pattern) for path in paths):
                     hint = did_you_mean(pattern, [Path(path).name for path in paths])
                     raise InputError(
-                        f"{name} names {pattern!r:.40}, which fits no clip's file.{hint} Correct it."
+                        f"{name} names {pattern!r:.40}, which fits no clip's file.{hint} "
+                        "Use the name of a motion file, or a pattern that matches one."
                     )
         self.gait = None
         if self.robot and options.goal == "velocity":
@@ -77,17 +88,17 @@ class Clip:
         else:
             self.motions = Motions([read_motion(path, character, options) for path in paths or [None]])  # type: ignore[list-item]
         weights = np.array([clip.weight for clip in listed] or [1.0])
-        self.shares = weights / weights.sum()  # of the episodes
+        self.shares = weights / weights.sum()
         stems = [Path(path).stem for path in paths]
         self.names = [f"{stem} {at + 1}" if stems.count(stem) > 1 else stem for at, stem in enumerate(stems)]
 
     @cached_property
     def checksum(self) -> int:
-        """Of what the files hold, wherever they are."""
+        """A checksum of the files' contents, which does not depend on where the files are."""
         options = self._options
         if isinstance(self.character, Robot) or len(self._paths) > 1:
             return crc32(json.dumps(_checksums(options)).encode())
-        # The built-in walk is left out, since its last digits can depend on the machine's sine.
+        # The built-in walk is left out, because its last digits depend on the machine's `sin`.
         tables = [
             _table(options.character, biped.character, options.check_keys),
             _table(options.controller, biped.controller, options.check_keys),
@@ -97,18 +108,20 @@ class Clip:
 
     @cached_property
     def model(self) -> Any:
+        """The compiled MjModel that the task simulates."""
         if self.robot:
             return scene_model(self.robot, self.gains, self._options)
         return dynamic_model(self.character, self.gains, self._options)
 
     def simulations(self, count: int) -> Simulations:
+        """Return a batch of `count` simulations of the character."""
         if self.robot:
             return SceneSimulations(self.model, self.robot, count, self._options.terrain)
         return Simulations(self.model, self.character, count)
 
     @cached_property
     def passive_damping(self) -> np.ndarray:
-        """For each entry of a velocity: the damping that acts beside the PD controller's."""
+        """For each entry of a velocity vector, the damping that acts in addition to the PD controller's."""
         if not self.robot:
             return self.model.dof_damping[places(self.model, self.character)[1]]
         damping = np.zeros(self.character.velocity_size)
@@ -116,14 +129,14 @@ class Clip:
         return damping
 
     def describe(self) -> str:
-        """What a user should know about how the robot is simulated. Empty for other characters."""
+        """Describe how the robot is simulated, for the run's summary. Return "" for other characters."""
         if not isinstance(self.character, Robot):
             return ""
         return describe_robot(self.character, self.gains, self._options)
 
     @cached_property
     def fall_bodies(self) -> np.ndarray:
-        """(clips, bodies): whether touching the ground with it is a fall."""
+        """A boolean array of shape (clips, J): whether ground contact of that body counts as a fall."""
         options = self._options
         character = self.character
         falls = np.tile([joint.falls for joint in character.joints], (len(self.shares), 1))
@@ -136,14 +149,14 @@ class Clip:
 
 
 def _standing(robot: Robot, gait: Gait) -> Motion:
-    """Episodes start from this. It lasts one cycle of the gait, so a random start is a random phase."""
+    """Return a clip of the robot standing for one gait cycle, so that a random start is a random phase."""
     rows = np.tile(gait.stance[robot.scene.in_qpos], (2, 1))
     rows[:, 2] -= robot.scene.floor_height
     return Motion(qpos.as_poses(rows, "wxyz", robot), np.array([1 / gait.hz]), robot, loops=True)
 
 
 def shared_clip(options: Options) -> Clip:
-    """Parsed once for each content of its files, since an evaluation makes an environment per episode."""
+    """Return a Clip that is cached by the files' contents, since evaluation builds many environments."""
     return _parsed(json.dumps(asdict(options), default=str), *_checksums(options))
 
 
@@ -158,7 +171,7 @@ def _checksums(options: Options) -> list[str]:
 
 
 def _fits(path: str, pattern: str) -> bool:
-    """By its name, with or without the extension, or by the end of its path."""
+    """Return whether `pattern` matches the file's name, its name without extension, or its path's end."""
     file = Path(path)
     return pattern in (file.name, file.stem) or (
         bool(pattern) and (file.match(pattern) or fnmatchcase(file.stem, pattern))
@@ -173,7 +186,7 @@ def _for_file(path: str, option: Any, default: Any) -> Any:
 
 
 def _gains(character: Character, driven: np.ndarray, options: Options) -> np.ndarray:
-    """Kp and Kd of each joint: the file's, and over them those of the `gains` option."""
+    """Return each joint's Kp and Kd, (J, 2): the file's values, overridden by the `gains` option."""
     if isinstance(character, Robot) and options.physics == "file":
         gains = np.zeros((len(character.joints), 2))
         gains[character.driven_joints] = character.actuators.gains().values
@@ -196,9 +209,11 @@ def _gains(character: Character, driven: np.ndarray, options: Options) -> np.nda
             raise InputError(f"gains names {pattern!r:.40}, which fits no joint of {character.where}.{hint}")
         gains[found] = given[pattern]
     if missing := [name for index, name in movable.items() if np.isnan(gains[index, 0])]:
+        listed = ", ".join(missing[:3])
+        if len(missing) > 3:
+            listed += f" and {len(missing) - 3} more"
         raise InputError(
-            f"{character.where} gives no PD gains for {', '.join(missing[:3])}"
-            f"{f' and {len(missing) - 3} more' * (len(missing) > 3)}. Give their Kp and Kd in gains, such as "
+            f"{character.where} gives no PD gains for {listed}. Give their Kp and Kd in gains, such as "
             '{"*": [40, 2], "*knee*": [100, 5]}.'
         )
     return gains

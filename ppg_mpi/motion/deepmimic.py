@@ -1,4 +1,4 @@
-"""DeepMimic's character and controller files."""
+"""Reads DeepMimic's character and controller files."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,8 @@ _JOINT_TYPES = {
     "spherical": mujoco.mjtJoint.mjJNT_BALL,
     "revolute": mujoco.mjtJoint.mjJNT_HINGE,
 }
-# DeepMimic's keys: those that a misspelled key could be meant as, then the rest.
+# Each `_KEYS` pair lists the keys of one kind of table in DeepMimic's files: first those that this module
+# reads, and then the format's other keys. `Table.with_keys` uses both to detect misspellings.
 _ATTACHMENT = [f"Attach{kind}{axis}" for kind in ("", "Theta") for axis in "XYZ"]
 _JOINT_KEYS = (
     [
@@ -50,17 +51,20 @@ class Link:
     """Where a joint is, and the shape of its body."""
 
     parent: int
-    offset: np.ndarray  # in the parent's frame
+    offset: np.ndarray  # The joint's position in its parent's frame.
     rotation: np.ndarray
     shape: str
-    center: np.ndarray  # of the shape, in the joint's frame
+    center: np.ndarray  # The shape's centre in the joint's frame.
     shape_rotation: np.ndarray
-    half_sides: np.ndarray  # of a box; for the rest, only Y is used: half the straight length
+    # A box's half sizes. Other shapes use only Y, as half the length of their straight part.
+    half_sides: np.ndarray
     radius: float
-    group: int  # 0 collides with nothing
+    group: int  # The collision group. Group 0 collides with nothing.
 
 
 class DeepMimicCharacter(Character):
+    """A character that is read from the JSON table of a DeepMimic character file."""
+
     def __init__(self, table: Table) -> None:
         table = table.with_keys(["Skeleton", "BodyDefs"], ["DrawShapeDefs"])
         joints = table.table("Skeleton").with_keys(["Joints"]).tables("Joints")
@@ -73,7 +77,7 @@ class DeepMimicCharacter(Character):
         read = [_joint(index, *pair) for index, pair in enumerate(zip(joints, bodies, strict=True))]
         super().__init__(table.where, [joint for joint, _ in read])
         if not any(joint.weight for joint in self.joints):
-            raise InputError(f"{table.where} needs a DiffWeight above 0.")
+            raise InputError(f"{table.where} needs a DiffWeight above 0 on at least one joint.")
         links = self.links = [link for _, link in read]
         self._half_sides = np.array([link.half_sides for link in links])
         self._radii = np.array([link.radius for link in links])
@@ -83,7 +87,8 @@ class DeepMimicCharacter(Character):
     def add_to(self, spec: Any, prefix: str = "", physics: Options | None = None) -> None:
         bodies: list[Any] = []
         groups = sorted({link.group for link in self.links})
-        # Inertia that steadies a person's joints would stiffen a light character's.
+        # Scale the armature down below 30 kg, because a value that suits a human would stiffen a light
+        # character.
         armature = 0.1 * min(sum(joint.mass for joint in self.joints) / 30, 1)
         for index, (joint, link) in enumerate(zip(self.joints, self.links, strict=True)):
             name = f"{prefix}{index}"
@@ -121,7 +126,7 @@ class DeepMimicCharacter(Character):
 
 
 def read_gains(controller: Table, character: Character) -> np.ndarray:
-    """Kp and Kd of each joint."""
+    """Return each joint's Kp and Kd, (J, 2), from a DeepMimic controller file."""
     controller = controller.with_keys(*_CONTROLLER_KEYS)
     entries = [entry.with_keys(*_GAIN_KEYS) for entry in controller.tables("PDControllers")]
     if len(entries) != len(character.joints):
@@ -142,7 +147,7 @@ def _joint(index: int, table: Table, body: Table) -> tuple[Joint, Link]:
     _require_id(table, index)
     _require_id(body, index)
     parent = table.number("Parent")
-    (offset, rotation) = _attachment(table)
+    offset, rotation = _attachment(table)
     if parent not in (range(index) if index else [-1]):
         raise InputError(f"{table.where}: Parent must be an earlier joint's ID, or -1 for the first joint.")
     if not index and (rotation != rotations.IDENTITY).any():
@@ -178,7 +183,7 @@ def _link(parent: int, offset: np.ndarray, rotation: np.ndarray, table: Table) -
         rotation,
         shape if height else "sphere",
         *_attachment(table),
-        half_sides=np.array([width * (shape == "box"), height, depth]) / 2,
+        half_sides=np.array([width if shape == "box" else 0.0, height, depth]) / 2,
         radius=0 if shape == "box" else width / 2,
         group=int(table.number("ColGroup", 1)),
     )
@@ -193,7 +198,7 @@ def _attachment(table: Table) -> tuple[np.ndarray, np.ndarray]:
 
 def _require_supported(table: Table, key: str, value: float) -> None:
     if table.check_keys and table.number(key, value) != value:
-        raise InputError(f"{table.where}: only a {key} of {value} is supported. Set it to that.")
+        raise InputError(f"{table.where}: only a {key} of {value} is supported. Set {key} to {value}.")
 
 
 def _require_id(table: Table, index: int) -> None:

@@ -1,4 +1,4 @@
-"""Playing an exported policy in a robot's unchanged scene, and measuring how it does."""
+"""Runs an exported policy in a robot's original scene and measures its performance, for `ppg-mpi deploy`."""
 
 import math
 from collections.abc import Callable
@@ -13,14 +13,23 @@ from ppg_mpi.motion.scene import Scene
 
 
 class Deployment:
+    """An exported policy and a robot's scene, ready to run episodes.
+
+    Args:
+        policy: An ONNX file that `ppg-mpi export` wrote.
+        scene: The robot's MJCF or URDF file.
+    """
+
     def __init__(self, policy: Path, scene: Path) -> None:
         if not policy.is_file():
             raise InputError(f"There is no file {policy}. Give one that ppg-mpi export has written.")
         try:
             self.policy = plain_mujoco.Policy(str(policy))
         except ValueError as error:
-            raise InputError(f"{error}. Export a robot's run again, which says why if it cannot.") from None
-        except Exception as error:  # ONNX Runtime's errors have no class in common.
+            raise InputError(
+                f"{error}. Export a robot's run again: ppg-mpi export says why if it cannot describe one."
+            ) from None
+        except Exception as error:  # ONNX Runtime's errors have no common base class.
             raise InputError(
                 f"ONNX Runtime cannot load {policy}: {error!s:.200}. Give a file that ppg-mpi export has "
                 "written."
@@ -36,12 +45,13 @@ class Deployment:
             ) from None
 
     def steer(self, command: np.ndarray) -> None:
+        """Fix the command: m/s forward, m/s to the left, and rad/s of turning to the left."""
         if self.metadata["task"] != "velocity":
             raise InputError("This policy follows a clip, and takes no command. Leave out --command.")
         self._tasks[0].command = command
 
     def notes(self) -> list[str]:
-        """On whatever is not simply the file's."""
+        """Return notes on where this simulation departs from the scene's file or from training."""
         notes = [f"Added to the scene: {', '.join(self.scene.additions)}."] if self.scene.additions else []
         command = getattr(self._tasks[0], "command", None)
         if command is not None and (np.abs(command) > self.metadata["top_speeds"]).any():
@@ -52,14 +62,23 @@ class Deployment:
             notes.append("The joints' stiffness and damping act as the PD gains, as they did in training.")
         if not self.robot.has_the_servos and self.scene.model.actuator_biasprm[:, 1].any():
             notes.append(
-                "Where the scene's servos have other gains than the policy's, they get its PD torque."
+                "Some of the scene's servos have different gains from those that the policy trained with, "
+                "so they are driven with the torque of the policy's PD controller."
             )
         return notes
 
     def play(
         self, episodes: int, seconds: float, seed: int, push: float, film: Callable[[Any], None] | None = None
     ) -> dict[str, Any]:
-        """The clips take turns. `film` gets the first episode's MjData after each step."""
+        """Run episodes, and return a report with the fall rate, the mean length and the mean errors.
+
+        Args:
+            episodes: The number of episodes. The clips take turns, and each gets at least one episode.
+            seconds: The longest that an episode may last.
+            seed: The seed for the starts, commands and pushes.
+            push: The change of velocity that a push causes, in m/s. There is one push a second.
+            film: Called with the MjData after each step of the first episode.
+        """
         falls: list[bool] = []
         lengths = []
         errors = []
@@ -88,7 +107,7 @@ class Deployment:
         return report
 
     def _errors(self, task: Any, time: float) -> dict[str, Any]:
-        """After a step. For commands, `soles` has the feet's heights."""
+        """Return the errors after a step. For a velocity task, the entry `soles` holds the feet's heights."""
         robot = self.robot
         data = robot.data
         if self.metadata["task"] == "track":
@@ -107,7 +126,7 @@ class Deployment:
         }
 
     def _foot_lifts(self, steps: list[dict[str, Any]]) -> list[float]:
-        """For each whole cycle of the gait, how far the foot that moves least goes up and down."""
+        """Return, for each whole gait cycle, the vertical travel in metres of the foot that lifts least."""
         if "soles" not in steps[0]:
             return []
         length = math.ceil(self.metadata["control_hz"] / self.metadata["gait"]["hz"])

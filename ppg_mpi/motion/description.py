@@ -1,4 +1,4 @@
-"""The summary's line about a robot: where its simulation goes beyond its file, and what the file lacks."""
+"""The run summary's line about a robot: what its file lacks, and what the simulation adds."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ _MOST_NAMES = 12
 
 
 def describe_robot(robot: Robot, gains: np.ndarray, options: Options) -> str:
+    """Return facts about the robot's simulation, separated by semicolons. `gains` is (J, 2)."""
     if options.physics != "file":
         unlimited = [
             one.name
@@ -39,6 +40,7 @@ def describe_robot(robot: Robot, gains: np.ndarray, options: Options) -> str:
 
 
 def _naming(words: str, names: list[str], everything: list[str]) -> list[str]:
+    """Return one phrase that lists `names` after `words`, or no phrase if there are no names."""
     if not names:
         return []
     if names == everything and len(names) > _MOST_NAMES:

@@ -1,4 +1,4 @@
-"""A batch of characters as environments: starts, steps, endings and saved states."""
+"""The base class of the motion tasks: a batch of characters as vectorised environments."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from ppg_mpi.motion.targets import Targets
 from ppg_mpi.motion.variation import Variation
 
 START_CLEARANCE = 0.001
-# random streams
+# Each use of random numbers has its own stream, identified by one of these numbers.
 PUSHES = 2
 NOISE = 3
 GOALS = 4
@@ -29,7 +29,17 @@ EXAMPLES = 5
 
 
 class Characters(ABC):
-    """A subclass says how their likeness to the clips is judged, and what they see."""
+    """A batch of simulated characters, with episode starts, steps, endings and saved state.
+
+    A subclass defines the reward and the observations.
+
+    Args:
+        clip: The character and its motions.
+        options: The task's options.
+        targets: Converts actions into PD target poses.
+        num_envs: The number of characters.
+        seed: The seed of all random streams.
+    """
 
     on_resume = ""
     steps_on_any_thread = True
@@ -52,10 +62,16 @@ class Characters(ABC):
         size = len(clip.driven)
         bound = self._targets.bound
         self.action_spec = ActionSpec(
-            "box", (size,), (size,), "float32", (-bound,) * size, (bound,) * size, spread=self._targets.spread
+            "box",
+            (size,),
+            (size,),
+            "float32",
+            (-bound,) * size,
+            (bound,) * size,
+            spread=self._targets.initial_std,
         )
         self._clips, self._steps, self._step_limits = np.zeros((3, num_envs), np.int64)
-        self._start_times = np.zeros(num_envs)  # in the clip
+        self._start_times = np.zeros(num_envs)  # The time in the clip at which each episode began.
         self._last_actions = np.zeros((num_envs, size))
         self.restart(seed)
         self.observation_spec = ObservationSpec(
@@ -64,19 +80,19 @@ class Characters(ABC):
 
     @abstractmethod
     def _judge(self, bodies: Bodies, fell: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """After a step: the reward and the observation's parts. It may add to `fell`."""
+        """Return the reward and the observation's parts after a step. May also set entries of `fell`."""
 
     @abstractmethod
     def _look(self, bodies: Bodies, rows: Rows) -> dict[str, np.ndarray]:
-        """The parts of these characters' observations, between steps."""
+        """Return the observation's parts for the characters in `rows`, without taking a step."""
 
     @abstractmethod
     def _clear(self, rows: Rows) -> None:
-        """These characters begin new episodes."""
+        """Reset the per-episode statistics of the characters in `rows`."""
 
     @abstractmethod
     def _summary(self, row: int) -> dict[str, float]:
-        """Of an episode that has ended."""
+        """Return the info dict of the episode that has just ended in environment `row`."""
 
     def _first_state(
         self, rows: Rows, clips: np.ndarray, times: np.ndarray, rng: np.random.Generator
@@ -85,7 +101,7 @@ class Characters(ABC):
         return self.clip.motions.at(clips, times)
 
     def _shown(self, bodies: Bodies) -> list[np.ndarray]:
-        """The poses in a picture."""
+        """Return the poses that `render` draws."""
         return [bodies.pose[0]]
 
     def _seconds_left(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -93,11 +109,12 @@ class Characters(ABC):
 
     @property
     def about_the_robot(self) -> str:
+        """The run summary's line about how the robot is simulated."""
         return self.clip.describe()
 
     def restart(self, seed: int) -> None:
         """Begin new episodes, which depend only on the seed."""
-        self._reseed(seed, draws=0, ticks=0)
+        self._reseed(seed, draws=0, total_steps=0)
         self._starts.failures[:] = 0
         self._begin(ALL)
 
@@ -107,12 +124,15 @@ class Characters(ABC):
         self.restart(self._seed)
 
     def poses(self) -> np.ndarray:
+        """Return the characters' current poses, (N, pose_size)."""
         return self._actual.bodies().pose
 
     def observe(self) -> np.ndarray:
+        """Return the current observations, (N, observation size)."""
         return self._observations
 
     def step(self, action: np.ndarray) -> Step:
+        """Apply the actions (N, driven joints) for one control step, and restart the episodes that end."""
         step = self.advance(action)
         if step.done.any():
             self._begin(np.flatnonzero(step.done))
@@ -131,7 +151,7 @@ class Characters(ABC):
             targets = self._variation.reached(targets)
         blew_up = self._actual.step(targets, 1 / self.clip.control_hz, delays)
         self._steps += 1
-        self._ticks += 1
+        self._total_steps += 1
 
         bodies = self._actual.bodies()
         fell = blew_up | ((self._actual.clearance() <= 0) & self._fall_bodies[self._clips]).any(1)
@@ -152,17 +172,18 @@ class Characters(ABC):
         )
 
     def steer(self, heading: float | None, target: np.ndarray | None, speed: float | None) -> None:
+        """Give every character a fixed goal. `Steering.steer` describes the arguments."""
         if not self._steering:
             raise ValueError("This task has no goal to steer. Train with goal set to heading or target.")
         self._steering.steer(heading, target, speed)
         self._look_again(ALL)
 
     def command(self, velocity: np.ndarray) -> None:
-        """Give every robot this command, which then stays."""
+        """Give every robot this velocity command, which stays in force until the next call."""
         raise ValueError("This task takes no velocity. Train with the preset locomotion.")
 
     def render(self) -> np.ndarray:
-        """The first character and its goal."""
+        """Return an RGB image of the first character and its goal."""
         bodies = self._actual.bodies()
         poses = self._shown(bodies)
         self._camera = self._camera or Camera(self.clip.character, COLORS[: len(poses)])
@@ -170,15 +191,17 @@ class Characters(ABC):
         return self._camera.take(poses, goal)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return a copy of all state that is needed to continue the episodes exactly."""
         arrays = {name: array.copy() for name, array in self._arrays().items()}
-        counts = {"seed": self._seed, "draws": self._draws, "ticks": self._ticks}
+        counts = {"seed": self._seed, "draws": self._draws, "ticks": self._total_steps}
         return arrays | counts | {"checksum": self.clip.checksum}
 
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+        """Restore a saved state. Return False if this version of MuJoCo lays out its state differently."""
         if state["checksum"] != self.clip.checksum:
             raise InputError(
                 "The motion, character or controller file is not the one that this run trained on. "
-                "Put that back, or start a new run from this one's weights with init_from."
+                "Restore that file, or start a new run from this one's weights with init_from."
             )
         if state["physics"].shape != self._actual.state.shape:  # Another version of MuJoCo saved it.
             return False
@@ -189,6 +212,7 @@ class Characters(ABC):
         return True
 
     def close(self) -> None:
+        """Free the renderer."""
         if self._camera:
             self._camera.close()
             self._camera = None
@@ -212,19 +236,19 @@ class Characters(ABC):
             | (self._steering.arrays() if self._steering else {})
         )
 
-    def _reseed(self, seed: int, draws: int, ticks: int) -> None:
-        """`draws` counts the times that episodes began, and `ticks` the steps."""
+    def _reseed(self, seed: int, draws: int, total_steps: int) -> None:
+        """Set the random state. `draws` counts the calls of `_begin`, and `total_steps` the steps."""
         self._seed = seed
         self._draws = draws
-        self._ticks = ticks
+        self._total_steps = total_steps
         amount = float(self._options.randomize)
         self._variation = Variation(self.clip, self._actual, amount, seed) if amount else None
 
     def _stream(self, purpose: int) -> np.random.Generator:
-        return np.random.default_rng([self._seed, self._ticks, purpose])
+        return np.random.default_rng([self._seed, self._total_steps, purpose])
 
     def _begin(self, rows: Rows) -> None:
-        """Reference state initialisation."""
+        """Start new episodes in `rows` from states of the clips (reference state initialisation)."""
         self._draws += 1
         rng = np.random.default_rng([self._seed, self._draws])
         clips, times = self._starts.draw(rng, len(self._clips[rows]))
@@ -249,11 +273,12 @@ class Characters(ABC):
         if rows is ALL:
             self._observations = _joined(parts)
         else:
-            self._observations = self._observations.copy()  # The last step's final observations are views.
+            # Copy first, because the last step's final observations may be views of this array.
+            self._observations = self._observations.copy()
             self._observations[rows] = _joined(parts)
 
     def _sense(self, bodies: Bodies, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """The pose as a robot measures it, and the observation's part `sensors`."""
+        """Return the pose as the robot's sensors measure it, and the `sensors` part of the observation."""
         pose = bodies.pose
         velocity = bodies.velocity
         if self._variation:

@@ -1,7 +1,8 @@
-"""A simple gait for any legged robot, worked out from its geometry. The policy's actions are added to it.
+"""A simple reference gait for any legged robot, computed from its geometry.
 
-A clock swings each leg for the first half of its cycle. Neighbouring legs are half a cycle apart, which makes
-two legs walk, four trot, and six form tripods. Z is up here, as in the robot's scene.
+The policy's actions are offsets from this gait. Each leg swings during the first half of its cycle, and
+neighbouring legs are half a cycle apart. So two legs walk, four trot, and six form tripods. Z is up in this
+module, as in the robot's scene.
 """
 
 import math
@@ -14,16 +15,29 @@ from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.motion.posing import Aim, Poser, in_own_axes
 from ppg_mpi.motion.robot import Robot
 
-CYCLES_PER_SWING_RATE = 0.4  # The clock's Hz are this times sqrt(g / height), as a pendulum's are.
+# The gait's frequency in Hz is this factor times sqrt(g / height), which scales like a pendulum's.
+CYCLES_PER_SWING_RATE = 0.4
 LIFT_PER_ROOT_HEIGHT = 0.12  # A foot lifts by this times the square root of the height, in metres.
-SLOWEST_COMMAND = 0.05  # m/s or rad/s. Below it, the robot stands.
-_CROUCH = 0.04  # of its height, for a robot that stands with straight legs
+SLOWEST_COMMAND = 0.05  # In m/s or rad/s. With a slower command, the robot stands still.
+_CROUCH = 0.04  # A robot that stands with straight legs crouches by this fraction of its height.
 _SMALL_COMMAND = 0.2
 _STEPS = 50
 
 
 class Gait:
-    """`stance` is the scene's qpos. `phases`, `lifts` and `strides` have a row for each driven joint."""
+    """A periodic stepping pattern whose stride grows with the velocity command.
+
+    Args:
+        robot: A robot that stands on two or more legs.
+        angles: The `stance` option: joint angles in radians, by joint name or pattern.
+
+    Attributes:
+        stance: The scene's qpos while the robot stands.
+        hz: Gait cycles per second.
+        phases: Each driven joint's phase offset in cycles, (driven joints,).
+        lifts: The change of each joint's angle that lifts the feet, (driven joints,).
+        strides: The change of each joint's angle over a stride per unit of command, (driven joints, 3).
+    """
 
     def __init__(self, robot: Robot, angles: dict[str, float]) -> None:
         scene = self._scene = robot.scene
@@ -37,7 +51,7 @@ class Gait:
                 "in stance."
             )
         self._poser = Poser(scene, robot.actuators.joints)
-        # For each leg, whether each of the model's joints is in it, or hangs on it.
+        # (legs, joints): whether each of the model's joints is in that leg or attached below its top.
         lineages = [scene.lineage(body) for body in scene.model.jnt_bodyid]
         in_legs = np.array([[leg[0] in lineage for lineage in lineages] for leg in self._legs])
         free = self._poser.free_dofs
@@ -64,19 +78,19 @@ class Gait:
         self.strides = np.array([(ahead - behind)[driven] / _SMALL_COMMAND for ahead, behind in ends]).T
 
     def pose(self, cycles: np.ndarray, commands: np.ndarray) -> np.ndarray:
-        """(N, driven joints), for (N,) readings of the clock and (N, 3) commands."""
+        """Return the joint angles (N, driven joints) after `cycles` (N,) cycles, for `commands` (N, 3)."""
         phases = (cycles[:, None] + self.phases) % 1
         ahead = np.where(phases < 0.5, -0.5 * np.cos(2 * np.pi * phases), 1.5 - 2 * phases)
         steps = np.maximum(np.sin(2 * np.pi * phases), 0) * self.lifts + ahead * (commands @ self.strides.T)
         return self.angles + is_moving(commands)[:, None] * steps
 
     def foot_heights(self, cycles: np.ndarray, commands: np.ndarray) -> np.ndarray:
-        """(N, feet)."""
+        """Return how high each foot should be, (N, feet), in metres. The arguments are as for `pose`."""
         waves = np.maximum(np.sin(2 * np.pi * (cycles[:, None] + self.foot_phases)), 0)
         return self.foot_lift * waves * is_moving(commands)[:, None]
 
     def _stand(self) -> None:
-        """Note where the soles are in `stance`."""
+        """Record the soles' positions and the robot's height in `stance`."""
         scene = self._scene
         data = scene.posed(self.stance)
         places = []
@@ -87,12 +101,12 @@ class Gait:
         self._places = np.array(places)
         self._turns = data.xquat[self.feet]
         self.soles = np.array([in_own_axes(data, *pair) for pair in zip(self.feet, places, strict=True)])
-        # The root's own origin may be anywhere, even on the floor.
+        # Use the root's centre of mass, because its origin may be anywhere, even on the floor.
         self.root_height = float(data.xipos[scene.root, 2] - scene.floor_height)
         self.height = float(data.subtree_com[scene.root, 2] - scene.floor_height)
 
     def _unlock_the_knees(self) -> None:
-        """A straight leg cannot lift its foot by a small turn of its joints, nor reach ahead."""
+        """Crouch if the legs are straight, since small joint motions barely move a straight leg's foot up."""
         drop = np.array([0, 0, _CROUCH * self.height])
         self._with_feet_moved(-drop)
         if max(self._poser.miss(aim, 0) @ -drop for aim in self._aims(-drop)) > drop @ drop / 2:
@@ -111,18 +125,19 @@ class Gait:
 
     def _with_feet_moved(self, shifts: np.ndarray) -> np.ndarray:
         start = self.stance.copy()
-        # A nudge towards the middle of its range shows a straight knee which way to bend.
+        # Nudge each joint towards the middle of its range, so that a straight knee bends the right way.
         start[self._in_legs] += 0.1 * (self._middles - start[self._in_legs])
         self._poser.place(start)
         return self._poser.solve(self._aims(shifts), 0, _STEPS)
 
 
 def is_moving(commands: np.ndarray) -> np.ndarray:
+    """Return, for each of the commands (N, 3), whether it is fast enough for the robot to step."""
     return np.abs(commands).max(1) >= SLOWEST_COMMAND
 
 
 def _alternating(arms: np.ndarray) -> np.ndarray:
-    """0 or 0.5 for each foot: they alternate along each side, and the sides start differently."""
+    """Return each foot's phase, 0 or 0.5. Phases alternate along each side and between the sides."""
     phases = np.zeros(len(arms))
     for is_left in False, True:
         side = np.flatnonzero((arms[:, 1] > 0) == is_left)

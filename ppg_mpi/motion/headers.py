@@ -1,4 +1,4 @@
-"""What the names above a clip's columns say: where each joint is, and the order of the quaternion."""
+"""Interprets the column names of a clip: which column holds each joint, and the quaternion's order."""
 
 import re
 
@@ -9,7 +9,7 @@ _FILLERS = {"joint", "dof", "q", "qpos", "pos", "position", "angle", "rad", "rad
 
 
 def joint_columns(header: list[str], joints: list[str], where: str) -> list[int] | None:
-    """The place in `header` of each of the joints. None if it only numbers its columns."""
+    """Return the index in `header` of each joint, or None if the header only numbers its columns."""
     if set(joints) <= set(header):
         return [header.index(joint) for joint in joints]
     for ours, theirs in (_words(joints), _words(header)), (_cores(joints), _cores(header)):
@@ -32,11 +32,12 @@ def joint_columns(header: list[str], joints: list[str], where: str) -> list[int]
 
 
 def shared_names(cells: list[str], joints: list[str]) -> int:
+    """Return a score for how many of the joints' names appear among the header's `cells`."""
     return len(set(_words(cells)) & set(_words(joints))) + len(set(_cores(cells)) & set(_cores(joints)))
 
 
 def quaternion_order(names: list[str]) -> str | None:
-    """From four names such as qx, root_quat_y or RotW."""
+    """Return an order such as "xyzw" from four column names like qx, root_quat_y or RotW, or None."""
     order = "".join(re.sub(r"[\W_]", "", name).lower()[-1:] for name in names)
     return order if sorted(order) == list("wxyz") else None
 
@@ -46,18 +47,18 @@ def _split(name: str) -> list[str]:
 
 
 def _words(names: list[str]) -> list[str]:
-    """Without case, punctuation and fillers."""
+    """Return the names in lower case, without punctuation or filler words such as "joint"."""
     return ["".join(word for word in _split(name) if word not in _FILLERS) for name in names]
 
 
 def _cores(names: list[str]) -> list[str]:
-    """Also without the words that all of them have, such as the robot's name."""
+    """Like `_words`, but also drop the words that all names share, such as the robot's name."""
     left_out = _FILLERS | set.intersection(*(set(_split(name)) for name in names))
     return ["".join(word for word in _split(name) if word not in left_out) for name in names]
 
 
 def _only_counts(header: list[str]) -> bool:
-    """As in q7, q8, q9."""
+    """Return whether the names differ only by consecutive numbers, as in q7, q8, q9."""
     numbers = [re.findall(r"\d+", name) for name in header]
     if len({re.sub(r"\d+", "", name) for name in header}) > 1 or any(len(one) != 1 for one in numbers):
         return False

@@ -1,6 +1,7 @@
-"""`goal=velocity`: a legged robot follows commands, with no clip. Its reward is a table of named terms.
+"""The task for `goal=velocity`: a legged robot follows velocity commands, without a motion clip.
 
-A command is the speed forward and to the left, in m/s, and the rate of turning to the left, in rad/s.
+A command has three entries: the forward speed and the leftward speed in m/s, and the turning rate to the left
+in rad/s. The reward is a weighted sum of the terms in TERMS.
 """
 
 from collections.abc import Callable
@@ -20,31 +21,31 @@ from ppg_mpi.motion.scene_physics import SceneSimulations, scene_model
 from ppg_mpi.motion.targets import Offsets, offset_scales
 
 SECONDS_BETWEEN_COMMANDS = 4.0  # on average
-STANDING_SHARE = 0.1  # of the commands are zero
-RADIANS_PER_ACTION = 0.15  # at most
-LOWEST_ROOT = 0.5  # as a share of its height in the stance
+STANDING_SHARE = 0.1  # The fraction of the random commands that are zero.
+RADIANS_PER_ACTION = 0.15  # One unit of action moves a joint's target by at most this much.
+LOWEST_ROOT = 0.5  # The robot has fallen if its root is below this fraction of its standing height.
 WIDEST_TILT = np.radians(60)
-START_SPEED = 0.2  # m/s along each level axis, at most
-TOUCHING = 0.01  # A foot is down below this height.
+START_SPEED = 0.2  # The largest starting speed along each horizontal axis, in m/s.
+TOUCHING = 0.01  # A foot below this height, in metres, counts as touching the ground.
 
 
 class Measured(NamedTuple):
-    """What the terms are made from. Each has a row for each robot."""
+    """The measurements from which the reward terms are computed. Each has one row per robot."""
 
     speed_error: np.ndarray  # m/s
     turn_error: np.ndarray  # rad/s
     rise: np.ndarray  # the root's upward speed
-    tilt: np.ndarray  # its sine
-    sway: np.ndarray  # the rate of rolling and pitching
-    height: np.ndarray  # the root's, as a share of that in the stance
-    foot_errors: np.ndarray  # each foot's height less the gait's, as a share of the gait's lift
-    slides: np.ndarray  # the level speed of each foot that is down
-    joint_errors: np.ndarray  # from the gait's pose
+    tilt: np.ndarray  # the sine of the root's tilt from upright
+    sway: np.ndarray  # the root's combined roll and pitch rate, in rad/s
+    height: np.ndarray  # the root's height, as a fraction of its standing height
+    foot_errors: np.ndarray  # each foot's height error, as a fraction of the gait's foot lift
+    slides: np.ndarray  # the horizontal speed of each foot that touches the ground
+    joint_errors: np.ndarray  # each joint's angle minus its angle in the reference gait
     efforts: np.ndarray  # each joint's PD torque, as a share of its limit
     action_rate: np.ndarray
 
 
-# Their default weights are LOCOMOTION_REWARDS, among the task's options.
+# The reward terms. LOCOMOTION_REWARDS, in the task's options, has their default weights.
 TERMS: dict[str, Callable[[Measured], np.ndarray]] = {
     "alive": lambda now: np.ones_like(now.rise),
     "velocity": lambda now: np.exp(-((now.speed_error / 0.4) ** 2)),
@@ -63,10 +64,10 @@ _ERRORS = ("speed_error", "turn_error")
 
 
 class AroundTheGait:
-    """An action of zero steps as the gait does. Without `guide`, it stands."""
+    """Turns actions into PD targets that are offsets from the gait, or from the stance without `guide`."""
 
     bound = Offsets.bound
-    spread = Offsets.spread
+    initial_std = Offsets.initial_std
 
     def __init__(self, clip: Clip, gait: Gait, commands: np.ndarray, guide: bool) -> None:
         self._clip = clip
@@ -75,7 +76,8 @@ class AroundTheGait:
         self._guide = guide
         self.scales = offset_scales(clip, RADIANS_PER_ACTION)
         self.lead_seconds = Offsets(clip).lead_seconds[clip.driven]
-        self.columns = clip.character.angles[np.isin(clip.character.rates, clip.driven)]  # in a pose
+        # The indices of the driven joints in a pose vector.
+        self.columns = clip.character.angles[np.isin(clip.character.rates, clip.driven)]
         self.last = np.zeros((len(commands), len(clip.driven)))
 
     def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -91,6 +93,8 @@ class AroundTheGait:
 
 
 class Locomotion(Characters):
+    """A batch of legged robots that follow velocity commands."""
+
     _actual: SceneSimulations
     _targets: AroundTheGait
 
@@ -101,7 +105,8 @@ class Locomotion(Characters):
         self._gait = clip.gait
         model = robot.scene.model
         self._feet = np.array([robot.index(model.body(foot).name, "") for foot in clip.gait.feet])
-        self._soles = clip.gait.soles - model.body_ipos[clip.gait.feet]  # from the bodies' centres
+        # The soles' positions relative to the feet's centres of mass.
+        self._soles = clip.gait.soles - model.body_ipos[clip.gait.feet]
         self._weights = np.array([options.rewards[name] for name in TERMS])
         self._gains = clip.gains[robot.driven_joints].T
         self._torque_limits = np.abs(robot.actuators.torque_ranges).max(1)
@@ -113,7 +118,7 @@ class Locomotion(Characters):
         super().__init__(clip, options, targets, num_envs, seed)
 
     def steer(self, heading: float | None, target: np.ndarray | None, speed: float | None) -> None:
-        raise ValueError("This task's goal is a velocity. Give that.")
+        raise ValueError("This task's goal is a velocity. Give a velocity, not a heading or a target.")
 
     def command(self, velocity: np.ndarray) -> None:
         self._commands[:] = velocity
@@ -149,7 +154,8 @@ class Locomotion(Characters):
         now = self._measure(bodies, *feet)
         fell |= (now.height < LOWEST_ROOT) | (_upward(bodies) < np.cos(WIDEST_TILT))
         values = np.column_stack([*(term(now) for term in TERMS.values()), now.speed_error, now.turn_error])
-        values[fell] = 0  # The numbers of a simulation that has blown up mean nothing.
+        # A simulation that has diverged counts as a fall, and its measurements are meaningless.
+        values[fell] = 0
         self._sums += values
         if not self._by_user:
             rng = self._stream(GOALS)
@@ -157,7 +163,8 @@ class Locomotion(Characters):
             self._commands[changes] = self._drawn_commands(rng, changes.sum())
         if self._options.terrain:
             self._actual.keep_within(terrain.PERIOD)
-        # A reward below zero would make a fall the better choice.
+        # Clip the reward at zero, because negative rewards would teach the robot to end the episode by
+        # falling.
         reward = np.maximum(rotations.dot(values[:, : len(TERMS)], self._weights), 0)
         return reward, self._see(bodies, feet[0], ALL)
 
@@ -181,7 +188,7 @@ class Locomotion(Characters):
         return moves * rng.uniform(-1, 1, (count, 3)) * self._options.top_speeds
 
     def _foot_states(self, bodies: Bodies) -> tuple[np.ndarray, np.ndarray]:
-        """Each sole's height above the ground, and its level speed."""
+        """Return each sole's height above the ground and its horizontal speed, both (N, feet)."""
         arms = np.einsum("nfij,fj->nfi", bodies.axes[:, self._feet], self._soles)
         places = bodies.centers[:, self._feet] + arms
         velocities = bodies.linear[:, self._feet] + rotations.cross(bodies.angular[:, self._feet], arms)
@@ -189,7 +196,7 @@ class Locomotion(Characters):
         return heights, np.hypot(velocities[..., 0], velocities[..., 2])
 
     def _height(self, bodies: Bodies) -> np.ndarray:
-        """Of the root's centre, as a share of that in the stance."""
+        """Return the height of the root's centre of mass, as a fraction of its standing height."""
         center = bodies.centers[:, 0]
         return (center[:, 1] - terrain.ground_heights(center, self._options.terrain)) / self._gait.root_height
 
@@ -228,5 +235,5 @@ class Locomotion(Characters):
 
 
 def _upward(bodies: Bodies) -> np.ndarray:
-    """The cosine of the root's tilt."""
+    """Return the cosine of each root's tilt from upright."""
     return 1 - 2 * (bodies.pose[:, 4] ** 2 + bodies.pose[:, 6] ** 2)

@@ -1,4 +1,4 @@
-"""DeepMimic's state and reward, for all characters at once."""
+"""DeepMimic's state features and imitation reward, computed for a batch of characters."""
 
 import numpy as np
 
@@ -10,9 +10,17 @@ REWARD_WEIGHTS = {"pose": 0.5, "velocity": 0.05, "end_effectors": 0.15, "root": 
 
 
 def state(bodies: Bodies, phase: np.ndarray, turns: np.ndarray | None = None) -> np.ndarray:
-    """The phase, the root's height, then 9 numbers for each body's place, then 6 for each one's velocity.
+    """Return DeepMimic's state features.
 
-    `turns` is how far a loop has turned about Y. The policy cannot count cycles, so each must look the same.
+    Args:
+        bodies: The characters' state.
+        phase: Each character's phase in its clip, (N,), from 0 to 1.
+        turns: An angle about Y, (N,), to remove from the root's features. A looping clip that turns needs
+            this, so that every cycle looks the same to the policy.
+
+    Returns:
+        An array (N, 2 + 15 J): the phase, the root's height, 9 numbers for each body's position and
+        orientation, and then 6 for each body's velocity.
     """
     root = bodies.pose[:, :3]
     count = len(phase)
@@ -27,7 +35,8 @@ def state(bodies: Bodies, phase: np.ndarray, turns: np.ndarray | None = None) ->
         2,
     )
     turned = in_heading_frame(vectors, bodies.pose)
-    turned[:, 0, 1:] = vectors[:, 0, 1:]  # The root's axes and velocities show which way the character faces.
+    # Keep the root's axes and velocities in world axes, so that they show which way the character faces.
+    turned[:, 0, 1:] = vectors[:, 0, 1:]
     if turns is not None:
         turned[:, 0, 1:] = rotations.rotate(rotations.about_y(-turns)[:, None], vectors[:, 0, 1:])
     parts = [
@@ -40,15 +49,18 @@ def state(bodies: Bodies, phase: np.ndarray, turns: np.ndarray | None = None) ->
 
 
 class Reward:
+    """DeepMimic's imitation reward for one kind of character."""
+
     def __init__(self, character: Character) -> None:
         self._character = character
         joints = character.joints
         weights = np.array([joint.weight for joint in joints])
-        self._weights = weights / weights.sum() * len(joints) / 15  # The scales were set for 15 joints.
+        # DeepMimic tuned the reward's scales for a character with 15 joints.
+        self._weights = weights / weights.sum() * len(joints) / 15
         self._mass_shares = character.masses / character.masses.sum()
 
     def terms(self, actual: Bodies, reference: Bodies) -> np.ndarray:
-        """(N, 5), each from 0 to 1, in the order of REWARD_WEIGHTS."""
+        """Return the reward's terms, (N, 5), each from 0 to 1, in the order of REWARD_WEIGHTS."""
         character = self._character
         weights = self._weights
         dot = rotations.dot
@@ -79,18 +91,18 @@ class Reward:
 
 
 def over_the_ground(bodies: Bodies, joints: np.ndarray) -> np.ndarray:
-    """(N, joints, 3): their positions from the point on the ground below the root."""
+    """Return the joints' positions, (N, joints, 3), relative to the point on the ground below the root."""
     return bodies.joints[:, joints] - bodies.pose[:, None, :3] * [1, 0, 1]
 
 
 def body_error(actual: Bodies, reference: Bodies) -> np.ndarray:
-    """The bodies' mean distance from the reference's, in metres, leaving out drift along the ground."""
+    """Return the bodies' mean distance from the reference's, (N,), in metres, ignoring horizontal drift."""
     drift = (actual.pose[:, :3] - reference.pose[:, :3]) * [1, 0, 1]
     return rotations.length(actual.joints - reference.joints - drift[:, None]).mean((1, 2))
 
 
 def in_heading_frame(vectors: np.ndarray, pose: np.ndarray) -> np.ndarray:
-    """(N, ..., 3) vectors, turned about Y as far as it takes to make each root face along X."""
+    """Rotate world vectors (N, ..., 3) about Y into the frame in which each pose's root faces along X."""
     heading = rotations.heading(pose[:, 3:7]).reshape(-1, *[1] * (vectors.ndim - 2))
     cos = np.cos(heading)
     sin = np.sin(heading)

@@ -1,4 +1,4 @@
-"""All that a controller needs to run a robot's exported policy. docs/robots.md lists the entries."""
+"""Builds the ONNX metadata that a controller needs to run a robot's exported policy."""
 
 import json
 from typing import Any
@@ -15,30 +15,41 @@ from ppg_mpi.motion.robot import Robot
 from ppg_mpi.motion.targets import Offsets
 
 FORMAT = 1
-Layout = list[tuple[str, int]]  # the names and sizes of the values in one input
+Layout = list[tuple[str, int]]  # The names and sizes of the values that make up one input of the network.
 
 
 def controller_metadata(options: Options, input_names: list[str]) -> dict[str, str]:
-    """Each entry is JSON. The error says why a controller could not run this policy."""
+    """Return the metadata's entries, each encoded as JSON.
+
+    Args:
+        options: The options of the task that the policy trained on.
+        input_names: The names of the exported network's inputs.
+
+    Raises:
+        InputError: A controller could not run this policy. The message is a clause that says why.
+    """
     clip = shared_clip(options)
     robot = clip.character
     if not isinstance(robot, Robot):
-        raise InputError("its character is no robot")
+        raise InputError("the run's character is not a robot")
     if (
         options.observation != "sensors"
         or options.actions != "offset"
         or options.goal in ("heading", "target")
     ):
-        raise InputError("it needs observation=sensors, actions=offset, and no heading or target as its goal")
+        raise InputError(
+            "a deployable policy needs observation=sensors, actions=offset, "
+            "and no heading or target as its goal"
+        )
     if not np.isin(clip.driven, robot.rates).all():
-        raise InputError("it drives a ball joint")
+        raise InputError("the policy drives a ball joint, and only hinges and slides can be deployed")
     count = len(clip.driven)
     sensors = [("gravity", 3), ("angular_velocity", 3)]
     sensors += [(name, count) for name in ("joint_positions", "joint_velocities", "last_action")]
     layouts, task = _commands(clip, robot, options) if clip.gait else _tracking(clip, robot)
     layouts["obs/sensors"] = sensors
     if unknown := [name for name in input_names if name not in (*layouts, "state")]:
-        raise InputError(f"it sees {unknown[0]}, which a robot cannot measure")
+        raise InputError(f"the policy observes {unknown[0]}, which a robot cannot measure")
     entries = {"controller_format": FORMAT, "control_hz": clip.control_hz} | _joints(clip, robot, options)
     entries |= {"inputs": {name: layouts[name] for name in input_names if name in layouts}} | task
     return {
@@ -135,5 +146,5 @@ def _body_names(robot: Robot, chosen: np.ndarray) -> list[str]:
 
 
 def _as_lists(array: np.ndarray) -> Any:
-    """JSON has no infinity, so a bound that is absent becomes null."""
+    """Convert an array to lists for JSON. JSON has no infinity, so an infinite bound becomes null."""
     return np.where(np.isinf(array), np.array(None), array).tolist()

@@ -1,4 +1,4 @@
-"""Motion clips, as poses and velocities at any time."""
+"""Motion clips, which give a character's pose and velocity at any time."""
 
 from typing import Any
 
@@ -10,7 +10,8 @@ from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import Character
 
 ON_THE_GROUND = np.array([1.0, 0, 1])
-# Less than this over a cycle is a rough seam, not a turn: DeepMimic's straight walk ends 7 degrees off.
+# A looping clip whose heading changes by less than this per cycle is treated as straight. For example,
+# DeepMimic's straight walk ends 7 degrees off.
 LEAST_TURN = np.radians(10)
 _KEYS = (
     ["Frames", "Loop"],
@@ -24,6 +25,16 @@ _KEYS = (
 
 
 class Motion:
+    """One motion clip. The poses are shifted in place so that the clip starts above the origin.
+
+    Args:
+        poses: The frames, (frames, pose_size).
+        durations: The seconds from each frame to the next, (frames - 1,).
+        character: The character that the poses are for.
+        loops: Whether the clip repeats.
+        loop_turns: Whether each repetition continues in the direction in which the previous one ended.
+    """
+
     def __init__(
         self,
         poses: np.ndarray,
@@ -32,7 +43,6 @@ class Motion:
         loops: bool,
         loop_turns: bool = True,
     ) -> None:
-        """`durations` are the times from each pose to the next."""
         self.character = character
         self.loops = loops
         poses[:, :3] -= poses[0, :3] * ON_THE_GROUND
@@ -47,11 +57,12 @@ class Motion:
             shared.flags.writeable = False
 
     def at(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the poses (N, pose_size) and velocities (N, velocity_size) at `times` (N,), in seconds."""
         return Motions([self]).at(np.zeros(len(times), int), times)
 
 
 class Motions:
-    """Several clips in one table. Each method takes a clip's index and a time in it, for each character."""
+    """Several clips that are sampled together. Methods take clip indices (N,) and times in seconds (N,)."""
 
     def __init__(self, motions: list[Motion]) -> None:
         self.each = motions
@@ -71,14 +82,15 @@ class Motions:
         self._last = np.cumsum(frames) - 1
 
     def cycles(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """How often the clip has wrapped."""
+        """Return how many times each looping clip has restarted. The count is 0 for other clips."""
         return np.floor(times / self.durations[clips]) * self.loops[clips]
 
     def phase(self, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Return the position within each clip, from 0 to 1."""
         return np.minimum(times / self.durations[clips] - self.cycles(clips, times), 1)
 
     def at(self, clips: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A pose and a velocity for each time."""
+        """Return the interpolated poses (N, pose_size) and velocities (N, velocity_size)."""
         durations = self.durations[clips]
         within = self.phase(clips, times) * durations
         frame = (
@@ -87,7 +99,7 @@ class Motions:
         )
         elapsed = (within - self._times[frame])[:, None]
         before = self._velocities[frame]
-        # A frame's velocity leads to the next along the shortest arc, so this is slerp.
+        # A frame's velocity leads to the next frame along the shortest arc, so integrating it is a slerp.
         pose = self._character.moved(self._poses[frame], before * elapsed)
         share = elapsed / (self._times[frame + 1] - self._times[frame])[:, None]
         velocity = before + share * (self._velocities[frame + 1] - before)
@@ -99,7 +111,8 @@ class Motions:
             angles = cycles[rows] * turn
             pose[rows] = turned(pose[rows], angles)
             velocity[rows] = turned_velocities(velocity[rows], angles)
-            # The cycles so far are equal chords of one circle, and together make a longer chord.
+            # Each cycle of a turning clip travels along an equal chord of one circle. Compute the single
+            # chord that spans all completed cycles.
             travel[rows] = rotations.rotate(rotations.about_y((angles - turn) / 2), travel[rows])
             cycles[rows] = np.sin(angles / 2) / np.sin(turn / 2)
         pose[:, :3] += cycles[:, None] * travel
@@ -107,6 +120,7 @@ class Motions:
 
 
 def deepmimic_motion(table: Table, character: Character, loop_turns: bool = True) -> Motion:
+    """Build a Motion from the JSON table of a DeepMimic motion file."""
     table = table.with_keys(*_KEYS)
     loops = table.word("Loop", ("wrap", "none"), "none") == "wrap"
     frames = _frames(table, character)
@@ -119,20 +133,20 @@ def deepmimic_motion(table: Table, character: Character, loop_turns: bool = True
         frame, ball, _ = np.argwhere(norms < 1e-6)[0]
         raise InputError(
             f"{table.where}, frame {frame}: the quaternion of {character.names[character.balls[ball]]} "
-            "is zero. No rotation is written 1, 0, 0, 0."
+            "is zero. For no rotation, write 1, 0, 0, 0."
         )
     poses[:, character.quaternions] /= norms
     return Motion(poses, durations, character, loops, loop_turns)
 
 
 def cycle_turn(poses: np.ndarray) -> float:
-    """How far about Y each cycle of a loop is turned from the one before."""
+    """Return the rotation about Y from the first pose to the last, or 0 if it is below LEAST_TURN."""
     turn = float(rotations.yaw(rotations.product(poses[-1, 3:7], rotations.inverse(poses[0, 3:7]))))
     return turn if abs(turn) >= LEAST_TURN else 0.0
 
 
 def turned(poses: np.ndarray, angles: np.ndarray) -> np.ndarray:
-    """About the world's Y axis."""
+    """Return the poses (N, pose_size) rotated about the world's Y axis by `angles` (N,)."""
     turns = rotations.about_y(angles)
     result = poses.copy()
     result[:, :3] = rotations.rotate(turns, poses[:, :3])
@@ -141,6 +155,7 @@ def turned(poses: np.ndarray, angles: np.ndarray) -> np.ndarray:
 
 
 def turned_velocities(velocities: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """Return the velocities (N, velocity_size) rotated about the world's Y axis by `angles` (N,)."""
     turns = rotations.about_y(angles)
     result = velocities.copy()
     for root in slice(0, 3), slice(3, 6):
@@ -149,7 +164,7 @@ def turned_velocities(velocities: np.ndarray, angles: np.ndarray) -> np.ndarray:
 
 
 def as_table(poses: np.ndarray, frame_seconds: float, loops: bool) -> dict[str, Any]:
-    """The content of a motion file."""
+    """Return the JSON content of a DeepMimic motion file with these poses."""
     frames = np.column_stack([np.full(len(poses), frame_seconds), poses])
     frames[-1, 0] = 0
     return {"Loop": "wrap" if loops else "none", "Frames": frames.round(9).tolist()}
@@ -160,7 +175,7 @@ def _frames(table: Table, character: Character) -> np.ndarray:
     width = 1 + character.pose_size
     if len(rows) < 2:
         raise InputError(
-            f"{table.where} has one frame. Give it two or more; for a still pose, the same twice."
+            f"{table.where} has one frame. Give it two or more. For a still pose, repeat the frame."
         )
     for index, row in enumerate(rows):
         if not isinstance(row, list) or not all(map(is_number, row)):
@@ -170,7 +185,9 @@ def _frames(table: Table, character: Character) -> np.ndarray:
         if len(row) != width:
             all_alike = all(isinstance(other, list) and len(other) == len(row) for other in rows)
             fix = (
-                "The motion is for another character: give that one." if all_alike else "Correct that frame."
+                "The motion is for another character: give that character's file."
+                if all_alike
+                else "Correct that frame."
             )
             raise InputError(
                 f"{table.where}, frame {index}: it has {len(row)} numbers, but {character.where} needs "

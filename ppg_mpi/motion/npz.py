@@ -1,4 +1,4 @@
-"""A robot's clip as BeyondMimic and mjlab save it: the joints' angles, and every body's pose, with Z up."""
+"""Reads a robot's clip in the .npz format of BeyondMimic and mjlab: joint angles and body poses, Z up."""
 
 import io
 import zipfile
@@ -14,12 +14,13 @@ from ppg_mpi.motion.robot import Robot
 
 _NEEDED = ("fps", "joint_pos", "body_pos_w", "body_quat_w")
 _CHECKED_FRAMES = 32
-_FARTHEST_BODY = 0.03  # metres. Two files of one robot often differ by a little.
+# In metres: how far a body may be from its place in the clip. Models of one robot often differ slightly.
+_FARTHEST_BODY = 0.03
 _METRES_PER_RADIAN = 0.1
 
 
 def read_npz(path: str, robot: Robot) -> tuple[np.ndarray, float]:
-    """Rows of qpos, and the frames a second."""
+    """Return the clip as rows of qpos, (frames, pose_size), and its frames per second."""
     arrays = _arrays(path)
     angles = arrays["joint_pos"]
     places = arrays["body_pos_w"]
@@ -68,7 +69,9 @@ def _arrays(path: str) -> dict[str, np.ndarray]:
             arrays = {name: file[name].astype(float) for name in _NEEDED if name in file}
             names = {"joint_names": file["joint_names"].astype(str)} if "joint_names" in file else {}
     except (ValueError, TypeError, OSError, EOFError, zipfile.BadZipFile):
-        raise InputError(f"{path} is no archive of plain arrays. Save it again with numpy.savez.") from None
+        raise InputError(
+            f"{path} is not an archive of plain arrays. Save it again with numpy.savez."
+        ) from None
     for name in _NEEDED:
         if name not in arrays:
             raise InputError(
@@ -81,7 +84,7 @@ def _arrays(path: str) -> dict[str, np.ndarray]:
 
 
 def _orders(arrays: dict[str, np.ndarray], robot: Robot, path: str) -> list[np.ndarray]:
-    """The ways in which the columns may be ordered. Each has the column of each of the robot's joints."""
+    """Return the candidate joint orders. Each gives, for every joint of the robot, its column in the file."""
     scene = robot.scene
     joints = scene.joints[1:]
     names = [scene.model.joint(joint).name for joint in joints]
@@ -102,9 +105,13 @@ def _orders(arrays: dict[str, np.ndarray], robot: Robot, path: str) -> list[np.n
 def _misfit(
     robot: Robot, qpos: np.ndarray, places: np.ndarray, turns: np.ndarray
 ) -> tuple[float, float, str]:
-    """How far the robot's bodies are from the nearest of the file's, which come in no known order.
+    """Measure how far each of the robot's bodies is from the nearest body in the file.
 
-    Returns the largest distance, a sum that also counts the bodies' turns, and the farthest body's name.
+    The file's bodies come in no known order, so they are matched by distance.
+
+    Returns:
+        The largest distance in metres, a total that also counts orientation errors, and the name of the
+        farthest body.
     """
     scene = robot.scene
     bodies = scene.model.jnt_bodyid[scene.joints]

@@ -1,4 +1,4 @@
-"""Shapes as a few spheres, which is enough to find a body's lowest point."""
+"""Approximates geoms by a few spheres, which is enough to find a body's lowest point."""
 
 import math
 from itertools import product
@@ -14,8 +14,16 @@ _DIRECTIONS = np.array([way for way in product(range(-2, 3), repeat=3) if math.g
 
 
 def outline(model: Any, shapes: np.ndarray) -> np.ndarray:
-    """Spheres in the body's frame, as rows of centre and radius, whose lowest is as low as these shapes."""
-    rows = [np.array([[0, 0, 0, -np.inf]])]  # for a body without shapes
+    """Return spheres whose lowest point is about as low as that of the geoms, in any orientation.
+
+    Args:
+        model: An MjModel.
+        shapes: The IDs of some geoms of one body.
+
+    Returns:
+        An array (spheres, 4) with each sphere's centre, in the body's frame, and its radius.
+    """
+    rows = []
     for shape in shapes:
         kind = _SHAPE(int(model.geom_type[shape]))
         size = model.geom_size[shape]
@@ -36,4 +44,6 @@ def outline(model: Any, shapes: np.ndarray) -> np.ndarray:
             points = size * np.array(list(product([-1, 1], repeat=3)))
         placed = model.geom_pos[shape] + rotations.rotate(model.geom_quat[shape], points)
         rows.append(np.column_stack([placed, np.full(len(placed), radius)]))
-    return np.concatenate(rows[len(rows) > 1 :])
+    if not rows:  # A radius of minus infinity keeps a body without geoms from ever touching the ground.
+        return np.array([[0, 0, 0, -np.inf]])
+    return np.concatenate(rows)

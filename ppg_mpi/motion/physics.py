@@ -1,4 +1,4 @@
-"""Many copies of a character in MuJoCo, seen in the order and the axes of the character's file."""
+"""Simulates a batch of characters in MuJoCo, with state in the joint order of the character's file."""
 
 import math
 from functools import lru_cache
@@ -14,9 +14,9 @@ from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import SIZES, Character, Joint
 
 GRAVITY = 9.8
-TOP_SPEED = 100.0  # In m/s or rad/s. A faster body means that the simulation has blown up.
+TOP_SPEED = 100.0  # In m/s or rad/s. A higher velocity means that the simulation has diverged.
 UP_TO_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL
-Rows = np.ndarray | slice  # some of the characters
+Rows = np.ndarray | slice  # Selects some characters of a batch.
 ALL = slice(None)
 
 
@@ -27,25 +27,29 @@ class Bodies(NamedTuple):
     velocity: np.ndarray
     joints: np.ndarray  # (N, J, 3)
     centers: np.ndarray  # (N, J, 3)
-    axes: np.ndarray  # (N, J, 3, 3): each shape's X, Y and Z axis are the columns
+    axes: np.ndarray  # (N, J, 3, 3): the columns are each shape's X, Y and Z axes
     linear: np.ndarray  # (N, J, 3): the centres' velocities
     angular: np.ndarray  # (N, J, 3)
 
 
 def places(model: Any, character: Character, prefix: str = "") -> tuple[np.ndarray, np.ndarray]:
-    """Where each number of a pose is in qpos, and of a velocity in qvel. MuJoCo orders joints depth first."""
+    """Return the indices of a pose's entries in qpos, and of a velocity's entries in qvel.
+
+    The orders can differ, because MuJoCo sorts joints depth first.
+    """
     in_qpos: list[int] = []
     in_qvel: list[int] = []
     for joint in character.joints:
         if joint.kind != "fixed":
             found = model.joint(prefix + joint.name_in_model)
-            (pose_size, velocity_size) = SIZES[joint.kind]
+            pose_size, velocity_size = SIZES[joint.kind]
             in_qpos += range(found.qposadr[0], found.qposadr[0] + pose_size)
             in_qvel += range(found.dofadr[0], found.dofadr[0] + velocity_size)
     return np.array(in_qpos), np.array(in_qvel)
 
 
 def new_spec() -> Any:
+    """Return an empty MjSpec whose angles are in radians."""
     spec = mujoco.MjSpec()
     spec.compiler.degree = False
     return spec
@@ -53,6 +57,7 @@ def new_spec() -> Any:
 
 @lru_cache(maxsize=2)
 def kinematic_model(character: Character) -> Any:
+    """Return an MjModel of the character without ground or constraints, for forward kinematics."""
     spec = new_spec()
     character.add_to(spec)
     spec.option.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONSTRAINT)
@@ -60,11 +65,14 @@ def kinematic_model(character: Character) -> Any:
 
 
 def dynamic_model(character: Character, gains: np.ndarray, options: Options) -> Any:
-    """Its controls are a pose without the root: the PD targets."""
+    """Return an MjModel of the character on a plane, with PD `gains` of shape (J, 2).
+
+    The model's controls are the PD targets, laid out as a pose without the root.
+    """
     spec = new_spec()
     spec.option.timestep = 1 / options.physics_hz
     spec.option.gravity = [0, -GRAVITY, 0]
-    # Like DeepMimic's stable PD, this integrator takes the springs and dampers at the end of the step.
+    # Like DeepMimic's stable PD, this integrator evaluates springs and dampers at the end of the step.
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
     ground = spec.worldbody.add_geom(
         type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], quat=rotations.Z_TO_Y, conaffinity=0
@@ -91,7 +99,7 @@ def _drive(spec: Any, joint: Joint, kp: float, kd: float, options: Options) -> N
 
 
 def _compiled(spec: Any, character: Character) -> Any:
-    spec.compiler.discardvisual = True  # A robot's meshes would be copied for every batch.
+    spec.compiler.discardvisual = True  # Otherwise a robot's visual meshes would be copied for every batch.
     try:
         return spec.compile()
     except ValueError as error:
@@ -101,17 +109,20 @@ def _compiled(spec: Any, character: Character) -> Any:
 
 
 class Simulations:
-    """Each is computed apart, on the calling thread, so its bits do not depend on the others."""
+    """A batch of `count` simulations of one character, stepped on the calling thread.
+
+    Each simulation is computed separately, so its results are bit-identical whatever else is in the batch.
+    """
 
     def __init__(self, model: Any, character: Character, count: int) -> None:
         batch = self._batch = Batch(model, count, nthread=1)
-        self.state: np.ndarray = batch.state  # all that the next step depends on
+        self.state: np.ndarray = batch.state  # Everything that the next step depends on.
         self._character = character
         self._qpos, self._qvel, self._time, self._ctrl = map(batch.bind, ("qpos", "qvel", "time", "ctrl"))
         self._bind(model, character)
 
     def _bind(self, model: Any, character: Character) -> None:
-        """Find the character's numbers among the model's."""
+        """Look up where the character's joints, sites and bodies are in the model's arrays."""
         self._in_qpos, self._in_qvel = places(model, character)
         self._sites = np.array([model.site(str(index)).id for index in range(len(character.joints))])
         self._bodies = model.site_bodyid[self._sites]
@@ -128,13 +139,20 @@ class Simulations:
         self._batch.forward(chosen, UP_TO_VELOCITIES)
 
     def lift(self, heights: np.ndarray, rows: Rows) -> None:
+        """Raise the characters in `rows` by `heights`, in metres."""
         self._qpos[rows, self._in_qpos[1]] += heights
         self._batch.forward(np.arange(len(self.state))[rows], UP_TO_VELOCITIES)
 
     def step(self, targets: np.ndarray, seconds: float, delays: np.ndarray | None = None) -> np.ndarray:
-        """One step of the policy, towards these poses. Says which simulations blew up.
+        """Simulate one control step.
 
-        Each first goes on towards its last targets for its entry of `delays`, in seconds.
+        Args:
+            targets: The PD target poses, (N, pose_size).
+            seconds: The length of the control step.
+            delays: For each simulation, the seconds for which it keeps its previous targets, (N,).
+
+        Returns:
+            A boolean array (N,) that is True where the simulation diverged.
         """
         timestep = self._batch.model.opt.timestep
         steps = round(seconds / timestep)
@@ -142,7 +160,8 @@ class Simulations:
         if delays is not None:
             late = np.minimum(np.round(delays / timestep), steps - 1)
             groups = {int(count): np.flatnonzero(late == count) for count in np.unique(late)}
-        self._time[:] = 1  # MuJoCo answers a blow-up by resetting everything, which the clock then shows.
+        # MuJoCo resets a simulation that diverges. Starting the clock at 1 reveals that, as a time below 1.
+        self._time[:] = 1
         for count, rows in groups.items():
             if count:
                 self._batch.step(rows, count)
@@ -155,7 +174,7 @@ class Simulations:
         self._ctrl[:] = targets[:, 7:]
 
     def push(self, velocities: np.ndarray) -> None:
-        """Add these to the roots' own."""
+        """Add `velocities`, (N, 3) in m/s, to the roots' linear velocities."""
         self._qvel[:, :3] += velocities
 
     def vary(self, friction: np.ndarray, masses: np.ndarray) -> None:
@@ -172,6 +191,7 @@ class Simulations:
         batch.set_const()
 
     def bodies(self, rows: Rows = ALL) -> Bodies:
+        """Return the current state of the characters in `rows`."""
         joints, centers, axes, twists, centers_of_mass = (array[rows] for array in self._derived)
         centers = centers[:, self._sites]
         twists = twists[:, self._bodies]
@@ -191,13 +211,13 @@ class Simulations:
         )
 
     def clearance(self, rows: Rows = ALL) -> np.ndarray:
-        """(N, J): the height of each body's lowest point; infinite for one that collides with nothing."""
+        """Return the height of each body's lowest point, (N, J). It is infinite without collisions."""
         _, centers, axes, _, _ = self._derived
         return self._character.clearance(centers[rows][:, self._sites, 1], axes[rows][:, self._sites, 3:6])
 
 
 def survey(character: Character, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each body's clearance and centre, in each of any number of poses."""
+    """Return each body's lowest height, (poses, J), and its centre, (poses, J, 3), in each of the poses."""
     copies = Simulations(kinematic_model(character), character, 64)
     clearances = []
     centers = []

@@ -1,4 +1,4 @@
-"""Drawing characters without a display."""
+"""Renders characters offscreen."""
 
 import os
 import sys
@@ -17,13 +17,14 @@ from ppg_mpi.motion.scene import Scene
 
 WIDTH = 480
 HEIGHT = 320
-COLORS = ([0.95, 0.55, 0.2, 1], [0.45, 0.65, 0.9, 1])  # a simulated character, and a reference
+# For the simulated character and for the reference motion.
+COLORS = ([0.95, 0.55, 0.2, 1], [0.45, 0.65, 0.9, 1])
 GOAL_COLOR = [0.1, 0.7, 0.25, 1]
 SKY = [0.93, 0.95, 0.98]
 
 
 class Camera:
-    """Follows the first of some copies of a character. The others are drawn to its left."""
+    """Draws one copy of a character per colour, and follows the first. The others stand to its left."""
 
     def __init__(self, character: Character, colors: Sequence[Any]) -> None:
         spec = new_spec()
@@ -47,7 +48,7 @@ class Camera:
         self._canvas = _Canvas(model)
 
     def take(self, poses: Sequence[np.ndarray], goal: np.ndarray | None = None) -> np.ndarray:
-        """An arrow on the ground leads from the first copy to the point `goal`."""
+        """Return an RGB image of the poses. With `goal`, an arrow leads from the first copy to that point."""
         model = self._model
         data = self._data
         apart = 0.7 * self._size
@@ -74,7 +75,7 @@ class Camera:
         mujoco.mjv_initGeom(
             arrow, kind, np.zeros(3), np.zeros(3), np.zeros(9), np.array(GOAL_COLOR, np.float32)
         )
-        # MuJoCo draws an arrow half as long as it is told to.
+        # MuJoCo draws an arrow at half the requested length, so double it.
         mujoco.mjv_connector(arrow, kind, width, *([x, width, z] for x, _, z in (start, 2 * end - start)))
 
     def close(self) -> None:
@@ -82,19 +83,19 @@ class Camera:
 
 
 class SceneCamera:
-    """Follows a robot in its own scene, with that file's colours and lights."""
+    """A camera that follows a robot in its own scene, with that scene's colours and lights."""
 
     def __init__(self, scene: Scene, model: Any) -> None:
         self._model = model = copied(model)
         model.vis.global_.offwidth = WIDTH
         model.vis.global_.offheight = HEIGHT
-        model.vis.quality.shadowsize = 1024  # Software rendering is slow.
+        model.vis.quality.shadowsize = 1024  # A small shadow map keeps software rendering fast enough.
         self._data = mujoco.MjData(model)
         self._root = scene.root
         self._scene = mujoco.MjvScene(model, maxgeom=4 * model.ngeom)
         self._options = mujoco.MjvOption()
         if (model.geom_group[np.isin(model.geom_bodyid, scene.bodies)] > 2).all():
-            self._options.geomgroup[:] = True  # MuJoCo draws only groups 0 to 2.
+            self._options.geomgroup[:] = True  # By default MuJoCo draws only geom groups 0 to 2.
         centers = scene.posed(scene.stance).xipos[scene.bodies]
         self._view = mujoco.MjvCamera()
         self._view.lookat[2] = (centers[:, 2].max() + scene.floor_height) / 2 * 1.15
@@ -106,6 +107,7 @@ class SceneCamera:
         self._canvas = _Canvas(model)
 
     def take(self, qpos: np.ndarray) -> np.ndarray:
+        """Return an RGB image, (HEIGHT, WIDTH, 3), of the scene at `qpos`."""
         model = self._model
         data = self._data
         data.qpos = qpos
@@ -143,7 +145,7 @@ class _Canvas:
 
 
 def _gl_context() -> Any:
-    """On Linux, OSMesa's software renderer, unless MUJOCO_GL asks for another."""
+    """Create an OpenGL context. On Linux it is OSMesa's software renderer, unless MUJOCO_GL is set."""
     try:
         if sys.platform != "linux" or os.environ.get("MUJOCO_GL"):
             return mujoco.GLContext(WIDTH, HEIGHT)

@@ -1,10 +1,11 @@
-"""Play a robot's exported policy in its scene, with only MuJoCo, NumPy and ONNX Runtime.
+"""Run a robot's exported policy in its scene, with only MuJoCo, NumPy and ONNX Runtime.
 
     ppg-mpi export runs/walk --out walk.onnx
     python plain_mujoco.py scene.xml walk.onnx --push 0.5
 
-All that it knows of the policy is the ONNX file's metadata. It imports nothing of ppg_mpi, so you can copy it
-as the start of your own controller. `ppg-mpi deploy` plays with these same classes.
+This script reads everything about the policy from the ONNX file's metadata. It does not import ppg_mpi, so
+you can copy it as the starting point of your own controller. `ppg-mpi deploy` uses these same classes. Units
+are metres, seconds and radians, Z is up, and quaternions are (w, x, y, z).
 """
 
 import argparse
@@ -18,14 +19,27 @@ import onnxruntime
 
 FORMAT = 1
 UP = np.array([0, 0, 1.0])
-LOWEST_ROOT = 0.5  # as a share of the height that it should have. A robot below this has fallen.
-WIDEST_TILT = np.radians(60)  # likewise, from the tilt that it should have
+LOWEST_ROOT = 0.5  # The robot has fallen if its root is below this fraction of the reference height.
+WIDEST_TILT = np.radians(60)  # The robot has also fallen if it tilts this far from the reference.
 SECONDS_PER_COMMAND = 5.0
-START_SPEED = 0.2  # m/s along each level axis, at most
+START_SPEED = 0.2  # The largest starting speed along each horizontal axis, in m/s.
 Metadata = dict[str, Any]
 
 
 class Policy:
+    """An exported policy, with its recurrent state and its last action.
+
+    Args:
+        path: An ONNX file that `ppg-mpi export` wrote from a robot's run.
+
+    Attributes:
+        metadata: The file's metadata entries, decoded from JSON.
+        last_action: The most recent action, of shape (driven joints,).
+
+    Raises:
+        ValueError: The file has no controller metadata in the format that this script reads.
+    """
+
     def __init__(self, path: str) -> None:
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = 1
@@ -37,15 +51,23 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
+        """Set the last action and the recurrent state to zero. Call this at the start of each episode."""
         self.last_action = np.zeros(len(self.metadata["joint_names"]))
-        self._memory = {
+        self._recurrent_state = {
             one.name: np.zeros((1, one.shape[1]), np.float32)
             for one in self._session.get_inputs()
             if one.name == "state"
         }
 
     def inputs(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Each is some of the named values in a row."""
+        """Assemble the network's inputs from named values, in the layout that the metadata gives.
+
+        Args:
+            values: One-dimensional arrays by name, as for `act`.
+
+        Returns:
+            For each input of the network except the recurrent state, a float32 array of shape (1, size).
+        """
         values = values | {"last_action": self.last_action}
         return {
             name: np.concatenate([values[part] for part, _ in parts], dtype=np.float32)[None]
@@ -53,14 +75,43 @@ class Policy:
         }
 
     def act(self, values: dict[str, np.ndarray]) -> np.ndarray:
-        actions, *memory = self._session.run(None, self.inputs(values) | self._memory)
-        self._memory = dict(zip(self._memory, memory, strict=True))
+        """Run the policy for one control step.
+
+        Args:
+            values: The entries of `Robot.measure()` and of the task's `observe(time)`, in one dict.
+
+        Returns:
+            The action, of shape (driven joints,). The joints' PD targets are `task.targets(time) +
+            metadata["action_scale"] * action`.
+        """
+        actions, *state = self._session.run(None, self.inputs(values) | self._recurrent_state)
+        self._recurrent_state = dict(zip(self._recurrent_state, state, strict=True))
         self.last_action = actions[0]
         return self.last_action
 
 
 class Robot:
-    """The robot in a scene: its sensors, and a PD controller that works through the scene's own actuators."""
+    """A simulated robot: its sensors, and a PD controller that acts through the scene's own actuators.
+
+    Args:
+        model: The scene's MjModel. The stiffness and damping of the joints in `metadata["springs_as_gains"]`
+            are set to zero in it.
+        metadata: The policy's metadata.
+        floor_height: The Z coordinate of the floor, in metres.
+
+    Attributes:
+        data: The simulation's MjData.
+        angles: The indices in qpos of the driven joints, in the order of the policy's actions.
+        rates: The indices in qvel of the driven joints.
+        position: The indices in qpos of the root's position.
+        quaternion: The indices in qpos of the root's orientation.
+        linear: The indices in qvel of the root's linear velocity.
+        angular: The indices in qvel of the root's angular velocity.
+        has_the_servos: Whether the scene's actuators are servos with the policy's gains.
+
+    Raises:
+        ValueError: The scene lacks a joint or an actuator that the policy needs, or a free root joint.
+    """
 
     def __init__(self, model: Any, metadata: Metadata, floor_height: float = 0.0) -> None:
         self.model = model
@@ -73,19 +124,20 @@ class Robot:
         self.root = model.body_rootid[model.jnt_bodyid[joints[0]]]
         free = model.body_jntadr[self.root]
         if free < 0 or model.jnt_type[free] != mujoco.mjtJoint.mjJNT_FREE:
-            raise ValueError("its root has no free joint")
+            raise ValueError("the robot's root has no free joint")
         self.position = model.jnt_qposadr[free] + np.arange(3)
         self.quaternion = model.jnt_qposadr[free] + np.arange(3, 7)
         self.linear = model.jnt_dofadr[free] + np.arange(3)
         self.angular = model.jnt_dofadr[free] + np.arange(3, 6)
-        # A pose has the root and every joint, also the passive ones.
+        # A pose in the metadata holds the root and every joint, including passive ones.
         sizes = {int(mujoco.mjtJoint.mjJNT_FREE): 7, int(mujoco.mjtJoint.mjJNT_BALL): 4}
         posed = [free, *(_joint(model, name) for name in metadata["pose_joint_names"])]
         self.in_pose = np.concatenate(
             [model.jnt_qposadr[one] + np.arange(sizes.get(int(model.jnt_type[one]), 1)) for one in posed]
         )
         self._is_own = model.body_rootid[model.geom_bodyid] == self.root
-        for name in metadata["springs_as_gains"]:  # In such a file they describe the controller.
+        # These joints' stiffness and damping are really the PD gains, so they must not also act as springs.
+        for name in metadata["springs_as_gains"]:
             joint = _joint(model, name)
             model.jnt_stiffness[joint] = model.dof_damping[model.jnt_dofadr[joint]] = 0
         self._find_the_actuators()
@@ -123,7 +175,12 @@ class Robot:
         self._torque_range = _ranges(self._metadata["torque_range"])
 
     def place(self, qpos: np.ndarray, qvel: np.ndarray) -> None:
-        """Begin in this state, but raised out of the floor."""
+        """Reset the simulation to a state, and raise the robot if it would intersect the floor.
+
+        Args:
+            qpos: The whole scene's positions, of shape (model.nq,).
+            qvel: The whole scene's velocities, of shape (model.nv,).
+        """
         data = self.data
         mujoco.mj_resetData(self.model, data)
         data.qpos = qpos
@@ -136,6 +193,13 @@ class Robot:
         data.act[self._filters[has_filter]] = data.ctrl[self._controls[has_filter]]
 
     def measure(self) -> dict[str, np.ndarray]:
+        """Return what the robot's IMU and joint encoders read.
+
+        Returns:
+            A dict with `gravity` (3,), the downward unit vector in the root's axes; `angular_velocity` (3,),
+            in rad/s in the root's axes; `joint_positions` (driven joints,), in radians; and
+            `joint_velocities` (driven joints,), in rad/s.
+        """
         data = self.data
         return {
             "gravity": in_axes_of(data.qpos[self.quaternion], -UP),
@@ -145,7 +209,12 @@ class Robot:
         }
 
     def drive(self, targets: np.ndarray, until: float) -> None:
-        """Step the scene up to this time."""
+        """Step the simulation while the PD controller pulls the joints towards their targets.
+
+        Args:
+            targets: The target positions in radians, of shape (driven joints,).
+            until: The simulation time at which to stop, in seconds since `place`.
+        """
         for _ in range(round((until - self.data.time) / self.model.opt.timestep)):
             self._aim(targets)
             mujoco.mj_step(self.model, self.data)
@@ -156,7 +225,8 @@ class Robot:
         if self.has_the_servos:
             data.ctrl[self._controls] = -(offset + spring * (self._gears @ targets)) / self._gains
             return
-        # A motor is given the PD controller's torque. So is a servo with other gains, less its own part.
+        # Compute the PD torque here, and choose the controls that produce it. For a servo with other gains,
+        # that means subtracting the force of its own spring and damper.
         angles = data.qpos[self.angles]
         rates = data.qvel[self.rates]
         torques = self._kp * (targets.clip(*self._target_range) - angles) - self._kd * rates
@@ -165,7 +235,12 @@ class Robot:
         data.ctrl[self._controls] = (forces - own) / self._gains
 
     def has_fallen(self, wanted: np.ndarray, fall_bodies: list[str]) -> bool:
-        """`wanted` is a qpos like the one that it should have."""
+        """Return whether the robot is too low, tilts too far, touches the ground wrongly, or has diverged.
+
+        Args:
+            wanted: The reference qpos, (model.nq,), with which the root's height and tilt are compared.
+            fall_bodies: The names of the bodies that must not touch the ground.
+        """
         model = self.model
         data = self.data
         height, wanted_height = (one[self.position[2]] - self.floor_height for one in (data.qpos, wanted))
@@ -178,7 +253,15 @@ class Robot:
 
 
 class Clip:
-    """The task of following one of the metadata's clips."""
+    """The task of tracking one of the motion clips that are stored in the metadata.
+
+    The methods' `time` is in seconds since the start of the episode.
+
+    Args:
+        robot: The robot that follows the clip.
+        metadata: The policy's metadata.
+        index: The clip's index in `metadata["clips"]`.
+    """
 
     def __init__(self, robot: Robot, metadata: Metadata, index: int) -> None:
         self._robot = robot
@@ -196,13 +279,17 @@ class Clip:
         self.start = 0.0
 
     def begin(self, rng: np.random.Generator) -> float:
-        """Start anywhere in a loop, or in the first half of another clip. Returns the seconds left."""
+        """Place the robot at a random time of the clip: anywhere in a loop, or else in the first half.
+
+        Returns:
+            The seconds until the clip ends, which is infinity for a loop.
+        """
         self.start = rng.uniform(0, self._duration if self._clip["loop"] else self._duration / 2)
         self._robot.place(*self.at(0))
         return np.inf if self._clip["loop"] else self._duration - self.start
 
     def at(self, time: float) -> tuple[np.ndarray, np.ndarray]:
-        """The reference's qpos and qvel, this long after the start."""
+        """Return the reference's qpos (model.nq,) and qvel (model.nv,) at `time`."""
         robot = self._robot
         time += self.start
         cycles, within = (
@@ -222,9 +309,11 @@ class Clip:
         return qpos, qvel
 
     def wanted(self, time: float) -> np.ndarray:
+        """Return the reference's qpos at `time`, for `Robot.has_fallen`."""
         return self.at(time)[0]
 
     def observe(self, time: float) -> dict[str, np.ndarray]:
+        """Return the named values that describe the current and upcoming reference, for `Policy.act`."""
         robot = self._robot
         own = robot.data.qpos
         values = {"reference_joint_velocities": self.at(time)[1][robot.rates]}
@@ -242,15 +331,27 @@ class Clip:
         return values
 
     def targets(self, time: float) -> np.ndarray:
-        """Those for an action of zero: the reference in the middle of the step, ahead by each servo's lag."""
+        """Return the PD targets for an action of zero, (driven joints,), in radians.
+
+        The targets are the reference pose in the middle of the control step, moved ahead to make up for each
+        servo's lag.
+        """
         qpos, qvel = self.at(time + 0.5 / self._metadata["control_hz"])
         return qpos[self._robot.angles] + self._metadata["lead_seconds"] * qvel[self._robot.rates]
 
 
 class Commands:
-    """The task of following a command: m/s forward, m/s to the left, and rad/s of turning to the left.
+    """The task of following a velocity command.
 
-    Set `command` to steer. While it is None, there is a new random one every SECONDS_PER_COMMAND.
+    The methods' `time` is in seconds since the start of the episode.
+
+    Args:
+        robot: The robot that follows the commands.
+        metadata: The policy's metadata.
+
+    Attributes:
+        command: Set this to steer the robot: m/s forward, m/s to the left, and rad/s of turning to the left.
+            While it is None, a random command is drawn every SECONDS_PER_COMMAND seconds.
     """
 
     def __init__(self, robot: Robot, metadata: Metadata) -> None:
@@ -265,6 +366,10 @@ class Commands:
         self._seed = 0
 
     def begin(self, rng: np.random.Generator) -> float:
+        """Stand the robot up with a small random velocity.
+
+        Return the task's time limit, which is infinity.
+        """
         self._seed = int(rng.integers(2**31))
         qvel = np.zeros(self._robot.model.nv)
         qvel[self._robot.linear[:2]] = rng.uniform(-START_SPEED, START_SPEED, 2)
@@ -272,21 +377,24 @@ class Commands:
         return np.inf
 
     def command_at(self, time: float) -> np.ndarray:
+        """Return the command, of shape (3,), that is in force at `time`."""
         if self.command is not None:
             return np.asarray(self.command, float)
         rng = np.random.default_rng([self._seed, int(time // SECONDS_PER_COMMAND)])
         return rng.uniform(-1, 1, 3) * self._metadata["top_speeds"]
 
     def wanted(self, time: float) -> np.ndarray:
+        """Return the standing qpos, for `Robot.has_fallen`."""
         return self._stance
 
     def observe(self, time: float) -> dict[str, np.ndarray]:
+        """Return the `command` (3,) and the gait's `clock` (2,), for `Policy.act`."""
         command = self.command_at(time)
         angle = 2 * np.pi * self._gait["hz"] * time
         return {"command": command, "clock": np.array([np.sin(angle), np.cos(angle)]) * self._moves(command)}
 
     def targets(self, time: float) -> np.ndarray:
-        """Those for an action of zero."""
+        """Return the PD targets for an action of zero, (driven joints,): the reference gait, in radians."""
         hz = self._metadata["control_hz"]
         now, after = (self._pose(one, self.command_at(time)) for one in (time, time + 1 / hz))
         return (now + after) / 2 + self._metadata["lead_seconds"] * (after - now) * hz
@@ -312,9 +420,19 @@ def play(
     push: float = 0.0,
     watch: Callable[[float], None] = lambda time: None,
 ) -> bool:
-    """One episode. Says whether the robot fell. `watch` is called after each step.
+    """Run one episode.
 
-    Once a second, the root's velocity jumps by `push` in a random level direction.
+    Args:
+        policy: The policy, which is reset first.
+        robot: The robot to control.
+        task: A `Clip` or `Commands`.
+        seconds: The longest that the episode may last.
+        rng: The source of the random start, commands and pushes.
+        push: Once a second, the root's velocity jumps by this many m/s in a random horizontal direction.
+        watch: Called after each control step with the episode's time in seconds.
+
+    Returns:
+        Whether the robot fell.
     """
     hz = policy.metadata["control_hz"]
     policy.reset()
@@ -333,43 +451,47 @@ def play(
 
 
 def tasks_of(robot: Robot, metadata: Metadata) -> list[Any]:
+    """Return the tasks that the policy trained on: one `Commands`, or one `Clip` per motion clip."""
     if metadata["task"] == "velocity":
         return [Commands(robot, metadata)]
     return [Clip(robot, metadata, index) for index in range(len(metadata["clips"]))]
 
 
 def in_axes_of(quaternion: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Express a world vector (3,) in the axes of a body whose orientation is `quaternion` (4,)."""
     result = np.empty(3)
     mujoco.mju_rotVecQuat(result, vector, quaternion * [1, -1, -1, -1])
     return result
 
 
 def product(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return the quaternion product: the rotation `other`, followed by `one`."""
     result = np.empty(4)
     mujoco.mju_mulQuat(result, one, other)
     return result
 
 
 def about_z(angle: float) -> np.ndarray:
+    """Return the quaternion that rotates about Z by `angle` radians."""
     return np.array([np.cos(angle / 2), 0, 0, np.sin(angle / 2)])
 
 
 def _joint(model: Any, name: str) -> int:
-    """A joint that has no name in the file goes by its number."""
+    """Return the ID of the joint with this name. A joint without a name is called "unnamed joint ID"."""
     names = [model.joint(joint).name or f"unnamed joint {joint}" for joint in range(model.njnt)]
     if name not in names:
-        raise ValueError(f"it has no joint {name}")
+        raise ValueError(f"the scene has no joint {name}")
     return names.index(name)
 
 
 def _ranges(pairs: list[list[float | None]]) -> np.ndarray:
-    """The lower bounds and the upper ones. JSON has null for no bound."""
+    """Convert JSON pairs, with null for no bound, to an array (2, joints) of lower and upper bounds."""
     bounds = np.array(pairs, float)
     return np.where(np.isnan(bounds), [-np.inf, np.inf], bounds).T
 
 
 def load_scene(path: str) -> Any:
-    """A robot's own file may lack a floor at 0, and actuators."""
+    """Compile an MJCF file to an MjModel. Add a floor at Z = 0 and joint motors if the file has none."""
     spec = mujoco.MjSpec.from_file(path)
     if not spec.worldbody.geoms:
         spec.worldbody.add_geom(
@@ -383,11 +505,12 @@ def load_scene(path: str) -> Any:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run the episodes that the command line asks for, and print how often the robot fell."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("scene")
-    parser.add_argument("policy")
-    parser.add_argument("--push", type=float, default=0, help="in m/s")
-    parser.add_argument("--episodes", type=int, default=20)
+    parser.add_argument("scene", help="the robot's MJCF file")
+    parser.add_argument("policy", help="the ONNX file that ppg-mpi export wrote")
+    parser.add_argument("--push", type=float, default=0, help="push the robot by this many m/s once a second")
+    parser.add_argument("--episodes", type=int, default=20, help="how many episodes to run (default: 20)")
     flags = parser.parse_args(argv)
     policy = Policy(flags.policy)
     robot = Robot(load_scene(flags.scene), policy.metadata)

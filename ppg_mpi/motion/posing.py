@@ -1,4 +1,4 @@
-"""Inverse kinematics in a robot's scene, with its limits, closed loops and collisions. Z is up."""
+"""Inverse kinematics for a robot, respecting joint limits, closed loops and self-collisions. Z is up."""
 
 import copy
 from typing import Any, NamedTuple
@@ -9,12 +9,13 @@ import numpy as np
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.scene import BALL, Scene
 
-GAP = 0.005  # metres that the robot's parts keep between them
-_NOTICED = 0.04  # Parts that are nearer than this limit a step.
-# An aim's weight is about 1. These are in the same units, which are metres.
+GAP = 0.005  # The distance in metres that the solver keeps between the robot's geoms.
+_NOTICED = 0.04  # Geoms that are closer than this, in metres, constrain a solver step.
+# The weights of the least-squares terms, relative to an Aim's weight of about 1 per metre.
 _APART_WEIGHT = 10.0
 _LOOP_WEIGHT = 30.0
-_STANCE_WEIGHT = 0.015  # per radian, like the next. It settles what the aims leave open.
+# These two weights are per radian. They decide the joint angles that the aims leave undetermined.
+_STANCE_WEIGHT = 0.015
 _LAST_POSE_WEIGHT = 0.02
 _DAMPING = 1e-3
 _LONGEST_STEP = 0.3
@@ -22,7 +23,7 @@ _SMALL_STEP = 1e-3
 
 
 class Aim(NamedTuple):
-    """Where a point of a body should be in each frame, and how the body should be turned."""
+    """An inverse-kinematics target: the position of a point on a body, and its orientation, in each frame."""
 
     body: int
     point: np.ndarray  # in the body's own axes
@@ -30,14 +31,21 @@ class Aim(NamedTuple):
     quaternions: np.ndarray  # (frames, 4)
     position_weight: float
     turn_weight: float  # per radian
-    origin: tuple[int, np.ndarray] | None = None  # a body and a point of it, from which `positions` count
+    # If given, `positions` are relative to this (body, point in that body's axes) instead of the world's
+    # origin.
+    origin: tuple[int, np.ndarray] | None = None
 
 
 class Poser:
-    """Each `solve` goes on from the pose that `data` has."""
+    """An inverse-kinematics solver. Each `solve` starts from the pose that is in `data`.
+
+    Args:
+        scene: The robot's scene.
+        driven: The IDs of the joints that have actuators.
+        ranges: Joint ranges, by joint ID, that replace those in the scene.
+    """
 
     def __init__(self, scene: Scene, driven: np.ndarray, ranges: dict[int, np.ndarray] | None = None) -> None:
-        """`driven` are the IDs of the joints that have actuators. `ranges` replace those of some joints."""
         self._scene = scene
         model = self.model = copy.copy(scene.model)
         model.geom_margin[:] = model.pair_margin[:] = _NOTICED
@@ -50,7 +58,7 @@ class Poser:
         self.data = mujoco.MjData(model)
         self._usual_distances: dict[tuple[int, int], float] = {}
         self.place(scene.stance)
-        # Parts that overlap while it stands are made that way.
+        # Geoms that overlap in the standing pose do so by design, so that much overlap is allowed.
         for contact in self._own_contacts():
             pair = contact.geom1, contact.geom2
             self._usual_distances[pair] = min(contact.dist, self._usual_distances.get(pair, GAP))
@@ -61,13 +69,14 @@ class Poser:
         self._hinge_places = model.jnt_qposadr[hinges]
         self._ranges = np.where(model.jnt_limited[hinges, None], model.jnt_range[hinges], [-np.inf, np.inf])
         self._joint_dofs = scene.in_qvel[6:]
-        # A passive spring stays as it is, and so does all that is not the robot.
+        # The solver does not move passive sprung joints, or anything that is not part of the robot.
         couplings = model.eq_type == mujoco.mjtEq.mjEQ_JOINT
         movable = [*driven, *model.eq_obj1id[couplings], *model.eq_obj2id[couplings]]
         springs = np.setdiff1d(joints[model.jnt_stiffness[joints] > 0], movable)
         self.free_dofs = scene.in_qvel[~np.isin(model.dof_jntid[scene.in_qvel], springs)]
 
     def place(self, qpos: np.ndarray) -> None:
+        """Set the pose, and update the kinematics, contacts and constraints."""
         self.data.qpos = qpos
         for stage in mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_tendon, mujoco.mj_collision:
             stage(self.model, self.data)
@@ -75,7 +84,14 @@ class Poser:
             mujoco.mj_makeConstraint(self.model, self.data)
 
     def solve(self, aims: list[Aim], frame: int, steps: int, reach: np.ndarray | None = None) -> np.ndarray:
-        """The qpos nearest to the aims. No hinge moves by more than its entry of `reach`, (nv,)."""
+        """Return the qpos that comes closest to the aims.
+
+        Args:
+            aims: The targets.
+            frame: The frame of the aims to solve for.
+            steps: The most iterations to take.
+            reach: If given, the furthest that each hinge may move from the current pose, (nv,), in radians.
+        """
         model = self.model
         start = self.data.qpos.copy()
         low, high = self._ranges.T
@@ -105,12 +121,12 @@ class Poser:
         return self.data.qpos.copy()
 
     def miss(self, aim: Aim, frame: int) -> np.ndarray:
-        """The way from the aim's point to where it should be."""
+        """Return the vector from the aim's point to its target position in `frame`."""
         origin = self._in_the_world(*aim.origin) if aim.origin else 0
         return origin + aim.positions[frame] - self._in_the_world(aim.body, aim.point)
 
     def deepest_overlap(self) -> tuple[float, str]:
-        """In metres beyond what the two parts have while the robot stands; and their names."""
+        """Return the worst self-penetration in metres, beyond that of the stance, and the bodies' names."""
         found = [(0.0, "")]
         for contact in self._own_contacts():
             usual = min(self._usual_distances.get((contact.geom1, contact.geom2), 0), 0)
@@ -119,7 +135,7 @@ class Poser:
         return max(found)
 
     def widest_opening(self) -> tuple[float, str]:
-        """How far an equality constraint is from holding, and its name or number."""
+        """Return the largest violation of an equality constraint, and that constraint's name or number."""
         rows = self._equality_rows()
         if not len(rows):
             return 0.0, ""
@@ -128,7 +144,7 @@ class Poser:
         return float(widths.max()), self.model.equality(widths.argmax()).name or str(widths.argmax())
 
     def _towards(self, aim: Aim, frame: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each term is a Jacobian, and the change that is wanted in what it measures."""
+        """Return an aim's least-squares terms, each a weighted Jacobian and the desired change."""
         shifts, turns = self._jacobians(aim.body, self._in_the_world(aim.body, aim.point))
         if aim.origin:
             shifts -= self._jacobians(aim.origin[0], self._in_the_world(*aim.origin))[0]
@@ -139,7 +155,7 @@ class Poser:
         return terms
 
     def _apart(self) -> tuple[np.ndarray, np.ndarray]:
-        """The Jacobian of the distances between near parts, and the least by which each must grow."""
+        """Return the Jacobian of the distances between nearby geoms, and how much each must at least grow."""
         contacts = self._own_contacts()
         jacobian = np.empty((len(contacts), self.model.nv))
         least = np.empty(len(contacts))
@@ -152,6 +168,7 @@ class Poser:
         return _APART_WEIGHT * jacobian, _APART_WEIGHT * least
 
     def _closed(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the least-squares term that keeps the equality constraints satisfied."""
         rows = self._equality_rows()
         jacobian = self.data.efc_J.reshape(-1, self.model.nv)[rows]
         return _LOOP_WEIGHT * jacobian, -_LOOP_WEIGHT * self.data.efc_pos[rows]
@@ -178,15 +195,16 @@ class Poser:
 
 
 def in_own_axes(data: Any, body: int, point: np.ndarray) -> np.ndarray:
-    """A point of the world, as the body sees it in the pose that `data` has."""
+    """Express a point of the world in the frame of `body`, at the pose that is in `data`."""
     return (point - data.xpos[body]) @ data.xmat[body].reshape(3, 3)
 
 
 def _least_squares(
     matrix: np.ndarray, wanted: np.ndarray, bounds: np.ndarray, one_sided: np.ndarray, least: np.ndarray
 ) -> np.ndarray:
-    """The x within the bounds for which `matrix @ x` is nearest to `wanted`, and `one_sided @ x` least short
-    of `least`. Each one-sided row gets a further unknown, which takes up any excess at no cost.
+    """Return the x within `bounds` that best meets `matrix @ x = wanted` and `one_sided @ x >= least`.
+
+    Each inequality gets a non-negative slack variable, which makes the problem a box-constrained QP.
     """
     extra = len(least)
     size = matrix.shape[1] + extra

@@ -1,4 +1,4 @@
-"""A robot's clip as rows of MuJoCo's qpos, with Z up. A CSV holds just those."""
+"""Reads and writes a robot's clips as rows of MuJoCo's qpos, with Z up. A CSV clip holds just those rows."""
 
 import codecs
 import json
@@ -18,26 +18,40 @@ from ppg_mpi.motion.npz import read_npz
 from ppg_mpi.motion.physics import survey
 from ppg_mpi.motion.robot import Robot
 
-_BEYOND_RANGE = 0.25  # radians. Retargeted clips often pass a limit by a little.
-_OFF_THE_FLOOR = 0.2  # as a share of the robot's size
-# the mean cosine of the root's tilt
+# How many radians a joint may exceed its range by. Retargeted clips often exceed a limit slightly.
+_BEYOND_RANGE = 0.25
+_OFF_THE_FLOOR = 0.2  # How far a clip may be above or below the floor, as a fraction of the robot's size.
+# Thresholds on the mean cosine of the root's tilt, which tell whether a quaternion order is plausible.
 _UPRIGHT = 0.8
 _TIPPED = 0.5
-_STATEMENTS = re.compile(rb"(?im)^\W*#.*")  # comment lines, which may say fps=50 or quaternion=xyzw
-_MOST_TITLES = 1000  # lines above the first frame, where the delimiter need not show
+# Matches comment lines, which may state fps=50 or quaternion=xyzw.
+_STATEMENTS = re.compile(rb"(?im)^\W*#.*")
+_MOST_TITLES = 1000  # The most lines that may precede the first frame. They need not contain the delimiter.
 
 
 class _Rows(NamedTuple):
     qpos: np.ndarray
-    places: list[str]  # of each row in the file
-    fps: float | None  # These two are None unless the file states them.
+    places: list[str]  # Where each row is in the file, for error messages.
+    fps: float | None  # `fps` and `quaternion` are None unless the file states them.
     quaternion: str | None
 
 
 def read_poses(
     path: str, robot: Robot, quaternion: str | None = None, fps: float = DEFAULT_FPS, check_keys: bool = True
 ) -> tuple[np.ndarray, float]:
-    """Also returns the frames a second. Without `check_keys`, only a header of the exact names is heeded."""
+    """Read a robot's .csv or .npz clip, and check that it fits the robot.
+
+    Args:
+        path: The clip's file.
+        robot: The robot that the clip is for.
+        quaternion: The order "wxyz" or "xyzw". By default, it is the order that the file states or in which
+            the robot is upright.
+        fps: The frames per second, if the file does not state them.
+        check_keys: If False, a CSV's comments are ignored, and so is a header without the exact joint names.
+
+    Returns:
+        The poses, (frames, pose_size) with Y up, and the frames per second.
+    """
     if path.lower().endswith(".npz"):
         qpos, own_fps = read_npz(path, robot)
         rows = _Rows(qpos, [f"frame {frame}" for frame in range(len(qpos))], own_fps, "wxyz")
@@ -68,8 +82,8 @@ def read_poses(
     return poses, fps
 
 
-def unsaid(poses: np.ndarray, robot: Character, fps: float) -> str:
-    """The comment above a CSV, if a reader would otherwise take another rate or could not tell the order."""
+def csv_comment(poses: np.ndarray, robot: Character, fps: float) -> str:
+    """Return a CSV's comment line with the frame rate and quaternion order, where a reader needs them."""
     facts = [] if math.isclose(fps, DEFAULT_FPS) else [f"fps={fps:.9g}"]
     try:
         is_clear = _upright_order("", as_qpos(poses, robot), robot) == "wxyz"
@@ -81,7 +95,7 @@ def unsaid(poses: np.ndarray, robot: Character, fps: float) -> str:
 
 
 def as_qpos(poses: np.ndarray, robot: Character) -> np.ndarray:
-    """With Z up, and the quaternion as wxyz."""
+    """Convert Y-up poses, (frames, pose_size), to rows of qpos with Z up and wxyz quaternions."""
     back = rotations.inverse(rotations.Z_TO_Y)
     qpos = poses.copy()
     qpos[:, :3] = rotations.rotate(back, poses[:, :3])
@@ -90,10 +104,12 @@ def as_qpos(poses: np.ndarray, robot: Character) -> np.ndarray:
 
 
 def as_csv(poses: np.ndarray, robot: Character) -> str:
+    """Return the poses as the lines of a CSV file, without a header."""
     return "".join(",".join(f"{value:.9f}" for value in row) + "\n" for row in as_qpos(poses, robot))
 
 
 def as_poses(qpos: np.ndarray, order: str, robot: Character) -> np.ndarray:
+    """Convert Z-up rows of qpos, whose quaternions are in `order` ("wxyz" or "xyzw"), to Y-up poses."""
     poses = qpos.copy()
     poses[:, robot.quaternions] = qpos[:, robot.quaternions[:, [order.index(part) for part in "wxyz"]]]
     poses[:, :3] = rotations.rotate(rotations.Z_TO_Y, qpos[:, :3])
@@ -103,6 +119,7 @@ def as_poses(qpos: np.ndarray, order: str, robot: Character) -> np.ndarray:
 
 
 def _agreed(path: str, name: str, stated: Any, given: Any) -> Any:
+    """Return the value that the file states or that the option gives. Raise InputError if they conflict."""
     if stated and given and stated != given:
         raise InputError(
             f"{path} says that its {name} is {stated}, and the option {name} says {given}. Leave the option "
@@ -112,6 +129,7 @@ def _agreed(path: str, name: str, stated: Any, given: Any) -> Any:
 
 
 def _upright_order(path: str, qpos: np.ndarray, robot: Character) -> str:
+    """Return the quaternion order in which the robot is upright. Raise InputError if that is unclear."""
     readings = {order: as_poses(qpos, order, robot) for order in ("wxyz", "xyzw")}
     up = {order: np.mean(1 - 2 * (poses[:, 4] ** 2 + poses[:, 6] ** 2)) for order, poses in readings.items()}
     if max(up.values()) > _UPRIGHT and min(up.values()) < _TIPPED:
@@ -143,21 +161,23 @@ def _check_angles(path: str, angles: np.ndarray, places: list[str], robot: Chara
 
 
 def _read_csv(path: str, robot: Character, check_keys: bool) -> _Rows:
-    """Lines without a number before the first frame are titles or a header."""
+    """Read a CSV clip. Lines without numbers before the first frame are titles or a header."""
     data = read_bytes(path)
     if data.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"HIERARCHY", b"{")):
         raise InputError(
-            f"{path} is no CSV, which is what {robot.where} needs. ppg-mpi motion convert makes one from BVH."
+            f"{path} is not a CSV file, which {robot.where} needs. "
+            "To make one from a BVH file, run ppg-mpi motion convert."
         )
     rows: list[list[float]] = []
     titles: list[list[str]] = []
     places = []
-    # The comma is tried late, since between semicolons or tabs it is a decimal comma.
+    # Try the comma after the semicolon and the tab, because files with those may use decimal commas.
     for line, cells, _ in tidy_rows([data], path, delimiters=";\t, ", titles=_MOST_TITLES):
         while cells and not cells[-1]:
             cells.pop()
         values = [_number(cell) for cell in cells]
-        # A spreadsheet's error, such as #REF!, starts as a comment does.
+        # A full row that starts with "#" is not a comment: it may start with a spreadsheet error such as
+        # #REF!.
         is_comment = "".join(cells[:1]).startswith("#") and len(cells) != robot.pose_size
         if not rows and (np.isnan(values).all() or values == list(range(len(values)))):
             titles.append(cells)
@@ -195,7 +215,7 @@ def _read_csv(path: str, robot: Character, check_keys: bool) -> _Rows:
 
 
 def _header(path: str, titles: list[list[str]], robot: Character) -> list[str]:
-    """The line with a name for each column. Of several, the one that names the most joints."""
+    """Return the title line that names every column. If there are several, take the one with most joints."""
     hinges = [robot.names[joint] for joint in robot.hinges]
     if not hinges:
         return []
@@ -218,6 +238,7 @@ def _header(path: str, titles: list[list[str]], robot: Character) -> list[str]:
 
 
 def _stated(path: str, data: bytes) -> tuple[float | None, str | None]:
+    """Return the frame rate and the quaternion order that the file's comments state, or None for each."""
     comments = b" ".join(_STATEMENTS.findall(data)).decode(errors="replace").lower()
     stated = dict(re.findall(r"\b(fps|quaternion)\s*[=:]\s*(\w+(?:[.,]\d+)?)", comments))
     fps = _number(stated["fps"]) if "fps" in stated else None

@@ -1,7 +1,8 @@
-"""A robot's file as a character: its joints and bodies, and the bare mechanism that they make.
+"""Turns a robot's MJCF or URDF file into a character.
 
-That mechanism is what pictures show and references move. `physics=simplified` also simulates it, with a floor
-and servos of the task's own. `physics=file` simulates the whole scene instead.
+The character is the robot's bare mechanism: its bodies and joints, without actuators or the rest of the
+scene. Rendering and reference motions use that mechanism. `physics=simplified` also simulates it, with the
+task's own floor and servos, whereas `physics=file` simulates the file's whole scene.
 """
 
 import math
@@ -18,15 +19,21 @@ from ppg_mpi.motion.character import Character, Joint
 from ppg_mpi.motion.outlines import outline
 from ppg_mpi.motion.scene import BALL, FREE, LEAST_ARMATURE, Scene
 
-OWN = "robot/"  # before the file's own names in our models
+OWN = "robot/"  # The prefix that names from the robot's file get in the models that this package builds.
 _QUATERNION = mujoco.mjtOrientation.mjORIENTATION_QUAT
 
 
 class Robot(Character):
-    """It has a Joint for each of the file's joints, and for each body that has none.
+    """A robot as a character, with one Joint for each joint of the file and for each body without joints.
 
-    `gains` are each one's Kp and Kd for `physics=simplified`: NaN where the file gives none, and 0 if
-    passive.
+    Args:
+        path: The robot's MJCF or URDF file.
+
+    Attributes:
+        scene: The file's whole scene.
+        gains: Each joint's Kp and Kd for `physics=simplified`, (J, 2). They are NaN where the file gives
+            none, and 0 for a passive joint.
+        body_names: The name of each joint's body.
     """
 
     def __init__(self, path: str) -> None:
@@ -72,27 +79,28 @@ class Robot(Character):
 
     @cached_property
     def actuators(self) -> Actuators:
+        """The scene's actuators that drive the robot."""
         return Actuators(self.scene)
 
     @cached_property
     def driven_joints(self) -> np.ndarray:
-        """The indices of those that the file's actuators drive."""
+        """The indices in `joints` of the joints that the file's actuators drive."""
         by_name = {self.names[index]: index for index in self.hinges}
         return np.array([by_name[self._model.joint(joint).name] for joint in self.actuators.joints])
 
     @cached_property
     def posable_joints(self) -> np.ndarray:
-        """The IDs of the joints that are not passive, whatever kind of actuator they have."""
+        """The MuJoCo IDs of the joints that are not passive, whatever kind of actuator they have."""
         return np.array([one for one in self.scene.joints[1:] if not _is_passive(self._model, one)], int)
 
     def index(self, joint: int | str, setting: str) -> int:
-        """A body's name will do too. Of its joints, the last has its shapes."""
+        """Also accept a body's name, which stands for the body's last joint. That joint carries its geoms."""
         by_body = {name: index for index, name in enumerate(self.body_names)}
         return by_body[joint] if joint in by_body else super().index(joint, setting)  # type: ignore[index]
 
     def add_to(self, spec: Any, prefix: str = "", physics: Options | None = None) -> None:
         own = self._spec.copy()
-        # MuJoCo warns of each setting in which the two differ.
+        # Copy the target spec's settings, because MuJoCo warns about each one that differs when attaching.
         own.option = spec.option
         own.visual = spec.visual
         own.memory = spec.memory
@@ -100,7 +108,8 @@ class Robot(Character):
             setattr(own, size, getattr(spec, size))
         for shape in own.geoms:
             if physics and shape.name in self._solid:
-                # Bit 0 is the ground's. With self-collision, the file's own bits follow it.
+                # Collision bit 0 is for the ground. With self-collision, the file's own bits are shifted
+                # above it.
                 bits = [
                     (bit << 1) % 2**31 * physics.self_collision for bit in (shape.contype, shape.conaffinity)
                 ]
@@ -114,7 +123,8 @@ class Robot(Character):
             for joint in own.joints:
                 usual = joint.armature or LEAST_ARMATURE
                 joint.armature = usual if physics.armature is None else physics.armature
-        # A massless body carries the robot, so that a pose with an unturned root stands up along Y.
+        # Attach the robot to a massless body, so that it stands upright along Y when the root quaternion is
+        # the identity.
         carrier = spec.worldbody.add_body(name=f"{prefix}root")
         carrier.add_freejoint(name=f"{prefix}root")
         carrier.add_frame(quat=self.root_axes).attach_body(own.body(self._root), prefix + OWN, "")
@@ -128,12 +138,12 @@ class Robot(Character):
         return heights + (points @ upward.transpose(1, 2, 0) - radii).min(1).T
 
     def _strip(self, root: int) -> None:
-        """Leave the spec with the bare mechanism, at the origin."""
+        """Reduce the spec to the robot's bare mechanism, placed at the origin."""
         spec = self._spec
         model = self._model
         for part in (*spec.actuators, *spec.pairs, *spec.lights, *spec.cameras):
             spec.delete(part)
-        # With the masses written out, the geoms that are only for show can be dropped.
+        # Write out the masses and inertias, so that visual geoms can be dropped without changing them.
         spec.compiler.inertiafromgeom = mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_FALSE
         spec.compiler.settotalmass = -1
         for body in spec.bodies[1:]:
@@ -153,7 +163,7 @@ class Robot(Character):
         for site in spec.sites:
             site.rgba = [0, 0, 0, 0]
         if (model.geom_group[model.body_rootid[model.geom_bodyid] == root] > 2).all():
-            for shape in spec.geoms:  # MuJoCo draws only groups 0 to 2.
+            for shape in spec.geoms:  # By default MuJoCo draws only geom groups 0 to 2.
                 shape.group = 0
         for joint in spec.joints:
             index = model.joint(joint.name).id
@@ -162,7 +172,7 @@ class Robot(Character):
             joint.actfrclimited = mujoco.mjtLimited.mjLIMITED_FALSE
             if _springs_are_gains(model, index):
                 joint.stiffness[:] = joint.damping[:] = 0
-        spec.compile()  # MuJoCo warns if a spec is attached with such changes pending.
+        spec.compile()  # MuJoCo warns if a spec is attached with uncompiled changes like these.
 
 
 def _kind_and_names(model: Any, body: int, joint: int | None) -> dict[str, Any]:
@@ -172,27 +182,28 @@ def _kind_and_names(model: Any, body: int, joint: int | None) -> dict[str, Any]:
     name = model.joint(joint).name
     is_ball = model.jnt_type[joint] == BALL
     limits = tuple(model.jnt_range[joint]) if model.jnt_limited[joint] and not is_ball else None
-    kind = "spherical" if is_ball else "revolute"  # A slide is a hinge whose angle is in metres.
+    # A slide joint is treated as a hinge whose "angle" is in metres.
+    kind = "spherical" if is_ball else "revolute"
     return {"name": name, "name_in_model": OWN + name, "kind": kind, "limits": limits}
 
 
 def _actuators(model: Any, joint: int | None = None) -> np.ndarray:
-    """Those that drive this joint, or any joint."""
+    """Return the IDs of the actuators that act directly on `joint`, or on any joint if it is None."""
     on_joints = model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT
     return np.flatnonzero(on_joints & (joint is None or model.actuator_trnid[:, 0] == joint))
 
 
 def _is_passive(model: Any, joint: int) -> bool:
-    """In a file without actuators, or with some that act through tendons, any joint may be driven."""
+    """Return whether the joint surely has no actuator. That is known only if all actuators act on joints."""
     return 0 < len(_actuators(model)) == len(model.actuator_trntype) and not len(_actuators(model, joint))
 
 
 def _springs_are_gains(model: Any, joint: int) -> bool:
-    """Files whose actuators are bare motors often keep the PD gains in stiffness and damping."""
+    """Return whether the joint's stiffness and damping are PD gains, as is common with plain motors."""
     has_servo = model.actuator_biasprm[_actuators(model, joint), 1].any()
     if model.jnt_stiffness[joint] <= 0 or has_servo or _is_passive(model, joint):
         return False
-    # If any is far weaker than its motor, they are the body's own springs, and could not hold it up.
+    # If any spring is far weaker than its motor, the springs are physical ones, too weak to be PD gains.
     springs = np.flatnonzero(model.jnt_stiffness > 0)
     return not any(
         model.jnt_stiffness[one] < WEAKEST_GAIN * _torque_limit(model, one) < math.inf for one in springs
@@ -211,18 +222,20 @@ def _torque_limit(model: Any, joint: int) -> float:
 
 
 def _drive(model: Any, joint: int | None) -> tuple[float, float, float]:
-    """Kp, Kd and the torque limit."""
+    """Return the joint's Kp, Kd and torque limit. The gains are NaN if the file gives none."""
     if joint is None or model.jnt_type[joint] == FREE or _is_passive(model, joint):
         return 0, 0, math.inf
     kp = kd = 0.0
     for index in _actuators(model, joint):
         actuator = model.actuator(index)
         gear = np.linalg.norm(actuator.gear)
-        (_, spring, damper) = -actuator.biasprm[:3]
+        _, spring, damper = -actuator.biasprm[:3]
         share = gear**2 / (len(_actuators(model, joint)) if model.jnt_type[joint] == BALL else 1)
         kp = kp + share * spring
         kd = kd + share * damper
     if _springs_are_gains(model, joint):
         kp = model.jnt_stiffness[joint]
         kd = model.dof_damping[model.jnt_dofadr[joint]]
-    return *((kp, kd) if kp > 0 else (math.nan, math.nan)), _torque_limit(model, joint)
+    if kp > 0:
+        return kp, kd, _torque_limit(model, joint)
+    return math.nan, math.nan, _torque_limit(model, joint)

@@ -1,4 +1,4 @@
-"""A robot's file as MuJoCo simulates it, with Z up. A floor and motors are added only if it has none."""
+"""Loads a robot's file as a MuJoCo scene with Z up, and adds a floor and motors if it has none."""
 
 from functools import cached_property
 from typing import Any
@@ -11,18 +11,25 @@ from ppg_mpi.envs.mimic.sources import is_urdf, packaged_file
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion.outlines import outline
 
-LEAST_ARMATURE = 0.01  # kg m². A geared motor has about this much.
+LEAST_ARMATURE = 0.01  # In kg m². This is about the reflected inertia of a geared motor.
 FREE = mujoco.mjtJoint.mjJNT_FREE
 BALL = mujoco.mjtJoint.mjJNT_BALL
 _EVERY_BIT = 2**31 - 1
 _STANDING_KEYS = ("home", "stand")
-_NEAR_THE_FLOOR = 0.15  # as a share of the height of the robot's centre of mass
+# A body may be a foot if it is this close to the floor, as a fraction of the centre of mass's height.
+_NEAR_THE_FLOOR = 0.15
 
 
 class Scene:
-    """`as_read` and `model_as_read` are the file's. `spec` and `model` also have the `additions`.
+    """A robot's MJCF or URDF file, loaded into MuJoCo. Every body, joint and geom is given a name.
 
-    Bodies and joints have the same IDs in both. Every body, joint and geom has a name.
+    Attributes:
+        as_read: The file's MjSpec.
+        model_as_read: The MjModel compiled from `as_read`.
+        spec: The MjSpec with any added floor and motors.
+        model: The MjModel compiled from `spec`. Bodies and joints have the same IDs in both models.
+        additions: Descriptions, for the user, of what was added to the file.
+        root: The ID of the robot's root body.
     """
 
     def __init__(self, path: str) -> None:
@@ -35,11 +42,12 @@ class Scene:
         free = model.jnt_bodyid[model.jnt_type == FREE]
         if not len(free):
             raise InputError(f"{path} has no free joint. Give the robot's root body a <freejoint/>.")
-        # A scene can have loose objects too.
+        # A scene may also have loose objects, so take the free body with the most degrees of freedom.
         self.root = int(max(free, key=lambda body: np.sum(model.body_rootid[model.dof_bodyid] == body)))
         self.bodies = np.flatnonzero(model.body_rootid == self.root)
-        self.joints = np.flatnonzero(np.isin(model.jnt_bodyid, self.bodies))  # The first is the free one.
-        # Where the robot's numbers are. MuJoCo keeps those of one tree together.
+        # The first of these is the root's free joint.
+        self.joints = np.flatnonzero(np.isin(model.jnt_bodyid, self.bodies))
+        # The indices of the robot's entries in qvel and qpos. MuJoCo keeps each tree's entries contiguous.
         balls = np.sum(model.jnt_type[self.joints] == BALL)
         self.in_qvel = np.flatnonzero(np.isin(model.dof_bodyid, self.bodies))
         self.in_qpos = model.jnt_qposadr[self.joints[0]] + np.arange(len(self.in_qvel) + 1 + balls)
@@ -54,25 +62,26 @@ class Scene:
         self.model = self.spec.compile()
 
     def lineage(self, body: int) -> list[int]:
-        """From the root down to the body."""
+        """Return the IDs of the bodies from the root down to `body`, inclusive."""
         return [*self.lineage(self.model.body_parentid[body]), int(body)] if body else []
 
     def common_ancestor(self, one: int, other: int) -> int:
+        """Return the deepest body that is in the lineage of both bodies."""
         return max(set(self.lineage(one)) & set(self.lineage(other)))
 
     def joints_of(self, bodies: list[int]) -> list[int]:
-        """Without the free joint."""
+        """Return the IDs of the joints of these bodies, except the root's free joint."""
         return [int(joint) for joint in self.joints[1:] if self.model.jnt_bodyid[joint] in bodies]
 
     def posed(self, qpos: np.ndarray) -> Any:
-        """An MjData with the positions of everything."""
+        """Return a new MjData with all positions computed for `qpos`."""
         data = mujoco.MjData(self.model)
         data.qpos = qpos
         mujoco.mj_fwdPosition(self.model, data)
         return data
 
     def underside(self, data: Any, body: int) -> np.ndarray:
-        """(N, 3): points of the body's solid shapes, in the world. The lowest is as low as the body gets."""
+        """Return world points, (points, 3), of the body's colliding geoms. They include its lowest point."""
         model = self.model_as_read
         spheres = outline(model, self.solids[model.geom_bodyid[self.solids] == body])
         points = data.xpos[body] + spheres[:, :3] @ data.xmat[body].reshape(3, 3).T
@@ -80,7 +89,7 @@ class Scene:
         return points
 
     def on_the_floor(self, qpos: np.ndarray) -> np.ndarray:
-        """Raised or lowered until the robot just touches the floor."""
+        """Return `qpos` raised or lowered so that the robot just touches the floor."""
         data = self.posed(qpos)
         lowest = min(self.underside(data, body)[:, 2].min() for body in self.bodies)
         result = qpos.copy()
@@ -89,7 +98,7 @@ class Scene:
 
     @cached_property
     def stance(self) -> np.ndarray:
-        """The qpos in which it stands: a keyframe's if there is one, or else the rest pose."""
+        """The robot's standing qpos: from a keyframe if the file has one, or else the default pose."""
         model = self.model
         qpos = model.qpos0.copy()
         standing = [name for name in self._keyframes if name.lower().startswith(_STANDING_KEYS)]
@@ -102,7 +111,10 @@ class Scene:
         return self.on_the_floor(qpos)
 
     def feet(self, qpos: np.ndarray) -> list[int]:
-        """The bodies on which it stands in this pose. A heel and a toe count as the body that holds both."""
+        """Return the bodies that the robot stands on at `qpos`.
+
+        A heel and a toe count as their common parent.
+        """
         model = self.model
         data = self.posed(qpos)
         near = _NEAR_THE_FLOOR * (data.subtree_com[self.root, 2] - self.floor_height)
@@ -123,7 +135,7 @@ class Scene:
         return feet
 
     def leg(self, foot: int, feet: list[int]) -> list[int]:
-        """The bodies that lead to this foot and to no other."""
+        """Return the bodies that lead to `foot` and to none of the other `feet`."""
         shared = {body for other in feet if other != foot for body in self.lineage(other)}
         return [body for body in self.lineage(foot)[1:] if body not in shared]
 
@@ -132,9 +144,10 @@ class Scene:
         floor = self.spec.worldbody.add_geom(name="added floor", type=mujoco.mjtGeom.mjGEOM_PLANE)
         floor.size = [0, 0, 1]
         floor.contype = floor.conaffinity = _EVERY_BIT
-        floor.condim = 3  # The file's default may be 1, which has no friction.
+        floor.condim = 3  # The file's default condim may be 1, which means no friction.
         for shape in map(model.geom, self.solids):
-            if not shape.contype | shape.conaffinity:  # It collides only in the pairs that the file lists.
+            # This geom collides only through explicit contact pairs.
+            if not shape.contype | shape.conaffinity:
                 self.spec.add_pair(geomname1=floor.name, geomname2=shape.name)
         self.additions.append("a floor")
         return floor.name, 0.0
@@ -149,15 +162,16 @@ class Scene:
 
 
 def _read(path: str) -> tuple[Any, Any, dict[str, np.ndarray]]:
-    """The spec, its model, and the keyframes' qpos by name."""
-    read_bytes(path)  # for its messages about the path
+    """Return the file's MjSpec, its compiled model, and each keyframe's qpos by name."""
+    read_bytes(path)  # This raises a clear error if the file cannot be read.
     try:
         spec = mujoco.MjSpec.from_file(path)
-        spec.compiler.fusestatic = False  # It would merge the root away, once that has lost its free joint.
+        # Fusing static bodies would merge the root into the world once `Robot` has removed its free joint.
+        spec.compiler.fusestatic = False
         if is_urdf(path):
             _complete_urdf(spec, path)
         keyframes = {key.name or str(index): np.array(key.qpos) for index, key in enumerate(spec.keys)}
-        # Sensors change no motion, and take time.
+        # Sensors do not affect the motion and take time to compute. The keyframes were copied above.
         for unused in (*spec.sensors, *spec.keys):
             spec.delete(unused)
         spec.nkey = 0
@@ -173,7 +187,7 @@ def _read(path: str) -> tuple[Any, Any, dict[str, np.ndarray]]:
 
 
 def _complete_urdf(spec: Any, path: str) -> None:
-    """A URDF's root is fixed to the world unless it says otherwise, and its meshes are named as in ROS."""
+    """Give a URDF's robot joint armature and a free root, and resolve its ROS-style mesh paths."""
     for joint in spec.joints:
         if joint.type != FREE:
             joint.armature = LEAST_ARMATURE
@@ -185,14 +199,14 @@ def _complete_urdf(spec: Any, path: str) -> None:
 
 
 def _collides(model: Any) -> np.ndarray:
-    """For each geom. Some files switch contacts off, and list the pairs that they want."""
+    """Return whether each geom can collide, through its contact bits or through an explicit pair."""
     collides = (model.geom_contype | model.geom_conaffinity) != 0
     collides[model.pair_geom1] = collides[model.pair_geom2] = True
     return collides
 
 
 def _floor_of(model: Any, root: int) -> tuple[str, float] | None:
-    """The name and the height of the highest fixed geom below the origin, where clips start."""
+    """Return the name and height of the highest static geom under the root's height at x = y = 0, or None."""
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
     down = np.array([0, 0, -1.0])
@@ -201,7 +215,8 @@ def _floor_of(model: Any, root: int) -> tuple[str, float] | None:
     for shape in np.flatnonzero(_collides(model) & (model.body_weldid[model.geom_bodyid] == 0)):
         kind = model.geom_type[shape]
         place = data.geom_xpos[shape]
-        if kind == mujoco.mjtGeom.mjGEOM_PLANE:  # A plane has no edge, and a wall is no floor.
+        # A plane is infinite, so it needs no ray. It counts only if it faces up, unlike a wall.
+        if kind == mujoco.mjtGeom.mjGEOM_PLANE:
             distance = max(start[2] - place[2], 0) if data.geom_xmat[shape, 8] > 0.9 else -1
         elif kind == mujoco.mjtGeom.mjGEOM_HFIELD:
             distance = mujoco.mj_rayHfield(model, data, shape, start, down)

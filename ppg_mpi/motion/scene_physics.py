@@ -1,4 +1,4 @@
-"""`physics=file`: many copies of a robot's own scene. The task sees them with Y up, like any character."""
+"""Simulates a batch of copies of a robot's own scene (`physics=file`), and reports their state with Y up."""
 
 from typing import Any
 
@@ -15,10 +15,17 @@ TO_Y_UP = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0]])
 
 
 def scene_model(robot: Robot, gains: np.ndarray, options: Options, for_show: bool = False) -> Any:
-    """The file's model with what the options change. Its actuators are servos with these gains."""
+    """Compile the robot's scene with the changes that the options ask for.
+
+    Args:
+        robot: The robot.
+        gains: Each joint's Kp and Kd, (J, 2). The actuators become position servos with these gains.
+        options: The task's options.
+        for_show: Keep the visual geoms, for rendering.
+    """
     scene = robot.scene
     spec = scene.spec.copy()
-    spec.compiler.discardvisual = not for_show  # The meshes would be copied for every batch.
+    spec.compiler.discardvisual = not for_show  # Otherwise visual meshes would be copied for every batch.
     if options.terrain:
         terrain.roughen(spec, scene, options.terrain)
     if not options.self_collision:
@@ -34,7 +41,8 @@ def scene_model(robot: Robot, gains: np.ndarray, options: Options, for_show: boo
         model.opt.timestep = 1 / options.physics_hz
         # This integrator stays stable with springs and contacts that were tuned for a shorter step.
         model.opt.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
-    model.opt.enableflags &= ~int(mujoco.mjtEnableBit.mjENBL_SLEEP)  # A batch cannot keep bodies asleep.
+    # Batched simulation does not support sleeping bodies.
+    model.opt.enableflags &= ~int(mujoco.mjtEnableBit.mjENBL_SLEEP)
     if options.friction is not None:
         model.geom_friction[:, 0] = model.pair_friction[:, :2] = options.friction
     if not options.torque_limits:
@@ -43,6 +51,7 @@ def scene_model(robot: Robot, gains: np.ndarray, options: Options, for_show: boo
 
 
 def _collide_only_with_the_rest(spec: Any, scene: Scene) -> None:
+    """Disable the robot's self-collisions, and keep its collisions with the rest of the scene."""
     own = {
         scene.model.geom(shape).name
         for shape in np.flatnonzero(np.isin(scene.model.geom_bodyid, scene.bodies))
@@ -50,7 +59,7 @@ def _collide_only_with_the_rest(spec: Any, scene: Scene) -> None:
     for pair in spec.pairs:
         if {pair.geomname1, pair.geomname2} <= own:
             spec.delete(pair)
-    # The robot's geoms only answer to this bit, and only the others have it.
+    # The robot's geoms get this bit as their conaffinity, and only the other geoms have it in their contype.
     bit = 1 << 30
     for shape in spec.geoms:
         if shape.contype | shape.conaffinity:
@@ -62,21 +71,26 @@ def _collide_only_with_the_rest(spec: Any, scene: Scene) -> None:
 
 
 class SceneSimulations(Simulations):
+    """A batch of `count` copies of a robot's scene. `roughness` is the terrain's height in metres."""
+
     def __init__(self, model: Any, robot: Robot, count: int, roughness: float = 0.0) -> None:
         super().__init__(model, robot, count)
-        self.qpos = self._qpos  # of the whole scene
+        self.qpos = self._qpos  # The whole scene's qpos, (N, nq), with Z up.
         self._roughness = roughness
         self._robot = robot
-        self._fresh = self.state[0].copy()  # It has the loose objects' places, and which constraints hold.
+        # The initial state, which also resets loose objects and which constraints are active.
+        self._fresh = self.state[0].copy()
         self._floor = np.array([0, robot.scene.floor_height, 0])
-        # Both factors of this product are fixed, so it is a matrix.
+        # Converting a root quaternion multiplies it by a fixed quaternion on each side, which is one 4 x 4
+        # matrix.
         in_our_world = rotations.product(rotations.Z_TO_Y, np.eye(4))
         self._to_our_quaternion = rotations.product(in_our_world, rotations.inverse(robot.root_axes))
 
         actuators = robot.actuators
         gain = model.actuator_gainprm[actuators.ids, 0]
         offset, spring = model.actuator_biasprm[actuators.ids, :2].T
-        gain = np.where(gain == 0, np.inf, gain)  # `gains` may have set Kp to 0.
+        # Avoid dividing by zero where the `gains` option sets Kp to 0.
+        gain = np.where(gain == 0, np.inf, gain)
         # With these controls, a servo gives no force when its joints are at their targets.
         self._controls_per_target = actuators.gears.T * -spring / gain
         self._control_offsets = -offset / gain
@@ -103,7 +117,8 @@ class SceneSimulations(Simulations):
         self.state[chosen] = self._fresh
         self._qpos[chosen[:, None], self._in_qpos] = qpos
         self._qvel[chosen[:, None], self._in_qvel] = qvel
-        # The servos start out holding this pose, which matters to those that lag.
+        # Start each servo's target at this pose, including the internal state of servos that filter their
+        # input.
         self._ctrl[chosen[:, None], self._controls] = self._controls_for(pose)
         self._batch.bind("act")[chosen[:, None], self._filters] = self._ctrl[chosen][
             :, self._filtered_controls
@@ -115,7 +130,7 @@ class SceneSimulations(Simulations):
         self._batch.forward(np.arange(len(self.state))[rows], UP_TO_VELOCITIES)
 
     def keep_within(self, period: float) -> None:
-        """Move each robot by whole periods along the ground, to near the origin."""
+        """Move each robot back near the origin by multiples of `period`, over which the terrain repeats."""
         level = self._in_qpos[:2]
         shifts = period * np.round(self._qpos[:, level] / period)
         if len(rows := np.flatnonzero(shifts.any(1))):

@@ -1,4 +1,4 @@
-"""The parts of an observation beyond DeepMimic's state. Vectors are in the axes of the root's own file."""
+"""The observation's parts other than DeepMimic's state. Vectors are in the axes of the file's root body."""
 
 import numpy as np
 
@@ -7,11 +7,11 @@ from ppg_mpi.motion.character import Character
 from ppg_mpi.motion.motion import ON_THE_GROUND
 from ppg_mpi.motion.physics import Bodies
 
-AHEAD_SECONDS = np.array([0, 4, 12]) / 30  # when the policy is shown the reference
-# In a style, a velocity counts as the change that it makes in this time. In its own units, the tremor that
-# exploration causes would give the policy away, and the discriminator would look at nothing else.
+AHEAD_SECONDS = np.array([0, 4, 12]) / 30  # The policy sees the reference at these times from now.
+# The discriminator sees velocities multiplied by this time. Unscaled, the tremor from exploration noise would
+# identify the policy, and the discriminator would ignore everything else.
 STYLE_SECONDS = 0.05
-_ALL_JOINTS = slice(6, None)  # of a velocity
+_ALL_JOINTS = slice(6, None)  # The entries of a velocity vector that follow the root's six.
 _DOWN = np.array([0, -1.0, 0])
 
 
@@ -22,7 +22,11 @@ def sensors(
     last_action: np.ndarray,
     driven: np.ndarray | slice = _ALL_JOINTS,
 ) -> np.ndarray:
-    """What an IMU and the joints' encoders give: gravity's direction, the gyro, angles, and their rates."""
+    """Return what an IMU and joint encoders measure, followed by the last action.
+
+    Each row holds gravity's direction (3), the root's angular velocity (3), the driven joints' angles, their
+    velocities, and `last_action`.
+    """
     imu = _in_root_axes(character, pose, np.stack(np.broadcast_arrays(_DOWN, velocity[:, 3:6]), 1))
     angles = np.empty_like(velocity)
     angles[:, character.rates] = pose[:, character.angles]
@@ -33,10 +37,18 @@ def sensors(
 def coming_reference(
     character: Character, pose: np.ndarray, poses: np.ndarray, velocities: np.ndarray, driven: np.ndarray
 ) -> np.ndarray:
-    """The reference's joint velocities now. Then, at each of AHEAD_SECONDS: the turn that would bring the
-    root to the reference's, the same for each joint, and the reference's own height and root velocities.
+    """Return the `reference` part of the observation.
 
-    `poses` and `velocities` have those times of the first character, then of the second, and so on.
+    Each row starts with the reference's current joint velocities. Then, for each time in AHEAD_SECONDS, it
+    has the rotation from the character's root to the reference's, the same for each driven joint, and the
+    reference's height and root velocities.
+
+    Args:
+        character: The character.
+        pose: The characters' poses, (N, pose_size).
+        poses: The reference poses, (N * len(AHEAD_SECONDS), pose_size), with each character's rows together.
+        velocities: The reference velocities, in the same order as `poses`.
+        driven: The indices of the driven joints in a velocity vector.
     """
     count = len(pose)
     own = pose.repeat(len(AHEAD_SECONDS), 0)
@@ -53,7 +65,7 @@ def coming_reference(
 def privileged(
     character: Character, actual: Bodies, reference: Bodies, seconds_left: np.ndarray
 ) -> np.ndarray:
-    """What only a simulator knows: the root's velocity and drift, and where the end effectors are."""
+    """Return what only a simulator knows, such as the root's velocity, drift and end-effector errors."""
     ends, wanted = (measures.over_the_ground(one, character.end_effectors) for one in (actual, reference))
     way = (reference.pose[:, :3] - actual.pose[:, :3]) * ON_THE_GROUND
     vectors = np.concatenate([actual.velocity[:, None, :3], way[:, None], wanted - ends], 1)
@@ -63,19 +75,26 @@ def privileged(
             ends[..., 1],
             actual.pose[:, 1],
             measures.body_error(actual, reference),
-            seconds_left.clip(0, 2),  # The end of a clip ends the rewards.
+            # The value depends on the time left, since rewards stop when the clip ends.
+            seconds_left.clip(0, 2),
         ]
     )
 
 
 def drift(actual: Bodies, reference: Bodies) -> np.ndarray:
-    """(N, 2): how far ahead and to the right the reference is, up to a metre, where the reward is spent."""
+    """Return how far ahead and to the right the reference is, (N, 2), in metres.
+
+    The length is capped at one metre, beyond which the root's reward term is nearly zero.
+    """
     way = measures.in_heading_frame(reference.pose[:, :3] - actual.pose[:, :3], actual.pose)[:, ::2]
     return way / np.maximum(rotations.length(way), 1)
 
 
 def style(character: Character, bodies: Bodies) -> np.ndarray:
-    """What AMP's discriminator sees of a state. Neither its place on the ground nor its heading shows."""
+    """Return the features that AMP's discriminator sees.
+
+    They omit the horizontal position and the heading.
+    """
     pose = bodies.pose
     velocity = STYLE_SECONDS * bodies.velocity
     ends = bodies.joints[:, character.end_effectors] - pose[:, None, :3]
@@ -84,6 +103,6 @@ def style(character: Character, bodies: Bodies) -> np.ndarray:
 
 
 def _in_root_axes(character: Character, pose: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """(N, K, 3) vectors in world axes become (N, 3 K)."""
+    """Rotate world vectors (N, K, 3) into the root's axes, and flatten them to (N, 3 * K)."""
     back = rotations.inverse(rotations.product(pose[:, 3:7], character.root_axes))
     return rotations.rotate(back[:, None], vectors).reshape(len(pose), -1)

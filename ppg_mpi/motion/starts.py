@@ -1,4 +1,4 @@
-"""Where in which clip an episode starts: anywhere, and more often shortly before where others failed."""
+"""Chooses each episode's clip and start time: at random, but more often shortly before past failures."""
 
 import numpy as np
 
@@ -6,11 +6,13 @@ from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.motion.clip import Clip
 
 SLOT_SECONDS = 0.25  # Failures are counted in slots of this length.
-RUN_UP_SECONDS = 1.0  # A retry starts up to this long before the failure, whose cause lies earlier.
-MEMORY = 500  # episodes, roughly, until a failure is forgotten
+RUN_UP_SECONDS = 1.0  # A retry starts up to this long before a failure, since the cause comes earlier.
+DECAY_EPISODES = 500  # The failure counts decay by a factor of e over about this many episodes.
 
 
 class Starts:
+    """Samples episode starts, and counts where in the clips episodes have failed."""
+
     def __init__(self, clip: Clip, options: Options) -> None:
         self._motions = clip.motions
         self._shares = clip.shares
@@ -21,7 +23,7 @@ class Starts:
         self.failures = np.zeros(slots.sum())
 
     def draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Clips, and times in them."""
+        """Return the clip indices (count,) and the start times in seconds (count,) for new episodes."""
         motions = self._motions
         phases = rng.random(count)
         several = len(self._shares) > 1
@@ -30,8 +32,11 @@ class Starts:
             clips[:] = self.only_clip
         times = phases * motions.durations[clips]
         if total := self.failures.sum():
-            # While failures are rarer than that share, so are the retries: one stumble must not take over.
-            rows = np.flatnonzero(rng.random(count) < min(self._options.retry_share, 2 * total / MEMORY))
+            # Retry less than `retry_share` while failures are rare, so that one stumble does not dominate the
+            # starts.
+            rows = np.flatnonzero(
+                rng.random(count) < min(self._options.retry_share, 2 * total / DECAY_EPISODES)
+            )
             slots = rng.choice(len(self.failures), len(rows), p=self.failures / total)
             again = clips[rows] = self._first_slots.searchsorted(slots, "right") - 1
             before = (slots - self._first_slots[again]) * SLOT_SECONDS - RUN_UP_SECONDS * phases[rows]
@@ -39,8 +44,8 @@ class Starts:
         return clips, times * self._options.random_start
 
     def record(self, clips: np.ndarray, times: np.ndarray, failed: np.ndarray) -> None:
-        """Take in where some episodes ended."""
+        """Record the clips and times at which some episodes ended, and whether each of them failed."""
         if self._options.retry_share:
             within = self._motions.phase(clips, times) * self._motions.durations[clips]
-            self.failures *= (1 - 1 / MEMORY) ** len(clips)
+            self.failures *= (1 - 1 / DECAY_EPISODES) ** len(clips)
             np.add.at(self.failures, self._first_slots[clips] + (within // SLOT_SECONDS).astype(int), failed)

@@ -1,4 +1,4 @@
-"""Goals: a heading to follow, or a place to reach. Angles are about Y, from X: positive is to the left."""
+"""Steering goals: a heading to follow, or a target to reach. Angles are about Y from X, positive leftward."""
 
 import numpy as np
 
@@ -8,19 +8,25 @@ from ppg_mpi.motion.clip import Clip
 from ppg_mpi.motion.motion import ON_THE_GROUND
 from ppg_mpi.motion.physics import ALL, Bodies, Rows
 
-# of a heading: on average; radians; a share
-SECONDS_BETWEEN_CHANGES = 0.35
-DRIFT = 0.15
-SHARP_TURNS = 0.01
-# metres
-TARGET_DISTANCES = (1.0, 5.0)
-REACHED = 0.5
-SPEEDS = (0.8, 1.2)  # times the clip's own
-SLOWEST_CLIP = 0.1  # m/s
+SECONDS_BETWEEN_CHANGES = 0.35  # The mean time between changes of the goal heading.
+DRIFT = 0.15  # The standard deviation of such a change, in radians.
+SHARP_TURNS = 0.01  # The fraction of the changes that draw a completely new heading.
+TARGET_DISTANCES = (1.0, 5.0)  # The range of a new target's distance, in metres.
+REACHED = 0.5  # A target counts as reached within this many metres.
+SPEEDS = (0.8, 1.2)  # The range of the goal speed, as a multiple of the clip's speed.
+SLOWEST_CLIP = 0.1  # A clip must travel at least this many m/s to be used with a goal.
 
 
 class Steering:
-    """A target is a heading too: the one that leads to it."""
+    """The goals of a batch of characters, and the reward for following them.
+
+    A target is treated as a heading too: the direction from the character to the target.
+
+    Args:
+        clip: The character and its motions.
+        goal: "heading" or "target".
+        count: The number of characters.
+    """
 
     def __init__(self, clip: Clip, goal: str, count: int) -> None:
         self._control_hz = clip.control_hz
@@ -34,12 +40,12 @@ class Steering:
             )
         self._headings, self._speeds = np.zeros((2, count))
         self._targets = np.zeros((count, 3))
-        self._sums = np.zeros(
-            (count, 3)
-        )  # over the episode: the reward, the heading's error, targets reached
+        # Each episode's sums of the reward, the heading error in degrees, and the targets reached.
+        self._sums = np.zeros((count, 3))
         self._by_user = False
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return the arrays that hold the state, by name, for saving and restoring in place."""
         return {
             "headings": self._headings,
             "speeds": self._speeds,
@@ -48,34 +54,40 @@ class Steering:
         }
 
     def begin(self, rows: Rows, clips: np.ndarray, pose: np.ndarray, rng: np.random.Generator) -> None:
+        """Start new episodes in `rows`, with random goals unless the user has set one."""
         self._sums[rows] = 0
         if not self._by_user:
             self._speeds[rows] = self._clip_speeds[clips] * rng.uniform(*SPEEDS, len(pose))
             self._draw(rows, pose, rng)
 
     def steer(self, heading: float | None, target: np.ndarray | None, speed: float | None) -> None:
-        """Give every character this goal, which then stays."""
+        """Give every character the same goal, and stop drawing random ones. None leaves a value unchanged.
+
+        Args:
+            heading: The direction in radians, for goal=heading.
+            target: The position (x, y, z) in metres, for goal=target.
+            speed: The speed in m/s.
+        """
         if (heading if self._has_target else target) is not None:
-            raise ValueError(
-                f"This task's goal is a {'target' if self._has_target else 'heading'}. Give that."
-            )
+            goal = "target" if self._has_target else "heading"
+            raise ValueError(f"This task's goal is a {goal}. Give a {goal} instead.")
         self._by_user = True
         for array, value in (self._headings, heading), (self._targets, target), (self._speeds, speed):
             if value is not None:
                 array[:] = value
 
     def observe(self, pose: np.ndarray, rows: Rows) -> np.ndarray:
-        """The cosine and sine of the turn that the goal asks for, and the speed."""
+        """Return the goal observation, (N, 3): the cosine and sine of the required turn, and the speed."""
         turn = self._wanted(pose, rows) - rotations.heading(pose[:, 3:7])
         return np.column_stack([np.cos(turn), np.sin(turn), self._speeds[rows]])
 
     def advance(self, bodies: Bodies, fell: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The reward for the step just made, from 0 to 1. Then the goals move on."""
+        """Return the goal reward for the last step, (N,), from 0 to 1, and then update the goals."""
         pose = bodies.pose
         wanted = self._wanted(bodies.pose)
         velocity = np.einsum("njk,j->nk", bodies.linear, self._mass_shares) * ON_THE_GROUND
         miss = velocity / self._speeds[:, None] - _direction(wanted)
-        # The second half shows which way to turn even while the velocity is far off.
+        # The `facing` term rewards turning the right way even while the velocity term is near zero.
         facing = 1 - _between(wanted, rotations.heading(pose[:, 3:7])) / np.pi
         reward = ~fell * (np.exp(-2 * rotations.dot(miss, miss)) + facing) / 2
         distances = rotations.length((self._targets - pose[:, :3]) * ON_THE_GROUND)[:, 0]
@@ -90,12 +102,13 @@ class Steering:
         return reward
 
     def summary(self, row: int, steps: int) -> dict[str, float]:
+        """Return the goal statistics of the episode in `row`, which lasted `steps` steps."""
         reward, error, reached = self._sums[row].tolist()
         means = {"goal": reward / steps, "heading_error": error / steps}
         return means | ({"targets_reached": reached} if self._has_target else {})
 
     def marker(self, pose: np.ndarray) -> np.ndarray:
-        """For a picture: each target, or where a second at the right velocity would lead."""
+        """Return the points to draw, (N, 3): the targets, or where one second at the goal velocity leads."""
         ahead = pose[:, :3] + self._speeds[:, None] * _direction(self._headings)
         return self._targets if self._has_target else ahead
 
@@ -110,7 +123,7 @@ class Steering:
 
 
 def _speed(poses: np.ndarray, times: np.ndarray) -> float:
-    """Along the ground, over stretches of about a second, so that swaying does not count."""
+    """Return a clip's horizontal speed, measured over stretches of about a second to ignore swaying."""
     marks = times.searchsorted(np.linspace(0, times[-1], 2 + int(times[-1])))
     return float(rotations.length(np.diff(poses[marks, :3] * ON_THE_GROUND, axis=0)).sum() / times[-1])
 

@@ -1,8 +1,10 @@
-"""`style=amp`: the characters earn only their goal's reward here. amp.py adds the reward for style.
+"""The task for `style=amp`. It computes only the goal reward, and amp.py adds the style reward.
 
-Each step sends it three channels. `style` is the style of the state before the step, followed by that of the
-state after it. `example` is such a pair from the clips. `hint` is the action that the policy might have taken
-in the state before: the one with which the clips' most similar state goes on.
+Each step sends three channels to amp.py:
+
+- `style`: the style features of the state before the step, followed by those of the state after it.
+- `example`: such a pair of states from the clips.
+- `hint`: for the state before the step, the action that continues the most similar state of the clips.
 """
 
 from functools import lru_cache
@@ -22,11 +24,17 @@ PER_SECOND = 60
 AT_ONCE = 256
 MOST_EXAMPLES = 65_536
 MOST_SEARCHED = 2048
-LATER_SECONDS = 0.2  # States are alike if their bodies are in like places now, and head for like places.
+# States are compared by their bodies' positions now, and by those positions extrapolated this far ahead.
+LATER_SECONDS = 0.2
 
 
 class Examples:
-    """States from all over the clips, in a random order."""
+    """A fixed random sample of state transitions from the clips.
+
+    Attributes:
+        pairs: The style features before and after each transition, (examples, 2 * style size).
+        targets: The task's action space, which is centred on the clips' mean target pose.
+    """
 
     def __init__(self, clip: Clip) -> None:
         character = clip.character
@@ -58,7 +66,9 @@ class Examples:
         self._hints = self.targets.actions_for(followed)
 
     def nearest(self, bodies: Bodies) -> tuple[np.ndarray, np.ndarray]:
-        """The bodies' mean distance from those of the most similar state, in metres, and that one's hint."""
+        """Return the mean body distance in metres, (N,), to the most similar clip state, and that state's
+        hint.
+        """
         places = _places(bodies)
         found = torch.cdist(torch.from_numpy(places).flatten(1).float(), self._table).numpy().argmin(1)
         return rotations.length(places - self._places[found]).mean((1, 2)), self._hints[found]
@@ -73,6 +83,8 @@ def _places(bodies: Bodies) -> np.ndarray:
 
 
 class Styled(Characters):
+    """A batch of characters that follow a steering goal, and send the channels that AMP needs."""
+
     def __init__(self, options: Options, num_envs: int, seed: int) -> None:
         clip = shared_clip(options)
         self._examples = _examples_of(clip)
@@ -80,7 +92,7 @@ class Styled(Characters):
         pair_size = self._examples.pairs.shape[1]
         action_size = len(clip.driven)
         self.channel_sizes = {"style": pair_size, "example": pair_size, "hint": action_size}
-        # These two describe each character's present state.
+        # The style features and the hint action of each character's current state.
         self._styles = np.zeros((num_envs, pair_size // 2), np.float32)
         self._hints = np.zeros((num_envs, action_size), np.float32)
         super().__init__(clip, options, self._examples.targets, num_envs, seed)
@@ -117,7 +129,7 @@ class Styled(Characters):
         }
 
     def _see(self, bodies: Bodies, hint: np.ndarray, rows: Rows) -> dict[str, np.ndarray]:
-        """Note the style and the hint of these characters' new states, and return their observations."""
+        """Store the style features and hints of the characters in `rows`, and return their observations."""
         assert self._steering
         self._styles[rows] = senses.style(self.clip.character, bodies)
         self._hints[rows] = hint
@@ -127,7 +139,7 @@ class Styled(Characters):
             pose, parts["sensors"] = self._sense(bodies, rows)
         else:
             state = measures.state(bodies, np.zeros(len(pose)), rotations.heading(pose[:, 3:7]))
-            parts["state"] = state[:, 1:]  # without the phase
+            parts["state"] = state[:, 1:]  # Drop the phase, which this task does not have.
         parts["goal"] = self._steering.observe(pose, rows)
         if self._options.observe_style:
             parts["style"] = self._styles[rows]
@@ -136,6 +148,6 @@ class Styled(Characters):
         return parts
 
     def _drawn_examples(self) -> np.ndarray:
-        """One for each character. They are the same until the next step."""
+        """Return a random clip transition for each character. Calls within one step return the same ones."""
         pairs = self._examples.pairs
         return pairs[self._stream(EXAMPLES).integers(len(pairs), size=self.num_envs)]

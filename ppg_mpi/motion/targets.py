@@ -1,4 +1,4 @@
-"""From actions to the poses that the PD controllers pull towards."""
+"""Converts the policy's actions into target poses for the PD controllers."""
 
 import math
 from typing import Protocol
@@ -7,22 +7,26 @@ import numpy as np
 
 from ppg_mpi.motion.clip import Clip
 
-# Small enough that noise of standard deviation 1, which trainers start with, leaves a character standing.
+# The radians per unit of action. This is small enough that a character stays upright under a new policy's
+# exploration noise, whose standard deviation is 1.
 RADIANS_PER_OFFSET = 0.1
-# A stiff servo gets less, so that such noise asks for this share of its torque limit. But it gets some.
+# A stiff servo gets fewer radians per unit, so that one unit asks for this fraction of its torque limit, but
+# never fewer than LEAST_RADIANS_PER_OFFSET.
 TORQUE_PER_OFFSET = 0.25
 LEAST_RADIANS_PER_OFFSET = 0.02
 
 
 class Targets(Protocol):
-    bound: float  # of each entry of an action
-    spread: float  # of the noise that a policy starts with
+    """Maps actions (N, driven joints), clip indices (N,) and times (N,) to target poses (N, pose_size)."""
+
+    bound: float  # Each entry of an action lies between -bound and bound.
+    initial_std: float  # The standard deviation of a new policy's action noise.
 
     def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray: ...
 
 
 def offset_scales(clip: Clip, most: float = RADIANS_PER_OFFSET) -> np.ndarray:
-    """For each entry of an action, the radians that one unit moves its target."""
+    """Return, for each entry of an action, the radians by which one unit moves the joint's target."""
     if not clip.robot:
         return np.full(len(clip.driven), most)
     limits = np.abs(clip.robot.actuators.torque_ranges).max(1)
@@ -31,17 +35,17 @@ def offset_scales(clip: Clip, most: float = RADIANS_PER_OFFSET) -> np.ndarray:
 
 
 class Offsets:
-    """An action of zero follows the reference."""
+    """Treats actions as offsets from the reference motion, so an action of zero follows the reference."""
 
     bound = math.pi / RADIANS_PER_OFFSET
-    spread = 1.0
+    initial_std = 1.0
 
     def __init__(self, clip: Clip) -> None:
         self._clip = clip
         kp, kd = clip.gains[clip.character.owners].T
         kd = kd + clip.passive_damping
         self.scales = offset_scales(clip)
-        # A PD controller trails a moving target by Kd / Kp, so the target runs that far ahead.
+        # A PD controller lags a moving target by Kd / Kp seconds, so the target is moved that far ahead.
         self.lead_seconds = np.divide(kd, kp, out=np.zeros_like(kd), where=kp > 0)
 
     def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -52,10 +56,10 @@ class Offsets:
 
 
 class AroundTheMean:
-    """Without a reference, an action of zero is the mean of some poses."""
+    """Treats actions as offsets from the mean of `poses`, for tasks that have no reference motion."""
 
     bound = Offsets.bound
-    spread = Offsets.spread
+    initial_std = Offsets.initial_std
 
     def __init__(self, clip: Clip, poses: np.ndarray) -> None:
         character = self._character = clip.character
@@ -70,14 +74,19 @@ class AroundTheMean:
         return self._character.moved(self._mean.repeat(len(action), 0), change)
 
     def actions_for(self, poses: np.ndarray) -> np.ndarray:
+        """Return the actions whose targets are `poses`."""
         return self._character.change(self._mean.repeat(len(poses), 0), poses)[:, self._driven] / self._scales
 
 
 class Absolute:
-    """DeepMimic's own. Action u is the rotation vector pi u, or the angle (middle + 2 range u)."""
+    """DeepMimic's original action space, in which actions are absolute targets.
+
+    An action u gives a ball joint the rotation vector `pi * u`, and a hinge the angle `middle + 2 * (high -
+    low) * u`.
+    """
 
     bound = 2.0
-    spread = 0.05
+    initial_std = 0.05
 
     def __init__(self, clip: Clip) -> None:
         character = self._character = clip.character

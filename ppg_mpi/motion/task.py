@@ -1,4 +1,4 @@
-"""The task that the options name: to track clips, to move in their style, or to follow commands."""
+"""Builds the task that the options select: tracking clips, imitating their style, or following commands."""
 
 from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.motion.episodes import Characters
@@ -8,6 +8,9 @@ from ppg_mpi.motion.tracking import Tracking
 
 
 def make_characters(options: Options, num_envs: int, seed: int) -> Characters:
+    """Return a batch of `num_envs` environments of the selected task."""
     if options.goal == "velocity":
         return Locomotion(options, num_envs, seed)
-    return (Styled if options.style == "amp" else Tracking)(options, num_envs, seed)
+    if options.style == "amp":
+        return Styled(options, num_envs, seed)
+    return Tracking(options, num_envs, seed)

@@ -1,4 +1,4 @@
-"""Rough ground in place of a scene's floor. It repeats, so a robot can be moved back from its edge."""
+"""Rough terrain that replaces a scene's floor. It is periodic, so robots can be moved back from its edge."""
 
 from typing import Any
 
@@ -8,20 +8,24 @@ import numpy as np
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion.scene import Scene
 
-CELL = 0.25  # metres between two heights
-PERIOD = 8.0  # The field is twice as wide as this.
+CELL = 0.25  # The spacing of the height field's grid, in metres.
+PERIOD = 8.0  # The terrain repeats after this many metres. The height field is two periods wide.
 _CELLS = round(PERIOD / CELL)
-_BUMPS = np.random.default_rng(0).random((_CELLS, _CELLS))  # by Y and X
-_BUMPS = (_BUMPS - _BUMPS.min()) / np.ptp(_BUMPS)  # MuJoCo would stretch them to this range.
+_BUMPS = np.random.default_rng(0).random((_CELLS, _CELLS))  # Indexed by the scene's Y and then X.
+# MuJoCo rescales heights to the range 0 to 1, so do the same here.
+_BUMPS = (_BUMPS - _BUMPS.min()) / np.ptp(_BUMPS)
 
 
 def roughen(spec: Any, scene: Scene, roughness: float) -> None:
-    """The floor keeps its name, and so its friction and its contact pairs."""
+    """Turn the floor in `spec` into a height field with bumps of up to `roughness` metres.
+
+    The floor's geom is reused, so it keeps its friction and its contact pairs.
+    """
     floor = spec.geom(scene.floor)
     if floor.type != mujoco.mjtGeom.mjGEOM_PLANE or scene.model.geom(scene.floor).bodyid[0]:
         raise InputError(
-            f"terrain replaces a plane in the worldbody, and the floor of {scene.where} is none. Leave it "
-            "out."
+            f"terrain replaces a plane in the worldbody, but the floor of {scene.where} is not such a plane. "
+            "Leave out the terrain option."
         )
     indices = np.arange(-_CELLS, _CELLS + 1) % _CELLS
     field = spec.add_hfield(name="terrain", nrow=len(indices), ncol=len(indices))
@@ -33,7 +37,7 @@ def roughen(spec: Any, scene: Scene, roughness: float) -> None:
 
 
 def ground_heights(points: np.ndarray, roughness: float) -> np.ndarray:
-    """Above the floor, under (..., 3) points with Y up. Each cell is two flat triangles."""
+    """Return the terrain's height above the floor under Y-up points (..., 3). Each cell is two triangles."""
     if not roughness:
         return np.zeros(points.shape[:-1])
     columns, right = np.divmod(points[..., 0] / CELL, 1)

@@ -1,4 +1,4 @@
-"""`style=track`: each character follows a reference, frame by frame, for DeepMimic's reward."""
+"""The task for `style=track`: each character follows a reference motion for DeepMimic's reward."""
 
 import numpy as np
 
@@ -10,17 +10,19 @@ from ppg_mpi.motion.motion import ON_THE_GROUND, turned, turned_velocities
 from ppg_mpi.motion.physics import ALL, Bodies, Rows, Simulations, kinematic_model
 from ppg_mpi.motion.targets import Absolute, Offsets
 
-GOAL_WEIGHT = 0.3  # The rest of the reward is for following the clip.
+GOAL_WEIGHT = 0.3  # The steering goal's share of the reward. The rest is for following the clip.
 _WEIGHTS = np.array(list(measures.REWARD_WEIGHTS.values()))
 
 
 class Tracking(Characters):
+    """A batch of characters that imitate clips frame by frame."""
+
     def __init__(self, options: Options, num_envs: int, seed: int) -> None:
         clip = shared_clip(options)
         self._reference = Simulations(kinematic_model(clip.character), clip.character, num_envs)
         self._reward = measures.Reward(clip.character)
-        self._shifts = np.zeros((num_envs, 3))  # of the reference, along the ground
-        self._turns = np.zeros(num_envs)  # of the reference, about Y
+        self._shifts = np.zeros((num_envs, 3))  # How far each reference is shifted along the ground.
+        self._turns = np.zeros(num_envs)  # How far each reference is rotated about Y.
         self._term_sums = np.zeros((num_envs, len(_WEIGHTS)))
         self._error_sums = np.zeros(num_envs)
         self._rate_sums = np.zeros(num_envs)
@@ -39,7 +41,7 @@ class Tracking(Characters):
             reward += GOAL_WEIGHT * (self._steering.advance(bodies, fell, self._stream(GOALS)) - reward)
         if self._options.rewards:
             self._rate_sums += self._action_rates
-            # A reward below zero would make a fall the better choice.
+            # Clip the reward at zero, because negative rewards would teach the character to fall.
             reward = np.maximum(reward + ~fell * self._options.rewards["action_rate"] * self._action_rates, 0)
         return reward, self._see(bodies, reference, ALL)
 
@@ -51,7 +53,7 @@ class Tracking(Characters):
         self._shifts[rows] = self._term_sums[rows] = self._error_sums[rows] = self._rate_sums[rows] = 0
 
     def _summary(self, row: int) -> dict[str, float]:
-        """Each term's mean, and the return as a share of the most that was possible."""
+        """Return each reward term's mean, and a score: the return as a fraction of the highest possible."""
         sums = self._term_sums[row]
         steps = int(self._steps[row])
         info = dict(zip(measures.REWARD_WEIGHTS, (sums / steps).tolist(), strict=True))
@@ -85,9 +87,10 @@ class Tracking(Characters):
         return self._options.observation == "sensors" or len(self.clip.motions.each) > 1
 
     def _follow_reference(self, actual: Bodies, rows: Rows = ALL) -> Bodies:
-        """Whenever the clip wraps, the reference moves along the ground to where the character is.
+        """Return the reference's current state, which is moved to the character whenever the clip restarts.
 
-        With a goal it does so at every step, and turns with the character, since the goal says where to go.
+        With a steering goal, the reference moves and turns with the character at every step, because the goal
+        decides where to go.
         """
         motions = self.clip.motions
         clips = self._clips[rows]
@@ -118,7 +121,8 @@ class Tracking(Characters):
             pose, parts["sensors"] = self._sense(bodies, rows)
         else:
             turns = None
-            if self._steering or self._shows_reference:  # Then no direction in the world is special.
+            # In these tasks the world heading is irrelevant, so remove it.
+            if self._steering or self._shows_reference:
                 turns = rotations.heading(pose[:, 3:7])
             elif motions.cycle_turns.any():
                 turns = motions.cycles(clips, times) * motions.cycle_turns[clips]
@@ -133,7 +137,8 @@ class Tracking(Characters):
                 poses = turned(poses, turns)
                 velocities = turned_velocities(velocities, turns)
             parts["reference"] = senses.coming_reference(character, pose, poses, velocities, self.clip.driven)
-            if not has_sensors:  # The reward asks it to keep up with the reference, so it must see the way.
+            # The reward depends on keeping up with the reference, so the policy must see the offset to it.
+            if not has_sensors:
                 parts["state"] = np.hstack([senses.drift(bodies, reference), parts["state"][:, 1:]])
         if self._steering:
             parts["goal"] = self._steering.observe(pose, rows)

@@ -1,26 +1,28 @@
-"""`randomize`: other physics in each environment, pushes, and noisy sensors. The sizes are those at 1."""
+"""Domain randomisation (`randomize`): varied physics, pushes and sensor noise.
+
+The constants are the largest variations at randomize=1.
+"""
 
 import numpy as np
 
 from ppg_mpi.motion.clip import Clip
 from ppg_mpi.motion.physics import Bodies, Rows, Simulations
 
-# up or down
-FRICTION_FACTOR = 2.0
-MASS_FACTOR = 1.15
-DELAY = 0.015  # seconds from an action until its targets reach the servos
-ZERO_ERROR = 0.01  # radians
-# along each level axis; on average
-PUSH_SPEED = 0.5
-SECONDS_BETWEEN_PUSHES = 1.0
-# of a joint, in radians and rad/s
-ANGLE_NOISE = 0.01
-RATE_NOISE = 0.5
-TILT_NOISE = 0.02
-GYRO_NOISE = 0.2
+FRICTION_FACTOR = 2.0  # Friction is multiplied or divided by up to this factor.
+MASS_FACTOR = 1.15  # Each body's mass is multiplied or divided by up to this factor.
+DELAY = 0.015  # The seconds from an action until its targets reach the servos.
+ZERO_ERROR = 0.01  # A joint encoder's constant offset, in radians.
+PUSH_SPEED = 0.5  # The change of velocity from a push, in m/s along each horizontal axis.
+SECONDS_BETWEEN_PUSHES = 1.0  # The mean time between pushes.
+ANGLE_NOISE = 0.01  # The noise on a joint's angle, in radians.
+RATE_NOISE = 0.5  # The noise on a joint's velocity, in rad/s.
+TILT_NOISE = 0.02  # The noise on the root's orientation, in radians.
+GYRO_NOISE = 0.2  # The noise on the root's angular velocity, in rad/s.
 
 
 class Variation:
+    """Randomises a batch of simulations. `amount` is the `randomize` option, which scales the variations."""
+
     def __init__(self, clip: Clip, simulations: Simulations, amount: float, seed: int) -> None:
         character = self._character = clip.character
         self._simulations = simulations
@@ -34,22 +36,23 @@ class Variation:
         )
         self._zeros = ZERO_ERROR * self._within(rng, (count, character.velocity_size))
         self._zeros[:, :6] = 0
-        # Only a robot in its own scene starts with its servos holding its pose, which a delay needs.
+        # Delays need valid targets before the first action, which only a robot in its own scene has.
         self.delays = rng.uniform(0, amount * DELAY, count) if clip.robot else None
         joints = character.velocity_size - 6
         self._pose_noise = np.repeat([0, TILT_NOISE, ANGLE_NOISE], [3, 3, joints])
         self._velocity_noise = np.repeat([0, GYRO_NOISE, RATE_NOISE], [3, 3, joints])
 
     def push(self, rng: np.random.Generator) -> None:
+        """Push each character horizontally, with the probability that belongs to one control step."""
         pushed = rng.random((len(self._zeros), 1)) < 1 / (SECONDS_BETWEEN_PUSHES * self._control_hz)
         self._simulations.push(pushed * self._within(rng, (len(pushed), 3)) * [PUSH_SPEED, 0, PUSH_SPEED])
 
     def reached(self, targets: np.ndarray) -> np.ndarray:
-        """Where controllers pull the joints, if their sensors' zeros are off."""
+        """Return the poses that the PD controllers really pull towards, given the encoders' offsets."""
         return self._character.moved(targets, -self._zeros)
 
     def measured(self, bodies: Bodies, rows: Rows, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The pose and the velocity as sensors give them."""
+        """Return the poses and velocities as the noisy sensors measure them."""
         noise = self._within(rng, (2, *bodies.velocity.shape))
         pose = self._character.moved(bodies.pose, self._zeros[rows] + noise[0] * self._pose_noise)
         return pose, bodies.velocity + noise[1] * self._velocity_noise

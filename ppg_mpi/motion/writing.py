@@ -1,4 +1,4 @@
-"""Poses as a file, in the format that its extension names."""
+"""Writes poses as a motion file, in the format that the file's extension selects."""
 
 import warnings
 from pathlib import Path
@@ -14,7 +14,7 @@ from ppg_mpi.motion.motion import as_table
 from ppg_mpi.motion.physics import kinematic_model, places
 from ppg_mpi.motion.robot import OWN, Robot
 
-# The rows are our X, Y and Z in the axes of most BVH files, whose characters face along Z.
+# The rows are this package's X, Y and Z axes in the axes of most BVH files, whose characters face along Z.
 _TO_BVH = np.array([[0.0, 0, 1], [0, 1, 0], [-1, 0, 0]])
 _CENTIMETRES = 100
 
@@ -22,16 +22,16 @@ _CENTIMETRES = 100
 def motion_text(
     path: Path, poses: np.ndarray, character: Character, seconds: float, loops: bool = False
 ) -> str:
-    """A .csv or a .bvh file, or else DeepMimic's motion file. Frames are `seconds` apart."""
+    """Return the text of a .csv or .bvh file, or else of a DeepMimic file. Frames are `seconds` apart."""
     if path.suffix.lower() == ".csv":
-        return qpos.unsaid(poses, character, 1 / seconds) + qpos.as_csv(poses, character)
+        return qpos.csv_comment(poses, character, 1 / seconds) + qpos.as_csv(poses, character)
     if path.suffix.lower() == ".bvh":
         return as_bvh(poses, character, seconds)
     return as_text(as_table(poses, seconds, loops))
 
 
 def as_bvh(poses: np.ndarray, character: Character, seconds: float) -> str:
-    """A joint for each body, in centimetres with Y up. With no rotation, the character has its rest pose."""
+    """Return BVH text with one joint per body, in centimetres with Y up. Zero rotations are the rest pose."""
     model = kinematic_model(character)
     data = mujoco.MjData(model)
     in_qpos = places(model, character)[0]
@@ -54,7 +54,8 @@ def as_bvh(poses: np.ndarray, character: Character, seconds: float) -> str:
         offset = (rest[body] - rest[parent]) * bool(parent)
         shifts = np.einsum("fij,fi->fj", turns[:, parent], positions[:, body] - positions[:, parent])
         channels = ["Zrotation", "Xrotation", "Yrotation"]
-        # A slide moves its body's origin, and so does a hinge that is not at that origin.
+        # Position channels are needed for the root, a slide joint, or a hinge that is not at its body's
+        # origin.
         if not parent or not np.allclose(shifts, offset, atol=1e-4):
             channels = ["Xposition", "Yposition", "Zposition", *channels]
             columns.append(shifts)
@@ -69,7 +70,7 @@ def as_bvh(poses: np.ndarray, character: Character, seconds: float) -> str:
         title = f"{'JOINT' if parent else 'ROOT'} {'_'.join(name.split())}"
         return [title, "{", *(f"\t{line}" for line in inside), "}"]
 
-    # A robot's first body is the massless one that carries it.
+    # Skip a robot's first body, the massless one that `Robot.add_to` attaches it to.
     hierarchy = block(2 if isinstance(character, Robot) else 1, 0)
     motion = [
         "MOTION",
@@ -81,7 +82,7 @@ def as_bvh(poses: np.ndarray, character: Character, seconds: float) -> str:
 
 
 def _euler_angles(turns: Rotation) -> np.ndarray:
-    """Where two axes line up, SciPy warns that the angles are not unique. They still give the rotation."""
+    """Return ZXY Euler angles. At gimbal lock they are not unique but still correct, so do not warn."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Gimbal lock")
         return turns.as_euler("ZXY")

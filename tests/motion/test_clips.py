@@ -135,7 +135,7 @@ def test_a_bad_npz_is_refused(walker, tmp_path):
         "They must be": {"body_pos_w": np.zeros(3)},
         "fps must be one number": {"fps": [0]},
         "fps holds NaN": {"fps": np.nan},
-        "no archive of plain arrays": {"fps": {}},
+        "not an archive of plain arrays": {"fps": {}},
     }.items():
         np.savez(path, **arrays | changes)
         with pytest.raises(InputError, match=message):

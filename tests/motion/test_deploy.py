@@ -158,7 +158,7 @@ def test_an_exported_policy_plays_without_its_run_or_its_clips(tmp_path, capsys)
     assert report["joint_error"] < 0.3 and "Added to the scene: a floor" in err
     assert "fell in 4 of 4" in deploy(CART["character"], "--push=30", "--seconds=3")[1]
     assert "takes no command" in deploy(CART["character"], "--command=1,0,0")[2]
-    assert "it has no joint steer" in deploy(written(tmp_path)["character"])[2]
+    assert "the scene has no joint steer" in deploy(written(tmp_path)["character"])[2]
     assert deploy(CART["character"], "--seconds=0.1", f"--video={tmp_path}/a.gif")[0] == 0
     assert (tmp_path / "a.gif").stat().st_size > 1000
 

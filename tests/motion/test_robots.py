@@ -222,7 +222,7 @@ REFUSALS = {
     "has 1 rows": ROWS[:1],
     "not UTF-8 text": CLEAN.encode("utf-16-le").decode(),
     "stray quote": '"' + CLEAN,
-    "is no CSV": "HIERARCHY\n",
+    "is not a CSV file": "HIERARCHY\n",
 }
 
 

@@ -136,7 +136,7 @@ def test_a_stiff_servo_gets_smaller_actions(tmp_path):
 @pytest.mark.parametrize("actuator", ['<velocity joint="hip"/>', '<muscle joint="hip" lengthrange="0 1"/>'])
 def test_an_actuator_that_takes_no_target_is_refused(actuator, tmp_path):
     options = written(tmp_path, actuator + OTHERS)
-    with pytest.raises(InputError, match=r"actuator 0 is no position servo .* physics=simplified"):
+    with pytest.raises(InputError, match=r"actuator 0 is not a position servo .* physics=simplified"):
         clip_of(**options)
     assert clip_of(**options, physics="simplified", gains={"hip": [9, 1]}).gains[1, 0] == 9
 

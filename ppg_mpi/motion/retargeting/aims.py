@@ -1,4 +1,4 @@
-"""What a robot's bodies aim for, to move as a recording does. Z is up here, as in the robot's scene."""
+"""Computes the inverse-kinematics targets (aims) that make a robot move like a recording. Z is up."""
 
 from itertools import pairwise
 
@@ -16,8 +16,8 @@ from ppg_mpi.motion.retargeting.skeleton import Skeleton, unit
 from ppg_mpi.motion.robot import Robot
 from ppg_mpi.motion.scene_physics import TO_Y_UP
 
-# By part: the weight of its position, and that of its turn, for which a radian counts like this many legs.
-# A foot that slides, or a trunk that leans, harms more than a hand that is off.
+# For each body part, the weights of its position error and of its orientation error. The latter is in leg
+# lengths per radian. A sliding foot or a leaning trunk does more harm than a misplaced hand.
 _WEIGHTS = {
     "pelvis": (1, 0.4),
     "chest": (0, 0.8),
@@ -27,13 +27,20 @@ _WEIGHTS = {
     "elbow": (1, 0),
     "wrist": (1, 0),
 }
-_STRAIGHTEST = 0.99  # of a leg's length. Near its full length, a small change of reach makes a knee snap.
+# The longest reach, as a fraction of the leg's length. Near full length, a small change of reach makes the
+# knee snap.
+_STRAIGHTEST = 0.99
 
 
 def follow_the_map(
     robot: Robot, build: Build, recording: Skeleton, by_shape: Roles, table: Table
 ) -> tuple[Build, Roles] | None:
-    """The parts that the map names, and the recording's roles by it. None if it names other bodies."""
+    """Apply the user's joint map to a two-legged robot.
+
+    Returns:
+        The robot's build without the head and arms that the map omits, and the recording's roles according to
+        the map. None if the map cannot be expressed in humanoid roles.
+    """
     mapped: Roles = {}
     for theirs, ours in table.content.items():
         body = robot.scene.model.body(robot.body_names[robot.index(ours, "The map")]).id
@@ -61,7 +68,17 @@ def biped_aims(
     axes: np.ndarray,
     seconds: float,
 ) -> dict[str, Aim]:
-    """By role, the pelvis first. The columns of `axes` are forward, up and right in the recording's axes."""
+    """Return the aims of a two-legged robot by role, with the pelvis first.
+
+    Args:
+        robot: The robot.
+        build: The robot's body parts.
+        recording: The recorded motion.
+        roles: The recording's joint for each role.
+        scale: Metres per unit of the recording.
+        axes: A 3 x 3 matrix whose columns are forward, up and right in the recording's axes.
+        seconds: The time between the recording's frames.
+    """
     standing = robot.scene.posed(robot.scene.stance)
     places = build.places
     to_scene = axes @ TO_Y_UP
@@ -72,7 +89,7 @@ def biped_aims(
     def aim(role: str, point: np.ndarray, path: np.ndarray, start: str | None = None) -> Aim:
         body = places[role].body
         position_weight, turn_weight = _WEIGHTS[role.split()[-1]]
-        # A forearm has no turn of its own in `bearings`.
+        # `bearings` has no entry for a wrist, so a wrist takes the forearm's orientation.
         turn = turns.get(role) if "wrist" not in role else turns[role.replace("wrist", "elbow")]
         assert turn is not None
         turned = Rotation.from_matrix(turn @ standing.xmat[body].reshape(3, 3)).as_quat(scalar_first=True)
@@ -81,11 +98,11 @@ def biped_aims(
         return Aim(body, own_point, path, turned, position_weight, turn_weight * build.leg_length, origin)
 
     def bone(start: str, end: str) -> np.ndarray:
-        """The robot's, pointing as the recording's does."""
+        """Return vectors with the length of the robot's bone and the direction of the recording's."""
         length = np.linalg.norm(places[end].point - places[start].point)
         return length * unit(positions[:, roles[end]] - positions[:, roles[start]])
 
-    # A root can be anywhere in the pelvis, so the hips carry the body.
+    # A root can be anywhere in the pelvis, so position the body by the midpoint of the hips.
     between_hips = np.mean([places[hip].point for hip, _, _ in LEGS], 0)
     path = scale * positions[:, [roles[hip] for hip, _, _ in LEGS]].mean(1)
     aims = {"pelvis": aim("pelvis", between_hips, path)}
@@ -97,7 +114,8 @@ def biped_aims(
         reach = (positions[:, roles[ankle]] - positions[:, roles[hip]]) / leg_length(recording, roles)
         reach *= build.leg_length * np.minimum(_STRAIGHTEST / rotations.length(reach), 1)
         aims[ankle] = aim(ankle, places[ankle].point, at_the_hip + reach)
-        if places[ankle].point[2] == robot.scene.floor_height:  # The leg ends in a point, which cannot turn.
+        # This leg ends in a point, so it has no foot to orient.
+        if places[ankle].point[2] == robot.scene.floor_height:
             aims[ankle] = aims[ankle]._replace(turn_weight=0)
         if knee in places:
             aims[knee] = aim(knee, places[knee].point, at_the_hip + bone(hip, knee))
@@ -109,7 +127,7 @@ def biped_aims(
 
 
 def aims_from_goals(robot: Robot, skeleton: Skeleton, goals: dict[int, Goal]) -> dict[str, Aim]:
-    """By body. The goals are for the robot's `skeleton`, which has Y up and its root at the origin."""
+    """Convert goals for the robot's Y-up `skeleton`, whose root is at the origin, to aims by body name."""
     scene = robot.scene
     at_rest = scene.posed(scene.model.qpos0)
     aims = {}
@@ -126,7 +144,7 @@ def aims_from_goals(robot: Robot, skeleton: Skeleton, goals: dict[int, Goal]) ->
 
 
 def resampled(aim: Aim, frames: np.ndarray) -> Aim:
-    """At these frames, which need not be whole ones."""
+    """Return the aim interpolated at `frames`, which may be fractional frame numbers."""
     whole = np.arange(len(aim.positions))
     positions = np.column_stack([np.interp(frames, whole, axis) for axis in aim.positions.T])
     turns = Slerp(whole, Rotation.from_quat(aim.quaternions, scalar_first=True))(frames)
@@ -134,5 +152,5 @@ def resampled(aim: Aim, frames: np.ndarray) -> Aim:
 
 
 def turn_rates(aim: Aim) -> np.ndarray:
-    """The radians by which its body should turn into each frame."""
+    """Return the angle in radians by which the aim's orientation changes from each frame's predecessor."""
     return np.append(0, rotations.angle_between(aim.quaternions[:-1], aim.quaternions[1:]))

@@ -1,4 +1,4 @@
-"""Which joint of a humanoid is which, from its shape. Names mislead: Shoulder can be the collarbone."""
+"""Identifies a humanoid's joints from its shape. Names are unreliable: "Shoulder" can be the collarbone."""
 
 from itertools import combinations, permutations
 from typing import NamedTuple
@@ -8,28 +8,36 @@ import numpy as np
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.retargeting.skeleton import Skeleton, unit
 
-# The joint that has each role: "pelvis", "chest", those in LIMBS and, if there is one, "head".
+# Maps each role to a joint's index. The roles are "pelvis", "chest", those in LIMBS, and optionally "head".
 Roles = dict[str, int]
 SIDES = ("right", "left")
 LEGS = [(f"{side} hip", f"{side} knee", f"{side} ankle") for side in SIDES]
 ARMS = [(f"{side} shoulder", f"{side} elbow", f"{side} wrist") for side in SIDES]
 LIMBS = [role for limb in LEGS + ARMS for role in limb]
 
-# As shares of a limb's two long bones: the upper one, the gap to the other limb, and the foot or hand.
-# The gap is a logarithm, since what matters is by what factor it is off.
+# Typical proportions, as fractions of the length of a limb's two long bones: the upper bone, the gap to the
+# opposite limb, and the foot or hand. The gap is a logarithm, because its relative error is what matters.
 _USUAL_LEG = np.array([0.5, np.log(0.22), 0.25])
 _USUAL_ARM = np.array([0.53, np.log(0.68), 0.25])
-_USUAL_SPREAD = np.array([0.06, 0.35, 0.2])
-_ODDEST = 60  # in squared spreads. Beyond this, a pair of branches is no pair of limbs.
+_USUAL_STD = np.array([0.06, 0.35, 0.2])
+# Two branches are not a pair of limbs if their squared deviations from the typical shape, in standard
+# deviations, sum to more than this.
+_ODDEST = 60
 
 
 class _Pair(NamedTuple):
     oddness: float
-    limbs: list[list[int]]  # two, of three joints each
+    limbs: list[list[int]]  # Two limbs of three joints each.
 
 
 def find_roles(skeleton: Skeleton, right_at_rest: np.ndarray | None) -> Roles | None:
-    """None if it is no humanoid. `right_at_rest` tells the sides apart where no knee or foot does."""
+    """Return the joint for each role, or None if the skeleton is not recognised as a humanoid.
+
+    Args:
+        skeleton: The skeleton to analyse.
+        right_at_rest: The direction to the right in the rest pose. It is used only if the knees and feet do
+            not show which side is which.
+    """
     pairs = _mirrored_branches(skeleton)
     if len(pairs) < 2:
         return None
@@ -58,7 +66,7 @@ def find_roles(skeleton: Skeleton, right_at_rest: np.ndarray | None) -> Roles | 
 
 
 def with_trunk(skeleton: Skeleton, limbs: Roles) -> Roles:
-    """Adds the joints that the limbs hang from, and the head."""
+    """Return the roles in `limbs` together with the pelvis, the chest and, if there is one, the head."""
     pelvis, chest = (skeleton.common_ancestor(limbs[one[0]], limbs[other[0]]) for one, other in (LEGS, ARMS))
     to_limbs = {joint for role in LIMBS for joint in skeleton.lineage(limbs[role])}
     roles = {"pelvis": pelvis, "chest": chest}
@@ -73,12 +81,12 @@ def with_trunk(skeleton: Skeleton, limbs: Roles) -> Roles:
 
 
 def _mirrored_branches(skeleton: Skeleton) -> list[tuple[int, int]]:
-    """Pairs of siblings with chains of about one length, the longest first."""
+    """Return pairs of sibling joints whose chains have similar lengths, with the longest pair first."""
     joints = range(len(skeleton.parents))
     reach = [skeleton.reach(joint) for joint in joints]
 
     def is_limb(start: int) -> bool:
-        """A spine can be as long as a leg, but it forks into two long arms."""
+        """Return whether a limb starts here. A spine can be as long as a leg, but it forks into long arms."""
         chain = skeleton.chains[start]
         twigs = [joint for joint in joints if skeleton.parents[joint] in chain and joint not in chain]
         long_bones = (skeleton.bones[chain[1:]] > 0.1 * reach[start]).sum()
@@ -92,36 +100,37 @@ def _mirrored_branches(skeleton: Skeleton) -> list[tuple[int, int]]:
     ]
     pairs: list[tuple[int, int]] = []
     for pair in sorted(siblings, key=lambda pair: reach[pair[0]] / reach[pair[1]]):
-        if not any(set(pair) & set(taken) for taken in pairs):  # A tail loses to the better match.
+        # Each joint is used once, in its best-matched pair, so a tail is not paired with a leg.
+        if not any(set(pair) & set(taken) for taken in pairs):
             pairs.append(pair)
     return sorted(pairs, key=lambda pair: -reach[pair[0]])
 
 
 def _limbs(skeleton: Skeleton, starts: tuple[int, int], usual: np.ndarray) -> _Pair:
-    """The three joints of each branch that have the most usual proportions.
+    """Choose the three joints of each branch whose proportions are closest to `usual`.
 
-    That passes over collarbones, hip bones, joints that only twist a bone, fingers and toes.
+    This skips collarbones, hip bones, twist joints, fingers and toes.
     """
     skeleton = skeleton.during(slice(None, None, 1 + len(skeleton.positions) // 50))
     chains = [_places(skeleton, start) for start in starts]
     along, mirrored = (np.array([skeleton.bones[skeleton.lineage(j)].sum() for j in one]) for one in chains)
 
     def oddness(places: tuple[int, int, int]) -> float:
-        (first, second, third) = places
+        first, second, third = places
         chain = chains[0]
         upper = along[second] - along[first]
         lower = along[third] - along[second]
         gap = skeleton.distance(chain[first], chains[1][first])
         shares = np.array([upper, gap, along[-1] - along[third]]) / (upper + lower)
         shares[1] = np.log(shares[1] + 1e-9)
-        # A bone that is made of several must stay straight.
+        # Penalise a long bone that is made of several segments and does not stay straight.
         spans = sum(
             rotations.length(skeleton.between(chain[a], chain[b])) for a, b in (places[:2], places[1:])
         )
         kink = 1 - np.mean(spans) / (upper + lower)
         lopsided = np.ptp(along[list(places)] - mirrored[list(places)]) / (upper + lower)
-        faults = [*(shares - usual) / _USUAL_SPREAD, kink / 0.005, lopsided / 0.025]
-        return np.square(faults).sum() + 3 * (third - first - 2)  # Each joint that is passed over counts too.
+        faults = [*(shares - usual) / _USUAL_STD, kink / 0.005, lopsided / 0.025]
+        return np.square(faults).sum() + 3 * (third - first - 2)  # Each skipped joint adds a penalty.
 
     choices = combinations(range(min(map(len, chains))), 3)
     least, places = min(((oddness(one), one) for one in choices), default=(np.inf, ()))
@@ -129,7 +138,7 @@ def _limbs(skeleton: Skeleton, starts: tuple[int, int], usual: np.ndarray) -> _P
 
 
 def _places(skeleton: Skeleton, start: int) -> list[int]:
-    """The start of a chain. Of several joints in one place it has the last, or the one that forks."""
+    """Return a chain's first joints. Of joints that coincide, keep the last one, or the one that forks."""
     chain: list[int] = []
     for joint in skeleton.chains[start]:
         if not chain or skeleton.bones[joint] > 1e-3 * skeleton.reach(start):
@@ -140,7 +149,7 @@ def _places(skeleton: Skeleton, start: int) -> list[int]:
 
 
 def _bend_about(skeleton: Skeleton, legs: list[list[int]], across: np.ndarray) -> float:
-    """Positive if `across` points to the right: knees bend backward, and feet point forward."""
+    """Return a positive number if `across` points right, given that knees bend back and feet point ahead."""
     bend = 0.0
     for hip, knee, ankle in legs:
         toe = skeleton.chains[ankle][-1]

@@ -1,6 +1,7 @@
-"""Which way is up in a recording, and which way each part of a humanoid faces.
+"""Finds a recording's up axis, and the orientation ("bearing") of each body part of a humanoid.
 
-A joint's rotation says little alone, since a rest pose can be a T, an A, or every bone along one axis.
+A joint's rotation alone does not give the orientation, because the rest pose may be a T-pose, an A-pose, or
+have every bone along one axis.
 """
 
 import numpy as np
@@ -12,7 +13,11 @@ from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton, facing, nearest_
 
 
 def find_up(recording: Skeleton, roles: Roles | None) -> str:
-    """The axis that both the rest pose and the motion stand along. If they differ, the floor decides."""
+    """Return the name of the recording's up axis, such as "y".
+
+    This is the axis along which both the rest pose and the motion stand. If they disagree, it is the axis
+    along which the body's lowest point behaves most like a floor.
+    """
     choices = ["y", "z"]
     if roles:
         height = _span(recording.positions, roles, "ankle", "shoulder")
@@ -20,7 +25,7 @@ def find_up(recording: Skeleton, roles: Roles | None) -> str:
         choices = ["y" if at_rest is None else nearest_axis(at_rest), nearest_axis(unit(height).mean(0))]
         if choices[0] == choices[1]:
             return choices[0]
-    # A root above the hips, or a prop, can stay at zero whatever the body does.
+    # Use only the body's joints, because a prop or an extra root can stay at zero whatever the body does.
     body = recording.positions[:, list(roles.values()) if roles else slice(None)]
     lowest = np.array([(body @ AXES[axis]).min(1) for axis in choices]) / recording.size
     unevenness = np.ptp(np.percentile(lowest, [10, 60], 1), 0)
@@ -35,7 +40,7 @@ def find_up(recording: Skeleton, roles: Roles | None) -> str:
 
 
 def standing_direction(skeleton: Skeleton, roles: Roles) -> np.ndarray | None:
-    """Up in the rest pose, if that has straight legs below the trunk."""
+    """Return the rest pose's up direction, or None unless its legs are in line with its trunk."""
     legs, trunk = (
         unit(_span(skeleton.rest, roles, *ends)) for ends in (("ankle", "hip"), ("hip", "shoulder"))
     )
@@ -43,19 +48,24 @@ def standing_direction(skeleton: Skeleton, roles: Roles) -> np.ndarray | None:
 
 
 def leg_length(skeleton: Skeleton, roles: Roles) -> float:
+    """Return the length of thigh plus shin, averaged over both legs, in the skeleton's units."""
     return sum(skeleton.distance(roles[leg[i]], roles[leg[i + 1]]) for leg in LEGS for i in (0, 1)) / 2
 
 
 def find_bearings(
     skeleton: Skeleton, roles: Roles, up: np.ndarray, frame_seconds: float
 ) -> dict[str, np.ndarray]:
-    """By role, (frames, 3, 3): the part's forward, up and right, as they are when it stands, arms down."""
+    """Return each body part's orientation by role, as matrices of shape (frames, 3, 3).
+
+    The columns are the part's forward, up and right axes. They match the whole body's axes when it stands
+    with its arms down.
+    """
     pelvis = roles["pelvis"]
     chest = roles["chest"]
     hips = skeleton.between(roles["left hip"], roles["right hip"])
     fork = skeleton.common_ancestor(pelvis, chest)
     spine = [joint for joint in skeleton.lineage(chest) if joint > fork] or [chest]
-    # A character has few joints in its back, so its chest takes the slope of the whole spine.
+    # A character has few joints in its back, so give its chest the mean direction of the whole spine.
     lengths = [*skeleton.bones[spine[1:]], skeleton.distance(chest, roles["right shoulder"])]
     slope = np.einsum("j,jfi->fi", lengths, [_trunk_part(skeleton, roles, joint)[..., 1] for joint in spine])
     bearings = {
@@ -69,8 +79,8 @@ def find_bearings(
             top, middle, end = (roles[role] for role in limb)
             upper = unit(skeleton.between(top, middle))
             lower = unit(skeleton.between(middle, end))
-            # The hinge's axis shows best in deep bends, and slight ones can be the wrong way.
-            # A limb that never bends is taken to face forward.
+            # Estimate the knee's or elbow's axis mostly from deep bends, because slight ones can go the wrong
+            # way. A limb that never bends is assumed to face forward.
             sines = bends * np.cross(upper, lower)
             hinges = sines * rotations.length(sines) ** 3 + 1e-4 * np.cross(upper, forward)
             bearings[limb[0]] = facing(
@@ -95,7 +105,7 @@ def _trunk_part(skeleton: Skeleton, roles: Roles, joint: int) -> np.ndarray:
                 skeleton.between(left, right),
             )
         )
-    # Rigs stand along one of their joints' axes. The line from hips to shoulders is only near to it.
+    # A rig usually stands exactly along an axis, and the line from hips to shoulders only approximates it.
     axis = AXES[nearest_axis(up)]
     return skeleton.turns[:, joint] @ facing(axis if axis @ up > 0.85 else up, across)
 
@@ -103,7 +113,11 @@ def _trunk_part(skeleton: Skeleton, roles: Roles, joint: int) -> np.ndarray:
 def _foot(
     skeleton: Skeleton, roles: Roles, ankle: int, shin: np.ndarray, up: np.ndarray, frame_seconds: float
 ) -> np.ndarray:
-    """A sole is level while its foot is low, still and under the knee. Failing that, square to the shin."""
+    """Return a foot's orientation, (frames, 3, 3).
+
+    The sole is assumed to be level while the foot is low, still and under the knee. If that never happens,
+    the sole is assumed to be perpendicular to the shin.
+    """
     floor = np.percentile(skeleton.positions[:, [roles[leg[2]] for leg in LEGS]] @ up, 2)
     height = (skeleton.positions[:, ankle] @ up - floor) / leg_length(skeleton, roles)
     ups = skeleton.seen_from(ankle, np.broadcast_to(up, shin.shape[:2]))
@@ -112,12 +126,14 @@ def _foot(
     own_up = unit(planted @ ups + 1e-4 * skeleton.seen_from(ankle, shin[..., 1]).sum(0))
     toe = unit(skeleton.seen_from(ankle, skeleton.between(ankle, skeleton.chains[ankle][-1])).mean(0))
     right = np.cross(toe, own_up)
-    if np.linalg.norm(right) < 0.3:  # It has no toe, or a tip straight below the ankle.
+    if np.linalg.norm(right) < 0.3:  # The foot has no toe, or its tip is straight below the ankle.
         right = skeleton.seen_from(ankle, shin[..., 2]).mean(0)
     return skeleton.turns[:, ankle] @ facing(own_up, right)
 
 
 def _span(positions: np.ndarray, roles: Roles, start: str, end: str) -> np.ndarray:
-    """From the middle of one pair of joints to that of another."""
+    """Return the vector from the midpoint of the two `start` joints, such as "hip", to that of the `end`
+    joints.
+    """
     ends, starts = (positions[..., [roles[f"{side} {part}"] for side in SIDES], :] for part in (end, start))
     return (ends - starts).mean(-2)

@@ -1,4 +1,4 @@
-"""Which part of a two-legged robot is which, from its joints' axes and places. Z is up, and Y to its left."""
+"""Identifies a two-legged robot's body parts from its joints' axes and positions. Z is up and Y is left."""
 
 from typing import Any, NamedTuple
 
@@ -8,28 +8,29 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.motion.retargeting.skeleton import unit
 from ppg_mpi.motion.scene import Scene
 
-_ALONG = 0.7  # the cosine above which a hinge's axis counts as lying along a direction
-_SHORTEST_ARM = 0.25  # as a share of a leg's length
+_ALONG = 0.7  # A hinge's axis counts as parallel to a direction if their cosine is above this.
+_SHORTEST_ARM = 0.25  # The shortest chain that counts as an arm, as a fraction of the leg's length.
 
 
 class Place(NamedTuple):
     """A point that moves with a body."""
 
     body: int
-    point: np.ndarray  # in the world, while the robot stands
+    point: np.ndarray  # The point's world position while the robot stands.
 
 
 class Build(NamedTuple):
-    """It has a pelvis, hips and ankles. The other roles of anatomy.py are there if the robot has them."""
+    """A robot's body parts. It has a pelvis, hips and ankles, and may have the other roles of anatomy.py."""
 
-    places: dict[str, Place]  # by role
-    roles: dict[int, str]  # by body. All the bodies of a hip's hinges have its role, for instance.
+    places: dict[str, Place]  # The place of each role.
+    roles: dict[int, str]  # The role of each body. Several bodies can share one, as the links of a hip do.
     leg_length: float
-    knee_ranges: dict[int, np.ndarray]  # by joint: the part of its range in which it bends as a person's does
+    # For each knee joint, the part of its range in which it bends the way a human knee does.
+    knee_ranges: dict[int, np.ndarray]
 
 
 def find_build(scene: Scene) -> Build | None:
-    """None unless it stands on two legs."""
+    """Identify the robot's body parts. Return None unless the robot stands on two legs."""
     data = scene.posed(scene.stance)
     feet = sorted(scene.feet(scene.stance), key=lambda foot: data.xpos[foot, 1])
     if len(feet) != 2:
@@ -69,7 +70,7 @@ def find_build(scene: Scene) -> Build | None:
         for side, arm, chain in zip(("right", "left"), arms, chains, strict=True):
             _add_limb(places, roles, side, arm, chain)
         others = [body for body in others if not {chain[0] for chain in chains} & set(scene.lineage(body))]
-        # The neck is whatever else moves above the chest.
+        # The head is the deepest of the remaining jointed bodies above the shoulders.
         necks = [one for one in others if chest in scene.lineage(one)[:-1] and scene.joints_of([one])]
         if necks := [one for one in necks if data.xipos[one, 2] > data.xpos[chains[0][0], 2]]:
             head = max(necks, key=lambda body: len(scene.lineage(body)))
@@ -98,7 +99,7 @@ def _add_limb(
 
 
 def _leg(scene: Scene, data: Any, chain: list[int]) -> dict[str, Place]:
-    """The hip, the knee and the ankle are hinges that swing the leg forward."""
+    """Find a leg's hip, knee and ankle among the hinges that swing the leg forward."""
     bodies = scene.model.jnt_bodyid
     pitching = [joint for joint in scene.joints_of(chain) if abs(data.xaxis[joint, 1]) > _ALONG]
     if not pitching:
@@ -109,17 +110,17 @@ def _leg(scene: Scene, data: Any, chain: list[int]) -> dict[str, Place]:
     height = hip[2] - scene.floor_height
     is_ankle = data.xanchor[pitching[-1], 2] - scene.floor_height < 0.25 * height
     ankle = data.xanchor[pitching.pop()] if is_ankle and len(pitching) > 1 else sole
-    # A hip's first hinge may be well inside the line along which the leg hangs.
+    # Move the hip sideways to the line of the leg, since its first hinge may be well inboard of that.
     hip[1] = data.xanchor[pitching[-1], 1]
     leg = {"hip": Place(bodies[pitching[0]], hip)}
-    # With more bends than a person's, as in a bird's leg, no joint goes where a knee does.
+    # A leg with more bends than a human's, such as a bird's, has no joint that matches the knee.
     if len(pitching) == 2:
         leg["knee"] = Place(bodies[pitching[1]], data.xanchor[pitching[1]])
     return leg | {"ankle": Place(chain[-1], ankle)}
 
 
 def _forward_bends(scene: Scene, data: Any, knee: int, leg: dict[str, Place]) -> np.ndarray | None:
-    """The knee's range without the angles past straight. None if it mostly bends the other way."""
+    """Return the knee's range without hyperextension, or None if the knee mostly bends backwards."""
     model = scene.model
     thigh, shin = np.diff([place.point for place in leg.values()], axis=0)
     bend = np.arctan2(np.cross(thigh, shin)[1], thigh[::2] @ shin[::2])
@@ -133,7 +134,7 @@ def _forward_bends(scene: Scene, data: Any, knee: int, leg: dict[str, Place]) ->
 
 
 def _arm_chains(scene: Scene, data: Any, bodies: list[int], leg_length: float) -> list[list[int]]:
-    """On the right and on the left, the way to the body with the most joints above it."""
+    """Return each arm's chain of bodies, right first. It ends at the body with most joints above it."""
     middle = data.xpos[scene.root, 1]
     tips = []
     for side in -1, 1:
@@ -153,9 +154,11 @@ def _arm_chains(scene: Scene, data: Any, bodies: list[int], leg_length: float) -
 
 
 def _arm(scene: Scene, data: Any, chain: list[int]) -> dict[str, Place]:
-    """The elbow is the hinge that bends the arm nearest to its middle. The forearm points at its own mass.
+    """Find an arm's shoulder, elbow and wrist.
 
-    An arm without an elbow is one bone, which ends at `elbow`.
+    The elbow is the bending hinge that is closest to the arm's middle. The forearm points from the elbow
+    through its own centre of mass. An arm without an elbow is a single bone, whose end is returned as
+    "elbow".
     """
     bodies = scene.model.jnt_bodyid
     joints = scene.joints_of(chain)

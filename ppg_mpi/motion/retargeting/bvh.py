@@ -1,4 +1,4 @@
-"""Reading BVH. The parsers on PyPI each refuse or misread some of what exporters write."""
+"""Reads BVH files. The parsers on PyPI each reject or misread some files that exporters write."""
 
 import json
 import re
@@ -12,10 +12,10 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.motion.character import MOST_JOINTS
 from ppg_mpi.motion.retargeting.skeleton import Skeleton
 
-_LARGEST = 1e30  # Squares and sums of smaller numbers stay finite.
+_LARGEST = 1e30  # Larger numbers are rejected, so that squares and sums stay finite.
 _CHANNELS = [axis + kind for kind in ("position", "rotation") for axis in "xyz"]
 _MOTION = re.compile(r"^\s*MOTION\s+Frames\s*:\s*(\d+)\s+Frame\s*Time\s*:\s*(\S+)", re.I | re.M)
-# A name can hold spaces, so it runs up to the brace.
+# A joint's name can contain spaces, so it extends to the opening brace.
 _STATEMENT = re.compile(
     r"\s*(?:HIERARCHY\b|(?:(?:ROOT|JOINT)\s+(?P<name>[^{}\s][^{}\n]*)|(?P<tip>End\s*Site[^{}\n]*))\s*\{"
     r"|OFFSET(?P<offset>(?:\s+[^\s{}]+){3})|(?P<close>\})"
@@ -29,11 +29,12 @@ class _Node:
     name: str
     parent: int
     offset: np.ndarray = field(default_factory=lambda: np.full(3, np.nan))
-    columns: dict[str, int] = field(default_factory=dict)  # each channel's place in a frame, in order
+    # Each channel's column in a frame, in the file's order.
+    columns: dict[str, int] = field(default_factory=dict)
 
 
 def read_recording(path: str) -> tuple[Skeleton, float]:
-    """In the file's own axes and units, with the seconds between its frames."""
+    """Return the recording, in the file's own axes and units, and the seconds between its frames."""
     data = read_bytes(path)
     try:
         text = "\n".join(data.decode(json.detect_encoding(data), "replace").splitlines())
@@ -113,7 +114,8 @@ def _posed(path: str, nodes: list[_Node], frames: np.ndarray) -> Skeleton:
             else:
                 turn = Rotation.from_euler(channel[0], frames[:, [column]], degrees=True)
                 turns[:, joint] = turns[:, joint] @ turn.as_matrix()
-    # Most exporters' position channels replace the OFFSET. Where they add to it, the bones seem to vanish.
+    # Most exporters' position channels replace the OFFSET, but some add to it. Detect the second kind by
+    # bones that would otherwise shrink to less than half their length.
     shifted = [joint for joint, node in enumerate(nodes) if "xposition" in node.columns and joint]
     lengths = [np.linalg.norm(one[..., shifted, :], axis=-1) for one in (positions, rest)]
     if 2 * (np.median(lengths[0], 0) < lengths[1] / 2).sum() > (lengths[1] > 0).sum():

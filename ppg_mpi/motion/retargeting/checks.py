@@ -1,4 +1,4 @@
-"""Whether a retargeted clip is one that the robot could follow. Z is up here, as in the robot's scene."""
+"""Checks that a robot could follow a retargeted clip. Z is up, as in the robot's scene."""
 
 from typing import NamedTuple
 
@@ -11,19 +11,22 @@ from ppg_mpi.motion.posing import Aim, Poser
 from ppg_mpi.motion.retargeting.skeleton import unit
 from ppg_mpi.motion.robot import Robot
 
-WIDEST_COURSE = 60.0  # degrees between the robot's travel and the recording's, each seen from its own pelvis
-WIDEST_LEAN = 25.0  # degrees between their trunks
-DEEPEST_OVERLAP = 0.01  # metres
-WIDEST_OPENING = 0.005
-FARTHEST_MISS = 0.25  # as a share of the robot's height
+# The largest angle in degrees between the robot's and the recording's directions of travel, each relative to
+# its own pelvis.
+WIDEST_COURSE = 60.0
+WIDEST_LEAN = 25.0  # The largest angle in degrees between the robot's trunk and the recording's.
+DEEPEST_OVERLAP = 0.01  # The deepest self-penetration, in metres.
+WIDEST_OPENING = 0.005  # The largest violation of an equality constraint.
+# The largest distance of a body part from its target, as a fraction of the robot's height.
+FARTHEST_MISS = 0.25
 TOP_JOINT_SPEED = 30.0  # rad/s
-_SLOWEST_TRAVEL = 0.2  # in the robot's heights a second. Slower than this, it has no direction.
+_SLOWEST_TRAVEL = 0.2  # In robot heights per second. The direction of slower travel is not checked.
 _AT_A_LIMIT = 0.005  # radians
 _UP = np.array([0, 0, 1.0])
 
 
 class Original(NamedTuple):
-    """The recording's trunk in each frame. Quaternions are from standing and facing along X."""
+    """The recording's trunk in each frame. The quaternions are relative to standing and facing along X."""
 
     path: np.ndarray
     pelvis: np.ndarray
@@ -32,10 +35,17 @@ class Original(NamedTuple):
 
 
 class Inspection:
-    """Each check refuses the clip at its worst frame, or returns what it has measured, in words."""
+    """Checks a retargeted clip. Each check raises InputError at its worst frame, or describes its result.
+
+    Args:
+        robot: The robot.
+        qpos: The clip, (frames, pose_size), with Z up.
+        seconds: The time between frames.
+        where: The recording's file, for messages.
+        start: The time of the clip's first frame in the recording, in seconds.
+    """
 
     def __init__(self, robot: Robot, qpos: np.ndarray, seconds: float, where: str, start: float) -> None:
-        """`start` is the time of the first frame in the recording `where`."""
         self._robot = robot
         self._qpos = qpos
         self._seconds = seconds
@@ -55,9 +65,10 @@ class Inspection:
             self._overlaps.append(poser.deepest_overlap())
             self._openings.append(poser.widest_opening())
             turns.append(rotations.product(poser.data.xquat, standing))
-        self._turns = np.array(turns)  # (frames, bodies, 4), from standing
+        self._turns = np.array(turns)  # (frames, bodies, 4): rotations from the standing pose
 
     def run(self, aims: dict[str, Aim], errors: np.ndarray, original: Original | None) -> list[str]:
+        """Run all checks, and return their descriptions. `errors` is (frames, aims), in metres."""
         found = [self._course(original), self._lean(original)] if original else []
         found += [self._loops(), self._overlap(), self._limits(aims, errors), self._speed()]
         return [one for one in found if one]
@@ -106,7 +117,7 @@ class Inspection:
         return f"its parts overlap by at most {100 * depth:.1f} cm"
 
     def _limits(self, aims: dict[str, Aim], errors: np.ndarray) -> str:
-        """A joint at its limit does harm only if its limb is then far from where it should be."""
+        """Check that each body part stays near its target. A joint at its limit is otherwise harmless."""
         robot = self._robot
         model = robot.scene.model
         joints = [robot.joints[index] for index in robot.hinges]

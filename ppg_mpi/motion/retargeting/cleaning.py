@@ -1,4 +1,4 @@
-"""What a recording needs before physics can follow it: no calibration frame, a floor, a closed loop."""
+"""Cleans up a recording for simulation: drops calibration frames, closes loops, and fits it to the floor."""
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d, percentile_filter
@@ -12,13 +12,13 @@ from ppg_mpi.motion.retargeting.skeleton import Skeleton
 _SEAM_SECONDS = 0.5
 _SMOOTHING_SECONDS = 0.03
 _LONGER_THAN_A_JUMP = 2.0  # seconds
-# as shares of the character's size
-_NEAR_FLOOR = 0.08
-_DEEPEST = 0.003
+# These two distances are fractions of the character's size.
+_NEAR_FLOOR = 0.08  # A frame counts as standing if it is this close to the floor.
+_DEEPEST = 0.003  # The character may sink this far into the floor.
 
 
 def calibration_frames(recording: Skeleton) -> tuple[int, int]:
-    """How many frames at the start and at the end are still poses, with a jump between them and the rest."""
+    """Count the calibration frames at the start and at the end: still poses that jump to the motion."""
     moves = rotations.length(np.diff(recording.positions, axis=0)).max((1, 2)) / recording.size
 
     def leading(moves: np.ndarray) -> int:
@@ -35,7 +35,7 @@ def calibration_frames(recording: Skeleton) -> tuple[int, int]:
 
 
 def with_seam_closed(poses: np.ndarray, character: Character, frame_seconds: float) -> np.ndarray:
-    """The clip's end is eased into its first pose, as the next cycle will place that."""
+    """Return the poses with the clip's end blended into the pose at which the next cycle starts."""
     again = turned(poses[:1], np.array([cycle_turn(poses)]))
     gap = character.change(poses[-1:], again)
     gap[:, :3] *= 1 - ON_THE_GROUND
@@ -45,16 +45,17 @@ def with_seam_closed(poses: np.ndarray, character: Character, frame_seconds: flo
 
 
 def on_the_floor(poses: np.ndarray, character: Character, frame_seconds: float, loops: bool) -> np.ndarray:
-    """Raised or lowered so that the character touches the floor whenever it is not in a jump.
+    """Return the poses raised or lowered so that the character touches the floor except in jumps.
 
-    One shift for all frames would not do: the character's feet are not the actor's, and floors slope.
+    The shift varies between frames, because the character's feet differ from the actor's and recorded floors
+    can slope.
     """
     clearances, centers = survey(character, poses)
     lowest = clearances.min(1)
     width = _SMOOTHING_SECONDS / frame_seconds
     height = np.average(centers[..., 1], 1, character.masses)
     acceleration = np.diff(np.pad(height, 1, "reflect", reflect_type="odd"), 2) / frame_seconds**2
-    # Smoothed only a little, or the push before a jump would hide its first moments.
+    # Smooth only a little, or the push-off would hide the first moments of a jump.
     in_free_fall = gaussian_filter1d(acceleration, width / 2) < -GRAVITY / 2
     size = np.ptp(centers, axis=1).max()
     window = min(round(_LONGER_THAN_A_JUMP / frame_seconds), len(poses)) | 1
@@ -63,7 +64,8 @@ def on_the_floor(poses: np.ndarray, character: Character, frame_seconds: float, 
     standing = np.union1d(frames[near_floor & ~in_free_fall], [lowest.argmin()])
     floor = np.minimum(np.interp(frames, standing, lowest[standing]), lowest)
     floor = gaussian_filter1d(floor, width, mode="wrap" if loops else "nearest")
-    floor = np.minimum(floor, lowest + _DEEPEST * size)  # Smoothing lags behind a landing.
+    # Limit the penetration, because the smoothed floor lags behind a landing.
+    floor = np.minimum(floor, lowest + _DEEPEST * size)
     if loops:
         floor[-1] = floor[0]
     lowered = poses.copy()

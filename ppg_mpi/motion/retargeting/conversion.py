@@ -1,4 +1,4 @@
-"""From a BVH file to poses of a character, step by step."""
+"""Converts a BVH recording to poses of a character or a robot, for `ppg-mpi motion convert`."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -27,12 +27,12 @@ from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton, facing
 from ppg_mpi.motion.robot import OWN, Robot
 from ppg_mpi.motion.rotations import inverse, product, yaw
 
-_WORST_FIT = 0.05  # the joints' mean error, as a share of the character's size
+_WORST_FIT = 0.05  # The largest mean joint error that is accepted, as a fraction of the character's size.
 
 
 @dataclass(frozen=True)
 class Choices:
-    """What is None is found from the recording."""
+    """The flags of `ppg-mpi motion convert`. A value of None is inferred from the recording."""
 
     map: Table | None = None
     scale: float | None = None
@@ -44,30 +44,32 @@ class Choices:
 
 
 class Conversion(NamedTuple):
+    """A converted clip, with the facts about its conversion that are reported to the user."""
+
     poses: np.ndarray
     frame_seconds: float
     up: str
     scale: float
-    sources: dict[str, str]  # the recording's joint for each of the character's that has one
-    held: list[str]
+    sources: dict[str, str]  # For each mapped joint of the character, the recording's joint.
+    held: list[str]  # The joints that follow nothing in the recording, and stay at rest.
     calibration_frames: int
-    errors: dict[str, np.ndarray]  # in metres, in each frame, for each joint or part that has a place to be
-    findings: list[str]  # of the checks on a robot's clip
+    errors: dict[str, np.ndarray]  # For each joint or part with a target, its error per frame in metres.
+    findings: list[str]  # The results of the checks on a robot's clip.
 
 
 class _Source(NamedTuple):
-    """A recording without its calibration frames, and the part of it that is wanted."""
+    """A recording without its calibration frames, and the range of frames to convert."""
 
     recording: Skeleton
     seconds: float
     cut: slice
     start: float  # the time of the cut's first frame in the file
     calibration_frames: int
-    right: np.ndarray | None  # at rest, if the user has said
+    right: np.ndarray | None  # The rest pose's direction to the right, if the user gave --forward.
 
 
 class _Plan(NamedTuple):
-    """How a character follows a recording: by `goals` for its joints, or a robot by `aims`."""
+    """The targets for a conversion: `goals` for a character's joints, or `aims` for a robot's bodies."""
 
     up: str
     axes: np.ndarray
@@ -78,6 +80,7 @@ class _Plan(NamedTuple):
 
 
 def convert(path: str, character: Character, choices: Choices) -> Conversion:
+    """Retarget the BVH file at `path` to `character`. Raise InputError if the character cannot follow it."""
     source = _read(path, choices)
     if isinstance(character, Robot):
         return _for_a_robot(source, character, choices)
@@ -121,7 +124,7 @@ def _for_a_robot(source: _Source, robot: Robot, choices: Choices) -> Conversion:
         plan = _joint_by_joint(source, model, skeleton, table, choices)
         plan = plan._replace(aims=aims_from_goals(robot, skeleton, plan.goals))
 
-    # The clip gets the rate that a CSV has by default.
+    # Resample the clip to the default frame rate of a CSV.
     last = min(source.cut.stop, len(recording.positions)) - 1
     duration = (last - source.cut.start) * source.seconds
     frames = np.linspace(source.cut.start, last, max(round(duration * DEFAULT_FPS), 1) + 1)
@@ -131,7 +134,8 @@ def _for_a_robot(source: _Source, robot: Robot, choices: Choices) -> Conversion:
     poses = _tidied(qpos.as_poses(followed.qpos, "wxyz", robot), robot, seconds, choices)
 
     original = None
-    if build and by_shape:  # It goes by the recording's shape, so that it shows what a wrong map does.
+    # Identify the recording's trunk by shape and not by the user's map, so that the checks catch a wrong map.
+    if build and by_shape:
         own = biped_aims(robot, build, recording, by_shape, plan.scale, plan.axes, source.seconds)
         pelvis, chest = (resampled(own[role], frames) for role in ("pelvis", "chest"))
         standing = inverse(robot.scene.posed(robot.scene.stance).xquat)
@@ -163,23 +167,26 @@ def _read(path: str, choices: Choices) -> _Source:
     recording, seconds = read_recording(path)
     total = len(recording.positions)
     leading, trailing = cleaning.calibration_frames(recording)
-    # In whole frames, since a file gives its frame time to only a few digits.
+    # Round to whole frames, because a file gives its frame time to only a few digits.
     first, last = (round(min(time / seconds, total)) for time in (choices.start, choices.end or np.inf))
     cut = slice(max(first - leading, 0), max(min(last + 1, total - trailing) - leading, 0))
     if cut.stop - cut.start < 2:
         raise InputError(
-            f"--start and --end leave under two frames. {path} lasts {(total - 1) * seconds:.2f} s."
+            f"--start and --end leave under two frames. {path} lasts {(total - 1) * seconds:.2f} s. "
+            "Choose a wider range within that time."
         )
     right = None
     if choices.forward:
         right = np.cross(AXES[choices.forward], AXES[choices.up or ("z" if "y" in choices.forward else "y")])
-    # The frames outside the cut still help to show how the skeleton is built.
+    # Keep the frames outside the cut, because they help to identify the skeleton's joints.
     recording = recording.during(slice(leading, total - trailing))
     return _Source(recording, seconds, cut, (leading + cut.start) * seconds, leading + trailing, right)
 
 
 def _axes(recording: Skeleton, roles: Roles, choices: Choices) -> tuple[str, np.ndarray]:
-    """The name of the recording's up axis, and our X, Y and Z as columns in its axes."""
+    """Return the name of the recording's up axis, and a matrix whose columns are forward, up and right in its
+    axes.
+    """
     up = choices.up or find_up(recording, roles)
     forward = choices.forward or ("-y" if "z" in up else "z")
     if AXES[up] @ AXES[forward]:
@@ -195,7 +202,8 @@ def _joint_by_joint(
     up, axes = _axes(recording, matched.theirs, choices)
     scale = choices.scale or size_ratio(recording, skeleton, matched)
     goals = {
-        # A head or a hand that cannot turn must not drag the body that it is fixed to.
+        # Ignore the orientation of a fixed head or hand, which would otherwise twist the body that it is
+        # fixed to.
         joint: goal._replace(turn_weight=goal.turn_weight * bool(model.body_dofnum[joint + 1]))
         for joint, goal in find_goals(recording, skeleton, matched, scale, axes, source.seconds).items()
     }
@@ -229,7 +237,10 @@ def _tidied(poses: np.ndarray, character: Character, seconds: float, choices: Ch
 
 
 def _rig(character: Character, table: Table | None) -> tuple[Any, Skeleton, Table | None]:
-    """The character in MuJoCo, which orders its joints in another way, so that the map must name them."""
+    """Return the character's MjModel, its skeleton, and the user's map with joint IDs replaced by names.
+
+    The map needs names, because MuJoCo orders the joints differently from the character's file.
+    """
     model = kinematic_model(character)
     is_robot = isinstance(character, Robot)
     own = character.body_names if isinstance(character, Robot) else character.names

@@ -14,16 +14,16 @@ _SMALL_STEP = 1e-3
 
 
 class Goal(NamedTuple):
-    """For one body, in each frame. The weights are per metre and per radian."""
+    """One body's target in each frame. The weights are per metre and per radian."""
 
     positions: np.ndarray
-    turns: np.ndarray  # from its rest pose, about the world's axes
+    turns: np.ndarray  # (frames, 3, 3): rotations from the body's rest pose, in world axes
     position_weight: float
     turn_weight: float
 
 
 def skeleton_of(model: Any, names: list[str], where: str) -> Skeleton:
-    """The model at rest. Joint j of the skeleton is body j + 1, since body 0 is the world."""
+    """Return the model's rest pose as a Skeleton. Its joint j is body j + 1, since body 0 is the world."""
     rest = mink.Configuration(model).data.xpos[1:].copy()
     unturned = np.tile(np.eye(3), (1, len(rest), 1, 1))
     return Skeleton(where, names, (model.body_parentid[1:] - 1).tolist(), rest, rest[None], unturned)
@@ -32,9 +32,16 @@ def skeleton_of(model: Any, names: list[str], where: str) -> Skeleton:
 def fit(
     model: Any, skeleton: Skeleton, goals: dict[int, Goal], held: list[int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each frame's qpos within the joints' limits, and how far it leaves each goal's body from its position.
+    """Solve the inverse kinematics of every frame, within the joints' limits.
 
-    The keys of `goals`, and the joints in `held`, which stay at rest, are those of `skeleton`.
+    Args:
+        model: The character's MjModel.
+        skeleton: The model's skeleton.
+        goals: The targets, by the skeleton's joint index.
+        held: The skeleton's joints that stay at rest.
+
+    Returns:
+        The qpos of each frame, (frames, nq), and each goal's position error in metres, (frames, goals).
     """
     state = mink.Configuration(model)
     bodies = np.array(list(goals)) + 1
@@ -43,7 +50,7 @@ def fit(
     for body, goal in zip(bodies, goals.values(), strict=True):
         tasks.append(mink.FrameTask(model.body(body).name, "body", goal.position_weight, goal.turn_weight))
         turns = Rotation.from_matrix(goal.turns @ state.data.xmat[body].reshape(3, 3))
-        # A skeleton may have a joint elsewhere than at its body's origin.
+        # Convert the joint's target to one for the body's origin, which may be elsewhere.
         origins = goal.positions + goal.turns @ (state.data.xpos[body] - skeleton.rest[body - 1])
         targets.append(np.column_stack([turns.as_quat(scalar_first=True), origins]))
     still = np.flatnonzero(np.isin(model.dof_bodyid - 1, held)).tolist()
@@ -58,12 +65,12 @@ def fit(
     state.update(start)
     poses = []
     errors = []
-    for frame in by_frame:  # Each starts from the one before, which keeps the motion continuous.
+    for frame in by_frame:  # Each frame starts from the previous solution, which keeps the motion continuous.
         for task, target in zip(tasks, frame, strict=True):
             task.set_target(mink.SE3(target))
         for _ in range(_MOST_STEPS):
             step = mink.solve_ik(state, tasks, 1, "daqp", 1e-4, limits=limits, constraints=constraints)
-            # The step is a linear guess, which a long stride would leave far behind.
+            # Shorten a long step, because the solver's linearisation holds only nearby.
             state.integrate_inplace(step, 1 / max(1, 3 * np.abs(step).max()))
             if np.abs(step).max() < _SMALL_STEP:
                 break

@@ -1,4 +1,4 @@
-"""A robot follows its aims frame by frame, and no joint moves much faster than the recording's limb."""
+"""Solves a robot's inverse kinematics frame by frame, with joint speeds limited to near the recording's."""
 
 from typing import NamedTuple
 
@@ -12,19 +12,29 @@ from ppg_mpi.motion.robot import Robot
 
 _FIRST_STEPS = 100
 _LATER_STEPS = 10
-# A joint may turn this many times as fast as the parts that it moves should, and this many rad/s more.
+# A joint's speed limit is _SPEED_FACTOR times the angular speed of the adjacent parts' targets, plus
+# _SPARE_SPEED, and at most _TOP_SPEED. Speeds are in rad/s.
 _SPEED_FACTOR = 1.5
 _SPARE_SPEED = 2.0
 _TOP_SPEED = 20.0
 
 
 class Followed(NamedTuple):
-    qpos: np.ndarray  # (frames, the robot's numbers)
-    errors: np.ndarray  # (frames, aims), in metres. An aim that is only a turn has none.
+    """A robot's solved motion, and how far it stays from its aims."""
+
+    qpos: np.ndarray  # (frames, pose_size)
+    errors: np.ndarray  # (frames, aims), in metres. The error is 0 for an aim with only an orientation.
 
 
 def follow(robot: Robot, aims: list[Aim], seconds: float, ranges: dict[int, np.ndarray]) -> Followed:
-    """The first aim places the robot at the start. `ranges` replace those of some joints."""
+    """Return the robot's motion that best follows the aims.
+
+    Args:
+        robot: The robot.
+        aims: The targets. The first one also sets the robot's starting position and orientation.
+        seconds: The time between frames.
+        ranges: Joint ranges, by joint ID, that replace those in the scene.
+    """
     scene = robot.scene
     poser = Poser(scene, robot.posable_joints, ranges)
     first = aims[0]
@@ -47,10 +57,10 @@ def follow(robot: Robot, aims: list[Aim], seconds: float, ranges: dict[int, np.n
 
 
 def _reaches(robot: Robot, aims: list[Aim], seconds: float) -> np.ndarray:
-    """(frames, nv): how far each joint may move into each frame.
+    """Return how far each joint may move since the previous frame, (frames, nv).
 
-    Two quite different sets of angles can give a limb almost one pose. This keeps it from jumping between
-    them.
+    Very different joint angles can give a limb almost the same pose. The limit keeps the solver from jumping
+    between such solutions.
     """
     scene = robot.scene
     rates = np.array([maximum_filter1d(turn_rates(aim), 5) for aim in aims])

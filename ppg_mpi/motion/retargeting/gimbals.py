@@ -1,4 +1,4 @@
-"""A robot as a recording's skeleton sees it: the hinges of a hip or a shoulder count as one ball joint."""
+"""Merges the hinges of a robot's hip or shoulder into one ball joint, to match a recording's skeleton."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,12 +8,12 @@ import numpy as np
 
 from ppg_mpi.motion.retargeting.skeleton import Skeleton, unit
 
-_CLOSE = 0.07  # as a share of the robot's size
-_ALONG = 0.9  # the cosine between a hinge and its bone, above which it only twists the bone
+_CLOSE = 0.07  # Hinges are merged if they are this close, as a fraction of the robot's size.
+_ALONG = 0.9  # A hinge only twists its bone if the cosine between its axis and the bone is above this.
 
 
 def as_ball_joints(skeleton: Skeleton, model: Any) -> Skeleton:
-    """With each row of hinges moved to one place: that of the last which swings the limb."""
+    """Return the skeleton with each group of hinges moved to the last one that swings the limb."""
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
     counts = model.body_jntnum[1:]
@@ -34,7 +34,7 @@ def as_ball_joints(skeleton: Skeleton, model: Any) -> Skeleton:
         ):
             rows[joint] = [*rows[parent], joint]
             rest[rows[joint]] = rest[parent] if twists else anchors[joint]
-    # Joint 0 is the massless body that carries the root, and takes the root's place.
+    # Joint 0 is the massless body that carries the robot. It takes over the root's name and children.
     names = [skeleton.names[1], "", *skeleton.names[2:]]
     parents = [0 if parent == 1 else parent for parent in skeleton.parents]
     return replace(skeleton, names=names, parents=parents, rest=rest, positions=rest[None])

@@ -1,4 +1,4 @@
-"""Where a character's joints should be, to move as a recording's do with bones of other lengths."""
+"""Computes targets for a character's joints, so that it moves like a recording with other bone lengths."""
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -10,15 +10,15 @@ from ppg_mpi.motion.retargeting.fitting import Goal
 from ppg_mpi.motion.retargeting.matching import Match
 from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton, unit
 
-# A radian counts like this share of the character's size. A limb's joints' positions settle how it is
-# turned, except while it is straight, so there the turn only breaks the tie.
+# One radian of orientation error counts as much as this fraction of the character's size. Limbs get a lower
+# weight, because their joints' positions already fix their orientation unless they are straight.
 _TURN_WEIGHT = 0.25
 _LIMB_TURN_WEIGHT = 0.05
-_ANKLE_WEIGHT = 3  # A foot that slides harms more than a hand that is off.
+_ANKLE_WEIGHT = 3  # A sliding foot does more harm than a misplaced hand.
 
 
 def size_ratio(recording: Skeleton, character: Skeleton, match: Match) -> float:
-    """Metres per unit of the recording. Legs set the stride; other creatures go by all their mapped bones."""
+    """Return metres per unit of the recording: from the legs of humanoids, or else from all mapped bones."""
     if match.ours:
         return leg_length(character, match.ours) / leg_length(recording, match.theirs)
     sources = match.sources
@@ -34,7 +34,16 @@ def size_ratio(recording: Skeleton, character: Skeleton, match: Match) -> float:
 def find_goals(
     recording: Skeleton, character: Skeleton, match: Match, scale: float, axes: np.ndarray, seconds: float
 ) -> dict[int, Goal]:
-    """The columns of `axes` are our X, Y and Z in the recording's. Its frames are `seconds` apart."""
+    """Return the target of each mapped joint of the character.
+
+    Args:
+        recording: The recorded motion.
+        character: The character's skeleton at rest.
+        match: Which recorded joint each of the character's joints follows.
+        scale: Metres per unit of the recording.
+        axes: A 3 x 3 matrix whose columns are forward, up and right in the recording's axes.
+        seconds: The time between the recording's frames.
+    """
     sources, ours, theirs = match
     above = {
         joint: next((one for one in reversed(character.lineage(joint)[:-1]) if one in sources), None)
@@ -46,7 +55,8 @@ def find_goals(
     for joint, source in sources.items():
         parent = above[joint]
         if joint not in turns:
-            # Its rest pose is taken to be its parent's, turned as little as lines up their bones.
+            # Assume that this joint's rest orientation is its parent's, rotated just enough to align the
+            # character's bones with the recording's.
             guess = axes if parent is None else recording.turns[0, sources[parent]].T @ turns[parent][0]
             bones = [recording.between(source, sources[child]) for child in below[joint]]
             turns[joint] = recording.turns[:, source] @ _lining_up(
@@ -62,7 +72,7 @@ def find_goals(
     position_weights = dict.fromkeys(sources, 1)
     size = np.ptp(character.rest, axis=0).max() or 1
     if ours:
-        # A root can be anywhere in the pelvis, so the hips carry the body.
+        # A root can be anywhere in the pelvis, so position the body by the midpoint of the hips.
         hips, ankles = ([leg[place] for leg in LEGS] for place in (0, 2))
         their_hips = recording.positions[:, [theirs[role] for role in hips]].mean(1)
         top = next(iter(sources)) if ours["pelvis"] not in sources else ours["pelvis"]
@@ -89,14 +99,14 @@ def find_goals(
 def _humanoid_turns(
     recording: Skeleton, character: Skeleton, match: Match, up: np.ndarray, seconds: float
 ) -> dict[int, np.ndarray]:
-    """What turns each part of the character from its rest pose to face as the recording's does."""
+    """Return, by joint, the rotations from the character's rest pose to the recording's orientations."""
     ours = find_bearings(character, match.ours, AXES["y"], seconds)
     theirs = find_bearings(recording, match.theirs, up, seconds)
     return {match.ours[role]: theirs[role] @ ours[role][0].T for role in reversed(ours) if role in theirs}
 
 
 def _lining_up(ours: list[np.ndarray], theirs: list[np.ndarray], guess: np.ndarray) -> np.ndarray:
-    """The rotation that best turns our bones along theirs. The guess settles what they leave open."""
+    """Return the rotation that best aligns the bones `ours` with `theirs`. `guess` resolves any ambiguity."""
     starts = unit(np.array([*ours, *np.eye(3)]))
     ends = unit(np.array([*theirs, *guess.T]))
     return Rotation.align_vectors(ends, starts, [1] * len(ours) + [1e-3] * 3)[0].as_matrix()

@@ -1,4 +1,4 @@
-"""Which joint of a recording each joint of a character follows."""
+"""Decides which joint of a recording each joint of a character follows."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,19 +13,25 @@ from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton
 
 
 class Match(NamedTuple):
-    sources: dict[int, int]  # the recording's joint for each of the character's that has one, parents first
-    ours: Roles  # Both are empty, unless both skeletons are humanoids.
-    theirs: Roles
+    """The correspondence between a character's joints and a recording's."""
+
+    sources: dict[int, int]  # For each mapped joint of the character, parents first, the recording's joint.
+    ours: Roles  # The character's roles. They are empty unless both skeletons are humanoids.
+    theirs: Roles  # The recording's roles, which are empty in the same case.
 
 
 def match(recording: Skeleton, character: Skeleton, table: Table | None, right: np.ndarray | None) -> Match:
-    """By shape, unless there is a map or either is no humanoid. Then equal names need no entry."""
+    """Match the joints by shape if both skeletons are humanoids and the user gave no map.
+
+    Otherwise use the map `table`, in which joints that have the same name in both skeletons need no entry.
+    `right` is the direction to the right in the recording's rest pose, if it is known.
+    """
     ours = find_roles(character, AXES["z"]) or {}
     theirs = find_roles(recording, right) or {}
     if ours and ((up := standing_direction(character, ours)) is None or up @ AXES["y"] < 0.7):
-        ours = {}  # It has four legs.
+        ours = {}  # The character does not stand upright, so treat it as four-legged.
     if ours and theirs and not table:
-        # Reversed, so that a body which is both pelvis and chest follows the pelvis.
+        # Go in reverse, so that a body that is both pelvis and chest follows the pelvis.
         sources = {joint: theirs[role] for role, joint in reversed(ours.items()) if role in theirs}
         return Match(dict(sorted(sources.items())), ours, theirs)
 
