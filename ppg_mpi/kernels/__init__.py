@@ -1,1 +1,1 @@
-"""Native and Triton code, behind autograd functions."""
+"""Fused C and Triton kernels, and the Python code that checks their inputs and calls them."""

@@ -1,4 +1,7 @@
-"""Adam's step as one native call, with the clipping or the mean before it. It rounds unlike torch's."""
+"""The Adam update as one C call, which can first clip the gradient or average it over ranks.
+
+The results are not bit-identical to those of torch's Adam.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,18 +14,20 @@ from torch import Tensor
 from ppg_mpi.kernels import library, sums
 from ppg_mpi.kernels.encoder import is_plain
 
-WHOLE = 0, 2**62  # as a share
+WHOLE = 0, 2**62  # A `share` that covers every entry of the flat gradient vector.
 
 
 class Entry(NamedTuple):
+    """One parameter with its gradient and its Adam state."""
+
     weight: Tensor
     grad: Tensor
     mean: Tensor
     square: Tensor
     step: Tensor
-    slot: Tensor | None = None  # gets the new weights, for the ranks that have other shares
+    slot: Tensor | None = None  # Shared memory through which the new weights reach the other ranks.
     group: int = 0
-    offset: int = 0  # of the gradient in the flat vector
+    offset: int = 0  # Where this parameter's gradient starts in the flat gradient vector.
 
 
 def _can_step(tensor: Tensor) -> bool:
@@ -30,7 +35,12 @@ def _can_step(tensor: Tensor) -> bool:
 
 
 class AdamCall:
-    """Steps the numbers of these entries that lie in one share of the flat vector."""
+    """A prepared Adam update of some parameters.
+
+    Args:
+        entries: The parameters and their state, as contiguous float32 tensors on the CPU.
+        share: The range (start, end) of the flat gradient vector whose weights this rank updates.
+    """
 
     def __init__(self, entries: Sequence[Entry], share: tuple[int, int] = WHOLE) -> None:
         numbers: list[int] = []
@@ -42,7 +52,9 @@ class AdamCall:
             if not all(map(_can_step, tensors)) or list(map(Tensor.numel, tensors)) != sizes:
                 raise ValueError("The native Adam needs contiguous float32 tensors of one size on the CPU.")
             if entry.slot is None and share != WHOLE:
-                raise ValueError("A share of the step needs a slot for every weight.")
+                raise ValueError(
+                    "Dividing an Adam step among ranks needs a slot in shared memory for every weight."
+                )
             numbers += [size, entry.offset, entry.group, *map(Tensor.data_ptr, tensors), 0][:9]
             self._kept += map(Tensor.detach, tensors)
         self._arguments = len(entries), (c_int64 * len(numbers))(*numbers), *share
@@ -53,11 +65,18 @@ class AdamCall:
     def step(
         self, groups: Sequence[Mapping[str, Any]], max_norm: float | None, parts: sums.Span | None = None
     ) -> None:
-        """With `parts`, their mean takes the place of the entries' gradients, and cannot be clipped."""
+        """Update this rank's share of the weights.
+
+        Args:
+            groups: The optimiser's `param_groups`.
+            max_norm: The norm to which the gradient is clipped, or None.
+            parts: All ranks' gradients, whose mean then replaces the entries' gradients. That mean cannot be
+                clipped.
+        """
         settings = [float(one) for group in groups for one in (group["lr"], *group["betas"], group["eps"])]
         array = (c_double * len(settings))(*settings)
         self._step(*self._arguments, array, max_norm or math.inf, *(parts.parts if parts else (0, None)))
 
     def collect(self) -> None:
-        """Take the other shares' weights from the slots, which every entry must have."""
+        """Copy the weights that other ranks updated from the slots. Every entry must have a slot."""
         self._collect(*self._arguments)

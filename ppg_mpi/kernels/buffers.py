@@ -1,4 +1,4 @@
-"""Memory for the kernels, reused because the page faults of a fresh buffer cost more than filling it."""
+"""Reusable memory for the kernels. The page faults of a fresh buffer cost more than filling it does."""
 
 import contextlib
 import weakref
@@ -14,9 +14,9 @@ _LARGEST_KEPT = 512 * 2**20
 
 
 def aligned_zeros(size: int) -> np.ndarray:
-    """`size` bytes that start on a cache line; or, if they are many, that lie in whole huge pages."""
+    """Return `size` zero bytes, aligned to a cache line, or to a huge page if the buffer is large."""
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE / 2 else _CACHE_LINE
-    # From 4 MB on, np.empty asks the system for huge pages. What is never written takes no memory.
+    # From 4 MB on, `np.empty` asks for huge pages. The padding is never written, so it takes no memory.
     spare = np.empty(size + 2 * alignment, np.uint8)
     start = -spare.ctypes.data % alignment
     spare[start : start + size] = 0
@@ -25,24 +25,26 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 class Buffer(NamedTuple):
     array: np.ndarray
-    address: int  # NumPy takes microseconds to give it.
+    address: int  # The array's address is stored, because NumPy takes microseconds to look it up.
 
 
 class BufferPool:
-    """Lends buffers that hold zeros, apart from what earlier borrowers from this pool wrote."""
+    """Lends out byte buffers. A new one holds zeros, and a reused one holds what its last user wrote."""
 
     def __init__(self) -> None:
         self._free: list[Buffer] = []
 
     def borrow(self, size: int) -> Tensor:
-        """At least `size` bytes, which return to the pool when the tensor's storage is freed."""
+        """Return a uint8 tensor of at least `size` bytes, which goes back to the pool when its storage is
+        freed.
+        """
         buffer = self.take(size)
         loan = buffer.array[:]
         weakref.finalize(loan, self.give_back, buffer)
         return torch.from_numpy(loan)
 
     def take(self, size: int) -> Buffer:
-        """The same more quickly, for a caller that gives it back itself."""
+        """Return a buffer of at least `size` bytes. This is faster than `borrow`, but needs a `give_back`."""
         with contextlib.suppress(IndexError):
             if len((buffer := self._free.pop()).array) >= size:
                 return buffer
@@ -50,5 +52,6 @@ class BufferPool:
         return Buffer(array, array.ctypes.data)
 
     def give_back(self, buffer: Buffer) -> None:
+        """Return a buffer to the pool, unless it is too large to keep."""
         if len(buffer.array) <= _LARGEST_KEPT:
             self._free.append(buffer)

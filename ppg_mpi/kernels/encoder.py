@@ -1,4 +1,4 @@
-"""The IMPALA encoder on the fused CPU kernel: what it covers, the checks, and the autograd function."""
+"""Runs the IMPALA encoder on the fused CPU kernel, with input checks and an autograd function."""
 
 import math
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ _MAX_CHANNELS = 1024
 
 
 class Unsupported(ValueError):
-    """The kernel cannot do this. It is raised before any work, and its message is the reason."""
+    """The kernel does not support this input. The error comes before any work, and says why."""
 
 
 def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | None:
-    """Why the kernel cannot run an encoder of this shape; None if it can."""
+    """Return the reason why the kernel cannot run an encoder of this shape, or None if it can."""
     if len(obs_shape) != 3 or not chans or min(*obs_shape, *chans) < 1:
         return f"the kernel needs (height, width, channels) frames and a stack, not {obs_shape} and {chans}"
     if len(chans) > MAX_STACKS:
@@ -36,17 +36,26 @@ def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | Non
 
 
 class Trace(NamedTuple):
-    """A forward pass's result, and what the backward pass needs of it."""
+    """A forward pass's result, and the tensors that the backward pass needs."""
 
     features: Tensor
     frames: Tensor
     x: Tensor  # the dense layer's input
-    tape: Any  # None unless the pass was differentiable
-    maps: Any  # the last map, if its peaks are used
+    tape: Any  # The saved activations, or None if the pass was not differentiable.
+    maps: Any  # The last feature map, or None unless the encoder pools its maxima.
 
 
 class FusedEncoder:
-    """Maps uint8 frames to features. It keeps transformed weights, so each encoder should have its own."""
+    """Maps uint8 frames to features with the fused kernel.
+
+    An instance caches transformed convolution weights, so each encoder module should have its own.
+
+    Args:
+        stacks: The shape of the convolutional part.
+        outsize: The number of features.
+        pool: Whether the last feature map is averaged over its pixels, instead of flattened.
+        peaks: Whether each channel's maximum is used as well as its mean.
+    """
 
     def __init__(self, stacks: Stacks, outsize: int, pool: bool, peaks: bool) -> None:
         obs_shape, stride, chans, blocks = stacks
@@ -66,7 +75,7 @@ class FusedEncoder:
                 inputs = channels
             height = (height + 1) // 2
             width = (width + 1) // 2
-        # Without pooling, every number of the last map counts as a channel with one place.
+        # Without pooling, treat every entry of the last feature map as a channel with one pixel.
         self.map_shape = (inputs, height * width) if pool else (inputs * height * width, 1)
         self._pooling = Pooling(*self.map_shape, peaks, outsize)
         self._weight_shapes += [(outsize, self.map_shape[0] * (1 + peaks)), (outsize,)]
@@ -76,7 +85,16 @@ class FusedEncoder:
     def __call__(
         self, frames: Tensor, weights: Sequence[Tensor], last_action: LastAction | None = None
     ) -> tuple[Tensor, Any]:
-        """The features and, with peaks, the last map. `weights` has each layer's weight and bias in turn."""
+        """Encode a batch of frames, with autograd support.
+
+        Args:
+            frames: A uint8 tensor of shape (frames, height, width, channels).
+            weights: Each layer's weight and then its bias, in the order of the layers.
+            last_action: An optional embedding of the previous action.
+
+        Returns:
+            The features, (frames, outsize), and the last feature map, which is None without `peaks`.
+        """
         one_hot, table = last_action or (None, None)
         inputs = one_hot, table, *weights
         if torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in inputs):
@@ -85,16 +103,25 @@ class FusedEncoder:
         return trace.features, trace.maps
 
     def checked(self, weights: Sequence[Tensor]) -> Tensors:
+        """Return the weights in the form that C reads.
+
+        Raise Unsupported for a wrong shape, dtype or device.
+        """
         if len(weights) != len(self._weight_shapes):
-            raise Unsupported(f"it takes {len(self._weight_shapes)} weights and biases, not {len(weights)}")
+            raise Unsupported(
+                f"the kernel takes {len(self._weight_shapes)} weights and biases, not {len(weights)}"
+            )
         for weight, shape in zip(weights, self._weight_shapes, strict=True):
             if not is_plain(weight, torch.float32) or weight.shape != shape:
-                raise Unsupported(f"it takes a float32 {shape} weight on the CPU, not {_describe(weight)}")
+                raise Unsupported(
+                    f"the kernel takes a float32 {shape} weight on the CPU, not {_describe(weight)}"
+                )
         return Tensors([weight.contiguous() for weight in weights])
 
     def forward(
         self, frames: Tensor, weights: Tensors, differentiable: bool, last_action: LastAction | None = None
     ) -> Trace:
+        """Run the forward pass without autograd. With `differentiable`, save what `backward` needs."""
         frames = self._checked_frames(frames)
         count = frames.shape[0]
         tape = self._calls.borrow_tape(count) if differentiable else None
@@ -108,7 +135,15 @@ class FusedEncoder:
     def backward(
         self, trace: Trace, weights: Tensors, d_y: Tensor, gradients: Tensors, d_map: Tensor | None = None
     ) -> None:
-        """Fill `gradients`. `d_y` is that of the features before their relu; `d_map` is `trace.maps`'s."""
+        """Run the backward pass without autograd.
+
+        Args:
+            trace: The result of a differentiable `forward`.
+            weights: The weights that `forward` used.
+            d_y: The gradient of the features before their ReLU, (frames, outsize).
+            gradients: The tensors that receive the weights' gradients.
+            d_map: An optional additional gradient of `trace.maps`.
+        """
         _, frames, x, tape, maps = trace
         floats = [tensor for tensor in (d_y, x, maps, d_map) if tensor is not None]
         if not (all(is_plain(tensor, torch.float32) for tensor in floats) and is_plain(tape, torch.uint8)):
@@ -133,7 +168,9 @@ class FusedEncoder:
 
     def _checked_frames(self, frames: Tensor) -> Tensor:
         if not is_plain(frames, torch.uint8) or frames.shape[1:] != self._obs_shape:
-            raise Unsupported(f"it takes uint8 {self._obs_shape} frames on the CPU, not {_describe(frames)}")
+            raise Unsupported(
+                f"the kernel takes uint8 {self._obs_shape} frames on the CPU, not {_describe(frames)}"
+            )
         return frames.contiguous()
 
 
@@ -148,7 +185,7 @@ class _FusedPass(torch.autograd.Function):
         )
         ctx.encoder = encoder
         ctx.set_materialize_grads(False)
-        # Saved like any tensor, the tape lives exactly as long as a backward pass may still need it.
+        # Saving the tape like any other tensor keeps it alive exactly as long as a backward pass may need it.
         ctx.save_for_backward(one_hot, table, *trace._replace(frames=frames), *weights)
         return trace.features, trace.maps
 
@@ -157,7 +194,8 @@ class _FusedPass(torch.autograd.Function):
         refuse_second_gradients("fused encoder")
         one_hot, table, *saved = ctx.saved_tensors
         count = len(Trace._fields)
-        # Checked again, since `.data` can be swapped between the passes without autograd noticing.
+        # Check the weights again, because `.data` can be swapped between the passes without autograd
+        # noticing.
         trace = Trace(*saved[:count])
         weights = ctx.encoder.checked(saved[count:])
         gradients = [weight.new_empty(weight.shape) for weight in saved[count:]]
@@ -169,7 +207,10 @@ class _FusedPass(torch.autograd.Function):
 
 
 def refuse_second_gradients(kernel: str) -> None:
-    """For a backward pass. Torch's `once_differentiable` would let some through, and they would be 0."""
+    """Raise an error if a kernel's backward pass is run with create_graph=True.
+
+    Torch's `once_differentiable` misses some such cases, whose second derivatives would silently be zero.
+    """
     if torch.is_grad_enabled():
         raise RuntimeError(
             f"The {kernel} has no gradients of gradients, which create_graph=True asks for. "
@@ -182,7 +223,7 @@ def _relu_backward(gradient: Tensor, output: Tensor) -> Tensor:
 
 
 def is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Whether C can read it. Subclasses, such as fake and distributed tensors, may have no memory."""
+    """Return whether C can read the tensor. Subclasses, such as fake tensors, may have no memory."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.dtype is dtype

@@ -1,4 +1,4 @@
-"""The encoder's C functions. They check nothing: encoder.py does, and passes only contiguous tensors."""
+"""Thin wrappers of the encoder's C functions. They trust encoder.py to pass checked, contiguous tensors."""
 
 import ctypes
 import math
@@ -14,8 +14,9 @@ from torch import Tensor
 from ppg_mpi.kernels import library, threads
 from ppg_mpi.kernels.buffers import BufferPool, aligned_zeros
 
-MAX_STACKS = 8  # As in plan.h.
-# A slice's sums are cleared and added to the total. Beside 12 frames of 64 x 64 pixels, that costs little.
+MAX_STACKS = 8  # This must match plan.h.
+# The backward pass sums the gradient in slices of the batch. Each slice has a fixed cost for clearing its
+# sums and adding them to the total, which is small beside the work on 12 frames of 64 x 64 pixels.
 _SLICE_FRAMES = 12
 _SLICE_PIXELS = 12 * 64 * 64
 _MOST_SLICES = 32
@@ -27,24 +28,24 @@ class Stacks(NamedTuple):
     obs_shape: tuple[int, ...]
     stride: int
     chans: tuple[int, ...]
-    blocks: tuple[int, ...]  # For each stack: 0, 1 or 2.
+    blocks: tuple[int, ...]  # The number of residual blocks in each stack: 0, 1 or 2.
 
 
 class LastAction(NamedTuple):
-    """`one_hot @ table` is added to the features before their relu."""
+    """An embedding of the previous action: `one_hot @ table` is added to the features before their ReLU."""
 
     one_hot: Tensor  # (frame, action)
     table: Tensor  # (action, feature)
 
 
 class Pooling(ctypes.Structure):
-    """How the last map becomes features. With `peaks`, each channel's maximum is kept beside its mean."""
+    """How the last feature map is pooled. `places` is its pixel count, and `peaks` adds channel maxima."""
 
     _fields_ = tuple((name, c_int64) for name in ("channels", "places", "peaks", "outputs"))
 
 
 class _Layout:
-    """The functions and the buffers for one shape and instruction set. Equal encoders share them."""
+    """The C functions and buffer pools for one shape and instruction set, shared by all such encoders."""
 
     def __init__(self, stacks: Stacks, isa: str) -> None:
         unused = (0,) * (MAX_STACKS - len(stacks.chans))
@@ -83,7 +84,7 @@ def _addresses(tensors: Sequence[Tensor | None]) -> list[int | None]:
 
 
 class Tensors:
-    """Each layer's weight and bias in turn, or their gradients."""
+    """An encoder's weights or their gradients: each layer's weight and then its bias."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         *self._of_stacks, self.dense, self.bias = tensors
@@ -95,34 +96,39 @@ def _threads(batch: Tensor) -> int:
 
 
 def _count_slices(frames: int, least_frames: int) -> int:
-    """Into how many slices the backward pass cuts a batch. This decides the order of the gradient's sums, so
-    it must not depend on the threads. A power of two divides evenly among the usual numbers of them.
+    """Return the number of slices into which the backward pass cuts a batch.
+
+    The slices fix the order of the gradient's sums, so their number must not depend on the thread count. It
+    is a power of two, which divides evenly among common thread counts.
     """
     return min(_MOST_SLICES, 2 ** (max(1, frames // least_frames).bit_length() - 1))
 
 
 class EncoderCalls:
-    """The calls for one encoder, whose transformed convolution weights it keeps."""
+    """The C calls for one encoder, with a cache of its transformed convolution weights."""
 
     def __init__(self, stacks: Stacks) -> None:
         key = (stacks, library.instruction_set())
         self._layout = _layouts.get(key) or _layouts.setdefault(key, _Layout(*key))
         self._packed = aligned_zeros(self._layout.packed_bytes)
         self._packed_address = self._packed.ctypes.data
-        self._packed_lock = threading.Lock()  # ctypes releases the interpreter's lock.
+        # A lock is needed, because ctypes releases the GIL during a call.
+        self._packed_lock = threading.Lock()
 
     def borrow_tape(self, frames: int) -> Tensor:
+        """Return a buffer for the activations that a backward pass over `frames` frames needs."""
         return self._layout.tapes.borrow(frames * self._layout.record_bytes)
 
     def stacks_forward(self, frames: Tensor, weights: Tensors, tape: Tensor | None, maps: Tensor) -> None:
-        """Fill `maps`, and the tape if there is one."""
+        """Run the convolutions. Write the last feature map to `maps`, and activations to `tape` if given."""
         self._run(self._layout.forward, frames, weights, maps, None if tape is None else tape.data_ptr())
 
     def stacks_backward(
         self, frames: Tensor, weights: Tensors, tape: Tensor, d_maps: Tensor, gradients: Tensors
     ) -> None:
+        """Backpropagate `d_maps` through the convolutions, and write their gradients to `gradients`."""
         slices = _count_slices(len(frames), self._layout.slice_frames)
-        # A lone thread adds each slice's sums to the total at once, and so needs only two places.
+        # A single thread adds each slice's sums to the total at once, so it needs only two buffers.
         places = min(slices, 2) if _threads(frames) == 1 else slices
         sums = self._layout.sums.borrow(places * self._layout.sums_bytes)
         more = tape.data_ptr(), gradients.stacks, sums.data_ptr(), slices
@@ -131,7 +137,10 @@ class EncoderCalls:
     def features_forward(
         self, pooling: Pooling, maps: Tensor, weights: Tensors, last_action: LastAction | None
     ) -> tuple[Tensor, Tensor]:
-        """The dense layer's input, and the features. With peaks, it rectifies `maps` in place."""
+        """Return the dense layer's input and the features.
+
+        With peaks, this applies ReLU to `maps` in place.
+        """
         count = maps.shape[0]
         x = maps.new_empty(count, pooling.channels * (1 + pooling.peaks))
         y = maps.new_empty(count, pooling.outputs)
@@ -143,12 +152,13 @@ class EncoderCalls:
     def pool_gradient(
         self, pooling: Pooling, maps: Tensor | None, x: Tensor, d_x: Tensor, more: Tensor | None
     ) -> Tensor:
-        """The gradient of the last map. `maps` is needed only with peaks, and `more` is added then."""
+        """Return the last feature map's gradient. `maps` and the extra gradient `more` are for peaks only."""
         d_maps = x.new_empty(len(x), pooling.channels, pooling.places)
         self._layout.pool_gradient(ctypes.byref(pooling), len(x), *_addresses([maps, x, d_x, more, d_maps]))
         return d_maps
 
     def dense_backward(self, x: Tensor, weight: Tensor, d_y: Tensor, d_weight: Tensor) -> Tensor:
+        """Write the dense layer's weight gradient to `d_weight`, and return the gradient of its input `x`."""
         d_x = torch.empty_like(x)
         addresses = _addresses([x, weight, d_y, d_x, d_weight])
         self._layout.dense_backward(*x.shape, len(weight), *addresses, _threads(x))

@@ -1,4 +1,4 @@
-"""The call that steps groups of Procgen games on native threads. csrc/games.c has the loop."""
+"""Steps groups of Procgen games on native threads, through csrc/games.c."""
 
 from collections.abc import Sequence
 from ctypes import c_int, c_void_p
@@ -7,16 +7,17 @@ import numpy as np
 
 from ppg_mpi.kernels import library
 
-Copy = tuple[np.ndarray, np.ndarray]  # The target, and the source.
+Copy = tuple[np.ndarray, np.ndarray]  # A pair (target, source) of arrays.
 
 
 def describe_group(act: int, games: int, actions: Copy, results: Sequence[Copy]) -> list[int]:
-    """A row of the table that `step_games` takes. The caller must keep the games and the arrays alive.
+    """Return one row of the table that `step_games` takes. The caller must keep the games and arrays alive.
 
     Args:
-        act: the address of the library's function that steps `games`.
-        actions: what to copy before that call.
-        results: the three things to copy after it.
+        act: The address of the Procgen library's function that steps `games`.
+        games: The address of the library's instance for this group.
+        actions: The arrays to copy before that call.
+        results: The three pairs of arrays to copy after that call.
     """
     row = [act, games]
     for target, source in (actions, *results):
@@ -27,6 +28,6 @@ def describe_group(act: int, games: int, actions: Copy, results: Sequence[Copy])
 
 
 def step_games(table: np.ndarray, threads: int) -> None:
-    """`table` is a contiguous array of `np.uintp`, with a row from `describe_group` for each group."""
+    """Step every group once. `table` is a contiguous `np.uintp` array of `describe_group`'s rows."""
     step = library.function("step_games", None, c_void_p, c_int, c_int)
     step(table.ctypes.data, len(table), min(threads, len(table)))

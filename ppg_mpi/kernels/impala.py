@@ -1,4 +1,4 @@
-"""A whole IMPALA model without autograd: the encoders' kernel, and then those of the heads and the losses."""
+"""Runs a whole IMPALA model without autograd, by chaining the encoder, head and loss kernels."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
@@ -27,15 +27,17 @@ from ppg_mpi.kernels.mlp import (
 
 
 class EncoderWeights(NamedTuple):
+    """One encoder's kernel and parameters."""
+
     kernel: FusedEncoder
     weights: Sequence[Tensor]  # Each layer's weight and bias in turn.
-    of_last_action: Tensor | None  # A row for each action, which is added before the features' relu.
+    of_last_action: Tensor | None  # The previous action's embedding, (actions, features), if there is one.
 
 
 class _Tower(NamedTuple):
     kernel: FusedEncoder
     weights: Tensors
-    gradients: Tensors | None  # None if all of its weights are frozen.
+    gradients: Tensors | None  # None if all of the encoder's weights are frozen.
     of_last_action: Tensor | None
 
 
@@ -47,6 +49,17 @@ class _ChangeHead(ctypes.Structure):
 
 
 class ImpalaCalls(HeadCalls):
+    """The forward and backward passes of an IMPALA model.
+
+    Args:
+        encoders: One shared encoder, or the policy's and then the value function's.
+        heads: The policy, value and auxiliary value heads.
+        change_head: The head that predicts which pixels an action changes, if there is one.
+        log_std: A Gaussian policy's log standard deviations, or None for a categorical policy.
+        detach: Whether the value loss is kept from training the encoder.
+        places: For some parameters, the tensors into which their gradients are written.
+    """
+
     def __init__(
         self,
         encoders: Sequence[EncoderWeights],
@@ -54,7 +67,7 @@ class ImpalaCalls(HeadCalls):
         change_head: Linear | None,
         log_std: Tensor | None,
         detach: bool,
-        places: Mapping[Tensor, Tensor],  # Where the gradients of some weights should go.
+        places: Mapping[Tensor, Tensor],
     ) -> None:
         super().__init__(heads, log_std, len(encoders) == 2, detach)
         self._towers = [self._tower(encoder, places) for encoder in encoders]
@@ -90,7 +103,7 @@ class ImpalaCalls(HeadCalls):
     ) -> tuple[Tensor | None, Tensor | None]:
         frames = obs.flatten(0, 1)
         last_action = None if last_action is None else last_action.flatten(0, 1)
-        traces = []  # C reads their features, so they must live until it has.
+        traces = []  # C reads the traces' features by address, so keep them alive until the heads have run.
         for side in range(len(self._towers)):
             if (policy and side == 0) or (value and side == self._model.dual):
                 traces.append(self._encode(side, frames, last_action, differentiable=False))
@@ -108,9 +121,9 @@ class ImpalaCalls(HeadCalls):
         if not (self._model.dual and losses & WITH_POLICY and losses & WITH_VALUE):
             return through(0 if losses & WITH_POLICY else self._model.dual, losses)
 
-        # One encoder after the other, so that only one has its activations in memory.
+        # Run one encoder after the other, so that only one has its activations in memory.
         value_sums = through(1, losses & ~(WITH_POLICY | WITH_CHANGE))
-        # The heads' kernel clears the gradients of all heads at each call.
+        # Save the value head's gradients, because each call of the heads' kernel clears those of all heads.
         of_value_head = [self.gradients[weight].clone() for weight in self._value_head]
         sums = through(0, losses & ~WITH_VALUE)
         torch._foreach_copy_([self.gradients[weight] for weight in self._value_head], of_value_head)
@@ -128,11 +141,11 @@ class ImpalaCalls(HeadCalls):
         side: int,
         losses: int,
     ) -> Sums:
-        """For losses whose heads all read that side's encoder."""
+        """Run the forward and backward pass for `losses`, whose heads must all read encoder `side`."""
         kernel, weights, gradients, of_last_action = self._towers[side]
         learns = bool(losses & WITH_POLICY) or not self._model.detach
         trace = self._encode(side, frames, last_action, differentiable=learns and gradients is not None)
-        # This replaces the trace's features by their gradient.
+        # This call overwrites `trace.features` with their gradient.
         sums = super().backward(rollout, steps, settings, losses, share)
         d_maps = None
         if losses & WITH_CHANGE:
@@ -157,7 +170,7 @@ class ImpalaCalls(HeadCalls):
     def _change_backward(
         self, rollout: Rollout, steps: Tensor, maps: Tensor, scale: float
     ) -> tuple[float, Tensor]:
-        """The share of the change that is unexplained, and the map's gradient for `scale` times that."""
+        """Return the unexplained fraction of the pixel change, and `scale` times its gradient by `maps`."""
         if self._change_head is None or rollout.change is None or self._gaussian:
             raise ValueError("predicting the change needs its head, its targets and Discrete actions")
         targets = checked(rollout.change, torch.float32, (*rollout.action.shape, self._change_head.places))
@@ -169,9 +182,15 @@ class ImpalaCalls(HeadCalls):
 
 
 def changed_pixels(frames: Tensor, last: Tensor, cell: int) -> Tensor:
-    """How many pixels each step changes in each cell of `cell` x `cell`: (sequence, time, row, column).
+    """Count the pixels that each step changes, in each square cell of the frame.
 
-    `frames` is uint8 (sequence, time, height, width, channel), and `last` has the frame after each sequence.
+    Args:
+        frames: A uint8 tensor of shape (sequence, time, height, width, channel).
+        last: The frame after each sequence, (sequence, 1, height, width, channel).
+        cell: A cell's side in pixels.
+
+    Returns:
+        A float32 tensor of shape (sequence, time, rows of cells, columns of cells).
     """
     sequences, length, height, width, channels = frames.shape
     frames = checked(frames, torch.uint8, frames.shape)

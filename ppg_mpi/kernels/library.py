@@ -15,8 +15,8 @@ _REBUILD = "install a C compiler (gcc or clang), then install ppg_mpi again"
 
 @functools.cache
 def _load() -> ctypes.CDLL | str:
-    """The library, or the reason why there is none."""
-    # Imported first so that the library finds torch's OpenMP runtime loaded, and shares it.
+    """Return the loaded library, or the reason why it cannot be loaded."""
+    # Import torch first, so that the library shares the OpenMP runtime that torch has loaded.
     import torch  # noqa: F401
 
     path = Path(__file__).with_name("_native.abi3.so")
@@ -29,33 +29,41 @@ def _load() -> ctypes.CDLL | str:
 
 
 def why_unavailable() -> str | None:
-    """Why no kernel can run here, with the fix; None if they can."""
+    """Return why the kernels cannot run here and how to fix that, or None if they can run."""
     library = _load()
     return library if isinstance(library, str) else None
 
 
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
-    """The instruction sets that can run here, narrowest first; none without the library."""
+    """Return the instruction sets that this CPU runs, narrowest first. Without the library there are none."""
     library = _load()
     return () if isinstance(library, str) else _NARROWEST_FIRST[: library.count_instruction_sets()]
 
 
 def instruction_set() -> str:
-    """The instruction set in use: the widest, unless PPG_MPI_ISA names another."""
+    """Return the instruction set in use: the widest available, unless PPG_MPI_ISA names another."""
     usable = instruction_sets()
     if not usable:
         raise RuntimeError(why_unavailable())
     name = os.environ.get("PPG_MPI_ISA") or usable[-1]
     if name not in usable:
         raise InputError(
-            f"PPG_MPI_ISA is {name!r}, but this CPU runs {', '.join(usable)}. Name one, or unset it."
+            f"PPG_MPI_ISA is {name!r}, but this CPU runs {', '.join(usable)}. "
+            "Set the variable to one of those, or unset it."
         )
     return name
 
 
 def function(name: str, result: Any, *arguments: Any, isa: str | None = None) -> Callable[..., Any]:
-    """The C function KERNEL(name), given its ctypes signature, for `isa` or else the one in use."""
+    """Return the C function that `KERNEL(name)` defines.
+
+    Args:
+        name: The function's name without its instruction-set suffix.
+        result: The ctypes type of the result, or None for void.
+        *arguments: The ctypes types of the arguments.
+        isa: The instruction set. The default is the one in use.
+    """
     return _bind(f"{name}_{isa or instruction_set()}", result, arguments)
 
 

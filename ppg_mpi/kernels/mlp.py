@@ -1,4 +1,4 @@
-"""Calls csrc/mlp.c, which runs a whole model of MLPs, after checking what that code trusts."""
+"""Calls csrc/mlp.c, which runs a whole MLP model, after checking the inputs that the C code trusts."""
 
 import ctypes
 from abc import ABC, abstractmethod
@@ -13,8 +13,9 @@ from ppg_mpi.kernels import library
 from ppg_mpi.kernels.buffers import aligned_zeros
 from ppg_mpi.kernels.encoder import is_plain
 
-MAX_DEPTH = 8  # As in mlp.c.
-# The losses, as flags. The first three are as in mlp.c, and impala.py computes the last.
+MAX_DEPTH = 8  # This must match mlp.c.
+# Bit flags that select losses. The first three must match mlp.c, and impala.py computes the last. DISTILS
+# selects the auxiliary phase's losses in place of PPO's.
 WITH_POLICY = 1
 WITH_VALUE = 2
 DISTILS = 4
@@ -42,7 +43,11 @@ class _Model(ctypes.Structure):
 
 
 class LossSettings(ctypes.Structure):
-    """The clips bound PPO's log ratio, and `log_cap` the log importance ratio; inf is none."""
+    """The losses' coefficients.
+
+    `clip_low` and `clip_high` bound PPO's log probability ratio, and `log_cap` bounds the log importance
+    ratio. An infinite bound has no effect.
+    """
 
     _fields_ = _fields(c_float, "clip_low clip_high log_cap entcoef kl_penalty vfcoef clip_value") + _fields(
         c_float, "beta_clone vf_true_weight change_coef"
@@ -50,22 +55,26 @@ class LossSettings(ctypes.Structure):
 
 
 class Sums(ctypes.Structure):
-    """The logged terms of the loss, over the steps of a minibatch."""
+    """The logged terms of the loss, each summed over the steps of a minibatch."""
 
     _fields_ = _fields(c_double, "entropy pg clipped kl capped value exact_kl aux_value change")
 
     def add(self, other: "Sums") -> None:
+        """Add another minibatch's sums to these."""
         for name, *_ in self._fields_:
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
 
 class Rollout(NamedTuple):
-    """Tensors that begin with the axes (sequence, time). Distilling needs none from `log_prob` to `value`."""
+    """A rollout's tensors, each with the leading axes (sequence, time).
+
+    The auxiliary phase does not read `log_prob`, `proximal`, `advantage` or `value`.
+    """
 
     obs: Tensor
     mask: Tensor | None
     action: Tensor
-    old_policy: Tensor | None  # the output from which `exact_kl` is measured
+    old_policy: Tensor | None  # The policy output from which `exact_kl` is measured.
     log_prob: Tensor
     proximal: Tensor
     advantage: Tensor
@@ -80,19 +89,26 @@ Linear = tuple[Tensor, Tensor]  # A weight and its bias.
 
 
 class HeadCalls(ABC):
-    """The heads and the losses, run from their weights' own memory. A subclass adds the encoders.
+    """Runs a model's heads and losses in C, directly on the parameters' memory. A subclass adds the encoders.
 
-    Each call of `backward` overwrites `gradients`.
+    Args:
+        heads: The policy, value and auxiliary value heads.
+        log_std: A Gaussian policy's log standard deviations, or None for a categorical policy.
+        dual: Whether the value function has an encoder of its own.
+        detach: Whether the value loss is kept from training the encoder.
+
+    Attributes:
+        gradients: Each parameter's gradient, which every call of `backward` overwrites.
     """
 
     def __init__(self, heads: Sequence[Linear], log_std: Tensor | None, dual: bool, detach: bool) -> None:
-        """`heads` are the policy's, the value's and the auxiliary value's."""
         model = self._model = _Model(dual=dual, detach=detach)
         self._actions, self._features = heads[0][0].shape
         self._gaussian = log_std is not None
         self.gradients: dict[Tensor, Tensor] = {}
         self._tensors: list[Tensor] = []
-        self._kept: list[Tensor] = []  # Keeps alive what C points at, even if a `.data` is swapped.
+        # Keeps the memory that C points at alive, even if a `.data` is swapped.
+        self._kept: list[Tensor] = []
         self._addresses: list[int] = []
         for index, outputs in enumerate([self._actions, 1, 1]):
             model.heads[index] = self._layer(heads[index], self._features, outputs)
@@ -108,14 +124,16 @@ class HeadCalls(ABC):
     def forward(
         self, obs: Tensor, mask: Tensor | None, last_action: Tensor | None, policy: bool, value: bool
     ) -> tuple[Tensor | None, Tensor | None]:
-        """The policy's output and the value, each None unless it is asked for."""
+        """Return the policy's output and the value. Each is None unless its flag is set."""
 
     def is_current(self) -> bool:
-        """False once a tensor has moved to other memory."""
+        """Return False if a parameter has moved to other memory, so that this object must be rebuilt."""
         return self._addresses == list(map(Tensor.data_ptr, self._tensors))
 
     def checked_rollout(self, rollout: Rollout, losses: int) -> Rollout:
-        """The rollout as `backward` needs it for these losses."""
+        """Check the rollout's shapes and dtypes for `losses`, and return it in the form that `backward`
+        needs.
+        """
         steps = rollout.obs.shape[:2]
         each = (*steps, self._actions)
         outputs = (*steps, self._actions * (1 + self._gaussian))
@@ -140,9 +158,17 @@ class HeadCalls(ABC):
     def backward(
         self, rollout: Rollout, steps: Tensor, settings: LossSettings, losses: int, share: float
     ) -> Sums:
-        """Fill `gradients` with that of `share` times the sum of the losses over some steps.
+        """Fill `gradients` with the gradient of `share` times the summed losses of a minibatch.
 
-        The rollout must come from `checked_rollout`. `steps` holds indices into it.
+        Args:
+            rollout: A result of `checked_rollout`.
+            steps: The minibatch, as int64 indices into the rollout's flattened (sequence, time) axes.
+            settings: The losses' coefficients.
+            losses: A combination of the flags WITH_POLICY, WITH_VALUE and DISTILS.
+            share: The weight of each step's loss.
+
+        Returns:
+            The sums of the logged terms.
         """
         steps = checked(steps, torch.int64, steps.shape)
         sums = Sums()
@@ -169,7 +195,7 @@ class HeadCalls(ABC):
         return obs.contiguous()
 
     def _make_scratch(self) -> None:
-        """Once all layers are known."""
+        """Allocate the C code's scratch memory. Call this after all layers have been registered."""
         size = library.function("mlp_scratch_length", c_int64, c_void_p)(self._model_address)
         self._scratch = aligned_zeros(size)
         self._model.scratch = self._scratch.ctypes.data
@@ -195,17 +221,26 @@ class HeadCalls(ABC):
 
 
 class MlpCalls(HeadCalls):
-    """With MLPs for encoders, all is one call."""
+    """Runs a model with MLP encoders. Each forward or backward pass is a single C call.
+
+    `heads`, `log_std` and `detach` are as for HeadCalls.
+
+    Args:
+        towers: The layers of one shared encoder, or of the policy's and then the value function's.
+        normalizer: The observations' mean and standard deviation, and the bound for clipping the result.
+        activation: A key of ACTIVATIONS.
+        policy_columns: The indices of the observation's entries that the policy reads, if it reads only some.
+    """
 
     def __init__(
         self,
         towers: Sequence[Sequence[Linear]],
         heads: Sequence[Linear],
         log_std: Tensor | None,
-        normalizer: tuple[Tensor, Tensor, float] | None,  # mean, spread and limit
+        normalizer: tuple[Tensor, Tensor, float] | None,
         activation: str,
         detach: bool,
-        policy_columns: Tensor | None = None,  # of an observation, if the policy's tower reads only some
+        policy_columns: Tensor | None = None,
     ) -> None:
         super().__init__(heads, log_std, len(towers) == 2, detach)
         model = self._model
@@ -215,7 +250,7 @@ class MlpCalls(HeadCalls):
         first_sizes = [self._inputs] * len(towers)
         if policy_columns is not None:
             first_sizes[0] = len(policy_columns)
-            # A copy, so that the numbers stay as they were checked.
+            # Copy the indices, so that they cannot change after the check below.
             self._columns = checked(policy_columns, torch.int64, (first_sizes[0],)).clone()
             columns = self._columns.tolist()
             if len(towers) < 2 or len(set(columns) & set(range(self._inputs))) < len(columns):
@@ -237,7 +272,7 @@ class MlpCalls(HeadCalls):
         return self._heads_forward(self._checked_obs(obs), mask, policy, value)
 
     def some_values(self, obs: Tensor, wanted: Tensor) -> Tensor:
-        """The value where it is `wanted`, and 0 elsewhere. The other observations cost no time."""
+        """Return the values, (sequence, time), computed only where `wanted` is True and 0 elsewhere."""
         obs = self._checked_obs(obs)
         wanted = checked(wanted, torch.bool, obs.shape[:2])
         values = obs.new_empty(wanted.shape)
@@ -249,6 +284,7 @@ class MlpCalls(HeadCalls):
 
 
 def checked(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """Return a contiguous form of the tensor. Raise ValueError for a wrong dtype, shape or device."""
     if not is_plain(tensor, dtype) or tensor.shape != shape:
         raise ValueError(f"the kernel needs a {dtype} tensor of shape {tuple(shape)} on the CPU")
     return tensor.contiguous()

@@ -1,6 +1,6 @@
-"""A GRU or an LSTM over sequences that may hold several episodes, on csrc/recurrent.c.
+"""Runs a GRU or an LSTM over sequences that may span several episodes, through csrc/recurrent.c.
 
-torch's own fast kernels cannot clear the state in the middle of a sequence.
+Torch's own fast kernels cannot reset the recurrent state in the middle of a sequence.
 """
 
 import ctypes
@@ -23,17 +23,23 @@ class _Recurrence(ctypes.Structure):
 
 
 def can_read(tensors: Sequence[Tensor]) -> bool:
+    """Return whether the kernel can read all of these tensors: plain float32 tensors on the CPU."""
     return all(is_plain(tensor, torch.float32) for tensor in tensors)
 
 
 def unroll(gates: Tensor, state: Tensor, done: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """The outputs, as (time, sequence, size). `can_read` must accept all but `done`.
+    """Run the recurrence over all time steps. `can_read` must accept every argument except `done`.
 
     Args:
-        gates: the inputs' share of the gates, as (time, sequence, 3 or 4 x size).
-        state: the first state, as (1, sequence, size) for a GRU, or (2, sequence, size) for an LSTM.
-        done: flags of shape (time, sequence). The state is cleared after those steps.
-        weight, bias: those through which the state reaches the gates.
+        gates: The inputs' contribution to the gates, (time, sequence, 3 * size) for a GRU or (time, sequence,
+            4 * size) for an LSTM.
+        state: The initial state, (1, sequence, size) for a GRU or (2, sequence, size) for an LSTM.
+        done: Boolean flags of shape (time, sequence). The state is reset to zero after these steps.
+        weight: The hidden-to-hidden weights, as in torch's `weight_hh`.
+        bias: The hidden-to-hidden bias, as in torch's `bias_hh`.
+
+    Returns:
+        The outputs, (time, sequence, size).
     """
     if not can_read([gates, state, weight, bias]):
         raise ValueError("The recurrent kernel takes float32 tensors on the CPU.")
@@ -49,7 +55,7 @@ def unroll(gates: Tensor, state: Tensor, done: Tensor, weight: Tensor, bias: Ten
 class _Unroll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gates: Tensor, state: Tensor, done: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        # The kernel overwrites these two.
+        # Copy the gates and the state, because the kernel overwrites them.
         gates = gates.clone(memory_format=torch.contiguous_format)
         state = state.clone(memory_format=torch.contiguous_format)
         previous, notes, outputs = (gates.new_empty(*done.shape, state.shape[2]) for _ in range(3))

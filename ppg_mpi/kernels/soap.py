@@ -1,4 +1,4 @@
-"""SOAP's step as two native calls for each weight. It rounds unlike torch's."""
+"""The SOAP optimiser's update as two C calls per parameter. It is not bit-identical to the torch version."""
 
 from collections.abc import Mapping, Sequence
 from ctypes import Array, c_double, c_int64, c_void_p
@@ -12,11 +12,18 @@ STATE = ("mean", "square", "step", "covariance0", "covariance1", "basis0", "basi
 
 
 def can_step(weight: Tensor) -> bool:
+    """Return whether the kernel can update this parameter."""
     return weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
 
 
 class SoapCalls:
-    """Each call takes a weight, its contiguous gradient and its state, as training/soap.py describes that."""
+    """SOAP's two kernels.
+
+    Each takes a parameter, its contiguous gradient, and its state from training/soap.py.
+
+    Args:
+        largest_weight: The number of entries of the largest parameter, which sizes the scratch buffer.
+    """
 
     def __init__(self, largest_weight: int) -> None:
         self._scratch = torch.empty(4 * largest_weight, dtype=torch.float32)
@@ -25,13 +32,15 @@ class SoapCalls:
         self._settings: Array[c_double] | None = None
 
     def set(self, settings: Sequence[float]) -> None:
-        """The fields of `Settings` in soap.c."""
+        """Set the hyperparameters, in the order of the fields of `Settings` in soap.c."""
         self._settings = (c_double * len(settings))(*settings)
 
     def update_covariances(self, weight: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> None:
+        """Update the running covariances of the gradient's rows and columns."""
         self._update_covariances(self._settings, _addresses(weight, grad, state), self._scratch.data_ptr())
 
     def move(self, weight: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> None:
+        """Take an Adam step in the covariances' eigenbases, and update the parameter in place."""
         self._move(self._settings, _addresses(weight, grad, state), self._scratch.data_ptr())
 
 

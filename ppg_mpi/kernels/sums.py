@@ -1,4 +1,4 @@
-"""Weighted means of float32 gradients in one pass each. Every vector must be one that `covers` accepts."""
+"""Sample-weighted sums and means of float32 gradients in C. `covers` must accept every float32 vector."""
 
 from collections.abc import Callable, Sequence
 from ctypes import Structure, c_double, c_float, c_int, c_int64, c_void_p
@@ -10,6 +10,7 @@ from ppg_mpi.kernels import library
 
 
 def covers(part: Tensor) -> bool:
+    """Return whether the library is available and `part` is a contiguous float32 tensor on the CPU."""
     return _is_floats(part) and not library.why_unavailable()
 
 
@@ -18,19 +19,22 @@ def _is_floats(tensor: Tensor) -> bool:
 
 
 def add(total: Tensor, part: Tensor, count: float, first: bool) -> None:
-    """Add `count` times the part to a float64 vector of its size; or if it is the `first`, store that."""
+    """Add `count * part` to the float64 vector `total`. If `first`, overwrite `total` instead."""
     call = library.function("sum_add", None, c_int64, c_void_p, c_void_p, c_double, c_int)
     call(part.numel(), total.data_ptr(), part.data_ptr(), count, first)
 
 
 def divide(total: Tensor, count: float, mean: Tensor) -> None:
+    """Write `total / count` to the float32 vector `mean`."""
     call = library.function("sum_divide", None, c_int64, c_void_p, c_double, c_void_p)
     call(mean.numel(), total.data_ptr(), count, mean.data_ptr())
 
 
 def packer(grads: Sequence[Tensor | None], sizes: Sequence[int], flat: Tensor) -> Callable[[], float] | None:
-    """A function that copies these tensors into `flat`, and returns the largest size of a number, or NaN.
-    A missing tensor gives -0.0. None unless all are of the kind that C reads.
+    """Return a function that concatenates `grads` into `flat`, or None if C cannot read one of them.
+
+    The function returns the largest absolute value that it copied, or NaN if there was one. For a gradient
+    that is None, it writes `sizes[i]` entries of -0.0.
     """
     addresses = []
     for grad, size in zip(grads, sizes, strict=True):
@@ -41,7 +45,7 @@ def packer(grads: Sequence[Tensor | None], sizes: Sequence[int], flat: Tensor) -
         addresses.append(grad if grad is None else grad.data_ptr())
     call = library.function("pack", c_float, c_int, c_void_p, c_void_p, c_void_p)
     arrays = (c_int64 * len(sizes))(*sizes), (c_void_p * len(sizes))(*addresses)
-    # The default keeps the tensors alive.
+    # The default argument keeps the tensors alive for as long as the function exists.
     return lambda kept=(grads, flat): call(len(sizes), *arrays, flat.data_ptr())  # type: ignore[misc]
 
 
@@ -50,7 +54,11 @@ class _Part(Structure):
 
 
 class Span:
-    """One span of some ranks' vectors. Each has a float32 one for a mean, and a float64 one for a sum."""
+    """The range [start, end) of several ranks' gradient vectors.
+
+    `ranks` has two vectors for each rank: a float32 one that can hold a mean, and a float64 one that can hold
+    a sum.
+    """
 
     def __init__(self, ranks: Sequence[tuple[Tensor, Tensor]], start: int, end: int) -> None:
         if not all(
@@ -63,24 +71,26 @@ class Span:
         self._parts = (_Part * len(ranks))(
             *(_Part(mean.data_ptr(), total.data_ptr()) for mean, total in ranks)
         )
-        self.parts = len(ranks), self._parts  # as C takes them
+        self.parts = len(ranks), self._parts  # The count and the array, as the C functions take them.
         self._arguments = (start, end, *self.parts)
         kinds = (c_int64, c_int64, c_int, c_void_p)
         self._mean = library.function("span_mean", None, *kinds)
         self._sum = library.function("span_sum", None, *kinds, c_void_p)
 
     def weigh(self, ranks: Sequence[tuple[float, bool]]) -> None:
-        """Say how many samples each rank has, and whether they are in its sum."""
+        """Set each rank's sample count, and whether its gradient is in its float64 sum."""
         for part, own in zip(self._parts, ranks, strict=True):
             part.count, part.in_total = own
 
     def mean_in_place(self) -> None:
+        """Overwrite this range of every rank's float32 vector with the weighted mean of all ranks."""
         self._mean(*self._arguments)
 
     def sum_into(self, total: Tensor) -> None:
-        """`total` must be a float64 vector of the span's length."""
+        """Write the weighted sum over the ranks to `total`, a float64 vector of length `end - start`."""
         self._sum(*self._arguments, total.data_ptr())
 
     def copy_from(self, rank: int) -> None:
+        """Copy this range of one rank's float32 vector to all the other ranks' vectors."""
         for mean in self._means[:rank] + self._means[rank + 1 :]:
             mean.copy_(self._means[rank])

@@ -1,4 +1,4 @@
-"""How many threads the native kernels use. Unlike torch's thread count, this one changes no bit."""
+"""The native kernels' thread count. Unlike torch's thread count, it never changes the results."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +10,13 @@ _count: ContextVar[int | None] = ContextVar("kernel threads", default=None)
 
 
 def available() -> int:
-    """The count of the innermost `using` block, or else torch's."""
+    """Return the count that the innermost `using` block set, or else torch's thread count."""
     return _count.get() or torch.get_num_threads()
 
 
 @contextmanager
 def using(count: int) -> Iterator[None]:
+    """Let the kernels use `count` threads within the block."""
     token = _count.set(count)
     try:
         yield

@@ -1,13 +1,17 @@
-"""Fused V-trace: one autograd function over the C passes (vtrace_cpu.py) or Triton's (vtrace_triton.py).
+"""The fused V-trace loss: one autograd function over C (vtrace_cpu.py) or Triton (vtrace_triton.py).
 
 Both modules have a `forward` and a `backward` for contiguous float32 tensors. `forward` returns the three
-losses and fills `notes`, five numbers for each of the T x B rows of logits:
+losses, and saves five numbers in `notes` for each of the T x B rows of logits:
 
-    the top logit;  log sum exp(logit - top);  the entropy;
-    d policy_loss / d log-probability of the action;  d value_loss / d value
+1. the largest logit, called `top`;
+2. log sum exp(logit - top);
+3. the entropy;
+4. the derivative of the policy loss by the action's log-probability;
+5. the derivative of the value loss by the value.
 
-From these `backward` computes the probabilities again as it writes the gradient, so nothing else of shape
-(T, B, N) exists. The top logit is kept apart because adding it to the log-sum would round that away.
+`backward` recomputes the probabilities from these as it writes the gradient, so no other tensor of shape (T,
+B, N) is needed. `top` is stored separately, because adding a large `top` to the log-sum would round the
+log-sum away.
 """
 
 import functools
@@ -24,7 +28,7 @@ from ppg_mpi.kernels import library, vtrace_cpu
 
 
 def why_unavailable(target_logits: Tensor, behaviour_logits: Tensor, value: Tensor) -> str | None:
-    """Why no fused form can take these tensors, with the fix; None if one can."""
+    """Return why the fused loss cannot take these tensors and how to fix that, or None if it can."""
     tensors = {"target_logits": target_logits, "behaviour_logits": behaviour_logits, "value": value}
     for name, tensor in tensors.items():
         if tensor.dtype != torch.float32:
@@ -48,7 +52,10 @@ def losses(
     c_clip_ratio: float,
     rho_pg_clip_ratio: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The passes trust their input: the caller must have checked shapes, devices, actions and dtypes."""
+    """Return the policy, value and entropy losses. The arguments are as for `ppg_mpi.vtrace_loss`.
+
+    The kernels trust their input, so the caller must have checked the shapes, devices, actions and dtypes.
+    """
     return _FusedVTrace.apply(
         target_logits.contiguous(),
         value.contiguous(),
@@ -67,14 +74,15 @@ def _constant(tensor: Tensor | None) -> Tensor | None:
 
 def _empty_like(logits: Tensor) -> Tensor:
     if logits.is_cpu and logits.nbytes >= 4 * 2**20:
-        # numpy gives arrays this large huge pages. Torch's small pages take as long to map as the loss does.
+        # NumPy allocates an array this large in huge pages. Mapping torch's small pages would take as long as
+        # computing the loss.
         return torch.from_numpy(np.empty(logits.shape, np.float32))
     return logits.new_empty(logits.shape)
 
 
 @functools.cache
 def _passes(device_type: str) -> ModuleType | str:
-    """The module for this kind of device, or the reason why there is none."""
+    """Return the kernel module for this device type, or the reason why there is none."""
     if device_type == "cpu":
         return library.why_unavailable() or vtrace_cpu
     if device_type != "cuda":
@@ -87,7 +95,10 @@ def _passes(device_type: str) -> ModuleType | str:
 
 
 def why_not_compiling(passes: Any, device: str) -> str | None:
-    """Triton compiles at the first call, for which it needs a C compiler, a cache folder and a recent GPU."""
+    """Run the kernels on a tiny input, and return why that failed, or None.
+
+    Triton compiles at the first call, which needs a C compiler, a cache folder and a recent GPU.
+    """
     logits, value, reward, notes = (
         torch.zeros(shape, dtype=torch.float32, device=device)
         for shape in [(2, 2, 2), (3, 2), (2, 2), (5, 2, 2)]

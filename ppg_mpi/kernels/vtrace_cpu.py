@@ -1,4 +1,4 @@
-"""Calls the V-trace passes in csrc/vtrace.c; vtrace.py says what they do."""
+"""Calls the V-trace passes in csrc/vtrace.c. The docstring of vtrace.py describes them."""
 
 from ctypes import c_double, c_float, c_int, c_int64, c_void_p
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ppg_mpi.kernels import library, threads
 
-_LOGITS_PER_THREAD = 32_768  # Waking a thread for fewer takes about as long as they do.
+_LOGITS_PER_THREAD = 32_768  # With fewer logits than this, waking a thread takes as long as its work.
 _SIZES = (c_int64, c_int64, c_int64, c_int)
 
 
@@ -21,6 +21,7 @@ def forward(
     settings: tuple[float, ...],
     notes: Tensor,
 ) -> tuple[Tensor, ...]:
+    """Return the policy, value and entropy losses, and fill `notes`, (5, T, B), for `backward`."""
     run = library.function("vtrace_forward", None, *[c_void_p] * 9, *[c_float] * 5, *_SIZES)
     addresses = _addresses(target_logits, behaviour_logits, action, value, reward, weight, done, notes)
     losses = (c_double * 3)()
@@ -37,6 +38,7 @@ def backward(
     logits_grad: Tensor,
     value_grad: Tensor,
 ) -> None:
+    """Fill `logits_grad`, (T, B, N), and `value_grad`, (T + 1, B). `upstream` has the losses' gradients."""
     run = library.function("vtrace_gradient", None, *[c_void_p] * 9, *_SIZES)
     addresses = _addresses(target_logits, action, weight, notes, logits_grad, value_grad, *upstream)
     run(*addresses, *_sizes(target_logits))
@@ -47,5 +49,5 @@ def _addresses(*tensors: Tensor | None) -> list[int | None]:
 
 
 def _sizes(logits: Tensor) -> tuple[int, ...]:
-    """T, B, N and the number of threads."""
+    """Return T, B, N and the number of threads to use."""
     return *logits.shape, max(1, min(threads.available(), logits.numel() // _LOGITS_PER_THREAD))

@@ -1,13 +1,13 @@
-"""The V-trace passes for CUDA. Importing this needs Triton; vtrace.py says what the passes do."""
+"""The V-trace passes for CUDA, which need Triton. The docstring of vtrace.py describes them."""
 # mypy: allow-untyped-defs
-# Triton reads a kernel's annotations as instructions, so only its constants have one.
+# Triton interprets a kernel's type annotations, so only the compile-time constants are annotated.
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 2048  # Logits that one program holds at a time.
+TILE = 2048  # The number of logits that one Triton program holds at a time.
 SCAN_STEPS = 128
 SCAN_COLUMNS = 8
 
@@ -23,6 +23,7 @@ def forward(
     settings: tuple[float, ...],
     notes: Tensor,
 ) -> tuple[Tensor, ...]:
+    """Return the policy, value and entropy losses, and fill `notes`, (5, T, B), for `backward`."""
     steps, batch, choices = target_logits.shape
     rows = steps * batch
     tile_rows, tile_choices = _tile(choices)
@@ -51,6 +52,7 @@ def backward(
     logits_grad: Tensor,
     value_grad: Tensor,
 ) -> None:
+    """Fill `logits_grad`, (T, B, N), and `value_grad`, (T + 1, B). `upstream` has the losses' gradients."""
     steps, batch, choices = target_logits.shape
     rows = steps * batch
     tile_rows, tile_choices = _tile(choices)
@@ -127,7 +129,7 @@ def _cap(ratio, clip_ratio):
 
 @triton.jit
 def _step(ratios, values, rewards, dones, at, live, gamma, batch):
-    """The ratio, the discount g and the error r + g V' - V. The ratio is 0 outside the window."""
+    """Return the importance ratio, the discount g and the TD error r + g V' - V. Masked ratios are 0."""
     discount = tl.full(at.shape, 1.0, tl.float32) * gamma
     if dones is not None:
         discount *= 1 - tl.load(dones + at, live, other=0.0)
@@ -163,7 +165,11 @@ def _scan_columns(
     STEPS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Each step maps D_{t+1} to D_t by a scale and a shift. Such maps compose, so time runs in parallel."""
+    """Compute the V-trace recursion for D_t, the value target minus the value, and the losses.
+
+    Each step maps D_{t+1} to D_t by a scale and a shift. Such maps compose, so a parallel scan over time
+    works.
+    """
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     back = tl.arange(0, STEPS)[:, None]
     carried = tl.zeros((COLUMNS,), tl.float32)
@@ -174,7 +180,7 @@ def _scan_columns(
         t = steps - 1 - finished - back
         at = t.to(tl.int64) * batch + column
         live = (t >= 0) & (column < batch)
-        # Scan the steps one later, since the advantage needs D_{t+1}, and D_t is one more step from it.
+        # Scan with an offset of one step, because the advantage needs D_{t+1}. D_t follows from it below.
         ratio, discount, error = _step(
             ratios, values, rewards, dones, at + batch, live & (t + 1 < steps), gamma, batch
         )

@@ -33,7 +33,9 @@ def test_failures_come_with_their_fixes_and_a_crash_in_c_is_survived(tmp_path):
     lines = run(None, *DOCTOR, status=1, env=env, cwd=tmp_path).stdout.splitlines()
     assert lines[0].startswith("warn  MPI") and "--mpi=pmi2" in lines[0]
     assert lines[-1].startswith("FAIL  Procgen") and "Abort" in lines[-1] and "Reinstall" in lines[-1]
-    assert ("Name one, or unset it" if library.instruction_sets() else "C compiler") in lines[-2]
+    assert (
+        "Set the variable to one of those, or unset it" if library.instruction_sets() else "C compiler"
+    ) in lines[-2]
 
 
 def test_a_missing_system_library_is_named(tmp_path, monkeypatch):

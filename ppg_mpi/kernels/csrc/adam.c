@@ -1,20 +1,21 @@
-// Adam's step for all of a model's tensors in one call, with the clipping or the mean over ranks before it.
-// Nothing here allocates or checks its arguments.
+// The Adam update of all of a model's tensors in one call, which can first clip the gradient or average it
+// over ranks. Nothing here allocates memory or checks its arguments.
 
 #include "parts.h"
 
-// The square of a much larger gradient would be infinite, and its weight would never move again.
+// Gradients are clamped to this. The square of a much larger one would overflow, which would freeze its
+// weight.
 #define LARGEST_GRADIENT 1e18f
 
-// These two are as adam.py passes them.
+// The layouts of Group and Entry must match what adam.py passes.
 typedef struct {
     double lr, beta1, beta2, eps;
 } Group;
 
 typedef struct {
-    int64_t size, offset, group; // The offset is that of its gradient in the flat vector.
+    int64_t size, offset, group; // `offset` locates this tensor's gradient in the flat vector.
     float *weight, *grad, *mean, *square, *step;
-    float *slot; // Where new weights pass to the host's other ranks, or NULL.
+    float *slot; // Shared memory through which the new weights reach the host's other ranks, or NULL.
 } Entry;
 
 typedef struct {
@@ -42,14 +43,15 @@ NOINLINE void step_piece(int64_t size, Factors f, float *restrict weight, const 
     }
 }
 
-// A tensor is always cut into the same pieces of SPAN numbers, so the ranks' shares change no bit.
-// A piece belongs to the share [start, end) of the flat vector in which it begins.
+// A tensor is always cut into the same pieces of SPAN numbers, so the results are bit-identical however the
+// ranks divide the work. A piece belongs to the rank in whose range [start, end) of the flat vector it
+// begins.
 INLINE int is_own(const Entry *entry, int64_t at, int64_t start, int64_t end) {
     return start <= entry->offset + at && entry->offset + at < end;
 }
 
-// Steps one share. Its gradient is the mean of the parts, or with none the entries' own, which may be clipped.
-// `max_norm` is infinite for no clipping.
+// Updates the weights in the range [start, end). If `parts` > 0, the gradient is the mean of the ranks'
+// parts. Otherwise it is the entries' own gradient, clipped to `max_norm`, which is infinite for no clipping.
 EXPORT void KERNEL(adam_step)(int count, const Entry *entries, int64_t start, int64_t end, const Group *groups,
                               double max_norm, int parts, const Part *part) {
     double squares = 0, sum[SPAN];
@@ -72,7 +74,7 @@ EXPORT void KERNEL(adam_step)(int count, const Entry *entries, int64_t start, in
     }
 }
 
-// Takes the weights of all other shares from the slots.
+// Copies the weights outside [start, end), which other ranks have updated, from the slots.
 EXPORT void KERNEL(adam_collect)(int count, const Entry *entries, int64_t start, int64_t end) {
     for (const Entry *entry = entries; entry < entries + count; entry++)
         for (int64_t at = 0; at < entry->size; at += SPAN)

@@ -1,10 +1,11 @@
-// The targets and the loss of `change_coef`. training/picture_change.py has the plain form of both.
-// Nothing here allocates or checks its arguments.
+// The targets and the loss for predicting which pixels a step changes (`change_coef`).
+// training/picture_change.py has the torch version of both. Nothing here allocates memory or checks its
+// arguments.
 
 #include "encoder/counts.h"
 #include "vector_math.h"
 
-#define LEAST_VARIANCE 1e-4 // As in objectives.py.
+#define LEAST_VARIANCE 1e-4 // This must match objectives.py.
 
 // Adds 1 to the entry of `tally` at each pixel's first byte, if any of its channels differs.
 INLINE void tally_row(int64_t bytes, int channels, const uint8_t *before, const uint8_t *after, uint16_t *restrict tally) {
@@ -15,9 +16,9 @@ INLINE void tally_row(int64_t bytes, int channels, const uint8_t *before, const 
     }
 }
 
-// For each step and each cell of `cell` x `cell` pixels: how many of those the step has changed.
-// `frames` is [sequence][time][row][column][channel], and `last` has what follows each sequence.
-// `tally` is scratch space for one row's bytes.
+// Counts the pixels that each step changes in each cell of `cell` x `cell` pixels. `frames` is
+// [sequence][time][row][column][channel], and `last` has the frame after each sequence. `tally` is scratch
+// space with one entry per byte of a row.
 EXPORT void KERNEL(changed_pixels)(int64_t sequences, int64_t length, int64_t height, int64_t width, int64_t channels,
                                    int64_t cell, const uint8_t *frames, const uint8_t *last, uint16_t *tally,
                                    float *counts) {
@@ -28,7 +29,8 @@ EXPORT void KERNEL(changed_pixels)(int64_t sequences, int64_t length, int64_t he
         for (int64_t top = 0; top < height; top += cell) {
             memset(tally, 0, bytes * sizeof *tally);
             for (int64_t at = top * bytes; at < smaller(top + cell, height) * bytes; at += bytes)
-                if (channels == 3) tally_row(bytes, 3, before + at, after + at, tally); // A constant vectorises.
+                // A constant channel count lets the compiler vectorise the loop.
+                if (channels == 3) tally_row(bytes, 3, before + at, after + at, tally);
                 else tally_row(bytes, channels, before + at, after + at, tally);
             for (int64_t left = 0; left < width; left += cell) {
                 int count = 0;
@@ -39,16 +41,17 @@ EXPORT void KERNEL(changed_pixels)(int64_t sequences, int64_t length, int64_t he
     }
 }
 
-// As impala.py passes it. The head has a row for each action, and a last one that is added to them all.
+// This layout must match impala.py. The head has one row per action, and a last row that is added to each.
 typedef struct {
     int64_t actions, channels, places;
     const float *weight, *bias;
     float *d_weight, *d_bias;
 } ChangeHead;
 
-// Returns the share of the targets' variance that the head leaves unexplained, over these rows of a rollout.
-// Sets the gradients of `scale` times that: the head's, and in d_map that of map[step][channel][place].
-// A negative target marks a step that has none. `errors` is scratch space for one map's places.
+// Returns the fraction of the targets' variance that the head leaves unexplained, over the given rows of a
+// rollout. Writes the gradients of `scale` times that loss: the head's, and in `d_map` that of
+// map[step][channel][place]. A negative target marks a step without a target. `errors` is scratch space with
+// one float per place (pixel) of a map.
 EXPORT double KERNEL(change_loss)(const ChangeHead *head, int64_t count, const int64_t *rows, const int64_t *action,
                                   const float *targets, const float *map, float scale, float *errors, float *d_map) {
     int64_t channels = head->channels, places = head->places, known = 0;
@@ -66,7 +69,7 @@ EXPORT double KERNEL(change_loss)(const ChangeHead *head, int64_t count, const i
     for (int64_t step = 0; step < count; step++, map += channels * places, d_map += channels * places) {
         const float *target = targets + rows[step] * places;
         int64_t own = action[rows[step]], common = head->actions;
-        // The policy's loss stops the run at an action that is out of range.
+        // Skip an action that is out of range, since the policy loss already stops the run for it.
         if (target[0] < 0 || own < 0 || own >= common) {
             memset(d_map, 0, channels * places * sizeof(float));
             continue;

@@ -1,6 +1,6 @@
 // The only file that is compiled once, with no instruction-set flags: it must run on any CPU.
 
-// How many of portable, avx2 and avx512, in that order, this CPU can run.
+// Returns how many of the instruction sets portable, avx2 and avx512, in that order, this CPU can run.
 __attribute__((visibility("default"))) int count_instruction_sets(void) {
 #ifdef __x86_64__
     __builtin_cpu_init();

@@ -1,6 +1,6 @@
-// The encoder's dense layer, on torch's layouts. torch's own product repacks the weights at every call,
-// which with small batches costs more than the arithmetic. Each result is summed in one fixed order,
-// whatever the batch size and the number of threads.
+// The encoder's dense layer, on tensors in torch's layout. Torch's own matrix product repacks the weights at
+// every call, which for small batches costs more than the arithmetic. Each result is summed in one fixed
+// order, whatever the batch size and the number of threads.
 
 #include "dense.h"
 #include "encoder/counts.h"
@@ -10,7 +10,8 @@
 #define ROWS 4
 #define COLUMNS (SUMS / ROWS)
 #define STRIP (COLUMNS * LANES) // Inputs that the backward pass takes at a time.
-#define PANEL (256 / STRIP)     // Strips that go together, so that memory is read and written in long runs.
+// Strips that are processed together, so that memory is read and written in long runs.
+#define PANEL (256 / STRIP)
 #define DEPTH 64                // Rows of a strip that are copied together.
 #define FRAMES 32               // Frames that stay in cache while the weights stream past.
 
@@ -55,15 +56,16 @@ INLINE void add_products(vec sums[SUMS], const float *x[ROWS], const float *weig
     }
 }
 
-// ROWS frames by COLUMNS outputs. A block that hangs over an edge repeats the last row, and drops the result.
+// Computes a block of ROWS frames by COLUMNS outputs. Where the block extends past an edge, it repeats the
+// last row and discards those results.
 NOINLINE void dot_block(const Dense *job, int64_t frame, int64_t output) {
     const float *x[ROWS], *weight[COLUMNS];
     UNROLL for (int r = 0; r < ROWS; r++) x[r] = job->x + smaller(frame + r, job->frames - 1) * job->inputs;
     UNROLL for (int c = 0; c < COLUMNS; c++)
         weight[c] = job->weight + smaller(output + c, job->outputs - 1) * job->inputs;
     vec sums[SUMS] = {0};
-    // The ragged end goes first, onto sums of zero. There it makes no difference whether the compiler fuses
-    // a multiplication with its addition, which it does for some rows only.
+    // Add the partial last vector first, while the sums are zero. The compiler fuses its multiply and add for
+    // only some rows, and onto a sum of zero both forms round alike.
     int64_t whole = job->inputs / LANES * LANES;
     if (whole < job->inputs) add_products(sums, x, weight, whole, job->inputs - whole);
     for (int64_t i = 0; i < whole; i += LANES) add_products(sums, x, weight, i, LANES);
@@ -82,7 +84,8 @@ static void forward_part(void *argument, int part, int parts) {
                 dot_block(job, frame, block * COLUMNS);
 }
 
-// `rows` rows of `out`, which are `stride` apart and `width` wide, become or gain a times strip.
+// Writes a * strip to `rows` rows of `out`, or adds it if `gain` is set. The rows are `stride` apart and
+// `width` wide.
 INLINE void multiply_rows(int rows, int depth, Scalars a, const vec *strip, int gain, float *out,
                           int64_t stride, int64_t width) {
     vec sums[SUMS] = {0};
@@ -94,8 +97,8 @@ INLINE void multiply_rows(int rows, int depth, Scalars a, const vec *strip, int 
     }
 }
 
-// out = a b, for the `strips` strips of columns from `first`. Rows of b are often a power of two apart, and
-// would evict one another from the cache, so they are copied.
+// Computes out = a b for `strips` strips of columns, starting at column `first`. The rows of b are copied,
+// because they are often a power of two apart and would evict one another from the cache.
 NOINLINE void multiply_panel(int64_t rows, int64_t depth, int64_t columns, int64_t first, int strips, Scalars a,
                              const float *b, float *out) {
     vec panel[PANEL][DEPTH * COLUMNS + 1];

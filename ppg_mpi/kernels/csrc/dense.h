@@ -1,4 +1,4 @@
-// The product of dense.c, for the other kernels.
+// Declares dense.c's matrix product for the other kernels.
 #pragma once
 
 #include "simd.h"

@@ -1,5 +1,5 @@
-// The convolutional part of the IMPALA encoder: the functions that Python calls, and the split of their
-// work over threads. docs/kernel.md describes the design. Nothing here allocates or checks its arguments.
+// The convolutional part of the IMPALA encoder: the functions that Python calls, and the division of their
+// work among threads. Nothing here allocates memory or checks its arguments.
 
 #include "encoder/passes.h"
 #include "threads.h"
@@ -11,15 +11,16 @@ typedef struct {
     float *features;
     vec *packed, *scratch, *tape;
     float *const *tensors; // Each convolution's weight and then its bias, or their gradients.
-    // The backward pass cuts the batch into slices, sums each one's gradient apart, and adds those sums in
-    // order. A thread takes whole slices, so the number of threads changes no bit.
+    // The backward pass cuts the batch into slices, sums each slice's gradient separately, and adds those
+    // sums in order. A thread takes whole slices, so the result is bit-identical for any number of threads.
     vec *sums;
     int slices;
 } Job;
 
 #define SPAN_ADDED 256 // Vectors of the total that stay in the first-level cache while every slice is added.
 
-// Repacks the convolutions whose bytes have changed. Zeroed buffers are right for weights of zero.
+// Repacks the convolutions whose weights have changed. A new, zeroed buffer is already correct for zero
+// weights.
 static void refresh_part(void *argument, int part, int parts) {
     Job *job = argument;
     for (int i = part; i < job->plan.convs; i += parts) {
@@ -64,7 +65,7 @@ static void forward_part(void *argument, int part, int parts) {
 static void backward_slice(const Job *job, int part, int slice, vec *sums) {
     int64_t start = part_start(job->count, slice, job->slices);
     memset(sums, 0, job->plan.sums_size * sizeof(vec));
-    // Last frames first: their records are the likeliest to be still in cache.
+    // Take the last frames first, because their saved activations are the likeliest to be still in the cache.
     for (int64_t end = part_start(job->count, slice + 1, job->slices); end > start; end -= CHUNK) {
         int count = smaller(CHUNK, end - start);
         Chunk chunk = chunk_at(job, part, sums, end - count);
@@ -78,8 +79,8 @@ static void add_sums(vec *restrict total, const vec *restrict more, int64_t star
     for (int64_t i = start; i < end; i++) total[i] += more[i];
 }
 
-// The total grows in the first slice's place. The first part's slices are next in order as soon as each is done,
-// so it adds them at once, from one place that stays in cache.
+// The total accumulates in the first slice's buffer. The first thread's slices come first in the order of
+// summation, so it adds each one as soon as it is done, and reuses one buffer that stays in the cache.
 static void backward_part(void *argument, int part, int parts) {
     const Job *job = argument;
     int first = part_start(job->slices, part, parts), end = part_start(job->slices, part + 1, parts);
@@ -90,7 +91,7 @@ static void backward_part(void *argument, int part, int parts) {
     }
 }
 
-// Adds the other parts' slices, each thread to its own stretch of the total.
+// Adds the remaining threads' slices to the total. Each thread works on its own range of the total.
 static void add_slices_part(void *argument, int part, int parts) {
     const Job *job = argument;
     int64_t size = job->plan.sums_size, end = part_start(size, part + 1, parts);
@@ -108,7 +109,8 @@ static void gradients_part(void *argument, int part, int parts) {
     }
 }
 
-// In bytes: the packed weights, one thread's scratch, one frame's record on the tape, and one slice's sums.
+// Reports four sizes in bytes: the packed weights, one thread's scratch, one frame's record on the tape, and
+// one slice's sums.
 EXPORT void KERNEL(encoder_sizes)(const Shape *shape, int64_t sizes[4]) {
     Plan plan = make_plan(shape);
     sizes[0] = plan.packed_size * sizeof(vec);

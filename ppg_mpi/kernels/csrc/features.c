@@ -1,18 +1,19 @@
-// Between the encoder's last map and its features: the pooling, and the dense layer with its relu.
-// Nothing here allocates or checks its arguments.
+// The layers between the encoder's last feature map and its features: the pooling, and the dense layer with
+// its ReLU. Nothing here allocates memory or checks its arguments.
 
 #include "dense.h"
 #include "vector_math.h"
 
-// As encoder_calls.py passes it. A map is [frame][channel][place]. An encoder that flattens its map counts
-// every number as a channel with one place.
+// This layout must match encoder_calls.py. A map is [frame][channel][place], where a place is a pixel. An
+// encoder that flattens its map treats every entry as a channel with one place.
 typedef struct {
     int64_t channels, places, peaks, outputs;
 } Pooling;
 
 INLINE float relu(float x) { return x < 0 ? 0 : x; } // NaN stays NaN.
 
-// With `peaks` it rectifies the numbers in place, and also gives their maximum.
+// Returns the mean of the numbers. With `peaks`, it first applies ReLU in place, and `*peak` is their
+// maximum.
 INLINE float mean_of(float *numbers, int64_t count, int peaks, float *peak) {
     vec sum = {0}, most = {0};
     for (int64_t i = 0; i < count; i += LANES) {
@@ -25,7 +26,7 @@ INLINE float mean_of(float *numbers, int64_t count, int peaks, float *peak) {
     return reduce_lanes(sum, SUM) / count;
 }
 
-// x becomes the dense layer's input: each channel's mean, followed with `peaks` by each one's maximum.
+// Writes the dense layer's input to x: each channel's mean and then, with `peaks`, each channel's maximum.
 static void pool(const Pooling *shape, int64_t frames, float *map, float *x) {
     int64_t channels = shape->channels, places = shape->places;
     if (places == 1 && !shape->peaks) {
@@ -40,8 +41,8 @@ static void pool(const Pooling *shape, int64_t frames, float *map, float *x) {
         }
 }
 
-// y = relu(x weight^T + bias + choices table). `choices` is [frame][option], and mostly zeros. `table` is
-// [option][output]. There may be no options.
+// Computes y = relu(x weight^T + bias + choices table). `choices` is the one-hot last action as
+// [frame][option], and `table` is its embedding as [option][output]. `options` may be 0.
 EXPORT void KERNEL(features_forward)(const Pooling *shape, int64_t frames, float *map, float *x, const float *weight,
                                      const float *bias, const float *choices, const float *table, float *y,
                                      int64_t options, int threads) {
@@ -59,7 +60,8 @@ EXPORT void KERNEL(features_forward)(const Pooling *shape, int64_t frames, float
     }
 }
 
-// Fills d_map from the gradient of x. With `peaks`, `more` may hold a further gradient of the rectified map.
+// Computes d_map from the gradient of x. With `peaks`, `more` may hold an additional gradient of the map
+// after its ReLU.
 EXPORT void KERNEL(pool_gradient)(const Pooling *shape, int64_t frames, const float *map, const float *x,
                                   const float *d_x, const float *more, float *d_map) {
     int64_t channels = shape->channels, places = shape->places, width = channels * (1 + shape->peaks);

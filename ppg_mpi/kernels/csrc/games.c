@@ -1,4 +1,4 @@
-// Steps groups of Procgen games side by side. Each group is one instance of Procgen's library.
+// Steps groups of Procgen games in parallel. Each group is one instance of Procgen's library.
 
 #include <stdatomic.h>
 
@@ -11,7 +11,7 @@ typedef struct {
     size_t bytes;
 } Copy;
 
-// As kernels/games.py lays it out.
+// This layout must match kernels/games.py.
 typedef struct {
     void (*act)(void *games);
     void *games;
@@ -26,7 +26,7 @@ typedef struct {
 
 static void copy(Copy one) { memcpy(one.to, one.from, one.bytes); }
 
-// A game that begins a level takes many times longer, so a thread takes whichever group is next.
+// Each thread takes the next free group, because a game that starts a new level takes many times longer.
 static void step_some(void *argument, int part, int parts) {
     Job *job = argument;
     for (int index; (index = atomic_fetch_add(&job->next, 1)) < job->count;) {

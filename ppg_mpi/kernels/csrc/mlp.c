@@ -1,19 +1,21 @@
-// A whole model of MLPs: its outputs, and the gradient of PPO's loss, in one call each.
-// With a depth of 0 it is only the heads and the losses, on the features of other encoders.
-// docs/kernel.md describes the design. Nothing here allocates or checks shapes.
+// Computes a whole MLP model's outputs, or the gradient of its losses, in one call. With a depth of 0, it
+// runs only the heads and the losses, on features from another encoder. A "tower" is one encoder's stack of
+// layers. Nothing here allocates memory or checks shapes.
 
 #include "mlp/losses.h"
 
-#define MAX_DEPTH 8 // As in mlp.py, which also has these two structures.
+#define MAX_DEPTH 8 // This constant and the next two structures must match mlp.py.
 
 typedef struct {
     int64_t depth, activation, dual, detach;
     Layer towers[2][MAX_DEPTH], heads[3]; // The policy's, then the value's. Only a dual model has two towers.
-    float *features[2];                   // At depth 0: [step][feature] of a minibatch, which their gradient replaces.
+    // At depth 0: a minibatch's features as [step][feature], which are overwritten by their gradient.
+    float *features[2];
     const float *mean, *std, *log_std;    // Each may be NULL.
-    const int64_t *policy_columns;        // Those of an observation that the policy's tower reads. NULL is all.
+    // The observation's entries that the policy's tower reads, or NULL for all.
+    const int64_t *policy_columns;
     float *d_log_std, *scratch;
-    float limit; // Of a standardised observation's size.
+    float limit; // Standardised observations are clipped to plus or minus this.
 } Model;
 
 // A rollout's tensors, a row for each step. `mask` and `old_policy` may be NULL.
@@ -25,18 +27,19 @@ typedef struct {
 } Rollout;
 
 enum { POLICY, VALUE, AUX_VALUE };
-// What `mlp_gradient` minimises. DISTILS is the auxiliary phase's loss, for discrete actions, and needs both others.
+// Flags for the losses that `mlp_gradient` differentiates. DISTILS selects the auxiliary phase's loss. It is
+// for discrete actions, and needs both other flags.
 enum { WITH_POLICY = 1, WITH_VALUE = 2, DISTILS = 4 };
 
-// Places in the scratch buffer. Both towers take turns in `maps`, which begins with the observations.
+// Pointers into the scratch buffer. The two towers use `maps` in turn, and maps[0] holds the observations.
 typedef struct {
     float *maps[MAX_DEPTH + 1], *notes[MAX_DEPTH], *outputs[3], *gradients[2], *old_policy, *inverse_std;
     float *copies[2][MAX_DEPTH];
-    Scalars by_input[2][MAX_DEPTH]; // Of each tower's weights, once mlp_gradient has set them.
+    Scalars by_input[2][MAX_DEPTH]; // Each tower's transposed weights, which mlp_gradient sets.
     int64_t rows;
 } Places;
 
-// The logits, or the means and then the log standard deviations.
+// The policy's output is the logits, or the means followed by the log standard deviations.
 INLINE int64_t policy_width(const Model *model) { return model->heads[POLICY].outputs * (model->log_std ? 2 : 1); }
 
 static Places find_places(const Model *model) {
@@ -56,12 +59,12 @@ static Places find_places(const Model *model) {
     }
     places.outputs[AUX_VALUE] = TAKE(1);
     places.old_policy = TAKE(policy_width(model));
-    // With rows to spare, which add_weight_tile may read.
+    // Reserve spare rows at the end, because add_weight_tile may read past its last input.
     places.inverse_std = TAKE(model->heads[POLICY].outputs / STRIDE + 4);
     return places;
 }
 
-// `count` steps: those in `rows`, or without that those from `first` on.
+// A block of `count` steps: rows[first], rows[first + 1], ..., or first, first + 1, ... if `rows` is NULL.
 typedef struct {
     const int64_t *rows;
     int64_t first;
@@ -70,12 +73,13 @@ typedef struct {
 
 INLINE int64_t row_of(Block block, int step) { return block.rows ? block.rows[block.first + step] : block.first + step; }
 
-// A minibatch's rows are scattered. Asked for together, they arrive many times sooner than one by one.
+// Copies one number for each step of a block. A minibatch's rows are scattered, and loading them together is
+// many times faster than loading each when it is needed.
 INLINE void gather(const float *numbers, Block block, float *to) {
     for (int step = 0; step < block.count; step++) to[step] = numbers[row_of(block, step)];
 }
 
-// The same for rows that are read later, where they lie. Their `bytes` are a multiple of 4.
+// Prefetches a block's rows, which are read in place later. `bytes`, a row's size, is a multiple of 4.
 INLINE void prefetch_rows(const void *start, int64_t bytes, Block block) {
     for (int step = 0; step < block.count; step++) {
         const char *row = (const char *)start + row_of(block, step) * bytes;
@@ -107,14 +111,15 @@ static void load_features(const float *features, int64_t size, Block block, floa
         for (int i = 0; i < size; i++) ROW(x, i)[step] = step < block.count ? features[(block.first + step) * size + i] : 0;
 }
 
-// The features come out of a relu, and the gradient goes back through that.
+// Overwrites the features with their gradient, taken back through the ReLU that produced them.
 static void store_slopes(float *features, int64_t size, Block block, const float *d_x) {
     float *to = features + block.first * size;
     for (int step = 0; step < block.count; step++)
         for (int i = 0; i < size; i++, to++) *to = *to <= 0 ? 0 : ROW(d_x, i)[step];
 }
 
-// If it comes `after_policy`, the observations may be loaded already.
+// Runs one tower. `after_policy` says that the policy's tower has just run, so the observations may already
+// be loaded.
 static void tower_forward(const Model *model, int side, const float *obs, Block block, int after_policy,
                           const Places *places) {
     if (!model->depth) load_features(model->features[side], model->heads[side].inputs, block, places->maps[0]);
@@ -136,7 +141,7 @@ static float *head_forward(const Model *model, int side, const uint8_t *mask, Bl
     return out;
 }
 
-// Backward through a head, whose outputs the loss has replaced by their gradient.
+// Backpropagates through a head, whose outputs the loss has overwritten with their gradient.
 static void head_backward(const Model *model, int side, int count, const Places *places, float *d_features, int adds) {
     const Layer *head = &model->heads[side];
     for (int i = 0; i < head->outputs; i++)
@@ -145,7 +150,7 @@ static void head_backward(const Model *model, int side, int count, const Places 
     layer_backward(head, weights, padded(count), places->maps[model->depth], places->outputs[side], d_features, adds);
 }
 
-// Backward through a tower, from the gradient of its features in gradients[0].
+// Backpropagates through a tower, starting from its features' gradient in gradients[0].
 static void tower_backward(const Model *model, int side, Block block, const Places *places) {
     if (!model->depth) store_slopes(model->features[side], model->heads[side].inputs, block, places->gradients[0]);
     for (int i = model->depth - 1, turn = 0, steps = padded(block.count); i >= 0; i--, turn ^= 1) {
@@ -217,7 +222,7 @@ NOINLINE void cloning_loss(const Model *model, const Rollout *rollout, Block blo
         categorical_kl_slope(model->heads[POLICY].outputs, places->old_policy + step, out + step, share);
 }
 
-// Half the squared error of a value head. Returns its sum.
+// Returns the sum of half the squared errors of a value head, and overwrites its outputs with their gradient.
 NOINLINE double regression_loss(const Model *model, int head, const Rollout *rollout, Block block, float share,
                                 const Places *places) {
     float *out = head_forward(model, head, NULL, block, places);
@@ -239,7 +244,7 @@ EXPORT int64_t KERNEL(mlp_scratch_length)(const Model *model) {
     return find_places(model).rows * STRIDE * sizeof(float);
 }
 
-// `policy` or `value` may be NULL.
+// Computes the policy's outputs and the values. `policy` or `value` may be NULL to skip that head.
 EXPORT void KERNEL(mlp_forward)(const Model *model, int64_t count, const float *obs, const uint8_t *mask,
                                 float *policy, float *value) {
     Places places = find_places(model);
@@ -258,7 +263,7 @@ EXPORT void KERNEL(mlp_forward)(const Model *model, int64_t count, const float *
     }
 }
 
-// The value of each observation that is `wanted`, and 0 for the others.
+// Computes the value of each observation that is `wanted`, and writes 0 for the others.
 EXPORT void KERNEL(mlp_some_values)(const Model *model, int64_t count, const float *obs, const uint8_t *wanted,
                                     float *value) {
     Places places = find_places(model);
@@ -275,8 +280,8 @@ EXPORT void KERNEL(mlp_some_values)(const Model *model, int64_t count, const flo
     }
 }
 
-// The gradient of `share` times the sum of these `losses` over these rows of the rollout.
-// It does nothing and returns 0 if a row is not below `length`.
+// Computes the gradient of `share` times the sum of the selected `losses` over the given rows of the rollout.
+// If a row is outside [0, length), it does nothing and returns 0.
 EXPORT int KERNEL(mlp_gradient)(const Model *model, const Settings *settings, const Rollout *rollout, int64_t length,
                                 int64_t count, const int64_t *rows, int losses, float share, Sums *sums) {
     for (int64_t i = 0; i < count; i++)

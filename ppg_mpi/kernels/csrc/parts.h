@@ -5,7 +5,7 @@
 
 #include "encoder/counts.h"
 
-#define SPAN 1024 // Numbers whose sums stay in the cache.
+#define SPAN 1024 // Vectors are processed in pieces of this many numbers, whose sums stay in the cache.
 
 INLINE void add_part(int64_t size, double *restrict sum, const float *restrict part, double count, int first) {
     if (first)
@@ -22,7 +22,8 @@ INLINE void divide(int64_t size, const double *restrict sum, double count, float
         for (int64_t i = 0; i < size; i++) mean[i] = sum[i] / count;
 }
 
-// As sums.py passes it. A rank has the `mean` of `count` samples or, if that is `in_total`, their `total`.
+// One rank's gradient over `count` samples: their float64 `total` if `in_total` is set, and otherwise their
+// `mean`. This layout must match sums.py.
 typedef struct {
     float *mean;
     const double *total;
@@ -30,7 +31,8 @@ typedef struct {
     int64_t in_total;
 } Part;
 
-// Of `size` numbers from `start` on. Returns the count of samples. A part whose count is 0 is not read.
+// Sums entries [start, start + size) of all parts, weighted by their counts, and returns the total count. A
+// part whose count is 0 is not read.
 static double sum_parts(int64_t start, int64_t size, int parts, const Part *part, double *restrict sum) {
     double count = 0;
     for (const Part *one = part; one < part + parts; count += one++->count) {
@@ -39,6 +41,7 @@ static double sum_parts(int64_t start, int64_t size, int parts, const Part *part
         else if (count == 0) memcpy(sum, one->total + start, size * sizeof(double));
         else for (int64_t i = 0; i < size; i++) sum[i] += one->total[start + i];
     }
-    for (int64_t i = 0; i < size && count == 0; i++) sum[i] = -0.0; // Adding it changes nothing, not even a sign.
+    // With no samples the sum is -0.0, because adding that changes no number, not even the sign of a zero.
+    for (int64_t i = 0; i < size && count == 0; i++) sum[i] = -0.0;
     return count;
 }

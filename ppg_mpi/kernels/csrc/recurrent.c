@@ -1,17 +1,20 @@
 // A GRU or an LSTM over sequences, with its state cleared at each episode's end, forward and backward.
-// This is only the part that must go step by step: recurrent.py does the rest as whole matrix products.
-// Arrays are [time][sequence][...], and the gates are in torch's order. Nothing here allocates or checks.
+// This file does only the sequential part, and recurrent.py does the rest as whole matrix products. Arrays
+// are [time][sequence][...], and the gates are in torch's order. Nothing here allocates memory or checks its
+// arguments.
 
 #include "dense.h"
 #include "mlp/activations.h"
 
-// As recurrent.py passes it.
+// This layout must match recurrent.py.
 typedef struct {
     int64_t is_lstm, length, sequences, size;
     const uint8_t *done;
-    float *gates;    // The forward pass gets the inputs' share of each gate, and leaves the gates themselves.
+    // On entry to the forward pass, the inputs' contribution to each gate. Afterwards, the activated gates.
+    float *gates;
     float *previous; // The output that each step starts from.
-    float *notes;    // For an LSTM, the cell that each step starts from. For a GRU, the state's share of its new gate.
+    // For an LSTM, the cell that each step starts from. For a GRU, the state's contribution to the NEW gate.
+    float *notes;
 } Recurrence;
 
 enum { INPUT, FORGET, CANDIDATE, OUTPUT };
@@ -31,8 +34,8 @@ INLINE vec sigmoid_of(vec x) {
     return blend(x > 0, splat(1), small) / (1 + small);
 }
 
-// `state` is [part][sequence][unit]: the output, and for an LSTM then the cell. It ends as the state after the
-// last step. `products` is scratch space for one step's gates.
+// `state` is [part][sequence][unit], where part 0 is the output and an LSTM's part 1 is the cell. It is
+// overwritten with the state after the last step. `products` is scratch space for one step's gates.
 EXPORT void KERNEL(recurrent_forward)(const Recurrence *job, const float *weight, const float *bias, float *state,
                                       float *products, float *outputs) {
     int64_t size = job->size, width = size * (job->is_lstm ? 4 : 3), sequences = job->sequences;
@@ -72,9 +75,10 @@ EXPORT void KERNEL(recurrent_forward)(const Recurrence *job, const float *weight
     }
 }
 
-// Fills the gradients of the inputs' and of the state's shares of the gates. For an LSTM those are equal, and the
-// two pointers are too. `d_state` starts as zeros, and ends as the gradient of the first state.
-// `transposed` is the state's weights as [unit][gate], and `products` is scratch space for one step's outputs.
+// Computes the gradients of the inputs' and of the state's contributions to the gates. For an LSTM they are
+// equal, and `d_inputs` and `d_recurrent` are the same pointer. `d_state` starts as zeros, and ends as the
+// gradient of the initial state. `transposed` is the recurrent weights as [unit][gate], and `products` is
+// scratch space for one step's outputs.
 EXPORT void KERNEL(recurrent_backward)(const Recurrence *job, const float *transposed, const float *d_outputs,
                                        float *d_state, float *products, float *d_inputs, float *d_recurrent) {
     int64_t size = job->size, width = size * (job->is_lstm ? 4 : 3), sequences = job->sequences;

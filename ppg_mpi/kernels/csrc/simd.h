@@ -13,16 +13,17 @@
 #define LANES 4
 #endif
 
-// `EXPORT void KERNEL(name)(...)` defines name_avx2 and its siblings, of which library.py picks one.
-// Every other function must be static.
+// `EXPORT void KERNEL(name)(...)` defines one function per instruction set, such as name_avx2, and library.py
+// picks one. Every other function must be static.
 #define EXPORT __attribute__((visibility("default")))
 #define JOIN_(a, b) a##_##b
 #define JOIN(a, b) JOIN_(a, b)
 #define KERNEL(name) JOIN(name, INSTRUCTION_SET)
 
 #define INLINE static inline __attribute__((always_inline))
-#define NOINLINE static __attribute__((noinline)) // Keeps a hot loop's registers, and its name in profiles.
-// For loops over arrays of vectors, which stay in registers only if every index is a constant.
+// A hot loop that is not inlined keeps the registers to itself, and shows by name in profiles.
+#define NOINLINE static __attribute__((noinline))
+// UNROLL is for loops over arrays of vectors, which stay in registers only if every index is a constant.
 #ifdef __clang__ // Given a count, clang unrolls before inlining has made the bounds constant.
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else

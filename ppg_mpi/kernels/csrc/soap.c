@@ -1,5 +1,6 @@
-// SOAP's step for one weight. training/soap.py has the plain form, and refreshes the bases.
-// Each result is summed in one fixed order. Nothing here allocates or checks its arguments.
+// The SOAP optimiser's update of one parameter. training/soap.py has the torch version, and refreshes the
+// eigenbases. Each result is summed in one fixed order. Nothing here allocates memory or checks its
+// arguments.
 
 #include <math.h>
 
@@ -11,7 +12,7 @@
 #define STRIP (COLUMNS * LANES) // Columns of a product that are computed together.
 #define DEPTH 128               // Rows of a strip that are copied together.
 
-// These two are as soap.py passes them.
+// The layouts of Settings and Weight must match what soap.py passes.
 typedef struct {
     double lr, beta1, beta2, eps, covariance_decay, warm_up_updates, largest_step, largest_gradient;
 } Settings;
@@ -34,7 +35,8 @@ INLINE void copy_strip(Scalars b, int depth, int width, int vectors, vec *strip)
     if (b.step == 1)
         for (int k = 0; k < depth; k++) memcpy(to + k * length, b.start + k * b.row, width * sizeof(float));
     else
-        for (int first = 0; first < depth; first += 16) // In blocks, so that both sides stay in the cache.
+        // Transpose in blocks, so that both the source and the copy stay in the cache.
+        for (int first = 0; first < depth; first += 16)
             for (int j = 0; j < width; j++)
                 for (int k = first; k < smaller(depth, first + 16); k++) to[k * length + j] = b.start[k + j * b.step];
 }
@@ -86,7 +88,7 @@ static void copy_gradient(const Weight *w, float limit, float *restrict grad) {
     for (int64_t i = 0; i < w->rows * w->columns; i++) grad[i] = within(w->grad[i], limit);
 }
 
-// Both functions take a scratch buffer of four times the weight's size.
+// Both exported functions take a scratch buffer of four times the parameter's size.
 
 EXPORT void KERNEL(soap_update_covariances)(const Settings *settings, const Weight *w, float *scratch) {
     int64_t m = w->rows, n = w->columns;

@@ -25,11 +25,12 @@ EXPORT void KERNEL(span_mean)(int64_t start, int64_t end, int parts, const Part 
     }
 }
 
-// Without its sign, a float's bits are in the order of its size, and NaN comes last.
+// Returns the bits of the larger absolute value. Without the sign bit, floats sort like their bits, with NaN
+// last.
 INLINE int32_t larger_size(int32_t largest, int32_t bits) { return (bits &= INT32_MAX) > largest ? bits : largest; }
 
-// Joins `count` arrays in `to`. One that is NULL gives -0.0, and one may be in its place already.
-// Returns the largest size of a number, or NaN.
+// Concatenates `count` float arrays into `to`. A NULL array is written as -0.0, and an array may already be
+// in its place. Returns the largest absolute value, or NaN if there is one.
 EXPORT float KERNEL(pack)(int count, const int64_t *sizes, const void *const *arrays, void *to) {
     int32_t largest = 0, *out = to;
     for (int a = 0; a < count; out += sizes[a++]) {

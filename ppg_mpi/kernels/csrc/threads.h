@@ -1,5 +1,5 @@
-// run_parts(work, job, parts) calls work(job, part, parts) for every part, side by side, and waits for them.
-// Every kernel splits its work so that the number of parts changes no bit of the result.
+// run_parts(work, job, parts) calls work(job, part, parts) for every part in parallel, and waits for all of
+// them. Every kernel divides its work so that its result is bit-identical for any number of parts.
 #pragma once
 
 #include <stdint.h>
@@ -11,7 +11,8 @@ static inline int64_t part_start(int64_t count, int part, int parts) { return co
 
 #ifdef _OPENMP
 
-// Where torch has loaded the same OpenMP runtime these are its threads, so none of them spins beside ours.
+// If torch has loaded the same OpenMP runtime, this reuses torch's threads, so they do not spin and compete
+// with ours.
 static inline void run_parts(part_fn *work, void *job, int parts) {
     if (parts == 1) {
         work(job, 0, 1);

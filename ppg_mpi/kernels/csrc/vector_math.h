@@ -8,7 +8,8 @@
 
 #include "simd.h"
 
-// The exponentials give exactly 0 here, so a masked action's 0 * -inf becomes 0 * EXP_FLOOR.
+// The exp functions return exactly 0 at this input. Clamping to it turns a masked action's 0 * -inf, which is
+// NaN, into 0 * EXP_FLOOR.
 #define EXP_FLOOR -88.0f
 
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
@@ -35,7 +36,7 @@ INLINE vec at_least(vec bound, vec x) {
 
 INLINE vec at_most(vec bound, vec x) { return blend(bound < x, bound, x); }
 
-// The first `count` lanes, for the end of an array. The others are 0.
+// Loads only the first `count` lanes, for the end of an array. The other lanes are 0.
 INLINE vec load_some(const float *from, int64_t count) {
     if (__builtin_expect(count >= LANES, 1)) return load(from);
     float lanes[LANES] = {0};
@@ -65,8 +66,8 @@ INLINE vec exp_floored(vec x) {
     return series * (vec)((bits)rounded << 23);
 }
 
-// The same in two thirds of the steps that must follow each other, which are what bounds a loop of them. With
-// log(2) in one piece the relative error grows by 3e-9 |x|, which a softmax does not notice.
+// Like exp_floored, but with a dependency chain two thirds as long, which is what limits a loop's speed. It
+// uses log(2) in one piece, so its relative error grows by 3e-9 |x|, which is negligible in a softmax.
 INLINE vec exp_quickly(vec x) {
     const float rounder = 0x1.8p23f + 127;
     vec rounded = x * (float)M_LOG2E + rounder, r = x - (rounded - rounder) * (float)M_LN2, square = r * r;
@@ -88,7 +89,8 @@ INLINE vec log_from_one(vec x) {
     return blend(x == x, __builtin_convertvector(n, vec) * (float)M_LN2 + s * series, x);
 }
 
-// Lanes of a, and from number LANES on of b. The numbers must be constants.
+// Picks lanes by index: indices below LANES select from a, and the others from b. The indices must be
+// constants.
 INLINE vec shuffle(vec a, vec b, ivec numbers) {
 #ifdef __clang__
     vec picked;
@@ -103,19 +105,20 @@ typedef enum { SUM, MAX } Reduction;
 
 INLINE vec combine(Reduction reduction, vec a, vec b) { return reduction == SUM ? a + b : at_least(a, b); }
 
-// All lanes of one vector, taken in pairs. After each step, the lower half of those in use holds the results.
+// Reduces a vector's lanes pairwise. After each step, the lower half of the active lanes holds the results.
 INLINE float reduce_lanes(vec x, Reduction reduction) {
     UNROLL for (int half = LANES / 2; half > 0; half /= 2) x = combine(reduction, x, shuffle(x, x, lane_numbers() + half));
     return x[0];
 }
 
-// In each group of four lanes: a0 with a1, a2 with a3, b0 with b1, b2 with b3. Such shuffles are the quickest.
+// In each group of four lanes, combines a0 with a1, a2 with a3, b0 with b1, and b2 with b3. Shuffles within
+// such groups are the fastest.
 INLINE vec pair_lanes(Reduction reduction, vec a, vec b) {
     ivec lane = lane_numbers(), even = (lane & ~3) + 2 * (lane & 1) + LANES / 2 * (lane & 2);
     return combine(reduction, shuffle(a, b, even), shuffle(a, b, even + 1));
 }
 
-// Each group of four lanes with its neighbour: those of a, and then those of b.
+// Combines each group of four lanes with its neighbour: first the groups of a, and then those of b.
 INLINE vec pair_groups(Reduction reduction, vec a, vec b) {
     ivec lane = lane_numbers(), even = lane + (lane & ~3);
     return combine(reduction, shuffle(a, b, even), shuffle(a, b, even + 4));

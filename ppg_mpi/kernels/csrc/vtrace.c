@@ -1,10 +1,10 @@
-// The V-trace passes for CPUs; vtrace.py says what they do. A row is one step of one trajectory.
-// Every row's arithmetic is the same in whichever part it falls, so the thread count changes no bit.
+// The V-trace passes for CPUs, which vtrace.py describes. A row is one step of one trajectory. A row's
+// arithmetic does not depend on its thread, so the results are bit-identical for any thread count.
 
 #include "threads.h"
 #include "vector_math.h"
 
-#define AHEAD 512 // Floats by which the backward pass fetches ahead of itself.
+#define AHEAD 512 // The backward pass prefetches this many floats ahead.
 
 typedef double dvec __attribute__((vector_size(8 * LANES)));
 
@@ -16,7 +16,8 @@ static Notes split_notes(float *notes, int64_t rows) {
     return (Notes){notes, notes + rows, notes + 2 * rows, notes + 3 * rows, notes + 4 * rows};
 }
 
-// A row of logits is `whole` of them in full vectors, and then a last vector with 1 to LANES real lanes.
+// A row has `whole` logits in full vectors, followed by a last vector in which the 1 to LANES `real` lanes
+// are valid.
 typedef struct {
     int64_t choices, whole;
     ivec real;
@@ -27,20 +28,20 @@ INLINE RowShape row_shape(int64_t choices) {
     return (RowShape){choices, whole, lane_numbers() < (int32_t)(choices - whole)};
 }
 
-// Reads on into the next row where there is one, which is faster than stopping. Those lanes are masked.
-// `end` is the array's end, or NULL if that is known to be far enough away.
+// Loads a row's last vector. It reads on into the next row, which is faster than a partial load, and masks
+// those lanes. `end` is the array's end, or NULL if that is known to be far enough away.
 INLINE vec load_last(const float *row, RowShape shape, const float *end) {
     const float *last = row + shape.whole;
     return blend(shape.real, end ? load_some(last, end - last) : load(last), splat(-INFINITY));
 }
 
-// Of LANES rows, with shifted = logit - top: the sums of exp(shifted) and of exp(shifted) * shifted, and
-// the action's shifted.
+// Softmax statistics of LANES rows. With shifted = logit - top, `sum` adds up exp(shifted), `moment` adds up
+// exp(shifted) * shifted, and `taken` is the action's shifted logit.
 typedef struct {
     vec top, sum, moment, taken;
 } Softmax;
 
-// `count` rows; if they are fewer than LANES, the last one fills the other lanes.
+// Computes the statistics of `count` rows. If there are fewer than LANES, the last row fills the other lanes.
 INLINE Softmax softmax(const float *logits, const int64_t *action, int count, RowShape shape, const float *end) {
     vec tops[LANES], sums[LANES], moments[LANES], floor = splat(EXP_FLOOR);
     float top[LANES], taken[LANES];
@@ -55,7 +56,7 @@ INLINE Softmax softmax(const float *logits, const int64_t *action, int count, Ro
     store(top, reduce_rows(tops, MAX));
     for (int lane = 0; lane < LANES; lane++) {
         const float *row = logits + (lane < count ? lane : count - 1) * shape.choices;
-        // The pass above only waits for memory and this one only computes, so fetch the next rows now.
+        // The loop above is memory-bound and this one is compute-bound, so prefetch the next rows here.
         const float *next = row + LANES * shape.choices;
         __builtin_prefetch(next + shape.whole);
         vec shifted = at_least(floor, load_last(row, shape, end) - top[lane]);
@@ -73,7 +74,7 @@ INLINE Softmax softmax(const float *logits, const int64_t *action, int count, Ro
     return (Softmax){load(top), reduce_rows(sums, SUM), reduce_rows(moments, SUM), load(taken) - load(top)};
 }
 
-// Compiled apart for rows that fit one vector, as most policies' do: their loops become straight code.
+// Rows that fit in one vector, as most policies' do, get a specialised version without inner loops.
 INLINE Softmax softmax_block(const float *logits, const int64_t *action, int64_t rows_left, RowShape shape) {
     if (shape.whole == 0 && rows_left >= 2 * LANES)
         return softmax(logits, action, LANES, (RowShape){shape.choices, 0, shape.real}, NULL);
@@ -111,8 +112,8 @@ static void softmax_rows(void *argument, int part, int parts) {
     }
 }
 
-// The recursion, for LANES trajectories at a time. It is a small share of the work, so one thread does it
-// and the sums have one order.
+// Runs the V-trace recursion for LANES trajectories at a time. It is a small part of the work, so one thread
+// does it all, which keeps the order of the sums fixed.
 static void scan_columns(const Forward job, double losses[3]) {
     dvec sums[3] = {{0}};
     float per_row = 1.0 / job.rows;
@@ -152,7 +153,8 @@ EXPORT void KERNEL(vtrace_forward)(const float *target_logits, const float *beha
     Forward job = {target_logits, behaviour_logits, action, value, reward, weight, done,
                    steps * batch, batch, choices, gamma, lambda, rho_clip, c_clip, rho_pg_clip,
                    split_notes(notes, steps * batch)};
-    // The scan reads each of these just before it writes the slope in the same place.
+    // log_prob and ratio can share memory with the slopes, because the scan reads each entry just before it
+    // overwrites it.
     job.log_prob = job.notes.policy_slope;
     job.ratio = job.notes.value_slope;
     run_parts(softmax_rows, &job, parts);
@@ -174,7 +176,8 @@ typedef struct {
     float top, log_sum, entropy, by_log_prob, by_entropy;
 } RowSlopes;
 
-// d log p_a / d logit = [a] - p and d entropy / d logit = -p (log p + entropy); this leaves out [a].
+// Returns a row's gradient without its one-hot term, which the caller adds. It uses d log p_a / d logit =
+// onehot(a) - p, and d entropy / d logit = -p (log p + entropy).
 INLINE vec gradient(vec logits, RowSlopes row) {
     vec log_prob = at_least(splat(EXP_FLOOR), (logits - row.top) - row.log_sum);
     return exp_quickly(log_prob) * (-row.by_log_prob - row.by_entropy * (log_prob + row.entropy));
@@ -196,7 +199,8 @@ static void gradient_rows(void *argument, int part, int parts) {
             __builtin_prefetch(grad + n + AHEAD, 1);
             store(grad + n, gradient(load(logits + n), slopes));
         }
-        // The spare lanes spill into later rows, which overwrite them, but never into another part's.
+        // The last vector's spare lanes spill into later rows, which overwrite them, but never into another
+        // thread's rows.
         int64_t room = (stop - row) * job.choices - shape.whole;
         store_some(grad + shape.whole, room, gradient(load_some(logits + shape.whole, room), slopes));
         grad[job.action[row]] += slopes.by_log_prob;

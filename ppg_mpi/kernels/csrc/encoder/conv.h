@@ -17,9 +17,9 @@ INLINE void conv_forward(const Workbench *bench, const Conv *conv, int frames, c
     if (all_zero(bias, conv->out_blocks)) restore_zeros(in, rectify, skip, out, frames);
 }
 
-// d_in = the gradient that d_out sends back through conv_forward's `in`, plus d_skip, which may be NULL.
-// It is d_out convolved with the flipped filters, so d_out's points serve the filters' gradient as well.
-// `next_in`, which may be absent, is a map of the same shape that the next call will read.
+// Computes d_in: the gradient of conv_forward's `in` given d_out, plus d_skip, which may be NULL. That
+// gradient is d_out convolved with the flipped filters, so the transformed d_out also serves for the filters'
+// gradient. `next_in` is a map of the same shape to prefetch for the next call. Its start may be NULL.
 INLINE void conv_backward(const Workbench *bench, const Conv *conv, int frames, const Map *in, int rectify,
                           const Map *d_out, const Map *d_skip, const Map *d_in, const Map *next_in) {
     Batch first = {0};

@@ -1,4 +1,4 @@
-// A convolution's weights: from torch's layout to the kernel's, and their gradient back.
+// Converts a convolution's weights from torch's layout to the kernel's, and their gradient back again.
 #pragma once
 
 #include "maps.h"
@@ -8,19 +8,21 @@
 
 typedef float lone_float __attribute__((may_alias));
 
-// Offsets and sizes count vectors.
+// A convolution's shape and its offsets in the buffers. Offsets and sizes count vectors.
 typedef struct {
     int inputs, outputs, in_blocks, out_blocks;
-    ptrdiff_t size;    // Of the filters, which are [point][out block][input], and so of their gradient.
-    ptrdiff_t filters; // In the packed weights; the bias follows. Gradient sums have the same layout.
-    ptrdiff_t flipped; // In the packed weights: the filters of the input gradient, [point][in block][output].
-    ptrdiff_t source;  // In the packed weights: a copy of the weight that they were made from.
+    ptrdiff_t size; // The size of the filters, [point][out block][input], and of their gradient.
+    // The filters' offset in the packed weights, and in the gradient sums. The bias follows them.
+    ptrdiff_t filters;
+    // The offset of the flipped filters for the input gradient, [point][in block][output].
+    ptrdiff_t flipped;
+    ptrdiff_t source; // The offset of a copy of torch's weight, which shows when repacking is needed.
 } Conv;
 
 INLINE ptrdiff_t count_weights(const Conv *conv) { return (ptrdiff_t)conv->outputs * conv->inputs * TAPS; }
 INLINE ptrdiff_t bias_offset(const Conv *conv) { return conv->filters + conv->size; }
 
-// Floats that are `step` apart, in the first `lanes` lanes. The rest are zero.
+// Loads floats that are `step` apart into the first `lanes` lanes. The other lanes are zero.
 INLINE vec gather(const float *from, ptrdiff_t step, int lanes) {
     vec value = {0};
     if (lanes == LANES) UNROLL for (int lane = 0; lane < LANES; lane++) value[lane] = from[lane * step];
@@ -34,17 +36,18 @@ INLINE void transform_filter(vec taps[3][3], vec *points, ptrdiff_t step) {
     UNROLL for (int x = 0; x < SPAN; x++) taps_to_points(half[x], points + x * SPAN * step, step);
 }
 
-// A layer's points are often a power of two apart, and would evict one another from the cache. So they pass
-// through a buffer like this, and each is read or written in one run.
+// A layer's Winograd points are often a power of two apart in memory, and would evict one another from the
+// cache. So they pass through this buffer, and each point is read or written in one contiguous run.
 typedef vec Run[POINTS][LANES + 1];
 
-// Asks for the i-th vector of every point's run, so that memory works while the transforms are computed.
+// Prefetches the i-th vector of every point's run, so that the loads overlap with computing the transforms.
 INLINE void prefetch_runs(const vec *first, ptrdiff_t step, int i) {
     const int per_line = 64 / sizeof(vec);
     for (int point = i % per_line; point < POINTS; point += per_line) __builtin_prefetch(first + point * step + i, 0, 2);
 }
 
-// The input gradient is a convolution too: `flip` turns each filter half round, and swaps inputs and outputs.
+// Transforms the weights to Winograd's points. For the input gradient, which is also a convolution, `flip`
+// rotates each filter by 180 degrees and swaps inputs with outputs.
 static void pack_filters(const Conv *conv, const float *weight, int flip, vec *filters) {
     int inputs = flip ? conv->outputs : conv->inputs, outputs = flip ? conv->inputs : conv->outputs;
     ptrdiff_t depth = ceil_div(inputs, LANES) * LANES, step = conv->size / POINTS;
@@ -67,7 +70,7 @@ static void pack_filters(const Conv *conv, const float *weight, int flip, vec *f
         }
 }
 
-// The sums are the gradient of the flipped filters, at Winograd's points.
+// Converts `sums`, the gradient of the flipped filters at Winograd's points, to torch's layout.
 static void unpack_filter_gradient(const Conv *conv, const vec *sums, float *gradient) {
     ptrdiff_t step = conv->size / POINTS, by_output = (ptrdiff_t)conv->inputs * TAPS;
     for (int block = 0; block < conv->out_blocks; block++)

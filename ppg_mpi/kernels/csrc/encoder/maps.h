@@ -1,6 +1,6 @@
 // Feature maps. A vector holds LANES channels of one pixel, and a plane holds that vector for every pixel.
-// Zeros surround each plane, out to whole tiles plus one pixel, so convolutions need no border cases.
-// Buffers start as zeros, and nothing may leave anything else in that surround.
+// Each plane is padded with zeros to whole tiles plus one pixel, so convolutions need no border cases.
+// Buffers start as zeros, and every function must leave that padding at zero.
 #pragma once
 
 #include "../simd.h"
@@ -37,7 +37,7 @@ INLINE vec *pixel(const Map *map, int frame, int block, int y, int x) {
     return map->start + frame * map->frame + block * map->grid.plane + (y + 1) * map->grid.stride + x + 1;
 }
 
-// Tiles are written whole, so those that hang over the edge spoil the surround.
+// Restores the zero padding, which is overwritten by tiles that extend past the map's edge.
 static void clear_overhang(const Map *map, int frames) {
     Grid grid = map->grid;
     if (grid.height % TILE == 0 && grid.width % TILE == 0) return;
@@ -53,7 +53,8 @@ INLINE void prefetch(const vec *from, int count) {
     UNROLL for (int i = 0; i < count; i += per_cache_line) __builtin_prefetch(from + i);
 }
 
-// Gives b if either is NaN. GCC does not find the x86 instruction from the generic form.
+// Returns b if either argument is NaN. The intrinsics are needed, because GCC does not derive the x86
+// instruction from the generic form.
 INLINE vec maximum(vec a, vec b) {
 #if LANES == 16
     return _mm512_max_ps(a, b);

@@ -1,4 +1,4 @@
-// The register block behind every matrix product in the encoder.
+// The register-blocked inner loop of the kernels' matrix products.
 #pragma once
 
 #include "../simd.h"

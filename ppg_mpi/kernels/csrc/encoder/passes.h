@@ -1,5 +1,6 @@
-// One thread's way through the network with a chunk of frames, forward and backward.
-// It works one resolution at a time: a stack's residual blocks, then the next stack's entry and pool.
+// One thread's forward and backward pass through the network, for a chunk of frames. A pass works on one
+// resolution at a time: a stack's residual blocks, and then the next stack's first convolution (its "entry")
+// and max-pool.
 #pragma once
 
 #include "plan.h"
@@ -8,7 +9,7 @@ typedef struct {
     const Plan *plan;
     Workbench bench;
     vec *scratch;
-    // Each of these starts at the chunk's first frame.
+    // The next three pointers start at the chunk's first frame.
     const uint8_t *frames;
     float *features; // The last map in torch's order (channel, row, column), or its gradient.
     vec *tape;       // NULL if no backward pass will follow.
@@ -28,8 +29,9 @@ static Map tape_map(const Chunk *chunk, int frame, ptrdiff_t offset, Grid grid) 
     return (Map){chunk->tape ? chunk->tape + frame * size + offset : NULL, size, grid};
 }
 
-// A stack's maps, in order: 0 is the pool's output, 1 and 3 are inside the blocks, 2 and 4 are their outputs.
-// Maps that need not be kept reuse a few places, which stay in cache. Only map 0 outlives its group.
+// A stack's maps are numbered in order: 0 is the pool's output, 1 and 3 are inside the residual blocks, and 2
+// and 4 are the blocks' outputs. Maps that need not be saved reuse a few scratch buffers, which stay in the
+// cache. Only map 0 outlives its group of frames.
 static Map passing_map(const Chunk *chunk, int s, int first, int index) {
     static const int place_of[CONVS] = {[1] = 0, [2] = 1, [3] = 0, [4] = 2};
     const Stack *stack = &chunk->plan->stacks[s];
@@ -104,7 +106,7 @@ NOINLINE void block_backward(const Chunk *chunk, Group group, int index) {
     conv_backward(&chunk->bench, &convs[0], group.count, &in, 1, &d_hidden, &d_out, &d_in, &next);
 }
 
-// From a stack's last map to the next stack's first.
+// Computes the next stack's first map from this stack's last one, by a convolution and a max-pool.
 NOINLINE void entry_forward(const Chunk *chunk, Group group, const Map *in) {
     int s = group.s + 1;
     Map unpooled = unpooled_map(chunk, s), notes = pool_notes(chunk, s, group.first);
@@ -144,7 +146,7 @@ static void group_backward(const Chunk *chunk, Group group) {
     Map d_last = passing_map(chunk, group.s, group.first, plan->stacks[group.s].last);
     if (group.s + 1 < plan->count) entry_backward(chunk, group, &d_last);
     else {
-        // Channels that only fill up the last vector must not inherit a NaN from an earlier call.
+        // Clear the padding channels of the last vector, which could hold a NaN from an earlier call.
         for (int frame = 0; frame < group.count; frame++)
             memset(pixel(&d_last, frame, d_last.grid.blocks - 1, -1, -1), 0, d_last.grid.plane * sizeof(vec));
         copy_features(chunk, group, &d_last, 1);

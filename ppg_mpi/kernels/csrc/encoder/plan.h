@@ -1,4 +1,4 @@
-// Where everything lives in the four kinds of buffer that Python provides. All sizes count vectors.
+// The layout of the four kinds of buffer that Python provides. All sizes count vectors.
 //   packed:  one encoder's transformed weights.
 //   tape:    one record per frame, of all that the backward pass needs.
 //   scratch: one per thread.
@@ -8,33 +8,35 @@
 #include "conv.h"
 #include "stem.h"
 
-#define MAX_STACKS 8   // As in encoder_calls.py.
-#define CONVS 5        // At most, per stack: the entry, and two in each residual block. Each leaves one map.
+#define MAX_STACKS 8 // This must match encoder_calls.py.
+// The most convolutions in a stack: its first one, and two in each residual block. Each has one output map.
+#define CONVS 5
 #define PLACES 3       // Maps of a stack's blocks that are in use at once.
 #define CHUNK 64       // Frames that a thread takes through the whole network before it starts on more.
 #define GROUP_TILES 64 // About how many tiles go through a layer before the next layer starts on them.
 
-// As encoder_calls.py passes it.
+// This layout must match encoder_calls.py.
 typedef struct {
     int32_t height, width, channels, stride, stacks, chans[MAX_STACKS], blocks[MAX_STACKS];
 } Shape;
 
 typedef struct {
     Conv convs[CONVS];
-    int last; // The index of its last convolution, and so of its last map.
+    int last; // The index of the stack's last convolution, and so of its last map.
     Grid grid, notes_grid, unpooled_grid;
     int group;             // Frames that go through a layer together: few enough to stay in cache.
-    ptrdiff_t maps, notes; // In a frame's record.
-    // In a scratch buffer: the entry's output, the pool's output, and places for the blocks' maps.
+    // The offsets of the saved maps and of the max-pool's winners in a frame's record.
+    ptrdiff_t maps, notes;
+    // Offsets in a scratch buffer: the first convolution's output, the pool's output, and the blocks' maps.
     ptrdiff_t unpooled, pooled, places;
 } Stack;
 
 typedef struct {
     Image image;
-    int count, convs; // Of stacks, and of convolutions in them all.
+    int count, convs; // The number of stacks, and the total number of convolutions.
     Stack stacks[MAX_STACKS];
     ptrdiff_t packed_size, sums_size, record_size, scratch_size;
-    ptrdiff_t points, input_points, pixels, rows; // In a scratch buffer.
+    ptrdiff_t points, input_points, pixels, rows; // Offsets in a scratch buffer.
 } Plan;
 
 static ptrdiff_t reserve(ptrdiff_t *size, ptrdiff_t more) {
@@ -68,7 +70,7 @@ static void plan_stacks(Plan *plan, const Shape *shape) {
     }
 }
 
-// Counting through all the stacks, in the order of the weights.
+// Returns the i-th convolution of the whole encoder, in the order of the weights.
 static Conv *conv_number(Plan *plan, int i) {
     Stack *stack = plan->stacks;
     while (i > stack->last) i -= stack++->last + 1;
@@ -89,7 +91,8 @@ static void plan_scratch(Plan *plan) {
     for (int s = 0; s < plan->count; s++) {
         Stack *stack = &plan->stacks[s];
         ptrdiff_t map = grid_size(stack->grid);
-        // The stem has no full-size output, and hands its frames on group by group.
+        // The first stack stores no unpooled map, and needs its pooled map for only one group of frames at a
+        // time.
         stack->unpooled = reserve(size, s ? stack[-1].group * grid_size(stack->unpooled_grid) : 0);
         stack->pooled = reserve(size, (s ? CHUNK : stack->group) * map);
         stack->places = reserve(size, PLACES * stack->group * map);

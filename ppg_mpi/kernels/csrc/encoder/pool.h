@@ -3,15 +3,15 @@
 
 #include "maps.h"
 
-// A winner is noted as 4 * row + column within its window, and eight such notes share an integer.
-// They are kept as a map of their own, an eighth as wide as the pooled one.
+// The backward pass needs the position of each window's maximum. That "note" is 4 * row + column within the
+// window, and eight notes are packed into an integer. They form a map an eighth as wide as the pooled one.
 #define NOTES 8
 
 INLINE int note_for(int row, int column) { return 4 * row + column; }
 INLINE ivec read_note(const vec *notes, unsigned x) { return (ivec)notes[x / NOTES] >> 4 * (x % NOTES) & 15; }
 
 static Grid notes_grid(Grid pooled) {
-    // One more than the width, since unpool reads a window past the last.
+    // Leave room for one extra note per row, because unpool_row reads one window past the last.
     return make_grid(pooled.height, pooled.width / NOTES + 1, pooled.blocks * LANES);
 }
 
@@ -56,7 +56,8 @@ NOINLINE void pool_forward(int frames, const Map *in, const Map *out, const Map 
             }
 }
 
-// Fills rows 2 y and 2 y + 1. Each 2 x 2 cell gathers from its own window and those to the right and below.
+// Writes rows 2 y and 2 y + 1 of the pool's input gradient. Each 2 x 2 cell gathers from its own window and
+// from the windows to its right and below.
 static void unpool_row(const Map *d_out, const Map *notes, const Map *d_in, int frame, int block, int y) {
     const vec *upper = pixel(d_out, frame, block, y, 0), *lower = upper + d_out->grid.stride;
     const vec *upper_notes = pixel(notes, frame, block, y, 0),

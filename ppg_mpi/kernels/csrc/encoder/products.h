@@ -5,7 +5,7 @@
 #include "matmul.h"
 #include "tiles.h"
 
-// What one thread's convolutions work with.
+// The buffers that one thread's convolutions use.
 typedef struct {
     const vec *packed;
     vec *sums;
@@ -29,7 +29,7 @@ INLINE void apply_columns(Points *points, int point, Sizes sizes, const vec *fil
         for (int block = 0; block < sizes.in_blocks; block++) {
             Scalars inputs = {(float *)&points[block][point + 1][tile], LANES, 1};
             Vectors weights = {filters + first * depth + block * LANES, depth, 1};
-            // Each of the first passes over these columns asks for one of the next.
+            // Each of the first passes over these columns prefetches one of the next columns of filters.
             if (is_wide(sizes) && tile / rows < columns)
                 prefetch(weights.start + (columns + tile / rows) * depth, LANES);
             multiply_add(sums, rows, columns, LANES, inputs, weights);

@@ -1,5 +1,6 @@
-// The first convolution and its pool. With so few input channels Winograd would save little, and a direct
-// convolution gives equal patches equal outputs, so the ties in a frame's flat areas stay exact.
+// The stem: the encoder's first convolution and max-pool. With so few input channels, Winograd's method would
+// save little. A direct convolution also gives equal patches equal outputs, so the max-pool's ties in a
+// frame's flat areas stay exact.
 #pragma once
 
 #include "filters.h"
@@ -10,8 +11,8 @@
 typedef struct {
     int height, width, channels;
     int step;          // The convolution's stride in pixels: 1 or 2.
-    int rows, columns; // Of the convolution's output.
-    ptrdiff_t stride;  // Floats from one row to the next.
+    int rows, columns; // The size of the convolution's output.
+    ptrdiff_t stride; // Floats from one row to the next.
 } Image;
 
 // Rows are convolved SUMS pixels at a time.
@@ -23,7 +24,7 @@ static Image make_image(int height, int width, int channels, int step) {
     return image;
 }
 
-// In vectors, with room to load a whole one at the last float.
+// Returns the image's size in vectors, with room to load a whole vector at its last float.
 INLINE ptrdiff_t image_size(const Image *image) { return (image->height + 2) * image->stride / LANES + 2; }
 INLINE ptrdiff_t frame_bytes(const Image *image) {
     return (ptrdiff_t)image->height * image->width * image->channels;
@@ -45,7 +46,8 @@ static void pack_stem(const Conv *conv, const float *weight, vec *filters) {
                 filters[(output / LANES * TAPS + tap) * conv->inputs + input][output % LANES] = *weight++;
 }
 
-// Their gradient is [output][row][vector], each vector holding part of a filter row's columns and inputs.
+// The stem filters' gradient is [output][row][vector]. Each vector holds some of a filter row's columns and
+// inputs.
 INLINE int row_vectors(const Conv *conv) { return ceil_div(3 * conv->inputs, LANES); }
 INLINE ptrdiff_t stem_size(const Conv *conv) {
     return (ptrdiff_t)conv->out_blocks * LANES * 3 * row_vectors(conv);
@@ -60,7 +62,8 @@ static void unpack_stem_gradient(const Conv *conv, const vec *sums, float *gradi
             }
 }
 
-// Adds one filter row's share of one input channel to SUMS pixels. Each input is loaded once, for three taps.
+// Adds the contribution of one filter row and one input channel to SUMS pixels. Each input is loaded once for
+// three taps.
 INLINE void add_taps(vec sums[SUMS], const float *inputs, const vec *taps, ptrdiff_t channels, int step) {
     UNROLL for (int x = 0; x < (SUMS - 1) * step + 3; x++) {
         vec input = splat(inputs[x * channels]);
@@ -84,7 +87,7 @@ INLINE void convolve_row_by(int step, const Image *image, const float *pixels, c
     }
 }
 
-// Row y of the output. Each step is compiled apart, so that the sums stay in registers.
+// Computes row y of the output. Each stride is compiled separately, so that the sums stay in registers.
 NOINLINE void convolve_row(const Image *image, const float *pixels, int y, const vec *filters, vec bias,
                            vec *out) {
     pixels += y * image->step * image->stride;
@@ -112,7 +115,7 @@ NOINLINE void stem_forward(const Conv *conv, const vec *packed, const Image *ima
 
 #define TOGETHER 4 // Output channels whose gradients are summed side by side.
 
-// Adds, for each of a pooled row's outputs, its gradient times the patch that won.
+// For each output of a pooled row, adds its gradient times the input patch that won the max-pool.
 INLINE void add_winning_patches(const Conv *conv, const Image *image, const float *pixels, int width,
                                 const vec *d_row, const ivec *patches, vec *gradient) {
     int vectors = row_vectors(conv);
@@ -131,7 +134,8 @@ INLINE void add_winning_patches(const Conv *conv, const Image *image, const floa
         }
 }
 
-// Only the pool's winners have a gradient, and the frame needs none, so the full-size map is never built.
+// Only the max-pool's winners have a gradient, and the input frame needs none, so the unpooled gradient map
+// is never built.
 NOINLINE void stem_backward(const Conv *conv, vec *sums, const Image *image, const float *pixels,
                             ivec *patches, int frame, const Map *d_out, const Map *notes) {
     int down = image->step * image->stride, across = image->step * image->channels, width = d_out->grid.width;

@@ -1,4 +1,4 @@
-// Moving a batch of tiles between feature maps and Winograd's points.
+// Transforms a batch of tiles between feature maps and Winograd's points.
 #pragma once
 
 #include "maps.h"
@@ -21,7 +21,7 @@ typedef struct {
     Tile next;
 } Batch;
 
-// Moves a batch, which starts as zeros, on to the next tiles. False when none is left.
+// Advances a batch, which must start zeroed, to the next tiles. Returns 0 when no tiles are left.
 static int next_batch(Batch *batch, const Grid *grid, int frames) {
     Tile tile = batch->next;
     int count = 0;
@@ -39,13 +39,13 @@ INLINE vec *corner(const Map *map, int block, Tile tile) {
     return pixel(map, tile.frame, block, tile.y, tile.x);
 }
 
-// Pixels that will be needed once the products in hand are done.
+// The pixels to prefetch, because they are needed right after the current matrix products.
 typedef struct {
     const Map *map;
     const Batch *batch;
 } Upcoming;
 
-// Asks for half a tile per point, so that memory works while the products are computed.
+// Prefetches half a tile per point, so that the loads overlap with computing the products.
 INLINE void prefetch_share(Upcoming upcoming, int point) {
     const Map *map = upcoming.map;
     if (!map->start || point / 2 >= upcoming.batch->count) return;
@@ -57,7 +57,8 @@ INLINE void prefetch_share(Upcoming upcoming, int point) {
     }
 }
 
-// The 6 x 6 pixels under each tile, as points. `totals`, unless NULL, gains each block's sum over the tiles.
+// Transforms the 6 x 6 input pixels of each tile to points. Unless `totals` is NULL, each channel block's sum
+// over the tiles is added to it.
 INLINE void read_inputs(const Map *map, int rectify, const Batch *batch, Points *points, vec *totals) {
     ptrdiff_t stride = map->grid.stride;
     for (int block = 0; block < map->grid.blocks; block++) {
@@ -75,13 +76,14 @@ INLINE void read_inputs(const Map *map, int rectify, const Batch *batch, Points 
                 inputs_to_points(half[x], &points[block][1 + x * SPAN][t], SLOT);
         }
         if (totals) totals[block] += total;
-        // A short batch is multiplied whole, and stale numbers could decay into slow subnormals.
+        // Zero the unused tiles of a short batch. They are multiplied too, and stale values could decay into
+        // slow subnormal numbers.
         for (int t = batch->count; t < BATCH; t++)
             for (int point = 0; point < POINTS; point++) points[block][1 + point][t] = splat(0);
     }
 }
 
-// The 4 x 4 pixels of each tile, as points.
+// Transforms the 4 x 4 pixels of each tile to points.
 INLINE void read_outputs(const Map *map, int rectify, const Batch *batch, Points *points) {
     ptrdiff_t stride = map->grid.stride;
     for (int block = 0; block < map->grid.blocks; block++)

@@ -5,7 +5,7 @@
 
 #include "../simd.h"
 
-#define SPAN 6 // Inputs under one tile, and points, per dimension.
+#define SPAN 6 // The number of inputs of one tile, and of points, in each dimension.
 #define POINTS (SPAN * SPAN)
 
 // Polynomials are evaluated at 0, P, -P, Q, -Q and infinity. Points this near to 1 keep the powers, and so
@@ -15,12 +15,13 @@
 static const float P = P_, P2 = P_ * P_, P3 = P_ * P_ * P_;
 static const float Q = Q_, Q2 = Q_ * Q_, Q3 = Q_ * Q_ * Q_;
 static const float P2_PLUS_Q2 = P_ * P_ + Q_ * Q_, P2_TIMES_Q2 = P_ * P_ * Q_ * Q_;
-// Lagrange's denominators, inverted.
+// The reciprocals of the denominators in Lagrange's interpolation formula.
 static const float ZERO_SCALE = 1 / (P_ * P_ * Q_ * Q_);
 static const float P_SCALE = 0.5 / (P_ * P_ * (P_ * P_ - Q_ * Q_));
 static const float Q_SCALE = 0.5 / (Q_ * Q_ * (Q_ * Q_ - P_ * P_));
 
-// Each transform reads consecutive vectors and writes every `step`-th, so two passes undo their transposes.
+// Each transform reads consecutive vectors and writes to every `step`-th one. That transposes the tile, and
+// the second pass of a 2D transform transposes it back.
 
 INLINE void inputs_to_points(const vec in[SPAN], vec *out, ptrdiff_t step) {
     vec p_even = in[4] - Q2 * in[2], p_odd = in[3] - Q2 * in[1];

@@ -1,6 +1,7 @@
-// Biases start at zero, so the black parts of a frame give outputs of exactly zero, where relu passes no
-// gradient. Winograd leaks rounding errors into them from the rest of the tile, which would open half of
-// those relus. So while a layer has no bias, outputs that see only zeros are put right afterwards.
+// Biases start at zero, so the black parts of a frame should give outputs of exactly zero, where ReLU passes
+// no gradient. Winograd's method leaks rounding errors into them from the rest of the tile, which would
+// activate half of those ReLUs. So while a layer's bias is zero, outputs whose inputs are all zero are
+// corrected afterwards.
 #pragma once
 
 #include "maps.h"
@@ -27,13 +28,15 @@ static void restore_if_blank(const Map *in, int rectify, const Map *skip, const 
     for (int block = 0; block < out->grid.blocks; block++) {
         vec *value = pixel(out, frame, block, y, x);
         vec exact = skip ? *pixel(skip, frame, block, y, x) : splat(0);
-        *value = blend(*value == *value, exact, *value); // NaN weights must still show.
+        // Keep a NaN, so that NaN weights still show in the output.
+        *value = blend(*value == *value, exact, *value);
     }
 }
 
 static void restore_zeros(const Map *in, int rectify, const Map *skip, const Map *out, int frames) {
     int height = in->grid.height, width = in->grid.width;
-    // All the windows centred in a 3 x 3 cell contain its middle, so one look rules out most cells.
+    // Every window that is centred in a 3 x 3 cell contains the cell's middle pixel, so checking that pixel
+    // rules out most cells.
     for (int frame = 0; frame < frames; frame++)
         for (int top = 0; top < height; top += 3)
             for (int left = 0; left < width; left += 3) {

@@ -3,12 +3,13 @@
 
 #include "../vector_math.h"
 
-typedef enum { LINEAR, TANH, RELU, ELU, SILU } Activation; // As in mlp.py.
+typedef enum { LINEAR, TANH, RELU, ELU, SILU } Activation; // These numbers must match mlp.py.
 
 // e^x for x <= 0.
 INLINE vec decay(vec x) { return exp_floored(at_least(splat(EXP_FLOOR), x)); }
 
-// `note` is what `through` needs later: the output itself, except that SiLU's does not tell its slope.
+// `note` is what the backward pass needs. It is the output itself, except for SiLU, where it is the
+// derivative.
 typedef struct {
     vec output, note;
 } Activated;
@@ -28,7 +29,7 @@ INLINE Activated activate(Activation activation, vec x) {
     return (Activated){y, sigmoid + y * (1 - sigmoid)};
 }
 
-// From the gradient of an activation's output to that of its input.
+// Converts the gradient of an activation's output to the gradient of its input.
 INLINE vec through(Activation activation, vec note, vec d) {
     if (activation == RELU) return blend(note <= 0, splat(0), d);
     if (activation == ELU) return blend(note > 0, d, d * (note + 1));

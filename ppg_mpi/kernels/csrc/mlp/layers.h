@@ -1,6 +1,6 @@
-// Dense layers on a block of steps. Activations are [feature][step], so vectors run along the steps, and
-// torch's weights are used as they lie. Each step's result is the same in any block and at any place in it.
-// The sizes of the tiles change no bit: every sum takes its terms in one order.
+// Dense layers on a block of steps. Activations are [feature][step], so vectors run along the steps and
+// torch's weights are used without repacking. A step's result does not depend on its block, its position in
+// the block, or the tile sizes, because every sum takes its terms in one order.
 #pragma once
 
 #include "../encoder/counts.h"
@@ -19,10 +19,11 @@ typedef struct {
     float *d_weight, *d_bias;
 } Layer;
 
-// The steps that are computed for a block of `count`. Those past the end have zero inputs and gradients.
+// Rounds a block's step count up to whole vectors. The padding steps have zero inputs and gradients.
 INLINE int padded(int count) { return ceil_div(count, LANES) * LANES; }
 
-// out = a b, plus what `out` holds if the product `adds`, or else plus each row's `bias` unless that is NULL.
+// The product out = a b. If `adds` is set, it is added to `out`. Otherwise each row's `bias` is added, unless
+// that is NULL.
 typedef struct {
     int depth, adds;
     Scalars a;
@@ -82,22 +83,23 @@ INLINE void through_map(Activation activation, int features, int steps, const fl
             store(ROW(d_y, feature) + step, through(activation, load(ROW(notes, feature) + step), load(ROW(d_y, feature) + step)));
 }
 
-// In place. `notes` must be `y`, except for SiLU.
+// Applies the activation to y in place. `notes` must equal `y`, except for SiLU.
 NOINLINE void activation_forward(Activation activation, int features, int steps, float *y, float *notes) {
     WITH_CONSTANT(activate_map, activation, features, steps, y, notes);
 }
 
-// From the gradient of an activation's output to that of its input, in place.
+// Converts the gradient of an activation's output to the gradient of its input, in place.
 NOINLINE void activation_backward(Activation activation, int features, int steps, const float *notes, float *d_y) {
     WITH_CONSTANT(through_map, activation, features, steps, notes, d_y);
 }
 
-// Adds to the gradient of the weights from 4 inputs to some outputs. Past the last input, x has other rows.
+// Accumulates the gradient of the weights from 4 inputs to some outputs. It may read rows of x past the last
+// input, and ignores those results.
 INLINE void add_weight_tile(int outputs, const Layer *layer, int output, int input, int steps, const float *x,
                             const float *d_y) {
     vec sums[TILE] = {0};
     x = ROW(x, input), d_y = ROW(d_y, output);
-    // The next outputs' gradients are too far away for the CPU to foresee.
+    // Prefetch the next outputs' gradients, which are too far away for the hardware prefetcher.
     UNROLL for (int o = 0; o < outputs; o++) __builtin_prefetch(layer->d_weight + (output + outputs + o) * layer->inputs + input, 1);
     _Pragma("GCC unroll 1") for (int step = 0; step < steps; step += LANES) {
         UNROLL for (int i = 0; i < 4; i++) {
@@ -136,12 +138,13 @@ NOINLINE void add_bias_gradients(const Layer *layer, int steps, const float *d_y
     }
 }
 
-// The floats that `by_input` needs for a copy. Reading a column of a large matrix would miss the cache.
+// Returns how many floats `by_input` needs for a transposed copy. Only a large matrix is copied, because
+// reading its columns would miss the cache.
 INLINE int64_t copy_size(const Layer *layer) {
     return layer->inputs * layer->outputs > 4096 ? layer->inputs * layer->outputs : 0;
 }
 
-// The weights with a row for each input.
+// Returns the transposed weights, with one row per input.
 NOINLINE Scalars by_input(const Layer *layer, float *copy) {
     if (!copy_size(layer)) return (Scalars){layer->weight, 1, layer->inputs};
     for (int64_t first = 0; first < layer->outputs; first += 8)
@@ -151,7 +154,8 @@ NOINLINE Scalars by_input(const Layer *layer, float *copy) {
     return (Scalars){copy, layer->outputs, 1};
 }
 
-// Adds to the layer's gradients. Unless d_x is NULL it sets that, or `adds` to it, with `by_input`'s weights.
+// Accumulates the layer's weight and bias gradients. Unless d_x is NULL, it also writes the input's gradient
+// there, or adds it if `adds` is set. `weights` is the result of `by_input`.
 static void layer_backward(const Layer *layer, Scalars weights, int steps, const float *x, const float *d_y, float *d_x,
                            int adds) {
     add_weight_gradients(layer, steps, x, d_y);

@@ -1,11 +1,11 @@
-// PPO's and the value's loss for one step, as in training/objectives.py, and their derivatives.
+// The PPO loss and the value loss of one step, as in training/objectives.py, and their derivatives.
 #pragma once
 
 #include "layers.h"
 
-#define IMPOSSIBLE -1e30f // As in ops/distributions.py.
+#define IMPOSSIBLE -1e30f  // The logit of a masked action. This must match ops/distributions.py.
 
-// These two are as mlp.py passes them. A bound that does not apply is infinite.
+// The layouts of Settings and Sums must match mlp.py. A bound that does not apply is infinite.
 typedef struct {
     float clip_low, clip_high, log_cap, entcoef, kl_penalty, vfcoef, clip_value;
     float beta_clone, vf_true_weight; // of the auxiliary phase
@@ -24,7 +24,7 @@ typedef struct {
     float behaviour, proximal, advantage;
 } Experience;
 
-// The derivative of the step's loss by its log-probability.
+// Returns the derivative of one step's PPO loss by the action's log-probability, and updates the logged sums.
 INLINE float ppo_slope(const Settings *settings, Choice choice, Experience seen, Sums *sums) {
     float least = choice.log_prob - settings->log_cap, behaviour = seen.behaviour > least ? seen.behaviour : least;
     float log_ratio = choice.log_prob - seen.proximal, gain = seen.advantage * expf(choice.log_prob - behaviour);
@@ -42,7 +42,8 @@ INLINE float ppo_slope(const Settings *settings, Choice choice, Experience seen,
     return slope + settings->kl_penalty * log_ratio;
 }
 
-// The next two take one step's column of the policy's output, and replace it by its gradient times `share`.
+// categorical_loss and gaussian_loss take one step's column of the policy's output, and overwrite it with its
+// gradient times `share`.
 
 INLINE void categorical_loss(const Settings *settings, int size, float *logits, int64_t action, Experience seen,
                              float share, Sums *sums) {
@@ -85,7 +86,7 @@ INLINE void gaussian_loss(const Settings *settings, int size, float *means, cons
     }
 }
 
-// The next four take the columns of LANES steps.
+// The next four functions work on the columns of LANES steps at once.
 
 INLINE vec log_sum_exp(int size, const float *logits) {
     vec most = load(logits), total = {0};
@@ -104,14 +105,14 @@ INLINE vec categorical_kl(int size, const float *old, const float *logits) {
     return kl;
 }
 
-// Replaces the logits by the gradient of that, times `share`.
+// Overwrites the logits with `share` times the gradient of KL(old || new).
 INLINE void categorical_kl_slope(int size, const float *old, float *logits, float share) {
     vec old_total = log_sum_exp(size, old), total = log_sum_exp(size, logits);
     for (int i = 0; i < size; i++)
         store(ROW(logits, i), share * (exp_any(load(ROW(logits, i)) - total) - exp_any(load(ROW(old, i)) - old_total)));
 }
 
-// `old` has the means, and then the log standard deviations.
+// Returns KL(old || new) for Gaussians. `old` has the means, and then the log standard deviations.
 INLINE vec gaussian_kl(int size, const float *old, const float *means, const float *log_std, const float *inverse_std) {
     vec kl = {0};
     for (int i = 0; i < size; i++) {
@@ -121,7 +122,7 @@ INLINE vec gaussian_kl(int size, const float *old, const float *means, const flo
     return kl;
 }
 
-// The derivative of the step's loss by its value.
+// Returns the derivative of one step's value loss by the value, and updates the logged sum.
 INLINE float value_slope(const Settings *settings, float value, float old_value, float target, Sums *sums) {
     float error = value - target, slope = 2 * settings->vfcoef * error;
     if (fabsf(value - old_value) > settings->clip_value) {
