@@ -49,7 +49,7 @@ def controller_metadata(options: Options, input_names: list[str]) -> dict[str, s
     layouts, task = _commands(clip, robot, options) if clip.gait else _tracking(clip, robot)
     layouts["obs/sensors"] = sensors
     if unknown := [name for name in input_names if name not in (*layouts, "state")]:
-        raise InputError(f"the policy observes {unknown[0]}, which a robot cannot measure")
+        raise InputError(f"the policy sees {unknown[0]}, which a robot cannot measure")
     entries = {"controller_format": FORMAT, "control_hz": clip.control_hz} | _joints(clip, robot, options)
     entries |= {"inputs": {name: layouts[name] for name in input_names if name in layouts}} | task
     return {
