@@ -3,7 +3,7 @@
     ppg-mpi export runs/walk --out walk.onnx
     python plain_mujoco.py scene.xml walk.onnx --push 0.5
 
-This script reads everything about the policy from the ONNX file's metadata. It does not import ppg_mpi, so
+This script reads everything about the policy from the ONNX file's metadata. It does not need ppg_mpi, so
 you can copy it as the starting point of your own controller. `ppg-mpi deploy` uses these same classes. Units
 are metres, seconds and radians, Z is up, and quaternions are (w, x, y, z).
 """
