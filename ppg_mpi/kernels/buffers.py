@@ -24,6 +24,8 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 
 class Buffer(NamedTuple):
+    """A byte array from a BufferPool, with its address."""
+
     array: np.ndarray
     address: int  # The array's address is stored, because NumPy takes microseconds to look it up.
 

@@ -9,8 +9,8 @@ losses, and saves five numbers in `notes` for each of the T x B rows of logits:
 4. the derivative of the policy loss by the action's log-probability;
 5. the derivative of the value loss by the value.
 
-`backward` recomputes the probabilities from these as it writes the gradient, so no other tensor of shape (T,
-B, N) is needed. `top` is stored separately, because adding a large `top` to the log-sum would round the
+`backward` recomputes the probabilities from these as it writes the gradient, so no other tensor of shape
+(T, B, N) is needed. `top` is stored separately, because adding a large `top` to the log-sum would round the
 log-sum away.
 """
 

@@ -15,7 +15,7 @@ from ppg_mpi.training.extension import Extension, Phase
 
 CHANNELS = {"style", "example", "hint"}
 # A floor on the standard deviation that normalises the discriminator's input. Without it, the slightest
-# tremor of a joint that is still in the clips would identify the policy.
+# tremor of a joint that the clips never move would identify the policy.
 MIN_STD = 0.1
 
 

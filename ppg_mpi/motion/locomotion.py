@@ -126,6 +126,7 @@ class Locomotion(Characters):
         self._look_again(ALL)
 
     def render(self) -> np.ndarray:
+        """Return an RGB image of the first robot in its own scene."""
         if not self._scene_camera:
             model = scene_model(self._robot, self.clip.gains, self._options, for_show=True)
             self._scene_camera = SceneCamera(self._robot.scene, model)

@@ -79,6 +79,7 @@ class Camera:
         mujoco.mjv_connector(arrow, kind, width, *([x, width, z] for x, _, z in (start, 2 * end - start)))
 
     def close(self) -> None:
+        """Free the OpenGL context."""
         self._canvas.close()
 
 
@@ -120,6 +121,7 @@ class SceneCamera:
         return self._canvas.draw(self._scene)
 
     def close(self) -> None:
+        """Free the OpenGL context."""
         self._canvas.close()
 
 

@@ -66,8 +66,9 @@ class Examples:
         self._hints = self.targets.actions_for(followed)
 
     def nearest(self, bodies: Bodies) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean body distance in metres, (N,), to the most similar clip state, and that state's
-        hint.
+        """Find the most similar clip state.
+
+        Return the bodies' mean distance from it, (N,), and its hint action.
         """
         places = _places(bodies)
         found = torch.cdist(torch.from_numpy(places).flatten(1).float(), self._table).numpy().argmin(1)
@@ -98,6 +99,7 @@ class Styled(Characters):
         super().__init__(clip, options, self._examples.targets, num_envs, seed)
 
     def advance(self, action: np.ndarray) -> Step:
+        """Take a step, and attach the `style`, `example` and `hint` channels to its result."""
         before = self._styles.copy()
         channels = {"example": self._drawn_examples(), "hint": self._hints.copy()}
         step = super().advance(action)

@@ -32,6 +32,7 @@ class Moments:
 
     @property
     def mean(self) -> Any:
+        """The mean, or NaN if the count is 0."""
         return self.total / self.count if self.count else math.nan
 
     @property
@@ -44,13 +45,16 @@ class Moments:
 
     @property
     def std(self) -> Any:
+        """The population standard deviation."""
         return np.sqrt(self.variance)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the three sums as a dict, for a checkpoint."""
         return {"count": self.count, "total": self.total, "squares": self.squares}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Moments":
+        """Rebuild the moments from the result of `state_dict`."""
         return cls(state["count"], state["total"], state["squares"])
 
 

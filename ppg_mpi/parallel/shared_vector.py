@@ -38,6 +38,7 @@ class SharedVector:
 
     @functools.cached_property
     def total(self) -> Tensor:
+        """The float64 sum, whose memory is allocated at first use."""
         if self._memory.own is None:
             return torch.zeros_like(self.vector, dtype=torch.float64)
         self._memory.reserve(len(self._memory.own))
