@@ -92,7 +92,8 @@ def test_no_picture_is_refused_at_once_and_a_later_failure_only_warns(tmp_path, 
     assert os.listdir(tmp_path) == []
     monkeypatch.setattr(Lamp, "pictures_left", 5)
     assert outcome(train_fn(**LAMP, log_dir=tmp_path, video_every=1000).log_dir) == plain
-    assert "Could not record the video at 320 steps" in capsys.readouterr().err and os.listdir(tmp_path / "videos") == []
+    assert "Could not record the video at 320 steps" in capsys.readouterr().err
+    assert os.listdir(tmp_path / "videos") == []
 
 
 def test_a_simulator_is_filmed_unless_it_allows_no_second_one(tmp_path, monkeypatch, capsys):

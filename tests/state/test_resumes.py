@@ -218,7 +218,8 @@ def test_what_a_job_makes_differently_is_reported(tmp_path, capsys):
     with Trainer(Config(**SCHEDULE), env_fn=Lucky, extension=Projecting) as trainer:
         trainer.resume(tmp_path)
     said = capsys.readouterr().err
-    assert "initialised Projecting.projection with different values" in said and "episodes start again" in said
+    assert "initialised Projecting.projection with different values" in said
+    assert "episodes start again" in said
 
 
 def test_a_large_attribute_outlasts_a_replay_that_fails():

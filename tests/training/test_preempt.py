@@ -32,7 +32,8 @@ def test_a_straggler_is_cut_short_and_the_record_repeats_the_run(tmp_path):
     said = run(2, *command(settings, f"--log_dir={tmp_path}/timed")).stdout
     log = rows(tmp_path / "timed")
     lengths = np.array([[int(row[f"Rollout/steps_{worker}"]) for worker in (0, 1)] for row in log])
-    assert "reproducing this run needs --preempt_from" in said and 2 <= lengths.min() < 8 == lengths.max(1).min()
+    assert "reproducing this run needs --preempt_from" in said
+    assert 2 <= lengths.min() < 8 == lengths.max(1).min()
     assert [int(row["Misc/InteractCount"]) for row in log] == lengths.sum(1).cumsum().tolist()
     with Trainer(Config(**settings, preempt_from=tmp_path / "timed")) as first:
         first.step()
