@@ -9,7 +9,10 @@ from ppg_mpi.errors import InputError
 
 
 def apply_batch_divisor(config: Config) -> Config:
-    """The divided settings. Their own `batch_divisor` is 1, so they can be given again as they are."""
+    """Return the settings with the batch divided by `batch_divisor`, and other settings adjusted to match.
+
+    The result has `batch_divisor=1`, so applying this function to it again changes nothing.
+    """
     workers = config.workers or 1
     divisor = config.batch_divisor
     if divisor == 1:
@@ -31,7 +34,8 @@ def apply_batch_divisor(config: Config) -> Config:
         "num_envs": config.num_envs // (divisor // worker_cut),
         "lr": config.lr / math.sqrt(divisor),
         "n_pi": config.n_pi * divisor,
-        # An auxiliary minibatch is aux_mbsize trajectories from each worker, so it shrinks with the workers.
+        # An auxiliary minibatch has aux_mbsize trajectories from each worker, so its size, and with it
+        # aux_lr, depends only on how far the number of workers is cut.
         "aux_lr": config.aux_lr / math.sqrt(worker_cut),
     }
     if config.kl_ewma_decay is not None and config.kl_ewma_decay < 1:
