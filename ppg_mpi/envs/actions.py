@@ -80,7 +80,7 @@ class ActionSpec:
         name = space_name(space)
         if name in ("Dict", "Tuple"):
             if not (children := spaces.children(space)):
-                raise InputError(f"The action space {space} is empty.")
+                raise InputError(f"The action space {space} is empty. Give it at least one component.")
             keys, parts = zip(*((key, cls.from_space(child)) for key, child in children), strict=True)
             sizes = tuple(size for part in parts for size in part.choices)
             return cls("dict" if name == "Dict" else "tuple", sizes, parts=parts, keys=keys)
@@ -92,7 +92,7 @@ class ActionSpec:
         shape = flat(space.shape)
         dtype = space.dtype.name
         if 0 in shape:
-            raise InputError(f"The action space {space} is empty.")
+            raise InputError(f"The action space {space} is empty. Give it at least one component.")
         if name == "Box":
             return cls("box", (math.prod(shape),), shape, dtype, flat(space.low), flat(space.high))
         if name == "MultiBinary":

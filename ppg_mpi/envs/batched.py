@@ -34,7 +34,7 @@ def make_batched(
     if render:
         offered["render_mode"] = "rgb_array"
     keywords = {}
-    with suppress(TypeError, ValueError):  # Native code need not have a signature.
+    with suppress(TypeError, ValueError):  # A function written in C may have no signature.
         parameters = inspect.signature(function).parameters
         bound = getattr(function, "keywords", {})  # A keyword that a partial has bound is not overridden.
         keywords = {name: value for name, value in offered.items() if name in parameters.keys() - bound}

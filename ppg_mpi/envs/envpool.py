@@ -117,7 +117,9 @@ class EnvpoolEnvs:
         except (TypeError, ValueError, AssertionError) as error:
             raise InputError(f"envpool's {self._task} does not take these env_kwargs: {error}") from error
         if self._pool.config["max_num_players"] > 1:
-            raise InputError(f"envpool's {self._task} has several players. Only tasks for one are supported.")
+            raise InputError(
+                f"envpool's {self._task} has several players, which is not supported. Choose another task."
+            )
         self.observation_spec = ObservationSpec.from_space(self._pool.observation_space)
         self.action_spec = ActionSpec.from_space(self._pool.action_space)
         self._observations = self.observation_spec.encode(self._pool.reset()[0])

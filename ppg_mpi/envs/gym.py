@@ -123,6 +123,7 @@ class GymEnvs:
 
     @property
     def unsaved(self) -> list[str]:
+        """The names of the attributes that a checkpoint cannot save."""
         return sorted({name for carryover in self.carryovers for name in carryover.unsaved})
 
     def observe(self) -> np.ndarray:
@@ -470,7 +471,7 @@ def takes_a_seed(env: Any) -> bool:
         inspect.signature(env.reset).bind_partial(seed=0)
     except TypeError:
         return False
-    except ValueError:  # Native code need not have a signature.
+    except ValueError:  # A function written in C may have no signature.
         pass
     return True
 

@@ -77,7 +77,7 @@ def require_callable_with(name: str, function: Any, options: Mapping[str, Any], 
     except TypeError as error:
         shown = hidden(dict(options))
         raise InputError(f"{name} cannot be called with env_kwargs={shown}: {error}.") from None
-    except ValueError:  # Native code need not have a signature.
+    except ValueError:  # A function written in C may have no signature.
         pass
 
 

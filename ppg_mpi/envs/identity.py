@@ -55,6 +55,7 @@ class Identity:
 
     @property
     def is_function(self) -> bool:
+        """Whether the task was given as a user's function, and not by `env_name`."""
         return self.given_as != "env_name"
 
     @property

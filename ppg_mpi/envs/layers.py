@@ -21,6 +21,7 @@ class Tap:
 
 
 def is_a_tap(thing: Any) -> bool:
+    """Whether an attribute's value is a Tap, which must not be saved."""
     return isinstance(thing, Tap)
 
 

@@ -88,14 +88,17 @@ class MixedEnvs:
 
     @property
     def carryovers(self) -> list[Any]:
+        """The Carryover objects of all tasks' environments."""
         return [one for own in self._of_each("carryovers", ()) for one in own]
 
     @property
     def unsaved(self) -> list[str]:
+        """The names of the attributes that a checkpoint cannot save, in any of the tasks."""
         return sorted(set().union(*self._of_each("unsaved", ())))
 
     @property
     def needs_no_replay(self) -> bool:
+        """Whether every task can continue from its last `state_dict` without an exact replay."""
         return all(getattr(part, "needs_no_replay", not part.on_resume) for part in self.parts.values())
 
     def observe(self) -> np.ndarray:
@@ -211,9 +214,11 @@ class MixedProcgen(MixedEnvs):
 
     @property
     def threads(self) -> int:
+        """The number of native threads that step the games, or 0 if Python steps them."""
         return self._games[0].threads
 
     def use_threads(self, threads: int, frames: np.ndarray | None = None) -> None:
+        """Call `ProcgenEnvs.use_threads` for each game, with that game's rows of `frames`."""
         for games, rows in zip(self._games, self.rows.values(), strict=True):
             games.use_threads(threads, None if frames is None else frames[rows])
 

@@ -88,7 +88,7 @@ def _positional_arguments(function: "partial[Any]") -> list[Any]:
 
 def _named_positionals(function: "partial[Any]") -> list[tuple[str, Any]]:
     names: list[str] = []
-    with suppress(ValueError, TypeError):  # Native code need not have a signature.
+    with suppress(ValueError, TypeError):  # A function written in C may have no signature.
         names = list(inspect.signature(function.func).parameters)
     names += [""] * len(function.args)
     return list(zip(names, function.args, strict=False))

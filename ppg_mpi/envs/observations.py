@@ -36,6 +36,7 @@ class Part:
 
     @property
     def name(self) -> str:
+        """The part's keys, joined by "/"."""
         return "/".join(map(str, self.path))
 
     @property
@@ -155,7 +156,7 @@ class ObservationSpec:
                 )
             return cls("named", (4 * size + sum(image.bytes for image in images),), "uint8", parts)
         if not size:
-            raise InputError(f"The observation space {space} is empty.")
+            raise InputError(f"The observation space {space} is empty. Give it at least one component.")
         return cls("vector", (size,), "float32", parts)
 
     @property
@@ -324,7 +325,10 @@ def _parts(space: Any, path: tuple[str | int, ...]) -> list[Part]:
             "Tuple of those."
         )
     if name == "Box" and len(space.shape) > 4:
-        raise InputError(f"A Box observation of shape {space.shape} has too many axes: the most is 4.")
+        raise InputError(
+            f"A Box observation of shape {space.shape} has too many axes: the most is 4. "
+            "Reshape it in a wrapper."
+        )
     if path and _is_image(space):
         return [Part(path, flat(space.shape), image=ObservationSpec.from_space(space))]
     return [Part(path, flat(space.shape))]

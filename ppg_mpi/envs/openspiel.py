@@ -234,7 +234,7 @@ def _apply_chance_moves(state: Any, rng: np.random.Generator) -> None:
     """Sample and apply chance moves until a player is to move or the game is over."""
     while state.is_chance_node():
         left = rng.random()
-        for outcome, probability in state.chance_outcomes():  # noqa: B007 (The last one reached is used.)
+        for outcome, probability in state.chance_outcomes():  # noqa: B007 (used after the loop)
             left -= probability
             if left < 0:
                 break

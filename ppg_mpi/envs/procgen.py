@@ -269,7 +269,9 @@ class ProcgenEnvs:
             if not reader.eof:
                 raise zlib.error("it is cut short")
         except zlib.error as error:
-            raise InputError(f"A saved Procgen state is damaged ({error}).") from None
+            raise InputError(
+                f"A saved Procgen state is damaged ({error}). Restore the checkpoint from a backup."
+            ) from None
         if label != self._label:
             raise InputError(
                 f"A saved Procgen state is from {label[:80].decode(errors='replace')} and cannot be played "

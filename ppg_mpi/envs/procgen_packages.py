@@ -103,6 +103,7 @@ class Games:
         self._call("set_state", index, state, len(state))
 
     def close(self) -> None:
+        """Free the games. Stepping them afterwards raises ValueError."""
         self._call = _closed  # A later call into the library would follow a dangling pointer.
         self._owner.close()
 

@@ -1,6 +1,7 @@
 """The `VecEnv` protocol, which is what the trainer needs from a batch of environments.
 
 The other protocols in this module are optional abilities, which callers test for with `isinstance`.
+The methods are documented here, and not again in each class that implements them.
 """
 
 from collections.abc import Callable, Mapping

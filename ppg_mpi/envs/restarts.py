@@ -101,12 +101,14 @@ class Restarts:
         return {"failures": self.failures, "seeds_drawn": self._seeds_drawn, "relapses": relapses}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Restore the counters from a result of `state_dict`."""
         self.failures = state["failures"] if state else 0
         self._seeds_drawn = state["seeds_drawn"] if state else 0
         self._relapses = dict(state["relapses"]) if state else {}
         self._age = 0
 
     def close(self) -> None:
+        """Close the batch."""
         if self._has_given_up:  # An error while closing would hide the error that stopped the run.
             close_quietly(self.envs)
         else:

@@ -142,6 +142,7 @@ class Task:
 
     @property
     def scoring(self) -> Scoring:
+        """The conventions by which a policy is evaluated on this task."""
         return SCORING.get(self.name, Scoring())
 
     def make(self, num_envs: int, seed: int, render: bool = False) -> VecEnv:

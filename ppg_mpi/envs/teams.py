@@ -69,6 +69,7 @@ class Team:
         self.action_space = spaces.Box(-np.inf, np.inf, (len(self.agents), width), np.float64)
 
     def reset(self, *, seed: int, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        """Reset the environment, and return all agents' observations as bytes, with an empty info."""
         obs, infos = self.env.reset(seed=seed, options=options)
         if not self.env.agents:
             raise InputError(
@@ -88,6 +89,7 @@ class Team:
         return self.obs.view(np.uint8).ravel(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """Apply an (agents, components) array of actions. The returned reward is the agents' sum."""
         agents = self.agents
         chosen = action[:, 0] if self.action_spec.kind == "discrete" else action
         actions = {agents[at]: self.action_spec.decode(chosen[at]) for at in np.flatnonzero(self._present)}

@@ -52,6 +52,7 @@ class Table:
         self._last_position: np.ndarray | None = None
 
     def reset(self, *, seed: int, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        """Start a new game, and return the first player's observation as bytes, with an empty info."""
         self.env.reset(seed=seed, options=options)
         if self._step_finished_agents():
             raise InputError("The PettingZoo environment has no agent to move after its reset. It needs one.")
@@ -59,6 +60,7 @@ class Table:
         return self.obs.view(np.uint8).ravel(), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """Make the current player's move. The returned reward is the sum over all players."""
         env = self.env
         spec = self.action_spec
         mover = env.agent_selection

@@ -36,7 +36,7 @@ class PinnedFolder:
     def __init__(self, folder: Path) -> None:
         self._name = folder.absolute()
         self._descriptor = os.open(folder, os.O_RDONLY)
-        self._lock = (folder / LOCK).open()  # While it is open, no new file can get its inode number.
+        self._lock = (folder / LOCK).open()  # Kept open, so that no new file can reuse its inode number.
         by_descriptor = Path(f"/proc/self/fd/{self._descriptor}")
         self.path = by_descriptor if by_descriptor.is_dir() else self._name
 
@@ -53,6 +53,7 @@ class PinnedFolder:
             )
 
     def close(self) -> None:
+        """Release the folder. `path` must not be used afterwards."""
         self._lock.close()
         os.close(self._descriptor)
 

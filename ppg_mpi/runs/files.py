@@ -97,7 +97,8 @@ def remove_leftovers(folder: Path) -> None:
         for path in folder.glob(pattern):
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
-            elif Path(path.stem).suffix not in (".mp4", ".gif", ".onnx"):  # eval or export may be writing it.
+            # A running eval or export may still be writing a video or an ONNX file.
+            elif Path(path.stem).suffix not in (".mp4", ".gif", ".onnx"):
                 path.unlink(missing_ok=True)
 
 

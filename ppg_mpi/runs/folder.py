@@ -74,7 +74,7 @@ def _read_settings(config_file: Path) -> dict[str, Any]:
     """Read config.json without checking the settings, since old ones are valid only after their migration."""
     try:
         settings = json.loads(config_file.read_bytes())
-        settings.pop("log_dir", None)  # The folder may have moved.
+        settings.pop("log_dir", None)  # The stored log_dir is wrong if the folder has moved.
     except (ValueError, RecursionError, TypeError, AttributeError) as error:
         raise InputError(
             f"{config_file} is not valid JSON, or is not a JSON object ({error}). Restore it."
@@ -137,7 +137,7 @@ def new_folder(env_name: str) -> Path:
 def provenance() -> dict[str, Any]:
     """Return the time, host, job id, commit and package versions that run.json records for each job."""
     when = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-    where = {"host": socket.gethostname(), "job": secrets.token_hex(8)}  # Many jobs may start in one second.
+    where = {"host": socket.gethostname(), "job": secrets.token_hex(8)}  # Start times do not tell jobs apart.
     return {"time": when, **where, "commit": _commit(), "versions": dict(_versions())}
 
 

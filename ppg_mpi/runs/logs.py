@@ -189,7 +189,7 @@ class Logs:
         prefix = "" if name == PROGRESS else f"{name}/"
         scalars = {}
         for column, value in list(row.items())[skip:]:
-            with suppress(ValueError):  # An empty cell, or a note that a user has added.
+            with suppress(ValueError):  # Skip an empty cell, or a note that a user has added.
                 scalars[prefix + column] = float(value)
         # Cloning and auxiliary phases take no environment steps, so their x-axis is the row number.
         if self._events:

@@ -35,7 +35,7 @@ FORMAT_VERSION = 3
 # The settings with which an old run keeps its behaviour.
 VERSIONS = ("model_version", "env_version", "train_mode")
 Table = dict[str, Any]
-# What reading a damaged or missing file may raise.
+# The errors that reading a damaged or missing file may raise.
 UNREADABLE = (OSError, SafetensorError, ValueError, LookupError, TypeError)
 
 
@@ -52,6 +52,7 @@ class Stored:
 
     @property
     def settings(self) -> Table:
+        """The run's settings, as this file records them."""
         return self.record["settings"]
 
 
@@ -149,6 +150,7 @@ class PartlyKnownTask(Identity):
 
     @property
     def function_name(self) -> str:
+        """The maker's full name."""
         return self.maker  # Format 1 records a partial's arguments only in its name, so they are kept.
 
     def for_comparison_with(self, now: Identity) -> Identity:
@@ -239,10 +241,12 @@ FORMAT_1_MIMIC_OPTIONS = {
 
 
 def add_the_model_version(table: Table) -> None:
+    """Give a run that predates `model_version` the version 1."""
     table.update(FORMAT_1_DEFAULTS | table)
 
 
 def add_the_later_mimic_options(table: Table) -> None:
+    """Add the mimic options that the run predates, with values that keep its behaviour."""
     if table.get("env_name") == "mimic" and isinstance(table.get("env_kwargs"), dict):
         table["env_kwargs"] = FORMAT_1_MIMIC_OPTIONS | table["env_kwargs"]
 
@@ -272,6 +276,7 @@ def drop_what_a_function_ignored(stored: Stored) -> None:
 
 
 def note_that_no_evaluator_is_known(stored: Stored) -> None:
+    """Add an `eval_env_fn` of None to each job's entry that lacks one."""
     for start in stored.record.get("starts", []):
         start.setdefault("eval_env_fn", None)
 
@@ -388,6 +393,7 @@ def list_the_phases(stored: Stored) -> None:
 
 
 def add_what_later_features_save(stored: Stored) -> None:
+    """Add the entries that format 2 checkpoints have for features which format 1 lacked."""
     shared = stored.record
     shared["schedule"] = {"total": stored.settings["interacts_total"], "cap": None}
     shared.setdefault("stopped_under", None)
@@ -512,6 +518,7 @@ def add_the_statistics_that_came_last(stored: Stored) -> None:
 
 
 def note_that_no_environment_was_restarted(stored: Stored) -> None:
+    """Give each worker an empty record of restarts, since format 2 predates `env_restarts`."""
     for worker in stored.workers.values():
         worker["restarts"] = None
 
@@ -578,6 +585,7 @@ def add_the_env_version(table: Table) -> None:
 
 
 def rename_the_amp_extension(table: Table) -> None:
+    """Point the AMP extension's name to the module that now defines it."""
     if table.get("extension") == "ppg_mpi.training.amp:AMP":
         table["extension"] = "ppg_mpi.motion.amp:AMP"
 
@@ -589,6 +597,7 @@ def unset_a_zero_log_std_init(table: Table) -> None:
 
 
 def keep_users_modules_in_eval_mode(table: Table) -> None:
+    """Turn `train_mode` off for a run with a user's encoder or extension, as it was in format 2."""
     if ":" in table.get("encoder", "") or table.get("extension") not in (None, "none", AMP):
         table.setdefault("train_mode", "false" if isinstance(table.get("lr"), str) else False)
 

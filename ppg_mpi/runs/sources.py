@@ -66,6 +66,7 @@ class SavedModel(NamedTuple):
 
     @property
     def config(self) -> Config:
+        """The settings of the run that trained the model."""
         return self.source.run.config
 
     def describe(self) -> str:

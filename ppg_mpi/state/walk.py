@@ -363,7 +363,7 @@ def attributes_of(thing: Any) -> dict[str, Any]:
     """Return an object's instance attributes, from its `__dict__` and its slots."""
     attributes = dict(vars(thing)) if type(thing).__dictoffset__ else {}
     for name, slot in slots_of(type(thing)).items():
-        with suppress(AttributeError):  # The slot is empty.
+        with suppress(AttributeError):  # Reading a slot that has no value raises AttributeError.
             attributes[name] = slot.__get__(thing)
     return attributes
 
@@ -398,7 +398,7 @@ def references(data: Any) -> Iterator[str]:
 
 
 def _contents(cell: Any) -> Any:
-    with suppress(ValueError):  # The variable has no value yet.
+    with suppress(ValueError):  # An empty cell: the closure variable has no value yet.
         return cell.cell_contents
     return None
 

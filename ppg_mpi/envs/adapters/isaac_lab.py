@@ -75,7 +75,7 @@ class FromIsaacLab(Adapter):
 def _resets_by_ids(env: Any) -> bool:
     try:
         return "env_ids" in inspect.signature(env.reset).parameters
-    except (AttributeError, ValueError):  # Native code need not have a signature.
+    except (AttributeError, ValueError):  # A function written in C may have no signature.
         return False
 
 

@@ -124,7 +124,7 @@ class Options:
     quaternion: Order | Orders | None = None  # None detects the order of a quaternion's components.
     loop: bool = False
     gains: Gains | None = None
-    rewards: Weights | None = None  # `read` adds the weights that are not given.
+    rewards: Weights | None = None  # `read` adds the default weights of the other reward terms.
     observation: Literal["state", "sensors"] = "state"
     error_limit: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     retry_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
@@ -198,6 +198,7 @@ class Options:
 
     @property
     def motion_files(self) -> list[str]:
+        """The option `motion` as a list of paths, which is empty for the built-in clip."""
         return [self.motion] if isinstance(self.motion, str) else self.motion or []
 
 

@@ -33,11 +33,13 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
         )
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Start a new episode, and return (observation, info). `options` is ignored."""
         super().reset(seed=seed)
         self._envs.restart(int(self.np_random.integers(2**31)))
         return self._observation(), {}
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Apply one action, and return (observation, reward, terminated, truncated, info)."""
         step = self._envs.advance(np.asarray(action)[None])
         return (
             self._observation(),
@@ -90,6 +92,7 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
         return {part.name: row[end - part.size : end] for part, end in zip(parts, ends, strict=True)}
 
     def render(self) -> Any:
+        """Return a uint8 (H, W, 3) picture, or None if there is no `render_mode`."""
         return self._envs.render() if self.render_mode else None
 
     def close(self) -> None:

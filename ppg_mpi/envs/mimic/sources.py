@@ -18,10 +18,12 @@ class Listed(NamedTuple):
 
 
 def is_mjcf(path: str | None) -> bool:
+    """Whether the path has the suffix of an MJCF file, MuJoCo's XML format."""
     return path is not None and Path(path).suffix.lower() in (".xml", ".mjcf")
 
 
 def is_urdf(path: str | None) -> bool:
+    """Whether the path has the suffix of a URDF file."""
     return path is not None and Path(path).suffix.lower() == ".urdf"
 
 
