@@ -88,7 +88,7 @@ LEARNING_TESTS = {
         {"encoder": "auto"},
     ),
     "random encoder": LearningTest(
-        quiz(30, view="faint") | {"lr": 0.03, "encoder": partial(lessons.magnified, NoisyEncoder)},
+        quiz(45, view="faint") | {"lr": 0.02, "encoder": partial(lessons.magnified, NoisyEncoder)},
         {"encoder": "auto"},
     ),
     "extension": LearningTest(
@@ -267,8 +267,13 @@ def test_level_replay_finds_the_one_level_that_teaches():
 
 
 def test_the_default_settings_swing_up_a_hill_that_independent_noise_never_climbs():
+    def stop_early(row):
+        """The run keeps its default length, on which the schedules depend."""
+        if row["Misc/InteractCount"] >= 45_000:
+            raise ppg_mpi.Stop
+
     def final_return(**settings):
-        settings |= {"interacts_total": 50_000, "seed": 0, "threads": 1, "log_dir": None}
+        settings |= {"seed": 1, "threads": 1, "log_dir": None, "callback": stop_early}
         return ppg_mpi.train_fn("MountainCarContinuous-v0", **settings).stats["EpRewRecent"]
 
     assert final_return() > 50

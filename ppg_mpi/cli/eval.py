@@ -449,4 +449,6 @@ def _write_csv(rows: list[list[Any]], path: Path) -> None:
         with path.open("w", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows(rows)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Give --csv another place.") from None
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Check that its folder is writable."
+        ) from None

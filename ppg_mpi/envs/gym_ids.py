@@ -89,7 +89,10 @@ def _from_factory(
     name: str, factory: Callable[..., Any], options: Mapping[str, Any], render: bool
 ) -> Callable[[], Any]:
     require_callable_with(name, factory, options)
-    takes_mode = "render_mode" in inspect.signature(factory).parameters
+    try:
+        takes_mode = "render_mode" in inspect.signature(factory).parameters
+    except ValueError:  # A function written in C may have no signature.
+        takes_mode = False
 
     def make() -> Any:
         keywords = copy.deepcopy(dict(options))

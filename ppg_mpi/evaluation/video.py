@@ -72,7 +72,9 @@ def filming(path: Path, shape: tuple[int, ...], frames_per_second: float) -> Ite
         ):
             yield writer
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Give --video another place.") from None
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Check that its folder is writable."
+        ) from None
 
 
 class VideoWriter:
@@ -111,9 +113,10 @@ class VideoWriter:
             filters.link_nodes(source, pad, scale, last)
         last.link_to(filters.add("buffersink"))
         filters.configure()
-        self._stream.width = width
-        self._stream.height = height
-        self._stream.pix_fmt = "pal8" if gif else "yuv420p"
+        codec = self._stream.codec_context
+        codec.width = width
+        codec.height = height
+        codec.pix_fmt = "pal8" if gif else "yuv420p"
 
     def add(self, picture: np.ndarray) -> None:
         """Append a frame: a uint8 RGB array of shape (height, width, 3)."""

@@ -67,9 +67,10 @@ def _write_small_gif(clip: Path) -> None:
     with av.open(str(clip)) as file:
         stream = file.streams.video[0]
         rate = float(stream.average_rate or 1)
-        scale = min(1, GIF_SIDE / max(stream.width, stream.height))
-        height = max(1, round(stream.height * scale))
-        width = max(1, round(stream.width * scale))
+        codec = stream.codec_context
+        scale = min(1, GIF_SIDE / max(codec.width, codec.height))
+        height = max(1, round(codec.height * scale))
+        width = max(1, round(codec.width * scale))
         stride = max(1, round(rate / GIF_FPS))
         with filming(clip.with_suffix(".gif"), (height, width, 3), rate / stride) as gif:
             for frame in itertools.islice(file.decode(stream), 0, None, stride):

@@ -107,7 +107,7 @@ class Trainer(TrainingLoop):
             self._read_lengths()
             if not _from_checkpoint:
                 self.read_demonstrations()
-        except InputError:
+        except BaseException:
             self.close()
             raise
 

@@ -196,7 +196,7 @@ class Characters(ABC):
         counts = {"seed": self._seed, "draws": self._draws, "ticks": self._total_steps}
         return arrays | counts | {"checksum": self.clip.checksum}
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         """Restore a saved state. Return False if this version of MuJoCo lays out its state differently."""
         if state["checksum"] != self.clip.checksum:
             raise InputError(

@@ -154,12 +154,11 @@ class MPISolver:
             step_sizes = [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
             means = self._gradient.meet(self._backend, step_sizes)
             self.communication_seconds += time.perf_counter() - start
-            if self.weight_decay:
-                self._decay(means)
             if not means:
                 self._step_with(means)
             elif self._steps_in_c():
                 self._shared.stop()
+                self._decay(means)
                 self._adam.step(means, self._gradient, self.max_grad_norm, self._communicating)
             else:
                 self._step_in_torch(means)
@@ -177,6 +176,8 @@ class MPISolver:
     @torch.no_grad()
     def _decay(self, gradients: Gradients) -> None:
         """Apply weight decay. Biases and log standard deviations are exempt: zero is not neutral for them."""
+        if not self.weight_decay:
+            return
         for group in self.optimizer.param_groups:
             if matrices := [weight for weight in group["params"] if weight.ndim > 1 and weight in gradients]:
                 torch._foreach_mul_(matrices, 1 - float(group.get("lr") or 0) * self.weight_decay)
@@ -188,6 +189,7 @@ class MPISolver:
     def _step_in_torch(self, means: Gradients) -> None:
         self._adam.stop()
         self._communicating(self._gradient.average)
+        self._decay(means)  # Averaging can still refuse the step, so the weights change only after it.
         if self.max_grad_norm is not None:
             _clip(list(means.values()), self.max_grad_norm, self._gradient.is_moderate)
         # This package's optimisers set `shares_its_step` when dividing their step among ranks saves time.

@@ -60,15 +60,16 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         with safe_open(path, "numpy") as file:
             about = json.loads((file.metadata() or {})["ppg_mpi"])
+            version = about["format"]
             weights = {name: torch.tensor(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118 (not a dict)
-    except (OSError, SafetensorError, KeyError) as error:
+    except (OSError, SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
         fix = (
             "--resume restores it from a checkpoint."
             if path.name == MODEL_FILE
             else "Give a file that a run wrote."
         )
         raise InputError(f"Cannot read {path} ({error}). {fix}") from None
-    migration.check_format(about["format"], path)
+    migration.check_format(version, path)
     if WRAPPERS in weights:
         about[WRAPPERS] = msgpack.decode(weights.pop(WRAPPERS).numpy().tobytes())
     return migration.weights(run_folder_of(path), about, weights), weights

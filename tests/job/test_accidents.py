@@ -8,11 +8,13 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from ppg_mpi import MPISolver
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.parallel.solver import NonFiniteGradientError
+from ppg_mpi.runs.weights import read_weights
 from tests import support
 from tests.tasks import CARTPOLE, Constant, command, fingerprint, outcome, rows, train_fn, trained
 
@@ -102,6 +104,23 @@ def test_float16_gradients_never_make_a_weight_infinite():
         MPISolver(model, torch.optim.SGD(model.parameters(), 1)).update([large], grad_scale=2)
     MPISolver(model, torch.optim.SGD(model.parameters(), 1), max_grad_norm=2).update([large])
     assert model.weight.tolist() == [pytest.approx([-1] * 4, rel=0.01)]
+
+
+def test_a_refused_step_decays_no_weight():
+    model = torch.nn.Linear(4, 1, bias=False).half()
+    torch.nn.init.ones_(model.weight)
+    solver = MPISolver(model, torch.optim.SGD(model.parameters(), 1), weight_decay=0.5)
+    with pytest.raises(NonFiniteGradientError, match="No weight was changed"):
+        solver.update([torch.full((1, 4), 6e4).half()], grad_scale=2)
+    assert model.weight.tolist() == [[1] * 4]
+
+
+@pytest.mark.parametrize("header", ["not json", "{}", "[]"])
+def test_a_weights_file_with_a_damaged_header_is_named(header, tmp_path):
+    path = tmp_path / "policy.safetensors"
+    safetensors.torch.save_file({"weight": torch.zeros(1)}, path, {"ppg_mpi": header})
+    with pytest.raises(InputError, match=r"Cannot read .*policy\.safetensors"):
+        read_weights(path)
 
 
 def test_a_killed_jobs_temporary_files_are_removed(tmp_path):

@@ -179,7 +179,7 @@ def test_each_clip_of_a_folder_has_its_own_rate_and_order(folder, tmp_path):
 def test_eval_plays_every_clip_and_writes_the_motion(folder, tmp_path, capsys):
     sizes = {"workers": 1, "num_envs": 2, "nstep": 4, "hidden_sizes": (4,), "interacts_total": 8}
     options = folder | {"random_start": False}
-    train_fn(preset="robot", env_kwargs=options, log_dir=tmp_path / "run", **sizes)
+    train_fn(preset="robot", env_kwargs=options, log_dir=tmp_path / "run", seed=0, **sizes)
     command = ["eval", str(tmp_path / "run"), "--episodes=1", "--json"]
     capsys.readouterr()
     assert cli.main([*command, f"--motion_out={tmp_path}/out.csv"]) == 0
