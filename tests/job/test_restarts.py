@@ -191,7 +191,7 @@ def test_the_limit_is_for_the_whole_run(tmp_path, capsys):
     with pytest.raises(EnvironmentFailed, match=r"(?s)no contact.*saved at 128 steps.*higher --env_restarts"):
         train_fn(**settings | {"interacts_total": 192}, env_restarts=7)
     result = train_fn(**settings | {"interacts_total": 192}, env_restarts=8, resume=True)
-    assert result.stats["Misc/EnvRestarts"] == 8 == capsys.readouterr().err.count("made anew, and")
+    assert result.stats["Misc/EnvRestarts"] == 8 == capsys.readouterr().err.count("created again, and")
 
 
 @pytest.mark.parametrize("task", [{"env_fn": Fragile}, {"vec_env_fn": batch_of}], ids=list)
@@ -200,7 +200,7 @@ def test_an_evaluation_plays_a_failed_episode_again(task, tmp_path, capsys):
     capsys.readouterr()
     assert cli.main(["eval", str(tmp_path), "--episodes=24", "--json"]) == 0
     printed = capsys.readouterr()
-    assert json.loads(printed.out)["train"]["mean_return"] == LENGTH and "played again" in printed.err
+    assert json.loads(printed.out)["train"]["mean_return"] == LENGTH and "run again" in printed.err
 
 
 def test_a_failure_in_an_evaluation_is_saved_first(tmp_path, capsys):
