@@ -35,8 +35,11 @@ lint: $(VENV)/.installed-dev
 	ruff format --check .
 	mypy
 
-docs: $(VENV)/.installed
+# A broken link or anchor fails the build.
+docs: $(VENV)/.installed-docs
 	python scripts/settings_page.py > docs/settings.md
+	mkdocs build
+	@echo "The manual is in build/site. To read it with search: $(VENV)/bin/mkdocs serve"
 
 # BENCH names one module of scripts/bench. ARGS=--json prints JSON.
 BENCH ?= everything
