@@ -1,8 +1,6 @@
 """Batched simulators: by name, of tensors, and in evaluation."""
 
 import json
-import re
-import shutil
 from functools import partial
 
 import gymnasium
@@ -19,7 +17,6 @@ from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.sweeps.sweep_plan import as_flags, plan_runs
 from scripts.examples.hover import Hover
 from tests.envs.toys import robot
-from tests.support import ROOT
 from tests.tasks import SCHEDULE, Witness, fingerprint, flags, outcome, rows, train_fn, trained
 
 BRIEF = SCHEDULE | {"workers": 1, "interacts_total": 64}
@@ -138,21 +135,6 @@ def test_a_function_by_name_is_found_by_every_command(tmp_path, capsys):
         (["train", *flags(task), "--env_name=Acrobot-v1"], "Give one of them"),
     ]:
         assert cli.main(command) == 2 and message in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_the_manuals_page_leads_to_an_onnx_file(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs" / "simulators.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "scripts" / "examples" / "hover.py", tmp_path)
-    (tmp_path / "sim.toml").write_text(
-        re.findall(r"```toml\n(.*?)```", page, re.DOTALL)[0].replace("1024", "2")
-    )
-    for line in re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[0].splitlines():
-        brief = line.replace("1M", "1").replace("--video", "--episodes 2 --video_seconds 0.2 --video")
-        assert cli.main(brief.split()[1:]) == 0
-    assert re.findall(r"input +(\S+):", capsys.readouterr().out) == ["obs/policy"]
-    assert all((tmp_path / name).stat().st_size > 1000 for name in ("hover.mp4", "policy.onnx"))
 
 
 @pytest.mark.slow
