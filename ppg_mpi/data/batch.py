@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ppg_mpi.models.phasic import ABSENT, Inputs
+from ppg_mpi.models.phasic import Inputs, required
 
 # These describe what follows a sequence, and have no entry for each step.
 OF_SEQUENCE = ("last_obs", "last_state")
@@ -27,31 +27,37 @@ class Batch(Inputs):
     phase: str = "policy"  # or "auxiliary", or the name of an extension's Phase
 
     # From collecting.
-    action: Tensor = ABSENT
-    policy: Tensor = ABSENT  # the output from which the action was drawn
-    log_prob: Tensor = ABSENT  # of the action, under that policy
-    value: Tensor = ABSENT  # as estimated then
-    reward: Tensor = ABSENT  # the environment's; in the policy phase, as returns.py has scaled it
-    task: Tensor = ABSENT  # the index of the step's task, if `env_name` lists several
-    extension_reward: Tensor = ABSENT
-    terminated: Tensor = ABSENT  # done, and not by a time limit
-    real: Tensor = ABSENT  # false for a reset's step, an absent agent, and the rest of a preempted rollout
+    action: Tensor
+    policy: Tensor | None = None  # the output from which the action was drawn
+    log_prob: Tensor | None = None  # of the action, under that policy
+    value: Tensor | None = None  # as estimated then
+    reward: Tensor | None = None  # the environment's; in the policy phase, as returns.py has scaled it
+    task: Tensor | None = None  # the index of the step's task, if `env_name` lists several
+    extension_reward: Tensor | None = None
+    terminated: Tensor | None = None  # done, and not by a time limit
+    real: Tensor | None = (
+        None  # false for a reset's step, an absent agent, and the rest of a preempted rollout
+    )
     all_real: bool = False  # True if the host knows that `real` is true everywhere, without reading it.
-    timeout_value: Tensor = ABSENT  # the final observation's value where a time limit ended an episode, or 0
+    timeout_value: Tensor | None = (
+        None  # the final observation's value where a time limit ended an episode, or 0
+    )
     info_keys: tuple[str, ...] = ()
-    info_values: Tensor = ABSENT  # (sequence, time, key)
+    info_values: Tensor | None = None  # (sequence, time, key)
     channel_sizes: tuple[tuple[str, int], ...] = ()  # the environment's channels, by name
-    channel_values: Tensor = ABSENT  # (sequence, time, all of those side by side)
-    final_obs: Tensor = ABSENT  # where `done`, the episode's last observation
-    last_obs: Tensor = ABSENT  # (sequence, 1, ...): the observation that follows the sequence
-    last_state: Tensor = ABSENT  # the model's state before `last_obs`
+    channel_values: Tensor | None = None  # (sequence, time, all of those side by side)
+    final_obs: Tensor | None = None  # where `done`, the episode's last observation
+    last_obs: Tensor | None = None  # (sequence, 1, ...): the observation that follows the sequence
+    last_state: Tensor | None = None  # the model's state before `last_obs`
 
     # For learning.
-    target: Tensor = ABSENT  # of the value heads
-    advantage: Tensor = ABSENT
-    proximal: Tensor = ABSENT  # the action's log-probability that PPO stays near, where it is not `log_prob`
-    change: Tensor = ABSENT  # (sequence, time, place): how much of the picture the step changed there
-    old_policy: Tensor = ABSENT  # the policy's output when the phase began, if a loss or rate needs it
+    target: Tensor | None = None  # of the value heads
+    advantage: Tensor | None = None
+    proximal: Tensor | None = (
+        None  # the action's log-probability that PPO stays near, where it is not `log_prob`
+    )
+    change: Tensor | None = None  # (sequence, time, place): how much of the picture the step changed there
+    old_policy: Tensor | None = None  # the policy's output when the phase began, if a loss or rate needs it
 
     @property
     def steps(self) -> int:
@@ -59,19 +65,19 @@ class Batch(Inputs):
 
     @property
     def info(self) -> dict[str, Tensor]:
-        return {key: self.info_values[..., at] for at, key in enumerate(self.info_keys)}
+        return {key: required(self.info_values)[..., at] for at, key in enumerate(self.info_keys)}
 
     @property
     def channels(self) -> dict[str, Tensor]:
         """What the environment sends beside its observations. The model never sees it."""
         sizes = dict(self.channel_sizes)
-        parts = self.channel_values.split(list(sizes.values()), -1) if sizes else ()
+        parts = required(self.channel_values).split(list(sizes.values()), -1) if sizes else ()
         return dict(zip(sizes, parts, strict=True))
 
     @property
     def after(self) -> Inputs:
         """What follows each sequence's last step, if the sequences are whole trajectories."""
-        return Inputs(self.last_obs, state=self.last_state)
+        return Inputs(required(self.last_obs), state=self.last_state)
 
     @property
     def next_obs(self) -> Any:
@@ -87,17 +93,19 @@ class Batch(Inputs):
         return self._next(self.obs, self.last_obs, final)
 
     def _next(self, obs: Tensor, last: Tensor, final: Tensor) -> Tensor:
-        done = self.done.reshape(*self.done.shape, *[1] * (obs.ndim - 2))
+        done = required(self.done)
+        done = done.reshape(*done.shape, *[1] * (obs.ndim - 2))
         return torch.where(done, final, torch.cat([obs[:, 1:], last], 1))
 
     def weights(self) -> Tensor:
         """Each step's share in a mean over the real steps: `(values * weights).sum()` is that mean."""
-        return self.real / self.real.sum().clamp(min=1)
+        real = required(self.real)
+        return real / real.sum().clamp(min=1)
 
     def stops(self) -> Tensor:
         """Where a return takes in no later step: at an episode's end, and at a preempted rollout's."""
-        next_is_real = torch.nn.functional.pad(self.real[:, 1:], (0, 1), value=True)
-        return self.done | ~next_is_real
+        next_is_real = torch.nn.functional.pad(required(self.real)[:, 1:], (0, 1), value=True)
+        return required(self.done) | ~next_is_real
 
     def replace(self, **fields: Any) -> "Batch":
         """A batch with other values in these fields."""
@@ -110,7 +118,7 @@ class Batch(Inputs):
         taken = {}
         for name, tensor in self.tensors().items():
             if name in OF_SEQUENCE:
-                taken[name] = tensor[steps[:, 0] // length] if steps.shape[1] == length else ABSENT
+                taken[name] = tensor[steps[:, 0] // length] if steps.shape[1] == length else None
             elif name == "state" and self._steps_per_state > 1:
                 taken[name] = tensor.flatten(0, 1)[steps[:, :1] // self._steps_per_state]
             else:
@@ -139,7 +147,7 @@ class Batch(Inputs):
 
     @property
     def _steps_per_state(self) -> int:
-        return self.action.shape[1] // self.state.shape[1]
+        return self.action.shape[1] // required(self.state).shape[1]
 
 
 class Minibatch(NamedTuple):

@@ -26,7 +26,7 @@ from ppg_mpi.errors import EnvironmentFailed
 from ppg_mpi.machine.graphs import Tensors
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import ABSENT, POLICY, VALUE, Inputs
+from ppg_mpi.models.phasic import POLICY, VALUE, Inputs, required
 from ppg_mpi.state.generators import global_states
 
 STEP_ARRAYS: tuple[str, ...] = (
@@ -104,7 +104,7 @@ class Collection:
         self._timeout_value.zero_()
         self._state = joined([worker.state for worker in workers])
         # The small fields are written at the end, in one copy each. These lists have an entry a step.
-        self._columns: dict[str, list[Tensor]] = defaultdict(list)
+        self._columns: dict[str, list[Tensor | None]] = defaultdict(list)
         self._steps: list[list[Step]] = []  # By time, and then by worker.
         # A value encoder of its own has no say in the actions. Without a state to keep, it can run after the
         # rollout, in larger batches.
@@ -161,7 +161,7 @@ class Collection:
         columns = self._columns
         obs = self._observe()
         self._obs_at[t].copy_(obs)
-        mask = self._mask() if self._workers[0].envs.action_spec.masked else ABSENT
+        mask = self._mask() if self._workers[0].envs.action_spec.masked else None
         if t % self._steps_per_state == 0:
             columns["state"].append(self._state)
         policy, value, action, state = self._decide(obs, mask, noise)
@@ -175,10 +175,10 @@ class Collection:
         self._steps.append(steps)
         self._carry_on(t, obs, steps, state)
 
-    def _decide(self, obs: Tensor, mask: Tensor, noise: Tensor) -> Tensors:
+    def _decide(self, obs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensors:
         return self._call("acting", self._act, obs, mask, self._state, noise)
 
-    def _carry_on(self, t: int, obs: Tensor, steps: list[Step], state: Tensor) -> None:
+    def _carry_on(self, t: int, obs: Tensor, steps: list[Step], state: Tensor | None) -> None:
         """Note the episodes that the step has ended, and keep the model's `state` for the others."""
         self._note_ends(t, obs, steps, state)
         if state is not None:
@@ -189,16 +189,16 @@ class Collection:
                 else state
             )
 
-    def _act(self, obs: Tensor, mask: Tensor, state: Tensor, noise: Tensor) -> Tensors:
+    def _act(self, obs: Tensor, mask: Tensor | None, state: Tensor | None, noise: Tensor) -> Tensors:
         """The policy's output, the value, the action and the next state."""
         outputs = self._inference(Inputs(obs, mask, state), POLICY if self._values_apart else POLICY | VALUE)
-        action = self._model.distribution.sample(outputs.policy, noise)
+        action = self._model.distribution.sample(required(outputs.policy), noise)
         return outputs.policy, outputs.value, action, self._model.next_state(outputs, action)
 
-    def _value_where(self, obs: Tensor, state: Tensor, wanted: Tensor) -> Tensors:
+    def _value_where(self, obs: Tensor, state: Tensor | None, wanted: Tensor) -> Tensors:
         return [self._inference.value_where(Inputs(obs, state=state), wanted)]
 
-    def _call(self, name: str, function: Callable[..., Tensors], *inputs: Tensor) -> Tensors:
+    def _call(self, name: str, function: Callable[..., Tensors], *inputs: Tensor | None) -> Tensors:
         """As a CUDA graph, where the run has those."""
         if self._graphs is None:
             return function(*inputs)
@@ -252,7 +252,7 @@ class Collection:
             masks.append(mask.copy())
         return self._tensor(masks)
 
-    def _note_ends(self, t: int, obs: Tensor, steps: list[Step], state: Tensor) -> None:
+    def _note_ends(self, t: int, obs: Tensor, steps: list[Step], state: Tensor | None) -> None:
         """Record the episodes' last observations, and their values where a time limit has cut them short."""
         truncated = joined([step.truncated for step in steps])
         may_time_out = _may_be_set(truncated)
@@ -280,7 +280,7 @@ class Collection:
         self._obs[:, length:] = last_obs  # The first of these is what a preempted rollout's last step led to.
         fields = {name: joined(column, 1) for name, column in self._columns.items()}
         if "value" not in fields:
-            fields["value"] = self._inference(Inputs(self._obs[:, :length]), VALUE).value
+            fields["value"] = self._inference.value(Inputs(self._obs[:, :length]))
         is_read = self._extended or self._config.adapts_lr
         policy = fields["policy"] if is_read else fields.pop("policy")
         fields["log_prob"] = self._model.distribution.log_prob(policy, fields["action"])
@@ -308,7 +308,7 @@ class Collection:
         ):
             self._require_finite(worker, outcome)
             worker.episodes.record(outcome)
-            worker.state = ABSENT if self._state is None else self._state[rows]
+            worker.state = None if self._state is None else self._state[rows]
             real = np.zeros((self._config.num_envs, self._config.nstep), bool)
             real[:, :length] = results["real"][rows]
             notes[worker.index] = Notes(real, length)
@@ -336,7 +336,7 @@ class Collection:
         batch = self._ring.batch_of(self._number, worker.index)
         if self._simulator_device is not None:
             spec = worker.envs.observation_spec
-            for obs in (batch.obs, batch.last_obs):
+            for obs in (batch.obs, required(batch.last_obs)):
                 steps = obs.flatten(0, 1)
                 if not is_finite(spec, steps) and (rows := spec.non_finite_rows(as_array(steps))):
                     raise self._non_finite(worker, "observation", rows[0] // obs.shape[1])

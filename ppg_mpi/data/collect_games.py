@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Step
 from ppg_mpi.envs.seats import takes_turns
 from ppg_mpi.machine.graphs import Tensors
-from ppg_mpi.models.phasic import ABSENT, POLICY, Inputs
+from ppg_mpi.models.phasic import POLICY, Inputs, required
 
 
 def collection_for(worker: Worker, snapshots: Snapshots) -> Callable[..., Collection]:
@@ -44,7 +45,7 @@ class GameCollection(Collection):
         for pairings, step in zip(self._pairings, self._steps[-1], strict=False):
             pairings.pair_new_games(step)
 
-    def _decide(self, obs: Tensor, mask: Tensor, noise: Tensor) -> Tensors:
+    def _decide(self, obs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensors:
         policy, value, action, state = super()._decide(obs, mask, noise)
         if not self._pairings:
             return policy, value, action, state
@@ -54,9 +55,9 @@ class GameCollection(Collection):
         for slot in np.unique(slots[slots != NOBODY]).tolist():
             snapshot = self._snapshots.slots[slot]
             rows = self._runtime.tensor(np.flatnonzero(slots == slot))
-            inputs = Inputs(*(ABSENT if one is None else one[rows] for one in (obs, mask, self._state)))
+            inputs = Inputs(obs, mask, self._state).map_inputs(itemgetter(rows))
             outputs = snapshot(inputs, POLICY)
-            chosen = snapshot.model.distribution.sample(outputs.policy, noise[rows])
+            chosen = snapshot.model.distribution.sample(required(outputs.policy), noise[rows])
             action = action.index_copy(0, rows, chosen)
             if state is not None:
                 state = state.index_copy(0, rows, snapshot.model.next_state(outputs, chosen))
@@ -89,7 +90,7 @@ class TurnCollection(GameCollection):
     def _movers_state(self) -> Tensor:
         return self._seat_states[self._games, self._runtime.tensor(self._movers[-1])].unsqueeze(1)
 
-    def _carry_on(self, t: int, obs: Tensor, steps: list[Any], state: Tensor) -> None:
+    def _carry_on(self, t: int, obs: Tensor, steps: list[Any], state: Tensor | None) -> None:
         self._movers.append(self._seats_to_move())
         if state is not None:
             moved = self._games, self._runtime.tensor(self._movers[-2])

@@ -16,6 +16,7 @@ from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Replayable
 from ppg_mpi.errors import InputError
 from ppg_mpi.machine.runtime import Runtime
+from ppg_mpi.models.phasic import required
 
 HOST_OBS = "host_obs"  # The field on the host, for old observations that do not fit on the device.
 
@@ -190,7 +191,7 @@ class Ring:
             batch = batch.replace(final_obs=self._runtime.tensor(final_obs))
         if with_next:
             ends_rollout = self._runtime.tensor(start + length == nstep).view(-1, *[1] * (frames.ndim - 1))
-            last_obs = whole.last_obs[self._runtime.tensor(sequence)]
+            last_obs = required(whole.last_obs)[self._runtime.tensor(sequence)]
             batch = batch.replace(last_obs=torch.where(ends_rollout, last_obs, frames[:, length:]))
         return batch, real
 

@@ -18,7 +18,6 @@ from ppg_mpi.envs.restarts import Restarts
 from ppg_mpi.envs.seats import seat_names, takes_turns
 from ppg_mpi.kernels import library
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import ABSENT
 from ppg_mpi.ops.distributions import Distribution
 
 FIRST_CORRELATION = 0.98  # Between the noise of one step and the next, under `smooth_noise_steps`.
@@ -54,7 +53,7 @@ class Worker:
         self._steps_per_rollout = setup.workers * config.num_envs * config.nstep
         self._runtime = runtime
         self._share_out_games()
-        self.state = ABSENT  # The model's, if it has one.
+        self.state: torch.Tensor | None = None  # The model's, if it has one.
         if state_size:
             self.state = torch.zeros(
                 config.num_envs, seats, state_size, dtype=torch.float32, device=runtime.device

@@ -20,7 +20,7 @@ from ppg_mpi.errors import InputError, SharedError, install_hint
 from ppg_mpi.evaluation.policy import Policy
 from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.impala import ImpalaEncoder
-from ppg_mpi.models.phasic import ABSENT, POLICY, Inputs
+from ppg_mpi.models.phasic import POLICY, Inputs, required
 from ppg_mpi.runs.files import replacing
 from ppg_mpi.runs.sources import SavedModel
 
@@ -71,11 +71,13 @@ class Deployed(nn.Module):
         obs: Any = pieces if self.observation.kind == "named" else torch.cat(list(pieces.values()), 2)
         if self.scaling:
             obs = ((obs - self.mean) / self.std).clamp(self.scaling.low, self.scaling.high)
-        mask, state = (given[name].unsqueeze(1) if name in given else ABSENT for name in ("mask", "state"))
+        mask, state = (given[name].unsqueeze(1) if name in given else None for name in ("mask", "state"))
         outputs = self.model.run(Inputs(obs, mask, state), POLICY)
-        chosen = self.model.distribution.mode(outputs.policy[:, 0])
+        chosen = self.model.distribution.mode(required(outputs.policy)[:, 0])
         actions = leaves(decode(self.action, chosen))
-        return (*actions, self.model.next_state(outputs, chosen)[:, 0]) if self.recurrent else tuple(actions)
+        if not self.recurrent:
+            return tuple(actions)
+        return (*actions, required(self.model.next_state(outputs, chosen))[:, 0])
 
     def _image(self, part: Part) -> Any:
         return self.observation if self.observation.kind == "image" else part.image

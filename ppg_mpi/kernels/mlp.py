@@ -66,10 +66,10 @@ class Rollout(NamedTuple):
     mask: Tensor | None
     action: Tensor
     old_policy: Tensor | None  # the output from which `exact_kl` is measured
-    log_prob: Tensor
-    proximal: Tensor
-    advantage: Tensor
-    value: Tensor
+    log_prob: Tensor | None
+    proximal: Tensor | None
+    advantage: Tensor | None
+    value: Tensor | None
     target: Tensor
     # Only an IMPALA model reads these two, and mlp.c does not know of them.
     last_action: Tensor | None = None  # one-hot
@@ -123,7 +123,14 @@ class HeadCalls(ABC):
         old_policy = rollout.old_policy
         if losses & DISTILS and (old_policy is None or self._gaussian):
             raise ValueError("distilling needs a categorical old policy")
-        for_ppo = (one if losses & DISTILS else checked(one, torch.float32, steps) for one in rollout[4:8])
+        for_ppo: list[Tensor | None] = []
+        for field in (rollout.log_prob, rollout.proximal, rollout.advantage, rollout.value):
+            if losses & DISTILS:
+                for_ppo.append(field)
+            elif field is None:
+                raise ValueError("the policy phase's losses need log_prob, proximal, advantage and value")
+            else:
+                for_ppo.append(checked(field, torch.float32, steps))
         return Rollout._make(
             [
                 self._checked_obs(rollout.obs),

@@ -1,6 +1,7 @@
 """Running a model without gradient, on inputs of any size."""
 
 from collections.abc import Iterable, Set
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ppg_mpi.machine.kernels import Kernels
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.fused import OUTPUTS, FusedMlp, FusedModel, fused_form
-from ppg_mpi.models.phasic import ABSENT, VALUE, Inputs, Outputs, PhasicValueModel
+from ppg_mpi.models.phasic import POLICY, VALUE, Inputs, Outputs, PhasicValueModel, required
 
 
 class Inference:
@@ -31,21 +32,28 @@ class Inference:
             runtime.world.tick()
             return fused.run(inputs, wanted) if fused else self._in_torch(inputs, wanted)
 
-        tensors = [inputs.obs, inputs.mask, inputs.state, inputs.done]
-        if not self.model.recurrent_size:  # Then a pass need not hold whole sequences.
-            tensors = [one if one is None else one.flatten(0, 1).unsqueeze(1) for one in tensors]
+        if not self.model.recurrent_size:  # Without recurrence, a micro-batch need not hold whole sequences.
+            inputs = inputs.map_inputs(lambda tensor: tensor.flatten(0, 1).unsqueeze(1))
         parts = []
-        for rows in runtime.micro_batches(*tensors[0].shape[:2]):
-            part = Inputs(*(one if one is None else one[rows] for one in tensors))
+        for rows in runtime.micro_batches(*inputs.obs.shape[:2]):
+            part = inputs.map_inputs(itemgetter(rows))
             parts.append(fused.run(part, wanted) if fused else self._in_torch(part, wanted))
         return Outputs(*(_joined(column, sequences, length) for column in zip(*parts, strict=True)))
+
+    def policy(self, inputs: Inputs) -> Tensor:
+        """Return the policy's output, of shape (sequence, time, P)."""
+        return required(self(inputs, POLICY).policy)
+
+    def value(self, inputs: Inputs) -> Tensor:
+        """Return the value estimates, of shape (sequence, time)."""
+        return required(self(inputs, VALUE).value)
 
     def value_where(self, inputs: Inputs, wanted: Tensor) -> Tensor:
         """The value where `wanted` is true, and 0 elsewhere. The other observations may hold anything."""
         fused = self._fused_form()
         if isinstance(fused, FusedMlp):
             return fused.calls.some_values(inputs.obs, wanted)
-        return self(inputs, VALUE).value.where(wanted, 0)
+        return self.value(inputs).where(wanted, 0)
 
     def _fused_form(self) -> FusedModel[Any] | None:
         if self._kernels is not self._runtime.kernels:
@@ -55,8 +63,7 @@ class Inference:
 
     @torch.no_grad()
     def _in_torch(self, inputs: Inputs, wanted: Set[str]) -> Outputs:
-        tensors = inputs.obs, inputs.mask, inputs.state, inputs.done
-        return self.model.run(Inputs(*(one if one is None else aligned(one) for one in tensors)), wanted)
+        return self.model.run(inputs.map_inputs(aligned), wanted)
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -66,6 +73,6 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_cpu and tensor.is_floating_point() else tensor
 
 
-def _joined(parts: Iterable[Any], sequences: int, length: int) -> Tensor:
+def _joined(parts: Iterable[Any], sequences: int, length: int) -> Tensor | None:
     first, *others = parts
-    return ABSENT if first is None else torch.cat([first, *others]).view(sequences, length, *first.shape[2:])
+    return None if first is None else torch.cat([first, *others]).view(sequences, length, *first.shape[2:])

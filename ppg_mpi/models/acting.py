@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ppg_mpi.models.phasic import ABSENT, POLICY, Inputs, PhasicValueModel
+from ppg_mpi.models.phasic import POLICY, Inputs, PhasicValueModel, required
 
 
 @torch.no_grad()
@@ -18,13 +18,18 @@ def choose_actions(
     state.
     """
     device = model.policy_head.weight.device
-    # A copy has torch's own alignment, on which a matrix product's rounding can depend.
-    tensors = (
-        ABSENT if one is None else torch.tensor(np.ascontiguousarray(one[:, None]), device=device)
-        for one in (obs, mask, state)
+
+    def as_one_step(array: np.ndarray) -> torch.Tensor:
+        # Copying gives torch's memory alignment, on which the rounding of a matrix product can depend.
+        return torch.tensor(np.ascontiguousarray(array[:, None]), device=device)
+
+    inputs = Inputs(
+        as_one_step(obs),
+        None if mask is None else as_one_step(mask),
+        None if state is None else as_one_step(state),
     )
-    outputs = model.run(Inputs(*tensors), POLICY)
-    params = outputs.policy[:, 0].cpu()
+    outputs = model.run(inputs, POLICY)
+    params = required(outputs.policy)[:, 0].cpu()
     distribution = model.distribution
     actions = (
         distribution.mode(params) if noise is None else distribution.sample(params, torch.from_numpy(noise))

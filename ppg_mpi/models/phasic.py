@@ -21,7 +21,15 @@ POLICY, VALUE, AUX_VALUE, FEATURES, LAST_MAP = (
     frozenset([name]) for name in ("policy", "value", "aux_value", "features", "last_map")
 )
 EVERYTHING = POLICY | VALUE | AUX_VALUE | FEATURES
-ABSENT: Any = None  # The default of a tensor field that is filled only where it is needed.
+
+
+def required(field: Tensor | None) -> Tensor:
+    """Return an optional field of a Batch or of Outputs, where the caller knows that it has been filled."""
+    if field is None:
+        raise TypeError(
+            "A field of the batch or of the model's outputs is None here, but a tensor is needed."
+        )
+    return field
 
 
 @dataclass(frozen=True)
@@ -29,22 +37,33 @@ class Inputs:
     """What the model reads. Tensors begin with the axes (sequence, time)."""
 
     obs: Tensor
-    mask: Tensor = ABSENT  # which choices are legal
+    mask: Tensor | None = None  # which choices are legal
     # (sequence, K, size): the state before each of K equal spans of time. None is zeros. It holds the
     # recurrent cores' states, and then the last action, one-hot. With a last action, each step is a span.
-    state: Tensor = ABSENT
-    done: Tensor = ABSENT  # true on an episode's last step, after which the state is cleared
+    state: Tensor | None = None
+    done: Tensor | None = None  # true on an episode's last step, after which the state is cleared
+
+    def map_inputs(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+        """Apply `function` to each of the four input tensors that is not None."""
+        return Inputs(
+            function(self.obs),
+            None if self.mask is None else function(self.mask),
+            None if self.state is None else function(self.state),
+            None if self.done is None else function(self.done),
+        )
 
 
 class Outputs(NamedTuple):
     """Tensors begin with the axes (sequence, time). Those that were not asked for are None."""
 
-    policy: Tensor = ABSENT  # logits, or means followed by log standard deviations
-    value: Tensor = ABSENT
-    aux_value: Tensor = ABSENT
-    features: Tensor = ABSENT  # what the policy head reads
-    last_map: Tensor = ABSENT  # (sequence, time, channel, place): the policy's encoder's, if that has peaks
-    state: Tensor = ABSENT  # (sequence, 1, size): a recurrent model's after sequences of one step
+    policy: Tensor | None = None  # logits, or means followed by log standard deviations
+    value: Tensor | None = None
+    aux_value: Tensor | None = None
+    features: Tensor | None = None  # what the policy head reads
+    last_map: Tensor | None = (
+        None  # (sequence, time, channel, place): the policy's encoder's, if that has peaks
+    )
+    state: Tensor | None = None  # (sequence, 1, size): a recurrent model's after sequences of one step
 
 
 class Heads(NamedTuple):
@@ -178,12 +197,12 @@ class PhasicValueModel(nn.Module):
             found["state"] = torch.cat(list(states.values()), 1).unsqueeze(1)
         return Outputs(**found)
 
-    def next_state(self, outputs: Outputs, action: Tensor) -> Tensor:
+    def next_state(self, outputs: Outputs, action: Tensor) -> Tensor | None:
         """After sequences of one step, in which `action` was taken. None if the model has no state."""
         if not self.reads_last_action:
             return outputs.state
         one_hot = F.embedding(action.reshape(-1, 1), self.one_hot)
-        return torch.cat([outputs.state, one_hot], 2) if self.recurrent_size else one_hot
+        return torch.cat([required(outputs.state), one_hot], 2) if self.recurrent_size else one_hot
 
     def _for_encoders(self, obs: Any) -> Any:
         """Normalised, and with one axis in place of (sequence, time)."""
@@ -237,4 +256,4 @@ class PhasicValueModel(nn.Module):
         """For users' code that has N separate observations. The trainer calls `run`."""
         rows = self.named.pack(obs) if self.named and isinstance(obs, dict) else obs
         outputs = self.run(Inputs(rows.unsqueeze(1)), POLICY | VALUE | AUX_VALUE)
-        return Heads(*(output.squeeze(1) for output in outputs[:3]))
+        return Heads(*(required(output).squeeze(1) for output in outputs[:3]))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ppg_mpi.config.values import read_value
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.errors import InputError
-from ppg_mpi.models.phasic import PhasicValueModel
+from ppg_mpi.models.phasic import PhasicValueModel, required
 from ppg_mpi.training.extension import Extension, Phase
 
 CHANNELS = {"style", "example", "hint"}
@@ -57,8 +57,8 @@ class AMP(Extension):
         shown = batch.channels["example"].flatten(0, 1)
         self.moments += torch.stack([torch.ones_like(shown[0]), shown.mean(0), shown.square().mean(0)])
         score = self.discriminator(self._standardized(batch.channels["style"])).squeeze(-1)
-        style = (1 - (score - 1).square() / 4).clamp(min=0) * ~batch.terminated
-        return torch.lerp(batch.reward, style, self.style_weight)
+        style = (1 - (score - 1).square() / 4).clamp(min=0) * ~required(batch.terminated)
+        return torch.lerp(required(batch.reward), style, self.style_weight)
 
     def phases(self) -> list[Phase]:
         # Unless it is fused, torch's Adam reads its step count from a tensor.
@@ -85,7 +85,7 @@ class AMP(Extension):
         # Copying the hints would undo what a policy from `init_from` has learned.
         if not self.policy_is_new or self.rollouts > self.lead_in_iterations:
             return {"error": hint.new_zeros(())}
-        means, _log_stds = model.run(batch, {"policy"}).policy.chunk(2, -1)
+        means, _log_stds = required(model.run(batch, {"policy"}).policy).chunk(2, -1)
         return {"error": nn.functional.mse_loss(means, hint)}
 
     def _standardized(self, pairs: Tensor) -> Tensor:

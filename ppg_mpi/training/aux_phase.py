@@ -16,7 +16,7 @@ from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.build import frozen_copy, weights_of
 from ppg_mpi.models.ewma import EwmaModel
-from ppg_mpi.models.phasic import POLICY, PhasicValueModel
+from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.learner import Learner
@@ -142,7 +142,7 @@ class AuxPhase(BasePhase):
             if self._runtime.has_users_model:
                 span = spans[rows.start].tolist()
                 seed_globals(self._seed, Purpose.OLD_POLICY, worker, iteration, *span, span[2] + length)
-            policy = self._old_model(batch.rows(rows), POLICY).policy
+            policy = self._old_model.policy(batch.rows(rows))
             if worker not in self._old_policy:
                 self._old_policy[worker] = policy.new_empty(self._span_count, *policy.shape[1:])
             self._old_policy[worker].index_copy_(0, places[rows], policy)

@@ -21,7 +21,7 @@ from ppg_mpi.envs import ActionSpec
 from ppg_mpi.errors import InputError
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import ABSENT, POLICY, Outputs, PhasicValueModel
+from ppg_mpi.models.phasic import POLICY, Outputs, PhasicValueModel, required
 from ppg_mpi.ops.distributions import Mixed
 from ppg_mpi.parallel.moments import Moments
 from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
@@ -115,9 +115,10 @@ class Cloning(BasePhase, Objective):
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         spec = self._action_spec
         distribution = self._model.distribution
+        policy = required(outputs.policy)
         if not spec.numbers:
-            return Terms(-mean(distribution.log_prob(outputs.policy, batch.action), batch.weights()), {})
-        logits, means, _ = outputs.policy.split([sum(spec.choices), spec.numbers, spec.numbers], -1)
+            return Terms(-mean(distribution.log_prob(policy, batch.action), batch.weights()), {})
+        logits, means, _ = policy.split([sum(spec.choices), spec.numbers, spec.numbers], -1)
         choices, numbers = batch.action.split([len(spec.choices), spec.numbers], -1)
         distance = (numbers - means) / (self._noise * self._scale)
         # An action at a bound may have been clipped, so all that lies beyond the bound fits it as well.
@@ -195,7 +196,7 @@ class Cloning(BasePhase, Objective):
         }
         # A copy has torch's own alignment, on which a matrix product's rounding can depend.
         tensors: dict[str, Any] = {
-            name: ABSENT if array is None else self._runtime.tensor(torch.tensor(array))
+            name: None if array is None else self._runtime.tensor(torch.tensor(array))
             for name, array in arrays.items()
         }
         return Batch(worker=worker, phase=self.name, **tensors), real
@@ -224,8 +225,9 @@ class Cloning(BasePhase, Objective):
         seed = self._setup.seed
         batch, _ = self._sample(among, STEPS_PER_REPORT, stream(seed, Purpose.CLONING, 0), 0)
         seed_globals(seed, Purpose.CLONING, self._updates_done)
-        likeliest = self._model.distribution.mode(self._inference(batch, POLICY).policy)
-        chosen, shown = (one.reshape(*batch.real.shape, -1)[batch.real] for one in (likeliest, batch.action))
+        likeliest = self._model.distribution.mode(self._inference.policy(batch))
+        real = required(batch.real)
+        chosen, shown = (one.reshape(*real.shape, -1)[real] for one in (likeliest, batch.action))
         count = len(self._action_spec.choices)
         is_wrong = (chosen[:, :count] != shown[:, :count]).any(1)
         errors = (chosen[:, count:].float().clamp(self._low, self._high) - shown[:, count:]) / self._scale

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.errors import InputError
-from ppg_mpi.models.phasic import Outputs, PhasicValueModel
+from ppg_mpi.models.phasic import Outputs, PhasicValueModel, required
 
 BUILT_IN_NAMES = ("cloning", "policy", "value", "value_replay", "self_play", "auxiliary", "log")
 
@@ -114,7 +114,7 @@ class Extension(nn.Module):
         """The reward to learn from, shaped like `batch.reward`. Called once on each new rollout, without
         gradient.
         """
-        return batch.reward
+        return required(batch.reward)
 
     def augment(self, obs: Any) -> Any:
         """The observations for a training pass, shaped like `obs`, which is (steps, ...). Acting never sees

@@ -19,7 +19,7 @@ from ppg_mpi.kernels.mlp import (
     Sums,
 )
 from ppg_mpi.models.fused import FusedMlp, fused_form
-from ppg_mpi.models.phasic import POLICY
+from ppg_mpi.models.phasic import POLICY, required
 from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.training.objectives import PPO, ChangePrediction, Distillation, ValueRegression
 from ppg_mpi.training.update import Backward, Update
@@ -68,7 +68,7 @@ class FusedUpdate(Update):
     def backward(self, minibatch: Minibatch, log: bool) -> Backward:
         batch, steps, count = minibatch
         if count < steps.numel():  # This is the host's own memory, so C may as well skip the other steps.
-            steps = steps[batch.real.reshape(-1)[steps]]
+            steps = steps[required(batch.real).reshape(-1)[steps]]
         calls = self._fused.calls
         if calls is not self._calls:
             self._calls = calls
@@ -102,7 +102,7 @@ class FusedUpdate(Update):
         assert self._calls is not None
         self._runtime.world.tick()
         if self._ewma:
-            rollout.proximal.view(-1)[steps.view(-1)] = self._ewma_log_prob(batch, steps)
+            required(rollout.proximal).view(-1)[steps.view(-1)] = self._ewma_log_prob(batch, steps)
         sums = self._calls.backward(rollout, steps, self._settings, self._losses, 1 / count)
         if self._fused.log_scale and self._losses & WITH_POLICY:
             sums.entropy += self._fused.log_scale * steps.numel()
@@ -160,7 +160,7 @@ class FusedUpdate(Update):
             proximal=proximal,
             advantage=batch.advantage,
             value=batch.value,
-            target=batch.target,
+            target=required(batch.target),
             last_action=batch.state,
             change=batch.change,
         )
@@ -173,6 +173,6 @@ class FusedUpdate(Update):
     def _ewma_log_prob(self, batch: Batch, steps: Tensor) -> Tensor:
         assert self._ewma is not None
         taken = batch.take(steps.view(-1, 1))
-        policy = self._ewma.run(taken, POLICY).policy
+        policy = required(self._ewma.run(taken, POLICY).policy)
         log_prob = self._fused.model.distribution.log_prob(policy, taken.action)
         return log_prob.view(-1) + self._fused.log_scale

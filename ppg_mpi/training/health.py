@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.envs import ActionSpec, VecEnv
+from ppg_mpi.models.phasic import required
 from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.world import World
 
@@ -44,8 +45,9 @@ class Health:
     def _sample(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, float]:
         """Each entry's lowest and highest observation, and the share of continuous actions out of bounds."""
         steps = np.arange(batch.steps)
-        if not batch.all_real and batch.real.any():
-            steps = steps[batch.real.cpu().numpy().ravel()]
+        real = required(batch.real)
+        if not batch.all_real and real.any():
+            steps = steps[real.cpu().numpy().ravel()]
         steps = steps[(self._places * len(steps)).astype(int)]
         obs = _rows(batch.obs, steps)
         clipped = 0.0

@@ -17,7 +17,7 @@ from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs.protocol import TakesOptions
 from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import EVERYTHING, Outputs, PhasicValueModel
+from ppg_mpi.models.phasic import EVERYTHING, Outputs, PhasicValueModel, required
 from ppg_mpi.models.users_modules import require_registered_weights, to_eval_mode
 from ppg_mpi.state.known import Unsavable
 from ppg_mpi.state.values import encode
@@ -160,10 +160,10 @@ class Hooks(Objective):
                     with self._as_worker(worker, method):
                         # A copy, since the extension may keep it, and the ring is overwritten.
                         reward = extension.reward(self._for_user(extension, rollout.map(Tensor.clone)))
-                    reward = self._checked(method, reward, rollout.reward.shape)
+                    reward = self._checked(method, reward, required(rollout.reward).shape)
                     rollout = rollout.replace(reward=reward.detach().float())
                 self.require_finite()
-                ring.write("extension_reward", number, ring.rows(worker), rollout.reward)
+                ring.write("extension_reward", number, ring.rows(worker), required(rollout.reward))
                 buffers.append(self.tensors.take_buffers())
         self.with_model.zero_grad()  # In case it has called backward().
         self.tensors.agree_on_mean(buffers, self._runtime.world)
@@ -232,7 +232,7 @@ class Hooks(Objective):
         zero = torch.zeros((), device=self._runtime.device)
         if not batch.all_real:
             # A user's plain mean cannot be weighted afterwards, so here the shape does depend on the data.
-            real = batch.real.flatten().nonzero()[:, 0]
+            real = required(batch.real).flatten().nonzero()[:, 0]
             if not len(real):
                 return {}
             # A user's loss may run a recurrent model again, which needs the sequences.
@@ -259,7 +259,7 @@ class Hooks(Objective):
     def _for_user(self, extension: Extension, batch: Batch) -> Batch:
         """As the manual describes it: `real` is None if all steps are, and named observations are dicts."""
         batch = self.info_keys.with_defaults(extension, batch)
-        if batch.all_real or batch.real.all():
+        if batch.all_real or required(batch.real).all():
             batch = batch.replace(real=None)
         if not (named := self._model.named):
             return batch

@@ -12,6 +12,7 @@ from ppg_mpi.data.batch import Batch
 from ppg_mpi.data.ring import Ring
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.errors import InputError, did_you_mean
+from ppg_mpi.models.phasic import required
 from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.world import World
 from ppg_mpi.training.extension import Extension
@@ -46,7 +47,7 @@ class InfoKeys:
         if not self.unseen:
             return
         rollouts = [ring.batch_of(ring.collected, worker.index) for worker in self._workers]
-        ends = [bool((rollout.done & rollout.real).any()) for rollout in rollouts]
+        ends = [bool((required(rollout.done) & required(rollout.real)).any()) for rollout in rollouts]
         everyone = gather_parts(world, zip((one.info_names for one in self._workers), ends, strict=True))
         names = sorted({str(name) for own, _ in everyone for name in own})
         has_ended = any(end for _, end in everyone)

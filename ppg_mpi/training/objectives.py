@@ -17,7 +17,7 @@ from ppg_mpi.config import Config
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import AUX_VALUE, LAST_MAP, POLICY, VALUE, Outputs, PhasicValueModel
+from ppg_mpi.models.phasic import AUX_VALUE, LAST_MAP, POLICY, VALUE, Outputs, PhasicValueModel, required
 from ppg_mpi.ops.vtrace import vtrace_loss, vtrace_loss_from_log_probs
 
 LEAST_VARIANCE = 1e-4  # Of the picture's change. In a picture that stands still, there is nothing to learn.
@@ -83,22 +83,25 @@ class PPO(PolicyLoss):
         config = self._config
         distribution = self._distribution
         weights = batch.weights()
+        policy = required(outputs.policy)
+        advantage = required(batch.advantage)
+        collected_log_prob = required(batch.log_prob)
         has_bonus = config.entcoef or config.entcoef_final
         if has_bonus or log:
-            log_prob, entropies = distribution.log_prob_and_entropy(outputs.policy, batch.action)
+            log_prob, entropies = distribution.log_prob_and_entropy(policy, batch.action)
             entropy = mean(entropies, weights)
         else:
-            log_prob = distribution.log_prob(outputs.policy, batch.action)
+            log_prob = distribution.log_prob(policy, batch.action)
         proximal = self._proximal(batch)
-        behaviour = batch.log_prob
+        behaviour = collected_log_prob
         if config.imp_samp_max > 0:
             behaviour = torch.maximum(behaviour, log_prob.detach() - math.log(config.imp_samp_max))
 
-        gain = batch.advantage * (log_prob - behaviour).exp()
+        gain = advantage * (log_prob - behaviour).exp()
         log_ratio = clipped = log_prob - proximal
         if config.clip_param:
             clipped = log_ratio.clamp(math.log1p(-config.clip_param), math.log1p(config.clip_param))
-            gain = torch.minimum(gain, batch.advantage * (clipped + (proximal - behaviour)).exp())
+            gain = torch.minimum(gain, advantage * (clipped + (proximal - behaviour)).exp())
         loss = pg = -mean(gain, weights)
         if has_bonus:
             loss = loss - self._entcoef * entropy
@@ -116,18 +119,18 @@ class PPO(PolicyLoss):
                 "Opt/pi_kl": config.kl_penalty * kl,
                 "Opt/clipfrac": mean(clipped != log_ratio, weights),
                 "Opt/approxkl": kl,
-                "Opt/imp_samp_clipfrac": mean(behaviour != batch.log_prob, weights),
+                "Opt/imp_samp_clipfrac": mean(behaviour != collected_log_prob, weights),
                 "Opt/loss_pi": loss,
             }
             if batch.old_policy is not None:
-                logged["Opt/kl"] = mean(distribution.kl(batch.old_policy, outputs.policy), weights)
+                logged["Opt/kl"] = mean(distribution.kl(batch.old_policy, policy), weights)
         return Terms(loss, logged)
 
     def _proximal(self, batch: Batch) -> Tensor:
         if self.ewma is None:
-            return batch.log_prob if batch.proximal is None else batch.proximal
+            return required(batch.log_prob) if batch.proximal is None else batch.proximal
         with torch.no_grad():
-            return self._distribution.log_prob(self.ewma.run(batch, POLICY).policy, batch.action)
+            return self._distribution.log_prob(required(self.ewma.run(batch, POLICY).policy), batch.action)
 
 
 class ValueRegression(Objective):
@@ -140,10 +143,13 @@ class ValueRegression(Objective):
         self._clip = config.clip_value
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        errors = squared_error(outputs.value, batch.target)
+        value = required(outputs.value)
+        target = required(batch.target)
+        errors = squared_error(value, target)
         if self._clip is not None:
-            clipped = batch.value + (outputs.value - batch.value).clamp(-self._clip, self._clip)
-            errors = torch.maximum(errors, squared_error(clipped, batch.target))
+            old_value = required(batch.value)
+            clipped = old_value + (value - old_value).clamp(-self._clip, self._clip)
+            errors = torch.maximum(errors, squared_error(clipped, target))
         loss = self._vfcoef * mean(errors, batch.weights())
         return Terms(loss, {"Opt/loss_vf": loss})
 
@@ -172,10 +178,10 @@ class VTrace(PolicyLoss):
         distribution = self._distribution
         weights = batch.weights()
         policy, action, behaviour, reward, stops = (
-            tensor.transpose(0, 1)
+            required(tensor).transpose(0, 1)
             for tensor in (outputs.policy, batch.action, batch.log_prob, batch.reward, batch.stops())
         )
-        value = with_last_value(outputs.value, batch, self._inference)
+        value = with_last_value(required(outputs.value), batch, self._inference)
         settings: dict[str, Any] = vtrace_settings(config, *self._horizons()) | {
             "done": stops,
             "weight": weights.T * batch.steps,
@@ -194,7 +200,8 @@ class VTrace(PolicyLoss):
         loss_vf = config.vfcoef * losses.value_loss
         if not log:
             return Terms(loss_pi + loss_vf, {})
-        log_ratio = distribution.log_prob(outputs.policy.detach(), batch.action) - batch.log_prob
+        current_log_prob = distribution.log_prob(required(outputs.policy).detach(), batch.action)
+        log_ratio = current_log_prob - required(batch.log_prob)
         logged = {
             "Opt/entropy": losses.entropy_loss,
             "Opt/negent": negent,
@@ -219,10 +226,12 @@ class Distillation(Objective):
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         weights = batch.weights()
+        target = required(batch.target)
+        kl = self._distribution.kl(required(batch.old_policy), required(outputs.policy))
         terms = {
-            "pol_distance": mean(self._distribution.kl(batch.old_policy, outputs.policy), weights),
-            "vf_aux": 0.5 * mean(squared_error(outputs.aux_value, batch.target), weights),
-            "vf_true": 0.5 * mean(squared_error(outputs.value, batch.target), weights),
+            "pol_distance": mean(kl, weights),
+            "vf_aux": 0.5 * mean(squared_error(required(outputs.aux_value), target), weights),
+            "vf_true": 0.5 * mean(squared_error(required(outputs.value), target), weights),
         }
         loss = torch.stack([weight * terms[name] for name, weight in self.weights.items()]).sum()
         return Terms(loss, terms)
@@ -243,14 +252,15 @@ class ChangePrediction(Objective):
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         head = self._model.change_head
         assert head is not None
-        known = batch.real & (batch.change[..., 0] >= 0)
-        weights = known.unsqueeze(2) / (known.sum().clamp(min=1) * batch.change.shape[2])
+        change = required(batch.change)
+        known = required(batch.real) & (change[..., 0] >= 0)
+        weights = known.unsqueeze(2) / (known.sum().clamp(min=1) * change.shape[2])
         # Only the action that was taken has a target, so only its outputs are computed.
         weight, bias = (F.embedding(batch.action, one) + one[-1] for one in (head.weight, head.bias[:, None]))
-        predicted = (weight.unsqueeze(2) @ outputs.last_map).squeeze(2) + bias
+        predicted = (weight.unsqueeze(2) @ required(outputs.last_map)).squeeze(2) + bias
         # As a share of the variance, so that one coefficient suits calm games and busy ones.
-        variance = mean((batch.change - mean(batch.change, weights)).square(), weights)
-        unexplained = mean(squared_error(predicted, batch.change), weights) / (variance + LEAST_VARIANCE)
+        variance = mean((change - mean(change, weights)).square(), weights)
+        unexplained = mean(squared_error(predicted, change), weights) / (variance + LEAST_VARIANCE)
         return Terms(self._coefficient * unexplained, {"Opt/change_unexplained": unexplained})
 
 
@@ -279,7 +289,7 @@ def logits_giving(log_prob: Tensor, action: Tensor, size: int) -> Tensor:
 
 def with_last_value(value: Tensor, batch: Batch, inference: Inference) -> Tensor:
     """Time first, (T + 1, sequence), ending with the current value of what follows the last step."""
-    last = inference(batch.after, VALUE).value
+    last = inference.value(batch.after)
     return torch.cat([value.T, last.T]).contiguous()
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from ppg_mpi.config import Config
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.kernels.impala import changed_pixels
+from ppg_mpi.models.phasic import required
 
 # Where more of the picture changes in an average step, the view is moving. Learning its background would then
 # use up the encoder. Procgen's games with a fixed view change up to 10%, and those that scroll 27% or more.
@@ -22,9 +23,9 @@ def change_targets(rollout: Batch, config: Config, in_c: bool) -> Tensor:
     """For each step and each place of the last map: the root of the share of its pixels that changed."""
     cell = config.stride * 2 ** len(config.chans)
     count = changed_pixels if in_c else _changed_pixels_in_torch
-    counts = count(rollout.obs, rollout.last_obs, cell).flatten(2)
+    counts = count(rollout.obs, required(rollout.last_obs), cell).flatten(2)
     # After an episode's last step comes another level, which nobody could predict.
-    known = (rollout.real & ~rollout.done).unsqueeze(2)
+    known = (required(rollout.real) & ~required(rollout.done)).unsqueeze(2)
     changed = (counts * known).sum(dtype=torch.float64)
     is_still = changed <= MOST_CHANGE * cell**2 * counts.shape[2] * known.sum(dtype=torch.float64)
     return (counts.sqrt() / cell).where(known & is_still, NO_TARGET)

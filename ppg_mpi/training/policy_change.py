@@ -7,7 +7,7 @@ from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.data.ring import Ring
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.machine.inference import Inference
-from ppg_mpi.models.phasic import POLICY
+from ppg_mpi.models.phasic import required
 from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.world import World
 
@@ -27,9 +27,10 @@ def policy_columns(
     for worker in setup.own_workers:
         batch = ring.spans(worker, places, config.nstep)[0] if is_kept else ring.batch_of(number, worker)
         seed_globals(setup.seed, Purpose.OLD_POLICY, "log", worker, number)
-        policy = inference(batch, POLICY).policy
+        policy = inference.policy(batch)
         log_prob, entropy = inference.model.distribution.log_prob_and_entropy(policy, batch.action)
-        terms = {"Opt/entropy": entropy, "Opt/approxkl": 0.5 * (log_prob - batch.log_prob).square()}
+        log_ratio = log_prob - required(batch.log_prob)
+        terms = {"Opt/entropy": entropy, "Opt/approxkl": 0.5 * log_ratio.square()}
         real = ring.notes(number, worker).real
         parts.append({name: Moments.of(as_array(values)[real]) for name, values in terms.items()})
     return {name: float(moments.mean) for name, moments in pool(world, parts).items()}

@@ -19,7 +19,7 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.ewma import EwmaModel
-from ppg_mpi.models.phasic import POLICY, VALUE, PhasicValueModel
+from ppg_mpi.models.phasic import VALUE, PhasicValueModel, required
 from ppg_mpi.parallel.moments import Moments, gather_parts, pool
 from ppg_mpi.training.base_phase import BACKWARD_COST, BasePhase, Row
 from ppg_mpi.training.health import Health
@@ -157,7 +157,7 @@ class PolicyPhase(BasePhase):
         for batch in batches:
             if self._runtime.has_users_model:
                 seed_globals(self._seed, Purpose.OLD_POLICY, batch.worker, self.learners[0].solver.iter)
-            policy = self._inference(batch, POLICY).policy
+            policy = self._inference.policy(batch)
             _, entropy = model.distribution.log_prob_and_entropy(policy, batch.action)
             parts.append({"entropy": real_moments(entropy, batch)})
         columns = {"Opt/entropy": float(pool(self._runtime.world, parts)["entropy"].mean)}
@@ -188,10 +188,10 @@ class PolicyPhase(BasePhase):
     def _first_policy(self, batch: Batch, iteration: int) -> Tensor:
         """The policy's output before this iteration's updates. An older one collected a stale rollout."""
         if not self._config.staleness:
-            return batch.policy
+            return required(batch.policy)
         if self._runtime.has_users_model:
             seed_globals(self._seed, Purpose.OLD_POLICY, batch.worker, iteration)
-        return self._inference(batch, POLICY).policy
+        return self._inference.policy(batch)
 
     def _adapt(self, learner: Learner, update: Update, adaptive: AdaptiveRate, first_update: int) -> None:
         if learner.solver.iter > first_update:  # Before that the KL is 0, or a rounding error.

@@ -17,7 +17,7 @@ from ppg_mpi.envs.mixed import rows_by_task
 from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import POLICY, VALUE, Outputs, PhasicValueModel
+from ppg_mpi.models.phasic import POLICY, VALUE, Outputs, PhasicValueModel, required
 from ppg_mpi.ops.gae import gae
 from ppg_mpi.ops.vtrace import vtrace_targets
 from ppg_mpi.parallel.moments import Moments, pool
@@ -69,7 +69,7 @@ class Returns:
             reward = self._scaled(rollout)
             if self._runtime.has_users_model:
                 seed_globals(self._seed, Purpose.TARGETS, worker.index, iteration)
-            beyond = rollout.timeout_value
+            beyond = required(rollout.timeout_value)
             if length < config.nstep:
                 beyond = self._with_value_at_cut(rollout, length)
             if config.env_restarts:
@@ -81,7 +81,7 @@ class Returns:
         pooled = pool(world, parts)
         self._earlier_advantage = self._advantage * config.adv_ewma_decay
         self._advantage = self._earlier_advantage + pooled["Adv"]
-        ring.keep_oldest_waiting({batch.worker: batch.target for batch in batches})
+        ring.keep_oldest_waiting({batch.worker: required(batch.target) for batch in batches})
         columns = _columns(pooled | {"AdvEwma": self._advantage})
         if self._tasks and config.normalize_reward:
             columns |= {
@@ -95,14 +95,14 @@ class Returns:
         for batch in batches:
             if self._runtime.has_users_model:
                 seed_globals(self._seed, Purpose.RECOMPUTING, batch.worker, update)
-            renewed.append(self._with_gae(batch, self._inference(batch, VALUE).value, *self.horizons()))
-        parts = [{"Adv": real_moments(batch.advantage, batch)} for batch in renewed]
+            renewed.append(self._with_gae(batch, self._inference.value(batch), *self.horizons()))
+        parts = [{"Adv": real_moments(required(batch.advantage), batch)} for batch in renewed]
         return self._standardized(renewed, self._earlier_advantage + pool(self._runtime.world, parts)["Adv"])
 
     def of_old_rollout(self, batch: Batch) -> Batch:
         """Whole trajectories of an earlier policy, with V-trace's value targets for the present one."""
         gamma, lambda_ = self.horizons()
-        reward = self._scaled(self._with_own_reward(batch)) + gamma * batch.timeout_value
+        reward = self._scaled(self._with_own_reward(batch)) + gamma * required(batch.timeout_value)
         outputs = self._inference(batch, POLICY | VALUE)
         batch = batch.replace(reward=reward, value=outputs.value, timeout_value=None, extension_reward=None)
         return self._with_vtrace(batch, outputs, gamma, lambda_)
@@ -112,16 +112,17 @@ class Returns:
 
     def _scaled(self, batch: Batch) -> Tensor:
         """Its rewards. Each task has a scale of its own, so that none drowns the others."""
+        reward = required(batch.reward)
         if not self._config.normalize_reward:
-            return batch.reward
+            return reward
         std: Any = self._stds()
         std = std[0] if batch.task is None else self._runtime.tensor(np.array(std, np.float32))[batch.task]
-        return (batch.reward / std).clamp(-REWARD_LIMIT, REWARD_LIMIT)
+        return (reward / std).clamp(-REWARD_LIMIT, REWARD_LIMIT)
 
     def _with_vtrace(self, batch: Batch, outputs: Outputs, gamma: float, lambda_: float) -> Batch:
-        log_ratio = _transposed(self._log_prob(outputs.policy, batch) - batch.log_prob)
-        values = with_last_value(outputs.value, batch, self._inference)
-        reward = _transposed(batch.reward)
+        log_ratio = _transposed(self._log_prob(required(outputs.policy), batch) - required(batch.log_prob))
+        values = with_last_value(required(outputs.value), batch, self._inference)
+        reward = _transposed(required(batch.reward))
         stops = _transposed(batch.stops())
         settings = vtrace_settings(self._config, gamma, lambda_)
         target, advantage = vtrace_targets(log_ratio, values, reward, stops, **settings)
@@ -132,24 +133,26 @@ class Returns:
             return batches
         mean = float(moments.mean)
         std = float(moments.std)
-        return [batch.replace(advantage=(batch.advantage - mean) / (std + EPSILON)) for batch in batches]
+        return [
+            batch.replace(advantage=(required(batch.advantage) - mean) / (std + EPSILON)) for batch in batches
+        ]
 
     def _with_gae(self, batch: Batch, value: Tensor, gamma: float, lambda_: float) -> Batch:
         values = with_last_value(value, batch, self._inference)
-        reward = _transposed(batch.reward)
+        reward = _transposed(required(batch.reward))
         advantage = _transposed(gae(values, reward, _transposed(batch.stops()), gamma=gamma, lambda_=lambda_))
         return batch.replace(advantage=advantage, target=value + advantage)
 
     def _with_value_at_cut(self, rollout: Batch, length: int) -> Tensor:
         """`timeout_value`, if preemption counts as a time limit after `length` steps."""
-        values = rollout.timeout_value.clone()
+        values = required(rollout.timeout_value).clone()
         last = slice(length - 1, length)
-        values[:, last] += self._inference.value_where(rollout.after, ~rollout.done[:, last])
+        values[:, last] += self._inference.value_where(rollout.after, ~required(rollout.done)[:, last])
         return values
 
     def _with_own_reward(self, rollout: Batch) -> Batch:
         """The reward that this run learns from, before scaling."""
-        reward = rollout.reward if rollout.extension_reward is None else rollout.extension_reward
+        reward = required(rollout.reward) if rollout.extension_reward is None else rollout.extension_reward
         if limit := self._config.clip_reward:
             reward = reward.clamp(-limit, limit)
         return rollout.replace(reward=reward, extension_reward=None)
@@ -178,14 +181,14 @@ class Returns:
         ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
         if config.objective == "vtrace" and ratios_matter and config.has_aux_phase:
             return self._with_vtrace(rollout, inference(rollout, POLICY | VALUE), gamma, lambda_)
-        batch = self._with_gae(rollout, rollout.value, gamma, lambda_)
+        batch = self._with_gae(rollout, required(rollout.value), gamma, lambda_)
 
         # For a stale rollout, PPO may take the present policy as the behaviour or the proximal one.
         as_behaviour = config.staleness_loss == "proximal"
         as_proximal = config.staleness_loss == "decoupled" and config.kl_ewma_decay is None
         if config.objective != "ppo" or not config.staleness or not (as_behaviour or as_proximal):
             return batch
-        current = self._log_prob(inference(batch, POLICY).policy, batch)
+        current = self._log_prob(inference.policy(batch), batch)
         return batch.replace(log_prob=current) if as_behaviour else batch.replace(proximal=current)
 
     def _log_prob(self, policy: Tensor, rollout: Batch) -> Tensor:
@@ -217,8 +220,8 @@ def _value_before_a_failure(rollout: Batch) -> Tensor:
 
     The values after the end of a preempted rollout are 0, so nothing is added there.
     """
-    is_cut = ~rollout.done[:, :-1] & ~rollout.real[:, 1:]
-    return torch.nn.functional.pad(rollout.value[:, 1:].where(is_cut, 0), (0, 1))
+    is_cut = ~required(rollout.done)[:, :-1] & ~required(rollout.real)[:, 1:]
+    return torch.nn.functional.pad(required(rollout.value)[:, 1:].where(is_cut, 0), (0, 1))
 
 
 def _transposed(tensor: Tensor) -> Tensor:
@@ -229,7 +232,7 @@ def _transposed(tensor: Tensor) -> Tensor:
 def real_moments(values: Tensor, batch: Batch) -> Moments:
     """Of a (sequence, time, ...) tensor, over the batch's real steps."""
     rows = values.flatten(0, 1)
-    real = batch.real.flatten()
+    real = required(batch.real).flatten()
     if rows.is_cpu:  # NumPy's sums do not depend on torch's thread count.
         return Moments.of(rows if batch.all_real else rows.numpy()[real.numpy()])
     wide = rows.double().where(real.view(-1, *[1] * (rows.ndim - 1)), 0)
@@ -239,12 +242,14 @@ def real_moments(values: Tensor, batch: Batch) -> Moments:
 
 
 def _moments(batch: Batch, scaled_reward: Tensor) -> dict[str, Moments]:
+    value = required(batch.value)
+    target = required(batch.target)
     tensors = {
         "reward": scaled_reward,
-        "error": batch.target - batch.value,
-        "Vpred": batch.value,
-        "Vtarg": batch.target,
-        "Adv": batch.advantage,
+        "error": target - value,
+        "Vpred": value,
+        "Vtarg": target,
+        "Adv": required(batch.advantage),
     }
     return {name: real_moments(tensor, batch) for name, tensor in tensors.items()}
 

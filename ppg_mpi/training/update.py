@@ -12,7 +12,7 @@ from torch import Tensor
 from ppg_mpi.data.batch import Batch, Minibatch
 from ppg_mpi.data.randomness import Purpose, seed_globals
 from ppg_mpi.machine.inference import aligned
-from ppg_mpi.models.phasic import Outputs
+from ppg_mpi.models.phasic import Outputs, required
 from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.solver import NonFiniteGradientError
@@ -156,11 +156,13 @@ class AutogradUpdate(Update):
             is_whole = rows.stop - rows.start >= sequences
             part = batch if is_whole else batch.rows(rows).map(aligned)
             loss, logged = self._terms(part, log)
+            real = required(part.real)
             if loss.requires_grad:
-                (loss if is_whole else loss * (part.real.sum() / batch.real.sum())).backward()
+                share_of_loss = loss if is_whole else loss * (real.sum() / required(batch.real).sum())
+                share_of_loss.backward()
             losses.append(loss.detach())
             if logged:
-                sums = torch.stack(list(logged.values())).detach().double() * part.real.sum()
+                sums = torch.stack(list(logged.values())).detach().double() * real.sum()
                 totals = added(totals, dict(zip(logged, sums, strict=True)))
         return Backward(sum(losses[1:], losses[0]), totals)
 

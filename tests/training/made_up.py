@@ -43,7 +43,7 @@ def make_batch(model, spec, length=5, masked=False, worker=0, share_real=1.0):
         obs = noise(6 * length, spec.shape).unflatten(0, (2, *shape))[worker]
     else:
         obs = torch.randn(*shape, *spec.shape)
-    batch = Batch(obs, worker=worker, real=torch.rand(shape) < share_real)
+    batch = Batch(obs, worker=worker, action=torch.zeros(shape), real=torch.rand(shape) < share_real)
     if masked:
         batch = batch.replace(mask=(torch.rand(*shape, size) < 0.6).index_fill(2, torch.tensor(0), True))
     if model.reads_last_action:

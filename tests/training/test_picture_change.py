@@ -25,7 +25,10 @@ ON = {"encoder": "impala-peak", "change_coef": 1, "log_dir": None}
 
 def targets(frames, done, **settings):
     """The same from C and from torch. The last of `frames` is what the last step led to."""
-    rollout = Batch(frames[:, :-1], last_obs=frames[:, -1:], done=done, real=torch.ones_like(done), worker=0)
+    real = torch.ones_like(done)
+    rollout = Batch(
+        frames[:, :-1], last_obs=frames[:, -1:], done=done, real=real, action=real.long(), worker=0
+    )
     plain = change_targets(rollout, Config(**ON, **settings), in_c=False)
     assert change_targets(rollout, Config(**ON, **settings), in_c=True).equal(plain)
     return plain
