@@ -1,1 +1,1 @@
-"""Experience: the workers that play, the batches that they yield, and the random streams."""
+"""Experience: the workers that collect it, the batches that hold it, and the random streams."""

@@ -29,6 +29,7 @@ from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import POLICY, VALUE, Inputs, required
 from ppg_mpi.state.generators import global_states
 
+# The fields of Step that `stacked` joins along time.
 STEP_ARRAYS: tuple[str, ...] = (
     "reward",
     "terminated",
@@ -37,8 +38,10 @@ STEP_ARRAYS: tuple[str, ...] = (
     "score",
     "lost_life",
     "shortened",
+    "seat_reward",
+    "seat_terminated",
+    "seat_truncated",
 )
-STEP_ARRAYS += ("seat_reward", "seat_terminated", "seat_truncated")
 
 
 def collect(
@@ -50,18 +53,27 @@ def collect(
     preemption: Preemption | None = None,
     kind: Callable[..., "Collection"] | None = None,
 ) -> dict[int, Notes]:
-    """Write the next `nstep` steps of every environment into the ring, and return the notes for `Ring.add`.
+    """Write the next `nstep` steps of every environment into the ring.
 
-    A row's rounding can depend on the rest of its batch, so on a CPU each worker collects alone. A GPU needs
-    large batches, and gets all of the rank's workers at once.
+    The rounding of one row's result can depend on the other rows in its batch, so on a CPU each worker
+    collects alone. A GPU needs large batches, so it runs all of the rank's workers at once.
 
     Args:
-        extended: whether an extension will read the rollout.
-        kind: makes a subclass of Collection, for a task that needs one.
+        workers: This rank's workers.
+        ring: The rollout storage.
+        inference: Runs the model that chooses the actions.
+        runtime: The rank's device, kernels and threads.
+        extended: Whether an extension will read the rollout, which then needs more fields.
+        preemption: Ends slow workers' rollouts early, if the run uses `preempt`.
+        kind: Makes the Collection, for a task that needs a subclass of it.
+
+    Returns:
+        Each worker's Notes, to be passed to `Ring.add`.
     """
     together = runtime.on_gpu and not (preemption and preemption.record)
     notes: dict[int, Notes] = {}
-    for group in [workers] if together else [[worker] for worker in workers]:
+    groups = [workers] if together else [[worker] for worker in workers]
+    for group in groups:
         notes |= (kind or Collection)(group, ring, inference, runtime, extended).run(preemption)
     if preemption:
         runtime.world.arrive()
@@ -69,9 +81,10 @@ def collect(
 
 
 class Collection:
-    """One rollout of some workers, whose environments go through the model together.
+    """Collects one rollout for a group of workers, whose observations go through the model as one batch.
 
-    Until the rollout ends, nothing leaves the device but the actions for environments on the host.
+    Until the rollout ends, only the actions leave the model's device, and only for environments that run on
+    the CPU. `collect` describes the arguments.
     """
 
     def __init__(
@@ -86,11 +99,12 @@ class Collection:
         self._runtime = runtime
         self._extended = extended
         self._number = ring.collected
-        self._rows = ring.rows(*(worker.index for worker in workers))  # Of the ring.
+        self._rows = ring.rows(*(worker.index for worker in workers))
         self._worker_rows = [
             slice(i * config.num_envs, (i + 1) * config.num_envs) for i in range(len(workers))
         ]
-        self._simulator_device = getattr(envs, "device", None)  # None if the environments take arrays.
+        # This is None for environments that take NumPy arrays and not tensors.
+        self._simulator_device = getattr(envs, "device", None)
         self._steps_per_state = config.steps_per_state
 
         shape = (config.nstep, *envs.observation_spec.shape)
@@ -103,27 +117,30 @@ class Collection:
         self._timeout_value = ring.slot("timeout_value", self._number, shape[:1], torch.float32)[self._rows]
         self._timeout_value.zero_()
         self._state = joined([worker.state for worker in workers])
-        # The small fields are written at the end, in one copy each. These lists have an entry a step.
+        # Each list gains an entry at each step. At the end, each of these small fields is written to the ring
+        # in one copy.
         self._columns: dict[str, list[Tensor | None]] = defaultdict(list)
-        self._steps: list[list[Step]] = []  # By time, and then by worker.
-        # A value encoder of its own has no say in the actions. Without a state to keep, it can run after the
-        # rollout, in larger batches.
-        self._values_apart = self._model.arch == "dual" and not self._model.state_size
+        self._steps: list[list[Step]] = []  # This is indexed as [time][worker].
+        # A separate value encoder does not affect the actions. So if the model has no state, the values are
+        # computed after the rollout, in larger batches.
+        self._defers_values = self._model.arch == "dual" and not self._model.state_size
         self._graphs = runtime.acting_graphs if runtime.kernels.captured_acting else None
         self._weights = [*self._model.parameters(), *self._model.buffers()] if self._graphs else []
         self._threads: ThreadPoolExecutor | None = None
         has_threads = isinstance(envs, ProcgenEnvs) and envs.threads > 0
-        # With `env_restarts`, each worker must see its own step fail.
+        # With `env_restarts` the workers step separately, so that each can handle its own failure.
         self._games_step_together = has_threads and len(workers) > 1 and not config.env_restarts
 
     @torch.no_grad()
     def run(self, preemption: Preemption | None) -> dict[int, Notes]:
+        """Collect the rollout into the ring, and return each worker's Notes."""
         workers = self._workers
         runtime = self._runtime
         first = workers[0]
         if self._extended or runtime.has_users_model or not getattr(first.envs, "is_built_in", False):
             seed_globals(first.seed, Purpose.COLLECTING, first.index, self._number)
-        # With these, old frames can be rendered again. They also note an extension's choices of levels.
+        # Procgen's saved states let past frames be rendered again. They also record the levels that an
+        # extension chooses.
         saves_states = isinstance(first.envs, Replayable) and (
             self._ring.holds_old_rollouts or self._extended
         )
@@ -134,7 +151,9 @@ class Collection:
             [one.action_noise(self._model.distribution, self._number) for one in workers], 1
         )
         with ExitStack() as stack:
-            # An extension's episode_options may draw too, and a resume has what those returned.
+            # Watch for environments that use the global generators, which a resume cannot replay. The check
+            # is skipped with an extension's episode_options, which may use them too and whose results a
+            # checkpoint stores.
             if not (getattr(first.envs, "is_built_in", False) or first.restarts.has_options):
                 stack.enter_context(self._noting_global_draws())
             # Users' code, in an environment or in an extension's episode_options, may not be thread-safe.
@@ -150,14 +169,16 @@ class Collection:
 
     @contextmanager
     def _noting_global_draws(self) -> Iterator[None]:
-        # A user's model may draw from torch's, and a simulator's replay seeds that again.
+        """Set the first worker's `draws_globally` if a global random generator is used during the block."""
+        # Torch's generator is ignored if a user's model may draw from it, and for a simulator, whose replay
+        # seeds that generator again.
         with_torch = not self._runtime.has_users_model and self._simulator_device is None
         before = global_states(with_torch)
         yield
         self._workers[0].draws_globally |= global_states(with_torch) != before
 
     def advance(self, t: int, noise: Tensor) -> None:
-        """One step of every environment."""
+        """Choose the actions of step `t` with this sampling noise, and step every environment."""
         columns = self._columns
         obs = self._observe()
         self._obs_at[t].copy_(obs)
@@ -168,7 +189,7 @@ class Collection:
         columns["mask"].append(mask)
         columns["policy"].append(policy)
         columns["action"].append(action)
-        if not self._values_apart:
+        if not self._defers_values:
             columns["value"].append(value)
 
         steps = self.step_environments(t, action)
@@ -179,7 +200,7 @@ class Collection:
         return self._call("acting", self._act, obs, mask, self._state, noise)
 
     def _carry_on(self, t: int, obs: Tensor, steps: list[Step], state: Tensor | None) -> None:
-        """Note the episodes that the step has ended, and keep the model's `state` for the others."""
+        """Record the episodes that this step has ended, and clear the model's state for their environments."""
         self._note_ends(t, obs, steps, state)
         if state is not None:
             done = joined([step.done for step in steps])
@@ -190,8 +211,8 @@ class Collection:
             )
 
     def _act(self, obs: Tensor, mask: Tensor | None, state: Tensor | None, noise: Tensor) -> Tensors:
-        """The policy's output, the value, the action and the next state."""
-        outputs = self._inference(Inputs(obs, mask, state), POLICY if self._values_apart else POLICY | VALUE)
+        """Return the policy's output, the value, the sampled action and the model's next state."""
+        outputs = self._inference(Inputs(obs, mask, state), POLICY if self._defers_values else POLICY | VALUE)
         action = self._model.distribution.sample(required(outputs.policy), noise)
         return outputs.policy, outputs.value, action, self._model.next_state(outputs, action)
 
@@ -199,7 +220,7 @@ class Collection:
         return [self._inference.value_where(Inputs(obs, state=state), wanted)]
 
     def _call(self, name: str, function: Callable[..., Tensors], *inputs: Tensor | None) -> Tensors:
-        """As a CUDA graph, where the run has those."""
+        """Call `function(*inputs)`, as a CUDA graph if the run uses graphs for acting."""
         if self._graphs is None:
             return function(*inputs)
         self._runtime.world.tick()
@@ -207,7 +228,7 @@ class Collection:
         return [None if result is None else result.clone() for result in results]
 
     def step_environments(self, t: int, action: Tensor) -> list[Step]:
-        """Everything that happens on the environments' side: their step, and the reading of their infos."""
+        """Step the environments with (environment, 1, ...) actions, and record their infos and channels."""
         if self._simulator_device is None:
             taken: Any = action.cpu().numpy()[:, 0]
         else:
@@ -235,11 +256,12 @@ class Collection:
     def _observe(self) -> Tensor:
         seen = [worker.envs.observe() for worker in self._workers]
         if self._simulator_device is None:
-            # On the host this check is cheap, and it keeps a NaN action from the environment.
+            # This check is cheap for NumPy arrays, and it keeps a NaN action from reaching the environment.
             for worker, obs in zip(self._workers, seen, strict=True):
                 if rows := worker.envs.observation_spec.non_finite_rows(obs):
                     raise self._non_finite(worker, "observation", rows[0])
-        if self._games_step_together:  # Their frames lie in pinned memory, and are joined on the device.
+        # Procgen's frames are in pinned memory, so each worker's are sent first and joined on the device.
+        if self._games_step_together:
             return self._tensor(list(map(self._runtime.tensor, seen)))
         return self._tensor(seen)
 
@@ -258,8 +280,9 @@ class Collection:
         may_time_out = _may_be_set(truncated)
         if not may_time_out and self._final_obs is None:
             return
-        # Where an environment does not show them, the observations before the step stand in.
-        # A simulator's are in new memory, whereas an array may be a buffer that the step has overwritten.
+        # If an environment does not give final observations, those from before the step stand in. A
+        # simulator's `obs` is still valid here, but an array may be a buffer that the step has overwritten,
+        # so the ring's copy is used.
         before = self._obs_at[t] if self._simulator_device is None else obs
         finals = [
             before[rows] if step.final_obs is None else self._tensor([step.final_obs])
@@ -275,9 +298,12 @@ class Collection:
             self._timeout_value[:, t : t + 1] = value
 
     def _finish(self, start_states: list[list[bytes] | None]) -> dict[int, Notes]:
+        """Write the remaining fields to the ring, check them, and return each worker's Notes."""
         length = len(self._steps)
         last_obs = self._observe()
-        self._obs[:, length:] = last_obs  # The first of these is what a preempted rollout's last step led to.
+        # In a preempted rollout, this fills the unused steps, so that the last real step is followed by the
+        # observation it led to.
+        self._obs[:, length:] = last_obs
         fields = {name: joined(column, 1) for name, column in self._columns.items()}
         if "value" not in fields:
             fields["value"] = self._inference.value(Inputs(self._obs[:, :length]))
@@ -321,10 +347,12 @@ class Collection:
     def _arrange(
         self, fields: dict[str, Tensor], results: dict[str, np.ndarray], outcomes: list[Step]
     ) -> None:
-        """A subclass may change the model's `fields` and the environments' `results` before they are kept."""
+        """Let a subclass change the model's `fields` and the environments' `results` before they are stored."""
 
     def _padded(self, name: str, values: Tensor) -> Tensor:
-        """A preempted rollout is filled up with steps that are not real. Every action is legal in them."""
+        """Pad a preempted rollout's field to its full length, with zeros or with masks that allow every
+        action.
+        """
         entries = self._config.nstep // (self._config.steps_per_state if name == "state" else 1)
         if values.shape[1] == entries:
             return values
@@ -356,30 +384,33 @@ class Collection:
         )
 
     def _tensor(self, parts: list[Any]) -> Tensor:
-        """The workers' arrays for one step, as (environment, 1, ...) on the model's device."""
+        """Join the workers' arrays for one step into an (environment, 1, ...) tensor on the model's device."""
         return self._runtime.tensor(joined(parts)[:, None])
 
 
 def stacked(steps: Sequence[Step]) -> Step:
-    """One worker's steps as arrays of shape (time, environment), on the host."""
+    """Join one worker's steps into a Step whose fields are NumPy arrays of shape (time, environment)."""
     arrays: dict[str, Any] = {}
     for name, column in zip(Step._fields, zip(*steps, strict=True), strict=True):
         given = next((one for one in column if one is not None), None)
         if name in STEP_ARRAYS and given is not None:
             library: Any = torch if isinstance(given, Tensor) else np
-            # The step in which a batch of environments failed lacks the arrays that are optional.
+            # A step in which the environments failed has none of the optional arrays, so zeros stand in.
             filled = [library.zeros_like(given) if one is None else one for one in column]
             arrays[name] = as_array(torch.stack(filled)) if library is torch else np.array(filled)
     return Step(**arrays)
 
 
 def _may_be_set(flags: Any) -> bool:
-    """Whether any flag may be true. A simulator's are on its device, where the host does not look."""
+    """Return whether any flag may be true. Tensors are not checked, since that would wait for the device."""
     return not isinstance(flags, np.ndarray) or np.count_nonzero(flags) > 0
 
 
 def _infos(worker: Worker, step: Step) -> np.ndarray:
-    """In float64, which holds a level's number exactly. NaN where an info lacks the key."""
+    """Return the (environment, key) values of the worker's `info_keys`, with NaN where an info lacks a key.
+
+    The dtype is float64, which holds a level's number exactly.
+    """
     keys = worker.info_keys
     infos = [step.info_of(env) for env in range(len(step.reward))]
     worker.info_names.update(*infos)
@@ -388,6 +419,7 @@ def _infos(worker: Worker, step: Step) -> np.ndarray:
 
 
 def joined(parts: list[Any], axis: int = 0) -> Any:
+    """Concatenate tensors or arrays. A single part is returned without a copy, and Nones give None."""
     if len(parts) == 1 or parts[0] is None:
         return parts[0]
     return torch.cat(parts, axis) if isinstance(parts[0], Tensor) else np.concatenate(parts, axis)

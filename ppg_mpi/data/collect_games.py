@@ -1,4 +1,4 @@
-"""Collecting in games: snapshots take some of the seats, and the seats may take turns."""
+"""Collecting in multi-player games, where past snapshots of the policy may hold seats, or seats take turns."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,20 +22,21 @@ from ppg_mpi.models.phasic import POLICY, Inputs, required
 
 
 def collection_for(worker: Worker, snapshots: Snapshots) -> Callable[..., Collection]:
-    """What collects on that worker's task."""
+    """Return the function that makes the right kind of Collection for this worker's task."""
     if takes_turns(worker.envs):
         return partial(TurnCollection, snapshots)
     return partial(GameCollection, snapshots) if worker.pairings else Collection
 
 
 class GameCollection(Collection):
-    """Where a snapshot chose the action, the step is not real."""
+    """Collects in games against past snapshots. A step whose action a snapshot chose is marked as not real."""
 
     def __init__(self, snapshots: Snapshots, *args: Any) -> None:
         super().__init__(*args)
         self._snapshots = snapshots
         self._pairings = [worker.pairings for worker in self._workers if worker.pairings]
-        self._theirs: list[np.ndarray] = []  # For each step, the rows in which a snapshot acted.
+        # For each step, this flags the rows in which a snapshot acted.
+        self._snapshot_rows: list[np.ndarray] = []
         for worker, pairings in zip(self._workers, self._pairings, strict=False):
             rng = stream(worker.seed, Purpose.PAIRINGS, worker.index, self._number)
             pairings.begin_rollout(rng, len(snapshots.slots))
@@ -51,7 +52,7 @@ class GameCollection(Collection):
             return policy, value, action, state
         workers = zip(self._workers, self._pairings, strict=True)
         slots = joined([pairings.slot_of_row(worker.envs) for worker, pairings in workers])
-        self._theirs.append(slots != NOBODY)
+        self._snapshot_rows.append(slots != NOBODY)
         for slot in np.unique(slots[slots != NOBODY]).tolist():
             snapshot = self._snapshots.slots[slot]
             rows = self._runtime.tensor(np.flatnonzero(slots == slot))
@@ -66,19 +67,24 @@ class GameCollection(Collection):
     def _arrange(
         self, fields: dict[str, Tensor], results: dict[str, np.ndarray], outcomes: list[Step]
     ) -> None:
-        if self._theirs:
-            results["real"] = results["real"] & ~np.stack(self._theirs, 1)
+        if self._snapshot_rows:
+            results["real"] = results["real"] & ~np.stack(self._snapshot_rows, 1)
 
 
 class TurnCollection(GameCollection):
-    """A row is a game, and its step is a move by any seat. data/turns.py sorts those at the end."""
+    """Collects in turn-based games, where a row is a game and a step is a move by any of its seats.
+
+    At the end of the rollout, data/turns.py sorts the moves into a trajectory for each seat.
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._steps_per_state = 1  # Any step may come to begin a span.
+        # After the moves are sorted, any step may begin a span and so needs its state.
+        self._steps_per_state = 1
         self._games = self._runtime.tensor(np.arange(len(self._obs)))
         self._movers = [self._seats_to_move()]
-        # A seat must not remember what another has seen. The shape is (game, seat, size).
+        # Each seat has its own recurrent state, so that it cannot use what another seat has seen. The shape
+        # is (game, seat, state_size).
         self._seat_states = self._state
         if self._state is not None:
             self._state = self._movers_state()
@@ -119,24 +125,26 @@ class TurnCollection(GameCollection):
         fields |= {name: values[places] for name, values in fields.items() if values is not None}
 
         real = moves.real
-        if self._theirs:
-            real = real & ~np.take_along_axis(np.stack(self._theirs, 1), moves.order, 1)
+        if self._snapshot_rows:
+            real = real & ~np.take_along_axis(np.stack(self._snapshot_rows, 1), moves.order, 1)
         if self._model.recurrent_size:
-            real = real & ~self._lacks_its_memory(moves, fields["state"])
+            real = real & ~self._loses_its_state(moves, fields["state"])
         if self._model.state_size:
             fields["state"] = fields["state"][:, :: self._config.steps_per_state]
         results |= {"reward": moves.reward, "terminated": moves.terminated, "done": moves.done, "real": real}
 
-        # No seat is shown the end of its game, so at a time limit its last observation stands in for that.
+        # A seat gets no final observation of its game, so at a time limit its last observation stands in.
         last_seen = self._games[:, None], self._runtime.tensor(np.arange(length) + moves.cut)
         goes_on = self._runtime.tensor(moves.truncated | moves.cut)
         self._timeout_value[:, :length] = fields["value"][last_seen].where(goes_on, 0)
         if self._final_obs is not None:
             self._final_obs[:, :length] = self._obs[last_seen]
 
-    def _lacks_its_memory(self, moves: Trajectories, state: Tensor) -> np.ndarray:
-        """An update clears the state between two episodes in a row. So it cannot repeat what a seat computed
-        if that seat came into the rollout with a memory, and another's episode lies before its own.
+    def _loses_its_state(self, moves: Trajectories, state: Tensor) -> np.ndarray:
+        """Flag the moves whose recurrent state an update cannot reproduce, which must not be trained on.
+
+        An update clears the state between two episodes in a row of the rollout. That is wrong for a seat that
+        entered the rollout with a non-zero state, if another seat's episode is sorted before its own.
         """
         starts = np.pad(moves.done[:, :-1], [(0, 0), (1, 0)], constant_values=True)
         first_move = np.maximum.accumulate(np.where(starts, np.arange(starts.shape[1]), 0), 1)

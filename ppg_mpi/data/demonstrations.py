@@ -1,4 +1,4 @@
-"""Demonstrated episodes, and their translation into what a model sees and chooses."""
+"""Demonstrated episodes, and their conversion to the form of a model's observations and actions."""
 
 import math
 from collections.abc import Sequence
@@ -11,42 +11,57 @@ from ppg_mpi.envs import ActionSpec, ObservationSpec
 from ppg_mpi.envs.masks import MASK_KEY
 from ppg_mpi.errors import InputError
 
-# The values of a Dict or Tuple space are a table, whose names are the keys joined by /.
+# The values of a Dict or Tuple space are a flat dict of arrays, whose names are the nested keys joined by
+# "/".
 Arrays = np.ndarray | dict[str, np.ndarray]
-BOUNDS_TOLERANCE = 1e-5  # An action may have been rounded on its way into a file.
+BOUNDS_TOLERANCE = 1e-5  # An action may exceed its bounds by this much, since saving it may have rounded it.
 
 
 class Demonstration(NamedTuple):
-    """One episode of T steps."""
+    """One demonstrated episode of T steps.
 
-    observations: Arrays  # T + 1 of them. Where the last is unknown, the one before it is repeated.
-    actions: Arrays  # As the environment takes them.
+    Attributes:
+        observations: T + 1 observations. If the last is unknown, the one before it is repeated.
+        actions: T actions, in the form that the environment takes.
+        rewards: T rewards, or None if they were not recorded.
+        terminated: True if the episode ended by itself, and False if it was cut short.
+        action_masks: Each step's legal actions, or None if they were not recorded.
+    """
+
+    observations: Arrays
+    actions: Arrays
     rewards: np.ndarray | None
-    terminated: bool  # Otherwise it was cut short.
+    terminated: bool
     action_masks: np.ndarray | None = None
 
 
 class Shown(NamedTuple):
-    """The steps of all episodes, one after another, in the model's form."""
+    """The steps of all demonstrated episodes, concatenated and encoded for the model."""
 
     obs: np.ndarray
     action: np.ndarray
     mask: np.ndarray | None
-    lengths: np.ndarray  # of the episodes
+    lengths: np.ndarray  # The number of steps in each episode.
 
 
 def as_table(arrays: Arrays) -> dict[str, np.ndarray]:
+    """Return the arrays as a dict, in which a single array has the empty name."""
     return arrays if isinstance(arrays, dict) else {"": arrays}
 
 
 def require_each(is_sound: np.ndarray, episode: int, fault: str) -> None:
-    """`is_sound` begins with the axis of the episode's steps."""
+    """Raise InputError with the text `fault` for the first step at which `is_sound`, (step, ...), is false."""
     if not is_sound.all():
         raise InputError(f"episode {episode}, step {np.argwhere(~is_sound)[0, 0]}: {fault}")
 
 
 def for_model(episodes: Sequence[Demonstration], observation: ObservationSpec, action: ActionSpec) -> Shown:
-    """An InputError names the first episode and step that do not fit the task. Both count from 0."""
+    """Encode demonstrated episodes for the model of a task with these spaces.
+
+    Raises:
+        InputError: The episodes do not fit the task. The message names the first such episode and step, both
+            counted from 0.
+    """
     observations = []
     actions = []
     masks = []
@@ -63,7 +78,7 @@ def for_model(episodes: Sequence[Demonstration], observation: ObservationSpec, a
 
 
 def _encoded_observations(given: Arrays, spec: ObservationSpec, episode: int) -> np.ndarray:
-    """They may be as the environment gives them, or as the model sees them, as `eval` records them."""
+    """Encode one episode's observations for the model. Those that `eval` recorded are encoded already."""
     table = as_table(given)
     shapes = {part.name: part.shape for part in spec.parts} or {"": spec.shape}
     found = {name: array.shape[1:] for name, array in table.items()}
@@ -92,7 +107,7 @@ def _encoded_observations(given: Arrays, spec: ObservationSpec, episode: int) ->
 
 
 def _encoded_actions(table: dict[str, np.ndarray], spec: ActionSpec, name: str, episode: int) -> np.ndarray:
-    """The inverse of `ActionSpec.decode`, as (step, all indices and then all numbers)."""
+    """Invert `ActionSpec.decode`. Each row has one step's discrete indices, then its continuous values."""
     if spec.parts:
         names = (f"{name}/{key}".removeprefix("/") for key in spec.keys)
         parts = [
@@ -121,7 +136,10 @@ def _encoded_actions(table: dict[str, np.ndarray], spec: ActionSpec, name: str, 
 
 
 def _legal_choices(episode: Demonstration, chosen: np.ndarray, spec: ActionSpec, number: int) -> np.ndarray:
-    """Without masks, every choice counts as legal."""
+    """Return the episode's (step, choices) action masks, and check that each action taken is legal.
+
+    If the episode has no masks, every choice counts as legal.
+    """
     shape = len(chosen), sum(spec.choices)
     masks = episode.action_masks
     if masks is None and spec.masked:

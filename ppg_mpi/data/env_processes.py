@@ -1,7 +1,7 @@
-"""`env_processes`: each Gymnasium environment in a process of its own, so that slow ones step side by side.
+"""`env_processes`: each Gymnasium environment in its own process, so that slow ones step in parallel.
 
-A process holds a whole `GymEnvs` of one environment, which saves and replays it as usual. No two environments
-share a process, so no result depends on the number of cores.
+Each process holds a `GymEnvs` of one environment, which saves and replays that environment as usual. No two
+environments share a process, so no result depends on the number of cores.
 """
 
 import pickle
@@ -27,12 +27,19 @@ NOT_GYMNASIUM = (
     "env_processes is for single Gymnasium environments, and this task makes a batch of its own or has "
     "several agents. Set env_processes=false."
 )
-TICK_SECONDS = 0.5
-DESCRIBING = ("observation_spec", "action_spec", "frames_per_second", "on_resume", "description")
+HEARTBEAT_SECONDS = 0.5
+DESCRIBED_ATTRIBUTES = ("observation_spec", "action_spec", "frames_per_second", "on_resume", "description")
 
 
 class ProcessEnvs:
-    """`count` results of `make(seed)`, each of which is a batch of one environment."""
+    """A batch of environments, each of which runs in a child process.
+
+    Args:
+        make: Takes a seed and returns a batch of one environment. It is called in each child.
+        count: The number of environments.
+        seed: The seed from which each environment's seed is derived.
+        tick: Sends this rank's heartbeat, so that slow work does not count as a timeout.
+    """
 
     observation_spec: ObservationSpec
     action_spec: ActionSpec
@@ -48,14 +55,14 @@ class ProcessEnvs:
         self.wrappers = SimpleNamespace(state=partial(self._call_first, "wrapper_state"))
         self._children: list[Child] = []
         try:
-            # One after the other, since simulators may claim a port or a file as they start.
+            # The processes start one at a time, since a simulator may claim a port or a file as it starts.
             for own_seed in first_seeds(seed, count):
                 self._children.append(child := Child(partial(_OneEnvironment, make, own_seed)))
                 child.answers["tick"] = tick
                 child.receive()
                 tick()
             first, *others = self._call("describe")
-            if any(other[name] != first[name] for other in others for name in DESCRIBING[:2]):
+            if any(other[name] != first[name] for other in others for name in DESCRIBED_ATTRIBUTES[:2]):
                 raise InputError(
                     "env_fn returned environments with different spaces. They must all be alike."
                 )
@@ -109,7 +116,8 @@ class ProcessEnvs:
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         exact, not_restored = zip(*self._call("load_state_dict", state["each"]), strict=True)
         self.not_restored = _union(not_restored)
-        if not all(exact):  # The caller forgets every running episode.
+        # The caller discards every running episode in this case, so the restored environments restart too.
+        if not all(exact):
             self._call("restart", exact)
         return all(exact)
 
@@ -118,10 +126,11 @@ class ProcessEnvs:
             child.close()
 
     def _call(self, method: str, *columns: Iterable[Any]) -> list[Any]:
-        """On all at once. Each column has an argument for each environment."""
+        """Call a method in all children at once. Each of `columns` has one argument for each child."""
         for child, *arguments in zip(self._children, *columns, strict=True):
             child.send("call", method, *arguments)
-        # In order, so that an extension is asked for the episodes' options in the same order in every run.
+        # The replies are read in a fixed order, so that an extension is asked for episode options in the same
+        # order in every run.
         results, observations, masks = zip(*(child.receive() for child in self._children), strict=True)
         self._observations = np.concatenate(observations)
         self._masks = masks
@@ -133,14 +142,15 @@ class ProcessEnvs:
 
 
 class _OneEnvironment:
-    """What runs in a process."""
+    """The object in a child process, which holds the environment and answers the parent's calls."""
 
     def __init__(self, make: Callable[[int], VecEnv], seed: int, ask: Ask) -> None:
-        torch.set_num_threads(1)  # The parent's OpenMP threads do not exist here, and it would wait for them.
+        # A forked process lacks the parent's OpenMP threads, and torch would wait for them for ever.
+        torch.set_num_threads(1)
         self._seed = seed
         self._steps = 0
         self._ask = ask
-        self._next_tick = time.monotonic() + TICK_SECONDS
+        self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
         seed_globals(seed, Purpose.MAKING_ENVIRONMENTS)
         envs = make(seed)
         if not isinstance(envs, GymEnvs):
@@ -152,13 +162,13 @@ class _OneEnvironment:
         self.close = envs.close
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, np.ndarray, np.ndarray | None]:
-        """The result, and what the environment shows afterwards."""
+        """Call one of this object's methods. Return its result, and the observation and action mask after it."""
         envs = self._envs
         result = getattr(self, method)(*arguments)
         return result, envs.observe(), envs.action_mask() if envs.action_spec.masked else None
 
     def describe(self) -> dict[str, Any]:
-        return {name: getattr(self._envs, name) for name in DESCRIBING}
+        return {name: getattr(self._envs, name) for name in DESCRIBED_ATTRIBUTES}
 
     def step(self, action: np.ndarray) -> tuple[Step, dict[str, Any]]:
         seed_globals(self._seed, Purpose.COLLECTING, self._steps)
@@ -184,14 +194,14 @@ class _OneEnvironment:
     def load_state_dict(self, state: dict[str, Any]) -> tuple[bool, list[str]]:
         self._seed, self._steps = state["process"]
         seed_globals(self._seed, Purpose.MAKING_ENVIRONMENTS, self._steps)
-        exact = self._envs.load_state_dict(state, self._tick)
+        exact = self._envs.load_state_dict(state, self._heartbeat)
         return exact, _union(carryover.not_restored for carryover in self._envs.carryovers)
 
-    def _tick(self) -> None:
-        """Seldom, since it waits while the parent listens to another process."""
-        if time.monotonic() > self._next_tick:
+    def _heartbeat(self) -> None:
+        """Ask the parent for a heartbeat, but seldom, since that blocks while it listens to another child."""
+        if time.monotonic() > self._next_heartbeat:
             self._ask("tick")
-            self._next_tick = time.monotonic() + TICK_SECONDS
+            self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
     def restart(self, is_needed: bool) -> None:
         if is_needed:
@@ -203,7 +213,10 @@ def _union(lists: Iterable[Iterable[str]]) -> list[str]:
 
 
 def _sendable(info: Mapping[str, Any]) -> dict[str, Any]:
-    """Only numbers are ever read from an info, so an entry that cannot be sent goes as its type's name."""
+    """Return the info with each entry that cannot be pickled replaced by the name of its type.
+
+    Nothing is lost, because the trainer reads only numbers from an info.
+    """
     sent = {}
     for name, value in info.items():
         sent[name] = f"a {type(value).__name__}"

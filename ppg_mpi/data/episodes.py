@@ -1,4 +1,4 @@
-"""Returns and lengths of a worker's episodes, in raw rewards."""
+"""Statistics of a worker's episodes for the log: their lengths, and their returns in unscaled rewards."""
 
 import math
 from collections import deque
@@ -16,16 +16,19 @@ from ppg_mpi.envs.task import Task
 from ppg_mpi.errors import SharedError
 from ppg_mpi.parallel.moments import Moments
 
-RECENT_EPISODES = 100  # of each worker, in OpenAI's EpRewMean
-EPISODES_TO_STOP = 32  # of all workers, before their return may end a run
+RECENT_EPISODES = 100  # EpRewMean averages this many episodes of each worker, as in OpenAI's trainer.
+EPISODES_TO_STOP = 32  # `stop_at_return` needs at least this many episodes, over all workers.
 NO_EPISODES = np.zeros((0, 2))
 
 
 class Episodes:
-    """Adds up rewards across rollouts, and remembers the episodes that have ended for the log.
+    """Adds up rewards across rollouts, and keeps the episodes that have ended for the log.
 
-    With `agents`, each of them counts as an environment, and they follow each other in that order.
-    `tasks` has each task's environments, if there are several tasks.
+    Args:
+        num_envs: The number of environments. With `agents`, each agent of each game counts as one.
+        log_info: The entries of an episode's last info that are logged.
+        agents: The names of a game's agents, in the order of their rows.
+        tasks: Each task's slice of the environments, if there are several tasks.
     """
 
     def __init__(
@@ -37,15 +40,19 @@ class Episodes:
     ) -> None:
         self._tasks = tasks
         self._by_task: dict[str, deque[list[float]]] = {name: deque(maxlen=RECENT_EPISODES) for name in tasks}
-        self._running = np.zeros((2, num_envs))  # each environment's return and length so far
+        # Each environment's return (row 0) and length (row 1) so far.
+        self._running = np.zeros((2, num_envs))
         self._recent: deque[list[float]] = deque(maxlen=RECENT_EPISODES)
         self._unreported = [NO_EPISODES]
         self._by_agent: dict[str, deque[float]] = {name: deque(maxlen=RECENT_EPISODES) for name in agents}
-        self._logs: list[Mapping[str, Any]] = []  # a simulator's, in this rollout and still on its device
-        self._ended_in_rollout = np.zeros(num_envs, bool)  # so far, if there is `log_info`
-        self._logged: dict[str, Moments] = {}  # those since the last report, by column
+        # A simulator's own logs from this rollout, whose values are still on its device.
+        self._logs: list[Mapping[str, Any]] = []
+        # Which environments have ended an episode in this rollout. It is tracked only with `log_info`.
+        self._ended_in_rollout = np.zeros(num_envs, bool)
+        self._logged: dict[str, Moments] = {}  # The simulator's logs since the last report, by column.
         self._info: dict[str, deque[float]] = {name: deque(maxlen=RECENT_EPISODES) for name in log_info}
-        # Each environment's last returns, in a ring; how many it has had; and how many at the last report.
+        # `_returns` is a ring buffer of each environment's latest returns. `_counts` is how many episodes
+        # each environment has ended, and `_reported` is what that count was at the last report.
         self._returns = np.zeros((num_envs, EPISODES_TO_STOP))
         self._counts, self._reported = np.zeros((2, num_envs), np.int64)
 
@@ -63,11 +70,15 @@ class Episodes:
                 self._info[name].append(number)
 
     def _left_out(self) -> np.ndarray:
-        """The environments whose running episode does not count. `record` sees a rollout's ends later."""
+        """Flag the environments whose running episode is left out of the logs.
+
+        `record` updates the marks only after the rollout, so a mark is out of date once its episode has
+        ended.
+        """
         return (self._running[1] < 0) & ~self._ended_in_rollout
 
     def record(self, steps: Step) -> None:
-        """Take in a rollout's rewards and ends, as arrays of shape (time, environment)."""
+        """Add a rollout's rewards and episode ends, given as arrays of shape (time, environment)."""
         steps = steps.by_seat()
         length = self._running[1]
         ends = _game_ends(steps)
@@ -109,11 +120,11 @@ class Episodes:
 
     @property
     def mean_length(self) -> float:
-        """Of the recent episodes. It is NaN until one has ended."""
+        """The mean length of the recent episodes, or NaN if none has ended yet."""
         return Moments.of([length for _, length in self._recent]).mean
 
     def restart(self) -> None:
-        """Forget the episodes under way."""
+        """Discard the running episodes, because the environments have begun new ones."""
         self._running[:] = 0
 
     def leave_out(self, flags: np.ndarray) -> None:
@@ -121,7 +132,12 @@ class Episodes:
         self._running[1, flags] = -np.inf
 
     def report(self, workers: int) -> dict[str, Moments]:
-        """Moments of this worker's episodes, to be pooled with those of the others."""
+        """Return the moments of this worker's episodes, to be pooled with those of all `workers` workers.
+
+        "recent" covers the last RECENT_EPISODES episodes, and "new" those since the last report. "latest"
+        takes equally many of the latest episodes from each environment, and "enough" does so too, but takes
+        enough of them for `stop_at_return`. Keys that contain a "/" are log columns.
+        """
         new = np.concatenate(self._unreported)
         self._unreported = [NO_EPISODES]
         logged = self._logged
@@ -130,8 +146,9 @@ class Episodes:
             "recent": Moments.of(np.reshape(self._recent, (-1, 2))),
             "new": Moments.of(new),
         }
-        # The latest episodes to end are mostly short ones. So take equally many from each environment.
-        each = max(1, (self._counts - self._reported)[self._have_played()].min())
+        # The episodes that end first are mostly the short ones. Taking equally many from each environment
+        # avoids that bias.
+        each = max(1, (self._counts - self._reported)[self._active_rows()].min())
         for name, rows in self._tasks.items():
             returns, lengths = np.reshape(self._by_task[name], (-1, 2)).T
             report[f"Task/{name}/EpRewMean"] = Moments.of(returns)
@@ -150,21 +167,25 @@ class Episodes:
             | {f"Info/{name}": Moments.of(list(numbers)) for name, numbers in self._info.items()}
         )
 
-    def _have_played(self) -> np.ndarray:
-        """All, but for agents that have never joined."""
+    def _active_rows(self) -> np.ndarray:
+        """Flag every environment, except the rows of agents that have never joined a game."""
         return (self._counts + self._running[1] > 0) | (not self._by_agent)
 
     def _last_of_each(self, count: int, rows: slice = slice(None)) -> Moments:
-        """NaN while some environment has had fewer: those are the ones with the long episodes."""
-        played = np.zeros(len(self._counts), bool)
-        played[rows] = self._have_played()[rows]
-        if self._counts[played].min() < count:
+        """Return the moments of the last `count` returns of each environment in `rows`.
+
+        The result is NaN while any environment has ended fewer episodes, because leaving it out would drop
+        the long episodes.
+        """
+        active = np.zeros(len(self._counts), bool)
+        active[rows] = self._active_rows()[rows]
+        if self._counts[active].min() < count:
             return Moments(1, math.nan, math.nan)
         places = (self._counts[:, None] - 1 - np.arange(min(count, EPISODES_TO_STOP))) % EPISODES_TO_STOP
-        return Moments.of(np.take_along_axis(self._returns, places, 1)[played].ravel())
+        return Moments.of(np.take_along_axis(self._returns, places, 1)[active].ravel())
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        state: dict[str, Any] = {
             "running": self._running.copy(),
             "recent": np.array(self._recent),
             "unreported": np.concatenate(self._unreported),
@@ -173,7 +194,10 @@ class Episodes:
             "info": [[name, np.array(numbers)] for name, numbers in self._info.items()],
             "returns": self._returns.copy(),
             "counts": np.stack([self._counts, self._reported]),
-        } | ({"tasks": [np.array(own) for own in self._by_task.values()]} if self._tasks else {})
+        }
+        if self._tasks:
+            state["tasks"] = [np.array(own) for own in self._by_task.values()]
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._running = state["running"].copy()
@@ -190,13 +214,16 @@ class Episodes:
 
 
 def _game_ends(step: Step) -> np.ndarray:
-    """Where an episode has ended for the logs, which a lost life does not do."""
+    """Flag where an episode has ended for the logs. A lost life ends an episode only for learning."""
     ends = step.terminated | step.truncated
     return ends if step.lost_life is None else ends & ~step.lost_life
 
 
 def numbers_in(info: Mapping[str, Any], names: Iterable[str], asker: str = "log_info") -> dict[str, float]:
-    """Those of these entries that the info has."""
+    """Return the info's entries of these `names` as floats, leaving out any that the info lacks.
+
+    `asker` is the setting that asked for the entries, which an error message names.
+    """
     numbers = {}
     for name in (name for name in names if info.get(name) is not None):
         try:
@@ -209,7 +236,7 @@ def numbers_in(info: Mapping[str, Any], names: Iterable[str], asker: str = "log_
 
 
 def episode_columns(pooled: dict[str, Moments], log_new_eps: bool) -> dict[str, float]:
-    """Log columns from all workers' reports. A mean of no episodes is NaN."""
+    """Return the log's episode columns from all workers' pooled reports. A mean of no episodes is NaN."""
     recent = pooled["recent"]
     new = pooled["new"]
     figures = {"Ep{}Mean": recent.mean}
@@ -226,7 +253,7 @@ def episode_columns(pooled: dict[str, Moments], log_new_eps: bool) -> dict[str, 
 
 
 def normalized_column(row: Mapping[str, float], tasks: Sequence[Task]) -> dict[str, float]:
-    """For a list of Procgen games, the mean of their normalised returns."""
+    """Return the column NormalizedScore, the mean normalised return, if all tasks are known Procgen games."""
     games = {task.name: task.procgen or ("", "") for task in tasks}
     if not (games and all(has_normalized_score(*game) for game in games.values())):
         return {}
@@ -235,6 +262,9 @@ def normalized_column(row: Mapping[str, float], tasks: Sequence[Task]) -> dict[s
 
 
 def has_reached(pooled: dict[str, Moments], goal: float) -> bool:
-    """By two standard errors, since a run asks at every iteration, and some are lucky."""
+    """Return whether the mean return has reached `goal`, with a margin of two standard errors.
+
+    The margin is needed because a run checks in every iteration, and some iterations are lucky.
+    """
     sample = pooled["enough"]
     return bool(pooled["latest"].mean >= goal and sample.mean - 2 * sample.std / sample.count**0.5 >= goal)

@@ -1,4 +1,4 @@
-"""Games between given players, in which nobody learns. A run's scores, `eval` and `match` all play these."""
+"""Playing games between given players, without learning. Self-play scores, `eval` and `match` use this."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -18,13 +18,16 @@ from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.state.generators import borrowed_generators
 
+# `is_a_contest` uses this many environments, random games, and steps in a game at most.
 PROBED_TABLES = 4
 PROBED_GAMES = 16
 PROBED_STEPS = 250
 
 
 class Contestant(NamedTuple):
-    model: PhasicValueModel | None  # None takes any legal action, each as likely as the others.
+    """A player in a match: a model, which samples its actions unless it is `deterministic`."""
+
+    model: PhasicValueModel | None  # None is a player that chooses uniformly among the legal actions.
     deterministic: bool = False
 
 
@@ -32,26 +35,34 @@ RANDOM = Contestant(None)
 
 
 class Game(NamedTuple):
-    """How one game went."""
+    """The result of one game."""
 
-    lineup: np.ndarray  # Each side's player, as an index.
-    returns: np.ndarray  # Each side's, as a mean over its seats.
-    gains: np.ndarray  # Likewise, of the positive rewards alone.
+    lineup: np.ndarray  # For each side, the index of the player that held it.
+    returns: np.ndarray  # For each side, the mean return of its seats.
+    gains: np.ndarray  # For each side, the mean of its seats' sums of positive rewards.
     length: int
     finished: bool
-    info: Mapping[str, Any]  # At its last step.
+    info: Mapping[str, Any]  # The info of the game's last step.
 
     def return_of(self, player: int) -> float:
+        """Return the mean return of the sides that this player held."""
         return float(self.returns[self.lineup == player].mean())
 
     @property
     def lead(self) -> float:
-        """Half of what player 0 has over player 1. In a zero-sum game of two sides, that is its return."""
+        """Half the difference between the returns of players 0 and 1.
+
+        In a zero-sum game of two sides, this is player 0's return.
+        """
         return (self.return_of(0) - self.return_of(1)) / 2
 
 
 def swapped_lineups(sides: int, count: int, first: int = 0) -> np.ndarray:
-    """(game, side), of the players 0 and 1. One holds a side against the other, and then they swap."""
+    """Return which of the players 0 and 1 holds each side in `count` games, as a (game, side) array.
+
+    In each game, one player holds one side and the other player holds all the rest. In the next game they
+    swap. `first` is the number of the first game in that sequence.
+    """
     number = np.arange(first, first + count)[:, None]
     is_alone = np.arange(sides) == number // 2 % sides
     return np.where(is_alone, number % 2, 1 - number % 2)
@@ -66,18 +77,28 @@ def play_games(
     tick: Callable[[], None],
     film: Callable[[VecEnv], None] | None = None,
 ) -> list[Game]:
-    """One game for each of the (game, side) `lineups`.
+    """Play one game for each lineup, and return the results in the order of the lineups.
 
-    Of N tables, number i plays the games i, i + N and so on, since the first games to end would be the short
-    ones. A table whose game is cut off at `max_steps` plays no more, and its later games are left out.
+    Each environment is a table. Table i of N plays the games i, i + N and so on. Taking whichever games end
+    first would favour the short ones.
+
+    Args:
+        batch: The environments.
+        players: The contestants.
+        lineups: (game, side), the index of the player that holds each side.
+        rng: The source of all random actions.
+        max_steps: A game is cut off after this many steps. Its table then plays no more, and that table's
+            later games are missing from the result.
+        tick: Sends a heartbeat. It is called at every step.
+        film: Is called with the environments before every step, to record a video.
     """
     seating = Seating(batch.envs)
     table_of_row = seating.game_of_row
-    number = np.arange(seating.games)  # Of the game at each table.
+    number = np.arange(seating.games)  # The number of the game that each table is playing.
     returns, gains = np.zeros((2, seating.games, seating.seats))
     lengths = np.zeros(seating.games, int)
     widest = max(player.model.state_size if player.model else 0 for player in players)
-    memory = np.zeros((seating.games, seating.seats, widest), np.float32)
+    states = np.zeros((seating.games, seating.seats, widest), np.float32)
     games: dict[int, Game] = {}
     while (is_due := number < len(lineups)).any():
         tick()
@@ -100,10 +121,10 @@ def play_games(
             place = table_of_row[rows], seat[rows], slice(model.state_size)
             noise = None if deterministic else model.distribution.noise(rng, len(rows))
             legal = None if mask is None else mask[rows]
-            state = memory[place] if model.state_size else None
+            state = states[place] if model.state_size else None
             actions[rows], state = choose_actions(model, obs[rows], noise, legal, state)
             if state is not None:
-                memory[place] = state
+                states[place] = state
 
         failures = batch.failures
         step = batch.step(actions)
@@ -114,9 +135,9 @@ def play_games(
         returns += reward
         gains += reward.clip(min=0)
         lengths += 1
-        memory[of_seats.done.reshape(returns.shape)] = 0
+        states[of_seats.done.reshape(returns.shape)] = 0
         over = seating.games_over(step)
-        has_failed = batch.failures > failures  # Then every table begins its game again.
+        has_failed = batch.failures > failures  # After a failure, every table begins its game again.
         for table in np.flatnonzero(is_due & (over | (lengths >= max_steps)) & (not has_failed)).tolist():
             games[number[table]] = Game(
                 lineups[number[table]],
@@ -130,7 +151,7 @@ def play_games(
         returns[over] = 0
         gains[over] = 0
         lengths[over] = 0
-    if film and seating.takes_turns:  # The last position.
+    if film and seating.takes_turns:  # Record the final position too.
         film(batch.envs)
     return [games[key] for key in sorted(games)]
 
@@ -138,7 +159,10 @@ def play_games(
 def random_actions(
     spec: ActionSpec, mask: np.ndarray | None, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """In the model's form. Numbers are uniform over their bounds, or else within 1 of their centre."""
+    """Return `count` random legal actions, encoded as the model's are.
+
+    A continuous action is uniform between its bounds, or within 1 of its centre if it is unbounded.
+    """
     draws = rng.random((count, sum(spec.choices)))
     if mask is not None:
         draws[~mask] = -1
@@ -152,10 +176,10 @@ def random_actions(
 
 
 def is_a_contest(task: Task, envs: VecEnv, opponents: float) -> bool:
-    """Whether one side's gain is the others' loss, so that the mean return of self-play says nothing.
+    """Return whether one side's gain is the others' loss, so that self-play's mean return means nothing.
 
-    A user says so with `opponents`. Of a turn-based game, a few random games tell: the sum of the sides'
-    returns then varies much less than the returns do.
+    Setting `opponents` declares a task to be a contest. For a turn-based game, a few random games decide: in
+    a contest, the sum of the sides' returns varies much less than the separate returns do.
     """
     if opponents or not takes_turns(envs):
         return opponents > 0
@@ -169,7 +193,9 @@ def is_a_contest(task: Task, envs: VecEnv, opponents: float) -> bool:
             lineups = np.zeros((PROBED_GAMES, sides), int)
             games = play_games(batch, [RANDOM], lineups, np.random.default_rng(0), PROBED_STEPS, lambda: None)
     totals = np.array([game.returns for game in games])
-    if not totals.std(0).any():  # In Hanabi, a random team always loses all that it has earned.
+    # If the returns never vary, compare the positive rewards. In Hanabi, for example, a random team always
+    # loses all that it has earned.
+    if not totals.std(0).any():
         totals = np.array([game.gains for game in games])
     return bool(totals.sum(1).var() <= totals.var(0).sum() / 2)
 

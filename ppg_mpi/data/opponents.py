@@ -1,4 +1,4 @@
-"""Earlier versions of the policy, and which of a worker's games they play in."""
+"""Past snapshots of the policy as opponents, and the choice of the games in which they play."""
 
 from typing import Any
 
@@ -14,10 +14,12 @@ from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import PhasicValueModel
 
 KEPT_SNAPSHOTS = 8
+# This stands for the current policy, where the slot of a snapshot is expected.
 NOBODY = -1
 
 
 def require_sides(config: Config, envs: VecEnv) -> None:
+    """Raise InputError if `opponents` is set for a task that has only one player."""
     if config.opponents and len(seat_names(envs)) < 2:
         raise InputError(
             "opponents needs a game of two players or more, and this task has one. Leave it out."
@@ -25,7 +27,7 @@ def require_sides(config: Config, envs: VecEnv) -> None:
 
 
 class Snapshots:
-    """The last few, in memory. All ranks have the same ones."""
+    """The last KEPT_SNAPSHOTS frozen copies of the policy, in `slots`. All ranks have the same copies."""
 
     def __init__(self, model: PhasicValueModel, runtime: Runtime) -> None:
         self._model = model
@@ -34,7 +36,7 @@ class Snapshots:
         self.slots: list[Inference] = []
 
     def take(self) -> None:
-        """Of the model as it is now. It replaces the oldest, also in the games that this is playing."""
+        """Add a copy of the current model. When all slots are full it replaces the oldest, even in mid-game."""
         slot = self._taken % KEPT_SNAPSHOTS
         self.slots[slot : slot + 1] = [self._copy()]
         self._taken += 1
@@ -43,7 +45,7 @@ class Snapshots:
         return Inference(self._runtime.prepare(frozen_copy(self._model)), self._runtime)
 
     def state_dict(self) -> dict[str, Any]:
-        """It needs no copies, since a snapshot never changes."""
+        """Return the snapshots' weights without copying them, since a snapshot never changes."""
         return {"taken": self._taken, "weights": [dict(one.model.state_dict()) for one in self.slots]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -54,27 +56,32 @@ class Snapshots:
 
 
 class Pairings:
-    """In a `share` of a worker's games, the policy holds one side and a snapshot all the others."""
+    """Decides which of a worker's games are played against a snapshot.
+
+    In a `share` of the games, the current policy holds one side and a snapshot holds all the others. In the
+    remaining games, the current policy holds every side.
+    """
 
     def __init__(self, envs: VecEnv, share: float) -> None:
         self._seating = Seating(envs)
         self._share = share
-        self._slot = np.full(self._seating.games, NOBODY)  # Each game's snapshot.
+        self._slot = np.full(self._seating.games, NOBODY)  # The slot of each game's snapshot.
         self._own_side = np.zeros(self._seating.games, np.int64)
 
     def begin_rollout(self, rng: np.random.Generator, snapshots: int) -> None:
-        """The games that begin in one rollout meet the same snapshot, so that it can act in one batch."""
+        """Choose one snapshot for all games that begin in this rollout, so that it can act in one batch."""
         self._rng = rng
         self._next_slot = int(rng.integers(snapshots)) if snapshots else NOBODY
 
     def slot_of_row(self, envs: VecEnv) -> np.ndarray:
-        """The snapshot that chooses each row's next action, or NOBODY where the policy does."""
+        """Return the slot of the snapshot that acts next in each row, or NOBODY for the current policy."""
         seating = self._seating
         game = seating.game_of_row
         is_own = seating.side_of_seat[seating.seat_of_row(envs)] == self._own_side[game]
         return np.where(is_own, NOBODY, self._slot[game])
 
     def pair_new_games(self, step: Step) -> None:
+        """Draw an opponent and a side for each game that begins after this step."""
         over = self._seating.games_over(step)
         if count := np.count_nonzero(over):
             self._slot[over] = np.where(self._rng.random(count) < self._share, self._next_slot, NOBODY)

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from ppg_mpi.config import Config
 from ppg_mpi.parallel.world import World
 
-LENGTH_COLUMN = "Rollout/steps_{}"  # of progress.csv, for each worker
+LENGTH_COLUMN = "Rollout/steps_{}"  # The column of progress.csv that has one worker's rollout length.
 
 
 class Preemption:
-    """A rank's workers play one after another, so they count as finished when its last one has."""
+    """Ends a rollout early, once the share `preempt` of the ranks has finished collecting.
 
-    record: Sequence[Sequence[int]] = ()  # lengths to repeat, by rollout and worker
+    A rank has finished when the last of its workers has.
+    """
+
+    # The rollout lengths of an earlier run that this run repeats, indexed as [rollout][worker].
+    record: Sequence[Sequence[int]] = ()
 
     def __init__(self, config: Config, world: World) -> None:
         self._world = world
@@ -20,6 +24,7 @@ class Preemption:
         self._quorum = math.ceil((config.preempt or 1) * world.size - 1e-9)
 
     def allows(self, length: int) -> bool:
+        """Return whether a rollout may end after `length` steps. It needs at least a quarter of `nstep`."""
         return self._nstep <= 4 * length <= 4 * self._nstep
 
     def ends(self, worker: int, rollout: int, length: int) -> bool:

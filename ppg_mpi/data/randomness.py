@@ -1,10 +1,10 @@
-"""Random streams, each derived from the seed and from what it is for.
+"""Random streams, each derived from the run's seed and from the stream's purpose.
 
-A stream is made afresh where it is used. So none depends on the rank that holds a worker, and a
-checkpoint needs only the counters that name the streams.
+A stream is created anew wherever it is used. So no stream depends on the rank that holds a worker, and a
+checkpoint needs only the counters that identify the streams.
 
-Our own code is passed its stream, and so two parts of it can run at the same time. Users' code draws from the
-global generators, which are seeded for it just before it runs.
+This package's own code gets its stream as an argument, so two parts of it can run at the same time. Users'
+code draws from the global generators, which are seeded just before that code runs.
 """
 
 import hashlib
@@ -16,6 +16,8 @@ import torch
 
 
 class Purpose(IntEnum):
+    """What a random stream is used for."""
+
     # These numbers decide every run's results. Never change one.
     WEIGHTS = 0
     ENVIRONMENTS = 1
@@ -23,7 +25,7 @@ class Purpose(IntEnum):
     POLICY_SHUFFLE = 3
     AUX_SHUFFLE = 4
     AUX_SUBSET = 5
-    # These seed the global generators before users' code runs.
+    # The following purposes seed the global generators before users' code runs.
     EXTENSION = 6
     COLLECTING = 7
     REWARD = 8
@@ -35,7 +37,7 @@ class Purpose(IntEnum):
     FIRST_EPISODES = 14
     MAKING_ENVIRONMENTS = 16
     RECOMPUTING = 31
-    # A stream again.
+    # The following purposes are for streams, like the first group.
     PHASE = 15
     REPLAY = 32
     PAIRINGS = 41
@@ -44,20 +46,22 @@ class Purpose(IntEnum):
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:
+    """Return a new generator for this purpose and `position`, such as a worker and an iteration."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *position)))
 
 
 def small_seed(seed: int, purpose: Purpose, *position: int) -> int:
-    """A seed for someone else's generator. Procgen takes nothing above 31 bits."""
+    """Return a seed for another library's generator. It has 31 bits, which is the most that Procgen takes."""
     return int(stream(seed, purpose, *position).integers(2**31))
 
 
 def seed_globals(seed: int, purpose: Purpose, *position: int | str) -> None:
     """Seed the global generators of torch, NumPy and Python, which users' code may draw from.
 
-    Call it inside `Runtime.active` or `borrowed_generators`, which give the caller's state back.
+    Call it inside `Runtime.active` or `borrowed_generators`, which restore the generators afterwards.
     """
-    # A hash, because this runs at every update and a SeedSequence takes ten times as long.
+    # The seed comes from a hash, because this runs at every update and a SeedSequence takes ten times as
+    # long.
     digest = hashlib.sha256(" ".join(map(str, (seed, purpose.value, *position))).encode()).digest()
     number = int.from_bytes(digest[:8], "little")
     torch.default_generator.manual_seed(number)

@@ -1,4 +1,4 @@
-"""A rank's rollouts, in a ring on the model's device."""
+"""The rollout storage of one rank: a preallocated ring buffer on the model's device."""
 
 import itertools
 import math
@@ -11,40 +11,47 @@ import torch
 from torch import Tensor
 
 from ppg_mpi.config import Config
-from ppg_mpi.data.batch import OBSERVATIONS, OF_SEQUENCE, Batch
+from ppg_mpi.data.batch import OBSERVATIONS, PER_SEQUENCE_FIELDS, Batch
 from ppg_mpi.data.worker import Worker
 from ppg_mpi.envs import Replayable
 from ppg_mpi.errors import InputError
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import required
 
-HOST_OBS = "host_obs"  # The field on the host, for old observations that do not fit on the device.
+# The name of the field in host memory that holds past observations, if they do not fit on the device.
+HOST_OBS = "host_obs"
 
 
 class Notes(NamedTuple):
-    """What the host knows of one worker's rollout, so that it need not ask the device."""
+    """What the CPU knows about one worker's rollout, so that it need not read from the device."""
 
-    real: np.ndarray  # (environment, time)
-    length: int  # It is less than `nstep` if the rollout was preempted.
-    # If the frames can be rendered again: the environments' first states, and the actions that followed.
+    real: np.ndarray  # A copy of the rollout's `real` flags, of shape (environment, time).
+    length: int  # The number of steps collected, which is less than `nstep` after preemption.
+    # For Procgen, whose frames can be rendered again: the environments' states at the start of the rollout,
+    # and the actions that followed.
     start_states: list[bytes] | None = None
     action: np.ndarray | None = None
 
 
 class Ring:
-    """Each field of Batch is one tensor of shape (slot, environment, time, ...), which is allocated once.
+    """Stores a rank's rollouts. Each field of Batch is one tensor of shape (slot, environment, time, ...).
 
-    Rollouts are numbered from 0, and number n lies in slot n modulo the field's slots. A worker is a slice
-    of the environments. A rollout first waits for the policy phase. It is then kept, with its value targets,
-    for as long as a later phase will read it. Only the fields that such phases read have slots for that.
+    Rollouts are numbered from 0, and rollout n is stored in slot n modulo the field's number of slots. Each
+    worker owns a slice of the environment axis. A new rollout is "waiting" until the policy phase trains on
+    it. After that it is "kept", with its value targets, for as long as a later phase will read it. Only the
+    fields that such phases read have slots for kept rollouts.
 
-    Between iterations, every field has a free slot. So the next rollout overwrites nothing that `state_dict`
-    has returned at that time.
+    Between iterations, every field has a free slot. So the next rollout does not overwrite the views that
+    `state_dict` has returned at that time.
 
     Args:
-        keep: how many rollouts the phases look back, the latest included.
-        kept_fields: what they read of those. None is every field.
-        frames: where kept observations lie: "device", "host", or "replay" for rendering them again.
+        config: The run's settings.
+        workers: This rank's workers.
+        runtime: Gives the model's device.
+        keep: How many rollouts the phases look back, the latest included.
+        kept_fields: The fields that the phases read from kept rollouts, or None for all fields.
+        frames: Where kept observations are stored: "device" or "host". With "replay" they are not stored, and
+            are rendered again when needed.
     """
 
     def __init__(
@@ -56,8 +63,8 @@ class Ring:
         kept_fields: Collection[str] | None,
         frames: str,
     ) -> None:
-        self.collected = 0  # Rollouts from `trained` up to this one are waiting.
-        self.trained = 0  # Rollouts from `oldest` up to this one are kept.
+        self.collected = 0  # The rollouts in range(trained, collected) are waiting.
+        self.trained = 0  # The rollouts in range(oldest, trained) are kept.
         self.oldest = 0
         self._config = config
         self._workers = {worker.index: worker for worker in workers}
@@ -66,37 +73,41 @@ class Ring:
         self._frames = frames
         self._old_obs_field = "obs" if frames == "device" else HOST_OBS
         self._most_slots = keep + config.staleness
-        # A short run never fills a long ring.
+        # A short run would never fill all slots, so it allocates only as many as it has iterations.
         iterations = math.ceil(
             config.interacts_total / (config.num_envs * config.nstep * (config.workers or 1))
         )
         self._slots = min(self._most_slots, iterations + config.staleness)
         self._fields: dict[str, Tensor] = {}
-        self._notes: dict[tuple[int, int], Notes] = {}  # by rollout and worker
-        self._saved_kept: dict[
-            tuple[int, int], dict[str, Any]
-        ] = {}  # A job takes a snapshot every iteration.
-        self._unrendered: set[tuple[int, int]] = set()  # A checkpoint holds no frames that it can replay.
+        self._notes: dict[tuple[int, int], Notes] = {}  # The keys are (rollout, worker).
+        # The saved form of each kept rollout is cached, because a job takes a snapshot in every iteration.
+        self._saved_kept: dict[tuple[int, int], dict[str, Any]] = {}
+        # These rollouts came from a checkpoint without their frames, which are rendered when first needed.
+        self._unrendered: set[tuple[int, int]] = set()
 
     @property
     def holds_old_rollouts(self) -> bool:
-        """Whether a rollout can outlast its iteration."""
+        """Whether a rollout can still be needed after the iteration that collected it."""
         return self._config.staleness > 0 or self._is_kept("action")
 
     def rows(self, *workers: int) -> slice:
-        """The environments of these neighbouring workers."""
+        """Return the slice of the environment axis that belongs to these consecutive workers."""
         first = min(self._workers)
         size = self._config.num_envs
         return slice((workers[0] - first) * size, (workers[-1] + 1 - first) * size)
 
     def slot(self, name: str, number: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Where a field of that rollout lies, for all workers. `shape` is one environment's."""
+        """Return the storage of one field of rollout `number` for all workers, allocating it if needed.
+
+        `shape` is the field's shape for one environment.
+        """
         self.make_room(number)
         if name not in self._fields:
             slots = self._slots if self._is_kept(name) else self._config.staleness + 1
             is_on_host = self._frames == "host" and name in (HOST_OBS, "final_obs")
             device = "cpu" if is_on_host else self._runtime.device
-            # The system gives memory to empty frames only as they are written.
+            # Observations are left uninitialised, so that the operating system commits their memory only as
+            # they are written.
             allocate = torch.empty if name in (*OBSERVATIONS, HOST_OBS) else torch.zeros
             environments = len(self._workers) * self._config.num_envs
             self._fields[name] = allocate((slots, environments, *shape), dtype=dtype, device=device)
@@ -104,34 +115,39 @@ class Ring:
         return field[number % len(field)]
 
     def write(self, name: str, number: int, rows: slice, values: Tensor) -> None:
+        """Store `values` in one field of rollout `number`, for the environments in `rows`."""
         self.slot(name, number, values.shape[1:], values.dtype)[rows] = values
 
     def begin_as_copy(self, name: str, original: str) -> None:
-        """Unless that field exists, make it a copy of another, for the rollouts that were made without it."""
+        """Create the field `name` as a copy of `original`, unless it exists already.
+
+        This gives the field a value in the rollouts that were stored without it.
+        """
         if name not in self._fields:
             self._fields[name] = self._fields[original].clone()
 
     def add(self, notes: dict[int, Notes]) -> None:
-        """The next rollout's fields are written, and it now waits. `notes` go by worker."""
+        """Mark the rollout that has just been written as waiting. `notes` has an entry for each worker."""
         self._notes |= {(self.collected, worker): own for worker, own in notes.items()}
         self._unrendered -= {(self.collected, worker) for worker in notes}
         self.collected += 1
 
     def notes(self, number: int, worker: int) -> Notes:
+        """Return the Notes on one worker's part of rollout `number`."""
         return self._notes[number, worker]
 
     def waiting(self, number: int, worker: int) -> Batch:
-        """One worker's part of a waiting rollout. Its tensors are views, which later rollouts overwrite."""
+        """Return one worker's part of a waiting rollout, as views that later rollouts will overwrite."""
         self._render_if_missing("obs", number, worker)
         return self.batch_of(number, worker).replace(all_real=bool(self.notes(number, worker).real.all()))
 
     def batch_of(self, number: int, worker: int) -> Batch:
-        """The fields that have been written, also of a rollout that has not been added yet."""
+        """Return the fields of one worker's rollout that have been written, even before `add` is called."""
         views = self._views(number, worker, self._fields.keys() - {"target", HOST_OBS})
         return self._batch(worker, views).map(self._runtime.tensor)
 
     def keep_oldest_waiting(self, targets: dict[int, Tensor]) -> None:
-        """The policy phase has taken it. `targets` are its value targets, by worker."""
+        """Mark the oldest waiting rollout as trained on, and store each worker's value targets with it."""
         number = self.trained
         for worker, target in targets.items():
             rows = self.rows(worker)
@@ -142,7 +158,7 @@ class Ring:
         self.trained += 1
 
     def forget_all_but(self, count: int) -> None:
-        """Of the kept rollouts."""
+        """Drop all kept rollouts except the latest `count`."""
         oldest = max(self.oldest, self.trained - count)
         for key in itertools.product(range(self.oldest, oldest), self._workers):
             del self._notes[key]
@@ -153,11 +169,16 @@ class Ring:
     def spans(
         self, worker: int, places: np.ndarray, length: int, with_next: bool = False
     ) -> tuple[Batch, np.ndarray]:
-        """Stretches of kept trajectories, and the host's copy of their `real`.
+        """Gather spans of consecutive steps from one worker's kept rollouts.
 
         Args:
-            places: a row for each span: its rollout's number, the worker's environment, and its first step.
-            with_next: whether the batch needs `next_obs`.
+            worker: The worker's index.
+            places: (span, 3), each span's rollout number, environment within the worker, and first step.
+            length: The number of steps in each span.
+            with_next: Whether the batch must be able to give `next_obs`.
+
+        Returns:
+            A batch with the axes (span, time), and its `real` flags as a NumPy array.
         """
         nstep = self._config.nstep
         number, env, start = places.T
@@ -176,7 +197,7 @@ class Ring:
             own = number == one
             real[own] = self.notes(one, worker).real[env[own, None], time[own]]
 
-        if with_next:  # One more frame, unless the span ends its rollout.
+        if with_next:  # Fetch one more frame. A span that ends its rollout uses `last_obs` instead.
             time = np.concatenate([time, np.minimum(time[:, -1:] + 1, nstep - 1)], 1)
         if self._frames == "replay":
             frames = self._replayed(worker, number, env, time)
@@ -185,7 +206,9 @@ class Ring:
                 self._render_if_missing(self._old_obs_field, one, worker)
             frames = self._gathered(self._old_obs_field, sequence[:, None] * nstep + time)
         frames = self._runtime.tensor(frames)
-        batch = batch.replace(obs=frames[:, :length], all_real=bool(real.all()), **dict.fromkeys(OF_SEQUENCE))
+        batch = batch.replace(
+            obs=frames[:, :length], all_real=bool(real.all()), **dict.fromkeys(PER_SEQUENCE_FIELDS)
+        )
         if with_next and "final_obs" in self._fields and self._is_kept("final_obs"):
             final_obs = self._gathered("final_obs", sequence[:, None] * nstep + time[:, :length])
             batch = batch.replace(final_obs=self._runtime.tensor(final_obs))
@@ -196,7 +219,11 @@ class Ring:
         return batch, real
 
     def state_dict(self, worker: int, copy: bool) -> dict[str, Any]:
-        """Without `copy` it holds views. Those taken between iterations outlast the next rollout."""
+        """Return one worker's waiting and kept rollouts.
+
+        Without `copy`, the result holds views of the ring. Views that are taken between iterations stay valid
+        while the next rollout is collected.
+        """
         waiting = self._fields.keys() - {"target", HOST_OBS}
         kept = set(filter(self._is_kept, self._fields))
         numbers = range(self.oldest, self.trained) if kept else ()
@@ -222,7 +249,7 @@ class Ring:
             self._load(number, worker, dict(saved))
 
     def _gathered(self, name: str, steps: np.ndarray) -> Tensor:
-        """Of a field that may lie on the host. `steps` numbers all of its steps in order."""
+        """Gather steps of a field on any device. `steps` indexes the field's first three axes, flattened."""
         field = self._fields[name].flatten(0, 2)
         indices = torch.from_numpy(steps).flatten()
         if field.is_cpu:
@@ -237,7 +264,8 @@ class Ring:
             saved["obs"] = saved.pop(HOST_OBS)
         if notes.start_states:
             saved.pop("obs", None)
-        if "final_obs" in saved:  # Few of them mean anything.
+        # Only the final observations at episode ends are valid, so only those are saved.
+        if "final_obs" in saved:
             saved["final_obs"] = saved["final_obs"][saved["done"].to(saved["final_obs"].device)]
         return saved | {"length": notes.length, "start_states": notes.start_states}
 
@@ -258,9 +286,8 @@ class Ring:
                 self.write(name, number, self.rows(worker), values)
         if start_states:
             self._unrendered.add((number, worker))
-            self._render(
-                worker, [(number, 0)], 1
-            )  # States of another Procgen should fail now, not in an hour.
+            # Render one frame now, so that states from an incompatible Procgen build fail at once.
+            self._render(worker, [(number, 0)], 1)
 
     def _is_kept(self, name: str) -> bool:
         if name in ("obs", HOST_OBS):
@@ -270,7 +297,11 @@ class Ring:
         return self._kept_fields is None or name in self._kept_fields
 
     def make_room(self, number: int) -> None:
-        """For that rollout, in a run that goes on past its planned length. The ring has not wrapped yet."""
+        """Add slots for rollout `number`, if the run goes on for longer than the ring was sized for.
+
+        A ring with fewer than its full number of slots has never wrapped around, so each rollout stays in its
+        slot.
+        """
         if self._slots == self._most_slots or number < self._slots:
             return
         self._slots = min(self._most_slots, 2 * (number + 1))
@@ -299,13 +330,14 @@ class Ring:
             self._unrendered.remove((number, worker))
 
     def _replayed(self, worker: int, number: np.ndarray, env: np.ndarray, time: np.ndarray) -> Tensor:
-        """The frames at these (span, time) steps."""
+        """Render the frames of some spans again. `time` is (span, time), and `number` and `env` are (span,)."""
         spec = self._workers[worker].envs.observation_spec
         frames = self._runtime.host_buffer((*time.shape, *spec.shape), getattr(torch, spec.dtype))
-        spans: dict[tuple[int, int], list[int]] = defaultdict(list)  # By trajectory.
+        spans: dict[tuple[int, int], list[int]] = defaultdict(list)  # The keys are (rollout, environment).
         for span, trajectory in enumerate(zip(number.tolist(), env.tolist(), strict=True)):
             spans[trajectory].append(span)
-        # Trajectories that are needed up to the same step go in one call, whose threads share them.
+        # Trajectories that are needed up to the same step are rendered in one call, which divides them among
+        # its threads.
         trajectories: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for trajectory, own in spans.items():
             trajectories[int(time[own].max()) + 1].append(trajectory)
@@ -316,10 +348,13 @@ class Ring:
         return frames
 
     def _render(self, worker: int, trajectories: Sequence[tuple[int, int]], steps: int) -> Tensor:
-        """The first frames of some trajectories, each of which is a rollout's number and an environment."""
+        """Render the first `steps` frames of each trajectory, which is given as (rollout, environment)."""
         envs = self._workers[worker].envs
         if not isinstance(envs, Replayable):
-            raise InputError("The checkpoint holds Procgen states. Install the Procgen package in run.json.")
+            raise InputError(
+                "The checkpoint holds Procgen states, which these environments cannot replay. "
+                "Install the Procgen package in run.json, which the run began with."
+            )
         states = []
         actions = []
         for number, env in trajectories:

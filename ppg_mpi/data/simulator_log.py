@@ -1,4 +1,4 @@
-"""The means of the figures that a simulator has logged during a rollout."""
+"""Averaging the values that a simulator has logged during a rollout."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,12 +14,14 @@ from ppg_mpi.parallel.moments import Moments
 def averaged(
     logs: Sequence[Mapping[str, Logged]], ends: np.ndarray, counted: np.ndarray
 ) -> dict[str, Moments]:
-    """A figure of episodes counts once for each episode, and any other once for each step.
+    """Return the moments of each logged value, by its name.
+
+    A value that describes episodes counts once for each episode, and any other value once for each step.
 
     Args:
-        logs: one for each step.
-        ends: (time, environment) flags of the episodes that ended.
-        counted: those of them that the logs take in.
+        logs: The simulator's log of each step.
+        ends: (time, environment), true where an episode ended.
+        counted: (time, environment), true for the ended episodes that count in the logs.
     """
     series: dict[tuple[str, str, int], dict[int, Logged]] = defaultdict(dict)
     for time, log in enumerate(logs):
@@ -41,7 +43,7 @@ def averaged(
             weights = counted
         elif kind == "episode" or _is_of_episodes(values, is_quiet, kind == "reset"):
             weights = episodes
-        # A NaN is also what a mean over no episodes gives.
+        # NaN marks a step without this value, and is also what a simulator's mean over no episodes gives.
         used = (weights > 0) & ~np.isnan(values)
         if used.any():
             means[name] += Moments(float(weights[used].sum()), float((values[used] * weights[used]).sum()))
@@ -49,7 +51,11 @@ def averaged(
 
 
 def _is_of_episodes(values: np.ndarray, is_quiet: np.ndarray, seems_so: bool) -> bool:
-    """While no episode ends, mjlab leaves such a figure out, and Isaac Lab repeats its last value."""
+    """Guess whether a logged series describes episodes, from how it behaves while no episode ends.
+
+    In those steps, which `is_quiet` flags, mjlab leaves such a value out and Isaac Lab repeats the last one.
+    `seems_so` is the answer if the series gives no evidence.
+    """
     is_given = ~np.isnan(values)
     is_new = is_given[1:] & (values[1:] != values[:-1])
     if (is_new & is_quiet[1:]).any():
@@ -58,7 +64,7 @@ def _is_of_episodes(values: np.ndarray, is_quiet: np.ndarray, seems_so: bool) ->
 
 
 def _on_the_host(values: list[object]) -> np.ndarray:
-    """Tensors come over in one copy."""
+    """Convert the values to one NumPy array. Tensors on one device are transferred in a single copy."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if len(tensors) == len(values) and len({tensor.device for tensor in tensors}) == 1:
         return as_array(torch.stack(tensors).double())

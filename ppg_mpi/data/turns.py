@@ -1,7 +1,8 @@
-"""From the moves of turn-based games, in the order of play, to a trajectory for each seat.
+"""Sorting the moves of turn-based games into a trajectory for each seat.
 
-A row of a rollout is collected from one table, where the seats alternate. It is then sorted, so that it holds
-one seat's episode after another. From there on it is an ordinary trajectory, and no loss knows of seats.
+Each row of a rollout is collected from one environment, in which the seats take turns. The row is then
+sorted, so that it holds one seat's episode after another. After that it is an ordinary trajectory, and the
+losses need not know about seats.
 """
 
 from typing import NamedTuple
@@ -12,15 +13,25 @@ from ppg_mpi.envs import Step
 
 
 class Trajectories(NamedTuple):
-    """Arrays of shape (game, time), in the new order."""
+    """The sorted moves. Every array has the shape (game, time).
 
-    order: np.ndarray  # The time at which each move was made.
-    reward: np.ndarray  # All that its seat was paid, from the move up to that seat's next.
+    Attributes:
+        order: The step of the rollout at which each move was made.
+        reward: The sum of the seat's rewards from this move until its next move.
+        terminated: The seat's episode ended by itself before its next move.
+        truncated: A time limit ended the seat's episode before its next move.
+        real: False for a move whose outcome the rollout did not see.
+        cut: The seat's next move is not real, so the return is bootstrapped from that move's value.
+        resumed: The move's episode may have begun before the rollout, and is not the first in its row.
+    """
+
+    order: np.ndarray
+    reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    real: np.ndarray  # It is false for a move whose outcome the rollout did not see.
-    cut: np.ndarray  # The seat's next move is not real, so that move's value must stand for the rest.
-    resumed: np.ndarray  # The move's episode may have begun before the rollout, and is not first in its row.
+    real: np.ndarray
+    cut: np.ndarray
+    resumed: np.ndarray
 
     @property
     def done(self) -> np.ndarray:
@@ -28,10 +39,11 @@ class Trajectories(NamedTuple):
 
 
 def by_seat(movers: np.ndarray, steps: Step) -> Trajectories:
-    """
+    """Sort a rollout's moves by seat and episode, and credit each move with its seat's rewards.
+
     Args:
-        movers: (time + 1, game), the seat that made each move, and then the one that moves next.
-        steps: their outcomes, as arrays that begin with the axes (time, game).
+        movers: (time + 1, game), the seat that made each move, followed by the seat that moves next.
+        steps: The moves' outcomes, as arrays that begin with the axes (time, game).
     """
     assert steps.seat_reward is not None and steps.seat_terminated is not None
     assert steps.seat_truncated is not None
@@ -39,10 +51,11 @@ def by_seat(movers: np.ndarray, steps: Step) -> Trajectories:
     time = np.arange(length)[:, None]
     game = np.arange(games)
     seat = movers[:-1]
-    # A step that is not real is a failure, which breaks off every seat's episode.
+    # A step that is not real means that the environment failed, which ends every seat's episode.
     ends = steps.seat_terminated | steps.seat_truncated | ~steps.real[..., None]
 
-    # The last step that is credited to each move: after it, the seat moves again or its episode is over.
+    # Find the last step that is credited to each move. After that step, the seat moves again or its episode
+    # is over.
     closes = ends | (movers[1:, :, None] == np.arange(seats))
     closings = np.where(closes, time[..., None], length)
     last = np.minimum.accumulate(closings[::-1])[::-1][time, game, seat]
@@ -52,8 +65,8 @@ def by_seat(movers: np.ndarray, steps: Step) -> Trajectories:
     paid = np.concatenate([np.zeros((1, games, seats)), steps.seat_reward.cumsum(0, np.float64)])
     reward = np.where(real, paid[last + 1, game, seat] - paid[time, game, seat], 0).astype(np.float32)
 
-    # The next mover's episode goes last, since the row's last observation is its own. The first mover's
-    # goes first, where it continues the last rollout's row.
+    # The episode of the seat that moves next is sorted last, since the row's last observation belongs to that
+    # seat. The first mover's episode is sorted first, where it continues the previous rollout's row.
     ends_so_far = ends.cumsum(0)
     earlier_ends = (ends_so_far - ends)[time, game, seat]
     episode = earlier_ends * seats + seat

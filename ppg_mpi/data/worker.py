@@ -20,13 +20,23 @@ from ppg_mpi.kernels import library
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.ops.distributions import Distribution
 
-FIRST_CORRELATION = 0.98  # Between the noise of one step and the next, under `smooth_noise_steps`.
+# With `smooth_noise_steps`, the action noise of consecutive steps has this correlation at the start of the
+# run.
+FIRST_CORRELATION = 0.98
 
-_noise_threads = ThreadPoolExecutor(2, "ppg_mpi noise")  # They start at their first use.
+_noise_threads = ThreadPoolExecutor(2, "ppg_mpi noise")  # The threads start only when first used.
 
 
 class Worker:
-    """Environments and their running episodes. What they have produced lies in the rank's Ring."""
+    """One worker's environments and running episodes. Its rollouts are stored in the rank's Ring.
+
+    Args:
+        index: The worker's number in the whole run, which selects its random streams.
+        restarts: The environments, in the wrapper that replaces them after a failure.
+        setup: The run's resolved settings.
+        runtime: The rank's device and threads.
+        state_size: The length of the model's state, or 0 if the model has none.
+    """
 
     def __init__(
         self, index: int, restarts: Restarts, setup: Setup, runtime: Runtime, state_size: int
@@ -36,24 +46,28 @@ class Worker:
         self.restarts = restarts
         envs = restarts.envs
         self.seed = setup.seed
-        self._tick = runtime.world.tick
-        seats = len(seat_names(envs)) if takes_turns(envs) else 1  # For each of the environments' rows.
+        self._heartbeat = runtime.world.tick
+        # In a turn-based game, all seats share one row of the environments.
+        seats = len(seat_names(envs)) if takes_turns(envs) else 1
         self.episodes = Episodes(
             config.num_envs * seats, config.log_info or (), seat_names(envs), rows_by_task(envs)
         )
         self.pairings = Pairings(envs, config.opponents) if config.opponents else None
         self._spread_episodes()
         self.draws_globally = False  # Whether its environments have used a global random generator.
-        self.info_keys: tuple[str, ...] = ()  # What to record from each step's info.
-        self.info_names: set[str] = set()  # All that those infos have had in this job.
+        self.info_keys: tuple[str, ...] = ()  # The entries to record from each step's info.
+        self.info_names: set[str] = set()  # Every key that an info has had since this job began.
         self.channel_sizes: tuple[tuple[str, int], ...] = tuple(getattr(envs, "channel_sizes", {}).items())
-        # Each episode's discounted rewards so far, as they count towards the next step's. See returns.py.
+        # Each environment's discounted sum of rewards so far, which training/returns.py uses to scale the
+        # rewards.
         self.running_return = np.zeros(config.num_envs)
-        self._noise_ahead: dict[int, Future[np.ndarray]] = {}  # By rollout.
+        # Action noise that is being drawn in advance, by rollout number.
+        self._noise_ahead: dict[int, Future[np.ndarray]] = {}
         self._steps_per_rollout = setup.workers * config.num_envs * config.nstep
         self._runtime = runtime
-        self._share_out_games()
-        self.state: torch.Tensor | None = None  # The model's, if it has one.
+        self._give_procgen_threads()
+        # The model's state for each environment and seat, if the model has a state.
+        self.state: torch.Tensor | None = None
         if state_size:
             self.state = torch.zeros(
                 config.num_envs, seats, state_size, dtype=torch.float32, device=runtime.device
@@ -64,14 +78,15 @@ class Worker:
         return self.restarts.envs
 
     def step(self, action: Any) -> Step:
+        """Step the worker's environments with one action each."""
         failures = self.restarts.failures
         step = self.restarts.step(action)
         if self.restarts.failures > failures and isinstance(self.envs, Spreadable):
             step = step._replace(shortened=self.envs.spread_episodes())
         return step._replace(score=None) if self.config.log_wrapped_rewards else step
 
-    def _share_out_games(self) -> None:
-        """Procgen's games get all of the rank's cores. For a GPU they draw straight into pinned memory."""
+    def _give_procgen_threads(self) -> None:
+        """Let Procgen use all of the rank's cores and, for a GPU, render straight into pinned memory."""
         envs = self.envs
         runtime = self._runtime
         threads = runtime.environment_threads
@@ -83,14 +98,15 @@ class Worker:
             envs.use_threads(threads, runtime.host_buffer(envs.observe().shape, torch.uint8).numpy())
 
     def _spread_episodes(self) -> None:
-        """Episodes that this shortens would lower the logged returns."""
+        """Stagger the first episodes' ends, and keep the shortened episodes from lowering the logged returns."""
         if isinstance(self.envs, Spreadable):
             self.episodes.leave_out(self.envs.spread_episodes())
 
     def action_noise(self, distribution: Distribution, rollout: int) -> np.ndarray:
-        """All the randomness of that rollout's actions, as (time, environment, ...)."""
+        """Return the noise for sampling all actions of this rollout, of shape (time, environment, ...)."""
         ahead = self._noise_ahead.pop(rollout, None)
-        if self._runtime.on_gpu:  # The GPU would wait while a large batch's noise is drawn.
+        # Draw the next rollout's noise in the background, because the GPU would otherwise wait for it.
+        if self._runtime.on_gpu:
             self._noise_ahead = {
                 rollout + 1: _noise_threads.submit(self._draw_noise, distribution, rollout + 1)
             }
@@ -103,31 +119,37 @@ class Worker:
         steps_so_far = rollout * self._steps_per_rollout
         if steps_so_far < config.smooth_noise_steps:
             correlation = FIRST_CORRELATION * (1 - steps_so_far / config.smooth_noise_steps)
-            # The continuous actions come last.
+            # Only the noise of the continuous actions, which come last, is smoothed.
             _correlate(noise[..., -self.envs.action_spec.numbers :], correlation)
         return noise
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        state: dict[str, Any] = {
             "envs": self.envs.state_dict(),
             "restarts": self.restarts.state_dict(),
             "episodes": self.episodes.state_dict(),
             "running_return": self.running_return.copy(),
             "recurrent_state": self.state,
-        } | ({"pairings": self.pairings.state_dict()} if self.pairings else {})
+        }
+        if self.pairings:
+            state["pairings"] = self.pairings.state_dict()
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """False if the environments began new episodes: as asked, or since they could not be put back."""
+        """Restore the worker, and return whether its running episodes continue.
+
+        The result is False if `fresh_episodes` is set, or if the environments could not be restored.
+        """
         self.restarts.load_state_dict(state["restarts"])
         self.episodes.load_state_dict(state["episodes"])
         if self.pairings:
             self.pairings.load_state_dict(state["pairings"])
         if self.config.fresh_episodes:
             self.restarts.start_afresh(state["envs"])
-            self._share_out_games()  # They are new ones.
+            self._give_procgen_threads()  # `start_afresh` has made new Procgen games.
             exact = False
         else:
-            exact = self.envs.load_state_dict(state["envs"], self._tick)
+            exact = self.envs.load_state_dict(state["envs"], self._heartbeat)
         self.running_return = state["running_return"] * exact
         if self.state is not None:
             self.state = (
@@ -142,7 +164,8 @@ class Worker:
 def _correlate(noise: np.ndarray, correlation: float) -> None:
     """Correlate standard normal noise along its first axis, in place. Each entry stays standard normal.
 
-    Independent pushes cancel out, so a new policy never swings far enough to find a distant reward.
+    With independent noise, consecutive actions cancel out, so a new policy never moves far enough in one
+    direction to find a distant reward.
     """
     new_share = (1 - correlation**2) ** 0.5
     for t in range(1, len(noise)):

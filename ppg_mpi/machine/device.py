@@ -1,16 +1,17 @@
-"""Whether `device=auto` should leave a GPU unused."""
+"""Deciding whether `device=auto` should train on the CPU although a GPU is present."""
 
 from ppg_mpi.config import Config
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.models.build import count_weights, encoder_name
 
-# The model's weights times an update's steps. Up to here, one core makes an update in a few milliseconds, and
-# acts in less time than a round trip to a GPU is expected to take. It has not been tuned on a GPU.
+# The limit on the model's weight count times the steps in one update. Up to this size, one core makes an
+# update in a few milliseconds, and is expected to choose actions faster than a round trip to a GPU. The limit
+# has not been tuned on a GPU.
 MOST_WORK_FOR_A_CPU = 10**8
 
 
 def suits_the_cpu(config: Config, envs: VecEnv) -> bool:
-    """True for a small MLP whose environments are on the host, unless a setting points to a GPU."""
+    """Return True for a small MLP whose environments run on the CPU, unless a setting calls for a GPU."""
     simulator_device = getattr(envs, "device", None)
     if simulator_device is not None and simulator_device.type != "cpu":
         return False

@@ -1,7 +1,7 @@
 """Running a function of tensors as a CUDA graph, which launches all of its kernels at once.
 
 A graph replays the operators that it has recorded, on the same memory and with the same Python numbers. So
-the function must read nothing from the device, and whatever changes between calls must be a tensor.
+the function must not copy values from the GPU to the CPU, and all that changes between calls must be tensors.
 """
 
 import gc
@@ -18,32 +18,39 @@ from torch import Tensor
 from ppg_mpi.errors import SharedError
 
 Tensors = Sequence[Any]  # Each entry is a tensor, or None.
-WARM_UP_CALLS = 3  # cuDNN chooses its algorithms, and the libraries allocate their workspaces.
-# A graph runs the same kernels as the eager call. But some of those add in a varying order, and in bf16 or
-# TF32 a last bit is large. This is a share of a result's norm, or of the norm of a tensor's change.
+# In these eager calls before a recording, cuDNN chooses its algorithms and the libraries allocate their
+# workspaces.
+WARM_UP_CALLS = 3
+# How far a graph's results may differ from those of an eager call, as a share of the norm of each result or
+# of each tensor's change. Both run the same kernels, but some kernels add in a varying order, and rounding
+# errors are large in bf16 and TF32.
 TOLERANCE = 0.02
 # A process may record only one graph at a time, and no thread may wait for the whole device meanwhile.
 _first_calls = threading.Lock()
 
 
 class Recorder(Protocol):
+    """Records functions as graphs. Tests replace the CUDA implementation with an imitation on the CPU."""
+
     def warm_up(self, function: Callable[[], Tensors]) -> Tensors:
-        """Call it eagerly."""
+        """Call the function eagerly, in preparation for recording it."""
 
     def record(self, function: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
-        """A function that replays it, and the tensors into which a replay writes its results."""
+        """Record the function. Return a function that replays it, and the tensors that a replay fills."""
 
 
 class CudaRecorder:
-    """Its graphs share their memory, so a replay may overwrite the results of any other."""
+    """Records CUDA graphs that share one memory pool, so a replay may overwrite any other graph's results."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
-        # The next graph shares this one's pool. A pool ends with its last graph, so a handle would not do.
+        # The next graph shares the memory pool of the latest one. A pool is freed with its last graph, so the
+        # graph itself is kept and not only the pool's handle.
         self._latest: torch.cuda.CUDAGraph | None = None
 
     def warm_up(self, function: Callable[[], Tensors]) -> Tensors:
-        # On the stream that will be recorded, since cuBLAS keeps a workspace for each stream.
+        # The warm-up runs on the stream that will be recorded, since cuBLAS keeps a workspace for each
+        # stream.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             results = function()
@@ -68,12 +75,13 @@ class CudaRecorder:
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
+    """Return a recorder for the device, or None if the device has no graphs."""
     return CudaRecorder() if device.type == "cuda" else None
 
 
 @contextmanager
 def _without_collecting_garbage() -> Iterator[None]:
-    """The garbage may hold an earlier trainer's graphs, and freeing one would spoil a recording."""
+    """Pause the garbage collector, because freeing an earlier trainer's graph would spoil a recording."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -88,11 +96,11 @@ class _Graph:
     replay: Callable[[], None]
     inputs: Tensors
     results: Tensors
-    addresses: list[int]  # Of the other tensors that it uses.
+    addresses: list[int]  # Where the tensors in `reads` and `changes` were when the graph was recorded.
 
 
 class Graphs:
-    """The graphs of some functions that never run at the same time. There is one for each shape of input."""
+    """The CUDA graphs of functions that never run at the same time, one for each function and input shape."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -107,16 +115,17 @@ class Graphs:
         reads: Sequence[Tensor] = (),
         changes: Sequence[Tensor] = (),
     ) -> Tensors:
-        """`function(*inputs)`. The next call of any function may overwrite the results.
+        """Return `function(*inputs)`, computed by a graph. The next call may overwrite the results.
 
-        The first call with inputs of a shape records a graph, and compares it with an eager call. If that
-        fails, the function runs eagerly from then on, and a warning says so.
+        The first call with inputs of a given shape records a graph, and compares it with an eager call. If
+        either step fails, the function runs eagerly from then on, and a warning says so.
 
         Args:
-            name: what the function does. Functions of one name must be interchangeable.
-            inputs: tensors that are copied into the graph's own memory.
-            reads: other tensors that it reads. It is recorded anew when one of them has moved.
-            changes: the same for those that it changes in place.
+            name: What the function does, for the warning. Functions of the same name must be interchangeable.
+            function: Takes the inputs and returns a sequence of tensors.
+            inputs: Tensors that are copied into the graph's own memory. An entry may be None.
+            reads: Other tensors that the function reads. The graph is recorded again if one has moved.
+            changes: Tensors that the function changes in place. The graph is recorded again if one has moved.
         """
         if name in self._given_up:
             return function(*inputs)
@@ -132,7 +141,7 @@ class Graphs:
         try:
             with _first_calls:
                 outcome = self._checked_graph(function, inputs, changes, before, addresses)
-        except BaseException:  # A signal abandons the work, and must find it undone.
+        except BaseException:  # If a signal interrupts the recording, the tensors must keep their old values.
             _copy(changes, before)
             raise
         if isinstance(outcome, _Graph):
@@ -152,10 +161,11 @@ class Graphs:
         before: Tensors,
         addresses: list[int],
     ) -> _Graph | str:
-        """A graph that has been replayed once, on these inputs; or what is wrong with it."""
+        """Record a graph and replay it once on these inputs. Return it, or the reason why it is unusable."""
 
         def effects(results: Tensors) -> Tensors:
-            # A step is small beside its weight, so a wrong step shows only in the difference.
+            # An optimiser step is small compared with the weight, so the changes are compared and not the new
+            # values.
             return _clones(results) + [new.detach() - old for new, old in zip(changes, before, strict=True)]
 
         own_inputs = _clones(inputs)
@@ -163,14 +173,14 @@ class Graphs:
             _copy(changes, before)
             results = self._recorder.warm_up(lambda: function(*own_inputs))
         expected = effects(results)
-        # It is recorded on other inputs, so that a result which the replay does not compute comes out wrong.
+        # The graph is recorded on zeros, so that a result which the replay fails to compute comes out wrong.
         _copy(own_inputs, [one if one is None else torch.zeros_like(one) for one in inputs])
         try:
             replay, results = self._recorder.record(lambda: function(*own_inputs))
             _copy(own_inputs, inputs)
             _copy(changes, before)
             replay()
-        except SharedError:  # The run's own, such as the timeout.
+        except SharedError:  # These errors, such as a timeout, belong to the run and not to the recording.
             raise
         except RuntimeError as error:
             return f"could not be recorded ({str(error).strip():.200})"
@@ -192,12 +202,14 @@ def _copy(targets: Tensors, sources: Tensors) -> None:
 
 @torch.no_grad()
 def _agree(found: Tensors, expected: Tensors) -> bool:
+    """Return whether a graph's results equal the eager ones within TOLERANCE."""
     for ours, theirs in zip(found, expected, strict=True):
         if ours is None or theirs is None:
             if ours is not theirs:
                 return False
             continue
-        # NaN is the data's fault, and is reported elsewhere. An illegal action's logit would swamp the norm.
+        # A NaN comes from the data and is reported elsewhere. The huge logit of an illegal action is clamped
+        # and left out of the norm, which it would otherwise dominate.
         ours, theirs = (one.double().nan_to_num().clamp(-1e6, 1e6) for one in (ours, theirs))
         is_large = theirs.abs() >= 1e6
         if (ours - theirs).norm() > TOLERANCE * theirs.masked_fill(is_large, 0).norm() + 1e-9:

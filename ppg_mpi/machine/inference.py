@@ -14,16 +14,25 @@ from ppg_mpi.models.phasic import POLICY, VALUE, Inputs, Outputs, PhasicValueMod
 
 
 class Inference:
-    """Call it as `model.run`. Each one has scratch memory of its own, so two can run at the same time."""
+    """Runs a model without gradients, in micro-batches, and in the fused kernels where the run uses them.
+
+    Each instance has scratch memory of its own, so two instances can run at the same time.
+
+    Args:
+        model: The model to run.
+        runtime: Gives the choice of kernels and the micro-batch size.
+        may_fuse: False keeps the whole-model kernel from being used.
+    """
 
     def __init__(self, model: PhasicValueModel, runtime: Runtime, may_fuse: bool = True) -> None:
         self._may_fuse = may_fuse
         self.model = model
         self._runtime = runtime
-        self._kernels: Kernels | None = None  # The choice for which `_fused` was made.
+        self._kernels: Kernels | None = None  # `_fused` was made for this choice of kernels.
         self._fused: FusedModel[Any] | None = None
 
     def __call__(self, inputs: Inputs, wanted: Set[str]) -> Outputs:
+        """Compute the `wanted` outputs, as `PhasicValueModel.run` does."""
         runtime = self._runtime
         fused = self._fused_form() if wanted <= OUTPUTS else None
         sequences, length, *_ = inputs.obs.shape
@@ -49,7 +58,7 @@ class Inference:
         return required(self(inputs, VALUE).value)
 
     def value_where(self, inputs: Inputs, wanted: Tensor) -> Tensor:
-        """The value where `wanted` is true, and 0 elsewhere. The other observations may hold anything."""
+        """Return the value where `wanted` is true, and 0 elsewhere, whatever the observations there hold."""
         fused = self._fused_form()
         if isinstance(fused, FusedMlp):
             return fused.calls.some_values(inputs.obs, wanted)
@@ -67,12 +76,15 @@ class Inference:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """On a CPU, a matrix product's rounding can depend on where in memory its input starts. A copy always
-    starts on 64 bytes, whichever rank holds the worker.
+    """Return a copy of a floating-point CPU tensor, and any other tensor as it is.
+
+    On a CPU, the rounding of a matrix product can depend on its input's memory alignment. A copy always
+    starts at a multiple of 64 bytes, so the result does not depend on which rank holds the worker.
     """
     return tensor.clone() if tensor.is_cpu and tensor.is_floating_point() else tensor
 
 
 def _joined(parts: Iterable[Any], sequences: int, length: int) -> Tensor | None:
+    """Concatenate one output's micro-batches as (sequences, length, ...), or return None if it is unused."""
     first, *others = parts
     return None if first is None else torch.cat([first, *others]).view(sequences, length, *first.shape[2:])

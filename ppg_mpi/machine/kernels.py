@@ -17,12 +17,14 @@ from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.models.recurrent import RecurrentCore
 from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian
 
-MOST_MLP_WEIGHTS = 2**20  # Above this the products outweigh torch's fixed costs, and torch's are faster.
+# In an MLP with more weights than this, the matrix products take longer than torch's overhead, and torch's
+# products are faster than the fused kernel's.
+MOST_MLP_WEIGHTS = 2**20
 
 
 @dataclass(frozen=True)
 class Choice:
-    """How one piece of work runs."""
+    """Whether one piece of work runs in a fused kernel, and if not, why not."""
 
     why_not_fused: str | None
 
@@ -35,22 +37,23 @@ class Choice:
         return "fused" if self.fused else "torch"
 
     def describe(self, plain: str = "torch") -> str:
+        """Return "fused", or else the name `plain` followed by the reason, for the run's summary."""
         return "fused" if self.fused else f"{plain} ({self.why_not_fused})"
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """A choice for each piece of work. Work that the run does not have is None."""
+    """The choice of kernel for each piece of work. A field is None if the run has no such work."""
 
-    encoder: Choice  # The IMPALA encoder; or an MLP, whose kernel is the whole model.
-    optimizer: Choice  # Adam's or SOAP's step.
+    encoder: Choice  # This is for the IMPALA encoder, or for an MLP, whose kernel covers the whole model.
+    optimizer: Choice  # This is for the step of Adam or SOAP.
     change_targets: Choice
-    acting: Choice  # The whole model, heads included, in any pass without a gradient.
-    policy_update: Choice  # A fused update is training/fused_update.py, and the other is autograd.
+    acting: Choice  # This is for the whole model, heads included, in every pass without gradients.
+    policy_update: Choice  # The fused update is in training/fused_update.py. The other choice is autograd.
     aux_update: Choice | None
     recurrent: Choice | None
     vtrace: Choice | None
-    # Why acting, and why the built-in updates, do not run as CUDA graphs. None says that they do.
+    # The reasons why acting and the built-in updates do not run as CUDA graphs. None means that they do.
     why_acting_is_eager: str | None
     why_updates_are_eager: str | None
 
@@ -71,12 +74,19 @@ def choose_kernels(
     began_with: Mapping[str, Any],
     can_capture: bool,
 ) -> Kernels:
-    """Each choice takes the first reason against the kernel, if there is one.
+    """Choose the kernel for each piece of work, and record the first reason against each fused kernel.
 
     Args:
-        began_with: what a resumed run's checkpoint says of its kernels. It stays on torch if it began there,
-            since a kernel rounds differently.
-        can_capture: whether the device has graphs.
+        config: The run's settings.
+        model: The model that is trained, on its device.
+        observation: The task's observation space.
+        extension_changes_updates: Whether an extension overrides `loss` or `augment`.
+        began_with: The kernels that a resumed run's checkpoint records. A run that began on torch stays on
+            torch, because a fused kernel rounds differently.
+        can_capture: Whether the device supports CUDA graphs.
+
+    Raises:
+        InputError: `kernel=fused` was asked for, but the fused kernel cannot run.
     """
     device = next(model.parameters()).device
     name = encoder_name(config, observation)
@@ -87,7 +97,7 @@ def choose_kernels(
             (config.kernel == "auto" and began_with.get(key) == "torch", "the run began on torch"),
         )
 
-    # Each of these names holds the first reason against a kernel, or None.
+    # Each `against_` variable holds the first reason why a fused kernel cannot be used, or None.
     against_c = _first((device.type != "cpu", "the fused kernels are for CPUs")) or library.why_unavailable()
     for_the_extension = _first((extension_changes_updates, "an extension's loss or augment runs on torch"))
     against_encoder = (
@@ -102,7 +112,7 @@ def choose_kernels(
     )
     if against_encoder is None:
         library.instruction_set()  # A bad PPG_MPI_ISA should stop a run now, not at its first step.
-    if name == "mlp":  # Its kernel is the whole model, or nothing.
+    if name == "mlp":  # An MLP's kernel runs either the whole model or none of it.
         against_encoder = (
             against_encoder
             or _why_not_mlp(config, model, observation)
@@ -129,7 +139,7 @@ def choose_kernels(
     vtrace_choice = None
     if config.objective == "vtrace":
         cannot_run = None
-        if is_discrete and config.kernel != "torch":  # On a GPU, asking compiles it.
+        if is_discrete and config.kernel != "torch":  # On a GPU, this check compiles the kernel.
             cannot_run = vtrace.why_unavailable(*[torch.empty(0, dtype=torch.float32, device=device)] * 3)
         _require_if_asked_for(config, cannot_run)
         continuous = _first((not is_discrete, "the fused V-trace takes Discrete actions"))
@@ -137,7 +147,7 @@ def choose_kernels(
     if not (vtrace_choice and vtrace_choice.fused):
         _require_if_asked_for(config, against_encoder)
 
-    # A graph would freeze whatever a user's code does in Python.
+    # A CUDA graph replays only GPU operations, so it would skip whatever a user's code does in Python.
     eager_acting = (
         _first((not can_capture, "only a GPU has graphs"), (config.compile, "compile was asked for"))
         or users_code_in(model)
@@ -150,7 +160,8 @@ def choose_kernels(
 
     return Kernels(
         encoder=Choice(against_encoder),
-        # These two follow the encoder, so that a run on torch rounds as torch does.
+        # The optimiser and the change targets follow the encoder's choice, so that a run on torch rounds
+        # exactly as torch does.
         optimizer=Choice(against_encoder),
         change_targets=Choice(against_encoder),
         acting=Choice(against_acting),
@@ -164,6 +175,7 @@ def choose_kernels(
 
 
 def _first(*reasons: tuple[object, str]) -> str | None:
+    """Take (condition, reason) pairs, and return the reason of the first condition that holds, or None."""
     return next((reason for holds, reason in reasons if holds), None)
 
 
@@ -196,7 +208,7 @@ def _why_not_mlp(config: Config, model: PhasicValueModel, observation: Observati
 
 
 def _why_not_whole(model: PhasicValueModel) -> str | None:
-    """Why C cannot run the whole model, from the observations to the heads."""
+    """Return why the C kernels cannot run the whole model, from the observations to the heads, or None."""
     has_kernel = type(model.distribution) in (Categorical, DiagonalGaussian)
     reason = users_code_in(model) or _first(
         (model.recurrent_size, "the fused model does not support recurrent policies"),

@@ -19,7 +19,7 @@ from ppg_mpi.machine.kernels import Kernels, choose_kernels
 from ppg_mpi.machine.memory import GPU_FRAMES, frames_that_fit, keep_freed_memory
 from ppg_mpi.machine.stopwatch import Stopwatch
 from ppg_mpi.models.build import BUILT_IN_ENCODERS, IMPALA_ENCODERS, encoder_name
-from ppg_mpi.models.fused import outline, users_code_in
+from ppg_mpi.models.fused import fingerprint, users_code_in
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.models.recurrent import RecurrentCore
@@ -28,25 +28,37 @@ from ppg_mpi.parallel.resources import gpu_memory_per_rank
 from ppg_mpi.parallel.world import World
 from ppg_mpi.state.generators import borrowed_generators
 
-# Steps per pass through the model. They show in the bits, so on a CPU none depends on the cores or the ranks.
-# The fused encoder needs many frames to share among threads, and a GPU to be busy. Torch needs few.
+# Default micro-batch sizes, in steps. The micro-batch size changes floating-point rounding, so on a CPU it
+# never depends on the number of cores or ranks. The fused encoder needs many frames to share among its
+# threads, and a GPU needs many to stay busy. Torch on a CPU needs few.
 FUSED_FRAMES = 256
 FEWEST_FUSED_FRAMES = 96
 TORCH_IMPALA_FRAMES = 32
 OTHER_FRAMES = 96
 GPU_VECTORS = 32768
 VECTORS = 4096
-FUSED_ROOM = 800_000_000  # Bytes, as `frames_that_fit` counts them. It keeps a rank of `ppg` under 1 GB.
+# The bytes that `frames_that_fit` may assume for the fused encoder. This value keeps a rank of the `ppg`
+# preset under 1 GB.
+FUSED_ROOM = 800_000_000
 MOST_COMPILED_SHAPES = 1_000_000
 
 
 class Runtime:
-    """This rank's way of running the model. Nothing here changes the experiment, but the kernel, the
-    micro-batch and `torch_threads` change the rounding. Left to itself, it chooses those alike on any number
-    of ranks.
+    """How this rank runs the model: its device, kernels, threads and micro-batch size.
+
+    These choices do not change the algorithm, but the kernel, the micro-batch size and `torch_threads` change
+    floating-point rounding. By default they are therefore the same for any number of ranks. Call `start` once
+    the model exists, to make the choices.
+
+    Args:
+        config: The run's settings.
+        world: The ranks of the job.
+        observation: The task's observation space.
+        device: The device that the model runs on.
+        cores: The number of CPU cores that this rank may use.
     """
 
-    kernels: Kernels  # `start` sets these two.
+    kernels: Kernels  # `start` sets `kernels` and `has_users_model`.
     has_users_model: bool  # Whether calling the model runs a user's code, which may draw random numbers.
 
     def __init__(
@@ -61,9 +73,8 @@ class Runtime:
         self.fuses_frames = False
         self._config = config
         self._observation = observation
-        self._models: weakref.WeakSet[PhasicValueModel] = (
-            weakref.WeakSet()
-        )  # The trained one, and its copies.
+        # The trained model and its copies, which must all use the same kernels.
+        self._models: weakref.WeakSet[PhasicValueModel] = weakref.WeakSet()
         self._began_with: dict[str, Any] = {}
         self.acting_graphs = self._new_graphs()
         self.learning_graphs = self._new_graphs()
@@ -74,15 +85,16 @@ class Runtime:
         self._model = model
         self._extension_changes_updates = extension_changes_updates
         self._choose()
-        # A checkpoint records these, and not what a user's passing hook on the model makes of them.
+        # A checkpoint records this first choice, so that a hook which a user adds for a while does not affect
+        # a resume.
         self.first_kernels = self.kernels
         self.fuses_frames = self.kernels.encoder.fused and self.encoder in IMPALA_ENCODERS
         self.threads = self._config.threads or self._suitable_threads()
         self.micro_batch = self._config.micro_batch or self._suitable_micro_batch()
 
     def follow_model(self) -> None:
-        """Choose again if the model's user has changed it, for instance by putting a hook on a layer."""
-        if outline(self._model) != self._outline:
+        """Choose the kernels again if the user has changed the model, for instance by adding a hook."""
+        if fingerprint(self._model) != self._fingerprint:
             self.acting_graphs = self._new_graphs()
             self.learning_graphs = self._new_graphs()
             self._choose()
@@ -97,7 +109,7 @@ class Runtime:
             can_capture=self.acting_graphs is not None,
         )
         self.has_users_model = users_code_in(self._model) is not None
-        self._outline = outline(self._model)
+        self._fingerprint = fingerprint(self._model)
         for model in self._models:
             self._set_kernels(model)
 
@@ -109,39 +121,42 @@ class Runtime:
         for module in model.modules():
             if isinstance(module, RecurrentCore) and self.kernels.recurrent:
                 module.kernel = self.kernels.recurrent.kernel
-            # A user's own function has chosen for the encoders that it made.
+            # An ImpalaEncoder that a user's encoder function has made keeps the kernel that it was given.
             elif isinstance(module, ImpalaEncoder) and self.encoder in BUILT_IN_ENCODERS:
                 module.kernel = "torch"
                 if self.kernels.encoder.fused:
-                    # Under `auto`, a call that C cannot take, such as an extension's with float frames, goes
-                    # to torch. Under `fused` it is an error.
+                    # With kernel=auto, a call that the C kernel does not support, such as an extension's call
+                    # with float frames, falls back on torch. With kernel=fused it is an error.
                     module.kernel = self._config.kernel
 
     @property
     def on_gpu(self) -> bool:
-        """Whether the model runs on a GPU. There each call waits for the device, so few large ones are best;
-        the cores are free for environments; and runs agree only up to rounding.
+        """Whether the model runs on a GPU.
+
+        On a GPU, a few large calls are faster than many small ones, the CPU cores are free for the
+        environments, and repeated runs agree only up to rounding.
         """
         return self.device.type != "cpu"
 
     @property
     def torch_threads(self) -> int:
-        """The threads for torch's own operations. Beside the fused encoder, all others work in the kernel."""
+        """The thread count for torch's operations. It is 1 if the fused encoder uses the threads instead."""
         return 1 if self.fuses_frames else self.threads
 
     @property
     def environment_threads(self) -> int:
-        """For environments that can step side by side. Their results do not depend on it."""
-        # Beside a GPU, `overlap` needs a core for the thread that launches the updates.
-        spared = self.on_gpu and self._config.overlap
+        """The thread count for environments that can step in parallel. It does not change their results."""
+        # With a GPU, `overlap` needs one core for the thread that launches the updates.
+        spared = 1 if self.on_gpu and self._config.overlap else 0
         return self._config.threads or max(1, self.cores - spared)
 
     def _suitable_threads(self) -> int:
-        # An MLP's operations are over before a second thread has woken up.
+        # A GPU needs only one thread. So does an MLP, whose operations end before a second thread has woken
+        # up.
         if self.device.type == "cuda" or self.encoder == "mlp":
             return 1
-        # Torch's sums depend on its thread count, and a rank's cores on the rank count. A run of one worker
-        # can only ever have one rank.
+        # The rounding of torch's sums depends on its thread count, and a rank's core count depends on the
+        # number of ranks. So torch gets all cores only in a run of one worker, which always has one rank.
         return self.cores if self.fuses_frames or self._config.workers == 1 else 1
 
     def _suitable_micro_batch(self) -> int:
@@ -159,10 +174,11 @@ class Runtime:
         return TORCH_IMPALA_FRAMES if self.encoder in IMPALA_ENCODERS else OTHER_FRAMES
 
     def prepare(self, model: PhasicValueModel) -> PhasicValueModel:
-        """Move the model to the device and compile it if asked. A copy of a model needs this again."""
+        """Move the model to the device, and compile it if asked. Every copy of the model needs this too."""
         for encoder in (model.policy_encoder, model.value_encoder):
             if self._config.compile and encoder is not None:
-                # With dynamic shapes, which code runs would depend on the calls so far, and so on resuming.
+                # With dynamic shapes, the compiled code would depend on the earlier calls, and so would
+                # differ after a resume.
                 encoder.compile(dynamic=False)
         if self.on_gpu:
             # The frames are channels-last, and cuDNN would convert weights of another layout at every call.
@@ -175,7 +191,7 @@ class Runtime:
         return model.to(self.device)
 
     def rounding(self) -> dict[str, Any]:
-        """The choices that change the rounding, as a checkpoint records them."""
+        """Return the choices that change floating-point rounding, in the form that a checkpoint records."""
         kernels = self.first_kernels
         return {
             "device": self.device.type,
@@ -188,18 +204,27 @@ class Runtime:
         }
 
     def continue_as(self, machine: dict[str, Any]) -> dict[str, Any]:
-        """Round as the run that stored `machine` did: take its kernels, torch threads and micro-batch, except
-        where the user gave a setting. Returns the stored entries that change the rounding and still differ.
+        """Adopt a resumed run's kernels, torch threads and micro-batch size, so that it rounds as before.
+
+        A setting that the user has given takes precedence.
+
+        Args:
+            machine: The result of `rounding` that the checkpoint has stored.
+
+        Returns:
+            The stored entries that change the rounding and could not be adopted.
         """
         if machine["device"] != self.device.type:
             return {"device": machine["device"]}
         if self.on_gpu:
-            return {}  # A GPU repeats no bits anyway, and its micro-batch must fit today's card.
+            # A GPU run is never bit-identical anyway, and its micro-batch must fit the present GPU.
+            return {}
         config = self._config
         self._began_with = machine
         self.start(self._model, self._extension_changes_updates)
         compared = ["kernel", "vtrace_kernel", "recurrent_kernel", "compile"]
-        # Another kernel's threads and micro-batch would bring back no bits, and could cost speed or memory.
+        # If the kernel has changed, the old thread count and micro-batch size cannot make the run
+        # bit-identical, and they could cost speed or memory.
         if machine["kernel"] == self.kernels.encoder.kernel:
             self.micro_batch = config.micro_batch or machine["micro_batch"] or self.micro_batch
             compared.append("micro_batch")
@@ -207,12 +232,12 @@ class Runtime:
                 self.threads = config.threads or machine["threads"] or self.threads
                 compared.append("threads")
         now = self.rounding()
-        # None says that the run did not record it.
+        # A stored None means that the run did not record that entry.
         return {name: machine[name] for name in compared if machine[name] not in (None, now[name])}
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Set torch's global switches for the block. Afterwards they and its generators are as they were."""
+        """Apply the run's global torch settings for the block, then restore them and the generators."""
         gpus = [self.device] if self.device.type == "cuda" else []
         with (
             torch_threads(self.torch_threads),
@@ -224,7 +249,8 @@ class Runtime:
             if self.on_gpu:
                 stack.enter_context(_cuda_switches(self._config.precision == "tf32"))
             if self._config.compile:
-                # Each batch shape is compiled apart, and past these limits torch would stop compiling.
+                # Each batch shape is compiled separately, and torch stops compiling once it reaches these
+                # limits.
                 limits = {
                     "recompile_limit": MOST_COMPILED_SHAPES,
                     "accumulated_recompile_limit": MOST_COMPILED_SHAPES,
@@ -234,6 +260,7 @@ class Runtime:
 
     @contextmanager
     def explaining_a_full_device(self) -> Iterator[None]:
+        """Turn a GPU's out-of-memory error in the block into a message that says what to change."""
         try:
             yield
         except torch.OutOfMemoryError:
@@ -246,27 +273,31 @@ class Runtime:
             raise SharedError(message) from None
 
     def host_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Memory on the host that `tensor` sends to a GPU without a further copy, and without waiting.
+        """Allocate host memory that `tensor` can send to a GPU without another copy and without waiting.
 
-        torch keeps pinned memory for reuse, and hands it out again only when its transfers are over. An owner
-        that overwrites a buffer must itself have waited for the device since sending it.
+        torch keeps pinned memory for reuse, and hands it out again only when its transfers are over. A caller
+        that overwrites its own buffer must first wait until the device has received the old contents.
         """
         return torch.empty(shape, dtype=dtype, pin_memory=self.device.type == "cuda")
 
     def tensor(self, array: Any) -> Tensor:
-        """An array or a tensor on the model's device. It may share its memory with the original."""
+        """Return an array or tensor as a tensor on the model's device. It may share the original's memory."""
         tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
         if self.device.type == "cpu":
             return tensor
         if self.device.type == "cuda" and tensor.is_cpu:
-            # Through pinned memory, so that the host need not wait for the device.
+            # The copy goes through pinned memory, so that the host need not wait for the device.
             return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
     def micro_batches(self, sequences: int, length: int, evenly: bool = False) -> Iterator[slice]:
-        """Cut `sequences` of `length` steps into passes through the model. Each resets the timeout.
+        """Yield slices that divide a batch into micro-batches, and send a heartbeat before each.
 
-        `evenly` leaves no small last pass, whose statistics would be useless to a BatchNorm.
+        Args:
+            sequences: The number of sequences in the batch.
+            length: The number of steps in each sequence.
+            evenly: Whether to make the sizes nearly equal. A BatchNorm needs that, because the statistics of
+                a small last micro-batch would be useless.
         """
         starts: Sequence[int] = range(0, sequences, max(1, self.micro_batch // length))
         if evenly:
@@ -279,6 +310,7 @@ class Runtime:
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
+    """Set torch's thread count for the block."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -291,8 +323,9 @@ def torch_threads(count: int) -> Iterator[None]:
 def _cuda_switches(tf32: bool) -> Iterator[None]:
     """Let cuDNN time its algorithms, and allow TF32 only if asked: it rounds float32 inputs to 10 bits.
 
-    From 2.9 on torch has older and newer switches for TF32. Its compiler reads both, and reading an older one
-    raises if the newer disagrees. So both are set, the older first, since that overwrites the newer.
+    From version 2.9 on, torch has both older and newer switches for TF32. Its compiler reads both kinds, and
+    reading an older switch raises an error if the newer one disagrees. So this function sets both kinds. The
+    older switches go first, because setting them overwrites the newer ones.
     """
     backends: Any = torch.backends
     cudnn = backends.cudnn
@@ -307,7 +340,8 @@ def _cuda_switches(tf32: bool) -> Iterator[None]:
         for owner, precision in zip(owners, newer, strict=True):
             owner.fp32_precision = precision
 
-    # Where the caller has used only the newer switches, the older are unreadable and at their defaults.
+    # If the caller has set only the newer switches, the older ones cannot be read and still have their
+    # default values.
     cudnn_tf32 = True
     matmul = "highest"
     with suppress(RuntimeError):

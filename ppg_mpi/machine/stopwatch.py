@@ -1,4 +1,4 @@
-"""Where a rank's time goes."""
+"""Measuring how a rank's time divides among its activities."""
 
 import threading
 import time
@@ -11,7 +11,8 @@ ACTIVITIES = ("environment", "inference", "policy", "auxiliary", "communication"
 class Stopwatch(threading.local):
     """Adds up seconds by activity. Each second counts once, for the innermost activity.
 
-    Each thread has sums of its own. So with `overlap`, learning counts only while collecting waits for it.
+    Each thread has its own sums. So with `overlap`, the logged learning time is only the time for which the
+    collecting thread waits for the learning thread.
     """
 
     def __init__(self) -> None:
@@ -19,13 +20,14 @@ class Stopwatch(threading.local):
 
     @contextmanager
     def measure(self, activity: str) -> Iterator[None]:
+        """Add the block's time to one of ACTIVITIES, less the time that nested blocks count."""
         start = time.perf_counter()
         counted = sum(self.seconds.values())
         yield
         self.seconds[activity] += time.perf_counter() - start - (sum(self.seconds.values()) - counted)
 
     def lap(self) -> dict[str, float]:
-        """Log columns with the seconds since the last lap."""
+        """Return log columns with each activity's seconds since the last lap, and start a new lap."""
         seconds = self.seconds
         self.seconds = dict.fromkeys(ACTIVITIES, 0.0)
         return {f"Time/{activity}": value for activity, value in seconds.items()}

@@ -1,4 +1,4 @@
-"""Acting on arrays, outside training."""
+"""Choosing actions for NumPy observations, as evaluation and loaded policies do."""
 
 import numpy as np
 import torch
@@ -14,8 +14,17 @@ def choose_actions(
     mask: np.ndarray | None = None,
     state: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Actions for a batch of encoded observations, sampled with `noise` or else the likeliest; and the next
-    state.
+    """Choose an action for each of N observations.
+
+    Args:
+        model: The policy.
+        obs: (N, ...) observations, encoded as the model takes them.
+        noise: The result of `model.distribution.noise` for sampling, or None for the most likely actions.
+        mask: (N, choices), true for the legal actions, if the task has action masks.
+        state: (N, state_size), the model's recurrent state and last action, if the model has a state.
+
+    Returns:
+        The actions, and the state for the next step, which is None if the model has no state.
     """
     device = model.policy_head.weight.device
 

@@ -1,4 +1,4 @@
-"""From settings and spaces to a model."""
+"""Building a model from a run's settings and its observation and action spaces."""
 
 import copy
 import math
@@ -25,7 +25,8 @@ from ppg_mpi.models.scaling import ActionScale, ObsNormalizer, ScaledImages
 from ppg_mpi.models.users_modules import require_registered_weights, require_steady_acting, to_eval_mode
 from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian, Distribution, Mixed, MultiCategorical
 
-# Takes the shape of one observation, or of each named part; the module maps a batch of them to (N, features).
+# An encoder function takes the shape of one observation, or a dict with the shape of each named part. It
+# returns a module that maps a batch of N observations to (N, features).
 EncoderFunction = Callable[[Any], nn.Module]
 IMPALA_ENCODERS = ("impala", "impala-gap", "impala-peak")
 BUILT_IN_ENCODERS = (*IMPALA_ENCODERS, "mlp")
@@ -39,7 +40,15 @@ def build_model(
     encoder: EncoderFunction | None = None,
     seed: int = 0,
 ) -> PhasicValueModel:
-    """A new model on the CPU. `encoder` takes the place of `config.encoder`."""
+    """Build a new model on the CPU, in eval mode.
+
+    Args:
+        config: The run's settings.
+        observation: The task's observation space.
+        action: The task's action space.
+        encoder: A user's encoder function, which takes the place of `config.encoder`.
+        seed: The seed of the initial weights.
+    """
     is_impala = encoder is None and encoder_name(config, observation) in IMPALA_ENCODERS
     for name in ("change_coef", "last_action"):
         if getattr(config, name) and not (
@@ -60,12 +69,13 @@ def build_model(
         privileged = Privileged(
             for_value, None if is_named else torch.tensor(columns), names if is_named else None
         )
+    # Models of version 1 neither scale their actions nor clip their normalised observations.
     scales = config.model_version > 1
     log_std = config.log_std_init
     if log_std is None:
-        log_std = math.log((scales and action.spread) or 1)
+        log_std = math.log(action.spread) if scales and action.spread else 0.0
     normalize = config.normalize_obs and observation.vector_size > 0
-    # Layers initialise themselves from the global generators, which belong to the caller.
+    # Layers draw their initial weights from the global generators, whose state the caller must get back.
     with _seeded_generators(seed):
         model = PhasicValueModel(
             make_encoder,
@@ -95,8 +105,9 @@ def build_model(
 
 @contextmanager
 def _seeded_generators(seed: int) -> Iterator[None]:
-    numpys = np.random.get_state()
-    pythons = random.getstate()
+    """Seed the global generators of torch, NumPy and Python for the block, and restore them afterwards."""
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -104,13 +115,13 @@ def _seeded_generators(seed: int) -> Iterator[None]:
             random.seed(seed)
             yield
     finally:
-        np.random.set_state(numpys)
-        random.setstate(pythons)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 @lru_cache(maxsize=1)
 def count_weights(config: Config, observation: ObservationSpec, action: ActionSpec) -> int:
-    """Of the model, without making room for them. With a user's own encoder it is unknown, and so 0."""
+    """Count the model's weights without allocating them. Return 0 for a custom encoder, of unknown size."""
     if encoder_name(config, observation) not in BUILT_IN_ENCODERS:
         return 0
     with torch.device("meta"):
@@ -118,14 +129,17 @@ def count_weights(config: Config, observation: ObservationSpec, action: ActionSp
 
 
 def encoder_name(config: Config, observation: ObservationSpec) -> str:
+    """Return the name of the run's encoder, with "auto" resolved from the kind of observation."""
     if config.encoder != "auto":
         return config.encoder
     return "mlp" if observation.kind == "vector" else "impala"
 
 
-@torch.no_grad()  # Otherwise the copy of a scripted module's weight is a result, and no weight.
+@torch.no_grad()  # With gradients on, the copy of a TorchScript module's weight would not be a leaf tensor.
 def frozen_copy(model: PhasicValueModel) -> PhasicValueModel:
-    # A layer may keep its last result, as torch's older spectral_norm does, and a graph cannot be copied.
+    """Return a deep copy of the model, whose weights need no gradient."""
+    # A layer may cache its last output, as torch's older spectral_norm does. `deepcopy` refuses a tensor that
+    # is part of an autograd graph, so detached copies of such tensors are given to it in advance.
     attributes = (value for module in model.modules() for value in vars(module).values())
     results = {
         id(one): one.detach().clone() for one in attributes if isinstance(one, Tensor) and not one.is_leaf
@@ -134,7 +148,7 @@ def frozen_copy(model: PhasicValueModel) -> PhasicValueModel:
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """A state dict that later updates leave alone."""
+    """Return a copy of the model's state dict, which later updates do not change."""
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
 
@@ -143,7 +157,9 @@ def _distribution(action: ActionSpec) -> Distribution:
         return Categorical(action.sizes[0])
     choices = MultiCategorical(action.choices)
     numbers = DiagonalGaussian(action.numbers)
-    return Mixed(choices, numbers) if choices.size and numbers.size else choices if choices.size else numbers
+    if choices.size and numbers.size:
+        return Mixed(choices, numbers)
+    return choices if choices.size else numbers
 
 
 def _action_scale(action: ActionSpec, model_version: int) -> ActionScale | None:
@@ -157,6 +173,11 @@ def _encoder_maker(
     function: EncoderFunction | None,
     actions: int = 0,
 ) -> Callable[[], nn.Module]:
+    """Return a function without arguments that makes a new encoder for these observations.
+
+    `function` is a user's encoder function, if there is one. `actions` is the length of the one-hot last
+    action that the encoder also reads, or 0.
+    """
     name = encoder_name(config, observation)
     if function is not None or name not in BUILT_IN_ENCODERS:
         return partial(
@@ -180,7 +201,8 @@ def _encoder_maker(
             peaks=name == "impala-peak",
             actions=actions,
         )
-    # An MLP or a recurrent core follows an IMPALA encoder, whose features are unbounded.
+    # An IMPALA encoder's features are unbounded, so they are standardised before an MLP or a recurrent core
+    # reads them.
     standardize = name != "mlp" and (observation.kind == "named" or config.recurrent != "none")
 
     def make(spec: ObservationSpec) -> nn.Module:
@@ -197,7 +219,7 @@ def _encoder_maker(
 
 
 def _custom_encoder(function: EncoderFunction, observation: ObservationSpec, train_mode: bool) -> nn.Module:
-    """The user's module, tried on two blank observations to learn its `outsize`."""
+    """Make the user's encoder, and run it on two blank observations to check it and find its `outsize`."""
     given: Any = observation.shape
     batch: Any = torch.zeros(2, *given, dtype=getattr(torch, observation.dtype))
     if observation.kind == "named":

@@ -9,27 +9,37 @@ from ppg_mpi.models.phasic import PhasicValueModel
 
 
 class EwmaModel:
-    """An exponentially weighted mean of all the weights that `source` has had since the last reset."""
+    """An exponentially weighted moving average (EWMA) of a model's weights since the last reset.
+
+    Args:
+        source: The model that is trained.
+        decay: The factor by which each update reduces the share of all earlier weights in the average.
+    """
 
     def __init__(self, source: PhasicValueModel, decay: float) -> None:
         self.source = source
         self.decay = decay
         self.model = frozen_copy(source)
-        # A tensor, so that an update holds no number that changes on the host.
+        # The total weight is a tensor, so that an update uses no Python number that changes between calls.
         self.total_weight = source.policy_head.weight.new_ones((), dtype=torch.float64)
 
     @torch.no_grad()
     def update(self) -> None:
-        """mean <- (d W mean + weights) / (d W + 1), then W <- d W + 1."""
+        """Add the source's current weights to the average.
+
+        With decay d and total weight W: mean <- (d W mean + weights) / (d W + 1), and then W <- d W + 1.
+        """
         share = self.total_weight.mul_(self.decay).add_(1).reciprocal().float()
         for mean, weight in zip(self.model.parameters(), self.source.parameters(), strict=True):
             mean.lerp_(weight, share)
 
     def copy_buffers(self) -> None:
+        """Copy the source's buffers, such as the observation statistics, which are not averaged."""
         for ours, theirs in zip(self.model.buffers(), self.source.buffers(), strict=True):
             ours.copy_(theirs)
 
     def reset(self) -> None:
+        """Restart the average from the source's current weights."""
         self.model.load_state_dict(self.source.state_dict())
         self.total_weight.fill_(1)
 

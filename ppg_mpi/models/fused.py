@@ -1,4 +1,4 @@
-"""A whole model on the native kernels. machine/kernels.py decides whether a run uses this."""
+"""Running a whole model in the native C kernels. machine/kernels.py decides whether a run does so."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Set
@@ -15,13 +15,17 @@ from ppg_mpi.models.mlp import MlpEncoder
 from ppg_mpi.models.phasic import POLICY, VALUE, Inputs, Outputs, PhasicValueModel
 
 Calls = TypeVar("Calls", bound=HeadCalls)
-OUTPUTS = POLICY | VALUE  # What a fused model can compute without a gradient.
-TORCH_LAYERS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.GRUCell, nn.LSTMCell)  # Our models use no others.
+OUTPUTS = POLICY | VALUE  # These are the outputs that a fused model can compute for inference.
+# The built-in models use no other layers of torch.
+TORCH_LAYERS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.GRUCell, nn.LSTMCell)
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def users_code_in(model: nn.Module) -> str | None:
-    """What a call of the model would run beside our own code and torch's layers. None if nothing."""
+    """Describe any user code, such as a hook or a custom layer, that a call of the model would run.
+
+    Return None if the model consists only of this package's modules and torch's standard layers.
+    """
     if any(getattr(torch_module, f"_global{name}") for name in HOOKS):
         return "there are hooks on every layer"
     for module in model.modules():
@@ -36,27 +40,37 @@ def users_code_in(model: nn.Module) -> str | None:
     return None
 
 
-def outline(model: nn.Module) -> list[Any]:
-    """It changes when the model's user does anything to it that a kernel must know of."""
+def fingerprint(model: nn.Module) -> list[Any]:
+    """Return a summary of the model that changes whenever the kernels need to be chosen again.
+
+    The summary covers the layers, the weights' types and layouts, any hooks, and autocast.
+    """
     layers = [(id(module), vars(module).get("activation")) for module in model.modules()]
     weights = [(id(weight), weight.dtype, weight.shape, weight.stride()) for weight in model.parameters()]
     return [layers, weights, users_code_in(model), torch.is_autocast_enabled("cpu")]
 
 
 def fused_form(model: PhasicValueModel, places: Mapping[Tensor, Tensor] | None = None) -> "FusedModel[Any]":
-    """Raises ValueError, with the reason, if the model's layers or weights do not fit the kernels.
+    """Return an object that runs the model in the native kernels, with scratch memory of its own.
 
-    Each result has scratch memory of its own. An IMPALA encoder's gradients go straight to their `places`.
+    Args:
+        model: The model, whose weights the result reads in place.
+        places: For each weight, the tensor into which an IMPALA encoder writes that weight's gradient.
+
+    Raises:
+        ValueError: The model's layers or weights do not fit the kernels. The message gives the reason.
     """
     kinds = {type(encoder) for encoder in (model.policy_encoder, model.value_encoder) if encoder is not None}
     if kinds == {MlpEncoder}:
         return FusedMlp(model)
     if kinds == {ImpalaEncoder}:
         return FusedImpala(model, places or {})
-    raise ValueError("the heads' kernel follows only a plain MLP, or one unscaled IMPALA encoder")
+    raise ValueError("the fused model needs a plain MLP, or an IMPALA encoder on one unscaled image")
 
 
 class FusedModel(ABC, Generic[Calls]):
+    """The native form of a PhasicValueModel, which shares that model's weights."""
+
     def __init__(self, model: PhasicValueModel) -> None:
         self.model = model
         self._encoders: list[Any] = [model.policy_encoder, *filter(None, [model.value_encoder])]
@@ -65,16 +79,18 @@ class FusedModel(ABC, Generic[Calls]):
         self.log_scale = 0.0 if model.action_scale is None else model.action_scale.log_volume
 
     @abstractmethod
-    def _make_calls(self) -> Calls: ...
+    def _make_calls(self) -> Calls:
+        """Bind the kernel to the model's current weight tensors."""
 
     @property
     def calls(self) -> Calls:
+        """The kernel's entry points, bound to the model's current weight tensors."""
         if not self._calls.is_current():  # Some optimisers replace a weight's `.data`.
             self._calls = self._make_calls()
         return self._calls
 
     def run(self, inputs: Inputs, wanted: Set[str]) -> Outputs:
-        """Like the model's, for OUTPUTS and without gradient."""
+        """Compute the policy, the value or both, as `PhasicValueModel.run` does, but without gradients."""
         outputs: Any = self.calls.forward(
             inputs.obs, inputs.mask, inputs.state, "policy" in wanted, "value" in wanted
         )
@@ -82,15 +98,17 @@ class FusedModel(ABC, Generic[Calls]):
         scale = self.model.action_scale
         return Outputs(policy if scale is None or policy is None else scale(policy), value)
 
-    def in_own_units(self, action: Tensor) -> Tensor:
+    def in_network_units(self, action: Tensor) -> Tensor:
+        """Convert actions from the environment's units to the network's, in which the kernel computes."""
         return action if self.model.action_scale is None else self.model.action_scale.undo(action)
 
-    def policy_in_own_units(self, policy: Tensor | None) -> Tensor | None:
+    def policy_in_network_units(self, policy: Tensor | None) -> Tensor | None:
+        """Convert a policy's output from the environment's action units to the network's."""
         scale = self.model.action_scale
         return policy if scale is None or policy is None else (policy - scale.offset) / scale.factor
 
     def reached_by(self, wanted: Set[str]) -> list[Tensor]:
-        """The weights that autograd would give a gradient, for a loss of these outputs."""
+        """Return the weights to which autograd would give a gradient, for a loss on the `wanted` outputs."""
         model = self.model
         reached: list[Tensor] = []
         if "policy" in wanted:
@@ -107,18 +125,23 @@ class FusedModel(ABC, Generic[Calls]):
 
 
 class FusedMlp(FusedModel[MlpCalls]):
+    """The native form of a model with MLP encoders."""
+
     def _make_calls(self) -> MlpCalls:
         model = self.model
         activation = self._encoders[0].activation
-        if {encoder.activation for encoder in self._encoders} != {activation} & set(ACTIVATIONS):
-            raise ValueError(f"the fused MLP needs one activation, of {', '.join(ACTIVATIONS)}")
+        if activation not in ACTIVATIONS or any(one.activation != activation for one in self._encoders):
+            raise ValueError(
+                f"the fused MLP needs one activation in all encoders, out of {', '.join(ACTIVATIONS)}"
+            )
         if not 0 < len(self._encoders[0].layers) <= MAX_DEPTH:
-            raise ValueError(f"the fused MLP has up to {MAX_DEPTH} layers")
+            raise ValueError(f"the fused MLP supports from 1 to {MAX_DEPTH} layers")
+        normalizer = model.normalizer
         return MlpCalls(
             [list(map(_linear, encoder.layers)) for encoder in self._encoders],
             self._heads,
             model.log_std,
-            None if (own := model.normalizer) is None else (own.mean, own.std, own.limit),
+            None if normalizer is None else (normalizer.mean, normalizer.std, normalizer.limit),
             activation,
             model.arch == "detach",
             model.policy_columns,
@@ -126,6 +149,8 @@ class FusedMlp(FusedModel[MlpCalls]):
 
 
 class FusedImpala(FusedModel[ImpalaCalls]):
+    """The native form of a model with IMPALA encoders."""
+
     def __init__(self, model: PhasicValueModel, places: Mapping[Tensor, Tensor]) -> None:
         self._places = places
         super().__init__(model)

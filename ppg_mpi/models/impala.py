@@ -13,7 +13,8 @@ from ppg_mpi.kernels.encoder import FusedEncoder, Unsupported, why_not_covered
 from ppg_mpi.kernels.encoder_calls import LastAction, Stacks
 from ppg_mpi.models.init import more_columns, normed
 
-# Kept outside the encoders, so that copying or saving one carries no native state along.
+# Each encoder's native kernel is kept here and not in the encoder, so that copying or saving an encoder
+# carries no native state along.
 _fused: weakref.WeakKeyDictionary[nn.Module, FusedEncoder] = weakref.WeakKeyDictionary()
 
 
@@ -22,6 +23,8 @@ def _conv(inputs: int, outputs: int, norm: float, stride: int = 1) -> nn.Conv2d:
 
 
 class _Block(nn.Module):
+    """A residual block of two convolutions."""
+
     def __init__(self, channels: int, norm: float) -> None:
         super().__init__()
         self.conv0 = _conv(channels, channels, norm)
@@ -32,6 +35,8 @@ class _Block(nn.Module):
 
 
 class _Stack(nn.Module):
+    """A convolution, a max pool that halves the image, and then some residual blocks."""
+
     def __init__(self, inputs: int, channels: int, blocks: int, block_norm: float, stride: int) -> None:
         super().__init__()
         self.entry = _conv(inputs, channels, 1.0, stride)
@@ -47,15 +52,28 @@ class _Stack(nn.Module):
 
 
 class ImpalaEncoder(nn.Module):
-    """Turns (N, height, width, channels) frames into (N, outsize) features.
+    """The convolutional encoder of IMPALA (arXiv 1802.01561), with an optional fused CPU kernel.
 
-    uint8 frames are divided by 255; floating-point frames are taken as they are. `pool` averages the last
-    feature map over its positions instead of flattening it. With `peaks`, the map is rectified first, and
-    each channel's maximum is kept beside its mean. `stride=2` has the first convolution skip every other
-    row and column, which leaves a quarter of the work. `blocks` gives each stack's residual blocks: 0, 1,
-    or the usual 2. `kernel` is "fused", "torch", or "auto", which takes the fused CPU kernel whenever it can
-    do the work. The weights are the same for all three. With `actions`, the dense layer also reads the last
-    action, as one-hot rows of that length.
+    The encoder maps (N, height, width, channels) frames to (N, outsize) features. uint8 frames are divided by
+    255, and floating-point frames are taken as they are.
+
+    Args:
+        obs_shape: The (height, width, channels) of one frame.
+        chans: The number of channels of each stack. A stack is a convolution, a max pool that halves the
+            height and width, and some residual blocks.
+        outsize: The number of output features.
+        pool: Whether to average the last feature map over its positions, instead of flattening it.
+        peaks: Whether to apply a ReLU to the last feature map, and keep each channel's maximum beside its
+            mean. This needs `pool=True`.
+        stride: The stride of the first convolution, 1 or 2. A stride of 2 leaves a quarter of the work.
+        blocks: The number of residual blocks in each stack: 0, 1 or 2. The default is 2 in every stack.
+        kernel: "fused" for the native CPU kernel, "torch" for plain PyTorch, or "auto", which uses the fused
+            kernel whenever it supports the call. The weights are the same for all three.
+        actions: If this is not 0, the dense layer also reads the last action, as a one-hot vector of this
+            length.
+
+    Raises:
+        ValueError: An argument is out of range, or `kernel="fused"` does not support these sizes.
     """
 
     def __init__(
@@ -79,7 +97,7 @@ class ImpalaEncoder(nn.Module):
         if outsize < 1:
             raise ValueError(f"outsize must be positive, not {outsize}.")
         if peaks and not pool:
-            raise ValueError("peaks are kept beside the pooled means. Set pool=True too.")
+            raise ValueError("peaks=True keeps each channel's maximum beside its mean. Set pool=True too.")
         if stride not in (1, 2):
             raise ValueError(f"stride must be 1 or 2, not {stride}.")
         blocks = (2,) * len(chans) if blocks is None else blocks
@@ -107,12 +125,25 @@ class ImpalaEncoder(nn.Module):
             height = (height + 1) // 2
             width = (width + 1) // 2
             channels = stack_channels
-        self.dense = normed(nn.Linear(channels * (1 + peaks if pool else height * width), outsize), 1.4)
+        inputs_per_channel = height * width
+        if pool:
+            inputs_per_channel = 2 if peaks else 1
+        self.dense = normed(nn.Linear(channels * inputs_per_channel, outsize), 1.4)
         if actions:
             self.of_last_action = more_columns(self.dense, actions, 1.4)
 
     def forward(self, frames: Tensor, with_map: bool = False, last_action: Tensor | None = None) -> Any:
-        """`with_map` needs `peaks`, and adds the rectified last map, as (N, channels, places)."""
+        """Encode a batch of frames.
+
+        Args:
+            frames: (N, height, width, channels), uint8 or floating-point.
+            with_map: Whether to return the last feature map too. This needs `peaks=True`.
+            last_action: (N, actions), the one-hot last action, for an encoder that was made with `actions`.
+
+        Returns:
+            The (N, outsize) features. With `with_map`, a pair of the features and the last feature map after
+            its ReLU, of shape (N, channels, positions).
+        """
         given = None if last_action is None else LastAction(last_action, self.of_last_action)
         features, last_map = self._features_and_map(frames, given)
         return (features, last_map) if with_map else features
@@ -140,7 +171,9 @@ class ImpalaEncoder(nn.Module):
             x = x / 255
         for stack in self._stacks():
             x = stack(x)
-        if (last_map := x.flatten(2).relu() if self.peaks else None) is not None:
+        last_map = None
+        if self.peaks:
+            last_map = x.flatten(2).relu()
             x = torch.cat([last_map.mean(2), last_map.max(2).values], 1)
         else:
             x = x.mean((2, 3)) if self.pool else x.flatten(1)
@@ -150,15 +183,19 @@ class ImpalaEncoder(nn.Module):
         return x.relu(), last_map
 
     def on_kernel(self) -> tuple[FusedEncoder, list[Tensor]]:
-        """Its fused form, and the weights for that. Raises Unsupported if there is none."""
+        """Return the encoder's fused kernel and the list of weights to call it with.
+
+        Raises:
+            Unsupported: The fused kernel cannot run now, for instance because autocast is on.
+        """
         if torch.is_autocast_enabled("cpu"):
-            raise Unsupported("it computes in float32, but autocast is on")
+            raise Unsupported("the fused encoder computes in float32, but autocast is on")
         if (
             torch.compiler.is_compiling()
             or torch.jit.is_tracing()
             or torch._C._are_functorch_transforms_active()
         ):
-            raise Unsupported("torch.compile, torch.jit and torch.func cannot see inside it")
+            raise Unsupported("torch.compile, torch.jit and torch.func cannot see inside the fused encoder")
         weights = _collect_weights([*self._stacks(), self.dense], [])
         if self not in _fused:
             blocks = tuple(len(stack._modules) - 1 for stack in self._stacks())
@@ -175,8 +212,12 @@ def _cannot_fuse(reason: object) -> ValueError:
 
 
 def _collect_weights(layers: Iterable[Any], weights: list[Any]) -> list[Any]:
-    """Append the weights and biases in order, if the kernel would do all that calling the layers does."""
-    # This runs at every call, so it reads the modules' dictionaries: their public accessors are slow.
+    """Append the layers' weights and biases to `weights`, in order, and return that list.
+
+    Raise Unsupported if a layer has been replaced or has hooks, since the kernel would ignore either.
+    """
+    # This function runs at every forward pass, so it reads the modules' dictionaries directly. Their public
+    # accessors are slow.
     for layer in layers:
         if type(layer) not in (nn.Conv2d, nn.Linear, _Block, _Stack):
             raise Unsupported(f"a layer has been replaced by a {type(layer).__name__}")
@@ -187,7 +228,7 @@ def _collect_weights(layers: Iterable[Any], weights: list[Any]) -> list[Any]:
             or state["_backward_hooks"]
             or state["_backward_pre_hooks"]
         ):
-            raise Unsupported("it would skip the hooks on a layer")
+            raise Unsupported("the fused encoder would skip the hooks on a layer")
         if state["_modules"]:
             _collect_weights(state["_modules"].values(), weights)
         else:

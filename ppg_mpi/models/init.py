@@ -1,7 +1,7 @@
 """Weight initialisation.
 
-A model on torch's meta device is built only to count its weights. Arithmetic there would import torch's
-compiler, which takes a second or two, so these functions skip it.
+A model on torch's meta device is built only to count its weights. Arithmetic on that device would import
+torch's compiler, which takes a second or two, so these functions leave such weights as they are.
 """
 
 from typing import TypeVar
@@ -22,18 +22,23 @@ def normed(layer: Layer, norm: float) -> Layer:
 
 @torch.no_grad()
 def rescale(weight: Tensor, norm: float) -> None:
+    """Rescale each output unit's weights to this L2 norm, in place."""
     if not weight.is_meta:
         weight *= norm / torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
 
 
 @torch.no_grad()
 def make_unit_rows(weight: Tensor) -> None:
+    """Rescale each row of a matrix to an L2 norm of 1, in place."""
     if not weight.is_meta:
         weight /= torch.linalg.vector_norm(weight, dim=1, keepdim=True)
 
 
 def more_columns(layer: nn.Linear, count: int, norm: float) -> nn.Parameter:
-    """Weights for `count` more inputs, as (input, output), with entries as large as a `normed` layer's."""
+    """Return new (count, out_features) weights, with which a layer can read `count` extra inputs.
+
+    The entries have the same scale as those of a layer that `normed` has initialised with `norm`.
+    """
     if layer.weight.is_meta:
         return nn.Parameter(torch.empty(count, layer.out_features))
     return nn.Parameter(torch.randn(count, layer.out_features) * norm / layer.in_features**0.5)

@@ -18,7 +18,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class MlpEncoder(nn.Module):
-    """Linear layers, each followed by the activation. Images are flattened, and bytes divided by 255."""
+    """Linear layers, each followed by the activation. Images are flattened, and uint8 is divided by 255.
+
+    Args:
+        obs_shape: The shape of one observation.
+        hidden_sizes: The width of each layer. The last width is the encoder's `outsize`.
+        activation: A key of ACTIVATIONS.
+    """
 
     def __init__(
         self, obs_shape: Sequence[int], hidden_sizes: Sequence[int], activation: str = "tanh"
@@ -30,6 +36,7 @@ class MlpEncoder(nn.Module):
         self.activation = activation
 
     def forward(self, obs: Tensor) -> Tensor:
+        """Map (N, ...) observations to (N, outsize) features."""
         features = obs.flatten(1)
         if features.dtype == torch.uint8:
             features = features / 255

@@ -9,24 +9,28 @@ from ppg_mpi.envs import ObservationSpec
 
 
 class NamedObservations:
-    """Between dicts of tensors and the rows of bytes in which they travel. Any axes may lead."""
+    """Converts between dicts of tensors and the packed form, in which an observation is one row of bytes.
+
+    Rollouts store the packed form. All methods accept any leading axes, such as (sequence, time).
+    """
 
     def __init__(self, spec: ObservationSpec) -> None:
         self._layout = spec.layout()
         self._vector_bytes = 4 * spec.vector_size
 
     def vector(self, rows: Tensor) -> Tensor:
-        """All but the images, side by side."""
+        """Return the parts of packed observations that are not images, as one float32 vector each."""
         return _as(rows[..., : self._vector_bytes], "float32")
 
     def unpack(self, rows: Tensor) -> dict[str, Tensor]:
+        """Split packed observations into a tensor for each named part."""
         return {
             name: _as(rows[..., place], dtype).unflatten(-1, shape)
             for name, shape, dtype, place in self._layout
         }
 
     def normalized(self, parts: dict[str, Tensor], normalizer: nn.Module | None) -> dict[str, Tensor]:
-        """The normaliser sees all but the images as one vector."""
+        """Apply the normaliser to the parts that are not images, which it sees as one concatenated vector."""
         if normalizer is None:
             return parts
         sizes = {name: shape[0] for name, shape, _, _ in self._layout if len(shape) == 1}
@@ -34,6 +38,7 @@ class NamedObservations:
         return parts | dict(zip(sizes, vector.split(list(sizes.values()), -1), strict=True))
 
     def pack(self, parts: Mapping[str, Tensor]) -> Tensor:
+        """Join the named parts into rows of bytes. This is the inverse of `unpack`."""
         pieces = (
             parts[name].detach().to(getattr(torch, dtype)).flatten(-len(shape))
             for name, shape, dtype, _ in self._layout
@@ -42,7 +47,7 @@ class NamedObservations:
 
 
 class CombinedEncoder(nn.Module):
-    """An encoder for each image. Their features and the other parts, joined, go through an MLP."""
+    """An encoder for each image, and an MLP that reads the images' features together with the other parts."""
 
     def __init__(
         self,
@@ -60,13 +65,15 @@ class CombinedEncoder(nn.Module):
         self.outsize = self.joint.outsize
 
     def forward(self, parts: Mapping[str, Tensor]) -> Tensor:
+        """Map a dict of (N, ...) parts to (N, outsize) features."""
         features = [encoder(parts[name]) for name, encoder in zip(self.image_names, self.images, strict=True)]
         return self.joint(torch.cat([*features, *(parts[name] for name in self.other_names)], 1))
 
 
 def _as(data: Tensor, dtype: str) -> Tensor:
-    """The same bytes as another type. In a copy, since a view would have to start on a multiple of its
-    size.
+    """Reinterpret a tensor's bytes as another dtype.
+
+    The bytes are copied first, because a view would have to start at a multiple of the new element size.
     """
     flat = data.clone(memory_format=torch.contiguous_format).view(-1)
     return flat.view(getattr(torch, dtype)).view(*data.shape[:-1], -1)

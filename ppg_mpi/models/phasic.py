@@ -16,10 +16,14 @@ from ppg_mpi.models.recurrent import RecurrentCore
 from ppg_mpi.models.scaling import ActionScale, ObsNormalizer
 from ppg_mpi.ops.distributions import IMPOSSIBLE, Categorical, DiagonalGaussian, Distribution, Mixed
 
+# The initial L2 norm of each output unit's weights in the heads.
 HEAD_NORM = 0.1
-POLICY, VALUE, AUX_VALUE, FEATURES, LAST_MAP = (
-    frozenset([name]) for name in ("policy", "value", "aux_value", "features", "last_map")
-)
+# Each set names a field of Outputs. Join them with | to tell `PhasicValueModel.run` what to compute.
+POLICY = frozenset(["policy"])
+VALUE = frozenset(["value"])
+AUX_VALUE = frozenset(["aux_value"])
+FEATURES = frozenset(["features"])
+LAST_MAP = frozenset(["last_map"])
 EVERYTHING = POLICY | VALUE | AUX_VALUE | FEATURES
 
 
@@ -34,14 +38,21 @@ def required(field: Tensor | None) -> Tensor:
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the model reads. Tensors begin with the axes (sequence, time)."""
+    """The model's inputs for a batch of sequences.
+
+    Attributes:
+        obs: (sequence, time, ...), the observations.
+        mask: (sequence, time, choices), true for the legal actions. None if every action is legal.
+        state: (sequence, K, state_size), the model's state before each of K equal spans of time. It holds the
+            recurrent cores' states, followed by the one-hot last action. If the model reads the last action,
+            every step is a span. None stands for zeros.
+        done: (sequence, time), true on an episode's last step, after which the recurrent state is cleared.
+    """
 
     obs: Tensor
-    mask: Tensor | None = None  # which choices are legal
-    # (sequence, K, size): the state before each of K equal spans of time. None is zeros. It holds the
-    # recurrent cores' states, and then the last action, one-hot. With a last action, each step is a span.
+    mask: Tensor | None = None
     state: Tensor | None = None
-    done: Tensor | None = None  # true on an episode's last step, after which the state is cleared
+    done: Tensor | None = None
 
     def map_inputs(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
         """Apply `function` to each of the four input tensors that is not None."""
@@ -54,49 +65,94 @@ class Inputs:
 
 
 class Outputs(NamedTuple):
-    """Tensors begin with the axes (sequence, time). Those that were not asked for are None."""
+    """The model's outputs for a batch of sequences. An output that was not asked for is None.
 
-    policy: Tensor | None = None  # logits, or means followed by log standard deviations
+    Attributes:
+        policy: (sequence, time, P), the parameters of the action distribution: logits, or means followed by
+            log standard deviations.
+        value: (sequence, time), the value function's estimate.
+        aux_value: (sequence, time), the estimate of the auxiliary value head, which reads the policy's
+            features.
+        features: (sequence, time, features), the input of the policy head.
+        last_map: (sequence, time, channel, position), the last feature map of the policy's encoder, if that
+            is an IMPALA encoder with `peaks`.
+        state: (sequence, 1, size), the next recurrent state. It is only given for sequences of one step.
+    """
+
+    policy: Tensor | None = None
     value: Tensor | None = None
     aux_value: Tensor | None = None
-    features: Tensor | None = None  # what the policy head reads
-    last_map: Tensor | None = (
-        None  # (sequence, time, channel, place): the policy's encoder's, if that has peaks
-    )
-    state: Tensor | None = None  # (sequence, 1, size): a recurrent model's after sequences of one step
+    features: Tensor | None = None
+    last_map: Tensor | None = None
+    state: Tensor | None = None
 
 
 class Heads(NamedTuple):
-    """The result of `model(obs)`, for N observations."""
+    """The result of `model(obs)` for N observations.
 
-    policy: Tensor  # (N, P)
-    value: Tensor  # (N,)
-    aux_value: Tensor  # (N,)
+    Attributes:
+        policy: (N, P), logits, or means followed by log standard deviations.
+        value: (N,), the value function's estimate.
+        aux_value: (N,), the auxiliary value head's estimate.
+    """
+
+    policy: Tensor
+    value: Tensor
+    aux_value: Tensor
 
 
 class Privileged(NamedTuple):
-    """For a value function that sees more than the policy does."""
+    """Describes an asymmetric actor-critic, whose value function sees more than its policy does.
 
-    make_encoder: Callable[[], nn.Module]  # the value's
-    policy_columns: Tensor | None  # what the policy sees of a vector,
-    policy_parts: Collection[str] | None  # or of named parts
+    Attributes:
+        make_encoder: Makes the value function's encoder, which reads the whole observation.
+        policy_columns: For vector observations, the indices of the entries that the policy sees.
+        policy_parts: For named observations, the names of the parts that the policy sees.
+    """
+
+    make_encoder: Callable[[], nn.Module]
+    policy_columns: Tensor | None
+    policy_parts: Collection[str] | None
 
 
 class PhasicValueModel(nn.Module):
-    """Three heads on one or two encoders.
+    """A policy head, a value head and an auxiliary value head, on one or two encoders.
 
-    `make_encoder()` returns a new module that maps observations to (N, outsize) features and has an
-    `outsize` attribute. `actions` is the number of discrete actions, or a distribution. The value head reads
-    its own encoder (`arch="dual"`), the policy's ("shared"), or the policy's without gradient ("detach").
+    `model(obs)` returns the three heads' outputs for N separate observations. `model.run(batch)` takes
+    sequences, as the batches of an extension hold them.
 
-    `model(obs)` gives the three heads' outputs for N observations. `model.run(batch)` takes sequences.
+    Args:
+        make_encoder: Returns a new module that maps N observations to (N, outsize) features and has an
+            `outsize` attribute. It is called once for each encoder.
+        actions: The number of discrete actions, or an action distribution.
+        arch: What the value head reads: an encoder of its own ("dual"), the policy's encoder ("shared"), or
+            the policy's encoder without passing gradients to it ("detach").
+        normalizer: Standardises vector observations before the encoders read them.
+        bf16: Whether the encoders run under bfloat16 autocast. The heads stay in float32.
+        make_core: For a recurrent model, takes an encoder's `outsize` and returns the core that follows it.
+        log_std_init: The initial log standard deviation of continuous actions.
+        named: The layout of observations that have named parts, images among them.
+        action_scale: Maps the policy's Gaussian to the units of the environment's actions.
+        privileged: Lets the value function see parts of the observation that the policy does not.
+        map_channels: The channels of the policy encoder's last feature map, if the model is to have the head
+            that `change_coef` trains. Otherwise 0.
+        last_action: Whether the encoders also read the previous action.
+
+    Attributes:
+        distribution: The action distribution. Its methods `log_prob(policy, action)`,
+            `log_prob_and_entropy(policy, action)` and `kl(old_policy, policy)` take the policy's output.
+        normalizer: The observation normaliser, or None.
+        channel_sizes: The size of each entry of `batch.channels`. The trainer sets this before it makes an
+            extension.
+        state_size: The length of the state that the model carries between steps, or 0 if it has none.
     """
 
     policy_columns: Tensor | None
     policy_parts: Collection[str] | None
-    channel_sizes: dict[str, int]  # The task's. The trainer puts them here for an extension's constructor.
-    one_hot: Tensor  # A row for each action, if the encoders read the last one.
-    training_modules: Sequence[nn.Module] = ()  # Those of a user's encoder that updates run in training mode.
+    channel_sizes: dict[str, int]
+    one_hot: Tensor  # This identity matrix exists only if the encoders read the last action.
+    # The modules of a custom encoder that are put into training mode during updates.
+    training_modules: Sequence[nn.Module] = ()
 
     def __init__(
         self,
@@ -111,8 +167,8 @@ class PhasicValueModel(nn.Module):
         named: NamedObservations | None = None,
         action_scale: ActionScale | None = None,
         privileged: Privileged | None = None,
-        map_channels: int = 0,  # of the policy encoder's last map, if a head predicts the picture's change
-        last_action: bool = False,  # whether the encoders read it
+        map_channels: int = 0,
+        last_action: bool = False,
     ) -> None:
         super().__init__()
         if arch not in ("dual", "shared", "detach"):
@@ -135,9 +191,10 @@ class PhasicValueModel(nn.Module):
             self.policy_core: RecurrentCore = make_core(features)
             self.value_core = make_core(value_features) if arch == "dual" else None
             features = value_features = self.policy_core.outsize
-            self.state_size = self.policy_core.state_size * (1 + (arch == "dual"))
+            cores = 2 if arch == "dual" else 1
+            self.state_size = cores * self.policy_core.state_size
         self.reads_last_action = last_action
-        self.recurrent_size = self.state_size  # The part of the state that belongs to the cores.
+        self.recurrent_size = self.state_size  # The recurrent cores own this first part of the state.
         if last_action:
             self.state_size += self.distribution.size
             self.register_buffer(
@@ -151,13 +208,23 @@ class PhasicValueModel(nn.Module):
         gaussian = self.distribution.numbers if isinstance(self.distribution, Mixed) else self.distribution
         continuous = isinstance(gaussian, DiagonalGaussian)
         self.log_std = nn.Parameter(torch.full((gaussian.size,), float(log_std_init))) if continuous else None
-        # For `change_coef`: an output for each action, and one that is added to them all.
+        # This head predicts where the image changes (`change_coef`). It has an output for each action, and
+        # one more that is added to all of them.
         self.change_head = (
             normed(nn.Linear(map_channels, self.distribution.size + 1), HEAD_NORM) if map_channels else None
         )
 
     def run(self, inputs: Inputs, wanted: Set[str] = EVERYTHING) -> Outputs:
-        """The `wanted` fields of Outputs. An encoder that none of them needs is not run."""
+        """Run the model on a batch of sequences.
+
+        Args:
+            inputs: A Batch, or other Inputs, whose tensors begin with the axes (sequence, time).
+            wanted: The names of the outputs to compute. The default is "policy", "value", "aux_value" and
+                "features". An encoder that none of them needs is not run.
+
+        Returns:
+            The wanted outputs, which also begin with the axes (sequence, time). The others are None.
+        """
         rows: Tensor = next(iter(inputs.obs.values())) if isinstance(inputs.obs, dict) else inputs.obs
         shape = rows.shape[:2]
         obs = self._for_encoders(inputs.obs)
@@ -168,14 +235,15 @@ class PhasicValueModel(nn.Module):
             more["last_action"] = inputs.state[..., self.recurrent_size :].flatten(0, 1)
         if "last_map" in wanted:
             features, last_map = self._encode("policy", obs, with_map=True, **more)
-            features = self._remember("policy", features, shape, inputs.done, states)
+            features = self._apply_core("policy", features, shape, inputs.done, states)
             found["last_map"] = last_map.unflatten(0, shape)
         elif wanted != VALUE or self.arch != "dual":
-            # A detached value head trains nothing below itself.
+            # With arch="detach", the value loss does not train the encoder, which then needs no autograd
+            # graph.
             is_trained = wanted != VALUE or self.arch == "shared"
             with nullcontext() if is_trained else torch.no_grad():
                 features = self._encode("policy", obs, **more)
-                features = self._remember("policy", features, shape, inputs.done, states)
+                features = self._apply_core("policy", features, shape, inputs.done, states)
 
         # Autograd adds the heads' gradients in the reverse of this order, so the order decides the rounding.
         if "aux_value" in wanted:
@@ -189,7 +257,7 @@ class PhasicValueModel(nn.Module):
         if "value" in wanted:
             if self.value_encoder is not None:
                 features = self._encode("value", obs, **more)
-                features = self._remember("value", features, shape, inputs.done, states)
+                features = self._apply_core("value", features, shape, inputs.done, states)
             if self.arch == "detach":
                 features = features.detach()
             found["value"] = self.value_head(features).view(shape)
@@ -198,14 +266,22 @@ class PhasicValueModel(nn.Module):
         return Outputs(**found)
 
     def next_state(self, outputs: Outputs, action: Tensor) -> Tensor | None:
-        """After sequences of one step, in which `action` was taken. None if the model has no state."""
+        """Return the model's state for the next step, after sequences of a single step.
+
+        Args:
+            outputs: The result of `run` for that step.
+            action: The action that each sequence took.
+
+        Returns:
+            A (sequence, 1, state_size) tensor, or None if the model has no state.
+        """
         if not self.reads_last_action:
             return outputs.state
         one_hot = F.embedding(action.reshape(-1, 1), self.one_hot)
         return torch.cat([required(outputs.state), one_hot], 2) if self.recurrent_size else one_hot
 
     def _for_encoders(self, obs: Any) -> Any:
-        """Normalised, and with one axis in place of (sequence, time)."""
+        """Normalise the observations, and merge their (sequence, time) axes into one."""
         if self.named:
             parts = obs if isinstance(obs, dict) else self.named.unpack(obs)
             return self.named.normalized(
@@ -214,7 +290,7 @@ class PhasicValueModel(nn.Module):
         return obs.flatten(0, 1) if self.normalizer is None else self.normalizer(obs.flatten(0, 1))
 
     def _first_states(self, inputs: Inputs, rows: Tensor) -> dict[str, Tensor]:
-        """For each recurrent core, its part of the state."""
+        """Return each recurrent core's state at the start of the sequences, under "policy" and "value"."""
         if not self.recurrent_size:
             return {}
         if inputs.state is None:
@@ -224,7 +300,7 @@ class PhasicValueModel(nn.Module):
         return dict(zip(("policy", "value"), state.split(self.policy_core.state_size, 1), strict=False))
 
     def _encode(self, side: str, obs: Any, **more: Any) -> Any:
-        """The features of one side's encoder, "policy" or "value". With `with_map`, its last map too."""
+        """Run the "policy" or the "value" encoder. With `with_map=True`, also return its last feature map."""
         encoder = getattr(self, f"{side}_encoder")
         if side == "policy" and self.policy_columns is not None:
             obs = obs.index_select(1, self.policy_columns)
@@ -236,10 +312,10 @@ class PhasicValueModel(nn.Module):
             encoded = encoder(obs, **more)
         return [part.float() for part in encoded] if more.get("with_map") else encoded.float()
 
-    def _remember(
+    def _apply_core(
         self, side: str, features: Tensor, shape: torch.Size, done: Tensor | None, states: dict[str, Tensor]
     ) -> Tensor:
-        """The features after that side's recurrent core, if it has one. It updates the entry in `states`."""
+        """Pass the features through the "policy" or "value" recurrent core, if any, and update `states`."""
         if not states:
             return features
         core = getattr(self, f"{side}_core")
@@ -253,7 +329,14 @@ class PhasicValueModel(nn.Module):
         return params if self.action_scale is None else self.action_scale(params)
 
     def forward(self, obs: Any) -> Heads:
-        """For users' code that has N separate observations. The trainer calls `run`."""
+        """Run the model on N separate observations. A recurrent model starts each from a zero state.
+
+        Args:
+            obs: An (N, ...) tensor, or a dict of such tensors if the observations have named parts.
+
+        Returns:
+            A named tuple of `policy` (N, P), `value` (N,) and `aux_value` (N,).
+        """
         rows = self.named.pack(obs) if self.named and isinstance(obs, dict) else obs
         outputs = self.run(Inputs(rows.unsqueeze(1)), POLICY | VALUE | AUX_VALUE)
         return Heads(*(required(output).squeeze(1) for output in outputs[:3]))

@@ -1,4 +1,4 @@
-"""Memory between an encoder and the heads: a GRU or an LSTM, cleared at each episode's start."""
+"""The recurrent core between an encoder and the heads: a GRU or an LSTM, cleared when an episode starts."""
 
 import torch
 from torch import Tensor, nn
@@ -9,30 +9,47 @@ from ppg_mpi.models.init import make_unit_rows
 
 
 class RecurrentCore(nn.Module):
-    """Its state is one vector for each sequence: the output, and for an LSTM the cell after it."""
+    """A GRU or LSTM, whose state is one vector: its last output, followed for an LSTM by the cell state.
 
-    kernel = "torch"  # The trainer sets "fused" where machine/kernels.py has chosen that.
+    Args:
+        kind: "gru" or "lstm".
+        size: The number of hidden units.
+        inputs: The number of input features.
+    """
+
+    kernel = "torch"  # The trainer sets this to "fused" if machine/kernels.py chooses the native kernel.
 
     def __init__(self, kind: str, size: int, inputs: int) -> None:
         super().__init__()
         self.is_lstm = kind == "lstm"
         self.outsize = size
-        self.state_size = size * (1 + self.is_lstm)
+        self.state_size = 2 * size if self.is_lstm else size
         self.cell = (nn.LSTMCell if self.is_lstm else nn.GRUCell)(inputs, size)
-        # Not orthogonal: the rounding of its QR would depend on the thread count.
+        # Orthogonal initialisation is avoided, because the rounding of its QR decomposition depends on the
+        # thread count.
         make_unit_rows(self.cell.weight_ih)
         make_unit_rows(self.cell.weight_hh)
         nn.init.zeros_(self.cell.bias_ih)
         nn.init.zeros_(self.cell.bias_hh)
 
     def forward(self, x: Tensor, state: Tensor, done: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Outputs for (sequence, time, features); and the next state, which is right only after one step."""
+        """Run the core along each sequence.
+
+        Args:
+            x: (sequence, time, inputs), the encoder's features.
+            state: (sequence, state_size), the state before the first step.
+            done: (sequence, time), true where the state is cleared after the step. None clears nothing.
+
+        Returns:
+            The (sequence, time, size) outputs and a state. For sequences of one step that is the next state.
+            For longer sequences it is the given state, unchanged.
+        """
         if x.shape[1] == 1:
             output, state = self._step(x[:, 0], state)
             return output.unsqueeze(1), state
         if done is None:
             done = x.new_zeros(x.shape[:2], dtype=torch.bool)
-        # An extension may call the model under autocast, or with other tensors than the trainer's.
+        # An extension may call the model under autocast, or with tensors that the C kernel cannot read.
         is_plain = recurrent.can_read([x, state, *self.cell.parameters()]) and not torch.is_autocast_enabled(
             "cpu"
         )
@@ -48,7 +65,7 @@ class RecurrentCore(nn.Module):
         return output, torch.cat([output, cell], 1)
 
     def _unroll_in_torch(self, x: Tensor, state: Tensor, done: Tensor) -> Tensor:
-        """Step by step, since torch's whole-sequence kernels cannot clear a state on the way."""
+        """Run step by step, because torch's whole-sequence kernels cannot clear the state in mid-sequence."""
         outputs = []
         for inputs, ends in zip(x.unbind(1), done.unsqueeze(2).unbind(1), strict=True):
             output, state = self._step(inputs, state)

@@ -1,4 +1,4 @@
-"""Between an environment's own units and those near 1, in which a network learns."""
+"""Scaling between an environment's own units and values near 1, with which a network learns best."""
 
 import math
 from typing import Any
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 class ObsNormalizer(nn.Module):
     """Standardises observations. The statistics are buffers, so they are saved with the weights.
 
-    A feature that has hardly varied so far must not explode when it first does. So the result is clipped;
-    or, in a model of version 1, no spread counts as less than 0.02, which hides smaller signals.
+    A feature that has hardly varied so far must not become huge when it first does. With `clips`, the result
+    is therefore clipped to [-10, 10]. Without it, as in models of version 1, the standard deviation is at
+    least 0.02, which has the drawback of hiding smaller signals.
     """
 
     mean: Tensor
@@ -26,14 +27,17 @@ class ObsNormalizer(nn.Module):
 
     @property
     def is_fitted(self) -> bool:
+        """Whether the statistics have left their initial values of mean 0 and standard deviation 1."""
         return bool(self.mean.any() or (self.std != 1).any())
 
     def set(self, mean: Tensor, std: Tensor) -> None:
+        """Replace the statistics. Both tensors have one entry for each feature."""
         self.mean.copy_(mean)
         if self.limit == math.inf:
             self.std.copy_(std.clamp(min=0.02))
         else:
-            # Less than this is the rounding of float32 around the mean, or of float64 around 0.
+            # A standard deviation below this bound is only rounding error (of float32 around the mean, or of
+            # float64 around 0), so such a feature counts as constant and is not scaled.
             rounding = (2.5e-7 * mean.abs()).clamp(min=1e-12)
             self.std.copy_(torch.where(std > rounding, std, 1.0))
 
@@ -43,9 +47,12 @@ class ObsNormalizer(nn.Module):
 
 
 class ActionScale(nn.Module):
-    """Moves and stretches a policy's Gaussian, so that it begins in the middle of its bounds and spans them.
+    """Shifts and scales a policy's Gaussian, so that it starts centred in the bounds and spans them.
 
-    `choices` logits come before the Gaussian in the policy's output, and stay as they are.
+    Args:
+        centers: For each continuous action, the value that a network output of 0 stands for.
+        scales: For each continuous action, the size of one network unit in the environment's units.
+        choices: The number of logits that precede the Gaussian in the policy's output. They stay unchanged.
     """
 
     factor: Tensor
@@ -56,28 +63,32 @@ class ActionScale(nn.Module):
         self.log_volume = float(np.log(scales).sum())
         factor = np.concatenate([np.ones(choices), scales, np.ones_like(scales)])
         offset = np.concatenate([np.zeros(choices), centers, np.log(scales)])
-        # Not saved, since they follow from the action space.
+        # These buffers are not saved with the weights, since they follow from the action space.
         self.register_buffer("factor", torch.tensor(factor, dtype=torch.float32), persistent=False)
         self.register_buffer("offset", torch.tensor(offset, dtype=torch.float32), persistent=False)
 
     def forward(self, policy: Tensor) -> Tensor:
+        """Convert a (..., P) policy output from the network's units to the environment's."""
         return torch.addcmul(self.offset, policy, self.factor)
 
     def undo(self, action: Tensor) -> Tensor:
-        """For actions that are all continuous."""
+        """Convert actions to the network's units. The actions must have no discrete part."""
         size = action.shape[-1]
         return (action - self.offset[:size]) / self.factor[:size]
 
 
 class ScaledImages(nn.Module):
-    """An image encoder, with the things that it does not do by itself.
+    """Wraps an image encoder, and scales its input and its output.
 
-    It stretches images whose space says that their `brightest` value is not 255 (for floats, 1). And it can
-    `standardize` the features, which grow into the hundreds and would saturate a tanh or a gate after it.
-
-    Where the space gives no scale, as for depths in millimetres, it can `compress` the values: it takes their
-    logarithm, and then nine tenths of the picture's mean away. Any picture then has a level of 1 or less,
-    and nothing is lost.
+    Args:
+        encoder: The image encoder.
+        brightest: The largest pixel value by the observation space, if that is not the usual 255 (1 for
+            floats). Images are then stretched to the usual range. 0 leaves them unchanged.
+        standardize: Whether to apply layer normalisation to the features. They can grow into the hundreds,
+            which would saturate a tanh or a recurrent gate that follows.
+        compress: Whether to take the signed logarithm of the pixels and subtract nine tenths of each image's
+            mean. This suits a space that gives no scale, such as depths in millimetres: it brings any image
+            to a level of about 1 or less, and loses no information.
     """
 
     def __init__(
@@ -91,12 +102,15 @@ class ScaledImages(nn.Module):
         self.outsize = encoder.outsize
 
     def forward(self, images: Tensor, **more: Any) -> Any:
-        """`more` goes to the encoder. With `with_map`, that returns its last map after its features."""
+        """Encode (N, height, width, channels) images. The keywords in `more` go to the encoder.
+
+        With `with_map=True`, return the encoder's last feature map after the features.
+        """
         if self.compress:
             images = images.sign() * images.abs().log1p()
             images = images - 0.9 * images.mean((1, 2), keepdim=True)
         elif self.brightest and images.dtype == torch.uint8:
-            # Still as bytes, which the fused encoder takes.
+            # The result stays uint8, because the fused encoder takes only uint8 frames.
             images = images.clamp(max=int(self.brightest)) * (255 // int(self.brightest))
         elif self.brightest:
             images = images / self.brightest

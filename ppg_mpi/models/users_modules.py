@@ -1,4 +1,4 @@
-"""What a run has to know of a user's torch module: which parts it trains, and what it could not train."""
+"""Checks of a user's torch module: which of its parts a run trains, and what a run could not train."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -13,14 +13,15 @@ from torch.nn.parameter import is_lazy
 
 from ppg_mpi.errors import InputError
 
-TORCHS_OWN = frozenset(vars(nn.Module()))
-DEEPEST = 6  # Levels of lists and objects in which weights are looked for.
+TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+SEARCH_DEPTH = 6  # The search for unregistered weights goes through this many levels of containers.
 
 
 def to_eval_mode(root: nn.Module) -> list[nn.Module]:
-    """Returns the modules that updates put into training mode again.
+    """Put a module into eval mode, and return the submodules that updates must put into training mode.
 
-    Those are the ones that `root.train()` would, less any that their maker has put into eval mode.
+    Those are the submodules that `root.train()` would switch, except any that the user has put into eval mode
+    on purpose.
     """
     as_made = [module for module in root.modules() if module.training]
     root.train()
@@ -30,7 +31,10 @@ def to_eval_mode(root: nn.Module) -> list[nn.Module]:
 
 
 def require_registered_weights(root: nn.Module, known: nn.Module) -> None:
-    """Refuse weights in `root` that are not among the parameters of `known`, which nothing would train."""
+    """Raise InputError if `root` holds a trainable weight that is not among the parameters of `known`.
+
+    No optimiser would train such a weight. Lazy layers are refused too, since their weights have no size yet.
+    """
     registered = {id(one) for one in (*known.parameters(), *known.modules())}
     for module in root.modules():
         owner = type(module).__name__
@@ -38,7 +42,7 @@ def require_registered_weights(root: nn.Module, known: nn.Module) -> None:
             if is_lazy(tensor):
                 raise InputError(f"{owner}.{name} has no size yet. Use a layer that is not lazy.")
         for name, value in _attributes(module).items():
-            for path, found in _trainable_in(value, f"{owner}.{name}", set(registered), DEEPEST):
+            for path, found in _trainable_in(value, f"{owner}.{name}", set(registered), SEARCH_DEPTH):
                 fix = (
                     "Make it an attribute of its own, or put it in an nn.ModuleList or nn.ModuleDict"
                     if isinstance(found, nn.Module)
@@ -51,16 +55,17 @@ def require_registered_weights(root: nn.Module, known: nn.Module) -> None:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    """Those of the user's classes, its own, and its buffers."""
+    """Return a module's buffers, its own attributes, and the attributes of its user-defined classes."""
     found: dict[str, Any] = {}
     for kind in reversed(type(module).__mro__):
         if not kind.__module__.startswith(("torch.", "ppg_mpi.", "builtins")):
             found |= {name: one for name, one in vars(kind).items() if not isinstance(one, FunctionType)}
-    found |= {name: value for name, value in vars(module).items() if name not in TORCHS_OWN}
+    found |= {name: value for name, value in vars(module).items() if name not in TORCH_ATTRIBUTES}
     return found | dict(module.named_buffers(recurse=False))
 
 
 def _trainable_in(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any]]:
+    """Yield the path and object of each trainable tensor or module in `value` whose id is not in `seen`."""
     if id(value) in seen or isinstance(value, str | int | float | type | ModuleType) or not depth:
         return
     seen.add(id(value))
@@ -78,6 +83,7 @@ def _trainable_in(value: Any, path: str, seen: set[int], depth: int) -> Iterator
 
 
 def _contents(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the objects that `value` holds, each with the text that extends its path in an error message."""
     if isinstance(value, dict):
         yield from ((f"[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple | set | deque):
@@ -88,7 +94,7 @@ def _contents(value: Any) -> Iterator[tuple[str, Any]]:
         yield "", value.__self__
     elif isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with suppress(ValueError):  # The variable is not set yet.
+            with suppress(ValueError):  # Reading a closure's variable fails if it has no value yet.
                 yield f"'s {name}", cell.cell_contents
     else:
         yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())
@@ -96,7 +102,10 @@ def _contents(value: Any) -> Iterator[tuple[str, Any]]:
 
 @torch.no_grad()
 def require_steady_acting(encoder: nn.Module, batch: Any) -> None:
-    """Refuse an encoder that changes its tensors in eval mode. Ranks act apart, and so would drift apart."""
+    """Raise InputError if the encoder changes its weights or buffers when it runs in eval mode.
+
+    Each rank collects different observations, so the ranks' copies of such an encoder would drift apart.
+    """
 
     def tensors() -> dict[str, Tensor]:
         return {**dict(encoder.named_parameters()), **dict(encoder.named_buffers())}

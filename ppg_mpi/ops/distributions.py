@@ -1,6 +1,8 @@
 """Action distributions, as functions of the policy's output `params`, of shape (N, P).
 
-Sampling takes its noise as an argument, so that each worker can bring its own random stream.
+Any leading axes, such as (sequence, time), may take the place of N. Sampling takes its noise as an argument,
+so that each worker can use its own random stream. All distributions have the methods that Categorical
+documents.
 """
 
 import math
@@ -10,41 +12,47 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# The logit of a choice that cannot be made. Its probability is 0, yet it is finite, so 0 x log 0 stays 0.
+# The logit of an illegal action. It gives a probability of 0 but is finite, so that the entropy's term 0 x
+# log 0 stays 0 and does not become NaN.
 IMPOSSIBLE = -1e30
 
 
 @dataclass(frozen=True)
 class Categorical:
-    """One choice among `size`. Params are logits; an action is (N,) int64."""
+    """One choice among `size`. The params are (N, size) logits, and the actions are (N,) int64."""
 
     size: int
 
     def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
+        """Draw the noise that `sample` needs, with `shape` as its leading axes."""
         return rng.gumbel(size=(*shape, self.size)).astype(np.float32)
 
     def sample(self, params: Tensor, noise: Tensor) -> Tensor:
+        """Return random actions, which depend only on the params and the noise."""
         return self.mode(params + noise)
 
     def mode(self, params: Tensor) -> Tensor:
+        """Return the most likely actions."""
         return params.argmax(-1)
 
     def log_prob(self, params: Tensor, action: Tensor) -> Tensor:
+        """Return the (N,) log-probabilities of the actions."""
         return params.log_softmax(-1).gather(-1, action.unsqueeze(-1)).squeeze(-1)
 
     def log_prob_and_entropy(self, params: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the (N,) log-probabilities of the actions and the (N,) entropies of the distributions."""
         log_probs = params.log_softmax(-1).clamp(min=IMPOSSIBLE)
         return log_probs.gather(-1, action.unsqueeze(-1)).squeeze(-1), -(log_probs.exp() * log_probs).sum(-1)
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
-        """KL(old || new), of shape (N,)."""
+        """Return the (N,) divergences KL(old || new) between two sets of params."""
         old, new = (logits.log_softmax(-1).clamp(min=IMPOSSIBLE) for logits in (old, new))
         return (old.exp() * (old - new)).sum(-1)
 
 
 @dataclass(frozen=True)
 class MultiCategorical:
-    """Independent choices. Params are their logits side by side; an action is (N, K) int64."""
+    """K independent choices. The params are their concatenated logits, and the actions are (N, K) int64."""
 
     sizes: tuple[int, ...]
 
@@ -72,7 +80,7 @@ class MultiCategorical:
         return Categorical(max(self.sizes)).kl(self._table(old), self._table(new)).sum(-1)
 
     def _table(self, params: Tensor) -> Tensor:
-        """Logits as (N, K, widest)."""
+        """Arrange the logits as (N, K, largest size), and pad the shorter choices with impossible actions."""
         widest = max(self.sizes)
         rows = params.split(list(self.sizes), -1)
         padded = [torch.nn.functional.pad(row, (0, widest - row.shape[-1]), value=IMPOSSIBLE) for row in rows]
@@ -81,7 +89,10 @@ class MultiCategorical:
 
 @dataclass(frozen=True)
 class DiagonalGaussian:
-    """Params are `size` means, then `size` log standard deviations; an action is (N, size) float32."""
+    """Independent Gaussians, whose actions are (N, size) float32.
+
+    The params are `size` means, followed by `size` log standard deviations.
+    """
 
     size: int
 
@@ -105,8 +116,8 @@ class DiagonalGaussian:
         return -0.5 * distance - log_scale, log_scale + 0.5 * self.size
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
-        (old_mean, old_log_std) = old.chunk(2, -1)
-        (mean, log_std) = new.chunk(2, -1)
+        old_mean, old_log_std = old.chunk(2, -1)
+        mean, log_std = new.chunk(2, -1)
         log_ratio = old_log_std - log_std
         distance = ((old_mean - mean) / log_std.exp()).square()
         return (0.5 * ((2 * log_ratio).exp() + distance - 1) - log_ratio).sum(-1)
@@ -114,8 +125,9 @@ class DiagonalGaussian:
 
 @dataclass(frozen=True)
 class Mixed:
-    """Choices and numbers, all independent. Params and actions have the choices' part first; an action is
-    float32.
+    """Discrete choices together with continuous actions, all independent.
+
+    The discrete part comes first, both in the params and in the actions. The actions are float32.
     """
 
     choices: MultiCategorical
@@ -129,8 +141,8 @@ class Mixed:
         return np.concatenate([self.choices.noise(rng, *shape), self.numbers.noise(rng, *shape)], -1)
 
     def sample(self, params: Tensor, noise: Tensor) -> Tensor:
-        (logits, normal) = self._split(params)
-        (gumbel, unit) = self._split(noise)
+        logits, normal = self._split(params)
+        gumbel, unit = self._split(noise)
         return torch.cat([self.choices.sample(logits, gumbel), self.numbers.sample(normal, unit)], -1)
 
     def mode(self, params: Tensor) -> Tensor:
@@ -148,8 +160,8 @@ class Mixed:
         return first[0] + second[0], first[1] + second[1]
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
-        (old_logits, old_normal) = self._split(old)
-        (logits, normal) = self._split(new)
+        old_logits, old_normal = self._split(old)
+        logits, normal = self._split(new)
         return self.choices.kl(old_logits, logits) + self.numbers.kl(old_normal, normal)
 
     def _split(self, tensor: Tensor) -> tuple[Tensor, ...]:

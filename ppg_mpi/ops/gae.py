@@ -5,13 +5,22 @@ from torch import Tensor
 
 
 def gae(value: Tensor, reward: Tensor, done: Tensor, *, gamma: float, lambda_: float) -> Tensor:
-    """A_t = r_t + gamma (1 - done_t)(V_{t+1} + lambda A_{t+1}) - V_t, with A_T = 0.
+    """Compute the advantages A_t = r_t + gamma (1 - done_t)(V_{t+1} + lambda A_{t+1}) - V_t, with A_T = 0.
 
-    Time comes first: `value` is (T + 1, B); `reward`, `done` and the result are (T, B).
+    Args:
+        value: (T + 1, B), the value estimates. The last row is the value after the last step.
+        reward: (T, B), the rewards.
+        done: (T, B), true on an episode's last step.
+        gamma: The discount factor.
+        lambda_: The decay of the eligibility trace.
+
+    Returns:
+        The (T, B) advantages.
     """
     discount = gamma * (~done).to(value.dtype)
     errors = reward + discount * value[1:] - value[:-1]
     advantages = [torch.zeros_like(value[0])]
     for error, carry in zip(errors.flip(0), (lambda_ * discount).flip(0), strict=True):
         advantages.append(torch.addcmul(error, carry, advantages[-1]))
+    # The list runs backwards in time, and its first entry is A_T, which is left out.
     return torch.stack(advantages[:0:-1])

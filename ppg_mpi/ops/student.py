@@ -1,11 +1,12 @@
-"""Student's t, for the 95% interval of a mean. It needs no torch."""
+"""Student's t distribution, for the 95% confidence interval of a mean. This module does not import torch."""
 
 import numpy as np
 
 
 def t_95(count: int) -> float:
-    """How many standard errors the interval reaches from the mean of `count` values, 2 or more."""
-    # With t = sqrt(freedom) tan(angle), the angle's density is cos(angle) ** (freedom - 1).
+    """Return the half-width, in standard errors, of the 95% interval of a mean of `count` >= 2 values."""
+    # The quantile is found by numerical integration. After the substitution t = sqrt(freedom) tan(angle), the
+    # angle's density is proportional to cos(angle) ** (freedom - 1).
     freedom = count - 1
     edges = np.linspace(0, np.pi / 2, 10_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))

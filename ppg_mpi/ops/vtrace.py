@@ -13,7 +13,10 @@ _KERNELS = ("auto", "fused", "torch")
 
 
 class VTraceLoss(NamedTuple):
-    """Three means over T x B. Minimise policy_loss + a * value_loss - b * entropy_loss."""
+    """The three V-trace losses, each a scalar mean over all T x B steps.
+
+    Minimise `policy_loss + a * value_loss - b * entropy_loss`, with coefficients a and b of your choice.
+    """
 
     policy_loss: Tensor
     value_loss: Tensor
@@ -35,15 +38,36 @@ def vtrace_loss(
     c_clip_ratio: float = 1.0,
     rho_pg_clip_ratio: float = 1.0,
     kernel: str = "auto",
-    _trust_actions: bool = False,  # The trainer's own are in range, and checking waits for a GPU.
+    # The trainer skips the range check of its own actions, since the check waits for the GPU.
+    _trust_actions: bool = False,
 ) -> VTraceLoss:
-    """The V-trace losses of a categorical policy; see `vtrace_targets` and `vtrace_loss_from_log_probs`.
+    """Compute the V-trace losses (arXiv 1802.01561) of a categorical policy.
 
-    Time comes first: both logits are (T, B, N), value is (T + 1, B), and the rest are (T, B). A logit of
-    -inf masks its action. Gradients reach target_logits and value only.
+    Tensors have T steps, B trajectories and N actions, with time first. Gradients reach only `target_logits`
+    and `value`.
 
-    kernel: "torch" is the definition, for any dtype and device. "fused" is C on a CPU and Triton on CUDA,
-    for float32. "auto" is "fused" where that can run, else "torch".
+    Args:
+        target_logits: (T, B, N), the logits of the policy that is trained. A logit of -inf masks its action.
+        behaviour_logits: (T, B, N), the logits of the policy that chose the actions.
+        action: (T, B), the actions taken, as integers from 0 to N - 1.
+        value: (T + 1, B), the value estimates. The last row is the value after the last step.
+        reward: (T, B), the rewards.
+        weight: (T, B), a factor on each step's terms in all three losses. The default is 1.
+        done: (T, B), true on an episode's last step. By default no episode ends.
+        gamma: The discount factor.
+        lambda_: The decay of the eligibility trace.
+        rho_clip_ratio: The cap on the importance ratio that weights each temporal-difference error.
+        c_clip_ratio: The cap on the importance ratio in the trace.
+        rho_pg_clip_ratio: The cap on the importance ratio in the policy gradient.
+        kernel: "torch" is the plain definition, for any dtype and device. "fused" is C on a CPU and Triton on
+            CUDA, for float32. "auto" is "fused" where that can run, and otherwise "torch".
+
+    Returns:
+        A named tuple of the scalars `policy_loss`, `value_loss` and `entropy_loss`. The last is the mean
+        entropy, so minimise `policy_loss + a * value_loss - b * entropy_loss`.
+
+    Raises:
+        ValueError: An argument has the wrong shape, device or range, or `kernel="fused"` cannot run.
     """
     settings = dict(
         gamma=gamma,
@@ -78,7 +102,8 @@ def vtrace_loss(
     dtype = _working_dtype(target_logits, value)
     taken = action.long().unsqueeze(-1)
     log_probs = target_logits.log_softmax(-1, dtype=dtype)
-    # A masked action must add 0 to the entropy, not 0 * -inf. masked_fill would take much longer.
+    # A masked action must add 0 to the entropy, and 0 * -inf is NaN. `threshold` replaces the -inf much
+    # faster than `masked_fill` does.
     entropy = -(log_probs.exp() * threshold(log_probs, -math.inf, 0)).sum(-1)
     log_prob = log_probs.gather(-1, taken).squeeze(-1)
     behaviour_log_prob = behaviour_logits.detach().log_softmax(-1, dtype=dtype).gather(-1, taken).squeeze(-1)
@@ -102,7 +127,9 @@ def vtrace_loss_from_log_probs(
     c_clip_ratio: float = 1.0,
     rho_pg_clip_ratio: float = 1.0,
 ) -> VTraceLoss:
-    """The V-trace losses of any policy. value is (T + 1, B) and the rest are (T, B).
+    """Compute the V-trace losses of any policy, from the log-probabilities of the actions taken.
+
+    `value` is (T + 1, B), and all other tensors are (T, B). `vtrace_loss` describes the shared arguments.
 
     With v and A from `vtrace_targets`, and w the weight (default 1):
 
@@ -112,7 +139,8 @@ def vtrace_loss_from_log_probs(
     _check_tensors(
         log_prob.shape, log_prob.device, behaviour_log_prob=behaviour_log_prob, entropy=entropy, weight=weight
     )
-    # An action that the target policy cannot take has ratio 0 and so advantage 0; -inf would make NaN of it.
+    # An action that the target policy cannot take has a ratio of 0, and so an advantage of 0. Its
+    # log-probability of -inf is masked, because it would turn the loss into NaN.
     impossible = log_prob.isneginf()
     log_ratio = (log_prob - behaviour_log_prob).masked_fill(impossible, -math.inf)
     target, advantage = vtrace_targets(
@@ -147,10 +175,12 @@ def vtrace_targets(
     c_clip_ratio: float = 1.0,
     rho_pg_clip_ratio: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """The value targets v and the advantages A, both (T, B) and without gradient. value, V, is (T + 1, B).
+    """Return V-trace's value targets v and advantages A, both of shape (T, B) and without gradient.
 
-    rho, c and rho_pg are exp(log_ratio), target over behaviour probability, each capped at its clip ratio.
-    done marks an episode's last step, and g_t = gamma (1 - done_t):
+    `value`, called V below, is (T + 1, B). The other tensors are (T, B). `log_ratio` is the log of each
+    action's probability under the target policy over that under the behaviour policy. rho, c and rho_pg are
+    exp(log_ratio), each capped at its clip ratio. `done` marks an episode's last step, and with
+    g_t = gamma (1 - done_t):
 
         D_t = rho_t (r_t + g_t V_{t+1} - V_t) + g_t lambda c_t D_{t+1},  D_T = 0
         v_t = V_t + D_t
@@ -186,7 +216,7 @@ def vtrace_targets(
 
 
 def _working_dtype(policy: Tensor, value: Tensor) -> torch.dtype:
-    """At least float32: a long recursion in 16 bits would lose most of its digits."""
+    """Return a dtype of at least float32, since a long recursion in 16 bits would lose most digits."""
     return torch.promote_types(torch.promote_types(policy.dtype, value.dtype), torch.float32)
 
 
@@ -220,7 +250,7 @@ def _check_tensors(shape: tuple[int, ...], device: torch.device, **tensors: Tens
 def _check_actions(action: Tensor, choices: int) -> None:
     if action.is_floating_point() or action.is_complex():
         raise ValueError(f"action must hold integers, not {action.dtype}.")
-    # One transfer for both ends: on a GPU this is the only wait for the device.
+    # The minimum and maximum are read in one transfer, which on a GPU is the loss's only wait for the device.
     low, high = torch.stack(action.long().aminmax()).tolist()
     if low < 0 or high >= choices:
         raise ValueError(f"action must be between 0 and {choices - 1}, but holds {low if low < 0 else high}.")

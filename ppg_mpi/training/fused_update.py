@@ -154,8 +154,8 @@ class FusedUpdate(Update):
         rollout = Rollout(
             obs=batch.obs,
             mask=batch.mask,
-            action=fused.in_own_units(batch.action),
-            old_policy=fused.policy_in_own_units(batch.old_policy),
+            action=fused.in_network_units(batch.action),
+            old_policy=fused.policy_in_network_units(batch.old_policy),
             log_prob=log_prob,
             proximal=proximal,
             advantage=batch.advantage,
