@@ -200,7 +200,7 @@ class Collection:
         return self._call("acting", self._act, obs, mask, self._state, noise)
 
     def _carry_on(self, t: int, obs: Tensor, steps: list[Step], state: Tensor | None) -> None:
-        """Record the episodes that this step has ended, and clear the model's state for their environments."""
+        """Record the episodes that this step ended, and clear the model's state for their environments."""
         self._note_ends(t, obs, steps, state)
         if state is not None:
             done = joined([step.done for step in steps])
@@ -347,12 +347,10 @@ class Collection:
     def _arrange(
         self, fields: dict[str, Tensor], results: dict[str, np.ndarray], outcomes: list[Step]
     ) -> None:
-        """Let a subclass change the model's `fields` and the environments' `results` before they are stored."""
+        """Let a subclass change the model's `fields` and the environments' `results` before storing them."""
 
     def _padded(self, name: str, values: Tensor) -> Tensor:
-        """Pad a preempted rollout's field to its full length, with zeros or with masks that allow every
-        action.
-        """
+        """Pad a preempted rollout's field to full length, with zeros or with masks that allow everything."""
         entries = self._config.nstep // (self._config.steps_per_state if name == "state" else 1)
         if values.shape[1] == entries:
             return values
@@ -384,7 +382,7 @@ class Collection:
         )
 
     def _tensor(self, parts: list[Any]) -> Tensor:
-        """Join the workers' arrays for one step into an (environment, 1, ...) tensor on the model's device."""
+        """Join the workers' arrays of one step into an (environment, 1, ...) tensor on the model's device."""
         return self._runtime.tensor(joined(parts)[:, None])
 
 
@@ -402,7 +400,7 @@ def stacked(steps: Sequence[Step]) -> Step:
 
 
 def _may_be_set(flags: Any) -> bool:
-    """Return whether any flag may be true. Tensors are not checked, since that would wait for the device."""
+    """Return whether any flag may be true. Tensors are not read, since that would wait for the device."""
     return not isinstance(flags, np.ndarray) or np.count_nonzero(flags) > 0
 
 

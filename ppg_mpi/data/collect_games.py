@@ -1,4 +1,4 @@
-"""Collecting in multi-player games, where past snapshots of the policy may hold seats, or seats take turns."""
+"""Collecting in multi-player games, where past snapshots may hold seats, or the seats take turns."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +29,7 @@ def collection_for(worker: Worker, snapshots: Snapshots) -> Callable[..., Collec
 
 
 class GameCollection(Collection):
-    """Collects in games against past snapshots. A step whose action a snapshot chose is marked as not real."""
+    """Collects in games against past snapshots. A step in which a snapshot acted is marked as not real."""
 
     def __init__(self, snapshots: Snapshots, *args: Any) -> None:
         super().__init__(*args)

@@ -50,7 +50,7 @@ def as_table(arrays: Arrays) -> dict[str, np.ndarray]:
 
 
 def require_each(is_sound: np.ndarray, episode: int, fault: str) -> None:
-    """Raise InputError with the text `fault` for the first step at which `is_sound`, (step, ...), is false."""
+    """Raise InputError with the text `fault` at the first step where the array `is_sound` is false."""
     if not is_sound.all():
         raise InputError(f"episode {episode}, step {np.argwhere(~is_sound)[0, 0]}: {fault}")
 

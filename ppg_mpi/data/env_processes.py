@@ -162,7 +162,7 @@ class _OneEnvironment:
         self.close = envs.close
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, np.ndarray, np.ndarray | None]:
-        """Call one of this object's methods. Return its result, and the observation and action mask after it."""
+        """Call a method of this object. Return its result, the new observation and the new action mask."""
         envs = self._envs
         result = getattr(self, method)(*arguments)
         return result, envs.observe(), envs.action_mask() if envs.action_spec.masked else None

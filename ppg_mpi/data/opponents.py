@@ -36,7 +36,7 @@ class Snapshots:
         self.slots: list[Inference] = []
 
     def take(self) -> None:
-        """Add a copy of the current model. When all slots are full it replaces the oldest, even in mid-game."""
+        """Add a copy of the current model. If all slots are full it replaces the oldest, even mid-game."""
         slot = self._taken % KEPT_SNAPSHOTS
         self.slots[slot : slot + 1] = [self._copy()]
         self._taken += 1

@@ -330,7 +330,7 @@ class Ring:
             self._unrendered.remove((number, worker))
 
     def _replayed(self, worker: int, number: np.ndarray, env: np.ndarray, time: np.ndarray) -> Tensor:
-        """Render the frames of some spans again. `time` is (span, time), and `number` and `env` are (span,)."""
+        """Render the frames of some spans again. `time` is (span, time); `number` and `env` are (span,)."""
         spec = self._workers[worker].envs.observation_spec
         frames = self._runtime.host_buffer((*time.shape, *spec.shape), getattr(torch, spec.dtype))
         spans: dict[tuple[int, int], list[int]] = defaultdict(list)  # The keys are (rollout, environment).
@@ -353,7 +353,7 @@ class Ring:
         if not isinstance(envs, Replayable):
             raise InputError(
                 "The checkpoint holds Procgen states, which these environments cannot replay. "
-                "Install the Procgen package in run.json, which the run began with."
+                "Install the Procgen package that run.json names."
             )
         states = []
         actions = []

@@ -98,7 +98,7 @@ class Worker:
             envs.use_threads(threads, runtime.host_buffer(envs.observe().shape, torch.uint8).numpy())
 
     def _spread_episodes(self) -> None:
-        """Stagger the first episodes' ends, and keep the shortened episodes from lowering the logged returns."""
+        """Stagger the episodes' ends, and keep the shortened episodes from lowering the logged returns."""
         if isinstance(self.envs, Spreadable):
             self.episodes.leave_out(self.envs.spread_episodes())
 

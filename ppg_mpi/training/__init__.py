@@ -1,1 +1,1 @@
-"""The loop, its phases, their objectives and optimisers, and extensions. Start at loop.py."""
+"""The training loop, its phases, their losses and optimisers, and extensions. Start reading at loop.py."""

@@ -1,4 +1,4 @@
-"""Adam, in a handful of calls."""
+"""The Adam optimiser, with little Python overhead in each step."""
 
 import torch
 from torch import Tensor
@@ -7,13 +7,15 @@ from ppg_mpi.parallel import adam_step
 from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.training.own_optimizer import OwnOptimizer, State
 
-LARGEST_GRADIENT = 1e18  # A larger one's square would be infinite, and its weight would never move again.
+# Gradients are clamped to this size. The square of a much larger one would overflow float32, and its weight
+# would never move again.
+LARGEST_GRADIENT = 1e18
 
 
 class Adam(OwnOptimizer):
-    """The arithmetic of torch's `Adam(fused=True)`, for float32 on one device."""
+    """Adam with the same arithmetic as torch's `Adam(fused=True)`, for float32 weights on one device."""
 
-    steps_in_c = False  # Beside a fused kernel, the solver makes the step itself: see parallel/adam_step.py.
+    steps_in_c = False  # If this is true, the solver makes the step itself, in C. See parallel/adam_step.py.
 
     def __init__(self, weights: dict[str, Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
         super().__init__(weights, lr, betas, eps)
@@ -33,7 +35,7 @@ class Adam(OwnOptimizer):
             torch._foreach_clamp_max_(grads, LARGEST_GRADIENT)
         torch._foreach_add_(steps, self._ones[: len(steps)])
         torch._fused_adam_(
-            weights, grads, means, squares, [], steps, lr=self.rate(), beta1=self._betas[0],
+            weights, grads, means, squares, [], steps, lr=self.lr_tensor(), beta1=self._betas[0],
             beta2=self._betas[1], eps=self._eps, weight_decay=0.0, amsgrad=False, maximize=False,
         )  # fmt: skip
 
@@ -43,12 +45,13 @@ class Adam(OwnOptimizer):
         return state
 
     def state_dict(self) -> State:
-        """A copy."""
+        """Return a copy of each weight's state, by the weight's name."""
         return {name: {k: v.clone() for k, v in kept.items()} for name, kept in super().state_dict().items()}
 
     def load_state_dict(self, state: State) -> None:
         self.state = {}
         for name, saved in state.items():
-            # Into fresh tensors, since the fused step needs each laid out like its weight.
+            # The state is copied into new tensors, since the fused step needs each to have its weight's
+            # memory layout.
             for key, tensor in self._state_of(self._weights[name]).items():
                 tensor.copy_(saved[key])

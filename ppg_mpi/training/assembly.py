@@ -1,4 +1,4 @@
-"""Making what a run trains with: environments, workers, model and extension."""
+"""Building the parts of a run: its environments, workers, model and extensions."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -29,11 +29,19 @@ from ppg_mpi.state.generators import borrowed_generators
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.lr_schedule import LrSchedule
 
-FEW_ENVIRONMENTS = 512  # Up to this many on a rank are made before the memory is checked.
+# If a rank has more environments than this, the memory is checked before they are made.
+FEW_ENVIRONMENTS = 512
 
 
 class Assembly:
-    """Collective. `choices` are the user's functions or names, by setting."""
+    """The environments, workers, model and extensions of one rank. All ranks must construct it together.
+
+    Args:
+        config: The run's settings.
+        comm: An MPI communicator or a World. None means all ranks of the job.
+        envs: The user's functions that make environments, if any.
+        choices: The user's function or name for each setting that takes one, such as "encoder".
+    """
 
     @exit_is_failure()
     def __init__(self, config: Config, comm: Any, envs: EnvFunctions, choices: Mapping[str, Any]) -> None:
@@ -62,8 +70,8 @@ class Assembly:
             task = setup.task
             if config.num_envs < len(task.parts):
                 raise InputError(
-                    f"Each worker plays all {len(task.parts)} tasks, and num_envs={config.num_envs} is too "
-                    f"few for that. Set it to a multiple of {len(task.parts)}."
+                    f"Each worker collects from all {len(task.parts)} tasks, and num_envs={config.num_envs} "
+                    f"is too few for that. Set it to a multiple of {len(task.parts)}."
                 )
 
             def plan(envs: VecEnv, keep: int = 0) -> MemoryPlan:
@@ -74,7 +82,8 @@ class Assembly:
                 )
 
             if not task.is_batched and config.num_envs * len(setup.own_workers) > FEW_ENVIRONMENTS:
-                # One environment shows the spaces, and so whether the rest would fit.
+                # One environment is enough to learn the spaces, and so whether all of them would fit in
+                # memory.
                 with closing(task.make(1, 0)) as one:
                     plan(one)
             for index in setup.own_workers:
@@ -106,7 +115,9 @@ class Assembly:
                 is_extended = config.extension or config.extension_kwargs
                 hooks = self._hooks = Hooks(setup, runtime, model, self.workers) if is_extended else None
             if config.objective == "none" and not hooks:
-                raise InputError("objective=none leaves only an extension's loss. Give an extension.")
+                raise InputError(
+                    "objective=none leaves only an extension's loss to train on. Give an extension."
+                )
             self.extension = hooks.extension if hooks else None
             runtime.start(model, extension_changes_updates=bool(hooks and hooks.changes_updates))
             keep = max((phase.keep for phase in hooks.phases), default=0) if hooks else 0
@@ -121,7 +132,7 @@ class Assembly:
             seed = self._first_seed(worker) if seed is None else seed
             if not self.config.env_processes:
                 return task.make(count, seed)
-            if task.is_batched:  # Making a simulator only to refuse it could take minutes.
+            if task.is_batched:  # This is checked first, because making a simulator could take minutes.
                 raise InputError(NOT_GYMNASIUM)
             return ProcessEnvs(partial(task.make, 1), count, seed, self.world.tick)
 
@@ -129,6 +140,7 @@ class Assembly:
         return small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)
 
     def close(self) -> None:
+        """Close the environments of this rank's workers."""
         for restarts in self._envs.values():
             restarts.close()
 
@@ -138,8 +150,9 @@ def _agents(envs: VecEnv) -> int:
 
 
 def _require_reachable(envs: VecEnv, device: torch.device) -> None:
+    """Raise InputError if a simulator runs on a GPU that is not the model's device."""
     if (place := getattr(envs, "device", device)).type != "cpu" and place != device:
         raise InputError(
             f"The simulator is on {place}, and the model on {device}. Set device=cuda, and give vec_env_fn "
-            "a parameter `device`, which then gets the model's."
+            "a parameter `device`, which then gets the model's device."
         )

@@ -1,4 +1,4 @@
-"""PPG's auxiliary phase: the value is distilled into the policy's encoder, while the policy stays put."""
+"""PPG's auxiliary phase, which distils the value into the policy's encoder while preserving the policy."""
 
 import math
 from collections.abc import Iterator
@@ -25,7 +25,11 @@ from ppg_mpi.training.update import Update
 
 
 class AuxPhase(BasePhase):
-    """After every `n_pi` iterations, `n_aux_epochs` over their rollouts."""
+    """After every `n_pi` iterations, trains for `n_aux_epochs` epochs on those iterations' rollouts.
+
+    Minibatches are made of spans, and each trajectory is cut into `aux_spans` of them. `ewma` is the policy
+    phase's moving average of the weights, which is reset when this phase ends.
+    """
 
     name = "auxiliary"
     log = "aux_phase"
@@ -34,7 +38,7 @@ class AuxPhase(BasePhase):
 
     def __init__(
         self,
-        ewma: EwmaModel | None,  # the policy phase's, which begins anew after this one
+        ewma: EwmaModel | None,
         setup: Setup,
         runtime: Runtime,
         model: PhasicValueModel,
@@ -56,13 +60,14 @@ class AuxPhase(BasePhase):
         self._span_count = config.n_pi * config.num_envs * config.aux_spans
         self._span_length = config.nstep // config.aux_spans
         self._spans_per_minibatch = max(1, round(config.aux_mbsize))
-        self._minibatches = math.ceil(self._span_count / self._spans_per_minibatch)  # in an epoch
+        self._minibatches_per_epoch = math.ceil(self._span_count / self._spans_per_minibatch)
         self.epoch = self.minibatch = 0
-        # The model as the phase found it. Its outputs are computed when a span is first used, which saves a
-        # pass of rendering, and keeps them out of checkpoints.
+        # The old model is a copy of the model from the start of the phase. Its outputs are computed when a
+        # span is first used, which saves rendering every frame once more and keeps the outputs out of
+        # checkpoints.
         self._old_model: Inference | None = None
-        self._old_policy: dict[int, Tensor] = {}  # by worker: (span, time, P)
-        self._old_known: dict[int, np.ndarray] = {}  # by worker: which spans have been computed
+        self._old_policy: dict[int, Tensor] = {}  # For each worker, a (span, time, P) tensor.
+        self._old_known: dict[int, np.ndarray] = {}  # For each worker, flags of the spans computed so far.
 
     def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         (learner,) = self.learners
@@ -72,21 +77,23 @@ class AuxPhase(BasePhase):
         while self.due:
             with self._runtime.stopwatch.measure("auxiliary"):
                 # A resumed run may have made the epoch's last update, and been stopped before its report.
-                if self.minibatch < self._minibatches:
+                if self.minibatch < self._minibatches_per_epoch:
                     update.step(
                         (self._next_minibatch(ring, one, iteration) for one in self._workers), log=True
                     )
                     self.minibatch += 1
-                row = self._end_epoch(update) if self.minibatch == self._minibatches else None
+                row = self._end_epoch(update) if self.minibatch == self._minibatches_per_epoch else None
             yield row
 
     def _frozen_model(self) -> Inference:
-        # It runs as the update does, so that the KL starts at 0, and Adam has no rounding error to magnify.
+        # The copy uses the same kernel as the update, so that the KL starts at exactly 0. Adam would magnify
+        # a rounding error into a real step.
         choice = self._runtime.kernels.aux_update
         model = self._runtime.prepare(frozen_copy(self._model))
         return Inference(model, self._runtime, may_fuse=bool(choice and choice.fused))
 
     def _end_epoch(self, update: Update) -> Row:
+        """Return the epoch's row for aux_phase.csv, and end the phase if this was its last epoch."""
         means = update.metrics()
         weights = self._objective.weights
         row: Row = {"Epoch": self.epoch}
@@ -110,21 +117,23 @@ class AuxPhase(BasePhase):
         spans = np.stack(np.unravel_index(chosen, (config.n_pi, config.num_envs, config.aux_spans)), 1)
         spans[:, 2] *= self._span_length
         with self._runtime.stopwatch.measure("environment"):
-            # Counted from the latest, since another phase may keep more.
+            # Rollouts are counted back from the latest, since another phase may make the ring keep older
+            # ones.
             places = spans + np.array([ring.trained - config.n_pi, 0, 0])
             batch, real = ring.spans(worker.index, places, self._span_length)
-        batch = batch.replace(phase=self.name, old_policy=self._old(batch, iteration, spans))
+        batch = batch.replace(phase=self.name, old_policy=self._old_policy_of(batch, iteration, spans))
         steps = np.arange(batch.steps).reshape(-1, 1 if config.recurrent == "none" else self._span_length)
         if config.aux_fraction < 1:
             rng = stream(self._seed, Purpose.AUX_SUBSET, worker.index, iteration, self.epoch, self.minibatch)
             steps = steps[rng.permutation(len(steps))[: max(1, round(config.aux_fraction * len(steps)))]]
         return Minibatch(batch, self._runtime.tensor(steps), int(np.count_nonzero(real.ravel()[steps])))
 
-    def _old(self, batch: Batch, iteration: int, spans: np.ndarray) -> Tensor:
-        """The old policy's output on the batch. `spans` has each row's rollout, environment and first step.
+    def _old_policy_of(self, batch: Batch, iteration: int, spans: np.ndarray) -> Tensor:
+        """Return the old policy's output on the batch, computing it for the spans that lack it.
 
-        On a CPU it is computed for each span alone. A row's rounding can depend on the rest of its batch, and
-        a resumed run computes it in a later epoch, where the span shares its minibatch with other spans.
+        `spans` has each sequence's rollout, environment and first step. On a CPU, each span is computed
+        alone. A row's rounding can depend on the rest of its batch, and a resumed run computes the output in
+        a later epoch, when the span shares its minibatch with other spans.
         """
         assert self._old_model is not None
         config = self._config
@@ -156,7 +165,7 @@ class AuxPhase(BasePhase):
 
     @property
     def share_done(self) -> float:
-        return (self.epoch + self.minibatch / self._minibatches) / self._config.n_aux_epochs
+        return (self.epoch + self.minibatch / self._minibatches_per_epoch) / self._config.n_aux_epochs
 
     def describe(self, row: Row | None) -> str:
         epoch = f"auxiliary epoch {(row['Epoch'] if row else self.epoch) + 1}/{self._config.n_aux_epochs}"
@@ -164,7 +173,7 @@ class AuxPhase(BasePhase):
             return (
                 f"{epoch} | KL {row['unscaled/pol_distance']:.4f} | value loss {row['unscaled/vf_true']:.4f}"
             )
-        return f"{epoch}, minibatch {self.minibatch + 1}/{self._minibatches}"
+        return f"{epoch}, minibatch {self.minibatch + 1}/{self._minibatches_per_epoch}"
 
     def state_dict(self) -> dict[str, Any]:
         old_weights = None if self._old_model is None else weights_of(self._old_model.model)

@@ -1,4 +1,4 @@
-"""What every part of an iteration has in common. loop.py runs each one that is due, in order."""
+"""The interface of the phases of an iteration. loop.py runs each phase that is due, in order."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -7,42 +7,64 @@ from typing import Any
 from ppg_mpi.data.ring import Ring
 from ppg_mpi.training.learner import Learner
 
+# One row of a log, as values by column name.
 Row = dict[str, float]
 BACKWARD_COST = 3  # A training pass costs about this many forward passes.
 
 
 class BasePhase(ABC):
-    """Work that follows every `every`-th iteration, on the last `keep` rollouts in the ring."""
+    """Work that runs in every `every`-th iteration, on the last `keep` rollouts in the ring.
 
-    name: str  # also its key in a checkpoint
+    Attributes:
+        name: The phase's name, which is also its key in a checkpoint.
+        reads: The fields that the phase reads from kept rollouts, or None for all fields.
+        log: The name of the CSV file that the phase's rows go to.
+        cost: The phase's cost in forward passes over one rollout, for estimating the remaining time.
+        learners: The phase's learners, whose state the loop saves.
+        due: Whether the phase still has work to do in the current iteration.
+        columns: What the phase adds to the iteration's row of progress.csv.
+        resumable: Whether the run can be saved and resumed after each of the phase's updates. Otherwise a
+            stop abandons the iteration.
+    """
+
+    name: str
     every = 1
     keep = 1
-    reads: Collection[str] | None = ()  # the fields that it needs of the kept rollouts; None is all
-    log = "progress"  # the file that its rows go to
-    cost = 0.0  # in forward passes over a rollout, to estimate the time left
-    learners: Sequence[Learner] = ()  # The loop saves these.
+    reads: Collection[str] | None = ()
+    log = "progress"
+    cost = 0.0
+    learners: Sequence[Learner] = ()
     due = False
-    columns: Row = {}  # noqa: RUF012 (replaced, never changed). What it adds to the iteration's row.
-    # Whether `state_dict` is sound after each of its updates. Otherwise a stop abandons the iteration.
+    columns: Row = {}  # noqa: RUF012 (the dict is replaced, and never changed in place)
     resumable = False
 
     @abstractmethod
     def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
-        """Do what is left of the phase, and clear `due`. Collective.
+        """Do the rest of the phase's work, and clear `due`. All ranks must call this together.
 
-        It yields wherever the run may be saved: a row for its `log`, or None.
+        Args:
+            ring: The rank's rollouts.
+            iteration: The number of iterations that have ended.
+            lr_factor: The schedule's current factor on the learning rate.
+
+        Yields:
+            A row for the phase's `log`, or None, at each point where the run may be saved.
         """
 
     @property
     def share_done(self) -> float:
+        """The share of the phase's current work that is done, from 0 to 1."""
         return 0.0
 
     def describe(self, row: Row | None) -> str | None:
-        """For a progress line: one of its rows, or else where it is. None leaves that to the iteration."""
+        """Return the text of a progress line for one of the phase's rows, or without one for its position.
+
+        None means that the progress line describes the iteration instead.
+        """
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """What all ranks share."""
+        """Return the phase's state, which is the same on all ranks."""
         return {"due": self.due, "columns": self.columns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

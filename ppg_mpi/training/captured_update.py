@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 
 class CapturedUpdate(AutogradUpdate):
-    """For a run without users' code. The optimiser's step is a second graph, since the ranks add their
-    gradients between the two.
+    """Replays the forward and backward passes as a CUDA graph, in runs that call no user code there.
+
+    The optimiser's step is a second graph, because the ranks add up their gradients between the two.
     """
 
     def __init__(self, learner: "Learner") -> None:
@@ -26,7 +27,7 @@ class CapturedUpdate(AutogradUpdate):
         model = learner.model
         averages = [one.ewma for one in learner.objectives if isinstance(one, PPO) and one.ewma is not None]
         self._reads = [tensor for one in (model, *averages) for tensor in (*one.parameters(), *one.buffers())]
-        # A graph is recorded anew when these change, as they do when a user freezes a layer.
+        # The graph is recorded again if this list changes, as it does when a user freezes a layer.
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
 
     def _parts(self, minibatches: Iterable[Minibatch], log: bool) -> Iterator[tuple[int, int, Backward]]:
@@ -54,12 +55,16 @@ class CapturedUpdate(AutogradUpdate):
         return Backward(loss.clone(), totals, by_weight)
 
     def _gradients(self, like: Batch, names: list[str], *tensors: Tensor) -> Tensors:
-        """The loss, the logged sums, and each weight's gradient. One graph logs in every epoch."""
+        """Return the loss, the logged sums as one tensor, and each weight's gradient.
+
+        The sums are always computed, so that one graph serves the epochs that log and those that do not.
+        """
         batch = like.replace(**dict(zip(names, tensors, strict=True)))
         try:
             loss, totals, _ = self._backward(batch, log=True)
             gradients = [weight.grad for weight in self._weights]
-        finally:  # Also if a recording fails halfway, since the eager call would add to what it has left.
+        # Clear the gradients even if a recording fails halfway, since the eager call would add to them.
+        finally:
             for weight in self._weights:
                 weight.grad = None
         self._learner.logged_names = list(totals)

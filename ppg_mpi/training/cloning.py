@@ -30,15 +30,16 @@ from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.objectives import Objective, Terms, mean
 from ppg_mpi.training.obs_statistics import ObsStatistics
 
-STEPS_PER_UPDATE = 256  # Over all workers.
+STEPS_PER_UPDATE = 256  # This is the total over all workers.
 EPOCHS = 20
 FEWEST_UPDATES = 2000
 LR = 2e-3
 BETAS = (0.9, 0.99)
-SHARE_KEPT_ASIDE = 0.1
+SHARE_HELD_OUT = 0.1
 REPORTS = 10
 STEPS_PER_REPORT = 4096
-# Standard deviations, in half-widths of an action's bounds. With less, RL could hardly explore.
+# The initial and the smallest standard deviation of continuous actions, as a share of half the range of their
+# bounds. With less noise, RL could hardly explore afterwards.
 FIRST_NOISE = 0.3
 LEAST_NOISE = 0.1
 WRONG_CHOICES = "WrongChoices"
@@ -46,9 +47,10 @@ ACTION_ERROR = "ActionError"
 
 
 class Cloning(BasePhase, Objective):
-    """It is due once, from the start. Its loss is minus the mean log-probability of the actions shown.
+    """Behaviour cloning, as a phase that runs once before the first rollout.
 
-    Whoever may read files must call `load` before it runs.
+    The loss is the negative mean log-probability of the demonstrated actions. The training loop reads no
+    files, so the Trainer must call `load` before this phase runs.
     """
 
     name = log = "cloning"
@@ -71,22 +73,24 @@ class Cloning(BasePhase, Objective):
         self._runtime = runtime
         self._model = model
         self._inference = Inference(model, runtime)
-        # The run's own optimiser and rate are chosen for RL, and may not suit this.
+        # Cloning always uses SOAP and its own learning rate, because the run's optimiser settings are chosen
+        # for RL.
         with_soap = replace(setup, config=replace(setup.config, optimizer="soap"), functions={})
         self.learners = [Learner(self.name, [self], (LR, BETAS), with_soap, runtime, model, None)]
         self._low, self._high = runtime.tensor(torch.tensor(bounds_of(action)).float().reshape(-1, 2)).T
         self._scale = runtime.tensor(torch.ones(action.numbers))
         if model.action_scale:
             self._scale = model.action_scale.factor[sum(action.choices) :][: action.numbers]
-        self._noise = torch.full_like(self._scale, FIRST_NOISE)  # Each report estimates it anew.
-        self.description = ""  # Of the demonstrations, once they are loaded.
+        # Each report estimates this standard deviation again, from the policy's errors.
+        self._noise = torch.full_like(self._scale, FIRST_NOISE)
+        self.description = ""  # `load` describes the demonstrations here, for the run's summary.
         self._checksum: int | None = None
         self._updates = 1
         self._updates_done = 0
         self._reported_at = 0
 
     def load(self, shown: Shown) -> None:
-        """Collective."""
+        """Take the demonstrations, and hold some episodes out. All ranks must call this together."""
         config = self._setup.config
         checksum = 0
         for array in shown:
@@ -94,19 +98,19 @@ class Cloning(BasePhase, Objective):
         if len({*self._runtime.world.allgather(checksum), self._checksum} - {None}) > 1:
             raise InputError(
                 f"{config.demonstrations} differs between the ranks, or from what the run began to clone. "
-                "Restore it."
+                "Restore the original demonstrations."
             )
         self._checksum = checksum
         self._shown = shown
         self._starts = np.cumsum(shown.lengths) - shown.lengths
         self._episode_of_step = np.arange(len(shown.lengths)).repeat(shown.lengths)
-        # Whole episodes are kept aside, since neighbouring steps are much alike.
+        # Whole episodes are held out, because neighbouring steps are too alike to test generalisation.
         episodes = stream(self._setup.seed, Purpose.CLONING).permutation(len(shown.lengths))
-        aside = min(math.ceil(SHARE_KEPT_ASIDE * len(episodes)), len(episodes) - 1)
+        aside = min(math.ceil(SHARE_HELD_OUT * len(episodes)), len(episodes) - 1)
         is_aside = np.isin(self._episode_of_step, episodes[:aside])
-        self._aside = np.flatnonzero(is_aside)
-        self._taught = np.flatnonzero(~is_aside)
-        enough = math.ceil(EPOCHS * len(self._taught) / STEPS_PER_UPDATE)
+        self._held_out_steps = np.flatnonzero(is_aside)
+        self._training_steps = np.flatnonzero(~is_aside)
+        enough = math.ceil(EPOCHS * len(self._training_steps) / STEPS_PER_UPDATE)
         self._updates = config.clone_updates or max(enough, FEWEST_UPDATES)
         steps_per_iteration = self._setup.workers * config.num_envs * config.nstep
         self.cost = BACKWARD_COST * self._updates * STEPS_PER_UPDATE / steps_per_iteration
@@ -121,7 +125,8 @@ class Cloning(BasePhase, Objective):
         logits, means, _ = policy.split([sum(spec.choices), spec.numbers, spec.numbers], -1)
         choices, numbers = batch.action.split([len(spec.choices), spec.numbers], -1)
         distance = (numbers - means) / (self._noise * self._scale)
-        # An action at a bound may have been clipped, so all that lies beyond the bound fits it as well.
+        # An action at a bound may have been clipped, so its likelihood is all of the Gaussian's mass beyond
+        # that bound.
         log_probs = torch.where(numbers >= self._high, log_ndtr(-distance), -distance.square() / 2)
         log_prob = torch.where(numbers <= self._low, log_ndtr(distance), log_probs).sum(-1)
         if isinstance(distribution, Mixed):
@@ -136,7 +141,7 @@ class Cloning(BasePhase, Objective):
             done = self._updates_done
             row = None
             if done * REPORTS // self._updates > self._reported_at * REPORTS // self._updates:
-                update.metrics()  # It raises if a gradient was not finite.
+                update.metrics()  # This raises an error if a gradient was not finite.
                 row = self._report()
                 self._reported_at = done
                 self.due = done < self._updates
@@ -147,20 +152,23 @@ class Cloning(BasePhase, Objective):
             yield row
 
     def _fit_the_normalizer(self) -> None:
-        """Unless weights that the run starts from depend on it. RL then moves it only slowly."""
+        """Fit the observation normaliser to the demonstrations, unless loaded weights already rely on it.
+
+        The statistics get a large weight, so that RL changes them only slowly afterwards.
+        """
         normalizer = self._model.normalizer
         named = self._model.named
         if normalizer is None or normalizer.is_fitted or self._obs_statistics.moments.count:
             return
         obs = torch.from_numpy(self._shown.obs)
-        moments = Moments.of((named.vector(obs) if named else obs).numpy()[self._taught])
+        moments = Moments.of((named.vector(obs) if named else obs).numpy()[self._training_steps])
         normalizer.set(torch.tensor(moments.mean), torch.tensor(moments.std))
         self._obs_statistics.adopt(None)
 
     def _draw(self, worker: int) -> Minibatch:
         rng = stream(self._setup.seed, Purpose.CLONING, worker, self._updates_done)
         batch, real = self._sample(
-            self._taught, math.ceil(STEPS_PER_UPDATE / self._setup.workers), rng, worker
+            self._training_steps, math.ceil(STEPS_PER_UPDATE / self._setup.workers), rng, worker
         )
         steps = torch.arange(batch.steps, device=self._runtime.device).view(real.shape)
         return Minibatch(batch, steps, int(np.count_nonzero(real)))
@@ -168,7 +176,10 @@ class Cloning(BasePhase, Objective):
     def _sample(
         self, among: np.ndarray, count: int, rng: np.random.Generator, worker: int
     ) -> tuple[Batch, np.ndarray]:
-        """About `count` of those steps, and the host's copy of `real`. Recurrence needs whole episodes."""
+        """Draw about `count` of the steps in `among`. Return a batch, and its `real` flags as an array.
+
+        A recurrent model gets whole episodes, padded to the same length.
+        """
         shown = self._shown
         model = self._model
         if model.recurrent_size:
@@ -194,7 +205,7 @@ class Cloning(BasePhase, Objective):
             "done": np.zeros_like(real),
             "real": real,
         }
-        # A copy has torch's own alignment, on which a matrix product's rounding can depend.
+        # Copying gives torch's memory alignment, on which the rounding of a matrix product can depend.
         tensors: dict[str, Any] = {
             name: None if array is None else self._runtime.tensor(torch.tensor(array))
             for name, array in arrays.items()
@@ -203,11 +214,11 @@ class Cloning(BasePhase, Objective):
 
     @torch.no_grad()
     def _report(self) -> Row:
-        """The errors on the episodes that are taught and on those kept aside."""
+        """Return a log row with the training and held-out errors, and set the action noise from them."""
         row: Row = {"Iter": 0, "Update": self._updates_done}
-        for title, among in {"Train": self._taught, "Aside": self._aside}.items():
+        for title, among in {"Train": self._training_steps, "Aside": self._held_out_steps}.items():
             if len(among):
-                # Only a GPU's ranks could differ, but they must all get the same noise.
+                # On GPUs the ranks' errors could differ by rounding, and all ranks must get the same noise.
                 wrong, errors = self._runtime.world.broadcast(self._errors(among))
                 if self._action_spec.choices:
                     row[f"{title}/{WRONG_CHOICES}"] = float(wrong)
@@ -219,8 +230,11 @@ class Cloning(BasePhase, Objective):
         return row
 
     def _errors(self, among: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Of the likeliest actions: the share of steps with a wrong choice, and each number's root mean
-        square error, in the units of `log_std`.
+        """Compare the policy's most likely actions with the demonstrated ones, on a sample of `among`.
+
+        Returns:
+            The share of steps with a wrong discrete choice, and each continuous action's root mean square
+            error, in the units of `log_std`.
         """
         seed = self._setup.seed
         batch, _ = self._sample(among, STEPS_PER_REPORT, stream(seed, Purpose.CLONING, 0), 0)
@@ -244,7 +258,11 @@ class Cloning(BasePhase, Objective):
             (ACTION_ERROR, "action error", ".3f"),
         ):
             if row and f"Train/{name}" in row:
-                aside = f", on episodes kept aside {row[f'Aside/{name}']:{form}}" if len(self._aside) else ""
+                aside = (
+                    f", on episodes kept aside {row[f'Aside/{name}']:{form}}"
+                    if len(self._held_out_steps)
+                    else ""
+                )
                 words.append(f"{label} {row[f'Train/{name}']:{form}}{aside}")
         return " | ".join(words)
 

@@ -1,4 +1,4 @@
-"""Decentralised PPO with RLlib's interface, as settings of the one trainer."""
+"""Decentralised distributed PPO with RLlib's interface, built on the ordinary training loop."""
 
 import copy
 import logging
@@ -21,15 +21,33 @@ logger = logging.getLogger("ppg_mpi.ddppo")
 
 
 class DDPPO:
-    """PPO in which each worker learns from its own samples, and only gradients travel.
+    """Decentralised distributed PPO: each worker learns from its own samples, and only gradients are sent.
 
-    In each `step` every worker samples `expected_batch_size` steps, which must be `num_envs` x `nstep`, and
-    makes `num_sgd_iter` epochs in shuffled minibatches of at most `sgd_minibatch_size` steps (0: all). These
-    arguments replace the config's epochs and minibatches, and there is no auxiliary phase.
+    In each `step`, every worker collects one batch and trains on it for some epochs. The arguments below
+    replace the config's settings for epochs and minibatches, and there is no auxiliary phase. All ranks must
+    construct the object and call `step` together.
 
-    With `keep_local_weights_in_sync`, rank 0's `local_model` is sent to all workers before each step, and
-    every rank's is refreshed after it. Without, it is left alone, and `model` is the one that learns.
-    The arguments from `env_fn` on are as for Trainer.
+    Args:
+        config: A Config, or a dict of settings that may include "preset".
+        expected_batch_size: The steps that each worker collects in one `step`. It must equal `num_envs` x
+            `nstep`.
+        num_sgd_iter: The number of epochs on each batch.
+        sgd_minibatch_size: The largest number of one worker's steps in a minibatch. 0 means the whole batch.
+        standardize_fields: `{"advantages"}` to normalise the advantages, or an empty collection.
+        keep_local_weights_in_sync: If true, rank 0's `local_model` is sent to all workers before each step,
+            and every rank's `local_model` is refreshed after it. If false, `local_model` is left alone.
+        backend: How the ranks exchange gradients, as in the setting of that name.
+        comm: The MPI communicator. The default is all ranks of the job.
+        env_fn: Returns one environment, as for Trainer.
+        vec_env_fn: Takes a count and a seed, and returns a batch of environments, as for Trainer.
+        encoder: A custom encoder function or its name, as for Trainer.
+        extension: An Extension class, its name, or a list of those, as for Trainer.
+        optimizer: An optimiser function or its name, as for Trainer.
+        lr_schedule: A learning rate schedule or its name, as for Trainer.
+
+    Attributes:
+        model: The model that is trained.
+        local_model: This rank's copy of the model, which corresponds to RLlib's local worker.
     """
 
     def __init__(
@@ -81,14 +99,23 @@ class DDPPO:
         self.local_model = copy.deepcopy(self.model)
 
     def step(self) -> dict[str, float]:
-        """Sample and learn once, on every rank. Returns the `learner` part of `stats`."""
+        """Collect one batch and train on it. All ranks must call this together.
+
+        Returns:
+            The iteration's row of the log, which is also the "learner" entry of `stats()`.
+
+        Raises:
+            DesyncError: The ranks' weights differ. This is checked only while the logger "ppg_mpi.ddppo" is
+                at the DEBUG level.
+        """
         if self._keep_in_sync:
             with self._timer("sync_weights_up_time"):
                 self.model.load_state_dict(self._world.broadcast(self._local_weights()))
         with self._timer("learn_time_ms"):
             self._trainer.step()
         self._steps_taken += 1
-        # Ranks may log at different levels, and the comparison needs all of them.
+        # All ranks must take part in the comparison of weights, even if only one of them logs at the DEBUG
+        # level.
         debugging = any(self._world.allgather(logger.isEnabledFor(logging.DEBUG)))
         if debugging and not self._trainer.check_synced():
             raise DesyncError(f"The workers' weights differ after step {self._steps_taken}.")
@@ -98,12 +125,18 @@ class DDPPO:
         return self._trainer.stats()
 
     def stats(self) -> dict[str, Any]:
-        """Step counts over all workers, mean milliseconds per `step`, and the last row of the log."""
+        """Return the statistics of the run so far, under RLlib's names.
+
+        Returns:
+            A dict. "num_steps_sampled" and "num_steps_trained" count the steps of all workers.
+            "sync_weights_up_time", "sync_weights_down_time" and "learn_time_ms" are mean milliseconds per
+            `step`. "learner" is the last row of the log.
+        """
         row = self._trainer.stats()
         steps = self._steps_taken
         trained = int(row.get("Misc/InteractCount", 0))
         return {
-            # With staleness, that many more rollouts have been played and are waiting.
+            # With `staleness`, that many more rollouts have been collected and wait to be trained on.
             "num_steps_sampled": trained + trained // max(steps, 1) * self._trainer.config.staleness,
             "num_steps_trained": trained,
             **{name: 1000 * seconds / max(steps, 1) for name, seconds in self._seconds.items()},

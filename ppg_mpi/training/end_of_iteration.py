@@ -7,7 +7,11 @@ from ppg_mpi.training.base_phase import BasePhase, Row
 
 
 class EndOfIteration(BasePhase):
-    """It comes after the phases whose columns the row holds, and before those with a log of their own."""
+    """The phase that counts the iteration and yields its row of progress.csv.
+
+    It runs after the phases that add columns to that row, and before the auxiliary phase, which has its own
+    log.
+    """
 
     name = "log"
 

@@ -1,4 +1,4 @@
-"""From the settings `extension` and `extension_kwargs` to a run's Extension objects."""
+"""Turning the settings `extension` and `extension_kwargs` into a run's Extension objects."""
 
 import copy
 import inspect
@@ -15,19 +15,20 @@ from ppg_mpi.training.extension import Extension
 
 
 class Recipe(NamedTuple):
-    """How one extension is made."""
+    """The class or function that makes one extension, and the keyword arguments to call it with."""
 
-    name: str  # as config.json has it
+    name: str  # The name that config.json records.
     function: Callable[..., Any]
-    options: dict[str, Any]  # its share of `extension_kwargs`
+    options: dict[str, Any]  # The entries of `extension_kwargs` that are meant for this extension.
 
     @property
     def short_name(self) -> str:
+        """The name of the class or function, without its module and arguments."""
         return self.name.partition("(")[0].rpartition(":")[2].rpartition(".")[2]
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """The defaults of the keywords that it names. The first parameter takes the model."""
+        """The default of each keyword parameter, leaving out the first parameter, which takes the model."""
         kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
         return {one.name: one.default for one in _signature(self.function)[1:] if one.kind in kinds}
 
@@ -36,6 +37,7 @@ class Recipe(NamedTuple):
         return any(one.kind == one.VAR_KEYWORD for one in _signature(self.function))
 
     def make(self, model: PhasicValueModel) -> Extension:
+        """Make the extension, and raise InputError if that fails or gives another kind of object."""
         contract = f"The extension {self.name} must take the model and return a ppg_mpi.Extension"
         try:
             extension = self.function(model, **copy.deepcopy(self.options))
@@ -49,10 +51,16 @@ class Recipe(NamedTuple):
 
 
 def recipes_of(config: Config, given: Any = None) -> list[Recipe]:
-    """In order. `given` is the argument `extension`, whose items are the last that the setting names."""
+    """Return a recipe for each of the run's extensions, in order.
+
+    `given` is the `extension` argument from Python. Its items correspond to the last names in
+    `config.extensions`, since a preset's own extension may come first.
+    """
     names = config.extensions
     if config.extension_kwargs and not names:
-        raise InputError("extension_kwargs has arguments for an extension. Give that too.")
+        raise InputError(
+            "extension_kwargs has arguments for an extension, but the run has none. Set extension too."
+        )
     items = listed(given)
     recipes = []
     for name, item in zip(names, [*names[: len(names) - len(items)], *items], strict=True):
@@ -61,28 +69,28 @@ def recipes_of(config: Config, given: Any = None) -> list[Recipe]:
         recipes.append(Recipe(name, item if callable(item) else import_function("extension", name), {}))
     if config.keeps_presets_extension and any(_extends(one, recipes[0]) for one in recipes[1:]):
         del recipes[0]
-    _share_out(revealed(config.extension_kwargs or {}, "extension_kwargs"), recipes)
+    _distribute_options(revealed(config.extension_kwargs or {}, "extension_kwargs"), recipes)
     return recipes
 
 
 def _extends(recipe: Recipe, base: Recipe) -> bool:
-    """A subclass of the preset's extension takes its place."""
+    """Return whether `recipe` makes a subclass of `base`'s class. Such a subclass replaces a preset's own."""
     kind = _unwrapped(recipe.function)
     return isinstance(kind, type) and issubclass(kind, _unwrapped(base.function))
 
 
-def _share_out(options: Mapping[str, Any], recipes: Sequence[Recipe]) -> None:
-    """Each option goes to the one extension that takes it. A table under a class's name is for that class."""
+def _distribute_options(options: Mapping[str, Any], recipes: Sequence[Recipe]) -> None:
+    """Give each option to the one extension that takes it. A dict under a class's name is for that class."""
     for key, value in options.items():
         namesakes = [one for one in recipes if one.short_name == key]
         if namesakes and isinstance(value, dict):
             for inner, inner_value in value.items():
-                _taker(inner, namesakes).options[inner] = inner_value
+                _recipe_taking(inner, namesakes).options[inner] = inner_value
         else:
-            _taker(key, recipes).options.setdefault(key, value)
+            _recipe_taking(key, recipes).options.setdefault(key, value)
 
 
-def _taker(key: str, recipes: Sequence[Recipe]) -> Recipe:
+def _recipe_taking(key: str, recipes: Sequence[Recipe]) -> Recipe:
     takers = [one for one in recipes if key in one.parameters]
     takers = takers or [one for one in recipes if one.takes_any_keyword]
     if not takers:
@@ -100,7 +108,7 @@ def _taker(key: str, recipes: Sequence[Recipe]) -> Recipe:
 
 
 def _signature(function: Any) -> list[inspect.Parameter]:
-    """A class is asked for its `__init__`, since `Extension.__new__` takes anything."""
+    """Return a function's parameters. For a class, use `__init__`, as `Extension.__new__` takes anything."""
     kind = _unwrapped(function)
     if not isinstance(kind, type):
         return list(inspect.signature(function).parameters.values())

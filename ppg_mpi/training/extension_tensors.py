@@ -23,7 +23,17 @@ CHANGED_A_WEIGHT = (
 
 
 class ExtensionTensors:
-    """Weights that need no gradient, such as a target network's, may change in `reward` as buffers may."""
+    """Guards, pools and saves the weights and buffers that belong to a run's extensions.
+
+    An extension's methods are called once for each worker, so a change that they made to a shared tensor
+    would depend on how many workers a rank holds. Changes to weights are therefore refused, and changes to
+    buffers are averaged over the workers. A weight that needs no gradient, such as a target network's, may
+    change in `reward` and is then averaged like a buffer.
+
+    Args:
+        with_model: The model under the key "model", and the extensions under "extension".
+        workers: The number of workers in the whole run.
+    """
 
     def __init__(self, with_model: nn.ModuleDict, workers: int) -> None:
         self._with_model = with_model
@@ -32,13 +42,17 @@ class ExtensionTensors:
         self._own_weights = self._not_the_models(with_model.named_parameters())
         self._weights = list(with_model.parameters())
         self._calls: Counter[str] = Counter()
-        self._kept_weights: dict[str, Tensor] = {}  # by method: whether all of its calls did
+        # For each method, whether all of its calls have left the weights unchanged.
+        self._weights_unchanged: dict[str, Tensor] = {}
         self._taken_weights: dict[str, np.ndarray] = {}
 
     @contextmanager
     def guarding_weights(self, method: str) -> Iterator[None]:
-        """Around one worker's call. torch counts no change made through `.data`, so this also compares
-        values: always the extension's own, and the model's in `reward` and ever more rarely elsewhere.
+        """Check that the block, which is one worker's call of `method`, changes no weight.
+
+        torch's version counters miss a change that is made through `.data`, so values are compared too. The
+        extension's weights are compared in every call. The model's are compared in every call of `reward`,
+        and in the calls of other methods whose count is a power of two.
         """
         if not self._has_others:
             yield
@@ -56,15 +70,15 @@ class ExtensionTensors:
         if versions != [weight._version for weight in fixed]:
             raise SharedError(f"{method} {CHANGED_A_WEIGHT}.")
         if compared:
-            self._kept_weights[method] = (_bytes_of(compared) == before).all() & self._kept_weights.get(
-                method, True
-            )
+            self._weights_unchanged[method] = (
+                _bytes_of(compared) == before
+            ).all() & self._weights_unchanged.get(method, True)
         for name, weight in frozen.items():
             if not torch.equal(weight, frozen_before[name]):
                 self._taken_weights[name] = weight.detach().to("cpu", torch.float64, copy=True).numpy()
                 weight.detach().copy_(frozen_before[name])
 
-    def require_kept_weights(self) -> None:
+    def require_unchanged_weights(self) -> None:
         """Raise if a call has changed a weight since the last check. This waits for the device."""
         for name in (
             self._not_the_models(self._with_model.named_parameters()).keys() - self._own_weights.keys()
@@ -73,14 +87,17 @@ class ExtensionTensors:
                 f"{self._owner(name)} made its weight {name} after the optimisers, so nothing would train "
                 "it. Make it in __init__."
             )
-        flags = self._kept_weights
-        self._kept_weights = {}
+        flags = self._weights_unchanged
+        self._weights_unchanged = {}
         for method, has_kept in flags.items():
             if not has_kept:
                 raise SharedError(f"{method} {CHANGED_A_WEIGHT}.")
 
     def take_buffers(self) -> dict[str, np.ndarray]:
-        """As one worker's `reward` has left them. They go back to the agreed values, for the next worker."""
+        """Return the buffers as one worker's `reward` has left them, and reset them for the next worker.
+
+        The result also has any frozen weights that the call has changed.
+        """
         taken = {name: self._as_array(name, buffer) for name, buffer in self._buffers().items()}
         self._set_buffers(self._agreed_buffers)
         weights = self._taken_weights
@@ -88,7 +105,7 @@ class ExtensionTensors:
         return taken | weights
 
     def agree_on_mean(self, taken: list[dict[str, np.ndarray]], world: World) -> None:
-        """Of what `take_buffers` gave for every worker. Collective."""
+        """Set the buffers to the mean of every worker's `take_buffers`. All ranks must call this together."""
         everyone = gather_parts(world, taken)
         self._set_buffers(
             {name: mean_of_workers([own[name] for own in everyone]) for name in self._agreed_buffers}
@@ -100,7 +117,7 @@ class ExtensionTensors:
         self.note_buffers()
 
     def note_buffers(self, which: Sequence[Tensor] | None = None) -> None:
-        """Call where the buffers, or these among them, are known to be the same on every rank."""
+        """Record the values of all buffers, or of those in `which`, as the ones that all ranks agree on."""
         if which is None:
             self._agreed_buffers = {}
         for name, buffer in self._buffers().items():
@@ -108,6 +125,7 @@ class ExtensionTensors:
                 self._agreed_buffers[name] = buffer.clone()
 
     def require_unchanged_buffers(self) -> None:
+        """Raise DesyncError if a buffer differs from the value that the ranks last agreed on."""
         buffers = self._buffers()
         agreed = self._agreed_buffers
         for name in buffers | agreed:
@@ -134,7 +152,7 @@ class ExtensionTensors:
         self.note_buffers()
 
     def _owner(self, name: str) -> str:
-        """The class of the extension that has this tensor."""
+        """Return the class name of the extension that has this tensor."""
         extension = self._with_model["extension"]
         is_list = isinstance(extension, nn.ModuleList)
         return type(extension.get_submodule(name.partition(".")[0]) if is_list else extension).__name__
@@ -147,7 +165,10 @@ class ExtensionTensors:
 
     @staticmethod
     def _not_the_models(named: Any) -> dict[str, Tensor]:
-        """An extension may hold the model too. torch lists a shared tensor once, under its first name."""
+        """Select the named tensors that belong to the extensions and not to the model.
+
+        An extension may hold the model too, but torch lists a shared tensor only under its first name.
+        """
         return {
             name.removeprefix("extension."): tensor for name, tensor in named if name.startswith("extension.")
         }
@@ -169,5 +190,5 @@ class ExtensionTensors:
 
 
 def _bytes_of(weights: Sequence[Tensor]) -> Any:
-    """Unlike their numbers, these are equal to themselves where a weight is NaN."""
+    """Return the weights' raw bytes, which compare as equal even where a weight is NaN."""
     return torch.cat([weight.detach().flatten().view(torch.uint8) for weight in weights]) if weights else None

@@ -1,4 +1,4 @@
-"""The update in C, without autograd. objectives.py has the plain form of each loss."""
+"""The update in C, without autograd. objectives.py defines the same losses in plain torch."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,10 @@ LOSSES = {
 
 
 class FusedUpdate(Update):
-    """For a plain model on a CPU, and the objectives in LOSSES. C reads the steps where they lie."""
+    """Computes gradients in C, for a built-in model on a CPU and the objectives in LOSSES.
+
+    The C code reads a minibatch's steps directly from the rollout, without copying them.
+    """
 
     def __init__(self, learner: "Learner") -> None:
         super().__init__(learner)
@@ -61,29 +64,31 @@ class FusedUpdate(Update):
         self._fused = fused_form(learner.model, learner.solver.gradient_places())
         self._weights = self._fused.reached_by(learner.needs)
         self._is_mlp = isinstance(self._fused, FusedMlp)
-        self._calls: HeadCalls | None = None  # Those to which `_gradients` belong.
+        self._calls: HeadCalls | None = None  # `_gradients` points into the buffers of these calls.
         self._gradients: Gradients = {}
-        self._rollouts: dict[int, tuple[Batch, Rollout]] = {}  # By worker.
+        # Each worker's last batch, with its converted form.
+        self._rollouts: dict[int, tuple[Batch, Rollout]] = {}
 
     def backward(self, minibatch: Minibatch, log: bool) -> Backward:
         batch, steps, count = minibatch
-        if count < steps.numel():  # This is the host's own memory, so C may as well skip the other steps.
+        # On a CPU nothing needs fixed shapes, so the steps that are not real are dropped.
+        if count < steps.numel():
             steps = steps[required(batch.real).reshape(-1)[steps]]
         calls = self._fused.calls
         if calls is not self._calls:
             self._calls = calls
             self._gradients = {weight: calls.gradients[weight] for weight in self._weights}
         rollout = self._rollout(batch)
-        if self._is_mlp:  # It cuts a minibatch into blocks by itself.
+        if self._is_mlp:  # The MLP kernel cuts a minibatch into blocks by itself.
             sums = self._pass(batch, rollout, steps, count)
         else:
-            # This adds the previous worker's gradient to the sum, before its buffer is overwritten.
+            # This call adds the previous worker's gradient to the sum, before its buffer is overwritten.
             self._learner.solver.gradient_places()
             sums = self._passes(batch, rollout, steps.reshape(-1).split(self._runtime.micro_batch), count)
         return Backward(self._loss(sums) / count, self._logged(sums, batch) if log else {}, self._gradients)
 
     def _passes(self, batch: Batch, rollout: Rollout, passes: Sequence[Tensor], count: int) -> Sums:
-        """Each pass overwrites the gradients, so the earlier ones are added up apart."""
+        """Run several micro-batches. Each overwrites the gradients, so their sum is kept in a copy."""
         total = self._pass(batch, rollout, passes[0], count)
         if len(passes) == 1:
             return total
@@ -98,7 +103,7 @@ class FusedUpdate(Update):
         return total
 
     def _pass(self, batch: Batch, rollout: Rollout, steps: Tensor, count: int) -> Sums:
-        """The share of these steps in the gradient of a mean over `count` steps."""
+        """Compute what these steps contribute to the gradient of a mean over `count` steps."""
         assert self._calls is not None
         self._runtime.world.tick()
         if self._ewma:
@@ -118,7 +123,7 @@ class FusedUpdate(Update):
         return sums.pg - self._entcoef * sums.entropy + self._config.kl_penalty * sums.kl
 
     def _logged(self, sums: Sums, batch: Batch) -> dict[str, float]:
-        """Under the names that objectives.py gives them."""
+        """Return the kernel's sums under the names that objectives.py logs them by."""
         if self._losses & DISTILS:
             return {"pol_distance": sums.exact_kl, "vf_aux": sums.aux_value, "vf_true": sums.value}
         logged = {}
@@ -142,7 +147,7 @@ class FusedUpdate(Update):
         return logged
 
     def _rollout(self, batch: Batch) -> Rollout:
-        """The batch's tensors as C reads them, which has a Gaussian in units of the actions' scale."""
+        """Convert the batch for the C kernel, which takes continuous actions in the network's units."""
         known, rollout = self._rollouts.get(batch.worker, (None, None))
         if known is batch and rollout is not None:
             return rollout

@@ -9,33 +9,42 @@ from ppg_mpi.models.phasic import required
 from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.world import World
 
-SAMPLED_STEPS = 32  # of each worker's rollout. All of them would take a small model noticeable time.
-SHORT_VECTOR = 32  # Longer observations often have entries that are rightly constant, such as contact forces.
-GOLDEN_RATIO = 0.618034  # Its multiples spread evenly, and fall in step with no episode's length.
+# Only this many steps of each worker's rollout are examined, since examining all of them would noticeably
+# slow a small model.
+SAMPLED_STEPS = 32
+# Constant entries are reported only for vectors up to this length. Longer observations often have entries
+# that are rightly constant, such as contact forces.
+SHORT_VECTOR = 32
+# The multiples of this number cover a rollout evenly, and do not line up with any episode length.
+GOLDEN_RATIO = 0.618034
 
 
 class Health:
+    """Samples each rollout for constant or huge observations, and for actions outside their bounds."""
+
     def __init__(self, envs: VecEnv, world: World) -> None:
         self._world = world
         spec = envs.observation_spec
         self._places = np.arange(1, SAMPLED_STEPS + 1) * GOLDEN_RATIO % 1
         self._low, self._high = np.reshape(bounds_of(envs.action_spec), (-1, 2)).T
         self._is_vector = spec.kind == "vector"
-        # Of a short vector, which entries are numbers. A one-hot entry is constant until its choice comes up.
+        # For a short vector, flag the entries that are continuous. One-hot entries are left out, since each
+        # is constant until its choice comes up.
         self._numbers = None
         if self._is_vector and spec.shape[0] <= SHORT_VECTOR:
             numbers = [not (part.choices or part.sizes) for part in spec.parts for _ in range(part.size)]
             self._numbers = np.array(numbers or True)
 
     def columns(self, batches: list[Batch]) -> dict[str, float]:
-        """Collective."""
+        """Return the log columns for all workers' rollouts. All ranks must call this together."""
         lows, highs, clipped = zip(*gather_parts(self._world, map(self._sample, batches)), strict=True)
         low = np.minimum.reduce(lows)
         high = np.maximum.reduce(highs)
         constant = low == high
         columns = {"Obs/ConstantShare": np.count_nonzero(constant) / len(constant)}
         if self._numbers is not None:
-            columns["Obs/FirstConstant"] = [*np.flatnonzero(constant & self._numbers).tolist(), -1][0]
+            indices = np.flatnonzero(constant & self._numbers).tolist()
+            columns["Obs/FirstConstant"] = indices[0] if indices else -1
         if self._is_vector:
             columns["Obs/Largest"] = float(np.maximum(-low, high).max())
         if len(self._low):
@@ -43,7 +52,7 @@ class Health:
         return columns
 
     def _sample(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, float]:
-        """Each entry's lowest and highest observation, and the share of continuous actions out of bounds."""
+        """Return each observation entry's minimum and maximum, and the share of actions out of bounds."""
         steps = np.arange(batch.steps)
         real = required(batch.real)
         if not batch.all_real and real.any():
@@ -58,7 +67,11 @@ class Health:
 
 
 def waiting_columns(ranks: list[dict[str, float]]) -> dict[str, float]:
-    """From each rank's times. The slowest waits for nobody, so what it communicates is the bare cost."""
+    """Return the time that the ranks spent waiting for the slowest one, from each rank's time columns.
+
+    The slowest rank waits for nobody, so its communication time is the pure cost of communicating. Whatever
+    the other ranks spend beyond that is waiting.
+    """
     if len(ranks) == 1:
         return {}
     seconds = [rank["Time/communication"] for rank in ranks]
@@ -67,13 +80,13 @@ def waiting_columns(ranks: list[dict[str, float]]) -> dict[str, float]:
 
 
 def _rows(tensor: Tensor, steps: np.ndarray) -> np.ndarray:
-    """One flat row for each of these steps. On a CPU, NumPy picks them several times faster than torch."""
+    """Return a flat row for each of these steps. On a CPU, NumPy indexes several times faster than torch."""
     places = np.divmod(steps, tensor.shape[1])
     return (tensor.numpy()[places] if tensor.is_cpu else tensor[places].cpu().numpy()).reshape(len(steps), -1)
 
 
 def bounds_of(spec: ActionSpec) -> list[tuple[float, float]]:
-    """Of each continuous component, in the model's order."""
+    """Return the (low, high) bounds of each continuous action, in the order that the model uses."""
     if spec.kind == "box":
         return (
             list(zip(spec.low, spec.high, strict=True)) if spec.high else [(-np.inf, np.inf)] * spec.numbers

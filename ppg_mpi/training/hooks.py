@@ -32,7 +32,7 @@ from ppg_mpi.training.worker_attributes import WorkerAttributes
 
 
 class Hooks(Objective):
-    """A run's extensions, as the trainer sees them. Their `loss` is one more objective."""
+    """Makes a run's extensions and calls their methods. Their `loss` counts as one more objective."""
 
     def __init__(
         self, setup: Setup, runtime: Runtime, model: PhasicValueModel, workers: list[Worker]
@@ -42,7 +42,8 @@ class Hooks(Objective):
         self._model = model
         self._runtime = runtime
         self._has_other_workers = setup.workers > 1
-        # Whether all that a method has returned was finite, by the method and the words that name the result.
+        # Whether every result of a method has been finite. A key is the method's name, and the words that
+        # identify the result in an error message.
         self._finite: dict[tuple[str, str], Tensor] = {}
         recipes = recipes_of(config, setup.functions.get("extension"))
         seed_globals(setup.seed, Purpose.EXTENSION)
@@ -56,18 +57,20 @@ class Hooks(Objective):
         self.training_modules = list(dict.fromkeys([*model.training_modules, *trained]))
         if not config.train_mode:
             self.training_modules = []
-        self.needs = EVERYTHING if self._with("loss") else frozenset()
+        self.needs = EVERYTHING if self._overriding("loss") else frozenset()
         self.whole_trajectories = any(one.whole_trajectories for one in self.extensions)
-        # Without these two, the built-in phases go on as if there were no extension, fused kernel and all.
-        self.changes_updates = bool(self._with("loss") or self._with("augment"))
+        # If no extension overrides `loss` or `augment`, the built-in updates run as they would without
+        # extensions, and can use the fused kernels.
+        self.changes_updates = bool(self._overriding("loss") or self._overriding("augment"))
         self.tensors = ExtensionTensors(self.with_model, setup.workers)
-        self._owners: dict[str, Extension] = {}  # by the name of a phase
+        # The extension that each Phase belongs to, by the phase's name.
+        self._owners: dict[str, Extension] = {}
         self.phases = [phase for one in self.extensions for phase in self._checked_phases(one)]
-        if config.objective == "none" and not (self._with("loss") or self.phases):
-            problem = "or phases must be there under objective=none, or nothing would learn"
+        if config.objective == "none" and not (self._overriding("loss") or self.phases):
+            problem = "or phases must be defined under objective=none, or nothing would learn"
             raise InputError(f"{_name(self.extensions[-1], 'loss')} {problem}.")
         held = {id(weight) for phase in self.phases for weight in _weights(phase)}
-        self.main_weights = {  # those that the built-in phases train
+        self.main_weights = {  # These are the weights that the built-in phases train.
             name: weight
             for name, weight in self.with_model.named_parameters()
             if name.startswith("model.") or id(weight) not in held
@@ -75,7 +78,8 @@ class Hooks(Objective):
         constants = [*self.phases, *(phase.optimizer for phase in self.phases), *self.with_model.buffers()]
         indices = [worker.index for worker in workers]
         self.attributes = WorkerAttributes(self.with_model, indices, setup.workers, constants, runtime.device)
-        # A phase's loss may be a method of an attribute, and then it is that of each worker's copy.
+        # A Phase's loss may be a method of one of the extension's attributes. Each worker has its own copy of
+        # that attribute, which is looked up by name at each call.
         self._attribute_names = {
             one: {id(value): name for name, value in vars(one).items()} for one in self.extensions
         }
@@ -101,8 +105,8 @@ class Hooks(Objective):
         return list(phases)
 
     def _connect(self, worker: Worker) -> None:
-        """Have the worker ask for each episode's options."""
-        if not (choosers := self._with("episode_options")):
+        """Make the worker's environments ask the extensions for each episode's options."""
+        if not (choosers := self._overriding("episode_options")):
             return
         if not isinstance(worker.envs, TakesOptions):
             problem = "needs Procgen or single Gymnasium environments, and this task resets by itself"
@@ -111,18 +115,20 @@ class Hooks(Objective):
         worker.restarts.choose_episodes(partial(self._episode_options, worker.index))
 
     def note_progress(self, share: float) -> None:
+        """Set every extension's `progress` to this share of the run."""
         for extension in self.extensions:
             extension._share_of_run = min(1.0, share)
 
     def _episode_options(self, worker: int) -> dict[str, Any] | None:
         joined = None
-        for extension in self._with("episode_options"):
+        for extension in self._overriding("episode_options"):
             method = _name(extension, "episode_options")
             with self._as_worker(worker, method), torch.no_grad():
                 options = extension.episode_options()
             if options is None:
                 continue
-            if not isinstance(options, dict) or not _can_be_saved(options):  # A resume needs them again.
+            # The options must be savable, because a resume replays the episode with them.
+            if not isinstance(options, dict) or not _can_be_saved(options):
                 raise SharedError(
                     f"{method} must return None, or a dict of numbers, text and arrays, not {options!r:.60}."
                 )
@@ -133,19 +139,20 @@ class Hooks(Objective):
 
     @contextmanager
     def _as_worker(self, worker: int, method: str) -> Iterator[None]:
-        rates = self._rates()
+        """Run the block with this worker's attributes, and refuse changes to weights or learning rates."""
+        learning_rates = self._learning_rates()
         with self.tensors.guarding_weights(method), self.attributes.of(worker):
             yield
-        if self._has_other_workers and self._rates() != rates:
+        if self._has_other_workers and self._learning_rates() != learning_rates:
             raise SharedError(f"{method} {CHANGED_A_WEIGHT}.")
 
-    def _rates(self) -> list[float]:
+    def _learning_rates(self) -> list[float]:
         return [float(group["lr"]) for phase in self.phases for group in phase.optimizer.param_groups]
 
     def write_rewards(self, ring: Ring, workers: Iterable[int]) -> None:
-        """Add the extensions' rewards to the rollout that has just been collected. Collective."""
+        """Store the extensions' rewards in the rollout just collected. All ranks must call this together."""
         self.info_keys.check(ring, self._runtime.world)
-        if not self._with("reward"):
+        if not self._overriding("reward"):
             return
         ring.begin_as_copy("extension_reward", "reward")
         number = ring.collected
@@ -155,22 +162,23 @@ class Hooks(Objective):
             for worker in workers:
                 rollout = ring.batch_of(number, worker).replace(extension_reward=None)
                 seed_globals(self._seed, Purpose.REWARD, worker, number)
-                for extension in self._with("reward"):
+                for extension in self._overriding("reward"):
                     method = _name(extension, "reward")
                     with self._as_worker(worker, method):
-                        # A copy, since the extension may keep it, and the ring is overwritten.
+                        # The extension gets a copy, since it may keep the batch after the ring has been
+                        # overwritten.
                         reward = extension.reward(self._for_user(extension, rollout.map(Tensor.clone)))
                     reward = self._checked(method, reward, required(rollout.reward).shape)
                     rollout = rollout.replace(reward=reward.detach().float())
                 self.require_finite()
                 ring.write("extension_reward", number, ring.rows(worker), required(rollout.reward))
                 buffers.append(self.tensors.take_buffers())
-        self.with_model.zero_grad()  # In case it has called backward().
+        self.with_model.zero_grad()  # An extension's `reward` may have called backward().
         self.tensors.agree_on_mean(buffers, self._runtime.world)
 
     def require_finite(self) -> None:
         """Raise if a method has returned NaN or infinity since the last call. This waits for the device."""
-        self.tensors.require_kept_weights()
+        self.tensors.require_unchanged_weights()
         flags = self._finite
         self._finite = {}
         for (method, which), is_finite in flags.items():
@@ -181,14 +189,15 @@ class Hooks(Objective):
                 raise SharedError(f"{method} returned NaN or infinity{which}. {advice}.")
 
     def augment(self, batch: Batch) -> Batch:
-        for extension in self._with("augment"):
+        """Return the batch with its observations passed through each extension's `augment`, in order."""
+        for extension in self._overriding("augment"):
             method = _name(extension, "augment")
             with self._as_worker(batch.worker, method), training(self.training_modules):
                 batch = self._augment(extension, method, batch)
         return batch
 
     def _augment(self, extension: Extension, method: str, batch: Batch) -> Batch:
-        # A copy, so that the losses still get the true observations if it works in place.
+        # The extension gets a copy, so that the losses still see the true observations if it works in place.
         obs = batch.obs.flatten(0, 1).clone()
         named = self._model.named
         if named:
@@ -210,7 +219,7 @@ class Hooks(Objective):
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         logged: dict[str, Tensor] = {}
-        for extension in self._with("loss"):
+        for extension in self._overriding("loss"):
             for name, term in self._terms(extension, extension.loss, batch, outputs).items():
                 column = f"Extra/{name}"
                 while column in logged:  # An earlier extension has a term of that name.
@@ -219,6 +228,7 @@ class Hooks(Objective):
         return self._summed(logged)
 
     def terms_of_phase(self, phase: Phase, batch: Batch) -> Terms:
+        """Call a Phase's loss on the batch, and return its checked terms."""
         terms = self._terms(self._owners[phase.name], phase.loss, batch)
         return self._summed({f"Extra/{phase.name}/{name}": term for name, term in terms.items()})
 
@@ -231,7 +241,8 @@ class Hooks(Objective):
         """Call an extension's `loss`, or without `outputs` a Phase's, and check what it returns."""
         zero = torch.zeros((), device=self._runtime.device)
         if not batch.all_real:
-            # A user's plain mean cannot be weighted afterwards, so here the shape does depend on the data.
+            # A user's loss returns plain means, which cannot be weighted by `real` afterwards. So the steps
+            # that are not real are removed first, although that makes the shape depend on the data.
             real = required(batch.real).flatten().nonzero()[:, 0]
             if not len(real):
                 return {}
@@ -257,7 +268,7 @@ class Hooks(Objective):
         return checked
 
     def _for_user(self, extension: Extension, batch: Batch) -> Batch:
-        """As the manual describes it: `real` is None if all steps are, and named observations are dicts."""
+        """Return the batch as extensions get it: `real` is None if all true, and named parts are dicts."""
         batch = self.info_keys.with_defaults(extension, batch)
         if batch.all_real or required(batch.real).all():
             batch = batch.replace(real=None)
@@ -275,6 +286,7 @@ class Hooks(Objective):
         return result
 
     def _checked(self, method: str, result: Any, shape: torch.Size, which: str = "") -> Tensor:
+        """Check the type and shape of a method's result, and record for later whether it is finite."""
         if not isinstance(result, Tensor) or result.shape != shape:
             wanted = f"a tensor of shape {tuple(shape)}" if shape else "a scalar, such as a mean,"
             got = (
@@ -286,8 +298,8 @@ class Hooks(Objective):
             self._finite[method, which] = is_finite & self._finite.get((method, which), True)
         return result
 
-    def _with(self, method: str) -> list[Extension]:
-        """The extensions that override it."""
+    def _overriding(self, method: str) -> list[Extension]:
+        """Return the extensions that override this method of Extension."""
         plain = getattr(Extension, method)
         return [
             one for one in self.extensions if getattr(getattr(one, method), "__func__", None) is not plain
@@ -295,7 +307,7 @@ class Hooks(Objective):
 
 
 def _at_steps(outputs: Outputs, steps: Tensor) -> Outputs:
-    """Those steps of each output, as sequences of one."""
+    """Select these steps of each output, as sequences of one step."""
     by_step = {name: one for name, one in outputs._asdict().items() if one is not None and name != "state"}
     return Outputs(**{name: one.flatten(0, 1)[steps].unsqueeze(1) for name, one in by_step.items()})
 

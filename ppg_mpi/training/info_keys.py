@@ -17,10 +17,14 @@ from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.world import World
 from ppg_mpi.training.extension import Extension
 
-MISSPELT = 0.75  # difflib's likeness of two words of four letters, in one of which two letters are swapped
+# A missing key counts as misspelt if it is at least this similar to a key that exists. It is difflib's ratio
+# for a word of four letters with two of them swapped.
+MISSPELT = 0.75
 
 
 class InfoKeys:
+    """Makes the workers record the extensions' `info_keys`, and checks that the task provides them."""
+
     def __init__(self, extensions: Sequence[Extension], workers: list[Worker], device: torch.device) -> None:
         asked = [_checked(extension) for extension in extensions]
         keys = tuple(dict.fromkeys(key for own in asked for key in own))
@@ -28,7 +32,7 @@ class InfoKeys:
         for worker in workers:
             worker.info_keys = keys
         self._defaults: dict[Extension, Tensor] = {}
-        self.unseen: list[str] = []  # Names without a default that no info has had yet.
+        self.unseen: list[str] = []  # The keys that have no default, and that no info has had yet.
         for extension, own in zip(extensions, asked, strict=True):
             if isinstance(own, Mapping):
                 defaults = [own.get(key, math.nan) for key in keys]
@@ -37,13 +41,17 @@ class InfoKeys:
                 self.unseen += own
 
     def with_defaults(self, extension: Extension, batch: Batch) -> Batch:
+        """Return the batch with this extension's defaults in place of missing info values."""
         if extension not in self._defaults or batch.info_values is None:
             return batch
         values = batch.info_values
         return batch.replace(info_values=torch.where(values.isnan(), self._defaults[extension], values))
 
     def check(self, ring: Ring, world: World) -> None:
-        """After a rollout. A name has until the first episode's end, unless it looks misspelt. Collective."""
+        """Raise InputError for a key that the task lacks. All ranks must call this after each rollout.
+
+        A key may be missing until the first episode has ended, unless it looks like a misspelling.
+        """
         if not self.unseen:
             return
         rollouts = [ring.batch_of(ring.collected, worker.index) for worker in self._workers]

@@ -1,4 +1,4 @@
-"""What lasts from one run of a phase to the next: its objectives, its optimiser and its logged sums."""
+"""The state that a phase keeps between iterations: its objectives, its optimiser and its logged sums."""
 
 from typing import Any
 
@@ -23,9 +23,17 @@ from ppg_mpi.training.update import AutogradUpdate, Update
 
 
 class Learner:
-    """Objectives, and the optimiser that minimises their sum. An Update makes its steps.
+    """Objectives, and the optimiser that minimises their sum. An Update makes the optimiser's steps.
 
-    `optimizer` is a Phase's own; or the learning rate and betas from which to make the run's kind.
+    Args:
+        name: The learner's name, which is also its key in a checkpoint.
+        objectives: The parts of the loss.
+        optimizer: The optimiser of a user's Phase. Or a learning rate and betas, from which an optimiser of
+            the run's kind is made.
+        setup: The run's resolved settings.
+        runtime: The rank's device and kernels.
+        model: The model that is trained.
+        hooks: The run's extensions, if it has any.
     """
 
     def __init__(
@@ -47,7 +55,7 @@ class Learner:
         self.needs = frozenset().union(*(objective.needs for objective in objectives))
         self.whole_trajectories = any(objective.whole_trajectories for objective in objectives)
         self.is_built_in = isinstance(optimizer, tuple)  # Only an extension's Phase brings an optimiser.
-        # The extension, if this learner's updates call it.
+        # This is None unless this learner's updates call the extensions.
         self.hooks = hooks if hooks and (hooks.changes_updates or not self.is_built_in) else None
         self.training_modules = self.hooks.training_modules if self.hooks else model.training_modules
         with runtime.world.sharing_errors():
@@ -57,8 +65,9 @@ class Learner:
                 weights = hooks.main_weights if hooks else dict(model.named_parameters())
                 optimizer = make_optimizer(setup, weights, *optimizer)
         assert not isinstance(optimizer, tuple)
-        self._first_rates = [float(group["lr"]) for group in optimizer.param_groups]
-        # The solver clears this flag in place of raising, wherever a check would wait for the device.
+        self._initial_lrs = [float(group["lr"]) for group in optimizer.param_groups]
+        # Where checking a gradient would wait for the device, the solver clears this flag instead of raising
+        # an error. `Update.metrics` reads it later.
         self.gradients_are_finite = torch.ones((), dtype=torch.bool, device=runtime.device)
         self.solver = MPISolver(
             hooks.with_model if hooks else model,
@@ -71,7 +80,8 @@ class Learner:
         )
         self.optimizer_state = OptimizerState(optimizer)
         self.sums = LoggedSums(runtime.world)
-        self.logged_names: list[str] = []  # Of the sums that a captured update returns as one tensor.
+        # The names of the sums that a captured update returns as one tensor.
+        self.logged_names: list[str] = []
 
     def _require_a_batch_to_normalize(self) -> None:
         config = self.config
@@ -79,11 +89,14 @@ class Learner:
         if has_single_steps and any(isinstance(one, nn.BatchNorm1d) for one in self.model.training_modules):
             raise InputError(
                 f"BatchNorm1d needs two steps or more in a minibatch, and nminibatch={config.nminibatch} "
-                "leaves one. Lower that."
+                "leaves one. Lower nminibatch."
             )
 
     def make_update(self, choice: Choice | None) -> Update:
-        """For one run of its phase. `choice` comes from `runtime.kernels`, and is None for a user's loss."""
+        """Return the Update for one run of the learner's phase: fused, captured as a graph, or autograd.
+
+        `choice` comes from `runtime.kernels`. None selects plain autograd, as a user's loss needs.
+        """
         kernels = self.runtime.kernels
         optimizer = self.solver.optimizer
         is_captured = choice is not None and kernels.captured_updates
@@ -95,8 +108,9 @@ class Learner:
         return CapturedUpdate(self) if is_captured else AutogradUpdate(self)
 
     def scale_lr(self, factor: float) -> None:
-        for group, rate in zip(self.solver.optimizer.param_groups, self._first_rates, strict=True):
-            group["lr"] = rate * factor
+        """Set each parameter group's learning rate to its initial value times `factor`."""
+        for group, initial_lr in zip(self.solver.optimizer.param_groups, self._initial_lrs, strict=True):
+            group["lr"] = initial_lr * factor
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.solver.iter, **self.optimizer_state.save()}

@@ -38,25 +38,32 @@ from ppg_mpi.training.value_replay import ValueReplay
 
 
 class TrainingLoop(Assembly):
-    """All of `ppg_mpi.Trainer` that needs no files."""
+    """The part of `ppg_mpi.Trainer` that trains, and that reads and writes no files.
 
-    origin: dict[str, Any] | None = None  # about the weights that it started from, if those were not new
+    Its arguments are those of Assembly.
+    """
+
+    # A description of the initial weights, if they were loaded from somewhere.
+    origin: dict[str, Any] | None = None
     overlap: Overlap | None = None
     cloning: Cloning | None = None
-    wrapper_state: WrapperState | None = None  # Only rank 0 keeps it up to date, from its first environment.
+    # The state of the environment wrappers. Only rank 0 keeps it up to date, from its first environment.
+    wrapper_state: WrapperState | None = None
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.iteration = 0  # how many have ended
-        self.interacts = 0  # steps trained on so far, over all workers
-        self._last_steps = self.steps_per_iteration  # fewer, if the last iteration's rollouts were preempted
+        self.iteration = 0  # The number of iterations that have ended.
+        self.interacts = 0  # The number of steps trained on so far, over all workers.
+        # The steps of the last iteration, which preemption can make fewer.
+        self._last_steps = self.steps_per_iteration
         self.preemption = Preemption(self.setup.config, self.world) if self.config.preempt else None
         self.seconds = 0.0
-        self._failures = 0  # of all workers' environments
-        self.failure_news: list[str] = []  # A line for each of those. Its reader clears it.
+        self._failures = 0  # The number of environment failures, over all workers.
+        # A message for each new failure. The code that prints them clears this list.
+        self.failure_news: list[str] = []
         self._stats: Row = {}
         self._stopped_under: list[float | None] | None = None
-        self._has_advanced = False  # Since it was made or resumed.
+        self._has_advanced = False  # Whether `advance` has run since the loop was made or resumed.
         self._running = self._run()
         self._tasks = self.setup.task.parts
         self._snapshots = Snapshots(self.model, self.runtime)
@@ -82,10 +89,11 @@ class TrainingLoop(Assembly):
         if self.config.overlap:
             self.overlap = Overlap(self.config, self.model, self.runtime, self.workers[0].envs)
         if self._hooks:
-            self._hooks.tensors.note_buffers()  # The learners' solvers have given every rank those of rank 0.
+            # Making the learners' solvers has copied rank 0's buffers to every rank.
+            self._hooks.tensors.note_buffers()
 
     def _make_phases(self) -> list[BasePhase]:
-        """In the order in which they run. A new one needs a name in extension.py's BUILT_IN_NAMES too."""
+        """Return the phases in running order. A new phase's name must be added to BUILT_IN_NAMES too."""
         parts: Any = self.setup, self.runtime, self.model, self._hooks, self.workers
         self.policy_phase = PolicyPhase(*parts)
         users = [UserPhase(phase, *parts) for phase in (self._hooks.phases if self._hooks else ())]
@@ -110,8 +118,13 @@ class TrainingLoop(Assembly):
         ]
 
     def _run(self) -> Iterator[Row | None]:
-        """The whole schedule. It yields wherever the run may be saved. `advance` takes it on from there."""
-        has_learned = False  # The first iteration makes the ring's fields and the graphs, on one thread.
+        """Run the whole schedule, as a generator that yields wherever the run may be saved.
+
+        Each call of `advance` runs this generator to its next yield.
+        """
+        # The first iteration does not overlap, so that the ring's fields and the CUDA graphs are made on one
+        # thread.
+        has_learned = False
         while True:
             if self.phase is None:  # A resumed run may be inside a phase.
                 overlap = self._usable_overlap() if has_learned else None
@@ -128,16 +141,16 @@ class TrainingLoop(Assembly):
                     yield from phase.train(self.ring, self.iteration, self.lr_schedule.factor(self.interacts))
 
     def _collect(self) -> None:
-        """Until a rollout has waited `staleness` iterations."""
+        """Collect until `staleness` + 1 rollouts are waiting to be trained on."""
         measure = self.runtime.stopwatch.measure
         ring = self.ring
         overlap = self._usable_overlap()
         acting = overlap.acting() if overlap else self._acting
-        self.lr_schedule.require_a_rate(self.interacts)
+        self.lr_schedule.require_positive_lr(self.interacts)
         while ring.collected - ring.trained <= self.config.staleness:
             if self.preemption:
                 self.world.start_race()
-            # The time at the end of the block is spent waiting for slower ranks.
+            # Leaving `sharing_errors` waits for slower ranks, and that time counts as communication.
             with measure("communication"), self.world.sharing_errors(), measure("inference"):
                 notes = self._collect_rollout(
                     self.workers, ring, acting, self.runtime, bool(self._hooks), self.preemption
@@ -145,10 +158,10 @@ class TrainingLoop(Assembly):
             self._add_rollout(notes)
 
     def _collect_while_learning(self, overlap: Overlap) -> None:
-        """One rollout, and meanwhile the policy phase on the oldest that waits."""
+        """Collect one rollout, while the policy phase trains on the oldest waiting one in another thread."""
         measure = self.runtime.stopwatch.measure
         ring = self.ring
-        self.lr_schedule.require_a_rate(self.interacts)
+        self.lr_schedule.require_positive_lr(self.interacts)
         ring.make_room(ring.collected)
         learning = self.policy_phase.train(ring, self.iteration, self.lr_schedule.factor(self.interacts))
         collecting = partial(
@@ -159,7 +172,10 @@ class TrainingLoop(Assembly):
         self._add_rollout(notes)
 
     def _usable_overlap(self) -> Overlap | None:
-        """The ranks must agree, since they then make their collectives in another order."""
+        """Return the Overlap if every rank can use it now, and otherwise None.
+
+        The ranks must agree, because overlapping changes the order of their collective operations.
+        """
         if self.overlap is None or any(self.world.allgather(self.overlap.why_in_turn is not None)):
             return None
         return self.overlap
@@ -175,7 +191,7 @@ class TrainingLoop(Assembly):
             self.wrapper_state = wrappers.state() or self.wrapper_state
 
     def _count_failures(self) -> None:
-        """Each worker knows only its own, and the limit is for the run. Collective."""
+        """Check all workers' environment failures against `env_restarts`. All ranks must call this."""
         parts = gather_parts(self.world, ((one.restarts.failures, one.restarts.news) for one in self.workers))
         self._failures = sum(count for count, _ in parts)
         news = [line for _, lines in parts for line in lines]
@@ -186,10 +202,10 @@ class TrainingLoop(Assembly):
         self.failure_news += news
 
     def read_demonstrations(self) -> None:
-        """The loop touches no file, so this is for a subclass."""
+        """Load the demonstrations to clone. A subclass implements this, since the loop reads no files."""
 
     def adopt_wrappers(self, state: WrapperState) -> list[str]:
-        """Start from the state of another run's wrappers. Returns those that this run lacks."""
+        """Give the environment wrappers another run's state. Return the wrappers that this run lacks."""
         self.wrapper_state = state
         for worker in self.workers:
             if not isinstance(worker.envs, Wrapped):
@@ -200,6 +216,7 @@ class TrainingLoop(Assembly):
         return lacking
 
     def _end_iteration(self) -> Row:
+        """Count the iteration, check `stop_at_return`, and return the iteration's row of progress.csv."""
         episodes = pool(self.world, [worker.episodes.report(self.setup.workers) for worker in self.workers])
         if self.preemption:
             lengths = (self.policy_phase.columns[LENGTH_COLUMN.format(i)] for i in range(self.setup.workers))
@@ -228,15 +245,19 @@ class TrainingLoop(Assembly):
 
     @exit_is_failure()
     def advance(self) -> Row | None:
-        """The smallest piece of work: one update of a resumable phase, or else the iteration up to the next.
+        """Do the smallest piece of work after which the run can be saved. All ranks must call this together.
 
-        Returns the row that it finished, if any: an iteration's, or one for the log of the phase that it
-        began in.
+        That is one update of a resumable phase, such as the auxiliary phase. Elsewhere it is all the work up
+        to the next such update, or up to the iteration's row.
+
+        Returns:
+            The log row that this work completed, or None. The row is an iteration's, or belongs to the log of
+            the phase in which the call began.
         """
         start = time.perf_counter()
         iteration = self.iteration
         if self.phase is None or not self._has_advanced:
-            self.runtime.follow_model()  # Between iterations, its user may have changed it.
+            self.runtime.follow_model()  # The user may have changed the model between iterations.
         self._has_advanced = True
         with self.runtime.active(), self.runtime.explaining_a_full_device():
             try:
@@ -245,26 +266,33 @@ class TrainingLoop(Assembly):
                 self._running = self._run()  # An exception ends a generator.
                 raise
         if self.phase is None:
-            # What the phase that looks back furthest will read, less the rollouts that come before it is due.
+            # Each phase will read its last `keep` rollouts. Some of those will only be collected before the
+            # phase is next due, and the ring must keep the rest.
             needed = max(phase.keep - 1 - (-self.iteration - 1) % phase.every for phase in self.phases)
             self.ring.forget_all_but(needed)
         self.seconds += time.perf_counter() - start
-        row = row and {"Iter": self.iteration - 1, "Misc/InteractCount": self.interacts} | row
-        if row and self.iteration > iteration:
+        if not row:
+            return row
+        row = {"Iter": self.iteration - 1, "Misc/InteractCount": self.interacts} | row
+        if self.iteration > iteration:
             row = self._stats = row | self._cost_columns()
-        return row and dict(row)
+        return dict(row)
 
     def step(self) -> Row:
-        """One iteration, with the phases that follow it unless it finishes the run.
+        """Run one iteration: collect a rollout and train on it. All ranks must call this together.
 
-        The first call clones the demonstrations before that. With `interacts_total=0`, it does only this.
+        An auxiliary phase that is due afterwards runs too, unless the iteration has finished the run. If the
+        run has demonstrations, the first call clones them first. With `interacts_total=0` it only clones.
+
+        Returns:
+            The iteration's row of progress.csv, as a dict by column name.
         """
         iteration = self.iteration
         if self.is_cloning and not self.config.interacts_total:
             while self.is_cloning:
                 self.advance()
             return self.stats()
-        self.lr_schedule.require_a_rate(self.interacts)
+        self.lr_schedule.require_positive_lr(self.interacts)
         try:
             while self.iteration == iteration or (self.phase and not self.finished):
                 self.advance()
@@ -274,37 +302,44 @@ class TrainingLoop(Assembly):
         return self.stats()
 
     def close(self) -> None:
+        """Close the environments, and end the learning thread of `overlap`."""
         super().close()
         if self.overlap:
             self.overlap.close()
 
     @property
     def phase(self) -> BasePhase | None:
-        """The one that is under way or comes next. None between iterations."""
+        """The phase that is under way or comes next, or None between iterations."""
         return next((phase for phase in self.phases if phase.due), None)
 
     @property
     def aux_phase_due(self) -> bool:
+        """Whether the auxiliary phase is under way or comes next."""
         return isinstance(self.phase, AuxPhase)
 
     @property
     def expected_iterations(self) -> int:
-        """In the whole run, if the rest are as long as those so far."""
+        """The run's total number of iterations, if the remaining ones have as many steps as those so far."""
         each = self.interacts / self.iteration if self.iteration else self.steps_per_iteration
         return self.iteration + max(0, math.ceil((self.config.interacts_total - self.interacts) / each))
 
     @property
     def is_cloning(self) -> bool:
+        """Whether the run still has demonstrations to clone."""
         return self.cloning is not None and self.cloning.due
 
     @property
     def finished(self) -> bool:
+        """Whether the run has trained on `interacts_total` steps, or has been finished early."""
         if self.is_cloning:
             return False
         return self.interacts >= self.config.interacts_total or self._stopped_under == self._goals()
 
     def finish_early(self) -> None:
-        """The run stays finished, also across a resume, until it is given other goals."""
+        """Mark the run as finished.
+
+        It stays finished, even after a resume, until `interacts_total` or `stop_at_return` changes.
+        """
         self._stopped_under = self._goals()
 
     def _goals(self) -> list[float | None]:
@@ -315,11 +350,11 @@ class TrainingLoop(Assembly):
         return every is not None and (self.interacts % every < self._last_steps or self.finished)
 
     def stats(self) -> Row:
-        """The last iteration's row of progress.csv; empty before the first."""
+        """Return the last iteration's row of progress.csv, or an empty dict before the first iteration."""
         return dict(self._stats)
 
     def count_seconds(self, seconds: float) -> Row:
-        """Add time that was spent on the last iteration outside the loop. Returns its row."""
+        """Add time that was spent outside the loop to the last iteration, and return its updated row."""
         self.seconds += seconds
         self._stats |= {"Misc/TimeElapsed": self.seconds, "IPS_total": self.interacts / self.seconds}
         return self.stats()
@@ -336,23 +371,27 @@ class TrainingLoop(Assembly):
         )
 
     def check_synced(self) -> bool:
-        """Whether all ranks have the same weights, bit for bit. Every rank must ask, and gets the same
-        answer.
-        """
+        """Return whether all ranks have bit-identical weights. All ranks must call this together."""
         return next(iter(self._learners.values())).solver.check_synced()
 
     @property
     def unsaved(self) -> list[str]:
-        """What users' objects hold that no checkpoint can."""
+        """The names of the things in users' objects that a checkpoint cannot save."""
         return self.users_state.unsaved
 
-    # A job calls it at every iteration. Threads that woke to copy would then spin on other ranks' cores.
+    # A job takes a snapshot in every iteration. If torch woke more threads for the copies, they would then
+    # spin on the other ranks' cores.
     @torch_threads(1)
     def state_dict(self, *, borrowed: bool = False) -> dict[str, Any]:
-        """A snapshot that further training leaves alone: what all ranks share, and this rank's workers.
+        """Return a snapshot of the run, which further training does not change.
 
-        A `borrowed` one copies no rollouts. It must be written at once or, if it was taken between
-        iterations, before the end of the next.
+        Args:
+            borrowed: If true, the rollouts are not copied. The snapshot must then be written at once or, if
+                it was taken between iterations, before the next iteration ends.
+
+        Returns:
+            A dict. "shared" holds what is the same on all ranks, and "workers" holds the state of each of
+            this rank's workers, by index.
         """
         shared = {
             "iteration": self.iteration,
@@ -382,7 +421,18 @@ class TrainingLoop(Assembly):
 
     @exit_is_failure()
     def load_state_dict(self, state: dict[str, Any]) -> list[int]:
-        """Returns those of this rank's workers whose environments had to begin new episodes."""
+        """Restore the run from a snapshot.
+
+        Args:
+            state: A result of `state_dict`, whose "workers" include all of this rank's workers.
+
+        Returns:
+            The indices of this rank's workers whose environments had to begin new episodes.
+
+        Raises:
+            InputError: The snapshot does not fit this run, or it lacks some state and `lossy_resume` is not
+                set.
+        """
         shared = state["shared"]
         self._running = self._run()
         self._has_advanced = False
@@ -434,7 +484,8 @@ class TrainingLoop(Assembly):
                 restarted.append(worker.index)
                 lost += [] if self.config.fresh_episodes else own["envs"].get("unsaved", [])
             lost += own["envs"].get("lost", [])
-            # After the environments, which call the extension's episode_options if they restart.
+            # The extension's attributes are restored last, because environments that restart call its
+            # episode_options, which may change them.
             if self._hooks:
                 lost += self._hooks.attributes.load_state_dict(worker.index, own["extension"])
         lost += self.users_state.not_restored

@@ -11,12 +11,13 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.parallel.moments import Moments, gather_parts, pool
 from ppg_mpi.parallel.world import World
 
-# By name, a term's sum over some steps. Autograd leaves float64 tensors on the device, and C gives numbers.
+# Each logged term's sum over some steps, by name. Autograd gives float64 tensors on the device, and the C
+# kernels give Python floats.
 Totals = Mapping[str, Tensor | float]
 
 
 class LoggedSums:
-    """Sums for each worker since the last report. They stay on the device until then."""
+    """Each worker's sums of the logged terms since the last report. They stay on the device until then."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -24,11 +25,16 @@ class LoggedSums:
         self._steps: dict[int, int] = {}
 
     def add(self, worker: int, totals: Totals, steps: int) -> None:
+        """Add a worker's sums over this many steps."""
         self._sums[worker] = added(self._sums.get(worker, {}), totals)
         self._steps[worker] = self._steps.get(worker, 0) + steps
 
     def report(self, update: int) -> dict[str, float]:
-        """The means over all workers' steps. Where a term was left out, it counts as 0. Collective."""
+        """Return each term's mean over all workers' steps, and clear the sums. All ranks must call this.
+
+        A term counts as 0 in the steps that did not log it. `update` is the number that an error message
+        gives if a sum is not finite.
+        """
         workers = sorted(self._sums)
         sums = dict(zip(workers, _read([self._sums[worker] for worker in workers]), strict=True))
         non_finite = [worker for worker, own in sums.items() if not math.isfinite(sum(own.values()))]
@@ -55,6 +61,7 @@ class LoggedSums:
 
 
 def added(first: Totals, second: Totals) -> Totals:
+    """Return the sums of two sets of totals, name by name. A name may be in only one of them."""
     return {
         **first,
         **{name: first[name] + total if name in first else total for name, total in second.items()},
@@ -62,7 +69,7 @@ def added(first: Totals, second: Totals) -> Totals:
 
 
 def require_finite_losses(world: World, non_finite_workers: Iterable[int], update: int) -> None:
-    """Raise on every rank if any rank has such a worker. Collective."""
+    """Raise on all ranks if any rank names a worker whose loss is not finite. All ranks must call this."""
     if workers := gather_parts(world, sorted(set(non_finite_workers))):
         raise SharedError(
             f"The loss of worker {', '.join(map(str, workers))} is non-finite at update {update}. "
@@ -71,7 +78,7 @@ def require_finite_losses(world: World, non_finite_workers: Iterable[int], updat
 
 
 def _read(tables: list[Totals]) -> list[dict[str, float]]:
-    """The same as numbers. All tensors come from the device in one transfer."""
+    """Convert every total to a Python float, reading all tensors from the device in one transfer."""
     tensors = [total for table in tables for total in table.values() if isinstance(total, Tensor)]
     numbers = iter(torch.stack(tensors).tolist() if tensors else ())
     return [

@@ -1,7 +1,8 @@
-"""The losses, in plain torch. fused_update.py computes the same in C, where machine/kernels.py chooses that.
+"""The losses in plain torch. fused_update.py computes the same losses in C, for runs that can use it.
 
-Each is an object that says which outputs it needs, and returns named terms. Every term is a mean over the
-real steps, taken with `Batch.weights`, so no shape depends on the data and nothing is read from the device.
+Each loss is an object that declares which of the model's outputs it needs, and returns named terms. Every
+term is a mean over the real steps, weighted by `Batch.weights`. So no shape depends on the data, and nothing
+is read from the device.
 """
 
 import math
@@ -20,11 +21,13 @@ from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import AUX_VALUE, LAST_MAP, POLICY, VALUE, Outputs, PhasicValueModel, required
 from ppg_mpi.ops.vtrace import vtrace_loss, vtrace_loss_from_log_probs
 
-LEAST_VARIANCE = 1e-4  # Of the picture's change. In a picture that stands still, there is nothing to learn.
+# This is added to the variance of the change targets before dividing by it, since a still image has a
+# variance of 0.
+LEAST_VARIANCE = 1e-4
 
 
 class Terms(NamedTuple):
-    """Means over one micro-batch."""
+    """An objective's loss and its logged terms, all of which are scalar means over one micro-batch."""
 
     loss: Tensor
     logged: dict[str, Tensor]
@@ -33,12 +36,12 @@ class Terms(NamedTuple):
 class Objective(ABC):
     """One part of the loss of an update."""
 
-    needs: Set[str]  # the fields of Outputs that it reads
+    needs: Set[str]  # The fields of Outputs that the objective reads.
     whole_trajectories = False
 
     @abstractmethod
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        """Without `log`, nobody reads the logged terms, and those that take time can be left out."""
+        """Compute the loss. If `log` is false, logged terms that take time to compute may be left out."""
 
 
 class PolicyLoss(Objective):
@@ -48,13 +51,14 @@ class PolicyLoss(Objective):
         self._config = config
         self._distribution = model.distribution
         self.entcoef = config.entcoef
-        # A CUDA graph would freeze a Python number, so a weight that changes is a tensor.
+        # A CUDA graph would keep the first value of a Python number, so a coefficient that changes is a
+        # tensor.
         self._entcoef: Tensor | float = config.entcoef
         if config.entcoef_final is not None:
             self._entcoef = model.policy_head.weight.new_full((), config.entcoef)
 
     def note_progress(self, progress: float) -> None:
-        """`progress` is the share of the run that is done."""
+        """Update the entropy coefficient for `progress`, the share of the run that is done."""
         config = self._config
         if isinstance(self._entcoef, Tensor) and config.entcoef_final is not None:
             self.entcoef = config.entcoef + progress * (config.entcoef_final - config.entcoef)
@@ -134,7 +138,11 @@ class PPO(PolicyLoss):
 
 
 class ValueRegression(Objective):
-    """`vfcoef` mean (V - target)^2. With `clip_value`, the larger of that and its like for a clipped V."""
+    """The value loss, `vfcoef` x mean((V - target)^2).
+
+    With `clip_value`, each step's error is the larger of that one and the error of a V that is clipped to
+    within `clip_value` of its estimate during collection.
+    """
 
     needs = VALUE
 
@@ -155,7 +163,7 @@ class ValueRegression(Objective):
 
 
 class VTrace(PolicyLoss):
-    """IMPALA's policy, value and entropy losses (arXiv 1802.01561). Its targets follow the weights."""
+    """IMPALA's policy, value and entropy losses (arXiv 1802.01561), with targets from the current weights."""
 
     needs = POLICY | VALUE
     whole_trajectories = True
@@ -215,7 +223,7 @@ class VTrace(PolicyLoss):
 
 
 class Distillation(Objective):
-    """The auxiliary phase's loss (arXiv 2009.04416): both value heads learn, and the policy stays put."""
+    """The auxiliary phase's loss (arXiv 2009.04416): both value errors, plus the KL from the old policy."""
 
     needs = POLICY | VALUE | AUX_VALUE
 
@@ -238,9 +246,10 @@ class Distillation(Objective):
 
 
 class ChangePrediction(Objective):
-    """`change_coef` times the share of the picture's change that a head on the last map leaves unexplained.
+    """The loss of a head that predicts, from the last feature map, where an action changes the image.
 
-    picture_change.py makes the targets, and gives a step that has none a negative one.
+    The loss is `change_coef` times the share of the targets' variance that the head leaves unexplained.
+    picture_change.py computes the targets, and marks a step without a target by negative values.
     """
 
     needs = LAST_MAP
@@ -258,41 +267,45 @@ class ChangePrediction(Objective):
         # Only the action that was taken has a target, so only its outputs are computed.
         weight, bias = (F.embedding(batch.action, one) + one[-1] for one in (head.weight, head.bias[:, None]))
         predicted = (weight.unsqueeze(2) @ required(outputs.last_map)).squeeze(2) + bias
-        # As a share of the variance, so that one coefficient suits calm games and busy ones.
+        # Dividing by the variance lets one coefficient suit both calm games and busy ones.
         variance = mean((change - mean(change, weights)).square(), weights)
         unexplained = mean(squared_error(predicted, change), weights) / (variance + LEAST_VARIANCE)
         return Terms(self._coefficient * unexplained, {"Opt/change_unexplained": unexplained})
 
 
 def mean(values: Tensor, weights: Tensor) -> Tensor:
+    """Return the weighted mean of the values, for weights that add up to 1."""
     return (values * weights).sum()
 
 
 def squared_error(estimate: Tensor, target: Tensor) -> Tensor:
+    """Return the squared difference of each element."""
     return F.mse_loss(estimate, target, reduction="none")
 
 
 def approximate_kl(log_ratio: Tensor, weights: Tensor) -> Tensor:
+    """Estimate the KL between two policies from the log-ratios of their action probabilities."""
     return 0.5 * mean(log_ratio.square(), weights)
 
 
 def logits_giving(log_prob: Tensor, action: Tensor, size: int) -> Tensor:
-    """Logits under which `action` has `log_prob`. The fused V-trace takes logits, and reads only that from
-    them.
+    """Construct (T, B, size) logits under which each (T, B) `action` has the given `log_prob`.
 
-    Rollouts usually keep no logits. With these made up, the kernel still takes half of plain torch's time,
-    on one core and the impala preset's micro-batch.
+    The fused V-trace takes the behaviour policy's logits but reads only that probability from them, and
+    rollouts usually store no logits. Even with this extra step, the kernel takes half the time of plain
+    torch, on one core with the impala preset's micro-batch.
     """
     others = (-torch.expm1(log_prob) / max(size - 1, 1)).log()
     return others.unsqueeze(-1).repeat(1, 1, size).scatter_(-1, action.unsqueeze(-1), log_prob.unsqueeze(-1))
 
 
 def with_last_value(value: Tensor, batch: Batch, inference: Inference) -> Tensor:
-    """Time first, (T + 1, sequence), ending with the current value of what follows the last step."""
+    """Transpose (sequence, T) values to (T + 1, sequence), adding the current value after the last step."""
     last = inference.value(batch.after)
     return torch.cat([value.T, last.T]).contiguous()
 
 
 def vtrace_settings(config: Config, gamma: float, lambda_: float) -> dict[str, Any]:
+    """Return the keyword arguments that the functions in ops/vtrace.py take."""
     caps = {name: getattr(config, name) for name in ("rho_clip_ratio", "c_clip_ratio", "rho_pg_clip_ratio")}
     return caps | {"gamma": gamma, "lambda_": lambda_}

@@ -8,11 +8,13 @@ from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.world import World
 from ppg_mpi.training.returns import real_moments
 
-ASSUMED_STEPS = 1_000_000  # the weight of statistics of which nobody says how many steps they came from
-FIXED = 2.0**100  # Statistics of this weight are never updated.
+ASSUMED_STEPS = 1_000_000  # Statistics from an unknown number of steps count as this many steps.
+FIXED = 2.0**100  # A step count this large marks statistics that are never updated.
 
 
 class ObsStatistics:
+    """The running mean and variance of all workers' observations, for the first `most_iterations`."""
+
     def __init__(self, model: PhasicValueModel, world: World, most_iterations: float) -> None:
         self._model = model
         self._world = world
@@ -20,7 +22,7 @@ class ObsStatistics:
         self.moments = Moments()
 
     def update(self, batches: list[Batch], iteration: int) -> None:
-        """Add each worker's observations, and set the model's normaliser. Collective."""
+        """Add each worker's observations, and set the model's normaliser. All ranks must call this."""
         normalizer = self._model.normalizer
         named = self._model.named
         if normalizer is None or iteration >= self._most_iterations or self.moments.count >= FIXED:
@@ -32,9 +34,10 @@ class ObsStatistics:
         normalizer.set(torch.tensor(self.moments.mean), torch.tensor(self.moments.std))
 
     def adopt(self, steps: float | None) -> None:
-        """Count the normaliser's present statistics as those of this many steps, so that new ones add on.
+        """Continue from the normaliser's current statistics, as if they came from this many steps.
 
-        Weights behind a normaliser that was never fitted expect plain observations, so that stays as it is.
+        If the normaliser has never been fitted, the model's weights expect unnormalised observations, so its
+        statistics are fixed instead.
         """
         if normalizer := self._model.normalizer:
             steps = (steps or ASSUMED_STEPS) if normalizer.is_fitted else FIXED

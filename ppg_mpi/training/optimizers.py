@@ -23,18 +23,20 @@ TORCH_OPTIMIZERS = {
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and kind is not torch.optim.Optimizer
 }
+# These attributes of an optimiser are torch's own, so they are not saved as a user's attributes.
 IN_STATE_DICT = ("state", "param_groups", "defaults")
 
 
 class Weights(list[Tensor]):
-    """What a user's optimiser is made from: a list of the weights, which also knows their names."""
+    """The list of weights that a user's optimiser function gets. It also knows their names."""
 
     def __init__(self, named: dict[str, Tensor]) -> None:
         super().__init__(named.values())
-        # The model's are named alike with and without an extension.
+        # The prefix is removed so that the model's weights have the same names with and without an extension.
         self._named = {name.removeprefix("model."): weight for name, weight in named.items()}
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each weight with its name, such as "policy_head.bias"."""
         return iter(self._named.items())
 
 
@@ -48,6 +50,7 @@ def reads_adams_settings(name: str) -> bool:
 
 
 def make_optimizer(setup: Setup, weights: dict[str, Any], lr: float, betas: tuple[float, float]) -> Any:
+    """Make the optimiser that the run's settings name, for those of the weights that need a gradient."""
     name = setup.config.optimizer
     weights = {key: weight for key, weight in weights.items() if weight.requires_grad}
     if name.lower() in OWN_OPTIMIZERS:
@@ -65,18 +68,23 @@ def make_optimizer(setup: Setup, weights: dict[str, Any], lr: float, betas: tupl
     require_a_plain_step(optimizer, f"The optimizer {name}")
     if setup.config.weight_decay and function in TORCH_OPTIMIZERS.values():
         for group in optimizer.param_groups:
-            group["weight_decay"] = 0.0  # The solver decays the weights, in place of AdamW's own default.
+            # The solver applies `weight_decay`, so a default such as AdamW's must not apply too.
+            group["weight_decay"] = 0.0
     return optimizer
 
 
 def require_a_plain_step(optimizer: torch.optim.Optimizer, subject: str) -> None:
+    """Raise InputError if the optimiser needs a closure or sparse gradients. `subject` names it."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if (closure and closure.default is closure.empty) or isinstance(optimizer, torch.optim.SparseAdam):
-        raise InputError(f"{subject} cannot step from one dense gradient. Choose another.")
+        raise InputError(
+            f"{subject} cannot step from one dense gradient: it needs a closure or sparse gradients. "
+            "Choose another optimizer."
+        )
 
 
 class OptimizerState:
-    """An optimiser's `state_dict`, and whatever a user's own class keeps in attributes beside that."""
+    """Saves and loads an optimiser's `state_dict`, and any other attributes of a user's optimiser class."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
@@ -89,13 +97,15 @@ class OptimizerState:
             self._attributes = Attributes(
                 {"optimizer": optimizer}, constants=constants, skip=IN_STATE_DICT, ask_owners=False
             )
-        self.not_restored: list[str] = []  # by the last `load`
+        self.not_restored: list[str] = []  # The attributes that the last `load` could not restore.
 
     @property
     def unsaved(self) -> list[str]:
+        """The names of the optimiser's attributes that a checkpoint cannot save."""
         return self._attributes.unsaved if self._attributes else []
 
     def save(self) -> dict[str, Any]:
+        """Return a copy of the optimiser's state, in a form that needs no pickle."""
         if isinstance(self._optimizer, Adam):
             return {"adam": self._optimizer.state_dict()}
         try:
@@ -112,6 +122,7 @@ class OptimizerState:
         }
 
     def load(self, state: dict[str, Any]) -> None:
+        """Restore the optimiser from a result of `save`."""
         optimizer = self._optimizer
         device = self._weights[0].device
         if isinstance(optimizer, Adam):
@@ -122,21 +133,22 @@ class OptimizerState:
             optimizer.load_state_dict(saved)
         except (ValueError, KeyError) as error:
             raise InputError(
-                f"The checkpoint does not fit the optimizer ({error}). Pass the run's own."
+                f"The checkpoint does not fit the optimizer ({error}). "
+                "Pass the optimizer that the run began with."
             ) from None
         if self._attributes:
             self.not_restored = self._attributes.load(state["attributes"] or NOTHING_CHANGED, device)
         if not isinstance(optimizer, torch.optim.Optimizer):
             return
-        # torch rebuilds containers and casts tensors to their weight's dtype, which would round float64 sums.
-        # So take only its choice of device.
+        # torch's load_state_dict rebuilds containers and casts tensors to their weight's dtype, which would
+        # round float64 sums. So the saved values are put back, on the devices that torch has chosen.
         for index, own in saved.get("state", {}).items():
             if isinstance(index, int) and (weight := self._weights[index]) in optimizer.state:
                 optimizer.state[weight] = _placed(own, optimizer.state[weight])
 
 
 def _placed(value: Any, like: Any) -> Any:
-    """The value, with each tensor on the device of its counterpart."""
+    """Return `value` with each tensor moved to the device of the corresponding tensor in `like`."""
     if isinstance(value, Tensor):
         return value.to(like.device)
     if isinstance(value, dict):

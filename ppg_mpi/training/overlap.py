@@ -1,7 +1,7 @@
 """`overlap`: the next rollout is collected while the policy phase learns from the last one.
 
-With `staleness`, both begin from the same weights, and neither reads what the other writes. So a copy of the
-model can collect meanwhile, and the run's results stay the same.
+With `staleness`, collecting and learning begin from the same weights, and neither reads what the other
+writes. So a copy of the model can collect during the updates, without changing the run's results.
 """
 
 import contextvars
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Overlap:
-    """Learning moves to a second thread. Collecting stays on the caller's, which environments may need."""
+    """Runs learning on a second thread, and collecting on the caller's, which environments may require."""
 
     def __init__(self, config: Config, model: PhasicValueModel, runtime: Runtime, envs: VecEnv) -> None:
         self._config = config
@@ -38,7 +38,7 @@ class Overlap:
 
     @property
     def why_in_turn(self) -> str | None:
-        """Why collecting and learning must take turns all the same. None if they can run together."""
+        """The reason why collecting and learning must take turns after all, or None if they can overlap."""
         config = self._config
         has_users_optimizer = config.optimizer.lower() not in OWN_OPTIMIZERS
         reasons = {
@@ -56,9 +56,10 @@ class Overlap:
 
     @torch.no_grad()
     def acting(self) -> Inference:
-        """A copy of the model as it is now."""
+        """Return a copy of the model with its current weights, for collecting."""
         runtime = self._runtime
-        # The kernels are chosen anew whenever the model's user has changed its layers.
+        # A new choice of kernels means that the user has changed the model's layers, so the copy is made
+        # again.
         if self._copy is None or self._copy[0] is not runtime.kernels:
             self._copy = runtime.kernels, Inference(runtime.prepare(frozen_copy(self._model)), runtime)
         _, inference = self._copy
@@ -68,22 +69,24 @@ class Overlap:
         return inference
 
     def run(self, learn: Callable[[], object], collect: Callable[[], T]) -> T:
-        """Call both, and return what `collect` returns. Only `learn` may make collectives.
+        """Call `learn` and `collect` at the same time, and return the result of `collect`.
 
-        If `collect` fails, `learn` still finishes, since the other ranks wait for it in its collectives.
+        Only `learn` may use collective MPI operations. If `collect` fails, `learn` still finishes, because
+        the other ranks wait for it in those operations.
         """
         world = self._runtime.world
         collector = threading.current_thread()
         is_cancelled = threading.Event()
 
         def may_tick() -> bool:
-            """A tick can be a collective, so only the learner's count for as long as it works."""
+            """Allow heartbeats only on the learning thread while it runs, since one can be a collective."""
             if threading.current_thread() is not collector:
                 if is_cancelled.is_set():
                     raise CancelledError
                 return True
             if learning.done():
-                learning.result()  # Collecting ends with its error, or with a stop.
+                # If learning has failed or been stopped, this raises and so ends collecting too.
+                learning.result()
                 return True
             return False
 
@@ -101,8 +104,8 @@ class Overlap:
                 with self._runtime.stopwatch.measure("policy"):
                     wait([learning])
                 if not is_cancelled.is_set():
-                    learning.result()  # All ranks have the learner's error, so that goes first.
-        except KeyboardInterrupt:  # It may also have come while this thread was waiting.
+                    learning.result()  # An error in learning takes precedence, because all ranks share it.
+        except KeyboardInterrupt:  # A Ctrl-C may also arrive while this thread waits for learning to end.
             is_cancelled.set()
             wait([learning])
             raise
@@ -123,4 +126,5 @@ class Overlap:
                 self._stream.synchronize()
 
     def close(self) -> None:
+        """Let the learning thread end."""
         self._thread.shutdown(wait=False)

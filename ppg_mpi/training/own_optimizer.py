@@ -1,4 +1,4 @@
-"""What our Adam and SOAP have in common."""
+"""The base class of this package's Adam and SOAP optimisers."""
 
 from typing import Any
 
@@ -12,9 +12,16 @@ State = dict[str, dict[str, Any]]
 
 
 class OwnOptimizer:
-    """It has what MPISolver needs of an optimiser, and is not one of torch's for two reasons. They sort their
-    tensors at every step, which for a small MLP takes longer than the arithmetic. And they import torch's
-    compiler, which costs each rank seconds and 70 MB.
+    """The interface that MPISolver needs of an optimiser, without deriving from torch's Optimizer.
+
+    torch's optimisers sort their tensors into groups at every step, which for a small MLP takes longer than
+    the arithmetic. They also import torch's compiler, which costs each rank seconds and 70 MB.
+
+    Args:
+        weights: The weights to train, by name.
+        lr: The initial learning rate.
+        betas: The decay factors of the first and second moments.
+        eps: A small number that is added to the denominator of each step.
     """
 
     def __init__(self, weights: dict[str, Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
@@ -26,35 +33,36 @@ class OwnOptimizer:
             {"params": list(weights.values()), "lr": lr, "betas": betas, "eps": eps}
         ]
         first = next(iter(weights.values()))
-        # CUDA's fused Adam reads only float32.
-        self._rate = first.new_full((), lr, dtype=torch.float64 if first.is_cpu else torch.float32)
-        self._rate_in_tensor = lr
-        self.updates = 0  # The host counts too, since it decides when SOAP refreshes its bases.
+        # CUDA's fused Adam takes the learning rate only as float32.
+        self._lr_tensor = first.new_full((), lr, dtype=torch.float64 if first.is_cpu else torch.float32)
+        self._lr_in_tensor = lr
+        self.updates = 0  # Steps are also counted in Python, which decides when SOAP refreshes its bases.
         self.capture(None, "")
 
-    def rate(self) -> Tensor:
-        """The learning rate, always in the same tensor on the weights' device."""
-        if (rate := self.param_groups[0]["lr"]) != self._rate_in_tensor:
-            self._rate.fill_(rate)
-            self._rate_in_tensor = rate
-        return self._rate
+    def lr_tensor(self) -> Tensor:
+        """Return the current learning rate, always in the same tensor on the weights' device."""
+        if (lr := self.param_groups[0]["lr"]) != self._lr_in_tensor:
+            self._lr_tensor.fill_(lr)
+            self._lr_in_tensor = lr
+        return self._lr_tensor
 
     def step(self) -> None:
+        """Make one step with the gradients in each weight's `.grad`."""
         self.step_with_gradients({w: w.grad for w in self._weights.values() if w.grad is not None})
 
     def use_kernel(self, fused: bool) -> None:
-        """Make later steps in C, or in torch."""
+        """Choose whether later steps run in the fused C kernel or in torch."""
         raise NotImplementedError
 
     def capture(self, graphs: Graphs | None, name: str) -> None:
-        """Make later steps as a graph of that name; or with None, eagerly."""
+        """Make later steps run as a CUDA graph of this name, or eagerly if `graphs` is None."""
         self._graphs = graphs
         self._name = name
 
     @torch.no_grad()
     def step_with_gradients(self, gradients: Gradients, is_moderate: bool = False) -> None:
-        """In place of `.grad`. `is_moderate` promises that no gradient is near overflow."""
-        self.rate()  # A graph reads that tensor, but would not fill it.
+        """Make one step with these gradients. `is_moderate` promises that none is near overflow."""
+        self.lr_tensor()  # This refreshes the learning rate's tensor, which a CUDA graph only reads.
         if gradients and self._graphs and self._is_routine(gradients):
             states = [tensor for weight in gradients for tensor in self.state[weight].values()]
             changed = [*gradients, *gradients.values(), *states]
@@ -69,9 +77,9 @@ class OwnOptimizer:
         raise NotImplementedError
 
     def _is_routine(self, gradients: Gradients) -> bool:
-        """Whether this step runs the same operators on the same tensors as any other routine one."""
+        """Return whether this step runs the usual operators on the usual tensors, as a graph requires."""
         return all(weight in self.state for weight in gradients)
 
     def state_dict(self) -> State:
-        """The live state. It goes by the weights' names, which outlast a change in their order."""
+        """Return the state without copying it. The keys are names, so the weights' order may change."""
         return {name: self.state[weight] for name, weight in self._weights.items() if weight in self.state}

@@ -1,7 +1,8 @@
-"""The targets of `change_coef`, with which the encoder also learns where an action will change the picture.
+"""The targets of `change_coef`, with which the encoder also learns where an action will change the image.
 
-Rewards can be too rare to teach it what the player looks like, what moves, and what is in the way. Every step
-shows that. It is akin to UNREAL's pixel control (arXiv 1611.05397), but looks one step ahead.
+Rewards can be too rare to teach the encoder what the player looks like, what moves, and what is in the way,
+but the change in the image shows this at every step. The idea is akin to UNREAL's pixel control (arXiv
+1611.05397), but looks only one step ahead.
 """
 
 import torch
@@ -13,18 +14,23 @@ from ppg_mpi.data.batch import Batch
 from ppg_mpi.kernels.impala import changed_pixels
 from ppg_mpi.models.phasic import required
 
-# Where more of the picture changes in an average step, the view is moving. Learning its background would then
-# use up the encoder. Procgen's games with a fixed view change up to 10%, and those that scroll 27% or more.
+# If an average step changes more than this share of the pixels, the camera is moving and the rollout gets no
+# targets, because predicting the background would use up the encoder's capacity. Procgen's games with a fixed
+# view change up to 10% of the pixels, and those that scroll change 27% or more.
 MOST_CHANGE = 0.15
 NO_TARGET = -1.0
 
 
 def change_targets(rollout: Batch, config: Config, in_c: bool) -> Tensor:
-    """For each step and each place of the last map: the root of the share of its pixels that changed."""
+    """Return the (sequence, time, position) targets for a rollout, or NO_TARGET where there are none.
+
+    Each position of the encoder's last feature map covers one cell of the image. Its target is the square
+    root of the share of that cell's pixels that the step changed. `in_c` selects the native kernel.
+    """
     cell = config.stride * 2 ** len(config.chans)
     count = changed_pixels if in_c else _changed_pixels_in_torch
     counts = count(rollout.obs, required(rollout.last_obs), cell).flatten(2)
-    # After an episode's last step comes another level, which nobody could predict.
+    # An episode's last step has no target, because the next frame shows another level.
     known = (required(rollout.real) & ~required(rollout.done)).unsqueeze(2)
     changed = (counts * known).sum(dtype=torch.float64)
     is_still = changed <= MOST_CHANGE * cell**2 * counts.shape[2] * known.sum(dtype=torch.float64)

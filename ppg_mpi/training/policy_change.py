@@ -15,10 +15,17 @@ from ppg_mpi.parallel.world import World
 def policy_columns(
     setup: Setup, world: World, ring: Ring, inference: Inference, is_kept: bool
 ) -> dict[str, float]:
-    """On the rollout that was last trained on, after all of the iteration's updates. Collective.
+    """Return the policy's entropy and approximate KL on the rollout that was last trained on.
+
+    All ranks must call this together, after the iteration's updates.
 
     Args:
-        is_kept: whether a Phase has the ring keep that rollout. Only then can a resume come in between.
+        setup: The run's resolved settings.
+        world: The ranks of the job.
+        ring: The rank's rollouts.
+        inference: Runs the current model.
+        is_kept: Whether a user's Phase makes the ring keep that rollout. Only then can the run have been
+            resumed since the rollout was trained on, so that only its kept fields exist.
     """
     config = setup.config
     number = ring.trained - 1

@@ -37,7 +37,11 @@ STANDARD_TERMS = "entropy negent pg pi_kl clipfrac approxkl imp_samp_clipfrac lo
 
 
 class PolicyPhase(BasePhase):
-    """One learner for both losses; or, if their epoch counts differ, the value's and then the policy's."""
+    """Trains the policy and the value function on the oldest waiting rollout.
+
+    One learner minimises both losses. If `n_epoch_pi` and `n_epoch_vf` differ, the value function has a
+    learner of its own, which runs before the policy's.
+    """
 
     name = "policy"
 
@@ -54,7 +58,8 @@ class PolicyPhase(BasePhase):
         self._runtime = runtime
         self._workers = workers
         self._inference = Inference(model, runtime)
-        self.cost = 1 + BACKWARD_COST * (config.n_epoch_pi + config.n_epoch_vf) / 2  # with collecting
+        # The 1 stands for the forward pass of collecting.
+        self.cost = 1 + BACKWARD_COST * (config.n_epoch_pi + config.n_epoch_vf) / 2
         self.returns = Returns(setup, runtime, model)
         self._health = Health(workers[0].envs, runtime.world)
         steps = setup.workers * config.num_envs * config.nstep
@@ -81,7 +86,7 @@ class PolicyPhase(BasePhase):
             plan = {"policy": [*policy, *value, *extra]}
         else:
             plan = {"value": value if config.n_epoch_vf else [], "policy": [*policy, *extra]}
-        self._names = list(plan)  # Of the learners that run after the warm-up.
+        self._names = list(plan)  # The names of the learners that run after the warm-up.
         self._warmup_iterations = config.warmup_iterations if policy else 0
         if self._warmup_iterations:
             plan = {"value": [ValueRegression(config)], **plan}
@@ -104,7 +109,8 @@ class PolicyPhase(BasePhase):
         with self._runtime.stopwatch.measure("policy"):
             notes = [ring.notes(ring.trained, worker.index) for worker in self._workers]
             batches, columns = self.returns.compute(ring, self._workers, iteration)
-            # The rollouts are used up, so after a Ctrl-C among the updates a Trainer must go on from here.
+            # The ring has now marked the rollouts as trained on, so the phase must not start again. After a
+            # Ctrl-C during the updates, a Trainer goes on with the next phase.
             columns |= {f"Opt/{name}": 0.0 for name in STANDARD_TERMS.split()}
             self.columns = columns
             self.due = False
@@ -124,7 +130,8 @@ class PolicyPhase(BasePhase):
                 ]
                 lr_factor = self._adaptive.rate / self._config.lr
             elif iteration + 1 < self._smooth_iterations:
-                # The states betray smooth noise. At its full rate, the policy would soon learn to cancel it.
+                # Correlated action noise can be inferred from the observations. At the full learning rate,
+                # the policy would soon learn to cancel it.
                 lr_factor *= ((iteration + 1) / self._smooth_iterations) ** 2
             for loss in self._policy_losses:
                 loss.note_progress(self.returns.progress)
@@ -141,17 +148,19 @@ class PolicyPhase(BasePhase):
                     columns["Opt/updates"] = learner.solver.iter - first_update
             if self._adaptive:
                 columns["Opt/lr"] = self._adaptive.rate
-            self._hold_up_log_std()
-            # After the updates, which have to see the observations as the acting policy saw them.
+            self._limit_log_std_fall()
+            # The statistics change only after the updates, which must normalise the observations as the
+            # collecting policy did.
             self.obs_statistics.update(batches, iteration)
             if self.ewma:
                 self.ewma.copy_buffers()
-        yield from ()  # It is a generator like any phase, but has no place at which the run may be saved.
+        # This makes the method a generator, although the phase has no point at which the run may be saved.
+        yield from ()
 
     def _warm_up_the_value(
         self, batches: list[Batch], reals: list[np.ndarray], rngs: list[np.random.Generator], lr_factor: float
     ) -> Row:
-        """An untrained value's advantages would ruin a cloned policy. So at first the policy is held."""
+        """Train only the value function, since an untrained one's advantages would ruin a cloned policy."""
         model = self._inference.model
         parts = []
         for batch in batches:
@@ -162,9 +171,10 @@ class PolicyPhase(BasePhase):
             parts.append({"entropy": real_moments(entropy, batch)})
         columns = {"Opt/entropy": float(pool(self._runtime.world, parts)["entropy"].mean)}
         learner = self.learners[0]
-        if learner.name != "value":  # With n_epoch_vf=0 there is none.
+        if learner.name != "value":  # With n_epoch_vf=0 there may be no value learner.
             return columns
-        # With arch=shared, the value's loss reaches the policy's encoder too.
+        # With arch=shared, the value loss also trains the policy's encoder, so the policy's weights are
+        # restored after each update.
         shared = {name: one for name, one in model.state_dict().items() if name.startswith("policy_")}
         held = [(one, one.clone()) for one in shared.values() if model.arch != "dual"]
 
@@ -178,15 +188,21 @@ class PolicyPhase(BasePhase):
         return columns | update.metrics()
 
     @torch.no_grad()
-    def _hold_up_log_std(self) -> None:
-        """With exact advantages, less noise always looks better, and the policy would soon stop exploring."""
+    def _limit_log_std_fall(self) -> None:
+        """Keep the log standard deviation from falling faster than `log_std_fall` allows.
+
+        With accurate advantages, less noise always looks better, and the policy would soon stop exploring.
+        """
         config = self._config
         log_std = self._inference.model.log_std
         if log_std is not None and config.log_std_fall is not None:
             log_std.clamp_(min=self._first_log_std - config.log_std_fall * self.returns.progress)
 
     def _first_policy(self, batch: Batch, iteration: int) -> Tensor:
-        """The policy's output before this iteration's updates. An older one collected a stale rollout."""
+        """Return the policy's output on the batch before this iteration's updates.
+
+        With `staleness`, an older policy has collected the batch, so the output must be computed again.
+        """
         if not self._config.staleness:
             return required(batch.policy)
         if self._runtime.has_users_model:
@@ -194,7 +210,7 @@ class PolicyPhase(BasePhase):
         return self._inference.policy(batch)
 
     def _adapt(self, learner: Learner, update: Update, adaptive: AdaptiveRate, first_update: int) -> None:
-        if learner.solver.iter > first_update:  # Before that the KL is 0, or a rounding error.
+        if learner.solver.iter > first_update:  # Before the first update, the KL is 0 or a rounding error.
             adaptive.follow(update.last_mean("Opt/kl"))
             learner.scale_lr(adaptive.rate / self._config.lr)
 
@@ -207,7 +223,7 @@ class PolicyPhase(BasePhase):
         rngs: list[np.random.Generator],
         after_update: Callable[[], None] = lambda: None,
     ) -> list[Batch]:
-        """Returns the batches for the next learner, whose advantages may have been computed again."""
+        """Run one learner's epochs, and return the batches, whose advantages may have been recomputed."""
         config = self._config
         is_policy = learner.name == "policy"
         target_kl = config.target_kl if is_policy else None
@@ -260,7 +276,17 @@ def shuffled(
     runtime: Runtime,
     as_sequences: bool = False,
 ) -> list[Minibatch]:
-    """One epoch of one worker. Its indices go to the device together. `real` is the host's copy."""
+    """Shuffle one worker's rollout into the minibatches of one epoch.
+
+    Args:
+        batch: The rollout.
+        real: The rollout's `real` flags as a NumPy array, so that counting them does not wait for the device.
+        config: The run's settings.
+        rng: The stream that decides the order.
+        runtime: Sends all indices to the device in one transfer.
+        as_sequences: Whether steps that are shuffled together stay one sequence. Otherwise every step becomes
+            a sequence of its own.
+    """
     order, sizes = shuffle(config, rng)
     minibatches = []
     start = 0
@@ -274,12 +300,15 @@ def shuffled(
 
 
 def shuffle(config: Config, rng: np.random.Generator) -> tuple[np.ndarray, list[int]]:
-    """A worker's trajectories, spans or single steps in a random order, as rows of indices for `Batch.take`;
-    and how many of those rows each minibatch gets.
+    """Put a worker's trajectories, spans or single steps into a random order.
+
+    Returns:
+        An array with one row of indices for each of them, as `Batch.take` expects, and the number of those
+        rows that each minibatch gets.
     """
     length = config.shuffled_length
     order = rng.permutation(config.num_envs * config.nstep // length)[:, None]
     if length > 1:
         order = order * length + np.arange(length)
     each, larger = divmod(len(order), config.nminibatch)
-    return order, [each + (index < larger) for index in range(config.nminibatch)]
+    return order, [each + 1 if index < larger else each for index in range(config.nminibatch)]

@@ -1,4 +1,4 @@
-"""From what was collected to what the policy phase learns from: rewards, value targets and advantages."""
+"""Computing what the policy phase learns from: scaled rewards, value targets and advantages."""
 
 import math
 from typing import Any
@@ -28,33 +28,43 @@ EPSILON = 1e-8
 
 
 class Returns:
-    """It holds the running statistics that scale rewards and advantages. They are pooled over all workers."""
+    """Computes targets and advantages, and holds the running statistics that scale rewards and advantages.
+
+    The statistics are pooled over all workers.
+    """
 
     def __init__(self, setup: Setup, runtime: Runtime, model: PhasicValueModel) -> None:
         self._config = setup.config
         self._seed = setup.seed
         self._runtime = runtime
         self._inference = Inference(model, runtime)
-        self.progress = 0.0  # the share of the run that is done
+        self.progress = 0.0  # The share of the run that is done.
         self._tasks = [part.name for part in setup.task.parts]
-        # For each task: mean 0 and variance 1, with next to no weight.
+        # Each task's statistics of discounted returns start at mean 0 and variance 1, with a negligible
+        # weight.
         self._running_returns = [Moments(1e-4, 0.0, 1e-4)] * (len(self._tasks) or 1)
         self._advantage = Moments()
-        self._earlier_advantage = Moments()  # The part of that which earlier iterations gave.
+        # This is `_advantage` without the current iteration's contribution.
+        self._earlier_advantage = Moments()
 
     def note_progress(self, steps: int) -> None:
-        """It holds when a run is extended, so that a horizon which has grown does not jump back."""
+        """Update `progress`. It never falls, so extending a run does not shorten a horizon that has grown."""
         self.progress = max(self.progress, min(1, steps / max(self._config.interacts_total, 1)))
 
     def horizons(self) -> tuple[float, float]:
+        """Return the current gamma and lambda."""
         return horizons(self._config, self.progress)
 
     def compute(
         self, ring: Ring, workers: list[Worker], iteration: int
     ) -> tuple[list[Batch], dict[str, float]]:
-        """Each worker's oldest waiting rollout, ready to learn from; and the log's columns. Collective.
+        """Prepare each worker's oldest waiting rollout for training. All ranks must call this together.
 
-        The ring goes on to keep the rollout as it was collected, with its value targets.
+        The ring then marks the rollout as trained on, and keeps it as it was collected, with its value
+        targets.
+
+        Returns:
+            A batch for each worker, with scaled rewards, value targets and advantages, and the log's columns.
         """
         config = self._config
         world = self._runtime.world
@@ -69,12 +79,12 @@ class Returns:
             reward = self._scaled(rollout)
             if self._runtime.has_users_model:
                 seed_globals(self._seed, Purpose.TARGETS, worker.index, iteration)
-            beyond = required(rollout.timeout_value)
+            final_value = required(rollout.timeout_value)
             if length < config.nstep:
-                beyond = self._with_value_at_cut(rollout, length)
+                final_value = self._with_value_at_cut(rollout, length)
             if config.env_restarts:
-                beyond = beyond + _value_before_a_failure(rollout)
-            bootstrapped = rollout.replace(reward=reward + gamma * beyond, timeout_value=None)
+                final_value = final_value + _value_before_a_failure(rollout)
+            bootstrapped = rollout.replace(reward=reward + gamma * final_value, timeout_value=None)
             batches.append(batch := self._with_targets(bootstrapped, gamma, lambda_))
             parts.append(_moments(batch, reward))
 
@@ -90,7 +100,7 @@ class Returns:
         return self._standardized(batches, self._advantage), columns
 
     def recompute(self, batches: list[Batch], update: int) -> list[Batch]:
-        """The batches of `compute`, with targets and advantages from the present values. Collective."""
+        """Recompute the batches' targets and advantages from the current values. All ranks must call this."""
         renewed = []
         for batch in batches:
             if self._runtime.has_users_model:
@@ -100,7 +110,7 @@ class Returns:
         return self._standardized(renewed, self._earlier_advantage + pool(self._runtime.world, parts)["Adv"])
 
     def of_old_rollout(self, batch: Batch) -> Batch:
-        """Whole trajectories of an earlier policy, with V-trace's value targets for the present one."""
+        """Add V-trace's value targets for the current policy to whole trajectories of an earlier policy."""
         gamma, lambda_ = self.horizons()
         reward = self._scaled(self._with_own_reward(batch)) + gamma * required(batch.timeout_value)
         outputs = self._inference(batch, POLICY | VALUE)
@@ -111,7 +121,7 @@ class Returns:
         return [math.sqrt(moments.variance + EPSILON) for moments in self._running_returns]
 
     def _scaled(self, batch: Batch) -> Tensor:
-        """Its rewards. Each task has a scale of its own, so that none drowns the others."""
+        """Return the batch's normalised rewards. Each task has its own scale, so that none dominates."""
         reward = required(batch.reward)
         if not self._config.normalize_reward:
             return reward
@@ -144,21 +154,21 @@ class Returns:
         return batch.replace(advantage=advantage, target=value + advantage)
 
     def _with_value_at_cut(self, rollout: Batch, length: int) -> Tensor:
-        """`timeout_value`, if preemption counts as a time limit after `length` steps."""
+        """Return `timeout_value` for a rollout preempted after `length` steps, which acts as a time limit."""
         values = required(rollout.timeout_value).clone()
         last = slice(length - 1, length)
         values[:, last] += self._inference.value_where(rollout.after, ~required(rollout.done)[:, last])
         return values
 
     def _with_own_reward(self, rollout: Batch) -> Batch:
-        """The reward that this run learns from, before scaling."""
+        """Return the rollout with the reward to learn from: an extension's if there is one, and clipped."""
         reward = required(rollout.reward) if rollout.extension_reward is None else rollout.extension_reward
         if limit := self._config.clip_reward:
             reward = reward.clamp(-limit, limit)
         return rollout.replace(reward=reward, extension_reward=None)
 
     def _discounted(self, worker: Worker, rollout: Batch, length: int) -> dict[str, Moments]:
-        """For each task: of the discounted sum of an episode's rewards so far, at each step."""
+        """Return each task's moments of the running discounted return, which set the reward scale."""
         reward, done, real = map(as_array, (rollout.reward, rollout.done, rollout.real))
         by_time = reward.T.astype(np.float64, order="C")
         discounts = np.ascontiguousarray(~done.T) * self._config.reward_gamma
@@ -176,8 +186,8 @@ class Returns:
     def _with_targets(self, rollout: Batch, gamma: float, lambda_: float) -> Batch:
         config = self._config
         inference = self._inference
-        # V-trace's loss makes targets of its own. These are for later phases, and are GAE's if no ratio is
-        # cut or differs from 1.
+        # V-trace's loss computes its own targets, so these are only for later phases. They equal GAE's
+        # targets if every importance ratio is 1 and none is clipped.
         ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
         if config.objective == "vtrace" and ratios_matter and config.has_aux_phase:
             return self._with_vtrace(rollout, inference(rollout, POLICY | VALUE), gamma, lambda_)
@@ -196,7 +206,8 @@ class Returns:
 
     def state_dict(self) -> dict[str, Any]:
         first, *others = (moments.state_dict() for moments in self._running_returns)
-        return ({"of_further_tasks": others} if others else {}) | {
+        further_tasks = {"of_further_tasks": others} if others else {}
+        return further_tasks | {
             "running_return": first,
             "advantage": self._advantage.state_dict(),
             "progress": self.progress,
@@ -210,27 +221,31 @@ class Returns:
 
 
 def horizons(config: Config, progress: float) -> tuple[float, float]:
-    """gamma and lambda. A short horizon has less noise, but its best policy takes risks to save time."""
+    """Return gamma and lambda at this share of the run, as `horizon_growth` moves both towards 1.
+
+    A short horizon gives less noisy advantages early on, but its best policy takes risks to save time.
+    """
     shrunk = 1 - config.horizon_growth**-progress
     return config.gamma + shrunk * (1 - config.gamma), config.lambda_ + shrunk * (1 - config.lambda_)
 
 
 def _value_before_a_failure(rollout: Batch) -> Tensor:
-    """An environment's failure cuts its episode short as a time limit does, one step before the failed one.
+    """Return the (sequence, time) values to bootstrap from where an environment failed, and 0 elsewhere.
 
-    The values after the end of a preempted rollout are 0, so nothing is added there.
+    A failure cuts the episode short as a time limit does, one step before the failed step. The padding of a
+    preempted rollout is not real either, but its values are 0, so nothing is added there.
     """
     is_cut = ~required(rollout.done)[:, :-1] & ~required(rollout.real)[:, 1:]
     return torch.nn.functional.pad(required(rollout.value)[:, 1:].where(is_cut, 0), (0, 1))
 
 
 def _transposed(tensor: Tensor) -> Tensor:
-    """Between a batch's (sequence, time) and the (time, sequence) that the recursions in ops/ take."""
+    """Swap between a batch's (sequence, time) axes and the (time, sequence) axes that ops/ uses."""
     return tensor.T.contiguous()
 
 
 def real_moments(values: Tensor, batch: Batch) -> Moments:
-    """Of a (sequence, time, ...) tensor, over the batch's real steps."""
+    """Return the moments of a (sequence, time, ...) tensor over the batch's real steps."""
     rows = values.flatten(0, 1)
     real = required(batch.real).flatten()
     if rows.is_cpu:  # NumPy's sums do not depend on torch's thread count.

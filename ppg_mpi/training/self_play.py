@@ -1,4 +1,4 @@
-"""In a contest: keeping snapshots of the policy, and scoring it against them and against a random player."""
+"""Self-play in competitive games: taking snapshots, and scoring against them and a random player."""
 
 import math
 from collections.abc import Iterator
@@ -25,15 +25,18 @@ from ppg_mpi.training.base_phase import BasePhase, Row
 
 VERSUS_RANDOM = "Versus/Random"
 VERSUS_SNAPSHOTS = "Versus/Snapshots"
-SNAPSHOTS_IN_A_RUN = 2 * KEPT_SNAPSHOTS  # So those that are kept span the last half of it.
+SNAPSHOTS_IN_A_RUN = 2 * KEPT_SNAPSHOTS  # The kept snapshots then span the last half of the run.
 MOST_ITERATIONS_BETWEEN_SCORES = 16
-SHARE_OF_STEPS = 0.03  # For each of the two scores, of the steps that were collected since the last.
-MOST_GAMES = 256  # Of one worker, for one score.
+# Each of the two scores plays about this share of the steps collected since the last scoring.
+SHARE_OF_STEPS = 0.03
+MOST_GAMES = 256  # One worker plays at most this many games for one score.
 
 
 class SelfPlay(BasePhase):
-    """A score is the policy's mean lead, with the sides swapped. 0 is an even match. Each row repeats the
-    latest scores.
+    """The phase that takes snapshots of the policy, and scores the policy in matches.
+
+    A score is the policy's mean `Game.lead` over games with alternating sides, so 0 is an even match. Scoring
+    does not happen in every iteration, and each row of the log repeats the latest scores.
     """
 
     name = "self_play"
@@ -76,10 +79,11 @@ class SelfPlay(BasePhase):
             self._snapshots.take()
         self.columns = dict(self._scores)
         self.due = False
-        yield from ()  # It has no place at which the run may be saved.
+        # This makes the method a generator, although the phase has no point at which the run may be saved.
+        yield from ()
 
     def _play(self, policy: Contestant, worker: Worker, iteration: int) -> dict[str, Moments]:
-        """The games have new environments, so that they leave no trace in the run's."""
+        """Play one worker's matches, in new environments so that the training episodes are not disturbed."""
         config = self._setup.config
         seating = self._seating
         usual_length = worker.episodes.mean_length

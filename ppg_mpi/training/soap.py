@@ -11,25 +11,32 @@ from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.training.own_optimizer import OwnOptimizer, State
 
 COVARIANCE_DECAY = 0.99
-REFRESH_UPDATES = 10  # Between refinements of a basis.
+REFRESH_UPDATES = 10  # Each basis is refined once in this many updates.
 WARM_UP_UPDATES = 10
-LONGEST_SIDE = 512  # A longer side is not rotated, since its basis would cost more than the layer.
-# A basis can turn towards a direction whose second moment is still near zero, so a step needs a bound. It is
-# in units of the rate. With betas of 0.9 and 0.99, plain Adam stays below 2.4.
+# A matrix side longer than this is not rotated, since its basis would cost more than the layer.
+LONGEST_SIDE = 512
+# The bound on a step, in units of the learning rate. It is needed because a basis can turn towards a
+# direction whose second moment is still near zero. With betas of 0.9 and 0.99, plain Adam's steps stay below
+# 2.4.
 LARGEST_STEP = 4.0
-LARGEST_GRADIENT = 1e9  # Leaves float32 room for the squares, and for their sums over a whole layer.
+# Gradients are clamped to this size, so that their squares can be summed over a whole layer in float32.
+LARGEST_GRADIENT = 1e9
+# For `step_cost`, in multiplications: refining a basis costs REFRESH_COST x side^3, and CALLS_COST stands for
+# the overhead of a group of torch calls.
 REFRESH_COST = 6
 CALLS_COST = 2e6
 
 
 class Soap(OwnOptimizer):
-    """Each weight is a matrix G of (outputs, the rest), with running means of G Gt and Gt G.
+    """The SOAP optimiser, which takes Adam's steps in a rotated basis.
 
-    Adam's second moment is kept, and its step taken, in the basis of their eigenvectors. A bias has no
-    basis, so it gets plain Adam.
+    Each weight's gradient is viewed as a matrix G of shape (outputs, all other axes), and running means of
+    G G^T and G^T G are kept. Adam's second moment is kept, and its step is taken, in the basis of their
+    eigenvectors. A bias has no basis, so it gets plain Adam.
 
     A weight's state has "step", the moments "mean" and "square", and "covarianceN" and "basisN" for each
-    side N that is rotated (0 is the outputs, 1 the rest). All change in place, since ranks may share them.
+    side N that is rotated (0 is the outputs, 1 the other axes). All of these tensors are changed in place,
+    since ranks may share their memory.
     """
 
     shares_its_step = True
@@ -46,7 +53,8 @@ class Soap(OwnOptimizer):
             self._calls = SoapCalls(max(map(Tensor.numel, self._weights.values())))
 
     def _step(self, gradients: Gradients, is_moderate: bool) -> None:
-        # Every rank must get the same bits from a step, even one that has more cores than the others.
+        # One thread makes the step bit-identical on every rank, even on a rank that has more cores than the
+        # others.
         with torch_threads(1):
             if self._calls:
                 gradients = self._step_in_c(self._calls, gradients)
@@ -55,7 +63,7 @@ class Soap(OwnOptimizer):
                 self._move(list(gradients), grads)
 
     def _step_in_c(self, calls: SoapCalls, gradients: Gradients) -> Gradients:
-        """Returns the gradients that are left to torch, such as those of an extension's float64 weights."""
+        """Step the weights that the C kernel supports. Return the others' gradients, such as float64 ones."""
         limits = COVARIANCE_DECAY, WARM_UP_UPDATES, LARGEST_STEP, LARGEST_GRADIENT
         calls.set([self.param_groups[0]["lr"], *self._betas, self._eps, *limits])
         left = {}
@@ -75,14 +83,15 @@ class Soap(OwnOptimizer):
         return self.updates % REFRESH_UPDATES != 0 and super()._is_routine(gradients)
 
     def step_cost(self, weight: Tensor) -> float:
-        """Roughly, in multiplications, for sharing the weights among ranks. Torch's calls count too."""
+        """Estimate a weight's cost per step in multiplications, for dividing the weights among the ranks."""
         sides = _rotated_sides(weight).values()
         refresh = sum(REFRESH_COST * side**3 for side in sides) / REFRESH_UPDATES
         return weight.numel() * (4 * sum(sides) + 100) + refresh + CALLS_COST * (1 + len(sides))
 
     def _take_in(self, weight: Tensor, grad: Tensor) -> Tensor:
         """Add the gradient to its weight's covariances, and return it as a matrix."""
-        # Not in place: a product's rounding can depend on where in memory its input starts.
+        # The clamp makes a copy on purpose, because a product's rounding can depend on its input's memory
+        # alignment.
         grad = grad.reshape(_matrix_shape(weight)).clamp(-LARGEST_GRADIENT, LARGEST_GRADIENT)
         state = self._state_of(weight)
         for side in (0, 1):
@@ -104,11 +113,12 @@ class Soap(OwnOptimizer):
                 _refresh_basis(state, side)
 
     def _move(self, weights: list[Tensor], grads: list[Tensor]) -> None:
+        """Update the moments of these weights, and take Adam's step in each weight's bases."""
         beta1, beta2 = self._betas
         states = [self.state[weight] for weight in weights]
         steps, means, squares = ([state[key] for state in states] for key in ("step", "mean", "square"))
         torch._foreach_add_(steps, 1)
-        first_corrections, second_corrections, rates = self._factors(weights)
+        first_corrections, second_corrections, learning_rates = self._factors(weights)
 
         torch._foreach_lerp_(means, grads, 1 - beta1)
         rotated, rotated_means = zip(*map(_rotated, grads, states), strict=True)
@@ -122,31 +132,35 @@ class Soap(OwnOptimizer):
         torch._foreach_clamp_min_(directions, -LARGEST_STEP)
         torch._foreach_clamp_max_(directions, LARGEST_STEP)
         torch._foreach_addcmul_(
-            weights, list(map(_rotated_back, directions, states, weights)), rates, value=-1
+            weights, list(map(_rotated_back, directions, states, weights)), learning_rates, value=-1
         )
 
     def _factors(self, weights: list[Tensor]) -> list[list[Tensor]]:
-        """For each of these weights: the bias corrections of the two moments, and the learning rate."""
-        # A power's rounding can depend on its place in a vector. So every rank computes those of all weights.
+        """Return three lists, with each weight's two bias corrections and its learning rate."""
+        # The rounding of a power can depend on its position in a vector. So every rank computes the factors
+        # of all weights, and not only of those that it steps.
         everyone = list(self._weights.values())
         counts = [
             self.state[weight]["step"] if weight in self.state else self._no_steps for weight in everyone
         ]
         steps = torch.stack(counts).double()
         corrections = [1 - beta**steps for beta in self._betas]
-        rates = self.rate() * (steps / WARM_UP_UPDATES).clamp(max=1)
-        tables = (dict(zip(everyone, row.float().unbind(), strict=True)) for row in (*corrections, rates))
+        learning_rates = self.lr_tensor() * (steps / WARM_UP_UPDATES).clamp(max=1)
+        tables = (
+            dict(zip(everyone, row.float().unbind(), strict=True)) for row in (*corrections, learning_rates)
+        )
         return [[table[weight] for weight in weights] for table in tables]
 
     def state_dict(self) -> State:
-        """It holds the live tensors, which OptimizerState copies. `updates` is saved by the Learner."""
+        """Return the live state tensors. OptimizerState copies them, and Learner saves `updates`."""
         return {name: own | {"step": int(own["step"])} for name, own in super().state_dict().items()}
 
     def load_state_dict(self, state: State) -> None:
         self.state = {}
         for name, own in state.items():
             weight = self._weights[name]
-            # Into fresh tensors, since the kernel trusts their shapes and layouts.
+            # The state is copied into new tensors, since the C kernel relies on their shapes and memory
+            # layouts.
             fresh = self._state_of(weight)
             fresh |= {f"basis{side}": fresh[f"covariance{side}"].clone() for side in _rotated_sides(weight)}
             for key, tensor in fresh.items():
@@ -157,7 +171,7 @@ class Soap(OwnOptimizer):
 
 
 def _rotated(grad: Tensor, state: dict[str, Any]) -> tuple[Tensor, ...]:
-    """The gradient and its running mean, in the weight's bases."""
+    """Return the gradient and its running mean, both rotated into the weight's bases."""
     left = state.get("basis0")
     right = state.get("basis1")
     if left is None and right is None:
@@ -186,7 +200,7 @@ def _rotated_sides(weight: Tensor) -> dict[int, int]:
 
 
 def _first_state(weight: Tensor) -> dict[str, Any]:
-    """It has no bases yet."""
+    """Return a weight's initial state. The bases are added at the first step."""
     state = {
         "step": weight.new_zeros((), dtype=torch.int64),
         "mean": weight.new_zeros(_matrix_shape(weight)),
@@ -197,11 +211,11 @@ def _first_state(weight: Tensor) -> dict[str, Any]:
 
 
 def _refresh_basis(state: dict[str, Any], side: int) -> None:
-    """Exact eigenvectors the first time. Later, one step of orthogonal iteration from the last basis."""
+    """Update one basis: exactly the first time, and later by one step of orthogonal iteration."""
     covariance = state[f"covariance{side}"]
     basis = state.get(f"basis{side}")
     if basis is None:
-        # One gradient's covariance is of low rank, on which float32's solver can fail to converge.
+        # The covariance of a single gradient has low rank, on which the float32 solver can fail to converge.
         eigenvectors = torch.linalg.eigh(covariance.double()).eigenvectors
         state[f"basis{side}"] = eigenvectors.flip(1).to(covariance.dtype).contiguous()
         return

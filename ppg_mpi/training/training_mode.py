@@ -11,12 +11,13 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.world import World
 
-Changes = dict[int, np.ndarray]  # the buffers that one worker has changed, by their place in a list
+# The buffers that one worker has changed, by their index in the list of all buffers.
+Changes = dict[int, np.ndarray]
 
 
 @contextmanager
 def training(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """These modules, and not their children, are in training mode for the block."""
+    """Put these modules, but not their children, into training mode for the block."""
     for module in modules:
         module.training = True
     try:
@@ -27,6 +28,7 @@ def training(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def has_batch_norm(modules: Sequence[nn.Module]) -> bool:
+    """Return whether any of these modules is a BatchNorm layer."""
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in modules)
 
 
@@ -44,24 +46,29 @@ class PooledBuffers:
         self._taken: list[Changes] = []
 
     def take(self) -> None:
-        """After one worker's passes. This waits for the device, if there are any buffers."""
+        """Record what one worker's passes have changed in the buffers, and reset them for the next worker.
+
+        This waits for the device, if there are any buffers.
+        """
         changes = {}
         for at, (module, name) in enumerate(self._places):
             now = getattr(module, name)
             if now is None or now.shape != self._agreed[at].shape:
-                if name in module._non_persistent_buffers_set:  # A cache, which need not be pooled.
+                # A non-persistent buffer is a cache, which need not be pooled.
+                if name in module._non_persistent_buffers_set:
                     continue
                 raise SharedError(
                     f"{type(module).__name__} reshaped its buffer {name}. Register it at its full size."
                 )
             if not torch.equal(now, self._agreed[at]):
                 changes[at] = now.detach().to("cpu", torch.float64, copy=True).numpy()
-            setattr(module, name, self._buffers[at])  # It may have been assigned anew.
+            # The module may have replaced the buffer with a new tensor.
+            setattr(module, name, self._buffers[at])
         self._taken.append(changes)
         self._put_back(list(changes))
 
     def means(self) -> dict[int, Tensor]:
-        """Of all that any worker has changed. Collective."""
+        """Return the mean over all workers of each buffer that changed. All ranks must call this together."""
         taken = self._taken
         self._taken = []
         if not self._places:
@@ -74,14 +81,14 @@ class PooledBuffers:
         return means
 
     def adopt(self, means: dict[int, Tensor]) -> list[Tensor]:
-        """Returns the buffers that it has changed."""
+        """Set the buffers to a result of `means`, and return the buffers that have changed."""
         for at, mean in means.items():
             self._agreed[at].copy_(mean if self._agreed[at].is_floating_point() else mean.round())
         self._put_back(list(means))
         return [self._buffers[at] for at in means]
 
     def discard(self) -> None:
-        """After an update that was cut short."""
+        """Undo all changes to the buffers, after an update that was interrupted."""
         self._taken = []
         for (module, name), buffer in zip(self._places, self._buffers, strict=True):
             setattr(module, name, buffer)
@@ -93,8 +100,12 @@ class PooledBuffers:
 
 
 def mean_of_workers(values: list[np.ndarray]) -> Tensor:
-    """In worker order. Taken around the first, so that a value on which all agree stays exactly as it is."""
+    """Return the mean of the workers' values, added in worker order.
+
+    The sum is taken over the differences from the first value, so that a value on which all workers agree
+    stays exactly the same.
+    """
     first = values[0]
-    with np.errstate(invalid="ignore"):  # An infinity on which all agree stays too.
+    with np.errstate(invalid="ignore"):  # An infinity on which all workers agree is preserved too.
         offsets = sum(np.where(value == first, 0, value - first) for value in values)
     return torch.as_tensor(first + offsets / len(values))

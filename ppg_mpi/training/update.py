@@ -30,30 +30,38 @@ class Backward(NamedTuple):
 
     loss: Tensor | float
     totals: Totals  # Each logged term, summed over the real steps.
-    gradients: Gradients | None = None  # None says that they are in each weight's `.grad`.
+    gradients: Gradients | None = None  # None means that the gradients are in each weight's `.grad`.
 
 
 class Update(ABC):
-    """A learner's steps in one run of its phase. An implementation says only how a gradient is computed.
+    """Makes a learner's optimiser steps during one run of its phase. Subclasses compute the gradients.
 
-    `step` never waits for the device, except to send a gradient to other ranks. `metrics` reads from it.
+    `step` never waits for the device, except to send a gradient to other ranks. Only `metrics` and
+    `last_mean` read results from the device.
     """
 
     def __init__(self, learner: "Learner") -> None:
         self._learner = learner
         self._runtime = learner.runtime
-        self._last: list[tuple[int, int, Backward]] = []  # Each with its worker and its count of real steps.
+        # The last step's backward passes, each as (worker, number of real steps, result).
+        self._last: list[tuple[int, int, Backward]] = []
         modules = learner.training_modules
         self._buffers = PooledBuffers(modules, self._runtime.world) if modules else None
 
     @abstractmethod
     def backward(self, minibatch: Minibatch, log: bool) -> Backward:
-        """The gradient of the mean loss over the minibatch's real steps, of which there is at least one."""
+        """Compute the gradient of the mean loss over the minibatch's real steps. It has at least one."""
 
     def step(
         self, minibatches: Iterable[Minibatch], log: bool, before_step: Callable[[], None] | None = None
     ) -> None:
-        """One optimiser step on the mean loss over every worker's minibatch. Collective."""
+        """Make one optimiser step on the mean loss of all workers. All ranks must call this together.
+
+        Args:
+            minibatches: One minibatch for each of this rank's workers.
+            log: Whether to add this step's terms to the sums that `metrics` reports.
+            before_step: Is called after the gradients are computed, and before the weights change.
+        """
         learner = self._learner
         try:
             self._accumulate(minibatches, log)
@@ -62,7 +70,8 @@ class Update(ABC):
                 before_step()
             self._optimize()
         except BaseException:
-            learner.solver.discard()  # After a Ctrl-C, a Trainer can go on, or back to a checkpoint.
+            # Drop the partial gradients, so that after a Ctrl-C a Trainer can go on or load a checkpoint.
+            learner.solver.discard()
             if self._buffers:
                 self._buffers.discard()
             raise
@@ -70,13 +79,16 @@ class Update(ABC):
             changed = self._buffers.adopt(means)
             if learner.hooks:
                 learner.hooks.tensors.note_buffers(changed)
-        # Only now: a signal can abandon the update up to the step, and must leave the logs as they were.
+        # The sums are added last, because a signal can abandon the update before the optimiser's step, and
+        # the logs must then be unchanged.
         for worker, steps, result in self._last if log else ():
             learner.sums.add(worker, result.totals, steps)
 
     def metrics(self) -> dict[str, float]:
-        """The means of what was logged since the last call. It raises for what `step` could not check without
-        waiting. Collective.
+        """Return the means of the terms logged since the last call. All ranks must call this together.
+
+        This also raises the errors, such as a non-finite gradient, that `step` could not detect without
+        waiting for the device.
         """
         learner = self._learner
         self._check_extension()
@@ -90,7 +102,10 @@ class Update(ABC):
         return means
 
     def last_mean(self, name: str) -> float:
-        """Of one logged term in the last update, over all workers. It waits for the device. Collective."""
+        """Return one logged term's mean over all workers in the last step. All ranks must call this together.
+
+        This waits for the device.
+        """
         parts = [{name: Moments(steps, float(result.totals[name]))} for _, steps, result in self._last]
         return pool(self._runtime.world, parts).get(name, Moments()).mean
 
@@ -98,7 +113,8 @@ class Update(ABC):
         solver = self._learner.solver
         hooks = self._learner.hooks
         self._last = []
-        # Users' code may fail on one rank only. Sharing its errors costs each update a round of messages.
+        # Users' code may fail on one rank only. Sharing errors costs a round of messages in each update, so
+        # it is done only if there are extensions.
         with self._runtime.world.sharing_errors() if hooks else nullcontext():
             for worker, real_steps, result in self._parts(minibatches, log):
                 self._last.append((worker, real_steps, result))
@@ -109,7 +125,7 @@ class Update(ABC):
                     hooks.with_model.zero_grad()
 
     def _parts(self, minibatches: Iterable[Minibatch], log: bool) -> Iterator[tuple[int, int, Backward]]:
-        """One for each worker, so that their sum does not depend on which rank holds which."""
+        """Yield each worker's backward pass separately, so that the sum does not depend on the rank count."""
         for minibatch in minibatches:
             if minibatch.real_steps:
                 yield minibatch.batch.worker, minibatch.real_steps, self.backward(minibatch, log)
@@ -117,12 +133,13 @@ class Update(ABC):
     def _optimize(self) -> None:
         learner = self._learner
         solver = learner.solver
-        if not isinstance(solver.optimizer, OwnOptimizer):  # A user's may draw random numbers.
+        if not isinstance(solver.optimizer, OwnOptimizer):  # A user's optimiser may draw random numbers.
             seed_globals(learner.seed, Purpose.OPTIMIZER, learner.name, solver.iter)
         waited = solver.communication_seconds
         try:
             solver.step()
-        except NonFiniteGradientError:  # Name the cause, where that is known.
+        # If an extension or a worker's loss is the cause, raise an error that says so.
+        except NonFiniteGradientError:
             self._check_extension()
             workers = [worker for worker, _, result in self._last if not math.isfinite(result.loss)]
             require_finite_losses(self._runtime.world, workers, solver.iter)
@@ -137,7 +154,7 @@ class Update(ABC):
 
 
 class AutogradUpdate(Update):
-    """For any model, loss and device."""
+    """Computes gradients with torch's autograd, which works for any model, loss and device."""
 
     def backward(self, minibatch: Minibatch, log: bool) -> Backward:
         learner = self._learner
@@ -179,8 +196,10 @@ class AutogradUpdate(Update):
         return Terms(loss, logged | steering if log else {})
 
     def _steering_terms(self, batch: Batch, inputs: Batch) -> dict[str, Tensor]:
-        """The KL that `target_kl` or the adaptive rate follows, of the policy as it acts. In training mode,
-        Dropout's noise alone would end every epoch at once, or bring the rate to its floor.
+        """Return the KL that `target_kl` or the adaptive learning rate follows, measured in eval mode.
+
+        In training mode, Dropout's noise alone would end every epoch at once, or drive the learning rate to
+        its minimum. The result is empty if the model has no modules that use training mode.
         """
         learner = self._learner
         is_steered = learner.config.target_kl or learner.config.adapts_lr

@@ -21,6 +21,8 @@ from ppg_mpi.training.objectives import Objective, Terms
 
 
 class UserPhase(BasePhase, Objective):
+    """Runs one Phase of an extension. It is both the loop's phase and the objective of its own learner."""
+
     reads = None
     resumable = True
     needs = frozenset[str]()
@@ -67,14 +69,14 @@ class UserPhase(BasePhase, Objective):
             yield None
 
     def _choices(self, ring: Ring, numbers: range, worker: int) -> np.ndarray:
-        """The spans that may be drawn from these rollouts, numbered in order. Single steps must be real."""
+        """Return the indices of the spans to draw from in these rollouts. Single steps must be real."""
         real = np.stack([ring.notes(number, worker).real for number in numbers])
         return (
             np.flatnonzero(real) if self._length == 1 and real.any() else np.arange(real.size // self._length)
         )
 
     def _draw(self, ring: Ring, numbers: range, worker: int, choices: np.ndarray) -> Minibatch:
-        """No step comes twice, unless the rollouts have too few."""
+        """Draw one worker's minibatch, without replacement unless the rollouts have too few steps."""
         length = self._length
         count = max(1, self._phase.steps // length)
         rng = stream(self._seed, Purpose.PHASE, worker, self.learners[0].solver.iter, *self.name.encode())

@@ -11,15 +11,15 @@ from ppg_mpi.training.optimizers import OptimizerState
 from ppg_mpi.training.worker_attributes import WorkerAttributes
 
 UNSAVED = (
-    "Checkpoints cannot hold {}. A resume that cannot bring that back by playing the episodes again stops, "
-    "unless given --lossy_resume. Give the object that holds it the methods state_dict and load_state_dict."
+    "Checkpoints cannot hold {}. If replaying the episodes does not restore it, a resume stops unless it is "
+    "given --lossy_resume. Give the object that holds it the methods state_dict and load_state_dict."
 )
 GLOBAL = (
     "Checkpoints do not hold the global variable {}, which has changed. If the run depends on it, a resume "
     "will differ. Keep it in an attribute instead."
 )
 RANDOM = (
-    "{} draws from a global random generator, so a resume may not be able to play its episodes again, and "
+    "{} draws from a global random generator, so a resume may not be able to replay its episodes, and "
     "then starts new ones. Draw from self.np_random, or from another generator among its attributes."
 )
 SHARED = (
@@ -33,7 +33,10 @@ IN_THE_MODEL = (
 
 
 class UsersState:
-    """Of a rank's environments, encoder, extension and optimisers, as their last `state_dict` found them."""
+    """Finds the state in a rank's environments, encoder, extensions and optimisers that a resume loses.
+
+    The findings are those of each object's last `state_dict` call.
+    """
 
     def __init__(
         self,
@@ -58,21 +61,26 @@ class UsersState:
 
     @property
     def unsaved(self) -> list[str]:
+        """The names of the things that the last snapshot could not save."""
         parts = [*(worker.envs for worker in self._workers), *self._extension, *self._optimizers]
         return list(dict.fromkeys(name for part in parts for name in getattr(part, "unsaved", ())))
 
     @property
     def not_restored(self) -> list[str]:
-        """What the check after the last load found in the environments and optimisers."""
+        """The names of the things in the environments and optimisers that the last load did not restore."""
         parts = [*self._carryovers(), *(worker.envs for worker in self._workers), *self._optimizers]
         return [name for part in parts for name in getattr(part, "not_restored", ())]
 
     @property
     def made_differently(self) -> list[str]:
+        """The extension's constant attributes that had other values in the job that wrote the checkpoint."""
         return [name for part in self._extension for name in part.made_differently]
 
     def warnings(self, workers: int) -> dict[str, list[str]]:
-        """The names that each of the texts above applies to."""
+        """Return, for each of this module's warning texts, the names that it applies to.
+
+        `workers` is the number of workers in the whole run.
+        """
         shared = [name for part in self._sharing() for name in part.shared] if workers > 1 else []
         drawing = [
             "The environment"
@@ -95,7 +103,10 @@ class UsersState:
         }
 
     def read_all_next(self) -> None:
-        """For a checkpoint that will be written. The snapshots that a job keeps for a stop are quicker."""
+        """Make the next snapshot read all of the environments' state, as a written checkpoint needs.
+
+        The snapshots that a job takes in every iteration, in case it is stopped, use a quicker reading.
+        """
         for carryover in self._carryovers():
             carryover.owes_a_full_read = True
 

@@ -1,7 +1,7 @@
-"""Training the value function on the last few rollouts, as PPG trains it more than the policy.
+"""Extra training of the value function on the last few rollouts, in the spirit of PPG.
 
-One rollout is little data for a value function, which then forgets what the last ones showed. The policy has
-changed since it collected them, so V-trace computes their targets anew.
+A single rollout is little data, and a value function that trains only on the latest one forgets the earlier
+ones. The policy has changed since it collected those, so V-trace computes their targets again.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,10 @@ from ppg_mpi.training.returns import Returns
 
 
 class ValueReplay(BasePhase):
-    """In each of its epochs, a worker draws as many trajectories as a rollout has."""
+    """Trains the value function on the last `replay_rollouts` rollouts, for `replay_epochs` epochs.
+
+    In each epoch, a worker draws as many trajectories as one rollout has.
+    """
 
     name = "value_replay"
     reads = (
@@ -56,7 +59,8 @@ class ValueReplay(BasePhase):
     def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         (learner,) = self.learners
         with self._runtime.stopwatch.measure("auxiliary"):
-            self.due = False  # After a Ctrl-C among the updates, a Trainer goes on without the rest.
+            # This is cleared first, so that after a Ctrl-C a Trainer skips the remaining updates.
+            self.due = False
             learner.scale_lr(lr_factor)
             learner.sums.clear()
             update = learner.make_update(self._runtime.kernels.policy_update)
@@ -65,7 +69,8 @@ class ValueReplay(BasePhase):
                 for minibatches in zip(*drawn, strict=True):
                     update.step(minibatches, log=epoch == 0)
             self.columns = {"Opt/loss_vf_replay": update.metrics().get("Opt/loss_vf", np.nan)}
-        yield from ()  # It has no place at which the run may be saved.
+        # This makes the method a generator, although the phase has no point at which the run may be saved.
+        yield from ()
 
     def _draw(self, ring: Ring, worker: int, iteration: int, epoch: int) -> list[Minibatch]:
         config = self._config

@@ -1,7 +1,7 @@
 """Each worker's own copy of the plain attributes of an extension and its modules, `worker_state` too.
 
-A rank has one extension for however many workers it holds. If they shared its attributes, a counter would
-count further on one rank than on two.
+A rank has one extension object, however many workers it holds. If the workers shared that object's
+attributes, a counter in it would count higher in a run on one rank than in the same run on two.
 """
 
 import copy
@@ -18,19 +18,27 @@ from ppg_mpi.state.attributes import Attributes
 from ppg_mpi.state.code import Reach
 from ppg_mpi.state.values import duplicate
 
-TORCHS_OWN = frozenset(vars(nn.Module()))
-SMALL_DICT = 64  # Entries. A larger dict is taken as a whole, since each call would have to go through it.
-# These must go on acting on the real weights.
+TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+# A dict with more entries than this is treated as a single value, since tracking its entries would slow every
+# call.
+SMALL_DICT = 64
+# Objects of these types are shared and not copied, because they must keep acting on the real weights.
 ACTING_ON_WEIGHTS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-Tables = dict[str, dict[str, Any]]  # attributes, by the name of their module
+Tables = dict[str, dict[str, Any]]  # Each module's attributes, by the module's name.
 
 
 class WorkerAttributes:
-    """For the user's own classes among the modules of `with_model`'s extension. `constants` are never copied,
-    and nor are modules and weights. The run has `count` workers, of which this rank holds `workers`.
+    """Swaps each worker's own attributes into the extension's user-defined modules during its calls.
 
-    Between calls the user's program sees the values of the last call, and in a list what all of the rank's
-    workers have appended. What it assigns there goes to every worker.
+    Between calls, the user's program sees the values of the last call. In a list it sees what all of the
+    rank's workers have appended. A value that it assigns between calls goes to every worker of the rank.
+
+    Args:
+        with_model: The model under the key "model", and the extensions under "extension".
+        workers: The indices of this rank's workers.
+        count: The number of workers in the whole run.
+        constants: Objects that the workers share. Modules and weights are always shared.
+        device: The device for the copies of tensors.
     """
 
     def __init__(
@@ -71,23 +79,27 @@ class WorkerAttributes:
             for worker, holders in self._holders.items()
         }
         self._as_left = self._outlines(self._present())
-        self.made_differently: list[str] = []  # than by the job that saved what was last loaded
+        # The constant attributes that had other values in the job that wrote the loaded checkpoint.
+        self.made_differently: list[str] = []
 
     @property
     def reaches(self) -> set[Reach]:
+        """The user's functions, classes and global variables that the attributes' code can reach."""
         return {reach for saved in self._saved.values() for reach in saved.reaches}
 
     @property
     def objects(self) -> list[Any]:
+        """The extension's modules, and the objects that their attributes hold."""
         return [*self._modules.values(), *(one for saved in self._saved.values() for one in saved.objects)]
 
     @property
     def unsaved(self) -> list[str]:
+        """The names of the attributes that a checkpoint cannot save."""
         return [name for saved in self._saved.values() for name in saved.unsaved]
 
     @property
     def shared(self) -> list[str]:
-        """What has changed, although no worker has a copy of its own."""
+        """The class attributes and captured variables that have changed, although all workers share them."""
         return [
             name
             for saved in self._saved.values()
@@ -117,7 +129,7 @@ class WorkerAttributes:
         return {"attributes": saved.save(), "lost": saved.unsaved} | first
 
     def load_state_dict(self, worker: int, state: dict[str, Any]) -> list[str]:
-        """Returns what could not be put back."""
+        """Restore one worker's attributes, and return the names of those that could not be restored."""
         self.made_differently = self._saved[worker].made_differently(
             state.get("first", {}), state["attributes"]
         )
@@ -126,6 +138,8 @@ class WorkerAttributes:
         return [*state["lost"], *not_restored]
 
     def _share_assignments(self) -> None:
+        """Copy to every worker the values that the user's program has assigned since the last call."""
+
         def share(shown: dict[Any, Any], as_left: dict[Any, Any], copies: list[dict[Any, Any]]) -> None:
             for key, value in shown.items():
                 left, inner = as_left.get(key, (shown, None))
@@ -143,15 +157,17 @@ class WorkerAttributes:
         return {name: vars(holder) for name, holder in self._holders[worker].items()}
 
     def _present(self) -> Tables:
+        """Return the attributes that the modules have now, other than those of torch's Module."""
         return {
-            name: {key: value for key, value in vars(module).items() if key not in TORCHS_OWN}
+            name: {key: value for key, value in vars(module).items() if key not in TORCH_ATTRIBUTES}
             for name, module in self._modules.items()
         }
 
     def _show(self, tables: Tables) -> None:
+        """Replace the modules' attributes with these."""
         for name, module in self._modules.items():
             table = vars(module)
-            for key in table.keys() - TORCHS_OWN:
+            for key in table.keys() - TORCH_ATTRIBUTES:
                 del table[key]
             table.update(tables[name])
 
@@ -164,7 +180,7 @@ class WorkerAttributes:
         return {name: {key: (one, _outline(one)) for key, one in own.items()} for name, own in tables.items()}
 
     def _copy(self, tables: Tables) -> Tables:
-        """All at once, so that what two modules share stays shared."""
+        """Copy all modules' attributes in one pass, so that an object that two modules share stays shared."""
         holders = tuple(
             SimpleNamespace(**{str(key): one for key, one in own.items()}) for own in tables.values()
         )
@@ -188,7 +204,11 @@ class WorkerAttributes:
 
 
 def _is_trained(thing: Any) -> bool:
-    """A model of ours, such as a teacher, counts too. Any other unregistered module is a plain object."""
+    """Return whether this is a trainable weight, a module with one, or one of this package's modules.
+
+    Such objects, a teacher policy for example, are shared by the workers. Any other unregistered module is
+    copied like a plain object.
+    """
     if not isinstance(thing, nn.Module):
         return isinstance(thing, nn.Parameter) and thing.requires_grad
     is_ours = type(thing).__module__.startswith("ppg_mpi.")
@@ -196,14 +216,20 @@ def _is_trained(thing: Any) -> bool:
 
 
 def _outline(value: Any) -> Any:
-    """Enough to see later what was assigned or appended: a list's length, and a small dict's entries."""
+    """Record a list's length or a small dict's entries, to detect later what was assigned or appended."""
     if isinstance(value, dict) and len(value) <= SMALL_DICT:
         return {key: (item, _outline(item)) for key, item in value.items()}
     return len(value) if type(value) is list else None
 
 
 def _updated(shown: Any, own: Any, before: Any) -> Any:
-    """`shown`, after a call that has changed `own` from the outline `before`."""
+    """Merge one call's changes into the value that the user's program sees, and return the result.
+
+    Args:
+        shown: The value that the user's program saw before the call.
+        own: The worker's value after the call.
+        before: The `_outline` of the worker's value before the call.
+    """
     if isinstance(own, dict) and len(own) <= SMALL_DICT:
         shown = shown if isinstance(shown, dict) and shown is not own else copy.copy(own)
         for key, item in own.items():

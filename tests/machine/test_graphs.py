@@ -132,7 +132,7 @@ def step_too_far(patch):
 
     def record_with_a_higher_rate(recorder, function):
         with pytest.MonkeyPatch.context() as inner:
-            inner.setattr(OwnOptimizer, "rate", lambda optimizer: 1.1 * optimizer._rate)
+            inner.setattr(OwnOptimizer, "lr_tensor", lambda optimizer: 1.1 * optimizer._lr_tensor)
             return record(recorder, function)
 
     patch.setattr(Imitation, "record", record_with_a_higher_rate)

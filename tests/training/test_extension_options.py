@@ -76,7 +76,7 @@ def test_extensions_apply_in_order_with_their_own_arguments(extension, options, 
         (Plus, {"bouns": 1}, "no argument of Plus. Did you mean bonus?"),
         (Witness, {"bonus": 1}, "The options are: none"),
         ([Plus, Times], {"coef": 1}, "both Plus and Times take"),
-        (None, {"bonus": 1}, "Give that too"),
+        (None, {"bonus": 1}, "the run has none. Set extension too"),
     ],
 )
 def test_an_argument_that_would_be_lost_is_refused(extension, options, message):
