@@ -1,7 +1,8 @@
-"""The losses, in plain torch. fused_update.py computes the same in C, where machine/kernels.py chooses that.
+"""The losses in plain torch. fused_update.py computes the same losses in C, for runs that can use it.
 
-Each is an object that says which outputs it needs, and returns named terms. Every term is a mean over the
-real steps, taken with `Batch.weights`, so no shape depends on the data and nothing is read from the device.
+Each loss is an object that declares which of the model's outputs it needs, and returns named terms. Every
+term is a mean over the real steps, weighted by `Batch.weights`. So no shape depends on the data, and nothing
+is read from the device.
 """
 
 import math
@@ -17,14 +18,16 @@ from ppg_mpi.config import Config
 from ppg_mpi.data.batch import Batch
 from ppg_mpi.machine.inference import Inference
 from ppg_mpi.machine.runtime import Runtime
-from ppg_mpi.models.phasic import AUX_VALUE, LAST_MAP, POLICY, VALUE, Outputs, PhasicValueModel
+from ppg_mpi.models.phasic import AUX_VALUE, LAST_MAP, POLICY, VALUE, Outputs, PhasicValueModel, required
 from ppg_mpi.ops.vtrace import vtrace_loss, vtrace_loss_from_log_probs
 
-LEAST_VARIANCE = 1e-4  # Of the picture's change. In a picture that stands still, there is nothing to learn.
+# This is added to the variance of the change targets before dividing by it, since a still image has a
+# variance of 0.
+LEAST_VARIANCE = 1e-4
 
 
 class Terms(NamedTuple):
-    """Means over one micro-batch."""
+    """An objective's loss and its logged terms, all of which are scalar means over one micro-batch."""
 
     loss: Tensor
     logged: dict[str, Tensor]
@@ -33,12 +36,12 @@ class Terms(NamedTuple):
 class Objective(ABC):
     """One part of the loss of an update."""
 
-    needs: Set[str]  # the fields of Outputs that it reads
+    needs: Set[str]  # The fields of Outputs that the objective reads.
     whole_trajectories = False
 
     @abstractmethod
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        """Without `log`, nobody reads the logged terms, and those that take time can be left out."""
+        """Compute the loss. If `log` is false, logged terms that take time to compute may be left out."""
 
 
 class PolicyLoss(Objective):
@@ -48,13 +51,14 @@ class PolicyLoss(Objective):
         self._config = config
         self._distribution = model.distribution
         self.entcoef = config.entcoef
-        # A CUDA graph would freeze a Python number, so a weight that changes is a tensor.
+        # A CUDA graph would keep the first value of a Python number, so a coefficient that changes is a
+        # tensor.
         self._entcoef: Tensor | float = config.entcoef
         if config.entcoef_final is not None:
             self._entcoef = model.policy_head.weight.new_full((), config.entcoef)
 
     def note_progress(self, progress: float) -> None:
-        """`progress` is the share of the run that is done."""
+        """Update the entropy coefficient for `progress`, the share of the run that is done."""
         config = self._config
         if isinstance(self._entcoef, Tensor) and config.entcoef_final is not None:
             self.entcoef = config.entcoef + progress * (config.entcoef_final - config.entcoef)
@@ -83,22 +87,25 @@ class PPO(PolicyLoss):
         config = self._config
         distribution = self._distribution
         weights = batch.weights()
+        policy = required(outputs.policy)
+        advantage = required(batch.advantage)
+        collected_log_prob = required(batch.log_prob)
         has_bonus = config.entcoef or config.entcoef_final
         if has_bonus or log:
-            log_prob, entropies = distribution.log_prob_and_entropy(outputs.policy, batch.action)
+            log_prob, entropies = distribution.log_prob_and_entropy(policy, batch.action)
             entropy = mean(entropies, weights)
         else:
-            log_prob = distribution.log_prob(outputs.policy, batch.action)
+            log_prob = distribution.log_prob(policy, batch.action)
         proximal = self._proximal(batch)
-        behaviour = batch.log_prob
+        behaviour = collected_log_prob
         if config.imp_samp_max > 0:
             behaviour = torch.maximum(behaviour, log_prob.detach() - math.log(config.imp_samp_max))
 
-        gain = batch.advantage * (log_prob - behaviour).exp()
+        gain = advantage * (log_prob - behaviour).exp()
         log_ratio = clipped = log_prob - proximal
         if config.clip_param:
             clipped = log_ratio.clamp(math.log1p(-config.clip_param), math.log1p(config.clip_param))
-            gain = torch.minimum(gain, batch.advantage * (clipped + (proximal - behaviour)).exp())
+            gain = torch.minimum(gain, advantage * (clipped + (proximal - behaviour)).exp())
         loss = pg = -mean(gain, weights)
         if has_bonus:
             loss = loss - self._entcoef * entropy
@@ -116,22 +123,26 @@ class PPO(PolicyLoss):
                 "Opt/pi_kl": config.kl_penalty * kl,
                 "Opt/clipfrac": mean(clipped != log_ratio, weights),
                 "Opt/approxkl": kl,
-                "Opt/imp_samp_clipfrac": mean(behaviour != batch.log_prob, weights),
+                "Opt/imp_samp_clipfrac": mean(behaviour != collected_log_prob, weights),
                 "Opt/loss_pi": loss,
             }
             if batch.old_policy is not None:
-                logged["Opt/kl"] = mean(distribution.kl(batch.old_policy, outputs.policy), weights)
+                logged["Opt/kl"] = mean(distribution.kl(batch.old_policy, policy), weights)
         return Terms(loss, logged)
 
     def _proximal(self, batch: Batch) -> Tensor:
         if self.ewma is None:
-            return batch.log_prob if batch.proximal is None else batch.proximal
+            return required(batch.log_prob) if batch.proximal is None else batch.proximal
         with torch.no_grad():
-            return self._distribution.log_prob(self.ewma.run(batch, POLICY).policy, batch.action)
+            return self._distribution.log_prob(required(self.ewma.run(batch, POLICY).policy), batch.action)
 
 
 class ValueRegression(Objective):
-    """`vfcoef` mean (V - target)^2. With `clip_value`, the larger of that and its like for a clipped V."""
+    """The value loss, `vfcoef` x mean((V - target)^2).
+
+    With `clip_value`, each step's error is the larger of that one and the error of a V that is clipped to
+    within `clip_value` of its estimate during collection.
+    """
 
     needs = VALUE
 
@@ -140,16 +151,19 @@ class ValueRegression(Objective):
         self._clip = config.clip_value
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
-        errors = squared_error(outputs.value, batch.target)
+        value = required(outputs.value)
+        target = required(batch.target)
+        errors = squared_error(value, target)
         if self._clip is not None:
-            clipped = batch.value + (outputs.value - batch.value).clamp(-self._clip, self._clip)
-            errors = torch.maximum(errors, squared_error(clipped, batch.target))
+            old_value = required(batch.value)
+            clipped = old_value + (value - old_value).clamp(-self._clip, self._clip)
+            errors = torch.maximum(errors, squared_error(clipped, target))
         loss = self._vfcoef * mean(errors, batch.weights())
         return Terms(loss, {"Opt/loss_vf": loss})
 
 
 class VTrace(PolicyLoss):
-    """IMPALA's policy, value and entropy losses (arXiv 1802.01561). Its targets follow the weights."""
+    """IMPALA's policy, value and entropy losses (arXiv 1802.01561), with targets from the current weights."""
 
     needs = POLICY | VALUE
     whole_trajectories = True
@@ -172,10 +186,10 @@ class VTrace(PolicyLoss):
         distribution = self._distribution
         weights = batch.weights()
         policy, action, behaviour, reward, stops = (
-            tensor.transpose(0, 1)
+            required(tensor).transpose(0, 1)
             for tensor in (outputs.policy, batch.action, batch.log_prob, batch.reward, batch.stops())
         )
-        value = with_last_value(outputs.value, batch, self._inference)
+        value = with_last_value(required(outputs.value), batch, self._inference)
         settings: dict[str, Any] = vtrace_settings(config, *self._horizons()) | {
             "done": stops,
             "weight": weights.T * batch.steps,
@@ -194,7 +208,8 @@ class VTrace(PolicyLoss):
         loss_vf = config.vfcoef * losses.value_loss
         if not log:
             return Terms(loss_pi + loss_vf, {})
-        log_ratio = distribution.log_prob(outputs.policy.detach(), batch.action) - batch.log_prob
+        current_log_prob = distribution.log_prob(required(outputs.policy).detach(), batch.action)
+        log_ratio = current_log_prob - required(batch.log_prob)
         logged = {
             "Opt/entropy": losses.entropy_loss,
             "Opt/negent": negent,
@@ -208,7 +223,7 @@ class VTrace(PolicyLoss):
 
 
 class Distillation(Objective):
-    """The auxiliary phase's loss (arXiv 2009.04416): both value heads learn, and the policy stays put."""
+    """The auxiliary phase's loss (arXiv 2009.04416): both value errors, plus the KL from the old policy."""
 
     needs = POLICY | VALUE | AUX_VALUE
 
@@ -219,19 +234,22 @@ class Distillation(Objective):
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         weights = batch.weights()
+        target = required(batch.target)
+        kl = self._distribution.kl(required(batch.old_policy), required(outputs.policy))
         terms = {
-            "pol_distance": mean(self._distribution.kl(batch.old_policy, outputs.policy), weights),
-            "vf_aux": 0.5 * mean(squared_error(outputs.aux_value, batch.target), weights),
-            "vf_true": 0.5 * mean(squared_error(outputs.value, batch.target), weights),
+            "pol_distance": mean(kl, weights),
+            "vf_aux": 0.5 * mean(squared_error(required(outputs.aux_value), target), weights),
+            "vf_true": 0.5 * mean(squared_error(required(outputs.value), target), weights),
         }
         loss = torch.stack([weight * terms[name] for name, weight in self.weights.items()]).sum()
         return Terms(loss, terms)
 
 
 class ChangePrediction(Objective):
-    """`change_coef` times the share of the picture's change that a head on the last map leaves unexplained.
+    """The loss of a head that predicts, from the last feature map, where an action changes the image.
 
-    picture_change.py makes the targets, and gives a step that has none a negative one.
+    The loss is `change_coef` times the share of the targets' variance that the head leaves unexplained.
+    picture_change.py computes the targets, and marks a step without a target by negative values.
     """
 
     needs = LAST_MAP
@@ -243,46 +261,51 @@ class ChangePrediction(Objective):
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
         head = self._model.change_head
         assert head is not None
-        known = batch.real & (batch.change[..., 0] >= 0)
-        weights = known.unsqueeze(2) / (known.sum().clamp(min=1) * batch.change.shape[2])
+        change = required(batch.change)
+        known = required(batch.real) & (change[..., 0] >= 0)
+        weights = known.unsqueeze(2) / (known.sum().clamp(min=1) * change.shape[2])
         # Only the action that was taken has a target, so only its outputs are computed.
         weight, bias = (F.embedding(batch.action, one) + one[-1] for one in (head.weight, head.bias[:, None]))
-        predicted = (weight.unsqueeze(2) @ outputs.last_map).squeeze(2) + bias
-        # As a share of the variance, so that one coefficient suits calm games and busy ones.
-        variance = mean((batch.change - mean(batch.change, weights)).square(), weights)
-        unexplained = mean(squared_error(predicted, batch.change), weights) / (variance + LEAST_VARIANCE)
+        predicted = (weight.unsqueeze(2) @ required(outputs.last_map)).squeeze(2) + bias
+        # Dividing by the variance lets one coefficient suit both calm games and busy ones.
+        variance = mean((change - mean(change, weights)).square(), weights)
+        unexplained = mean(squared_error(predicted, change), weights) / (variance + LEAST_VARIANCE)
         return Terms(self._coefficient * unexplained, {"Opt/change_unexplained": unexplained})
 
 
 def mean(values: Tensor, weights: Tensor) -> Tensor:
+    """Return the weighted mean of the values, for weights that add up to 1."""
     return (values * weights).sum()
 
 
 def squared_error(estimate: Tensor, target: Tensor) -> Tensor:
+    """Return the squared difference of each element."""
     return F.mse_loss(estimate, target, reduction="none")
 
 
 def approximate_kl(log_ratio: Tensor, weights: Tensor) -> Tensor:
+    """Estimate the KL between two policies from the log-ratios of their action probabilities."""
     return 0.5 * mean(log_ratio.square(), weights)
 
 
 def logits_giving(log_prob: Tensor, action: Tensor, size: int) -> Tensor:
-    """Logits under which `action` has `log_prob`. The fused V-trace takes logits, and reads only that from
-    them.
+    """Construct (T, B, size) logits under which each (T, B) `action` has the given `log_prob`.
 
-    Rollouts usually keep no logits. With these made up, the kernel still takes half of plain torch's time,
-    on one core and the impala preset's micro-batch.
+    The fused V-trace takes the behaviour policy's logits but reads only that probability from them, and
+    rollouts usually store no logits. Even with this extra step, the kernel takes half the time of plain
+    torch, on one core with the impala preset's micro-batch.
     """
     others = (-torch.expm1(log_prob) / max(size - 1, 1)).log()
     return others.unsqueeze(-1).repeat(1, 1, size).scatter_(-1, action.unsqueeze(-1), log_prob.unsqueeze(-1))
 
 
 def with_last_value(value: Tensor, batch: Batch, inference: Inference) -> Tensor:
-    """Time first, (T + 1, sequence), ending with the current value of what follows the last step."""
-    last = inference(batch.after, VALUE).value
+    """Transpose (sequence, T) values to (T + 1, sequence), adding the current value after the last step."""
+    last = inference.value(batch.after)
     return torch.cat([value.T, last.T]).contiguous()
 
 
 def vtrace_settings(config: Config, gamma: float, lambda_: float) -> dict[str, Any]:
+    """Return the keyword arguments that the functions in ops/vtrace.py take."""
     caps = {name: getattr(config, name) for name in ("rho_clip_ratio", "c_clip_ratio", "rho_pg_clip_ratio")}
     return caps | {"gamma": gamma, "lambda_": lambda_}
