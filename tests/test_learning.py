@@ -88,7 +88,7 @@ LEARNING_TESTS = {
         {"encoder": "auto"},
     ),
     "random encoder": LearningTest(
-        quiz(45, view="faint") | {"lr": 0.02, "encoder": partial(lessons.magnified, NoisyEncoder)},
+        quiz(30, view="faint") | {"lr": 0.03, "encoder": partial(lessons.magnified, NoisyEncoder)},
         {"encoder": "auto"},
     ),
     "extension": LearningTest(

@@ -257,6 +257,8 @@ def beside(chosen: Settings, given: Settings) -> Settings:
     if given.get("optimizer", "soap").lower() != "soap":
         drop("beta2")
         chosen["lr"] = ADAM_LR
+    if given.get("staleness") or given.get("overlap"):
+        drop("target_kl")  # A stale rollout's KL can be above the target before any update.
     if "lr_decay" in given:
         drop("lr_schedule")
     if "gamma" in given or "lambda_" in given:

@@ -69,6 +69,7 @@ class PolicyPhase(BasePhase):
         )
         self.ewma = None if config.kl_ewma_decay is None else EwmaModel(model, config.kl_ewma_decay)
         self._first_log_std = 0.0 if model.log_std is None else float(model.log_std.detach().min())
+        self._first_kl: dict[str, float] = {}  # The KL terms before this iteration's first update.
         self._adaptive = AdaptiveRate(config.lr, config.desired_kl) if config.adapts_lr else None
 
         policy: list[Objective] = []
@@ -209,9 +210,24 @@ class PolicyPhase(BasePhase):
             seed_globals(self._seed, Purpose.OLD_POLICY, batch.worker, iteration)
         return self._inference.policy(batch)
 
+    def _kl_moved(self, update: Update, name: str, is_first_update: bool) -> float:
+        """Return the latest minibatch's KL term `name`, less the part that the model's own noise causes.
+
+        A user's model may draw random numbers even in eval mode. Its KL is then above 0 before any update,
+        which would stop the epochs at once, or drive an adaptive learning rate to its minimum.
+        """
+        kl = update.last_mean(name)
+        if not (self._config.train_mode and self._runtime.has_users_model):
+            return kl
+        if is_first_update:
+            self._first_kl[name] = kl
+        return kl - self._first_kl[name]
+
     def _adapt(self, learner: Learner, update: Update, adaptive: AdaptiveRate, first_update: int) -> None:
-        if learner.solver.iter > first_update:  # Before the first update, the KL is 0 or a rounding error.
-            adaptive.follow(update.last_mean("Opt/kl"))
+        is_first_update = learner.solver.iter == first_update
+        kl = self._kl_moved(update, "Opt/kl", is_first_update)
+        if not is_first_update:  # Before the first update, the policy has not moved.
+            adaptive.follow(kl)
             learner.scale_lr(adaptive.rate / self._config.lr)
 
     def _run_epochs(
@@ -228,9 +244,10 @@ class PolicyPhase(BasePhase):
         is_policy = learner.name == "policy"
         target_kl = config.target_kl if is_policy else None
         as_sequences = learner.whole_trajectories or config.recurrent != "none"
+        first_update = learner.solver.iter
         adapt = None
         if self._adaptive and is_policy:
-            adapt = partial(self._adapt, learner, update, self._adaptive, learner.solver.iter)
+            adapt = partial(self._adapt, learner, update, self._adaptive, first_update)
         for epochs_left in reversed(range(config.n_epoch_pi if is_policy else config.n_epoch_vf)):
             learner.sums.clear()  # With target_kl any epoch may be the last, so all are logged.
             log = epochs_left == 0 or bool(target_kl or adapt)
@@ -239,11 +256,12 @@ class PolicyPhase(BasePhase):
                 for batch, real, rng in zip(batches, reals, rngs, strict=True)
             ]
             for minibatches in zip(*epoch, strict=True):
+                is_first_update = learner.solver.iter == first_update
                 update.step(minibatches, log, adapt)
                 after_update()
                 if self.ewma and is_policy:
                     self.ewma.update()
-                if target_kl and update.last_mean("Opt/approxkl") > target_kl:
+                if target_kl and self._kl_moved(update, "Opt/approxkl", is_first_update) > target_kl:
                     return batches
             has_more_epochs = epochs_left or not is_policy  # The policy's epochs follow the value's.
             if config.recompute_advantages and has_more_epochs and learner.needs >= VALUE:

@@ -135,6 +135,21 @@ def test_dropouts_noise_is_no_reason_for_target_kl_to_stop():
     assert trained(settings | {"target_kl": 1e-6}, encoder=encoder).stats()["Opt/updates"] == 4
 
 
+def test_noise_that_eval_mode_leaves_on_is_no_reason_to_stop_or_to_lower_the_rate():
+    class AlwaysNoisy(nn.Linear):
+        def forward(self, obs):
+            return super().forward(obs) + 20 * torch.randn(len(obs), 8)
+
+    def stats(**settings):
+        sizes = ONE_UPDATE | {"num_envs": 64, "nstep": 64, "nminibatch": 4, "lr": 1e-5}
+        return trained(sizes | settings, encoder=lambda shape: AlwaysNoisy(shape[0], 8)).stats()
+
+    noise = stats()["Opt/approxkl"]
+    assert noise > 0.1
+    assert stats(target_kl=noise / 2)["Opt/updates"] == 4
+    assert stats(lr_schedule="adaptive", desired_kl=noise / 4)["Opt/lr"] > 1e-5
+
+
 def test_an_update_that_is_cut_short_leaves_the_statistics_alone():
     class Interrupted(Extension):
         def loss(self, model, batch, outputs):
