@@ -18,7 +18,7 @@ import torch
 class Purpose(IntEnum):
     """What a random stream is used for."""
 
-    # These numbers decide every run's results. Never change one.
+    # The purposes' numbers enter every random stream, so changing one would change the results of runs.
     WEIGHTS = 0
     ENVIRONMENTS = 1
     ACTIONS = 2

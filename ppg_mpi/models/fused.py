@@ -85,7 +85,8 @@ class FusedModel(ABC, Generic[Calls]):
     @property
     def calls(self) -> Calls:
         """The kernel's entry points, bound to the model's current weight tensors."""
-        if not self._calls.is_current():  # Some optimisers replace a weight's `.data`.
+        # Some optimisers replace a weight's `.data`, which leaves the kernel with a stale address.
+        if not self._calls.is_current():
             self._calls = self._make_calls()
         return self._calls
 

@@ -72,7 +72,8 @@ def _trainable_in(value: Any, path: str, seen: set[int], depth: int) -> Iterator
     if isinstance(value, Tensor):
         if value.requires_grad and value.is_leaf:
             yield path, value
-    elif type(value).__module__.startswith("ppg_mpi.evaluation"):  # A loaded policy is a fixed teacher.
+    # A policy from `load_policy` is a fixed teacher, whose weights are not meant to be trained.
+    elif type(value).__module__.startswith("ppg_mpi.evaluation"):
         return
     elif isinstance(value, nn.Module):
         if any(weight.requires_grad and id(weight) not in seen for weight in value.parameters()):

@@ -50,11 +50,11 @@ class Assembly:
             require_one_job(world.size)
         setup = self.setup = resolve(config, world, envs, choices)
         self.config = setup.config
-        self._envs: dict[int, Restarts] = {}  # by worker
+        self._envs: dict[int, Restarts] = {}  # Each worker's environments, by the worker's index.
         try:
             self._build()
         except BaseException:
-            self.close()  # An environment's threads would keep the process alive.
+            self.close()  # If the environments stayed open, their threads would keep the process alive.
             raise
 
     def _build(self) -> None:

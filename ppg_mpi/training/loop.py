@@ -263,7 +263,8 @@ class TrainingLoop(Assembly):
             try:
                 row = next(self._running)
             except BaseException:
-                self._running = self._run()  # An exception ends a generator.
+                # An exception ends a generator, so the next call needs a new one.
+                self._running = self._run()
                 raise
         if self.phase is None:
             # Each phase will read its last `keep` rollouts. Some of those will only be collected before the

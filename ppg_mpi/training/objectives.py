@@ -229,7 +229,7 @@ class Distillation(Objective):
 
     def __init__(self, config: Config, model: PhasicValueModel) -> None:
         self._distribution = model.distribution
-        # These names are also keys of a checkpoint.
+        # Checkpoints store the logged sums under these names, so do not rename them.
         self.weights = {"pol_distance": config.beta_clone, "vf_aux": 1.0, "vf_true": config.vf_true_weight}
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:

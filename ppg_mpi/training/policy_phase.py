@@ -32,7 +32,8 @@ from ppg_mpi.training.picture_change import change_targets
 from ppg_mpi.training.returns import Returns, real_moments
 from ppg_mpi.training.update import Update
 
-# Scripts written for OpenAI's trainer read these as Opt/<name>, so every run has them all, in this order.
+# Scripts written for OpenAI's trainer read the columns Opt/<name> of these terms, so every run logs all of
+# them, in this order.
 STANDARD_TERMS = "entropy negent pg pi_kl clipfrac approxkl imp_samp_clipfrac loss_pi loss_vf"
 
 

@@ -92,7 +92,7 @@ def test_masks_wrappers_and_chosen_episodes_resume_exactly(settings, functions, 
     with Trainer(config, **functions) as whole, Trainer(config, **functions) as resumed:
         whole.step()
         whole.save(tmp_path / "run")
-        whole._let_go()
+        whole._release_folder()
         resumed.resume(tmp_path / "run")
         for trainer in whole, resumed:
             trainer.step(), trainer.step()
