@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 
 from ppg_mpi.errors import InputError
 
-SNIFFED_CHARACTERS = 1000  # csv.Sniffer's time can grow with the square of its sample's length.
+# csv.Sniffer gets only this many characters, because its time can grow with the square of their number.
+SNIFFED_CHARACTERS = 1000
 
 
 class Row(NamedTuple):
     """One row of a CSV file."""
 
-    line: int  # the line number in the file, counted from 1
+    line: int  # `line` is the row's line number in the file, counted from 1.
     cells: list[str]
-    has_line_end: bool  # A last row that lacks its newline may still be being written.
+    # `has_line_end` is false for a last row without a newline, which may still be being written.
+    has_line_end: bool
 
 
 def split_cells(lines: Iterable[bytes], errors: str = "strict", **dialect: Any) -> Iterator[list[str]]:
@@ -47,7 +49,8 @@ def tidy_rows(
         delimiters: The characters that may separate cells, in order of preference.
         titles: The number of title lines that may come before the table.
     """
-    # bytes.splitlines also ends a line at a lone CR, which iterating over a binary file does not.
+    # Lines are split again with bytes.splitlines, because iterating over a binary file does
+    # not split at a lone CR.
     every_line = (line for chunk in chunks for line in chunk.splitlines(keepends=True))
     numbered = ((number, line) for number, line in enumerate(every_line, 1) if line.strip())
     top = list(islice(numbered, titles + 1))
@@ -73,5 +76,6 @@ def _sniff(line: bytes, delimiters: str) -> str:
     sniffer.preferred = list(delimiters)
     try:
         return sniffer.sniff(line.strip()[:SNIFFED_CHARACTERS].decode(errors="replace"), delimiters).delimiter
-    except csv.Error:  # A file of one column has no delimiter.
+    except csv.Error:
+        # csv.Sniffer fails on a file of one column, which has no delimiter, so a comma is assumed.
         return ","

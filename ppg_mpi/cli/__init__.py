@@ -32,7 +32,8 @@ USAGE = """usage: [mpirun -np N] ppg-mpi COMMAND [flags]
 
 Each command has its own --help.
 Exit status: 0 finished, 1 failed, 2 bad input, 75 stopped with a checkpoint."""
-THREAD_SECONDS = 3.0  # how long the command waits at exit for threads that an environment left running
+# At exit, the command waits this many seconds for threads that an environment left running.
+THREAD_SECONDS = 3.0
 # Each command's module is imported only when the command runs, since each needs different slow imports.
 TOOLS = {
     "export": "ppg_mpi.cli.export",
@@ -52,24 +53,24 @@ def main(argv: list[str] | None = None) -> int:
     """Run the command in `argv` (default: the process's arguments), and return its exit status."""
     command, *flags = (sys.argv[1:] if argv is None else argv) or [""]
     if isinstance(sys.stdout, io.TextIOWrapper) and argv is None:
-        # A non-ASCII label must not crash a run in an ASCII locale.
+        # Escape what stdout cannot encode, so that a non-ASCII label does not crash a run in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     status: Any = 1
     try:
         status = _run(command, flags)
         sys.stdout.flush()
     except (InputError, SharedError) as error:
-        # Every rank gets here with the same error.
+        # InputError and SharedError are raised on every rank alike, so only one rank prints the message.
         _print_once(f"ppg-mpi: error: {error}", to_stderr=True)
         status = 2 if isinstance(error, InputError) else 1
-    except BrokenPipeError:  # The program that reads the output, such as `head`, has exited.
+    except BrokenPipeError:  # A broken pipe means that the reader of stdout, such as `head`, has exited.
         discard_output()
         status = 1
     except SystemExit as error:
         status = error.code
         raise
     finally:
-        # The process is about to exit. With `argv`, a user's program has called this function.
+        # Prepare for exit only on the command line. If `argv` is given, the caller is a program that goes on.
         if argv is None:
             # gc.freeze saves the half second that Python takes to collect torch's objects at exit. It is
             # skipped for Atari, whose emulator would print a long report about each uncollected object.
@@ -110,7 +111,7 @@ def _train(flags: list[str]) -> None:
 
     if {"-h", "--help"} & set(flags):
         return _print_once(train_parser().format_help())
-    # A config file may be missing on one host only, and then all ranks must stop.
+    # Errors in the flags are shared among the ranks, since a config file may be missing on one host only.
     with World(timeout=DEFAULTS["timeout"]).sharing_errors():
         settings = read_flags(flags)
     train_fn(**settings)

@@ -25,7 +25,7 @@ OK = "ok"
 WARN = "warn"
 FAIL = "FAIL"
 PROBE_SECONDS = 120
-GRADIENT_SIZE = 1_250_000  # about the number of weights in the PPG paper's model
+GRADIENT_SIZE = 1_250_000  # GRADIENT_SIZE is about the number of weights in the PPG paper's model.
 KERNEL_FIX = "Install ppg_mpi again on this kind of host, or train with --kernel torch."
 PROCGEN_FIX = "Reinstall the Procgen package with pip install --force-reinstall."
 
@@ -154,7 +154,7 @@ def _in_child(world: World, probe: str, fix: str) -> Finding | None:
     """Run the function named `probe` once on each host, in a child process, since its C code may crash."""
     if world.local_rank:
         return None
-    # The newline and the NUL separate the result from anything that the libraries print.
+    # The probe prints its result on a new line with NUL separators, to tell it from the libraries' output.
     code = f"from ppg_mpi.cli import doctor; print(); print(*doctor.{probe}(), sep='\\0')"
     try:
         child = subprocess.run(

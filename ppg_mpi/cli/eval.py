@@ -57,7 +57,7 @@ from ppg_mpi.runs.weights import BEST_FILE, SNAPSHOTS
 from ppg_mpi.sweeps.sweep import OUTPUT
 
 MOST_EPISODES = 10**6
-# the folder, inside a run folder, for results on tasks that the run did not train on
+# OTHER_TASKS is the subfolder of a run that holds its scores on tasks that it did not train on.
 OTHER_TASKS = "other_tasks"
 CSV_COLUMNS = ["levels", "level", "seed", "return", "length", "finished"]
 
@@ -91,7 +91,8 @@ def main(argv: list[str]) -> int:
             if world.rank == 0 and alone:
                 flags.csv = flags.csv or _results_folder(models[0].source, *tasks[0]) / "eval_episodes.csv"
                 _check_outputs(flags)
-        # Simulators print as they start, which would corrupt the JSON on stdout.
+        # Send stdout to stderr while evaluating, since simulators' start-up text would
+        # corrupt the JSON result.
         with redirect_stdout(sys.stderr):
             results = [_play(saved, *task, flags, world) for saved, task in zip(models, tasks, strict=True)]
     world.close()
@@ -112,7 +113,8 @@ def _find(paths: list[Path], snapshots: bool) -> tuple[list[Path], list[str]]:
         runs = []
         if path.is_dir() and not (path / "run.json").exists():
             runs = [log.parent for log in logs_under(path) if log.with_name("run.json").exists()]
-            # A sweep's run that failed at start-up has only its output file.
+            # Find runs by their output file too, since a sweep's run that failed at
+            # start-up has no other file.
             runs += sorted(log.parent for log in path.glob(f"*/{OUTPUT}"))
         found += runs or [path]
     distinct = list({os.path.realpath(path): path for path in reversed(found)}.values())
@@ -204,7 +206,8 @@ def _results_folder(source: Source, task: Task, changes: list[str]) -> Path:
     facts = json.dumps([identity.maker, identity.by_contents()], sort_keys=True)
     name = re.sub(r"[^\w-]+", "-", " ".join(task.procgen or [task.name]))[:100]
     folder = source.folder / OTHER_TASKS / f"{name}-{hashlib.sha256(facts.encode()).hexdigest()[:8]}"
-    with suppress(OSError):  # The error is reported later, when the result file is written.
+    # A failure to make the folder is reported later, when the result file is written.
+    with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -218,7 +221,7 @@ def _report_one(result: Result, flags: argparse.Namespace) -> None:
         _write_csv(rows if result.player.task.parts else [row[:-1] for row in rows], flags.csv)
     finally:  # Print the scores even if the CSV cannot be written, for example on a full disk.
         print_result(json.dumps(as_json(result), indent=2) if flags.json else as_text(result, flags.csv))
-    # Record only training levels, so that the others stay unseen for a policy that clones these episodes.
+    # --record keeps only episodes of training levels, so that a policy cloned from them has seen no others.
     if flags.record:
         episodes = [one for played in result.episodes if played.levels == "train" for one in played.recorded]
         write_demonstrations(flags.record, episodes)
@@ -280,8 +283,8 @@ def _as_seeds(results: list[Result]) -> tuple[list[Run], list[str]]:
     for result, end in zip(results, ends, strict=True):
         source = result.saved.source
         config = result.saved.config
-        # A run from a user's own Trainer loop may never reach `interacts_total`. So an unfinished run counts,
-        # unless another run with the same total got further.
+        # An unfinished run counts as a seed unless a run with the same `interacts_total` got further, because
+        # a user's own Trainer loop may never reach that total.
         alike = [one.steps or 0 for one in ends if one.run.config.interacts_total == config.interacts_total]
         if not end.finished and end.steps is not None and end.steps < max(1, *alike):
             notes.append(f"Not counted as a seed: {source.file}, which is unfinished at step {end.steps:,}.")
@@ -417,7 +420,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         raise InputError("--video_levels is for --video. Give that too.")
     if flags.motion_out and flags.motion_out.suffix.lower() not in (".csv", ".bvh"):
         raise InputError(f"--motion_out writes .csv or .bvh. End {flags.motion_out} in one of those.")
-    # Never overwrite this file, since it could be the clip that the run tracks.
+    # Never overwrite the --motion_out file, since it could be the motion clip that the run imitates.
     if flags.motion_out and os.path.lexists(flags.motion_out):
         raise InputError(f"{flags.motion_out} exists already. Delete it, or give --motion_out another name.")
     if flags.video:

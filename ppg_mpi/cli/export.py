@@ -67,7 +67,7 @@ def _robots_metadata(
 ) -> dict[str, str]:
     from ppg_mpi.evaluation.stored_task import task_to_play
 
-    task, changes = task_to_play(source, given, trust)  # This call also checks that MuJoCo is installed.
+    task, changes = task_to_play(source, given, trust)  # `task_to_play` also checks that MuJoCo is installed.
     if changes:
         raise InputError(f"--env_kwargs may only move the run's files, and it changes {', '.join(changes)}.")
     from ppg_mpi.motion.metadata import controller_metadata

@@ -30,7 +30,7 @@ class Parser(argparse.ArgumentParser):
     """
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        # An abbreviation that works today would break when a later release adds a similar flag.
+        # Abbreviated flags are refused, since one that works today would break when a similar flag is added.
         super().__init__(*args, **{"allow_abbrev": False, **options})
         # By default, argparse would mistake a value such as -1e-3 for a flag.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf$)")
@@ -72,7 +72,8 @@ def train_parser() -> Parser:
         "flags.\n"
         "Without a preset, the settings that you leave out are chosen to suit the task, except on Procgen.",
         argument_default=argparse.SUPPRESS,
-        formatter_class=argparse.RawDescriptionHelpFormatter,  # Each preset keeps its own line.
+        # The raw formatter keeps each preset on its own line in --help.
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--preset", metavar="NAME", help="a bundle of settings, from the list below")
     parser.add_argument("--config", metavar="FILE", help="settings in JSON or TOML, such as a config.json")
@@ -143,8 +144,8 @@ def _require_trust_to_repeat(
     require_trust(folder, replace(run, task=replace(run.task, files=files)), needed)
     names = read_settings({name: flags[name] for name in ("env_name", "vec_env_fn") if name in flags})
     if not any(names.values()):
-        # The new run creates its environments from the settings, even if run.json says that the old run used
-        # a function. So the name in the settings is the one that must be trusted.
+        # Check trust for the environment that config.json names. The repeated run imports that one, even if
+        # run.json says that the old run used another function.
         is_named = run.config.vec_env_fn and "vec_env_fn" not in names
         task = run.task if is_named else replace(run.task, maker=run.config.env_name, given_as="env_name")
         require_trust(folder, replace(run, task=task), ["maker"])
@@ -160,5 +161,5 @@ def _settings_to_repeat(run: SavedRun, path: Path, flags: dict[str, Any]) -> dic
             f"config.json does not record. Give that as --{flag} module:function."
         )
     settings = asdict(run.config)
-    del settings["log_dir"]  # The new run needs a folder of its own.
+    del settings["log_dir"]  # A repeated run needs a folder of its own, so the old `log_dir` is dropped.
     return settings

@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
     """Run `ppg-mpi match` with these flags, and return the exit status."""
     flags = _read_flags(argv)
     world = World(timeout=DEFAULTS["timeout"])
-    # Anything that a game prints would corrupt the JSON on stdout.
+    # Send stdout to stderr during the match, since anything that a game prints would corrupt the JSON result.
     with end_job_on_failure(world), redirect_stdout(sys.stderr):
         with world.sharing_errors():
             require_one_job(world.size)

@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
     flags, common = read_own_and_common("sweep", argv, _with_own_flags)
     grid = read_grid(flags["over"])
     runs = plan_runs(flags["folder"], grid, common)
-    # Check only a new sweep, so that one that has already begun can always be finished.
+    # Only a new sweep is refused for varying a setting without effect, so that a begun one can always finish.
     if not any(run.folder.exists() for run in runs):
         require_effects(grid, runs)
     if flags["task"] is not None:
@@ -123,7 +123,7 @@ def read_own_and_common(
     common = read_flags(argv, parser)
     own = (action.dest for action in add_flags(Parser(add_help=False))._actions)
     flags = {name: common.pop(name, None) for name in own}
-    common.pop("resume", None)  # Sweeps and searches always resume, so the flag changes nothing.
+    common.pop("resume", None)  # Sweeps and searches always resume, so --resume is accepted and ignored.
     if common.pop("trust", False) and "config" not in parser.parse_args(argv):
         raise InputError(f"{parser.prog} takes --trust only for --config. Name the modules in its flags.")
     if launched_processes() > 1:
@@ -163,8 +163,8 @@ def _table(runs: list[PlannedRun]) -> str:
         seeds[task, " ".join(swept)].append(read_run(log, column, None, None))
     groups: dict[tuple[str, str], list[float]] = {}
     for (task, label), repeats in seeds.items():
-        # There are several groups only if the environment's function was edited between two seeds, so that it
-        # creates another environment.
+        # The seeds of one table row split into several groups only if the user edited the environment's
+        # function between two of them.
         for group in (variants := group_runs(repeats)):
             scored = [run for own in group.runs.values() for run in own if len(run.steps)]
             full_label = f"{label} {group.label}".strip() if len(variants) > 1 else label

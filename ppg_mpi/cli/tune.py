@@ -29,7 +29,8 @@ from ppg_mpi.sweeps.sweep_plan import MOST_RUNS, as_it_began, usual_option, with
 
 BEST = "best.toml"
 SLURM_TASKS = 4
-SLURM_POLL_SECONDS = 2.0  # Slurm tasks poll less often, to reduce the load on a shared file system.
+# A search's Slurm tasks poll this slowly to reduce the load on a shared file system.
+SLURM_POLL_SECONDS = 2.0
 
 
 def main(argv: list[str]) -> int:
@@ -128,7 +129,7 @@ def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
     if match := re.fullmatch("(?:eval/)?info/(.+)", column, re.IGNORECASE):
         entry = match[1]
         logged = {name.lower() for name in config.log_info or ()}
-        # A logged entry may have a column for each case, named ENTRY/CASE.
+        # One `log_info` entry may be logged as several columns, named ENTRY/CASE, so ENTRY alone matches too.
         if not {entry.lower(), entry.lower().partition("/")[0]} & logged:
             raise InputError(f"{column} is logged only with --log_info {entry}. Give that too.")
     return goal
@@ -181,7 +182,7 @@ def _report(goal: Goal, record: SearchRecord) -> bool:
         gains = [ours - theirs for ours, theirs in zip(scores[best], scores[UNTUNED], strict=True)]
         if student_interval(gains)[0] <= 0:
             print_result("\nThe gain over the settings as given may be luck. More --final_seeds would tell.")
-    # Hold the lock while writing, since all of a search's Slurm tasks finish at the same time.
+    # Lock the search's record while writing best.toml, since all of its Slurm tasks finish at the same time.
     with record.editing():
         _write_best(
             goal,
@@ -211,8 +212,8 @@ def _scores_in_one_column(goal: Goal, record: SearchRecord, names: list[str]) ->
 
 def _write_best(goal: Goal, choices: dict[str, str], remark: str) -> None:
     given = {name: value for name, value in goal.common.items() if name != "preset"}
-    # Write `workers` explicitly. Otherwise it, and so the batch size, would depend on a later job's rank
-    # count.
+    # best.toml states `workers`. Otherwise the batch size would depend on the rank count
+    # of the job that uses it.
     workers = {"workers": goal.plan(UNTUNED, choices).config.workers or 1}
     preset = {"preset": goal.common["preset"]} if goal.common.get("preset") else {}
     lines = [f"# {' '.join(remark.split())}"]

@@ -18,7 +18,8 @@ else:
     import tomli as tomllib
 
 LARGEST_CONFIG_BYTES = 1_000_000
-TABLES = ("env_kwargs", "extension_kwargs")  # These settings are dicts of a user's own options.
+# TABLES names the settings whose values are dicts of a user's own options.
+TABLES = ("env_kwargs", "extension_kwargs")
 
 
 def layered(*sources: dict[str, Any]) -> dict[str, Any]:

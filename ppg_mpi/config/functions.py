@@ -10,7 +10,8 @@ from ppg_mpi.envs.naming import name_of
 __all__ = ["Extensions", "NameOrFunction", "import_function", "listed", "names_in", "names_of"]
 NameOrFunction = str | Callable[..., Any] | None
 Extensions = NameOrFunction | Sequence[str | Callable[..., Any]]
-# Matches a whole quoted string, or else one character. Brackets and commas inside quotes are not syntax.
+# PIECE matches a whole quoted string or else one character, so that brackets and commas inside quotes
+# are not read as syntax.
 PIECE = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|.""", re.DOTALL)
 
 

@@ -7,7 +7,8 @@ from collections.abc import Collection
 
 from ppg_mpi.errors import did_you_mean
 
-# docs/other-libraries.md says where a value has to be converted.
+# THEIR_NAMES maps each of our settings to its names in other RL libraries. docs/other-libraries.md says which
+# values have to be converted.
 THEIR_NAMES = {
     "env_name": "env env_id game task",
     "interacts_total": "steps timesteps total_timesteps n_timesteps max_iterations num_iterations",
@@ -39,8 +40,8 @@ THEIR_NAMES = {
     "label": "exp_name experiment_name run_name",
 }
 OUR_NAMES = {theirs: ours for ours, names in THEIR_NAMES.items() for theirs in names.split()}
-# These names in other libraries measure something different from our setting, so the suggestion says how to
-# convert the value.
+# CONVERSIONS tells a user how to convert the value of another library's setting, where our closest setting
+# measures something different.
 CONVERSIONS = {
     "batch_size minibatch_size": "It counts the minibatches: workers x num_envs x nstep / their size.",
     "max_iterations num_iterations": "It counts steps: iterations x workers x num_envs x nstep.",

@@ -57,12 +57,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ppg": PPG,
     "ppo": PPO,
     "ppg-ewma": PPG | EWMA,
-    # Batch size-invariance holds for one policy epoch only.
+    # ppo-ewma makes one policy epoch, because batch size-invariance does not hold for more.
     "ppo-ewma": PPO | EWMA | ONE_EPOCH,
     "ppg-fast": PPG | {"arch": "detach", "aux_fraction": 0.25},
     "benchmark": BENCHMARK,
-    # This preset is the first eighth of a `benchmark` run, during which the horizon grows by 4^(1/8).
-    # Compressing the full schedules of `benchmark` into so few steps scores lower.
+    # The `rapid` preset is the first eighth of a `benchmark` run, in which the discount horizon grows by
+    # 4^(1/8). Compressing the full schedules of `benchmark` into so few steps scores lower.
     "rapid": BENCHMARK
     | {"interacts_total": 1_000_000, "lr_schedule": "constant", "horizon_growth": 1.189207115},
     "impala": PPO | ONE_EPOCH | {"objective": "vtrace", "nstep": 32, "nminibatch": 4, "gamma": 0.99},
@@ -121,7 +121,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.99,
     },
 }
-# One line for each preset, for --help and docs/settings.md.
+# DESCRIPTIONS has one line about each preset, for --help and docs/settings.md.
 DESCRIPTIONS = {
     "reference": "the defaults of the PPG paper's code, on any task",
     "ppg": "Phasic Policy Gradient on Procgen, as in the PPG paper",

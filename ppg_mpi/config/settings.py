@@ -112,8 +112,8 @@ class Config(AllGroups):
         if self.objective == "ppo":
             return
         if unused := [name for name in self.non_default() if "ppo" in SETTINGS[name].needs]:
-            # The message gives the default values, since a user cannot simply omit a setting that came from a
-            # preset.
+            # The error tells the user which values to set, since a setting that came from a
+            # preset cannot be left out.
             defaults = " ".join(f"{name}={show(DEFAULTS[name])}" for name in unused)
             raise InputError(
                 f"objective={self.objective} has no use for {', '.join(unused)}, which only PPO's loss "
@@ -140,9 +140,10 @@ class Config(AllGroups):
 def obstacles_to_replay(settings: dict[str, Any]) -> list[str]:
     """Return the settings of a run that rule out training the value function on earlier rollouts."""
     obstacles = {
-        # Training the value function would also change the policy.
+        # With a shared encoder, training the value function on old rollouts would also change the policy.
         "arch=shared": settings["arch"] == "shared",
-        "recurrent": settings["recurrent"] != "none",  # The stored recurrent states would be out of date.
+        # The recurrent states stored with old rollouts would be out of date.
+        "recurrent": settings["recurrent"] != "none",
         "last_action": settings["last_action"],
         "preempt": settings["preempt"],
     }

@@ -22,16 +22,19 @@ from ppg_mpi.parallel.world import World
 class Setup:
     """A run's settings with every value filled in, and the functions that the user passed with them."""
 
-    config: Config  # with `seed` and `workers` filled in, and `batch_divisor` applied
+    config: Config  # `config` has `seed` and `workers` filled in, and `batch_divisor` applied.
     seed: int
     workers: int
-    own_workers: range  # the indices of the workers that this rank runs
-    # If `batch_divisor` is above 1, this holds it and the original values of the settings that it changed.
+    own_workers: range  # `own_workers` holds the indices of the workers that this rank runs.
+    # If `batch_divisor` is above 1, `before_divisor` holds it and the original values of
+    # the settings it scaled.
     before_divisor: dict[str, Any]
     envs: EnvFunctions
-    functions: dict[str, Any]  # the arguments that were given as Python objects and not as names, by setting
-    identity: Identity  # Identifies the task, with its files as they were before any environment was created.
-    device: str = "cpu"  # the model's device, once that has been chosen
+    # `functions` holds the settings that the user gave as Python callables and not as names.
+    functions: dict[str, Any]
+    # `identity` describes the task, with its files as they were before any environment was created.
+    identity: Identity
+    device: str = "cpu"  # `device` is the model's device, and is "cpu" until one has been chosen.
 
     @property
     def task(self) -> Task:
@@ -98,11 +101,11 @@ def resolve(config: Config, world: World, envs: EnvFunctions, choices: Mapping[s
         if config.vec_env_fn and envs.env_fn:
             raise InputError("env_fn and vec_env_fn both make the environments. Give one of them.")
         if envs.vec_env_fn and config.vec_env_fn:
-            # The function was passed directly, so its name in the settings is not needed.
+            # A `vec_env_fn` that was passed as a callable takes the place of the one named in the settings.
             config = replace(config, vec_env_fn=None)
     functions = {setting: choice for setting, choice in choices.items() if any(map(callable, listed(choice)))}
-    # Compare only the names of functions. A partial's arguments, such as a device or a path, may legitimately
-    # differ between ranks.
+    # The ranks compare a function setting by its name only, since a partial's arguments, such as a device or
+    # a path, may rightly differ between ranks.
     _require_same(
         asdict(config) | {name: getattr(config, name).partition("(")[0] for name in functions}, world
     )

@@ -27,7 +27,8 @@ LARGEST_INT = 2**63 - 1
 
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Text = Annotated[str, Meta(pattern=r"\A[^\0]+\Z")]
-Name = Annotated[str, Meta(pattern=r"\A[^\0-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]  # printable text
+# A Name is text without control characters.
+Name = Annotated[str, Meta(pattern=r"\A[^\0-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]
 FunctionNames = Annotated[str, "one or more, with commas between"]
 TaskNames = Annotated[str, "one or more tasks, with commas between"]
 
@@ -104,9 +105,9 @@ def _as_int(value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         return value
     text = str(value).strip().lower()
-    # Parse with Decimal: as a float, 1.1M is not a whole number, and a large seed would lose digits.
+    # Integers are parsed with Decimal: as a float, 1.1M is not a whole number, and a large seed loses digits.
     number = Decimal(text[:-1]) * SUFFIXES[text[-1]] if text[-1:] in SUFFIXES else Decimal(text)
-    # Compare the size first, because converting a number such as 1e999999 to an integer takes a long time.
+    # The magnitude is checked before `int` is called, because converting a number such as 1e999999 is slow.
     is_whole = abs(number) <= LARGEST_INT and number == number.to_integral_value()
     return int(number) if is_whole else text
 
@@ -126,7 +127,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _as_ints(value: Any) -> Any:
-    # These types are iterable, but are not ordered lists of numbers.
+    # Sets, dicts and bytes are refused: they are iterable, but are not ordered lists of numbers.
     if isinstance(value, set | frozenset | dict | bytes):
         raise TypeError
     return [_as_int(item) for item in _as_list(value)]
@@ -153,9 +154,9 @@ def _as_table(value: Any) -> Any:
 class Kind(NamedTuple):
     """How to read and check the values of one annotated type."""
 
-    translate: Callable[[Any], Any]  # converts text, or a NumPy value, to a plain Python value
-    checked_as: Any  # the type that msgspec checks the converted value against
-    in_words: str  # describes the accepted values in an error message
+    translate: Callable[[Any], Any]  # `translate` converts text, or a NumPy value, to a plain Python value.
+    checked_as: Any  # `checked_as` is the type that msgspec checks a setting's value against.
+    in_words: str  # `in_words` describes a setting's accepted values, for error messages.
 
 
 KINDS: dict[Any, Kind] = {

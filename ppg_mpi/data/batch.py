@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ppg_mpi.models.phasic import Inputs, required
 
-# These fields describe what follows a sequence, so they have one entry for each sequence and not for each
-# step.
+# PER_SEQUENCE_FIELDS describe what follows a sequence's last step, so a Batch has one entry of them for each
+# sequence and not for each step.
 PER_SEQUENCE_FIELDS = ("last_obs", "last_state")
 OBSERVATIONS = ("obs", "final_obs", "last_obs")
 
@@ -73,7 +73,7 @@ class Batch(Inputs):
     worker: int
     phase: str = "policy"
 
-    # These fields are recorded during collection.
+    # `action`, `policy`, `log_prob` and `value` are recorded while the rollout is collected.
     action: Tensor
     policy: Tensor | None = None
     log_prob: Tensor | None = None
@@ -93,7 +93,7 @@ class Batch(Inputs):
     last_obs: Tensor | None = None
     last_state: Tensor | None = None
 
-    # These fields are computed later, for the losses.
+    # The fields from `target` on are computed after collection, for the losses.
     target: Tensor | None = None
     advantage: Tensor | None = None
     proximal: Tensor | None = None
@@ -144,7 +144,8 @@ class Batch(Inputs):
                 "policy phase's loss() if the extension sets whole_trajectories = True."
             )
         final = self.obs if self.final_obs is None else self.final_obs
-        if isinstance(self.obs, dict):  # An extension gets named observations as dicts.
+        # In an extension's batch, observations with named parts are dicts of tensors.
+        if isinstance(self.obs, dict):
             return {key: self._next(obs, self.last_obs[key], final[key]) for key, obs in self.obs.items()}
         return self._next(self.obs, self.last_obs, final)
 
@@ -227,8 +228,11 @@ class Minibatch(NamedTuple):
     """One worker's share of an update, as indices into a batch, which the fused update reads in place."""
 
     batch: Batch
-    steps: Tensor  # The (sequence, time) indices of the steps, as `Batch.take` expects them.
-    real_steps: int  # The number of real steps, counted on the CPU so that nothing waits for the device.
+    # `steps` holds indices into the batch, in the shape (sequence, time) that `Batch.take` expects.
+    steps: Tensor
+    # `real_steps` counts the steps that are not padding. It is a Python int, so reading it
+    # never waits for a GPU.
+    real_steps: int
 
     def gather(self) -> Batch:
         """Copy the minibatch's steps into a batch of their own."""

@@ -29,7 +29,7 @@ from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import POLICY, VALUE, Inputs, required
 from ppg_mpi.state.generators import global_states
 
-# The fields of Step that `stacked` joins along time.
+# STEP_ARRAYS names the fields of Step that `stacked` joins along the time axis.
 STEP_ARRAYS: tuple[str, ...] = (
     "reward",
     "terminated",
@@ -103,7 +103,7 @@ class Collection:
         self._worker_rows = [
             slice(i * config.num_envs, (i + 1) * config.num_envs) for i in range(len(workers))
         ]
-        # This is None for environments that take NumPy arrays and not tensors.
+        # `_simulator_device` is None for environments that take NumPy arrays and not tensors.
         self._simulator_device = getattr(envs, "device", None)
         self._steps_per_state = config.steps_per_state
 
@@ -112,23 +112,26 @@ class Collection:
         self._obs = ring.slot("obs", self._number, shape, dtype)[self._rows]
         self._obs_at = self._obs.split(1, 1)
         self._final_obs = None
-        if extended and not isinstance(envs, Replayable):  # Procgen never shows an episode's last frame.
+        # No final observations are stored for Procgen, which never shows an episode's last frame.
+        if extended and not isinstance(envs, Replayable):
             self._final_obs = ring.slot("final_obs", self._number, shape, dtype)[self._rows]
         self._timeout_value = ring.slot("timeout_value", self._number, shape[:1], torch.float32)[self._rows]
         self._timeout_value.zero_()
         self._state = joined([worker.state for worker in workers])
-        # Each list gains an entry at each step. At the end, each of these small fields is written to the ring
-        # in one copy.
+        # `_columns` gathers the rollout's small fields step by step, so that each reaches the
+        # ring buffer in one copy.
         self._columns: dict[str, list[Tensor | None]] = defaultdict(list)
-        self._steps: list[list[Step]] = []  # This is indexed as [time][worker].
-        # A separate value encoder does not affect the actions. So if the model has no state, the values are
-        # computed after the rollout, in larger batches.
+        # `_steps` holds the environments' results, indexed as [time][worker].
+        self._steps: list[list[Step]] = []
+        # A separate value encoder does not affect the actions, so a model without recurrent state computes
+        # its values after the rollout, in larger batches.
         self._defers_values = self._model.arch == "dual" and not self._model.state_size
         self._graphs = runtime.acting_graphs if runtime.kernels.captured_acting else None
         self._weights = [*self._model.parameters(), *self._model.buffers()] if self._graphs else []
         self._threads: ThreadPoolExecutor | None = None
         has_threads = isinstance(envs, ProcgenEnvs) and envs.threads > 0
-        # With `env_restarts` the workers step separately, so that each can handle its own failure.
+        # With `env_restarts`, the workers step their Procgen games separately, so that each can
+        # handle its own failure.
         self._games_step_together = has_threads and len(workers) > 1 and not config.env_restarts
 
     @torch.no_grad()
@@ -139,8 +142,8 @@ class Collection:
         first = workers[0]
         if self._extended or runtime.has_users_model or not getattr(first.envs, "is_built_in", False):
             seed_globals(first.seed, Purpose.COLLECTING, first.index, self._number)
-        # Procgen's saved states let past frames be rendered again. They also record the levels that an
-        # extension chooses.
+        # Procgen's game states are saved at the start of a rollout, so that its frames can be rendered again.
+        # The states also record the levels that an extension chooses.
         saves_states = isinstance(first.envs, Replayable) and (
             self._ring.holds_old_rollouts or self._extended
         )
@@ -151,12 +154,13 @@ class Collection:
             [one.action_noise(self._model.distribution, self._number) for one in workers], 1
         )
         with ExitStack() as stack:
-            # Watch for environments that use the global generators, which a resume cannot replay. The check
-            # is skipped with an extension's episode_options, which may use them too and whose results a
-            # checkpoint stores.
+            # Note if an environment uses the global random generators, which a resume cannot replay.
+            # An extension's episode_options may use them harmlessly, as checkpoints store its
+            # results, so it turns the check off.
             if not (getattr(first.envs, "is_built_in", False) or first.restarts.has_options):
                 stack.enter_context(self._noting_global_draws())
-            # Users' code, in an environment or in an extension's episode_options, may not be thread-safe.
+            # Only built-in environments step on threads, and only without extensions: users' code
+            # may not be thread-safe.
             if runtime.on_gpu and getattr(first.envs, "steps_on_any_thread", False) and not self._extended:
                 self._threads = stack.enter_context(
                     ThreadPoolExecutor(min(runtime.environment_threads, len(workers)))
@@ -170,8 +174,8 @@ class Collection:
     @contextmanager
     def _noting_global_draws(self) -> Iterator[None]:
         """Set the first worker's `draws_globally` if a global random generator is used during the block."""
-        # Torch's generator is ignored if a user's model may draw from it, and for a simulator, whose replay
-        # seeds that generator again.
+        # A change of torch's global generator is not blamed on the environment if a user's model may have
+        # drawn from it. Nor is it for a simulator, whose replay seeds that generator again.
         with_torch = not self._runtime.has_users_model and self._simulator_device is None
         before = global_states(with_torch)
         yield
@@ -232,7 +236,8 @@ class Collection:
         if self._simulator_device is None:
             taken: Any = action.cpu().numpy()[:, 0]
         else:
-            # A NaN observation is noticed only after the rollout, and its NaN action could crash a simulator.
+            # NaN actions are replaced, since they could crash a simulator, whose observations are checked for
+            # NaN only after the rollout.
             taken = action[:, 0].nan_to_num().to(self._simulator_device)
         actions = [taken[rows] for rows in self._worker_rows]
         start = time.perf_counter()
@@ -256,7 +261,8 @@ class Collection:
     def _observe(self) -> Tensor:
         seen = [worker.envs.observe() for worker in self._workers]
         if self._simulator_device is None:
-            # This check is cheap for NumPy arrays, and it keeps a NaN action from reaching the environment.
+            # NumPy observations are cheap to check for NaN at every step, which keeps NaN
+            # actions from the environment.
             for worker, obs in zip(self._workers, seen, strict=True):
                 if rows := worker.envs.observation_spec.non_finite_rows(obs):
                     raise self._non_finite(worker, "observation", rows[0])
@@ -280,9 +286,8 @@ class Collection:
         may_time_out = _may_be_set(truncated)
         if not may_time_out and self._final_obs is None:
             return
-        # If an environment does not give final observations, those from before the step stand in. A
-        # simulator's `obs` is still valid here, but an array may be a buffer that the step has overwritten,
-        # so the ring's copy is used.
+        # Without final observations, those from before the step stand in. NumPy observations are read from
+        # the ring buffer's copy, since the step may have overwritten the environment's array.
         before = self._obs_at[t] if self._simulator_device is None else obs
         finals = [
             before[rows] if step.final_obs is None else self._tensor([step.final_obs])
@@ -301,8 +306,8 @@ class Collection:
         """Write the remaining fields to the ring, check them, and return each worker's Notes."""
         length = len(self._steps)
         last_obs = self._observe()
-        # In a preempted rollout, this fills the unused steps, so that the last real step is followed by the
-        # observation it led to.
+        # A rollout that preemption cut short is padded with `last_obs`, so that its last collected step is
+        # followed by the observation that it led to.
         self._obs[:, length:] = last_obs
         fields = {name: joined(column, 1) for name, column in self._columns.items()}
         if "value" not in fields:
@@ -393,7 +398,8 @@ def stacked(steps: Sequence[Step]) -> Step:
         given = next((one for one in column if one is not None), None)
         if name in STEP_ARRAYS and given is not None:
             library: Any = torch if isinstance(given, Tensor) else np
-            # A step in which the environments failed has none of the optional arrays, so zeros stand in.
+            # A step in which the environments failed lacks Step's optional arrays, so they
+            # are filled with zeros.
             filled = [library.zeros_like(given) if one is None else one for one in column]
             arrays[name] = as_array(torch.stack(filled)) if library is torch else np.array(filled)
     return Step(**arrays)

@@ -35,7 +35,8 @@ class GameCollection(Collection):
         super().__init__(*args)
         self._snapshots = snapshots
         self._pairings = [worker.pairings for worker in self._workers if worker.pairings]
-        # For each step, this flags the rows in which a snapshot acted.
+        # `_snapshot_rows` flags, for each step, the rows in which an old copy of the policy
+        # acted as the opponent.
         self._snapshot_rows: list[np.ndarray] = []
         for worker, pairings in zip(self._workers, self._pairings, strict=False):
             rng = stream(worker.seed, Purpose.PAIRINGS, worker.index, self._number)
@@ -79,12 +80,13 @@ class TurnCollection(GameCollection):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        # After the moves are sorted, any step may begin a span and so needs its state.
+        # The recurrent state is stored at every step. A turn-based rollout is later sorted by player, after
+        # which a training sequence may begin at any step.
         self._steps_per_state = 1
         self._games = self._runtime.tensor(np.arange(len(self._obs)))
         self._movers = [self._seats_to_move()]
-        # Each seat has its own recurrent state, so that it cannot use what another seat has seen. The shape
-        # is (game, seat, state_size).
+        # Each player has its own recurrent state, so that it cannot use what another player has seen.
+        # `_seat_states` has the shape (game, seat, state_size).
         self._seat_states = self._state
         if self._state is not None:
             self._state = self._movers_state()
@@ -133,7 +135,8 @@ class TurnCollection(GameCollection):
             fields["state"] = fields["state"][:, :: self._config.steps_per_state]
         results |= {"reward": moves.reward, "terminated": moves.terminated, "done": moves.done, "real": real}
 
-        # A seat gets no final observation of its game, so at a time limit its last observation stands in.
+        # A player gets no final observation of its game, so a time limit bootstraps from
+        # the last one that it saw.
         last_seen = self._games[:, None], self._runtime.tensor(np.arange(length) + moves.cut)
         goes_on = self._runtime.tensor(moves.truncated | moves.cut)
         self._timeout_value[:, :length] = fields["value"][last_seen].where(goes_on, 0)

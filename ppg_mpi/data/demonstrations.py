@@ -14,7 +14,8 @@ from ppg_mpi.errors import InputError
 # The values of a Dict or Tuple space are a flat dict of arrays, whose names are the nested keys joined by
 # "/".
 Arrays = np.ndarray | dict[str, np.ndarray]
-BOUNDS_TOLERANCE = 1e-5  # An action may exceed its bounds by this much, since saving it may have rounded it.
+# A demonstrated action may exceed its bounds by this much, since saving it may have rounded it.
+BOUNDS_TOLERANCE = 1e-5
 
 
 class Demonstration(NamedTuple):
@@ -41,7 +42,7 @@ class Shown(NamedTuple):
     obs: np.ndarray
     action: np.ndarray
     mask: np.ndarray | None
-    lengths: np.ndarray  # The number of steps in each episode.
+    lengths: np.ndarray  # `lengths` holds the number of steps in each demonstrated episode.
 
 
 def as_table(arrays: Arrays) -> dict[str, np.ndarray]:

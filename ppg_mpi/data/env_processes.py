@@ -55,7 +55,8 @@ class ProcessEnvs:
         self.wrappers = SimpleNamespace(state=partial(self._call_first, "wrapper_state"))
         self._children: list[Child] = []
         try:
-            # The processes start one at a time, since a simulator may claim a port or a file as it starts.
+            # Environment processes start one at a time, since a simulator may claim a
+            # port or a file as it starts.
             for own_seed in first_seeds(seed, count):
                 self._children.append(child := Child(partial(_OneEnvironment, make, own_seed)))
                 child.answers["tick"] = tick
@@ -116,7 +117,8 @@ class ProcessEnvs:
     def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
         exact, not_restored = zip(*self._call("load_state_dict", state["each"]), strict=True)
         self.not_restored = _union(not_restored)
-        # The caller discards every running episode in this case, so the restored environments restart too.
+        # If any environment was not restored exactly, the caller discards every running episode, so
+        # the others restart too.
         if not all(exact):
             self._call("restart", exact)
         return all(exact)
@@ -129,8 +131,8 @@ class ProcessEnvs:
         """Call a method in all children at once. Each of `columns` has one argument for each child."""
         for child, *arguments in zip(self._children, *columns, strict=True):
             child.send("call", method, *arguments)
-        # The replies are read in a fixed order, so that an extension is asked for episode options in the same
-        # order in every run.
+        # The environment processes' replies are read in a fixed order, so that an extension is asked for
+        # episode options in the same order in every run.
         results, observations, masks = zip(*(child.receive() for child in self._children), strict=True)
         self._observations = np.concatenate(observations)
         self._masks = masks
@@ -145,7 +147,8 @@ class _OneEnvironment:
     """The object in a child process, which holds the environment and answers the parent's calls."""
 
     def __init__(self, make: Callable[[int], VecEnv], seed: int, ask: Ask) -> None:
-        # A forked process lacks the parent's OpenMP threads, and torch would wait for them for ever.
+        # torch gets one thread, because a forked process lacks its parent's OpenMP threads
+        # and would wait for ever.
         torch.set_num_threads(1)
         self._seed = seed
         self._steps = 0

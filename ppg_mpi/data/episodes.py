@@ -17,7 +17,8 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.parallel.moments import Moments
 
 RECENT_EPISODES = 100  # EpRewMean averages this many episodes of each worker, as in OpenAI's trainer.
-EPISODES_TO_STOP = 32  # `stop_at_return` needs at least this many episodes, over all workers.
+# `stop_at_return` can end a run only on the mean of at least this many episodes, over all workers.
+EPISODES_TO_STOP = 32
 NO_EPISODES = np.zeros((0, 2))
 
 
@@ -40,16 +41,18 @@ class Episodes:
     ) -> None:
         self._tasks = tasks
         self._by_task: dict[str, deque[list[float]]] = {name: deque(maxlen=RECENT_EPISODES) for name in tasks}
-        # Each environment's return (row 0) and length (row 1) so far.
+        # `_running` holds the return (row 0) and the length (row 1) of each environment's current episode.
         self._running = np.zeros((2, num_envs))
         self._recent: deque[list[float]] = deque(maxlen=RECENT_EPISODES)
         self._unreported = [NO_EPISODES]
         self._by_agent: dict[str, deque[float]] = {name: deque(maxlen=RECENT_EPISODES) for name in agents}
-        # A simulator's own logs from this rollout, whose values are still on its device.
+        # `_logs` holds what a simulator itself logged in this rollout, with the values still on its device.
         self._logs: list[Mapping[str, Any]] = []
-        # Which environments have ended an episode in this rollout. It is tracked only with `log_info`.
+        # `_ended_in_rollout` flags the environments that ended an episode in this rollout.
+        # Only `log_info` needs it.
         self._ended_in_rollout = np.zeros(num_envs, bool)
-        self._logged: dict[str, Moments] = {}  # The simulator's logs since the last report, by column.
+        # `_logged` holds the moments of a simulator's own logs since the last report, by column name.
+        self._logged: dict[str, Moments] = {}
         self._info: dict[str, deque[float]] = {name: deque(maxlen=RECENT_EPISODES) for name in log_info}
         # `_returns` is a ring buffer of each environment's latest returns. `_counts` is how many episodes
         # each environment has ended, and `_reported` is what that count was at the last report.
@@ -87,7 +90,8 @@ class Episodes:
         counted = ends.copy() if leaves_some_out else ends
         all_real = steps.real.all(1).tolist()
         rewards = steps.reward if steps.score is None else steps.score
-        gains = np.ones((len(rewards), *self._running.shape))  # What each step adds to the return and length.
+        # `gains` holds what each step adds to its episode's return (the reward) and length (1).
+        gains = np.ones((len(rewards), *self._running.shape))
         gains[:, 0] = rewards
         for time, gain in enumerate(gains):
             self._running += gain
@@ -146,8 +150,8 @@ class Episodes:
             "recent": Moments.of(np.reshape(self._recent, (-1, 2))),
             "new": Moments.of(new),
         }
-        # The episodes that end first are mostly the short ones. Taking equally many from each environment
-        # avoids that bias.
+        # The recent return averages equally many episodes from each environment. Taking all that have ended
+        # would favour the short episodes, which end first.
         each = max(1, (self._counts - self._reported)[self._active_rows()].min())
         for name, rows in self._tasks.items():
             returns, lengths = np.reshape(self._by_task[name], (-1, 2)).T

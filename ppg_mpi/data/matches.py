@@ -18,7 +18,8 @@ from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.state.generators import borrowed_generators
 
-# `is_a_contest` uses this many environments, random games, and steps in a game at most.
+# To test whether a game is competitive, `is_a_contest` plays PROBED_GAMES random games in PROBED_TABLES
+# environments, for at most PROBED_STEPS steps each.
 PROBED_TABLES = 4
 PROBED_GAMES = 16
 PROBED_STEPS = 250
@@ -27,7 +28,8 @@ PROBED_STEPS = 250
 class Contestant(NamedTuple):
     """A player in a match: a model, which samples its actions unless it is `deterministic`."""
 
-    model: PhasicValueModel | None  # None is a player that chooses uniformly among the legal actions.
+    # A `model` of None stands for a player that chooses uniformly among the legal actions.
+    model: PhasicValueModel | None
     deterministic: bool = False
 
 
@@ -37,12 +39,13 @@ RANDOM = Contestant(None)
 class Game(NamedTuple):
     """The result of one game."""
 
-    lineup: np.ndarray  # For each side, the index of the player that held it.
-    returns: np.ndarray  # For each side, the mean return of its seats.
-    gains: np.ndarray  # For each side, the mean of its seats' sums of positive rewards.
+    # `lineup` holds, for each side (team) of the game, the index of the contestant that played it.
+    lineup: np.ndarray
+    returns: np.ndarray  # `returns` holds each side's return, averaged over its players.
+    gains: np.ndarray  # `gains` holds each side's sum of positive rewards, averaged over its players.
     length: int
     finished: bool
-    info: Mapping[str, Any]  # The info of the game's last step.
+    info: Mapping[str, Any]  # `info` is the environment's info dict at the game's last step.
 
     def return_of(self, player: int) -> float:
         """Return the mean return of the sides that this player held."""
@@ -94,7 +97,8 @@ def play_games(
     """
     seating = Seating(batch.envs)
     table_of_row = seating.game_of_row
-    number = np.arange(seating.games)  # The number of the game that each table is playing.
+    # `number` holds the index of the game that each environment is playing.
+    number = np.arange(seating.games)
     returns, gains = np.zeros((2, seating.games, seating.seats))
     lengths = np.zeros(seating.games, int)
     widest = max(player.model.state_size if player.model else 0 for player in players)
@@ -137,7 +141,8 @@ def play_games(
         lengths += 1
         states[of_seats.done.reshape(returns.shape)] = 0
         over = seating.games_over(step)
-        has_failed = batch.failures > failures  # After a failure, every table begins its game again.
+        # After an environment fails, all running games start again, so none of them is scored.
+        has_failed = batch.failures > failures
         for table in np.flatnonzero(is_due & (over | (lengths >= max_steps)) & (not has_failed)).tolist():
             games[number[table]] = Game(
                 lineups[number[table]],
@@ -151,7 +156,8 @@ def play_games(
         returns[over] = 0
         gains[over] = 0
         lengths[over] = 0
-    if film and seating.takes_turns:  # Record the final position too.
+    # The video of a turn-based game also shows the position after the last move.
+    if film and seating.takes_turns:
         film(batch.envs)
     return [games[key] for key in sorted(games)]
 
@@ -193,8 +199,8 @@ def is_a_contest(task: Task, envs: VecEnv, opponents: float) -> bool:
             lineups = np.zeros((PROBED_GAMES, sides), int)
             games = play_games(batch, [RANDOM], lineups, np.random.default_rng(0), PROBED_STEPS, lambda: None)
     totals = np.array([game.returns for game in games])
-    # If the returns never vary, compare the positive rewards. In Hanabi, for example, a random team always
-    # loses all that it has earned.
+    # If random play always gets the same returns, judge the game by its positive rewards alone. In Hanabi,
+    # for example, a random team always loses all that it has earned.
     if not totals.std(0).any():
         totals = np.array([game.gains for game in games])
     return bool(totals.sum(1).var() <= totals.var(0).sum() / 2)

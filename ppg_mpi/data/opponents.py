@@ -14,7 +14,7 @@ from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import PhasicValueModel
 
 KEPT_SNAPSHOTS = 8
-# This stands for the current policy, where the slot of a snapshot is expected.
+# NOBODY is the snapshot index of a game whose opponent is the current policy and not an old copy of it.
 NOBODY = -1
 
 
@@ -65,7 +65,8 @@ class Pairings:
     def __init__(self, envs: VecEnv, share: float) -> None:
         self._seating = Seating(envs)
         self._share = share
-        self._slot = np.full(self._seating.games, NOBODY)  # The slot of each game's snapshot.
+        # `_slot` holds, for each game, the index of the policy snapshot that is its opponent.
+        self._slot = np.full(self._seating.games, NOBODY)
         self._own_side = np.zeros(self._seating.games, np.int64)
 
     def begin_rollout(self, rng: np.random.Generator, snapshots: int) -> None:

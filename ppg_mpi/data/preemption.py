@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from ppg_mpi.config import Config
 from ppg_mpi.parallel.world import World
 
-LENGTH_COLUMN = "Rollout/steps_{}"  # The column of progress.csv that has one worker's rollout length.
+# LENGTH_COLUMN, with a worker's index, names the column of progress.csv that logs its rollout length.
+LENGTH_COLUMN = "Rollout/steps_{}"
 
 
 class Preemption:
@@ -15,7 +16,7 @@ class Preemption:
     A rank has finished when the last of its workers has.
     """
 
-    # The rollout lengths of an earlier run that this run repeats, indexed as [rollout][worker].
+    # `record` holds the rollout lengths of the run that `preempt_from` repeats, indexed as [rollout][worker].
     record: Sequence[Sequence[int]] = ()
 
     def __init__(self, config: Config, world: World) -> None:

@@ -18,14 +18,14 @@ import torch
 class Purpose(IntEnum):
     """What a random stream is used for."""
 
-    # The purposes' numbers enter every random stream, so changing one would change the results of runs.
+    # A Purpose's number is part of its random seed, so renumbering one would change the results of runs.
     WEIGHTS = 0
     ENVIRONMENTS = 1
     ACTIONS = 2
     POLICY_SHUFFLE = 3
     AUX_SHUFFLE = 4
     AUX_SUBSET = 5
-    # The following purposes seed the global generators before users' code runs.
+    # The purposes from EXTENSION to RECOMPUTING seed the global generators before users' code runs.
     EXTENSION = 6
     COLLECTING = 7
     REWARD = 8
@@ -37,7 +37,7 @@ class Purpose(IntEnum):
     FIRST_EPISODES = 14
     MAKING_ENVIRONMENTS = 16
     RECOMPUTING = 31
-    # The following purposes are for streams, like the first group.
+    # The purposes from PHASE on seed private generators, through `stream`.
     PHASE = 15
     REPLAY = 32
     PAIRINGS = 41
@@ -60,8 +60,8 @@ def seed_globals(seed: int, purpose: Purpose, *position: int | str) -> None:
 
     Call it inside `Runtime.active` or `borrowed_generators`, which restore the generators afterwards.
     """
-    # The seed comes from a hash, because this runs at every update and a SeedSequence takes ten times as
-    # long.
+    # The seed is a SHA-256 hash, because seeding happens at every update and a
+    # SeedSequence is ten times slower.
     digest = hashlib.sha256(" ".join(map(str, (seed, purpose.value, *position))).encode()).digest()
     number = int.from_bytes(digest[:8], "little")
     torch.default_generator.manual_seed(number)

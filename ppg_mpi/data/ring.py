@@ -18,15 +18,17 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import required
 
-# The name of the field in host memory that holds past observations, if they do not fit on the device.
+# HOST_OBS names the ring buffer's field in host memory for old observations that do not fit on the GPU.
 HOST_OBS = "host_obs"
 
 
 class Notes(NamedTuple):
     """What the CPU knows about one worker's rollout, so that it need not read from the device."""
 
-    real: np.ndarray  # A copy of the rollout's `real` flags, of shape (environment, time).
-    length: int  # The number of steps collected, which is less than `nstep` after preemption.
+    real: np.ndarray  # `real` flags the steps that are not padding, in the shape (environment, time).
+    # `length` is the number of steps collected, which is less than `nstep` if preemption
+    # cut the rollout short.
+    length: int
     # For Procgen, whose frames can be rendered again: the environments' states at the start of the rollout,
     # and the actions that followed.
     start_states: list[bytes] | None = None
@@ -63,8 +65,9 @@ class Ring:
         kept_fields: Collection[str] | None,
         frames: str,
     ) -> None:
-        self.collected = 0  # The rollouts in range(trained, collected) are waiting.
-        self.trained = 0  # The rollouts in range(oldest, trained) are kept.
+        self.collected = 0  # The rollouts in range(trained, collected) are waiting to be trained on.
+        # The rollouts in range(oldest, trained) have been trained on, and are kept for later phases.
+        self.trained = 0
         self.oldest = 0
         self._config = config
         self._workers = {worker.index: worker for worker in workers}
@@ -73,16 +76,19 @@ class Ring:
         self._frames = frames
         self._old_obs_field = "obs" if frames == "device" else HOST_OBS
         self._most_slots = keep + config.staleness
-        # A short run would never fill all slots, so it allocates only as many as it has iterations.
+        # The ring buffer has no more slots than the run has rollouts, so that a short run
+        # allocates less memory.
         iterations = math.ceil(
             config.interacts_total / (config.num_envs * config.nstep * (config.workers or 1))
         )
         self._slots = min(self._most_slots, iterations + config.staleness)
         self._fields: dict[str, Tensor] = {}
-        self._notes: dict[tuple[int, int], Notes] = {}  # The keys are (rollout, worker).
-        # The saved form of each kept rollout is cached, because a job takes a snapshot in every iteration.
+        self._notes: dict[tuple[int, int], Notes] = {}  # `_notes` is keyed by (rollout number, worker index).
+        # `_saved_kept` caches each old rollout's checkpoint form, because the run's state is
+        # saved in every iteration.
         self._saved_kept: dict[tuple[int, int], dict[str, Any]] = {}
-        # These rollouts came from a checkpoint without their frames, which are rendered when first needed.
+        # `_unrendered` holds the rollouts that were loaded without their frames, which are
+        # rendered at first use.
         self._unrendered: set[tuple[int, int]] = set()
 
     @property
@@ -197,7 +203,9 @@ class Ring:
             own = number == one
             real[own] = self.notes(one, worker).real[env[own, None], time[own]]
 
-        if with_next:  # Fetch one more frame. A span that ends its rollout uses `last_obs` instead.
+        # `with_next` fetches the frame after each sequence too. At a rollout's end,
+        # `last_obs` takes its place.
+        if with_next:
             time = np.concatenate([time, np.minimum(time[:, -1:] + 1, nstep - 1)], 1)
         if self._frames == "replay":
             frames = self._replayed(worker, number, env, time)
@@ -264,7 +272,7 @@ class Ring:
             saved["obs"] = saved.pop(HOST_OBS)
         if notes.start_states:
             saved.pop("obs", None)
-        # Only the final observations at episode ends are valid, so only those are saved.
+        # `final_obs` is valid only at steps that end an episode, so a checkpoint saves only those.
         if "final_obs" in saved:
             saved["final_obs"] = saved["final_obs"][saved["done"].to(saved["final_obs"].device)]
         return saved | {"length": notes.length, "start_states": notes.start_states}
@@ -333,7 +341,8 @@ class Ring:
         """Render the frames of some spans again. `time` is (span, time); `number` and `env` are (span,)."""
         spec = self._workers[worker].envs.observation_spec
         frames = self._runtime.host_buffer((*time.shape, *spec.shape), getattr(torch, spec.dtype))
-        spans: dict[tuple[int, int], list[int]] = defaultdict(list)  # The keys are (rollout, environment).
+        # `spans` groups the indices of the requested sequences by (rollout, environment).
+        spans: dict[tuple[int, int], list[int]] = defaultdict(list)
         for span, trajectory in enumerate(zip(number.tolist(), env.tolist(), strict=True)):
             spans[trajectory].append(span)
         # Trajectories that are needed up to the same step are rendered in one call, which divides them among

@@ -43,7 +43,8 @@ def averaged(
             weights = counted
         elif kind == "episode" or _is_of_episodes(values, is_quiet, kind == "reset"):
             weights = episodes
-        # NaN marks a step without this value, and is also what a simulator's mean over no episodes gives.
+        # NaN is left out of the mean: it marks a step that did not log this value, or a
+        # mean over no episodes.
         used = (weights > 0) & ~np.isnan(values)
         if used.any():
             means[name] += Moments(float(weights[used].sum()), float((values[used] * weights[used]).sum()))

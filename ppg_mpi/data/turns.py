@@ -51,11 +51,11 @@ def by_seat(movers: np.ndarray, steps: Step) -> Trajectories:
     time = np.arange(length)[:, None]
     game = np.arange(games)
     seat = movers[:-1]
-    # A step that is not real means that the environment failed, which ends every seat's episode.
+    # A step whose `real` flag is false means that the environment failed, which ends every player's episode.
     ends = steps.seat_terminated | steps.seat_truncated | ~steps.real[..., None]
 
-    # Find the last step that is credited to each move. After that step, the seat moves again or its episode
-    # is over.
+    # A move earns the rewards of all steps until its player moves again or that player's episode ends. `last`
+    # is the last such step for each move.
     closes = ends | (movers[1:, :, None] == np.arange(seats))
     closings = np.where(closes, time[..., None], length)
     last = np.minimum.accumulate(closings[::-1])[::-1][time, game, seat]
@@ -65,8 +65,9 @@ def by_seat(movers: np.ndarray, steps: Step) -> Trajectories:
     paid = np.concatenate([np.zeros((1, games, seats)), steps.seat_reward.cumsum(0, np.float64)])
     reward = np.where(real, paid[last + 1, game, seat] - paid[time, game, seat], 0).astype(np.float32)
 
-    # The episode of the seat that moves next is sorted last, since the row's last observation belongs to that
-    # seat. The first mover's episode is sorted first, where it continues the previous rollout's row.
+    # Each game's moves are sorted by player and episode. The first mover's episode comes first,
+    # as it continues the previous rollout. The next mover's comes last, as the rollout's last
+    # observation is that player's.
     ends_so_far = ends.cumsum(0)
     earlier_ends = (ends_so_far - ends)[time, game, seat]
     episode = earlier_ends * seats + seat

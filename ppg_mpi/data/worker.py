@@ -24,7 +24,8 @@ from ppg_mpi.ops.distributions import Distribution
 # run.
 FIRST_CORRELATION = 0.98
 
-_noise_threads = ThreadPoolExecutor(2, "ppg_mpi noise")  # The threads start only when first used.
+# The threads that draw action noise start only at first use, not on import.
+_noise_threads = ThreadPoolExecutor(2, "ppg_mpi noise")
 
 
 class Worker:
@@ -47,26 +48,29 @@ class Worker:
         envs = restarts.envs
         self.seed = setup.seed
         self._heartbeat = runtime.world.tick
-        # In a turn-based game, all seats share one row of the environments.
+        # In a turn-based game, all players take turns in one row of the batch, but each has its own episodes.
         seats = len(seat_names(envs)) if takes_turns(envs) else 1
         self.episodes = Episodes(
             config.num_envs * seats, config.log_info or (), seat_names(envs), rows_by_task(envs)
         )
         self.pairings = Pairings(envs, config.opponents) if config.opponents else None
         self._spread_episodes()
-        self.draws_globally = False  # Whether its environments have used a global random generator.
-        self.info_keys: tuple[str, ...] = ()  # The entries to record from each step's info.
-        self.info_names: set[str] = set()  # Every key that an info has had since this job began.
+        # `draws_globally` is set once this worker's environments have used a global random generator.
+        self.draws_globally = False
+        # `info_keys` names the entries of each step's info dict that are recorded for extensions.
+        self.info_keys: tuple[str, ...] = ()
+        # `info_names` holds every key that the environments' info dicts have had since this job began.
+        self.info_names: set[str] = set()
         self.channel_sizes: tuple[tuple[str, int], ...] = tuple(getattr(envs, "channel_sizes", {}).items())
-        # Each environment's discounted sum of rewards so far, which training/returns.py uses to scale the
-        # rewards.
+        # `running_return` is each environment's discounted sum of rewards, with which
+        # training/returns.py scales them.
         self.running_return = np.zeros(config.num_envs)
-        # Action noise that is being drawn in advance, by rollout number.
+        # `_noise_ahead` holds the action noise that a background thread is drawing, by rollout number.
         self._noise_ahead: dict[int, Future[np.ndarray]] = {}
         self._steps_per_rollout = setup.workers * config.num_envs * config.nstep
         self._runtime = runtime
         self._give_procgen_threads()
-        # The model's state for each environment and seat, if the model has a state.
+        # `state` is the model's recurrent state for each environment and player, or None if it has none.
         self.state: torch.Tensor | None = None
         if state_size:
             self.state = torch.zeros(
@@ -119,7 +123,7 @@ class Worker:
         steps_so_far = rollout * self._steps_per_rollout
         if steps_so_far < config.smooth_noise_steps:
             correlation = FIRST_CORRELATION * (1 - steps_so_far / config.smooth_noise_steps)
-            # Only the noise of the continuous actions, which come last, is smoothed.
+            # Only the noise of continuous actions, which fills the last columns, is correlated over time.
             _correlate(noise[..., -self.envs.action_spec.numbers :], correlation)
         return noise
 
@@ -146,7 +150,8 @@ class Worker:
             self.pairings.load_state_dict(state["pairings"])
         if self.config.fresh_episodes:
             self.restarts.start_afresh(state["envs"])
-            self._give_procgen_threads()  # `start_afresh` has made new Procgen games.
+            # `start_afresh` has made new Procgen games, which need their threads again.
+            self._give_procgen_threads()
             exact = False
         else:
             exact = self.envs.load_state_dict(state["envs"], self._heartbeat)

@@ -47,7 +47,8 @@ from ppg_mpi.runs.printing import print_note
 from ppg_mpi.state.generators import borrowed_generators
 
 GROUP_SIZE = 16
-# The default step limit is above the time limits of Procgen (6,000) and Atari with frame skip (27,000).
+# MAX_STEPS, the default limit on an evaluation episode, is above the time limits of Procgen (6,000) and Atari
+# with frame skip (27,000).
 MAX_STEPS = 30_000
 # best.safetensors is selected on TRAINING_SEED's episodes, so an unbiased score needs a different seed.
 TRAINING_SEED = 0
@@ -58,20 +59,23 @@ DEFAULT_SEED = 1
 class Episode:
     """An evaluation episode: its level and seed, and its results once it has been run."""
 
-    levels: str  # "train" for the levels that the run trained on, or "unseen"
-    level: int | None  # None if the task has no levels
+    levels: str  # `levels` is "train" for the levels that the run trained on, or "unseen".
+    level: int | None  # `level` is None if the task has no levels.
     seed: int
     reward: float = 0.0
     length: int = 0
     finished: bool = False
-    # the entries of `log_info` at the episode's last step
+    # `info` holds the info entries that `log_info` names, from the episode's last step.
     info: dict[str, float] = field(default_factory=dict)
-    agents: dict[str, float] = field(default_factory=dict)  # each agent's return; `reward` is their mean
-    number: int = 0  # The episode's index in the plan. In a competitive game, it decides the policy's side.
-    task: str = ""  # the name of the episode's task, if the run has several
-    # the episode's steps, if `Player.records` is set
+    # `agents` holds each agent's return, and `reward` is their mean.
+    agents: dict[str, float] = field(default_factory=dict)
+    # `number` is the episode's index in the evaluation. In a competitive game, it decides the policy's side.
+    number: int = 0
+    task: str = ""  # `task` names the episode's task, if the run has several.
+    # `recorded` holds the episode's steps as demonstrations, if `Player.records` is set.
     recorded: tuple[Demonstration, ...] = field(default=(), compare=False)
-    against_random: bool = False  # If true, `reward` and `agents` cover only the policy's side.
+    # In a game against a random opponent, `reward` and `agents` cover only the policy's side.
+    against_random: bool = False
 
 
 def held_out_levels(task: Task) -> str:
@@ -194,16 +198,18 @@ class Player:
     model: PhasicValueModel
     task: Task
     deterministic: bool = False
-    # Episodes are cut off after this many steps, since some environments have no time limit.
+    # Episodes are cut off after `max_steps` steps, since some environments have no time limit.
     max_steps: int = MAX_STEPS
     log_info: Sequence[str] = ()
-    batch_size: int = 1  # the most environments to request from a `vec_env_fn`
+    batch_size: int = 1  # `batch_size` is the most environments that evaluation requests from a `vec_env_fn`.
     wrappers: WrapperState | None = None
-    # whether to score the rewards after the wrappers, instead of the raw rewards
+    # With `wrapped_rewards`, the score sums the rewards that the wrappers return, and not the raw ones.
     wrapped_rewards: bool = False
-    env_restarts: int = 0  # the failures to survive in each episode, or in a batched simulator as a whole
-    opponents: float = 0.0  # The run's `opponents` setting. A value above 0 marks the game as competitive.
-    records: bool = False  # whether each episode keeps its steps, for use as demonstrations
+    # `env_restarts` is how many environment failures are tolerated in each episode, or in a whole simulator.
+    env_restarts: int = 0
+    # `opponents` is the run's setting of that name. A value above 0 marks the game as competitive.
+    opponents: float = 0.0
+    records: bool = False  # With `records`, each episode keeps its steps for use as demonstrations.
 
     @classmethod
     def of(
@@ -272,8 +278,8 @@ class Player:
         playing = list(range(len(episodes)))
         finished = [False] * len(episodes)
         wanted = [*self.log_info, *filter(None, [self.task.scoring.score_in_info])]
-        # Use one thread. The thread count changes floating-point rounding, and would otherwise depend on the
-        # number of ranks.
+        # Evaluation uses one torch thread. The thread count changes floating-point rounding, and would
+        # otherwise depend on the number of ranks.
         with ExitStack() as stack, torch_threads(1), borrowed_generators():
             seed_globals(episodes[0].seed, Purpose.EVALUATION)
             if self.task.is_batched:
@@ -386,8 +392,8 @@ class Player:
         state = None
         while (due := turn < len(episodes)).any():
             tick()
-            # A batch's environments cannot be reset one by one. Once all that still have episodes to run are
-            # cut off, restart them all, by loading a state that holds only a new seed.
+            # A batched simulator cannot reset single environments. So once all with episodes left have hit
+            # the step limit, the whole batch restarts, by loading a state that holds only a new seed.
             if cut_off[due].all():
                 envs.load_state_dict({"seed": int(rng.integers(2**31))})
                 batch.tape.clear()
@@ -453,13 +459,15 @@ class Score:
 
     episodes: int
     mean_return: float
-    margin: float  # half the width of the mean's 95% interval; NaN for a single episode
-    normalized_score: float  # NaN where the task has none
+    # `margin` is half the width of the mean return's 95% interval, or NaN for a single episode.
+    margin: float
+    normalized_score: float  # `normalized_score` is NaN for a task that defines no normalised score.
     mean_length: float
-    cut_off: int  # episodes that had not ended by the step limit
-    info: dict[str, float] = field(default_factory=dict)  # the mean of each `log_info` entry
-    agents: dict[str, float] = field(default_factory=dict)  # each agent's mean return
-    # For a list of tasks, the score of each. The fields above then average over the tasks.
+    cut_off: int  # `cut_off` counts the episodes that had not ended by the step limit.
+    # `info` holds the mean over episodes of each entry that `log_info` names.
+    info: dict[str, float] = field(default_factory=dict)
+    agents: dict[str, float] = field(default_factory=dict)  # `agents` holds each agent's mean return.
+    # For a run of several tasks, `tasks` holds each one's Score, and the other fields average over them.
     tasks: dict[str, "Score"] = field(default_factory=dict)
 
     @classmethod
@@ -518,7 +526,7 @@ def held_out_row(
     task = replace(
         Task.of(vars(config), functions), device=str(model.policy_head.weight.device)
     ).for_evaluation()
-    # Evaluate a copy, or torch.compile would recompile the training model for evaluation's batch shapes.
+    # Evaluate a copy of the model, or torch.compile would recompile the trained one for evaluation's shapes.
     player = Player.of(frozen_copy(model), task, config, wrappers)
     plan = plan_episodes(task, held_out_levels(task), config.eval_episodes, TRAINING_SEED)
     score = Score.of(player.play_all(plan, world), task, player.log_info)

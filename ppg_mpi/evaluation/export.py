@@ -103,7 +103,8 @@ class Deployed(nn.Module):
                 arrays.append(rng.integers(256, size=shape, dtype=np.uint8))
             else:
                 arrays.append(rng.standard_normal(shape, np.float32))
-        # Match the training statistics. Inputs far from them might all give the same action.
+        # The random test inputs get the mean and spread of the training observations, since inputs far from
+        # those might all give the same action.
         if self.scaling:
             arrays[0] = self.scaling.undo(arrays[0])
         if self.masked:
@@ -201,8 +202,8 @@ def _check(session: Any, deployed: Deployed, policy: Policy) -> None:
     rng = np.random.default_rng(1)
     wrong = 0
     for count in CHECKED_BATCHES:
-        # One disagreement is allowed, since rounding can break a near-tie between two actions differently.
-        # With `last_action` the two models' states would then differ, so both start again.
+        # The exported model may disagree with the policy once, since rounding can break a near-tie between
+        # actions. With `last_action` their states would then differ, so the comparison starts again.
         while found := _first_disagreements(session, deployed, policy, count, rng):
             wrong += found
             if wrong > 1:

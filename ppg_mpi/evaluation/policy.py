@@ -16,7 +16,8 @@ from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.build import EncoderFunction
 from ppg_mpi.runs.sources import SavedModel, load_model
 
-INPUTS_TO_JUDGE = 100  # After this many observations, a policy checks whether they were already normalised.
+# After this many observations, a loaded policy checks whether its caller has normalised them already.
+INPUTS_TO_JUDGE = 100
 
 
 class Policy:
@@ -113,7 +114,8 @@ class Policy:
         legal = self._legal(obs, mask, len(batch))
         noise = None if deterministic else self.model.distribution.noise(self._rng, len(batch))
         with torch.random.fork_rng([], enabled=self._seed is not None):
-            if self._seed is not None:  # Seed torch too, in case the encoder draws random numbers.
+            # A seeded policy seeds torch's generator too, in case the encoder draws random numbers.
+            if self._seed is not None:
                 torch.default_generator.manual_seed(int(self._torch_seeds.integers(2**31)))
             actions, self._state = choose_actions(self.model, batch, noise, legal, self._state)
         return self._action_spec.decode(actions[0] if encoded.shape == spec.shape else actions)

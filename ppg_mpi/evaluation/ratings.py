@@ -75,8 +75,8 @@ def _fit(points: np.ndarray) -> np.ndarray:
         expected = 1 / (1 + np.exp(logits[:, None, :] - logits[:, :, None]))
         gradient = (points - games * expected).sum(2)
         information = games * expected * (1 - expected)
-        # Shifting all strengths equally changes nothing, so the Hessian is singular. Adding 1 to every entry
-        # fixes the strengths' sum, and makes the matrix invertible.
+        # Shifting all players' ratings equally changes no prediction, so the Hessian is singular. Adding 1 to
+        # every entry fixes the ratings' sum, and makes the matrix invertible.
         curvature = np.eye(len(logits[0])) * information.sum(2, keepdims=True) - information + 1
         step = np.linalg.solve(curvature, gradient[..., None])[..., 0]
         longest = np.abs(step).max(1, keepdims=True)

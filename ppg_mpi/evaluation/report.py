@@ -18,8 +18,11 @@ class Result(NamedTuple):
     player: Player
     seed: int
     episodes: list[Episode]
-    scores: dict[str, Score]  # by set of levels: "train", and "unseen" if the task has such levels
-    changes: list[str]  # how the evaluated task differs from the run's own, at the user's request
+    # `scores` has the key "train", and "unseen" if the task has levels that the run did not train on.
+    scores: dict[str, Score]
+    # `changes` lists how the user's flags made the evaluated task differ from the one
+    # that the run trained on.
+    changes: list[str]
 
     @property
     def held_out(self) -> Score:

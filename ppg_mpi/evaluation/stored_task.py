@@ -83,12 +83,13 @@ def task_to_play(source: Source, given: dict[str, Any], trust: bool) -> tuple[Ta
                 "the one that it trained on."
             )
         require_masks(source.action, action, task.name)
-        # Check the wrappers only for the unchanged task, since other options may legitimately add other
-        # wrappers.
+        # The environment's wrappers are compared with training's only if the user changed no task setting,
+        # since other settings may rightly add other wrappers.
         if not given:
             changes(task.describe(envs, identity))
 
-    # Compare the tasks before creating an environment, which could read a file that has been replaced.
+    # The task is compared with the trained one before any environment is made, which
+    # could read a replaced file.
     identity = task.identity()
     differences = changes(identity)
     # A simulator can take minutes to start, so it is checked only when the evaluation creates it.
@@ -118,7 +119,8 @@ def check_wrappers(source: Source, trust: bool) -> list[str]:
     except InputError as error:
         return [f"The file lacks the state of {names}. Whether the policy needs it is unknown: {error}"]
     as_made = _first_observations(task, None)
-    # The second comparison rules out an environment that is simply not deterministic.
+    # The wrappers' saved state matters if restoring it changes the observations. Two runs without it are
+    # compared too, to rule out an environment that is simply not deterministic.
     if as_made != _first_observations(task, state) and as_made == _first_observations(task, None):
         raise InputError(
             f"The policy needs the state that {names} gathered in training, which an ONNX file cannot hold. "
@@ -137,7 +139,7 @@ def _first_observations(task: Task, state: WrapperState | None) -> list[bytes]:
             size = () if spec.kind == "discrete" else (len(spec.choices) + spec.numbers,)
             action = np.zeros((envs.num_envs, *size), np.float32 if spec.numbers else np.int64)
             seen = [as_array(envs.observe()).tobytes()]
-            # Step only if there is no action mask, since action 0 is then always legal.
+            # An environment with an action mask is not stepped, since the fixed action 0 might be illegal.
             for _ in range(0 if spec.masked else STEPS_TO_COMPARE):
                 envs.step(action)
                 seen.append(as_array(envs.observe()).tobytes())
@@ -147,7 +149,7 @@ def _first_observations(task: Task, state: WrapperState | None) -> list[bytes]:
 def _functions_of(trained: Identity, file: Path) -> EnvFunctions:
     if not trained.is_function:
         return EnvFunctions()
-    # The import error's advice is meant for train_fn, so the message below replaces it.
+    # A failed import's error has advice for train_fn, so it is replaced by one with advice for eval.
     with suppress(InputError):
         return EnvFunctions(**{trained.given_as: import_function(trained.given_as, trained.maker)})
     flag = "vec_env_fn" if trained.given_as == "vec_env_fn" else "env_name"

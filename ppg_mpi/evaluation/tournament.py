@@ -36,7 +36,7 @@ class Tournament(NamedTuple):
     task: Task
     players: Sequence[Contestant]
     wrappers: WrapperState | None
-    games: int  # the number of games for each pair of players
+    games: int  # `games` is the number of games that each pair of players plays.
     seed: int
     max_steps: int
 
@@ -67,7 +67,7 @@ class Tournament(NamedTuple):
                 lineups = swapped_lineups(len(Seating(batch.envs).sides), count, first_game)
                 players = [self.players[index] for index in pair]
                 games = play_games(batch, players, lineups, rng, self.max_steps, world.tick)
-        # Drop the infos, which may hold objects that cannot be sent to other ranks.
+        # The games' info dicts are dropped, since they may hold objects that cannot be sent to other ranks.
         return [game._replace(info={}) for game in games]
 
     def _make_envs(self, count: int, seed: int) -> VecEnv:

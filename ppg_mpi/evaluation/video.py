@@ -33,12 +33,11 @@ def record_video(
 
     `tick` is a heartbeat, called at every step to show that this rank is not stuck.
     """
-    # pygame renders off screen here. Without dummy drivers, it looks for a display and speakers, and prints
-    # errors.
+    # SDL gets dummy drivers, or pygame would look for a display and speakers and print errors.
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")
     with ExitStack() as stack:
-        # The writer is created at the first frame, which gives its size and frame rate.
+        # The VideoWriter is created at the first frame, when the video's size and frame rate are known.
         writers: list[VideoWriter] = []
 
         def film(envs: VecEnv) -> None:
@@ -94,7 +93,8 @@ class VideoWriter:
         self._filters = filters = self._av.filter.Graph()
         source = filters.add_buffer(width=width, height=height, format="rgb24", time_base=1 / rate)
         if gif:
-            # Each frame gets its own 256 colours, since one palette for all levels would show colour banding.
+            # Each GIF frame gets its own 256 colours, since one palette for the whole video
+            # would show colour banding.
             split = filters.add("split")
             palette = filters.add("palettegen", "stats_mode=single")
             last = filters.add("paletteuse", "new=1:dither=none")
@@ -121,7 +121,9 @@ class VideoWriter:
     def add(self, picture: np.ndarray) -> None:
         """Append a frame: a uint8 RGB array of shape (height, width, 3)."""
         frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
-        frame = frame.reformat(*self._size)  # Different tasks of one run may render at different sizes.
+        # Every frame is resized to the video's size, since the tasks of one run may
+        # render at different sizes.
+        frame = frame.reformat(*self._size)
         frame.pts = self.count
         self.count += 1
         self._filter_and_encode(frame)
@@ -137,6 +139,7 @@ class VideoWriter:
         while True:
             try:
                 filtered = self._filters.pull()
-            except (BlockingIOError, EOFError):  # The filter has no more frames yet, or has ended.
+            except (BlockingIOError, EOFError):
+                # PyAV raises these errors when its filter graph has no frame ready, or has ended.
                 return
             self._file.mux(self._stream.encode(filtered))

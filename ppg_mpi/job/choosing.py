@@ -57,17 +57,18 @@ def choose_settings(
     settings = task_defaults.beside(settings, model | given) | model
     if given.get("demonstrations") and "kl_ewma_decay" not in settings:
         settings |= task_defaults.after_cloning(settings | given)
-    # Round up, so that every task gets the same number of environments.
+    # `num_envs` is rounded up, so that every task gets the same number of environments.
     if task.parts and "num_envs" in settings:
         settings["num_envs"] += -settings["num_envs"] % len(task.parts)
     if model or given.get("demonstrations"):
-        # The noise settings would overwrite the standard deviation that was learned.
+        # After `init_from` or cloning, the task's defaults for action noise would overwrite the learned
+        # standard deviation, so they are dropped.
         for name in task_defaults.NOISE_SETTINGS:
             settings.pop(name, None)
     if model:
         kind += ", with the model of init_from"
-    # `env_kwargs` and `extension` are kept even if the user gave them, because they are merged with the
-    # user's entries.
+    # The task's defaults for `env_kwargs` and `extension` apply even if the user gave those settings,
+    # because the two are merged.
     changes = {
         name: value
         for name, value in settings.items()
@@ -115,13 +116,14 @@ def _for_task(task: Task, given: Settings, examine: Callable[[Task], VecEnv]) ->
 
 def _model_of(source: str) -> Settings:
     """Return the architecture settings of the run whose weights `init_from` names."""
-    # These modules are imported late because they import torch, which takes seconds.
+    # models.build and runs.sources are imported late because they import torch, which takes seconds.
     from ppg_mpi.models.build import BUILT_IN_ENCODERS
     from ppg_mpi.runs.sources import read_source
 
     trained = read_source(Path(source).expanduser()).run.config
     settings = {name: getattr(trained, name) for name in (*SHAPE_SETTINGS, "arch")}
-    # A file from someone else must not decide which code is imported.
+    # A custom encoder's name is not taken from the `init_from` file, which must not decide
+    # what code is imported.
     if trained.encoder not in BUILT_IN_ENCODERS:
         del settings["encoder"]
     return settings

@@ -14,7 +14,7 @@ from ppg_mpi.training.loop import TrainingLoop
 SECONDS = 10.0
 MOST_EPISODES = 8
 # GIFs are kept small, because TensorBoard holds every one in memory.
-GIF_SIDE = 256  # pixels
+GIF_SIDE = 256  # GIF_SIDE is in pixels.
 GIF_FPS = 10
 
 

@@ -57,8 +57,8 @@ class Job:
         recorder = self._recorder
         progress = self._progress
         before_divisor = saved.before_divisor if saved else trainer.setup.before_divisor
-        # The environments are closed before the recorder, so that it sees any files that they write on
-        # closing.
+        # The environments are closed before the Recorder, so that it notes any files that
+        # they write on closing.
         with recorder.for_a_job(saved, before_divisor) if recorder else nullcontext(), open_trainer:
             progress.say(summary(trainer, before_divisor, recorder.path if recorder else None, self._chosen))
             if trainer.finished:
@@ -84,7 +84,8 @@ class Job:
         # Collecting and the policy phase can take longer than the notice that Slurm gives before it kills a
         # job. A stop signal therefore abandons them, and the state from before the iteration is saved.
         before = trainer.state_dict(borrowed=True) if recorder and not resumable else None
-        # An extension may change its own state within an update, so that update is not abandoned.
+        # A stop signal waits for the end of a resumable phase's update if there is an extension, which may
+        # change its own state midway.
         uninterrupted = resumable and trainer.extension is not None
         row = trainer.advance() if uninterrupted else None
         scores = None
@@ -178,8 +179,8 @@ class Job:
         if stop and not trainer.finished:
             has_clip = trainer.is_due(trainer.config.video_every)
             trainer.finish_early()
-            # This is now the run's last iteration, which always gets an evaluation, a snapshot and a video if
-            # they are enabled.
+            # A run that stops early still gets the evaluation, snapshot and video that are
+            # due at its last iteration.
             self._keep(row, None if scores else self._held_out_scores())
             if not has_clip:
                 self._film()
@@ -210,7 +211,8 @@ def _new_columns(result: object, row: Row) -> Row:
     for name, value in result.items() if isinstance(result, Mapping) else ():
         number = value.item() if getattr(value, "shape", None) == () else value
         if isinstance(number, numbers.Real) and name not in row:
-            # A spreadsheet would read a cell that begins with =, +, - or @ as a formula.
+            # A column's name may not begin with =, +, - or @, because a spreadsheet
+            # would read it as a formula.
             if not str(name).isprintable() or str(name)[:1] in "=+-@":
                 raise SharedError(
                     f"A callback's column cannot be named {name!r}. Begin it with a letter, on one line."

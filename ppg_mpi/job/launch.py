@@ -109,7 +109,8 @@ def train_fn(
         raise InputError(
             f"comm must be an MPI communicator. For Procgen, give distribution_mode={comm!r:.60}."
         )
-    # Use the default timeout until torch has been imported, which can take minutes on a network disk.
+    # The user's `timeout` applies only after torch has been imported, which can take
+    # minutes on a network disk.
     world = World(comm, DEFAULTS["timeout"])
     if isinstance(vec_env_fn, str):
         settings = settings | {"vec_env_fn": vec_env_fn}
@@ -155,7 +156,8 @@ def train_fn(
                     )
 
         with nullcontext() if config.log_dir is None else stop_on_signals(world):
-            # These imports take seconds because of torch, so they wait until the settings have been checked.
+            # Job and Trainer import torch, which takes seconds, so they are imported after
+            # the settings are checked.
             with _collector_paused():
                 from ppg_mpi.job.job import Job
                 from ppg_mpi.job.trainer import Trainer

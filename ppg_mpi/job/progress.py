@@ -20,7 +20,8 @@ from ppg_mpi.training.loop import TrainingLoop
 from ppg_mpi.watch.hints import Evidence, find_hints
 
 LONGEST_SILENCE = 20.0  # After this many seconds without output, a line says what the run is working on.
-SHORTEST_GAP = 1.0  # The fewest seconds between progress lines. Small models run many iterations a second.
+# Progress lines are at least this many seconds apart, since small models run many iterations a second.
+SHORTEST_GAP = 1.0
 
 
 class _Mark(NamedTuple):
@@ -52,7 +53,8 @@ class Progress:
         if self._prints and not self._quiet:
             try:
                 print(printable_lines(text) + "\n", end="", flush=True)
-            except BrokenPipeError:  # The program that reads the output, such as `head`, has exited.
+            except BrokenPipeError:
+                # A broken pipe means that the reader of stdout, such as `head`, has exited.
                 discard_output()
                 self._trainer.world.request_stop()
             self._last_line = time.monotonic()
@@ -65,7 +67,8 @@ class Progress:
     def give_hints(self, folder: Path) -> None:
         """Print hints about the training problems that the log in `folder` shows."""
         if self._prints:
-            # An edited log raises InputError, which is no reason to fail a finished run.
+            # Hints are skipped if the user has edited the log and made it unreadable, so that a
+            # finished run does not fail.
             with suppress(InputError):
                 for hint in find_hints(Evidence(folder)):
                     print_note(f"hint: {hint}")
@@ -141,8 +144,8 @@ class Progress:
         steps = latest.steps - start.steps
         if done <= 0:
             return f"{duration(elapsed)} so far"
-        # The run ends with its last row of progress.csv, so a phase that has its own log (such as the
-        # auxiliary phase) does not run after the last iteration.
+        # The time estimate leaves out the last iteration for phases with their own log, such as the auxiliary
+        # phase, because the run ends with its last row of progress.csv.
         total = sum(
             one.cost * (max(0, self._iterations - (one.log != PROGRESS)) // one.every)
             for one in self._trainer.phases

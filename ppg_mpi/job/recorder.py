@@ -60,7 +60,7 @@ class Recorder:
         self._logs: Logs | None = None
         self._weight_files: WeightFiles | None = None
         self._camera: Camera | None = None
-        self._run: folder.SavedRun | None = None  # the contents of run.json; set on rank 0 only
+        self._run: folder.SavedRun | None = None  # `_run` holds the contents of run.json, on rank 0 only.
         # Find the API keys and passwords among the options, so that they can be removed from checkpoints. An
         # environment may keep one in an attribute that gets saved.
         functions = trainer.setup.envs
@@ -91,7 +91,8 @@ class Recorder:
                 start = folder.provenance() | machine(trainer) | _about_the_run(trainer)
                 start |= folder.place_of(self.path, saved) | {"chosen": self._why_chosen}
                 starts = [*(saved.starts if saved else []), start]
-                # fresh_episodes is meant for this resume, and not for every later one.
+                # config.json records fresh_episodes as false, so that the flag applies to this resume
+                # and not to later ones.
                 recorded = replace(config, log_dir=str(self.path.resolve()), fresh_episodes=False)
                 self._task = self._task.with_outputs(saved.task if saved else None)
                 self._write_run(folder.SavedRun(recorded, before_divisor, starts, self._task))
@@ -129,7 +130,8 @@ class Recorder:
                 status = Status(STOPPED) if isinstance(error, RunStopped) else Status(FAILED, why)
                 raise
             finally:
-                # An error here must not hide the error that ended the job.
+                # An error while recording the job's end is ignored, so that it does not hide the
+                # error that ended the job.
                 with suppress(OSError, SharedError):
                     self._pinned.check()
                     self._note_outputs()
@@ -305,12 +307,13 @@ class Recorder:
         if self._secrets:
             state = credentials.with_texts_replaced(state, self._with_secrets)
         shared = state["shared"]
-        # Compare the settings with the checkpoint's too, since config.json may have been edited.
+        # The settings must match the checkpoint's as well as config.json's, since a user may
+        # have edited that file.
         trained = read_settings(shared["settings"])
         refuse(changes_since(trained, asdict(config)))
         with self._world.sharing_errors():
-            # The run may have learned only after this checkpoint that an environment writes one of the task's
-            # files.
+            # Task files that an environment writes are left out of the comparison with the checkpoint, even
+            # if run.json marked them as outputs only after it was saved.
             outputs = {place: mark for place, mark in saved.task.files.items() if mark == WRITTEN}
             task = replace(self._task, files=self._task.files | outputs)
             refuse_another_task(stored_identity(trained, shared["task"]), task)

@@ -43,8 +43,8 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None) -> Config:
             f"--resume can raise interacts_total but not lower it, here from {saved.config.interacts_total} "
             f"to {given['interacts_total']}. Give at least the run's own value."
         )
-    # `extension_kwargs` passed the check above, so it can differ from the saved value only in an API key or
-    # password.
+    # The given `extension_kwargs` is accepted, since by now it can differ from the saved one only in
+    # an API key or password.
     open_names = (*TASK_SETTINGS, "extension_kwargs")
     free = {name: given[name] for name in given if SETTINGS[name].may_change or name in open_names}
     return Config(**layered(asdict(saved.config), free))
@@ -53,11 +53,13 @@ def choose_config(given: dict[str, Any], saved: SavedRun | None) -> Config:
 def changes_to(saved: SavedRun, given: dict[str, Any]) -> list[str]:
     """Describe each `given` setting that conflicts with the saved run, allowing for its `batch_divisor`."""
     trained = asdict(saved.config)
-    same: list[tuple[str, Any]] = [("seed", None), ("workers", None)]  # None means "whatever the run has".
-    # Also accept the values from before `batch_divisor` was applied, such as a preset's.
+    # A `seed` or `workers` of None accepts the saved run's value.
+    same: list[tuple[str, Any]] = [("seed", None), ("workers", None)]
+    # A resume also accepts a setting's value from before `batch_divisor` scaled it, such as a preset's.
     if "batch_divisor" not in given:
         same += saved.before_divisor.items()
-    # A requeued job repeats its original flags, so compare them with the undivided values.
+    # A requeued job repeats its original flags, so they are compared with the values from
+    # before `batch_divisor`.
     elif given["batch_divisor"] > 1:
         trained |= saved.before_divisor
     return changes_since(trained, {k: v for k, v in given.items() if (k, v) not in same})

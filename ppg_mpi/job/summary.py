@@ -42,8 +42,8 @@ def summary(
     memory = trainer.memory
     kernels = runtime.kernels
     changed = {name: value for name, value in config.non_default().items() if name != "log_dir"}
-    # Separate the chosen defaults from the user's settings. `env_kwargs` and `extension` can mix both, so
-    # they are shown as the user's.
+    # The summary lists the defaults chosen for the task apart from the user's settings. `env_kwargs` and
+    # `extension` can mix both, and are listed as the user's.
     ours = {
         name: changed.pop(name)
         for name in list(changed)

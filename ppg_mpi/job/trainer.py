@@ -73,9 +73,9 @@ class Trainer(TrainingLoop):
         extension: Extensions = None,
         optimizer: NameOrFunction = None,
         lr_schedule: NameOrFunction = None,
-        # True if a checkpoint will be loaded. The `init_from` file is then not read, and need not exist.
+        # `_from_checkpoint` says that a checkpoint will be loaded, so the `init_from` file need not exist.
         _from_checkpoint: bool = False,
-        # The names of the settings that the user gave, even if they equal their defaults.
+        # `_given` names the settings that the user gave, even those that equal their defaults.
         _given: Collection[str] = (),
     ) -> None:
         self._recorder: Recorder | None = None
@@ -179,7 +179,8 @@ class Trainer(TrainingLoop):
 
     def _adopt_saved_settings(self, trained: Config) -> None:
         """Take the defaults of the release that saved the run, and refuse any other change of settings."""
-        # The weights come from the checkpoint, so the user does not have to give `init_from` again.
+        # On a resume the weights come from the checkpoint, so the user does not have to
+        # give `init_from` again.
         config = replace(self.config, init_from=self.config.init_from or trained.init_from)
         given = vars(config)
         stored = Config(**layered(given, older_defaults(trained, given), older_amp(trained, given)))
@@ -232,7 +233,8 @@ def _require_reachable_wrappers(envs: VecEnv, config: Config) -> None:
 def _recorded_lengths(folder: str, workers: int, preemption: Preemption) -> list[list[int]]:
     """Read each worker's rollout length in each iteration from the log of the run in `folder`."""
     log = Path(folder, "progress.csv").expanduser()
-    with suppress(LookupError, ValueError):  # The InputError for an unreadable file is a ValueError.
+    # ValueError also covers the InputError that an unreadable progress.csv raises.
+    with suppress(LookupError, ValueError):
         header, *rows = (row.cells for row in read_rows(log))
         places = [header.index(LENGTH_COLUMN.format(worker)) for worker in range(workers)]
         lengths = [[int(row[place]) for place in places] for row in rows]

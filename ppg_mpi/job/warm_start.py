@@ -45,7 +45,7 @@ def read_origin(config: Config, world: World, given: Collection[str]) -> tuple[C
             source = read_source(Path(config.init_from).expanduser())
             origin = Origin(source, files.checksum(source.file, world.tick))
     origin = world.broadcast(origin)
-    # OpenAI's weights give the same outputs under every `model_version`.
+    # Weights from OpenAI's trainer give the same outputs under every `model_version`, so it is not checked.
     if origin is None or origin.source.is_openais:
         return config, origin
     version = origin.source.run.config.model_version
@@ -80,8 +80,8 @@ def warm_start(loop: TrainingLoop, origin: Origin, keep_log_std: bool) -> dict[s
     of_actions = {name for name in ours.keys() & source.weights.keys() if name.endswith(".of_last_action")}
     differing -= of_actions
     _require_the_encoder(loop, source, differing | (source.weights.keys() - ours.keys()))
-    # Each part of the model is loaded whole or not at all. A head is not loaded if the encoder or recurrent
-    # layer that feeds it is new.
+    # `init_from` loads each submodule of the model whole or not at all. A head is not loaded if the encoder
+    # or recurrent layer that feeds it is newly initialised.
     made_new = {name.split(".")[0] for name in differing}
     if made_new & {"value_encoder", "value_core"} or (source.run.config.arch == "dual") != (
         loop.config.arch == "dual"
@@ -117,7 +117,7 @@ def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]
     """Raise an InputError unless the saved policy's encoder and recurrent layer fit the new model."""
     theirs = source.run.config
     ours = loop.config
-    # These settings change what the weights compute, even if every shape matches.
+    # `stride` and `activation` change what loaded weights compute, even if every shape matches.
     unlike = [name for name in ("stride", "activation") if getattr(theirs, name) != getattr(ours, name)]
     views = theirs.policy_view(source.observation), ours.policy_view(loop.observation_spec)
     if len({tuple(part.name for part in view.spec.parts) for view in views}) > 1:
@@ -129,7 +129,8 @@ def _require_the_encoder(loop: TrainingLoop, source: Source, differing: set[str]
         source.observation, loop.observation_spec, ours.model_version, any_image_size=True
     ):
         unlike.append("observations")
-    # A recurrent policy would behave differently without its trained recurrent layer.
+    # If the loaded policy is recurrent, its recurrent layer must fit too, or the policy
+    # would behave differently.
     if theirs.recurrent != "none":
         unlike += [name for name in differing if name.startswith("policy_core.")]
     if unlike or any(name.startswith(("policy_encoder.", "normalizer.")) for name in differing):

@@ -15,8 +15,8 @@ from ppg_mpi.runs.sources import normalizer_steps_in, steps_in
 from ppg_mpi.runs.weights import BEST_FILE, LATEST_FILE, MODEL_FILE, SNAPSHOTS, read_weights, save_weights
 from ppg_mpi.training.loop import TrainingLoop
 
-# latest.safetensors is written at most once in this many seconds, and writing it may take at most this
-# fraction of the run's time.
+# latest.safetensors is written at most once in SECONDS_BETWEEN_LATEST, and writing it may take at most
+# SHARE_OF_TIME_FOR_LATEST of the run's time.
 SECONDS_BETWEEN_LATEST = 1.0
 SHARE_OF_TIME_FOR_LATEST = 0.005
 

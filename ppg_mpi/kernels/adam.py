@@ -14,7 +14,7 @@ from torch import Tensor
 from ppg_mpi.kernels import library, sums
 from ppg_mpi.kernels.encoder import is_plain
 
-WHOLE = 0, 2**62  # A `share` that covers every entry of the flat gradient vector.
+WHOLE = 0, 2**62  # WHOLE is a (start, end) range that covers every entry of the flat gradient vector.
 
 
 class Entry(NamedTuple):
@@ -25,9 +25,10 @@ class Entry(NamedTuple):
     mean: Tensor
     square: Tensor
     step: Tensor
-    slot: Tensor | None = None  # Shared memory through which the new weights reach the other ranks.
+    # `slot` is the shared memory through which this parameter's new values reach the other ranks.
+    slot: Tensor | None = None
     group: int = 0
-    offset: int = 0  # Where this parameter's gradient starts in the flat gradient vector.
+    offset: int = 0  # `offset` is where this parameter's gradient starts in the flat gradient vector.
 
 
 def _can_step(tensor: Tensor) -> bool:

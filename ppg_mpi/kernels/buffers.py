@@ -16,7 +16,8 @@ _LARGEST_KEPT = 512 * 2**20
 def aligned_zeros(size: int) -> np.ndarray:
     """Return `size` zero bytes, aligned to a cache line, or to a huge page if the buffer is large."""
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE / 2 else _CACHE_LINE
-    # From 4 MB on, `np.empty` asks for huge pages. The padding is never written, so it takes no memory.
+    # `np.empty` asks for huge pages from 4 MB on. The padding for alignment is never written,
+    # so it takes no memory.
     spare = np.empty(size + 2 * alignment, np.uint8)
     start = -spare.ctypes.data % alignment
     spare[start : start + size] = 0

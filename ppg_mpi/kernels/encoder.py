@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ppg_mpi.kernels import library
 from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls, LastAction, Pooling, Stacks, Tensors
 
-# Within these limits, every offset that the C code holds in an int stays below 2**31.
+# Up to _MAX_SIDE and _MAX_CHANNELS, every offset that the C encoder holds in an int stays below 2**31.
 _MAX_SIDE = 512
 _MAX_CHANNELS = 1024
 
@@ -31,7 +31,8 @@ def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | Non
         return f"the kernel covers frames up to {_MAX_SIDE} pixels a side, not {tuple(obs_shape)}"
     if reason := library.why_unavailable():
         return reason
-    library.instruction_set()  # A bad PPG_MPI_ISA should stop a run now, not at its first step.
+    # `instruction_set` raises for a bad PPG_MPI_ISA variable, which should stop a run before its first step.
+    library.instruction_set()
     return None
 
 
@@ -40,9 +41,9 @@ class Trace(NamedTuple):
 
     features: Tensor
     frames: Tensor
-    x: Tensor  # the dense layer's input
-    tape: Any  # The saved activations, or None if the pass was not differentiable.
-    maps: Any  # The last feature map, or None unless the encoder pools its maxima.
+    x: Tensor  # `x` is the input of the encoder's dense layer.
+    tape: Any  # `tape` holds the activations for the backward pass, or None if no gradient is needed.
+    maps: Any  # `maps` is the last feature map, or None unless the encoder uses max pooling over it.
 
 
 class FusedEncoder:
@@ -185,7 +186,8 @@ class _FusedPass(torch.autograd.Function):
         )
         ctx.encoder = encoder
         ctx.set_materialize_grads(False)
-        # Saving the tape like any other tensor keeps it alive exactly as long as a backward pass may need it.
+        # save_for_backward keeps the C kernel's activations alive exactly as long as a
+        # backward pass may need them.
         ctx.save_for_backward(one_hot, table, *trace._replace(frames=frames), *weights)
         return trace.features, trace.maps
 
@@ -194,8 +196,8 @@ class _FusedPass(torch.autograd.Function):
         refuse_second_gradients("fused encoder")
         one_hot, table, *saved = ctx.saved_tensors
         count = len(Trace._fields)
-        # Check the weights again, because `.data` can be swapped between the passes without autograd
-        # noticing.
+        # The backward pass checks the weights again, because autograd does not notice if
+        # their `.data` was swapped.
         trace = Trace(*saved[:count])
         weights = ctx.encoder.checked(saved[count:])
         gradients = [weight.new_empty(weight.shape) for weight in saved[count:]]

@@ -14,7 +14,7 @@ from torch import Tensor
 from ppg_mpi.kernels import library, threads
 from ppg_mpi.kernels.buffers import BufferPool, aligned_zeros
 
-MAX_STACKS = 8  # This must match plan.h.
+MAX_STACKS = 8  # MAX_STACKS must match the limit in plan.h.
 # The backward pass sums the gradient in slices of the batch. Each slice has a fixed cost for clearing its
 # sums and adding them to the total, which is small beside the work on 12 frames of 64 x 64 pixels.
 _SLICE_FRAMES = 12
@@ -28,14 +28,14 @@ class Stacks(NamedTuple):
     obs_shape: tuple[int, ...]
     stride: int
     chans: tuple[int, ...]
-    blocks: tuple[int, ...]  # The number of residual blocks in each stack: 0, 1 or 2.
+    blocks: tuple[int, ...]  # `blocks` holds the number of residual blocks in each stack: 0, 1 or 2.
 
 
 class LastAction(NamedTuple):
     """An embedding of the previous action: `one_hot @ table` is added to the features before their ReLU."""
 
-    one_hot: Tensor  # (frame, action)
-    table: Tensor  # (action, feature)
+    one_hot: Tensor  # `one_hot` has the shape (frames, actions).
+    table: Tensor  # `table` has the shape (actions, features).
 
 
 class Pooling(ctypes.Structure):
@@ -112,7 +112,7 @@ class EncoderCalls:
         self._layout = _layouts.get(key) or _layouts.setdefault(key, _Layout(*key))
         self._packed = aligned_zeros(self._layout.packed_bytes)
         self._packed_address = self._packed.ctypes.data
-        # A lock is needed, because ctypes releases the GIL during a call.
+        # The buffer of packed weights needs a lock, because ctypes releases the GIL during a call.
         self._packed_lock = threading.Lock()
 
     def borrow_tape(self, frames: int) -> Tensor:
@@ -128,7 +128,8 @@ class EncoderCalls:
     ) -> None:
         """Backpropagate `d_maps` through the convolutions, and write their gradients to `gradients`."""
         slices = _count_slices(len(frames), self._layout.slice_frames)
-        # A single thread adds each slice's sums to the total at once, so it needs only two buffers.
+        # With one thread, each batch slice's gradient is added to the total at once, so
+        # two buffers are enough.
         places = min(slices, 2) if _threads(frames) == 1 else slices
         sums = self._layout.sums.borrow(places * self._layout.sums_bytes)
         more = tape.data_ptr(), gradients.stacks, sums.data_ptr(), slices

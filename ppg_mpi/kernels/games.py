@@ -7,7 +7,7 @@ import numpy as np
 
 from ppg_mpi.kernels import library
 
-Copy = tuple[np.ndarray, np.ndarray]  # A pair (target, source) of arrays.
+Copy = tuple[np.ndarray, np.ndarray]  # A Copy is a pair of arrays: (target, source).
 
 
 def describe_group(act: int, games: int, actions: Copy, results: Sequence[Copy]) -> list[int]:

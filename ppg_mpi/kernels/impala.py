@@ -30,14 +30,15 @@ class EncoderWeights(NamedTuple):
     """One encoder's kernel and parameters."""
 
     kernel: FusedEncoder
-    weights: Sequence[Tensor]  # Each layer's weight and bias in turn.
-    of_last_action: Tensor | None  # The previous action's embedding, (actions, features), if there is one.
+    weights: Sequence[Tensor]  # `weights` lists each layer's weight and then its bias, layer by layer.
+    # `of_last_action` is the previous action's embedding table, of shape (actions, features), or None.
+    of_last_action: Tensor | None
 
 
 class _Tower(NamedTuple):
     kernel: FusedEncoder
     weights: Tensors
-    gradients: Tensors | None  # None if all of the encoder's weights are frozen.
+    gradients: Tensors | None  # `gradients` is None if all of the encoder's weights are frozen.
     of_last_action: Tensor | None
 
 
@@ -103,7 +104,8 @@ class ImpalaCalls(HeadCalls):
     ) -> tuple[Tensor | None, Tensor | None]:
         frames = obs.flatten(0, 1)
         last_action = None if last_action is None else last_action.flatten(0, 1)
-        traces = []  # C reads the traces' features by address, so keep them alive until the heads have run.
+        # `traces` keeps the encoders' features alive until the heads have run, since C reads them by address.
+        traces = []
         for side in range(len(self._towers)):
             if (policy and side == 0) or (value and side == self._model.dual):
                 traces.append(self._encode(side, frames, last_action, differentiable=False))
@@ -121,7 +123,8 @@ class ImpalaCalls(HeadCalls):
         if not (self._model.dual and losses & WITH_POLICY and losses & WITH_VALUE):
             return through(0 if losses & WITH_POLICY else self._model.dual, losses)
 
-        # Run one encoder after the other, so that only one has its activations in memory.
+        # The value encoder's passes end before the policy encoder's begin, so only one holds
+        # activations in memory.
         value_sums = through(1, losses & ~(WITH_POLICY | WITH_CHANGE))
         # Save the value head's gradients, because each call of the heads' kernel clears those of all heads.
         of_value_head = [self.gradients[weight].clone() for weight in self._value_head]
@@ -145,7 +148,7 @@ class ImpalaCalls(HeadCalls):
         kernel, weights, gradients, of_last_action = self._towers[side]
         learns = bool(losses & WITH_POLICY) or not self._model.detach
         trace = self._encode(side, frames, last_action, differentiable=learns and gradients is not None)
-        # This call overwrites `trace.features` with their gradient.
+        # The heads' backward pass overwrites `trace.features` with their gradient.
         sums = super().backward(rollout, steps, settings, losses, share)
         d_maps = None
         if losses & WITH_CHANGE:

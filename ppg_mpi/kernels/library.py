@@ -16,7 +16,7 @@ _REBUILD = "install a C compiler (gcc or clang), then install ppg_mpi again"
 @functools.cache
 def _load() -> ctypes.CDLL | str:
     """Return the loaded library, or the reason why it cannot be loaded."""
-    # Import torch first, so that the library shares the OpenMP runtime that torch has loaded.
+    # torch is imported before the C library is loaded, so that both use torch's OpenMP runtime.
     import torch  # noqa: F401
 
     path = Path(__file__).with_name("_native.abi3.so")

@@ -13,9 +13,9 @@ from ppg_mpi.kernels import library
 from ppg_mpi.kernels.buffers import aligned_zeros
 from ppg_mpi.kernels.encoder import is_plain
 
-MAX_DEPTH = 8  # This must match mlp.c.
-# Bit flags that select losses. The first three must match mlp.c, and impala.py computes the last. DISTILS
-# selects the auxiliary phase's losses in place of PPO's.
+MAX_DEPTH = 8  # MAX_DEPTH must match the limit in mlp.c.
+# These bit flags select a fused update's losses. DISTILS selects the auxiliary phase's in place of PPO's. All
+# must match mlp.c except WITH_CHANGE, whose loss impala.py computes.
 WITH_POLICY = 1
 WITH_VALUE = 2
 DISTILS = 4
@@ -74,18 +74,19 @@ class Rollout(NamedTuple):
     obs: Tensor
     mask: Tensor | None
     action: Tensor
-    old_policy: Tensor | None  # The policy output from which `exact_kl` is measured.
+    # `old_policy` holds the old policy's outputs, from which the exact KL divergence is measured.
+    old_policy: Tensor | None
     log_prob: Tensor | None
     proximal: Tensor | None
     advantage: Tensor | None
     value: Tensor | None
     target: Tensor
-    # Only an IMPALA model reads these two, and mlp.c does not know of them.
-    last_action: Tensor | None = None  # one-hot
+    # Only an IMPALA model reads `last_action`, which is one-hot, and `change`. mlp.c has no such fields.
+    last_action: Tensor | None = None
     change: Tensor | None = None
 
 
-Linear = tuple[Tensor, Tensor]  # A weight and its bias.
+Linear = tuple[Tensor, Tensor]  # A Linear is a layer's (weight, bias).
 
 
 class HeadCalls(ABC):
@@ -107,7 +108,7 @@ class HeadCalls(ABC):
         self._gaussian = log_std is not None
         self.gradients: dict[Tensor, Tensor] = {}
         self._tensors: list[Tensor] = []
-        # Keeps the memory that C points at alive, even if a `.data` is swapped.
+        # `_kept` keeps alive the memory that the C code points at, even if a weight's `.data` is swapped.
         self._kept: list[Tensor] = []
         self._addresses: list[int] = []
         for index, outputs in enumerate([self._actions, 1, 1]):
@@ -257,7 +258,8 @@ class MlpCalls(HeadCalls):
         first_sizes = [self._inputs] * len(towers)
         if policy_columns is not None:
             first_sizes[0] = len(policy_columns)
-            # Copy the indices, so that they cannot change after the check below.
+            # `policy_columns` is copied, so that the caller cannot change the indices after
+            # their range is checked.
             self._columns = checked(policy_columns, torch.int64, (first_sizes[0],)).clone()
             columns = self._columns.tolist()
             if len(towers) < 2 or len(set(columns) & set(range(self._inputs))) < len(columns):

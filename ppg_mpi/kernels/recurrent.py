@@ -55,7 +55,7 @@ def unroll(gates: Tensor, state: Tensor, done: Tensor, weight: Tensor, bias: Ten
 class _Unroll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gates: Tensor, state: Tensor, done: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        # Copy the gates and the state, because the kernel overwrites them.
+        # `gates` and `state` are copied, because the C kernel overwrites them.
         gates = gates.clone(memory_format=torch.contiguous_format)
         state = state.clone(memory_format=torch.contiguous_format)
         previous, notes, outputs = (gates.new_empty(*done.shape, state.shape[2]) for _ in range(3))

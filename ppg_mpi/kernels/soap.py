@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ppg_mpi.kernels import library
 
-STATE = ("mean", "square", "step", "covariance0", "covariance1", "basis0", "basis1")  # In soap.c's order.
+# STATE lists a weight's SOAP state in the order in which soap.c reads it.
+STATE = ("mean", "square", "step", "covariance0", "covariance1", "basis0", "basis1")
 
 
 def can_step(weight: Tensor) -> bool:

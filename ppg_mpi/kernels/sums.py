@@ -45,7 +45,7 @@ def packer(grads: Sequence[Tensor | None], sizes: Sequence[int], flat: Tensor) -
         addresses.append(grad if grad is None else grad.data_ptr())
     call = library.function("pack", c_float, c_int, c_void_p, c_void_p, c_void_p)
     arrays = (c_int64 * len(sizes))(*sizes), (c_void_p * len(sizes))(*addresses)
-    # The default argument keeps the tensors alive for as long as the function exists.
+    # The lambda's default argument keeps alive the tensors whose addresses the C call uses.
     return lambda kept=(grads, flat): call(len(sizes), *arrays, flat.data_ptr())  # type: ignore[misc]
 
 
@@ -71,7 +71,8 @@ class Span:
         self._parts = (_Part * len(ranks))(
             *(_Part(mean.data_ptr(), total.data_ptr()) for mean, total in ranks)
         )
-        self.parts = len(ranks), self._parts  # The count and the array, as the C functions take them.
+        # `parts` is (number of ranks, array of their vectors' addresses), as the C functions take them.
+        self.parts = len(ranks), self._parts
         self._arguments = (start, end, *self.parts)
         kinds = (c_int64, c_int64, c_int, c_void_p)
         self._mean = library.function("span_mean", None, *kinds)

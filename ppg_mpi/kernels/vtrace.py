@@ -74,8 +74,8 @@ def _constant(tensor: Tensor | None) -> Tensor | None:
 
 def _empty_like(logits: Tensor) -> Tensor:
     if logits.is_cpu and logits.nbytes >= 4 * 2**20:
-        # NumPy allocates an array this large in huge pages. Mapping torch's small pages would take as long as
-        # computing the loss.
+        # Large gradients are allocated by NumPy, which uses huge pages. Mapping torch's small pages would
+        # take as long as computing the loss.
         return torch.from_numpy(np.empty(logits.shape, np.float32))
     return logits.new_empty(logits.shape)
 
@@ -134,7 +134,8 @@ class _FusedVTrace(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # Saved-tensor hooks, such as those that offload to the host, may hand back another layout.
+        # The saved tensors are made contiguous again, since a saved-tensor hook, such as
+        # offloading, may change that.
         saved: list[Any] = [tensor if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors]
         target_logits, action, weight, notes = saved
         steps, batch = action.shape

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ppg_mpi.kernels import library, threads
 
-_LOGITS_PER_THREAD = 32_768  # With fewer logits than this, waking a thread takes as long as its work.
+# Each thread gets at least this many logits. With fewer, waking it takes as long as its work.
+_LOGITS_PER_THREAD = 32_768
 _SIZES = (c_int64, c_int64, c_int64, c_int)
 
 

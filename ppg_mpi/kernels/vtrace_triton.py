@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 2048  # The number of logits that one Triton program holds at a time.
+TILE = 2048  # TILE is the number of logits that one Triton program holds at a time.
 SCAN_STEPS = 128
 SCAN_COLUMNS = 8
 
@@ -124,7 +124,8 @@ def _softmax_rows(
 
 @triton.jit
 def _cap(ratio, clip_ratio):
-    return tl.where(ratio > clip_ratio, clip_ratio, ratio)  # tl.minimum would swallow a NaN.
+    # tl.where keeps a NaN ratio, which tl.minimum would hide.
+    return tl.where(ratio > clip_ratio, clip_ratio, ratio)
 
 
 @triton.jit
@@ -180,7 +181,8 @@ def _scan_columns(
         t = steps - 1 - finished - back
         at = t.to(tl.int64) * batch + column
         live = (t >= 0) & (column < batch)
-        # Scan with an offset of one step, because the advantage needs D_{t+1}. D_t follows from it below.
+        # The scan is offset by one step, because the advantage at t needs V-trace's correction to the value
+        # at t+1. The correction at t is derived from that.
         ratio, discount, error = _step(
             ratios, values, rewards, dones, at + batch, live & (t + 1 < steps), gamma, batch
         )

@@ -4,9 +4,9 @@ from ppg_mpi.config import Config
 from ppg_mpi.envs import VecEnv
 from ppg_mpi.models.build import count_weights, encoder_name
 
-# The limit on the model's weight count times the steps in one update. Up to this size, one core makes an
-# update in a few milliseconds, and is expected to choose actions faster than a round trip to a GPU. The limit
-# has not been tuned on a GPU.
+# An MLP trains on the CPU if its weight count times the steps in one update is at most MOST_WORK_FOR_A_CPU.
+# One core then updates it in a few milliseconds, and is expected to act faster than a round trip to a GPU.
+# The limit has not been tuned on a GPU.
 MOST_WORK_FOR_A_CPU = 10**8
 
 
@@ -17,7 +17,7 @@ def suits_the_cpu(config: Config, envs: VecEnv) -> bool:
         return False
     if config.device != "auto" or config.precision != "float32" or config.backend == "nccl":
         return False
-    # An extension's own networks may be of any size.
+    # A run with an extension is never judged small enough for the CPU, since its networks may be of any size.
     if config.extension or encoder_name(config, envs.observation_spec) != "mlp":
         return False
     steps = (config.workers or 1) * envs.num_envs * config.nstep / config.nminibatch

@@ -17,15 +17,15 @@ from torch import Tensor
 
 from ppg_mpi.errors import SharedError
 
-Tensors = Sequence[Any]  # Each entry is a tensor, or None.
-# In these eager calls before a recording, cuDNN chooses its algorithms and the libraries allocate their
-# workspaces.
+Tensors = Sequence[Any]  # Each entry of a Tensors sequence is a tensor or None.
+# A function runs eagerly WARM_UP_CALLS times before its CUDA graph is recorded, so that cuDNN chooses its
+# algorithms and the libraries allocate their workspaces.
 WARM_UP_CALLS = 3
-# How far a graph's results may differ from those of an eager call, as a share of the norm of each result or
-# of each tensor's change. Both run the same kernels, but some kernels add in a varying order, and rounding
-# errors are large in bf16 and TF32.
+# TOLERANCE is how far a CUDA graph's results may differ from an eager call's, relative to their norm. Some
+# kernels add in a varying order, and rounding errors are large in bf16 and TF32.
 TOLERANCE = 0.02
-# A process may record only one graph at a time, and no thread may wait for the whole device meanwhile.
+# `_first_calls` lets one thread at a time record a CUDA graph. A process may record only one at once, and no
+# other thread may synchronise the device meanwhile.
 _first_calls = threading.Lock()
 
 
@@ -44,13 +44,13 @@ class CudaRecorder:
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
-        # The next graph shares the memory pool of the latest one. A pool is freed with its last graph, so the
-        # graph itself is kept and not only the pool's handle.
+        # Each CUDA graph shares the memory pool of the one before. `_latest` keeps that graph and not only
+        # the pool's handle, because a pool is freed with its last graph.
         self._latest: torch.cuda.CUDAGraph | None = None
 
     def warm_up(self, function: Callable[[], Tensors]) -> Tensors:
-        # The warm-up runs on the stream that will be recorded, since cuBLAS keeps a workspace for each
-        # stream.
+        # The warm-up calls run on the CUDA stream that will be recorded, since cuBLAS has a
+        # workspace for each stream.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             results = function()
@@ -59,11 +59,12 @@ class CudaRecorder:
 
     def record(self, function: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
         graph = torch.cuda.CUDAGraph()
-        # A failed recording may leave its pool marked as in use, so the one after it gets a new pool.
+        # `_latest` is cleared while recording: a failed CUDA graph may leave its memory pool marked as in
+        # use, so the next graph needs a new pool.
         latest = self._latest
         self._latest = None
         pool = None if latest is None else latest.pool()
-        # The outer block restores the current stream, which a failed capture would leave changed.
+        # `torch.cuda.stream` restores the current stream, which a failed graph capture would leave changed.
         with (
             _without_collecting_garbage(),
             torch.cuda.stream(torch.cuda.current_stream()),
@@ -96,7 +97,9 @@ class _Graph:
     replay: Callable[[], None]
     inputs: Tensors
     results: Tensors
-    addresses: list[int]  # Where the tensors in `reads` and `changes` were when the graph was recorded.
+    # `addresses` holds the data pointers of the tensors that the graph reads and
+    # changes, as of its recording.
+    addresses: list[int]
 
 
 class Graphs:
@@ -141,7 +144,9 @@ class Graphs:
         try:
             with _first_calls:
                 outcome = self._checked_graph(function, inputs, changes, before, addresses)
-        except BaseException:  # If a signal interrupts the recording, the tensors must keep their old values.
+        except BaseException:
+            # If a signal interrupts a graph's recording, undo what the trial calls did to
+            # the tensors in `changes`.
             _copy(changes, before)
             raise
         if isinstance(outcome, _Graph):
@@ -164,8 +169,8 @@ class Graphs:
         """Record a graph and replay it once on these inputs. Return it, or the reason why it is unusable."""
 
         def effects(results: Tensors) -> Tensors:
-            # An optimiser step is small compared with the weight, so the changes are compared and not the new
-            # values.
+            # The graph is checked on each tensor's change and not its new value, since an optimiser step is
+            # small compared with the weight.
             return _clones(results) + [new.detach() - old for new, old in zip(changes, before, strict=True)]
 
         own_inputs = _clones(inputs)
@@ -173,14 +178,16 @@ class Graphs:
             _copy(changes, before)
             results = self._recorder.warm_up(lambda: function(*own_inputs))
         expected = effects(results)
-        # The graph is recorded on zeros, so that a result which the replay fails to compute comes out wrong.
+        # The CUDA graph is recorded on zero inputs, so that a result which the replay does not
+        # recompute fails the check.
         _copy(own_inputs, [one if one is None else torch.zeros_like(one) for one in inputs])
         try:
             replay, results = self._recorder.record(lambda: function(*own_inputs))
             _copy(own_inputs, inputs)
             _copy(changes, before)
             replay()
-        except SharedError:  # These errors, such as a timeout, belong to the run and not to the recording.
+        except SharedError:
+            # A SharedError, such as a timeout, is no failure of the graph's recording, so it is passed on.
             raise
         except RuntimeError as error:
             return f"could not be recorded ({str(error).strip():.200})"
@@ -208,8 +215,8 @@ def _agree(found: Tensors, expected: Tensors) -> bool:
             if ours is not theirs:
                 return False
             continue
-        # A NaN comes from the data and is reported elsewhere. The huge logit of an illegal action is clamped
-        # and left out of the norm, which it would otherwise dominate.
+        # The comparison ignores NaN, which comes from the data and is reported elsewhere. The huge logit of
+        # an illegal action is clamped and left out of the norm, which it would otherwise dominate.
         ours, theirs = (one.double().nan_to_num().clamp(-1e6, 1e6) for one in (ours, theirs))
         is_large = theirs.abs() >= 1e6
         if (ours - theirs).norm() > TOLERANCE * theirs.masked_fill(is_large, 0).norm() + 1e-9:

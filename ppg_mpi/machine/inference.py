@@ -28,7 +28,8 @@ class Inference:
         self._may_fuse = may_fuse
         self.model = model
         self._runtime = runtime
-        self._kernels: Kernels | None = None  # `_fused` was made for this choice of kernels.
+        # `_kernels` is the choice of kernels for which `_fused` was made.
+        self._kernels: Kernels | None = None
         self._fused: FusedModel[Any] | None = None
 
     def __call__(self, inputs: Inputs, wanted: Set[str]) -> Outputs:
@@ -36,7 +37,7 @@ class Inference:
         runtime = self._runtime
         fused = self._fused_form() if wanted <= OUTPUTS else None
         sequences, length, *_ = inputs.obs.shape
-        # The fused MLP cuts any batch into blocks by itself.
+        # The fused MLP needs no micro-batches, because its C kernel cuts any batch into blocks.
         if sequences * length <= runtime.micro_batch or isinstance(fused, FusedMlp):
             runtime.world.tick()
             return fused.run(inputs, wanted) if fused else self._in_torch(inputs, wanted)

@@ -17,8 +17,8 @@ from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.models.recurrent import RecurrentCore
 from ppg_mpi.ops.distributions import Categorical, DiagonalGaussian
 
-# In an MLP with more weights than this, the matrix products take longer than torch's overhead, and torch's
-# products are faster than the fused kernel's.
+# An MLP with more weights than MOST_MLP_WEIGHTS runs on torch, whose faster matrix products then
+# outweigh its overhead.
 MOST_MLP_WEIGHTS = 2**20
 
 
@@ -45,15 +45,17 @@ class Choice:
 class Kernels:
     """The choice of kernel for each piece of work. A field is None if the run has no such work."""
 
-    encoder: Choice  # This is for the IMPALA encoder, or for an MLP, whose kernel covers the whole model.
-    optimizer: Choice  # This is for the step of Adam or SOAP.
+    # `encoder` is the choice for the IMPALA encoder, or for an MLP, whose kernel covers the whole model.
+    encoder: Choice
+    optimizer: Choice  # `optimizer` is the choice for the step of Adam or SOAP.
     change_targets: Choice
-    acting: Choice  # This is for the whole model, heads included, in every pass without gradients.
-    policy_update: Choice  # The fused update is in training/fused_update.py. The other choice is autograd.
+    # `acting` is the choice for the whole model, heads included, in every pass without gradients.
+    acting: Choice
+    policy_update: Choice  # `policy_update` chooses between training/fused_update.py and autograd.
     aux_update: Choice | None
     recurrent: Choice | None
     vtrace: Choice | None
-    # The reasons why acting and the built-in updates do not run as CUDA graphs. None means that they do.
+    # Each `why_..._eager` field says why that work does not run as a CUDA graph, or is None if it does.
     why_acting_is_eager: str | None
     why_updates_are_eager: str | None
 
@@ -111,8 +113,11 @@ def choose_kernels(
         )
     )
     if against_encoder is None:
-        library.instruction_set()  # A bad PPG_MPI_ISA should stop a run now, not at its first step.
-    if name == "mlp":  # An MLP's kernel runs either the whole model or none of it.
+        # `instruction_set` raises for a bad PPG_MPI_ISA variable, which should stop a run
+        # before its first step.
+        library.instruction_set()
+    # An MLP's C kernel runs the whole model, so any obstacle in the model rules the kernel out.
+    if name == "mlp":
         against_encoder = (
             against_encoder
             or _why_not_mlp(config, model, observation)
@@ -139,7 +144,8 @@ def choose_kernels(
     vtrace_choice = None
     if config.objective == "vtrace":
         cannot_run = None
-        if is_discrete and config.kernel != "torch":  # On a GPU, this check compiles the kernel.
+        # On a GPU, `why_unavailable` compiles the V-trace kernel, so it is called only if that may be used.
+        if is_discrete and config.kernel != "torch":
             cannot_run = vtrace.why_unavailable(*[torch.empty(0, dtype=torch.float32, device=device)] * 3)
         _require_if_asked_for(config, cannot_run)
         continuous = _first((not is_discrete, "the fused V-trace takes Discrete actions"))
@@ -160,8 +166,8 @@ def choose_kernels(
 
     return Kernels(
         encoder=Choice(against_encoder),
-        # The optimiser and the change targets follow the encoder's choice, so that a run on torch rounds
-        # exactly as torch does.
+        # The optimiser and the pixel-change targets use C kernels only if the encoder does, so that a run on
+        # torch rounds exactly as torch does.
         optimizer=Choice(against_encoder),
         change_targets=Choice(against_encoder),
         acting=Choice(against_acting),

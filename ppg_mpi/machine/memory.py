@@ -15,21 +15,22 @@ from ppg_mpi.config import Config
 from ppg_mpi.envs import ObservationSpec, Replayable, VecEnv
 from ppg_mpi.errors import InputError
 
-# The estimated size of a step's actions, rewards, values, advantages and old policy output.
+# OTHER_BYTES_PER_STEP estimates one step's actions, rewards, values, advantages and old policy output.
 OTHER_BYTES_PER_STEP = 128
 SAVED_STATE_BYTES = 16_000
 PROCGEN_GAME_BYTES = 800_000
 EVAL_EPISODE_BYTES = 1_000
-# The estimated size of the buffers, and of one micro-batch's activations at the default model size.
+# WORKING_BYTES estimates the scratch buffers, and one micro-batch's activations at the default model size.
 WORKING_BYTES = 500_000_000
 # The share of free memory that `aux_store=auto` may spend on stored frames. Rendering the frames again
 # instead slows a CPU run by a few per cent, but would leave a GPU waiting.
 SHARE_FOR_FRAMES = {"cpu": 0.25, "cuda": 0.8}
 GPU_FRAMES = 2048  # A micro-batch on a GPU holds at most this many frames.
-# On a GPU, CUDA graphs hold one micro-batch's activations permanently, and passes without gradients need
-# about half as much in addition.
+# A GPU needs memory for GPU_PASSES micro-batches of activations: CUDA graphs hold one permanently, and passes
+# without gradients need about half of another.
 GPU_PASSES = 1.5
-GPU_WORKING_BYTES = 2_000_000_000  # This covers the minibatches, and the workspaces of cuDNN and cuBLAS.
+# GPU_WORKING_BYTES covers the minibatches, and the workspaces of cuDNN and cuBLAS.
+GPU_WORKING_BYTES = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ def plan_memory(
     if replayable:
         rest += config.num_envs * SAVED_STATE_BYTES
     rest += 4 * steps * sum(envs.action_spec.sizes) if config.last_action else 0
-    # Up to four float32 state vectors are stored at each step where a sequence can begin.
+    # A recurrent model stores up to four float32 state vectors at each step where a
+    # training sequence can begin.
     if config.recurrent != "none":
         rest += (
             16
@@ -111,7 +113,8 @@ def plan_memory(
     )
     with_frames = without_frames + local_workers * stored * frames
 
-    copies = 2 if keep and not replayable else 1  # A Phase keeps the final observations too.
+    # An extension's Phase doubles the stored frames, because it keeps `final_obs` too (except on Procgen).
+    copies = 2 if keep and not replayable else 1
     on_device = model + local_workers * (stored + waiting) * (copies * frames + rest)
     fits_a_gpu = device != "cpu" and on_device <= _room_on_a_gpu(config, spec, device_bytes)
     roomy = fits_a_gpu or with_frames <= SHARE_FOR_FRAMES[device] * available
@@ -145,7 +148,7 @@ def _room_on_a_gpu(config: Config, spec: ObservationSpec, device_bytes: int) -> 
 
 def _model_bytes(config: Config, envs: VecEnv) -> int:
     """Estimate the size of the weights together with their gradients, optimiser state and snapshots."""
-    from ppg_mpi.models.build import count_weights  # This is imported late, because it imports torch.
+    from ppg_mpi.models.build import count_weights  # models.build is imported late, because it imports torch.
 
     learners = (
         1 + (config.n_epoch_pi != config.n_epoch_vf) + config.has_aux_phase + bool(config.replay_rollouts)
@@ -170,8 +173,9 @@ def _activation_bytes(config: Config, spec: ObservationSpec) -> int:
         numbers += 2 * height * width * channels
         positions = height * width / config.stride**2
         for wider, blocks in _stacks(config):
-            # Count the first convolution's output and its gradient. Then, on a quarter of the positions,
-            # count the max pool's output, its int64 indices, and three feature maps for each residual block.
+            # A stack's activations are its first convolution's output and gradient and, on a
+            # quarter of the positions, the max pool's output, its int64 indices, and three
+            # feature maps for each residual block.
             numbers += math.ceil(positions * wider * (2 + (3 + 3 * blocks) / 4))
             positions /= 4
     encoders = 2 if config.arch == "dual" else 1
@@ -193,7 +197,7 @@ def _stacks(config: Config) -> Iterable[tuple[int, int]]:
 def keep_freed_memory() -> None:
     """Make glibc keep the memory that a micro-batch frees, so that the next one causes no page faults."""
     if platform.libc_ver()[0] == "glibc":
-        # These are the values of M_TRIM_THRESHOLD and M_MMAP_THRESHOLD in malloc.h.
+        # -1 and -3 are the values of M_TRIM_THRESHOLD and M_MMAP_THRESHOLD in malloc.h.
         trim_threshold = -1
         mmap_threshold = -3
         mallopt = ctypes.CDLL(None).mallopt

@@ -37,8 +37,8 @@ TORCH_IMPALA_FRAMES = 32
 OTHER_FRAMES = 96
 GPU_VECTORS = 32768
 VECTORS = 4096
-# The bytes that `frames_that_fit` may assume for the fused encoder. This value keeps a rank of the `ppg`
-# preset under 1 GB.
+# FUSED_ROOM is the memory, in bytes, to which the fused encoder's micro-batch is fitted. This value keeps a
+# rank of the `ppg` preset under 1 GB.
 FUSED_ROOM = 800_000_000
 MOST_COMPILED_SHAPES = 1_000_000
 
@@ -58,8 +58,9 @@ class Runtime:
         cores: The number of CPU cores that this rank may use.
     """
 
-    kernels: Kernels  # `start` sets `kernels` and `has_users_model`.
-    has_users_model: bool  # Whether calling the model runs a user's code, which may draw random numbers.
+    kernels: Kernels  # `kernels` and `has_users_model` exist only after `Runtime.start`.
+    # `has_users_model` is true if calling the model runs a user's code, which may draw random numbers.
+    has_users_model: bool
 
     def __init__(
         self, config: Config, world: World, observation: ObservationSpec, device: torch.device, cores: int
@@ -73,7 +74,7 @@ class Runtime:
         self.fuses_frames = False
         self._config = config
         self._observation = observation
-        # The trained model and its copies, which must all use the same kernels.
+        # `_models` holds the trained model and its copies, which must all use the same kernels.
         self._models: weakref.WeakSet[PhasicValueModel] = weakref.WeakSet()
         self._began_with: dict[str, Any] = {}
         self.acting_graphs = self._new_graphs()
@@ -85,8 +86,8 @@ class Runtime:
         self._model = model
         self._extension_changes_updates = extension_changes_updates
         self._choose()
-        # A checkpoint records this first choice, so that a hook which a user adds for a while does not affect
-        # a resume.
+        # Checkpoints record `first_kernels`, so that a module hook which a user adds for a while, and which
+        # forces the torch kernels, does not affect a resume.
         self.first_kernels = self.kernels
         self.fuses_frames = self.kernels.encoder.fused and self.encoder in IMPALA_ENCODERS
         self.threads = self._config.threads or self._suitable_threads()
@@ -151,8 +152,8 @@ class Runtime:
         return self._config.threads or max(1, self.cores - spared)
 
     def _suitable_threads(self) -> int:
-        # A GPU needs only one thread. So does an MLP, whose operations end before a second thread has woken
-        # up.
+        # A run on a GPU needs only one CPU thread. So does an MLP, whose operations end
+        # before a second thread wakes.
         if self.device.type == "cuda" or self.encoder == "mlp":
             return 1
         # The rounding of torch's sums depends on its thread count, and a rank's core count depends on the
@@ -177,11 +178,12 @@ class Runtime:
         """Move the model to the device, and compile it if asked. Every copy of the model needs this too."""
         for encoder in (model.policy_encoder, model.value_encoder):
             if self._config.compile and encoder is not None:
-                # With dynamic shapes, the compiled code would depend on the earlier calls, and so would
-                # differ after a resume.
+                # The encoder is compiled for static shapes. Dynamic ones would make the compiled code depend
+                # on earlier calls, and so differ after a resume.
                 encoder.compile(dynamic=False)
         if self.on_gpu:
-            # The frames are channels-last, and cuDNN would convert weights of another layout at every call.
+            # The convolutions' weights are made channels-last like the frames, or cuDNN would
+            # convert them at every call.
             for module in model.modules():
                 if isinstance(module, ImpalaEncoder):
                     module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -217,14 +219,15 @@ class Runtime:
         if machine["device"] != self.device.type:
             return {"device": machine["device"]}
         if self.on_gpu:
-            # A GPU run is never bit-identical anyway, and its micro-batch must fit the present GPU.
+            # A resume on a GPU ignores the saved thread count and micro-batch size: it is never bit-identical
+            # anyway, and the micro-batch must fit the present GPU.
             return {}
         config = self._config
         self._began_with = machine
         self.start(self._model, self._extension_changes_updates)
         compared = ["kernel", "vtrace_kernel", "recurrent_kernel", "compile"]
-        # If the kernel has changed, the old thread count and micro-batch size cannot make the run
-        # bit-identical, and they could cost speed or memory.
+        # The saved thread count and micro-batch size are reused only with the same encoder kernel. With
+        # another, they cannot make the run bit-identical, and could cost speed or memory.
         if machine["kernel"] == self.kernels.encoder.kernel:
             self.micro_batch = config.micro_batch or machine["micro_batch"] or self.micro_batch
             compared.append("micro_batch")
@@ -232,7 +235,8 @@ class Runtime:
                 self.threads = config.threads or machine["threads"] or self.threads
                 compared.append("threads")
         now = self.rounding()
-        # A stored None means that the run did not record that entry.
+        # An entry of `machine` is None if the saved run did not record it, which does not
+        # count as a difference.
         return {name: machine[name] for name in compared if machine[name] not in (None, now[name])}
 
     @contextmanager
@@ -249,8 +253,8 @@ class Runtime:
             if self.on_gpu:
                 stack.enter_context(_cuda_switches(self._config.precision == "tf32"))
             if self._config.compile:
-                # Each batch shape is compiled separately, and torch stops compiling once it reaches these
-                # limits.
+                # torch.compile's recompile limits are raised, because each batch
+                # shape is compiled separately.
                 limits = {
                     "recompile_limit": MOST_COMPILED_SHAPES,
                     "accumulated_recompile_limit": MOST_COMPILED_SHAPES,
@@ -268,7 +272,9 @@ class Runtime:
                 f"Rank {self.world.rank} ran out of memory on {self.device}. Resume with --micro_batch "
                 f"{max(1, self.micro_batch // 4)} (it is {self.micro_batch}), or put fewer ranks on each GPU."
             )
-            if self.world.size > 1:  # The other ranks know nothing of the error, and would wait for ever.
+            # Running out of memory aborts the whole job, since the other ranks would wait
+            # for this one for ever.
+            if self.world.size > 1:
                 abort(message)
             raise SharedError(message) from None
 
@@ -286,7 +292,7 @@ class Runtime:
         if self.device.type == "cpu":
             return tensor
         if self.device.type == "cuda" and tensor.is_cpu:
-            # The copy goes through pinned memory, so that the host need not wait for the device.
+            # A tensor goes to the GPU through pinned memory, so that the host need not wait for the copy.
             return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
@@ -340,8 +346,8 @@ def _cuda_switches(tf32: bool) -> Iterator[None]:
         for owner, precision in zip(owners, newer, strict=True):
             owner.fp32_precision = precision
 
-    # If the caller has set only the newer switches, the older ones cannot be read and still have their
-    # default values.
+    # Reading torch's older TF32 flags raises if the user has set only the newer ones. The older flags then
+    # still have their default values.
     cudnn_tf32 = True
     matmul = "highest"
     with suppress(RuntimeError):

@@ -29,7 +29,8 @@ def choose_actions(
     device = model.policy_head.weight.device
 
     def as_one_step(array: np.ndarray) -> torch.Tensor:
-        # Copying gives torch's memory alignment, on which the rounding of a matrix product can depend.
+        # The array is copied to get torch's memory alignment, on which a matrix
+        # product's rounding can depend.
         return torch.tensor(np.ascontiguousarray(array[:, None]), device=device)
 
     inputs = Inputs(

@@ -69,13 +69,14 @@ def build_model(
         privileged = Privileged(
             for_value, None if is_named else torch.tensor(columns), names if is_named else None
         )
-    # Models of version 1 neither scale their actions nor clip their normalised observations.
+    # With model_version=1, a model neither scales its actions nor clips its normalised observations.
     scales = config.model_version > 1
     log_std = config.log_std_init
     if log_std is None:
         log_std = math.log(action.spread) if scales and action.spread else 0.0
     normalize = config.normalize_obs and observation.vector_size > 0
-    # Layers draw their initial weights from the global generators, whose state the caller must get back.
+    # Layers draw their initial weights from the global generators, so those are seeded
+    # and afterwards restored.
     with _seeded_generators(seed):
         model = PhasicValueModel(
             make_encoder,

@@ -20,7 +20,8 @@ class EwmaModel:
         self.source = source
         self.decay = decay
         self.model = frozen_copy(source)
-        # The total weight is a tensor, so that an update uses no Python number that changes between calls.
+        # The EWMA's total weight is a tensor, because a CUDA graph would keep the first
+        # value of a Python number.
         self.total_weight = source.policy_head.weight.new_ones((), dtype=torch.float64)
 
     @torch.no_grad()

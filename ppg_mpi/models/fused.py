@@ -15,8 +15,8 @@ from ppg_mpi.models.mlp import MlpEncoder
 from ppg_mpi.models.phasic import POLICY, VALUE, Inputs, Outputs, PhasicValueModel
 
 Calls = TypeVar("Calls", bound=HeadCalls)
-OUTPUTS = POLICY | VALUE  # These are the outputs that a fused model can compute for inference.
-# The built-in models use no other layers of torch.
+OUTPUTS = POLICY | VALUE  # A fused model can compute only the policy and the value for inference.
+# TORCH_LAYERS lists every type of torch layer that the built-in models use.
 TORCH_LAYERS = (nn.Linear, nn.Conv2d, nn.ModuleList, nn.GRUCell, nn.LSTMCell)
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -85,7 +85,8 @@ class FusedModel(ABC, Generic[Calls]):
     @property
     def calls(self) -> Calls:
         """The kernel's entry points, bound to the model's current weight tensors."""
-        # Some optimisers replace a weight's `.data`, which leaves the kernel with a stale address.
+        # The C calls are rebuilt if an optimiser has replaced a weight's `.data`, whose
+        # old address they hold.
         if not self._calls.is_current():
             self._calls = self._make_calls()
         return self._calls

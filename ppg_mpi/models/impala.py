@@ -13,8 +13,8 @@ from ppg_mpi.kernels.encoder import FusedEncoder, Unsupported, why_not_covered
 from ppg_mpi.kernels.encoder_calls import LastAction, Stacks
 from ppg_mpi.models.init import more_columns, normed
 
-# Each encoder's native kernel is kept here and not in the encoder, so that copying or saving an encoder
-# carries no native state along.
+# `_fused` keeps each encoder's C kernel outside the module, so that copying or saving an encoder carries
+# no native state along.
 _fused: weakref.WeakKeyDictionary[nn.Module, FusedEncoder] = weakref.WeakKeyDictionary()
 
 
@@ -165,7 +165,8 @@ class ImpalaEncoder(nn.Module):
         return self._forward_in_torch(frames, last_action)
 
     def _forward_in_torch(self, frames: Tensor, last_action: LastAction | None) -> tuple[Tensor, Any]:
-        # The permutation leaves memory channels-last, which is torch's fastest layout here.
+        # Permuting NHWC frames to NCHW leaves their memory channels-last, torch's fastest
+        # layout for this encoder.
         x = frames.contiguous().permute(0, 3, 1, 2).to(self.dense.weight.dtype)
         if frames.dtype == torch.uint8:
             x = x / 255
@@ -216,8 +217,8 @@ def _collect_weights(layers: Iterable[Any], weights: list[Any]) -> list[Any]:
 
     Raise Unsupported if a layer has been replaced or has hooks, since the kernel would ignore either.
     """
-    # This function runs at every forward pass, so it reads the modules' dictionaries directly. Their public
-    # accessors are slow.
+    # The weights are collected at every forward pass, so the modules' dicts are read directly: nn.Module's
+    # public accessors are slow.
     for layer in layers:
         if type(layer) not in (nn.Conv2d, nn.Linear, _Block, _Stack):
             raise Unsupported(f"a layer has been replaced by a {type(layer).__name__}")

@@ -16,9 +16,10 @@ from ppg_mpi.models.recurrent import RecurrentCore
 from ppg_mpi.models.scaling import ActionScale, ObsNormalizer
 from ppg_mpi.ops.distributions import IMPOSSIBLE, Categorical, DiagonalGaussian, Distribution, Mixed
 
-# The initial L2 norm of each output unit's weights in the heads.
+# HEAD_NORM is the initial L2 norm of each output unit's weights in the model's heads.
 HEAD_NORM = 0.1
-# Each set names a field of Outputs. Join them with | to tell `PhasicValueModel.run` what to compute.
+# POLICY, VALUE and the like each name a field of Outputs. Join them with | to tell
+# `PhasicValueModel.run` what to compute.
 POLICY = frozenset(["policy"])
 VALUE = frozenset(["value"])
 AUX_VALUE = frozenset(["aux_value"])
@@ -150,8 +151,10 @@ class PhasicValueModel(nn.Module):
     policy_columns: Tensor | None
     policy_parts: Collection[str] | None
     channel_sizes: dict[str, int]
-    one_hot: Tensor  # This identity matrix exists only if the encoders read the last action.
-    # The modules of a custom encoder that are put into training mode during updates.
+    # `one_hot` is an identity matrix that encodes actions. It exists only if the
+    # encoders read the last action.
+    one_hot: Tensor
+    # `training_modules` holds the modules of a custom encoder that are in training mode during updates.
     training_modules: Sequence[nn.Module] = ()
 
     def __init__(
@@ -194,7 +197,8 @@ class PhasicValueModel(nn.Module):
             cores = 2 if arch == "dual" else 1
             self.state_size = cores * self.policy_core.state_size
         self.reads_last_action = last_action
-        self.recurrent_size = self.state_size  # The recurrent cores own this first part of the state.
+        # The first `recurrent_size` entries of the model's state belong to the GRU or LSTM.
+        self.recurrent_size = self.state_size
         if last_action:
             self.state_size += self.distribution.size
             self.register_buffer(
@@ -208,8 +212,8 @@ class PhasicValueModel(nn.Module):
         gaussian = self.distribution.numbers if isinstance(self.distribution, Mixed) else self.distribution
         continuous = isinstance(gaussian, DiagonalGaussian)
         self.log_std = nn.Parameter(torch.full((gaussian.size,), float(log_std_init))) if continuous else None
-        # This head predicts where the image changes (`change_coef`). It has an output for each action, and
-        # one more that is added to all of them.
+        # `change_head` predicts where the image changes, for `change_coef`. It has an output for each action,
+        # and one more that is added to all of them.
         self.change_head = (
             normed(nn.Linear(map_channels, self.distribution.size + 1), HEAD_NORM) if map_channels else None
         )
@@ -245,7 +249,8 @@ class PhasicValueModel(nn.Module):
                 features = self._encode("policy", obs, **more)
                 features = self._apply_core("policy", features, shape, inputs.done, states)
 
-        # Autograd adds the heads' gradients in the reverse of this order, so the order decides the rounding.
+        # Reordering the heads' calls would change the rounding, since autograd adds their
+        # gradients in reverse order.
         if "aux_value" in wanted:
             found["aux_value"] = self.aux_value_head(features).view(shape)
         if "policy" in wanted:

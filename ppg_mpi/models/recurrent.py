@@ -17,7 +17,7 @@ class RecurrentCore(nn.Module):
         inputs: The number of input features.
     """
 
-    kernel = "torch"  # The trainer sets this to "fused" if machine/kernels.py chooses the native kernel.
+    kernel = "torch"  # The trainer sets `kernel` to "fused" if machine/kernels.py chooses the C kernel.
 
     def __init__(self, kind: str, size: int, inputs: int) -> None:
         super().__init__()
@@ -49,7 +49,8 @@ class RecurrentCore(nn.Module):
             return output.unsqueeze(1), state
         if done is None:
             done = x.new_zeros(x.shape[:2], dtype=torch.bool)
-        # An extension may call the model under autocast, or with tensors that the C kernel cannot read.
+        # The recurrent layer falls back on torch if an extension calls it under autocast, or with tensors
+        # that the C kernel cannot read.
         is_plain = recurrent.can_read([x, state, *self.cell.parameters()]) and not torch.is_autocast_enabled(
             "cpu"
         )

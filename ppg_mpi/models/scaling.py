@@ -36,8 +36,8 @@ class ObsNormalizer(nn.Module):
         if self.limit == math.inf:
             self.std.copy_(std.clamp(min=0.02))
         else:
-            # A standard deviation below this bound is only rounding error (of float32 around the mean, or of
-            # float64 around 0), so such a feature counts as constant and is not scaled.
+            # A feature counts as constant, and is not scaled, if its standard deviation is within rounding
+            # error (of float32 around the mean, or of float64 around 0).
             rounding = (2.5e-7 * mean.abs()).clamp(min=1e-12)
             self.std.copy_(torch.where(std > rounding, std, 1.0))
 
@@ -63,7 +63,7 @@ class ActionScale(nn.Module):
         self.log_volume = float(np.log(scales).sum())
         factor = np.concatenate([np.ones(choices), scales, np.ones_like(scales)])
         offset = np.concatenate([np.zeros(choices), centers, np.log(scales)])
-        # These buffers are not saved with the weights, since they follow from the action space.
+        # `factor` and `offset` are not saved with the weights, since they follow from the action space.
         self.register_buffer("factor", torch.tensor(factor, dtype=torch.float32), persistent=False)
         self.register_buffer("offset", torch.tensor(offset, dtype=torch.float32), persistent=False)
 
@@ -110,7 +110,7 @@ class ScaledImages(nn.Module):
             images = images.sign() * images.abs().log1p()
             images = images - 0.9 * images.mean((1, 2), keepdim=True)
         elif self.brightest and images.dtype == torch.uint8:
-            # The result stays uint8, because the fused encoder takes only uint8 frames.
+            # The rescaled images stay uint8, because the fused encoder takes only uint8 frames.
             images = images.clamp(max=int(self.brightest)) * (255 // int(self.brightest))
         elif self.brightest:
             images = images / self.brightest

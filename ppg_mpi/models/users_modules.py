@@ -95,7 +95,8 @@ def _contents(value: Any) -> Iterator[tuple[str, Any]]:
         yield "", value.__self__
     elif isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with suppress(ValueError):  # Reading a closure's variable fails if it has no value yet.
+            # ValueError means that a closure's variable has no value yet, so it is skipped.
+            with suppress(ValueError):
                 yield f"'s {name}", cell.cell_contents
     else:
         yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# The logit of an illegal action. It gives a probability of 0 but is finite, so that the entropy's term 0 x
-# log 0 stays 0 and does not become NaN.
+# IMPOSSIBLE is the logit of an illegal action. It gives a probability of 0 but is finite, so that the
+# action's term in the entropy is 0 and not NaN.
 IMPOSSIBLE = -1e30
 
 

@@ -22,5 +22,5 @@ def gae(value: Tensor, reward: Tensor, done: Tensor, *, gamma: float, lambda_: f
     advantages = [torch.zeros_like(value[0])]
     for error, carry in zip(errors.flip(0), (lambda_ * discount).flip(0), strict=True):
         advantages.append(torch.addcmul(error, carry, advantages[-1]))
-    # The list runs backwards in time, and its first entry is A_T, which is left out.
+    # `advantages` runs backwards in time. Its first entry, for the step after the last, is left out.
     return torch.stack(advantages[:0:-1])

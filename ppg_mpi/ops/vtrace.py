@@ -38,7 +38,7 @@ def vtrace_loss(
     c_clip_ratio: float = 1.0,
     rho_pg_clip_ratio: float = 1.0,
     kernel: str = "auto",
-    # The trainer skips the range check of its own actions, since the check waits for the GPU.
+    # The trainer sets `_trust_actions` to skip the range check of the actions, which would wait for the GPU.
     _trust_actions: bool = False,
 ) -> VTraceLoss:
     """Compute the V-trace losses (arXiv 1802.01561) of a categorical policy.
@@ -250,7 +250,7 @@ def _check_tensors(shape: tuple[int, ...], device: torch.device, **tensors: Tens
 def _check_actions(action: Tensor, choices: int) -> None:
     if action.is_floating_point() or action.is_complex():
         raise ValueError(f"action must hold integers, not {action.dtype}.")
-    # The minimum and maximum are read in one transfer, which on a GPU is the loss's only wait for the device.
+    # The smallest and largest action are read in one transfer, which is the loss's only wait for a GPU.
     low, high = torch.stack(action.long().aminmax()).tolist()
     if low < 0 or high >= choices:
         raise ValueError(f"action must be between 0 and {choices - 1}, but holds {low if low < 0 else high}.")

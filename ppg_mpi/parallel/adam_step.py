@@ -17,7 +17,7 @@ from ppg_mpi.parallel.flat_gradient import FlatGradient, Gradients
 from ppg_mpi.parallel.shared_state import SharedState
 from ppg_mpi.parallel.world import World
 
-# With fewer weights than this, dividing an update among ranks costs more time than it saves.
+# With fewer weights than FEWEST_SHARED, dividing an Adam step among ranks costs more time than it saves.
 FEWEST_SHARED = 200_000
 KEYS = "exp_avg", "exp_avg_sq", "step"
 
@@ -56,7 +56,8 @@ class AdamStep:
                 self._state.release()
             self._call = self._make_call(means, gradient)
             self._prepared = self._marks(means)
-            # Keep these objects alive, so that Python cannot reuse the ids that `_marks` compares.
+            # `_marked` keeps the gradients and Adam's state alive, so that Python cannot
+            # reuse the ids in `_marks`.
             self._marked = means, self._state.tensors()
 
     def step(
@@ -72,14 +73,15 @@ class AdamStep:
         """
         self._prepare(means, gradient)
         is_shared = bool(self._state.slots)
-        # Clipping needs the norm of the whole mean gradient, so it rules out averaging during the update.
+        # The C step can average the ranks' gradients as it goes, unless clipping first needs
+        # the whole mean's norm.
         parts = gradient.parts_in_reach() if is_shared and max_norm is None else None
         if parts is None:
             timed(gradient.average)
         self._call.step(self._optimizer.param_groups, max_norm, parts)
         if is_shared:
-            # The next update starts with a collective, so no rank can overwrite the shared weights while
-            # another rank is still copying them.
+            # One fence is enough: the next update starts with a collective, so no rank can overwrite the
+            # shared weights while another is still copying them.
             timed(self._world.fence)
             self._call.collect()
 
@@ -98,10 +100,11 @@ class AdamStep:
         state = self._optimizer.state
         state.update({weight: first_state(weight) for weight in means if not state.get(weight)})
         if isinstance(optimizer, torch.optim.Optimizer):
-            # This step changes nothing, because no parameter has a `.grad`. Without it, a learning-rate
-            # scheduler would warn that `optimizer.step()` was never called.
+            # `optimizer.step()` changes nothing here, because no parameter has a `.grad`. It only keeps a
+            # learning-rate scheduler from warning that it was never called.
             optimizer.step()
-        # The C call needs either all parameters in shared memory or none.
+        # The C Adam step needs all parameters in shared memory or none, so once some are
+        # there, new ones follow.
         if gradient.size >= FEWEST_SHARED or self._state.slots:
             self._state.take_in(means)
         slots = self._state.slots

@@ -17,7 +17,7 @@ BACKENDS = ("mpi", "gloo", "nccl")
 
 # All solvers on one World share a process group, because each group opens sockets and starts threads.
 _groups: "weakref.WeakKeyDictionary[World, dict[str, Any]]" = weakref.WeakKeyDictionary()
-# Destroy the groups before Python shuts down. The process aborts if a group's thread frees a tensor later.
+# Destroy torch's process groups before Python shuts down, or a group's thread freeing a tensor aborts it.
 atexit.register(_groups.clear)
 
 
@@ -81,13 +81,13 @@ def _process_group(name: str, world: World) -> Any:
     with world.sharing_errors():
         if not (dist.is_available() and getattr(dist, f"is_{name}_available")()):
             raise InputError(f"torch {torch.__version__} was built without {name}. Use the mpi backend.")
-    # Let the World's timeout expire before torch's, because the World's message names the rank at fault.
+    # The process group's timeout is longer than the World's, whose error message names the rank at fault.
     timeout = timedelta(seconds=2 * (world.timeout or 900) + 60)
     one_host = world.local_size == world.size
     host = "127.0.0.1" if one_host else socket.gethostname()
     port = 0
     if world.rank == 0:
-        # The store takes over the open socket, so no other job can take the port in between.
+        # The TCPStore takes over a socket that is already open, so that no other job can take its port first.
         listener = socket.create_server((host if one_host else "", 0))
         port = listener.getsockname()[1]
         store = dist.TCPStore(
@@ -104,5 +104,5 @@ def _process_group(name: str, world: World) -> Any:
     if name == "nccl":
         return dist.ProcessGroupNCCL(store, world.rank, world.size, dist.ProcessGroupNCCL.Options())
     group = dist.ProcessGroupGloo(store, world.rank, world.size, timeout)
-    world.barrier()  # The store lives on rank 0, and must outlast every rank's use of it.
+    world.barrier()  # The barrier keeps rank 0's TCPStore alive until every rank has finished using it.
     return group

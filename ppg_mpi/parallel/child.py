@@ -44,9 +44,11 @@ class Child:
         self._pipe, theirs = Pipe()
         parent = os.getpid()
         for stream in sys.stdout, sys.stderr:
-            stream.flush()  # Otherwise the child would write the buffered output a second time.
+            # Flush before forking, or the child would write the buffered output a second time.
+            stream.flush()
         with warnings.catch_warnings():
-            # Python warns about forking with threads, but ours hold no lock that the child needs.
+            # Python's warning about forking with threads is silenced: our threads hold no
+            # lock that the child needs.
             warnings.simplefilter("ignore", DeprecationWarning)
             self.pid = os.fork()
         if not self.pid:
@@ -60,7 +62,8 @@ class Child:
     def send(self, method: str, *arguments: Any) -> None:
         """Start a call of the object's `method` in the child process, without waiting for the result."""
         self._calls += 1
-        with suppress(ConnectionError):  # If the child has died, the next `receive` reports that.
+        # A send to a dead child process is ignored, because the next `receive` reports its death.
+        with suppress(ConnectionError):
             self._pipe.send((self._calls, method, arguments))
 
     def receive(self) -> Any:
@@ -83,13 +86,16 @@ class Child:
 
 
 def _serve(make: Callable[[Ask], Any], pipe: Connection, parent: int) -> None:
-    gc.freeze()  # Garbage-collecting objects inherited from the parent could delete the parent's files.
-    # Terminals and Slurm signal every process of a job. Ignore that: the parent decides when the child exits.
+    # gc.freeze keeps the child from collecting inherited objects, which could delete the parent's files.
+    gc.freeze()
+    # The child ignores the signals that terminals and Slurm send to a whole job. Its parent
+    # decides when it exits.
     signal.set_wakeup_fd(-1)
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    early = []  # Calls that arrived while the child was waiting for the parent's answer to `ask`.
+    # `early` holds the calls that arrived while the child was waiting for the parent's answer to `ask`.
+    early = []
     call = 0
 
     def ask(question: str) -> Any:
@@ -106,7 +112,8 @@ def _serve(make: Callable[[Ask], Any], pipe: Connection, parent: int) -> None:
         except BaseException as error:
             pipe.send((call, ERROR, (_sendable(error), traceback.format_exc())))
 
-    served: list[Any] = []  # Holds the object, or stays empty if `make` fails.
+    # `served` holds the object whose methods the parent calls, and stays empty if `make` fails.
+    served: list[Any] = []
     reply(lambda: served.append(make(ask)))
     while True:
         call, method, arguments = early.pop(0) if early else pipe.recv()
@@ -134,7 +141,7 @@ def _end_with(parent: int) -> None:
 
 
 def _end(pipe: Connection, pid: int, parent: int) -> None:
-    # Only the parent may end the child. Processes forked later inherit this finalizer too.
+    # Processes that are forked later inherit this finalizer, but only the child's own parent may end it.
     if os.getpid() != parent:
         return
     deadline = time.monotonic() + CLOSING_SECONDS

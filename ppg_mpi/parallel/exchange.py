@@ -26,7 +26,8 @@ class Exchange:
         longest = min(SHARD, len(flat) // world.size)
         received = flat.new_empty(world.size, longest).view(-1)
         wide = torch.empty(2, longest, dtype=torch.float64)
-        # The views are built once, because for a small model building them takes as long as the sums.
+        # The shards' views are built once, because for a small model that takes as long as
+        # summing the gradients.
         self._rounds = []
         for block in flat.split(longest * world.size):
             shards = block.view(world.size, -1)

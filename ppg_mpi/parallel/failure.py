@@ -17,8 +17,9 @@ from ppg_mpi.parallel.world import LOOK_SECONDS, Stopped, World
 # The watchdog interrupts the main thread with this signal. Processes ignore SIGURG by default, so one that
 # arrives late is harmless.
 INTERRUPT = signal.SIGURG
-UNWIND_SECONDS = 5.0  # How long an interrupted thread gets to raise, before the process is ended.
-# A signal that repeats within this time is taken to be the same signal, forwarded by the launcher.
+# A stuck thread that the watchdog interrupts gets this many seconds to raise, before the process is ended.
+UNWIND_SECONDS = 5.0
+# A signal that repeats within this many seconds counts once, since the MPI launcher may have forwarded it.
 REPEAT_SECONDS = 0.5
 
 
@@ -101,7 +102,8 @@ def _watchdog(world: World) -> Iterator[None]:
             signal.pthread_kill(watched, INTERRUPT)
             if finished.wait(UNWIND_SECONDS):
                 return
-        # A single rank also gets here if it is stuck in C code, where it cannot raise an exception.
+        # The watchdog aborts even a job of one rank if it is stuck in C code, where it
+        # cannot raise an exception.
         abort(report)
 
     def raise_report() -> None:
@@ -120,7 +122,7 @@ def _watchdog(world: World) -> Iterator[None]:
 
 def _goes_idle(world: World, finished: threading.Event) -> bool:
     """Block until the rank has been idle for its timeout (True) or `finished` is set (False)."""
-    # Add up the waits to measure idle time. The clock would also count time while Slurm suspends the job.
+    # Idle time is the sum of the watchdog's naps, because the clock also runs while Slurm suspends the job.
     idle = 0.0
     seen = world.last_active
     while idle <= (timeout := world.timeout or math.inf) + LOOK_SECONDS:
@@ -138,13 +140,13 @@ def _goes_idle(world: World, finished: threading.Event) -> bool:
 @contextlib.contextmanager
 def _handling(numbers: list[signal.Signals], handler: Callable[[], None]) -> Iterator[None]:
     previous = {}
-    if _on_main_thread():  # Python lets only the main thread set handlers.
+    if _on_main_thread():  # Python lets only the main thread set signal handlers.
         previous = {number: signal.signal(number, lambda *_: handler()) for number in numbers}
     try:
         yield
     finally:
         for number, old in previous.items():
-            # `old` is None if the previous handler was installed by C code.
+            # `old` is None if C code installed the previous signal handler, so the default one is restored.
             signal.signal(number, signal.SIG_DFL if old is None else old)
 
 

@@ -20,9 +20,9 @@ from ppg_mpi.parallel.exchange import MAX_RANKS, Exchange
 from ppg_mpi.parallel.shared_vector import SharedVector
 from ppg_mpi.parallel.world import World
 
-Gradients = dict[Tensor, Tensor]  # Maps each parameter to its gradient.
+Gradients = dict[Tensor, Tensor]  # Gradients maps each parameter to its gradient.
 SCRATCH = 2**16
-# A gradient is called "moderate" if every entry is below this bound. Its squares cannot overflow float32.
+# A gradient is "moderate" if every entry is below MODERATE, so that its squares cannot overflow float32.
 MODERATE = 1e9
 
 
@@ -39,20 +39,26 @@ class Summaries(NamedTuple):
 
     size: Sequence[int]
     samples: Sequence[float]
-    used: Sequence[int]  # Bit i is set if weight i has a gradient.
-    non_finite: Sequence[str | None]  # The name of the first parameter whose gradient is not finite.
-    is_moderate: Sequence[bool]  # Every entry of the rank's gradient is known to be below MODERATE.
-    is_summed: Sequence[bool]  # The rank accumulated several parts, so it holds a float64 sum.
-    can_share: Sequence[bool]  # The rank uses the mpi backend, and its gradient is in shareable memory.
-    is_new: Sequence[bool]  # The other ranks have not yet mapped this rank's vector into their memory.
-    step_sizes: Sequence[int]  # A checksum of the rank's learning rates.
+    used: Sequence[int]  # Bit i of a rank's `used` is set if parameter i has a gradient.
+    # `non_finite` names each rank's first parameter whose gradient is not finite.
+    non_finite: Sequence[str | None]
+    # `is_moderate` is true for a rank whose gradient entries are all known to be below MODERATE.
+    is_moderate: Sequence[bool]
+    # `is_summed` is true for a rank that accumulated several gradients, and so holds a float64 sum.
+    is_summed: Sequence[bool]
+    # `can_share` is true for a rank that uses the mpi backend and has its gradient in shareable memory.
+    can_share: Sequence[bool]
+    # `is_new` is true for a rank whose gradient vector the other ranks have not yet memory-mapped.
+    is_new: Sequence[bool]
+    step_sizes: Sequence[int]  # `step_sizes` holds a checksum of each rank's learning rates.
 
 
 class Packing(NamedTuple):
     """A prepared copy of a list of gradients into the flat vector."""
 
-    used: int  # Bit i is set if parameter i has a gradient.
-    pack: Callable[[], float]  # Makes the copy, and returns an upper bound on the entries' magnitude.
+    used: int  # Bit i of `used` is set if parameter i has a gradient.
+    # `pack` copies the gradients into the flat vector, and returns an upper bound on their magnitude.
+    pack: Callable[[], float]
 
 
 class FlatGradient:
@@ -81,8 +87,8 @@ class FlatGradient:
         self.offsets = dict(zip(self.weights, accumulate(self._sizes, initial=0), strict=False))
         self._world = world
         dtype = functools.reduce(torch.promote_types, [w.dtype for w in self.weights], torch.float32)
-        # This vector holds the latest micro-batch's gradient, and later the mean. It is padded to a multiple
-        # of the rank count.
+        # `_flat` holds the latest micro-batch's gradient, and later the mean over all ranks. It is padded to
+        # a multiple of the rank count.
         self._flat = torch.zeros(self.size + -self.size % world.size, dtype=dtype, device=device)
         # A gradient on a GPU is sent to other ranks through a staging copy on the CPU.
         self._is_staged = not self._flat.is_cpu and world.size > 1
@@ -91,7 +97,8 @@ class FlatGradient:
         self._is_native = sums.covers(self._flat)
         self._all_finite = all_finite if world.size == 1 and not self._is_native else None
         self._views = self.split(self._flat[: self.size])
-        # Optimisers need each gradient laid out like its weight.
+        # A weight whose memory layout differs from the flat vector's gets a separate gradient tensor, because
+        # optimisers need both laid out alike.
         self._means = [
             view if _layout(view) == _layout(weight) else torch.empty_like(weight)
             for view, weight in zip(self._views, self.weights, strict=True)
@@ -99,9 +106,10 @@ class FlatGradient:
         self._copied = [index for index, mean in enumerate(self._means) if mean is not self._views[index]]
         pairs = zip(self.weights, self._views, self._means, strict=True)
         self._places = {weight: view for weight, view, mean in pairs if mean is view}
-        # Whether the C kernels can read the parameters and their mean gradients directly.
+        # `is_plain` is true if the C kernels can read the parameters and their mean gradients directly.
         self.is_plain = self._is_native and not self._copied
-        # The bit mask of parameters that had a gradient in the latest `meet`, and the dict that it returned.
+        # `_result` caches the latest `meet`: the bit mask of parameters with a gradient,
+        # and the dict it returned.
         self._result: tuple[int, Gradients] = 0, {}
         self._kept: tuple[Gradients | None, Packing | None] = None, None
         self.clear()
@@ -112,7 +120,8 @@ class FlatGradient:
         self._parts = 0
         self._used = 0
         self._has_sum = False
-        # This describes this rank's gradients until `meet`, and all ranks' gradients afterwards.
+        # `is_moderate` describes this rank's gradients until `meet` is called, and all
+        # ranks' gradients afterwards.
         self.is_moderate = True
 
     def split(self, flat: Tensor) -> list[Tensor]:
@@ -140,7 +149,8 @@ class FlatGradient:
 
     def _add(self, packing: Packing, count: float, scale: float) -> None:
         if count == 0:
-            # The mean of no samples is NaN, and multiplying it by a count of zero would still give NaN.
+            # A gradient over no samples is skipped: as a mean it is NaN, and a weight of zero
+            # would not remove that.
             return
         if self._parts:
             self._start_sum()
@@ -168,7 +178,8 @@ class FlatGradient:
         can_share = backend.name == "mpi" and not (is_summed and self._is_staged)
         if can_share and self._is_staged:
             self._shared.vector.copy_(self._flat)
-        # Send a plain tuple, because its pickle is short enough to fit in the collective's header.
+        # The gradient's summary is sent as a plain tuple, whose pickle fits in the
+        # collective's first message.
         own = self.size, self._count, self._used, self._first_non_finite(), bool(self.is_moderate), is_summed
         checksum = crc32(repr(step_sizes).encode())
         gathered = self._world.allgather((*own, can_share, self._shared.is_new, checksum))
@@ -207,7 +218,7 @@ class FlatGradient:
         used, _ = self._result
         for index in self._copied:
             mean = self._means[index].copy_(self._views[index])
-            # Every rank has the same mean, so all raise this together.
+            # Every rank has the same mean gradient, so all raise NonFiniteGradientError together.
             if mean.dtype != self._flat.dtype and used >> index & 1 and not mean.isfinite().all():
                 raise NonFiniteGradientError(
                     f"The mean gradient of {self.names[index]} is too large for {mean.dtype}. No weight "
@@ -219,8 +230,8 @@ class FlatGradient:
         world = self._world
         counts = ranks.samples
         can_exchange = all(ranks.can_share) and not any(ranks.is_summed) and world.size <= MAX_RANKS
-        # With one rank per host shared memory saves nothing, and the other methods send fewer bytes or
-        # messages.
+        # With one rank per host, averaging through shared memory saves nothing, and an Exchange or Allreduce
+        # sends fewer bytes or messages.
         is_pointless = len(world.hosts) == world.size and (can_exchange or world.size > MAX_RANKS)
         if self._shared.is_connected and all(ranks.can_share) and not is_pointless:
             self._shared.mean_in_place(counts, ranks.is_summed)
@@ -268,14 +279,17 @@ class FlatGradient:
             sums.add(self._sum, self._flat, count, first=False)
         elif not self._flat.is_cpu:
             self._sum.add_(self._flat, alpha=count)
-        else:  # Add in chunks, because on the CPU `add_` would allocate a float64 copy of the whole vector.
+        else:
+            # The gradient is added in chunks, because on the CPU `add_` would allocate a
+            # float64 copy of all of it.
             for total, part in zip(self._sum.split(SCRATCH), self._flat.split(SCRATCH), strict=True):
                 total.add_(self._scratch[: len(part)].copy_(part), alpha=count)
 
     def _divide_sum(self, count: float) -> None:
         if self._is_native:
             sums.divide(self._sum, count, self._flat)
-        # Divide by a tensor. CUDA multiplies by the reciprocal of a Python number, which rounds differently.
+        # The divisor is a tensor, since CUDA would multiply by a Python number's reciprocal,
+        # which rounds differently.
         else:
             self._flat.copy_(self._sum.div_(self._sum.new_full((), count)))
 
@@ -283,7 +297,8 @@ class FlatGradient:
         if self._parts == 0 or self.is_moderate or self._all_finite is not None:
             return None
         held = (self._sum if self._has_sum else self._flat)[: self.size]
-        # A finite sum proves that every entry is finite. An infinite sum may only be an overflow.
+        # A finite sum proves the whole gradient finite. An infinite one may be an overflow, so
+        # the entries are checked.
         if math.isfinite(held.sum()):
             return None
         pieces = zip(self.names, self.split(held), strict=True)
@@ -296,7 +311,9 @@ def _pack_in_torch(grads: Sequence[Tensor | None], views: list[Tensor]) -> float
     sources = []
     for grad, view in zip(grads, views, strict=True):
         if grad is None:
-            view.fill_(-0.0)  # x + -0.0 is x for every x, whereas -0.0 + 0.0 loses its sign.
+            # A missing gradient is filled with -0.0, since x + -0.0 is x for every x, whereas
+            # -0.0 + 0.0 loses its sign.
+            view.fill_(-0.0)
         else:
             targets.append(view)
             sources.append(grad.to_dense() if grad.is_sparse else grad)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ppg_mpi.parallel.world import World
 
-Address = tuple[str, int, int]  # The file's path, and the device and inode numbers that identify it.
+# An Address is a shared-memory file's path, with the device and inode numbers that identify it.
+Address = tuple[str, int, int]
 
 
 class HostMemory:
@@ -67,7 +68,8 @@ class HostMemory:
 def _mapped(address: Address) -> Tensor:
     path, *identity = address
     status = os.stat(path)
-    # If the ranks are in different containers, the path's process id may be another program's.
+    # The file's identity is checked because its path holds a process id, which in another container
+    # may be another program's.
     if [status.st_dev, status.st_ino] != identity:
         raise FileNotFoundError(path)
     with open(path, "r+b", buffering=0) as file:

@@ -15,7 +15,7 @@ from ppg_mpi.errors import InputError
 
 OPEN_MPI = "Open MPI's"
 PMI = "MPICH's or Slurm's"
-# The environment variables in which each family of launchers gives the process count and the rank.
+# LAUNCHERS names the environment variables in which each kind of MPI launcher gives the rank count and rank.
 LAUNCHERS = {
     OPEN_MPI: ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
     PMI: ("PMI_SIZE", "PMI_RANK"),
@@ -36,7 +36,8 @@ def start_mpi() -> Any:
             raise _mismatch(mpi, family)
         if mpi.get_vendor()[0] == "MPICH" and os.path.isdir(SHARED_MEMORY):
             _fit_into_shared_memory()
-        # mpi4py would ask for MPI_THREAD_MULTIPLE, which some clusters' networks cannot give.
+        # MPI starts with THREAD_SERIALIZED, since some clusters' networks lack mpi4py's
+        # default, THREAD_MULTIPLE.
         mpi.Init_thread(mpi.THREAD_SERIALIZED)
     for family, (size_variable, _) in LAUNCHERS.items():
         if mpi.COMM_WORLD.size == 1 and os.environ.get(size_variable, "1") != "1":
@@ -63,7 +64,8 @@ def unlink_shared_memory() -> None:
     """
     with contextlib.suppress(OSError), open("/proc/self/maps") as maps:
         for path in set(re.findall(r"(/dev/shm/mpich_shm_\w+)$", maps.read(), re.MULTILINE)):
-            with contextlib.suppress(FileNotFoundError):  # Another rank was quicker.
+            # Another rank may have deleted MPICH's shared-memory file already.
+            with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
 
 
@@ -80,21 +82,23 @@ def is_first_process() -> bool:
         return mpi.COMM_WORLD.rank == 0
     variables = [rank_variable for _, rank_variable in LAUNCHERS.values()]
     if not mpi:
-        # If MPI is running with one rank, srun's tasks are separate jobs and each prints its own messages. So
-        # these variables count only before MPI starts.
+        # PMIX_RANK and SLURM_PROCID count only before MPI starts. If MPI then has one rank, srun's tasks are
+        # separate jobs, and each prints its own messages.
         variables += ["PMIX_RANK", "SLURM_PROCID"]
     return next((os.environ[name] for name in variables if name in os.environ), "0") == "0"
 
 
 def abort(message: str) -> NoReturn:
     """Print the message and end every process of the job with status 1."""
-    with contextlib.suppress(OSError, ValueError):  # A closed pipe must not keep the job alive.
+    # Errors in printing are ignored, so that a closed pipe cannot keep the job from aborting.
+    with contextlib.suppress(OSError, ValueError):
         sys.stderr.write(f"{message.rstrip()}\n")
         sys.stderr.flush()
         sys.stdout.flush()
     mpi = _running_mpi()
     if mpi and mpi.COMM_WORLD.size > 1:
-        time.sleep(0.2)  # The launcher drops output that it has not yet forwarded.
+        # Wait before aborting, because the MPI launcher drops any output that it has not yet forwarded.
+        time.sleep(0.2)
         mpi.COMM_WORLD.Abort(1)
     os._exit(1)
 
@@ -118,7 +122,7 @@ def _load_mpi() -> Any:
 def _fit_into_shared_memory() -> None:
     """Check the free space in /dev/shm, because MPICH does not and crashes with a bus error without it."""
     usage = shutil.disk_usage(SHARED_MEMORY)
-    if not usage.total:  # A total of zero means that the file system has no size limit.
+    if not usage.total:  # /dev/shm reports a total size of zero if it has no limit.
         return
     hosts = int(os.environ.get("SLURM_STEP_NUM_NODES") or 1)
     ranks = int(os.environ.get("MPI_LOCALNRANKS") or math.ceil(launched_processes() / hosts))
@@ -129,8 +133,8 @@ def _fit_into_shared_memory() -> None:
             "or enlarge it, as with docker run --shm-size=1g."
         )
         if ranks < launched_processes():
-            # Other hosts may have enough space, and their ranks would wait in MPI for ever. Dying by a signal
-            # makes the launcher end them.
+            # Ranks on hosts with enough /dev/shm would wait in MPI for ever. This rank kills itself with a
+            # signal, which makes the launcher end them too.
             print(message, file=sys.stderr, flush=True)
             signal.raise_signal(signal.SIGKILL)
         raise InputError(message)
@@ -160,9 +164,9 @@ def _refuse_pmix(mpi: Any) -> None:
 
 
 def _refusal(message: str) -> InputError:
-    # Without MPI nothing makes the ranks exit together, and Open MPI's launcher kills all when one fails.
+    # Open MPI's launcher kills all ranks when one fails, so the others wait for the first to print the error.
     if "OMPI_COMM_WORLD_SIZE" in os.environ and not is_first_process():
-        time.sleep(2)  # Gives the first process time to print the message.
+        time.sleep(2)
     return InputError(message)
 
 

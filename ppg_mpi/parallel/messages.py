@@ -7,8 +7,8 @@ import numpy as np
 
 from ppg_mpi.parallel.launcher import abort
 
-# Each message is one integer. Zero is a heartbeat. A positive n requests the job's n-th stop. A negative -n
-# says that the sender has finished race n (see `World.start_race`).
+# Each message between ranks is one integer: 0 is a heartbeat, n > 0 requests the job's n-th stop, and -n says
+# that the sender has finished race n (see `World.start_race`).
 HEARTBEAT = 0
 
 
@@ -27,7 +27,7 @@ class Messages:
         self.sent = np.zeros(comm.size, np.int64)
         self.received = 0
         self.latest_stop = 0
-        # For each race number, how many other ranks have finished that race.
+        # `arrivals` counts the other ranks that have finished each race (see `World.start_race`).
         self.arrivals: Counter[int] = Counter()
         self.set_timeout(timeout)
 
@@ -61,9 +61,11 @@ class Messages:
         if self._since_sent >= interval:
             self._since_sent = 0.0
             self._send(HEARTBEAT, (self._comm.rank + 1) % self._comm.size)
-        # Cap the elapsed time. After a long gap this rank was not running either, as in a suspended job.
+        # A long pause adds at most 0.25 s to a neighbour's silence, since the whole job
+        # may have been suspended.
         self._since_heard += min(elapsed, 0.25)
-        # The margin lets a stuck rank's own watchdog report first, since it can print the stack.
+        # A silent rank gets a little more than the timeout, so that its own watchdog can
+        # print its stack first.
         if self._since_heard > self.timeout + 2 * interval + 1:
             abort(
                 f"Rank {(self._comm.rank - 1) % self._comm.size} has been silent for more than "
@@ -72,7 +74,8 @@ class Messages:
 
     def receive(self) -> bool:
         """Process the messages that have arrived. Return whether all of this rank's sends have completed."""
-        # Probe twice, because the first probe may only fetch a message from the network without reporting it.
+        # MPI is probed twice, because the first probe may only fetch a message from the
+        # network without reporting it.
         while message := self._comm.improbe(tag=self._tag) or self._comm.improbe(tag=self._tag):
             number = message.recv()
             self.received += 1

@@ -56,7 +56,8 @@ def copy_from_first_rank(model: nn.Module, optimizer: torch.optim.Optimizer, wor
     if world.size == 1:
         return
     tensors = list(_tensors(model).values())
-    # torch's own format, unlike a bare pickle, can be loaded without touching the sender's GPU.
+    # The weights are sent in torch.save's format, which unlike a pickle loads without
+    # touching the sender's GPU.
     saved = io.BytesIO()
     if world.rank == 0:
         torch.save(([tensor.detach() for tensor in tensors], optimizer.state_dict()), saved)

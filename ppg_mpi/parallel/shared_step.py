@@ -13,7 +13,7 @@ from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.parallel.shared_state import SharedState
 from ppg_mpi.parallel.world import World
 
-# These optimisers update each parameter independently, and change its state tensors in place.
+# The SEPARABLE optimisers update each parameter independently and in place, so ranks can divide their step.
 SEPARABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
 
 
@@ -59,9 +59,11 @@ class SharedStep:
     def stop(self) -> None:
         """Move the optimiser state back into this rank's private memory, and forget the division of work."""
         self._state.release()
-        self._owners: dict[Tensor, int] = {}  # The local rank that updates each parameter.
+        # `_owners` maps each parameter to the rank on this host that updates it.
+        self._owners: dict[Tensor, int] = {}
         self._loads = [0.0] * self._world.local_size
-        self._divided: Gradients | None = None  # The gradient dict for which the current division is final.
+        # `_divided` is the dict of gradients whose parameters have all been assigned to ranks.
+        self._divided: Gradients | None = None
 
     def _divide(self, gradients: Gradients) -> None:
         me = self._world.local_rank

@@ -28,12 +28,13 @@ class SharedVector:
     def __init__(self, like: Tensor, world: World) -> None:
         self._world = world
         self._length = len(like)
-        self._total_start = -(-like.nbytes // 64) * 64  # Round up to the start of a 64-byte cache line.
+        # The float64 sum follows the gradient vector in memory, starting at the next 64-byte cache line.
+        self._total_start = -(-like.nbytes // 64) * 64
         size = self._total_start + 8 * len(like) if world.size > 1 and sums.covers(like) else 0
         self._memory = HostMemory(size, like.nbytes)
         self.vector = like if self._memory.own is None else self._vectors(self._memory.own)[0]
-        self.is_new = world.size > 1  # True until the ranks have called `connect`.
-        # Whether every rank could map its host's vectors. The value is the same on all ranks.
+        self.is_new = world.size > 1  # `is_new` is true until the ranks have called `connect`.
+        # `is_connected` is true, on all ranks alike, if every rank could memory-map the vectors on its host.
         self.is_connected = False
 
     @functools.cached_property
@@ -53,7 +54,8 @@ class SharedVector:
         blocks = self._memory.connect(self._world)
         self.is_new = False
         self.is_connected = bool(blocks)
-        # Every host cuts the vector into the same spans. Ranks beyond the smallest host's count get none.
+        # Every host cuts the gradient vector into as many spans as the smallest host has ranks.
+        # Further ranks get none.
         spans = min(map(len, world.hosts))
         self._start, self._end = (min(world.local_rank + i, spans) * self._length // spans for i in (0, 1))
         self._peers = [ranks[world.local_rank] for ranks in world.hosts] if world.local_rank < spans else []
@@ -104,7 +106,8 @@ class SharedVector:
         mean = span[start : start + length]
         if shards:
             sums.divide(received[0], count, mean)
-        # Send a copy, because MPI does not allow the send and receive buffers to overlap.
+        # The mean is copied before sending, because MPI does not allow the send and
+        # receive buffers to overlap.
         others = {rank: shard for rank, shard in shards.items() if rank != world.rank}
         world.send_pieces(mean.numpy().copy(), dict.fromkeys(others, (0, length)), span.numpy(), others)
         self._local.copy_from(world.local_rank)

@@ -57,7 +57,8 @@ class MPISolver:
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
         share_step: bool = False,
-        _all_finite: Tensor | None = None,  # For the trainer's use only. See `all_finite` in FlatGradient.
+        # `_all_finite` is for the trainer's use only. See `all_finite` in FlatGradient.
+        _all_finite: Tensor | None = None,
     ) -> None:
         self._all_finite = _all_finite
         self.model = model
@@ -189,7 +190,9 @@ class MPISolver:
     def _step_in_torch(self, means: Gradients) -> None:
         self._adam.stop()
         self._communicating(self._gradient.average)
-        self._decay(means)  # Averaging can still refuse the step, so the weights change only after it.
+        # Weight decay comes after averaging, which may raise for a non-finite gradient and must leave
+        # the weights as they were.
+        self._decay(means)
         if self.max_grad_norm is not None:
             _clip(list(means.values()), self.max_grad_norm, self._gradient.is_moderate)
         # This package's optimisers set `shares_its_step` when dividing their step among ranks saves time.
@@ -205,7 +208,7 @@ class MPISolver:
         self.communication_seconds += time.perf_counter() - start
 
     def _step_with(self, gradients: Gradients) -> None:
-        # This package's optimisers take the gradients directly, without `.grad`.
+        # ppg_mpi's own optimisers take the gradients as an argument, and do not read `.grad`.
         if hasattr(type(self.optimizer), "step_with_gradients"):
             self.optimizer.step_with_gradients(gradients, self._gradient.is_moderate)  # type: ignore[attr-defined]
             return
@@ -316,8 +319,8 @@ def _clip(grads: list[Tensor], max_norm: float, is_moderate: bool) -> None:
     if not grads:
         return
     wide = [grad.float() if grad.element_size() < 4 else grad for grad in grads]
-    # Compute the norms in float64, unless the entries are known to be too small for their squares to
-    # overflow.
+    # The gradient norms are computed in float64, unless the entries are too small for
+    # their squares to overflow.
     norms = torch._foreach_norm(wide) if is_moderate else torch._foreach_norm(wide, 2, torch.float64)
     scale = max_norm / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)
     torch._foreach_mul_(grads, scale.clamp_(max=1).to(wide[0].dtype))
@@ -326,5 +329,5 @@ def _clip(grads: list[Tensor], max_norm: float, is_moderate: bool) -> None:
 def _as_tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
-    # `torch.from_numpy` needs a writable array without negative strides, so copy any other.
+    # `torch.from_numpy` needs a writable array without negative strides, so any other array is copied.
     return torch.from_numpy(np.require(values, requirements=["C", "W"]))

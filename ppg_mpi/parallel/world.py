@@ -19,14 +19,16 @@ from ppg_mpi.parallel.launcher import abort, start_mpi, unlink_shared_memory
 from ppg_mpi.parallel.messages import Messages
 
 T = TypeVar("T")
-Pieces = dict[int, tuple[int, int]]  # Maps a rank to the start and length of its piece of an array.
+Pieces = dict[int, tuple[int, int]]  # Pieces maps a rank to the start and length of its piece of an array.
 
-LOOK_SECONDS = 0.05  # How often a rank checks for messages while it calls `tick` or waits.
-BROADCAST_BYTES = 2**30  # Broadcasts are split at this size, because counts are 32-bit before MPI 4.
-# Sums are split at this length, so that the scratch space that MPI allocates for them stays in the cache.
+# A rank checks for messages at intervals of LOOK_SECONDS, while it calls `tick` or waits.
+LOOK_SECONDS = 0.05
+BROADCAST_BYTES = 2**30  # Broadcasts are split at BROADCAST_BYTES, because counts are 32-bit before MPI 4.
+# An array is summed over ranks in pieces of SUM_ITEMS, so that MPI's scratch space stays in the cache.
 SUM_ITEMS = 2**18
-NOTE_BYTES = 80  # A pickle this short travels in a collective's header, and needs no second message.
-HEADER = struct.Struct(f"?q{NOTE_BYTES}s")  # A stop flag, an integer and up to NOTE_BYTES of data.
+NOTE_BYTES = 80  # A pickle of up to NOTE_BYTES travels in a collective's header, and needs no second message.
+# Every collective begins with a HEADER: a stop flag, an integer and up to NOTE_BYTES of data.
+HEADER = struct.Struct(f"?q{NOTE_BYTES}s")
 
 
 class Stopped(Exception):
@@ -59,8 +61,8 @@ class World:
         self._stops_done = self._stop_wanted = self._race = 0
         self._next_look = 0.0
         self.last_active = monotonic()
-        # Only one thread may send heartbeats. While two threads run, this function says whether the calling
-        # thread is that one.
+        # Only one thread may send heartbeats. While two run, `may_tick` says whether the
+        # caller is that thread.
         self.may_tick: Callable[[], bool] | None = None
 
         hosts = self.allgather(socket.gethostname())
@@ -69,7 +71,7 @@ class World:
         ranks_by_host: dict[str, list[int]] = {}
         for rank, host in enumerate(hosts):
             ranks_by_host.setdefault(host, []).append(rank)
-        self.hosts = list(ranks_by_host.values())  # For each host, the list of its ranks.
+        self.hosts = list(ranks_by_host.values())  # `hosts` holds a list of ranks for each host.
         self.local_ranks = ranks_by_host[hosts[self.rank]]
         self.local_rank = self.local_ranks.index(self.rank)
         self.local_size = len(self.local_ranks)
@@ -134,8 +136,9 @@ class World:
             self._transfer(self._comm.Ibcast(buffer[start : start + BROADCAST_BYTES]))
         return value if self.rank == 0 else pickle.loads(buffer)
 
-    # The next five methods cannot be interrupted. Call them right after `barrier`, `allgather` or
-    # `broadcast`. A `tick` in between could make this rank stop while the other ranks wait for its array.
+    # `fence` and the four methods after it cannot be interrupted. Call them right after
+    # `barrier`, `allgather` or `broadcast`: a `tick` in between could stop this rank while the
+    # others wait for its array.
 
     def fence(self) -> None:
         """Wait until every rank has finished its work on the shared memory."""
@@ -187,8 +190,8 @@ class World:
         if monotonic() >= self._next_look and (self.may_tick is None or self.may_tick()):
             self._look_if_due()
             if self._stoppable and self._stop_pending():
-                # Every collective begins with the same exchange of headers. So this barrier meets whichever
-                # one the other ranks reach next, and all raise Stopped there.
+                # Every collective begins with the same exchange of headers, so a barrier matches whichever
+                # collective the other ranks reach next, and all raise Stopped there.
                 self.barrier()
 
     def start_race(self) -> None:
@@ -219,8 +222,8 @@ class World:
         self._next_look = 0.0
         try:
             yield
-            # Without this barrier, one rank could leave the block while another stops inside and waits for
-            # it.
+            # The closing barrier keeps a rank from leaving `stoppable` while another stops
+            # inside and waits for it.
             self.barrier()
         finally:
             self._stoppable = outer
@@ -236,7 +239,9 @@ class World:
             waited = monotonic() - start
             if waited >= eager_seconds:
                 sleep(1e-4 if waited < eager_seconds + 0.1 else 1e-3)
-            elif waited > 5e-5:  # Spin first: on a busy host, yielding costs a whole time slice.
+            elif waited > 5e-5:
+                # A short wait spins without yielding, because on a busy host yielding
+                # costs a whole time slice.
                 os.sched_yield()
 
     def close(self) -> None:
@@ -250,7 +255,8 @@ class World:
         self.wait(lambda: self._messages.receive() and self._messages.received == expected)
 
     def _transfer(self, request: Any) -> None:
-        # Poll for longer before sleeping: all ranks have arrived, and MPI moves data only when polled.
+        # A transfer is polled for longer before sleeping: all ranks have arrived, and MPI moves
+        # data only when polled.
         self.wait(request.Test, eager_seconds=0.1)
 
     def _stop_pending(self) -> bool:
@@ -287,7 +293,7 @@ def _private_copy(comm: Any, timeout: float | None) -> tuple[Any, Iterator[int]]
             if monotonic() > deadline:
                 abort(f"Rank {comm.rank} waited more than {timeout:g} s for the other ranks to start.")
             sleep(1e-4)
-        # The MPI standard guarantees only 2**15 tags.
+        # Message tags wrap around at 2**15, since the MPI standard guarantees no more.
         comm.Set_attr(_copy_key(), (copy, (n % 2**15 for n in itertools.count())))
     return comm.Get_attr(_copy_key())
 

@@ -15,13 +15,15 @@ STEPS = "Misc/InteractCount"
 SECONDS = "Misc/TimeElapsed"
 RECENT_RETURN = "EpRewRecent"
 MEAN_RETURN = "EpRewMean"
-NORMALIZED_SCORE = "NormalizedScore"  # logged by runs that train on several Procgen games
-# In a zero-sum game the mean return is meaningless, so the log also has these scores against fixed opponents.
+NORMALIZED_SCORE = "NormalizedScore"  # Runs that train on several Procgen games log NormalizedScore.
+# A zero-sum game's mean return is meaningless, so its log also has scores against a random player and against
+# old copies of the policy.
 VERSUS_RANDOM = "Versus/Random"
 VERSUS_SNAPSHOTS = "Versus/Snapshots"
-# What OpenAI's baselines call these columns. Letter case is ignored.
+# OTHER_NAMES gives OpenAI Baselines' names for the step and time columns, in lower case.
 OTHER_NAMES = {STEPS.lower(): "misc/total_timesteps", SECONDS.lower(): "misc/time_elapsed"}
-PUBLISHED_STEPS_PER_ROW = 65_536  # The PPG paper's result files have a single column, without step counts.
+# The PPG paper's result files have no column of step counts, so each row is taken as this many steps.
+PUBLISHED_STEPS_PER_ROW = 65_536
 PLAIN_NUMBERS = "Save numbers with a decimal point, and no thousands separator or unit."
 
 
@@ -34,7 +36,7 @@ class Curve(NamedTuple):
 
     steps: np.ndarray
     values: np.ndarray
-    seconds: np.ndarray  # NaN where the log has no time
+    seconds: np.ndarray  # `seconds` is NaN where the log records no elapsed time.
 
 
 def read_column(path: Path, column: str) -> Curve:
@@ -90,7 +92,8 @@ def _points(path: Path, column: str) -> Iterator[tuple[float, float, float]]:
         if any(cells[len(names) :]):
             raise InputError(f"{where} has more cells than the header's {len(names)}. {PLAIN_NUMBERS}")
         cells += [""] * (len(names) - len(cells))
-        # OpenAI's logs leave the cell empty in each auxiliary epoch; ours have NaN until an episode ends.
+        # Rows without a value are skipped: OpenAI's logs have them in auxiliary epochs, and ours
+        # until an episode ends.
         if not math.isfinite(value := read_number(cells[value_at], where)):
             continue
         step = count * PUBLISHED_STEPS_PER_ROW if steps_at is None else _steps(cells[steps_at], where)
@@ -108,7 +111,7 @@ def _rows(path: Path) -> Generator[tuple[int, list[str]], None, None]:
     width = 0
     for row in read_rows(path):
         width = width or len(row.cells)
-        # A short row without a newline is still being written.
+        # A row with too few cells and no newline is still being written, so it is skipped.
         if row.has_line_end or len(row.cells) >= width:
             yield row.line, row.cells
 
@@ -143,7 +146,7 @@ def read_number(cell: str, where: str) -> float:
 
 def _steps(cell: str, where: str) -> float:
     steps = read_number(cell, where)
-    # A spreadsheet may have written 65,000 as 65.000.
+    # A step count that ends in .000 is refused, since a spreadsheet may have written 65,000 as 65.000.
     if not (steps >= 0 and steps.is_integer()) or cell.endswith(".000"):
         fix = "Remove any thousands separator, and any row that the run did not write."
         raise InputError(f"{where}: {STEPS} is {cell!r:.40}, which is not a step count. {fix}")

@@ -31,7 +31,7 @@ STYLE: dict[Any, Any] = {
 }
 SPREADS = {"std": "standard deviation", "range": "range", "interval": "its 95% bootstrap interval"}
 CHARACTERS_PER_INCH = 13
-# The most points on a curve. More would not be visible, and could take gigabytes of memory.
+# A curve is drawn with at most MOST_POINTS. More would not be visible, and could take gigabytes of memory.
 MOST_POINTS = 4000
 
 
@@ -40,9 +40,9 @@ class Look:
     """The options of a figure."""
 
     column: str
-    spread: str  # what the band over seeds shows: a key of SPREADS
-    smooth: int  # the number of rows in the running mean
-    x: str = "steps"  # the x axis: "steps" or "seconds"
+    spread: str  # `spread` is a key of SPREADS, and says what the shaded band over seeds shows.
+    smooth: int  # `smooth` is the number of log rows in a curve's running mean.
+    x: str = "steps"  # `x` is the unit of the x axis: "steps" or "seconds".
 
 
 @matplotlib.rc_context(STYLE)
@@ -102,7 +102,8 @@ def draw_normalized(groups: list[Group], aggregates: list[Aggregate], look: Look
 @matplotlib.rc_context(STYLE)
 def save(figure: Figure, path: Path) -> None:
     """Write the figure to `path`, in the format that its suffix names."""
-    picture = io.BytesIO()  # Render in memory first, so that a failure leaves an existing file intact.
+    # The figure is rendered in memory first, so that a failure leaves an existing file intact.
+    picture = io.BytesIO()
     figure.savefig(picture, format=path.suffix[1:].lower(), dpi=150)
     try:
         path.write_bytes(picture.getvalue())
@@ -148,7 +149,9 @@ def _draw_band(axes: Axes, curve: Band, index: int, look: Look) -> None:
 def _label_x(axes: Axes, look: Look, named: bool) -> None:
     ends = [np.max(line.get_xdata(), initial=0) for line in axes.lines]
     if look.x == "seconds" and max(ends) > 10 * min(ends) > 0:
-        axes.set_xscale("log")  # On a linear axis, the faster group's curve would look like a vertical line.
+        # The time axis is logarithmic, since on a linear one the faster runs' curve would
+        # look like a vertical line.
+        axes.set_xscale("log")
     else:
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))

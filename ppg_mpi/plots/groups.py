@@ -22,10 +22,11 @@ from ppg_mpi.plots.columns import STEPS, Curve, MissingColumn, read_column
 from ppg_mpi.runs import migration
 from ppg_mpi.runs.printing import printable
 
-SNAPSHOT_SCORES = "snapshots.csv"  # `eval --snapshots` writes this. It is read if a run has no eval.csv.
-DEEPEST = 4  # How many levels of folders are searched for runs. The limit also stops a loop of symlinks.
-# The settings that define an experiment. The seed only distinguishes repeats, and the task's settings are
-# compared through its `Identity`.
+# `eval --snapshots` writes snapshots.csv, which is plotted if a run has no eval.csv.
+SNAPSHOT_SCORES = "snapshots.csv"
+DEEPEST = 4  # Runs are searched for up to DEEPEST folders down. The limit also stops a loop of symlinks.
+# Runs that agree in the EXPERIMENT settings are seeds of one experiment. The task's settings are compared
+# separately, through its `Identity`.
 EXPERIMENT = [
     name for name, about in SETTINGS.items() if not (about.bookkeeping or name in ("seed", *TASK_SETTINGS))
 ]
@@ -37,7 +38,7 @@ class Panel(NamedTuple):
     """A task, which gets one panel of a figure. Runs are compared only within the same panel."""
 
     game: str
-    mode: str  # Empty unless the game is Procgen's.
+    mode: str  # `mode` is Procgen's distribution mode, and is empty for other tasks.
 
     def __str__(self) -> str:
         return printable(f"{self.game} ({self.mode})" if self.mode else self.game)
@@ -49,11 +50,11 @@ class Run:
 
     log: Path
     task: Panel
-    settings: dict[str, Any] | None  # None without a config.json, as with OpenAI's logs.
+    settings: dict[str, Any] | None  # `settings` is None for a log without a config.json, such as OpenAI's.
     identity: Identity | None
     steps: np.ndarray
     values: np.ndarray
-    seconds: np.ndarray  # NaN where the log has no time.
+    seconds: np.ndarray  # `seconds` is NaN where the log records no elapsed time.
 
     def until(self, steps: int) -> "Run":
         """Return a copy with only the rows up to this number of steps."""
@@ -141,13 +142,15 @@ def identify(
     Without a config.json, the game is taken from the path or `env_name`, and the other two results are None.
     """
     settings = read_json(log.with_name("config.json"))
-    if "env_name" not in settings:  # There is no config.json, or it belongs to another program.
+    # Without `env_name`, the log's config.json is missing or belongs to another program.
+    if "env_name" not in settings:
         folders = " ".join(_absolute(log).parts[-4:-1])
         name = _game_in(log.name) or env_name or _game_in(folders) or "unknown game"
         return Panel(*(game_and_mode(name, mode or mode_in_path(log) or "hard") or (name, ""))), None, None
     try:
         record = migration.run(log.parent, read_json(log.with_name("run.json")), settings)
-        # Config is not used here, because it would reject the unknown settings of a run from a later release.
+        # The settings stay a dict, because Config would reject the unknown settings of a
+        # run from a later release.
         tuples = {name: tuple(value) for name, value in record["settings"].items() if isinstance(value, list)}
         settings = DEFAULTS | record["settings"] | tuples
         identity = stored_identity(settings, record["task"])
@@ -179,7 +182,8 @@ def _game_in(text: str) -> str | None:
 
 
 def _absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # resolve() would lose the name that the user gave to a link.
+    # Path.resolve() is avoided, because it would replace the name that the user gave to a symlink.
+    return Path(os.path.abspath(path))
 
 
 def _read_curve(log: Path, column: str) -> Curve:

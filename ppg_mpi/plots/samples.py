@@ -83,8 +83,8 @@ def _some_lines(file: BinaryIO, rows: int) -> list[bytes]:
     header = file.readline()
     first = file.readline()
     if b"\r" in header.rstrip() or (b"\0" in header and b"\0\0" not in header):
-        # Either the lines end in CR alone, so that `header` is the whole file, or the file is UTF-16, which
-        # `tidy_rows` then rejects.
+        # A header with an inner CR is a whole file whose lines end in CR alone. One with single NULs is
+        # UTF-16, which `tidy_rows` rejects.
         return [header]
     start = file.tell()
     size = os.fstat(file.fileno()).st_size

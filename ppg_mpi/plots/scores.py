@@ -34,8 +34,8 @@ class Comparison(NamedTuple):
 
     first: str
     second: str
-    games: int  # the number of games that both groups trained on
-    probability: float  # the probability that a run of the first group beats a run of the second
+    games: int  # `games` is the number of games that both groups of runs trained on.
+    probability: float  # `probability` is the chance that a run of the first group beats a run of the second.
     interval: Interval
 
 
@@ -58,7 +58,8 @@ class Band(NamedTuple):
     mean: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    seconds: np.ndarray  # the time taken to reach each step, averaged over seeds and then over games
+    # `seconds` is the time taken to reach each step, averaged over seeds and then over games.
+    seconds: np.ndarray
 
 
 def smoothed(values: np.ndarray, rows: int) -> np.ndarray:
@@ -99,7 +100,7 @@ def band(games: list[list[Run]], spread: str, smooth: int, normalize: bool = Fal
         return Band(steps, mean, low, np.mean([seeds.max(axis=0) for seeds in curves], axis=0), seconds)
     if spread == "interval":
         rng = np.random.default_rng(0)
-        # How often each seed is drawn, in each of 1,000 resamples.
+        # `draws` holds each seed's weight in each of 1,000 bootstrap resamples.
         draws = [
             rng.multinomial(len(seeds), np.full(len(seeds), 1 / len(seeds)), 1000) / len(seeds)
             for seeds in curves

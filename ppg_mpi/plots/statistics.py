@@ -13,7 +13,8 @@ import numpy as np
 from ppg_mpi.ops.student import t_95
 
 RESAMPLES = 10_000
-Interval = tuple[float, float] | None  # A 95% percentile interval, or None if some task has only one seed.
+# An Interval is a 95% bootstrap percentile interval, or None if some task has only one seed.
+Interval = tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Aggregate:
 
 def estimate(tasks: Sequence[np.ndarray]) -> Aggregate:
     """Aggregate scores over tasks and seeds. `tasks` holds one array of shape (seeds,) for each task."""
-    # Sort the scores, so that their order cannot change the rounding.
+    # The scores are sorted, so that the order of the runs cannot change the rounding of their mean.
     tasks = [np.sort(seeds) for seeds in tasks]
     weights = np.concatenate([np.full(len(seeds), 1 / len(seeds) / len(tasks)) for seeds in tasks])
     scores = np.concatenate(tasks)

@@ -24,7 +24,7 @@ from ppg_mpi.sweeps.search_space import Range, Space, examples
 from ppg_mpi.sweeps.sweep import Child, Sweep
 from ppg_mpi.sweeps.sweep_plan import PlannedRun, plan_folders, require_effects, spelt
 
-# The name for the settings as the user gave them. They join the final round as a baseline.
+# UNTUNED names the settings as the user gave them, which join a search's final round as the baseline.
 UNTUNED = "untuned"
 SEEDS_PER_SEARCH = 100_000
 FIRST_FINAL_SEED = 50_000
@@ -39,7 +39,7 @@ class Goal:
 
     folder: Path
     space: Space
-    common: dict[str, Any]  # the settings that all runs share
+    common: dict[str, Any]  # `common` holds the settings that all runs of the search share.
     seed: int
     trials: int
     finalists: int
@@ -51,7 +51,9 @@ class Goal:
         """Plan the run in the subfolder `name`, with these values of the searched settings and this seed."""
         common = versions_of_search(self.folder) | self.common
         (run,) = plan_folders([(self.folder / name, choices | {"seed": str(seed)})], common)
-        return replace(run, index=seed)  # Slurm tasks use the index to spread their runs over a host's GPUs.
+        # A search's run takes its seed as its index, by which Slurm tasks spread their
+        # runs over a host's GPUs.
+        return replace(run, index=seed)
 
     def open_record(self) -> SearchRecord:
         """Make every check that is possible before a trial, and open the record. This writes nothing."""
@@ -72,8 +74,8 @@ class Goal:
             "--random": spelt(self.at_random),
         }
         record = SearchRecord(self.folder, definition)
-        # Compare the task's files with those of a trial that has begun, since only a run records which files
-        # are outputs.
+        # To notice changed task files, compare them with a begun trial's record, since only a run records
+        # which files the environment itself writes.
         for name, trial in record.runs.items():
             if begun := find_run({"log_dir": str(self.folder / name)}):
                 task = Task.of(vars(self.plan(UNTUNED, trial.choices).config))
@@ -212,7 +214,7 @@ class Search(Sweep):
             trial = self._record.runs[name]
             try:
                 trial.milestones.append(_score_until(self._curve(child.run), ahead[0]))
-            except InputError:  # The log lacks the column so far.
+            except InputError:  # InputError means that the trial has not logged the score's column yet.
                 trial.milestones.append(None)
             if rules.is_hopeless(trial, list(self._record.trials.values())):
                 trial.state = PRUNED
@@ -242,7 +244,7 @@ class Search(Sweep):
         except InputError as error:
             return str(error)
         last = curve
-        # EpRewRecent stays empty until every environment has finished an episode.
+        # EpRewRecent stays empty until every environment has finished an episode, so EpRewMean stands in.
         if not len(curve.steps) and self._goal.column == RECENT_RETURN:
             last = read_run(curve.log, MEAN_RETURN, None, None)
         if not len(last.steps):

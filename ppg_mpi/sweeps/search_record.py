@@ -34,7 +34,8 @@ class SearchRecord:
     def __init__(self, folder: Path, definition: dict[str, str]) -> None:
         self._path = folder / RECORD
         self._definition = definition
-        self.runs: dict[str, Trial] = {}  # by the run's folder, relative to the search's folder
+        # `runs` is keyed by each run's folder, relative to the search's folder.
+        self.runs: dict[str, Trial] = {}
         self._read()
 
     @property
@@ -86,7 +87,8 @@ class SearchRecord:
             stored = json.loads(text)
             migration.check_format(stored["format"], self._path)
             before = migration.search(stored, self._definition)
-            # An earlier release stored API keys and passwords in env_kwargs unmasked.
+            # API keys and passwords in the stored env_kwargs are masked here, since an earlier
+            # release stored them in full.
             if before["env_kwargs"].startswith("{"):
                 before["env_kwargs"] = show(hidden(json.loads(before["env_kwargs"])))
             self.runs = {name: Trial(**run) for name, run in stored["runs"].items()}
@@ -98,7 +100,8 @@ class SearchRecord:
             raise InputError(
                 f"Cannot read {self._path} ({error}). Restore it, or use another folder."
             ) from None
-        # No score depends on the column yet, so a misspelt --column can still be corrected.
+        # Until a trial has a score, a search accepts another --column, so that a
+        # misspelt one can be corrected.
         if not self.has_scores:
             before["--column"] = self._definition["--column"]
         if changes := [
@@ -107,7 +110,8 @@ class SearchRecord:
             if before[name] != value
         ]:
             raise another_search(self._path.parent, changes)
-        return json.loads(text)  # Parse again to get a copy, since `runs` shares its lists with `stored`.
+        # The record is parsed again to get an independent copy, since `runs` shares its lists with `stored`.
+        return json.loads(text)
 
 
 def versions_of_search(folder: Path) -> dict[str, str]:

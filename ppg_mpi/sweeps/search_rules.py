@@ -30,12 +30,13 @@ FINISHED = "finished"
 PRUNED = "pruned"
 DIVERGED = "diverged"
 FAILED = "failed"
-# Maps a fraction of a trial's steps to a percentile. At that point, a trial is pruned if its score is below
-# that percentile of the other trials' scores. The first is lenient, since good settings may start slowly.
+# MILESTONES maps a fraction of a trial's steps to a percentile. A trial whose score is then below that
+# percentile of the other trials' is pruned. The first is lenient, since good settings may start slowly.
 MILESTONES = {0.25: 25, 0.5: 50, 0.75: 50}
 FEWEST_RIVALS = 4  # No trial is pruned until this many others have a score at the same milestone.
 RANDOM_TRIALS = 8  # The first trials are random, until there are enough results for TPE to learn from.
-MOST_COMBINATIONS = 100_000  # Larger spaces are not listed in full, since a trial there is seldom repeated.
+# A search space with more combinations than this is not listed in full, since its trials seldom repeat.
+MOST_COMBINATIONS = 100_000
 
 
 @dataclass
@@ -45,10 +46,11 @@ class Trial:
     choices: dict[str, str]
     seed: int
     state: str = RUNNING
-    milestones: list[float | None] = field(default_factory=list)  # the score at each milestone passed
+    # `milestones` holds the trial's score at each of the MILESTONES that it has passed.
+    milestones: list[float | None] = field(default_factory=list)
     score: float | None = None
     steps: int = 0
-    why: str = ""  # the reason, if the run failed or diverged
+    why: str = ""  # `why` gives the reason if the trial failed or diverged.
 
     @property
     def merit(self) -> tuple[int, float]:

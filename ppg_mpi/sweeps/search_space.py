@@ -87,8 +87,8 @@ def _read_range(name: str, text: str, usual: Callable[[str], Any]) -> Range:
     low, high = (read_choice(name, part) for part in parts[log:])
     if not {type(low), type(high)} <= {int, float} or not -math.inf < low < high < math.inf:
         raise InputError(f"{name}={text} is not a range. Give two numbers, the lower first.")
-    # An option such as env_kwargs.g has no declared type. A range such as 0:1 is taken as continuous, since a
-    # user who meant just those two integers would have listed them as choices.
+    # An option such as env_kwargs.g has no declared type. Its range 0:1 is taken as continuous, since a user
+    # who meant just those two integers would have listed them as choices.
     if "." in name and (float in (type(low), type(high), type(usual(name))) or high - low == 1):
         low = float(low)
         high = float(high)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ppg_mpi.errors import InputError
 
-# The signal that Slurm sends before the time limit. It is not USR1, with which a user stops a run without a
-# requeue.
+# Slurm sends TIME_WARNING before the time limit. It is not USR1, with which a user stops a
+# run without a requeue.
 TIME_WARNING = signal.SIGUSR2
 DEFAULT_MAX_ARRAY_SIZE = 1001
 
@@ -50,7 +50,7 @@ def submit(
             "--open-mode=append",
             "--requeue",
             f"--signal=B:{TIME_WARNING.name}@120",
-            *options,  # The user's options come after the defaults, so that they override them.
+            *options,  # The user's sbatch options come after ours, so that they override them.
             *after,
         ]
         script = f'#!/bin/sh\nexec {task} --task "$(({block * size} + SLURM_ARRAY_TASK_ID))"\n'
@@ -65,7 +65,7 @@ def submit(
             raise InputError(
                 f"sbatch refused the jobs: {done.stderr.strip()}. --sbatch passes options to it."
             )
-        # Slurm limits the running tasks of each array separately, so each array waits for the one before.
+        # Slurm applies --jobs to each job array separately, so each array waits for the one before.
         if most_jobs and (job := re.search(r"(?:^|batch job )(\d+)", done.stdout, re.MULTILINE)):
             after = [f"--dependency=afterany:{job[1]}"]
         yield done.stdout.strip()

@@ -18,7 +18,7 @@ from ppg_mpi.runs.files import last_line
 from ppg_mpi.sweeps.sweep_plan import PlannedRun, as_flags
 
 OUTPUT = "output.log"
-# The memory of Python, torch and Procgen's assets, before a run allocates anything.
+# PROCESS_BYTES is the memory of Python, torch and Procgen's assets, before a run allocates anything.
 PROCESS_BYTES = 700_000_000
 SECONDS_BETWEEN_REPORTS = 30.0
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -33,8 +33,8 @@ class Child:
     flags: list[str]
     process: subprocess.Popen[bytes] | None = None
     gpu: str | None = None
-    # Keeps the run's output file locked until its result is recorded. Otherwise another sweep could start the
-    # run again just after the process exits.
+    # `lock` keeps the run's output file locked until its result is recorded. Otherwise another sweep could
+    # start the run again just after its process exits.
     lock: ExitStack = field(default_factory=ExitStack)
 
 
@@ -58,7 +58,7 @@ class Sweep:
         self._waiting = [self._size_up(run) for run in runs if not run.finished]
         self._running: list[Child] = []
         self._done = len(runs) - len(self._waiting)
-        self.failed: dict[str, str] = {}  # the reason for each failure, by the run's name
+        self.failed: dict[str, str] = {}  # `failed` maps the name of each failed run to the reason.
         self.stopped_by: int | None = None
 
     def run(self) -> None:
@@ -74,7 +74,8 @@ class Sweep:
             while self._has_work() and not self.stopped_by:
                 self._start_what_fits()
                 time.sleep(self.poll_seconds)
-                # Slurm signals the runs too, and a run that ends for that reason has not failed.
+                # After a stop signal, ended runs are not counted as failed, because Slurm
+                # has signalled them too.
                 if not self.stopped_by:
                     self._collect()
                 if time.monotonic() > last_report + SECONDS_BETWEEN_REPORTS:
@@ -117,12 +118,13 @@ class Sweep:
             try:
                 plan = run.memory(self._memory // min(at_once, len(self._runs) or at_once))
             except InputError:
-                # The run needs more than an equal share, so fewer will run beside it.
+                # A run that needs more than an equal share of the memory may use all of it,
+                # with fewer runs beside it.
                 plan = run.memory(self._memory)
         except InputError as error:
             raise InputError(f"{run.folder.name}: {error}") from None
-        # Choose `aux_store` here, since the run itself would assume that all free memory is its own. The
-        # choice does not change the results.
+        # The sweep chooses each run's `aux_store`, since the run itself would assume that all free memory is
+        # its own. The choice does not change the results.
         store = {"aux_store": "replay"} if run.config.has_aux_phase and plan.frames == "replay" else {}
         return Child(run, PROCESS_BYTES + plan.needed, as_flags(run.settings | store))
 
@@ -149,7 +151,7 @@ class Sweep:
         """Start a run's process unless the run is finished. Return False if another sweep is running it."""
         child.run.folder.mkdir(parents=True, exist_ok=True)
         with (child.run.folder / OUTPUT).open("a") as output:
-            if not try_lock(output):  # The child inherits this lock.
+            if not try_lock(output):  # The run's process inherits the lock on its output file.
                 return False
             if child.run.finished:
                 self._done += 1
@@ -160,10 +162,11 @@ class Sweep:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    # Pass os.environ explicitly. It lacks the variables that MPI set from C, which would
-                    # confuse the child's MPI.
+                    # The run gets os.environ explicitly, which lacks the variables that MPI set from C. Those
+                    # would confuse the run's own MPI.
                     env=os.environ | ({"CUDA_VISIBLE_DEVICES": child.gpu} if child.gpu else {}),
-                    # Ctrl-C then reaches only the sweep, which signals each child once.
+                    # Each run has its own session, so that Ctrl-C reaches only the sweep, which
+                    # signals each run once.
                     start_new_session=True,
                     preexec_fn=_stop_with_parent,
                 )
@@ -175,7 +178,8 @@ class Sweep:
     def _idlest_gpu(self, run: PlannedRun) -> str | None:
         if run.config.device == "cpu" or not self._gpus:
             return None
-        # The tasks of a Slurm array cannot see each other's GPUs in use, so each starts from its own index.
+        # The tasks of a Slurm array cannot see which GPUs the others use, so each prefers the
+        # GPU at its run's index.
         first = run.index % len(self._gpus)
         in_use = [child.gpu for child in self._running]
         return min(self._gpus[first:] + self._gpus[:first], key=in_use.count)
@@ -222,5 +226,5 @@ def visible_gpus() -> list[str]:
 def _stop_with_parent() -> None:
     """Have Linux send this process TERM when the sweep dies, even by KILL."""
     if sys.platform == "linux":
-        set_parent_death_signal = 1  # From linux/prctl.h.
+        set_parent_death_signal = 1  # 1 is PR_SET_PDEATHSIG in linux/prctl.h.
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGTERM)

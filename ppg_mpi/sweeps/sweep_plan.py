@@ -34,12 +34,12 @@ from ppg_mpi.runs.folder import SavedRun, read_run
 from ppg_mpi.runs.migration import older_amp, older_defaults
 
 MOST_RUNS = 10_000
-# Setting either to 0 turns off the auxiliary phase, so the other has no effect.
+# Setting either of AUX_SWITCHES to 0 turns off the auxiliary phase, so that the other has no effect.
 AUX_SWITCHES = {"n_pi", "n_aux_epochs"}
-# Matches one value, up to the next comma outside brackets, so that chans=[16,32],[32,32] has two values.
+# VALUE matches up to the next comma outside brackets, so that chans=[16,32],[32,32] has two values.
 VALUE = re.compile(r"(?:\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|[^,])+")
-# A cache of one closed environment for each task, whose spaces are needed to plan a run. A simulator can take
-# a minute to start.
+# `_examined` caches one closed environment for each task, whose spaces are needed to plan a run, because a
+# simulator can take a minute to start.
 _examined: dict[str, VecEnv] = {}
 
 
@@ -49,8 +49,8 @@ class PlannedRun:
 
     index: int
     folder: Path
-    choices: dict[str, str]  # the run's value of each swept setting, as text
-    settings: dict[str, Any]  # the settings that are passed to the run as flags
+    choices: dict[str, str]  # `choices` holds the run's value of each swept setting, as text.
+    settings: dict[str, Any]  # `settings` holds what is passed to the run's process as flags.
     config: Config
 
     @property
@@ -74,7 +74,7 @@ class PlannedRun:
 
     def idle_settings(self) -> set[str]:
         """Return the settings that have no effect on this run."""
-        from ppg_mpi.job.effects import missing_parts  # This is imported late, since it imports torch.
+        from ppg_mpi.job.effects import missing_parts  # job.effects is imported late, since it imports torch.
 
         config, envs = self._as_trained()
         missing = missing_parts(config, envs.observation_spec, envs.action_spec)
@@ -123,7 +123,7 @@ def require_effects(names: Iterable[str], runs: Iterable[PlannedRun]) -> None:
 
 
 def _why_idle(name: str) -> str:
-    from ppg_mpi.job.effects import PARTS_IN_WORDS  # This is imported late, since it imports torch.
+    from ppg_mpi.job.effects import PARTS_IN_WORDS  # job.effects is imported late, since it imports torch.
 
     needs = " and ".join(PARTS_IN_WORDS.get(part, part) for part in SETTINGS[name].needs or ["aux_phase"])
     return f"{name} has no effect on these runs, since it needs {needs}. Leave it out of --over."
@@ -237,11 +237,13 @@ def plan_runs(folder: Path, grid: dict[str, list[str]], common: dict[str, Any]) 
 def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[str, Any]) -> list[PlannedRun]:
     """Plan and check a run for each pair of folder and swept values. `common` holds the shared settings."""
     planned = []
-    chosen: dict[Path, dict[str, Any]] = {}  # the task's default settings, for each run that has no preset
+    # `chosen` holds the task's default settings for each run that has no preset, by the run's folder.
+    chosen: dict[Path, dict[str, Any]] = {}
     for path, choices in runs_choices:
         with _naming(path):
             given = with_choices(common, choices) | {"log_dir": str(path)}
-            # Default to one thread: parallel runs use the cores better than threads within one run.
+            # A sweep's runs default to one thread, since parallel runs use the cores better
+            # than threads within a run.
             preset = given.pop("preset", None)
             settings = read_settings(layered({"threads": 1}, preset_settings(preset), given))
             if preset is None:
@@ -265,8 +267,8 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
                 settings = layered(older.get(str(settings.get("env_name", "")), elsewhere), settings)
             if begun_amp:
                 settings = layered(older_amp(begun_amp[0], settings), settings)
-            # The chosen defaults are not passed as flags. The run's own job chooses the same ones, and prints
-            # them.
+            # The task's default settings are not passed as flags, because the run chooses the
+            # same ones and prints them.
             flags = settings if path in chosen else settings | {"preset": "reference"}
             fresh = layered(chosen.get(path, {}), settings)
             config = choose_config(settings if saved else fresh, saved)
@@ -274,7 +276,7 @@ def plan_folders(runs_choices: list[tuple[Path, dict[str, str]]], common: dict[s
                 require_trust_to_resume(saved, settings, EnvFunctions())
                 refuse_another_task(saved.task, Task.of(vars(config)).identity(), path)
             if config.extension_kwargs:
-                # This is imported late, since it imports torch.
+                # extension_list is imported late, since it imports torch.
                 from ppg_mpi.training.extension_list import recipes_of
 
                 recipes_of(config)
@@ -297,7 +299,7 @@ def usual_option(folder: Path, common: dict[str, Any], name: str) -> Any:
     (run,) = plan_folders([(folder, {})], common)
     table, *path = name.split(".")
     if table == "extension_kwargs":
-        # This is imported late, since it imports torch.
+        # extension_list is imported late, since it imports torch.
         from ppg_mpi.training.extension_list import recipes_of
 
         recipes = [one for one in recipes_of(run.config) if path[:-1] in ([], [one.short_name])]

@@ -7,15 +7,16 @@ from ppg_mpi.parallel import adam_step
 from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.training.own_optimizer import OwnOptimizer, State
 
-# Gradients are clamped to this size. The square of a much larger one would overflow float32, and its weight
-# would never move again.
+# Gradients are clamped to LARGEST_GRADIENT. The square of a much larger one would overflow float32, and its
+# weight would never move again.
 LARGEST_GRADIENT = 1e18
 
 
 class Adam(OwnOptimizer):
     """Adam with the same arithmetic as torch's `Adam(fused=True)`, for float32 weights on one device."""
 
-    steps_in_c = False  # If this is true, the solver makes the step itself, in C. See parallel/adam_step.py.
+    # With `steps_in_c`, MPISolver makes the Adam step itself, in C. See parallel/adam_step.py.
+    steps_in_c = False
 
     def __init__(self, weights: dict[str, Tensor], lr: float, betas: tuple[float, float], eps: float) -> None:
         super().__init__(weights, lr, betas, eps)
@@ -51,7 +52,7 @@ class Adam(OwnOptimizer):
     def load_state_dict(self, state: State) -> None:
         self.state = {}
         for name, saved in state.items():
-            # The state is copied into new tensors, since the fused step needs each to have its weight's
-            # memory layout.
+            # Adam's saved state is copied into new tensors, since the fused step needs them laid
+            # out like their weights.
             for key, tensor in self._state_of(self._weights[name]).items():
                 tensor.copy_(saved[key])

@@ -29,7 +29,7 @@ from ppg_mpi.state.generators import borrowed_generators
 from ppg_mpi.training.hooks import Hooks
 from ppg_mpi.training.lr_schedule import LrSchedule
 
-# If a rank has more environments than this, the memory is checked before they are made.
+# A rank with more than FEW_ENVIRONMENTS checks that they will fit in memory before it makes them.
 FEW_ENVIRONMENTS = 512
 
 
@@ -50,11 +50,12 @@ class Assembly:
             require_one_job(world.size)
         setup = self.setup = resolve(config, world, envs, choices)
         self.config = setup.config
-        self._envs: dict[int, Restarts] = {}  # Each worker's environments, by the worker's index.
+        self._envs: dict[int, Restarts] = {}  # `_envs` maps each worker's index to its environments.
         try:
             self._build()
         except BaseException:
-            self.close()  # If the environments stayed open, their threads would keep the process alive.
+            # After a failed start the environments are closed, or their threads would keep the process alive.
+            self.close()
             raise
 
     def _build(self) -> None:
@@ -132,7 +133,8 @@ class Assembly:
             seed = self._first_seed(worker) if seed is None else seed
             if not self.config.env_processes:
                 return task.make(count, seed)
-            if task.is_batched:  # This is checked first, because making a simulator could take minutes.
+            # `env_processes` refuses a batched simulator before making it, which could take minutes.
+            if task.is_batched:
                 raise InputError(NOT_GYMNASIUM)
             return ProcessEnvs(partial(task.make, 1), count, seed, self.world.tick)
 

@@ -62,12 +62,13 @@ class AuxPhase(BasePhase):
         self._spans_per_minibatch = max(1, round(config.aux_mbsize))
         self._minibatches_per_epoch = math.ceil(self._span_count / self._spans_per_minibatch)
         self.epoch = self.minibatch = 0
-        # The old model is a copy of the model from the start of the phase. Its outputs are computed when a
-        # span is first used, which saves rendering every frame once more and keeps the outputs out of
-        # checkpoints.
+        # `_old_model` is the model from the start of the auxiliary phase. Its outputs are computed at a
+        # sequence's first use, which saves rendering every frame once more and keeps them out of checkpoints.
         self._old_model: Inference | None = None
-        self._old_policy: dict[int, Tensor] = {}  # For each worker, a (span, time, P) tensor.
-        self._old_known: dict[int, np.ndarray] = {}  # For each worker, flags of the spans computed so far.
+        # `_old_policy` caches the old model's policy outputs for each worker, as (sequence, time, outputs).
+        self._old_policy: dict[int, Tensor] = {}
+        # `_old_known` flags, for each worker, the sequences that `_old_policy` already holds.
+        self._old_known: dict[int, np.ndarray] = {}
 
     def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         (learner,) = self.learners
@@ -76,7 +77,8 @@ class AuxPhase(BasePhase):
         self._old_model = self._old_model or self._frozen_model()
         while self.due:
             with self._runtime.stopwatch.measure("auxiliary"):
-                # A resumed run may have made the epoch's last update, and been stopped before its report.
+                # A resumed auxiliary epoch may have no update left, if the run stopped just
+                # before the epoch's log row.
                 if self.minibatch < self._minibatches_per_epoch:
                     update.step(
                         (self._next_minibatch(ring, one, iteration) for one in self._workers), log=True
@@ -86,8 +88,8 @@ class AuxPhase(BasePhase):
             yield row
 
     def _frozen_model(self) -> Inference:
-        # The copy uses the same kernel as the update, so that the KL starts at exactly 0. Adam would magnify
-        # a rounding error into a real step.
+        # The frozen model uses the same kernel as the update, so that the KL between them starts at exactly
+        # 0. Adam would magnify a rounding error into a real step.
         choice = self._runtime.kernels.aux_update
         model = self._runtime.prepare(frozen_copy(self._model))
         return Inference(model, self._runtime, may_fuse=bool(choice and choice.fused))
@@ -117,8 +119,8 @@ class AuxPhase(BasePhase):
         spans = np.stack(np.unravel_index(chosen, (config.n_pi, config.num_envs, config.aux_spans)), 1)
         spans[:, 2] *= self._span_length
         with self._runtime.stopwatch.measure("environment"):
-            # Rollouts are counted back from the latest, since another phase may make the ring keep older
-            # ones.
+            # The auxiliary phase reads the latest n_pi rollouts. The ring buffer may keep older
+            # ones for another phase.
             places = spans + np.array([ring.trained - config.n_pi, 0, 0])
             batch, real = ring.spans(worker.index, places, self._span_length)
         batch = batch.replace(phase=self.name, old_policy=self._old_policy_of(batch, iteration, spans))

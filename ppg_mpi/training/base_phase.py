@@ -7,9 +7,9 @@ from typing import Any
 from ppg_mpi.data.ring import Ring
 from ppg_mpi.training.learner import Learner
 
-# One row of a log, as values by column name.
+# A Row is one row of a log, as values by column name.
 Row = dict[str, float]
-BACKWARD_COST = 3  # A training pass costs about this many forward passes.
+BACKWARD_COST = 3  # A forward and backward pass together cost about BACKWARD_COST forward passes.
 
 
 class BasePhase(ABC):

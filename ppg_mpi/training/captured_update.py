@@ -27,7 +27,7 @@ class CapturedUpdate(AutogradUpdate):
         model = learner.model
         averages = [one.ewma for one in learner.objectives if isinstance(one, PPO) and one.ewma is not None]
         self._reads = [tensor for one in (model, *averages) for tensor in (*one.parameters(), *one.buffers())]
-        # The graph is recorded again if this list changes, as it does when a user freezes a layer.
+        # The CUDA graph is recorded again if the trainable weights change, as when a user freezes a layer.
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
 
     def _parts(self, minibatches: Iterable[Minibatch], log: bool) -> Iterator[tuple[int, int, Backward]]:
@@ -63,7 +63,8 @@ class CapturedUpdate(AutogradUpdate):
         try:
             loss, totals, _ = self._backward(batch, log=True)
             gradients = [weight.grad for weight in self._weights]
-        # Clear the gradients even if a recording fails halfway, since the eager call would add to them.
+        # The gradients are cleared even if a graph's recording fails halfway, since the eager
+        # call would add to them.
         finally:
             for weight in self._weights:
                 weight.grad = None

@@ -30,7 +30,7 @@ from ppg_mpi.training.learner import Learner
 from ppg_mpi.training.objectives import Objective, Terms, mean
 from ppg_mpi.training.obs_statistics import ObsStatistics
 
-STEPS_PER_UPDATE = 256  # This is the total over all workers.
+STEPS_PER_UPDATE = 256  # STEPS_PER_UPDATE is behaviour cloning's minibatch size, over all workers.
 EPOCHS = 20
 FEWEST_UPDATES = 2000
 LR = 2e-3
@@ -38,8 +38,8 @@ BETAS = (0.9, 0.99)
 SHARE_HELD_OUT = 0.1
 REPORTS = 10
 STEPS_PER_REPORT = 4096
-# The initial and the smallest standard deviation of continuous actions, as a share of half the range of their
-# bounds. With less noise, RL could hardly explore afterwards.
+# FIRST_NOISE and LEAST_NOISE are the initial and the smallest standard deviation of cloned continuous
+# actions, as a share of half their range. With less noise, RL could hardly explore afterwards.
 FIRST_NOISE = 0.3
 LEAST_NOISE = 0.1
 WRONG_CHOICES = "WrongChoices"
@@ -81,9 +81,11 @@ class Cloning(BasePhase, Objective):
         self._scale = runtime.tensor(torch.ones(action.numbers))
         if model.action_scale:
             self._scale = model.action_scale.factor[sum(action.choices) :][: action.numbers]
-        # Each report estimates this standard deviation again, from the policy's errors.
+        # `_noise` is the actions' standard deviation. Each log row estimates it again
+        # from the policy's errors.
         self._noise = torch.full_like(self._scale, FIRST_NOISE)
-        self.description = ""  # `load` describes the demonstrations here, for the run's summary.
+        # `load` fills `description` with a text about the demonstrations, for the run's summary.
+        self.description = ""
         self._checksum: int | None = None
         self._updates = 1
         self._updates_done = 0
@@ -141,7 +143,8 @@ class Cloning(BasePhase, Objective):
             done = self._updates_done
             row = None
             if done * REPORTS // self._updates > self._reported_at * REPORTS // self._updates:
-                update.metrics()  # This raises an error if a gradient was not finite.
+                # `metrics` is called only because it raises an error if a gradient was not finite.
+                update.metrics()
                 row = self._report()
                 self._reported_at = done
                 self.due = done < self._updates
@@ -205,7 +208,8 @@ class Cloning(BasePhase, Objective):
             "done": np.zeros_like(real),
             "real": real,
         }
-        # Copying gives torch's memory alignment, on which the rounding of a matrix product can depend.
+        # The arrays are copied to get torch's memory alignment, on which a matrix
+        # product's rounding can depend.
         tensors: dict[str, Any] = {
             name: None if array is None else self._runtime.tensor(torch.tensor(array))
             for name, array in arrays.items()
@@ -218,7 +222,8 @@ class Cloning(BasePhase, Objective):
         row: Row = {"Iter": 0, "Update": self._updates_done}
         for title, among in {"Train": self._training_steps, "Aside": self._held_out_steps}.items():
             if len(among):
-                # On GPUs the ranks' errors could differ by rounding, and all ranks must get the same noise.
+                # All ranks use rank 0's cloning errors, which set the action noise and on GPUs
+                # could differ by rounding.
                 wrong, errors = self._runtime.world.broadcast(self._errors(among))
                 if self._action_spec.choices:
                     row[f"{title}/{WRONG_CHOICES}"] = float(wrong)

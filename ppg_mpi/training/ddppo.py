@@ -136,7 +136,7 @@ class DDPPO:
         steps = self._steps_taken
         trained = int(row.get("Misc/InteractCount", 0))
         return {
-            # With `staleness`, that many more rollouts have been collected and wait to be trained on.
+            # The sampled steps include the `staleness` rollouts that are collected but not yet trained on.
             "num_steps_sampled": trained + trained // max(steps, 1) * self._trainer.config.staleness,
             "num_steps_trained": trained,
             **{name: 1000 * seconds / max(steps, 1) for name, seconds in self._seconds.items()},

@@ -96,7 +96,7 @@ class Extension(nn.Module):
         model: The run's model. `model.channel_sizes` gives the size of each entry of `batch.channels`.
     """
 
-    # A slot keeps this value out of `__dict__`, which is copied for each worker.
+    # `__slots__` keeps `_share_of_run` out of `__dict__`, which is copied for each worker.
     __slots__ = ("_share_of_run",)
     _share_of_run: float
 
@@ -119,8 +119,8 @@ class Extension(nn.Module):
     """
 
     def __new__(cls, *args: Any, **options: Any) -> "Extension":
-        # The module is initialised here, so that a subclass can assign layers even without calling
-        # super().__init__().
+        # nn.Module is initialised in `__new__`, so that a subclass can assign layers without
+        # calling super().__init__().
         extension = super().__new__(cls)
         nn.Module.__init__(extension)
         extension.worker_state = {}

@@ -17,9 +17,10 @@ from ppg_mpi.training.extension import Extension
 class Recipe(NamedTuple):
     """The class or function that makes one extension, and the keyword arguments to call it with."""
 
-    name: str  # The name that config.json records.
+    name: str  # `name` is the extension's name as config.json records it.
     function: Callable[..., Any]
-    options: dict[str, Any]  # The entries of `extension_kwargs` that are meant for this extension.
+    # `options` holds the entries of `extension_kwargs` that are meant for this extension.
+    options: dict[str, Any]
 
     @property
     def short_name(self) -> str:

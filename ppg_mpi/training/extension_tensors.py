@@ -42,7 +42,7 @@ class ExtensionTensors:
         self._own_weights = self._not_the_models(with_model.named_parameters())
         self._weights = list(with_model.parameters())
         self._calls: Counter[str] = Counter()
-        # For each method, whether all of its calls have left the weights unchanged.
+        # `_weights_unchanged` flags each extension method whose calls have all left the weights unchanged.
         self._weights_unchanged: dict[str, Tensor] = {}
         self._taken_weights: dict[str, np.ndarray] = {}
 

@@ -64,14 +64,15 @@ class FusedUpdate(Update):
         self._fused = fused_form(learner.model, learner.solver.gradient_places())
         self._weights = self._fused.reached_by(learner.needs)
         self._is_mlp = isinstance(self._fused, FusedMlp)
-        self._calls: HeadCalls | None = None  # `_gradients` points into the buffers of these calls.
+        # `_calls` is the set of C entry points into whose buffers `_gradients` points.
+        self._calls: HeadCalls | None = None
         self._gradients: Gradients = {}
-        # Each worker's last batch, with its converted form.
+        # `_rollouts` caches each worker's last Batch, with the form of it that the C kernel reads.
         self._rollouts: dict[int, tuple[Batch, Rollout]] = {}
 
     def backward(self, minibatch: Minibatch, log: bool) -> Backward:
         batch, steps, count = minibatch
-        # On a CPU nothing needs fixed shapes, so the steps that are not real are dropped.
+        # Padding steps are dropped and not masked, since nothing on a CPU needs fixed shapes.
         if count < steps.numel():
             steps = steps[required(batch.real).reshape(-1)[steps]]
         calls = self._fused.calls
@@ -79,10 +80,11 @@ class FusedUpdate(Update):
             self._calls = calls
             self._gradients = {weight: calls.gradients[weight] for weight in self._weights}
         rollout = self._rollout(batch)
-        if self._is_mlp:  # The MLP kernel cuts a minibatch into blocks by itself.
+        if self._is_mlp:  # An MLP needs no micro-batches, because its C kernel cuts a minibatch into blocks.
             sums = self._pass(batch, rollout, steps, count)
         else:
-            # This call adds the previous worker's gradient to the sum, before its buffer is overwritten.
+            # `gradient_places` adds the previous worker's gradient to the sum, before its
+            # buffer is overwritten.
             self._learner.solver.gradient_places()
             sums = self._passes(batch, rollout, steps.reshape(-1).split(self._runtime.micro_batch), count)
         return Backward(self._loss(sums) / count, self._logged(sums, batch) if log else {}, self._gradients)
@@ -170,7 +172,8 @@ class FusedUpdate(Update):
             change=batch.change,
         )
         rollout = fused.calls.checked_rollout(rollout, self._losses)
-        # The auxiliary phase's batches are used once, and their frames should not stay in memory.
+        # The auxiliary phase's batches are not cached: each is used once, and its frames
+        # should not stay in memory.
         if not self._losses & DISTILS:
             self._rollouts[batch.worker] = batch, rollout
         return rollout

@@ -9,13 +9,13 @@ from ppg_mpi.models.phasic import required
 from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.world import World
 
-# Only this many steps of each worker's rollout are examined, since examining all of them would noticeably
-# slow a small model.
+# The health statistics examine only SAMPLED_STEPS steps of each worker's rollout, since examining all would
+# noticeably slow a small model.
 SAMPLED_STEPS = 32
-# Constant entries are reported only for vectors up to this length. Longer observations often have entries
-# that are rightly constant, such as contact forces.
+# Constant entries are reported only for observations of up to SHORT_VECTOR entries. Longer ones often have
+# entries that are rightly constant, such as contact forces.
 SHORT_VECTOR = 32
-# The multiples of this number cover a rollout evenly, and do not line up with any episode length.
+# Sampling steps at multiples of GOLDEN_RATIO covers a rollout evenly, and lines up with no episode length.
 GOLDEN_RATIO = 0.618034
 
 
@@ -28,8 +28,8 @@ class Health:
         self._places = np.arange(1, SAMPLED_STEPS + 1) * GOLDEN_RATIO % 1
         self._low, self._high = np.reshape(bounds_of(envs.action_spec), (-1, 2)).T
         self._is_vector = spec.kind == "vector"
-        # For a short vector, flag the entries that are continuous. One-hot entries are left out, since each
-        # is constant until its choice comes up.
+        # `_numbers` flags a short observation's continuous entries, which are checked for being constant. A
+        # one-hot entry is rightly constant until its value comes up.
         self._numbers = None
         if self._is_vector and spec.shape[0] <= SHORT_VECTOR:
             numbers = [not (part.choices or part.sizes) for part in spec.parts for _ in range(part.size)]

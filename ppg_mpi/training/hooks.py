@@ -42,8 +42,8 @@ class Hooks(Objective):
         self._model = model
         self._runtime = runtime
         self._has_other_workers = setup.workers > 1
-        # Whether every result of a method has been finite. A key is the method's name, and the words that
-        # identify the result in an error message.
+        # `_finite` says whether all results of an extension's method have been finite. Its keys are the
+        # method's name and the words that identify the result in an error message.
         self._finite: dict[tuple[str, str], Tensor] = {}
         recipes = recipes_of(config, setup.functions.get("extension"))
         seed_globals(setup.seed, Purpose.EXTENSION)
@@ -63,14 +63,14 @@ class Hooks(Objective):
         # extensions, and can use the fused kernels.
         self.changes_updates = bool(self._overriding("loss") or self._overriding("augment"))
         self.tensors = ExtensionTensors(self.with_model, setup.workers)
-        # The extension that each Phase belongs to, by the phase's name.
+        # `_owners` maps each Phase's name to the extension that it belongs to.
         self._owners: dict[str, Extension] = {}
         self.phases = [phase for one in self.extensions for phase in self._checked_phases(one)]
         if config.objective == "none" and not (self._overriding("loss") or self.phases):
             problem = "or phases must be defined under objective=none, or nothing would learn"
             raise InputError(f"{_name(self.extensions[-1], 'loss')} {problem}.")
         held = {id(weight) for phase in self.phases for weight in _weights(phase)}
-        self.main_weights = {  # These are the weights that the built-in phases train.
+        self.main_weights = {  # `main_weights` are the weights that the built-in phases train.
             name: weight
             for name, weight in self.with_model.named_parameters()
             if name.startswith("model.") or id(weight) not in held
@@ -78,8 +78,8 @@ class Hooks(Objective):
         constants = [*self.phases, *(phase.optimizer for phase in self.phases), *self.with_model.buffers()]
         indices = [worker.index for worker in workers]
         self.attributes = WorkerAttributes(self.with_model, indices, setup.workers, constants, runtime.device)
-        # A Phase's loss may be a method of one of the extension's attributes. Each worker has its own copy of
-        # that attribute, which is looked up by name at each call.
+        # A Phase's loss may be a method of an extension's attribute. Each worker has its own copy of that
+        # attribute, so `_attribute_names` keeps the name by which to look it up.
         self._attribute_names = {
             one: {id(value): name for name, value in vars(one).items()} for one in self.extensions
         }
@@ -127,7 +127,7 @@ class Hooks(Objective):
                 options = extension.episode_options()
             if options is None:
                 continue
-            # The options must be savable, because a resume replays the episode with them.
+            # Episode options must fit in a checkpoint, because a resume replays the episode with them.
             if not isinstance(options, dict) or not _can_be_saved(options):
                 raise SharedError(
                     f"{method} must return None, or a dict of numbers, text and arrays, not {options!r:.60}."
@@ -165,15 +165,16 @@ class Hooks(Objective):
                 for extension in self._overriding("reward"):
                     method = _name(extension, "reward")
                     with self._as_worker(worker, method):
-                        # The extension gets a copy, since it may keep the batch after the ring has been
-                        # overwritten.
+                        # An extension's `reward` gets a copy of the rollout, which it may keep after the ring
+                        # buffer is overwritten.
                         reward = extension.reward(self._for_user(extension, rollout.map(Tensor.clone)))
                     reward = self._checked(method, reward, required(rollout.reward).shape)
                     rollout = rollout.replace(reward=reward.detach().float())
                 self.require_finite()
                 ring.write("extension_reward", number, ring.rows(worker), required(rollout.reward))
                 buffers.append(self.tensors.take_buffers())
-        self.with_model.zero_grad()  # An extension's `reward` may have called backward().
+        # The gradients are cleared, since an extension's `reward` may have called backward().
+        self.with_model.zero_grad()
         self.tensors.agree_on_mean(buffers, self._runtime.world)
 
     def require_finite(self) -> None:
@@ -197,7 +198,8 @@ class Hooks(Objective):
         return batch
 
     def _augment(self, extension: Extension, method: str, batch: Batch) -> Batch:
-        # The extension gets a copy, so that the losses still see the true observations if it works in place.
+        # `augment` gets a copy of the observations, so that the losses still see the true
+        # ones if it works in place.
         obs = batch.obs.flatten(0, 1).clone()
         named = self._model.named
         if named:
@@ -222,7 +224,9 @@ class Hooks(Objective):
         for extension in self._overriding("loss"):
             for name, term in self._terms(extension, extension.loss, batch, outputs).items():
                 column = f"Extra/{name}"
-                while column in logged:  # An earlier extension has a term of that name.
+                # If an earlier extension logs a loss term of the same name, the column gets
+                # this one's class name too.
+                while column in logged:
                     column = column.replace("/", f"/{type(extension).__name__}/", 1)
                 logged[column] = term
         return self._summed(logged)
@@ -241,12 +245,13 @@ class Hooks(Objective):
         """Call an extension's `loss`, or without `outputs` a Phase's, and check what it returns."""
         zero = torch.zeros((), device=self._runtime.device)
         if not batch.all_real:
-            # A user's loss returns plain means, which cannot be weighted by `real` afterwards. So the steps
-            # that are not real are removed first, although that makes the shape depend on the data.
+            # A user's loss returns plain means, from which padding steps cannot be masked afterwards. So
+            # those steps are removed first, although that makes the batch's shape depend on the data.
             real = required(batch.real).flatten().nonzero()[:, 0]
             if not len(real):
                 return {}
-            # A user's loss may run a recurrent model again, which needs the sequences.
+            # A recurrent model's batch keeps its padding and whole sequences, since a user's loss
+            # may run the model again.
             is_whole = batch.state is not None or (outputs is not None and extension.whole_trajectories)
             if len(real) < batch.steps and not is_whole:
                 batch = batch.as_steps().rows(real)

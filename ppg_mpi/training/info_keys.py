@@ -17,8 +17,8 @@ from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.world import World
 from ppg_mpi.training.extension import Extension
 
-# A missing key counts as misspelt if it is at least this similar to a key that exists. It is difflib's ratio
-# for a word of four letters with two of them swapped.
+# A missing info key counts as misspelt if difflib's ratio to an existing key is at least MISSPELT. That is
+# the ratio for a word of four letters with two of them swapped.
 MISSPELT = 0.75
 
 
@@ -32,7 +32,8 @@ class InfoKeys:
         for worker in workers:
             worker.info_keys = keys
         self._defaults: dict[Extension, Tensor] = {}
-        self.unseen: list[str] = []  # The keys that have no default, and that no info has had yet.
+        # `unseen` lists the `info_keys` that have no default, and that no step's info has had yet.
+        self.unseen: list[str] = []
         for extension, own in zip(extensions, asked, strict=True):
             if isinstance(own, Mapping):
                 defaults = [own.get(key, math.nan) for key in keys]

@@ -54,8 +54,10 @@ class Learner:
         self.model = model
         self.needs = frozenset().union(*(objective.needs for objective in objectives))
         self.whole_trajectories = any(objective.whole_trajectories for objective in objectives)
-        self.is_built_in = isinstance(optimizer, tuple)  # Only an extension's Phase brings an optimiser.
-        # This is None unless this learner's updates call the extensions.
+        # Built-in phases pass (lr, betas) as `optimizer`. Only an extension's Phase
+        # passes an optimiser object.
+        self.is_built_in = isinstance(optimizer, tuple)
+        # `hooks` is None unless this learner's updates call the extensions.
         self.hooks = hooks if hooks and (hooks.changes_updates or not self.is_built_in) else None
         self.training_modules = self.hooks.training_modules if self.hooks else model.training_modules
         with runtime.world.sharing_errors():
@@ -66,8 +68,8 @@ class Learner:
                 optimizer = make_optimizer(setup, weights, *optimizer)
         assert not isinstance(optimizer, tuple)
         self._initial_lrs = [float(group["lr"]) for group in optimizer.param_groups]
-        # Where checking a gradient would wait for the device, the solver clears this flag instead of raising
-        # an error. `Update.metrics` reads it later.
+        # On a GPU, the solver clears `gradients_are_finite` instead of raising an error, which would need a
+        # wait for the device. `Update.metrics` reads the flag later.
         self.gradients_are_finite = torch.ones((), dtype=torch.bool, device=runtime.device)
         self.solver = MPISolver(
             hooks.with_model if hooks else model,
@@ -80,7 +82,7 @@ class Learner:
         )
         self.optimizer_state = OptimizerState(optimizer)
         self.sums = LoggedSums(runtime.world)
-        # The names of the sums that a captured update returns as one tensor.
+        # `logged_names` names the logged sums that an update in a CUDA graph returns as one tensor.
         self.logged_names: list[str] = []
 
     def _require_a_batch_to_normalize(self) -> None:

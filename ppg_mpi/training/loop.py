@@ -43,27 +43,30 @@ class TrainingLoop(Assembly):
     Its arguments are those of Assembly.
     """
 
-    # A description of the initial weights, if they were loaded from somewhere.
+    # `origin` describes where the initial weights were loaded from, or is None for random ones.
     origin: dict[str, Any] | None = None
     overlap: Overlap | None = None
     cloning: Cloning | None = None
-    # The state of the environment wrappers. Only rank 0 keeps it up to date, from its first environment.
+    # `wrapper_state` is the state of the first environment's wrappers. Only rank 0 keeps it up to date.
     wrapper_state: WrapperState | None = None
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.iteration = 0  # The number of iterations that have ended.
-        self.interacts = 0  # The number of steps trained on so far, over all workers.
-        # The steps of the last iteration, which preemption can make fewer.
+        self.iteration = 0  # `iteration` counts the iterations that have ended.
+        self.interacts = 0  # `interacts` counts the steps trained on so far, over all workers.
+        # `_last_steps` counts the last iteration's steps, which are fewer than usual if
+        # preemption cut rollouts short.
         self._last_steps = self.steps_per_iteration
         self.preemption = Preemption(self.setup.config, self.world) if self.config.preempt else None
         self.seconds = 0.0
-        self._failures = 0  # The number of environment failures, over all workers.
-        # A message for each new failure. The code that prints them clears this list.
+        self._failures = 0  # `_failures` counts the environment failures, over all workers.
+        # `failure_news` holds a message for each new environment failure. The code that
+        # prints them clears it.
         self.failure_news: list[str] = []
         self._stats: Row = {}
         self._stopped_under: list[float | None] | None = None
-        self._has_advanced = False  # Whether `advance` has run since the loop was made or resumed.
+        # `_has_advanced` is true once `advance` has run since the loop was made or resumed.
+        self._has_advanced = False
         self._running = self._run()
         self._tasks = self.setup.task.parts
         self._snapshots = Snapshots(self.model, self.runtime)
@@ -89,7 +92,8 @@ class TrainingLoop(Assembly):
         if self.config.overlap:
             self.overlap = Overlap(self.config, self.model, self.runtime, self.workers[0].envs)
         if self._hooks:
-            # Making the learners' solvers has copied rank 0's buffers to every rank.
+            # The extensions' buffers are noted again, because making each MPISolver has
+            # overwritten them with rank 0's.
             self._hooks.tensors.note_buffers()
 
     def _make_phases(self) -> list[BasePhase]:
@@ -122,11 +126,12 @@ class TrainingLoop(Assembly):
 
         Each call of `advance` runs this generator to its next yield.
         """
-        # The first iteration does not overlap, so that the ring's fields and the CUDA graphs are made on one
-        # thread.
+        # The first iteration does not collect and learn at the same time, so that the ring buffer's fields
+        # and the CUDA graphs are made on one thread.
         has_learned = False
         while True:
-            if self.phase is None:  # A resumed run may be inside a phase.
+            # A run that resumes in the middle of a phase finishes that phase before it collects again.
+            if self.phase is None:
                 overlap = self._usable_overlap() if has_learned else None
                 if overlap is None:
                     self._collect()
@@ -257,18 +262,20 @@ class TrainingLoop(Assembly):
         start = time.perf_counter()
         iteration = self.iteration
         if self.phase is None or not self._has_advanced:
-            self.runtime.follow_model()  # The user may have changed the model between iterations.
+            # The kernels are checked against the model again, since the user may have changed
+            # it between iterations.
+            self.runtime.follow_model()
         self._has_advanced = True
         with self.runtime.active(), self.runtime.explaining_a_full_device():
             try:
                 row = next(self._running)
             except BaseException:
-                # An exception ends a generator, so the next call needs a new one.
+                # An exception ends the generator `_running`, so the next `advance` needs a new one.
                 self._running = self._run()
                 raise
         if self.phase is None:
-            # Each phase will read its last `keep` rollouts. Some of those will only be collected before the
-            # phase is next due, and the ring must keep the rest.
+            # Each phase will read its last `keep` rollouts when it is next due. The ring buffer keeps those
+            # of them that have been collected already.
             needed = max(phase.keep - 1 - (-self.iteration - 1) % phase.every for phase in self.phases)
             self.ring.forget_all_but(needed)
         self.seconds += time.perf_counter() - start
@@ -380,8 +387,8 @@ class TrainingLoop(Assembly):
         """The names of the things in users' objects that a checkpoint cannot save."""
         return self.users_state.unsaved
 
-    # A job takes a snapshot in every iteration. If torch woke more threads for the copies, they would then
-    # spin on the other ranks' cores.
+    # The run's state is copied in every iteration, on one thread: further torch threads would afterwards spin
+    # on the other ranks' cores.
     @torch_threads(1)
     def state_dict(self, *, borrowed: bool = False) -> dict[str, Any]:
         """Return a snapshot of the run, which further training does not change.

@@ -12,7 +12,8 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,
     "trapezoid": lambda progress: min(1.0, 2 * (1 - progress)),
-    # The policy phase adapts the learning rate itself, with an AdaptiveRate.
+    # The adaptive schedule's factor is 1, because the policy phase sets the learning
+    # rate with an AdaptiveRate.
     "adaptive": lambda progress: 1.0,
 }
 # After `interacts_total` has been raised, the learning rate grows by at most this factor in each iteration.
@@ -45,7 +46,8 @@ class LrSchedule:
         function = setup.functions.get("lr_schedule") or SCHEDULES.get(self._name.lower())
         self._function = function or import_function("lr_schedule", self._name, list(SCHEDULES))
         self._at(0.0, InputError)
-        # This limits the factor while it climbs back to the schedule of an extended run.
+        # `cap` limits the learning rate's factor while it climbs back to the schedule after
+        # `interacts_total` was raised.
         self.cap: float | None = None
 
     def factor(self, steps: int) -> float:

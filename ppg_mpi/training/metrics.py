@@ -11,8 +11,8 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.parallel.moments import Moments, gather_parts, pool
 from ppg_mpi.parallel.world import World
 
-# Each logged term's sum over some steps, by name. Autograd gives float64 tensors on the device, and the C
-# kernels give Python floats.
+# Totals maps each logged term to its sum over some steps. Autograd gives float64 tensors on the device, and
+# the C kernels give Python floats.
 Totals = Mapping[str, Tensor | float]
 
 

@@ -21,8 +21,7 @@ from ppg_mpi.machine.runtime import Runtime
 from ppg_mpi.models.phasic import AUX_VALUE, LAST_MAP, POLICY, VALUE, Outputs, PhasicValueModel, required
 from ppg_mpi.ops.vtrace import vtrace_loss, vtrace_loss_from_log_probs
 
-# This is added to the variance of the change targets before dividing by it, since a still image has a
-# variance of 0.
+# The pixel-change loss is divided by its targets' variance plus LEAST_VARIANCE, since a still image has none.
 LEAST_VARIANCE = 1e-4
 
 
@@ -36,7 +35,7 @@ class Terms(NamedTuple):
 class Objective(ABC):
     """One part of the loss of an update."""
 
-    needs: Set[str]  # The fields of Outputs that the objective reads.
+    needs: Set[str]  # `needs` names the fields of the model's Outputs that the objective reads.
     whole_trajectories = False
 
     @abstractmethod
@@ -51,8 +50,8 @@ class PolicyLoss(Objective):
         self._config = config
         self._distribution = model.distribution
         self.entcoef = config.entcoef
-        # A CUDA graph would keep the first value of a Python number, so a coefficient that changes is a
-        # tensor.
+        # A scheduled entropy coefficient is a tensor, because a CUDA graph would keep a
+        # Python number's first value.
         self._entcoef: Tensor | float = config.entcoef
         if config.entcoef_final is not None:
             self._entcoef = model.policy_head.weight.new_full((), config.entcoef)
@@ -229,7 +228,7 @@ class Distillation(Objective):
 
     def __init__(self, config: Config, model: PhasicValueModel) -> None:
         self._distribution = model.distribution
-        # Checkpoints store the logged sums under these names, so do not rename them.
+        # Do not rename the keys of `weights`: checkpoints store the logged losses under them.
         self.weights = {"pol_distance": config.beta_clone, "vf_aux": 1.0, "vf_true": config.vf_true_weight}
 
     def __call__(self, batch: Batch, outputs: Outputs, log: bool) -> Terms:
@@ -264,10 +263,12 @@ class ChangePrediction(Objective):
         change = required(batch.change)
         known = required(batch.real) & (change[..., 0] >= 0)
         weights = known.unsqueeze(2) / (known.sum().clamp(min=1) * change.shape[2])
-        # Only the action that was taken has a target, so only its outputs are computed.
+        # The pixel change is known only for the action that was taken, so only that action's
+        # prediction is computed.
         weight, bias = (F.embedding(batch.action, one) + one[-1] for one in (head.weight, head.bias[:, None]))
         predicted = (weight.unsqueeze(2) @ required(outputs.last_map)).squeeze(2) + bias
-        # Dividing by the variance lets one coefficient suit both calm games and busy ones.
+        # Dividing the loss by the targets' variance lets one `change_coef` suit games with
+        # little and much motion.
         variance = mean((change - mean(change, weights)).square(), weights)
         unexplained = mean(squared_error(predicted, change), weights) / (variance + LEAST_VARIANCE)
         return Terms(self._coefficient * unexplained, {"Opt/change_unexplained": unexplained})

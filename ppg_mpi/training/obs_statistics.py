@@ -8,8 +8,9 @@ from ppg_mpi.parallel.moments import Moments, pool
 from ppg_mpi.parallel.world import World
 from ppg_mpi.training.returns import real_moments
 
-ASSUMED_STEPS = 1_000_000  # Statistics from an unknown number of steps count as this many steps.
-FIXED = 2.0**100  # A step count this large marks statistics that are never updated.
+# Loaded observation statistics without a step count are weighted as ASSUMED_STEPS steps.
+ASSUMED_STEPS = 1_000_000
+FIXED = 2.0**100  # A step count of FIXED marks observation statistics that are never updated.
 
 
 class ObsStatistics:
@@ -27,7 +28,9 @@ class ObsStatistics:
         named = self._model.named
         if normalizer is None or iteration >= self._most_iterations or self.moments.count >= FIXED:
             return
-        if not self.moments.count and normalizer.is_fitted:  # The user has loaded weights into the model.
+        # A fitted normaliser with no steps counted means that the user loaded weights, so its
+        # statistics are adopted.
+        if not self.moments.count and normalizer.is_fitted:
             self.adopt(None)
         parts = [{"obs": real_moments(named.vector(one.obs) if named else one.obs, one)} for one in batches]
         self.moments += pool(self._world, parts)["obs"]

@@ -23,7 +23,7 @@ TORCH_OPTIMIZERS = {
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and kind is not torch.optim.Optimizer
 }
-# These attributes of an optimiser are torch's own, so they are not saved as a user's attributes.
+# An optimiser's IN_STATE_DICT attributes are torch's own, so they are not saved again as a user's attributes.
 IN_STATE_DICT = ("state", "param_groups", "defaults")
 
 
@@ -32,7 +32,8 @@ class Weights(list[Tensor]):
 
     def __init__(self, named: dict[str, Tensor]) -> None:
         super().__init__(named.values())
-        # The prefix is removed so that the model's weights have the same names with and without an extension.
+        # The prefix "model." is removed, so that the weights have the same names with
+        # and without an extension.
         self._named = {name.removeprefix("model."): weight for name, weight in named.items()}
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
@@ -68,7 +69,7 @@ def make_optimizer(setup: Setup, weights: dict[str, Any], lr: float, betas: tupl
     require_a_plain_step(optimizer, f"The optimizer {name}")
     if setup.config.weight_decay and function in TORCH_OPTIMIZERS.values():
         for group in optimizer.param_groups:
-            # The solver applies `weight_decay`, so a default such as AdamW's must not apply too.
+            # MPISolver applies `weight_decay`, so an optimiser's own default, such as AdamW's, is turned off.
             group["weight_decay"] = 0.0
     return optimizer
 
@@ -97,7 +98,8 @@ class OptimizerState:
             self._attributes = Attributes(
                 {"optimizer": optimizer}, constants=constants, skip=IN_STATE_DICT, ask_owners=False
             )
-        self.not_restored: list[str] = []  # The attributes that the last `load` could not restore.
+        # `not_restored` names the optimiser's attributes that the last `load` could not restore.
+        self.not_restored: list[str] = []
 
     @property
     def unsaved(self) -> list[str]:

@@ -58,8 +58,8 @@ class Overlap:
     def acting(self) -> Inference:
         """Return a copy of the model with its current weights, for collecting."""
         runtime = self._runtime
-        # A new choice of kernels means that the user has changed the model's layers, so the copy is made
-        # again.
+        # The acting copy of the model is made again if the kernels changed, which means that
+        # the user changed a layer.
         if self._copy is None or self._copy[0] is not runtime.kernels:
             self._copy = runtime.kernels, Inference(runtime.prepare(frozen_copy(self._model)), runtime)
         _, inference = self._copy
@@ -85,7 +85,8 @@ class Overlap:
                     raise CancelledError
                 return True
             if learning.done():
-                # If learning has failed or been stopped, this raises and so ends collecting too.
+                # If the learning thread has failed or been stopped, `result` raises its error,
+                # which ends collecting too.
                 learning.result()
                 return True
             return False
@@ -104,8 +105,11 @@ class Overlap:
                 with self._runtime.stopwatch.measure("policy"):
                     wait([learning])
                 if not is_cancelled.is_set():
-                    learning.result()  # An error in learning takes precedence, because all ranks share it.
-        except KeyboardInterrupt:  # A Ctrl-C may also arrive while this thread waits for learning to end.
+                    # The learning thread's error takes precedence over an error in collecting,
+                    # because all ranks share it.
+                    learning.result()
+        except KeyboardInterrupt:
+            # A Ctrl-C may also arrive while the collecting thread waits for the learning thread to end.
             is_cancelled.set()
             wait([learning])
             raise
@@ -113,7 +117,8 @@ class Overlap:
             world.may_tick = None
 
     def _learn(self, learn: Callable[[], object]) -> None:
-        # Each thread has its own count of torch's threads, and its own current GPU and stream.
+        # The learning thread sets torch's thread count, GPU and CUDA stream itself, since
+        # each thread has its own.
         with torch_threads(self._runtime.torch_threads):
             if self._stream is None:
                 learn()

@@ -36,7 +36,9 @@ class OwnOptimizer:
         # CUDA's fused Adam takes the learning rate only as float32.
         self._lr_tensor = first.new_full((), lr, dtype=torch.float64 if first.is_cpu else torch.float32)
         self._lr_in_tensor = lr
-        self.updates = 0  # Steps are also counted in Python, which decides when SOAP refreshes its bases.
+        # `updates` counts the steps in Python as well as in tensors, to decide when SOAP
+        # refreshes its eigenbases.
+        self.updates = 0
         self.capture(None, "")
 
     def lr_tensor(self) -> Tensor:
@@ -62,7 +64,8 @@ class OwnOptimizer:
     @torch.no_grad()
     def step_with_gradients(self, gradients: Gradients, is_moderate: bool = False) -> None:
         """Make one step with these gradients. `is_moderate` promises that none is near overflow."""
-        self.lr_tensor()  # This refreshes the learning rate's tensor, which a CUDA graph only reads.
+        # `lr_tensor()` writes the current learning rate into the tensor that a CUDA graph reads.
+        self.lr_tensor()
         if gradients and self._graphs and self._is_routine(gradients):
             states = [tensor for weight in gradients for tensor in self.state[weight].values()]
             changed = [*gradients, *gradients.values(), *states]

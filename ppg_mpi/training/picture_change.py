@@ -14,9 +14,9 @@ from ppg_mpi.data.batch import Batch
 from ppg_mpi.kernels.impala import changed_pixels
 from ppg_mpi.models.phasic import required
 
-# If an average step changes more than this share of the pixels, the camera is moving and the rollout gets no
-# targets, because predicting the background would use up the encoder's capacity. Procgen's games with a fixed
-# view change up to 10% of the pixels, and those that scroll change 27% or more.
+# If an average step changes more than MOST_CHANGE of the pixels, the camera is moving, and the rollout gets
+# no pixel-change targets: predicting the background would use up the encoder's capacity. Procgen's games with
+# a fixed view change up to 10% of the pixels, and those that scroll change 27% or more.
 MOST_CHANGE = 0.15
 NO_TARGET = -1.0
 
@@ -30,7 +30,7 @@ def change_targets(rollout: Batch, config: Config, in_c: bool) -> Tensor:
     cell = config.stride * 2 ** len(config.chans)
     count = changed_pixels if in_c else _changed_pixels_in_torch
     counts = count(rollout.obs, required(rollout.last_obs), cell).flatten(2)
-    # An episode's last step has no target, because the next frame shows another level.
+    # An episode's last step has no pixel-change target, because the next frame shows another level.
     known = (required(rollout.real) & ~required(rollout.done)).unsqueeze(2)
     changed = (counts * known).sum(dtype=torch.float64)
     is_still = changed <= MOST_CHANGE * cell**2 * counts.shape[2] * known.sum(dtype=torch.float64)

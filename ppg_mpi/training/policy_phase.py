@@ -32,8 +32,8 @@ from ppg_mpi.training.picture_change import change_targets
 from ppg_mpi.training.returns import Returns, real_moments
 from ppg_mpi.training.update import Update
 
-# Scripts written for OpenAI's trainer read the columns Opt/<name> of these terms, so every run logs all of
-# them, in this order.
+# Scripts written for OpenAI's trainer read the columns Opt/<name> of the STANDARD_TERMS, so every run logs
+# all of them, in this order.
 STANDARD_TERMS = "entropy negent pg pi_kl clipfrac approxkl imp_samp_clipfrac loss_pi loss_vf"
 
 
@@ -59,7 +59,7 @@ class PolicyPhase(BasePhase):
         self._runtime = runtime
         self._workers = workers
         self._inference = Inference(model, runtime)
-        # The 1 stands for the forward pass of collecting.
+        # The policy phase's cost, in forward passes, includes 1 for collecting the rollout.
         self.cost = 1 + BACKWARD_COST * (config.n_epoch_pi + config.n_epoch_vf) / 2
         self.returns = Returns(setup, runtime, model)
         self._health = Health(workers[0].envs, runtime.world)
@@ -70,7 +70,8 @@ class PolicyPhase(BasePhase):
         )
         self.ewma = None if config.kl_ewma_decay is None else EwmaModel(model, config.kl_ewma_decay)
         self._first_log_std = 0.0 if model.log_std is None else float(model.log_std.detach().min())
-        self._first_kl: dict[str, float] = {}  # The KL terms before this iteration's first update.
+        # `_first_kl` holds the KL estimates from before this iteration's first update.
+        self._first_kl: dict[str, float] = {}
         self._adaptive = AdaptiveRate(config.lr, config.desired_kl) if config.adapts_lr else None
 
         policy: list[Objective] = []
@@ -88,7 +89,8 @@ class PolicyPhase(BasePhase):
             plan = {"policy": [*policy, *value, *extra]}
         else:
             plan = {"value": value if config.n_epoch_vf else [], "policy": [*policy, *extra]}
-        self._names = list(plan)  # The names of the learners that run after the warm-up.
+        # `_names` lists the learners that run once the value function's warm-up is over.
+        self._names = list(plan)
         self._warmup_iterations = config.warmup_iterations if policy else 0
         if self._warmup_iterations:
             plan = {"value": [ValueRegression(config)], **plan}
@@ -111,8 +113,8 @@ class PolicyPhase(BasePhase):
         with self._runtime.stopwatch.measure("policy"):
             notes = [ring.notes(ring.trained, worker.index) for worker in self._workers]
             batches, columns = self.returns.compute(ring, self._workers, iteration)
-            # The ring has now marked the rollouts as trained on, so the phase must not start again. After a
-            # Ctrl-C during the updates, a Trainer goes on with the next phase.
+            # The rollouts now count as trained on, so `due` is cleared before the updates. After a Ctrl-C
+            # during them, a Trainer goes on with the next phase.
             columns |= {f"Opt/{name}": 0.0 for name in STANDARD_TERMS.split()}
             self.columns = columns
             self.due = False
@@ -121,7 +123,9 @@ class PolicyPhase(BasePhase):
                 lengths = gather_parts(self._runtime.world, (own.length for own in notes))
                 columns |= {LENGTH_COLUMN.format(worker): length for worker, length in enumerate(lengths)}
             if self.ewma and iteration == 0:
-                self.ewma.reset()  # The caller may have loaded other weights since the copy was made.
+                # The EWMA model starts from the current weights, since the user may have loaded
+                # others after it was made.
+                self.ewma.reset()
             rngs = [stream(self._seed, Purpose.POLICY_SHUFFLE, batch.worker, iteration) for batch in batches]
             if self._config.change_coef:
                 in_c = self._runtime.kernels.change_targets.fused
@@ -132,8 +136,8 @@ class PolicyPhase(BasePhase):
                 ]
                 lr_factor = self._adaptive.rate / self._config.lr
             elif iteration + 1 < self._smooth_iterations:
-                # Correlated action noise can be inferred from the observations. At the full learning rate,
-                # the policy would soon learn to cancel it.
+                # The learning rate is lowered while the action noise is correlated over time. The policy can
+                # infer such noise from the observations, and would soon learn to cancel it.
                 lr_factor *= ((iteration + 1) / self._smooth_iterations) ** 2
             for loss in self._policy_losses:
                 loss.note_progress(self.returns.progress)
@@ -151,12 +155,13 @@ class PolicyPhase(BasePhase):
             if self._adaptive:
                 columns["Opt/lr"] = self._adaptive.rate
             self._limit_log_std_fall()
-            # The statistics change only after the updates, which must normalise the observations as the
+            # The observation statistics change only after the updates, which must normalise as the
             # collecting policy did.
             self.obs_statistics.update(batches, iteration)
             if self.ewma:
                 self.ewma.copy_buffers()
-        # This makes the method a generator, although the phase has no point at which the run may be saved.
+        # `yield from ()` makes `train` a generator, although a run cannot be saved in the
+        # middle of the policy phase.
         yield from ()
 
     def _warm_up_the_value(
@@ -173,10 +178,10 @@ class PolicyPhase(BasePhase):
             parts.append({"entropy": real_moments(entropy, batch)})
         columns = {"Opt/entropy": float(pool(self._runtime.world, parts)["entropy"].mean)}
         learner = self.learners[0]
-        if learner.name != "value":  # With n_epoch_vf=0 there may be no value learner.
+        if learner.name != "value":  # With n_epoch_vf=0 there may be no value learner to warm up.
             return columns
         # With arch=shared, the value loss also trains the policy's encoder, so the policy's weights are
-        # restored after each update.
+        # restored after each warm-up update.
         shared = {name: one for name, one in model.state_dict().items() if name.startswith("policy_")}
         held = [(one, one.clone()) for one in shared.values() if model.arch != "dual"]
 
@@ -227,7 +232,9 @@ class PolicyPhase(BasePhase):
     def _adapt(self, learner: Learner, update: Update, adaptive: AdaptiveRate, first_update: int) -> None:
         is_first_update = learner.solver.iter == first_update
         kl = self._kl_moved(update, "Opt/kl", is_first_update)
-        if not is_first_update:  # Before the first update, the policy has not moved.
+        # The learning rate does not adapt to the first update's KL, which is measured
+        # before the policy has moved.
+        if not is_first_update:
             adaptive.follow(kl)
             learner.scale_lr(adaptive.rate / self._config.lr)
 
@@ -250,7 +257,9 @@ class PolicyPhase(BasePhase):
         if self._adaptive and is_policy:
             adapt = partial(self._adapt, learner, update, self._adaptive, first_update)
         for epochs_left in reversed(range(config.n_epoch_pi if is_policy else config.n_epoch_vf)):
-            learner.sums.clear()  # With target_kl any epoch may be the last, so all are logged.
+            # With `target_kl` any epoch may turn out to be the last, whose losses the log
+            # reports, so each is measured.
+            learner.sums.clear()
             log = epochs_left == 0 or bool(target_kl or adapt)
             epoch = [
                 shuffled(batch, real, config, rng, self._runtime, as_sequences)
@@ -264,7 +273,8 @@ class PolicyPhase(BasePhase):
                     self.ewma.update()
                 if target_kl and self._kl_moved(update, "Opt/approxkl", is_first_update) > target_kl:
                     return batches
-            has_more_epochs = epochs_left or not is_policy  # The policy's epochs follow the value's.
+            # The value function's last epoch is still followed by the policy's epochs.
+            has_more_epochs = epochs_left or not is_policy
             if config.recompute_advantages and has_more_epochs and learner.needs >= VALUE:
                 batches = self.returns.recompute(batches, learner.solver.iter)
         return batches

@@ -38,13 +38,14 @@ class Returns:
         self._seed = setup.seed
         self._runtime = runtime
         self._inference = Inference(model, runtime)
-        self.progress = 0.0  # The share of the run that is done.
+        self.progress = 0.0  # `progress` is the share of the run that is done, from 0 to 1.
         self._tasks = [part.name for part in setup.task.parts]
         # Each task's statistics of discounted returns start at mean 0 and variance 1, with a negligible
         # weight.
         self._running_returns = [Moments(1e-4, 0.0, 1e-4)] * (len(self._tasks) or 1)
         self._advantage = Moments()
-        # This is `_advantage` without the current iteration's contribution.
+        # `_earlier_advantage` holds the advantages' running moments without the current
+        # iteration's contribution.
         self._earlier_advantage = Moments()
 
     def note_progress(self, steps: int) -> None:
@@ -186,14 +187,15 @@ class Returns:
     def _with_targets(self, rollout: Batch, gamma: float, lambda_: float) -> Batch:
         config = self._config
         inference = self._inference
-        # V-trace's loss computes its own targets, so these are only for later phases. They equal GAE's
-        # targets if every importance ratio is 1 and none is clipped.
+        # V-trace's loss computes its own value targets, so the stored ones serve only later phases. GAE gives
+        # the same targets if every importance ratio is 1 and none is clipped.
         ratios_matter = config.staleness or min(config.rho_clip_ratio, config.c_clip_ratio) < 1
         if config.objective == "vtrace" and ratios_matter and config.has_aux_phase:
             return self._with_vtrace(rollout, inference(rollout, POLICY | VALUE), gamma, lambda_)
         batch = self._with_gae(rollout, required(rollout.value), gamma, lambda_)
 
-        # For a stale rollout, PPO may take the present policy as the behaviour or the proximal one.
+        # For a rollout from an older policy, `staleness_loss` may make the current policy PPO's behaviour
+        # policy or its proximal policy.
         as_behaviour = config.staleness_loss == "proximal"
         as_proximal = config.staleness_loss == "decoupled" and config.kl_ewma_decay is None
         if config.objective != "ppo" or not config.staleness or not (as_behaviour or as_proximal):
@@ -248,7 +250,8 @@ def real_moments(values: Tensor, batch: Batch) -> Moments:
     """Return the moments of a (sequence, time, ...) tensor over the batch's real steps."""
     rows = values.flatten(0, 1)
     real = required(batch.real).flatten()
-    if rows.is_cpu:  # NumPy's sums do not depend on torch's thread count.
+    # On a CPU, NumPy computes the moments, because the rounding of torch's sums depends on its thread count.
+    if rows.is_cpu:
         return Moments.of(rows if batch.all_real else rows.numpy()[real.numpy()])
     wide = rows.double().where(real.view(-1, *[1] * (rows.ndim - 1)), 0)
     count = real.sum().expand(wide.shape[1:])

@@ -25,11 +25,13 @@ from ppg_mpi.training.base_phase import BasePhase, Row
 
 VERSUS_RANDOM = "Versus/Random"
 VERSUS_SNAPSHOTS = "Versus/Snapshots"
-SNAPSHOTS_IN_A_RUN = 2 * KEPT_SNAPSHOTS  # The kept snapshots then span the last half of the run.
+# A run takes twice as many opponent snapshots as it keeps, so the kept ones span the last half of the run.
+SNAPSHOTS_IN_A_RUN = 2 * KEPT_SNAPSHOTS
 MOST_ITERATIONS_BETWEEN_SCORES = 16
-# Each of the two scores plays about this share of the steps collected since the last scoring.
+# The games for Versus/Random, and those for Versus/Snapshots, each take about SHARE_OF_STEPS of the steps
+# collected since they were last played.
 SHARE_OF_STEPS = 0.03
-MOST_GAMES = 256  # One worker plays at most this many games for one score.
+MOST_GAMES = 256  # One worker plays at most MOST_GAMES games for each Versus/ score.
 
 
 class SelfPlay(BasePhase):
@@ -79,7 +81,8 @@ class SelfPlay(BasePhase):
             self._snapshots.take()
         self.columns = dict(self._scores)
         self.due = False
-        # This makes the method a generator, although the phase has no point at which the run may be saved.
+        # `yield from ()` makes `train` a generator, although a run cannot be saved in
+        # the middle of this phase.
         yield from ()
 
     def _play(self, policy: Contestant, worker: Worker, iteration: int) -> dict[str, Moments]:
@@ -87,7 +90,8 @@ class SelfPlay(BasePhase):
         config = self._setup.config
         seating = self._seating
         usual_length = worker.episodes.mean_length
-        if math.isnan(usual_length):  # No game has ended yet, and perhaps none ever does.
+        # No match is played before a training game has ended, since the game might never end.
+        if math.isnan(usual_length):
             return {}
         steps = SHARE_OF_STEPS * self._score_every * seating.games * config.nstep
         count = 2 * math.ceil(min(steps / usual_length, MOST_GAMES) / 2)

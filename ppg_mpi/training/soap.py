@@ -11,17 +11,16 @@ from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.training.own_optimizer import OwnOptimizer, State
 
 COVARIANCE_DECAY = 0.99
-REFRESH_UPDATES = 10  # Each basis is refined once in this many updates.
+REFRESH_UPDATES = 10  # SOAP refines each eigenbasis once in REFRESH_UPDATES updates.
 WARM_UP_UPDATES = 10
-# A matrix side longer than this is not rotated, since its basis would cost more than the layer.
+# SOAP does not rotate a weight matrix's side above LONGEST_SIDE, whose basis would cost more than the layer.
 LONGEST_SIDE = 512
-# The bound on a step, in units of the learning rate. It is needed because a basis can turn towards a
-# direction whose second moment is still near zero. With betas of 0.9 and 0.99, plain Adam's steps stay below
-# 2.4.
+# LARGEST_STEP bounds a SOAP step, in units of the learning rate, because a basis can turn towards a direction
+# whose second moment is still near zero. With betas of 0.9 and 0.99, plain Adam's steps stay below 2.4.
 LARGEST_STEP = 4.0
-# Gradients are clamped to this size, so that their squares can be summed over a whole layer in float32.
+# Gradients are clamped to LARGEST_GRADIENT, so that their squares can be summed over a layer in float32.
 LARGEST_GRADIENT = 1e9
-# For `step_cost`, in multiplications: refining a basis costs REFRESH_COST x side^3, and CALLS_COST stands for
+# `step_cost` counts multiplications: refining a basis costs REFRESH_COST x side^3, and CALLS_COST stands for
 # the overhead of a group of torch calls.
 REFRESH_COST = 6
 CALLS_COST = 2e6
@@ -53,8 +52,8 @@ class Soap(OwnOptimizer):
             self._calls = SoapCalls(max(map(Tensor.numel, self._weights.values())))
 
     def _step(self, gradients: Gradients, is_moderate: bool) -> None:
-        # One thread makes the step bit-identical on every rank, even on a rank that has more cores than the
-        # others.
+        # SOAP steps on one thread, so that its result is bit-identical on ranks with
+        # different numbers of cores.
         with torch_threads(1):
             if self._calls:
                 gradients = self._step_in_c(self._calls, gradients)
@@ -90,8 +89,8 @@ class Soap(OwnOptimizer):
 
     def _take_in(self, weight: Tensor, grad: Tensor) -> Tensor:
         """Add the gradient to its weight's covariances, and return it as a matrix."""
-        # The clamp makes a copy on purpose, because a product's rounding can depend on its input's memory
-        # alignment.
+        # `clamp` copies the gradient on purpose: a matrix product's rounding can depend on
+        # its input's alignment.
         grad = grad.reshape(_matrix_shape(weight)).clamp(-LARGEST_GRADIENT, LARGEST_GRADIENT)
         state = self._state_of(weight)
         for side in (0, 1):
@@ -137,8 +136,8 @@ class Soap(OwnOptimizer):
 
     def _factors(self, weights: list[Tensor]) -> list[list[Tensor]]:
         """Return three lists, with each weight's two bias corrections and its learning rate."""
-        # The rounding of a power can depend on its position in a vector. So every rank computes the factors
-        # of all weights, and not only of those that it steps.
+        # Every rank computes the bias corrections of all weights, and not only of those that it steps,
+        # because the rounding of a power can depend on its position in a vector.
         everyone = list(self._weights.values())
         counts = [
             self.state[weight]["step"] if weight in self.state else self._no_steps for weight in everyone
@@ -159,8 +158,8 @@ class Soap(OwnOptimizer):
         self.state = {}
         for name, own in state.items():
             weight = self._weights[name]
-            # The state is copied into new tensors, since the C kernel relies on their shapes and memory
-            # layouts.
+            # SOAP's saved state is copied into new tensors, since the C kernel relies on
+            # their shapes and layouts.
             fresh = self._state_of(weight)
             fresh |= {f"basis{side}": fresh[f"covariance{side}"].clone() for side in _rotated_sides(weight)}
             for key, tensor in fresh.items():
@@ -215,12 +214,14 @@ def _refresh_basis(state: dict[str, Any], side: int) -> None:
     covariance = state[f"covariance{side}"]
     basis = state.get(f"basis{side}")
     if basis is None:
-        # The covariance of a single gradient has low rank, on which the float32 solver can fail to converge.
+        # `eigh` runs in float64, since in float32 it can fail on the low-rank
+        # covariance of a single gradient.
         eigenvectors = torch.linalg.eigh(covariance.double()).eigenvectors
         state[f"basis{side}"] = eigenvectors.flip(1).to(covariance.dtype).contiguous()
         return
     product = covariance @ basis
-    # QR needs the largest eigenvalues first, and the second moments must follow their vectors.
+    # The basis vectors are sorted by falling eigenvalue, as QR iteration needs, and the
+    # second moments with them.
     order = (basis * product).sum(0).argsort(descending=True, stable=True)
     state["square"].copy_(state["square"].index_select(side, order))
     basis.copy_(torch.linalg.qr(product[:, order]).Q)

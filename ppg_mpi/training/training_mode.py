@@ -11,7 +11,7 @@ from ppg_mpi.errors import SharedError
 from ppg_mpi.parallel.moments import gather_parts
 from ppg_mpi.parallel.world import World
 
-# The buffers that one worker has changed, by their index in the list of all buffers.
+# Changes holds the module buffers that one worker has changed, by their index in the list of all buffers.
 Changes = dict[int, np.ndarray]
 
 
@@ -54,7 +54,8 @@ class PooledBuffers:
         for at, (module, name) in enumerate(self._places):
             now = getattr(module, name)
             if now is None or now.shape != self._agreed[at].shape:
-                # A non-persistent buffer is a cache, which need not be pooled.
+                # A non-persistent buffer may change shape: it is a cache, and need not be
+                # averaged over the workers.
                 if name in module._non_persistent_buffers_set:
                     continue
                 raise SharedError(
@@ -62,7 +63,7 @@ class PooledBuffers:
                 )
             if not torch.equal(now, self._agreed[at]):
                 changes[at] = now.detach().to("cpu", torch.float64, copy=True).numpy()
-            # The module may have replaced the buffer with a new tensor.
+            # The original buffer tensor is put back, in case the module has replaced it with a new one.
             setattr(module, name, self._buffers[at])
         self._taken.append(changes)
         self._put_back(list(changes))
@@ -106,6 +107,8 @@ def mean_of_workers(values: list[np.ndarray]) -> Tensor:
     stays exactly the same.
     """
     first = values[0]
-    with np.errstate(invalid="ignore"):  # An infinity on which all workers agree is preserved too.
+    # inf - inf is silenced and masked, so that a buffer entry that is infinite for all
+    # workers stays infinite.
+    with np.errstate(invalid="ignore"):
         offsets = sum(np.where(value == first, 0, value - first) for value in values)
     return torch.as_tensor(first + offsets / len(values))

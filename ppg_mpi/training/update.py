@@ -29,8 +29,8 @@ class Backward(NamedTuple):
     """The outcome of one worker's backward pass."""
 
     loss: Tensor | float
-    totals: Totals  # Each logged term, summed over the real steps.
-    gradients: Gradients | None = None  # None means that the gradients are in each weight's `.grad`.
+    totals: Totals  # `totals` holds each logged term, summed over the steps that are not padding.
+    gradients: Gradients | None = None  # `gradients` is None if they are in each weight's `.grad`.
 
 
 class Update(ABC):
@@ -43,7 +43,7 @@ class Update(ABC):
     def __init__(self, learner: "Learner") -> None:
         self._learner = learner
         self._runtime = learner.runtime
-        # The last step's backward passes, each as (worker, number of real steps, result).
+        # `_last` holds the latest update's backward passes, each as (worker, steps without padding, result).
         self._last: list[tuple[int, int, Backward]] = []
         modules = learner.training_modules
         self._buffers = PooledBuffers(modules, self._runtime.world) if modules else None
@@ -79,8 +79,8 @@ class Update(ABC):
             changed = self._buffers.adopt(means)
             if learner.hooks:
                 learner.hooks.tensors.note_buffers(changed)
-        # The sums are added last, because a signal can abandon the update before the optimiser's step, and
-        # the logs must then be unchanged.
+        # The losses are logged only after the optimiser's step, so that an update which a signal
+        # abandons logs nothing.
         for worker, steps, result in self._last if log else ():
             learner.sums.add(worker, result.totals, steps)
 
@@ -113,15 +113,17 @@ class Update(ABC):
         solver = self._learner.solver
         hooks = self._learner.hooks
         self._last = []
-        # Users' code may fail on one rank only. Sharing errors costs a round of messages in each update, so
-        # it is done only if there are extensions.
+        # An extension may fail on one rank only, so the ranks share their errors. That costs a round of
+        # messages in each update, and is skipped without extensions.
         with self._runtime.world.sharing_errors() if hooks else nullcontext():
             for worker, real_steps, result in self._parts(minibatches, log):
                 self._last.append((worker, real_steps, result))
                 solver.accumulate(real_steps, kept=result.gradients)
                 if self._buffers:
                     self._buffers.take()
-                if hooks:  # A user's loss may reach weights that another learner trains.
+                # All gradients are cleared, since a user's loss may reach weights that
+                # another learner trains.
+                if hooks:
                     hooks.with_model.zero_grad()
 
     def _parts(self, minibatches: Iterable[Minibatch], log: bool) -> Iterator[tuple[int, int, Backward]]:
@@ -133,12 +135,14 @@ class Update(ABC):
     def _optimize(self) -> None:
         learner = self._learner
         solver = learner.solver
-        if not isinstance(solver.optimizer, OwnOptimizer):  # A user's optimiser may draw random numbers.
+        # The global generators are seeded for a user's optimiser, which may draw random numbers.
+        if not isinstance(solver.optimizer, OwnOptimizer):
             seed_globals(learner.seed, Purpose.OPTIMIZER, learner.name, solver.iter)
         waited = solver.communication_seconds
         try:
             solver.step()
-        # If an extension or a worker's loss is the cause, raise an error that says so.
+        # If an extension or a worker's loss made the gradient non-finite, raise an error
+        # that names that cause.
         except NonFiniteGradientError:
             self._check_extension()
             workers = [worker for worker, _, result in self._last if not math.isfinite(result.loss)]

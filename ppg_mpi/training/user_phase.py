@@ -47,7 +47,7 @@ class UserPhase(BasePhase, Objective):
         self.keep = phase.keep
         self.cost = BACKWARD_COST * phase.updates * phase.steps / (setup.config.num_envs * setup.config.nstep)
         self.learners = [Learner(phase.name, [self], phase.optimizer, setup, runtime, model, hooks)]
-        # A recurrent model needs sequences, which begin where its state was recorded.
+        # A recurrent model trains on sequences, which must begin at steps whose recurrent state was stored.
         self._length = setup.config.steps_per_state if model.state_size else 1
         self._updates_done = 0
 

@@ -59,7 +59,7 @@ class ValueReplay(BasePhase):
     def train(self, ring: Ring, iteration: int, lr_factor: float) -> Iterator[Row | None]:
         (learner,) = self.learners
         with self._runtime.stopwatch.measure("auxiliary"):
-            # This is cleared first, so that after a Ctrl-C a Trainer skips the remaining updates.
+            # `due` is cleared before the updates, so that after a Ctrl-C a Trainer skips the remaining ones.
             self.due = False
             learner.scale_lr(lr_factor)
             learner.sums.clear()
@@ -69,7 +69,8 @@ class ValueReplay(BasePhase):
                 for minibatches in zip(*drawn, strict=True):
                     update.step(minibatches, log=epoch == 0)
             self.columns = {"Opt/loss_vf_replay": update.metrics().get("Opt/loss_vf", np.nan)}
-        # This makes the method a generator, although the phase has no point at which the run may be saved.
+        # `yield from ()` makes `train` a generator, although a run cannot be saved in the
+        # middle of value replay.
         yield from ()
 
     def _draw(self, ring: Ring, worker: int, iteration: int, epoch: int) -> list[Minibatch]:

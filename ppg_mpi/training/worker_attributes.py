@@ -19,12 +19,12 @@ from ppg_mpi.state.code import Reach
 from ppg_mpi.state.values import duplicate
 
 TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
-# A dict with more entries than this is treated as a single value, since tracking its entries would slow every
-# call.
+# An extension's dict with more than SMALL_DICT entries is tracked as a single value, since tracking each
+# entry would slow every call.
 SMALL_DICT = 64
-# Objects of these types are shared and not copied, because they must keep acting on the real weights.
+# Optimisers and schedulers are not copied for each worker, because they must keep acting on the real weights.
 ACTING_ON_WEIGHTS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-Tables = dict[str, dict[str, Any]]  # Each module's attributes, by the module's name.
+Tables = dict[str, dict[str, Any]]  # Tables maps each module's name to its attributes.
 
 
 class WorkerAttributes:
@@ -79,7 +79,8 @@ class WorkerAttributes:
             for worker, holders in self._holders.items()
         }
         self._as_left = self._outlines(self._present())
-        # The constant attributes that had other values in the job that wrote the loaded checkpoint.
+        # `made_differently` names an extension's constant attributes whose values differ from
+        # the loaded checkpoint's.
         self.made_differently: list[str] = []
 
     @property

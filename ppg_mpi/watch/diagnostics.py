@@ -28,9 +28,10 @@ class Chart(NamedTuple):
 
     title: str
     column: str
-    shows: tuple[str, ...] = ()  # the names of the hints whose evidence this chart shows
-    limits: tuple[float, ...] = ()  # the hints' thresholds, drawn as dotted lines
-    scale: str = "linear"  # "linear", "log", or "share" for percentages
+    shows: tuple[str, ...] = ()  # `shows` names the training hints whose evidence this chart shows.
+    # `limits` holds the thresholds of the chart's hints, which are drawn as dotted lines.
+    limits: tuple[float, ...] = ()
+    scale: str = "linear"  # `scale` is "linear", "log", or "share" for percentages.
 
 
 CHARTS = [
@@ -106,7 +107,8 @@ def _draw(axes: Axes, log: Sample, chart: Chart) -> None:
         axes.axhline(limit, color="grey", linestyle=":", linewidth=1)
     if chart.scale == "log":
         axes.set_yscale("log")
-        # The default formatter needs math text, which STYLE turns off.
+        # A log axis gets plain number labels, because its default formatter needs math text,
+        # which STYLE turns off.
         axes.yaxis.set_major_formatter("{x:g}")
         few_decades = np.ptp(np.log10(axes.get_ylim())) < 1
         axes.yaxis.set_minor_formatter("{x:g}" if few_decades else "")

@@ -31,13 +31,16 @@ LOW_STD = 0.02
 LARGE_KL = 0.1
 SMALL_KL = 3e-5
 LOW_EXPLAINED_VARIANCE = 0.05
-# A Gaussian whose standard deviation reaches the bounds has 0.32 of its samples outside.
+# MOSTLY_CLIPPED is a share of actions outside their bounds. For comparison, a centred Gaussian whose standard
+# deviation reaches the bounds has 0.32.
 MOSTLY_CLIPPED = 0.6
 HUGE_OBSERVATION = 200.0
-LONGEST_EPISODE = 5000  # steps, as in Atari's slowest games
-LONG_EPISODE = 1000  # steps, which is MuJoCo's time limit
-LONG_WAITS = 0.25  # the fraction of the time spent waiting for other ranks
-SLOW_ENVIRONMENT = 0.9  # the fraction of the time spent in the environment
+# LONGEST_EPISODE is in steps, and is about as long as an episode of Atari's slowest games.
+LONGEST_EPISODE = 5000
+LONG_EPISODE = 1000  # LONG_EPISODE is in steps, and equals MuJoCo's time limit.
+LONG_WAITS = 0.25  # A run gets a hint if it waits for other ranks for more than this fraction of its time.
+# A run gets a hint if it spends more than this fraction of its time in the environment.
+SLOW_ENVIRONMENT = 0.9
 
 
 class Hint(NamedTuple):
@@ -110,7 +113,7 @@ class Evidence:
         leads = _last(self.values(column), 1 / 3)
         if len(leads) < FEWEST_ROWS:
             return np.nan, np.nan
-        # Count only the changes, since log rows repeat the last score until a new one is measured.
+        # The number of scores is the number of changes in the column, since log rows repeat the latest score.
         scores = 1 + np.count_nonzero(np.diff(leads))
         return float(leads.mean()), float(leads.std() / np.sqrt(scores))
 
@@ -123,20 +126,21 @@ class Evidence:
         if self.is_a_contest:
             lead, error = self.recent_lead(VERSUS_RANDOM)
             return lead <= error
-        # Prefer EpRewRecent. Early values of EpRewMean cover only the shortest episodes, which in a maze are
-        # the wins.
+        # EpRewRecent is preferred, since early values of EpRewMean cover only the shortest episodes,
+        # such as a maze's wins.
         returns = self.values(RECENT_RETURN if RECENT_RETURN in self.log.names else MEAN_RETURN)
         if len(returns) < FEWEST_ROWS:
             return False
         means = [part.mean() for part in np.array_split(returns, 5)]
-        # The margin is three standard errors of the difference between two fifths of the log. The noise is
-        # estimated from the differences between neighbouring rows.
+        # To count, a change in return must exceed three standard errors of the difference between two fifths
+        # of the log. The noise is estimated from the differences between neighbouring rows.
         margin = 3 * np.diff(returns).std() / np.sqrt(len(returns) // 5)
         start = min(means[0], returns[:3].mean())
         best = max(means)
         end = means[-1]
         has_fallen = best - end > max(margin, (best - start) / 2)
-        # A run that began with trained or cloned weights may have had nothing left to learn.
+        # A flat return does not count as stuck after `init_from` or cloning, which may have
+        # left nothing to learn.
         had_a_head_start = self.settings["init_from"] or self.settings["demonstrations"]
         return has_fallen or (end - start <= margin and not had_a_head_start)
 
@@ -149,7 +153,8 @@ def find_hints(run: Evidence) -> list[Hint]:
 
     hints = []
     if len(run.log) >= FEWEST_ROWS and run.log.steps[-1] >= FEWEST_STEPS:
-        # Report only the first problem found, since each one causes the symptoms of those after it.
+        # Only the first learning problem found gets a hint, since each causes the symptoms of
+        # those checked after it.
         cause = first(_no_episode, _no_reward, _blind)
         if not cause and run.is_stuck and run.settings["objective"] != "none":
             cause = first(_large_updates, _collapsed, _small_updates, _constant_entry, _useless_value)
@@ -166,7 +171,8 @@ def _last(values: np.ndarray, share: float) -> np.ndarray:
 def _no_episode(run: Evidence) -> Hint | None:
     steps = run.log.steps[-1]
     each = (run.log.last("Iter") + 1) * run.settings["nstep"]
-    if run.settings["preempt"]:  # Preempted rollouts are shorter than nstep.
+    # With `preempt`, rollouts may be shorter than nstep, so each environment's steps are taken from the log.
+    if run.settings["preempt"]:
         each = min(each, steps / run.settings["workers"] / run.settings["num_envs"])
     enough = LONG_EPISODE if steps >= run.settings["interacts_total"] else LONGEST_EPISODE
     if len(run.values(MEAN_RETURN)) or not each > enough:
@@ -228,7 +234,9 @@ def _blind(run: Evidence) -> Hint | None:
 
 def _constant_entry(run: Evidence) -> Hint | None:
     entry = run.typical("Obs/FirstConstant")
-    if run.is_a_contest:  # A game's observation normally has entries for situations that never occur.
+    # A competitive game gets no hint on constant observation entries, since it normally has some for
+    # situations that never occur.
+    if run.is_a_contest:
         return None
     if not entry >= 0 or (run.values("Obs/FirstConstant") != entry).any():
         return None

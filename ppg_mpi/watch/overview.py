@@ -18,7 +18,7 @@ from ppg_mpi.watch.hints import Evidence
 UNKNOWN = "unknown"
 UNREADABLE = "unreadable"
 PRUNED = "pruned"
-# A sweep's run that failed early may have only output.log.
+# output.log marks a run folder too, since a sweep's run that failed early may have no other file.
 MARKS_OF_A_RUN = ("run.json", "progress.csv", "output.log")
 
 
@@ -28,7 +28,7 @@ class Glance:
 
     folder: Path
     status: Status
-    run: Evidence | None  # None if the run's files cannot be read
+    run: Evidence | None  # `run` is None if the run's files cannot be read.
 
     @property
     def share_done(self) -> float:
@@ -74,7 +74,8 @@ def glance_at(folder: Path, rows: int) -> Glance:
     try:
         run = Evidence(folder, rows)
         glance = Glance(folder, status or Status(UNKNOWN, "no job has left its status"), run)
-        # Columns are parsed at first use. Use them now, so that a damaged log is caught below.
+        # The log's columns are parsed at first use, so they are read now, where a damaged
+        # log's error is caught.
         _ = glance.last_return, glance.share_done
         if status is None and glance.share_done == 1:
             return Glance(folder, Status(FINISHED), run)
@@ -92,7 +93,8 @@ def is_run(folder: Path) -> bool:
 
 def runs_under(folder: Path, depth: int = DEEPEST) -> Iterator[Path]:
     """Yield the run folders up to `depth` levels below `folder`, in order of name."""
-    with suppress(OSError):  # The folder may have been deleted meanwhile, or belong to another user.
+    # A folder is skipped if it has been deleted meanwhile, or belongs to another user.
+    with suppress(OSError):
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             if entry.is_dir() and not entry.name.startswith("."):
                 child = folder / entry.name

@@ -38,7 +38,7 @@ LOSSES = {
 BLOCKS = " ▁▂▃▄▅▆▇█"
 ASCII_BLOCKS = " ___--=##"
 LINES_BESIDE_THE_CURVE = 18
-ROWS_FOR_A_TABLE = 50  # how many rows of each run's log are sampled for the table of runs
+ROWS_FOR_A_TABLE = 50  # The table of runs samples ROWS_FOR_A_TABLE rows of each run's log.
 
 
 def run_view(glance: Glance, console: Console) -> RenderableType:
@@ -115,7 +115,8 @@ def sweep_view(folder: Path, runs: list[Path], most: int, console: Console) -> R
         state = states[path]
         try:
             notes = [hint.name for hint in find_hints(one.run)] if one.run else []
-        except InputError:  # One damaged log must not hide the others.
+        except InputError:
+            # A run with a damaged log is marked as unreadable, so that the table still shows the others.
             notes = [UNREADABLE]
         if state != ALIVE and one.status.detail:
             notes.append(one.status.detail)

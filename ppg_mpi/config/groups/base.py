@@ -12,11 +12,11 @@ class Setting:
 
     help: str
     choices: tuple[str, ...]
-    limits: dict[str, float]  # msgspec's ge, gt, le and lt
-    needs: tuple[str, ...]  # The setting has no effect on a run that lacks one of these features.
-    # True if the setting does not change the experiment, though it may change floating-point rounding.
+    limits: dict[str, float]  # `limits` holds the setting's bounds, under msgspec's keys ge, gt, le and lt.
+    needs: tuple[str, ...]  # `needs` names the features of a run without which the setting has no effect.
+    # A `bookkeeping` setting does not change the experiment, though it may change floating-point rounding.
     bookkeeping: bool
-    may_rise: bool  # True if a resumed run may increase the setting.
+    may_rise: bool  # `may_rise` is true if a resumed run may increase the setting.
 
     @property
     def may_change(self) -> bool:
@@ -60,7 +60,7 @@ def setting(
 class Group:
     """Some settings that belong together. Config inherits the fields and the checks of every group."""
 
-    title: ClassVar[str]  # the group's heading in --help and in docs/settings.md
+    title: ClassVar[str]  # `title` heads this group of settings in --help and in docs/settings.md.
 
     def __post_init__(self) -> None:
         for item in fields(self):

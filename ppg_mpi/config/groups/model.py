@@ -6,7 +6,7 @@ from ppg_mpi.config.groups.base import Group, setting
 from ppg_mpi.envs.observations import ObservationSpec, PolicyView
 from ppg_mpi.errors import InputError
 
-# A model can load another model's weights only if both have the same values of these settings.
+# A model can load another model's weights only if both have the same SHAPE_SETTINGS.
 SHAPE_SETTINGS = (
     "encoder", "chans", "outsize", "blocks", "stride", "hidden_sizes", "activation", "normalize_obs",
     "recurrent", "recurrent_size", "last_action", "critic_obs", "policy_obs",
