@@ -132,7 +132,9 @@ def _find(paths: list[Path], snapshots: bool) -> tuple[list[Path], list[str]]:
                 raise
             left_out.append(f"Left out {path}: {error}")
     if not files:
-        raise InputError("\n".join(["No run has weights to evaluate.", *left_out]))
+        raise InputError(
+            "\n".join(["No run has weights to evaluate. Give a run that has saved some.", *left_out])
+        )
     return list(files.values()), left_out
 
 
@@ -191,7 +193,9 @@ def _write_motion(player: Player, episode: Episode, path: Path, world: World) ->
     try:
         path.write_text(motion_text(path, np.array(poses), clips[0].character, 1 / clips[0].control_hz))
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Give --motion_out another place.") from None
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Give --motion_out a writable path."
+        ) from None
     print_note(f"Wrote the first episode's {len(poses):,} frames to {path}")
 
 
@@ -417,7 +421,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     if flags.record and flags.record.suffix.lower() != ".npz":
         raise InputError(f"--record needs a name that ends in .npz, not {flags.record.name!r}.")
     if flags.video_levels and not flags.video:
-        raise InputError("--video_levels is for --video. Give that too.")
+        raise InputError("--video_levels is for --video. Give --video too, or leave --video_levels out.")
     if flags.motion_out and flags.motion_out.suffix.lower() not in (".csv", ".bvh"):
         raise InputError(f"--motion_out writes .csv or .bvh. End {flags.motion_out} in one of those.")
     # Never overwrite the --motion_out file, since it could be the motion clip that the run imitates.

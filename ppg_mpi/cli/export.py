@@ -40,7 +40,9 @@ def main(argv: list[str]) -> int:
     lines = check_wrappers(saved.source, flags.trust)
     is_a_robot = saved.config.env_name == mimic.NAME and (saved.config.env_kwargs or {})["physics"]
     if given and not is_a_robot:
-        raise InputError("--env_kwargs says where a robot's files have moved, and this run has no robot.")
+        raise InputError(
+            "--env_kwargs says where a robot's files have moved, and this run has no robot. Leave it out."
+        )
     notes = []
 
     def metadata_for(input_names: list[str]) -> dict[str, str]:
@@ -69,7 +71,10 @@ def _robots_metadata(
 
     task, changes = task_to_play(source, given, trust)  # `task_to_play` also checks that MuJoCo is installed.
     if changes:
-        raise InputError(f"--env_kwargs may only move the run's files, and it changes {', '.join(changes)}.")
+        raise InputError(
+            f"--env_kwargs may only move the run's files, and it changes {', '.join(changes)}. "
+            "Give only the files' new paths."
+        )
     from ppg_mpi.motion.metadata import controller_metadata
 
     return controller_metadata(mimic.Options.read(task.env_kwargs or {}), input_names)

@@ -87,7 +87,7 @@ def _common_game(saved: list[SavedModel], flags: argparse.Namespace) -> Task:
     tasks = [task_to_play(one.source, flags.task, flags.trust)[0] for one in saved]
     if not saved:
         if "env_name" not in flags.task:
-            raise InputError("Random players do not say which game they play. Give --env_name.")
+            raise InputError("All players are random, so no run names the game to play. Give --env_name.")
         tasks = [Task.of(vars(Config(**flags.task)))]
     task = tasks[0]
     for one, other in zip(saved[1:], tasks[1:], strict=True):
@@ -99,7 +99,7 @@ def _common_game(saved: list[SavedModel], flags: argparse.Namespace) -> Task:
         if other.with_state != task.with_state:
             raise InputError(
                 f"Only one of {saved[0].source.file} and {one.source.file} trained with critic_obs=state, so "
-                "their observations differ. Match runs that agree in it."
+                "their observations differ. Match runs with the same critic_obs."
             )
     seats = 0
     if not task.is_batched:

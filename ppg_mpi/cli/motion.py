@@ -159,7 +159,7 @@ def _example(parser: Parser, argv: list[str]) -> None:
 
 def _require_new(paths: list[Path]) -> None:
     if taken := [path for path in paths if os.path.lexists(path)]:
-        raise InputError(f"{taken[0]} exists already. Delete it, or give another name.")
+        raise InputError(f"{taken[0]} exists already. Delete it, or give the output another name.")
 
 
 def _write_new(contents: dict[Path, str]) -> None:
@@ -169,5 +169,7 @@ def _write_new(contents: dict[Path, str]) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(content)
         except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Give another place.") from None
+            raise InputError(
+                f"Cannot write {path}: {error.strerror}. Give the output a writable path."
+            ) from None
         print_result(f"Wrote {path}.")

@@ -225,7 +225,10 @@ def _timed(run: Run, flags: argparse.Namespace) -> Run:
 def _relabel(groups: list[Group], labels: list[str]) -> None:
     if len(labels) != len(groups):
         listed = "".join(f"\n  {group.label}" for group in groups)
-        raise InputError(f"--labels has {len(labels)}; give one for each of these {len(groups)}:{listed}")
+        raise InputError(
+            f"--labels has {len(labels)} label(s); "
+            f"give one for each of these {len(groups)} groups of runs:{listed}"
+        )
     for group, label in zip(groups, labels, strict=True):
         group.label = label
 

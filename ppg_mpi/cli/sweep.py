@@ -133,11 +133,11 @@ def read_own_and_common(
     folder = flags["folder"] = Path(flags["folder"]).expanduser()
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK)) or (folder / "run.json").exists():
-        raise InputError(f"{folder} is a run, a file, or not writable. Give a folder of its own.")
+        raise InputError(f"{folder} is a run, a file, or not writable. Give a new folder to hold the runs.")
     flags["jobs"] = read_value("--jobs", flags["jobs"], int | None, ge=1)
     flags["task"] = read_value("--task", flags["task"], int | None, ge=0)
     if flags["sbatch"] and not flags["slurm"]:
-        raise InputError("--sbatch has options for --slurm. Give that too.")
+        raise InputError("--sbatch has options for --slurm. Give --slurm too, or leave --sbatch out.")
     if flags["slurm"] and flags["task"] is None and not shutil.which("sbatch"):
         raise InputError(
             "--slurm needs sbatch, which is not on the PATH. Run this on the cluster's login host."

@@ -125,13 +125,15 @@ def _read_goal(flags: dict[str, Any], common: dict[str, Any]) -> Goal:
     )
     config = goal.plan(UNTUNED, {}).config
     if column.lower().startswith("eval/") and not config.eval_every:
-        raise InputError(f"{column} is logged only with --eval_every. Give that too.")
+        raise InputError(
+            f"{column} is logged only with --eval_every. Add that flag, or use another --column."
+        )
     if match := re.fullmatch("(?:eval/)?info/(.+)", column, re.IGNORECASE):
         entry = match[1]
         logged = {name.lower() for name in config.log_info or ()}
         # One `log_info` entry may be logged as several columns, named ENTRY/CASE, so ENTRY alone matches too.
         if not {entry.lower(), entry.lower().partition("/")[0]} & logged:
-            raise InputError(f"{column} is logged only with --log_info {entry}. Give that too.")
+            raise InputError(f"{column} is logged only with --log_info {entry}. Add that flag.")
     return goal
 
 

@@ -114,8 +114,8 @@ def _with_tables(value: Any, depth: int = 0) -> Any:
     """Turn JSON objects back into dicts. They were parsed as tuples of pairs, to detect repeated keys."""
     if depth > 50:
         raise InputError(
-            "A table of options is nested too deeply. Build the object in a function, and name that as "
-            "module:function."
+            "env_kwargs or extension_kwargs is nested too deeply. Build the environment or extension in a "
+            "function, and name that as module:function."
         )
     if isinstance(value, tuple):
         return {key: _with_tables(item, depth + 1) for key, item in value}

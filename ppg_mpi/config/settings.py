@@ -97,7 +97,7 @@ class Config(AllGroups):
 
     def _check_change_coef(self) -> None:
         if self.change_coef and self.encoder != "impala-peak":
-            raise InputError("change_coef needs encoder=impala-peak. Set that, or change_coef=0.")
+            raise InputError("change_coef needs encoder=impala-peak. Set that encoder, or change_coef=0.")
 
     def _check_adaptive_lr(self) -> None:
         if self.adapts_lr and (

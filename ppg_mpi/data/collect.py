@@ -159,8 +159,8 @@ class Collection:
             # results, so it turns the check off.
             if not (getattr(first.envs, "is_built_in", False) or first.restarts.has_options):
                 stack.enter_context(self._noting_global_draws())
-            # Only built-in environments step on threads, and only without extensions: users' code
-            # may not be thread-safe.
+            # Environments step on threads only if they declare that safe, and only without extensions,
+            # whose episode_options may not be thread-safe.
             if runtime.on_gpu and getattr(first.envs, "steps_on_any_thread", False) and not self._extended:
                 self._threads = stack.enter_context(
                     ThreadPoolExecutor(min(runtime.environment_threads, len(workers)))

@@ -65,7 +65,7 @@ class ProcessEnvs:
             first, *others = self._call("describe")
             if any(other[name] != first[name] for other in others for name in DESCRIBED_ATTRIBUTES[:2]):
                 raise InputError(
-                    "env_fn returned environments with different spaces. They must all be alike."
+                    "env_fn returned environments with different spaces. Give them all the same spaces."
                 )
         except BaseException:
             self.close()

@@ -234,7 +234,7 @@ def numbers_in(info: Mapping[str, Any], names: Iterable[str], asker: str = "log_
             numbers[name] = float(as_array(info[name]).astype(float).item())
         except (TypeError, ValueError):
             raise SharedError(
-                f"{asker} needs numbers, and info[{name!r}] is {info[name]!r:.60}. Leave it out."
+                f"{asker} needs numbers, and info[{name!r}] is {info[name]!r:.60}. Leave that key out."
             ) from None
     return numbers
 

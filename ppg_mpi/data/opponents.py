@@ -22,7 +22,7 @@ def require_sides(config: Config, envs: VecEnv) -> None:
     """Raise InputError if `opponents` is set for a task that has only one player."""
     if config.opponents and len(seat_names(envs)) < 2:
         raise InputError(
-            "opponents needs a game of two players or more, and this task has one. Leave it out."
+            "opponents needs a game of two players or more, and this task has one. Leave opponents out."
         )
 
 

@@ -37,7 +37,7 @@ class Purpose(IntEnum):
     FIRST_EPISODES = 14
     MAKING_ENVIRONMENTS = 16
     RECOMPUTING = 31
-    # The purposes from PHASE on seed private generators, through `stream`.
+    # The purposes from PHASE on seed private generators through `stream`, and some the global ones too.
     PHASE = 15
     REPLAY = 32
     PAIRINGS = 41

@@ -143,7 +143,7 @@ def export(
         with replacing(path) as temporary:
             temporary.write_bytes(data)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Give --out another place.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give --out a writable path.") from None
     sides = {"input": session.get_inputs(), "output": session.get_outputs()}
     lines = [
         f"{side:7}{one.name}: {one.type} {one.shape}" for side, tensors in sides.items() for one in tensors

@@ -95,9 +95,9 @@ class Policy:
         encoded = spec.encode(obs)
         batch = encoded.reshape(-1, *spec.shape)
         if not len(batch):
-            raise ValueError("The batch of observations is empty.")
+            raise ValueError("The batch of observations is empty. Give act at least one observation.")
         if spec.non_finite_rows(batch):
-            raise ValueError("The observation holds NaN or infinity.")
+            raise ValueError("The observation holds NaN or infinity. Check the environment that gave it.")
         if self._state is not None and len(self._state) != len(batch):
             raise ValueError(
                 f"The policy has a recurrent state for {len(self._state)} environment(s), and got "
@@ -173,7 +173,8 @@ def _rows(which: np.ndarray, count: int) -> np.ndarray:
         has_index_type = which.dtype.kind in "iu" and which.dtype.itemsize > 1
         if has_index_type and sorted(which) == list(range(count)):
             raise ValueError(
-                f"reset({which.tolist()}) could be flags or indices. Give bools, or nothing for all rows."
+                f"reset({which.tolist()}) could be flags or indices. Give one bool for each environment, "
+                "or no argument to reset all."
             )
         return np.flatnonzero(which)
     if which.dtype.kind not in "iu" or (np.isin(which, (0, 1)).all() and len(set(which)) < len(which)):

@@ -132,7 +132,7 @@ def train_fn(
             # hosts.
             saved = find_run(given) if resume and world.rank == 0 else None
         if len(set(world.allgather(resume))) > 1:
-            raise InputError("Only some ranks were given --resume. Give all the same flags.")
+            raise InputError("Only some ranks were given --resume. Give every rank the same flags.")
         saved = world.broadcast(saved)
         if saved and saved.task.is_function and envs.replace_the_name and not env_name:
             given["env_name"] = saved.config.env_name

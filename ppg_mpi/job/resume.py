@@ -103,7 +103,8 @@ def with_recorded_functions(saved: SavedRun, config: Config, functions: EnvFunct
         return functions
     if not saved.task.maker:
         raise InputError(
-            "This run made its environments with env_fn or vec_env_fn. Give train_fn that again."
+            "This run made its environments with env_fn or vec_env_fn. To resume it, give train_fn "
+            "that function again."
         )
     return replace(functions, **{saved.task.given_as: import_function(saved.task.given_as, saved.task.maker)})
 

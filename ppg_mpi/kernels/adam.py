@@ -51,10 +51,14 @@ class AdamCall:
             tensors = [tensor for tensor in entry if isinstance(tensor, Tensor)]
             sizes = [size, size, size, size, 1, size][: len(tensors)]
             if not all(map(_can_step, tensors)) or list(map(Tensor.numel, tensors)) != sizes:
-                raise ValueError("The native Adam needs contiguous float32 tensors of one size on the CPU.")
+                raise ValueError(
+                    "The native Adam needs contiguous float32 tensors of one size on the CPU. "
+                    "Use torch's Adam for other tensors."
+                )
             if entry.slot is None and share != WHOLE:
                 raise ValueError(
-                    "Dividing an Adam step among ranks needs a slot in shared memory for every weight."
+                    "Dividing an Adam step among ranks needs a slot in shared memory for every weight. "
+                    "Set each Entry's slot, or use share=WHOLE."
                 )
             numbers += [size, entry.offset, entry.group, *map(Tensor.data_ptr, tensors), 0][:9]
             self._kept += map(Tensor.detach, tensors)

@@ -63,9 +63,9 @@ class FusedEncoder:
         if reason := why_not_covered(obs_shape, chans):
             raise Unsupported(reason)
         if stride not in (1, 2):
-            raise Unsupported(f"the kernel covers strides of 1 and 2, not {stride}")
+            raise Unsupported(f"the fused encoder's kernel covers strides of 1 and 2, not {stride}")
         if not set(blocks) <= {0, 1, 2}:
-            raise Unsupported(f"the kernel covers up to 2 blocks a stack, not {blocks}")
+            raise Unsupported(f"the fused encoder's kernel covers up to 2 blocks a stack, not {blocks}")
         height, width, inputs = obs_shape
         height = math.ceil(height / stride)
         width = math.ceil(width / stride)
@@ -110,12 +110,14 @@ class FusedEncoder:
         """
         if len(weights) != len(self._weight_shapes):
             raise Unsupported(
-                f"the kernel takes {len(self._weight_shapes)} weights and biases, not {len(weights)}"
+                f"the fused encoder's kernel takes {len(self._weight_shapes)} weights and "
+                f"biases, not {len(weights)}"
             )
         for weight, shape in zip(weights, self._weight_shapes, strict=True):
             if not is_plain(weight, torch.float32) or weight.shape != shape:
                 raise Unsupported(
-                    f"the kernel takes a float32 {shape} weight on the CPU, not {_describe(weight)}"
+                    f"the fused encoder's kernel takes a float32 {shape} weight on the CPU, "
+                    f"not {_describe(weight)}"
                 )
         return Tensors([weight.contiguous() for weight in weights])
 
@@ -163,14 +165,16 @@ class FusedEncoder:
         ):
             if not is_plain(tensor, torch.float32) or tensor.shape != shape:
                 raise Unsupported(
-                    f"the last action needs float32 {shape} on the CPU, not {_describe(tensor)}"
+                    f"in the fused encoder, the last action needs float32 {shape} on the CPU, "
+                    f"not {_describe(tensor)}"
                 )
         return LastAction(last_action.one_hot.contiguous(), last_action.table.contiguous())
 
     def _checked_frames(self, frames: Tensor) -> Tensor:
         if not is_plain(frames, torch.uint8) or frames.shape[1:] != self._obs_shape:
             raise Unsupported(
-                f"the kernel takes uint8 {self._obs_shape} frames on the CPU, not {_describe(frames)}"
+                f"the fused encoder's kernel takes uint8 {self._obs_shape} frames on the CPU, "
+                f"not {_describe(frames)}"
             )
         return frames.contiguous()
 

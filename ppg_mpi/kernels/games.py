@@ -22,7 +22,7 @@ def describe_group(act: int, games: int, actions: Copy, results: Sequence[Copy])
     row = [act, games]
     for target, source in (actions, *results):
         if target.nbytes != source.nbytes or not (target.flags.c_contiguous and source.flags.c_contiguous):
-            raise ValueError("The games' buffers must be contiguous, and of equal sizes.")
+            raise ValueError("Procgen's buffers must be contiguous, and each source as large as its target.")
         row += [target.ctypes.data, source.ctypes.data, target.nbytes]
     return row
 

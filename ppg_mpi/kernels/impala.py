@@ -88,7 +88,7 @@ class ImpalaCalls(HeadCalls):
         kernel, weights, of_last_action = encoder
         own = kernel.checked(weights)
         if len(weights[-1]) != self._features:
-            raise ValueError("the heads do not fit the encoder")
+            raise ValueError("the heads do not fit the encoder: their input size must equal its output size")
         for weight in weights:
             self._address(weight, *weight.shape)
             self._gradient(weight, places.get(weight))
@@ -175,7 +175,10 @@ class ImpalaCalls(HeadCalls):
     ) -> tuple[float, Tensor]:
         """Return the unexplained fraction of the pixel change, and `scale` times its gradient by `maps`."""
         if self._change_head is None or rollout.change is None or self._gaussian:
-            raise ValueError("predicting the change needs its head, its targets and Discrete actions")
+            raise ValueError(
+                "change_coef's loss needs the model's change_head, the rollout's pixel-change targets and "
+                "Discrete actions"
+            )
         targets = checked(rollout.change, torch.float32, (*rollout.action.shape, self._change_head.places))
         d_maps = torch.empty_like(maps)
         inputs = map(Tensor.data_ptr, (steps, rollout.action, targets, maps))

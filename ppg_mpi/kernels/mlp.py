@@ -141,13 +141,17 @@ class HeadCalls(ABC):
         mask = rollout.mask
         old_policy = rollout.old_policy
         if losses & DISTILS and (old_policy is None or self._gaussian):
-            raise ValueError("distilling needs a categorical old policy")
+            raise ValueError(
+                "the fused auxiliary update needs discrete actions, and the rollout's old_policy to distil"
+            )
         for_ppo: list[Tensor | None] = []
         for field in (rollout.log_prob, rollout.proximal, rollout.advantage, rollout.value):
             if losses & DISTILS:
                 for_ppo.append(field)
             elif field is None:
-                raise ValueError("the policy phase's losses need log_prob, proximal, advantage and value")
+                raise ValueError(
+                    "the policy phase's losses need the rollout's log_prob, proximal, advantage and value"
+                )
             else:
                 for_ppo.append(checked(field, torch.float32, steps))
         return Rollout._make(
@@ -185,7 +189,7 @@ class HeadCalls(ABC):
         if not self._backward(
             self._model_address, ctypes.byref(settings), addresses, *rows, losses, share, ctypes.byref(sums)
         ):
-            raise IndexError("The steps are not all in the rollout.")
+            raise IndexError("The minibatch's steps are not all in the rollout: an index is out of range.")
         return sums
 
     def _heads_forward(
@@ -215,7 +219,7 @@ class HeadCalls(ABC):
 
     def _address(self, tensor: Tensor, *shape: int) -> int:
         if checked(tensor, torch.float32, shape) is not tensor:
-            raise ValueError("a weight is not contiguous")
+            raise ValueError("a weight is not contiguous in memory, so the fused kernel cannot read it")
         self._tensors.append(tensor)
         self._kept.append(tensor.detach())
         self._addresses.append(tensor.data_ptr())
@@ -223,7 +227,7 @@ class HeadCalls(ABC):
 
     def _gradient(self, weight: Tensor, place: Tensor | None = None) -> int:
         if weight in self.gradients:
-            raise ValueError("two layers share a weight")
+            raise ValueError("two layers share a weight, which the fused kernel does not support")
         self.gradients[weight] = torch.empty_like(weight) if place is None else place
         return self.gradients[weight].data_ptr()
 
@@ -263,7 +267,11 @@ class MlpCalls(HeadCalls):
             self._columns = checked(policy_columns, torch.int64, (first_sizes[0],)).clone()
             columns = self._columns.tolist()
             if len(towers) < 2 or len(set(columns) & set(range(self._inputs))) < len(columns):
-                raise ValueError("the policy needs a tower of its own, and columns of the observation")
+                raise ValueError(
+                    "with policy_columns, the policy needs an encoder of its own, "
+                    "and distinct columns of the "
+                    "observation"
+                )
             model.policy_columns = self._columns.data_ptr()
         for side, tower in enumerate(towers):
             sizes = [first_sizes[side], *(len(weight) for weight, _ in towers[0][:-1]), self._features]
@@ -295,7 +303,7 @@ class MlpCalls(HeadCalls):
 def checked(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     """Return a contiguous form of the tensor. Raise ValueError for a wrong dtype, shape or device."""
     if not is_plain(tensor, dtype) or tensor.shape != shape:
-        raise ValueError(f"the kernel needs a {dtype} tensor of shape {tuple(shape)} on the CPU")
+        raise ValueError(f"the fused kernel needs a {dtype} tensor of shape {tuple(shape)} on the CPU")
     return tensor.contiguous()
 
 

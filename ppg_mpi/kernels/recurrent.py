@@ -42,13 +42,18 @@ def unroll(gates: Tensor, state: Tensor, done: Tensor, weight: Tensor, bias: Ten
         The outputs, (time, sequence, size).
     """
     if not can_read([gates, state, weight, bias]):
-        raise ValueError("The recurrent kernel takes float32 tensors on the CPU.")
+        raise ValueError(
+            "The recurrent kernel takes float32 tensors on the CPU. Use kernel='torch' for others."
+        )
     length, sequences, width = gates.shape
     parts, _, size = state.shape
     shapes = state.shape, done.shape, weight.shape, bias.shape
     expected = (parts, sequences, size), (length, sequences), (width, size), (width,)
     if shapes != expected or parts > 2 or width != (2 + parts) * size or not is_plain(done, torch.bool):
-        raise ValueError(f"The recurrent kernel cannot take gates of shape {gates.shape} with {shapes}.")
+        raise ValueError(
+            f"The recurrent kernel cannot take gates of shape {gates.shape} with a state, done flags, weight "
+            f"and bias of shapes {shapes}. Give those of one GRU or LSTM, and done as bools."
+        )
     return _Unroll.apply(gates, state, done.contiguous(), weight, bias)
 
 

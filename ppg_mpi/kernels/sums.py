@@ -65,7 +65,10 @@ class Span:
             covers(mean) and total.dtype == torch.float64 and 0 <= start <= end <= len(mean) == len(total)
             for mean, total in ranks
         ):
-            raise ValueError("The span must lie within float32 and float64 vectors on the CPU.")
+            raise ValueError(
+                "The span to average must lie within each rank's float32 gradient and float64 "
+                "sum, on the CPU."
+            )
         self._kept = ranks
         self._means = [mean[start:end] for mean, _ in ranks]
         self._parts = (_Part * len(ranks))(

@@ -170,5 +170,7 @@ class FusedImpala(FusedModel[ImpalaCalls]):
 
 def _linear(layer: nn.Module) -> tuple[Tensor, Tensor]:
     if type(layer) is not nn.Linear:
-        raise ValueError(f"the kernel needs a Linear layer where the model has a {type(layer).__name__}")
+        raise ValueError(
+            f"the fused kernel needs a Linear layer where the model has a {type(layer).__name__}"
+        )
     return layer.weight, layer.bias

@@ -221,7 +221,9 @@ def _collect_weights(layers: Iterable[Any], weights: list[Any]) -> list[Any]:
     # public accessors are slow.
     for layer in layers:
         if type(layer) not in (nn.Conv2d, nn.Linear, _Block, _Stack):
-            raise Unsupported(f"a layer has been replaced by a {type(layer).__name__}")
+            raise Unsupported(
+                f"a layer has been replaced by a {type(layer).__name__}, which the fused encoder cannot run"
+            )
         state = vars(layer)
         if (
             state["_forward_hooks"]

@@ -40,7 +40,9 @@ def require_registered_weights(root: nn.Module, known: nn.Module) -> None:
         owner = type(module).__name__
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if is_lazy(tensor):
-                raise InputError(f"{owner}.{name} has no size yet. Use a layer that is not lazy.")
+                raise InputError(
+                    f"{owner}.{name} has no size yet. Replace the lazy layer with one of a fixed size."
+                )
         for name, value in _attributes(module).items():
             for path, found in _trainable_in(value, f"{owner}.{name}", set(registered), SEARCH_DEPTH):
                 fix = (

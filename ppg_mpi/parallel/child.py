@@ -75,7 +75,10 @@ class Child:
             try:
                 call, kind, value = self._pipe.recv()
             except (EOFError, ConnectionError):
-                raise ChildProcessError(f"The child process {self.pid} has crashed or been killed.") from None
+                raise ChildProcessError(
+                    f"The child process {self.pid} has crashed or been killed. "
+                    "Check its output, and the free memory."
+                ) from None
             if kind == QUESTION:
                 self._pipe.send((call, None, self.answers[value]()))
             elif call == self._calls and kind == ERROR:

@@ -85,7 +85,8 @@ class MPISolver:
             if share_step and type(optimizer) not in SEPARABLE:
                 kinds = ", ".join(kind.__name__ for kind in SEPARABLE)
                 raise InputError(
-                    f"share_step takes torch's {kinds}, not a {type(optimizer).__name__}. Leave it out."
+                    f"share_step takes torch's {kinds}, not a {type(optimizer).__name__}. "
+                    "Leave share_step out."
                 )
             self._device: torch.device = optimizer.param_groups[0]["params"][0].device
             self._lay_out()
@@ -146,7 +147,9 @@ class MPISolver:
         self._follow_optimizer()
         if [weight for weight in self._gradient.weights if weight.grad is not None]:
             if self._accumulated:
-                raise ValueError("A gradient came after the last accumulate(). Accumulate it before step().")
+                raise ValueError(
+                    "A gradient came after the last accumulate(). Call accumulate() again before step()."
+                )
             self.accumulate(1)
         start = time.perf_counter()
         try:
@@ -234,11 +237,15 @@ class MPISolver:
             grads = [weight.new_zeros(()).expand(weight.shape) for weight in weights]
         tensors = [None if grad is None else _as_tensor(grad) for grad in grads]
         if len(tensors) != len(weights):
-            raise ValueError(f"grads has {len(tensors)} entries, but {len(weights)} tensors are trained.")
+            raise ValueError(
+                f"grads has {len(tensors)} entries, but {len(weights)} tensors are trained. "
+                "Give one for each."
+            )
         for name, weight, grad in zip(self._gradient.names, weights, tensors, strict=True):
             if grad is not None and grad.shape != weight.shape:
                 raise ValueError(
-                    f"grads has shape {tuple(grad.shape)} for {name}, not {tuple(weight.shape)}."
+                    f"grads has shape {tuple(grad.shape)} for {name}, not {tuple(weight.shape)}. "
+                    "Give the gradients in the order of the trained weights."
                 )
         self._gradient.add(tensors, 1.0, grad_scale)
         self._clear_grads()

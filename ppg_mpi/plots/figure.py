@@ -108,7 +108,7 @@ def save(figure: Figure, path: Path) -> None:
     try:
         path.write_bytes(picture.getvalue())
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Give --out another place.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give --out a writable path.") from None
 
 
 def _figure(groups: list[Group], look: Look, width: float, height: float) -> Figure:

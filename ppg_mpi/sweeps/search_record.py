@@ -58,7 +58,9 @@ class SearchRecord:
             with (folder / LOCK).open("a") as lock:
                 while not try_lock(lock):
                     if time.monotonic() > deadline:
-                        raise SharedError(f"Another process keeps {folder / LOCK} locked. Stop that one.")
+                        raise SharedError(
+                            f"Another process keeps {folder / LOCK} locked. Stop that process, and try again."
+                        )
                     time.sleep(0.05)
                 before = self._read()
                 yield

@@ -93,7 +93,7 @@ def _read_range(name: str, text: str, usual: Callable[[str], Any]) -> Range:
         low = float(low)
         high = float(high)
     if log and low <= 0:
-        raise InputError(f"{name}={text} is a log range, which must begin above 0.")
+        raise InputError(f"{name}={text} is a log range, which must begin above 0. Raise its lower end.")
     return Range(low, high, log)
 
 

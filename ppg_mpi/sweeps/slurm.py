@@ -59,11 +59,12 @@ def submit(
             done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=120)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise InputError(
-                f"Cannot submit the jobs: {error}. Run it on a host where sbatch works."
+                f"Cannot submit the jobs: {error}. Run this command on a host where sbatch works."
             ) from None
         if done.returncode:
             raise InputError(
-                f"sbatch refused the jobs: {done.stderr.strip()}. --sbatch passes options to it."
+                f"sbatch refused the jobs: {done.stderr.strip()}. "
+                "Give the options that it needs with --sbatch."
             )
         # Slurm applies --jobs to each job array separately, so each array waits for the one before.
         if most_jobs and (job := re.search(r"(?:^|batch job )(\d+)", done.stdout, re.MULTILINE)):

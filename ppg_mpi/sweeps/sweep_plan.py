@@ -174,7 +174,8 @@ def with_choices(settings: dict[str, Any], choices: dict[str, str]) -> dict[str,
                 inner = inner.setdefault(key, {})
                 if not isinstance(inner, dict):
                     raise InputError(
-                        f"--over has {name}, but {key} is given as {inner!r:.60}, not as a table."
+                        f"--over has {name}, but {key} is given as {inner!r:.60}, not as a table. "
+                        f"Make {key} a dict of options."
                     )
             inner[option] = read_choice(name, text)
     return settings
@@ -208,7 +209,8 @@ def read_grid(texts: list[str]) -> dict[str, list[str]]:
         grid[name] = values
     if (count := math.prod(map(len, grid.values()))) > MOST_RUNS:
         raise InputError(
-            f"That makes {count:,} runs, and a sweep takes up to {MOST_RUNS:,}. Give fewer values."
+            f"The values of --over make {count:,} runs, and a sweep takes up to {MOST_RUNS:,}. "
+            "Give fewer values."
         )
     return grid
 

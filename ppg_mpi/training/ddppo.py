@@ -118,7 +118,10 @@ class DDPPO:
         # level.
         debugging = any(self._world.allgather(logger.isEnabledFor(logging.DEBUG)))
         if debugging and not self._trainer.check_synced():
-            raise DesyncError(f"The workers' weights differ after step {self._steps_taken}.")
+            raise DesyncError(
+                f"The workers' weights differ after step {self._steps_taken}. Change the weights in the same "
+                "way on every rank, and use one kind of CPU or GPU."
+            )
         if self._keep_in_sync:
             with self._timer("sync_weights_down_time"):
                 self.local_model.load_state_dict(self.model.state_dict())

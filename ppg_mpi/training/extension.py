@@ -57,7 +57,10 @@ class Phase:
                 f"Give it a word other than {', '.join(BUILT_IN_NAMES)}."
             )
         if not callable(self.loss) or not isinstance(self.optimizer, torch.optim.Optimizer):
-            raise InputError(f"Write Phase({self.name!r}, a function of (model, batch), a torch optimizer).")
+            raise InputError(
+                "A Phase's loss or optimizer has the wrong type. "
+                f"Write Phase({self.name!r}, a function of (model, batch), a torch optimizer)."
+            )
         for name in ("keep", "every", "updates", "steps"):
             if not isinstance(count := getattr(self, name), numbers.Integral) or count < 1:  # type: ignore[operator]
                 raise InputError(

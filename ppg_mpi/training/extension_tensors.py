@@ -185,7 +185,10 @@ class ExtensionTensors:
                 "Register it in __init__, at its full size."
             )
         if not buffer.isfinite().all():
-            raise SharedError(f"{self._owner(name)}.reward left NaN or infinity in the buffer {name}.")
+            raise SharedError(
+                f"{self._owner(name)}.reward left NaN or infinity in the buffer {name}. Check how it "
+                "computes that buffer."
+            )
         return buffer.detach().to("cpu", torch.float64, copy=True).numpy()
 
 

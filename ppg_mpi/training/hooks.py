@@ -100,7 +100,8 @@ class Hooks(Objective):
             require_a_plain_step(phase.optimizer, f"The optimizer of the Phase {phase.name}")
             if not own.issuperset(map(id, _weights(phase))):
                 raise InputError(
-                    f"{method} gives {phase.name} weights that the extension lacks. Make them its attributes."
+                    f"{method} gives {phase.name} weights that the extension lacks. Make all weights of the "
+                    "Phase's optimizer attributes of the extension."
                 )
         return list(phases)
 
@@ -133,7 +134,10 @@ class Hooks(Objective):
                     f"{method} must return None, or a dict of numbers, text and arrays, not {options!r:.60}."
                 )
             if joined and (both := joined.keys() & options.keys()):
-                raise SharedError(f"{method} chooses {both.pop()!r}, as an earlier extension does. Keep one.")
+                raise SharedError(
+                    f"{method} chooses {both.pop()!r}, as an earlier extension does. Let only one "
+                    "extension set that option."
+                )
             joined = options if joined is None else joined | options
         return joined
 

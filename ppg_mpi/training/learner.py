@@ -68,8 +68,8 @@ class Learner:
                 optimizer = make_optimizer(setup, weights, *optimizer)
         assert not isinstance(optimizer, tuple)
         self._initial_lrs = [float(group["lr"]) for group in optimizer.param_groups]
-        # On a GPU, the solver clears `gradients_are_finite` instead of raising an error, which would need a
-        # wait for the device. `Update.metrics` reads the flag later.
+        # With one rank on a GPU, the solver clears `gradients_are_finite` instead of raising an error, which
+        # would need a wait for the device. `Update.metrics` reads the flag later.
         self.gradients_are_finite = torch.ones((), dtype=torch.bool, device=runtime.device)
         self.solver = MPISolver(
             hooks.with_model if hooks else model,

@@ -165,7 +165,10 @@ class Soap(OwnOptimizer):
             for key, tensor in fresh.items():
                 saved = torch.as_tensor(own[key])
                 if saved.shape != tensor.shape:
-                    raise ValueError(f"{key} of {name} has the shape {tuple(saved.shape)}")
+                    raise ValueError(
+                        f"SOAP's saved {key} of {name} has the shape {tuple(saved.shape)}, "
+                        f"not {tuple(tensor.shape)}"
+                    )
                 tensor.copy_(saved)
 
 

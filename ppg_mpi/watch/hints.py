@@ -38,7 +38,8 @@ HUGE_OBSERVATION = 200.0
 # LONGEST_EPISODE is in steps, and is about as long as an episode of Atari's slowest games.
 LONGEST_EPISODE = 5000
 LONG_EPISODE = 1000  # LONG_EPISODE is in steps, and equals MuJoCo's time limit.
-LONG_WAITS = 0.25  # A run gets a hint if it waits for other ranks for more than this fraction of its time.
+# A run gets a hint if its ranks spend this fraction of the time waiting, mostly for the same slow rank.
+LONG_WAITS = 0.25
 # A run gets a hint if it spends more than this fraction of its time in the environment.
 SLOW_ENVIRONMENT = 0.9
 

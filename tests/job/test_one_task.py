@@ -221,7 +221,7 @@ def test_a_format_1_run_of_a_function_needs_that_function(start, ask):
             train_fn(log_dir="run", resume=True, env_fn=Paying)
     else:
         assert "--env_name module:function" in ask("eval", "run", "--trust", status=2)
-        with pytest.raises(InputError, match="Give train_fn that again"):
+        with pytest.raises(InputError, match="give train_fn that function again"):
             train_fn(log_dir="run", resume=True, trust=True)
 
 

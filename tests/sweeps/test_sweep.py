@@ -130,7 +130,7 @@ def test_values_and_folder_names(tmp_path):
         ("--over seed=0 --log_dir x", "Leave log_dir out"),
         ("--over seed=0,1 --task 2", "below 2"),
         ("--over seed=0 --jobs 0", "at least 1"),
-        ("--over seed=0 --sbatch=-x", "Give that too"),
+        ("--over seed=0 --sbatch=-x", "Give --slurm too"),
         (
             " ".join(f"--over {name}={','.join(map(str, range(1, 30)))}" for name in ("seed", "n_pi", "lr")),
             "up to 10,000",

@@ -50,10 +50,15 @@ class BatchSettings(Group):
 
     def _check(self) -> None:
         if self.preempt_from and not self.preempt:
-            raise InputError("preempt_from repeats a run with preempt. Give that run's preempt too.")
+            raise InputError(
+                "preempt_from repeats a run with preempt, but preempt is not set. "
+                "Give that run's preempt too."
+            )
         steps = self.num_envs * self.nstep
         if self.nminibatch > steps:
-            raise InputError(f"nminibatch={self.nminibatch} is above num_envs x nstep = {steps}. Lower it.")
+            raise InputError(
+                f"nminibatch={self.nminibatch} is above num_envs x nstep = {steps}. Lower nminibatch."
+            )
         cuts_in_time = self.minibatch_unit == "trajectory" and self.nminibatch > self.num_envs
         if cuts_in_time and (self.nminibatch % self.num_envs or steps % self.nminibatch):
             raise InputError(

@@ -102,4 +102,7 @@ class LossSettings(Group):
                 "objective=none has no policy updates for target_kl to end. Leave target_kl out."
             )
         if self.objective == "vtrace" and self.n_epoch_pi != self.n_epoch_vf:
-            raise InputError("objective=vtrace has one loss. Make n_epoch_pi and n_epoch_vf equal.")
+            raise InputError(
+                "objective=vtrace has one loss for both policy and value. "
+                "Make n_epoch_pi and n_epoch_vf equal."
+            )
