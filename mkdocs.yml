@@ -3,6 +3,8 @@ site_dir: build/site
 strict: true
 use_directory_urls: false  # The links then also work when the site is opened from disk.
 exclude_docs: curves/
+extra_css:
+  - site.css
 hooks:
   - scripts/site_pages.py
 
