@@ -154,21 +154,23 @@ class Batch(Inputs):
         return torch.where(done, final, torch.cat([obs[:, 1:], last], 1))
 
     def weights(self) -> Tensor:
-        """Return (sequence, time) weights, such that `(values * weights).sum()` is the mean over real steps.
-
-        This needs `real` to be a tensor.
-        """
-        real = required(self.real)
+        """Return (sequence, time) weights, so that `(values * weights).sum()` is the mean over real steps."""
+        real = self._real_flags()
         return real / real.sum().clamp(min=1)
 
     def stops(self) -> Tensor:
         """Return (sequence, time) flags of the steps after which a return includes no more rewards.
 
-        Those are the last step of an episode, and any step that is followed by one that is not real. This
-        needs `real` to be a tensor.
+        Those are the last step of an episode, and any step that is followed by one that is not real.
         """
-        next_is_real = torch.nn.functional.pad(required(self.real)[:, 1:], (0, 1), value=True)
+        next_is_real = torch.nn.functional.pad(self._real_flags()[:, 1:], (0, 1), value=True)
         return required(self.done) | ~next_is_real
+
+    def _real_flags(self) -> Tensor:
+        """Return `real`, also for an extension's batch, in which None means that every step is real."""
+        if self.real is None:
+            return self.action.new_ones(self.action.shape[:2], dtype=torch.bool)
+        return self.real
 
     def replace(self, **fields: Any) -> "Batch":
         """Return a batch with other values in the given fields, as in `batch.replace(obs=noisy_obs)`."""

@@ -51,3 +51,9 @@ def test_inference_in_pieces_is_one_pass_of_torch(length, size, is_image, in_c, 
     torch.testing.assert_close(inference(batch, wanted), expected)
     some = torch.rand(3, length) < 0.5
     torch.testing.assert_close(inference.value_where(batch, some), expected.value * some)
+
+
+def test_an_extensions_batch_without_real_flags_weighs_every_step_alike():
+    batch = numbered(2, 4).replace(real=None)
+    assert batch.weights().tolist() == [[1 / 8] * 4] * 2
+    assert not batch.stops().any()
