@@ -41,7 +41,7 @@ NOT_RUN = {
 # These flags are added to each command. A later flag overrides an earlier one.
 TINY_RUN = "--interacts_total 1 --num_envs 2 --nstep 8 --eval_episodes 2"
 TINY_FLAGS = {
-    "train": TINY_RUN,
+    "train": f"{TINY_RUN} --seed 0",
     "sweep": TINY_RUN,
     "tune": "--interacts_total 1 --num_envs 2 --trials 1 --finalists 1 --final_seeds 2",
     "eval": "--episodes 2 --max_steps 8",
@@ -54,9 +54,8 @@ MORE_FLAGS = {
     r"motion play": "--seconds 0.1",
     r"--demonstrations": "--clone_updates 2",
     r"--interacts_total 0\b": "--interacts_total 0",
-    r"--log_dir (first|runs/two)$|sweep runs/(lr|l2) ": "--nstep 64",
-    r"sweep runs/games ": "--nstep 64",
-    r"--log_dir runs/slow$": "--nstep 200",
+    r"--log_dir first$|sweep runs/(lr|l2|games) ": "--nstep 64",
+    r"--log_dir runs/(slow|two)$": "--nstep 200",
     r"tune search ": """--env_kwargs '{"max_episode_steps": 16}'""",
     r"plain_mujoco\.py": "--episodes 1",
 }
