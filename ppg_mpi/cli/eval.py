@@ -166,7 +166,7 @@ def _play(
         if world.rank == 0 and flags.video:
             _progress(f"Recording a video to {flags.video}")
             filmed = plans["train" if flags.video_levels == "train" else held_out_levels(task)]
-            record_video(player, filmed, flags.video, flags.video_seconds, world.tick)
+            record_video(player, filmed, flags.video, flags.video_seconds, world.heartbeat)
         if world.rank == 0 and flags.motion_out:
             _write_motion(player, plans["train"][0], flags.motion_out, world)
     if world.rank == 0:
@@ -189,7 +189,7 @@ def _write_motion(player: Player, episode: Episode, path: Path, world: World) ->
         poses.append(envs.poses()[0])
         clips.append(envs.clip)
 
-    player.play([episode], world.tick, note)
+    player.play([episode], world.heartbeat, note)
     try:
         path.write_text(motion_text(path, np.array(poses), clips[0].character, 1 / clips[0].control_hz))
     except OSError as error:

@@ -227,7 +227,7 @@ class Collection:
         """Call `function(*inputs)`, as a CUDA graph if the run uses graphs for acting."""
         if self._graphs is None:
             return function(*inputs)
-        self._runtime.world.tick()
+        self._runtime.world.heartbeat()
         results = self._graphs.call(name, function, inputs, self._weights)
         return [None if result is None else result.clone() for result in results]
 

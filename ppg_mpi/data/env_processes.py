@@ -38,7 +38,7 @@ class ProcessEnvs:
         make: Takes a seed and returns a batch of one environment. It is called in each child.
         count: The number of environments.
         seed: The seed from which each environment's seed is derived.
-        tick: Sends this rank's heartbeat, so that slow work does not count as a timeout.
+        heartbeat: Sends this rank's heartbeat, so that slow work does not count as a timeout.
     """
 
     observation_spec: ObservationSpec
@@ -47,7 +47,7 @@ class ProcessEnvs:
     on_resume: str
 
     def __init__(
-        self, make: Callable[[int], VecEnv], count: int, seed: int, tick: Callable[[], None]
+        self, make: Callable[[int], VecEnv], count: int, seed: int, heartbeat: Callable[[], None]
     ) -> None:
         self.num_envs = count
         self.unsaved: list[str] = []
@@ -59,9 +59,9 @@ class ProcessEnvs:
             # port or a file as it starts.
             for own_seed in first_seeds(seed, count):
                 self._children.append(child := Child(partial(_OneEnvironment, make, own_seed)))
-                child.answers["tick"] = tick
+                child.answers["heartbeat"] = heartbeat
                 child.receive()
-                tick()
+                heartbeat()
             first, *others = self._call("describe")
             if any(other[name] != first[name] for other in others for name in DESCRIBED_ATTRIBUTES[:2]):
                 raise InputError(
@@ -114,7 +114,7 @@ class ProcessEnvs:
         self.unsaved = _union(own["unsaved"] for own in each)
         return {"each": each, "unsaved": self.unsaved, "lost": _union(own["lost"] for own in each)}
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         exact, not_restored = zip(*self._call("load_state_dict", state["each"]), strict=True)
         self.not_restored = _union(not_restored)
         # If any environment was not restored exactly, the caller discards every running episode, so
@@ -203,7 +203,7 @@ class _OneEnvironment:
     def _heartbeat(self) -> None:
         """Ask the parent for a heartbeat, but seldom, since that blocks while it listens to another child."""
         if time.monotonic() > self._next_heartbeat:
-            self._ask("tick")
+            self._ask("heartbeat")
             self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
     def restart(self, is_needed: bool) -> None:

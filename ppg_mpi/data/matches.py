@@ -77,7 +77,7 @@ def play_games(
     lineups: np.ndarray,
     rng: np.random.Generator,
     max_steps: int,
-    tick: Callable[[], None],
+    heartbeat: Callable[[], None],
     film: Callable[[VecEnv], None] | None = None,
 ) -> list[Game]:
     """Play one game for each lineup, and return the results in the order of the lineups.
@@ -92,7 +92,7 @@ def play_games(
         rng: The source of all random actions.
         max_steps: A game is cut off after this many steps. Its table then plays no more, and that table's
             later games are missing from the result.
-        tick: Sends a heartbeat. It is called at every step.
+        heartbeat: Called at every step to show that this rank is not stuck.
         film: Is called with the environments before every step, to record a video.
     """
     seating = Seating(batch.envs)
@@ -105,7 +105,7 @@ def play_games(
     states = np.zeros((seating.games, seating.seats, widest), np.float32)
     games: dict[int, Game] = {}
     while (is_due := number < len(lineups)).any():
-        tick()
+        heartbeat()
         envs = batch.envs
         if film:
             film(envs)

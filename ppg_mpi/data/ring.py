@@ -371,7 +371,7 @@ class Ring:
             assert notes.start_states is not None and notes.action is not None
             states.append(notes.start_states[env])
             actions.append(notes.action[env, :steps])
-        return torch.from_numpy(envs.replay(states, np.stack(actions), self._runtime.world.tick))
+        return torch.from_numpy(envs.replay(states, np.stack(actions), self._runtime.world.heartbeat))
 
 
 def _copied(saved: dict[str, Any]) -> dict[str, Any]:

@@ -47,7 +47,7 @@ class Worker:
         self.restarts = restarts
         envs = restarts.envs
         self.seed = setup.seed
-        self._heartbeat = runtime.world.tick
+        self._heartbeat = runtime.world.heartbeat
         # In a turn-based game, all players take turns in one row of the batch, but each has its own episodes.
         seats = len(seat_names(envs)) if takes_turns(envs) else 1
         self.episodes = Episodes(

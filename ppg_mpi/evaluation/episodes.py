@@ -239,7 +239,7 @@ class Player:
         with world.sharing_errors():
             mine = []
             for group in groups[world.rank :: world.size]:
-                mine.append(self.play(group, world.tick))
+                mine.append(self.play(group, world.heartbeat))
                 if (
                     world.rank == 0
                     and len(mine) == 1
@@ -260,14 +260,14 @@ class Player:
     def play(
         self,
         episodes: Sequence[Episode],
-        tick: Callable[[], None],
+        heartbeat: Callable[[], None],
         film: Callable[[VecEnv], None] | None = None,
     ) -> list[Episode]:
         """Run the episodes together on this rank, and return them with their results.
 
         Args:
             episodes: The episodes to run, from `plan_episodes`.
-            tick: A heartbeat, called at every step to show that this rank is not stuck.
+            heartbeat: Called at every step to show that this rank is not stuck.
             film: Called with the first episode's environment before every step, to record a frame.
         """
         rngs = [np.random.default_rng([episode.seed, 1]) for episode in episodes]
@@ -286,21 +286,21 @@ class Player:
                 size = min(len(episodes), self.batch_size)
                 seed = episodes[0].seed
                 batch = stack.enter_context(closing(Played(self, self.task, size, seed, film is not None)))
-                return self._play_batch(batch, [replace(one, seed=seed) for one in episodes], tick, film)
+                return self._play_batch(batch, [replace(one, seed=seed) for one in episodes], heartbeat, film)
             envs = []
             for episode in episodes:
-                tick()
+                heartbeat()
                 one = Played(self, task_of(self.task, episode), 1, episode.seed, film is not None)
                 envs.append(stack.enter_context(closing(one)))
             if takes_turns(envs[0].envs) or (self.opponents and seat_names(envs[0].envs)):
-                return [self._play_game(*pair, tick, film) for pair in zip(envs, episodes, strict=True)]
+                return [self._play_game(*pair, heartbeat, film) for pair in zip(envs, episodes, strict=True)]
             if hasattr(envs[0].envs, "agents"):
                 return [
-                    self._play_batch(own, [episode], tick, film)[0]
+                    self._play_batch(own, [episode], heartbeat, film)[0]
                     for own, episode in zip(envs, episodes, strict=True)
                 ]
             while playing := [i for i in playing if not finished[i] and lengths[i] < self.max_steps]:
-                tick()
+                heartbeat()
                 if film:
                     film(envs[0].envs)
                 obs = np.concatenate([envs[i].observe() for i in playing])
@@ -343,7 +343,11 @@ class Player:
             return is_a_contest(self.task, envs, self.opponents)
 
     def _play_game(
-        self, table: Played, episode: Episode, tick: Callable[[], None], film: Callable[[VecEnv], None] | None
+        self,
+        table: Played,
+        episode: Episode,
+        heartbeat: Callable[[], None],
+        film: Callable[[VecEnv], None] | None,
     ) -> Episode:
         """Play one game of a multi-player task.
 
@@ -357,7 +361,7 @@ class Player:
             lineup[np.arange(len(sides)) != episode.number % len(sides)] = 1
         players = [Contestant(self.model, self.deterministic), RANDOM]
         rng = np.random.default_rng([episode.seed, 1])
-        (game,) = play_games(table, players, lineup[None], rng, self.max_steps, tick, film)
+        (game,) = play_games(table, players, lineup[None], rng, self.max_steps, heartbeat, film)
         return replace(
             episode,
             reward=game.return_of(0),
@@ -373,7 +377,7 @@ class Player:
         self,
         batch: Played,
         episodes: Sequence[Episode],
-        tick: Callable[[], None],
+        heartbeat: Callable[[], None],
         film: Callable[[VecEnv], None] | None,
     ) -> list[Episode]:
         """Run episodes in a batch of N environments, where environment i runs episodes i, i + N, and so on.
@@ -391,7 +395,7 @@ class Player:
         elapsed = np.zeros(size, int)
         state = None
         while (due := turn < len(episodes)).any():
-            tick()
+            heartbeat()
             # A batched simulator cannot reset single environments. So once all with episodes left have hit
             # the step limit, the whole batch restarts, by loading a state that holds only a new seed.
             if cut_off[due].all():

@@ -66,7 +66,7 @@ class Tournament(NamedTuple):
             with closing(Restarts(make(seed), make, seed, 0, "the match")) as batch:
                 lineups = swapped_lineups(len(Seating(batch.envs).sides), count, first_game)
                 players = [self.players[index] for index in pair]
-                games = play_games(batch, players, lineups, rng, self.max_steps, world.tick)
+                games = play_games(batch, players, lineups, rng, self.max_steps, world.heartbeat)
         # The games' info dicts are dropped, since they may hold objects that cannot be sent to other ranks.
         return [game._replace(info={}) for game in games]
 

@@ -27,11 +27,11 @@ def check_video_file(path: Path) -> None:
 
 
 def record_video(
-    player: Player, episodes: Sequence[Episode], path: Path, seconds: float, tick: Callable[[], None]
+    player: Player, episodes: Sequence[Episode], path: Path, seconds: float, heartbeat: Callable[[], None]
 ) -> None:
     """Record the episodes one after another, until they are over or the video is `seconds` long.
 
-    `tick` is a heartbeat, called at every step to show that this rank is not stuck.
+    `heartbeat` is called at every step to show that this rank is not stuck.
     """
     # SDL gets dummy drivers, or pygame would look for a display and speakers and print errors.
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
@@ -51,7 +51,7 @@ def record_video(
 
         with suppress(_LongEnough):
             for group in [episodes] if player.task.is_batched else [[episode] for episode in episodes]:
-                replace(player, batch_size=1).play(group, tick, film)
+                replace(player, batch_size=1).play(group, heartbeat, film)
 
 
 class _LongEnough(Exception):

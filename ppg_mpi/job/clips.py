@@ -58,7 +58,7 @@ class Camera:
                 wrappers=trainer.wrapper_state,
                 opponents=trainer.config.opponents,
             )
-            record_video(player, self._episodes, path, seconds, trainer.world.tick)
+            record_video(player, self._episodes, path, seconds, trainer.world.heartbeat)
 
 
 def _write_small_gif(clip: Path) -> None:

@@ -138,7 +138,7 @@ class Recorder:
                 if heartbeat:
                     heartbeat.end(status)
                 if self._logs and self._logs.tracker:
-                    self._logs.tracker.close(status.state == FAILED, self._world.tick)
+                    self._logs.tracker.close(status.state == FAILED, self._world.heartbeat)
 
     def _write_run(self, run: folder.SavedRun) -> None:
         trust.remember(run)
@@ -277,7 +277,7 @@ class Recorder:
                 self._open_files.enter_context(claim(self.path, resuming))
         self.path = world.broadcast(self.path)
         with world.sharing_errors():
-            if not files.appears(self.path / LOCK, world.tick):
+            if not files.appears(self.path / LOCK, world.heartbeat):
                 raise InputError(
                     f"Rank {world.rank} cannot see {self.path}. Choose a log_dir that all hosts share."
                 )

@@ -43,7 +43,7 @@ def read_origin(config: Config, world: World, given: Collection[str]) -> tuple[C
     with world.sharing_errors():
         if config.init_from and world.rank == 0:
             source = read_source(Path(config.init_from).expanduser())
-            origin = Origin(source, files.checksum(source.file, world.tick))
+            origin = Origin(source, files.checksum(source.file, world.heartbeat))
     origin = world.broadcast(origin)
     # Weights from OpenAI's trainer give the same outputs under every `model_version`, so it is not checked.
     if origin is None or origin.source.is_openais:

@@ -39,7 +39,7 @@ class Inference:
         sequences, length, *_ = inputs.obs.shape
         # The fused MLP needs no micro-batches, because its C kernel cuts any batch into blocks.
         if sequences * length <= runtime.micro_batch or isinstance(fused, FusedMlp):
-            runtime.world.tick()
+            runtime.world.heartbeat()
             return fused.run(inputs, wanted) if fused else self._in_torch(inputs, wanted)
 
         if not self.model.recurrent_size:  # Without recurrence, a micro-batch need not hold whole sequences.

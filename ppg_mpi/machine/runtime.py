@@ -310,7 +310,7 @@ class Runtime:
             count = max(1, min(len(starts), sequences * length // 2))
             starts = [sequences * index // count for index in range(count)]
         for start, stop in pairwise([*starts, sequences]):
-            self.world.tick()
+            self.world.heartbeat()
             yield slice(start, stop)
 
 

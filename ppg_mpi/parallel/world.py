@@ -21,7 +21,7 @@ from ppg_mpi.parallel.messages import Messages
 T = TypeVar("T")
 Pieces = dict[int, tuple[int, int]]  # Pieces maps a rank to the start and length of its piece of an array.
 
-# A rank checks for messages at intervals of LOOK_SECONDS, while it calls `tick` or waits.
+# A rank checks for messages at intervals of LOOK_SECONDS, while it calls `heartbeat` or waits.
 LOOK_SECONDS = 0.05
 BROADCAST_BYTES = 2**30  # Broadcasts are split at BROADCAST_BYTES, because counts are 32-bit before MPI 4.
 # An array is summed over ranks in pieces of SUM_ITEMS, so that MPI's scratch space stays in the cache.
@@ -38,13 +38,13 @@ class Stopped(Exception):
 class World:
     """A group of MPI ranks, with collective operations that detect a hung rank and can be interrupted.
 
-    All ranks must construct a World together. They must also call each method together, except for `tick`,
-    `wait`, `request_stop`, `arrive` and `arrivals`.
+    All ranks must construct a World together. They must also call each method together, except for
+    `heartbeat`, `wait`, `request_stop`, `arrive` and `arrivals`.
 
     Args:
         comm: An mpi4py communicator. The default is `MPI.COMM_WORLD`.
-        timeout: The job ends if a rank neither calls `tick` nor waits in a collective for this many seconds.
-            None means no limit.
+        timeout: The job ends if a rank neither calls `heartbeat` nor waits in a collective for this many
+            seconds. None means no limit.
     """
 
     def __init__(self, comm: Any = None, timeout: float | None = None) -> None:
@@ -61,9 +61,9 @@ class World:
         self._stops_done = self._stop_wanted = self._race = 0
         self._next_look = 0.0
         self.last_active = monotonic()
-        # Only one thread may send heartbeats. While two run, `may_tick` says whether the
+        # Only one thread may send heartbeats. While two run, `may_heartbeat` says whether the
         # caller is that thread.
-        self.may_tick: Callable[[], bool] | None = None
+        self.may_heartbeat: Callable[[], bool] | None = None
 
         hosts = self.allgather(socket.gethostname())
         if self.size == self._mpi.COMM_WORLD.size:
@@ -137,7 +137,7 @@ class World:
         return value if self.rank == 0 else pickle.loads(buffer)
 
     # `fence` and the four methods after it cannot be interrupted. Call them right after
-    # `barrier`, `allgather` or `broadcast`: a `tick` in between could stop this rank while the
+    # `barrier`, `allgather` or `broadcast`: a `heartbeat` in between could stop this rank while the
     # others wait for its array.
 
     def fence(self) -> None:
@@ -182,12 +182,12 @@ class World:
         if any(failed):
             raise next(error for error in self.allgather(failure) if error is not None)
 
-    def tick(self) -> None:
+    def heartbeat(self) -> None:
         """Record a heartbeat, and raise Stopped if a stop is pending and allowed.
 
         This is cheap enough for inner loops.
         """
-        if monotonic() >= self._next_look and (self.may_tick is None or self.may_tick()):
+        if monotonic() >= self._next_look and (self.may_heartbeat is None or self.may_heartbeat()):
             self._look_if_due()
             if self._stoppable and self._stop_pending():
                 # Every collective begins with the same exchange of headers, so a barrier matches whichever
@@ -216,7 +216,7 @@ class World:
 
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
-        """Within the block, let `tick`, the collectives and the block's end raise Stopped."""
+        """Within the block, let `heartbeat`, the collectives and the block's end raise Stopped."""
         outer = self._stoppable
         self._stoppable = True
         self._next_look = 0.0

@@ -49,7 +49,7 @@ class Checkpoints:
                     self._folder.mkdir(exist_ok=True)
                     partial.mkdir()
             with world.sharing_errors(), files.reporting_write_errors(self._folder):
-                files.appears(partial, world.tick)
+                files.appears(partial, world.heartbeat)
                 checksums = {name: self._write(partial / name, tree) for name, tree in trees.items()}
             checksums = {name: sha for part in world.allgather(checksums) for name, sha in part.items()}
             with world.sharing_errors(), files.reporting_write_errors(self._folder):
@@ -75,7 +75,7 @@ class Checkpoints:
             seen = world.broadcast([path.name for path in folder.glob("*")])
             with world.sharing_errors():
                 for name in {MANIFEST, SHARED, *names.values()}.intersection(seen):
-                    if not files.appears(folder / name, world.tick):
+                    if not files.appears(folder / name, world.heartbeat):
                         raise InputError(
                             f"Rank {world.rank} cannot see {folder / name}. Check that host's mount."
                         )
@@ -104,9 +104,9 @@ class Checkpoints:
 
     def _write(self, path: Path, tree: Any) -> str:
         write_tree(path, tree)
-        self._world.tick()
+        self._world.heartbeat()
         files.flush_to_disk(path)
-        return files.checksum(path, self._world.tick)
+        return files.checksum(path, self._world.heartbeat)
 
     def _commit(self, partial: Path, checksums: dict[str, str]) -> None:
         files.write_json(partial / MANIFEST, {"format": migration.FORMAT_VERSION, "sha256": checksums})
@@ -128,7 +128,7 @@ class Checkpoints:
         migration.check_format(version, folder)
         try:
             for name in names:
-                if files.checksum(folder / name, self._world.tick) != manifest["sha256"][name]:
+                if files.checksum(folder / name, self._world.heartbeat) != manifest["sha256"][name]:
                     return f"{name} fails its checksum"
         except (OSError, LookupError, TypeError):
             return f"{name} is missing or unreadable"

@@ -88,7 +88,7 @@ class Assembly:
                 with closing(task.make(1, 0)) as one:
                     plan(one)
             for index in setup.own_workers:
-                world.tick()
+                world.heartbeat()
                 envs = self._make_envs(index)
                 make = partial(self._make_envs, index)
                 seed = self._first_seed(index)
@@ -136,7 +136,7 @@ class Assembly:
             # `env_processes` refuses a batched simulator before making it, which could take minutes.
             if task.is_batched:
                 raise InputError(NOT_GYMNASIUM)
-            return ProcessEnvs(partial(task.make, 1), count, seed, self.world.tick)
+            return ProcessEnvs(partial(task.make, 1), count, seed, self.world.heartbeat)
 
     def _first_seed(self, worker: int) -> int:
         return small_seed(self.setup.seed, Purpose.ENVIRONMENTS, worker)

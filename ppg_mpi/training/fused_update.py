@@ -107,7 +107,7 @@ class FusedUpdate(Update):
     def _pass(self, batch: Batch, rollout: Rollout, steps: Tensor, count: int) -> Sums:
         """Compute what these steps contribute to the gradient of a mean over `count` steps."""
         assert self._calls is not None
-        self._runtime.world.tick()
+        self._runtime.world.heartbeat()
         if self._ewma:
             required(rollout.proximal).view(-1)[steps.view(-1)] = self._ewma_log_prob(batch, steps)
         sums = self._calls.backward(rollout, steps, self._settings, self._losses, 1 / count)

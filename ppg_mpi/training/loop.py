@@ -471,7 +471,7 @@ class TrainingLoop(Assembly):
             learner.load_state_dict(shared["learners"][name])
             lost += shared["learners"][name].get("lost", [])
         for worker in self.workers:
-            self.world.tick()
+            self.world.heartbeat()
             own = state["workers"][worker.index]
             for name in own["metrics"].keys() & self._learners.keys():
                 self._learners[name].sums.load_state_dict(worker.index, own["metrics"][name])

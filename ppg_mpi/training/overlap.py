@@ -78,7 +78,7 @@ class Overlap:
         collector = threading.current_thread()
         is_cancelled = threading.Event()
 
-        def may_tick() -> bool:
+        def may_heartbeat() -> bool:
             """Allow heartbeats only on the learning thread while it runs, since one can be a collective."""
             if threading.current_thread() is not collector:
                 if is_cancelled.is_set():
@@ -93,7 +93,7 @@ class Overlap:
 
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
-        world.may_tick = may_tick
+        world.may_heartbeat = may_heartbeat
         learning: Future[None] = self._thread.submit(contextvars.copy_context().run, self._learn, learn)
         try:
             try:
@@ -114,7 +114,7 @@ class Overlap:
             wait([learning])
             raise
         finally:
-            world.may_tick = None
+            world.may_heartbeat = None
 
     def _learn(self, learn: Callable[[], object]) -> None:
         # The learning thread sets torch's thread count, GPU and CUDA stream itself, since

@@ -108,7 +108,7 @@ class SelfPlay(BasePhase):
             seed = int(rng.integers(2**31))
             with closing(Restarts(make(seed), make, seed, config.env_restarts, "a match")) as batch:
                 games = play_games(
-                    batch, [policy, opponent], lineups, rng, max_steps, self._runtime.world.tick
+                    batch, [policy, opponent], lineups, rng, max_steps, self._runtime.world.heartbeat
                 )
             leads[name] = Moments.of([game.lead for game in games])
         return leads

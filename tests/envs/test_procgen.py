@@ -38,7 +38,7 @@ def test_steps_equal_those_of_the_packages_own_interface():
 def test_replay_takes_any_trajectories_in_any_order_and_leaves_the_live_games_alone():
     envs = make_envs("starpilot", 3, 0)
     assert isinstance(envs, Replayable) and not isinstance(make_envs("CartPole-v1", 1, 0), Replayable)
-    states, frames, ticks = [], [], []
+    states, frames, heartbeats = [], [], []
     for _ in range(2):
         states += envs.save_states()
         played, _, ends = play(envs, ACTIONS)
@@ -46,10 +46,10 @@ def test_replay_takes_any_trajectories_in_any_order_and_leaves_the_live_games_al
         assert ends.any()
     for chosen in [4], [5, 0, 3, 3, 1, 2, 4]:
         replayed = envs.replay(
-            [states[i] for i in chosen], ACTIONS[np.mod(chosen, 3)], lambda: ticks.append(1)
+            [states[i] for i in chosen], ACTIONS[np.mod(chosen, 3)], lambda: heartbeats.append(1)
         )
         np.testing.assert_array_equal(replayed, [frames[i] for i in chosen], strict=True)
-    assert len(ticks) == 8
+    assert len(heartbeats) == 8
     undisturbed = make_envs("starpilot", 3, 0)
     for _ in range(2):
         play(undisturbed, ACTIONS)

@@ -140,9 +140,9 @@ def test_an_endless_environment_is_cut_off_and_a_broken_one_is_named(tmp_path):
     model = train_fn(env_fn=endless, log_dir=tmp_path, **SHORT).model
     task = Task("", functions=EnvFunctions(endless))
     plan = plan_episodes(task, "train", 2, seed=0)
-    ticks = []
-    played = Player(model, task, max_steps=250).play(plan, lambda: ticks.append(1))
-    assert [(one.length, one.finished) for one in played] == [(250, False)] * 2 and len(ticks) >= 250
+    heartbeats = []
+    played = Player(model, task, max_steps=250).play(plan, lambda: heartbeats.append(1))
+    assert [(one.length, one.finished) for one in played] == [(250, False)] * 2 and len(heartbeats) >= 250
     broken = Task(
         "", functions=EnvFunctions(lambda: gymnasium.wrappers.TransformReward(endless(), lambda _: math.nan))
     )

@@ -244,9 +244,9 @@ def test_playing_episodes_again_is_a_sign_of_life():
     envs, twin = (make_envs("", 2, seed=0, env_fn=lambda: gymnasium.make("Pendulum-v1")) for _ in range(2))
     for _ in range(30):
         envs.step(np.zeros((2, 1), np.float32))
-    tick = mock.Mock()
-    assert twin.load_state_dict(envs.state_dict(), tick)
-    assert tick.call_count >= 2 * 30
+    heartbeat = mock.Mock()
+    assert twin.load_state_dict(envs.state_dict(), heartbeat)
+    assert heartbeat.call_count >= 2 * 30
 
 
 def test_each_save_has_a_new_temporary_name_and_clears_old_ones(tmp_path):

@@ -135,7 +135,7 @@ class Dials:
     def state_dict(self):
         return {}
 
-    def load_state_dict(self, state, tick):
+    def load_state_dict(self, state, heartbeat):
         return True
 
     def close(self):

@@ -16,7 +16,7 @@ TIMEOUT = 1.5
 
 def work(world, seconds):
     for _ in range(int(seconds * 20)):
-        world.tick()
+        world.heartbeat()
         time.sleep(0.05)
 
 

@@ -27,10 +27,10 @@ def world():
     world.close()
 
 
-def tick_for(world, seconds):
+def heartbeat_for(world, seconds):
     end = time.monotonic() + seconds
     while time.monotonic() < end:
-        world.tick()
+        world.heartbeat()
         time.sleep(0.001)
 
 
@@ -59,7 +59,7 @@ def test_the_users_own_messages_are_left_alone():
     comm = MPI.COMM_WORLD.Dup()
     world = World(comm, timeout=30)
     request = comm.isend("mine", (RANK + 1) % SIZE, tag=0)
-    tick_for(world, 0.1)
+    heartbeat_for(world, 0.1)
     world.close()
     assert comm.recv() == "mine"
     request.wait()
@@ -111,8 +111,8 @@ def test_a_signal_to_one_rank_stops_ranks_far_from_a_collective(world):
             with pytest.raises(Stopped), world.stoppable():
                 if RANK == LAST:
                     os.kill(os.getpid(), number)
-                tick_for(world, 20)
-                pytest.fail("no tick raised")
+                heartbeat_for(world, 20)
+                pytest.fail("no heartbeat raised")
     assert signal.getsignal(signal.SIGTERM) is before
 
 
@@ -123,19 +123,19 @@ def test_a_waiting_rank_passes_its_stop_on(world):
             world.barrier()
         elif SIZE == 1:
             world.request_stop()
-        tick_for(world, 20)
-        pytest.fail("no tick raised")
+        heartbeat_for(world, 20)
+        pytest.fail("no heartbeat raised")
 
 
 def test_a_request_waits_for_a_stoppable_block_and_stops_only_one(world):
     if RANK == LAST:
         world.request_stop()
-    tick_for(world, 0.15)
+    heartbeat_for(world, 0.15)
     world.barrier()
     with pytest.raises(Stopped), world.stoppable():
         pass
     with world.stoppable():
-        tick_for(world, 0.15)
+        heartbeat_for(world, 0.15)
 
 
 def test_all_stop_between_the_same_collectives(world):
@@ -149,7 +149,7 @@ def test_all_stop_between_the_same_collectives(world):
                     world.request_stop()
                 if own.random() < 0.5:
                     time.sleep(own.random() / 1000)
-                    world.tick()
+                    world.heartbeat()
                 assert world.allgather(position) == [position] * SIZE
                 assert world.broadcast(position + RANK) == position
                 done += 1
