@@ -42,13 +42,32 @@ VECTORS: Settings = {
     "max_grad_norm": 0.5,
     "entcoef": 0.0,
 }
-# Until its first reward, a policy must keep exploring. A value function of tanh units overestimates the
-# states that it has seldom seen in a task of costs, which draws the policy to them.
+# A policy with discrete actions must keep exploring until its first reward. When all rewards are costs, a
+# value function with tanh units overestimates rarely seen states, which draws the policy to them.
 DISCRETE_ACTIONS: Settings = {"activation": "tanh", "entcoef": 0.01, "entcoef_final": 0.0}
-# Smooth noise finds a distant reward, but learns little else. A task with few actions has steps to spare.
+# Action noise that is correlated in time finds distant rewards, but slows other learning. A task with few
+# continuous actions has steps to spare for it.
 FEW_ACTIONS: Settings = {"smooth_noise_steps": 40_000, "log_std_init": -0.7, "log_std_fall": 2.0}
 MOST_FEW_ACTIONS = 2
-# A simulator's steps are cheaper than updates, so each is used less often.
+# With many inputs, the networks overfit a rollout quickly. So each step is used less often, the steps come
+# from more environments, and the weights decay.
+MANY_INPUTS: Settings = {
+    "num_envs": 16,
+    "nstep": 64,
+    "n_epoch_pi": 4,
+    "n_epoch_vf": 4,
+    "replay_rollouts": 0,
+    "recompute_advantages": False,
+    "target_kl": None,
+    "lr": 1e-3,
+    "weight_decay": 0.5,
+    "log_std_init": -0.7,
+    "gamma": 0.98,
+    "lambda_": 0.85,
+    "horizon_growth": 2.0,
+}
+MOST_FEW_INPUTS = 64
+# A batched simulator's steps are cheaper than updates, so each step is used for fewer updates.
 SIMULATOR: Settings = VECTORS | {
     "num_envs": 64,
     "nstep": 24,
@@ -57,11 +76,12 @@ SIMULATOR: Settings = VECTORS | {
     "replay_rollouts": 0,
     "lambda_": 0.9,
     "horizon_growth": 1.0,
-    "target_kl": None,  # It would make each update wait for the GPU.
+    "target_kl": None,  # Reading the KL would make each update wait for the GPU.
     "lr": 1e-3,
 }
 SIMULATOR_ITERATIONS = 500
-# The preset benchmark, without what is particular to Procgen. Its pooling would lose where things are.
+# Images get the preset `benchmark`, without the parts that suit only Procgen. For example, that preset's
+# global pooling would hide where objects are.
 IMAGES: Settings = {
     "interacts_total": 1_000_000,
     "workers": 2,
@@ -83,7 +103,7 @@ IMAGES: Settings = {
     "lr_schedule": "trapezoid",
 }
 ATARI: Settings = IMAGES | {"atari": True, "clip_reward": 1.0, "stride": 2, "interacts_total": 3_000_000}
-# Turn-based games. A large entropy bonus keeps both sides trying all of their moves.
+# In turn-based games, a large entropy bonus keeps both sides trying all of their moves.
 SELF_PLAY: Settings = {
     "interacts_total": 4_000_000,
     "workers": 2,
@@ -106,8 +126,8 @@ SELF_PLAY: Settings = {
     "entcoef": 0.15,
     "entcoef_final": 0.05,
 }
-# Where players hide something, the best policy is a mixture, and plain self-play circles around it. A pull
-# towards a moving average of the weights damps that (arXiv 2606.23995).
+# With hidden information the best policy is a mixed strategy, and plain self-play cycles around it. A KL
+# penalty towards a moving average of the weights damps the cycles (arXiv 2606.23995).
 HIDDEN_INFORMATION: Settings = SELF_PLAY | {
     "nminibatch": 4,
     "hidden_sizes": (128, 128),
@@ -118,26 +138,28 @@ HIDDEN_INFORMATION: Settings = SELF_PLAY | {
     "clip_param": 0.0,
 }
 NATIVE_GAME_STEPS = 16_000_000  # OpenSpiel's games step many times faster than those in Python.
-# The moving average needs this many iterations to settle. Further steps go into larger batches.
+# Self-play's moving average of the weights needs this many iterations. Longer runs get larger batches.
 SETTLING_ITERATIONS = 500
-# games of each worker
+# The limits on the number of games that one worker plays at the same time.
 FEWEST_TABLES = 8
 MOST_TABLES = 256
 
-ROLLOUT_BYTES = 500_000_000  # The most that the stored observations may take, over all workers.
-SHORTEST_ROLLOUT = 32  # Steps, unless the observations would not fit.
-WIDEST_WITHOUT_STRIDE = 64  # pixels
-MOST_PLACES = 128  # On the encoder's last map. Each adds thousands of weights to the dense layer.
-ADAM_LR = 3e-4  # For any optimiser but SOAP, to which the tables' rates belong.
-NOISE_SETTINGS = ("log_std_init", "log_std_fall", "smooth_noise_steps")  # Of continuous actions.
+ROLLOUT_BYTES = 500_000_000  # The most memory that the stored observations of all workers may take.
+SHORTEST_ROLLOUT = 32  # A rollout has at least this many steps, if its observations fit in memory.
+WIDEST_WITHOUT_STRIDE = 64  # Wider images, in pixels, get a stride of 2 in the first convolution.
+MOST_PLACES = 128  # Each position on the encoder's last feature map adds thousands of dense weights.
+ADAM_LR = 3e-4  # The learning rates above are for SOAP. Every other optimiser gets this one.
+NOISE_SETTINGS = ("log_std_init", "log_std_fall", "smooth_noise_steps")
 ITERATIONS_AVERAGED_AFTER_CLONING = 40
 AUX_PHASE_SETTINGS = frozenset(item.name for item in fields(AuxPhaseSettings))
 
 
 def for_spaces(observation: ObservationSpec, action: ActionSpec, agents: int) -> Settings:
-    """For environments that are made one by one. `agents` counts those of one environment."""
+    """Return the settings for environments that are made one by one, each with that many `agents`."""
     if observation.kind == "vector":
         settings = VECTORS | (DISCRETE_ACTIONS if action.choices else {})
+        if action.kind == "box" and observation.vector_size > MOST_FEW_INPUTS:
+            settings |= MANY_INPUTS
         if action.numbers <= MOST_FEW_ACTIONS:
             settings |= FEW_ACTIONS
     else:
@@ -147,11 +169,11 @@ def for_spaces(observation: ObservationSpec, action: ActionSpec, agents: int) ->
         if action.numbers:
             settings |= {name: VECTORS[name] for name in ("log_std_init", "log_std_fall", "entcoef")}
     if all(part.image or part.choices or part.sizes for part in observation.parts) and observation.parts:
-        settings.pop("normalize_obs", None)  # It would magnify the rare entries of a one-hot code.
+        settings.pop("normalize_obs", None)  # Normalising would magnify a one-hot code's rare entries.
     if not action.numbers:
         for name in NOISE_SETTINGS:
             settings.pop(name, None)
-    if observation.groups_for_the_policy():  # The other groups need an encoder of the value function's own.
+    if observation.groups_for_the_policy():  # The value's extra inputs need a separate encoder.
         settings.pop("arch", None)
     # Each agent has a trajectory of its own.
     trajectories = math.ceil(settings["num_envs"] / agents) * agents
@@ -169,7 +191,7 @@ def for_spaces(observation: ObservationSpec, action: ActionSpec, agents: int) ->
 def for_turns(
     observation: ObservationSpec, action: ActionSpec, given: Settings, is_native: bool, hides_nothing: bool
 ) -> Settings:
-    """For a turn-based game. One with pictures or continuous actions gets what its spaces would elsewhere."""
+    """Return the settings for a turn-based game. Images and continuous actions get those of `for_spaces`."""
     if observation.kind != "vector" or action.numbers:
         return for_spaces(observation, action, 1)
     settings = dict(SELF_PLAY if hides_nothing else HIDDEN_INFORMATION)
@@ -230,14 +252,14 @@ def after_cloning(settings: Settings) -> Settings:
 
 
 def beside(chosen: Settings, given: Settings) -> Settings:
-    """What is left of `chosen` beside the user's settings. It never makes one of those idle or wrong."""
+    """Return `chosen`, adjusted so that it neither contradicts nor disables a setting that the user gave."""
     chosen = dict(chosen)
 
     def drop(*names: str) -> None:
         for name in names:
             chosen.pop(name, None)
 
-    # The batch stays about as large as it was chosen.
+    # Keep the number of steps in an iteration about the same, whatever `workers` and `num_envs` are.
     environments = chosen["workers"] * chosen["num_envs"]
     workers = given.get("workers") or chosen["workers"]
     chosen["num_envs"] = given.get("num_envs") or math.ceil(environments / workers)
@@ -251,14 +273,16 @@ def beside(chosen: Settings, given: Settings) -> Settings:
         obstacles_to_replay(DEFAULTS | chosen | given) or given.get("replay_rollouts") == 0
     ):
         drop("replay_rollouts")
-        chosen["n_epoch_vf"] = chosen["n_epoch_pi"]  # The value then has only these to learn in.
+        chosen["n_epoch_vf"] = chosen["n_epoch_pi"]  # Without replay, the value needs more epochs.
     if "n_epoch_pi" in given and chosen.get("n_epoch_pi") == chosen.get("n_epoch_vf"):
         chosen["n_epoch_vf"] = given["n_epoch_pi"]
     if given.get("optimizer", "soap").lower() != "soap":
-        drop("beta2")
+        drop("beta2", "weight_decay")
         chosen["lr"] = ADAM_LR
     if given.get("staleness") or given.get("overlap"):
         drop("target_kl")  # A stale rollout's KL can be above the target before any update.
+    if any(given.get(name) for name in ("extension", "demonstrations", "init_from")) or "encoder" in given:
+        drop("weight_decay")  # The decay was chosen for our own networks, trained from scratch.
     if "lr_decay" in given:
         drop("lr_schedule")
     if "gamma" in given or "lambda_" in given:
@@ -268,7 +292,7 @@ def beside(chosen: Settings, given: Settings) -> Settings:
     if "entcoef" in given:
         drop("entcoef_final")
     if not all((chosen | given).get(name) for name in ("kl_ewma_decay", "kl_penalty")):
-        drop("clip_param")  # Without the pull towards the average, only clipping limits an update.
+        drop("clip_param")  # Without the KL penalty, only PPO's clipping limits an update.
     if "chans" in given or "blocks" in given:
         drop("chans", "blocks")
     if given.get("critic_obs"):
@@ -277,5 +301,5 @@ def beside(chosen: Settings, given: Settings) -> Settings:
     batch = chosen | given
     by_step = batch.get("minibatch_unit") == "step"
     chosen["nminibatch"] = min(chosen["nminibatch"], batch["num_envs"] * (batch["nstep"] if by_step else 1))
-    overridden = given.keys() - {"env_kwargs", "extension"}  # The user's are added to these two.
+    overridden = given.keys() - {"env_kwargs", "extension"}  # These two merge with the user's values.
     return {name: value for name, value in chosen.items() if name not in overridden}
