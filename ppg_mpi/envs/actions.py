@@ -11,7 +11,8 @@ from ppg_mpi.envs import spaces
 from ppg_mpi.envs.spaces import flat, space_name
 from ppg_mpi.errors import InputError
 
-UNBOUNDED = 2.0**31 - 1  # Some environments give their dtype's largest number to mean that there is no bound.
+# An action bound of this size counts as no bound: some environments give their dtype's largest number.
+UNBOUNDED = 2.0**31 - 1
 # Symmetric action bounds wider than this hardly clip a unit Gaussian, so they are not taken as the actions'
 # scale. Isaac Lab's tasks use such bounds only to catch outliers.
 WIDEST_SCALE = 3.0
@@ -70,7 +71,8 @@ class ActionSpec:
             if self.dtype != "bool":
                 lowest, highest = spaces.type_range(self.dtype)
                 bounded &= (high < highest) & ((low > lowest) | (lowest == 0))
-        # An action with only one bound is centred on 0, or 1 inside the bound if 0 is not that far inside.
+        # A continuous action with only one bound is centred on 0, or 1 inside that bound if 0 is not so far
+        # in.
         center = np.where(bounded, (low + high) / 2, np.zeros_like(low).clip(low + 1, high - 1))
         return np.stack([center, np.where(bounded & (high > low), (high - low) / 2, 1)])
 

@@ -8,8 +8,8 @@ import numpy as np
 from ppg_mpi.envs.imports import import_quietly
 from ppg_mpi.errors import InputError, install_hint
 
-ATARI_FRAMES = 4  # The number of stacked frames, unless frame_stack is set.
-# AtariPreprocessing skips frames itself, and pools the last two.
+ATARI_FRAMES = 4  # How many Atari frames an observation stacks, unless the frame_stack setting is given.
+# Turn off the emulator's frame skip, because the AtariPreprocessing wrapper skips frames itself.
 ATARI_OPTIONS: dict[str, Any] = {"frameskip": 1}
 
 
@@ -20,24 +20,28 @@ def require(module: str) -> None:
     except ImportError as error:
         raise InputError(f"Atari needs {module} ({error}). {install_hint('atari')}") from None
     if module == "ale_py":
-        library.ALEInterface.setLoggerMode(library.LoggerMode.Error)  # Silences a banner per environment.
+        # Log only errors, or the Atari emulator would print a banner for each environment.
+        library.ALEInterface.setLoggerMode(library.LoggerMode.Error)
 
 
 def _check_options(game: Any, stickiness: float) -> None:
     """Raise InputError for ALE options that the preprocessing cannot work with."""
     if game._frameskip != 1:
         raise InputError(
-            f"atari skips 4 frames itself, so frameskip={game._frameskip} would skip them twice. "
-            "Leave that out of env_kwargs, or set atari=false."
+            f"atari=true skips 4 frames itself, so frameskip={game._frameskip} would skip them twice. Leave "
+            "that out of env_kwargs, or set atari=false."
         )
     if game.sound_obs or len(game.observation_space.shape) == 1:
         option = "sound_obs" if game.sound_obs else "obs_type=ram"
         raise InputError(
-            f"atari preprocesses the screen alone, and cannot do so with {option}. "
-            "Leave that out of env_kwargs, or set atari=false."
+            f"atari=true preprocesses the screen alone, and cannot do so with {option}. Leave that out of "
+            "env_kwargs, or set atari=false."
         )
     if not 0 <= stickiness < 1:
-        raise InputError(f"repeat_action_probability must be at least 0 and below 1, not {stickiness:g}.")
+        raise InputError(
+            f"repeat_action_probability must be at least 0 and below 1, not {stickiness:g}. Correct it in "
+            "env_kwargs."
+        )
 
 
 def is_bare_atari(env: Any) -> bool:
@@ -72,7 +76,8 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
             return self.env.reset(options=options)
 
         def step(self, action: Any) -> Any:
-            # The preprocessing begins each episode with no-ops, which it gives as the Discrete action 0.
+            # AtariPreprocessing begins episodes with no-ops, sent as the Discrete action 0. A game with
+            # continuous actions needs a vector of zeros instead.
             if isinstance(self.action_space, gymnasium.spaces.Box) and np.ndim(action) == 0:
                 action = np.zeros(self.action_space.shape, np.float32)
             return self.env.step(action)
@@ -82,7 +87,8 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
         env = make()
         if not hasattr(env.unwrapped, "ale"):
             raise InputError(
-                f"atari needs a game such as ALE/Pong-v5, not {env.unwrapped}. Name one, or set atari=false."
+                f"atari=true needs a game such as ALE/Pong-v5, not {env.unwrapped}. Name one, or set "
+                "atari=false."
             )
         stickiness = env.unwrapped.ale.getFloat("repeat_action_probability")
         _check_options(env.unwrapped, stickiness)

@@ -34,9 +34,10 @@ def make_batched(
     if render:
         offered["render_mode"] = "rgb_array"
     keywords = {}
-    with suppress(TypeError, ValueError):  # A function written in C may have no signature.
+    with suppress(TypeError, ValueError):  # `inspect.signature` may raise for a function written in C.
         parameters = inspect.signature(function).parameters
-        bound = getattr(function, "keywords", {})  # A keyword that a partial has bound is not overridden.
+        # Keywords that the user has already bound with functools.partial must not be overridden.
+        bound = getattr(function, "keywords", {})
         keywords = {name: value for name, value in offered.items() if name in parameters.keys() - bound}
     keywords |= options
     require_callable_with("vec_env_fn", function, keywords, num_envs, seed)
@@ -44,7 +45,8 @@ def make_batched(
     try:
         if render and "render_mode" not in keywords:
             for one in getattr(unwrapped(env), "envs", [env]):
-                # Most environments read render_mode only when they draw.
+                # Setting render_mode after construction works, since most environments read it only when they
+                # draw.
                 unwrapped(one).render_mode = "rgb_array"
         return _adapted(env, num_envs, seed, masked, version)
     except BaseException:
@@ -65,13 +67,14 @@ def _adapted(env: Any, num_envs: int, seed: int, masked: bool | None, version: i
     # into tensors.
     if not hasattr(leaf, "detach") or isinstance(unwrapped(env), SyncVectorEnv | AsyncVectorEnv):
         return VectorEnvs(adapter, first, seed, masked)
-    from ppg_mpi.envs.simulator import TorchEnvs  # Imported here so that other tasks do not need torch.
+    # A late import, so that tasks whose observations are not tensors do not need torch.
+    from ppg_mpi.envs.simulator import TorchEnvs
 
     return TorchEnvs(adapter, first, seed, masked)
 
 
 def _check(env: Any, num_envs: int) -> None:
-    # PufferLib calls the size `num_agents`.
+    # PufferLib stores the number of environments in a batch as `num_agents`, not `num_envs`.
     size = attribute(env, "num_envs") or attribute(env, "num_agents")
     if attribute(env, "possible_agents") is not None and attribute(env, "num_envs") and attribute(env, "cfg"):
         raise InputError(
@@ -85,7 +88,7 @@ def _check(env: Any, num_envs: int) -> None:
     if size is None or not hasattr(env, "step") or not (hasattr(env, "reset") or FromRslRl.suits(env)):
         raise InputError(
             f"vec_env_fn must return a Gymnasium vector environment of {num_envs}, or a simulator with "
-            f"num_envs, reset and step, not {env!r:.80}."
+            f"num_envs, reset and step, not {env!r:.80}. Change what it returns."
         )
     if size != num_envs:
         raise InputError(

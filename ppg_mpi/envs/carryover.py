@@ -6,8 +6,8 @@ from typing import Any
 from ppg_mpi.envs.layers import inside, is_a_tap, is_from_a_library
 from ppg_mpi.state.attributes import NOTHING_CHANGED, Attributes
 
-# Libraries' environments and wrappers keep nothing between episodes, except for wrappers whose names begin
-# with these words, which hold running statistics or a user's function.
+# Library wrappers whose class names begin with these words hold running statistics or a user's function. All
+# other library classes are taken to keep no state between episodes.
 STATEFUL_PREFIXES = ("Normalize", "Transform")
 NOT_STATE = ("metadata", "_metadata", "_saved_kwargs", "_cached_spec")
 
@@ -37,11 +37,13 @@ class Carryover:
         self._has_users_layers = not all(map(is_from_a_library, owners.values()))
         self._device = device
         self._quick_saves = 0
-        self.owes_a_full_read = False  # If true, the next `save` reads everything, even if it is `quick`.
+        # If true, the next `save` reads all the environment's attributes, even when asked for a quick save.
+        self.owes_a_full_read = False
         self.first_checksum = self._attributes.first_checksum if self._attributes else 0
         self.reaches = self._attributes.reaches if self._attributes else set()
         self.objects = self._attributes.objects if self._attributes else []
-        self.not_restored: list[str] = []  # What the last `load` could not restore.
+        # The environment's attributes that the last `load` could not restore.
+        self.not_restored: list[str] = []
 
     def __bool__(self) -> bool:
         return self._attributes is not None

@@ -11,7 +11,8 @@ from ppg_mpi.envs.gym import describe, first_seeds, picture_of
 from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.protocol import EpisodeOptions, Step
 
-FEWEST_CARTS = 6  # With fewer carts than this, stepping them one by one is faster.
+# Vectorised CartPole pays off from this many environments. Fewer are faster to step one by one.
+FEWEST_CARTS = 6
 
 
 def suits(name: str, options: Mapping[str, Any], num_envs: int) -> bool:
@@ -49,7 +50,8 @@ class CartPoles:
         self.frames_per_second = float(self._one.metadata["render_fps"])
         self._carts: Any = CartPoleVectorEnv(num_envs, self._one.spec.max_episode_steps or 2**31 - 1)
         self._carts.reset(seed=0)
-        # Skip the check of the actions. They are always valid, and it takes a third of a small batch's step.
+        # Disable CartPole's `action_space.contains` check: our actions are always valid, and the check takes
+        # a third of a small batch's step.
         self._carts.action_space = cast(Any, SimpleNamespace(contains=lambda action: True))
         self._next_seeds = first_seeds(seed, num_envs)
         self._reset(range(num_envs))

@@ -16,18 +16,20 @@ from typing import Any
 
 from ppg_mpi.errors import InputError
 
-HIDDEN = "<secret>"  # Replaces a secret whose value will not be needed again, or could not be stored.
+# The text written in place of a key or password that is not needed again, or could not be stored.
+HIDDEN = "<secret>"
 REFERENCE = re.compile(r"<secret(?: ([0-9a-f]{16}))?>")
-SHORTEST_TO_SEARCH_FOR = 6  # A shorter secret may occur in other text by chance.
+# Only secrets with at least this many characters are searched for in text: shorter ones occur by chance.
+SHORTEST_TO_SEARCH_FOR = 6
 
-# These patterns match the end of an option's name, after it has been converted to lower_case_words.
+# Option names that mark a value as a password or secret. They match the end of a name in snake_case.
 PASSWORD_NAME = re.compile(r"(password|passwd|passphrase|passcode|(^|_)pwd?)$")
 SECRET_NAME = re.compile(
     r"((^|_)(pass|auth|creds|jwt|bearer)|secrets?|credentials?|authorization|cookie|token"
     r"|(api|access|secret|private|license|licence|auth|client|account|app|service|subscription)_?keys?)$"
 )
-# Names like "key" are also used for ordinary things, so they mark a secret only if the value is not a plain
-# word.
+# An option named "key" or "license" may be harmless, so its value counts as a secret only if it is not a
+# plain word.
 DOUBTFUL_NAME = re.compile(r"(^|_)(key|license|licence)$")
 ORDINARY_NAME = re.compile(
     r"(^|_)(obs|observation|image|camera|state|goal|reward|action|info|mask|sort|eos|bos|pad|unk|sep|stop)"
@@ -42,7 +44,7 @@ SECRET_TEXT = re.compile(
 # Matches name=value, as in a URL's query, a connection string, a command line or the name of a partial.
 ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)=(?!<secret)(?='([^']*)'|"([^"]*)"|([^\s&;,)]+))""")
 
-# Takes a secret's place and value, and returns what to put there instead.
+# A function that takes a secret's option name and value, and returns what to write instead of the secret.
 Replacement = Callable[[str, Any], Any]
 
 
@@ -82,7 +84,8 @@ def revealed(value: Any, place: str = "env_kwargs") -> Any:
         return [revealed(item, f"{place}.{index}") for index, item in enumerate(value)]
     if not isinstance(value, str):
         return value
-    if whole := REFERENCE.fullmatch(value):  # A whole value keeps its type, since a secret may be a number.
+    # A value that is just one reference to a stored secret gets the secret's own type, which may be a number.
+    if whole := REFERENCE.fullmatch(value):
         return _look_up(place, whole[1])
     return REFERENCE.sub(lambda reference: _look_up(place, reference[1]), value)
 
@@ -188,7 +191,7 @@ def _keep(place: str, secret: Any) -> str:
             file = folder / f"{secrets.token_hex(8)}.json"
             file.touch(mode=0o600)
             file.write_text(entry)
-    except OSError:  # A read-only home folder must not stop the run.
+    except OSError:  # Failing to store the secret, as in a read-only home folder, must not stop the run.
         return HIDDEN
     return f"<secret {file.stem}>"
 

@@ -39,8 +39,8 @@ class EnvpoolEnvs:
         self._seed = seed
         self._steps = 0
         self._options: dict[str, Any] = options | ({"render_mode": "rgb_array"} if render else {})
-        # Procgen games behave as in the Procgen packages: channels come last, and a time limit is a
-        # termination.
+        # Make envpool's Procgen games match the Procgen packages: images have channels last, and a time limit
+        # counts as a termination.
         self._reports_time_limits = not procgen
         if procgen:
             self._options |= {"channel_first": False}
@@ -56,15 +56,17 @@ class EnvpoolEnvs:
         self._observations = observations = self.observation_spec.encode(raw)
         done = terminated | truncated
         final_obs = observations.copy() if done.any() else None
-        # Atari's episodic_life and reward_clip are only for learning. The info has the game's real end and
-        # score.
+        # With Atari's episodic_life and reward_clip, `done` and the reward are meant for learning only.
+        # envpool's info has the game's real end and score.
         is_atari = "lives" in info and "terminated" in info
         lost_life = done & ~truncated & (info["terminated"] == 0) if is_atari else np.zeros_like(done)
-        # Reset now. Otherwise envpool would spend the next step on the reset, which is not a real transition.
+        # Reset finished games now, or envpool would spend the next step on the reset, which is not a real
+        # transition.
         if (over := done & ~lost_life).any():
             raw, began = self._pool.reset(np.flatnonzero(over).astype(np.int32))
             observations[began["env_id"]] = self.observation_spec.encode(raw)
-        # reset() would begin a new game, so envpool's automatic reset step is taken instead.
+        # After a lost Atari life, take envpool's automatic reset step, because reset() would begin a new
+        # game.
         if lost_life.any():
             ids = np.flatnonzero(lost_life).astype(np.int32)
             raw, *_, began = self._pool.step(np.zeros_like(ids), ids)
@@ -105,17 +107,22 @@ class EnvpoolEnvs:
         tasks = envpool.list_all_envs()
         if self._task not in tasks:
             raise InputError(f"envpool has no task {self._task!r}.{did_you_mean(self._task, tasks)}")
-        # Mixing in the step count keeps a resumed run from repeating its first episodes.
-        # envpool adds each environment's index to the seed, and the sum must fit an int32.
+        # envpool's seed mixes in the step count, so a resumed run does not repeat its first episodes. envpool
+        # adds each environment's index to the seed, and the sum must fit an int32.
         seed = int(np.random.default_rng([self._seed, self._steps]).integers(2**31 - self.num_envs))
         try:
             self._pool = envpool.make_gymnasium(
                 self._task, num_envs=self.num_envs, num_threads=1, seed=seed, **self._options
             )
-        except ImportError as error:  # The error's message names the missing system library.
-            raise InputError(f"envpool cannot load {self._task}: {error}") from error
+        # A task may need a system library that is missing. envpool's ImportError names it, so pass that on.
+        except ImportError as error:
+            raise InputError(
+                f"envpool cannot load {self._task}: {error}. Install the library that this error names."
+            ) from error
         except (TypeError, ValueError, AssertionError) as error:
-            raise InputError(f"envpool's {self._task} does not take these env_kwargs: {error}") from error
+            raise InputError(
+                f"envpool's {self._task} does not take these env_kwargs: {error}. Correct or remove them."
+            ) from error
         if self._pool.config["max_num_players"] > 1:
             raise InputError(
                 f"envpool's {self._task} has several players, which is not supported. Choose another task."

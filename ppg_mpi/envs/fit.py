@@ -16,7 +16,8 @@ def same_actions(trained: ActionSpec, other: ActionSpec, model_version: int) -> 
     """Whether a model trained on `trained` has outputs that mean the same for `other`."""
     if (trained.kind, trained.sizes, trained.keys) != (other.kind, other.sizes, other.keys):
         return False
-    # From model_version 2 on, a box's bounds set the centre and scale of the actions.
+    # Box action spaces must also have equal bounds from model_version 2 on, where the bounds set the actions'
+    # centre and scale.
     if trained.kind == "box":
         ours, theirs = (one.centers_and_scales(model_version) for one in (trained, other))
         return model_version == 1 or bool(np.allclose(ours, theirs, rtol=1e-6, atol=0))
@@ -30,7 +31,10 @@ def require_masks(trained: ActionSpec, other: ActionSpec, whose: str) -> None:
     Such a policy has learned nothing about illegal actions. `whose` names the other task in the message.
     """
     if trained.masked and not other.masked:
-        raise InputError(f"The policy takes only legal actions, and {whose} offers no action mask. Add one.")
+        raise InputError(
+            f"The policy takes only legal actions, and {whose} offers no action mask. Add a mask to that "
+            "environment."
+        )
 
 
 def same_observations(

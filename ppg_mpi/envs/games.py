@@ -23,7 +23,8 @@ OPTIONS = (
     "use_monochrome_assets",
     "use_sequential_levels",
 )
-LEVEL_COUNT = 2**31 - 1  # Levels are numbered from 0, and the end of a range must fit an int32.
+# The number of Procgen levels. They are numbered from 0, and start_level + num_levels must fit an int32.
+LEVEL_COUNT = 2**31 - 1
 
 
 def game_and_mode(name: str, distribution_mode: str) -> tuple[str, str] | None:
@@ -61,17 +62,23 @@ def check_procgen_settings(name: str, distribution_mode: str, num_levels: int, s
             + did_you_mean(str(distribution_mode), GAMES_BY_MODE)
         )
     if distribution_mode not in (mode, "hard"):
-        raise InputError(f"{name} plays in {mode} mode. Leave out distribution_mode={distribution_mode}.")
+        raise InputError(
+            f"The Procgen task {name} plays in {mode} mode. Leave out distribution_mode={distribution_mode}."
+        )
     if game not in GAMES_BY_MODE[mode]:
         modes = ", ".join(other for other, games in GAMES_BY_MODE.items() if game in games)
-        raise InputError(f"{game} has no {mode} mode. Set distribution_mode to one of {modes}.")
+        raise InputError(
+            f"The Procgen game {game} has no {mode} mode. Set distribution_mode to one of {modes}."
+        )
     for setting, value in ("num_levels", num_levels), ("start_level", start_level):
         if not isinstance(value, Integral) or value < 0:
             raise InputError(f"{setting} must be a whole number, 0 or more, not {value!r}.")
     if int(start_level) + int(num_levels) > LEVEL_COUNT:
-        raise InputError(f"start_level + num_levels must be at most {LEVEL_COUNT:,}.")
+        raise InputError(f"start_level + num_levels must be at most {LEVEL_COUNT:,}. Lower one of them.")
     if mode == "exploration" and (num_levels or start_level):
-        raise InputError("The exploration mode plays one fixed level. Leave out num_levels and start_level.")
+        raise InputError(
+            "Procgen's exploration mode plays one fixed level. Leave out num_levels and start_level."
+        )
     if start_level and not num_levels:
         raise InputError(
             f"Procgen would ignore start_level={start_level}, because num_levels=0 means all levels. "
@@ -85,7 +92,9 @@ def check_procgen_options(options: Mapping[str, object]) -> None:
         if name in ("distribution_mode", "num_levels", "start_level"):
             raise InputError(f"{name} is a setting of its own. Move it out of env_kwargs.")
         if name == "use_generated_assets":
-            raise InputError("Procgen cannot save its state with use_generated_assets. Leave that out.")
+            raise InputError(
+                "Procgen cannot save its state with use_generated_assets. Leave that out of env_kwargs."
+            )
         if name not in OPTIONS:
             raise InputError(
                 f"Procgen's env_kwargs are {', '.join(OPTIONS)}; not "

@@ -33,8 +33,8 @@ from ppg_mpi.state.attributes import without_classes
 from ppg_mpi.state.generators import global_states
 from ppg_mpi.state.values import decode, encode
 
-# A new replay begins by saving the environment's attributes, which takes time. To spread that cost, a replay
-# spans at least FEWEST_REPLAY_STEPS steps, plus one for each BYTES_PER_STEP bytes of attributes.
+# A resume rebuilds an environment by replaying its actions since its attributes were last saved. Saving is
+# slow, so saves are at least FEWEST_REPLAY_STEPS steps apart, plus one per BYTES_PER_STEP bytes.
 FEWEST_REPLAY_STEPS = 200
 BYTES_PER_STEP = 1000
 
@@ -43,12 +43,14 @@ BYTES_PER_STEP = 1000
 class _Replay:
     """The record of one environment's episodes since the reset from which a resume would replay it."""
 
-    seed: int  # The first episode's seed. Each later episode's seed is one higher.
-    start: int  # The action history's step count at the first reset.
-    carried: dict[str, Any] | None = None  # The result of `Carryover.save` just before the first reset.
-    options: list[Any] = field(default_factory=list)  # Each episode's reset options.
-    total: float = 0.0  # The sum of the rewards so far.
-    checksum: int = 0  # The CRC-32 of the observations so far.
+    seed: int  # The reset seed of the first episode to replay. Each later episode's seed is one higher.
+    start: int  # The step of the action history at which the first episode to replay began.
+    # The environment's attributes just before the replay's first reset, as saved by `Carryover.save`.
+    carried: dict[str, Any] | None = None
+    # The `options` passed to reset() in each episode to replay.
+    options: list[Any] = field(default_factory=list)
+    total: float = 0.0  # The sum of the rewards since the replay's start. A resume must reproduce it.
+    checksum: int = 0  # The CRC-32 of the observations since the replay's start. A resume must reproduce it.
 
 
 class GymEnvs:
@@ -63,8 +65,8 @@ class GymEnvs:
 
     on_resume = "replays the running episodes from their seeds; if they come out differently, starts new ones"
     _options: EpisodeOptions | None = None
-    # If set, this is called with the index and the error of an environment that fails. It must call
-    # `replace_one`, or raise.
+    # An optional callback for an environment that fails, given its index and the error. The callback must
+    # replace the environment with `replace_one`, or raise.
     on_failure: Callable[[int, Exception], None] | None = None
 
     def __init__(
@@ -94,7 +96,8 @@ class GymEnvs:
         self._observations = np.empty((num_envs, *self.observation_spec.shape), self.observation_spec.dtype)
         self._wants_masks = masked
         self._masks: Masks | None = None
-        # Whether a mask that appears later is an error. None until the first reset.
+        # Whether it is an error for a step to give an action mask, since the first reset gave none. It is
+        # None before that reset.
         self._awaits_a_mask: bool | None = None
         self._history = ActionHistory()
         self._space_seeds = list(map(SpaceSeeds, self.envs))
@@ -104,8 +107,8 @@ class GymEnvs:
         self._replays = [_Replay(one, 0) for one in self._first_seeds]
         for index in range(num_envs):
             self._reset(index, None)
-        # The attributes are first read after the first reset, because many environments open their simulator
-        # then.
+        # Record the environments' initial attributes only after their first reset, because many open their
+        # simulator then.
         self.carryovers = list(map(Carryover, self.envs))
         self._untouched = True
 
@@ -195,8 +198,8 @@ class GymEnvs:
         self._own_rewards[index] = tap_rewards(env)
         if index == 0:
             self.wrappers = WatchedWrappers(env)
-        # Attributes are saved as changes since the first reset, so this reset must use the seed that a
-        # resumed job's first reset will use.
+        # Reset the replacement environment with the seed of a resumed job's first reset, because checkpoints
+        # store attributes as changes since that reset.
         self._replays[index] = _Replay(self._first_seeds[index], self._history.steps)
         self._reset(index, None)
         carryover = Carryover(env)
@@ -273,13 +276,13 @@ class GymEnvs:
                 exact &= self._replay(index, replay, state["options"][index], heartbeat)
                 exact &= replay.checksum == state["checksums"][index]
                 exact &= bool(replay.total == state["returns"][index])
-        # Load the attributes even after a replay that matched: the environments may share an object, which
-        # each of their replays has changed.
+        # Load the saved attributes even if the replays matched the checkpoint: environments may share an
+        # object, which each of their replays has changed.
         for carryover, saved in zip(self.carryovers, state.get("attributes", ()), strict=False):
             carryover.load(saved)
         if fits and not exact and state["shown"] and not state["unsaved"]:
-            # Shared class attributes or draws from a global generator explain why a replay differs. Any other
-            # cause lies outside the attributes, so restoring those would not be exact.
+            # After a replay that differs from the checkpoint, restoring the attributes is exact only if the
+            # cause is shared class attributes or a global random generator.
             is_explained = state["shown"]["are_shared"] or global_states() != generators
             exact = is_explained and self._continue_from_attributes(state)
         if not exact:
@@ -295,8 +298,8 @@ class GymEnvs:
         """
         if any(carryover.not_restored for carryover in self.carryovers):
             return False
-        # Attributes that never changed were not saved, so this job must have created them with the same
-        # values.
+        # A checkpoint omits attributes that never changed, so check that this job's environments started with
+        # the same values as the saved ones.
         if state["shown"]["made"] != [carryover.first_checksum for carryover in self.carryovers]:
             return False
         self._observations = state["shown"]["observations"].copy()
@@ -385,8 +388,8 @@ class GymEnvs:
             carryover.load(replay.carried)
             self._reset(index, options[0])
         elif self._untouched and made.carried is None and made.seed == replay.seed:
-            # The environment is already at the start of this episode, and a curriculum would count a second
-            # reset.
+            # Skip the reset: the environment is already at this episode's start, and a curriculum would count
+            # a second reset.
             replay.options = made.options
             replay.checksum = made.checksum
         else:
@@ -417,7 +420,8 @@ class GymEnvs:
             specs = ObservationSpec.from_space(env.observation_space), ActionSpec.from_space(env.action_space)
             if specs != (self.observation_spec, self.action_spec):
                 raise InputError(
-                    "env_fn returned environments with different spaces. They must all be alike."
+                    "env_fn returned environments with different spaces. Make it give them all the same "
+                    "observation and action spaces."
                 )
 
 
@@ -433,7 +437,8 @@ def picture_of(env: Any) -> np.ndarray:
     """
     try:
         picture = env.render()
-    except Exception as error:  # Each drawing library raises its own errors for a missing package or display.
+    # Catch everything, since each drawing library has its own errors for a missing package or display.
+    except Exception as error:
         raise InputError(
             f"The environment cannot draw: {str(error).rstrip('.')}. "
             "(For MuJoCo without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa.)"
@@ -471,7 +476,7 @@ def takes_a_seed(env: Any) -> bool:
         inspect.signature(env.reset).bind_partial(seed=0)
     except TypeError:
         return False
-    except ValueError:  # A function written in C may have no signature.
+    except ValueError:  # `inspect.signature` may raise for a function written in C.
         pass
     return True
 

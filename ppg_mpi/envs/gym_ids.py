@@ -33,11 +33,11 @@ def env_fn_for(name: str, options: Mapping[str, Any], render: bool) -> Callable[
     if "/" in env_id and not is_registered(env_id) and installed("pettingzoo"):
         zoo = import_quietly("pettingzoo")
         for kind in ("parallel", "aec"):
-            # PettingZoo has registries from version 1.27 on.
+            # Look the id up in PettingZoo's registries, which versions before 1.27 lack.
             if env_id in getattr(zoo, f"{kind}_registry", ()):
                 return _from_factory(name, partial(zoo.make, kind, env_id), options, render)
     library = _library_with(env_id, dir(module) if module else [])
-    # Legacy gym's checker fails under NumPy 2, and ObservationSpec and ActionSpec check the spaces anyway.
+    # Disable the environment checker: legacy gym's fails under NumPy 2, and we check the spaces ourselves.
     keywords = {"disable_env_checker": True, **options}
     if render:
         keywords["render_mode"] = "rgb_array"
@@ -76,8 +76,11 @@ def require_callable_with(name: str, function: Any, options: Mapping[str, Any], 
         inspect.signature(function).bind(*sizes, **options)
     except TypeError as error:
         shown = hidden(dict(options))
-        raise InputError(f"{name} cannot be called with env_kwargs={shown}: {error}.") from None
-    except ValueError:  # A function written in C may have no signature.
+        raise InputError(
+            f"{name} cannot be called with env_kwargs={shown}: {error}. Make env_kwargs match the function's "
+            "parameters."
+        ) from None
+    except ValueError:  # `inspect.signature` may raise for a function written in C.
         pass
 
 
@@ -91,7 +94,7 @@ def _from_factory(
     require_callable_with(name, factory, options)
     try:
         takes_mode = "render_mode" in inspect.signature(factory).parameters
-    except ValueError:  # A function written in C may have no signature.
+    except ValueError:  # `inspect.signature` may raise for a function written in C.
         takes_mode = False
 
     def make() -> Any:
@@ -100,7 +103,8 @@ def _from_factory(
             keywords["render_mode"] = "rgb_array"
         env = factory(**keywords)
         if render and not takes_mode:
-            # Most environments read render_mode only when they draw, so it can be set afterwards.
+            # Setting render_mode after construction works, since most environments read it only when they
+            # draw.
             getattr(env, "unwrapped", env).render_mode = "rgb_array"
         return env
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-# This bounds the memory that an endless episode takes. Atari's time limit is 108,000.
+# The most steps whose actions are kept for replay on resume, which bounds an endless episode's memory. It
+# exceeds Atari's time limit of 108,000.
 MAX_REPLAY_STEPS = 120_000
 
 
@@ -16,7 +17,7 @@ class ActionHistory:
 
     def __init__(self, rows: np.ndarray | None = None) -> None:
         self._rows = np.empty(0) if rows is None else rows
-        self._first = 0  # The step that row 0 holds.
+        self._first = 0  # The number of the step whose actions are in the first row of `_rows`.
         self.steps = len(self._rows)
 
     def append(self, action: np.ndarray, oldest_needed: Callable[[], int]) -> None:

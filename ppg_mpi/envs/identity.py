@@ -12,12 +12,12 @@ from typing import Any
 from ppg_mpi.envs.credentials import HIDDEN, hidden
 from ppg_mpi.errors import InputError
 
-# Arguments of a user's function that may differ between repeats or machines without changing the task.
+# Arguments of a user's environment function that may differ between runs without making it another task.
 INCIDENTAL = ("seed", "rank", "device", "port", "num_envs", "render_mode")
-# An argument with one of these words in its name may be a file that the environment writes.
-# `Identity.with_outputs` checks whether such a file has changed.
+# An environment argument with one of these words in its name may be the path of an output file, not of an
+# input. `Identity.with_outputs` checks whether the file has changed.
 OUTPUT_NAME = re.compile(r"(?<![a-z])(log|logfile|out|output|save|monitor|record)(?![a-z])", re.IGNORECASE)
-# Stored in place of the checksum of a file that changed during a job, and so is an output.
+# Replaces the checksum of a file that changed during a job, marking the file as the environment's output.
 WRITTEN = "written"
 
 
@@ -44,8 +44,12 @@ class Identity:
 
     def __post_init__(self) -> None:
         if self.given_as not in ("env_name", "env_fn", "vec_env_fn"):
-            raise InputError(f"A run's task cannot be given as {self.given_as!r:.60}. Restore its files.")
-        # Keys and passwords are left out, because they may be renewed and an identity is written to files.
+            raise InputError(
+                f"A run's task cannot be given as {self.given_as!r:.60}. Its record of the task is damaged. "
+                "Restore its files from a backup."
+            )
+        # Hide keys and passwords in the task's arguments, because they may be renewed and this record is
+        # written to files.
         arguments = {name: hidden(value, name) for name, value in self.arguments.items()}
         secret = {place for place, text in texts_in_all(arguments) if HIDDEN in text}
         object.__setattr__(self, "arguments", arguments)
@@ -110,8 +114,8 @@ class Identity:
             changes["maker"] = f"{now.given_as} (from {before.maker or 'a function'} to {now.maker})"
         elif before.makes and now.makes and before.makes != now.makes:
             changes["maker"] = f"what {now.maker} makes (from {before.makes} to {now.makes})"
-        # A file that did not exist for the stored run, such as the environment's log, is compared by its
-        # path.
+        # Compare files by content only if they existed for the stored run. Others, such as the environment's
+        # log, are compared by path.
         known = {place: sha for place, sha in before.inputs.items() if now.files.get(place) != WRITTEN}
         found = {place: sha for place, sha in now.files.items() if place in known}
         old = replace(before, files=known).by_contents()

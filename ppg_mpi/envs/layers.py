@@ -28,7 +28,8 @@ def is_a_tap(thing: Any) -> bool:
 def inside(layer: Any) -> Any:
     """Return the environment that a wrapper wraps, or None."""
     own = getattr(layer, "__dict__", {})
-    # PettingZoo's wrapper from AEC to ParallelEnv calls it `aec_env`.
+    # Wrappers keep the inner environment in `env`, except PettingZoo's AEC-to-parallel one, which uses
+    # `aec_env`.
     return own.get("env", own.get("aec_env"))
 
 
@@ -43,7 +44,7 @@ def layers_of(env: Any) -> list[Any]:
     while (task := getattr(layers[-1], "unwrapped", None)) is not layers[-1]:
         inner = inside(layers[-1])
         inner = inner if hasattr(inner, "step") else task
-        # The `step` of a turn-based environment returns nothing to watch.
+        # Stop unwrapping at a turn-based (AEC) environment, whose `step` returns no results to record.
         takes_turns = hasattr(inner, "agent_iter")
         if takes_turns or not (hasattr(inner, "step") and hasattr(inner, "__dict__")):
             break

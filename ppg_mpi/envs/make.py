@@ -21,7 +21,7 @@ from ppg_mpi.envs.procgen_packages import procgen_package
 from ppg_mpi.envs.protocol import VecEnv
 from ppg_mpi.errors import InputError
 
-# Settings that apply only to a task given by name, with their defaults. A user's function cannot use them.
+# The settings, with their defaults, that apply only to a task given by env_name and not to a user's function.
 FOR_NAMED_TASKS = {"distribution_mode": "hard", "num_levels": 0, "start_level": 0, "atari": False}
 
 
@@ -168,7 +168,8 @@ def _one_by_one(
     version: int,
     render: bool,
 ) -> VecEnv:
-    made = [env_fn()]  # The first environment shows whether this is a Gymnasium or a PettingZoo task.
+    # Make one environment first, to see whether the task is a Gymnasium or a PettingZoo one.
+    made = [env_fn()]
 
     def make() -> Any:
         return made.pop() if made else env_fn()

@@ -64,11 +64,13 @@ def _offered(obs: Any, info: Any, env: Any, may_lack: bool = False) -> Any:
         if isinstance(table, Mapping) and MASK_KEY in table:
             return table[MASK_KEY]
     layer = env
-    while layer is not None:  # Search every layer, since Gymnasium's wrappers do not forward `action_masks`.
+    # Look for `action_masks` on every wrapper, since Gymnasium's wrappers do not forward it.
+    while layer is not None:
         if callable(getattr(layer, "action_masks", None)):
             return layer.action_masks()
         if hasattr(layer, "call") and hasattr(layer, "num_envs"):
-            # An AsyncVectorEnv shuts down if it is asked for a method that is missing.
+            # Check that `action_masks` exists before calling it: an AsyncVectorEnv shuts down if asked for a
+            # missing method.
             if (
                 may_lack
                 and hasattr(layer, "processes")
@@ -91,7 +93,7 @@ def as_masks(mask: Any, spec: ActionSpec, count: int) -> np.ndarray:
             f"Action masks are for Discrete and MultiDiscrete actions, not {spec.kind} ones. Set "
             "action_mask=false."
         )
-    # The tuple holds one batch of masks for each component.
+    # A tuple of 2-D arrays holds one batch of masks per action component, so join them side by side.
     if isinstance(mask, tuple) and np.ndim(mask[0]) == 2:
         mask = np.concatenate(mask, 1)
     flags = _flattened(mask)
@@ -118,7 +120,7 @@ def require_a_legal_action(
     if not possible.all():
         raise error(
             f"Environment {possible.argmin()} {whose} has no legal action. It must end the episode, or allow "
-            "one."
+            "one in its action mask."
         )
 
 

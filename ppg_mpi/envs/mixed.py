@@ -15,8 +15,11 @@ from ppg_mpi.envs.seats import seat_names
 from ppg_mpi.envs.wrapper_state import WrapperState
 from ppg_mpi.errors import InputError
 
-MakePart = Callable[[str, int, int], VecEnv]  # Takes a task's name, a number of environments and a seed.
-STRICTEST_MODEL = 3  # The model_version that distinguishes the most kinds of observation.
+# A function that makes one task's batch from the task's name, a number of environments and a seed.
+MakePart = Callable[[str, int, int], VecEnv]
+# Listed tasks' observation spaces are compared as this model_version sees them, since it tells the most
+# apart.
+STRICTEST_MODEL = 3
 
 
 def make_mixed(names: Sequence[str], make: MakePart, count: int, seed: int) -> "MixedEnvs":
@@ -25,7 +28,10 @@ def make_mixed(names: Sequence[str], make: MakePart, count: int, seed: int) -> "
     Each task gets at least one.
     """
     if mimic.NAME in names:
-        raise InputError(f"{mimic.NAME} cannot be in a list of tasks. Give it several clips in env_kwargs.")
+        raise InputError(
+            f"{mimic.NAME} cannot be in a list of tasks. Give it several clips in env_kwargs instead, to "
+            "train on several motions."
+        )
     sizes = map(len, np.array_split(range(max(count, len(names))), len(names)))
     parts: dict[str, VecEnv] = {}
     with ExitStack() as on_failure:
@@ -148,7 +154,10 @@ class MixedEnvs:
         self._options = options
         for name, part in self.parts.items():
             if not isinstance(part, TakesOptions):
-                raise InputError(f"{name} takes no episode_options. Leave out that task, or the extension.")
+                raise InputError(
+                    f"The task {name} takes no episode_options, which an extension sets. Leave out that "
+                    "task, or the extension."
+                )
             part.choose_episodes(options)
 
     def adopt_wrappers(self, state: WrapperState, frozen: bool) -> list[str]:
@@ -192,7 +201,8 @@ class MixedEnvs:
     def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         pairs = zip(self.parts.values(), state["each"], strict=True)
         exact = [part.load_state_dict(own, heartbeat) for part, own in pairs]
-        # The caller will discard all running episodes, so all tasks must restart.
+        # If any task failed to resume exactly, restart them all, because the caller discards every running
+        # episode.
         if any(exact) and not all(exact):
             self.start_afresh(state, self._seed + 1)
         return all(exact)
@@ -257,7 +267,7 @@ def _require_alike(first: str, name: str, parts: dict[str, VecEnv]) -> None:
     theirs = parts[name]
     if seat_names(theirs):
         raise InputError(
-            f"{name} has agents or seats, and a list takes tasks of one agent. Train on it alone."
+            f"{name} has agents or seats, and a list in env_name takes tasks of one agent. Train on it alone."
         )
     same = same_observations(ours.observation_spec, theirs.observation_spec, STRICTEST_MODEL)
     if not same or ours.action_spec != theirs.action_spec:

@@ -26,7 +26,7 @@ def name_of(function: Any) -> str:
     if not hasattr(function, "__qualname__"):
         return f"{name_of(type(function))}(...)"
     if not isinstance(owner := getattr(function, "__self__", None), type | ModuleType | None):
-        # A bound method cannot be imported without its object.
+        # Name a bound method as `Class(...).method`, since it cannot be imported without its object.
         return f"{name_of(type(owner))}(...).{function.__name__}"
     return f"{function.__module__}:{function.__qualname__}"
 
@@ -73,7 +73,7 @@ def _variables(function: FunctionType) -> dict[str, Any]:
     parameters = reversed(code.co_varnames[: code.co_argcount])
     values |= dict(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # An empty cell: the closure variable has no value yet.
+        with suppress(ValueError):  # Reading a closure variable that has no value yet raises ValueError.
             values[name] = cell.cell_contents
     return values
 
@@ -88,7 +88,7 @@ def _positional_arguments(function: "partial[Any]") -> list[Any]:
 
 def _named_positionals(function: "partial[Any]") -> list[tuple[str, Any]]:
     names: list[str] = []
-    with suppress(ValueError, TypeError):  # A function written in C may have no signature.
+    with suppress(ValueError, TypeError):  # `inspect.signature` may raise for a function written in C.
         names = list(inspect.signature(function.func).parameters)
     names += [""] * len(function.args)
     return list(zip(names, function.args, strict=False))

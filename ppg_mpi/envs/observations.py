@@ -14,9 +14,10 @@ from ppg_mpi.envs import spaces
 from ppg_mpi.envs.spaces import as_array, flat, space_name
 from ppg_mpi.errors import InputError, did_you_mean
 
-# A 2-D uint8 array with a shorter side is not an image but a stack of vectors, such as Atari's RAM.
+# A 2-D uint8 observation is a greyscale image only if both sides are at least this long. Otherwise it is a
+# stack of vectors, such as Atari's RAM.
 MIN_GREYSCALE_SIDE = 16
-# An observation group whose name begins with one of these is not for the policy.
+# Observation groups whose names begin with these words are for the critic, and hidden from the policy.
 CRITICS_GROUPS = ("critic", "privileged")
 
 
@@ -24,14 +25,16 @@ CRITICS_GROUPS = ("critic", "privileged")
 class Part:
     """One Box, Discrete, MultiDiscrete or MultiBinary in an observation."""
 
-    path: tuple[str | int, ...]  # The keys that lead to the part through Dicts and Tuples.
+    # The Dict keys and Tuple indices that lead from the whole observation to this part of it.
+    path: tuple[str | int, ...]
     shape: tuple[int, ...]
-    choices: int = 0  # A Discrete's number of values. It is 0 for other spaces.
-    start: int = 0  # A Discrete's lowest value.
-    # For a MultiDiscrete, each component's number of values and lowest value.
+    # The number of values if this part of the observation is a Discrete space, and otherwise 0.
+    choices: int = 0
+    start: int = 0  # The lowest value, if this part of the observation is a Discrete space.
+    # Each component's number of values and lowest value, if this part of the observation is a MultiDiscrete.
     sizes: tuple[int, ...] = field(default=(), metadata={"optional": True})
     starts: tuple[int, ...] = field(default=(), metadata={"optional": True})
-    # The spec of the part, if it is an image inside a Dict or Tuple.
+    # The image's own ObservationSpec, if this part is an image inside a Dict or Tuple observation.
     image: "ObservationSpec | None" = field(default=None, metadata={"optional": True})
 
     @property
@@ -65,7 +68,10 @@ class Part:
             for key in self.path:
                 raw = raw[key]
         except (LookupError, TypeError):
-            raise ValueError(f"The observation has no entry {list(self.path)}.") from None
+            raise ValueError(
+                f"The observation has no entry {list(self.path)}. Give an observation with the structure of "
+                "the observation space."
+            ) from None
         return raw
 
     def read(self, raw: Any) -> np.ndarray:
@@ -75,10 +81,14 @@ class Part:
         if batch_axes not in (0, 1) or value.shape[batch_axes:] != self.shape:
             where = f" at {list(self.path)}" if self.path else ""
             raise ValueError(
-                f"Expected an observation of shape {self.shape}{where}, or a batch, not {value.shape}."
+                f"Expected an observation of shape {self.shape}{where}, or a batch, not {value.shape}. Make "
+                "the observation match the observation space."
             )
         if value.dtype.kind not in "biuf":
-            raise ValueError(f"Expected an observation made of numbers, not of {value.dtype}.")
+            raise ValueError(
+                f"Expected an observation made of numbers, not of {value.dtype}. Convert it to a numeric "
+                "array."
+            )
         return value
 
     def flatten(self, raw: Any) -> np.ndarray:
@@ -103,7 +113,10 @@ class Part:
             ranges = ", ".join(
                 f"from {start} to {start + size - 1}" for start, size in zip(starts, sizes, strict=True)
             )
-            raise ValueError(f"Expected whole numbers {ranges:.200} as observation, not {value}.")
+            raise ValueError(
+                f"Expected whole numbers {ranges:.200} as observation, not {value}. Keep the observation "
+                "within its space."
+            )
         return one_hot.astype(np.float32)
 
 
@@ -152,7 +165,8 @@ class ObservationSpec:
         if images := [part.image for part in parts if part.image]:
             if len({part.name for part in parts}) < len(parts):
                 raise InputError(
-                    f"Two parts of {space} get the same name when their keys are joined by /. Rename one."
+                    f"Two parts of the observation space {space} get the same name when their keys are "
+                    "joined by /. Rename one."
                 )
             return cls("named", (4 * size + sum(image.bytes for image in images),), "uint8", parts)
         if not size:
@@ -189,7 +203,8 @@ class ObservationSpec:
         """
         groups = list(dict.fromkeys(str(part.path[0]) for part in self.parts if part.path))
         others = [name for name in groups if not name.startswith(CRITICS_GROUPS)]
-        # Outside a simulator, "actor" may name something that the player sees, and not the policy's group.
+        # An observation key "actor" means the policy's input only in a simulator or beside a critic's group.
+        # Elsewhere it may name something in the game.
         has_roles = self.is_of_a_simulator or others != groups
         own = [name for name in groups if name == "policy" or (name == "actor" and has_roles)]
         return own or (others if others != groups else None)
@@ -243,7 +258,8 @@ class ObservationSpec:
         rows = []
         for numbers in floats:
             finite = np.isfinite(numbers)
-            if np.count_nonzero(finite) < finite.size:  # On a small batch this is quicker than `all`.
+            # On a small batch, `np.count_nonzero` is quicker than `finite.all()`.
+            if np.count_nonzero(finite) < finite.size:
                 rows += np.nonzero(~finite)[0].tolist()
         return rows
 
@@ -303,7 +319,7 @@ class PolicyView(NamedTuple):
     """The part of an observation that the policy sees."""
 
     spec: ObservationSpec
-    # The part's indices in the whole encoded observation, or None if it is the whole.
+    # The indices of the policy's input within the encoded observation, or None if the policy sees all of it.
     columns: np.ndarray | None
 
 
@@ -314,7 +330,7 @@ def _parts(space: Any, path: tuple[str | int, ...]) -> list[Part]:
     if name == "Discrete":
         return [Part(path, (), int(space.n), int(space.start))]
     if name == "MultiDiscrete":
-        # Legacy gym's space has no `start`.
+        # Legacy gym's MultiDiscrete has no `start`, and always begins at 0.
         starts = np.broadcast_to(getattr(space, "start", 0), space.shape)
         return [Part(path, flat(space.shape), sizes=flat(space.nvec), starts=flat(starts))]
     if name not in ("Box", "MultiBinary"):

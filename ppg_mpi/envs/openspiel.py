@@ -12,7 +12,7 @@ from ppg_mpi.envs.protocol import Step
 from ppg_mpi.errors import InputError, did_you_mean, install_hint
 
 PREFIX = "openspiel:"
-PICTURE_SIDE = 480  # In pixels.
+PICTURE_SIDE = 480  # The side of a game's rendered picture, in pixels.
 
 
 def is_state(thing: Any) -> bool:
@@ -61,7 +61,7 @@ class OpenSpielEnvs:
     frames_per_second = 2.0
     on_resume = ""
     is_built_in = True
-    # `_restart_all` sets these attributes.
+    # The state of the running games, which `_restart_all` initialises.
     _states: list[Any]
     _returns_so_far: np.ndarray
     _legal: np.ndarray
@@ -79,7 +79,7 @@ class OpenSpielEnvs:
         self._seed = seed
         self._steps = 0
         self._renders = render
-        # The first game's final position as text, if the last step ended that game.
+        # For rendering: the final position of game 0 as text, if the last step ended that game.
         self._last_position: str | None = None
         self._all_false = np.zeros(num_envs, bool)
         self._all_true = ~self._all_false
@@ -97,9 +97,11 @@ class OpenSpielEnvs:
 
     def step(self, action: np.ndarray) -> Step:
         games = np.arange(self.num_envs)
-        # OpenSpiel does not check moves, and may crash on an illegal one.
+        # Check that the moves are legal, because OpenSpiel does not and may crash on an illegal one.
         if not self._legal[games, action].all():
-            raise ValueError(f"{self._game} was given an illegal action.")
+            raise ValueError(
+                f"{self._game} was given an illegal action. Choose only actions that the action mask allows."
+            )
         self._steps += 1
         rng = self._chance_generator()
         over = np.zeros(self.num_envs, bool)
@@ -152,7 +154,8 @@ class OpenSpielEnvs:
         for position, history in zip(self._states, histories, strict=True):
             heartbeat()
             for move in history.tolist():
-                # The state was saved by an OpenSpiel with different rules.
+                # A saved move that is now illegal means that the checkpoint is from an OpenSpiel with
+                # different rules.
                 if move not in position.legal_actions():
                     self._restart_all()
                     return False
@@ -170,11 +173,12 @@ class OpenSpielEnvs:
     def _restart_all(self) -> None:
         rng = self._chance_generator()
         self._states = [self._new_game(rng) for _ in range(self.num_envs)]
-        self._returns_so_far = np.zeros((self.num_envs, len(self.seats)))  # Each seat's rewards so far.
+        # Each player's total reward so far in each running game.
+        self._returns_so_far = np.zeros((self.num_envs, len(self.seats)))
         self._read_observations()
 
     def _new_game(self, rng: np.random.Generator) -> Any:
-        while True:  # Chance alone may end a game, as when a blackjack player is dealt 21.
+        while True:  # Start again if chance alone ends the new game, as when a blackjack player is dealt 21.
             state = self._game.new_initial_state()
             _apply_chance_moves(state, rng)
             if not state.is_terminal():

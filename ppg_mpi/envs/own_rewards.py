@@ -46,7 +46,7 @@ class OwnRewards(Tap):
 def tap_rewards(env: Any) -> OwnRewards | None:
     """Start recording the task's original rewards. Return None if no wrapper can change them."""
     *wrappers, task = layers_of(env)
-    # A Team has already tapped its task.
+    # Do not hook the task's `step` twice: a multi-agent `Team` has already hooked it to record the rewards.
     has_one = isinstance(vars(task).get("step"), Tap) if wrappers else False
     return OwnRewards(task) if any(map(_may_change_rewards, wrappers)) and not has_one else None
 
@@ -81,7 +81,8 @@ class OwnBatchRewards:
             own = self._of_all.total(wrapped)
         else:
             return None
-        # A wrapper has changed the size of the batch.
+        # Fall back to the wrapped rewards if a wrapper changed the batch size, since the task's no longer
+        # line up.
         if math.prod(getattr(own, "shape", ())) != len(wrapped):
             return wrapped
         if isinstance(wrapped, np.ndarray):
@@ -112,7 +113,7 @@ def _sum(total: Any, reward: Any) -> Any:
     """
     if type(reward) is float and total is None:
         return reward
-    if reward is None:  # The task leaves it to a wrapper to compute the rewards.
+    if reward is None:  # A task returns None as its reward if it leaves the reward to a wrapper.
         return total
     if isinstance(reward, Mapping):
         total = total or {}

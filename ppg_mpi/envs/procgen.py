@@ -21,8 +21,11 @@ from ppg_mpi.errors import InputError, SharedError
 NUM_ACTIONS = 15
 FORCE_RESET = -1
 ANY_LEVEL = -1
-GROUPS_PER_THREAD = 4  # With fewer groups, threads would often wait idle while one of them generates a level.
-LEVEL_RANGE = struct.Struct("<ii")  # The first level and the end of the range, as a game's state stores them.
+# Procgen games are stepped in this many groups per thread. With fewer, threads would often sit idle while one
+# generates a level.
+GROUPS_PER_THREAD = 4
+# The binary layout of the level range in a Procgen game's saved state: the first level and the range's end.
+LEVEL_RANGE = struct.Struct("<ii")
 
 
 @dataclass(frozen=True)
@@ -79,13 +82,14 @@ class ProcgenEnvs:
         # The number of native threads that step the games. With 0, Python calls the library directly.
         self.threads = 0
         self._replayer: Games | GameGroups | None = None
-        # Every saved state carries this label. With zlib's checksum, it keeps another game's state or damaged
-        # bytes from reaching the C code.
+        # Every saved game state starts with this label. The label and zlib's checksum keep another game's
+        # state, or damaged bytes, from reaching Procgen's C code.
         self._label = f"{game} {mode}, {self._package} {version}".encode()
-        # Cached, since the checkpoint and the rollout buffer need the same states.
+        # A cache of the games' serialised states, since the checkpoint and the rollout buffer both ask for
+        # them.
         self._saved: list[SavedState] | None = None
         self._options: EpisodeOptions | None = None
-        # Each game's chosen levels since the last `with_choices`.
+        # For each game, the levels that `episode_options` chose since the last call of `with_choices`.
         self._chosen: list[list[int]] = [[] for _ in range(num_envs)]
         self._level_maker: tuple[Games, int] | None = None
 
@@ -96,11 +100,12 @@ class ProcgenEnvs:
             threads: The number of threads.
             frames: A uint8 (N, 64, 64, 3) buffer for the observations, or None to allocate one.
         """
-        # Procgen seeds a batch's games from one generator, so new groups would get different levels. The
-        # groups therefore take over the states of the whole batch.
+        # Copy each game's state from the single batch into the per-thread groups. Procgen seeds a batch from
+        # one generator, so fresh groups would play different levels.
         whole = self._games
         states = list(map(whole.get_state, range(self.num_envs)))
-        whole.close()  # Close the batch first, so that the groups can reuse its memory.
+        # Free the old batch of games first, so that the per-thread groups can reuse its memory.
+        whole.close()
         parts = np.array_split(range(self.num_envs), min(self.num_envs, GROUPS_PER_THREAD * threads))
         self._games = GameGroups([self._make_games(len(part)) for part in parts], threads, frames)
         self.threads = threads
@@ -133,7 +138,7 @@ class ProcgenEnvs:
         games = self._games
         self._saved = None
         terminated = games.ended.astype(bool)
-        # Read the infos now, because choosing the next level overwrites them.
+        # Read the finished games' infos now, because choosing their next levels overwrites the infos.
         infos = {index: games.info(index) for index in terminated.nonzero()[0].tolist()}
         step = Step(
             reward=games.rewards.copy(),
@@ -162,7 +167,7 @@ class ProcgenEnvs:
 
     def replay(self, states: list[bytes], actions: np.ndarray, heartbeat: Callable[[], None]) -> np.ndarray:
         actions = _checked(actions, (len(states), *np.shape(actions)[-1:]))
-        # Each thread replays its trajectories on one game instance, so that the game's sprites stay in the
+        # Each thread replays all its trajectories on one game instance, which keeps the sprites in the CPU
         # cache.
         lanes = max(1, self.threads)
         if self._replayer is None:
@@ -180,7 +185,8 @@ class ProcgenEnvs:
     ) -> None:
         count = len(states)
         advance = partial(games.advance, count) if isinstance(games, GameGroups) else games.advance
-        choosing = []  # (lane, levels) for each trajectory whose later levels were chosen by an extension.
+        # (game index, levels) for each replayed trajectory whose later levels were chosen by an extension.
+        choosing = []
         for lane, state in enumerate(states):
             start, levels = self._unpack(state)
             games.set_state(lane, start)
@@ -231,7 +237,7 @@ class ProcgenEnvs:
         first = self._settings.get("start_level", 0)
         count = self._settings.get("num_levels", LEVEL_COUNT)
         if self._settings["distribution_mode"] == "exploration":
-            count = 0  # This mode has one fixed level, so none can be chosen.
+            count = 0  # Procgen's exploration mode has one fixed level, so no level can be chosen.
         level = options.get("level")
         if options and not (len(options) == 1 and isinstance(level, Integral) and 0 <= level - first < count):
             raise SharedError(
@@ -267,7 +273,7 @@ class ProcgenEnvs:
         try:
             label, _, state = reader.decompress(bytes(packed)).partition(b"\n")
             if not reader.eof:
-                raise zlib.error("it is cut short")
+                raise zlib.error("the compressed state is cut short")
         except zlib.error as error:
             raise InputError(
                 f"A saved Procgen state is damaged ({error}). Restore the checkpoint from a backup."
@@ -287,9 +293,13 @@ def _checked(action: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """
     action = np.asarray(action)
     if action.shape != shape or action.dtype.kind not in "iu":
-        raise ValueError(f"Expected integer actions of shape {shape}, not {action.dtype} {action.shape}.")
+        raise ValueError(
+            f"Expected integer actions of shape {shape}, not {action.dtype} {action.shape}. Give Procgen an "
+            "integer array of that shape."
+        )
     if action.size and (action.min() < 0 or action.max() >= NUM_ACTIONS):
         raise ValueError(
-            f"Procgen's actions are 0 to {NUM_ACTIONS - 1}, not {action.min()} to {action.max()}."
+            f"Procgen's actions are 0 to {NUM_ACTIONS - 1}, not {action.min()} to {action.max()}. Keep every "
+            "action in that range."
         )
     return action

@@ -47,8 +47,9 @@ class GameGroups:
     @property
     def table(self) -> np.ndarray:
         """The addresses through which the native loop steps the games, with one row for each group."""
-        if self._table is None:  # After `close`, the library would follow a dangling pointer.
-            raise ValueError("These environments are closed.")
+        # Refuse to step closed games, because Procgen's C library would follow a dangling pointer.
+        if self._table is None:
+            raise ValueError("These environments are closed. Make new ones to play again.")
         return self._table
 
     def advance(self, groups: int | None = None) -> None:

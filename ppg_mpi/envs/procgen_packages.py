@@ -35,7 +35,8 @@ class Games:
     The caller must have checked the settings, because a bad value aborts the process.
     """
 
-    # These four arrays are the C library's own buffers, which each step reads or overwrites.
+    # `frames`, `actions`, `rewards` and `ended` are Procgen's own C buffers, which each step reads or
+    # overwrites.
     frames: np.ndarray
     actions: np.ndarray
     rewards: np.ndarray
@@ -50,8 +51,8 @@ class Games:
             else:
                 self._owner = env = module.ProcgenGym3Env(count, num_threads=0, **settings)
                 buffers = env._ob, env._ac, env._info, env._rew, env._first
-                # Look the close function up now. cffi does lookups under a lock that all games share, so if
-                # the garbage collector did the lookup while closing a game, it could deadlock its own thread.
+                # Make cffi look up `libenv_close` now. Lookups take a lock that all games share, so one made
+                # by the garbage collector while closing a game could deadlock.
                 _ = env._c_lib.libenv_close
         except (ImportError, OSError) as error:
             fix = f"Reinstall it: pip install --force-reinstall {package}"
@@ -63,7 +64,9 @@ class Games:
         self.actions = actions["action"]
         self._takes_ctypes = package == "procgen-gym"
         self._call = env.call_c_func
-        self._scratch = np.empty(MAX_STATE_BYTES, np.uint8)  # Only the pages that a state fills take memory.
+        # A buffer for serialising a game. Its size is cheap, since only the pages that get written take
+        # memory.
+        self._scratch = np.empty(MAX_STATE_BYTES, np.uint8)
 
     def advance(self) -> None:
         """Step every game with its entry of `actions`. The other buffers are up to date when this returns."""
@@ -104,9 +107,10 @@ class Games:
 
     def close(self) -> None:
         """Free the games. Stepping them afterwards raises ValueError."""
-        self._call = _closed  # A later call into the library would follow a dangling pointer.
+        # Make later calls raise, because Procgen's C library would follow a dangling pointer.
+        self._call = _closed
         self._owner.close()
 
 
 def _closed(*_: Any) -> Any:
-    raise ValueError("These environments are closed.")
+    raise ValueError("These environments are closed. Make new ones to play again.")

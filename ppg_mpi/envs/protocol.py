@@ -15,7 +15,7 @@ from ppg_mpi.envs.observations import ObservationSpec
 from ppg_mpi.envs.wrapper_state import WatchedWrappers, WrapperState
 
 NOTHING: Mapping[Any, Any] = MappingProxyType({})
-# Returns the `options` for the reset that starts an episode, or None for an ordinary reset.
+# A function that returns the `options` for the reset that starts an episode, or None for an ordinary reset.
 EpisodeOptions = Callable[[], dict[str, Any] | None]
 
 

@@ -31,7 +31,9 @@ class Restarts:
     ) -> None:
         self.envs = envs
         self.failures = 0
-        self.news: list[str] = []  # One message for each failure. The code that prints them clears the list.
+        # One message for each environment failure not yet reported. The code that prints them clears the
+        # list.
+        self.news: list[str] = []
         self._make = make
         self._seed = seed
         self._allowed = allowed
@@ -39,11 +41,12 @@ class Restarts:
         self._options: EpisodeOptions | None = None
         self._seeds_drawn = 0
         self._has_given_up = False
-        # A saved state, from which a replacement environment takes its attributes.
+        # A saved state of the batch, from which a failed environment's replacement takes its attributes.
         self._spare: dict[str, Any] = {}
-        self._age = 0  # The number of steps since `_spare` was saved.
-        # For each replaced environment, the `_age` at which it would fail again if its restored attributes
-        # caused the failure. After such a relapse, its next replacement does not get the attributes.
+        # The steps taken since `_spare`, the fallback state for failed environments, was saved.
+        self._age = 0
+        # For each replaced environment, the step count (`_age`) at which it would fail again if its restored
+        # attributes caused the failure. If it does, the next replacement starts without them.
         self._relapses: dict[int, int] = {}
         self._connect()
 
@@ -75,7 +78,8 @@ class Restarts:
             step = self.envs.step(action)
             if self._allowed:
                 self._require_finite(step)
-        # These errors report a misuse of the interface, which a restart cannot fix.
+        # InputError and SharedError report a misuse of the interface, which restarting the environments
+        # cannot fix.
         except (InputError, SharedError):
             raise
         except Exception as error:
@@ -109,7 +113,8 @@ class Restarts:
 
     def close(self) -> None:
         """Close the batch."""
-        if self._has_given_up:  # An error while closing would hide the error that stopped the run.
+        # Ignore errors from closing failed environments, which would hide the error that stopped the run.
+        if self._has_given_up:
             close_quietly(self.envs)
         else:
             self.envs.close()
@@ -164,7 +169,8 @@ class Restarts:
             # After a NaN, a simulator is only reset and not made again: a reset clears the NaN, and some
             # simulators can be made only once in a process.
             if not (state and isinstance(error, NotFinite) and hasattr(self.envs, "device")):
-                self._make_anew(self._seed)  # Use the original seed, as a resumed job would.
+                # Make the environments again with the run's original seed, as a resumed job would.
+                self._make_anew(self._seed)
             self.envs.start_afresh(state, seed)
         self._require_finite(None)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 Returns = TypeVar("Returns", float, np.ndarray)
 
-# For each game and mode, the returns that count as a score of 0 and of 1.
+# For each Procgen game and mode, the returns that map to a normalised score of 0 and of 1.
 SCORE_RANGES: dict[str, dict[str, tuple[float, float]]] = {
     "bigfish": {"hard": (0, 40), "easy": (1, 40)},
     "bossfight": {"hard": (0.5, 13), "easy": (0.5, 13)},
@@ -36,7 +36,8 @@ def normalized_score(game: str, mode: str, value: Returns) -> Returns:
     """Return (value - min) / (max - min) for a return `value`, with the paper's constants."""
     if not has_normalized_score(game, mode):
         raise ValueError(
-            f"There is no normalised score for {game} in {mode} mode: only for Procgen games, easy or hard."
+            f"There is no normalised score for {game} in {mode} mode: only for Procgen games, easy or hard. "
+            "Use the raw return instead."
         )
     low, high = SCORE_RANGES[game][mode]
     return (value - low) / (high - low)

@@ -35,7 +35,8 @@ class TorchEnvs(VectorEnvs):
         layers = (adapter.env, unwrapped(adapter.env))
         self._saves_itself = next(filter(offers_state, layers), None)
         super().__init__(adapter, first, seed, masked)
-        # A GPU simulation is not bit-reproducible, so it cannot be replayed.
+        # Keep no actions for replay on resume if the simulator saves its own state, or runs on a GPU, where
+        # it is not bit-reproducible.
         if self._saves_itself is not None or self.device.type != "cpu":
             self._replay_steps = 0
         try:
@@ -64,8 +65,8 @@ class TorchEnvs(VectorEnvs):
         return self._mode == "SAME_STEP"
 
     def step(self, action: Any) -> Step:
-        # Simulators draw from torch's global generator. Seeding it at each step gives a replay the same
-        # numbers.
+        # Simulators draw from torch's global generator, so seed it at each step: a replay on resume then gets
+        # the same random numbers.
         torch.default_generator.manual_seed(hash((self._seed, self._steps)) % 2**32)
         return super().step(action)
 
@@ -123,11 +124,11 @@ class TorchEnvs(VectorEnvs):
 
     def _make_carryover(self) -> Carryover:
         if self._saves_itself is None:
-            # Save only simple values. More deeply nested objects hold the physics engine's buffers, which
-            # only the engine can restore.
+            # Save only the simulator's simple attributes. More deeply nested objects hold the physics
+            # engine's buffers, which only the engine can restore.
             return Carryover(self._env, only=_is_simple, device=self.device)
-        # The simulator saves itself, but its wrappers may have state too, such as recent frames or a delayed
-        # action.
+        # The simulator has its own `state_dict`, but its wrappers may have state to save too, such as recent
+        # frames or a delayed action.
         is_bare = self._saves_itself is self._adapter.env
         return Carryover() if is_bare else Carryover(self._env, device=self.device)
 

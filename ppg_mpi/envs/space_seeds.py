@@ -10,8 +10,8 @@ import numpy as np
 from ppg_mpi.envs.carryover import layers_to_keep
 from ppg_mpi.state.kinds import inherits
 
-# An unseeded generator takes 128 bits of entropy from the system, far more than any seed that a user writes.
-# Entropy of at least this value therefore marks a generator as unseeded.
+# A random generator whose seed entropy is at least this counts as unseeded: NumPy then draws 128 bits from
+# the system, far more than any seed that a user writes.
 UNSEEDED = 2**64
 
 
@@ -32,15 +32,16 @@ class SpaceSeeds:
                 spaces = list(_spaces_in(value))
                 if not spaces or not all(map(_is_unseeded, spaces)):
                     continue
-                # Copy a space that belongs to the class or that another environment uses, so that
-                # environments do not share a generator.
+                # Copy a space that is a class attribute or that another environment uses, so that
+                # environments do not share a random generator.
                 if name not in own or any(
                     space._np_random not in (None, self._generator) for space in spaces
                 ):
                     own[name] = copy.deepcopy(value, copies)
                 for space in _spaces_in(own[name]):
                     space._np_random = self._generator
-            # In PettingZoo, action_space is a method.
+            # PettingZoo's action_space is a method of the agent, so give each agent's unseeded spaces our
+            # generator too.
             if callable(getattr(type(layer), "action_space", None)):
                 for agent in getattr(layer, "possible_agents", ()):
                     for space in filter(_is_unseeded, _spaces_in(layer.action_space(agent))):
@@ -49,8 +50,8 @@ class SpaceSeeds:
     def seed(self, seed: int) -> None:
         """Reseed the spaces' generator."""
         if self._generator is not None:
-            # Setting the state directly takes a tenth of the time of making a generator, and this runs at
-            # every reset.
+            # Set the PCG64 state directly: this runs at every reset, and making a new generator takes ten
+            # times as long.
             number = int.from_bytes(hashlib.md5(b"%d" % seed, usedforsecurity=False).digest(), "little")
             state = {"state": number, "inc": 1}
             self._generator.bit_generator.state = {

@@ -17,7 +17,7 @@ from ppg_mpi.envs.protocol import VecEnv
 from ppg_mpi.envs.task_lists import names_in
 from ppg_mpi.errors import InputError
 
-UNNAMED = "custom"  # The env_name of a run that was given only a function.
+UNNAMED = "custom"  # The env_name recorded for a run that was given an environment function and no name.
 
 
 class Scoring(NamedTuple):
@@ -42,9 +42,10 @@ class Scoring(NamedTuple):
         return sorted({name for name in names if self.score_in_info and name.startswith(prefix)})
 
 
-# DeepMimic evaluates without action noise, for 20 s, and reports the return as a fraction of the maximum.
+# The mimic task is evaluated as in DeepMimic: without action noise, for 20 s, with the return as a fraction
+# of the maximum.
 SCORING = {mimic.NAME: Scoring(True, mimic.SCORE, {"episode_seconds": mimic.TEST_SECONDS}, mimic.count_clips)}
-# Checksum functions for tasks whose files refer to other files.
+# Checksum functions, by task, for input files that include other files, as a robot's XML does.
 CHECKSUMS = {mimic.NAME: checksum_with_includes}
 
 
@@ -88,15 +89,18 @@ class Task:
     distribution_mode: str = "hard"
     num_levels: int = 0
     start_level: int = 0
-    # The function's name. It is imported only to make environments, and `functions` take precedence over it.
+    # The import path of the function that makes a batch of environments. It is imported only when needed, and
+    # a callable in `functions` overrides it.
     vec_env_fn: str | None = None
     functions: EnvFunctions = field(default_factory=EnvFunctions)
-    device: str = "cpu"  # The device that is offered to a batched simulator.
+    # The torch device passed to a batched simulator's function, if that takes a `device` argument.
+    device: str = "cpu"
     with_state: bool = False  # Whether the critic observes a PettingZoo environment's global state.
     env_version: int = 2
-    # Called with each batch that `make` makes. It may raise InputError.
+    # A callback that validates each new batch of environments. It may raise InputError.
     check: Callable[[VecEnv], None] | None = None
-    case: int | None = None  # If set, the environments run only this case of the task. See `Scoring`.
+    # If set, the index of the only evaluation case, such as one motion clip, that the environments run.
+    case: int | None = None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], functions: EnvFunctions | None = None) -> "Task":
@@ -221,7 +225,9 @@ class Task:
         if not of_function:
             defaults |= FOR_NAMED_TASKS
         changed = {name: value for name in defaults if (value := getattr(self, name)) != defaults[name]}
-        if self.env_version == 1 and not self.action_mask:  # In version 1, None and False both mean no mask.
+        # With env_version=1, action_mask=None and action_mask=False both mean no mask, so neither is
+        # recorded.
+        if self.env_version == 1 and not self.action_mask:
             changed.pop("action_mask", None)
         return changed | {f"env_kwargs.{name}": value for name, value in (self.env_kwargs or {}).items()}
 

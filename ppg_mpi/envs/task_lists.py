@@ -6,7 +6,8 @@ from ppg_mpi.envs.games import GAMES
 from ppg_mpi.errors import InputError
 
 ALL_OF_PROCGEN = "procgen"
-SEPARATOR = re.compile(r",(?![^(]*\))")  # A comma inside brackets belongs to a game's parameters.
+# Splits a list of task names at commas, except inside brackets, which hold a game's parameters.
+SEPARATOR = re.compile(r",(?![^(]*\))")
 
 
 def canonical_name(env_name: str) -> str:

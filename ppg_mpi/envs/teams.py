@@ -21,11 +21,11 @@ from ppg_mpi.errors import InputError, SharedError
 class Turn(NamedTuple):
     """One environment's step, with an entry for each possible agent."""
 
-    real: np.ndarray  # Whether the step belongs to an episode of the agent.
+    real: np.ndarray  # For each agent, whether this step is part of one of its episodes and not padding.
     reward: np.ndarray
     ended: np.ndarray
     timed_out: np.ndarray
-    obs: np.ndarray  # The encoded observations, from before any reset.
+    obs: np.ndarray  # The agents' encoded observations after this step, from before any automatic reset.
     infos: list[Mapping[str, Any]]
 
 
@@ -51,8 +51,8 @@ class Team:
         self._with_state = with_state and "state" not in getattr(own, "spaces", {})
         both = {"own": own} | ({"state": _state_space(env)} if self._with_state else {})
         self._spec = ObservationSpec.from_space(spaces.Dict(both) if self._with_state else own)
-        # Drop "own" from the parts' paths, so that a policy's `act` takes an agent's observation as the
-        # environment gives it.
+        # Drop the "own" key, added to pair an agent's observation with the global state, so that a policy's
+        # `act` takes the observation as the environment gives it.
         parts = [
             replace(part, path=part.path[1:]) if self._with_state and part.path[0] == "own" else part
             for part in self._spec.parts
@@ -61,7 +61,8 @@ class Team:
         self._lets_agents_wait = version > 1
         self._wants_masks = masked
         self.masks: Masks | None = None
-        # Whether a mask that appears later is an error. None until the first reset.
+        # Whether it is an error for a step to give an action mask, since the first reset gave none. It is
+        # None before that reset.
         self._awaits_a_mask: bool | None = None
         self.obs = np.zeros((len(self.agents), *self._spec.shape), self._spec.dtype)
         self.observation_space = spaces.Box(0, 255, (self.obs.nbytes,), np.uint8)
@@ -73,7 +74,8 @@ class Team:
         obs, infos = self.env.reset(seed=seed, options=options)
         if not self.env.agents:
             raise InputError(
-                "The PettingZoo environment has no agents after its reset. It needs one or more."
+                "The PettingZoo environment has no agents after its reset. Make its reset put one or more in "
+                "env.agents."
             )
         if self._awaits_a_mask is None:
             first = self.env.agents[0]
@@ -81,8 +83,8 @@ class Team:
             self.action_spec = spec
             self.masks = Masks(spec, len(self.agents)) if spec.masked else None
             self._awaits_a_mask = self._wants_masks is None and not spec.masked and bool(spec.choices)
-        self._running = self._flags(self.env.agents)  # The agents that are in an episode.
-        # The agents whose episodes have ended, but that `env.agents` still lists.
+        self._running = self._flags(self.env.agents)  # For each agent, whether it is in an episode.
+        # For each agent, whether its episode has ended although `env.agents` still lists it.
         self._lingering = self._flags(())
         self.obs = np.zeros_like(self.obs)
         self._read_observations(obs, infos, self.env.agents, self._running)
@@ -101,8 +103,8 @@ class Team:
         terminated = np.array([bool(terminations.get(one)) for one in agents])
         truncated = np.array([bool(truncations.get(one)) for one in agents])
         flagged = terminated | truncated
-        # Some environments keep listing agents whose episodes have ended, and flag them at every step. Others
-        # bring such agents back for a new episode.
+        # The game is over when every listed agent is terminated or truncated. Some PettingZoo environments
+        # keep listing finished agents, flagged at every step, and others bring them back for a new episode.
         over = all(terminations.get(one) or truncations.get(one) for one in self.env.agents)
         staying = [] if over else self.env.agents
         present = self._flags(staying)
@@ -251,7 +253,8 @@ class TeamEnvs(PettingZooEnvs):
 
     def step(self, action: np.ndarray) -> Step:
         whole = self._envs.step(action.reshape(len(self._games), -1))
-        self.over = whole.done  # For each environment, whether its last agent has left and it has been reset.
+        # For each environment, whether this step ended its game (no agent is left), so that it was reset.
+        self.over = whole.done
         turns = [whole.info_of(index)["turn"] for index in range(len(self._games))]
         *columns, by_team = zip(*turns, strict=True)
         real, reward, ended, timed_out, obs = map(np.concatenate, columns)
@@ -263,7 +266,9 @@ class TeamEnvs(PettingZooEnvs):
 def agents_of(env: Any) -> list[Any]:
     """Return a PettingZoo environment's possible agents. Raise InputError if it has none."""
     if not env.possible_agents:
-        raise InputError("The PettingZoo environment has no possible_agents. List all that can appear.")
+        raise InputError(
+            "The PettingZoo environment has no possible_agents. List all that can appear in that attribute."
+        )
     return list(env.possible_agents)
 
 
@@ -288,5 +293,6 @@ def _state_space(env: Any) -> Any:
         return spaces.Box(-np.inf, np.inf, np.shape(env.state()))
     except (NotImplementedError, AttributeError):
         raise InputError(
-            "critic_obs=state needs the environment's state(), which it lacks. Add that, or leave state out."
+            "critic_obs=state needs the environment's state(), which it lacks. Add that method, or leave "
+            "state out of critic_obs."
         ) from None

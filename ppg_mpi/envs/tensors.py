@@ -34,9 +34,11 @@ def encode(spec: ObservationSpec, raw: Any, count: int, device: torch.device) ->
         value = part.find(raw)
         where = f" at {list(part.path)}" if part.path else ""
         require_on(device, value, where)
-        # Isaac Lab gives a batch of Discrete observations the shape (N, 1).
+        # Also accept the shape (N, 1), which Isaac Lab gives a batch of Discrete observations.
         if value.shape != (count, *part.shape) and not (part.choices and value.shape == (count, 1)):
-            raise ValueError(f"Their shape{where} is {tuple(value.shape)}, not {(count, *part.shape)}.")
+            raise ValueError(
+                f"The observations' shape{where} is {tuple(value.shape)}, not {(count, *part.shape)}."
+            )
         piece = encode_part(spec, part, value.detach())
         pieces.append(piece.reshape(-1).view(torch.uint8).view(count, -1) if spec.kind == "named" else piece)
     return torch.cat(pieces, 1).contiguous()
@@ -47,7 +49,8 @@ def require_on(device: torch.device, value: Any, where: str = "") -> None:
     if not isinstance(value, Tensor) or value.device != device:
         found = f"a tensor on {value.device}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise ValueError(
-            f"There is {found}{where}, where a tensor on the simulator's device, {device}, is expected."
+            f"The simulator returned {found}{where}, where a tensor on the simulator's device, {device}, is "
+            "expected."
         )
 
 

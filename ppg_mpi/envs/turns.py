@@ -16,7 +16,8 @@ from ppg_mpi.envs.protocol import Step
 from ppg_mpi.envs.teams import PettingZooEnvs, agents_of, common_spec
 from ppg_mpi.errors import InputError, SharedError
 
-WIDEST_BOARD = 19  # The width of a Go board. A larger observation is treated as an image.
+# The widest observation that counts as a game board and not as an image: the 19 points of a Go board.
+WIDEST_BOARD = 19
 
 
 class Move(NamedTuple):
@@ -25,7 +26,7 @@ class Move(NamedTuple):
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    info: Mapping[str, Any]  # The info of the player who moved.
+    info: Mapping[str, Any]  # The environment's info dict for the player who just moved.
 
 
 class Table:
@@ -45,17 +46,21 @@ class Table:
         self.action_space = spaces.Box(-np.inf, np.inf, (width,), np.float64)
         self.masks: Masks | None = None
         self._wants_masks = masked
-        # Whether a mask that appears later is an error. None until the first reset.
+        # Whether it is an error for a step to give an action mask, since the first reset gave none. It is
+        # None before that reset.
         self._awaits_a_mask: bool | None = None
         self._renders = render
-        # A picture of the final position, if the last move ended the game.
+        # For rendering: a picture of the final position, if the last move ended the game.
         self._last_position: np.ndarray | None = None
 
     def reset(self, *, seed: int, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         """Start a new game, and return the first player's observation as bytes, with an empty info."""
         self.env.reset(seed=seed, options=options)
         if self._step_finished_agents():
-            raise InputError("The PettingZoo environment has no agent to move after its reset. It needs one.")
+            raise InputError(
+                "The PettingZoo environment has no agent to move after its reset. Make its reset leave at "
+                "least one agent in play."
+            )
         self._read_observations()
         return self.obs.view(np.uint8).ravel(), {}
 
@@ -65,7 +70,8 @@ class Table:
         spec = self.action_spec
         mover = env.agent_selection
         env.step(int(spec.decode(action[0]).item()) if spec.kind == "discrete" else spec.decode(action))
-        # Read the rewards and flags now, because stepping the agents that have finished clears them.
+        # Read rewards, terminations and truncations now, because PettingZoo clears them as finished agents
+        # are stepped.
         reward = np.array([np.asarray(env.rewards.get(one, 0)).item() for one in self.agents], np.float32)
         terminated = np.array([bool(env.terminations.get(one)) for one in self.agents])
         truncated = np.array([bool(env.truncations.get(one)) for one in self.agents]) & ~terminated
@@ -73,7 +79,9 @@ class Table:
         over = self._step_finished_agents()
         self._last_position = picture_of(env) if over and self._renders else None
         if over:
-            terminated = ~truncated  # This includes agents that left the game without being flagged.
+            # At the game's end, every agent that was not truncated counts as terminated, even one that left
+            # unflagged.
+            terminated = ~truncated
         else:
             self._read_observations()
         move = Move(reward, terminated, truncated, info)
@@ -105,7 +113,10 @@ class Table:
         env = self.env
         agent = env.agent_selection
         if agent not in self.agents:
-            raise SharedError(f"The PettingZoo environment has the agent {agent}. Add it to possible_agents.")
+            raise SharedError(
+                f"The PettingZoo environment has the agent {agent}, which it does not declare. Add it to "
+                "possible_agents."
+            )
         self.seat = self.agents.index(agent)
         raw = env.observe(agent)
         info = env.infos.get(agent)

@@ -28,7 +28,8 @@ from ppg_mpi.envs.spaces import as_array
 from ppg_mpi.envs.wrapper_state import WatchedWrappers, WrapperState, adopt
 from ppg_mpi.errors import InputError, SharedError
 
-MAX_REPLAY_BYTES = 2**28  # The limit on the size of the recorded actions, which every checkpoint holds.
+# The most bytes of actions that are recorded for replay on resume. Every checkpoint holds these actions.
+MAX_REPLAY_BYTES = 2**28
 # The info keys of an episode's last observation: in Gymnasium 1 and rsl_rl, in Gymnasium 0.29 and ManiSkill,
 # and in Stable-Baselines3.
 FINAL_OBS_NAMES = ("final_obs", "final_observation", "terminal_observation")
@@ -50,9 +51,10 @@ class VectorEnvs:
     action_spec: ActionSpec
     _observations: Any
     _resetting: Any  # For each environment, whether its next step will only reset it.
-    _checksum: int  # The CRC-32 of all observations and rewards so far.
-    # The environment's attributes just before the reset at which the action history begins. None means that
-    # it begins with the newly made environment.
+    # The CRC-32 of all observations and rewards since the action history began. A resume must reproduce it.
+    _checksum: int
+    # The environment's attributes just before the reset from which a resume replays the actions. None means
+    # that the replay starts from a newly made environment.
     _begun_with: dict[str, Any] | None = None
     _spreads = False  # Whether to stagger the time-outs of episodes that start together.
 
@@ -75,8 +77,8 @@ class VectorEnvs:
         self._set_by_resets = set(numbers_under(first[1], "log"))
         self._declared = adapter.autoreset_mode() or self._usual_mode()
         self._mode = vector.AutoresetMode(self._declared or "NextStep").name
-        # The NEXT_STEP mode spends a step on each reset. A plain SyncVectorEnv can be told to reset single
-        # environments immediately, which avoids that.
+        # Gymnasium's NEXT_STEP autoreset wastes a step on each reset. With a plain SyncVectorEnv, avoid that
+        # by resetting finished environments ourselves.
         if self._mode == "NEXT_STEP" and type(env) is vector.SyncVectorEnv:
             self._mode = "DISABLED"
         action_bytes = 8 * len(self.action_spec.choices) + 4 * self.action_spec.numbers
@@ -190,7 +192,8 @@ class VectorEnvs:
                 'episodes too. Make its reset use options["reset_mask"], as in Gymnasium, or take env_ids, '
                 "as in mjlab; or turn automatic resets on."
             )
-        # A simulator logs the statistics of finished episodes during their reset, so that log is included.
+        # Merge the reset's log into the step's, because simulators report finished episodes' statistics on
+        # reset.
         of_reset = self._adapter.log(reset_info, ended, numbers_under(reset_info, "log"))
         return step._replace(
             info_of=lambda index: infos[index] if index in infos else step.info_of(index),
@@ -260,7 +263,8 @@ class VectorEnvs:
             # curriculum would count the second reset.
             elif self._steps or state["seed"] != self._seed:
                 self._start(state["seed"])
-                self._carryover.load()  # This restores the step counters from before they were staggered.
+                # Restore the initial attributes, so that the episode step counters are not staggered twice.
+                self._carryover.load()
                 self._spread()
                 if self._carryover and self._seed == self._as_made[0]:
                     self._observations = self._as_made[1]
@@ -268,11 +272,12 @@ class VectorEnvs:
                 heartbeat()
                 self.step(action)
             if self._checksum == state["checksum"]:
-                # Load the attributes again: other workers' environments may share an object, which each
-                # replay has changed.
+                # Load the saved attributes even though the replay matched: other workers' environments may
+                # share an object, which each replay has changed.
                 self._carryover.load(state["attributes"])
                 return True
-        if isinstance(state.get("attributes"), dict):  # The state may come from another kind of environment.
+        # A checkpoint from another kind of environment may have no dict of attributes to load.
+        if isinstance(state.get("attributes"), dict):
             self._carryover.load(state["attributes"])
         self._start_again(
             int(np.random.default_rng([state.get("seed", 0), state.get("steps", 0)]).integers(2**30))
@@ -301,7 +306,7 @@ class VectorEnvs:
         with self._reporting_misfit(what, SharedError):
             array = self._as(values, dtype)
             if len(flat := array.reshape(-1)) != self.num_envs:
-                raise ValueError(f"Their shape is {tuple(array.shape)}.")
+                raise ValueError(f"The batch's shape is {tuple(array.shape)}.")
         return flat
 
     def _store_observations(self, raw: Any, info: Any, rows: np.ndarray | None = None) -> None:
@@ -312,7 +317,7 @@ class VectorEnvs:
         with self._reporting_misfit("observations", SharedError if self._steps else InputError):
             self._observations = self._encode(raw)
             if self._observations.shape != (self.num_envs, *self.observation_spec.shape):
-                raise ValueError(f"Their shape is {tuple(self._observations.shape)}.")
+                raise ValueError(f"The batch's shape is {tuple(self._observations.shape)}.")
         if self._masked:
             mask = find_mask(raw, _with_stacked_masks(info), self._env)
             if rows is None:
@@ -321,7 +326,8 @@ class VectorEnvs:
                 self._legal[rows] = as_masks(mask[rows], self.action_spec, len(rows))
             else:
                 self._legal[rows] = as_masks(mask, self.action_spec, self.num_envs)[rows]
-            # An environment that is about to reset ignores its action.
+            # Allow every action in an environment whose next step is only a reset, since it ignores the
+            # action.
             self._legal[as_array(self._resetting)] = True
 
     @contextmanager

@@ -29,7 +29,7 @@ TRANSPARENT = (
     "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo", "RescaleAction",
     "SyncVectorEnv", "TimeLimit", "TransformAction", "TransformReward",
 )  # fmt: skip
-# Inputs with which `_limits` tests whether a function only clips.
+# Test inputs with which `_limits` finds out whether a TransformObservation function only clips.
 PROBES = (-1e30, -1e3, -30.0, -7.0, -2.0, -0.3, 0.0, 0.6, 3.0, 8.0, 40.0, 1e3, 1e30)
 
 
@@ -39,8 +39,8 @@ class WatchedWrappers:
     def __init__(self, env: Any) -> None:
         layers = self._layers = _stacks(env)[0]
         places = _places(layers)
-        # Install the taps from the inside out. Do so before the attributes are read, since a tap is an
-        # attribute too.
+        # Hook the wrappers' `step` methods from the innermost out, and before reading their attributes, since
+        # a hook is an attribute too.
         comparisons = {name: _Comparison(*layers[at : at + 2]) for name, at in reversed(places.items())}
         self._watched = {
             name: (layers[depth], _attributes(layers, depth), comparisons[name])
@@ -131,7 +131,8 @@ def adopt(env: Any, state: WrapperState, frozen: bool, device: Any = "cpu") -> l
         places = _places(layers)
         for name in places.keys() & state["layers"].keys():
             layer = layers[places[name]]
-            if id(layer) not in done:  # The members of a vector environment share its wrappers.
+            # Restore each wrapper once, since the members of a vector environment share its wrappers.
+            if id(layer) not in done:
                 done.add(id(layer))
                 attributes = _attributes(layers, places[name])
                 attributes.load(attributes.fitting(state["layers"][name]), device)
@@ -192,7 +193,8 @@ def _limits(layer: Any) -> tuple[float, float] | None:
     if name in TRANSPARENT and getattr(layer, "padding_type", "reset") == "reset":
         return -math.inf, math.inf
     if name == "TransformObservation":
-        with suppress(Exception):  # A function that fails on the probes does more than clip.
+        # An observation transform that raises on the test inputs is taken to do more than clip.
+        with suppress(Exception):
             space = layer.env.observation_space
             results = [layer.func(np.full(space.shape, probe, np.float32)) for probe in PROBES]
             low = float(np.min(results))
@@ -226,10 +228,11 @@ class _Comparison(_Recording):
     """
 
     changes_obs = False
-    differs = False  # Whether the wrapper changes either observations or actions.
+    differs = False  # Whether the watched wrapper has been seen to change an observation or an action.
 
     def __init__(self, wrapper: Any, inner: Any) -> None:
-        # Tap the inner layer first, since a wrapper without a `step` of its own forwards to it.
+        # Hook the inner layer's `step` first, since a wrapper without a `step` of its own forwards to that
+        # one.
         self._inner = _Recording(inner)
         super().__init__(wrapper)
         self._calls = 0
@@ -254,6 +257,7 @@ def _numbers(value: Any) -> list[np.ndarray]:
 
 
 def _are_equal(first: list[np.ndarray] | None, second: list[np.ndarray] | None) -> bool:
-    if first is None or second is None:  # The wrapper did not step the environment this time.
+    # None means that the wrapper did not step the inner environment, so there is nothing to compare.
+    if first is None or second is None:
         return True
     return len(first) == len(second) and all(map(np.array_equal, first, second))

@@ -9,10 +9,11 @@ import numpy as np
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion.scene import BALL, Scene
 
-NATURAL_FREQUENCY = 2 * math.pi * 5  # In rad/s. Gains that are derived from inertias aim for this frequency.
+# The natural frequency, in rad/s, that PD gains aim for when they are derived from the joints' inertias.
+NATURAL_FREQUENCY = 2 * math.pi * 5
 DAMPING_RATIO = 0.7
-# A joint's stiffness can be a PD gain only if an error of one radian gives at least this fraction of the
-# joint's torque limit.
+# A joint spring's stiffness is read as a PD gain only if an error of one radian gives at least this fraction
+# of the joint's torque limit.
 WEAKEST_GAIN = 0.1
 _ON_A_JOINT = (mujoco.mjtTrn.mjTRN_JOINT, mujoco.mjtTrn.mjTRN_JOINTINPARENT)
 _DYNAMICS = mujoco.mjtDyn
@@ -22,9 +23,11 @@ _PASSES_A_TARGET = (_DYNAMICS.mjDYN_NONE, _DYNAMICS.mjDYN_FILTER, _DYNAMICS.mjDY
 class Gains(NamedTuple):
     """The PD gains of the driven joints, and where each joint's gains came from."""
 
-    values: np.ndarray  # (driven joints, 2): Kp and Kd
-    derived: np.ndarray  # (driven joints,): True where the file has no gains, so they were derived.
-    from_springs: np.ndarray  # (driven joints,): True where the gains are the joint's stiffness and damping.
+    values: np.ndarray  # (driven joints, 2): each joint's PD gains, Kp and Kd.
+    # (driven joints,): True where the robot's file has no PD gains, so they were derived from inertias.
+    derived: np.ndarray
+    # (driven joints,): True where the PD gains were taken from the joint's stiffness and damping.
+    from_springs: np.ndarray
 
 
 class Actuators:
@@ -115,9 +118,8 @@ class Actuators:
         has_none = values[:, 0] <= 0
         limits = np.abs(self.torque_ranges).max(1)
         springs = model.jnt_stiffness[self.joints]
-        # Files with plain motors often keep the PD gains in the joints' stiffness and damping. But if any
-        # spring is far weaker than its motor, the springs are taken to be physical ones, too weak to hold the
-        # robot up.
+        # Robot files with plain motors often store PD gains as joint stiffness and damping. Use those, unless
+        # any spring is far weaker than its motor, which marks the springs as physical ones.
         is_weak = (springs > 0) & np.isfinite(limits) & (springs < WEAKEST_GAIN * limits)
         from_springs = has_none & (springs > 0) & ~is_weak.any()
         values[from_springs] = np.column_stack([springs, model.dof_damping[self.dofs]])[from_springs]
@@ -142,10 +144,12 @@ class Actuators:
             moved = self.gears[row] != 0
             if self.is_servo[row] and np.array_equal(gains[moved], own.values[moved]):
                 continue
-            # Actuators that pull in the same direction divide the gains between them.
+            # Actuators that drive the same joints in the same direction each get an equal share of the PD
+            # gains.
             sharing = np.sum(np.abs(directions @ directions[row]) > 0.999)
             kp, kd = gains[moved].mean(0) / (sharing * np.sum(self.gears[row] ** 2))
-            # Scale the gain with Kp, so that the servo's controls keep their meaning and their range.
+            # Scale a servo's control gain along with its new Kp, so that its controls keep their meaning and
+            # range.
             if self.is_servo[row]:
                 factor = kp / -model.actuator_biasprm[actuator, 1]
                 model.actuator_gainprm[actuator, 0] *= factor
@@ -183,8 +187,8 @@ class Actuators:
         weight = model.body_subtreemass[scene.root] * np.linalg.norm(model.opt.gravity)
         toppling = weight * (data.subtree_com[scene.root, 2] - scene.floor_height)
         kp = np.maximum(held * NATURAL_FREQUENCY**2, toppling * np.isin(self.joints, in_legs))
-        # Cap the gains, because an explicit PD controller at the file's time step is unstable with higher
-        # ones.
+        # Cap Kp and Kd, because an explicit PD controller with higher gains is unstable at the model's time
+        # step.
         step = model.opt.timestep
         kp = np.minimum(np.minimum(kp, limits), 0.25 * loose / step**2)
         kd = 2 * DAMPING_RATIO * np.sqrt(kp * loose) - self.passive_damping(model)

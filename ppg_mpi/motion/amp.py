@@ -15,7 +15,7 @@ from ppg_mpi.training.extension import Extension, Phase
 
 CHANNELS = {"style", "example", "hint"}
 # A floor on the standard deviation that normalises the discriminator's input. Without it, the slightest
-# tremor of a joint that the clips never move would identify the policy.
+# tremor of a joint that the clips never move would give the policy's motion away.
 MIN_STD = 0.1
 
 
@@ -35,8 +35,8 @@ class AMP(Extension):
     style_weight = 0.5
     gradient_penalty = 5.0
     lead_in_iterations = 25
-    # Shape (3, style size): the rollout count, and the sums over rollouts of the examples' mean and mean
-    # square.
+    # Statistics that normalise the discriminator's input, (3, features): the number of rollouts, and the sums
+    # over rollouts of the reference examples' mean and mean square.
     moments: Tensor
 
     def __init__(
@@ -63,8 +63,11 @@ class AMP(Extension):
         )
         self.policy = nn.ModuleDict({"encoder": model.policy_encoder, "head": model.policy_head})
         self.register_buffer("moments", torch.zeros(3, size))
-        self.rollouts = 0  # `moments` also has this count, but reading a tensor would wait for the GPU.
-        # In training mode, every update would wait for the GPU to check whether `moments` changed.
+        # The number of rollouts seen. The `moments` buffer has it too, but reading that would wait for the
+        # GPU.
+        self.rollouts = 0
+        # Stay in eval mode: in training mode, every update would wait for the GPU to check if the `moments`
+        # buffer changed.
         self.eval()
 
     def reward(self, batch: Batch) -> Tensor:
@@ -78,7 +81,7 @@ class AMP(Extension):
 
     def phases(self) -> list[Phase]:
         """Return the discriminator's training phase and the lead-in's behaviour-cloning phase."""
-        # Use fused Adam, because the unfused one reads its step count back from a tensor.
+        # Use fused Adam, because unfused Adam reads its step count back from a tensor at every update.
         judging = torch.optim.Adam(self.discriminator.parameters(), 3e-4, fused=True)
         copying = torch.optim.Adam(self.policy.parameters(), 2e-3, fused=True)
         return [
@@ -99,7 +102,8 @@ class AMP(Extension):
 
     def _lead_in_loss(self, model: PhasicValueModel, batch: Batch) -> dict[str, Tensor]:
         hint = batch.channels["hint"]
-        # Copying the hints would undo what a policy from `init_from` has learned.
+        # Clone the hint actions only in a new policy's first iterations: cloning would undo what a policy
+        # loaded with `init_from` has learned.
         if not self.policy_is_new or self.rollouts > self.lead_in_iterations:
             return {"error": hint.new_zeros(())}
         means, _log_stds = required(model.run(batch, {"policy"}).policy).chunk(2, -1)

@@ -14,7 +14,7 @@ HIP_WIDTH = 0.09
 CYCLE_SECONDS = 1.0
 STRIDE = 0.7
 FRAMES = 30
-STANCE = 0.6  # The share of a cycle that each foot spends on the ground.
+STANCE = 0.6  # The fraction of a gait cycle that each foot spends on the ground.
 
 
 class _Part(NamedTuple):

@@ -12,7 +12,8 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.motion import rotations
 
 MOST_JOINTS = 256
-# For each kind of joint, how many entries it has in a pose and in a velocity. "none" is the free root.
+# For each joint type, its number of entries in a pose vector and in a velocity vector. The type "none" is the
+# free root.
 SIZES = {"none": (7, 6), "spherical": (4, 3), "revolute": (1, 1), "fixed": (0, 0)}
 
 
@@ -28,7 +29,7 @@ class Joint:
     is_end_effector: bool
     weight: float  # The joint's weight in the imitation reward.
     mass: float
-    falls: bool  # Whether, by default, the episode ends when this body touches the ground.
+    falls: bool  # Whether, by default, the episode ends as a fall when this joint's body touches the ground.
 
 
 class Character(ABC):
@@ -43,7 +44,7 @@ class Character(ABC):
         joints: The joints, with the root first.
     """
 
-    # The orientation of the file's root body when the root quaternion of the pose is the identity.
+    # The orientation of the character file's root body when a pose's root quaternion is the identity.
     root_axes = rotations.IDENTITY
 
     def __init__(self, where: str, joints: list[Joint]) -> None:
@@ -68,7 +69,9 @@ class Character(ABC):
         self.masses = np.array([joint.mass for joint in joints])
         self.end_effectors = np.flatnonzero([joint.is_end_effector for joint in joints])
         if self.velocity_size == 6:
-            raise InputError(f"{where} needs a joint that can move.")
+            raise InputError(
+                f"{where} needs a joint that can move. Add a hinge or ball joint below its root."
+            )
 
     @abstractmethod
     def add_to(self, spec: Any, prefix: str = "", physics: Options | None = None) -> None:
@@ -109,7 +112,8 @@ class Character(ABC):
         result[:, self.angles] = pose[:, self.angles] + change[:, self.rates]
         start = pose[:, self.quaternions]
         turn = rotations.from_vector(change[:, self.spins])
-        # The root rotates about the world's axes, so its quaternions multiply in the opposite order.
+        # The root's rotation is about world axes and the other joints' about their own, so swap the order of
+        # the root's quaternion product.
         start[:, 0] = turn[:, 0]
         turn[:, 0] = pose[:, 3:7]
         result[:, self.quaternions] = rotations.product(start, turn)

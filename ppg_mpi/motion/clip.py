@@ -26,7 +26,9 @@ from ppg_mpi.motion.robot import Robot
 from ppg_mpi.motion.scene_physics import SceneSimulations, scene_model
 
 QUADRUPED = Path(__file__).with_name("quadruped.xml")
-_NEAR_THE_GROUND = 0.02  # metres
+# With spare_grounded, a body that the clip brings within this many metres of the ground may touch it without
+# ending the episode.
+_NEAR_THE_GROUND = 0.02
 
 
 def read_character(path: str | None, check_keys: bool = True) -> Character:
@@ -98,7 +100,7 @@ class Clip:
         options = self._options
         if isinstance(self.character, Robot) or len(self._paths) > 1:
             return crc32(json.dumps(_checksums(options)).encode())
-        # The built-in walk is left out, because its last digits depend on the machine's `sin`.
+        # The checksum leaves out the built-in walk, whose last digits depend on the machine's `sin`.
         tables = [
             _table(options.character, biped.character, options.check_keys),
             _table(options.controller, biped.controller, options.check_keys),
@@ -201,12 +203,14 @@ def _gains(character: Character, driven: np.ndarray, options: Options) -> np.nda
         if not found:
             if any(fnmatchcase(character.names[index], pattern) for index in character.owners[6:]):
                 raise InputError(
-                    f"gains names {pattern!r:.40}, which fits only passive joints of {character.where}. "
-                    "Leave it out, or give the joint an actuator in the file."
+                    f"The option gains names {pattern!r:.40}, which fits only passive joints of "
+                    f"{character.where}. Leave it out, or give the joint an actuator in the file."
                 )
             names = list(movable.values())
             hint = did_you_mean(pattern, names) or f" It has {', '.join(names)}."
-            raise InputError(f"gains names {pattern!r:.40}, which fits no joint of {character.where}.{hint}")
+            raise InputError(
+                f"The option gains names {pattern!r:.40}, which fits no joint of {character.where}.{hint}"
+            )
         gains[found] = given[pattern]
     if missing := [name for index, name in movable.items() if np.isnan(gains[index, 0])]:
         listed = ", ".join(missing[:3])

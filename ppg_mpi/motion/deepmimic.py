@@ -18,8 +18,8 @@ _JOINT_TYPES = {
     "spherical": mujoco.mjtJoint.mjJNT_BALL,
     "revolute": mujoco.mjtJoint.mjJNT_HINGE,
 }
-# Each `_KEYS` pair lists the keys of one kind of table in DeepMimic's files: first those that this module
-# reads, and then the format's other keys. `Table.with_keys` uses both to detect misspellings.
+# Each `*_KEYS` constant describes one kind of JSON object in DeepMimic's files: the keys that we read, then
+# the format's other keys. `Table.with_keys` uses both to detect misspellings.
 _ATTACHMENT = [f"Attach{kind}{axis}" for kind in ("", "Theta") for axis in "XYZ"]
 _JOINT_KEYS = (
     [
@@ -51,15 +51,15 @@ class Link:
     """Where a joint is, and the shape of its body."""
 
     parent: int
-    offset: np.ndarray  # The joint's position in its parent's frame.
+    offset: np.ndarray  # The position of the link's joint in its parent's coordinate frame.
     rotation: np.ndarray
     shape: str
-    center: np.ndarray  # The shape's centre in the joint's frame.
+    center: np.ndarray  # The centre of the link's collision shape, in its joint's coordinate frame.
     shape_rotation: np.ndarray
-    # A box's half sizes. Other shapes use only Y, as half the length of their straight part.
+    # A box's half sizes along X, Y and Z. Other shapes use only Y, as half the length of their straight part.
     half_sides: np.ndarray
     radius: float
-    group: int  # The collision group. Group 0 collides with nothing.
+    group: int  # The link's collision group. Group 0 collides with nothing.
 
 
 class DeepMimicCharacter(Character):
@@ -77,7 +77,10 @@ class DeepMimicCharacter(Character):
         read = [_joint(index, *pair) for index, pair in enumerate(zip(joints, bodies, strict=True))]
         super().__init__(table.where, [joint for joint, _ in read])
         if not any(joint.weight for joint in self.joints):
-            raise InputError(f"{table.where} needs a DiffWeight above 0 on at least one joint.")
+            raise InputError(
+                f"{table.where} needs a DiffWeight above 0 on at least one joint. That is the joint's weight "
+                "in the imitation reward."
+            )
         links = self.links = [link for _, link in read]
         self._half_sides = np.array([link.half_sides for link in links])
         self._radii = np.array([link.radius for link in links])
@@ -87,8 +90,8 @@ class DeepMimicCharacter(Character):
     def add_to(self, spec: Any, prefix: str = "", physics: Options | None = None) -> None:
         bodies: list[Any] = []
         groups = sorted({link.group for link in self.links})
-        # Scale the armature down below 30 kg, because a value that suits a human would stiffen a light
-        # character.
+        # Scale the joints' armature (rotor inertia) down for a character under 30 kg, which a human's value
+        # would stiffen.
         armature = 0.1 * min(sum(joint.mass for joint in self.joints) / 30, 1)
         for index, (joint, link) in enumerate(zip(self.joints, self.links, strict=True)):
             name = f"{prefix}{index}"
@@ -103,7 +106,7 @@ class DeepMimicCharacter(Character):
                 type=getattr(mujoco.mjtGeom, f"mjGEOM_{link.shape.upper()}"),
                 size=link.half_sides if is_box else [link.radius, link.half_sides[1], 0],
                 pos=link.center,
-                # MuJoCo's capsules and cylinders point along Z, and DeepMimic's along Y.
+                # Rotate capsules and cylinders, because MuJoCo's point along Z and DeepMimic's along Y.
                 quat=link.shape_rotation
                 if is_box
                 else rotations.product(link.shape_rotation, rotations.Z_TO_Y),
@@ -149,9 +152,15 @@ def _joint(index: int, table: Table, body: Table) -> tuple[Joint, Link]:
     parent = table.number("Parent")
     offset, rotation = _attachment(table)
     if parent not in (range(index) if index else [-1]):
-        raise InputError(f"{table.where}: Parent must be an earlier joint's ID, or -1 for the first joint.")
+        raise InputError(
+            f"{table.where}: Parent must be an earlier joint's ID, or -1 for the first joint. Correct the "
+            "character file."
+        )
     if not index and (rotation != rotations.IDENTITY).any():
-        raise InputError(f"{table.where}: the root cannot have an AttachTheta. Turn the motion instead.")
+        raise InputError(
+            f"{table.where}: the root cannot have an AttachTheta. Remove that rotation, and rotate the "
+            "motion instead."
+        )
     low = table.number("LimLow0", 1)
     high = table.number("LimHigh0", 0)
     joint = Joint(
@@ -203,4 +212,6 @@ def _require_supported(table: Table, key: str, value: float) -> None:
 
 def _require_id(table: Table, index: int) -> None:
     if table.number("ID", index) != index:
-        raise InputError(f"{table.where}: ID must be {index}, its place in the list. Put the list in order.")
+        raise InputError(
+            f"{table.where}: ID must be {index}, the entry's place in its list. Put the list in order."
+        )

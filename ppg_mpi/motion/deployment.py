@@ -27,9 +27,10 @@ class Deployment:
             self.policy = plain_mujoco.Policy(str(policy))
         except ValueError as error:
             raise InputError(
-                f"{error}. Export a robot's run again: ppg-mpi export says why if it cannot describe one."
+                f"{error}. Export a robot's run again: ppg-mpi export says why if it cannot describe the "
+                "robot's controller."
             ) from None
-        except Exception as error:  # ONNX Runtime's errors have no common base class.
+        except Exception as error:  # Catch everything, since ONNX Runtime's errors have no common base class.
             raise InputError(
                 f"ONNX Runtime cannot load {policy}: {error!s:.200}. Give a file that ppg-mpi export has "
                 "written."

@@ -21,7 +21,7 @@ from ppg_mpi.motion.targets import Targets
 from ppg_mpi.motion.variation import Variation
 
 START_CLEARANCE = 0.001
-# Each use of random numbers has its own stream, identified by one of these numbers.
+# The IDs of the task's independent random streams, one for each use of random numbers.
 PUSHES = 2
 NOISE = 3
 GOALS = 4
@@ -71,7 +71,8 @@ class Characters(ABC):
             spread=self._targets.initial_std,
         )
         self._clips, self._steps, self._step_limits = np.zeros((3, num_envs), np.int64)
-        self._start_times = np.zeros(num_envs)  # The time in the clip at which each episode began.
+        # For each character, the time in its motion clip at which its episode began.
+        self._start_times = np.zeros(num_envs)
         self._last_actions = np.zeros((num_envs, size))
         self.restart(seed)
         self.observation_spec = ObservationSpec(
@@ -203,7 +204,8 @@ class Characters(ABC):
                 "The motion, character or controller file is not the one that this run trained on. "
                 "Restore that file, or start a new run from this one's weights with init_from."
             )
-        if state["physics"].shape != self._actual.state.shape:  # Another version of MuJoCo saved it.
+        # A physics state of another shape was saved by another MuJoCo version, and cannot be restored.
+        if state["physics"].shape != self._actual.state.shape:
             return False
         self._reseed(state["seed"], state["draws"], state["ticks"])
         self._observations = self._observations.copy()
@@ -273,7 +275,8 @@ class Characters(ABC):
         if rows is ALL:
             self._observations = _joined(parts)
         else:
-            # Copy first, because the last step's final observations may be views of this array.
+            # Copy `_observations` before changing rows, because the last step's final observations may be
+            # views of it.
             self._observations = self._observations.copy()
             self._observations[rows] = _joined(parts)
 

@@ -15,10 +15,11 @@ from ppg_mpi.errors import InputError, did_you_mean
 from ppg_mpi.motion.posing import Aim, Poser, in_own_axes
 from ppg_mpi.motion.robot import Robot
 
-# The gait's frequency in Hz is this factor times sqrt(g / height), which scales like a pendulum's.
+# The gait's frequency in Hz is this factor times sqrt(g / height), so it scales like a pendulum's.
 CYCLES_PER_SWING_RATE = 0.4
-LIFT_PER_ROOT_HEIGHT = 0.12  # A foot lifts by this times the square root of the height, in metres.
-SLOWEST_COMMAND = 0.05  # In m/s or rad/s. With a slower command, the robot stands still.
+# A swinging foot's lift in metres is this factor times the square root of the centre of mass's height.
+LIFT_PER_ROOT_HEIGHT = 0.12
+SLOWEST_COMMAND = 0.05  # Below this commanded speed, in m/s or rad/s, the reference gait stands still.
 _CROUCH = 0.04  # A robot that stands with straight legs crouches by this fraction of its height.
 _SMALL_COMMAND = 0.2
 _STEPS = 50
@@ -51,7 +52,7 @@ class Gait:
                 "in stance."
             )
         self._poser = Poser(scene, robot.actuators.joints)
-        # (legs, joints): whether each of the model's joints is in that leg or attached below its top.
+        # `in_legs` is (legs, joints): whether each joint of the model belongs to that leg or hangs from it.
         lineages = [scene.lineage(body) for body in scene.model.jnt_bodyid]
         in_legs = np.array([[leg[0] in lineage for lineage in lineages] for leg in self._legs])
         free = self._poser.free_dofs
@@ -69,7 +70,8 @@ class Gait:
         self.angles = self.stance[driven]
         self.phases = self.foot_phases @ in_legs[:, robot.actuators.joints]
         self.lifts = self._with_feet_moved(np.array([0, 0, self.foot_lift]))[driven] - self.angles
-        # While a foot is down, the ground moves under the robot by the command times half a cycle.
+        # Find the leg poses for a small forward, sideways and turning command. A planted foot moves back
+        # relative to the robot by the commanded velocity times half a gait cycle.
         ways = [np.array([1.0, 0, 0]), np.array([0, 1.0, 0]), np.cross([0, 0, 1], arms)]
         ends = [
             [self._with_feet_moved(side * _SMALL_COMMAND * way / (4 * self.hz)) for side in (1, -1)]
@@ -101,7 +103,8 @@ class Gait:
         self._places = np.array(places)
         self._turns = data.xquat[self.feet]
         self.soles = np.array([in_own_axes(data, *pair) for pair in zip(self.feet, places, strict=True)])
-        # Use the root's centre of mass, because its origin may be anywhere, even on the floor.
+        # Measure the root body's height at its centre of mass, because its origin may be anywhere, even on
+        # the floor.
         self.root_height = float(data.xipos[scene.root, 2] - scene.floor_height)
         self.height = float(data.subtree_com[scene.root, 2] - scene.floor_height)
 
@@ -125,7 +128,8 @@ class Gait:
 
     def _with_feet_moved(self, shifts: np.ndarray) -> np.ndarray:
         start = self.stance.copy()
-        # Nudge each joint towards the middle of its range, so that a straight knee bends the right way.
+        # Start inverse kinematics with the leg joints nudged towards mid-range, so a straight knee bends the
+        # right way.
         start[self._in_legs] += 0.1 * (self._middles - start[self._in_legs])
         self._poser.place(start)
         return self._poser.solve(self._aims(shifts), 0, _STEPS)
@@ -153,12 +157,15 @@ def _with_angles(robot: Robot, angles: dict[str, float]) -> np.ndarray:
         found = [name for name in joints if name == pattern or fnmatchcase(name, pattern)]
         if not found:
             hint = did_you_mean(pattern, joints) or f" It has {', '.join(joints)}."
-            raise InputError(f"stance names {pattern!r:.40}, which fits no joint of {robot.where}.{hint}")
+            raise InputError(
+                f"The option stance names {pattern!r:.40}, which fits no joint of {robot.where}.{hint}"
+            )
         for name in found:
             low, high = joints[name].limits or (-math.inf, math.inf)
             if not low <= angles[pattern] <= high:
                 raise InputError(
-                    f"stance puts {name} at {angles[pattern]:g}. Give radians from {low:.3g} to {high:.3g}."
+                    f"The option stance puts {name} at {angles[pattern]:g}, outside that joint's range. Give "
+                    f"radians from {low:.3g} to {high:.3g}."
                 )
             qpos[scene.model.joint(name).qposadr] = angles[pattern]
     return scene.on_the_floor(qpos)

@@ -4,7 +4,7 @@ import re
 
 from ppg_mpi.errors import InputError, did_you_mean
 
-# Exporters add these to a joint's name.
+# Words that exporters add to joint names in a clip's header, and that are ignored when matching the names.
 _FILLERS = {"joint", "dof", "q", "qpos", "pos", "position", "angle", "rad", "radians"}
 
 

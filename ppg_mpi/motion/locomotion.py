@@ -20,32 +20,35 @@ from ppg_mpi.motion.picture import SceneCamera
 from ppg_mpi.motion.scene_physics import SceneSimulations, scene_model
 from ppg_mpi.motion.targets import Offsets, offset_scales
 
-SECONDS_BETWEEN_COMMANDS = 4.0  # on average
-STANDING_SHARE = 0.1  # The fraction of the random commands that are zero.
-RADIANS_PER_ACTION = 0.15  # One unit of action moves a joint's target by at most this much.
+SECONDS_BETWEEN_COMMANDS = 4.0  # The mean time until a robot gets a new random velocity command.
+# The fraction of the random velocity commands that are zero, which asks the robot to stand.
+STANDING_SHARE = 0.1
+RADIANS_PER_ACTION = 0.15  # One unit of action moves a joint's PD target by at most this many radians.
 LOWEST_ROOT = 0.5  # The robot has fallen if its root is below this fraction of its standing height.
 WIDEST_TILT = np.radians(60)
-START_SPEED = 0.2  # The largest starting speed along each horizontal axis, in m/s.
+# The robot's largest random speed at the start of an episode, in m/s along each horizontal axis.
+START_SPEED = 0.2
 TOUCHING = 0.01  # A foot below this height, in metres, counts as touching the ground.
 
 
 class Measured(NamedTuple):
     """The measurements from which the reward terms are computed. Each has one row per robot."""
 
-    speed_error: np.ndarray  # m/s
-    turn_error: np.ndarray  # rad/s
-    rise: np.ndarray  # the root's upward speed
-    tilt: np.ndarray  # the sine of the root's tilt from upright
-    sway: np.ndarray  # the root's combined roll and pitch rate, in rad/s
-    height: np.ndarray  # the root's height, as a fraction of its standing height
-    foot_errors: np.ndarray  # each foot's height error, as a fraction of the gait's foot lift
-    slides: np.ndarray  # the horizontal speed of each foot that touches the ground
-    joint_errors: np.ndarray  # each joint's angle minus its angle in the reference gait
-    efforts: np.ndarray  # each joint's PD torque, as a share of its limit
+    speed_error: np.ndarray  # The distance between the actual and the commanded horizontal velocity, in m/s.
+    turn_error: np.ndarray  # The absolute difference between the actual and the commanded yaw rate, in rad/s.
+    rise: np.ndarray  # The upward speed of the robot's root body, in m/s.
+    tilt: np.ndarray  # The sine of the root body's tilt from upright.
+    sway: np.ndarray  # The root body's combined roll and pitch rate, in rad/s.
+    height: np.ndarray  # The root body's height, as a fraction of its standing height.
+    # Each foot's height minus its height in the reference gait, as a fraction of the gait's foot lift.
+    foot_errors: np.ndarray
+    slides: np.ndarray  # The horizontal speed of each foot that touches the ground, and 0 for the others.
+    joint_errors: np.ndarray  # Each joint's angle minus its angle in the reference gait.
+    efforts: np.ndarray  # Each joint's PD torque, as a fraction of its torque limit.
     action_rate: np.ndarray
 
 
-# The reward terms. LOCOMOTION_REWARDS, in the task's options, has their default weights.
+# The locomotion reward's terms. Their default weights are LOCOMOTION_REWARDS in envs/mimic/options.py.
 TERMS: dict[str, Callable[[Measured], np.ndarray]] = {
     "alive": lambda now: np.ones_like(now.rise),
     "velocity": lambda now: np.exp(-((now.speed_error / 0.4) ** 2)),
@@ -76,7 +79,7 @@ class AroundTheGait:
         self._guide = guide
         self.scales = offset_scales(clip, RADIANS_PER_ACTION)
         self.lead_seconds = Offsets(clip).lead_seconds[clip.driven]
-        # The indices of the driven joints in a pose vector.
+        # The indices in a pose vector of the joints that the policy drives.
         self.columns = clip.character.angles[np.isin(clip.character.rates, clip.driven)]
         self.last = np.zeros((len(commands), len(clip.driven)))
 
@@ -155,7 +158,8 @@ class Locomotion(Characters):
         now = self._measure(bodies, *feet)
         fell |= (now.height < LOWEST_ROOT) | (_upward(bodies) < np.cos(WIDEST_TILT))
         values = np.column_stack([*(term(now) for term in TERMS.values()), now.speed_error, now.turn_error])
-        # A simulation that has diverged counts as a fall, and its measurements are meaningless.
+        # Zero the reward terms of fallen robots. That includes diverged simulations, whose measurements are
+        # meaningless.
         values[fell] = 0
         self._sums += values
         if not self._by_user:

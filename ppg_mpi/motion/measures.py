@@ -35,7 +35,8 @@ def state(bodies: Bodies, phase: np.ndarray, turns: np.ndarray | None = None) ->
         2,
     )
     turned = in_heading_frame(vectors, bodies.pose)
-    # Keep the root's axes and velocities in world axes, so that they show which way the character faces.
+    # Leave the root's orientation and velocities in world axes, so that the observation shows which way the
+    # character faces.
     turned[:, 0, 1:] = vectors[:, 0, 1:]
     if turns is not None:
         turned[:, 0, 1:] = rotations.rotate(rotations.about_y(-turns)[:, None], vectors[:, 0, 1:])
@@ -55,7 +56,8 @@ class Reward:
         self._character = character
         joints = character.joints
         weights = np.array([joint.weight for joint in joints])
-        # DeepMimic tuned the reward's scales for a character with 15 joints.
+        # Rescale the joint weights by the joint count, since DeepMimic tuned its reward for a character with
+        # 15 joints.
         self._weights = weights / weights.sum() * len(joints) / 15
         self._mass_shares = character.masses / character.masses.sum()
 

@@ -31,25 +31,34 @@ def controller_metadata(options: Options, input_names: list[str]) -> dict[str, s
     clip = shared_clip(options)
     robot = clip.character
     if not isinstance(robot, Robot):
-        raise InputError("the run's character is not a robot")
+        raise InputError(
+            "the run's character is not a robot. To deploy a policy, train with an MJCF or URDF file as "
+            "character"
+        )
     if (
         options.observation != "sensors"
         or options.actions != "offset"
         or options.goal in ("heading", "target")
     ):
         raise InputError(
-            "a deployable policy needs observation=sensors, actions=offset, "
-            "and no heading or target as its goal"
+            "a deployable policy needs observation=sensors, actions=offset, and no heading or target as its "
+            "goal. Train again with those options"
         )
     if not np.isin(clip.driven, robot.rates).all():
-        raise InputError("the policy drives a ball joint, and only hinges and slides can be deployed")
+        raise InputError(
+            "the policy drives a ball joint, and only hinges and slides can be deployed. Replace it with "
+            "hinges in the robot's file, and train again"
+        )
     count = len(clip.driven)
     sensors = [("gravity", 3), ("angular_velocity", 3)]
     sensors += [(name, count) for name in ("joint_positions", "joint_velocities", "last_action")]
     layouts, task = _commands(clip, robot, options) if clip.gait else _tracking(clip, robot)
     layouts["obs/sensors"] = sensors
     if unknown := [name for name in input_names if name not in (*layouts, "state")]:
-        raise InputError(f"the policy sees {unknown[0]}, which a robot cannot measure")
+        raise InputError(
+            f"the policy sees {unknown[0]}, which a robot cannot measure. Train again without that part in "
+            "the policy's observation"
+        )
     entries = {"controller_format": FORMAT, "control_hz": clip.control_hz} | _joints(clip, robot, options)
     entries |= {"inputs": {name: layouts[name] for name in input_names if name in layouts}} | task
     return {

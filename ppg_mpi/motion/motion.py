@@ -10,8 +10,8 @@ from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import Character
 
 ON_THE_GROUND = np.array([1.0, 0, 1])
-# A looping clip whose heading changes by less than this per cycle is treated as straight. For example,
-# DeepMimic's straight walk ends 7 degrees off.
+# A looping clip that turns by less than this angle per cycle is treated as straight. DeepMimic's straight
+# walk, for example, ends 7 degrees off.
 LEAST_TURN = np.radians(10)
 _KEYS = (
     ["Frames", "Loop"],
@@ -75,7 +75,8 @@ class Motions:
             np.concatenate([getattr(motion, name) for motion in motions])
             for name in ("poses", "velocities", "times")
         )
-        # To search all clips at once, they are laid along one timeline, a second apart.
+        # Lay all clips along one timeline, a second apart, so that one search finds the frames for a whole
+        # batch.
         self._begins = np.concatenate([[0], (self.durations + 1).cumsum()[:-1]])
         frames = [len(motion.times) for motion in motions]
         self._timeline = self._times + self._begins.repeat(frames)
@@ -99,7 +100,8 @@ class Motions:
         )
         elapsed = (within - self._times[frame])[:, None]
         before = self._velocities[frame]
-        # A frame's velocity leads to the next frame along the shortest arc, so integrating it is a slerp.
+        # Interpolate the pose by integrating the frame's velocity. It leads to the next frame along the
+        # shortest arc, so this is a slerp.
         pose = self._character.moved(self._poses[frame], before * elapsed)
         share = elapsed / (self._times[frame + 1] - self._times[frame])[:, None]
         velocity = before + share * (self._velocities[frame + 1] - before)
@@ -111,8 +113,8 @@ class Motions:
             angles = cycles[rows] * turn
             pose[rows] = turned(pose[rows], angles)
             velocity[rows] = turned_velocities(velocity[rows], angles)
-            # Each cycle of a turning clip travels along an equal chord of one circle. Compute the single
-            # chord that spans all completed cycles.
+            # The cycles of a turning clip move the root along equal chords of one circle. Compute the root's
+            # total travel as the one chord that spans all completed cycles.
             travel[rows] = rotations.rotate(rotations.about_y((angles - turn) / 2), travel[rows])
             cycles[rows] = np.sin(angles / 2) / np.sin(turn / 2)
         pose[:, :3] += cycles[:, None] * travel
@@ -128,7 +130,10 @@ def deepmimic_motion(table: Table, character: Character, loop_turns: bool = True
     poses = frames[:, 1:]
     norms = rotations.length(poses[:, character.quaternions])
     if durations.min() <= 0:
-        raise InputError(f"{table.where}, frame {durations.argmin()}: the duration must be above 0.")
+        raise InputError(
+            f"{table.where}, frame {durations.argmin()}: the duration must be above 0. Correct the frame's "
+            "first number."
+        )
     if norms.min() < 1e-6:
         frame, ball, _ = np.argwhere(norms < 1e-6)[0]
         raise InputError(
@@ -190,7 +195,7 @@ def _frames(table: Table, character: Character) -> np.ndarray:
                 else "Correct that frame."
             )
             raise InputError(
-                f"{table.where}, frame {index}: it has {len(row)} numbers, but {character.where} needs "
-                f"{width}. {fix}"
+                f"{table.where}, frame {index}: the frame has {len(row)} numbers, but {character.where} "
+                f"needs {width}. {fix}"
             )
     return np.array(rows, float)

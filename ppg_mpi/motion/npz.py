@@ -14,7 +14,8 @@ from ppg_mpi.motion.robot import Robot
 
 _NEEDED = ("fps", "joint_pos", "body_pos_w", "body_quat_w")
 _CHECKED_FRAMES = 32
-# In metres: how far a body may be from its place in the clip. Models of one robot often differ slightly.
+# How many metres a body, posed by the clip's joint angles, may be from the position that the clip stores.
+# Models of one robot often differ slightly.
 _FARTHEST_BODY = 0.03
 _METRES_PER_RADIAN = 0.1
 
@@ -91,10 +92,13 @@ def _orders(arrays: dict[str, np.ndarray], robot: Robot, path: str) -> list[np.n
     if "joint_names" in arrays:
         given = arrays["joint_names"].ravel().tolist()
         if len(given) != len(names):
-            raise InputError(f"{path} has {len(given)} joint_names for {len(names)} joints. Correct them.")
+            raise InputError(
+                f"{path} has {len(given)} joint_names for {len(names)} joints. Give one name for each joint."
+            )
         if columns := joint_columns(given, names, path):
             return [np.array(columns)]
-    # MuJoCo goes through the tree depth first. Isaac Lab goes breadth first, and may sort a body's children.
+    # Try each simulator's joint order: MuJoCo's is depth first, and Isaac Lab's is breadth first, with a
+    # body's children possibly sorted by name.
     chains = [scene.joints_of(scene.lineage(scene.model.jnt_bodyid[joint])) for joint in joints]
     by_place = [(len(chain), chain) for chain in chains]
     by_name = [(len(chain), [scene.model.joint(one).name for one in chain]) for chain in chains]

@@ -14,9 +14,9 @@ from ppg_mpi.motion import rotations
 from ppg_mpi.motion.character import SIZES, Character, Joint
 
 GRAVITY = 9.8
-TOP_SPEED = 100.0  # In m/s or rad/s. A higher velocity means that the simulation has diverged.
+TOP_SPEED = 100.0  # A simulation with any velocity above this, in m/s or rad/s, counts as diverged.
 UP_TO_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL
-Rows = np.ndarray | slice  # Selects some characters of a batch.
+Rows = np.ndarray | slice  # An index array or slice that selects some characters of a batch.
 ALL = slice(None)
 
 
@@ -25,11 +25,12 @@ class Bodies(NamedTuple):
 
     pose: np.ndarray
     velocity: np.ndarray
-    joints: np.ndarray  # (N, J, 3)
-    centers: np.ndarray  # (N, J, 3)
-    axes: np.ndarray  # (N, J, 3, 3): the columns are each shape's X, Y and Z axes
-    linear: np.ndarray  # (N, J, 3): the centres' velocities
-    angular: np.ndarray  # (N, J, 3)
+    joints: np.ndarray  # (N, J, 3): the position of each body's joint.
+    centers: np.ndarray  # (N, J, 3): the position of each body's centre.
+    # (N, J, 3, 3): each body's rotation matrix, whose columns are its shape's X, Y and Z axes.
+    axes: np.ndarray
+    linear: np.ndarray  # (N, J, 3): the linear velocity of each body's centre.
+    angular: np.ndarray  # (N, J, 3): each body's angular velocity.
 
 
 def places(model: Any, character: Character, prefix: str = "") -> tuple[np.ndarray, np.ndarray]:
@@ -72,7 +73,8 @@ def dynamic_model(character: Character, gains: np.ndarray, options: Options) -> 
     spec = new_spec()
     spec.option.timestep = 1 / options.physics_hz
     spec.option.gravity = [0, -GRAVITY, 0]
-    # Like DeepMimic's stable PD, this integrator evaluates springs and dampers at the end of the step.
+    # Like DeepMimic's stable PD, MuJoCo's discrete integrator evaluates springs and dampers at the step's
+    # end.
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
     ground = spec.worldbody.add_geom(
         type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], quat=rotations.Z_TO_Y, conaffinity=0
@@ -99,7 +101,8 @@ def _drive(spec: Any, joint: Joint, kp: float, kd: float, options: Options) -> N
 
 
 def _compiled(spec: Any, character: Character) -> Any:
-    spec.compiler.discardvisual = True  # Otherwise a robot's visual meshes would be copied for every batch.
+    # Drop visual-only geoms, or a robot's meshes would be copied for every batch of simulations.
+    spec.compiler.discardvisual = True
     try:
         return spec.compile()
     except ValueError as error:
@@ -116,7 +119,8 @@ class Simulations:
 
     def __init__(self, model: Any, character: Character, count: int) -> None:
         batch = self._batch = Batch(model, count, nthread=1)
-        self.state: np.ndarray = batch.state  # Everything that the next step depends on.
+        # MuJoCo's state of each simulation: everything that its next step depends on.
+        self.state: np.ndarray = batch.state
         self._character = character
         self._qpos, self._qvel, self._time, self._ctrl = map(batch.bind, ("qpos", "qvel", "time", "ctrl"))
         self._bind(model, character)
@@ -160,7 +164,8 @@ class Simulations:
         if delays is not None:
             late = np.minimum(np.round(delays / timestep), steps - 1)
             groups = {int(count): np.flatnonzero(late == count) for count in np.unique(late)}
-        # MuJoCo resets a simulation that diverges. Starting the clock at 1 reveals that, as a time below 1.
+        # MuJoCo resets a diverged simulation, including its clock. Set the clock to 1, so that a time below 1
+        # after the step reveals a divergence.
         self._time[:] = 1
         for count, rows in groups.items():
             if count:
@@ -195,7 +200,8 @@ class Simulations:
         joints, centers, axes, twists, centers_of_mass = (array[rows] for array in self._derived)
         centers = centers[:, self._sites]
         twists = twists[:, self._bodies]
-        # MuJoCo gives each body's velocity at the whole character's centre of mass.
+        # MuJoCo gives each body's velocity at the whole character's centre of mass, so shift it to the body's
+        # own centre.
         angular = twists[..., :3]
         arm = centers - centers_of_mass[:, self._bodies[:1]]
         velocity = self._qvel[rows][:, self._in_qvel]

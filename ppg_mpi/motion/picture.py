@@ -17,7 +17,7 @@ from ppg_mpi.motion.scene import Scene
 
 WIDTH = 480
 HEIGHT = 320
-# For the simulated character and for the reference motion.
+# The RGBA colours of the simulated character and of the reference motion.
 COLORS = ([0.95, 0.55, 0.2, 1], [0.45, 0.65, 0.9, 1])
 GOAL_COLOR = [0.1, 0.7, 0.25, 1]
 SKY = [0.93, 0.95, 0.98]
@@ -75,7 +75,7 @@ class Camera:
         mujoco.mjv_initGeom(
             arrow, kind, np.zeros(3), np.zeros(3), np.zeros(9), np.array(GOAL_COLOR, np.float32)
         )
-        # MuJoCo draws an arrow at half the requested length, so double it.
+        # MuJoCo draws an arrow at half the requested length, so ask for twice the length.
         mujoco.mjv_connector(arrow, kind, width, *([x, width, z] for x, _, z in (start, 2 * end - start)))
 
     def close(self) -> None:
@@ -96,7 +96,9 @@ class SceneCamera:
         self._scene = mujoco.MjvScene(model, maxgeom=4 * model.ngeom)
         self._options = mujoco.MjvOption()
         if (model.geom_group[np.isin(model.geom_bodyid, scene.bodies)] > 2).all():
-            self._options.geomgroup[:] = True  # By default MuJoCo draws only geom groups 0 to 2.
+            # Show every geom group, since the robot's geoms are all outside groups 0 to 2, which MuJoCo draws
+            # by default.
+            self._options.geomgroup[:] = True
         centers = scene.posed(scene.stance).xipos[scene.bodies]
         self._view = mujoco.MjvCamera()
         self._view.lookat[2] = (centers[:, 2].max() + scene.floor_height) / 2 * 1.15
@@ -154,7 +156,8 @@ def _gl_context() -> Any:
         from mujoco.osmesa import GLContext
 
         return GLContext(WIDTH, HEIGHT)
-    except Exception as error:  # PyOpenGL reports a missing library in several ways.
+    # Catch everything, since PyOpenGL raises several kinds of error for a missing library.
+    except Exception as error:
         raise InputError(
             f"Drawing a character needs OpenGL, which did not start ({error!r:.100}). On Debian or Ubuntu, "
             "run: apt-get install libosmesa6. Training and scoring work without it."

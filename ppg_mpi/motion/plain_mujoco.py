@@ -19,10 +19,12 @@ import onnxruntime
 
 FORMAT = 1
 UP = np.array([0, 0, 1.0])
-LOWEST_ROOT = 0.5  # The robot has fallen if its root is below this fraction of the reference height.
-WIDEST_TILT = np.radians(60)  # The robot has also fallen if it tilts this far from the reference.
+# The robot has fallen if its root body is below this fraction of its height in the reference pose.
+LOWEST_ROOT = 0.5
+WIDEST_TILT = np.radians(60)  # The robot has fallen if its root body tilts this far from the reference pose.
 SECONDS_PER_COMMAND = 5.0
-START_SPEED = 0.2  # The largest starting speed along each horizontal axis, in m/s.
+# The robot's largest random speed at the start of an episode, in m/s along each horizontal axis.
+START_SPEED = 0.2
 Metadata = dict[str, Any]
 
 
@@ -124,19 +126,21 @@ class Robot:
         self.root = model.body_rootid[model.jnt_bodyid[joints[0]]]
         free = model.body_jntadr[self.root]
         if free < 0 or model.jnt_type[free] != mujoco.mjtJoint.mjJNT_FREE:
-            raise ValueError("the robot's root has no free joint")
+            raise ValueError("the robot's root has no free joint, so its body needs a <freejoint/>")
         self.position = model.jnt_qposadr[free] + np.arange(3)
         self.quaternion = model.jnt_qposadr[free] + np.arange(3, 7)
         self.linear = model.jnt_dofadr[free] + np.arange(3)
         self.angular = model.jnt_dofadr[free] + np.arange(3, 6)
-        # A pose in the metadata holds the root and every joint, including passive ones.
+        # Find the qpos indices of a pose in the ONNX metadata, which holds the root and every joint, even
+        # passive ones.
         sizes = {int(mujoco.mjtJoint.mjJNT_FREE): 7, int(mujoco.mjtJoint.mjJNT_BALL): 4}
         posed = [free, *(_joint(model, name) for name in metadata["pose_joint_names"])]
         self.in_pose = np.concatenate(
             [model.jnt_qposadr[one] + np.arange(sizes.get(int(model.jnt_type[one]), 1)) for one in posed]
         )
         self._is_own = model.body_rootid[model.geom_bodyid] == self.root
-        # These joints' stiffness and damping are really the PD gains, so they must not also act as springs.
+        # Zero the stiffness and damping of joints where training used them as PD gains, so they do not also
+        # act as springs.
         for name in metadata["springs_as_gains"]:
             joint = _joint(model, name)
             model.jnt_stiffness[joint] = model.dof_damping[model.jnt_dofadr[joint]] = 0
@@ -167,7 +171,8 @@ class Robot:
         self._kd = np.array(self._metadata["kd"])
         if (lacking := ~self._gears.any(0) & (self._kp > 0)).any():
             raise ValueError(
-                f"{self._metadata['joint_names'][lacking.argmax()]} has no position servo or motor"
+                f"the joint {self._metadata['joint_names'][lacking.argmax()]} has no position servo or "
+                "motor, and the policy needs one to drive it"
             )
         self.has_the_servos = np.allclose(-self._biases[1:] @ self._gears**2, [self._kp, self._kd], rtol=1e-4)
         self._forces_per_torque = np.linalg.pinv(self._gears.T)
@@ -225,8 +230,8 @@ class Robot:
         if self.has_the_servos:
             data.ctrl[self._controls] = -(offset + spring * (self._gears @ targets)) / self._gains
             return
-        # Compute the PD torque here, and choose the controls that produce it. For a servo with other gains,
-        # that means subtracting the force of its own spring and damper.
+        # Compute the PD torques ourselves, and choose the actuator controls that produce them. For a servo
+        # with other gains, that means subtracting the force of its own spring and damper.
         angles = data.qpos[self.angles]
         rates = data.qvel[self.rates]
         torques = self._kp * (targets.clip(*self._target_range) - angles) - self._kd * rates
@@ -272,7 +277,7 @@ class Clip:
         self._poses[:, robot.in_pose] = clip["qpos"]
         self._poses[:, robot.position[2]] += robot.floor_height
         self._duration = (len(self._poses) - 1) / clip["fps"]
-        # Each frame's velocity leads to the next frame.
+        # Each frame's velocity is the finite difference from its pose to the next frame's.
         self._velocities = np.zeros((len(self._poses) - 1, robot.model.nv))
         for velocity, pose, after in zip(self._velocities, self._poses, self._poses[1:], strict=False):
             mujoco.mj_differentiatePos(robot.model, velocity, 1 / clip["fps"], pose, after)
@@ -480,7 +485,7 @@ def _joint(model: Any, name: str) -> int:
     """Return the ID of the joint with this name. A joint without a name is called "unnamed joint ID"."""
     names = [model.joint(joint).name or f"unnamed joint {joint}" for joint in range(model.njnt)]
     if name not in names:
-        raise ValueError(f"the scene has no joint {name}")
+        raise ValueError(f"the scene has no joint {name}, which the policy's robot has")
     return names.index(name)
 
 

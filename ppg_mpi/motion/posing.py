@@ -9,12 +9,15 @@ import numpy as np
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.scene import BALL, Scene
 
-GAP = 0.005  # The distance in metres that the solver keeps between the robot's geoms.
-_NOTICED = 0.04  # Geoms that are closer than this, in metres, constrain a solver step.
-# The weights of the least-squares terms, relative to an Aim's weight of about 1 per metre.
+GAP = 0.005  # The distance in metres that the inverse-kinematics solver keeps between the robot's geoms.
+# The inverse-kinematics solver avoids collisions only between geoms closer than this, in metres.
+_NOTICED = 0.04
+# Inverse-kinematics weights for keeping geoms apart and closed linkages joined. For comparison, a position
+# target weighs about 1 per metre.
 _APART_WEIGHT = 10.0
 _LOOP_WEIGHT = 30.0
-# These two weights are per radian. They decide the joint angles that the aims leave undetermined.
+# Inverse-kinematics weights, per radian, for staying near the standing pose and the previous pose. They
+# decide the joint angles that the targets leave undetermined.
 _STANCE_WEIGHT = 0.015
 _LAST_POSE_WEIGHT = 0.02
 _DAMPING = 1e-3
@@ -26,13 +29,13 @@ class Aim(NamedTuple):
     """An inverse-kinematics target: the position of a point on a body, and its orientation, in each frame."""
 
     body: int
-    point: np.ndarray  # in the body's own axes
-    positions: np.ndarray  # (frames, 3)
-    quaternions: np.ndarray  # (frames, 4)
+    point: np.ndarray  # The point on the body that should reach `positions`, in the body's own axes.
+    positions: np.ndarray  # (frames, 3): the target position of `point`.
+    quaternions: np.ndarray  # (frames, 4): the body's target orientation.
     position_weight: float
-    turn_weight: float  # per radian
-    # If given, `positions` are relative to this (body, point in that body's axes) instead of the world's
-    # origin.
+    turn_weight: float  # The least-squares weight of the body's orientation error, per radian.
+    # An optional (body, point in that body's axes). If given, the target positions are relative to that point
+    # and not to the world's origin.
     origin: tuple[int, np.ndarray] | None = None
 
 
@@ -58,7 +61,7 @@ class Poser:
         self.data = mujoco.MjData(model)
         self._usual_distances: dict[tuple[int, int], float] = {}
         self.place(scene.stance)
-        # Geoms that overlap in the standing pose do so by design, so that much overlap is allowed.
+        # Geoms that overlap in the standing pose do so by design, so let the solver allow that much overlap.
         for contact in self._own_contacts():
             pair = contact.geom1, contact.geom2
             self._usual_distances[pair] = min(contact.dist, self._usual_distances.get(pair, GAP))
@@ -69,7 +72,8 @@ class Poser:
         self._hinge_places = model.jnt_qposadr[hinges]
         self._ranges = np.where(model.jnt_limited[hinges, None], model.jnt_range[hinges], [-np.inf, np.inf])
         self._joint_dofs = scene.in_qvel[6:]
-        # The solver does not move passive sprung joints, or anything that is not part of the robot.
+        # Inverse kinematics leaves alone the passive joints with springs, and anything that is not part of
+        # the robot.
         couplings = model.eq_type == mujoco.mjtEq.mjEQ_JOINT
         movable = [*driven, *model.eq_obj1id[couplings], *model.eq_obj2id[couplings]]
         springs = np.setdiff1d(joints[model.jnt_stiffness[joints] > 0], movable)

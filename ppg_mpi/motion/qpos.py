@@ -18,21 +18,24 @@ from ppg_mpi.motion.npz import read_npz
 from ppg_mpi.motion.physics import survey
 from ppg_mpi.motion.robot import Robot
 
-# How many radians a joint may exceed its range by. Retargeted clips often exceed a limit slightly.
+# How many radians a clip's joint angle may lie outside the joint's range. Retargeted clips often exceed a
+# limit slightly.
 _BEYOND_RANGE = 0.25
 _OFF_THE_FLOOR = 0.2  # How far a clip may be above or below the floor, as a fraction of the robot's size.
-# Thresholds on the mean cosine of the root's tilt, which tell whether a quaternion order is plausible.
+# A clip's quaternion order (wxyz or xyzw) is detected if the mean cosine of the root's tilt is above _UPRIGHT
+# in one order and below _TIPPED in the other.
 _UPRIGHT = 0.8
 _TIPPED = 0.5
-# Matches comment lines, which may state fps=50 or quaternion=xyzw.
+# Matches a CSV clip's comment lines, which may state fps=50 or quaternion=xyzw.
 _STATEMENTS = re.compile(rb"(?im)^\W*#.*")
-_MOST_TITLES = 1000  # The most lines that may precede the first frame. They need not contain the delimiter.
+# The most title lines, which need not contain the delimiter, that may precede a CSV clip's first frame.
+_MOST_TITLES = 1000
 
 
 class _Rows(NamedTuple):
     qpos: np.ndarray
-    places: list[str]  # Where each row is in the file, for error messages.
-    fps: float | None  # `fps` and `quaternion` are None unless the file states them.
+    places: list[str]  # Each frame's place in the clip file, such as "line 7", for error messages.
+    fps: float | None  # The frame rate and the quaternion order are None unless the clip's file states them.
     quaternion: str | None
 
 
@@ -171,13 +174,13 @@ def _read_csv(path: str, robot: Character, check_keys: bool) -> _Rows:
     rows: list[list[float]] = []
     titles: list[list[str]] = []
     places = []
-    # Try the comma after the semicolon and the tab, because files with those may use decimal commas.
+    # As the CSV's delimiter, try the semicolon and the tab before the comma, which may be a decimal comma.
     for line, cells, _ in tidy_rows([data], path, delimiters=";\t, ", titles=_MOST_TITLES):
         while cells and not cells[-1]:
             cells.pop()
         values = [_number(cell) for cell in cells]
-        # A full row that starts with "#" is not a comment: it may start with a spreadsheet error such as
-        # #REF!.
+        # A CSV row that starts with "#" is a comment only if it is not of full width: a full one may start
+        # with a spreadsheet error such as #REF!.
         is_comment = "".join(cells[:1]).startswith("#") and len(cells) != robot.pose_size
         if not rows and (np.isnan(values).all() or values == list(range(len(values)))):
             titles.append(cells)
@@ -232,7 +235,7 @@ def _header(path: str, titles: list[list[str]], robot: Character) -> list[str]:
         elif names_joints:
             raise InputError(
                 f"The header of {path} has {len(cells)} names for {robot.pose_size} columns. Give it one "
-                "for each."
+                "name for each column."
             )
     return max(reversed(found), key=lambda cells: headers.shared_names(cells[7:], hinges), default=[])
 

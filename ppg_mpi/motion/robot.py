@@ -19,7 +19,8 @@ from ppg_mpi.motion.character import Character, Joint
 from ppg_mpi.motion.outlines import outline
 from ppg_mpi.motion.scene import BALL, FREE, LEAST_ARMATURE, Scene
 
-OWN = "robot/"  # The prefix that names from the robot's file get in the models that this package builds.
+# The prefix added to the names from a robot's file in the MuJoCo models that this package builds.
+OWN = "robot/"
 _QUATERNION = mujoco.mjtOrientation.mjORIENTATION_QUAT
 
 
@@ -64,7 +65,9 @@ class Robot(Character):
                         is_end_effector=is_last and body not in model.body_parentid,
                         weight=float(joint is not None and (body == root or not _is_passive(model, joint))),
                         mass=model.body_mass[body] * is_last,
-                        falls=body in above_a_solid,  # Feet and hands may touch the ground.
+                        # Ground contact is a fall only for bodies with a colliding body further down the
+                        # limb, so not for feet or hands.
+                        falls=body in above_a_solid,
                     )
                 )
                 gains.append(drive[:2])
@@ -100,7 +103,8 @@ class Robot(Character):
 
     def add_to(self, spec: Any, prefix: str = "", physics: Options | None = None) -> None:
         own = self._spec.copy()
-        # Copy the target spec's settings, because MuJoCo warns about each one that differs when attaching.
+        # Give the robot's MjSpec the settings of the one it is attached to, or MuJoCo warns about each that
+        # differs.
         own.option = spec.option
         own.visual = spec.visual
         own.memory = spec.memory
@@ -108,8 +112,8 @@ class Robot(Character):
             setattr(own, size, getattr(spec, size))
         for shape in own.geoms:
             if physics and shape.name in self._solid:
-                # Collision bit 0 is for the ground. With self-collision, the file's own bits are shifted
-                # above it.
+                # Bit 0 of contype and conaffinity is kept for the ground. With self-collision, the robot
+                # file's own bits move up by one.
                 bits = [
                     (bit << 1) % 2**31 * physics.self_collision for bit in (shape.contype, shape.conaffinity)
                 ]
@@ -143,7 +147,7 @@ class Robot(Character):
         model = self._model
         for part in (*spec.actuators, *spec.pairs, *spec.lights, *spec.cameras):
             spec.delete(part)
-        # Write out the masses and inertias, so that visual geoms can be dropped without changing them.
+        # Store each body's mass and inertia explicitly, so that dropping visual geoms does not change them.
         spec.compiler.inertiafromgeom = mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_FALSE
         spec.compiler.settotalmass = -1
         for body in spec.bodies[1:]:
@@ -163,16 +167,18 @@ class Robot(Character):
         for site in spec.sites:
             site.rgba = [0, 0, 0, 0]
         if (model.geom_group[model.body_rootid[model.geom_bodyid] == root] > 2).all():
-            for shape in spec.geoms:  # By default MuJoCo draws only geom groups 0 to 2.
+            # Move the geoms to group 0, since the robot has none in groups 0 to 2, which MuJoCo draws by
+            # default.
+            for shape in spec.geoms:
                 shape.group = 0
         for joint in spec.joints:
             index = model.joint(joint.name).id
-            # Dry friction would put a constraint on every joint, which slows each step.
+            # Remove the joints' dry friction, which would add a constraint per joint and slow each step.
             joint.frictionloss = 0
             joint.actfrclimited = mujoco.mjtLimited.mjLIMITED_FALSE
             if _springs_are_gains(model, index):
                 joint.stiffness[:] = joint.damping[:] = 0
-        spec.compile()  # MuJoCo warns if a spec is attached with uncompiled changes like these.
+        spec.compile()  # Compile now, because MuJoCo warns if an MjSpec is attached with uncompiled changes.
 
 
 def _kind_and_names(model: Any, body: int, joint: int | None) -> dict[str, Any]:
@@ -203,7 +209,7 @@ def _springs_are_gains(model: Any, joint: int) -> bool:
     has_servo = model.actuator_biasprm[_actuators(model, joint), 1].any()
     if model.jnt_stiffness[joint] <= 0 or has_servo or _is_passive(model, joint):
         return False
-    # If any spring is far weaker than its motor, the springs are physical ones, too weak to be PD gains.
+    # If any joint spring is far weaker than its motor, take all springs to be physical ones and not PD gains.
     springs = np.flatnonzero(model.jnt_stiffness > 0)
     return not any(
         model.jnt_stiffness[one] < WEAKEST_GAIN * _torque_limit(model, one) < math.inf for one in springs

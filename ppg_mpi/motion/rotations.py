@@ -4,7 +4,7 @@ import numpy as np
 
 IDENTITY = np.array([1.0, 0, 0, 0])
 _CONJUGATE = np.array([1.0, -1, -1, -1])
-# Row i of the matrix that multiplies by q from the left is q[_PARTS[i]] * _SIGNS[i].
+# Row i of the 4 x 4 matrix that left-multiplies by a quaternion q is q[_PARTS[i]] * _SIGNS[i].
 _PARTS = np.array([[0, 1, 2, 3], [1, 0, 3, 2], [2, 3, 0, 1], [3, 2, 1, 0]])
 _SIGNS = np.array([[1.0, -1, -1, -1], [1, 1, -1, 1], [1, 1, 1, -1], [1, -1, 1, 1]])
 

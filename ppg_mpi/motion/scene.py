@@ -11,7 +11,8 @@ from ppg_mpi.envs.mimic.sources import is_urdf, packaged_file
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion.outlines import outline
 
-LEAST_ARMATURE = 0.01  # In kg m². This is about the reflected inertia of a geared motor.
+# The armature (rotor inertia), in kg m², for joints that state none. It is about that of a geared motor.
+LEAST_ARMATURE = 0.01
 FREE = mujoco.mjtJoint.mjJNT_FREE
 BALL = mujoco.mjtJoint.mjJNT_BALL
 _EVERY_BIT = 2**31 - 1
@@ -42,10 +43,10 @@ class Scene:
         free = model.jnt_bodyid[model.jnt_type == FREE]
         if not len(free):
             raise InputError(f"{path} has no free joint. Give the robot's root body a <freejoint/>.")
-        # A scene may also have loose objects, so take the free body with the most degrees of freedom.
+        # A scene may also have loose objects, so the robot is the free body with the most degrees of freedom.
         self.root = int(max(free, key=lambda body: np.sum(model.body_rootid[model.dof_bodyid] == body)))
         self.bodies = np.flatnonzero(model.body_rootid == self.root)
-        # The first of these is the root's free joint.
+        # The IDs of the robot's joints, starting with the root's free joint.
         self.joints = np.flatnonzero(np.isin(model.jnt_bodyid, self.bodies))
         # The indices of the robot's entries in qvel and qpos. MuJoCo keeps each tree's entries contiguous.
         balls = np.sum(model.jnt_type[self.joints] == BALL)
@@ -144,9 +145,12 @@ class Scene:
         floor = self.spec.worldbody.add_geom(name="added floor", type=mujoco.mjtGeom.mjGEOM_PLANE)
         floor.size = [0, 0, 1]
         floor.contype = floor.conaffinity = _EVERY_BIT
-        floor.condim = 3  # The file's default condim may be 1, which means no friction.
+        # Give the floor sliding friction (condim 3), since the file's default may be 1, which is
+        # frictionless.
+        floor.condim = 3
         for shape in map(model.geom, self.solids):
-            # This geom collides only through explicit contact pairs.
+            # A geom with no contype or conaffinity collides only through explicit pairs, so pair it with the
+            # floor.
             if not shape.contype | shape.conaffinity:
                 self.spec.add_pair(geomname1=floor.name, geomname2=shape.name)
         self.additions.append("a floor")
@@ -163,15 +167,17 @@ class Scene:
 
 def _read(path: str) -> tuple[Any, Any, dict[str, np.ndarray]]:
     """Return the file's MjSpec, its compiled model, and each keyframe's qpos by name."""
-    read_bytes(path)  # This raises a clear error if the file cannot be read.
+    read_bytes(path)  # Read the file only to get a clear error if it is missing or unreadable.
     try:
         spec = mujoco.MjSpec.from_file(path)
-        # Fusing static bodies would merge the root into the world once `Robot` has removed its free joint.
+        # Do not let MuJoCo fuse static bodies: it would merge the root into the world once `Robot` removes
+        # its free joint.
         spec.compiler.fusestatic = False
         if is_urdf(path):
             _complete_urdf(spec, path)
         keyframes = {key.name or str(index): np.array(key.qpos) for index, key in enumerate(spec.keys)}
-        # Sensors do not affect the motion and take time to compute. The keyframes were copied above.
+        # Delete the sensors, which cost time and do not affect the motion, and the keyframes, which are
+        # already copied.
         for unused in (*spec.sensors, *spec.keys):
             spec.delete(unused)
         spec.nkey = 0
@@ -215,7 +221,8 @@ def _floor_of(model: Any, root: int) -> tuple[str, float] | None:
     for shape in np.flatnonzero(_collides(model) & (model.body_weldid[model.geom_bodyid] == 0)):
         kind = model.geom_type[shape]
         place = data.geom_xpos[shape]
-        # A plane is infinite, so it needs no ray. It counts only if it faces up, unlike a wall.
+        # A plane is infinite, so its distance needs no ray cast. It counts as a floor only if it faces up,
+        # unlike a wall.
         if kind == mujoco.mjtGeom.mjGEOM_PLANE:
             distance = max(start[2] - place[2], 0) if data.geom_xmat[shape, 8] > 0.9 else -1
         elif kind == mujoco.mjtGeom.mjGEOM_HFIELD:

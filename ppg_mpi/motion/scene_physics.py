@@ -25,7 +25,8 @@ def scene_model(robot: Robot, gains: np.ndarray, options: Options, for_show: boo
     """
     scene = robot.scene
     spec = scene.spec.copy()
-    spec.compiler.discardvisual = not for_show  # Otherwise visual meshes would be copied for every batch.
+    # Drop visual-only geoms unless rendering, or their meshes would be copied for every batch of simulations.
+    spec.compiler.discardvisual = not for_show
     if options.terrain:
         terrain.roughen(spec, scene, options.terrain)
     if not options.self_collision:
@@ -39,9 +40,10 @@ def scene_model(robot: Robot, gains: np.ndarray, options: Options, for_show: boo
     robot.actuators.make_servos(model, gains[robot.driven_joints])
     if not np.isclose(model.opt.timestep * options.physics_hz, 1):
         model.opt.timestep = 1 / options.physics_hz
-        # This integrator stays stable with springs and contacts that were tuned for a shorter step.
+        # MuJoCo's discrete integrator stays stable with springs and contacts that were tuned for a shorter
+        # time step.
         model.opt.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
-    # Batched simulation does not support sleeping bodies.
+    # Turn off MuJoCo's sleeping of idle bodies, which batched simulation does not support.
     model.opt.enableflags &= ~int(mujoco.mjtEnableBit.mjENBL_SLEEP)
     if options.friction is not None:
         model.geom_friction[:, 0] = model.pair_friction[:, :2] = options.friction
@@ -59,7 +61,8 @@ def _collide_only_with_the_rest(spec: Any, scene: Scene) -> None:
     for pair in spec.pairs:
         if {pair.geomname1, pair.geomname2} <= own:
             spec.delete(pair)
-    # The robot's geoms get this bit as their conaffinity, and only the other geoms have it in their contype.
+    # A collision bit that prevents self-collision: the robot's geoms have it as conaffinity, and only other
+    # geoms in contype.
     bit = 1 << 30
     for shape in spec.geoms:
         if shape.contype | shape.conaffinity:
@@ -78,20 +81,22 @@ class SceneSimulations(Simulations):
         self.qpos = self._qpos  # The whole scene's qpos, (N, nq), with Z up.
         self._roughness = roughness
         self._robot = robot
-        # The initial state, which also resets loose objects and which constraints are active.
+        # The scene's initial MuJoCo state. Restoring it also resets loose objects and which constraints are
+        # active.
         self._fresh = self.state[0].copy()
         self._floor = np.array([0, robot.scene.floor_height, 0])
-        # Converting a root quaternion multiplies it by a fixed quaternion on each side, which is one 4 x 4
-        # matrix.
+        # Converting MuJoCo's root quaternion to our Y-up one multiplies it by a fixed quaternion on each
+        # side. Precompute that as one 4 x 4 matrix.
         in_our_world = rotations.product(rotations.Z_TO_Y, np.eye(4))
         self._to_our_quaternion = rotations.product(in_our_world, rotations.inverse(robot.root_axes))
 
         actuators = robot.actuators
         gain = model.actuator_gainprm[actuators.ids, 0]
         offset, spring = model.actuator_biasprm[actuators.ids, :2].T
-        # Avoid dividing by zero where the `gains` option sets Kp to 0.
+        # Avoid dividing by a servo gain of zero, which occurs where the `gains` option sets Kp to 0.
         gain = np.where(gain == 0, np.inf, gain)
-        # With these controls, a servo gives no force when its joints are at their targets.
+        # The affine map from joint targets to actuator controls, chosen so that a servo gives no force at its
+        # target.
         self._controls_per_target = actuators.gears.T * -spring / gain
         self._control_offsets = -offset / gain
         self._controls = model.actuator_ctrladr[actuators.ids]
@@ -117,7 +122,7 @@ class SceneSimulations(Simulations):
         self.state[chosen] = self._fresh
         self._qpos[chosen[:, None], self._in_qpos] = qpos
         self._qvel[chosen[:, None], self._in_qvel] = qvel
-        # Start each servo's target at this pose, including the internal state of servos that filter their
+        # Set each servo's target to the new pose, including the internal state of servos that filter their
         # input.
         self._ctrl[chosen[:, None], self._controls] = self._controls_for(pose)
         self._batch.bind("act")[chosen[:, None], self._filters] = self._ctrl[chosen][

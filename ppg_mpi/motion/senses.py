@@ -7,11 +7,11 @@ from ppg_mpi.motion.character import Character
 from ppg_mpi.motion.motion import ON_THE_GROUND
 from ppg_mpi.motion.physics import Bodies
 
-AHEAD_SECONDS = np.array([0, 4, 12]) / 30  # The policy sees the reference at these times from now.
-# The discriminator sees velocities multiplied by this time. Unscaled, the tremor from exploration noise would
-# identify the policy, and the discriminator would ignore everything else.
+AHEAD_SECONDS = np.array([0, 4, 12]) / 30  # The policy observes the reference motion this many seconds ahead.
+# The discriminator sees velocities multiplied by this many seconds. Unscaled, the tremor from exploration
+# noise would give the policy away, and the discriminator would ignore all else.
 STYLE_SECONDS = 0.05
-_ALL_JOINTS = slice(6, None)  # The entries of a velocity vector that follow the root's six.
+_ALL_JOINTS = slice(6, None)  # The joints' entries in a velocity vector, which follow the root's six.
 _DOWN = np.array([0, -1.0, 0])
 
 
@@ -75,7 +75,7 @@ def privileged(
             ends[..., 1],
             actual.pose[:, 1],
             measures.body_error(actual, reference),
-            # The value depends on the time left, since rewards stop when the clip ends.
+            # The critic sees the time left in the clip, since rewards stop when the clip ends.
             seconds_left.clip(0, 2),
         ]
     )

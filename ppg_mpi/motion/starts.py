@@ -5,9 +5,11 @@ import numpy as np
 from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.motion.clip import Clip
 
-SLOT_SECONDS = 0.25  # Failures are counted in slots of this length.
-RUN_UP_SECONDS = 1.0  # A retry starts up to this long before a failure, since the cause comes earlier.
-DECAY_EPISODES = 500  # The failure counts decay by a factor of e over about this many episodes.
+SLOT_SECONDS = 0.25  # Failed episodes are counted by their time in the clip, in bins of this many seconds.
+# An episode that retries a failure starts up to this many seconds earlier in the clip, where the cause lies.
+RUN_UP_SECONDS = 1.0
+# The counts of where in a clip episodes fail decay by a factor of e over about this many episodes.
+DECAY_EPISODES = 500
 
 
 class Starts:
@@ -32,8 +34,8 @@ class Starts:
             clips[:] = self.only_clip
         times = phases * motions.durations[clips]
         if total := self.failures.sum():
-            # Retry less than `retry_share` while failures are rare, so that one stumble does not dominate the
-            # starts.
+            # While failures are rare, start fewer than `retry_share` of episodes near one, so that one
+            # stumble does not dominate.
             rows = np.flatnonzero(
                 rng.random(count) < min(self._options.retry_share, 2 * total / DECAY_EPISODES)
             )

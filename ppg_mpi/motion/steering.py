@@ -8,13 +8,18 @@ from ppg_mpi.motion.clip import Clip
 from ppg_mpi.motion.motion import ON_THE_GROUND
 from ppg_mpi.motion.physics import ALL, Bodies, Rows
 
-SECONDS_BETWEEN_CHANGES = 0.35  # The mean time between changes of the goal heading.
-DRIFT = 0.15  # The standard deviation of such a change, in radians.
-SHARP_TURNS = 0.01  # The fraction of the changes that draw a completely new heading.
-TARGET_DISTANCES = (1.0, 5.0)  # The range of a new target's distance, in metres.
-REACHED = 0.5  # A target counts as reached within this many metres.
-SPEEDS = (0.8, 1.2)  # The range of the goal speed, as a multiple of the clip's speed.
-SLOWEST_CLIP = 0.1  # A clip must travel at least this many m/s to be used with a goal.
+# The mean time between random changes of the heading that the character is asked to follow.
+SECONDS_BETWEEN_CHANGES = 0.35
+DRIFT = 0.15  # The standard deviation of a random change of the goal heading, in radians.
+# The fraction of goal-heading changes that pick a new random direction instead of drifting slightly.
+SHARP_TURNS = 0.01
+# The range of the distance from the character to a newly drawn target point, in metres.
+TARGET_DISTANCES = (1.0, 5.0)
+REACHED = 0.5  # A target point counts as reached when the character is within this many metres of it.
+# The range of the speed that the character is asked for, as a multiple of its motion clip's speed.
+SPEEDS = (0.8, 1.2)
+# A motion clip must travel at least this many m/s to be used with a heading or target goal.
+SLOWEST_CLIP = 0.1
 
 
 class Steering:
@@ -40,7 +45,8 @@ class Steering:
             )
         self._headings, self._speeds = np.zeros((2, count))
         self._targets = np.zeros((count, 3))
-        # Each episode's sums of the reward, the heading error in degrees, and the targets reached.
+        # Each episode's sums of the goal reward, the heading error in degrees, and the number of targets
+        # reached.
         self._sums = np.zeros((count, 3))
         self._by_user = False
 
@@ -87,7 +93,8 @@ class Steering:
         wanted = self._wanted(bodies.pose)
         velocity = np.einsum("njk,j->nk", bodies.linear, self._mass_shares) * ON_THE_GROUND
         miss = velocity / self._speeds[:, None] - _direction(wanted)
-        # The `facing` term rewards turning the right way even while the velocity term is near zero.
+        # `facing` rewards turning towards the goal even while the reward for matching its velocity is near
+        # zero.
         facing = 1 - _between(wanted, rotations.heading(pose[:, 3:7])) / np.pi
         reward = ~fell * (np.exp(-2 * rotations.dot(miss, miss)) + facing) / 2
         distances = rotations.length((self._targets - pose[:, :3]) * ON_THE_GROUND)[:, 0]

@@ -24,7 +24,7 @@ PER_SECOND = 60
 AT_ONCE = 256
 MOST_EXAMPLES = 65_536
 MOST_SEARCHED = 2048
-# States are compared by their bodies' positions now, and by those positions extrapolated this far ahead.
+# The search for the nearest clip state compares body positions now and extrapolated this many seconds ahead.
 LATER_SECONDS = 0.2
 
 
@@ -93,7 +93,8 @@ class Styled(Characters):
         pair_size = self._examples.pairs.shape[1]
         action_size = len(clip.driven)
         self.channel_sizes = {"style": pair_size, "example": pair_size, "hint": action_size}
-        # The style features and the hint action of each character's current state.
+        # For each character's current state: the discriminator's features, and the action that AMP's lead-in
+        # clones.
         self._styles = np.zeros((num_envs, pair_size // 2), np.float32)
         self._hints = np.zeros((num_envs, action_size), np.float32)
         super().__init__(clip, options, self._examples.targets, num_envs, seed)
@@ -141,7 +142,8 @@ class Styled(Characters):
             pose, parts["sensors"] = self._sense(bodies, rows)
         else:
             state = measures.state(bodies, np.zeros(len(pose)), rotations.heading(pose[:, 3:7]))
-            parts["state"] = state[:, 1:]  # Drop the phase, which this task does not have.
+            # Drop the state's first entry, the phase in the clip, since this task follows no single clip.
+            parts["state"] = state[:, 1:]
         parts["goal"] = self._steering.observe(pose, rows)
         if self._options.observe_style:
             parts["style"] = self._styles[rows]

@@ -7,11 +7,11 @@ import numpy as np
 
 from ppg_mpi.motion.clip import Clip
 
-# The radians per unit of action. This is small enough that a character stays upright under a new policy's
-# exploration noise, whose standard deviation is 1.
+# How many radians one unit of action shifts a joint's PD target. It is small enough that a character stays
+# upright under a new policy's exploration noise, whose standard deviation is 1.
 RADIANS_PER_OFFSET = 0.1
-# A stiff servo gets fewer radians per unit, so that one unit asks for this fraction of its torque limit, but
-# never fewer than LEAST_RADIANS_PER_OFFSET.
+# For a stiff servo, one unit of action is scaled down to ask for this fraction of the torque limit, but it
+# still shifts the target by at least LEAST_RADIANS_PER_OFFSET.
 TORQUE_PER_OFFSET = 0.25
 LEAST_RADIANS_PER_OFFSET = 0.02
 

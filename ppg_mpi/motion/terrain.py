@@ -8,11 +8,12 @@ import numpy as np
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion.scene import Scene
 
-CELL = 0.25  # The spacing of the height field's grid, in metres.
+CELL = 0.25  # The grid spacing of the terrain's height field, in metres.
 PERIOD = 8.0  # The terrain repeats after this many metres. The height field is two periods wide.
 _CELLS = round(PERIOD / CELL)
-_BUMPS = np.random.default_rng(0).random((_CELLS, _CELLS))  # Indexed by the scene's Y and then X.
-# MuJoCo rescales heights to the range 0 to 1, so do the same here.
+# The terrain's random heights, indexed by the scene's Y and then X.
+_BUMPS = np.random.default_rng(0).random((_CELLS, _CELLS))
+# Rescale the terrain's heights to the range 0 to 1, to match what MuJoCo does to a height field.
 _BUMPS = (_BUMPS - _BUMPS.min()) / np.ptp(_BUMPS)
 
 

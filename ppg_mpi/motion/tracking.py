@@ -10,7 +10,8 @@ from ppg_mpi.motion.motion import ON_THE_GROUND, turned, turned_velocities
 from ppg_mpi.motion.physics import ALL, Bodies, Rows, Simulations, kinematic_model
 from ppg_mpi.motion.targets import Absolute, Offsets
 
-GOAL_WEIGHT = 0.3  # The steering goal's share of the reward. The rest is for following the clip.
+# The share of the reward for following the heading or target goal. The rest is for imitating the clip.
+GOAL_WEIGHT = 0.3
 _WEIGHTS = np.array(list(measures.REWARD_WEIGHTS.values()))
 
 
@@ -21,8 +22,10 @@ class Tracking(Characters):
         clip = shared_clip(options)
         self._reference = Simulations(kinematic_model(clip.character), clip.character, num_envs)
         self._reward = measures.Reward(clip.character)
-        self._shifts = np.zeros((num_envs, 3))  # How far each reference is shifted along the ground.
-        self._turns = np.zeros(num_envs)  # How far each reference is rotated about Y.
+        # How far each character's reference motion is shifted along the ground.
+        self._shifts = np.zeros((num_envs, 3))
+        # The angle by which each character's reference motion is rotated about the vertical (Y) axis.
+        self._turns = np.zeros(num_envs)
         self._term_sums = np.zeros((num_envs, len(_WEIGHTS)))
         self._error_sums = np.zeros(num_envs)
         self._rate_sums = np.zeros(num_envs)
@@ -121,7 +124,8 @@ class Tracking(Characters):
             pose, parts["sensors"] = self._sense(bodies, rows)
         else:
             turns = None
-            # In these tasks the world heading is irrelevant, so remove it.
+            # With a steering goal or an observed reference, the world heading is irrelevant, so rotate it out
+            # of the observation.
             if self._steering or self._shows_reference:
                 turns = rotations.heading(pose[:, 3:7])
             elif motions.cycle_turns.any():
@@ -137,7 +141,8 @@ class Tracking(Characters):
                 poses = turned(poses, turns)
                 velocities = turned_velocities(velocities, turns)
             parts["reference"] = senses.coming_reference(character, pose, poses, velocities, self.clip.driven)
-            # The reward depends on keeping up with the reference, so the policy must see the offset to it.
+            # The reward depends on keeping up with the reference motion, so show the policy its offset from
+            # the reference.
             if not has_sensors:
                 parts["state"] = np.hstack([senses.drift(bodies, reference), parts["state"][:, 1:]])
         if self._steering:

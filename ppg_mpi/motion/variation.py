@@ -8,16 +8,16 @@ import numpy as np
 from ppg_mpi.motion.clip import Clip
 from ppg_mpi.motion.physics import Bodies, Rows, Simulations
 
-FRICTION_FACTOR = 2.0  # Friction is multiplied or divided by up to this factor.
-MASS_FACTOR = 1.15  # Each body's mass is multiplied or divided by up to this factor.
-DELAY = 0.015  # The seconds from an action until its targets reach the servos.
-ZERO_ERROR = 0.01  # A joint encoder's constant offset, in radians.
-PUSH_SPEED = 0.5  # The change of velocity from a push, in m/s along each horizontal axis.
-SECONDS_BETWEEN_PUSHES = 1.0  # The mean time between pushes.
-ANGLE_NOISE = 0.01  # The noise on a joint's angle, in radians.
-RATE_NOISE = 0.5  # The noise on a joint's velocity, in rad/s.
-TILT_NOISE = 0.02  # The noise on the root's orientation, in radians.
-GYRO_NOISE = 0.2  # The noise on the root's angular velocity, in rad/s.
+FRICTION_FACTOR = 2.0  # Randomisation multiplies or divides the friction by up to this factor.
+MASS_FACTOR = 1.15  # Randomisation multiplies or divides each body's mass by up to this factor.
+DELAY = 0.015  # The longest random delay, in seconds, from an action until its targets reach the servos.
+ZERO_ERROR = 0.01  # The largest random constant offset of a joint encoder, in radians.
+PUSH_SPEED = 0.5  # The largest change of velocity from a random push, in m/s along each horizontal axis.
+SECONDS_BETWEEN_PUSHES = 1.0  # The mean time between random pushes on the character.
+ANGLE_NOISE = 0.01  # The largest sensor noise on a joint's angle, in radians.
+RATE_NOISE = 0.5  # The largest sensor noise on a joint's velocity, in rad/s.
+TILT_NOISE = 0.02  # The largest sensor noise on the root body's orientation, in radians.
+GYRO_NOISE = 0.2  # The largest sensor noise on the root body's angular velocity, in rad/s.
 
 
 class Variation:
@@ -36,7 +36,8 @@ class Variation:
         )
         self._zeros = ZERO_ERROR * self._within(rng, (count, character.velocity_size))
         self._zeros[:, :6] = 0
-        # Delays need valid targets before the first action, which only a robot in its own scene has.
+        # Delay actions only for a robot in its own scene, since only its servos have valid targets before the
+        # first action.
         self.delays = rng.uniform(0, amount * DELAY, count) if clip.robot else None
         joints = character.velocity_size - 6
         self._pose_noise = np.repeat([0, TILT_NOISE, ANGLE_NOISE], [3, 3, joints])

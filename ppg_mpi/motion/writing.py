@@ -14,7 +14,8 @@ from ppg_mpi.motion.motion import as_table
 from ppg_mpi.motion.physics import kinematic_model, places
 from ppg_mpi.motion.robot import OWN, Robot
 
-# The rows are this package's X, Y and Z axes in the axes of most BVH files, whose characters face along Z.
+# Converts this package's axes to those of most BVH files, whose characters face along Z. The rows are our X,
+# Y and Z.
 _TO_BVH = np.array([[0.0, 0, 1], [0, 1, 0], [-1, 0, 0]])
 _CENTIMETRES = 100
 
@@ -54,7 +55,7 @@ def as_bvh(poses: np.ndarray, character: Character, seconds: float) -> str:
         offset = (rest[body] - rest[parent]) * bool(parent)
         shifts = np.einsum("fij,fi->fj", turns[:, parent], positions[:, body] - positions[:, parent])
         channels = ["Zrotation", "Xrotation", "Yrotation"]
-        # Position channels are needed for the root, a slide joint, or a hinge that is not at its body's
+        # Write BVH position channels only for the root, a slide joint, or a hinge that is not at its body's
         # origin.
         if not parent or not np.allclose(shifts, offset, atol=1e-4):
             channels = ["Xposition", "Yposition", "Zposition", *channels]
@@ -70,7 +71,7 @@ def as_bvh(poses: np.ndarray, character: Character, seconds: float) -> str:
         title = f"{'JOINT' if parent else 'ROOT'} {'_'.join(name.split())}"
         return [title, "{", *(f"\t{line}" for line in inside), "}"]
 
-    # Skip a robot's first body, the massless one that `Robot.add_to` attaches it to.
+    # Start the BVH hierarchy after a robot's first body, the massless carrier that `Robot.add_to` adds.
     hierarchy = block(2 if isinstance(character, Robot) else 1, 0)
     motion = [
         "MOTION",

@@ -39,8 +39,8 @@ class Checkpoints:
         trees = {_worker_file(index): own for index, own in state["workers"].items()}
         if world.rank == 0:
             trees[SHARED] = state["shared"]
-        # Use a new temporary name each time. NFS caches names, so on another host an old name may still lead
-        # to the folder that has since become a checkpoint, and writing there would damage it.
+        # Write each checkpoint under a new temporary name. NFS caches names, so on another host a reused one
+        # may still lead to the previous checkpoint, which writing would damage.
         partial = self._folder / world.broadcast(f"{PARTIAL}-{secrets.token_hex(4)}")
         try:
             with world.sharing_errors(), files.reporting_write_errors(self._folder):
@@ -71,13 +71,15 @@ class Checkpoints:
         names = {index: _worker_file(index) for index in workers}
         damaged: dict[Path, str] = {}
         for folder in reversed(world.broadcast(checkpoints_of(self._folder.parent))):
-            # Wait for every file that rank 0 sees, since another host's NFS cache may not show it yet.
+            # Wait for every checkpoint file that rank 0 sees, since another host's NFS cache may not show it
+            # yet.
             seen = world.broadcast([path.name for path in folder.glob("*")])
             with world.sharing_errors():
                 for name in {MANIFEST, SHARED, *names.values()}.intersection(seen):
                     if not files.appears(folder / name, world.tick):
                         raise InputError(
-                            f"Rank {world.rank} cannot see {folder / name}. Check that host's mount."
+                            f"Rank {world.rank} cannot see {folder / name}. Check that its host has mounted "
+                            "the run folder."
                         )
                 fault = self._fault(folder, [SHARED, *names.values()])
             if fault := next(filter(None, world.allgather(fault)), None):
@@ -86,7 +88,8 @@ class Checkpoints:
             for bad, why in damaged.items():
                 warn(f"Checkpoint {bad} is damaged ({why}). Going back to {folder.name}.")
                 if world.rank == 0:
-                    # Only the newest numbered folders are kept, and a damaged one must not count among them.
+                    # Rename a damaged checkpoint, so that it does not count among the newest ones, which are
+                    # the only ones kept.
                     bad.rename(bad.with_suffix(".damaged"))
             with world.sharing_errors():
                 return read_checkpoint(folder, names, warn)
@@ -114,7 +117,8 @@ class Checkpoints:
         partial.rename(self._folder / f"{max(taken, default=0) + 1:06d}")
         files.flush_to_disk(self._folder)
         for old in checkpoints_of(self._folder.parent)[:-KEPT]:
-            # Rename before deleting, so that a crash cannot leave a half-deleted checkpoint under a number.
+            # Rename an old checkpoint before deleting it, so that a crash cannot leave a half-deleted one
+            # under a valid name.
             shutil.rmtree(old.rename(partial))
 
     def _fault(self, folder: Path, names: list[str]) -> str | None:

@@ -11,7 +11,7 @@ from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.runs import files
 
 LOCK = ".lock"
-# A new run refuses a folder that holds any of these.
+# The files and folders that a run writes. A new run refuses a log_dir that holds any of them.
 RESULTS = (
     "config.json",
     "progress.csv",
@@ -36,7 +36,8 @@ class PinnedFolder:
     def __init__(self, folder: Path) -> None:
         self._name = folder.absolute()
         self._descriptor = os.open(folder, os.O_RDONLY)
-        self._lock = (folder / LOCK).open()  # Kept open, so that no new file can reuse its inode number.
+        # Keep the lock file open, so that no new file can reuse its inode number and pass for it.
+        self._lock = (folder / LOCK).open()
         by_descriptor = Path(f"/proc/self/fd/{self._descriptor}")
         self.path = by_descriptor if by_descriptor.is_dir() else self._name
 
@@ -88,7 +89,8 @@ def try_lock(file: IO[Any]) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        # Any other error means that the file system has no locks, as on some clusters. Training may go ahead.
+        # Only EWOULDBLOCK and EACCES mean that another job holds the lock. Other errors mean a file system
+        # without locks, as on some clusters, where training may go ahead.
         return error.errno not in (errno.EWOULDBLOCK, errno.EACCES)
     return True
 

@@ -46,7 +46,7 @@ def read_demonstrations(source: str | os.PathLike[str]) -> list[Demonstration]:
             _from_minari(source) if MINARI_ID.fullmatch(source) and not path.is_file() else _from_npz(path)
         )
         if not episodes:
-            raise InputError("it has no steps. Record some episodes.")
+            raise InputError("the data set has no steps. Record some episodes.")
         for number, episode in enumerate(episodes):
             for what in ("observations", "actions", "rewards", "action_masks"):
                 _require_finite(getattr(episode, what), what, number)
@@ -105,24 +105,28 @@ def _from_npz(path: Path) -> list[Demonstration]:
     tables = _read_tables(path)
     if not ({"observations", "actions"} <= tables.keys() and tables.keys() & ENDS):
         raise InputError(
-            f"it needs observations, actions, and terminations or truncations, and has {', '.join(tables)}."
+            "the file needs observations, actions, and terminations or truncations, and has "
+            f"{', '.join(tables)}."
         )
     steps = len(next(iter(tables["actions"].values())))
     for name, table in tables.items():
         for array in table.values():
             if name != "final_observations" and len(array) != steps:
                 raise InputError(
-                    f"it has {steps:,} actions and {len(array):,} {name}. Give one for each step."
+                    f"the file has {steps:,} actions and {len(array):,} {name}. Give one for each step."
                 )
             if name in (*ENDS, "rewards") and (array.size != steps or "" not in table):
-                raise InputError(f"its {name} have the shape {array.shape}. Give one number for each step.")
+                raise InputError(
+                    f"the file's {name} have the shape {array.shape}. Give one number for each step."
+                )
     terminated, truncated = (tables.get(name, {"": np.zeros(steps)})[""].ravel() != 0 for name in ENDS)
     stops = sorted({*(np.flatnonzero(terminated | truncated) + 1).tolist(), steps} - {0})
     finals = tables.get("final_observations")
     shapes = {name: (len(stops), *array.shape[1:]) for name, array in tables["observations"].items()}
     if finals and {name: array.shape for name, array in finals.items()} != shapes:
         raise InputError(
-            f"final_observations must be like observations, with one for each of {len(stops)} episodes."
+            f"final_observations must be like observations, with one for each of {len(stops)} episodes. "
+            "Correct that array, or leave it out."
         )
 
     def part(name: str, rows: slice) -> Any:
@@ -160,17 +164,19 @@ def _read_tables(path: Path) -> dict[str, dict[str, np.ndarray]]:
         with np.lib.npyio.NpzFile(cast(Any, path), allow_pickle=False) as archive:
             arrays = {key: np.asarray(archive[key]) for key in archive}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"it is not an .npz of plain arrays ({error}). Write it with numpy.savez.") from None
+        raise InputError(
+            f"the file is not an .npz of plain arrays ({error}). Write it with numpy.savez."
+        ) from None
     tables: dict[str, dict[str, np.ndarray]] = {}
     for key, array in arrays.items():
         name, _, part = key.partition("/")
         if name not in NAMES or (part and name == "action_masks"):
             raise InputError(
-                f"its array {key!r:.60} has an unknown name.{did_you_mean(name, NAMES)} "
-                f"The names are {', '.join(NAMES)}."
+                f"the file's array {key!r:.60} has an unknown name.{did_you_mean(name, NAMES)} The names are "
+                f"{', '.join(NAMES)}."
             )
         if not array.ndim:
-            raise InputError(f"its {key} is a single value. Give one for each step.")
+            raise InputError(f"the file's {key} is a single value. Give one for each step.")
         tables.setdefault(name, {})[part] = array
     return tables
 
@@ -189,7 +195,9 @@ def _from_minari(name: str) -> list[Demonstration]:
             f"Minari has no such data set on this machine. Run: minari download {name}"
         ) from None
     except (ImportError, OSError, ValueError, LookupError) as error:
-        raise InputError(f"Minari cannot read it: {error}") from None
+        raise InputError(
+            f"Minari cannot read it: {error}. Check the data set, or download it again."
+        ) from None
     episodes = []
     for number, one in enumerate(stored):
         steps = len(one.rewards)
@@ -198,7 +206,8 @@ def _from_minari(name: str) -> list[Demonstration]:
         counts = [{len(array) for array in as_table(arrays).values()} for arrays in (observations, actions)]
         if counts != [{steps + 1}, {steps}]:
             raise InputError(
-                f"episode {number} needs {steps} actions for its rewards, and one more observation."
+                f"episode {number} needs {steps} actions for its rewards, and one more observation. Correct "
+                "or remove that episode."
             )
         masks = (one.infos or {}).get(MASK_KEY)
         masks = np.asarray(masks)[:steps] if masks is not None and len(masks) > steps else None
@@ -214,6 +223,7 @@ def _require_finite(arrays: Arrays | None, what: str, episode: int) -> None:
     for array in as_table({} if arrays is None else arrays).values():
         if array.dtype.kind not in "biuf":
             raise InputError(f"episode {episode}, step 0: the {what} are {array.dtype}. Give numbers.")
-        if array.dtype.kind == "f":  # A value beyond float32's range would become infinite in the model.
+        # Check against float32's range, since a larger value would become infinite in the model.
+        if array.dtype.kind == "f":
             is_finite = np.abs(array) <= np.finfo(np.float32).max
             require_each(is_finite, episode, f"the {what} hold NaN or infinity. Remove that episode.")

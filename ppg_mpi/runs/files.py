@@ -17,8 +17,9 @@ from safetensors import SafetensorError
 
 from ppg_mpi.errors import InputError, SharedError
 
-ENOTSUPP = 524  # A Linux-internal code for "not supported", which some network file systems return.
-NFS_SECONDS = 70.0  # By default NFS may say for a minute that another host's new file does not exist.
+ENOTSUPP = 524  # A Linux-internal errno for "not supported", which some network file systems return.
+# How long to wait for another host's new file. By default NFS may deny for a minute that it exists.
+NFS_SECONDS = 70.0
 
 
 def flush_to_disk(path: Path) -> None:
@@ -27,8 +28,8 @@ def flush_to_disk(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        # Some cluster file systems cannot flush a folder. Nothing more can be done there, so that is not an
-        # error.
+        # Some cluster file systems cannot fsync a folder. Ignore that error, since nothing more can be done
+        # there.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, ENOTSUPP) or not path.is_dir():
             raise
     finally:
@@ -76,7 +77,8 @@ def appears(path: Path, heartbeat: Callable[[], None]) -> bool:
             return False
         for folder in (path.parent.parent, path.parent):
             with suppress(OSError):
-                os.listdir(folder)  # Opening a folder makes NFS ask the server about it again.
+                # Listing a folder makes NFS refresh its cached view of the folder from the server.
+                os.listdir(folder)
         heartbeat()
         time.sleep(0.05)
     return True
@@ -97,7 +99,7 @@ def remove_leftovers(folder: Path) -> None:
         for path in folder.glob(pattern):
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
-            # A running eval or export may still be writing a video or an ONNX file.
+            # Keep temporary videos and ONNX files, which a running eval or export may still be writing.
             elif Path(path.stem).suffix not in (".mp4", ".gif", ".onnx"):
                 path.unlink(missing_ok=True)
 
@@ -135,4 +137,5 @@ def write_arrays(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, 
     safetensors.numpy.save_file(
         {name: np.asarray(a, order="C") for name, a in arrays.items()}, path, metadata
     )
-    path.chmod(mode)  # safetensors makes its files readable only by their owner, whatever the umask.
+    # Restore the usual permissions: safetensors makes files readable only by their owner, whatever the umask.
+    path.chmod(mode)

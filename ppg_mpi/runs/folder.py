@@ -67,17 +67,19 @@ def read_run(path: Path) -> SavedRun | None:
         task = stored_identity(vars(config), record["task"])
         return SavedRun(config, read_settings(record["undivided"]), record["starts"], task)
     except DAMAGED as error:
-        raise InputError(f"Cannot read {record_file} ({error}). Restore it, or use another folder.") from None
+        raise InputError(
+            f"Cannot read {record_file} ({error}). Restore it from a backup, or use another folder."
+        ) from None
 
 
 def _read_settings(config_file: Path) -> dict[str, Any]:
     """Read config.json without checking the settings, since old ones are valid only after their migration."""
     try:
         settings = json.loads(config_file.read_bytes())
-        settings.pop("log_dir", None)  # The stored log_dir is wrong if the folder has moved.
+        settings.pop("log_dir", None)  # Drop the stored log_dir, which is wrong if the run folder has moved.
     except (ValueError, RecursionError, TypeError, AttributeError) as error:
         raise InputError(
-            f"{config_file} is not valid JSON, or is not a JSON object ({error}). Restore it."
+            f"{config_file} is not valid JSON, or is not a JSON object ({error}). Restore it from a backup."
         ) from None
     return settings
 
@@ -100,7 +102,7 @@ def write_run(path: Path, run: SavedRun) -> None:
     record = {"task": asdict(run.task), "undivided": run.before_divisor, "starts": run.starts}
     settings = for_a_file(asdict(run.config))
     contents = {"run.json": {"format": migration.FORMAT_VERSION} | record, "config.json": settings}
-    # A run exists as soon as config.json does, so a new run writes that file last. An existing run writes
+    # A new run writes config.json last, since that file marks the run as existing. An existing run writes
     # run.json last, so that a crash cannot leave its format version newer than the settings.
     for name in reversed(contents) if (path / "config.json").exists() else contents:
         files.write_json(path / name, contents[name])
@@ -137,7 +139,8 @@ def new_folder(env_name: str) -> Path:
 def provenance() -> dict[str, Any]:
     """Return the time, host, job id, commit and package versions that run.json records for each job."""
     when = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-    where = {"host": socket.gethostname(), "job": secrets.token_hex(8)}  # Start times do not tell jobs apart.
+    # Give the job a random ID, because two jobs can have the same start time.
+    where = {"host": socket.gethostname(), "job": secrets.token_hex(8)}
     return {"time": when, **where, "commit": _commit(), "versions": dict(_versions())}
 
 

@@ -58,7 +58,9 @@ def _first_foreign_line(path: Path, saved_rows: int) -> int | None:
             return 1 if first.endswith(b"\n") or saved_rows else None
         for number, line in enumerate(file, 1):
             if number > saved_rows and not line.endswith(b"\n"):
-                return None  # The job was killed while writing this row, which will be logged again.
+                # A half-written last row is harmless: the job was killed while writing it, and it will be
+                # logged again.
+                return None
             cells = _cells(line)
             iteration = cells[header.index("Iter")].strip() if len(cells) == len(header) else ""
             if not iteration.isdecimal() or int(iteration) < last:
@@ -86,9 +88,10 @@ class Logs:
     def __init__(self, folder: Path, rows: dict[str, int], tensorboard: bool) -> None:
         self._folder = folder
         self.tracker: Tracker | None = None
-        self._last_row_at: dict[str, int] = {}  # The byte offset of each log's last row.
+        self._last_row_at: dict[str, int] = {}  # The byte offset of the last row in each CSV log.
         self.rows = {name: self._rewind(name, rows.get(name, 0)) for name in LOGS}
-        if not self.rows[CLONING]:  # Few runs have this log, so it is counted only from its first row.
+        # Few runs have a behaviour-cloning log, so its row count is kept only once it has a row.
+        if not self.rows[CLONING]:
             del self.rows[CLONING]
         self._widen(AUX_PHASE, AUX_COLUMNS)
         self._events: EventFile | None = None
@@ -163,7 +166,7 @@ class Logs:
             kept = list(itertools.islice(file, rows + 1))
             whole = kept[-1].endswith(b"\n") if kept else True
             if not whole and not rows:
-                kept = []  # The job was killed while writing the header.
+                kept = []  # The job was killed while writing the CSV header, so start the log again.
             file.truncate(size := sum(map(len, kept)))
             if kept and not whole:
                 file.seek(size)
@@ -189,9 +192,11 @@ class Logs:
         prefix = "" if name == PROGRESS else f"{name}/"
         scalars = {}
         for column, value in list(row.items())[skip:]:
-            with suppress(ValueError):  # Skip an empty cell, or a note that a user has added.
+            # Skip a CSV cell that is not a number: an empty one, or a note that a user has added.
+            with suppress(ValueError):
                 scalars[prefix + column] = float(value)
-        # Cloning and auxiliary phases take no environment steps, so their x-axis is the row number.
+        # Cloning and auxiliary phases take no environment steps, so TensorBoard plots them against the row
+        # number.
         if self._events:
             self._events.add(scalars, number if name in (AUX_PHASE, CLONING) else steps)
         if self.tracker:

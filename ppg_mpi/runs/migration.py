@@ -32,7 +32,7 @@ from ppg_mpi.envs.task import UNNAMED, complete_options
 from ppg_mpi.errors import InputError
 
 FORMAT_VERSION = 3
-# The settings with which an old run keeps its behaviour.
+# The settings through which a run from an earlier release keeps that release's behaviour.
 VERSIONS = ("model_version", "env_version", "train_mode")
 Table = dict[str, Any]
 # The errors that reading a damaged or missing file may raise.
@@ -43,11 +43,12 @@ UNREADABLE = (OSError, SafetensorError, ValueError, LookupError, TypeError)
 class Stored:
     """The contents of a stored file, which each migration step changes in place."""
 
-    folder: Path  # The run folder.
-    record: Table  # run.json, the header of a weights file, or a checkpoint's shared state.
-    # For a checkpoint, the states of this rank's workers.
+    folder: Path  # The folder of the run whose data is being migrated.
+    # The data to migrate: run.json, the header of a weights file, or a checkpoint's shared state.
+    record: Table
+    # When migrating a checkpoint: the states of this MPI rank's workers.
     workers: dict[int, Table] = field(default_factory=dict)
-    weights: Table = field(default_factory=dict)  # For a weights file, its tensors.
+    weights: Table = field(default_factory=dict)  # When migrating a weights file: its tensors.
     warn: Callable[[str], None] = lambda text: None
 
     @property
@@ -66,8 +67,8 @@ class Steps:
     run: Sequence[Callable[[Stored], None]] = ()
     weights: Sequence[Callable[[Stored], None]] = ()
     checkpoint: Sequence[Callable[[Stored], None]] = ()
-    # Steps for settings must leave newer settings unchanged, because config.json has no version of its own.
-    # They must also accept dicts that lack some settings, and a search's settings, whose values are strings.
+    # Migrations of settings must leave newer settings unchanged, because config.json has no format version.
+    # They must also accept missing settings, and a search's settings, whose values are strings.
     settings: Sequence[Callable[[Table], None]] = ()
 
 
@@ -86,7 +87,8 @@ def run(folder: Path, record: Table, config: Table) -> Table:
     The result is the record, with the settings under "settings" and an Identity under "task".
     """
     stored = Stored(folder, record | {"settings": config})
-    _migrate(stored, record.get("format", 1), lambda steps: steps.run)  # A plot may have only config.json.
+    # Assume format 1 if run.json gives none, as when plotting a folder that has only config.json.
+    _migrate(stored, record.get("format", 1), lambda steps: steps.run)
     return stored.record
 
 
@@ -138,7 +140,8 @@ def _migrate(
     stored.record["task"] = PartlyKnownTask(**task | {"files": {}}) if is_partial else Identity(**task)
 
 
-# What an earlier release did not record, and can only be inferred from the job that resumes its run.
+# Handling of what earlier releases did not record about a run, which can only be inferred from the job that
+# resumes it.
 
 
 class PartlyKnownTask(Identity):
@@ -151,7 +154,8 @@ class PartlyKnownTask(Identity):
     @property
     def function_name(self) -> str:
         """The maker's full name."""
-        return self.maker  # Format 1 records a partial's arguments only in its name, so they are kept.
+        # Keep the arguments in a functools.partial's name, since format 1 records them nowhere else.
+        return self.maker
 
     def for_comparison_with(self, now: Identity) -> Identity:
         """Fill in whatever the stored run did not record from the current task, `now`."""
@@ -188,7 +192,7 @@ def as_once_given(trained: Table, given: Mapping[str, Any]) -> Table:
     same = {}
     if given.get("log_std_init") == 0 and trained.get("log_std_init") is None:
         same["log_std_init"] = given["log_std_init"]
-    # The flag used to replace the preset's extension.
+    # In earlier releases --extension replaced the preset's AMP extension, whereas now it adds to it.
     if given.get("extension") == f"{AMP},{trained.get('extension')}":
         same["extension"] = given["extension"]
     return trained | same
@@ -223,7 +227,8 @@ def older_amp(trained: Config, given: Table) -> Table:
     return {}
 
 
-# From format 1 to 2: settings. Any other setting that a run predates has its default.
+# Migration of settings from format 1 to 2. Settings that an old run lacks get these values, or else their
+# defaults.
 
 FORMAT_1_DEFAULTS = {"model_version": 1}
 FORMAT_1_MIMIC_OPTIONS = {
@@ -251,7 +256,7 @@ def add_the_later_mimic_options(table: Table) -> None:
         table["env_kwargs"] = FORMAT_1_MIMIC_OPTIONS | table["env_kwargs"]
 
 
-# From format 1 to 2: run.json and files of weights.
+# Migration of run.json and weights files from format 1 to 2.
 
 
 def identify_the_task(stored: Stored) -> None:
@@ -369,7 +374,7 @@ def _spaces_of(folder: Path, env_name: str) -> str:
     return ""
 
 
-# From format 1 to 2: checkpoints.
+# Migration of checkpoints from format 1 to 2.
 
 
 def list_the_phases(stored: Stored) -> None:
@@ -440,11 +445,13 @@ def put_the_rollouts_in_one_store(stored: Stored) -> None:
             rollout["last_obs"] = old["last_obs"][:, None]
             rollout["terminated"] = old["done"] & (old["timeout_value"] == 0)
             waiting.append(with_tensors(old["footage"] | rollout))
-        # Without an auxiliary phase, the first release saved an empty store, and the second none.
+        # A run without an auxiliary phase has an empty `aux_store` if from the first release, and none if
+        # from the second.
         old = worker.pop("aux_store", {"footage": [], "targets": []})
         kept = []
         for footage, target in zip(old["footage"], old["targets"], strict=True):
-            # Only a recurrent model reads `done` in this phase, so no other run kept it.
+            # Fill in `done` with False where it was not saved: only recurrent models read it in the auxiliary
+            # phase.
             kept.append(with_tensors({"done": np.zeros(target.shape, bool)} | footage | {"target": target}))
         worker["store"] = {"waiting": waiting, "kept": kept}
 
@@ -456,13 +463,15 @@ def complete_the_environments(stored: Stored) -> None:
     """
     for worker in stored.workers.values():
         envs = worker["envs"]
-        if "seeds" in envs:  # Single Gymnasium environments.
+        if "seeds" in envs:  # Only the saved state of Gymnasium environments stepped one by one has "seeds".
             count = len(envs["seeds"])
             envs.update(options=[[None]] * count, carried=[None] * count, attributes=[], unsaved=[], lost=[])
-        # The mimic task. Format 1 used none of these entries, and a 0 is broadcast to each array.
+        # Only the mimic task's state has "physics". Format 1 lacked these counters, and a 0 is broadcast to
+        # each array.
         elif "physics" in envs:
             envs.update(ticks=0, clips=0, failures=0, error_sums=0)
-        elif "checksum" in envs:  # A vector environment.
+        # Of the remaining kinds of saved state, only a vector environment's has "checksum".
+        elif "checksum" in envs:
             envs.update(attributes=[], unsaved=[])
 
 
@@ -500,7 +509,7 @@ def _replayed_cart(saved: Table, cart: int) -> tuple[np.ndarray, int]:
     return np.array(env.state, np.float64), checksum
 
 
-# From format 2 to 3.
+# Migration from format 2 to 3.
 
 
 def mark_a_nameless_partial(table: Table) -> None:
@@ -546,13 +555,15 @@ def _dense(old: Table, nstep: int, has_extension: bool) -> Table:
     rollout = {name: tensor for name, tensor in old.items() if isinstance(tensor, torch.Tensor)}
     count, length = rollout["action"].shape[:2]
     rollout.setdefault("real", torch.ones(count, length, dtype=torch.bool))
-    # Format 1 kept `done` only for recurrent policies.
+    # Format 1 saved the `done` flags only for recurrent policies, so default to all False.
     done = rollout.setdefault("done", ~torch.ones_like(rollout["real"]))
-    if "final_obs" in rollout:  # Format 2 stored a padded row of final observations for each environment.
+    # Format 2 padded each environment's final observations to one length, so drop the padding.
+    if "final_obs" in rollout:
         rollout["final_obs"] = rollout["final_obs"][
             torch.arange(old["final_obs"].shape[1]) < done.sum(1, True)
         ]
-    elif has_extension and "obs" in rollout:  # The environment gave no final observations.
+    # The rollout has no `final_obs`, because its environment gave no final observations.
+    elif has_extension and "obs" in rollout:
         rollout["final_obs"] = rollout["obs"][done]
     for name in rollout.keys() - {"final_obs", "last_obs", "last_state"} if length < nstep else ():
         tensor = rollout[name]
@@ -613,7 +624,7 @@ def keep_amps_data_in_the_observation(table: Table) -> None:
 
 
 UNUSED_LOCOMOTION_OPTIONS = {"top_speeds": [1.0, 0.5, 1.0], "stance": None, "guide": True, "terrain": 0.0}
-# The options in which a format 2 robot run may differ from the current defaults without the user having set
+# The mimic options in which a format 2 robot run may differ from today's defaults although the user never set
 # them.
 ROBOT_OPTIONS_OF_FORMAT_2 = (
     "physics",
@@ -655,7 +666,8 @@ def copy_amps_data_into_channels(stored: Stored) -> None:
         envs["styles"] = envs["observations"][:, columns["style"]]
         envs["hints"] = envs["observations"][:, columns["hint"]]
         for rollout in worker["rollouts"]["waiting"] + worker["rollouts"]["kept"]:
-            if "last_obs" not in rollout:  # This rollout was kept only for the auxiliary phase.
+            # A rollout without `last_obs` was kept only for the auxiliary phase, and needs no AMP data.
+            if "last_obs" not in rollout:
                 continue
             obs = rollout["obs"]
             next_obs = torch.cat([obs[:, 1:], rollout["last_obs"]], 1)
@@ -671,7 +683,9 @@ def _columns_of_parts(folder: Path) -> dict[str, slice]:
     try:
         parts = json.loads(_header(file, "ppg_mpi")["observation"])["parts"]
     except UNREADABLE:
-        raise InputError(f"This run's checkpoint needs {file}, which cannot be read. Restore it.") from None
+        raise InputError(
+            f"This run's checkpoint needs {file}, which cannot be read. Restore it from a backup."
+        ) from None
     columns = {}
     start = 0
     for part in parts:
@@ -747,7 +761,8 @@ def _turn_environments_into_graphs(envs: Table) -> None:
         envs["simulator"] = copy_from(envs["simulator"])
         envs["attributes"] = converted(envs["attributes"], undo=True)
         envs["lost"] = []
-    elif "attributes" in envs:  # A vector environment.
+    # Of the remaining kinds of saved state, only a vector environment's has "attributes".
+    elif "attributes" in envs:
         envs["attributes"] = converted(envs["attributes"], undo=False)
         envs["begun_with"] = None
 

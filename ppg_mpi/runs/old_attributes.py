@@ -45,7 +45,8 @@ def attributes_from(
 
         converter = _Converter(key_of, nodes=nodes, numbers=numbers)
         for path, tree in trees.items():
-            if path == "state_dict":  # The owner was saved through its own `state_dict`.
+            # The path "state_dict" means that the object was saved through its own `state_dict` method.
+            if path == "state_dict":
                 if "now" in tree:
                     nodes[owner] = {"kind": "state", "state": converter.for_a_copy().copy_of(tree["now"])}
                 continue
@@ -53,7 +54,8 @@ def attributes_from(
             value = converter.value(tree)
             empty = {"kind": "object", "attributes": {}, "removed": []}
             nodes.setdefault("/".join([owner, *parents]), empty)["attributes"][name] = value
-    # The check after a load is turned off, because these nodes differ in form from those that it would read.
+    # "check" is off: a load normally reads the restored objects back and compares them with the saved data,
+    # but data converted from format 2 has another layout and would not match.
     return NOTHING_CHANGED | {"nodes": nodes, "undo": undo, "check": False}
 
 
@@ -120,8 +122,8 @@ class _Converter:
         if self._is_a_copy:
             return self.value(tree["now"])
         self.value(tree["now"], key)
-        # The tree may be the object's contents or its state_dict. Both forms are stored, and the load picks
-        # one by the object's type.
+        # Format 2 does not say whether this is the object's contents or its state_dict. Store both forms, and
+        # let the load pick one by the object's type.
         node = self._nodes.setdefault(key, {"kind": "state"})
         node["state"] = (
             node.get("state") if node["kind"] == "generator" else self.for_a_copy().copy_of(tree["now"])
@@ -130,7 +132,8 @@ class _Converter:
 
     def _tensor(self, tree: Table, key: str | None) -> Any:
         values = tree["tensor"]
-        if key is not None:  # An initial tensor is filled in place, from an array's node.
+        # A tensor that has existed since construction is restored in place, so store its values as an array.
+        if key is not None:
             return self._add(
                 key, arrays.array_node((values.double() if values.is_floating_point() else values).numpy())
             )

@@ -41,11 +41,11 @@ def read_openai_model(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > LARGEST_BYTES:
-                raise ValueError("it unpacks to over 2 GiB")
+                raise ValueError("the archive unpacks to over 2 GiB, too much for a PPG model")
             return _translate(_Unpickler(archive).load())
     except InputError as error:
         raise InputError(f"{path} {error}") from None
-    except Exception as error:  # A damaged pickle can raise nearly anything.
+    except Exception as error:  # Catch everything, since a damaged pickle can raise nearly any exception.
         raise InputError(
             f"{path} is not a model.jd of OpenAI's PPG in torch's zip format ({error!r:.100}). "
             "Give such a file, a run folder, or a .safetensors file of a run."
@@ -59,17 +59,18 @@ class _Unpickler(pickle.Unpickler):
         self._folder = name.removesuffix("data.pkl")
         data = archive.read(name)
         self._storages: dict[str, Tensor] = {}
-        # Refuse a huge memo index, for which the unpickler would allocate an equally huge table.
+        # Refuse a pickle with a huge memo index, for which the unpickler would allocate an equally huge
+        # table.
         if any(
             code.name.endswith("PUT") and int(index or 0) > len(data)
             for code, index, _ in pickletools.genops(data)
         ):
-            raise ValueError("it has an impossible index")
+            raise ValueError("its pickle has an impossible index, so the file is damaged")
         super().__init__(io.BytesIO(data))
 
     def find_class(self, module: str, name: str) -> Any:
-        # Create these functions anew at each call, because a pickle can set attributes on any object it is
-        # given.
+        # Create the stand-ins for torch's rebuild functions anew at each call, because a pickle can set
+        # attributes on any object it is given.
         rebuilders = {
             "collections.OrderedDict": OrderedDict,
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
@@ -104,10 +105,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _view(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    # as_strided checks that the view lies within the storage.
+    # torch.as_strided itself checks that the file's offset and strides stay within the storage.
     view = torch.as_strided(storage, shape, strides, offset)
     if view.numel() > storage.numel():
-        raise ValueError("a tensor is larger than its storage")
+        raise ValueError("a tensor is larger than its storage, so the file is damaged")
     return view
 
 
@@ -131,7 +132,10 @@ def _translate(model: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
         layers[f"{ours}.dense"] = f"{theirs}.dense"
         for s in stacks:
             if len(child(model, f"{theirs}.stacks.{s}.blocks").state["_modules"]) != 2:
-                raise InputError("has other than two blocks in a stack, which ppg_mpi's encoder cannot have.")
+                raise InputError(
+                    "has other than two blocks in a stack, which ppg_mpi's encoder cannot have. Give a model "
+                    "with OpenAI's standard IMPALA encoder."
+                )
             layers[f"{ours}.stack{s}.entry"] = f"{theirs}.stacks.{s}.firstconv"
             layers |= {
                 f"{ours}.stack{s}.block{b}.conv{c}": f"{theirs}.stacks.{s}.blocks.{b}.conv{c}"

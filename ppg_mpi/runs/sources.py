@@ -120,7 +120,7 @@ def read_source(path: Path) -> Source:
         why = "it lacks config.json or run.json" if path.is_dir() else "there is no such folder"
         fix = f"Give {path.parent}." if (path.parent / "run.json").exists() else "Check the path."
         raise InputError(f"{path} is not a run folder: {why}. {fix}")
-    with suppress(InputError):  # latest.safetensors does not exist just after a checkpoint.
+    with suppress(InputError):  # Try latest.safetensors first. It does not exist just after a checkpoint.
         return _from_file(path / LATEST_FILE)
     return _from_file(path / MODEL_FILE)
 
@@ -131,7 +131,7 @@ def _from_file(path: Path) -> Source:
     about, weights = read_weights(path)
     run = _run_of(about, beside)
     steps = about["steps"]
-    finished = about.get("finished", False)  # Only model.safetensors records this.
+    finished = about.get("finished", False)  # Only model.safetensors records whether training finished.
     specs = ObservationSpec.from_json(about["observation"]), ActionSpec.from_json(about["action"])
     finished = finished or (steps or 0) >= max(run.config.interacts_total, 1)
     return Source(
@@ -179,11 +179,14 @@ def _from_checkpoint(folder: Path) -> Source:
     except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError):
         sound = False
     if not sound:
-        raise InputError(f"The checkpoint {folder} is damaged. Give another, or the run's folder.")
+        raise InputError(f"The checkpoint {folder} is damaged. Give another checkpoint, or the run's folder.")
     shared = read_checkpoint(folder, workers=[], warn=lambda text: None)["shared"]
     of_run = read_source(folder.absolute().parent.parent)
     if _run_of(shared, of_run.run) is not of_run.run:
-        raise InputError(f"The checkpoint {folder} is of another run than the folder around it. Put it back.")
+        raise InputError(
+            f"The checkpoint {folder} is of another run than the folder around it. Put it back in its own "
+            "run's folder."
+        )
     steps = steps_in(shared)
     finished = of_run.finished and steps == of_run.steps
     return of_run._replace(

@@ -21,7 +21,7 @@ STOPPED = "stopped"
 FAILED = "failed"
 DEAD = "dead"
 SECONDS_BETWEEN_BEATS = 10.0
-# Seconds without a write before a job counts as dead. NFS may show a write a minute late.
+# A job counts as dead after this many seconds without a status update. NFS may show a write a minute late.
 LONGEST_SILENCE = 120.0
 
 
@@ -54,7 +54,8 @@ class Heartbeat:
 
     def _write(self, status: Status) -> None:
         job = {"host": socket.gethostname(), "pid": os.getpid(), "pid_space": _pid_space()}
-        with suppress(OSError, SharedError):  # The job's own next write reports a full disk or a lost folder.
+        # Ignore a failed status update: the training loop's next write reports a full disk or a lost folder.
+        with suppress(OSError, SharedError):
             self._folder.check()
             partial = self._folder.path / f".{STATUS}.partial"
             partial.write_text(json.dumps(status._asdict() | job))
@@ -86,4 +87,5 @@ def _is_gone(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.Error:
-        return not psutil.pid_exists(pid)  # Another user's process may be hidden.
+        # Another user's process may hide its status, so ask only whether its pid exists.
+        return not psutil.pid_exists(pid)

@@ -49,7 +49,8 @@ class Tracker:
                 stdout=output,
                 stderr=output,
                 env=os.environ,
-                start_new_session=True,  # Ctrl-C must not reach the process, which still has rows to send.
+                # Keep Ctrl-C from reaching the wandb process, which still has rows to send.
+                start_new_session=True,
             )
         self._waiting: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._waiting.put(options | {"dir": str(folder)})

@@ -19,7 +19,8 @@ def write_tree(path: Path, tree: Any) -> None:
     def set_aside(leaf: Any) -> Any:
         if isinstance(leaf, np.generic):
             return leaf.item()
-        if isinstance(leaf, torch.Tensor) and leaf.dtype == torch.bfloat16:  # NumPy has no bfloat16.
+        # A bfloat16 tensor needs its own encoding, because NumPy has no such dtype.
+        if isinstance(leaf, torch.Tensor) and leaf.dtype == torch.bfloat16:
             kind = "bfloat16"
             array = leaf.detach().cpu().view(torch.int16).numpy()
         elif isinstance(leaf, torch.Tensor):
@@ -32,7 +33,10 @@ def write_tree(path: Path, tree: Any) -> None:
             kind = "bytes"
             array = np.frombuffer(bytes(leaf), np.uint8)
         else:
-            raise TypeError(f"A {type(leaf).__name__} cannot be saved.")
+            raise TypeError(
+                f"A {type(leaf).__name__} cannot be saved. Convert it to a tensor, an array, bytes or a JSON "
+                "value."
+            )
         name = str(len(arrays))
         arrays[name] = array
         return {"$kind": kind, "$name": name}

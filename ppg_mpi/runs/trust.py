@@ -31,7 +31,8 @@ NAMING_CODE = ("encoder", "extension", "optimizer", "lr_schedule")
 
 def remember(run: SavedRun) -> None:
     """Record that the user has chosen all the code that this run calls, so that it is trusted from now on."""
-    with suppress(OSError):  # A read-only home folder must not stop the run.
+    # Failing to record the run as trusted, as in a read-only home folder, must not stop training.
+    with suppress(OSError):
         for _, _, marks in _risks(run):
             for mark in marks:
                 mark.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -76,7 +77,8 @@ def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
     for setting, name in names:
         if setting == "maker" and not task.is_function:
             module = "" if name.startswith(("envpool:", "openspiel:")) else name.rpartition(":")[0]
-        else:  # `import_function` refuses a name with brackets.
+        # A name with brackets, such as a partial's, imports no module, because `import_function` refuses it.
+        else:
             module = name.partition(":")[0] if re.fullmatch(r"[^:]*:[^<(]*", name) else ""
         if module and name != AMP and (place := locate(module)) is not None:
             words = f"names {name!r:.100} as its {'environment' if setting == 'maker' else setting}"
@@ -90,10 +92,12 @@ def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
             words = f"passes {name}={task.arguments[name]!r:.200} to its environment"
             facts = [value]
             if any(HIDDEN in text for _, text in texts_in(value, name)):
-                # A secret may name code like any other text, so the marker must depend on its real value.
+                # A hidden secret may name code like any other text, so the record of trust must depend on its
+                # real value.
                 try:
                     given = revealed((run.config.env_kwargs or {})[name.partition(".")[2]], name)
-                # The secret is missing. Making the environment will fail with a clearer message.
+                # Skip a secret that is not stored on this machine. Making the environment will fail with a
+                # clearer message.
                 except InputError:
                     continue
                 facts = [given, value] if "sha256:" in str(value) else [given]
@@ -101,7 +105,8 @@ def _risks(run: SavedRun) -> Iterator[tuple[str, str, list[Path]]]:
     for key, value in (run.config.extension_kwargs or {}).items():
         name = f"extension_kwargs.{key}"
         if texts := [text for _, text in texts_in(value, name)]:
-            # If a secret is missing, making the extension fails with a clearer message.
+            # Skip a secret that is not stored on this machine. Making the extension will fail with a clearer
+            # message.
             with suppress(InputError):
                 words = f"passes {name}={hidden(value, name)!r:.200} to its extension"
                 facts = [revealed(value, name), [checksum_of(text) for text in texts]]
@@ -115,7 +120,7 @@ def _signs_of(place: str) -> list[Any]:
     """
     try:
         status = os.stat(place)
-    except OSError:  # The module is built in, or is an interactive session.
+    except OSError:  # A built-in module or an interactive session has no source file to read.
         return [place]
     return [os.path.realpath(place), [status.st_ino, status.st_mtime_ns]]
 

@@ -15,11 +15,13 @@ from ppg_mpi.envs.wrapper_state import WrapperState
 from ppg_mpi.errors import InputError
 from ppg_mpi.runs import files, migration
 
-MODEL_FILE = "model.safetensors"  # The weights at the newest checkpoint.
-LATEST_FILE = "latest.safetensors"  # Newer weights than those. The file exists only between checkpoints.
+MODEL_FILE = "model.safetensors"  # The file with the model's weights at the newest checkpoint.
+# The file with weights newer than the newest checkpoint's. It exists only between checkpoints.
+LATEST_FILE = "latest.safetensors"
 BEST_FILE = "best.safetensors"
 SNAPSHOTS = "snapshots"
-WRAPPERS = "wrappers"  # The name of the array that holds the wrapper state of envs/wrapper_state.py.
+# The name of the array, in a weights file, that holds the state of the environment's wrappers.
+WRAPPERS = "wrappers"
 
 
 def save_weights(
@@ -40,8 +42,8 @@ def save_weights(
         wrappers: The state of the environment's wrappers, if the policy depends on any.
         more: Further JSON values for the file's header.
     """
-    # The header is one metadata entry, because safetensors writes several in a random order, and identical
-    # runs should give identical files.
+    # Write the header as one metadata entry: safetensors orders several at random, and identical runs should
+    # give identical files.
     about = {
         "format": migration.FORMAT_VERSION,
         "observation": obs.to_json(),
@@ -49,7 +51,8 @@ def save_weights(
         **more,
     }
     arrays = {name: tensor.cpu().numpy() for name, tensor in weights.items()}
-    if wrappers:  # The wrapper state is stored as an array, because the header's size is limited.
+    # Store the environment wrappers' state as an array, because a safetensors header has a size limit.
+    if wrappers:
         arrays[WRAPPERS] = np.frombuffer(msgpack.encode(wrappers), np.uint8)
     with files.replacing(path) as temporary:
         files.write_arrays(temporary, arrays, {"ppg_mpi": json.dumps(about)})

@@ -67,7 +67,10 @@ def view_node(view: np.ndarray, owner: np.ndarray, reference: Any) -> Node:
 def make_view(node: Node, owner: np.ndarray) -> np.ndarray:
     """Build a view into `owner` from a result of `view_node`."""
     if owner.dtype.hasobject:
-        raise ValueError("The saved state asks for a view of an array of objects, which is unsafe to make.")
+        raise ValueError(
+            "The saved state asks for a view of an array of objects, which is unsafe to make. The checkpoint "
+            "is damaged or was tampered with, so use another."
+        )
     memory = owner.transpose(_axes(owner))
     return np.ndarray(node["shape"], dtype_from(node["dtype"]), memory.data, node["offset"], node["strides"])
 
@@ -94,7 +97,7 @@ def _bytes_in(storage: Any) -> Any:
 def storage_node(storage: Any) -> Node:
     """Return the node of a torch storage, which is the memory behind one or more tensors."""
     memory = _bytes_in(storage)
-    # Convert a copy, because torch does not let a storage grow once NumPy has shared its memory.
+    # Give NumPy a copy of the storage, because torch cannot grow a storage whose memory NumPy has shared.
     return {"kind": "storage", "on_cpu": memory.is_cpu, "data": memory.to("cpu", copy=True).numpy().tobytes()}
 
 
@@ -172,7 +175,8 @@ def generator_node(generator: Any) -> Node:
     """Return the node of a random generator of NumPy, Python or torch."""
     node: Node = {"kind": "generator", "seeds": None}
     if isinstance(generator, np.random.Generator):
-        seeds = generator.bit_generator.seed_seq  # `Generator.spawn` derives its children from this.
+        # Save the SeedSequence too, because `Generator.spawn` derives child generators from it.
+        seeds = generator.bit_generator.seed_seq
         if isinstance(seeds, np.random.SeedSequence):
             node["seeds"] = _as_lists([seeds.entropy, seeds.spawn_key, seeds.n_children_spawned])
         return node | {"of": "numpy.Generator", "state": _as_lists(generator.bit_generator.state)}

@@ -18,11 +18,11 @@ from ppg_mpi.state.values import are_alike
 from ppg_mpi.state.walk import IGNORED, IN_A_CLASS, IN_A_CLOSURE, Walk, references
 
 LARGE_BYTES = 2**16
-# The cost of reading one node, and one item of a container, as the bytes of an array that take equally long.
+# The time to save one object, and one item of a container, each as the size of an array that takes as long.
 BYTES_PER_NODE = 1000
 BYTES_PER_ITEM = 256
-# The result of a `save` in which nothing has changed. With "undo", a load also reverts the changes that the
-# save does not mention. With "check", a load reads the objects again and compares them.
+# The result of a `save` that found no changes. "undo" makes a load revert changes that the save does not
+# mention, and "check" makes it read the restored objects back and compare them.
 NOTHING_CHANGED: Node = {"nodes": {}, "skipped": [], "undo": True, "check": True}
 
 
@@ -80,9 +80,11 @@ class Attributes:
             if key not in known.asked:
                 walk.watch(cls)
         walk.visit(self._roots())
-        self._first: dict[str, bytes | int] = {}  # Each initial object's node as bytes, or only its checksum.
-        # Keys that a quick save skips: large values, such as a data set, and the bounds of spaces, until they
-        # are seen to change.
+        # Each object's contents at construction, as bytes or only as a checksum. Saves are compared with
+        # these.
+        self._first: dict[str, bytes | int] = {}
+        # The objects that a quick save skips until they are seen to change: large values, such as a data set,
+        # and the bounds of spaces.
         self._dormant: set[str] = set()
         self._large: set[str] = set()
         for key, node in walk.nodes.items():
@@ -106,12 +108,14 @@ class Attributes:
         ]
         self.first_checksum = zlib.crc32(_as_bytes([self._first[key] for key in own]))
         self._unsaved = walk.unsaved
-        self._has_read_all = True  # Whether the last `save` read everything, apart from the bounds of spaces.
+        # Whether the last `save` read every object, apart from the bounds of spaces.
+        self._has_read_all = True
         self._is_self_contained = all(reach.packages <= STATELESS for reach in known.reaches) and all(
             package_of(module) in STATELESS or known.is_users(module) for module in known.library_modules
         )
         self._changed: set[str] = set()
-        self.bytes = sum(map(_cost, walk.nodes.values()))  # The cost of the last full `save`.
+        # The estimated cost of the last full `save`, as the size of an array that takes as long to read.
+        self.bytes = sum(map(_cost, walk.nodes.values()))
 
     @property
     def unsaved(self) -> list[str]:
@@ -220,8 +224,8 @@ class Attributes:
                 waiting += more
             return found
 
-        # A replay may already have rebuilt an object exactly. That object is kept, since native code may hold
-        # it.
+        # Rebuild only objects that differ from the saved state. One that a replay has already reproduced is
+        # kept, since native code may hold a pointer to it.
         differing = {key for key, node in wanted.items() if _as_bytes(node) != _as_bytes(now.nodes.get(key))}
         to_make = with_new_holders(differing - known.objects.keys())
         existing = {key: now.objects[key] for key in wanted.keys() - to_make - known.objects.keys()}
@@ -283,7 +287,7 @@ class Attributes:
 
     def _first_node(self, key: str) -> Node:
         first = self._first[key]
-        # This is safe: marshal reads only bytes that this process has written, never those of a file.
+        # `marshal.loads` is safe here: it reads only bytes that this process wrote, never those of a file.
         return {"kind": "checksum"} if isinstance(first, int) else marshal.loads(first)
 
     def _changes(self, key: str, node: Node) -> Node:
@@ -316,8 +320,8 @@ class Attributes:
             key = known.key_at(path)
             if key in given and "attributes" in node:
                 node = node | {"attributes": given[key].get("attributes", {}) | node["attributes"]}
-            # A node with "removed" holds only an initial object's changes, so it is useless if this job lacks
-            # that object.
+            # A saved entry with "removed" holds only the changes to an object that existed at construction,
+            # so drop it if this job lacks that object.
             if key not in known.constants and (key in known.objects or "removed" not in node):
                 given[key] = node
         skipped = set(saved["skipped"])
@@ -396,7 +400,9 @@ def _as_bytes(data: Any) -> bytes:
 
     With `==`, 1 would equal True, and NaN would differ from NaN.
     """
-    return marshal.dumps(data, 2)  # Later versions of marshal's format also depend on object identity.
+    # Use marshal format 2: later formats depend on object identity, so equal values could give different
+    # bytes.
+    return marshal.dumps(data, 2)
 
 
 def _differ(first: Any, second: Any) -> bool:

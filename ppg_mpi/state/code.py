@@ -17,7 +17,8 @@ STATELESS = frozenset({
     "math", "numpy", "operator", "pettingzoo", "ppg_mpi", "random", "scipy", "torch", "types", "typing",
 })  # fmt: skip
 CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
-MOST_ITEMS = 256  # The number of items of a global list or dict that are searched for functions.
+# The most items of a global list or dict that are searched for functions that a user's code may call.
+MOST_ITEMS = 256
 _reaches: dict[tuple[str, Any], "Reach"] = {}
 
 
@@ -28,13 +29,12 @@ class Reach:
     """
 
     def __init__(self, start: Any) -> None:
-        self.names: set[str] = set()  # The name of every global and attribute that the code mentions.
+        self.names: set[str] = set()  # The name of every global and attribute that the scanned code mentions.
         self.functions: list[FunctionType] = []
         self.classes: list[type] = []
-        # The global variables that the code uses. Each "module.name" maps to the module's globals and the
-        # name.
+        # The global variables that the scanned code uses, as {"module.name": (the module's globals, name)}.
         self.variables: dict[str, tuple[dict[str, Any], str]] = {}
-        # The packages that the code uses, apart from the user's own Python code.
+        # The packages that the scanned code uses, apart from the user's own Python code.
         self.packages: set[str] = set()
         self._own_package = package_of(module_of(start))
         seen = {id(start)}
@@ -67,7 +67,8 @@ class Reach:
             yield from _functions_in(vars(thing).get("__wrapped__"))
             codes = list(_codes_in(thing.__code__))
             for step in itertools.chain(*map(dis.get_instructions, codes)):
-                # A module that is imported inside a function is not searched.
+                # For an import inside a function, only record the package, without scanning the module's
+                # code.
                 if step.opname == "IMPORT_NAME":
                     self.packages.add(package_of(step.argval))
             names = {name for code in codes for name in code.co_names}

@@ -17,7 +17,8 @@ def borrowed_generators(gpus: "Sequence[torch.device]" = ()) -> Iterator[None]:
     """Restore the global generators of torch (CPU and `gpus`), NumPy and Python after the block."""
     numpy_state = np.random.get_state()
     python_state = random.getstate()
-    library = sys.modules.get("torch")  # If torch has not been imported, it has no state to preserve.
+    # Do not import torch just for this: if it is not loaded, it has no random state to preserve.
+    library = sys.modules.get("torch")
     try:
         with library.random.fork_rng(gpus) if library else nullcontext():
             yield

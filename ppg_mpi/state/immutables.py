@@ -25,7 +25,10 @@ def dtype_from(text: str) -> np.dtype:
     """
     dtype = np.lib.format.descr_to_dtype(ast.literal_eval(text) if text.startswith("[") else text)
     if dtype.hasobject:
-        raise ValueError("The saved state has an array of objects as raw bytes, which is unsafe to load.")
+        raise ValueError(
+            "The saved state has an array of objects as raw bytes, which is unsafe to load. The checkpoint "
+            "is damaged or was tampered with, so use another."
+        )
     return dtype
 
 
@@ -34,7 +37,10 @@ def torch_dtype_from(text: str) -> Any:
     torch = sys.modules["torch"]
     dtype = vars(torch).get(text.removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"torch has no dtype {text}.")
+        raise ValueError(
+            f"torch has no dtype {text}, which the saved state uses. Load it with the torch version that "
+            "saved it."
+        )
     return dtype
 
 
@@ -46,7 +52,7 @@ def _as_bounds(value: Any) -> list[Any]:
     return [value.start, value.stop, value.step]
 
 
-# For each type's name: a function that splits a value into parts, and one that rebuilds it from them.
+# For each immutable type's name: a function that splits a value into savable parts, and one that rebuilds it.
 IMMUTABLES: dict[str, tuple[Callable[[Any], list[Any]], Callable[..., Any]]] = {
     "builtins.range": (_as_bounds, range),
     "builtins.slice": (_as_bounds, slice),

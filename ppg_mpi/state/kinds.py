@@ -35,7 +35,8 @@ ITERATORS: tuple[type, ...] = (
     type(iter(())),
     type(iter(range(0))),
 )
-# Objects of these types, and of classes with the names below, hold no changing state that a run depends on.
+# Objects of these types, and of the classes named below, are not saved: a run depends on no changing state in
+# them.
 CONSTANT_TYPES = (
     types.ModuleType,
     types.BuiltinFunctionType,
@@ -61,7 +62,7 @@ TORCH_KINDS = {
     "UntypedStorage": "storage",
     "Generator": "generator",
 }
-# Flags in a class's `__flags__`. A class written in Python has the first and lacks the second.
+# Bits of a class's `__flags__`. A class written in Python has HEAP_TYPE set and IMMUTABLE_TYPE clear.
 HEAP_TYPE = 1 << 9
 IMMUTABLE_TYPE = 1 << 8
 Function = typing.TypeVar("Function", bound=Callable[..., Any])

@@ -13,7 +13,7 @@ from ppg_mpi.state.code import Reach
 from ppg_mpi.state.kinds import is_not_installed, package_of
 
 BUILT_IN = (bool, int, float, str, tuple, list, set, dict, deque, defaultdict, Counter, OrderedDict)
-# Besides users' classes, a checkpoint may create instances of the classes in these modules.
+# Library modules whose classes a checkpoint may always instantiate when it is loaded.
 HARMLESS = ("torch.nn.modules.", "torch.optim.", "gymnasium.spaces.", "gym.spaces.", "ppg_mpi.data.batch")
 
 
@@ -30,23 +30,31 @@ class Known:
 
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
-        self.keys: dict[int, str] = {}  # The key of each object, by its `id`.
-        self.aliases: dict[str, str] = {}  # An object's key, by each other path that leads to the object.
-        self.constants: set[str] = set()  # The keys of objects that are referred to but never read.
+        # Maps each object's `id` to its key, the path under which it is saved.
+        self.keys: dict[int, str] = {}
+        # Maps each further path that leads to an object to the key under which the object is saved.
+        self.aliases: dict[str, str] = {}
+        # The keys of objects that a save refers to without reading their contents.
+        self.constants: set[str] = set()
         self.asked: set[str] = set()  # The keys of objects that are saved through their `state_dict`.
-        # The keys at which every walk starts, each with its name in messages.
+        # The keys of the objects from which every save starts, each with the name that messages give it.
         self.roots: dict[str, str] = {}
-        self.owners: set[str] = set()  # The roots to whose attributes `skip` and `only` apply.
+        # The keys of the top-level objects whose attributes are filtered by `skip` and `only`.
+        self.owners: set[str] = set()
         self.skip: Collection[str] = ()
         self.only: Callable[[Any], bool] | None = None
         self.is_constant: Callable[[Any], bool] | None = None
         self.classes: dict[tuple[str, str], type] = {
             name_of(cls): cls for cls in (*BUILT_IN, types.SimpleNamespace)
         }
-        self.modules: set[str] = set()  # The modules that define the owners' classes.
-        # The modules of the other initial objects' classes, outside the standard library.
+        # The modules that define the classes of the top-level objects being saved.
+        self.modules: set[str] = set()
+        # The modules, outside the standard library, that define the classes of the objects inside those being
+        # saved.
         self.library_modules: set[str] = set()
-        self.reaches: set[Reach] = set()  # What the initial objects' classes and functions use.
+        # The globals and packages used by the classes and functions of the objects that existed at
+        # construction.
+        self.reaches: set[Reach] = set()
 
     def add(self, key: str, thing: Any, constant: bool = False) -> None:
         """Register an initial object. If it already has a key, the new key becomes an alias."""

@@ -47,8 +47,8 @@ class Restorer:
 
     def fill(self, keys: Iterable[str]) -> None:
         """Give each of these objects the contents of its node."""
-        # An iterator can be positioned only after its list is filled. Users' `load_state_dict` runs last of
-        # all.
+        # Restore iterators after the other objects, since one can be positioned only in a filled list. Users'
+        # `load_state_dict` methods run last.
         keys = sorted(
             keys, key=lambda key: (key in self._known.asked, self._nodes[key]["kind"] == "iterator")
         )
@@ -104,7 +104,8 @@ class Restorer:
         kind = node["kind"]
         if kind == "object":
             cls = self._class(node["of"], kind)
-            if hasattr(cls, "__del__"):  # A finaliser would run on whatever data the checkpoint supplies.
+            # Refuse a class with `__del__`, which would run on whatever data the checkpoint supplies.
+            if hasattr(cls, "__del__"):
                 raise Unsavable(cls.__name__)
             made = native_base(cls).__new__(cls)
             if "most" in node:
@@ -128,7 +129,9 @@ class Restorer:
             return bytearray()
         if kind == "iterator":
             _state, *arguments = node["items"]
-            most = 2 if node["maker"] == "count" else 1  # Given two arguments, `iter` would call the first.
+            # Pass `iter` only one argument from the checkpoint: given two, it would call the first as a
+            # function.
+            most = 2 if node["maker"] == "count" else 1
             return ITERATOR_MAKERS[node["maker"]](*map(self.value, arguments[:most]))
         raise Unsavable(node.get("type", kind))
 
@@ -150,7 +153,8 @@ class Restorer:
         elif kind == "cells" and own_kind == "array":
             for place, item in zip(np.ndindex(thing.shape), node["items"], strict=False):
                 thing[place] = self.value(item)
-        elif kind != own_kind:  # The object has another type now. The check after the load reports it.
+        # Skip an object whose type has changed since the save. The comparison after the load reports it.
+        elif kind != own_kind:
             return
         elif kind in ("object", "class"):
             self._fill_items(thing, node)

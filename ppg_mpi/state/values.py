@@ -51,7 +51,9 @@ def duplicate(value: Any, is_shared: Callable[[Any], bool], device: Any) -> tupl
     for key, node in saved["nodes"].items():
         if node["kind"] == "opaque":
             existing[key] = uncopied[key] = walk.objects[key]
-            with suppress(Exception):  # Each native class raises its own error if it cannot be copied.
+            # Share an object that deepcopy cannot copy. Each native class raises its own kind of error for
+            # that.
+            with suppress(Exception):
                 existing[key] = copy.deepcopy(walk.objects[key], memo)
                 del uncopied[key]
     known.objects = {}

@@ -33,10 +33,13 @@ from ppg_mpi.state.kinds import (
 )
 from ppg_mpi.state.known import Known, name_of
 
-IGNORED = {"ignored": True}  # Stands in for an attribute that a load must leave unchanged.
-LONGEST_KEY = 300  # Without a limit, the keys along a linked list would grow with its length.
+IGNORED = {"ignored": True}  # A placeholder in saved state for an attribute that a load must leave unchanged.
+# The longest key (path) under which an object is saved. Keys along a linked list would otherwise keep
+# growing.
+LONGEST_KEY = 300
 NOT_CLASS_STATE = ("_abc_impl", "_is_protocol", "_fields", "_field_defaults")
-# Markers in a key, for an object that was found in a set, in a class's attributes, or in a closure.
+# Markers in an object's key (its saved path) for one found in a set, in a class's attributes, or in a
+# closure.
 IN_A_SET = "?"
 IN_A_CLASS = "class "
 IN_A_CLOSURE = "closure "
@@ -65,7 +68,8 @@ class Walk:
     ) -> None:
         self.nodes: dict[str, Node] = {}
         self.objects: dict[str, Any] = {}
-        self.unsaved: dict[str, str] = {}  # A description of each object that could not be read, by key.
+        # A description of each object that could not be saved, by the object's key.
+        self.unsaved: dict[str, str] = {}
         self.skipped: list[str] = []
         self._known = known
         self._introduces = introduces
@@ -74,8 +78,8 @@ class Walk:
         self._copying = copying
         self._keys: dict[int, str] = {}
         self._waiting: deque[str] = deque()
-        # Members of sets are read last. A set's order differs between jobs, so a member that can also be
-        # reached by another path should get its key from that path.
+        # The queue of set members, which are read last. A set's order differs between jobs, so a member that
+        # is also reachable by another path should be saved under that path.
         self._in_sets: deque[str] = deque()
         self._has_borrowed_memory = False
 
@@ -133,8 +137,8 @@ class Walk:
             is_constant = True
         if is_constant or (known.is_constant and known.is_constant(thing)):
             known.add(key, thing, constant=True)
-        # Iterators and members of sets are not registered, so a load creates them again. An iterator cannot
-        # be rewound, and a set's order differs in the next job.
+        # Iterators and set members are rebuilt by a load, not restored in place: an iterator cannot be
+        # rewound, and a set's order differs in the next job.
         elif kind in ("opaque", "function", "partial") or (kind != "iterator" and IN_A_SET not in key):
             known.add(key, thing)
             if offers_state(thing) and not self._copying:
@@ -143,7 +147,8 @@ class Walk:
 
     def _enqueue(self, key: str, thing: Any) -> None:
         self._keys[id(thing)] = key
-        self.objects[key] = thing  # Holding the object also keeps a temporary object's id from being reused.
+        # Holding a reference also keeps Python from reusing a temporary object's `id` during the save.
+        self.objects[key] = thing
         (self._in_sets if IN_A_SET in key else self._waiting).append(key)
 
     def _values(self, things: Iterable[Any], holder: str, first: int = 0, mark: str = "") -> list[Any]:
@@ -235,8 +240,8 @@ class Walk:
             node = arrays.tensor_node(
                 thing, storage, self.value(thing.grad if thing.is_leaf else None, key, "grad")
             )
-        # A tensor subclass can be restored only in place, or if it is a device's own type, which moving a
-        # plain tensor to that device recreates.
+        # Save a tensor subclass only if it can be restored in place, or is a device's own tensor type, which
+        # moving a plain tensor to that device recreates.
         elif kind == "tensor subclass" and not self._copying and (key in known.objects or not thing.is_cpu):
             node = arrays.subclass_node(thing)
         elif kind == "storage":
@@ -331,7 +336,8 @@ class Walk:
         return arrays.array_node(array)
 
     def _iterator_node(self, key: str, iterator: Any) -> Node | None:
-        # From Python 3.14, itertools' objects have no __reduce__.
+        # From Python 3.14, itertools' iterators have no `__reduce__` and raise TypeError, so they cannot be
+        # saved.
         with warnings.catch_warnings(), suppress(TypeError):
             warnings.simplefilter("ignore", DeprecationWarning)
             maker, arguments, *state = iterator.__reduce__()
@@ -363,7 +369,8 @@ def attributes_of(thing: Any) -> dict[str, Any]:
     """Return an object's instance attributes, from its `__dict__` and its slots."""
     attributes = dict(vars(thing)) if type(thing).__dictoffset__ else {}
     for name, slot in slots_of(type(thing)).items():
-        with suppress(AttributeError):  # Reading a slot that has no value raises AttributeError.
+        # Skip a slot that has never been assigned, which raises AttributeError when read.
+        with suppress(AttributeError):
             attributes[name] = slot.__get__(thing)
     return attributes
 
@@ -383,8 +390,8 @@ def references(data: Any) -> Iterator[str]:
         if data.keys() == {"ref"} and isinstance(data["ref"], str):
             yield data["ref"]
             return
-        # Skip "state", whose references use their own set of keys. Take only the values of "attributes", so
-        # that an attribute named "ref" is not mistaken for a reference.
+        # Look for references outside "state", whose own references use separate keys. In "attributes" look
+        # only at the values, so that an attribute named "ref" is not taken for a reference.
         data = [
             list(one.values()) if part == "attributes" else one
             for part, one in data.items()
@@ -398,7 +405,7 @@ def references(data: Any) -> Iterator[str]:
 
 
 def _contents(cell: Any) -> Any:
-    with suppress(ValueError):  # An empty cell: the closure variable has no value yet.
+    with suppress(ValueError):  # Reading a closure variable that has no value yet raises ValueError.
         return cell.cell_contents
     return None
 

@@ -54,5 +54,5 @@ def test_continuous_actions_play():
 
 
 def test_another_task_is_refused():
-    with pytest.raises(InputError, match=r"CartPole-v1 cannot be made|atari needs a game"):
+    with pytest.raises(InputError, match=r"CartPole-v1 cannot be made|atari=true needs a game"):
         make_envs("CartPole-v1", 1, 0, atari=True)

@@ -154,8 +154,8 @@ def test_a_file_as_people_save_it_gives_the_same_motion(saved, tmp_path):
 @pytest.mark.parametrize(
     ("file", "place", "value", "message"),
     [
-        ("motion", ["Frames", 2], [1, 2], "frame 2: it has 2 numbers.* needs 32. Correct that frame"),
-        ("motion", ["Frames"], [[1] * 44] * 2, "frame 0: it has 44 numbers.*another character"),
+        ("motion", ["Frames", 2], [1, 2], "frame 2: the frame has 2 numbers.* needs 32. Correct that frame"),
+        ("motion", ["Frames"], [[1] * 44] * 2, "frame 0: the frame has 44 numbers.*another character"),
         ("motion", ["Frames", 3, 5], "0,5", "frame 3: write a list of finite numbers"),
         ("motion", ["Frames", 1, 5], float("nan"), "frame 1: write a list of finite numbers"),
         ("motion", ["Frames", 1, 0], 0, "frame 1: the duration must be above 0"),

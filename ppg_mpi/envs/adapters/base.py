@@ -58,8 +58,8 @@ class Adapter:
 
     def autoreset_mode(self) -> Any:
         """Return a value of Gymnasium's AutoresetMode, or None if the environment declares no mode."""
-        # The attribute comes first: vector environments of one task share their metadata, which therefore
-        # shows the mode of the one that was made last.
+        # Prefer the `autoreset_mode` attribute to `metadata`: vector environments of one task share their
+        # metadata, so it shows the mode of whichever was made last.
         metadata = attribute(self.env, "metadata") or {}
         return getattr(unwrapped(self.env), "autoreset_mode", None) or metadata.get("autoreset_mode")
 
@@ -72,7 +72,8 @@ class Adapter:
         first = self.env.reset(seed=seed) if takes_a_seed(self.env) else None
         if not isinstance(first, tuple) or len(first) != 2:
             raise InputError(
-                "The vector environment's reset must take seed=, and return (observations, info)."
+                "The vector environment's reset must take seed=, and return (observations, info). Change it "
+                "to do both, as in Gymnasium."
             )
         return first
 
@@ -133,8 +134,8 @@ class Adapter:
             for name, value in numbers_under(table, "log").items():
                 is_of_episodes = name in set_by_resets or name.startswith("Episode")
                 found[name] = Logged(_mean(value), "reset" if is_of_episodes else "step")
-                # A whole number here counts the episodes that one termination condition has ended (in mjlab,
-                # and sometimes in Isaac Lab). It is logged as a fraction of the episodes that ended.
+                # An int under "Episode_Termination/" counts the episodes that one termination condition ended
+                # (in mjlab, and sometimes Isaac Lab). Log it as a fraction of all episodes that ended.
                 if name.startswith("Episode_Termination/") and isinstance(value, int):
                     found[name] = Logged(value / ended.sum().clip(1), "episode")
             for name, value in numbers_under(table, "episode").items():

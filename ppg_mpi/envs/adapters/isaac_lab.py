@@ -26,7 +26,7 @@ class FromIsaacLab(Adapter):
         space = super().action_space()
         if space is None or isinstance(space, spaces.Space) or hasattr(space, "sample"):
             return space
-        # mjlab has its own space classes, which hold little more than a shape.
+        # Convert mjlab's own action space class, which holds only a shape and bounds, to a Gymnasium Box.
         low = np.full(space.shape, space.low, np.float32)
         high = np.full(space.shape, space.high, np.float32)
         return spaces.Box(low, high)
@@ -75,7 +75,7 @@ class FromIsaacLab(Adapter):
 def _resets_by_ids(env: Any) -> bool:
     try:
         return "env_ids" in inspect.signature(env.reset).parameters
-    except (AttributeError, ValueError):  # A function written in C may have no signature.
+    except (AttributeError, ValueError):  # `inspect.signature` may raise for a function written in C.
         return False
 
 

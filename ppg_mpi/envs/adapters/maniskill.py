@@ -31,7 +31,8 @@ class FromManiSkill(Adapter):
         """Return the task's `elapsed_steps` and its time limit, or None if episodes cannot be staggered."""
         task = unwrapped(self.env)
         limits = [limit for layer in _layers(self.env) if (limit := vars(layer).get("_max_episode_steps"))]
-        # A task that rebuilds its scene at resets can only reset all of its environments together.
+        # A ManiSkill task that rebuilds its scene at resets can only reset all its environments together, so
+        # their time-outs cannot be staggered.
         if getattr(task, "reconfiguration_freq", 0) or not limits or not hasattr(task, "elapsed_steps"):
             return None
         return task.elapsed_steps, min(limits)

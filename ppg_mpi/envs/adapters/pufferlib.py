@@ -20,14 +20,15 @@ class FromPufferLib(Adapter):
     wraps one of Gymnasium or PettingZoo, is reset by its vector in place of the next step.
     """
 
-    flags_idle_rows = True  # An emulated environment reports an absent agent as terminated at every step.
+    # PufferLib's emulation layer reports an absent agent as terminated at every step, not just once.
+    flags_idle_rows = True
 
     def __init__(self, env: Any, version: int) -> None:
         super().__init__(env, version)
         if hasattr(env, "is_obs_emulated"):
             raise InputError(
-                f"A {type(env).__name__} never resets itself. Pass its function to pufferlib.vector.make, "
-                "with the backend Serial or Multiprocessing."
+                f"PufferLib's {type(env).__name__} never resets itself. Pass its function to "
+                "pufferlib.vector.make, with the backend Serial or Multiprocessing."
             )
         if getattr(env, "agents_per_batch", env.num_agents) != env.num_agents:
             raise InputError(
@@ -74,8 +75,8 @@ class FromPufferLib(Adapter):
 
     def step(self, action: Any) -> tuple[Any, ...]:
         """Step all agents, and return Gymnasium's five results with the observations unpacked."""
-        # Native environments draw from C's global generator. It is reseeded at each step, because the workers
-        # on one rank would otherwise affect each other through it.
+        # PufferLib's native environments draw from C's global random generator. Reseed it at each step, or
+        # the workers in one process would change each other's random numbers.
         self._steps += 1
         if self.version > 1:
             self._srand(hash((self._seed, self._steps)) % 2**31)

@@ -46,7 +46,8 @@ class FromRslRl(FromIsaacLab):
 
         declared = super().action_space() if self.version > 1 else None
         if declared is not None:
-            # Isaac Lab's `num_actions` counts a Discrete as if it were one-hot, though `step` takes an index.
+            # Accept both sizes for `num_actions`: Isaac Lab counts a Discrete action as one-hot, though its
+            # `step` takes an index.
             sizes = [spaces.flatdim(declared), np.prod(declared.shape or ())]
             if self.env.num_actions in sizes:
                 return declared
@@ -79,7 +80,10 @@ class FromRslRl(FromIsaacLab):
     def reset_some(self, ended: Any) -> tuple[Any, Any]:
         """Reset the environments flagged in the bool (N,) tensor `ended`, through the wrapped simulator."""
         if not hasattr(inner := getattr(self.env, "env", self.unwrapped), "reset"):
-            raise InputError("rsl_rl needs an environment that resets itself. Turn its automatic resets on.")
+            raise InputError(
+                "rsl_rl needs an environment that resets itself. This simulator has no reset to call "
+                "instead, so turn its automatic resets on."
+            )
         _, info = self._reset_through(inner, ended)
         return self._observe(), info
 

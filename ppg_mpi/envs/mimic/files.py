@@ -11,7 +11,8 @@ from typing import Any
 from ppg_mpi.errors import InputError, did_you_mean
 
 LARGEST_BYTES = 64_000_000
-# The closing quote and `*/` are optional, so that an unclosed string or comment is scanned only once.
+# Matches a JSON string or a comment. The closing quote and `*/` are optional, so that an unclosed one is
+# scanned only once.
 _STRING_OR_COMMENT = re.compile(rb'("(?:[^"\\\n]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 
 
@@ -63,7 +64,9 @@ class Table:
     def get(self, key: str, default: Any = None) -> Any:
         """Return a key's value. The key is required if `default` is None."""
         if key not in self.content and default is None:
-            raise InputError(f"{self.where} has no {key}. Add it, or check that this is the right file.")
+            raise InputError(
+                f"{self.where} has no {key}. Add that key, or check that this is the right file."
+            )
         return self.content.get(key, default)
 
     def number(self, key: str, default: float | None = None, at_least: float = -math.inf) -> float:
@@ -71,7 +74,9 @@ class Table:
         value = self.get(key, default)
         if key in self.content and not (is_number(value) and value >= at_least):
             bound = f" of at least {at_least:g}" if at_least > -math.inf else ""
-            raise InputError(f"{self.where}: {key} must be a number{bound}, not {value!r:.40}.")
+            raise InputError(
+                f"{self.where}: {key} must be a number{bound}, not {value!r:.40}. Correct the file."
+            )
         return float(value)
 
     def word(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
@@ -87,7 +92,9 @@ class Table:
     def items(self, key: str) -> list[Any]:
         """Return a key's value, which must be a list that is not empty."""
         if not isinstance(items := self.get(key), list) or not items:
-            raise InputError(f"{self.where}: {key} must be a list with entries, not {items!r:.40}.")
+            raise InputError(
+                f"{self.where}: {key} must be a list with entries, not {items!r:.40}. Correct the file."
+            )
         return items
 
     def table(self, key: str) -> "Table":
@@ -140,7 +147,10 @@ def read_bytes(path: str) -> bytes:
     if not os.path.isfile(path):
         raise InputError(f"There is no file {path}. Check the path.")
     if os.path.getsize(path) > LARGEST_BYTES:
-        raise InputError(f"{path} is over {LARGEST_BYTES // 10**6} MB. Check the path, or cut the clip.")
+        raise InputError(
+            f"{path} is over {LARGEST_BYTES // 10**6} MB, too large for a clip or character file. Check "
+            "the path, or cut the clip."
+        )
     try:
         with open(path, "rb") as file:
             return file.read()
@@ -159,7 +169,7 @@ def read_table(path: str, check_keys: bool = True) -> Table:
             content[key] = value
         return content
 
-    # Remove comments but keep their line breaks, so that errors name the right line.
+    # Strip comments from the JSON but keep their line breaks, so that parse errors name the right line.
     data = _STRING_OR_COMMENT.sub(lambda found: found[1] or b"\n" * found[0].count(b"\n"), read_bytes(path))
     try:
         return Table(json.loads(data, object_pairs_hook=without_repeats), path, check_keys)

@@ -17,16 +17,18 @@ from ppg_mpi.envs.mimic.sources import clips_in, is_robot_file, listed_clips
 from ppg_mpi.errors import InputError, did_you_mean
 
 NAME = "mimic"
-# The task's function is loaded by name, like a user's, because ppg_mpi/motion is a higher layer than this
-# one.
+# The function that makes the mimic task. It is imported by name, because ppg_mpi/envs must not depend on
+# ppg_mpi/motion.
 MAKER = "ppg_mpi.motion.task:make_characters"
 FILES = ("motion", "character", "controller")
 DEEPMIMIC_HZ = 30
 DEFAULT_FPS = 30
-# The defaults that depend on the option `physics`. A friction of None keeps the robot file's own.
+# The mimic task's defaults for physics=simplified and physics=file. A friction of None keeps the robot file's
+# own.
 SIMPLIFIED_DEFAULTS = {"control_hz": DEEPMIMIC_HZ, "friction": 0.81, "self_collision": False}
 FILE_DEFAULTS = {"control_hz": 50, "friction": None, "self_collision": True}
-ROBOT_ACTION_RATE = -0.01  # The weight of the action_rate reward term, for tracking with physics=file.
+# The default weight of the reward penalty on changes of action, when a robot tracks clips with physics=file.
+ROBOT_ACTION_RATE = -0.01
 # The default weights of the reward terms in ppg_mpi/motion/locomotion.py.
 LOCOMOTION_REWARDS = {
     "alive": 0.3,
@@ -42,7 +44,7 @@ LOCOMOTION_REWARDS = {
     "torque": -0.1,
     "action_rate": -0.02,
 }
-# The options that apply only with goal=velocity, and those that apply only without it.
+# The mimic task's options that apply only to velocity commands (goal=velocity), and only to following clips.
 _FOR_COMMANDS = ("top_speeds", "stance", "guide", "terrain")
 _FOR_CLIPS: tuple[str, ...] = (
     "motion",
@@ -57,7 +59,8 @@ _FOR_CLIPS: tuple[str, ...] = (
     "error_limit",
     "retry_share",
 )
-# The default physics_hz is the smallest multiple of control_hz that is at least this high.
+# The lowest default simulation rates, for physics=simplified and physics=file. physics_hz defaults to the
+# smallest multiple of control_hz that reaches them.
 LEAST_SIMPLIFIED_HZ = 120
 LEAST_FILE_HZ = 200
 TEST_SECONDS = 20.0
@@ -102,7 +105,7 @@ class Options:
     The defaults here are those for DeepMimic's characters. `read` replaces some of them for a robot.
     """
 
-    # For this file and the next two, None selects the built-in biped's.
+    # If motion, character or controller is None, the built-in biped's is used.
     motion: FilePath | FilePaths | None = None
     character: FilePath | None = None
     controller: FilePath | None = None
@@ -113,29 +116,35 @@ class Options:
     episode_seconds: Annotated[float, Meta(ge=0.1, le=1000)] = 4.0
     random_start: bool = True
     actions: Literal["offset", "absolute"] = "offset"
-    physics: Literal["file", "simplified"] | None = None  # Only a robot can choose its physics.
+    # The `physics` option is only for robots (MJCF or URDF files), not for DeepMimic characters.
+    physics: Literal["file", "simplified"] | None = None
     control_hz: ControlRate = DEEPMIMIC_HZ
     physics_hz: PhysicsRate = LEAST_SIMPLIFIED_HZ
     torque_limits: bool = True
-    armature: Annotated[float, Meta(ge=0, le=10)] | None = None  # None derives it from the character's mass.
+    # The joints' added rotor inertia. None derives it from a character's mass, or keeps a robot's own.
+    armature: Annotated[float, Meta(ge=0, le=10)] | None = None
     friction: Annotated[float, Meta(ge=0.01, le=10)] | None = 0.81
     self_collision: bool = False
     fps: Rate | Rates = DEFAULT_FPS  # fps, quaternion and loop describe a robot's CSV clip.
-    quaternion: Order | Orders | None = None  # None detects the order of a quaternion's components.
+    # The order of a quaternion's components in a CSV clip. None detects it from the clip.
+    quaternion: Order | Orders | None = None
     loop: bool = False
     gains: Gains | None = None
-    rewards: Weights | None = None  # `read` adds the default weights of the other reward terms.
+    # Weights by reward term. `Options.read` fills in the defaults of the terms that are left out.
+    rewards: Weights | None = None
     observation: Literal["state", "sensors"] = "state"
     error_limit: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     retry_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     randomize: bool | Annotated[float, Meta(ge=0, le=2)] = 0.0
     goal: Literal["none", "heading", "target", "velocity"] = "none"
-    top_speeds: Speeds = (1.0, 0.5, 1.0)  # top_speeds, stance, guide and terrain are for goal=velocity.
+    # The options top_speeds, stance, guide and terrain apply only with goal=velocity.
+    top_speeds: Speeds = (1.0, 0.5, 1.0)
     stance: Angles | None = None
     guide: bool = True
     terrain: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
     style: Literal["track", "amp"] = "track"
-    observe_style: bool = False  # Also put AMP's data in the observation, for a critic to read.
+    # Whether the observation also holds the data for AMP (adversarial motion priors), for a critic to read.
+    observe_style: bool = False
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":
@@ -146,12 +155,14 @@ class Options:
                 hint = did_you_mean(name, types) or f" It has {', '.join(types)}."
                 raise InputError(f"The mimic task has no option {name!r:.60}.{hint}")
             try:
-                # Check the value as it will be after a round trip through JSON, in which a run records it.
+                # Validate the option's value after a round trip through JSON, since that is how a run stores
+                # it.
                 msgspec.convert(json.loads(json.dumps(value, default=os.fspath)), types[name])
             except (ValueError, TypeError):
                 wanted = _in_words(inspect.type_info(types[name]))
                 raise InputError(f"The mimic task's {name} must be {wanted}, not {value!r:.60}.") from None
-        # The converted values are not used, because a run's identity records the values as they were given.
+        # Keep the options as given and not as msgspec converted them, because the run records the given
+        # values.
         defaults = _defaults_for(given)
         options = cls(**{**defaults, **given, "physics": defaults["physics"]})
         if options.physics_hz % options.control_hz:
@@ -160,19 +171,27 @@ class Options:
                 f"not {options.physics_hz}. Change one."
             )
         if options.physics != "file" and options.friction is None:
-            raise InputError("Only physics=file takes the friction from the file. Give friction a number.")
+            raise InputError(
+                "friction is None, but only physics=file takes the friction from the robot's file. Give "
+                "friction a number."
+            )
         _check_the_goal(options)
         if options.physics and options.goal != "velocity" and not is_robot_file(options.character):
-            raise InputError("physics is a choice for robots. Give an MJCF or URDF file as character.")
+            raise InputError(
+                "The option physics is a choice for robots. Give an MJCF or URDF file as character, or leave "
+                "physics out."
+            )
         if options.style == "amp" and (
             options.goal == "none" or options.actions != "offset" or options.error_limit
         ):
             raise InputError(
-                "style=amp follows a goal, and no reference. Set goal to heading or target, and leave out "
-                "actions and error_limit."
+                "style=amp follows a goal, and no reference clip. Set goal to heading or target, and leave "
+                "out actions and error_limit."
             )
         if options.observe_style and options.style != "amp":
-            raise InputError("observe_style adds AMP's data to the observation. Set style=amp, or unset it.")
+            raise InputError(
+                "observe_style adds AMP's data to the observation. Set style=amp, or leave observe_style out."
+            )
         if is_robot_file(options.character):
             if options.goal != "velocity" and (options.controller or not options.motion):
                 raise InputError(
@@ -180,16 +199,21 @@ class Options:
                     "come from the file, or from gains. To walk without a clip, use the preset locomotion."
                 )
         elif options.character and not (options.motion and options.controller):
-            raise InputError("A character needs its own motion and controller files. Give all three.")
+            raise InputError(
+                "A character needs its own motion and controller files. Give all three options: character, "
+                "motion and controller."
+            )
         elif for_csv := [
             name for name in ("fps", "quaternion", "loop") if getattr(options, name) != getattr(cls, name)
         ]:
             raise InputError(
-                f"{for_csv[0]} describes a robot's CSV. Give an MJCF file as character, or leave it out."
+                f"The option {for_csv[0]} describes a robot's CSV clip, and the character is not a robot. "
+                "Give an MJCF file as character, or leave the option out."
             )
         options = replace(options, rewards=_weights(options))
         options = replace(options, **{name: _absolute(given[name]) for name in FILES if given.get(name)})
-        # Replace a folder by the clips in it, so that the run records each clip and a resume notices changes.
+        # Expand a motion folder into its clip files, so that the run records each clip and a resume notices
+        # changes.
         if any(map(os.path.isdir, options.motion_files)):
             for_a_robot = is_robot_file(options.character)
             clips = [clip for path in options.motion_files for clip in clips_in(path, for_a_robot)]
@@ -222,13 +246,18 @@ def _check_the_goal(options: Options) -> None:
         value = getattr(options, name)
         if (tuple(value) if name == "top_speeds" else value) != getattr(Options, name):
             use = "for following clips, and goal=velocity has none" if has_commands else "for goal=velocity"
-            raise InputError(f"{name} is {use}. Leave it out. The preset for goal=velocity is locomotion.")
+            raise InputError(
+                f"The option {name} is {use}. Leave it out. The preset for goal=velocity is locomotion."
+            )
     if not has_commands:
         return
     if options.character and not is_robot_file(options.character):
         raise InputError("goal=velocity is for robots. Give an MJCF or URDF file as character.")
     if options.physics != "file" or options.observation != "sensors":
-        raise InputError("goal=velocity needs physics=file and observation=sensors. Leave those two out.")
+        raise InputError(
+            "goal=velocity needs physics=file and observation=sensors. Leave those two out, since they are "
+            "its defaults."
+        )
 
 
 def _weights(options: Options) -> dict[str, float] | None:
@@ -242,7 +271,8 @@ def _weights(options: Options) -> dict[str, float] | None:
     for name in given.keys() - defaults.keys():
         known = f"only {', '.join(defaults)}" if defaults else "none"
         raise InputError(
-            f"rewards names {name!r:.40}, and this task has {known} to set.{did_you_mean(name, defaults)}"
+            f"The option rewards names {name!r:.40}, and this task has {known} to "
+            f"set.{did_you_mean(name, defaults)}"
         )
     if given or any(defaults.values()):
         return defaults | given
@@ -262,7 +292,8 @@ def in_full(given: Mapping[str, Any] | None) -> dict[str, Any]:
     A run records them all, because a policy works only under the physics that it was trained with.
     """
     options = Options.read(given or {})
-    return asdict(options) | {"top_speeds": list(options.top_speeds)}  # A list, to compare equal after JSON.
+    # top_speeds becomes a list, so that it compares equal to the value read back from JSON.
+    return asdict(options) | {"top_speeds": list(options.top_speeds)}
 
 
 def count_clips(given: Mapping[str, Any] | None) -> int:
@@ -283,4 +314,7 @@ def _in_words(kind: inspect.Type) -> str:
             return f"a number from {low:g} to {high:g}"
         case inspect.BoolType():
             return "true or false"
-    raise TypeError(f"{kind} needs a description.")
+    raise TypeError(
+        f"The option type {kind} needs a description for error messages. Annotate it with "
+        "Meta(description=...)."
+    )

@@ -21,7 +21,7 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self.render_mode = render_mode
-        # A Characters object from motion/episodes.py.
+        # A batch of one simulated character: a `Characters` object from motion/episodes.py.
         self._envs: Any = make_envs(NAME, 1, seed=0, env_kwargs=options)
         self.metadata = self.metadata | {"render_fps": self._envs.frames_per_second}
         actions = self._envs.action_spec
@@ -72,14 +72,20 @@ class MimicEnv(gymnasium.Env[Any, np.ndarray]):
         if velocity is not None:
             is_alone = heading is None and target is None and speed is None
             if not (is_alone and np.shape(velocity) == (3,) and np.isfinite(velocity).all()):
-                raise ValueError("Give velocity alone, as three finite numbers: forward, left and turning.")
+                raise ValueError(
+                    "Give velocity alone, as three finite numbers: forward, left and turning. It cannot be "
+                    "combined with heading, target or speed."
+                )
             self._envs.command(np.array(velocity, float))
             return self._observation()
         given = [
             value for value in (heading, speed, *(() if target is None else target)) if value is not None
         ]
         if not np.isfinite(given).all() or (speed is not None and speed <= 0):
-            raise ValueError("A goal needs finite numbers, and a speed above 0.")
+            raise ValueError(
+                "A goal needs finite numbers, and a speed above 0. Correct the heading, target or speed "
+                "given to steer()."
+            )
         self._envs.steer(heading, None if target is None else np.array([target[0], 0, -target[1]]), speed)
         return self._observation()
 

@@ -85,8 +85,8 @@ def listed_clips(path: str) -> list[Listed]:
     for entry in read_table(path).with_keys(["Motions"]).tables("Motions"):
         entry = entry.with_keys(["File", "Weight"])
         name = os.path.expanduser(str(entry.get("File")))
-        # DeepMimic's paths are relative to the current folder. The folders above the list are searched too,
-        # so that a run can be used from another folder.
+        # Clip paths in DeepMimic's lists are relative to the current folder. Also try the folders above the
+        # list file, so that a run works from any folder.
         places = (folder / name for folder in (Path.cwd(), *Path(path).absolute().parents))
         if not (found := next(filter(os.path.isfile, places), None)):
             raise InputError(
@@ -107,7 +107,8 @@ def _named_in_xml(path: str) -> list[str]:
     documents = [Path(path).resolve()]
     names = []
     folders = [""]
-    for document in documents:  # The list grows as includes are found.
+    # `documents` grows during the loop, as each XML file's <include> files are appended.
+    for document in documents:
         text = re.sub(r"(?s)<!--.*?-->", "", read_bytes(str(document)).decode(errors="replace"))
         for key, _, value in re.findall(r"""\b(file|filename|meshdir|assetdir)\s*=\s*(["'])(.*?)\2""", text):
             if key == "filename":

@@ -16,8 +16,8 @@ from ppg_mpi.motion.retargeting.skeleton import Skeleton, unit
 from ppg_mpi.motion.robot import Robot
 from ppg_mpi.motion.scene_physics import TO_Y_UP
 
-# For each body part, the weights of its position error and of its orientation error. The latter is in leg
-# lengths per radian. A sliding foot or a leaning trunk does more harm than a misplaced hand.
+# Each body part's inverse-kinematics weights for position and for orientation (in leg lengths per radian). A
+# sliding foot or a leaning trunk does more harm than a misplaced hand.
 _WEIGHTS = {
     "pelvis": (1, 0.4),
     "chest": (0, 0.8),
@@ -27,8 +27,8 @@ _WEIGHTS = {
     "elbow": (1, 0),
     "wrist": (1, 0),
 }
-# The longest reach, as a fraction of the leg's length. Near full length, a small change of reach makes the
-# knee snap.
+# The farthest that an ankle's target may be from the hip, as a fraction of the leg's length. Near full
+# length, a small change of distance makes the knee snap.
 _STRAIGHTEST = 0.99
 
 
@@ -89,7 +89,7 @@ def biped_aims(
     def aim(role: str, point: np.ndarray, path: np.ndarray, start: str | None = None) -> Aim:
         body = places[role].body
         position_weight, turn_weight = _WEIGHTS[role.split()[-1]]
-        # `bearings` has no entry for a wrist, so a wrist takes the forearm's orientation.
+        # A wrist takes the forearm's orientation, because none is estimated for the wrist itself.
         turn = turns.get(role) if "wrist" not in role else turns[role.replace("wrist", "elbow")]
         assert turn is not None
         turned = Rotation.from_matrix(turn @ standing.xmat[body].reshape(3, 3)).as_quat(scalar_first=True)
@@ -102,7 +102,7 @@ def biped_aims(
         length = np.linalg.norm(places[end].point - places[start].point)
         return length * unit(positions[:, roles[end]] - positions[:, roles[start]])
 
-    # A root can be anywhere in the pelvis, so position the body by the midpoint of the hips.
+    # A skeleton's root joint may be anywhere in the pelvis, so position the body by the midpoint of the hips.
     between_hips = np.mean([places[hip].point for hip, _, _ in LEGS], 0)
     path = scale * positions[:, [roles[hip] for hip, _, _ in LEGS]].mean(1)
     aims = {"pelvis": aim("pelvis", between_hips, path)}
@@ -114,12 +114,13 @@ def biped_aims(
         reach = (positions[:, roles[ankle]] - positions[:, roles[hip]]) / leg_length(recording, roles)
         reach *= build.leg_length * np.minimum(_STRAIGHTEST / rotations.length(reach), 1)
         aims[ankle] = aim(ankle, places[ankle].point, at_the_hip + reach)
-        # This leg ends in a point, so it has no foot to orient.
+        # An ankle at floor height means that the leg ends in a point, with no foot to orient.
         if places[ankle].point[2] == robot.scene.floor_height:
             aims[ankle] = aims[ankle]._replace(turn_weight=0)
         if knee in places:
             aims[knee] = aim(knee, places[knee].point, at_the_hip + bone(hip, knee))
-    # Only the arms' directions count, so that an arm which cannot reach does not pull the trunk after it.
+    # Aim each arm joint relative to the one before it, so that an arm which cannot reach does not pull the
+    # trunk along.
     for start, end in (pair for arm in ARMS for pair in pairwise(arm)):
         if end in places:
             aims[end] = aim(end, places[end].point, bone(start, end), start)

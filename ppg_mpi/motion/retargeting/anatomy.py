@@ -8,26 +8,28 @@ import numpy as np
 from ppg_mpi.motion import rotations
 from ppg_mpi.motion.retargeting.skeleton import Skeleton, unit
 
-# Maps each role to a joint's index. The roles are "pelvis", "chest", those in LIMBS, and optionally "head".
+# Maps a body part's name (its role) to a joint's index: "pelvis", "chest", those in LIMBS, and optionally
+# "head".
 Roles = dict[str, int]
 SIDES = ("right", "left")
 LEGS = [(f"{side} hip", f"{side} knee", f"{side} ankle") for side in SIDES]
 ARMS = [(f"{side} shoulder", f"{side} elbow", f"{side} wrist") for side in SIDES]
 LIMBS = [role for limb in LEGS + ARMS for role in limb]
 
-# Typical proportions, as fractions of the length of a limb's two long bones: the upper bone, the gap to the
-# opposite limb, and the foot or hand. The gap is a logarithm, because its relative error is what matters.
+# A typical limb's upper bone, gap to the opposite limb, and foot or hand, as fractions of its two long bones'
+# length. The gap is a logarithm, because its relative error is what matters.
 _USUAL_LEG = np.array([0.5, np.log(0.22), 0.25])
 _USUAL_ARM = np.array([0.53, np.log(0.68), 0.25])
 _USUAL_STD = np.array([0.06, 0.35, 0.2])
-# Two branches are not a pair of limbs if their squared deviations from the typical shape, in standard
-# deviations, sum to more than this.
+# Two branches of a skeleton are rejected as a pair of limbs if their squared z-scores against a typical
+# limb's proportions sum to more than this.
 _ODDEST = 60
 
 
 class _Pair(NamedTuple):
     oddness: float
-    limbs: list[list[int]]  # Two limbs of three joints each.
+    # The joint indices of both limbs: hip, knee and ankle, or shoulder, elbow and wrist.
+    limbs: list[list[int]]
 
 
 def find_roles(skeleton: Skeleton, right_at_rest: np.ndarray | None) -> Roles | None:
@@ -71,7 +73,7 @@ def with_trunk(skeleton: Skeleton, limbs: Roles) -> Roles:
     to_limbs = {joint for role in LIMBS for joint in skeleton.lineage(limbs[role])}
     roles = {"pelvis": pelvis, "chest": chest}
     if necks := [child for child in skeleton.children(chest) if child not in to_limbs]:
-        # The neck ends where it forks into eyes, a jaw or hair.
+        # The head is the neck's last named joint before the chain forks into eyes, a jaw or hair.
         for joint in skeleton.chains[max(necks, key=skeleton.reach)]:
             if skeleton.names[joint]:
                 roles["head"] = joint
@@ -100,7 +102,7 @@ def _mirrored_branches(skeleton: Skeleton) -> list[tuple[int, int]]:
     ]
     pairs: list[tuple[int, int]] = []
     for pair in sorted(siblings, key=lambda pair: reach[pair[0]] / reach[pair[1]]):
-        # Each joint is used once, in its best-matched pair, so a tail is not paired with a leg.
+        # Put each branch only in the pair whose lengths match best, so that a tail is not paired with a leg.
         if not any(set(pair) & set(taken) for taken in pairs):
             pairs.append(pair)
     return sorted(pairs, key=lambda pair: -reach[pair[0]])
@@ -123,14 +125,16 @@ def _limbs(skeleton: Skeleton, starts: tuple[int, int], usual: np.ndarray) -> _P
         gap = skeleton.distance(chain[first], chains[1][first])
         shares = np.array([upper, gap, along[-1] - along[third]]) / (upper + lower)
         shares[1] = np.log(shares[1] + 1e-9)
-        # Penalise a long bone that is made of several segments and does not stay straight.
+        # Penalise a candidate thigh, shin or arm bone that is made of several segments and does not stay
+        # straight.
         spans = sum(
             rotations.length(skeleton.between(chain[a], chain[b])) for a, b in (places[:2], places[1:])
         )
         kink = 1 - np.mean(spans) / (upper + lower)
         lopsided = np.ptp(along[list(places)] - mirrored[list(places)]) / (upper + lower)
         faults = [*(shares - usual) / _USUAL_STD, kink / 0.005, lopsided / 0.025]
-        return np.square(faults).sum() + 3 * (third - first - 2)  # Each skipped joint adds a penalty.
+        # Add a penalty for each joint that the candidate limb skips between its three main joints.
+        return np.square(faults).sum() + 3 * (third - first - 2)
 
     choices = combinations(range(min(map(len, chains))), 3)
     least, places = min(((oddness(one), one) for one in choices), default=(np.inf, ()))

@@ -25,7 +25,8 @@ def find_up(recording: Skeleton, roles: Roles | None) -> str:
         choices = ["y" if at_rest is None else nearest_axis(at_rest), nearest_axis(unit(height).mean(0))]
         if choices[0] == choices[1]:
             return choices[0]
-    # Use only the body's joints, because a prop or an extra root can stay at zero whatever the body does.
+    # Judge the up axis by the body's joints alone, because a prop or an extra root can stay at zero height
+    # throughout.
     body = recording.positions[:, list(roles.values()) if roles else slice(None)]
     lowest = np.array([(body @ AXES[axis]).min(1) for axis in choices]) / recording.size
     unevenness = np.ptp(np.percentile(lowest, [10, 60], 1), 0)
@@ -65,7 +66,8 @@ def find_bearings(
     hips = skeleton.between(roles["left hip"], roles["right hip"])
     fork = skeleton.common_ancestor(pelvis, chest)
     spine = [joint for joint in skeleton.lineage(chest) if joint > fork] or [chest]
-    # A character has few joints in its back, so give its chest the mean direction of the whole spine.
+    # A character has few joints in its back, so its chest takes the mean direction of the recording's whole
+    # spine.
     lengths = [*skeleton.bones[spine[1:]], skeleton.distance(chest, roles["right shoulder"])]
     slope = np.einsum("j,jfi->fi", lengths, [_trunk_part(skeleton, roles, joint)[..., 1] for joint in spine])
     bearings = {
@@ -105,7 +107,8 @@ def _trunk_part(skeleton: Skeleton, roles: Roles, joint: int) -> np.ndarray:
                 skeleton.between(left, right),
             )
         )
-    # A rig usually stands exactly along an axis, and the line from hips to shoulders only approximates it.
+    # Snap the rest pose's up direction to a nearby coordinate axis: a rig usually stands exactly along one,
+    # which the line from hips to shoulders only approximates.
     axis = AXES[nearest_axis(up)]
     return skeleton.turns[:, joint] @ facing(axis if axis @ up > 0.85 else up, across)
 
@@ -121,12 +124,14 @@ def _foot(
     floor = np.percentile(skeleton.positions[:, [roles[leg[2]] for leg in LEGS]] @ up, 2)
     height = (skeleton.positions[:, ankle] @ up - floor) / leg_length(skeleton, roles)
     ups = skeleton.seen_from(ankle, np.broadcast_to(up, shin.shape[:2]))
-    tilting = rotations.length(np.diff(ups, axis=0, append=ups[-2:][:1]))[:, 0] / frame_seconds  # rad/s
+    # How fast the foot tilts in each frame, in rad/s.
+    tilting = rotations.length(np.diff(ups, axis=0, append=ups[-2:][:1]))[:, 0] / frame_seconds
     planted = np.exp(-((height / 0.04) ** 2)) / (1 + (tilting / 0.3) ** 2) * (shin[..., 1] @ up > 0.75)
     own_up = unit(planted @ ups + 1e-4 * skeleton.seen_from(ankle, shin[..., 1]).sum(0))
     toe = unit(skeleton.seen_from(ankle, skeleton.between(ankle, skeleton.chains[ankle][-1])).mean(0))
     right = np.cross(toe, own_up)
-    if np.linalg.norm(right) < 0.3:  # The foot has no toe, or its tip is straight below the ankle.
+    # If the foot has no toe, or its tip is straight below the ankle, take its sideways axis from the shin.
+    if np.linalg.norm(right) < 0.3:
         right = skeleton.seen_from(ankle, shin[..., 2]).mean(0)
     return skeleton.turns[:, ankle] @ facing(own_up, right)
 

@@ -8,22 +8,25 @@ from ppg_mpi.errors import InputError
 from ppg_mpi.motion.retargeting.skeleton import unit
 from ppg_mpi.motion.scene import Scene
 
-_ALONG = 0.7  # A hinge's axis counts as parallel to a direction if their cosine is above this.
-_SHORTEST_ARM = 0.25  # The shortest chain that counts as an arm, as a fraction of the leg's length.
+# A hinge's axis counts as parallel to a direction if the cosine of the angle between them is above this.
+_ALONG = 0.7
+_SHORTEST_ARM = 0.25  # The shortest chain of bodies that counts as an arm, as a fraction of the leg's length.
 
 
 class Place(NamedTuple):
     """A point that moves with a body."""
 
     body: int
-    point: np.ndarray  # The point's world position while the robot stands.
+    point: np.ndarray  # The body part's world position while the robot stands.
 
 
 class Build(NamedTuple):
     """A robot's body parts. It has a pelvis, hips and ankles, and may have the other roles of anatomy.py."""
 
-    places: dict[str, Place]  # The place of each role.
-    roles: dict[int, str]  # The role of each body. Several bodies can share one, as the links of a hip do.
+    # The MuJoCo body and the standing position of each body part, by names such as "left knee".
+    places: dict[str, Place]
+    # The body part's name for each MuJoCo body. Several bodies can share one, as the links of a hip do.
+    roles: dict[int, str]
     leg_length: float
     # For each knee joint, the part of its range in which it bends the way a human knee does.
     knee_ranges: dict[int, np.ndarray]
@@ -70,7 +73,8 @@ def find_build(scene: Scene) -> Build | None:
         for side, arm, chain in zip(("right", "left"), arms, chains, strict=True):
             _add_limb(places, roles, side, arm, chain)
         others = [body for body in others if not {chain[0] for chain in chains} & set(scene.lineage(body))]
-        # The head is the deepest of the remaining jointed bodies above the shoulders.
+        # The head is the jointed body above the shoulders, outside the arms, that is deepest in the kinematic
+        # tree.
         necks = [one for one in others if chest in scene.lineage(one)[:-1] and scene.joints_of([one])]
         if necks := [one for one in necks if data.xipos[one, 2] > data.xpos[chains[0][0], 2]]:
             head = max(necks, key=lambda body: len(scene.lineage(body)))
@@ -110,7 +114,8 @@ def _leg(scene: Scene, data: Any, chain: list[int]) -> dict[str, Place]:
     height = hip[2] - scene.floor_height
     is_ankle = data.xanchor[pitching[-1], 2] - scene.floor_height < 0.25 * height
     ankle = data.xanchor[pitching.pop()] if is_ankle and len(pitching) > 1 else sole
-    # Move the hip sideways to the line of the leg, since its first hinge may be well inboard of that.
+    # Move the hip's position sideways onto the line of the leg, since the first hip hinge may be much nearer
+    # the midline.
     hip[1] = data.xanchor[pitching[-1], 1]
     leg = {"hip": Place(bodies[pitching[0]], hip)}
     # A leg with more bends than a human's, such as a bird's, has no joint that matches the knee.

@@ -11,17 +11,20 @@ from ppg_mpi.motion.posing import Aim, Poser
 from ppg_mpi.motion.retargeting.skeleton import unit
 from ppg_mpi.motion.robot import Robot
 
-# The largest angle in degrees between the robot's and the recording's directions of travel, each relative to
-# its own pelvis.
+# The largest accepted angle, in degrees, between the robot's and the recording's directions of travel, each
+# relative to its own pelvis.
 WIDEST_COURSE = 60.0
-WIDEST_LEAN = 25.0  # The largest angle in degrees between the robot's trunk and the recording's.
-DEEPEST_OVERLAP = 0.01  # The deepest self-penetration, in metres.
-WIDEST_OPENING = 0.005  # The largest violation of an equality constraint.
-# The largest distance of a body part from its target, as a fraction of the robot's height.
+WIDEST_LEAN = 25.0  # The largest accepted angle, in degrees, between the robot's trunk and the recording's.
+DEEPEST_OVERLAP = 0.01  # How many metres the robot's parts may penetrate each other in a retargeted clip.
+# The largest accepted violation of a MuJoCo equality constraint, such as a closed linkage, in a retargeted
+# clip.
+WIDEST_OPENING = 0.005
+# The largest accepted distance of a body part from its target, as a fraction of the robot's height.
 FARTHEST_MISS = 0.25
-TOP_JOINT_SPEED = 30.0  # rad/s
-_SLOWEST_TRAVEL = 0.2  # In robot heights per second. The direction of slower travel is not checked.
-_AT_A_LIMIT = 0.005  # radians
+TOP_JOINT_SPEED = 30.0  # The highest joint speed accepted in a retargeted clip, in rad/s.
+# The direction of travel is checked only above this speed, in robot heights per second.
+_SLOWEST_TRAVEL = 0.2
+_AT_A_LIMIT = 0.005  # A joint within this many radians of the end of its range counts as at its limit.
 _UP = np.array([0, 0, 1.0])
 
 
@@ -31,7 +34,7 @@ class Original(NamedTuple):
     path: np.ndarray
     pelvis: np.ndarray
     chest: np.ndarray
-    our_bodies: tuple[int, int]  # the robot's pelvis and chest
+    our_bodies: tuple[int, int]  # The MuJoCo body IDs of the robot's pelvis and chest.
 
 
 class Inspection:
@@ -65,7 +68,8 @@ class Inspection:
             self._overlaps.append(poser.deepest_overlap())
             self._openings.append(poser.widest_opening())
             turns.append(rotations.product(poser.data.xquat, standing))
-        self._turns = np.array(turns)  # (frames, bodies, 4): rotations from the standing pose
+        # (frames, bodies, 4): each body's rotation from its standing pose, as a quaternion.
+        self._turns = np.array(turns)
 
     def run(self, aims: dict[str, Aim], errors: np.ndarray, original: Original | None) -> list[str]:
         """Run all checks, and return their descriptions. `errors` is (frames, aims), in metres."""

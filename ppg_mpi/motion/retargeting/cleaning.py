@@ -11,10 +11,12 @@ from ppg_mpi.motion.retargeting.skeleton import Skeleton
 
 _SEAM_SECONDS = 0.5
 _SMOOTHING_SECONDS = 0.03
-_LONGER_THAN_A_JUMP = 2.0  # seconds
-# These two distances are fractions of the character's size.
-_NEAR_FLOOR = 0.08  # A frame counts as standing if it is this close to the floor.
-_DEEPEST = 0.003  # The character may sink this far into the floor.
+# The window, in seconds, over which the floor's height is estimated. It must outlast a jump.
+_LONGER_THAN_A_JUMP = 2.0
+# A frame counts as standing if its lowest point is this near the floor, as a fraction of the character's
+# size.
+_NEAR_FLOOR = 0.08
+_DEEPEST = 0.003  # How far the character may sink into the floor, as a fraction of its size.
 
 
 def calibration_frames(recording: Skeleton) -> tuple[int, int]:
@@ -55,7 +57,8 @@ def on_the_floor(poses: np.ndarray, character: Character, frame_seconds: float, 
     width = _SMOOTHING_SECONDS / frame_seconds
     height = np.average(centers[..., 1], 1, character.masses)
     acceleration = np.diff(np.pad(height, 1, "reflect", reflect_type="odd"), 2) / frame_seconds**2
-    # Smooth only a little, or the push-off would hide the first moments of a jump.
+    # Smooth the vertical acceleration only a little, or the push-off would hide the start of a jump's free
+    # fall.
     in_free_fall = gaussian_filter1d(acceleration, width / 2) < -GRAVITY / 2
     size = np.ptp(centers, axis=1).max()
     window = min(round(_LONGER_THAN_A_JUMP / frame_seconds), len(poses)) | 1
@@ -64,7 +67,7 @@ def on_the_floor(poses: np.ndarray, character: Character, frame_seconds: float, 
     standing = np.union1d(frames[near_floor & ~in_free_fall], [lowest.argmin()])
     floor = np.minimum(np.interp(frames, standing, lowest[standing]), lowest)
     floor = gaussian_filter1d(floor, width, mode="wrap" if loops else "nearest")
-    # Limit the penetration, because the smoothed floor lags behind a landing.
+    # Limit how far the feet sink into the floor, because the smoothed floor height lags behind a landing.
     floor = np.minimum(floor, lowest + _DEEPEST * size)
     if loops:
         floor[-1] = floor[0]

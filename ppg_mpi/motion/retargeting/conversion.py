@@ -27,7 +27,8 @@ from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton, facing
 from ppg_mpi.motion.robot import OWN, Robot
 from ppg_mpi.motion.rotations import inverse, product, yaw
 
-_WORST_FIT = 0.05  # The largest mean joint error that is accepted, as a fraction of the character's size.
+# The largest accepted mean distance of the joints from their targets, as a fraction of the character's size.
+_WORST_FIT = 0.05
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,13 @@ class Conversion(NamedTuple):
     frame_seconds: float
     up: str
     scale: float
-    sources: dict[str, str]  # For each mapped joint of the character, the recording's joint.
-    held: list[str]  # The joints that follow nothing in the recording, and stay at rest.
+    # Maps the name of each of the character's mapped joints to the recording's joint that it follows.
+    sources: dict[str, str]
+    held: list[str]  # The character's joints that follow nothing in the recording, and stay at rest.
     calibration_frames: int
-    errors: dict[str, np.ndarray]  # For each joint or part with a target, its error per frame in metres.
-    findings: list[str]  # The results of the checks on a robot's clip.
+    # For each joint or body part with a target, its distance from the target in each frame, in metres.
+    errors: dict[str, np.ndarray]
+    findings: list[str]  # What the checks of a robot's retargeted clip found, as text for the user.
 
 
 class _Source(NamedTuple):
@@ -63,9 +66,10 @@ class _Source(NamedTuple):
     recording: Skeleton
     seconds: float
     cut: slice
-    start: float  # the time of the cut's first frame in the file
+    start: float  # The time in the BVH file, in seconds, of the first frame that is converted.
     calibration_frames: int
-    right: np.ndarray | None  # The rest pose's direction to the right, if the user gave --forward.
+    # The direction of the actor's right side in the recording's rest pose, if the user gave --forward.
+    right: np.ndarray | None
 
 
 class _Plan(NamedTuple):
@@ -124,7 +128,7 @@ def _for_a_robot(source: _Source, robot: Robot, choices: Choices) -> Conversion:
         plan = _joint_by_joint(source, model, skeleton, table, choices)
         plan = plan._replace(aims=aims_from_goals(robot, skeleton, plan.goals))
 
-    # Resample the clip to the default frame rate of a CSV.
+    # Resample the recording to DEFAULT_FPS, the frame rate that a CSV clip is assumed to have.
     last = min(source.cut.stop, len(recording.positions)) - 1
     duration = (last - source.cut.start) * source.seconds
     frames = np.linspace(source.cut.start, last, max(round(duration * DEFAULT_FPS), 1) + 1)
@@ -134,7 +138,8 @@ def _for_a_robot(source: _Source, robot: Robot, choices: Choices) -> Conversion:
     poses = _tidied(qpos.as_poses(followed.qpos, "wxyz", robot), robot, seconds, choices)
 
     original = None
-    # Identify the recording's trunk by shape and not by the user's map, so that the checks catch a wrong map.
+    # Identify the recording's trunk by the skeleton's shape and not by --map, so that the checks catch a
+    # wrong map.
     if build and by_shape:
         own = biped_aims(robot, build, recording, by_shape, plan.scale, plan.axes, source.seconds)
         pelvis, chest = (resampled(own[role], frames) for role in ("pelvis", "chest"))
@@ -167,7 +172,7 @@ def _read(path: str, choices: Choices) -> _Source:
     recording, seconds = read_recording(path)
     total = len(recording.positions)
     leading, trailing = cleaning.calibration_frames(recording)
-    # Round to whole frames, because a file gives its frame time to only a few digits.
+    # Round --start and --end to whole frames, because a BVH file gives its frame time to only a few digits.
     first, last = (round(min(time / seconds, total)) for time in (choices.start, choices.end or np.inf))
     cut = slice(max(first - leading, 0), max(min(last + 1, total - trailing) - leading, 0))
     if cut.stop - cut.start < 2:
@@ -178,7 +183,7 @@ def _read(path: str, choices: Choices) -> _Source:
     right = None
     if choices.forward:
         right = np.cross(AXES[choices.forward], AXES[choices.up or ("z" if "y" in choices.forward else "y")])
-    # Keep the frames outside the cut, because they help to identify the skeleton's joints.
+    # Keep the frames outside --start and --end for now, because they help to identify the skeleton's joints.
     recording = recording.during(slice(leading, total - trailing))
     return _Source(recording, seconds, cut, (leading + cut.start) * seconds, leading + trailing, right)
 
@@ -190,7 +195,9 @@ def _axes(recording: Skeleton, roles: Roles, choices: Choices) -> tuple[str, np.
     up = choices.up or find_up(recording, roles)
     forward = choices.forward or ("-y" if "z" in up else "z")
     if AXES[up] @ AXES[forward]:
-        raise InputError(f"Up is {up}, and --forward {forward} lies along the same axis. Change one.")
+        raise InputError(
+            f"Up is {up}, and --forward {forward} lies along the same axis. Change --up or --forward."
+        )
     return up, facing(AXES[up], np.cross(AXES[forward], AXES[up]))
 
 
@@ -202,7 +209,7 @@ def _joint_by_joint(
     up, axes = _axes(recording, matched.theirs, choices)
     scale = choices.scale or size_ratio(recording, skeleton, matched)
     goals = {
-        # Ignore the orientation of a fixed head or hand, which would otherwise twist the body that it is
+        # Give no weight to the orientation of a head or hand without joints, which would twist the body it is
         # fixed to.
         joint: goal._replace(turn_weight=goal.turn_weight * bool(model.body_dofnum[joint + 1]))
         for joint, goal in find_goals(recording, skeleton, matched, scale, axes, source.seconds).items()

@@ -17,7 +17,7 @@ class Goal(NamedTuple):
     """One body's target in each frame. The weights are per metre and per radian."""
 
     positions: np.ndarray
-    turns: np.ndarray  # (frames, 3, 3): rotations from the body's rest pose, in world axes
+    turns: np.ndarray  # (frames, 3, 3): the body's target rotation from its rest pose, in world axes.
     position_weight: float
     turn_weight: float
 
@@ -50,7 +50,7 @@ def fit(
     for body, goal in zip(bodies, goals.values(), strict=True):
         tasks.append(mink.FrameTask(model.body(body).name, "body", goal.position_weight, goal.turn_weight))
         turns = Rotation.from_matrix(goal.turns @ state.data.xmat[body].reshape(3, 3))
-        # Convert the joint's target to one for the body's origin, which may be elsewhere.
+        # Convert the joint's target position to one for its body's origin, which may lie elsewhere.
         origins = goal.positions + goal.turns @ (state.data.xpos[body] - skeleton.rest[body - 1])
         targets.append(np.column_stack([turns.as_quat(scalar_first=True), origins]))
     still = np.flatnonzero(np.isin(model.dof_bodyid - 1, held)).tolist()
@@ -65,12 +65,14 @@ def fit(
     state.update(start)
     poses = []
     errors = []
-    for frame in by_frame:  # Each frame starts from the previous solution, which keeps the motion continuous.
+    # Inverse kinematics starts each frame from the previous frame's solution, which keeps the motion
+    # continuous.
+    for frame in by_frame:
         for task, target in zip(tasks, frame, strict=True):
             task.set_target(mink.SE3(target))
         for _ in range(_MOST_STEPS):
             step = mink.solve_ik(state, tasks, 1, "daqp", 1e-4, limits=limits, constraints=constraints)
-            # Shorten a long step, because the solver's linearisation holds only nearby.
+            # Shorten a long inverse-kinematics step, because the solver's linearisation holds only nearby.
             state.integrate_inplace(step, 1 / max(1, 3 * np.abs(step).max()))
             if np.abs(step).max() < _SMALL_STEP:
                 break

@@ -22,8 +22,10 @@ _TOP_SPEED = 20.0
 class Followed(NamedTuple):
     """A robot's solved motion, and how far it stays from its aims."""
 
-    qpos: np.ndarray  # (frames, pose_size)
-    errors: np.ndarray  # (frames, aims), in metres. The error is 0 for an aim with only an orientation.
+    qpos: np.ndarray  # (frames, pose_size): the robot's solved pose in each frame.
+    # (frames, aims): the distance from each target position in metres, or 0 if the target is only an
+    # orientation.
+    errors: np.ndarray
 
 
 def follow(robot: Robot, aims: list[Aim], seconds: float, ranges: dict[int, np.ndarray]) -> Followed:
@@ -67,7 +69,8 @@ def _reaches(robot: Robot, aims: list[Aim], seconds: float) -> np.ndarray:
     reaches = np.full((rates.shape[1], scene.model.nv), np.inf)
     for joint in robot.posable_joints:
         body = scene.model.jnt_bodyid[joint]
-        # The parts on both sides of a joint can turn, and in opposite directions.
+        # A joint's speed limit adds the fastest target rotations on its two sides, since they may turn in
+        # opposite directions.
         below = [body in scene.lineage(aim.body) for aim in aims]
         above = [aim.body in scene.lineage(body)[:-1] for aim in aims]
         fastest = sum(rates[side].max(0, initial=0) for side in (below, above))

@@ -8,8 +8,11 @@ import numpy as np
 
 from ppg_mpi.motion.retargeting.skeleton import Skeleton, unit
 
-_CLOSE = 0.07  # Hinges are merged if they are this close, as a fraction of the robot's size.
-_ALONG = 0.9  # A hinge only twists its bone if the cosine between its axis and the bone is above this.
+# Successive hinges count as one ball joint if they are this close, as a fraction of the robot's size.
+_CLOSE = 0.07
+# A hinge counts as twisting its bone, not swinging it, if the cosine between its axis and the bone is above
+# this.
+_ALONG = 0.9
 
 
 def as_ball_joints(skeleton: Skeleton, model: Any) -> Skeleton:
@@ -34,7 +37,7 @@ def as_ball_joints(skeleton: Skeleton, model: Any) -> Skeleton:
         ):
             rows[joint] = [*rows[parent], joint]
             rest[rows[joint]] = rest[parent] if twists else anchors[joint]
-    # Joint 0 is the massless body that carries the robot. It takes over the root's name and children.
+    # Joint 0, the massless body that carries the robot, takes over the real root's name and children.
     names = [skeleton.names[1], "", *skeleton.names[2:]]
     parents = [0 if parent == 1 else parent for parent in skeleton.parents]
     return replace(skeleton, names=names, parents=parents, rest=rest, positions=rest[None])

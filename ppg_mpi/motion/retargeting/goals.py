@@ -10,11 +10,12 @@ from ppg_mpi.motion.retargeting.fitting import Goal
 from ppg_mpi.motion.retargeting.matching import Match
 from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton, unit
 
-# One radian of orientation error counts as much as this fraction of the character's size. Limbs get a lower
-# weight, because their joints' positions already fix their orientation unless they are straight.
+# In inverse kinematics, one radian of orientation error costs as much as a position error of this fraction of
+# the character's size. Limbs weigh less, since joint positions mostly fix their orientation.
 _TURN_WEIGHT = 0.25
 _LIMB_TURN_WEIGHT = 0.05
-_ANKLE_WEIGHT = 3  # A sliding foot does more harm than a misplaced hand.
+# Ankle positions weigh more in inverse kinematics, since a sliding foot is worse than a misplaced hand.
+_ANKLE_WEIGHT = 3
 
 
 def size_ratio(recording: Skeleton, character: Skeleton, match: Match) -> float:
@@ -26,7 +27,8 @@ def size_ratio(recording: Skeleton, character: Skeleton, match: Match) -> float:
     theirs = sum(recording.distance(sources[start], sources[end]) for start, end in bones)
     if not theirs:
         raise InputError(
-            "The map has no joint together with its parent, so the scale is unknown. Give --scale."
+            "The map has no joint together with its parent, so no bone gives the scale from the recording to "
+            "the character. Give --scale."
         )
     return sum(character.distance(*bone) for bone in bones) / theirs
 
@@ -55,8 +57,8 @@ def find_goals(
     for joint, source in sources.items():
         parent = above[joint]
         if joint not in turns:
-            # Assume that this joint's rest orientation is its parent's, rotated just enough to align the
-            # character's bones with the recording's.
+            # For a joint with no known orientation, assume its parent's rest orientation, rotated just enough
+            # to align the character's bones with the recording's.
             guess = axes if parent is None else recording.turns[0, sources[parent]].T @ turns[parent][0]
             bones = [recording.between(source, sources[child]) for child in below[joint]]
             turns[joint] = recording.turns[:, source] @ _lining_up(
@@ -72,7 +74,8 @@ def find_goals(
     position_weights = dict.fromkeys(sources, 1)
     size = np.ptp(character.rest, axis=0).max() or 1
     if ours:
-        # A root can be anywhere in the pelvis, so position the body by the midpoint of the hips.
+        # A skeleton's root joint may be anywhere in the pelvis, so position the body by the midpoint of the
+        # hips.
         hips, ankles = ([leg[place] for leg in LEGS] for place in (0, 2))
         their_hips = recording.positions[:, [theirs[role] for role in hips]].mean(1)
         top = next(iter(sources)) if ours["pelvis"] not in sources else ours["pelvis"]

@@ -15,9 +15,12 @@ from ppg_mpi.motion.retargeting.skeleton import AXES, Skeleton
 class Match(NamedTuple):
     """The correspondence between a character's joints and a recording's."""
 
-    sources: dict[int, int]  # For each mapped joint of the character, parents first, the recording's joint.
-    ours: Roles  # The character's roles. They are empty unless both skeletons are humanoids.
-    theirs: Roles  # The recording's roles, which are empty in the same case.
+    # Maps each matched joint of the character, parents first, to the recording's joint that it follows.
+    sources: dict[int, int]
+    # The character's joint for each body part, such as "left knee". Empty unless both skeletons are
+    # humanoids.
+    ours: Roles
+    theirs: Roles  # The recording's joint for each body part. Empty unless both skeletons are humanoids.
 
 
 def match(recording: Skeleton, character: Skeleton, table: Table | None, right: np.ndarray | None) -> Match:
@@ -29,9 +32,11 @@ def match(recording: Skeleton, character: Skeleton, table: Table | None, right: 
     ours = find_roles(character, AXES["z"]) or {}
     theirs = find_roles(recording, right) or {}
     if ours and ((up := standing_direction(character, ours)) is None or up @ AXES["y"] < 0.7):
-        ours = {}  # The character does not stand upright, so treat it as four-legged.
+        # A character that does not stand upright is treated as four-legged, and not matched as a humanoid.
+        ours = {}
     if ours and theirs and not table:
-        # Go in reverse, so that a body that is both pelvis and chest follows the pelvis.
+        # Go through the body parts in reverse, so that a joint that is both pelvis and chest follows the
+        # recording's pelvis.
         sources = {joint: theirs[role] for role, joint in reversed(ours.items()) if role in theirs}
         return Match(dict(sorted(sources.items())), ours, theirs)
 
@@ -59,7 +64,10 @@ def _by_name(recording: Skeleton, character: Skeleton, table: Table | None) -> d
     for theirs, ours in table.content.items() if table else ():
         joint = index_of(ours, character.names, "The map", character.where)
         if mapped.setdefault(joint, theirs) != theirs:
-            raise InputError(f"The map gives {ours} both {mapped[joint]} and {theirs}. Keep one.")
+            raise InputError(
+                f"The map gives {ours} both {mapped[joint]} and {theirs}. Keep one in the --map file, since "
+                "a joint can follow only one of the recording's."
+            )
     equal = {joint: name for joint, name in enumerate(character.names) if name and name in recording.names}
     return {
         joint: index_of(name, recording.names, "The map", recording.where)

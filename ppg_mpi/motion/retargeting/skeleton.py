@@ -15,11 +15,12 @@ class Skeleton:
     """A tree of joints in motion. `where` names its file in error messages."""
 
     where: str
-    names: list[str]  # The name is empty for the tip of a last bone, which BVH calls an End Site.
+    # Each joint's name. It is empty for the tip of a last bone, which BVH calls an End Site.
+    names: list[str]
     parents: list[int]  # Each joint's parent, or -1 for the root. Parents come before their children.
-    rest: np.ndarray  # (joints, 3): positions with no joint turned
-    positions: np.ndarray  # (frames, joints, 3)
-    turns: np.ndarray  # (frames, joints, 3, 3): rotations from the rest pose, in world axes
+    rest: np.ndarray  # (joints, 3): the joints' positions in the rest pose, where no joint is rotated.
+    positions: np.ndarray  # (frames, joints, 3): the joints' world positions.
+    turns: np.ndarray  # (frames, joints, 3, 3): the joints' rotations from the rest pose, in world axes.
 
     def during(self, frames: slice) -> "Skeleton":
         """Return the skeleton with only these frames."""
