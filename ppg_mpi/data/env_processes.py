@@ -38,7 +38,7 @@ class ProcessEnvs:
         make: Takes a seed and returns a batch of one environment. It is called in each child.
         count: The number of environments.
         seed: The seed from which each environment's seed is derived.
-        tick: Sends this rank's heartbeat, so that slow work does not count as a timeout.
+        heartbeat: Sends this rank's heartbeat, so that slow work does not count as a timeout.
     """
 
     observation_spec: ObservationSpec
@@ -47,7 +47,7 @@ class ProcessEnvs:
     on_resume: str
 
     def __init__(
-        self, make: Callable[[int], VecEnv], count: int, seed: int, tick: Callable[[], None]
+        self, make: Callable[[int], VecEnv], count: int, seed: int, heartbeat: Callable[[], None]
     ) -> None:
         self.num_envs = count
         self.unsaved: list[str] = []
@@ -55,16 +55,17 @@ class ProcessEnvs:
         self.wrappers = SimpleNamespace(state=partial(self._call_first, "wrapper_state"))
         self._children: list[Child] = []
         try:
-            # The processes start one at a time, since a simulator may claim a port or a file as it starts.
+            # Environment processes start one at a time, since a simulator may claim a
+            # port or a file as it starts.
             for own_seed in first_seeds(seed, count):
                 self._children.append(child := Child(partial(_OneEnvironment, make, own_seed)))
-                child.answers["tick"] = tick
+                child.answers["heartbeat"] = heartbeat
                 child.receive()
-                tick()
+                heartbeat()
             first, *others = self._call("describe")
             if any(other[name] != first[name] for other in others for name in DESCRIBED_ATTRIBUTES[:2]):
                 raise InputError(
-                    "env_fn returned environments with different spaces. They must all be alike."
+                    "env_fn returned environments with different spaces. Give them all the same spaces."
                 )
         except BaseException:
             self.close()
@@ -113,10 +114,11 @@ class ProcessEnvs:
         self.unsaved = _union(own["unsaved"] for own in each)
         return {"each": each, "unsaved": self.unsaved, "lost": _union(own["lost"] for own in each)}
 
-    def load_state_dict(self, state: dict[str, Any], tick: Callable[[], None] = lambda: None) -> bool:
+    def load_state_dict(self, state: dict[str, Any], heartbeat: Callable[[], None] = lambda: None) -> bool:
         exact, not_restored = zip(*self._call("load_state_dict", state["each"]), strict=True)
         self.not_restored = _union(not_restored)
-        # The caller discards every running episode in this case, so the restored environments restart too.
+        # If any environment was not restored exactly, the caller discards every running episode, so
+        # the others restart too.
         if not all(exact):
             self._call("restart", exact)
         return all(exact)
@@ -129,8 +131,8 @@ class ProcessEnvs:
         """Call a method in all children at once. Each of `columns` has one argument for each child."""
         for child, *arguments in zip(self._children, *columns, strict=True):
             child.send("call", method, *arguments)
-        # The replies are read in a fixed order, so that an extension is asked for episode options in the same
-        # order in every run.
+        # The environment processes' replies are read in a fixed order, so that an extension is asked for
+        # episode options in the same order in every run.
         results, observations, masks = zip(*(child.receive() for child in self._children), strict=True)
         self._observations = np.concatenate(observations)
         self._masks = masks
@@ -145,7 +147,8 @@ class _OneEnvironment:
     """The object in a child process, which holds the environment and answers the parent's calls."""
 
     def __init__(self, make: Callable[[int], VecEnv], seed: int, ask: Ask) -> None:
-        # A forked process lacks the parent's OpenMP threads, and torch would wait for them for ever.
+        # torch gets one thread, because a forked process lacks its parent's OpenMP threads
+        # and would wait for ever.
         torch.set_num_threads(1)
         self._seed = seed
         self._steps = 0
@@ -200,7 +203,7 @@ class _OneEnvironment:
     def _heartbeat(self) -> None:
         """Ask the parent for a heartbeat, but seldom, since that blocks while it listens to another child."""
         if time.monotonic() > self._next_heartbeat:
-            self._ask("tick")
+            self._ask("heartbeat")
             self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
 
     def restart(self, is_needed: bool) -> None:

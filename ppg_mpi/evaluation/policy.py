@@ -16,7 +16,8 @@ from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.build import EncoderFunction
 from ppg_mpi.runs.sources import SavedModel, load_model
 
-INPUTS_TO_JUDGE = 100  # After this many observations, a policy checks whether they were already normalised.
+# After this many observations, a loaded policy checks whether its caller has normalised them already.
+INPUTS_TO_JUDGE = 100
 
 
 class Policy:
@@ -94,9 +95,9 @@ class Policy:
         encoded = spec.encode(obs)
         batch = encoded.reshape(-1, *spec.shape)
         if not len(batch):
-            raise ValueError("The batch of observations is empty.")
+            raise ValueError("The batch of observations is empty. Give act at least one observation.")
         if spec.non_finite_rows(batch):
-            raise ValueError("The observation holds NaN or infinity.")
+            raise ValueError("The observation holds NaN or infinity. Check the environment that gave it.")
         if self._state is not None and len(self._state) != len(batch):
             raise ValueError(
                 f"The policy has a recurrent state for {len(self._state)} environment(s), and got "
@@ -113,7 +114,8 @@ class Policy:
         legal = self._legal(obs, mask, len(batch))
         noise = None if deterministic else self.model.distribution.noise(self._rng, len(batch))
         with torch.random.fork_rng([], enabled=self._seed is not None):
-            if self._seed is not None:  # Seed torch too, in case the encoder draws random numbers.
+            # A seeded policy seeds torch's generator too, in case the encoder draws random numbers.
+            if self._seed is not None:
                 torch.default_generator.manual_seed(int(self._torch_seeds.integers(2**31)))
             actions, self._state = choose_actions(self.model, batch, noise, legal, self._state)
         return self._action_spec.decode(actions[0] if encoded.shape == spec.shape else actions)
@@ -171,7 +173,8 @@ def _rows(which: np.ndarray, count: int) -> np.ndarray:
         has_index_type = which.dtype.kind in "iu" and which.dtype.itemsize > 1
         if has_index_type and sorted(which) == list(range(count)):
             raise ValueError(
-                f"reset({which.tolist()}) could be flags or indices. Give bools, or nothing for all rows."
+                f"reset({which.tolist()}) could be flags or indices. Give one bool for each environment, "
+                "or no argument to reset all."
             )
         return np.flatnonzero(which)
     if which.dtype.kind not in "iu" or (np.isin(which, (0, 1)).all() and len(set(which)) < len(which)):

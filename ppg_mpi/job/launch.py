@@ -109,7 +109,8 @@ def train_fn(
         raise InputError(
             f"comm must be an MPI communicator. For Procgen, give distribution_mode={comm!r:.60}."
         )
-    # Use the default timeout until torch has been imported, which can take minutes on a network disk.
+    # The user's `timeout` applies only after torch has been imported, which can take
+    # minutes on a network disk.
     world = World(comm, DEFAULTS["timeout"])
     if isinstance(vec_env_fn, str):
         settings = settings | {"vec_env_fn": vec_env_fn}
@@ -131,7 +132,7 @@ def train_fn(
             # hosts.
             saved = find_run(given) if resume and world.rank == 0 else None
         if len(set(world.allgather(resume))) > 1:
-            raise InputError("Only some ranks were given --resume. Give all the same flags.")
+            raise InputError("Only some ranks were given --resume. Give every rank the same flags.")
         saved = world.broadcast(saved)
         if saved and saved.task.is_function and envs.replace_the_name and not env_name:
             given["env_name"] = saved.config.env_name
@@ -155,7 +156,8 @@ def train_fn(
                     )
 
         with nullcontext() if config.log_dir is None else stop_on_signals(world):
-            # These imports take seconds because of torch, so they wait until the settings have been checked.
+            # Job and Trainer import torch, which takes seconds, so they are imported after
+            # the settings are checked.
             with _collector_paused():
                 from ppg_mpi.job.job import Job
                 from ppg_mpi.job.trainer import Trainer

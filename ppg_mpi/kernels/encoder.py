@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ppg_mpi.kernels import library
 from ppg_mpi.kernels.encoder_calls import MAX_STACKS, EncoderCalls, LastAction, Pooling, Stacks, Tensors
 
-# Within these limits, every offset that the C code holds in an int stays below 2**31.
+# Up to _MAX_SIDE and _MAX_CHANNELS, every offset that the C encoder holds in an int stays below 2**31.
 _MAX_SIDE = 512
 _MAX_CHANNELS = 1024
 
@@ -31,7 +31,8 @@ def why_not_covered(obs_shape: Sequence[int], chans: Sequence[int]) -> str | Non
         return f"the kernel covers frames up to {_MAX_SIDE} pixels a side, not {tuple(obs_shape)}"
     if reason := library.why_unavailable():
         return reason
-    library.instruction_set()  # A bad PPG_MPI_ISA should stop a run now, not at its first step.
+    # `instruction_set` raises for a bad PPG_MPI_ISA variable, which should stop a run before its first step.
+    library.instruction_set()
     return None
 
 
@@ -40,9 +41,9 @@ class Trace(NamedTuple):
 
     features: Tensor
     frames: Tensor
-    x: Tensor  # the dense layer's input
-    tape: Any  # The saved activations, or None if the pass was not differentiable.
-    maps: Any  # The last feature map, or None unless the encoder pools its maxima.
+    x: Tensor  # `x` is the input of the encoder's dense layer.
+    tape: Any  # `tape` holds the activations for the backward pass, or None if no gradient is needed.
+    maps: Any  # `maps` is the last feature map, or None unless the encoder uses max pooling over it.
 
 
 class FusedEncoder:
@@ -62,9 +63,9 @@ class FusedEncoder:
         if reason := why_not_covered(obs_shape, chans):
             raise Unsupported(reason)
         if stride not in (1, 2):
-            raise Unsupported(f"the kernel covers strides of 1 and 2, not {stride}")
+            raise Unsupported(f"the fused encoder's kernel covers strides of 1 and 2, not {stride}")
         if not set(blocks) <= {0, 1, 2}:
-            raise Unsupported(f"the kernel covers up to 2 blocks a stack, not {blocks}")
+            raise Unsupported(f"the fused encoder's kernel covers up to 2 blocks a stack, not {blocks}")
         height, width, inputs = obs_shape
         height = math.ceil(height / stride)
         width = math.ceil(width / stride)
@@ -109,12 +110,14 @@ class FusedEncoder:
         """
         if len(weights) != len(self._weight_shapes):
             raise Unsupported(
-                f"the kernel takes {len(self._weight_shapes)} weights and biases, not {len(weights)}"
+                f"the fused encoder's kernel takes {len(self._weight_shapes)} weights and "
+                f"biases, not {len(weights)}"
             )
         for weight, shape in zip(weights, self._weight_shapes, strict=True):
             if not is_plain(weight, torch.float32) or weight.shape != shape:
                 raise Unsupported(
-                    f"the kernel takes a float32 {shape} weight on the CPU, not {_describe(weight)}"
+                    f"the fused encoder's kernel takes a float32 {shape} weight on the CPU, "
+                    f"not {_describe(weight)}"
                 )
         return Tensors([weight.contiguous() for weight in weights])
 
@@ -162,14 +165,16 @@ class FusedEncoder:
         ):
             if not is_plain(tensor, torch.float32) or tensor.shape != shape:
                 raise Unsupported(
-                    f"the last action needs float32 {shape} on the CPU, not {_describe(tensor)}"
+                    f"in the fused encoder, the last action needs float32 {shape} on the CPU, "
+                    f"not {_describe(tensor)}"
                 )
         return LastAction(last_action.one_hot.contiguous(), last_action.table.contiguous())
 
     def _checked_frames(self, frames: Tensor) -> Tensor:
         if not is_plain(frames, torch.uint8) or frames.shape[1:] != self._obs_shape:
             raise Unsupported(
-                f"the kernel takes uint8 {self._obs_shape} frames on the CPU, not {_describe(frames)}"
+                f"the fused encoder's kernel takes uint8 {self._obs_shape} frames on the CPU, "
+                f"not {_describe(frames)}"
             )
         return frames.contiguous()
 
@@ -185,7 +190,8 @@ class _FusedPass(torch.autograd.Function):
         )
         ctx.encoder = encoder
         ctx.set_materialize_grads(False)
-        # Saving the tape like any other tensor keeps it alive exactly as long as a backward pass may need it.
+        # save_for_backward keeps the C kernel's activations alive exactly as long as a
+        # backward pass may need them.
         ctx.save_for_backward(one_hot, table, *trace._replace(frames=frames), *weights)
         return trace.features, trace.maps
 
@@ -194,8 +200,8 @@ class _FusedPass(torch.autograd.Function):
         refuse_second_gradients("fused encoder")
         one_hot, table, *saved = ctx.saved_tensors
         count = len(Trace._fields)
-        # Check the weights again, because `.data` can be swapped between the passes without autograd
-        # noticing.
+        # The backward pass checks the weights again, because autograd does not notice if
+        # their `.data` was swapped.
         trace = Trace(*saved[:count])
         weights = ctx.encoder.checked(saved[count:])
         gradients = [weight.new_empty(weight.shape) for weight in saved[count:]]

@@ -13,9 +13,9 @@ from ppg_mpi.kernels import library
 from ppg_mpi.kernels.buffers import aligned_zeros
 from ppg_mpi.kernels.encoder import is_plain
 
-MAX_DEPTH = 8  # This must match mlp.c.
-# Bit flags that select losses. The first three must match mlp.c, and impala.py computes the last. DISTILS
-# selects the auxiliary phase's losses in place of PPO's.
+MAX_DEPTH = 8  # MAX_DEPTH must match the limit in mlp.c.
+# These bit flags select a fused update's losses. DISTILS selects the auxiliary phase's in place of PPO's. All
+# must match mlp.c except WITH_CHANGE, whose loss impala.py computes.
 WITH_POLICY = 1
 WITH_VALUE = 2
 DISTILS = 4
@@ -74,18 +74,19 @@ class Rollout(NamedTuple):
     obs: Tensor
     mask: Tensor | None
     action: Tensor
-    old_policy: Tensor | None  # The policy output from which `exact_kl` is measured.
+    # `old_policy` holds the old policy's outputs, from which the exact KL divergence is measured.
+    old_policy: Tensor | None
     log_prob: Tensor | None
     proximal: Tensor | None
     advantage: Tensor | None
     value: Tensor | None
     target: Tensor
-    # Only an IMPALA model reads these two, and mlp.c does not know of them.
-    last_action: Tensor | None = None  # one-hot
+    # Only an IMPALA model reads `last_action`, which is one-hot, and `change`. mlp.c has no such fields.
+    last_action: Tensor | None = None
     change: Tensor | None = None
 
 
-Linear = tuple[Tensor, Tensor]  # A weight and its bias.
+Linear = tuple[Tensor, Tensor]  # A Linear is a layer's (weight, bias).
 
 
 class HeadCalls(ABC):
@@ -107,7 +108,7 @@ class HeadCalls(ABC):
         self._gaussian = log_std is not None
         self.gradients: dict[Tensor, Tensor] = {}
         self._tensors: list[Tensor] = []
-        # Keeps the memory that C points at alive, even if a `.data` is swapped.
+        # `_kept` keeps alive the memory that the C code points at, even if a weight's `.data` is swapped.
         self._kept: list[Tensor] = []
         self._addresses: list[int] = []
         for index, outputs in enumerate([self._actions, 1, 1]):
@@ -140,13 +141,17 @@ class HeadCalls(ABC):
         mask = rollout.mask
         old_policy = rollout.old_policy
         if losses & DISTILS and (old_policy is None or self._gaussian):
-            raise ValueError("distilling needs a categorical old policy")
+            raise ValueError(
+                "the fused auxiliary update needs discrete actions, and the rollout's old_policy to distil"
+            )
         for_ppo: list[Tensor | None] = []
         for field in (rollout.log_prob, rollout.proximal, rollout.advantage, rollout.value):
             if losses & DISTILS:
                 for_ppo.append(field)
             elif field is None:
-                raise ValueError("the policy phase's losses need log_prob, proximal, advantage and value")
+                raise ValueError(
+                    "the policy phase's losses need the rollout's log_prob, proximal, advantage and value"
+                )
             else:
                 for_ppo.append(checked(field, torch.float32, steps))
         return Rollout._make(
@@ -184,7 +189,7 @@ class HeadCalls(ABC):
         if not self._backward(
             self._model_address, ctypes.byref(settings), addresses, *rows, losses, share, ctypes.byref(sums)
         ):
-            raise IndexError("The steps are not all in the rollout.")
+            raise IndexError("The minibatch's steps are not all in the rollout: an index is out of range.")
         return sums
 
     def _heads_forward(
@@ -214,7 +219,7 @@ class HeadCalls(ABC):
 
     def _address(self, tensor: Tensor, *shape: int) -> int:
         if checked(tensor, torch.float32, shape) is not tensor:
-            raise ValueError("a weight is not contiguous")
+            raise ValueError("a weight is not contiguous in memory, so the fused kernel cannot read it")
         self._tensors.append(tensor)
         self._kept.append(tensor.detach())
         self._addresses.append(tensor.data_ptr())
@@ -222,7 +227,7 @@ class HeadCalls(ABC):
 
     def _gradient(self, weight: Tensor, place: Tensor | None = None) -> int:
         if weight in self.gradients:
-            raise ValueError("two layers share a weight")
+            raise ValueError("two layers share a weight, which the fused kernel does not support")
         self.gradients[weight] = torch.empty_like(weight) if place is None else place
         return self.gradients[weight].data_ptr()
 
@@ -257,11 +262,16 @@ class MlpCalls(HeadCalls):
         first_sizes = [self._inputs] * len(towers)
         if policy_columns is not None:
             first_sizes[0] = len(policy_columns)
-            # Copy the indices, so that they cannot change after the check below.
+            # `policy_columns` is copied, so that the caller cannot change the indices after
+            # their range is checked.
             self._columns = checked(policy_columns, torch.int64, (first_sizes[0],)).clone()
             columns = self._columns.tolist()
             if len(towers) < 2 or len(set(columns) & set(range(self._inputs))) < len(columns):
-                raise ValueError("the policy needs a tower of its own, and columns of the observation")
+                raise ValueError(
+                    "with policy_columns, the policy needs an encoder of its own, "
+                    "and distinct columns of the "
+                    "observation"
+                )
             model.policy_columns = self._columns.data_ptr()
         for side, tower in enumerate(towers):
             sizes = [first_sizes[side], *(len(weight) for weight, _ in towers[0][:-1]), self._features]
@@ -293,7 +303,7 @@ class MlpCalls(HeadCalls):
 def checked(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     """Return a contiguous form of the tensor. Raise ValueError for a wrong dtype, shape or device."""
     if not is_plain(tensor, dtype) or tensor.shape != shape:
-        raise ValueError(f"the kernel needs a {dtype} tensor of shape {tuple(shape)} on the CPU")
+        raise ValueError(f"the fused kernel needs a {dtype} tensor of shape {tuple(shape)} on the CPU")
     return tensor.contiguous()
 
 

@@ -42,20 +42,25 @@ def unroll(gates: Tensor, state: Tensor, done: Tensor, weight: Tensor, bias: Ten
         The outputs, (time, sequence, size).
     """
     if not can_read([gates, state, weight, bias]):
-        raise ValueError("The recurrent kernel takes float32 tensors on the CPU.")
+        raise ValueError(
+            "The recurrent kernel takes float32 tensors on the CPU. Use kernel='torch' for others."
+        )
     length, sequences, width = gates.shape
     parts, _, size = state.shape
     shapes = state.shape, done.shape, weight.shape, bias.shape
     expected = (parts, sequences, size), (length, sequences), (width, size), (width,)
     if shapes != expected or parts > 2 or width != (2 + parts) * size or not is_plain(done, torch.bool):
-        raise ValueError(f"The recurrent kernel cannot take gates of shape {gates.shape} with {shapes}.")
+        raise ValueError(
+            f"The recurrent kernel cannot take gates of shape {gates.shape} with a state, done flags, weight "
+            f"and bias of shapes {shapes}. Give those of one GRU or LSTM, and done as bools."
+        )
     return _Unroll.apply(gates, state, done.contiguous(), weight, bias)
 
 
 class _Unroll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gates: Tensor, state: Tensor, done: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        # Copy the gates and the state, because the kernel overwrites them.
+        # `gates` and `state` are copied, because the C kernel overwrites them.
         gates = gates.clone(memory_format=torch.contiguous_format)
         state = state.clone(memory_format=torch.contiguous_format)
         previous, notes, outputs = (gates.new_empty(*done.shape, state.shape[2]) for _ in range(3))

@@ -40,7 +40,9 @@ def require_registered_weights(root: nn.Module, known: nn.Module) -> None:
         owner = type(module).__name__
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if is_lazy(tensor):
-                raise InputError(f"{owner}.{name} has no size yet. Use a layer that is not lazy.")
+                raise InputError(
+                    f"{owner}.{name} has no size yet. Replace the lazy layer with one of a fixed size."
+                )
         for name, value in _attributes(module).items():
             for path, found in _trainable_in(value, f"{owner}.{name}", set(registered), SEARCH_DEPTH):
                 fix = (
@@ -95,7 +97,8 @@ def _contents(value: Any) -> Iterator[tuple[str, Any]]:
         yield "", value.__self__
     elif isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with suppress(ValueError):  # Reading a closure's variable fails if it has no value yet.
+            # ValueError means that a closure's variable has no value yet, so it is skipped.
+            with suppress(ValueError):
                 yield f"'s {name}", cell.cell_contents
     else:
         yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())

@@ -57,7 +57,8 @@ class MPISolver:
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
         share_step: bool = False,
-        _all_finite: Tensor | None = None,  # For the trainer's use only. See `all_finite` in FlatGradient.
+        # `_all_finite` is for the trainer's use only. See `all_finite` in FlatGradient.
+        _all_finite: Tensor | None = None,
     ) -> None:
         self._all_finite = _all_finite
         self.model = model
@@ -84,7 +85,8 @@ class MPISolver:
             if share_step and type(optimizer) not in SEPARABLE:
                 kinds = ", ".join(kind.__name__ for kind in SEPARABLE)
                 raise InputError(
-                    f"share_step takes torch's {kinds}, not a {type(optimizer).__name__}. Leave it out."
+                    f"share_step takes torch's {kinds}, not a {type(optimizer).__name__}. "
+                    "Leave share_step out."
                 )
             self._device: torch.device = optimizer.param_groups[0]["params"][0].device
             self._lay_out()
@@ -145,7 +147,9 @@ class MPISolver:
         self._follow_optimizer()
         if [weight for weight in self._gradient.weights if weight.grad is not None]:
             if self._accumulated:
-                raise ValueError("A gradient came after the last accumulate(). Accumulate it before step().")
+                raise ValueError(
+                    "A gradient came after the last accumulate(). Call accumulate() again before step()."
+                )
             self.accumulate(1)
         start = time.perf_counter()
         try:
@@ -189,7 +193,9 @@ class MPISolver:
     def _step_in_torch(self, means: Gradients) -> None:
         self._adam.stop()
         self._communicating(self._gradient.average)
-        self._decay(means)  # Averaging can still refuse the step, so the weights change only after it.
+        # Weight decay comes after averaging, which may raise for a non-finite gradient and must leave
+        # the weights as they were.
+        self._decay(means)
         if self.max_grad_norm is not None:
             _clip(list(means.values()), self.max_grad_norm, self._gradient.is_moderate)
         # This package's optimisers set `shares_its_step` when dividing their step among ranks saves time.
@@ -205,7 +211,7 @@ class MPISolver:
         self.communication_seconds += time.perf_counter() - start
 
     def _step_with(self, gradients: Gradients) -> None:
-        # This package's optimisers take the gradients directly, without `.grad`.
+        # ppg_mpi's own optimisers take the gradients as an argument, and do not read `.grad`.
         if hasattr(type(self.optimizer), "step_with_gradients"):
             self.optimizer.step_with_gradients(gradients, self._gradient.is_moderate)  # type: ignore[attr-defined]
             return
@@ -231,11 +237,15 @@ class MPISolver:
             grads = [weight.new_zeros(()).expand(weight.shape) for weight in weights]
         tensors = [None if grad is None else _as_tensor(grad) for grad in grads]
         if len(tensors) != len(weights):
-            raise ValueError(f"grads has {len(tensors)} entries, but {len(weights)} tensors are trained.")
+            raise ValueError(
+                f"grads has {len(tensors)} entries, but {len(weights)} tensors are trained. "
+                "Give one for each."
+            )
         for name, weight, grad in zip(self._gradient.names, weights, tensors, strict=True):
             if grad is not None and grad.shape != weight.shape:
                 raise ValueError(
-                    f"grads has shape {tuple(grad.shape)} for {name}, not {tuple(weight.shape)}."
+                    f"grads has shape {tuple(grad.shape)} for {name}, not {tuple(weight.shape)}. "
+                    "Give the gradients in the order of the trained weights."
                 )
         self._gradient.add(tensors, 1.0, grad_scale)
         self._clear_grads()
@@ -316,8 +326,8 @@ def _clip(grads: list[Tensor], max_norm: float, is_moderate: bool) -> None:
     if not grads:
         return
     wide = [grad.float() if grad.element_size() < 4 else grad for grad in grads]
-    # Compute the norms in float64, unless the entries are known to be too small for their squares to
-    # overflow.
+    # The gradient norms are computed in float64, unless the entries are too small for
+    # their squares to overflow.
     norms = torch._foreach_norm(wide) if is_moderate else torch._foreach_norm(wide, 2, torch.float64)
     scale = max_norm / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)
     torch._foreach_mul_(grads, scale.clamp_(max=1).to(wide[0].dtype))
@@ -326,5 +336,5 @@ def _clip(grads: list[Tensor], max_norm: float, is_moderate: bool) -> None:
 def _as_tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
-    # `torch.from_numpy` needs a writable array without negative strides, so copy any other.
+    # `torch.from_numpy` needs a writable array without negative strides, so any other array is copied.
     return torch.from_numpy(np.require(values, requirements=["C", "W"]))

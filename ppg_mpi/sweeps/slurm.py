@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ppg_mpi.errors import InputError
 
-# The signal that Slurm sends before the time limit. It is not USR1, with which a user stops a run without a
-# requeue.
+# Slurm sends TIME_WARNING before the time limit. It is not USR1, with which a user stops a
+# run without a requeue.
 TIME_WARNING = signal.SIGUSR2
 DEFAULT_MAX_ARRAY_SIZE = 1001
 
@@ -50,7 +50,7 @@ def submit(
             "--open-mode=append",
             "--requeue",
             f"--signal=B:{TIME_WARNING.name}@120",
-            *options,  # The user's options come after the defaults, so that they override them.
+            *options,  # The user's sbatch options come after ours, so that they override them.
             *after,
         ]
         script = f'#!/bin/sh\nexec {task} --task "$(({block * size} + SLURM_ARRAY_TASK_ID))"\n'
@@ -59,13 +59,14 @@ def submit(
             done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=120)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise InputError(
-                f"Cannot submit the jobs: {error}. Run it on a host where sbatch works."
+                f"Cannot submit the jobs: {error}. Run this command on a host where sbatch works."
             ) from None
         if done.returncode:
             raise InputError(
-                f"sbatch refused the jobs: {done.stderr.strip()}. --sbatch passes options to it."
+                f"sbatch refused the jobs: {done.stderr.strip()}. "
+                "Give the options that it needs with --sbatch."
             )
-        # Slurm limits the running tasks of each array separately, so each array waits for the one before.
+        # Slurm applies --jobs to each job array separately, so each array waits for the one before.
         if most_jobs and (job := re.search(r"(?:^|batch job )(\d+)", done.stdout, re.MULTILINE)):
             after = [f"--dependency=afterany:{job[1]}"]
         yield done.stdout.strip()

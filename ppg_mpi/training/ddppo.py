@@ -118,7 +118,10 @@ class DDPPO:
         # level.
         debugging = any(self._world.allgather(logger.isEnabledFor(logging.DEBUG)))
         if debugging and not self._trainer.check_synced():
-            raise DesyncError(f"The workers' weights differ after step {self._steps_taken}.")
+            raise DesyncError(
+                f"The workers' weights differ after step {self._steps_taken}. Change the weights in the same "
+                "way on every rank, and use one kind of CPU or GPU."
+            )
         if self._keep_in_sync:
             with self._timer("sync_weights_down_time"):
                 self.local_model.load_state_dict(self.model.state_dict())
@@ -136,7 +139,7 @@ class DDPPO:
         steps = self._steps_taken
         trained = int(row.get("Misc/InteractCount", 0))
         return {
-            # With `staleness`, that many more rollouts have been collected and wait to be trained on.
+            # The sampled steps include the `staleness` rollouts that are collected but not yet trained on.
             "num_steps_sampled": trained + trained // max(steps, 1) * self._trainer.config.staleness,
             "num_steps_trained": trained,
             **{name: 1000 * seconds / max(steps, 1) for name, seconds in self._seconds.items()},

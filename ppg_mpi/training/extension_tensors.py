@@ -42,7 +42,7 @@ class ExtensionTensors:
         self._own_weights = self._not_the_models(with_model.named_parameters())
         self._weights = list(with_model.parameters())
         self._calls: Counter[str] = Counter()
-        # For each method, whether all of its calls have left the weights unchanged.
+        # `_weights_unchanged` flags each extension method whose calls have all left the weights unchanged.
         self._weights_unchanged: dict[str, Tensor] = {}
         self._taken_weights: dict[str, np.ndarray] = {}
 
@@ -185,7 +185,10 @@ class ExtensionTensors:
                 "Register it in __init__, at its full size."
             )
         if not buffer.isfinite().all():
-            raise SharedError(f"{self._owner(name)}.reward left NaN or infinity in the buffer {name}.")
+            raise SharedError(
+                f"{self._owner(name)}.reward left NaN or infinity in the buffer {name}. Check how it "
+                "computes that buffer."
+            )
         return buffer.detach().to("cpu", torch.float64, copy=True).numpy()
 
 

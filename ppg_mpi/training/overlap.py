@@ -58,8 +58,8 @@ class Overlap:
     def acting(self) -> Inference:
         """Return a copy of the model with its current weights, for collecting."""
         runtime = self._runtime
-        # A new choice of kernels means that the user has changed the model's layers, so the copy is made
-        # again.
+        # The acting copy of the model is made again if the kernels changed, which means that
+        # the user changed a layer.
         if self._copy is None or self._copy[0] is not runtime.kernels:
             self._copy = runtime.kernels, Inference(runtime.prepare(frozen_copy(self._model)), runtime)
         _, inference = self._copy
@@ -78,21 +78,22 @@ class Overlap:
         collector = threading.current_thread()
         is_cancelled = threading.Event()
 
-        def may_tick() -> bool:
+        def may_heartbeat() -> bool:
             """Allow heartbeats only on the learning thread while it runs, since one can be a collective."""
             if threading.current_thread() is not collector:
                 if is_cancelled.is_set():
                     raise CancelledError
                 return True
             if learning.done():
-                # If learning has failed or been stopped, this raises and so ends collecting too.
+                # If the learning thread has failed or been stopped, `result` raises its error,
+                # which ends collecting too.
                 learning.result()
                 return True
             return False
 
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
-        world.may_tick = may_tick
+        world.may_heartbeat = may_heartbeat
         learning: Future[None] = self._thread.submit(contextvars.copy_context().run, self._learn, learn)
         try:
             try:
@@ -104,16 +105,20 @@ class Overlap:
                 with self._runtime.stopwatch.measure("policy"):
                     wait([learning])
                 if not is_cancelled.is_set():
-                    learning.result()  # An error in learning takes precedence, because all ranks share it.
-        except KeyboardInterrupt:  # A Ctrl-C may also arrive while this thread waits for learning to end.
+                    # The learning thread's error takes precedence over an error in collecting,
+                    # because all ranks share it.
+                    learning.result()
+        except KeyboardInterrupt:
+            # A Ctrl-C may also arrive while the collecting thread waits for the learning thread to end.
             is_cancelled.set()
             wait([learning])
             raise
         finally:
-            world.may_tick = None
+            world.may_heartbeat = None
 
     def _learn(self, learn: Callable[[], object]) -> None:
-        # Each thread has its own count of torch's threads, and its own current GPU and stream.
+        # The learning thread sets torch's thread count, GPU and CUDA stream itself, since
+        # each thread has its own.
         with torch_threads(self._runtime.torch_threads):
             if self._stream is None:
                 learn()
