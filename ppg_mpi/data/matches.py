@@ -18,9 +18,9 @@ from ppg_mpi.models.acting import choose_actions
 from ppg_mpi.models.phasic import PhasicValueModel
 from ppg_mpi.state.generators import borrowed_generators
 
-# To test whether a game is competitive, `is_a_contest` plays PROBED_GAMES random games in PROBED_TABLES
-# environments, for at most PROBED_STEPS steps each.
-PROBED_TABLES = 4
+# To find out whether one side's gain is the others' loss, `is_a_contest` plays PROBED_GAMES random games in
+# all. They are spread over PROBED_ENVS environments, and a game is cut off after PROBED_STEPS steps.
+PROBED_ENVS = 4
 PROBED_GAMES = 16
 PROBED_STEPS = 250
 
@@ -192,7 +192,7 @@ def is_a_contest(task: Task, envs: VecEnv, opponents: float) -> bool:
     sides = len(Seating(envs).sides)
     if sides == 1:
         return False
-    make = partial(task.make, PROBED_TABLES)
+    make = partial(task.make, PROBED_ENVS)
     with borrowed_generators():
         seed_globals(0, Purpose.EVALUATION)
         with closing(Restarts(make(0), make, 0, PROBED_GAMES, "the first random games")) as batch:

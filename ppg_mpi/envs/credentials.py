@@ -207,6 +207,7 @@ def _look_up(place: str, identifier: str | None) -> Any:
             return json.loads((state / "secrets" / f"{identifier}.json").read_text())[place]
     table, option, *_ = place.split(".")
     raise InputError(
-        f"{place} is a key or password, which a run's files do not hold, and it is not kept in your home "
-        f"""folder here. Give it again, as in --{table} '{{"{option}": ...}}'."""
+        f"{place} is a key or password, so the run's files do not hold it. A copy is kept in the home folder "
+        "of the user who started the run, but yours has none. "
+        f"""Give it again, as in --{table} '{{"{option}": ...}}'."""
     )

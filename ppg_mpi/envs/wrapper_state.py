@@ -231,8 +231,8 @@ class _Comparison(_Recording):
     differs = False  # Whether the watched wrapper has been seen to change an observation or an action.
 
     def __init__(self, wrapper: Any, inner: Any) -> None:
-        # Hook the inner layer's `step` first, since a wrapper without a `step` of its own forwards to that
-        # one.
+        # Start recording the inner environment's `step` before the wrapper's. A wrapper without a `step` of
+        # its own forwards to the inner one, and would otherwise keep the version that records nothing.
         self._inner = _Recording(inner)
         super().__init__(wrapper)
         self._calls = 0

@@ -68,7 +68,8 @@ class Steps:
     weights: Sequence[Callable[[Stored], None]] = ()
     checkpoint: Sequence[Callable[[Stored], None]] = ()
     # Migrations of settings must leave newer settings unchanged, because config.json has no format version.
-    # They must also accept missing settings, and a search's settings, whose values are strings.
+    # They must also accept missing settings, and the record of `ppg-mpi tune`, which stores every value as
+    # the text of its flag.
     settings: Sequence[Callable[[Table], None]] = ()
 
 

@@ -67,8 +67,8 @@ class InfoKeys:
                 hint = did_you_mean(key, others)
                 raise InputError(
                     f"info_keys has {key!r}, which no step's info has had.{hint} The infos had: "
-                    f"{', '.join(names) or 'nothing':.500}. For an entry that is rare, give the value of the "
-                    f"other steps, as in info_keys = {{{key!r}: 0}}."
+                    f"{', '.join(names) or 'nothing':.500}. If the entry is only rare, give a default for "
+                    f"the steps that lack it, as in info_keys = {{{key!r}: 0}}."
                 )
 
 

@@ -205,7 +205,7 @@ REFUSALS = {
     "no lines with MOTION": ("", [], None),
     "line 4 has 'OFSET": (PLAIN.replace("OFFSET", "OFSET"), [], None),
     "rig:0 must list 6 different": (PLAIN.replace("Yposition", "Xposition"), [], None),
-    "a } for each {": (PLAIN.replace("}", "", 1), [], None),
+    "a { without its }": (PLAIN.replace("}", "", 1), [], None),
     "does not show two arms and legs": (_ARMLESS, [], None),
     "bones have no length": (re.sub("OFFSET.*", "OFFSET 0 0 0", PLAIN), [], MAP),
     "two arms and legs, and": (

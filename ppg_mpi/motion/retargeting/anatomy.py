@@ -73,7 +73,8 @@ def with_trunk(skeleton: Skeleton, limbs: Roles) -> Roles:
     to_limbs = {joint for role in LIMBS for joint in skeleton.lineage(limbs[role])}
     roles = {"pelvis": pelvis, "chest": chest}
     if necks := [child for child in skeleton.children(chest) if child not in to_limbs]:
-        # The head is the neck's last named joint before the chain forks into eyes, a jaw or hair.
+        # The head is the neck's last joint before the chain forks into eyes, a jaw or hair. Nodes without a
+        # name, such as a BVH file's end sites, are not joints.
         for joint in skeleton.chains[max(necks, key=skeleton.reach)]:
             if skeleton.names[joint]:
                 roles["head"] = joint

@@ -102,11 +102,12 @@ def _hierarchy(text: str) -> list[_Node]:
                 )
             current = nodes[current].parent
         at = found.end()
-    if current >= 0 or not 0 < len(nodes) <= 3 * MOST_JOINTS:
-        raise ValueError(
-            f"the hierarchy needs a ROOT, up to {3 * MOST_JOINTS} joints, and a }} for each {{. Correct its "
-            "HIERARCHY section"
-        )
+    if not nodes:
+        raise ValueError("the hierarchy has no ROOT. Correct the file's HIERARCHY section")
+    if current >= 0:
+        raise ValueError("the hierarchy has a { without its }. Correct the file's HIERARCHY section")
+    if len(nodes) > 3 * MOST_JOINTS:
+        raise ValueError(f"the hierarchy has more than {3 * MOST_JOINTS} joints. Export a simpler skeleton")
     return nodes
 
 
