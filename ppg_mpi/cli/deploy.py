@@ -51,6 +51,8 @@ def main(argv: list[str]) -> int:
                 writer.add(camera.take(data.qpos))
 
         report = deployment.play(flags.episodes, flags.seconds, flags.seed, flags.push, film)
+    if flags.video:
+        print_note(f"Wrote {flags.video}")
     if flags.json:
         print_result(json.dumps(report, indent=2))
         return 0
@@ -60,7 +62,9 @@ def main(argv: list[str]) -> int:
         f"{report['seconds']:.1f} s on average."
     )
     for name, value in report.items():
-        if name in MEASURES:
+        if name == "foot_lift" and value == 0:
+            print_result("At least one foot stayed on the ground.")
+        elif name in MEASURES:
             print_result(MEASURES[name].format(value))
         elif name.startswith("fell/"):
             print_result(f"In {name.removeprefix('fell/')} it fell in {value:.0%} of the episodes.")

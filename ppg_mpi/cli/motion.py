@@ -131,6 +131,8 @@ def _convert(parser: Parser, argv: list[str]) -> None:
     if flags.out.suffix.lower() == ".csv":
         options = {"fps": DEFAULT_FPS, "quaternion": "wxyz", "loop": flags.loop}
         print_result(f"For env_kwargs: {json.dumps(options)}")
+        if not flags.loop:
+            print_result("Those are the defaults, so you can leave them out.")
     print_result(f"{len(done.poses):,} frames, with {done.up} up, at {done.scale:.4g} m per unit.")
     if done.calibration_frames:
         print_result(f"Calibration frames left out: {done.calibration_frames}.")

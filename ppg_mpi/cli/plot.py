@@ -115,6 +115,7 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
     add("--json", action="store_true", help="print JSON instead of a table")
     add(
         "--column",
+        action="append",
         metavar="NAME",
         help=f"the column of progress.csv or eval.csv to plot (default: {RECENT_RETURN} if all runs have it, "
         f"else {MEAN_RETURN})",
@@ -153,6 +154,9 @@ def _read_flags(argv: list[str]) -> argparse.Namespace:
         unused := [name for name in given if name not in ("runs", "out", "diagnostics")]
     ):
         raise InputError(f"--diagnostics has no use for --{unused[0]}. Leave that out.")
+    if len(set(flags.column or ())) > 1:
+        raise InputError("A plot shows one --column. Run the command once for each.")
+    flags.column = flags.column[0] if flags.column else None
     flags.spread = flags.spread or ("interval" if flags.intervals else "std")
     flags.last = read_value("--last", flags.last, int | None, ge=1)
     flags.reach = read_value("--reach", flags.reach, float | None)

@@ -140,8 +140,10 @@ class Batch(Inputs):
         """
         if self.last_obs is None:
             raise AttributeError(
-                "next_obs needs whole trajectories. A batch has them in reward(), in a Phase, and in the "
-                "policy phase's loss() if the extension sets whole_trajectories = True."
+                "next_obs needs whole trajectories. A batch has them in reward(), in a Phase, and in loss() "
+                "if the extension sets whole_trajectories = True. The auxiliary phase never has them, so "
+                'let loss() return {} unless batch.phase == "policy".',
+                name="next_obs",  # With a name and no object, Python suggests no other attribute.
             )
         final = self.obs if self.final_obs is None else self.final_obs
         # In an extension's batch, observations with named parts are dicts of tensors.

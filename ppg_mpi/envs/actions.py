@@ -13,9 +13,10 @@ from ppg_mpi.errors import InputError
 
 # An action bound of this size counts as no bound: some environments give their dtype's largest number.
 UNBOUNDED = 2.0**31 - 1
-# Symmetric action bounds wider than this hardly clip a unit Gaussian, so they are not taken as the actions'
-# scale. Isaac Lab's tasks use such bounds only to catch outliers.
-WIDEST_SCALE = 3.0
+# Action bounds of -x and x often only catch outliers, while the useful actions are near 1. They set the
+# actions' scale only up to these values of x. Such loose bounds are the custom in batched simulators.
+WIDEST_SCALE = 50.0
+WIDEST_SCALE_IN_A_SIMULATOR = 3.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class ActionSpec:
         keys: The key or index of each of the `parts`.
         spread: For a box whose bounds only catch outliers, and so give no scale: the policy's initial
             standard deviation. Otherwise 0.
+        of_simulator: Whether the actions are those of a batched torch simulator.
         masked: Whether the environment says at each step which choices are legal, and the run uses that mask.
     """
 
@@ -45,6 +47,7 @@ class ActionSpec:
     parts: tuple["ActionSpec", ...] = field(default=(), metadata={"optional": True})
     keys: tuple[str | int, ...] = field(default=(), metadata={"optional": True})
     spread: float = field(default=0, compare=False, metadata={"optional": True})
+    of_simulator: bool = field(default=False, compare=False, metadata={"optional": True})
     masked: bool = field(default=False, compare=False, metadata={"optional": True})
 
     @property
@@ -57,6 +60,16 @@ class ActionSpec:
         """How many continuous components there are."""
         return self.sizes[0] if self.kind == "box" else sum(part.numbers for part in self.parts)
 
+    def unscaled_bounds(self, model_version: int) -> list[float]:
+        """Return each x for which actions are bounded by -x and x, but are not scaled to that range."""
+        if self.kind != "box":
+            return sorted({bound for part in self.parts for bound in part.unscaled_bounds(model_version)})
+        if self.spread or model_version < 3:
+            return []
+        _, scales = self.centers_and_scales(model_version)
+        components = zip(self.low, self.high, scales, strict=False)
+        return sorted({high for low, high, scale in components if low == -high and scale < high < UNBOUNDED})
+
     def centers_and_scales(self, model_version: int) -> np.ndarray:
         """Return the centre and the scale of each continuous action component, as (2, numbers)."""
         if self.kind != "box":
@@ -67,7 +80,8 @@ class ActionSpec:
         low, high = np.array([self.low, self.high], float).clip(-UNBOUNDED, UNBOUNDED)
         bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
         if model_version > 2:
-            bounded &= (low != -high) | (high <= WIDEST_SCALE)
+            widest = WIDEST_SCALE_IN_A_SIMULATOR if self.of_simulator else WIDEST_SCALE
+            bounded &= (low != -high) | (high <= widest)
             if self.dtype != "bool":
                 lowest, highest = spaces.type_range(self.dtype)
                 bounded &= (high < highest) & ((low > lowest) | (lowest == 0))

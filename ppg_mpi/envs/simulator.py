@@ -116,6 +116,8 @@ class TorchEnvs(VectorEnvs):
         self.action_spec = ActionSpec.from_space(taken)
         if self._adapter.takes_choices_as_a_column():
             self.action_spec = _as_columns(self.action_spec)
+        if self.action_spec.kind == "box":
+            self.action_spec = replace(self.action_spec, of_simulator=True)
         if self._adapter.only_clips_actions:
             self.action_spec = replace(self.action_spec, spread=1)
 

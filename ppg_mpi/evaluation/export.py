@@ -152,9 +152,12 @@ def export(
 
 
 def _usage(deployed: Deployed) -> list[str]:
-    lines = ["Give observations as the environment does. The actions are the likeliest, ready for its step."]
+    lines = [
+        "Give a batch of observations in the types above. The actions are the likeliest.",
+        "Both are those of the environment as it was trained, so keep its wrappers, such as RescaleAction.",
+    ]
     if deployed.scaling:
-        lines.append("NormalizeObservation is inside, so leave that wrapper out.")
+        lines.append("Only NormalizeObservation is inside, so leave that wrapper out.")
     if deployed.masked:
         lines.append("mask is true for each legal action, even if the observation shows that too.")
     if deployed.recurrent:

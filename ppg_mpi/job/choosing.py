@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ppg_mpi.config import DEFAULTS, read_settings, task_defaults
+from ppg_mpi.config.functions import Extensions, import_function, listed
 from ppg_mpi.config.groups.model import SHAPE_SETTINGS
 from ppg_mpi.config.groups.task import TaskSettings
 from ppg_mpi.config.presets import PRESETS
@@ -36,7 +38,10 @@ def examine(task: Task) -> VecEnv:
 
 
 def choose_settings(
-    given: Settings, functions: EnvFunctions, examine: Callable[[Task], VecEnv] = examine
+    given: Settings,
+    functions: EnvFunctions,
+    examine: Callable[[Task], VecEnv] = examine,
+    extension: Extensions = None,
 ) -> Chosen:
     """Choose default settings that suit the task. This may create one environment and close it again.
 
@@ -44,6 +49,7 @@ def choose_settings(
         given: The settings that the user gave.
         functions: The user's functions that create environments, if any.
         examine: Returns a closed environment of a task. A sweep passes a version that caches them.
+        extension: The argument of that name from Python, whose classes may not be importable by name.
     """
     given = read_settings(given)
     own = {item.name: given[item.name] for item in fields(TaskSettings) if item.name in given}
@@ -53,6 +59,8 @@ def choose_settings(
     if given.get("batch_divisor", 1) > 1:
         return Chosen({}, "the PPG paper's defaults, since batch_divisor's rules hold for one epoch of Adam")
     settings, kind = _for_task(task, given, examine)
+    if "minibatch_unit" in settings and _needs_whole_trajectories(extension or given.get("extension")):
+        settings = settings | {"minibatch_unit": "trajectory"}
     model = _model_of(given["init_from"]) if given.get("init_from") else {}
     settings = task_defaults.beside(settings, model | given) | model
     if given.get("demonstrations") and "kl_ewma_decay" not in settings:
@@ -112,6 +120,13 @@ def _for_task(task: Task, given: Settings, examine: Callable[[Task], VecEnv]) ->
     if agents:
         kind += f" of {agents} agents"
     return task_defaults.for_spaces(observation, envs.action_spec, agents or 1), kind
+
+
+def _needs_whole_trajectories(extensions: Extensions) -> bool:
+    """Return whether the class of any of these extensions sets `whole_trajectories`."""
+    makers = [one if callable(one) else import_function("extension", one) for one in listed(extensions)]
+    classes = [maker.func if isinstance(maker, partial) else maker for maker in makers]
+    return any(getattr(one, "whole_trajectories", False) for one in classes)
 
 
 def _model_of(source: str) -> Settings:

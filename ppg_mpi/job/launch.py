@@ -137,7 +137,9 @@ def train_fn(
         if saved and saved.task.is_function and envs.replace_the_name and not env_name:
             given["env_name"] = saved.config.env_name
         with world.sharing_errors():
-            chosen = choose_settings(given, envs) if preset is None and not saved else None
+            chosen = None
+            if preset is None and not saved:
+                chosen = choose_settings(given, envs, extension=extension)
             config = choose_config(layered(chosen.settings, given) if chosen else given, saved)
             if config.fresh_episodes and not resume:
                 raise InputError("fresh_episodes is a way to resume a run. Add --resume, or leave it out.")

@@ -186,4 +186,8 @@ def _recent_return(row: dict[str, float]) -> str:
     """
     if not math.isnan(row["EpRewRecent"]):
         return f"{row['EpRewRecent']:.2f}"
-    return "-" if math.isnan(row["EpRewMean"]) else f"- (the first to end: {row['EpRewMean']:.2f})"
+    return (
+        "-"
+        if math.isnan(row["EpRewMean"])
+        else f"- (episodes that have ended so far: {row['EpRewMean']:.2f})"
+    )

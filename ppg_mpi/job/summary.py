@@ -94,6 +94,9 @@ def summary(
         "V-trace": kernels.vtrace and kernels.vtrace.describe(),
         "memory": f"about {gigabytes(memory.needed)} more a rank, of {gigabytes(memory.available)}{store}",
         "robot": getattr(envs, "about_the_robot", ""),
+        "actions": (bounds := envs.action_spec.unscaled_bounds(config.model_version))
+        and f"bounds of +/-{bounds[-1]:g} are taken to only catch outliers, so the policy explores near 0. "
+        "If it needs their whole range, scale the actions inside your environment",
         "masks": envs.action_spec.masked and "only the actions that the environment says are legal are taken",
         "inputs": _inputs(trainer),
         "simulator": hasattr(envs, "device") and f"tensors on {vars(envs)['device']}",

@@ -21,6 +21,8 @@ class Deployment:
     """
 
     def __init__(self, policy: Path, scene: Path) -> None:
+        if policy.is_dir():
+            raise InputError(f"{policy} is a folder. First export its policy: ppg-mpi export RUN --out FILE.")
         if not policy.is_file():
             raise InputError(f"There is no file {policy}. Give one that ppg-mpi export has written.")
         try:
@@ -56,8 +58,10 @@ class Deployment:
         notes = [f"Added to the scene: {', '.join(self.scene.additions)}."] if self.scene.additions else []
         command = getattr(self._tasks[0], "command", None)
         if command is not None and (np.abs(command) > self.metadata["top_speeds"]).any():
+            forward, sideways, turning = self.metadata["top_speeds"]
             notes.append(
-                f"The command is beyond those that the policy trained on: {self.metadata['top_speeds']}."
+                f"The command is beyond those that the policy trained on, which reached {forward:g} m/s "
+                f"forward, {sideways:g} m/s sideways and {turning:g} rad/s."
             )
         if self.metadata["springs_as_gains"]:
             notes.append("The joints' stiffness and damping act as the PD gains, as they did in training.")

@@ -102,7 +102,7 @@ def intervals_as_text(groups: list[Group], last: int | None, comparisons: list[C
         [
             str(one.games),
             *_estimate(one.probability, one.interval),
-            f"{one.first}  beats one of  {one.second}",
+            f"{one.first}  scores higher than one of  {one.second}",
         ]
         for one in comparisons
     ]
@@ -128,7 +128,7 @@ def number(value: float | None) -> str:
     """Format a number for a table, or "-" for None."""
     if value is None:
         return "-"
-    return f"{value:.2e}" if 0 < abs(value) < 0.001 else f"{value:,.3f}"
+    return f"{value:.2e}" if 0 < abs(value) < 0.01 else f"{value:,.3f}"
 
 
 def duration(seconds: float) -> str:
@@ -143,7 +143,7 @@ def duration(seconds: float) -> str:
 
 
 def _estimate(score: float, interval: tuple[float, float] | None) -> list[str]:
-    return [f"{score:.3f}", "{:.3f} to {:.3f}".format(*interval) if interval else "-"]
+    return [number(score), " to ".join(map(number, interval)) if interval else "-"]
 
 
 def aligned(rows: list[list[str]]) -> str:

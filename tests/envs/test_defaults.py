@@ -15,6 +15,7 @@ from ppg_mpi.errors import InputError, SharedError
 from ppg_mpi.models.build import build_model
 from tests.envs.stand_ins import Lab
 from tests.envs.toys import Glimpse, Picky
+from tests.lessons import Lease
 from tests.tasks import SCHEDULE, train_fn, trained
 
 ONCE = SCHEDULE | {"workers": 1, "interacts_total": 32, "n_pi": 0}
@@ -118,7 +119,8 @@ def test_a_mask_that_only_steps_give_is_not_passed_over():
     ("low", "high", "dtype", "center", "spread"),
     [
         (-100, 100, "f4", 0, 1),
-        (-5, 5, "f4", 0, 1),
+        (-8, 8, "f4", 0, 8),
+        (-50, 50, "f4", 0, 50),
         (-3, 3, "f4", 0, 3),
         (10, 30, "f4", 20, 10),
         (-20, 80, "f4", 30, 50),
@@ -131,6 +133,16 @@ def test_only_bounds_that_were_chosen_as_a_range_set_the_scale(low, high, dtype,
     model = build_model(Config(), VECTOR, ActionSpec.from_space(spaces.Box(low, high, (1,), dtype)))
     mean, log_std = model(torch.zeros(1, 1)).policy[0].tolist()
     assert (mean, np.exp(log_std)) == pytest.approx((center, spread))
+
+
+@pytest.mark.parametrize(("bound", "scale"), [(3, 3), (8, 1)])
+def test_a_simulators_bounds_are_loose_sooner(bound, scale):
+    class Loose(Lease):
+        single_action_space = spaces.Box(-bound, bound, (1,))
+
+    spec = make_envs("custom", 1, 0, vec_env_fn=Loose).action_spec
+    assert ActionSpec.from_json(spec.to_json()).centers_and_scales(3).tolist() == [[0], [scale]]
+    assert spec.unscaled_bounds(3) == ([] if scale == bound else [bound])
 
 
 @pytest.mark.parametrize(("low", "high", "dtype"), [(0, 2**16 - 1, "u2"), (-(2**15), 2**15 - 1, "i2")])

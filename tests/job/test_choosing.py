@@ -12,7 +12,7 @@ from gymnasium import spaces
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from ppg_mpi import Config, cli, load_policy, train_fn
+from ppg_mpi import Config, Extension, cli, load_policy, train_fn
 from ppg_mpi.config import DEFAULTS, read_settings, task_defaults
 from ppg_mpi.config.files import layered
 from ppg_mpi.config.other_libraries import OUR_NAMES
@@ -144,6 +144,20 @@ def test_a_choice_never_makes_the_users_settings_idle_or_wrong(table, own):
     assume("num_envs" not in own)
     wanted = 2 * getattr(task_defaults, table)["num_envs"]
     assert wanted <= config.workers * config.num_envs < wanted + config.workers
+
+
+class Smooth(Extension):
+    whole_trajectories = True
+
+    def loss(self, model, batch, outputs):
+        return {"change": (batch.next_obs - batch.obs).square().mean()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("extension", [Smooth, f"{__name__}:Smooth"])
+def test_an_extension_that_needs_whole_trajectories_gets_them(extension):
+    run = train_fn("Pendulum-v1", **BRIEF, extension=extension, log_dir=None)
+    assert run.stats["Extra/change"] > 0
 
 
 @pytest.mark.slow

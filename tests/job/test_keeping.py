@@ -106,7 +106,7 @@ def test_many_runs_give_one_table_and_labels_and_tasks_group_them(tmp_path, caps
     assert {group["label"]: group["games"][0]["mean"] for group in report["groups"]} == pytest.approx(
         {"mine": np.mean(singly[:2]), "ppg_mpi": singly[2]}
     )
-    assert "mine  beats one of  ppg_mpi" in evaluate(capsys, tmp_path)
+    assert "mine  scores higher than one of  ppg_mpi" in evaluate(capsys, tmp_path)
 
     for seed, limit in enumerate([5, 5, 7]):
         options = CARTPOLE | {"env_name": None, "seed": seed, "interacts_total": 64}
