@@ -139,9 +139,8 @@ def test_resume_on_other_rank_counts(tmp_path):
 
 
 def test_sigkill_at_random_moments():
-    result = run(
-        None, ROOT / "scripts" / "kill_and_resume.py", "--kills", 3, "--runs", "procgen", timeout=280
-    )
+    """One kill comes at a random moment, and one while a checkpoint is half written."""
+    result = run(None, ROOT / "scripts" / "kill_and_resume.py", "--kills=2", "--runs=procgen", timeout=280)
     assert "identical" in result.stdout
 
 

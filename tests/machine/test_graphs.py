@@ -86,7 +86,7 @@ def test_a_graph_follows_what_the_user_does_between_iterations(change, optimizer
 
 
 def test_a_frozen_value_is_found(monkeypatch):
-    monkeypatch.setattr(OwnOptimizer, "rate", lambda optimizer: optimizer.param_groups[0]["lr"])
+    monkeypatch.setattr(OwnOptimizer, "lr_tensor", lambda optimizer: optimizer.param_groups[0]["lr"])
     assert outcome(PLAIN)[0] != eager_outcome(PLAIN)[0]
 
 

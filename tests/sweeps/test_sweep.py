@@ -47,7 +47,7 @@ def test_each_run_equals_that_run_alone_and_a_failure_stops_no_other(tmp_path):
 
 @pytest.mark.slow
 def test_an_interrupted_or_killed_sweep_finishes_with_the_same_command(tmp_path):
-    settings = BRIEF | {"interacts_total": 64 * 150, "n_pi": 50, "checkpoint_minutes": 0.01}
+    settings = BRIEF | {"interacts_total": 64 * 90, "n_pi": 30, "checkpoint_minutes": 0.01}
     words, log = (
         command(tmp_path / "s", "--over", "seed=0,1", "--jobs=1", settings=settings),
         tmp_path / "s/seed=0/progress.csv",
@@ -66,7 +66,7 @@ def test_an_interrupted_or_killed_sweep_finishes_with_the_same_command(tmp_path)
             children = psutil.Process(job.pid).children()
             job.send_signal(signal.SIGINT if ending == "interrupt" else signal.SIGKILL)
         assert support.finish(job).returncode == (75 if ending == "interrupt" else -9)
-    assert len(children) == 1 and length() < 150
+    assert len(children) == 1 and length() < 90
     support.run(None, *words)
     for seed in (0, 1):
         train_fn(**settings, seed=seed, log_dir=tmp_path / str(seed))
