@@ -83,8 +83,8 @@ def _some_lines(file: BinaryIO, rows: int) -> list[bytes]:
     header = file.readline()
     first = file.readline()
     if b"\r" in header.rstrip() or (b"\0" in header and b"\0\0" not in header):
-        # A header with an inner CR is a whole file whose lines end in CR alone. One with single NULs is
-        # UTF-16, which `tidy_rows` rejects.
+        # These files cannot be sampled by line. If lines end in CR alone, `header` is already the whole file.
+        # If NUL bytes alternate with other bytes, the file is in UTF-16, and `tidy_rows` will refuse it.
         return [header]
     start = file.tell()
     size = os.fstat(file.fileno()).st_size

@@ -67,8 +67,10 @@ class Hooks(Objective):
         self._owners: dict[str, Extension] = {}
         self.phases = [phase for one in self.extensions for phase in self._checked_phases(one)]
         if config.objective == "none" and not (self._overriding("loss") or self.phases):
-            problem = "or phases must be defined under objective=none, or nothing would learn"
-            raise InputError(f"{_name(self.extensions[-1], 'loss')} {problem}.")
+            raise InputError(
+                f"{_name(self.extensions[-1], 'loss')} or phases must be defined under objective=none, or "
+                "nothing would learn."
+            )
         held = {id(weight) for phase in self.phases for weight in _weights(phase)}
         self.main_weights = {  # `main_weights` are the weights that the built-in phases train.
             name: weight
