@@ -1,7 +1,7 @@
 """The runs behind docs/defaults.md: each task with no setting but its name, a seed and its length.
 
 python -m scripts.default_trials FOLDER [--jobs N] [--only PATTERN]   trains what has no curve yet
-python -m scripts.default_trials --table                              prints the table of the curves
+python -m scripts.default_trials --table                              prints the tables of the curves
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppg_mpi.plots.columns import SECONDS, STEPS, read_column
+from ppg_mpi.plots.columns import SECONDS, STEPS, Curve, read_column
 from scripts.release import ROOT
 
 TUNED = (
@@ -88,17 +88,43 @@ def write_curve(path: Path, points: Sequence[tuple[float, float, float]]) -> Non
     path.write_text("\n".join([f"{STEPS},{COLUMN},{SECONDS}", *rows, ""]))
 
 
+def scores(values: Sequence[float]) -> str:
+    return "; ".join(f"{value:,.{0 if abs(value) >= 50 else 1}f}" for value in values)
+
+
 def table() -> str:
-    finals: dict[str, dict[str, list[float]]] = {}
+    """Each task's final returns, and the mean CPU time of its runs with the default settings."""
+    curves: dict[str, dict[str, list[Curve]]] = {}
     for trial in trials():
         if trial.curve.exists():
-            final = read_column(trial.curve, COLUMN).values[-1]
-            finals.setdefault(trial.task, {"defaults": [], "control": []})[trial.side].append(final)
-    lines = ["| task | mean | each seed | `control` |", "|---|---|---|---|"]
-    for task, sides in finals.items():
-        cells = [[np.mean(sides["defaults"])], sides["defaults"], sides["control"]]
-        texts = ["; ".join(f"{one:,.{0 if abs(one) >= 50 else 1}f}" for one in cell) for cell in cells]
-        lines.append(f"| {' | '.join([task, *texts])} |")
+            sides = curves.setdefault(trial.task, {"defaults": [], "control": []})
+            sides[trial.side].append(read_column(trial.curve, COLUMN))
+    lines = ["| Task | Mean | Each seed | `control` | CPU minutes |", "|---|---|---|---|---|"]
+    for task, sides in curves.items():
+        finals = [curve.values[-1] for curve in sides["defaults"]]
+        control = [curve.values[-1] for curve in sides["control"]]
+        minutes = np.nanmean([curve.seconds[-1] for curve in sides["defaults"]]) / 60
+        name = f"{task} *" if task in TUNED else task
+        cells = [name, scores([np.mean(finals)]), scores(finals), scores(control), f"{minutes:.1f}"]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def zoo_table() -> str:
+    """The CPU time in which each of our runs first has the final return of Stable-Baselines3's run."""
+    lines = ["| Task | Its return | Its seconds | Our seconds, for each seed |", "|---|---|---|---|"]
+    for task in TUNED:
+        zoo_path = Trial("sb3-zoo", task, 0).curve
+        if not zoo_path.exists():
+            continue
+        theirs = read_column(zoo_path, COLUMN)
+        times = []
+        for run in range(len(SEEDS)):
+            ours = read_column(Trial("defaults", task, run).curve, COLUMN)
+            reached = ours.seconds[ours.values >= theirs.values[-1]]
+            times.append(f"{reached[0]:.0f}" if len(reached) else "never")
+        cells = [task, scores(theirs.values[-1:]), f"{theirs.seconds[-1]:,.0f}", "; ".join(times)]
+        lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
@@ -114,7 +140,7 @@ def main() -> None:
         with ThreadPoolExecutor(args.jobs) as pool:
             list(pool.map(lambda trial: train(trial, args.folder), wanted))
     if args.table:
-        print(table())
+        print(table(), zoo_table(), sep="\n\n")
 
 
 if __name__ == "__main__":
