@@ -111,21 +111,27 @@ def table() -> str:
 
 
 def zoo_table() -> str:
-    """The CPU time in which each of our runs first has the final return of Stable-Baselines3's run."""
+    """The CPU time in which each of our runs first has the final and the best return of Stable-Baselines3.
+
+    Its final return alone would flatter us, because a run can end in a dip.
+    """
     lines = ["| Task | Its return | Its seconds | Our seconds, for each seed |", "|---|---|---|---|"]
     for task in TUNED:
         zoo_path = Trial("sb3-zoo", task, 0).curve
         if not zoo_path.exists():
             continue
         theirs = read_column(zoo_path, COLUMN)
-        times = []
-        for run in range(len(SEEDS)):
-            ours = read_column(Trial("defaults", task, run).curve, COLUMN)
-            reached = ours.seconds[ours.values >= theirs.values[-1]]
-            times.append(f"{reached[0]:.0f}" if len(reached) else "never")
-        cells = [task, scores(theirs.values[-1:]), f"{theirs.seconds[-1]:,.0f}", "; ".join(times)]
-        lines.append(f"| {' | '.join(cells)} |")
+        ours = [read_column(Trial("defaults", task, run).curve, COLUMN) for run in range(len(SEEDS))]
+        for name, point in {"final": -1, "best": theirs.values.argmax()}.items():
+            goal = theirs.values[point]
+            times = "; ".join(seconds_to_reach(goal, curve) for curve in ours)
+            lines.append(f"| {task}, {name} | {goal:,.0f} | {theirs.seconds[point]:,.0f} | {times} |")
     return "\n".join(lines)
+
+
+def seconds_to_reach(goal: float, curve: Curve) -> str:
+    reached = curve.seconds[curve.values >= goal]
+    return f"{reached[0]:.0f}" if len(reached) else "never"
 
 
 def main() -> None:
