@@ -20,7 +20,7 @@ PAGES = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.g
 
 LONG_SCRIPTS = (
     "check_cloning|check_many_tasks|check_resumes|check_self_play|compare_release|default_trials|experiments"
-    "|kill_and_resume|procgen_trials|robot_trials"
+    r"|kill_and_resume|procgen_trials|robot_trials|bench\.sb3_zoo"
 )
 # A pattern for each command or program that the tests do not run, and the reason.
 NOT_RUN = {
