@@ -1,7 +1,7 @@
 """The runs behind docs/defaults.md: each task with no setting but its name, a seed and its length.
 
 python -m scripts.default_trials FOLDER [--jobs N] [--only PATTERN]   trains what has no curve yet
-python -m scripts.default_trials --table                              prints the tables of the curves
+python -m scripts.default_trials --table                              prints the table of the curves
 """
 
 import argparse
@@ -110,30 +110,6 @@ def table() -> str:
     return "\n".join(lines)
 
 
-def zoo_table() -> str:
-    """The CPU time in which each of our runs first has the final and the best return of Stable-Baselines3.
-
-    Its final return alone would flatter us, because a run can end in a dip.
-    """
-    lines = ["| Task | Its return | Its seconds | Our seconds, for each seed |", "|---|---|---|---|"]
-    for task in TUNED:
-        zoo_path = Trial("sb3-zoo", task, 0).curve
-        if not zoo_path.exists():
-            continue
-        theirs = read_column(zoo_path, COLUMN)
-        ours = [read_column(Trial("defaults", task, run).curve, COLUMN) for run in range(len(SEEDS))]
-        for name, point in {"final": -1, "best": theirs.values.argmax()}.items():
-            goal = theirs.values[point]
-            times = "; ".join(seconds_to_reach(goal, curve) for curve in ours)
-            lines.append(f"| {task}, {name} | {goal:,.0f} | {theirs.seconds[point]:,.0f} | {times} |")
-    return "\n".join(lines)
-
-
-def seconds_to_reach(goal: float, curve: Curve) -> str:
-    reached = curve.seconds[curve.values >= goal]
-    return f"{reached[0]:.0f}" if len(reached) else "never"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, nargs="?", help="for the runs")
@@ -146,7 +122,7 @@ def main() -> None:
         with ThreadPoolExecutor(args.jobs) as pool:
             list(pool.map(lambda trial: train(trial, args.folder), wanted))
     if args.table:
-        print(table(), zoo_table(), sep="\n\n")
+        print(table())
 
 
 if __name__ == "__main__":

@@ -167,4 +167,5 @@ def run_command(command):
 
 
 def _expand(word):
-    return sorted(glob.glob(word)) if word.endswith("*") else [word]
+    """As in a shell, a pattern that matches nothing stays as it is."""
+    return sorted(glob.glob(word)) or [word]
