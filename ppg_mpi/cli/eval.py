@@ -28,11 +28,11 @@ from ppg_mpi.evaluation.episodes import (
     MAX_STEPS,
     Episode,
     Player,
-    Score,
     held_out_levels,
     plan_episodes,
 )
 from ppg_mpi.evaluation.report import Result, as_json, as_text
+from ppg_mpi.evaluation.score import Score
 from ppg_mpi.evaluation.stored_task import task_to_play
 from ppg_mpi.evaluation.video import check_video_file, record_video
 from ppg_mpi.parallel.failure import end_job_on_failure

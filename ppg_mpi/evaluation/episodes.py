@@ -1,4 +1,4 @@
-"""Evaluating a policy on a fixed set of episodes, and summarising the results.
+"""Evaluating a policy on a fixed set of episodes.
 
 Each episode has its own environment and random generator, and runs to its end. Stopping at the first N
 episodes to finish would favour short ones. Episodes run in fixed groups that are divided among the ranks, so
@@ -9,7 +9,6 @@ that is fixed beforehand.
 """
 
 import functools
-import math
 import statistics
 import sys
 from collections.abc import Callable, Sequence
@@ -24,24 +23,21 @@ from ppg_mpi.data.demonstrations import Demonstration
 from ppg_mpi.data.episodes import numbers_in
 from ppg_mpi.data.matches import RANDOM, Contestant, is_a_contest, play_games
 from ppg_mpi.data.randomness import Purpose, seed_globals
-from ppg_mpi.envs import Masked, Step, VecEnv, normalized_score
+from ppg_mpi.envs import Masked, Step, VecEnv
 from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.envs.masks import require_a_legal_action
 from ppg_mpi.envs.mixed import wrappers_of
 from ppg_mpi.envs.protocol import Wrapped
 from ppg_mpi.envs.restarts import Restarts
-from ppg_mpi.envs.scores import has_normalized_score
 from ppg_mpi.envs.seats import Seating, seat_names, takes_turns
 from ppg_mpi.envs.spaces import as_array
-from ppg_mpi.envs.task import EnvFunctions, Task
+from ppg_mpi.envs.task import Task
 from ppg_mpi.envs.wrapper_state import Scaling, WrapperState
 from ppg_mpi.errors import EnvironmentFailed, exit_is_failure
 from ppg_mpi.evaluation.tape import Tape
 from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.models.acting import choose_actions
-from ppg_mpi.models.build import frozen_copy
 from ppg_mpi.models.phasic import PhasicValueModel
-from ppg_mpi.ops.student import t_95
 from ppg_mpi.parallel.world import World
 from ppg_mpi.runs.printing import print_note
 from ppg_mpi.state.generators import borrowed_generators
@@ -438,7 +434,7 @@ class Player:
                     reward=float(returns[env, played].mean()),
                     length=int(elapsed[env]),
                     finished=bool(over[env]),
-                    info=_means(infos),
+                    info=means_by_key(infos),
                     agents={agents[at]: float(returns[env, at]) for at in played if agents},
                     recorded=batch.tape.take(rows),
                 )
@@ -457,98 +453,7 @@ class Player:
         return masks
 
 
-@dataclass(frozen=True)
-class Score:
-    """Summary statistics of a set of evaluation episodes."""
-
-    episodes: int
-    mean_return: float
-    # `margin` is half the width of the mean return's 95% interval, or NaN for a single episode.
-    margin: float
-    normalized_score: float  # `normalized_score` is NaN for a task that defines no normalised score.
-    mean_length: float
-    cut_off: int  # `cut_off` counts the episodes that had not ended by the step limit.
-    # `info` holds the mean over episodes of each entry that `log_info` names.
-    info: dict[str, float] = field(default_factory=dict)
-    agents: dict[str, float] = field(default_factory=dict)  # `agents` holds each agent's mean return.
-    # For a run of several tasks, `tasks` holds each one's Score, and the other fields average over them.
-    tasks: dict[str, "Score"] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, episodes: Sequence[Episode], task: Task, log_info: Sequence[str] = ()) -> "Score":
-        """Summarise episodes that have been run on `task`, including the `info` entries in `log_info`."""
-        whole = cls._of_all(episodes, task, log_info)
-        if not task.parts:
-            return whole
-        tasks = {
-            part.name: cls._of_all([one for one in episodes if one.task == part.name], part, log_info)
-            for part in task.parts
-        }
-        return replace(
-            whole,
-            margin=math.hypot(*(own.margin for own in tasks.values())) / len(tasks),
-            normalized_score=statistics.fmean(own.normalized_score for own in tasks.values()),
-            tasks=tasks,
-        )
-
-    @classmethod
-    def _of_all(cls, episodes: Sequence[Episode], task: Task, log_info: Sequence[str]) -> "Score":
-        rewards = [episode.reward for episode in episodes]
-        mean = statistics.fmean(rewards)
-        spread = statistics.stdev(rewards) if len(rewards) > 1 else math.nan
-        game, mode = task.procgen or ("", "")
-        normalized = normalized_score(game, mode, mean) if has_normalized_score(game, mode) else math.nan
-        if entry := task.scoring.score_in_info:
-            normalized = statistics.fmean(episode.info.get(entry, math.nan) for episode in episodes)
-        cases = task.scoring.cases_in(name for episode in episodes for name in episode.info)
-        return cls(
-            episodes=len(episodes),
-            agents=_means([episode.agents for episode in episodes]),
-            mean_return=mean,
-            margin=t_95(max(2, len(rewards))) * spread / math.sqrt(len(rewards)),
-            normalized_score=normalized,
-            mean_length=statistics.fmean(episode.length for episode in episodes),
-            cut_off=sum(not episode.finished for episode in episodes),
-            info={
-                name: statistics.fmean([one.info[name] for one in episodes if name in one.info] or [math.nan])
-                for name in (*log_info, *cases)
-            },
-        )
-
-
-def held_out_row(
-    model: PhasicValueModel,
-    config: Config,
-    world: World,
-    functions: EnvFunctions | None = None,
-    wrappers: WrapperState | None = None,
-) -> dict[str, float]:
-    """Evaluate the model during training, and return a row of eval.csv. Every rank must call this.
-
-    Every call uses the same levels and seeds, so the rows can be compared.
-    """
-    task = replace(
-        Task.of(vars(config), functions), device=str(model.policy_head.weight.device)
-    ).for_evaluation()
-    # Evaluate a copy of the model, or torch.compile would recompile the trained one for evaluation's shapes.
-    player = Player.of(frozen_copy(model), task, config, wrappers)
-    plan = plan_episodes(task, held_out_levels(task), config.eval_episodes, TRAINING_SEED)
-    score = Score.of(player.play_all(plan, world), task, player.log_info)
-    return {
-        "Eval/EpRewMean": score.mean_return,
-        "Eval/EpRewMargin": score.margin,
-        "Eval/NormalizedScore": score.normalized_score,
-        "Eval/EpLenMean": score.mean_length,
-        "Eval/CutOff": score.cut_off,
-        "Eval/UnseenLevels": int(task.has_unseen_levels),
-        **{f"Eval/Info/{name}": mean for name, mean in score.info.items()},
-        **{f"Eval/Agent/{name}/EpRewMean": mean for name, mean in score.agents.items()},
-        **{f"Eval/Task/{name}/EpRewMean": own.mean_return for name, own in score.tasks.items()},
-        **{f"Eval/Task/{name}/EpLenMean": own.mean_length for name, own in score.tasks.items()},
-    }
-
-
-def _means(tables: Sequence[dict[str, float]]) -> dict[str, float]:
+def means_by_key(tables: Sequence[dict[str, float]]) -> dict[str, float]:
     """Return the mean of each key's values, over the dicts that have that key."""
     names = dict.fromkeys(name for table in tables for name in table)
     return {name: statistics.fmean(table[name] for table in tables if name in table) for name in names}

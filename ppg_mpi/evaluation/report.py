@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ppg_mpi.envs.task_lists import names_in
-from ppg_mpi.evaluation.episodes import TRAINING_SEED, Episode, Player, Score, held_out_levels
+from ppg_mpi.evaluation.episodes import TRAINING_SEED, Episode, Player, held_out_levels
+from ppg_mpi.evaluation.score import Score
 from ppg_mpi.runs.sources import SavedModel
 from ppg_mpi.runs.weights import BEST_FILE
 

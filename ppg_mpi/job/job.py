@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ppg_mpi.errors import EnvironmentFailed, RunStopped, SharedError, Stop
-from ppg_mpi.evaluation.episodes import held_out_row
+from ppg_mpi.evaluation.score import held_out_row
 from ppg_mpi.job.choosing import Chosen
 from ppg_mpi.job.progress import Progress
 from ppg_mpi.job.recorder import Recorder

@@ -17,7 +17,8 @@ from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.games import LEVEL_COUNT
 from ppg_mpi.envs.task import EnvFunctions, Task
 from ppg_mpi.errors import InputError, SharedError
-from ppg_mpi.evaluation.episodes import Episode, Player, Score, held_out_row, plan_episodes
+from ppg_mpi.evaluation.episodes import Episode, Player, plan_episodes
+from ppg_mpi.evaluation.score import Score, held_out_row
 from ppg_mpi.evaluation.video import VideoWriter
 from ppg_mpi.parallel.world import World
 from tests.support import run

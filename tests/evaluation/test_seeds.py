@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 
 from ppg_mpi import Stop, cli, load_policy
-from ppg_mpi.evaluation.episodes import Player, held_out_row
+from ppg_mpi.evaluation.episodes import Player
+from ppg_mpi.evaluation.score import held_out_row
 from ppg_mpi.parallel.world import World
 from tests.tasks import CARTPOLE, train_fn
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from ppg_mpi import Config, Trainer
 from ppg_mpi.data.episodes import Episodes
 from ppg_mpi.envs import ActionSpec, Step
-from ppg_mpi.evaluation.episodes import held_out_row
+from ppg_mpi.evaluation.score import held_out_row
 from ppg_mpi.job import job, progress
 from tests.tasks import CARTPOLE, SCHEDULE, Spy, Witness, fingerprint, train_fn, trained
 
