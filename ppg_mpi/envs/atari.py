@@ -82,6 +82,30 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
                 action = np.zeros(self.action_space.shape, np.float32)
             return self.env.step(action)
 
+    class UnseenFrames(gymnasium.Wrapper):
+        """Steps the emulator without making an observation, which takes a quarter as long as a frame.
+
+        AtariPreprocessing discards each step's observation, and reads the frames that it needs from ALE.
+        """
+
+        def __init__(self, env: Any) -> None:
+            super().__init__(env)
+            self._game = env.unwrapped
+            self._ale = self._game.ale
+
+        def step(self, action: Any) -> Any:
+            reward = float(self._ale.act(self._game._action_set[action]))
+            terminated = self._ale.game_over(with_truncation=False)
+            return None, reward, terminated, self._ale.game_truncated(), self._game._get_info()
+
+    def only_checks_the_game(env: Any) -> bool:
+        """Whether `env` is ALE's own class with discrete actions, in no wrapper that could change a step."""
+        from ale_py.env import AtariEnv
+
+        while type(env) in (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker):
+            env = env.env
+        return type(env) is AtariEnv and not env.continuous
+
     def make_wrapped() -> Any:
         require("cv2")
         env = make()
@@ -92,6 +116,8 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
             )
         stickiness = env.unwrapped.ale.getFloat("repeat_action_probability")
         _check_options(env.unwrapped, stickiness)
+        if only_checks_the_game(env):
+            env = UnseenFrames(env)
         env = wrappers.StickyAction(QuickReset(env), stickiness)
         env.metadata = env.metadata | {"render_fps": 15}
         return wrappers.AtariPreprocessing(env)

@@ -1,9 +1,11 @@
 from unittest import mock
 
+import gymnasium
 import numpy as np
 import pytest
 
 from ppg_mpi.envs import make_envs
+from ppg_mpi.envs.atari import with_preprocessing
 from ppg_mpi.errors import InputError
 from tests.support import run
 
@@ -56,3 +58,28 @@ def test_continuous_actions_play():
 def test_another_task_is_refused():
     with pytest.raises(InputError, match=r"CartPole-v1 cannot be made|atari=true needs a game"):
         make_envs("CartPole-v1", 1, 0, atari=True)
+
+
+@pytest.mark.parametrize("stickiness", [0.0, 0.25])
+def test_skipping_the_unused_observations_changes_no_step(stickiness):
+    def make():
+        options = {"repeat_action_probability": stickiness, "max_num_frames_per_episode": 750}
+        return gymnasium.make("ALE/Breakout-v5", frameskip=1, **options)
+
+    fast = with_preprocessing(make)()
+    plain = with_preprocessing(lambda: gymnasium.Wrapper(make()))()  # An unknown wrapper sees each frame.
+    assert "UnseenFrames" in str(fast) and "UnseenFrames" not in str(plain)
+    random = np.random.default_rng(0)
+    endings = set()
+    rewards = 0.0
+    for seed in range(6):
+        np.testing.assert_equal(fast.reset(seed=seed), plain.reset(seed=seed))
+        ending = (False, False)
+        while not any(ending):
+            action = random.integers(4)
+            step = fast.step(action)
+            np.testing.assert_equal(step, plain.step(action))
+            rewards += step[1]
+            ending = step[2:4]
+        endings.add(ending)
+    assert rewards > 0 and endings >= {(True, False), (False, True)}
