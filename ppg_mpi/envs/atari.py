@@ -83,7 +83,7 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
             return self.env.step(action)
 
     class UnseenFrames(gymnasium.Wrapper):
-        """Steps the emulator without making an observation, which takes a quarter as long as a frame.
+        """Steps the emulator without making an observation, which saves a fifth of a step's time.
 
         AtariPreprocessing discards each step's observation, and reads the frames that it needs from ALE.
         """
@@ -118,7 +118,9 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
         _check_options(env.unwrapped, stickiness)
         if only_checks_the_game(env):
             env = UnseenFrames(env)
-        env = wrappers.StickyAction(QuickReset(env), stickiness)
+        env = QuickReset(env)
+        if stickiness:
+            env = wrappers.StickyAction(env, stickiness)
         env.metadata = env.metadata | {"render_fps": 15}
         return wrappers.AtariPreprocessing(env)
 

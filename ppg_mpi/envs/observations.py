@@ -17,6 +17,7 @@ from ppg_mpi.errors import InputError, did_you_mean
 # A 2-D uint8 observation is a greyscale image only if both sides are at least this long. Otherwise it is a
 # stack of vectors, such as Atari's RAM.
 MIN_GREYSCALE_SIDE = 16
+FEW_CHANNELS = 4  # An image with at most this many channels is reordered one channel at a time.
 # Observation groups whose names begin with these words are for the critic, and hidden from the policy.
 CRITICS_GROUPS = ("critic", "privileged")
 
@@ -295,6 +296,12 @@ class ObservationSpec:
             raise ValueError("Expected an image of whole numbers from 0 to 255. Do not rescale it.")
         batch = image.shape[: image.ndim - len(parts[0].shape)]
         image = np.moveaxis(image, self.axes, range(-len(self.axes), 0))
+        if not image.flags.c_contiguous and image.shape[-1] <= FEW_CHANNELS:
+            # numpy's own copy would loop over each pixel's channels, which takes several times as long.
+            interleaved = np.empty(image.shape, self.dtype)
+            for channel in range(image.shape[-1]):
+                interleaved[..., channel] = image[..., channel]
+            image = interleaved
         return np.ascontiguousarray(image, self.dtype).reshape(*batch, *self.shape)
 
     def to_json(self) -> str:
