@@ -44,7 +44,16 @@ VECTORS: Settings = {
 }
 # A policy with discrete actions must keep exploring until its first reward. When all rewards are costs, a
 # value function with tanh units overestimates rarely seen states, which draws the policy to them.
-DISCRETE_ACTIONS: Settings = {"activation": "tanh", "entcoef": 0.01, "entcoef_final": 0.0}
+# The horizon is fixed, since a growing one keeps raising the values of a solved task. The tanh units then
+# overestimate unusual states, and draw the policy away just when the learning rate is too low to correct it.
+DISCRETE_ACTIONS: Settings = {
+    "activation": "tanh",
+    "entcoef": 0.01,
+    "entcoef_final": 0.0,
+    "gamma": 0.995,
+    "lambda_": 0.9,
+    "horizon_growth": 1.0,
+}
 # Action noise that is correlated in time finds distant rewards, but slows other learning. A task with few
 # continuous actions has steps to spare for it.
 FEW_ACTIONS: Settings = {"smooth_noise_steps": 40_000, "log_std_init": -0.7, "log_std_fall": 2.0}

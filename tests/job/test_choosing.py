@@ -52,6 +52,7 @@ def config_for(env_fn=None, **settings):
     [
         ({"env_name": "Pendulum-v1"}, "vectors and continuous", {"optimizer": "soap", "normalize_obs": True}),
         ({"env_name": "Acrobot-v1"}, "vectors and discrete", {"activation": "tanh", "log_std_init": None}),
+        ({"env_name": "CartPole-v1"}, "vectors and discrete", {"horizon_growth": 1, "gamma": 0.995}),
         ({"env_name": "Pendulum-v1", "num_envs": 16}, "vectors", {"nstep": 64}),
         ({"env_name": "Pendulum-v1"}, "vectors", {"horizon_growth": 4, "smooth_noise_steps": 40_000}),
         ({"env_name": "Hopper-v5"}, "vectors", {"smooth_noise_steps": 0, "target_kl": 0.04}),
