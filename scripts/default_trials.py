@@ -22,10 +22,10 @@ from scripts.release import ROOT
 
 TUNED = (
     "HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5",
-    "Acrobot-v1", "LunarLander-v3", "MountainCarContinuous-v0",
+    "Acrobot-v1", "LunarLander-v3", "MountainCarContinuous-v0", "CartPole-v1",
 )  # fmt: skip
 UNTUNED = (
-    "Pendulum-v1", "CartPole-v1", "Humanoid-v5",
+    "Pendulum-v1", "Humanoid-v5",
     "Swimmer-v5", "Reacher-v5", "Pusher-v5", "BipedalWalker-v3",
 )  # fmt: skip
 ATARI = ("ALE/Pong-v5", "ALE/Breakout-v5", "ALE/Qbert-v5", "ALE/SpaceInvaders-v5")
