@@ -42,6 +42,7 @@ RUNS["amp"]["extension"] = "tests.training.test_no_waiting:BriefAMP"
 RUNS |= {
     "chosen for vectors": VECTORS
     | DISCRETE_ACTIONS
+    | {name: VECTORS[name] for name in ("gamma", "lambda_", "horizon_growth")}  # The horizon must grow here.
     | SMALL
     | {"env_name": "CartPole-v1", "n_epoch_pi": 1, "replay_epochs": 1, "weight_decay": 0.1},
     "absent agents": CARTPOLE | {"env_name": "tests.lessons:Relay", "num_envs": 1, "recurrent": "lstm"},
