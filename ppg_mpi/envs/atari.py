@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppg_mpi.envs.imports import import_quietly
+from ppg_mpi.envs.layers import layers_of
 from ppg_mpi.errors import InputError, install_hint
 
 ATARI_FRAMES = 4  # How many Atari frames an observation stacks, unless the frame_stack setting is given.
@@ -50,6 +51,16 @@ def is_bare_atari(env: Any) -> bool:
     return hasattr(game, "ale") and env.observation_space is game.observation_space
 
 
+def _is_plain_game(env: Any) -> bool:
+    """Whether `env` is ALE's own class with discrete actions, in no wrapper that could change a step."""
+    from ale_py.env import AtariEnv
+    from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
+
+    *wrappers, game = layers_of(env)
+    only_checked = all(type(wrapper) in (OrderEnforcing, PassiveEnvChecker) for wrapper in wrappers)
+    return only_checked and type(game) is AtariEnv and not game.continuous
+
+
 def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
     """Wrap a function that makes an Atari game, so that the game gets sticky actions and preprocessing."""
     import gymnasium
@@ -62,12 +73,16 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
         StickyAction wrapper provides those instead.
         """
 
+        _skips_observations = False
+
         def __init__(self, env: Any) -> None:
             super().__init__(env)
             self._game = env.unwrapped
             self._game.ale.setFloat("repeat_action_probability", 0.0)
             self._game.reset(seed=0)
             self._loaded = self._game.ale.cloneState(include_rng=True)
+            if _is_plain_game(env):
+                self._skips_observations = True
 
         def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
             if seed is not None:
@@ -76,35 +91,18 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
             return self.env.reset(options=options)
 
         def step(self, action: Any) -> Any:
+            if self._skips_observations:
+                # AtariPreprocessing discards each step's observation, and reads the frames that it needs from
+                # ALE. Making no observation saves a fifth of a step's time.
+                game = self._game
+                reward = float(game.ale.act(game._action_set[action]))
+                terminated = game.ale.game_over(with_truncation=False)
+                return None, reward, terminated, game.ale.game_truncated(), game._get_info()
             # AtariPreprocessing begins episodes with no-ops, sent as the Discrete action 0. A game with
             # continuous actions needs a vector of zeros instead.
             if isinstance(self.action_space, gymnasium.spaces.Box) and np.ndim(action) == 0:
                 action = np.zeros(self.action_space.shape, np.float32)
             return self.env.step(action)
-
-    class UnseenFrames(gymnasium.Wrapper):
-        """Steps the emulator without making an observation, which saves a fifth of a step's time.
-
-        AtariPreprocessing discards each step's observation, and reads the frames that it needs from ALE.
-        """
-
-        def __init__(self, env: Any) -> None:
-            super().__init__(env)
-            self._game = env.unwrapped
-            self._ale = self._game.ale
-
-        def step(self, action: Any) -> Any:
-            reward = float(self._ale.act(self._game._action_set[action]))
-            terminated = self._ale.game_over(with_truncation=False)
-            return None, reward, terminated, self._ale.game_truncated(), self._game._get_info()
-
-    def only_checks_the_game(env: Any) -> bool:
-        """Whether `env` is ALE's own class with discrete actions, in no wrapper that could change a step."""
-        from ale_py.env import AtariEnv
-
-        while type(env) in (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker):
-            env = env.env
-        return type(env) is AtariEnv and not env.continuous
 
     def make_wrapped() -> Any:
         require("cv2")
@@ -116,11 +114,7 @@ def with_preprocessing(make: Callable[[], Any]) -> Callable[[], Any]:
             )
         stickiness = env.unwrapped.ale.getFloat("repeat_action_probability")
         _check_options(env.unwrapped, stickiness)
-        if only_checks_the_game(env):
-            env = UnseenFrames(env)
-        env = QuickReset(env)
-        if stickiness:
-            env = wrappers.StickyAction(env, stickiness)
+        env = wrappers.StickyAction(QuickReset(env), stickiness)
         env.metadata = env.metadata | {"render_fps": 15}
         return wrappers.AtariPreprocessing(env)
 

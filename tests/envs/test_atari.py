@@ -6,6 +6,7 @@ import pytest
 
 from ppg_mpi.envs import make_envs
 from ppg_mpi.envs.atari import with_preprocessing
+from ppg_mpi.envs.gym import describe
 from ppg_mpi.errors import InputError
 from tests.support import run
 
@@ -68,7 +69,9 @@ def test_skipping_the_unused_observations_changes_no_step(stickiness):
 
     fast = with_preprocessing(make)()
     plain = with_preprocessing(lambda: gymnasium.Wrapper(make()))()  # An unknown wrapper sees each frame.
-    assert "UnseenFrames" in str(fast) and "UnseenFrames" not in str(plain)
+    assert fast.get_wrapper_attr("_skips_observations") and not plain.get_wrapper_attr("_skips_observations")
+    # A resume compares this text with the one that the run stored.
+    assert describe(fast).endswith(" AtariPreprocessing StickyAction QuickReset")
     random = np.random.default_rng(0)
     endings = set()
     rewards = 0.0
