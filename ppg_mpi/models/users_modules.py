@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ppg_mpi.errors import InputError
+from ppg_mpi.state.immutables import module_name
 
 TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 SEARCH_DEPTH = 6  # The search for unregistered weights goes through this many levels of containers.
@@ -60,7 +61,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     """Return a module's buffers, its own attributes, and the attributes of its user-defined classes."""
     found: dict[str, Any] = {}
     for kind in reversed(type(module).__mro__):
-        if not kind.__module__.startswith(("torch.", "ppg_mpi.", "builtins")):
+        if not module_name(kind).startswith(("torch.", "ppg_mpi.", "builtins")):
             found |= {name: one for name, one in vars(kind).items() if not isinstance(one, FunctionType)}
     found |= {name: value for name, value in vars(module).items() if name not in TORCH_ATTRIBUTES}
     return found | dict(module.named_buffers(recurse=False))
@@ -75,7 +76,7 @@ def _trainable_in(value: Any, path: str, seen: set[int], depth: int) -> Iterator
         if value.requires_grad and value.is_leaf:
             yield path, value
     # A policy from `load_policy` is a fixed teacher, whose weights are not meant to be trained.
-    elif type(value).__module__.startswith("ppg_mpi.evaluation"):
+    elif module_name(type(value)).startswith("ppg_mpi.evaluation"):
         return
     elif isinstance(value, nn.Module):
         if any(weight.requires_grad and id(weight) not in seen for weight in value.parameters()):

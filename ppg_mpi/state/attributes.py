@@ -11,6 +11,7 @@ import numpy as np
 
 from ppg_mpi.state.arrays import Node, seed_generator
 from ppg_mpi.state.code import STATELESS, Reach
+from ppg_mpi.state.immutables import module_name
 from ppg_mpi.state.kinds import LIBRARIES, inherits, offers_state, package_of
 from ppg_mpi.state.known import Known, Unsavable
 from ppg_mpi.state.restore import Restorer, restored_copy
@@ -62,7 +63,7 @@ class Attributes:
         known.only = only
         known.is_constant = is_constant
         classes = classes or {key: type(owner) for key, owner in owners.items()}
-        modules = {str(base.__module__) for cls in classes.values() for base in cls.__mro__}
+        modules = {module_name(base) for cls in classes.values() for base in cls.__mro__}
         known.modules = {
             module for module in modules if package_of(module) not in (*LIBRARIES, "typing", "abc")
         }

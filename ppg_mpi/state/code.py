@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ppg_mpi.state.immutables import module_name
 from ppg_mpi.state.kinds import LIBRARIES, is_not_installed, package_of
 
 # Packages that keep no state for their callers, apart from the global random generators. Any other package,
@@ -104,7 +105,8 @@ def module_of(thing: Any) -> str:
     """Return the name of a module, or of the module that defines a class or function."""
     if isinstance(thing, ModuleType):
         return thing.__name__
-    return str(thing.__module__ or type(getattr(thing, "__self__", thing)).__module__)
+    has_its_own = getattr(thing, "__module__", None)
+    return module_name(thing if has_its_own else type(getattr(thing, "__self__", thing)))
 
 
 def _code_in(value: Any, levels: int = 3) -> Iterator[Any]:

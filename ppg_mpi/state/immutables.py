@@ -82,5 +82,10 @@ def name_of_immutable(cls: type) -> str | None:
         return None if cls is type(np.dtype(object)) else "numpy.dtype"
     if issubclass(cls, np.number | np.bool_ | np.datetime64):
         return "numpy.generic"
-    name = f"{str(cls.__module__).partition('.')[0]}.{cls.__name__}"
+    name = f"{module_name(cls).partition('.')[0]}.{cls.__name__}"
     return name if name in IMMUTABLES else None
+
+
+def module_name(thing: Any) -> str:
+    """Return the module that a class or function names as its own. SWIG's native classes name none."""
+    return str(getattr(thing, "__module__", None))

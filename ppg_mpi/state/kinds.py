@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from ppg_mpi.state.immutables import name_of_immutable
+from ppg_mpi.state.immutables import module_name, name_of_immutable
 
 LIBRARIES = ("builtins", "torch", "numpy", "gymnasium", "gym", "ale_py", "pettingzoo", "mpe2", "ppg_mpi")
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -80,7 +80,7 @@ def kind_of(cls: type) -> str:
         return EXACT_KINDS[cls]
     if name_of_immutable(cls):
         return "immutable"
-    if package_of(cls.__module__) == "torch" and cls.__name__ in TORCH_KINDS:
+    if package_of(module_name(cls)) == "torch" and cls.__name__ in TORCH_KINDS:
         return TORCH_KINDS[cls.__name__]
     if inherits(cls, "Tensor"):
         return "tensor subclass"
@@ -110,9 +110,16 @@ def _is_python_above(cls: type, base: type) -> bool:
     return all(
         one.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) == HEAP_TYPE
         and not isinstance(vars(one).get("__new__"), types.BuiltinFunctionType)
+        and not _has_native_methods(one)
         for one in cls.__mro__
         if one not in base.__mro__ and one is not typing.Generic
     )
+
+
+def _has_native_methods(cls: type) -> bool:
+    """Whether the class itself defines a method in C. That tells SWIG's classes, whose flags are Python's."""
+    native = types.WrapperDescriptorType | types.MethodDescriptorType
+    return any(isinstance(member, native) and member.__objclass__ is cls for member in vars(cls).values())
 
 
 @_cached
@@ -131,7 +138,7 @@ def slots_of(cls: type) -> dict[str, Any]:
 def inherits(cls: type, name: str) -> bool:
     """Whether `cls` is or derives from a class of this name in torch, NumPy, Gymnasium, gym or `_thread`."""
     libraries = ("torch", "numpy", "gym", "gymnasium", "_thread")
-    return any(base.__name__ == name and package_of(base.__module__) in libraries for base in cls.__mro__)
+    return any(base.__name__ == name and package_of(module_name(base)) in libraries for base in cls.__mro__)
 
 
 def package_of(module: Any) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ppg_mpi.state.code import Reach
+from ppg_mpi.state.immutables import module_name
 from ppg_mpi.state.kinds import is_not_installed, package_of
 
 BUILT_IN = (bool, int, float, str, tuple, list, set, dict, deque, defaultdict, Counter, OrderedDict)
@@ -122,7 +123,7 @@ class Known:
 
 def name_of(thing: Any) -> tuple[str, str]:
     """Return the module and the qualified name of a class or function."""
-    return str(thing.__module__), thing.__qualname__
+    return module_name(thing), thing.__qualname__
 
 
 def _defined(module: str, name: str) -> Any:

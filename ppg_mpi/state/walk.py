@@ -20,7 +20,7 @@ import numpy as np
 from ppg_mpi.state import arrays
 from ppg_mpi.state.arrays import Node
 from ppg_mpi.state.code import CODE, reach_of
-from ppg_mpi.state.immutables import IMMUTABLES, name_of_immutable
+from ppg_mpi.state.immutables import IMMUTABLES, module_name, name_of_immutable
 from ppg_mpi.state.kinds import (
     ITERATOR_MAKERS,
     SCALARS,
@@ -197,8 +197,8 @@ class Walk:
         if self._introduces and name not in known.classes:
             known.classes[name] = cls
             if kind_of(cls) == "object":
-                if package_of(cls.__module__) not in sys.stdlib_module_names:
-                    known.library_modules.add(cls.__module__)
+                if package_of(module_name(cls)) not in sys.stdlib_module_names:
+                    known.library_modules.add(module_name(cls))
                 self.watch(cls)
         return list(name) if known.find_class(*name) is cls else None
 
@@ -219,7 +219,7 @@ class Walk:
         ]
         for base in (*getattr(code, "__mro__", ()), *others):
             key = IN_A_CLASS + ":".join(name_of(base))
-            if key not in known.objects and known.is_users(str(base.__module__)):
+            if key not in known.objects and known.is_users(module_name(base)):
                 known.objects[key] = base
                 known.roots[key] = base.__name__
                 self.objects[key] = base

@@ -16,6 +16,7 @@ from torch import nn
 from ppg_mpi.errors import InputError
 from ppg_mpi.state.attributes import Attributes
 from ppg_mpi.state.code import Reach
+from ppg_mpi.state.immutables import module_name
 from ppg_mpi.state.values import duplicate
 
 TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -212,7 +213,7 @@ def _is_trained(thing: Any) -> bool:
     """
     if not isinstance(thing, nn.Module):
         return isinstance(thing, nn.Parameter) and thing.requires_grad
-    is_ours = type(thing).__module__.startswith("ppg_mpi.")
+    is_ours = module_name(type(thing)).startswith("ppg_mpi.")
     return is_ours or any(weight.requires_grad for weight in thing.parameters())
 
 

@@ -358,3 +358,31 @@ class Yielding(Extension):
 def test_what_would_depend_on_the_rank_count_is_refused_by_name(extension, error, words):
     with pytest.raises(error, match=words):
         Trainer(Config(**CARTPOLE), extension=extension).step()
+
+
+class Pushed(Walker):
+    def reset(self, **options):
+        import Box2D
+
+        self.world = Box2D.b2World(gravity=(0, 0))
+        self.body = self.world.CreateDynamicBody()
+        return super().reset(**options)
+
+    def reward(self, action):
+        self.body.ApplyForceToCenter((2 * int(action) - 1, 0), True)
+        self.world.Step(0.1, 2, 2)
+        return self.body.position.x
+
+
+@pytest.mark.filterwarnings("ignore:.*has no __module__ attribute")
+def test_a_users_box2d_world_is_named_as_unsaved_and_restored_by_replay():
+    """Box2D is wrapped with SWIG, whose native class has no module and the flags of a class in Python."""
+    pytest.importorskip("Box2D")
+    config = Config(**CARTPOLE | {"env_name": f"{__name__}:Pushed"})
+    with Trainer(config) as first, Trainer(config) as second:
+        first.step()
+        state = first.state_dict()
+        assert "Pushed.world.this (a SwigPyObject)" in first.unsaved
+        assert second.load_state_dict(state) == []
+        first.step(), second.step()
+        assert fingerprint(first.model) == fingerprint(second.model)
