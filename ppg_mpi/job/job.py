@@ -9,6 +9,8 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ppg_mpi.envs.mixed import MixedProcgen
+from ppg_mpi.envs.procgen import ProcgenEnvs
 from ppg_mpi.errors import EnvironmentFailed, RunStopped, SharedError, Stop
 from ppg_mpi.evaluation.score import held_out_row
 from ppg_mpi.job.choosing import Chosen
@@ -22,6 +24,9 @@ from ppg_mpi.runs.sources import steps_in
 from ppg_mpi.training.base_phase import Row
 from ppg_mpi.training.loop import TrainingLoop
 
+# On a GPU, a stop signal may wait for the end of an iteration if the last took less than QUICK_SECONDS.
+QUICK_SECONDS = 1.0
+
 
 class Job:
     """Runs a TrainingLoop, and passes its log rows to the recorder, the progress output and the callback."""
@@ -32,6 +37,10 @@ class Job:
         self._chosen = chosen
         self._trainer = trainer
         self._callback = callback
+        # `_last_row_at` is the run's elapsed time at this job's last row, and `_last_seconds` the time
+        # between its last two rows. Both come from rank 0's clock, so all ranks agree on them.
+        self._last_row_at = -math.inf
+        self._last_seconds = math.inf
         self._progress = Progress(trainer, trainer.config.quiet)
         self._recorder = (
             None
@@ -81,6 +90,9 @@ class Job:
         recorder = self._recorder
         phase = self._trainer.phase
         resumable = phase is not None and phase.resumable
+        if not resumable and self._may_finish_the_iteration():
+            self._advance_to_the_row()
+            return
         # Collecting and the policy phase can take longer than the notice that Slurm gives before it kills a
         # job. A stop signal therefore abandons them, and the state from before the iteration is saved.
         before = trainer.state_dict(borrowed=True) if recorder and not resumable else None
@@ -110,14 +122,48 @@ class Job:
         elif row and not resumable and not stopped:
             self._after_iteration(row, scores)
         if stopped:
-            if recorder:
-                recorder.save(before or trainer.state_dict(borrowed=True))
-                self._progress.say(
-                    "Stopped with a checkpoint. To continue: --resume --log_dir "
-                    f"{shlex.quote(str(recorder.path))}"
-                )
-            raise RunStopped
+            self._stop(before)
         self._progress.advanced(row, phase)
+
+    def _may_finish_the_iteration(self) -> bool:
+        """Whether the next iteration is sure to end soon, so that no state need be kept for abandoning it.
+
+        Copying that state takes several milliseconds, which is much of a quick iteration on a GPU. Only
+        Procgen qualifies, since other environments and users' code can fail or hang.
+        """
+        trainer = self._trainer
+        config = trainer.config
+        return (
+            trainer.runtime.on_gpu
+            and self._last_seconds < QUICK_SECONDS
+            and isinstance(trainer.workers[0].envs, ProcgenEnvs | MixedProcgen)
+            and not (trainer.extension or trainer.runtime.has_users_model)
+            and not (config.eval_every or config.video_every)
+        )
+
+    def _advance_to_the_row(self) -> None:
+        """Stop if a signal has come, and otherwise run an iteration without looking for one."""
+        trainer = self._trainer
+        phase = trainer.phase
+        try:
+            with trainer.world.stoppable():
+                pass
+            row = trainer.advance()
+        except Stopped:
+            self._stop(None)
+        except EnvironmentFailed as failure:
+            self._stop_after(failure, None, in_evaluation=False)
+        if row:
+            self._after_iteration(row, None)
+        self._progress.advanced(row, phase)
+
+    def _stop(self, state: dict[str, Any] | None) -> NoReturn:
+        """Save this state, or the present one if it is None, and end the job."""
+        if recorder := self._recorder:
+            recorder.save(state or self._trainer.state_dict(borrowed=True))
+            folder = shlex.quote(str(recorder.path))
+            self._progress.say(f"Stopped with a checkpoint. To continue: --resume --log_dir {folder}")
+        raise RunStopped from None
 
     def _stop_after(
         self, failure: EnvironmentFailed, before: dict[str, Any] | None, in_evaluation: bool
@@ -160,6 +206,8 @@ class Job:
     def _after_iteration(self, row: Row, scores: Row | None) -> None:
         trainer = self._trainer
         recorder = self._recorder
+        self._last_seconds = row["Misc/TimeElapsed"] - self._last_row_at
+        self._last_row_at = row["Misc/TimeElapsed"]
         if recorder:
             recorder.log(PROGRESS, row)
         self._keep(row, scores)

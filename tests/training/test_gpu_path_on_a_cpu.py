@@ -1,5 +1,8 @@
 """What a run does differently on a GPU, as far as a CPU can show it."""
 
+import math
+import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 from ppg_mpi import Config, ImpalaEncoder, Trainer, load_policy, vtrace_loss
 from ppg_mpi.envs import ObservationSpec
 from ppg_mpi.errors import SharedError
+from ppg_mpi.job import job
 from ppg_mpi.kernels import games, vtrace, vtrace_cpu
 from ppg_mpi.machine.memory import frames_that_fit
 from ppg_mpi.machine.runtime import Runtime
-from tests.tasks import CARTPOLE, PROCGEN, trained
+from tests.tasks import CARTPOLE, PROCGEN, outcome, rows, train_fn, trained
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +66,33 @@ def test_a_step_is_one_round_trip_and_one_native_loop_over_all_games(offload, mo
         trainer._collect()
     assert events == [("policy", 16), ("groups", 16, 3)] * 8
     assert encoder.stack1.entry.weight.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    ("settings", "quick_seconds", "is_finished"),
+    [(PROCGEN, math.inf, True), (PROCGEN, 0, False), (CARTPOLE, math.inf, False)],
+)
+def test_a_signal_lets_a_quick_iteration_of_procgen_finish(
+    settings, quick_seconds, is_finished, offload, monkeypatch, tmp_path
+):
+    offload()
+    monkeypatch.setattr(job, "QUICK_SECONDS", quick_seconds)
+    steps = settings["workers"] * settings["num_envs"] * settings["nstep"]
+    settings = settings | {"n_aux_epochs": 0, "interacts_total": 6 * steps}
+    train_fn(**settings, log_dir=tmp_path / "whole")
+    collect = Trainer._collect
+
+    def collect_with_a_signal(trainer):
+        if trainer.iteration == 3:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        collect(trainer)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="75"):
+        patch.setattr(Trainer, "_collect", collect_with_a_signal)
+        train_fn(**settings, log_dir=tmp_path / "stopped")
+    assert len(rows(tmp_path / "stopped")) == 3 + is_finished
+    train_fn(**settings, log_dir=tmp_path / "stopped", resume=True)
+    assert outcome(tmp_path / "stopped") == outcome(tmp_path / "whole")
 
 
 @pytest.mark.parametrize(("precision", "switch"), [("float32", "ieee"), ("tf32", "tf32")])
