@@ -145,6 +145,23 @@ def test_a_simulators_bounds_are_loose_sooner(bound, scale):
     assert spec.unscaled_bounds(3) == ([] if scale == bound else [bound])
 
 
+CAR = spaces.Box(np.float32([-1, 0, 0]), np.float32([1, 1, 1]))
+
+
+@pytest.mark.parametrize(
+    ("space", "version", "centers", "scales"),
+    [
+        (CAR, 3, [0, 0, 0], [1, 1, 1]),
+        (spaces.Dict(gas=spaces.Box(0, 1, (1,)), wheel=spaces.Box(-2, 2, (1,))), 3, [0, 0], [1, 2]),
+        (CAR, 2, [0, 0.5, 0.5], [1, 0.5, 0.5]),
+        (spaces.Box(0, 1, (2,)), 3, [0.5, 0.5], [0.5, 0.5]),
+        (spaces.Box(np.float32([-1, 0]), np.float32([1, 20])), 3, [0, 10], [1, 10]),
+    ],
+)
+def test_pedals_start_released(space, version, centers, scales):
+    assert ActionSpec.from_space(space).centers_and_scales(version).tolist() == [centers, scales]
+
+
 @pytest.mark.parametrize(("low", "high", "dtype"), [(0, 2**16 - 1, "u2"), (-(2**15), 2**15 - 1, "i2")])
 @pytest.mark.parametrize(("far", "near"), [(1, 0), (1000, 600), (30_000, 20_000)])
 def test_an_image_with_its_types_range_reaches_the_encoder_near_1(low, high, dtype, far, near):
