@@ -9,6 +9,7 @@ from ppg_mpi.kernels.soap import SoapCalls, can_step
 from ppg_mpi.machine.runtime import torch_threads
 from ppg_mpi.parallel.flat_gradient import Gradients
 from ppg_mpi.training.own_optimizer import OwnOptimizer, State
+from ppg_mpi.training.soap_bases import find_basis, refine_bases, refine_bases_together
 
 COVARIANCE_DECAY = 0.99
 REFRESH_UPDATES = 10  # SOAP refines each eigenbasis once in REFRESH_UPDATES updates.
@@ -59,6 +60,7 @@ class Soap(OwnOptimizer):
                 gradients = self._step_in_c(self._calls, gradients)
             if gradients:
                 grads = [self._take_in(weight, grad) for weight, grad in gradients.items()]
+                self._refresh_if_due([self.state[weight] for weight in gradients])
                 self._move(list(gradients), grads)
 
     def _step_in_c(self, calls: SoapCalls, gradients: Gradients) -> Gradients:
@@ -74,7 +76,7 @@ class Soap(OwnOptimizer):
             state = self._state_of(weight)
             if weight.ndim > 1:
                 calls.update_covariances(weight, grad, state)
-                self._refresh_if_due(state)
+                self._refresh_if_due([state])
             calls.move(weight, grad, state)
         return left
 
@@ -97,7 +99,6 @@ class Soap(OwnOptimizer):
             if (covariance := state.get(f"covariance{side}")) is not None:
                 factors = (grad.T, grad) if side else (grad, grad.T)
                 covariance.addmm_(*factors, beta=COVARIANCE_DECAY, alpha=1 - COVARIANCE_DECAY)
-        self._refresh_if_due(state)
         return grad
 
     def _state_of(self, weight: Tensor) -> dict[str, Any]:
@@ -105,11 +106,17 @@ class Soap(OwnOptimizer):
             state = self.state[weight] = _first_state(weight)
         return state
 
-    def _refresh_if_due(self, state: dict[str, Any]) -> None:
-        is_due = self.updates % REFRESH_UPDATES == 0
-        for side in (0, 1):
-            if f"covariance{side}" in state and (is_due or f"basis{side}" not in state):
-                _refresh_basis(state, side)
+    def _refresh_if_due(self, states: list[dict[str, Any]]) -> None:
+        due = []
+        for state in states:
+            for side in (0, 1):
+                if f"basis{side}" in state:
+                    due.append((state, side))
+                elif f"covariance{side}" in state:
+                    find_basis(state, side)
+        if due and self.updates % REFRESH_UPDATES == 0:
+            refine = refine_bases_together if self._no_steps.is_cuda else refine_bases
+            refine(due)
 
     def _move(self, weights: list[Tensor], grads: list[Tensor]) -> None:
         """Update the moments of these weights, and take Adam's step in each weight's bases."""
@@ -210,21 +217,3 @@ def _first_state(weight: Tensor) -> dict[str, Any]:
     }
     sides = _rotated_sides(weight)
     return state | {f"covariance{side}": weight.new_zeros(size, size) for side, size in sides.items()}
-
-
-def _refresh_basis(state: dict[str, Any], side: int) -> None:
-    """Update one basis: exactly the first time, and later by one step of orthogonal iteration."""
-    covariance = state[f"covariance{side}"]
-    basis = state.get(f"basis{side}")
-    if basis is None:
-        # `eigh` runs in float64, since in float32 it can fail on the low-rank
-        # covariance of a single gradient.
-        eigenvectors = torch.linalg.eigh(covariance.double()).eigenvectors
-        state[f"basis{side}"] = eigenvectors.flip(1).to(covariance.dtype).contiguous()
-        return
-    product = covariance @ basis
-    # The basis vectors are sorted by falling eigenvalue, as QR iteration needs, and the
-    # second moments with them.
-    order = (basis * product).sum(0).argsort(descending=True, stable=True)
-    state["square"].copy_(state["square"].index_select(side, order))
-    basis.copy_(torch.linalg.qr(product[:, order]).Q)
