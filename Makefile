@@ -56,7 +56,8 @@ gpu-pack: $(VENV)/.installed
 triton-check: $(VENV)/.installed-dev
 	test -d .venv-triton || pip install --quiet --no-deps --target .venv-triton triton==3.6.0
 	PYTHONPATH=.venv-triton TRITON_INTERPRET=1 \
-		python -m pytest --quiet --disable-warnings -k triton-interpreter tests/ops/test_vtrace.py
+		python -m pytest --quiet --disable-warnings -k triton-interpreter \
+		tests/ops/test_vtrace.py tests/kernels/test_gpu_encoder.py
 
 # A second environment that holds only Open MPI and mpi4py, and finds the rest in the first.
 SITE = -c 'import site; print(site.getsitepackages()[0])'

@@ -16,6 +16,7 @@ import torch
 from scripts.bench.common import hardware
 
 TESTS = "tests/training/test_gpu.py tests/training/test_golden.py tests/parallel/test_solver.py tests/ops"
+TESTS += " tests/kernels/test_gpu_encoder.py tests/training/test_soap_bases.py"
 TESTS += " tests/machine/test_graphs.py"  # Its imitation of `benchmark` gives a rehearsal one test to run.
 OWN = "scripts.gpu_steps {step} {device} {seconds} {out}"
 # Each step's module with its arguments, and its share of the time. What one leaves over goes to the next.

@@ -52,8 +52,8 @@ class Steps:
         print_curves(rows, sorted(ROOT.glob("docs/curves/benchmark-easy-run*/progress-starpilot.csv")), "CPU")
 
     def choices(self) -> None:
-        """What the defaults of `precision`, `overlap` and `device` should be decided by."""
-        variants = [{}, {"precision": "tf32"}, {"precision": "bf16"}, {"overlap": True}]
+        """What the defaults of `kernel`, `precision`, `overlap` and `device` should be decided by."""
+        variants = [{}, {"kernel": "fused"}, {"precision": "tf32"}, {"precision": "bf16"}, {"overlap": True}]
         work = [BENCHMARK | variant for variant in variants]
         for sizes in (64, 64), (512, 256, 128):
             work += [{"preset": "control", "hidden_sizes": sizes, "device": one} for one in self._devices()]

@@ -87,7 +87,7 @@ def summary(
         "games": isinstance(envs, ProcgenEnvs | MixedProcgen)
         and envs.threads > 1
         and f"on {envs.threads} threads a rank",
-        "kernel": kernels.encoder.describe(),
+        "kernel": (kernels.gpu_encoder or kernels.encoder).describe(),
         "update": _updates(kernels),
         "graphs": runtime.acting_graphs and _graphs(kernels),
         "recurrent": kernels.recurrent and kernels.recurrent.describe(),

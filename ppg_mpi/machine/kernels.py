@@ -9,8 +9,9 @@ import torch
 from ppg_mpi.config import Config
 from ppg_mpi.envs import ObservationSpec
 from ppg_mpi.errors import InputError
-from ppg_mpi.kernels import library, vtrace
-from ppg_mpi.models.build import BUILT_IN_ENCODERS, encoder_name
+from ppg_mpi.kernels import gpu_encoder, library, vtrace
+from ppg_mpi.machine.encoder_check import why_the_kernels_fail
+from ppg_mpi.models.build import BUILT_IN_ENCODERS, IMPALA_ENCODERS, encoder_name
 from ppg_mpi.models.fused import fused_form, users_code_in
 from ppg_mpi.models.impala import ImpalaEncoder
 from ppg_mpi.models.phasic import PhasicValueModel
@@ -47,6 +48,7 @@ class Kernels:
 
     # `encoder` is the choice for the IMPALA encoder, or for an MLP, whose kernel covers the whole model.
     encoder: Choice
+    gpu_encoder: Choice | None  # `gpu_encoder` is the choice for the IMPALA encoder's stacks on a GPU.
     optimizer: Choice  # `optimizer` is the choice for the step of Adam or SOAP.
     change_targets: Choice
     # `acting` is the choice for the whole model, heads included, in every pass without gradients.
@@ -150,8 +152,11 @@ def choose_kernels(
         _require_if_asked_for(config, cannot_run)
         continuous = _first((not is_discrete, "the fused V-trace takes Discrete actions"))
         vtrace_choice = Choice(asked_for("vtrace_kernel") or continuous or cannot_run)
+    gpu_choice = None
+    if device.type == "cuda" and name in IMPALA_ENCODERS:
+        gpu_choice = Choice(asked_for("kernel") or _why_not_triton(config, model, observation, device))
     if not (vtrace_choice and vtrace_choice.fused):
-        _require_if_asked_for(config, against_encoder)
+        _require_if_asked_for(config, gpu_choice.why_not_fused if gpu_choice else against_encoder)
 
     # A CUDA graph replays only GPU operations, so it would skip whatever a user's code does in Python.
     eager_acting = (
@@ -166,6 +171,7 @@ def choose_kernels(
 
     return Kernels(
         encoder=Choice(against_encoder),
+        gpu_encoder=gpu_choice,
         # The optimiser and the pixel-change targets use C kernels only if the encoder does, so that a run on
         # torch rounds exactly as torch does.
         optimizer=Choice(against_encoder),
@@ -190,10 +196,36 @@ def _require_if_asked_for(config: Config, why_not: str | None) -> None:
         raise InputError(f"kernel=fused cannot be used: {why_not}. Set kernel=auto.")
 
 
-def _why_not_impala(model: PhasicValueModel, observation: ObservationSpec) -> str | None:
+def _why_not_frames(observation: ObservationSpec) -> str | None:
     images = [part.image for part in observation.parts if part.image] or [observation]
-    if any(image.dtype != "uint8" for image in images):
-        return "the fused encoder takes uint8 frames"
+    return _first((any(image.dtype != "uint8" for image in images), "the fused encoder takes uint8 frames"))
+
+
+def _why_not_triton(
+    config: Config, model: PhasicValueModel, observation: ObservationSpec, device: torch.device
+) -> str | None:
+    encoders = [module for module in model.modules() if isinstance(module, ImpalaEncoder)]
+    most = gpu_encoder.MOST_CHANNELS
+    return (
+        users_code_in(model)
+        or _why_not_frames(observation)
+        or _first(
+            (config.kernel == "auto", "kernel=fused asks for Triton kernels, whose speed is unmeasured"),
+            (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0), "the GPU has no TF32"),
+            (config.compile, "compile was asked for"),
+            # An extension may take second derivatives, or run encoders of its own that nobody has checked.
+            (config.extension, "the run has an extension"),
+            (max(config.chans) > most, f"a stack has more than {most} channels"),
+            (not all(encoder.has_its_own_stacks() for encoder in encoders), "a layer has been replaced"),
+            (any(one.dtype != torch.float32 for one in model.parameters()), "a weight is not float32"),
+        )
+        or next(filter(None, (why_the_kernels_fail(one, config.precision) for one in encoders)), None)
+    )
+
+
+def _why_not_impala(model: PhasicValueModel, observation: ObservationSpec) -> str | None:
+    if reason := _why_not_frames(observation):
+        return reason
     try:
         for module in model.modules():
             if isinstance(module, ImpalaEncoder):

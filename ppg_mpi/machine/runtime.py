@@ -13,6 +13,7 @@ from torch import Tensor
 from ppg_mpi.config import Config
 from ppg_mpi.envs import ObservationSpec
 from ppg_mpi.errors import SharedError
+from ppg_mpi.kernels import gpu_encoder
 from ppg_mpi.kernels import threads as kernel_threads
 from ppg_mpi.machine import graphs
 from ppg_mpi.machine.kernels import Kernels, choose_kernels
@@ -252,6 +253,8 @@ class Runtime:
         ):
             if self.on_gpu:
                 stack.enter_context(_cuda_switches(self._config.precision == "tf32"))
+            if hasattr(self, "kernels") and self.kernels.gpu_encoder and self.kernels.gpu_encoder.fused:
+                stack.enter_context(gpu_encoder.using(self._config.precision))
             if self._config.compile:
                 # torch.compile's recompile limits are raised, because each batch
                 # shape is compiled separately.

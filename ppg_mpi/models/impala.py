@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ppg_mpi.kernels import gpu_encoder
 from ppg_mpi.kernels.encoder import FusedEncoder, Unsupported, why_not_covered
 from ppg_mpi.kernels.encoder_calls import LastAction, Stacks
 from ppg_mpi.models.init import more_columns, normed
@@ -125,6 +126,8 @@ class ImpalaEncoder(nn.Module):
             height = (height + 1) // 2
             width = (width + 1) // 2
             channels = stack_channels
+        # A layer's repr has its kind, sizes, stride and padding.
+        self._first_stacks = repr(self._stacks())
         inputs_per_channel = height * width
         if pool:
             inputs_per_channel = 2 if peaks else 1
@@ -164,7 +167,13 @@ class ImpalaEncoder(nn.Module):
                     raise _cannot_fuse(reason) from None
         return self._forward_in_torch(frames, last_action)
 
-    def _forward_in_torch(self, frames: Tensor, last_action: LastAction | None) -> tuple[Tensor, Any]:
+    def last_map(self, frames: Tensor) -> Tensor:
+        """Return the result of the last stack, as (N, channels, height, width)."""
+        if gpu_encoder.takes(frames, self.chans):
+            x = frames
+            for index, stack in enumerate(self._stacks()):
+                x = gpu_encoder.stack(x, list(stack.parameters()), 1 if index else self.stride)
+            return x.permute(0, 3, 1, 2)
         # Permuting NHWC frames to NCHW leaves their memory channels-last, torch's fastest
         # layout for this encoder.
         x = frames.contiguous().permute(0, 3, 1, 2).to(self.dense.weight.dtype)
@@ -172,6 +181,10 @@ class ImpalaEncoder(nn.Module):
             x = x / 255
         for stack in self._stacks():
             x = stack(x)
+        return x
+
+    def _forward_in_torch(self, frames: Tensor, last_action: LastAction | None) -> tuple[Tensor, Any]:
+        x = self.last_map(frames)
         last_map = None
         if self.peaks:
             last_map = x.flatten(2).relu()
@@ -203,6 +216,10 @@ class ImpalaEncoder(nn.Module):
             stacks = Stacks(self.obs_shape, self.stride, self.chans, blocks)
             _fused[self] = FusedEncoder(stacks, self.outsize, self.pool, self.peaks)
         return _fused[self], weights
+
+    def has_its_own_stacks(self) -> bool:
+        """Whether the stacks' layers still have the form in which the encoder makes them."""
+        return repr(self._stacks()) == self._first_stacks
 
     def _stacks(self) -> list[nn.Module]:
         return [getattr(self, f"stack{index}") for index in range(len(self.chans))]

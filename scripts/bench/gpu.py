@@ -23,7 +23,13 @@ def measure() -> list[dict[str, Any]]:
     # The baseline has a rank for each worker, and torch's default, which is TF32 in convolutions.
     base = "plain PyTorch, OpenAI's way, 2 ranks on the GPU"
     precisions = ("float32", "tf32", "bf16") if DEVICE == "cuda" else ("float32",)
-    ours = {f"cycle on the GPU, 1 rank, {one}": training(1, **SIZED, precision=one) for one in precisions}
+    choices = [("torch", "tf32"), *(("fused", precision) for precision in precisions)]
+    ours = {
+        f"cycle on the GPU, 1 rank, {kernel}, {precision}": training(
+            1, **SIZED, kernel=kernel, precision=precision
+        )
+        for kernel, precision in choices
+    }
     sides = {base: lambda: job(2, "-m", "scripts.bench.plain_ppg", DEVICE, ENVS)} | ours
     return compare(sides, [(name, base, 3) for name in ours])
 

@@ -87,6 +87,17 @@ def test_cuda_in_bf16_and_compiled(more):
     assert row["Opt/loss_vf"] == pytest.approx(plain["Opt/loss_vf"], rel=0.1)
 
 
+def test_cuda_runs_the_encoder_in_triton_and_refuses_to_skip_a_hook():
+    settings = PROCGEN | CUDA | {"kernel": "fused"}
+    fused = trained(settings)
+    plain = trained(settings | {"kernel": "torch"})
+    assert fused.runtime.kernels.gpu_encoder.fused and not plain.runtime.kernels.gpu_encoder.fused
+    assert_same_training(fused.model, plain.model)
+    with Trainer(Config(**settings)) as trainer, pytest.raises(ValueError, match="hooks on a layer"):
+        trainer.model.policy_encoder.stack1.entry.register_forward_hook(lambda *_: None)
+        trainer.step()
+
+
 def test_cuda_run_stops_resumes_and_loads_on_the_cpu(tmp_path):
     settings = PROCGEN | CUDA | STALE_EWMA | {"log_dir": tmp_path, "eval_every": 256, "eval_episodes": 2}
     with pytest.raises(SystemExit):

@@ -60,5 +60,9 @@ class MachineSettings(Group):
     )
 
     def _check(self) -> None:
-        if self.kernel == "fused" and (self.compile or self.precision == "bf16"):
-            raise InputError("kernel=fused does not work with compile or precision=bf16. Set kernel=auto.")
+        # A GPU's kernels take bf16. With device=auto, machine/kernels.py refuses it if the CPU is chosen.
+        is_bf16_on_a_cpu = self.precision == "bf16" and self.device == "cpu"
+        if self.kernel == "fused" and (self.compile or is_bf16_on_a_cpu):
+            raise InputError(
+                "kernel=fused does not work with compile, or with precision=bf16 on a CPU. Set kernel=auto."
+            )
