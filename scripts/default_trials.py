@@ -28,6 +28,8 @@ UNTUNED = (
     "Pendulum-v1", "Humanoid-v5",
     "Swimmer-v5", "Reacher-v5", "Pusher-v5", "BipedalWalker-v3",
 )  # fmt: skip
+# CarRacing showed the need for the rule that pedals start released, so it counts as tuned.
+CAR = "CarRacing-v3"
 ATARI = ("ALE/Pong-v5", "ALE/Breakout-v5", "ALE/Qbert-v5", "ALE/SpaceInvaders-v5")
 SEEDS = (100, 101, 102)  # None of them was used for tuning.
 COLUMN = "EpRewRecent"
@@ -53,9 +55,7 @@ def trials() -> list[Trial]:
     control = [Trial("control", task, 0, ("--preset=control",)) for task in tasks]
     # The published figures are without sticky actions.
     no_sticking = ('--env_kwargs={"repeat_action_probability": 0}',)
-    images = [Trial("defaults", game, 0, no_sticking) for game in ATARI] + [
-        Trial("defaults", "CarRacing-v3", 0)
-    ]
+    images = [Trial("defaults", game, 0, no_sticking) for game in ATARI] + [Trial("defaults", CAR, 0)]
     return [*ours[0], *ours[1], *control, *ours[2], *images]
 
 
@@ -104,7 +104,7 @@ def table() -> str:
         finals = [curve.values[-1] for curve in sides["defaults"]]
         control = [curve.values[-1] for curve in sides["control"]]
         minutes = np.nanmean([curve.seconds[-1] for curve in sides["defaults"]]) / 60
-        name = f"{task} *" if task in TUNED else task
+        name = f"{task} *" if task in (*TUNED, CAR) else task
         cells = [name, scores([np.mean(finals)]), scores(finals), scores(control), f"{minutes:.1f}"]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
