@@ -23,7 +23,7 @@ def measure() -> list[dict[str, Any]]:
     # The baseline has a rank for each worker, and torch's default, which is TF32 in convolutions.
     base = "plain PyTorch, OpenAI's way, 2 ranks on the GPU"
     precisions = ("float32", "tf32", "bf16") if DEVICE == "cuda" else ("float32",)
-    choices = [("torch", "tf32"), *(("fused", precision) for precision in precisions)]
+    choices = [("torch", "float32"), ("torch", "tf32"), *(("fused", precision) for precision in precisions)]
     ours = {
         f"cycle on the GPU, 1 rank, {kernel}, {precision}": training(
             1, **SIZED, kernel=kernel, precision=precision
