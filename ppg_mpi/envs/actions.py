@@ -72,14 +72,14 @@ class ActionSpec:
 
     def centers_and_scales(self, model_version: int) -> np.ndarray:
         """Return the centre and the scale of each continuous action component, as (2, numbers)."""
-        centers, scales = found = self._each_alone(model_version)
+        centers, scales = self._each_alone(model_version)
         # Beside an action that is centred on 0, such as steering, one from 0 to 1 is a pedal, and starts
         # released. With its gas and its brake both half pressed, a car only crawls, and hardly learns.
         if model_version > 2 and (centers == 0).any():
             is_pedal = (centers == 0.5) & (scales == 0.5)
             centers[is_pedal] = 0
             scales[is_pedal] = 1
-        return found
+        return np.stack([centers, scales])
 
     def _each_alone(self, model_version: int) -> np.ndarray:
         """Return the centres and scales that follow from each component's own bounds."""

@@ -15,9 +15,9 @@ from torch import Tensor
 
 # A convolution is a matrix product with a row for each pixel, and a column for each entry of its 3 x 3 patch.
 # These are the tile sizes of that product, and of the one that gives the weights' gradient.
-CONV = {"PIXELS": 128, "ENTRIES": 16, "UNROLL": 1, "num_warps": 4, "num_stages": 3}
+CONV = {"PIXELS": 128, "ENTRIES": 16, "num_warps": 4, "num_stages": 3}
 WEIGHT_GRADIENT = {"PIXELS": 64, "ENTRIES": 64, "num_warps": 4, "num_stages": 3}
-# The weights' gradient is summed in at most MOST_PARTS parts, which is enough to keep a large GPU busy.
+# The weights' gradient is summed in at most MOST_PARTS parts. None of these sizes is tuned on a GPU.
 MOST_PARTS = 512
 POOL_TILE = 1024  # POOL_TILE is the number of values that one program of a pooling kernel writes.
 
@@ -106,7 +106,7 @@ def _padded(size: int) -> int:
 
 
 def _products(precision: str) -> str:
-    """Return how float32 is multiplied. Three TF32 products are as accurate as one in float32, and faster."""
+    """Return how float32 is multiplied. Three TF32 products are about as accurate as one in float32."""
     return "tf32x3" if precision == "float32" else "tf32"
 
 
@@ -162,13 +162,12 @@ def _convolve(
     PRODUCTS: tl.constexpr,
     PIXELS: tl.constexpr,
     ENTRIES: tl.constexpr,
-    UNROLL: tl.constexpr,
 ):
     dtype = results.dtype.element_ty
     pixel = tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)
     output = tl.arange(0, PADDED)[None, :]
     total = tl.zeros((PIXELS, PADDED), tl.float32)
-    for first in tl.range(0, 9 * INPUTS, ENTRIES, loop_unroll_factor=UNROLL):
+    for first in range(0, 9 * INPUTS, ENTRIES):
         entry = tl.multiple_of(first, ENTRIES) + tl.arange(0, ENTRIES)
         patches = _patches(maps, pixel, entry, pixels, HEIGHT, WIDTH, INPUTS, STRIDE).to(dtype)
         if RELU:
