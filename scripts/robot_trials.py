@@ -40,7 +40,7 @@ TRIALS = [
     Trial("unitree_go2", None, 10),
     *(Trial(robot, "recording", 20) for robot in HUMANOIDS),
     *(Trial("unitree_g1", clip, 20) for clip in G1_CLIPS),
-    Trial("unitree_g1", None, 45, 20_000_000),
+    Trial("unitree_g1", None, 45, 16_000_000),
 ]
 
 

@@ -36,6 +36,16 @@ _MIMIC: dict[str, Any] = {
     ),
     "eval_episodes": 32,
 }
+# As the action noise shrinks, a step of the same size changes the policy more. At a constant learning rate, a
+# humanoid's KL divergence per iteration grew without bound, so the rate falls with the steps.
+_ROBOT: dict[str, Any] = _MIMIC | {
+    "critic_obs": ("privileged",),
+    "gamma": 0.97,
+    "lambda_": 0.8,
+    "lr": 2.5e-3,
+    "lr_halved_at": 1_000_000,
+    "max_grad_norm": 0.5,
+}
 MOTION_PRESETS: dict[str, dict[str, Any]] = {
     "mimic": _MIMIC,
     "amp": _MIMIC
@@ -48,22 +58,15 @@ MOTION_PRESETS: dict[str, dict[str, Any]] = {
         "lr": 1e-3,
         "log_info": ("fell", "goal", "heading_error", "style_error"),
     },
-    "robot": _MIMIC
+    "robot": _ROBOT
     | {
         "env_kwargs": {"observation": "sensors", "error_limit": 0.25, "retry_share": 0.5},
-        "interacts_total": 3_000_000,
-        "critic_obs": ("privileged",),
-        "gamma": 0.97,
-        "lambda_": 0.8,
         "log_info": ("normalized_return", "fell", "body_error"),
     },
-    "locomotion": _MIMIC
+    "locomotion": _ROBOT
     | {
         "env_kwargs": {"goal": "velocity", "episode_seconds": 10.0},
         "interacts_total": 4_000_000,
-        "critic_obs": ("privileged",),
-        "gamma": 0.97,
-        "lambda_": 0.8,
         "log_info": ("normalized_return", "fell", "speed_error", "turn_error", *LOCOMOTION_REWARDS),
     },
 }

@@ -13,17 +13,19 @@ from ppg_mpi.envs.mimic.options import SCORE, Options
 from ppg_mpi.motion import measures, rotations, terrain
 from ppg_mpi.motion.clip import Clip, shared_clip
 from ppg_mpi.motion.episodes import GOALS, Characters
-from ppg_mpi.motion.gait import Gait, is_moving
+from ppg_mpi.motion.gait import Gait, eased
 from ppg_mpi.motion.motion import ON_THE_GROUND, turned
 from ppg_mpi.motion.physics import ALL, Bodies, Rows
 from ppg_mpi.motion.picture import SceneCamera
 from ppg_mpi.motion.scene_physics import SceneSimulations, scene_model
 from ppg_mpi.motion.targets import Offsets, offset_scales
 
-SECONDS_BETWEEN_COMMANDS = 4.0  # The mean time until a robot gets a new random velocity command.
+SECONDS_BETWEEN_COMMANDS = 2.5  # The mean time until a robot gets a new random velocity command.
 # The fraction of the random velocity commands that are zero, which asks the robot to stand.
 STANDING_SHARE = 0.1
 RADIANS_PER_ACTION = 0.15  # One unit of action moves a joint's PD target by at most this many radians.
+# Actions outside the legs are scaled by this, since their noise shakes the robot and helps it little.
+OUTSIDE_THE_LEGS = 0.3
 LOWEST_ROOT = 0.5  # The robot has fallen if its root is below this fraction of its standing height.
 WIDEST_TILT = np.radians(60)
 # The robot's largest random speed at the start of an episode, in m/s along each horizontal axis.
@@ -51,8 +53,8 @@ class Measured(NamedTuple):
 # The locomotion reward's terms. Their default weights are LOCOMOTION_REWARDS in envs/mimic/options.py.
 TERMS: dict[str, Callable[[Measured], np.ndarray]] = {
     "alive": lambda now: np.ones_like(now.rise),
-    "velocity": lambda now: np.exp(-((now.speed_error / 0.4) ** 2)),
-    "turning": lambda now: np.exp(-((now.turn_error / 0.5) ** 2)),
+    "velocity": lambda now: np.exp(-now.speed_error / 0.4),
+    "turning": lambda now: np.exp(-now.turn_error / 0.5),
     "gait": lambda now: np.exp(-((now.foot_errors / 0.4) ** 2)).mean(1),
     "tilt": lambda now: now.tilt**2,
     "sway": lambda now: now.sway**2,
@@ -77,18 +79,18 @@ class AroundTheGait:
         self._gait = gait
         self._commands = commands
         self._guide = guide
-        self.scales = offset_scales(clip, RADIANS_PER_ACTION)
+        self.scales = offset_scales(clip, RADIANS_PER_ACTION) * np.where(gait.in_legs, 1, OUTSIDE_THE_LEGS)
         self.lead_seconds = Offsets(clip).lead_seconds[clip.driven]
         # The indices in a pose vector of the joints that the policy drives.
         self.columns = clip.character.angles[np.isin(clip.character.rates, clip.driven)]
         self.last = np.zeros((len(commands), len(clip.driven)))
+        self.paces = np.zeros((len(commands), 4))
 
     def __call__(self, action: np.ndarray, clips: np.ndarray, times: np.ndarray) -> np.ndarray:
         hz = self._clip.control_hz
-        now, after = (
-            self._gait.pose(one * self._gait.hz, self._commands * self._guide)
-            for one in (times, times + 1 / hz)
-        )
+        now = self._gait.pose(times * self._gait.hz, self.paces * self._guide)
+        self.paces[:] = eased(self.paces, self._commands, 1 / hz)
+        after = self._gait.pose((times + 1 / hz) * self._gait.hz, self.paces * self._guide)
         self.last = (now + after) / 2 + self.lead_seconds * (after - now) * hz + self.scales * action
         targets = self._clip.motions.each[0].poses[:1].repeat(len(action), 0)
         targets[:, self.columns] = self.last
@@ -178,6 +180,7 @@ class Locomotion(Characters):
 
     def _clear(self, rows: Rows) -> None:
         self._sums[rows] = 0
+        self._targets.paces[rows] = 0
 
     def _summary(self, row: int) -> dict[str, float]:
         steps = int(self._steps[row])
@@ -186,7 +189,8 @@ class Locomotion(Characters):
         return info | {SCORE: float(following * steps / self._step_limits[row])}
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return super()._arrays() | {"commands": self._commands, "term_sums": self._sums}
+        own = {"commands": self._commands, "paces": self._targets.paces, "term_sums": self._sums}
+        return super()._arrays() | own
 
     def _drawn_commands(self, rng: np.random.Generator, count: int) -> np.ndarray:
         moves = rng.random((count, 1)) >= STANDING_SHARE
@@ -208,6 +212,7 @@ class Locomotion(Characters):
     def _measure(self, bodies: Bodies, foot_heights: np.ndarray, foot_speeds: np.ndarray) -> Measured:
         gait = self._gait
         commands = self._commands
+        paces = self._targets.paces
         cycles = self._times * gait.hz
         forward, rise, right = measures.in_heading_frame(bodies.velocity[:, :3], bodies.pose).T
         angles = bodies.pose[:, self._targets.columns]
@@ -220,21 +225,22 @@ class Locomotion(Characters):
             tilt=np.sqrt(np.maximum(1 - _upward(bodies) ** 2, 0)),
             sway=np.hypot(bodies.velocity[:, 3], bodies.velocity[:, 5]),
             height=self._height(bodies),
-            foot_errors=(foot_heights - gait.foot_heights(cycles, commands)) / gait.foot_lift,
+            foot_errors=(foot_heights - gait.foot_heights(cycles, paces)) / gait.foot_lift,
             slides=foot_speeds * (foot_heights < TOUCHING),
-            joint_errors=angles - gait.pose(cycles, commands),
+            joint_errors=angles - gait.pose(cycles, paces),
             efforts=(torques / self._torque_limits).clip(-1, 1),
             action_rate=self._action_rates,
         )
 
     def _see(self, bodies: Bodies, foot_heights: np.ndarray, rows: Rows) -> dict[str, np.ndarray]:
-        commands = self._commands[rows]
+        paces = self._targets.paces[rows]
         angle = 2 * np.pi * self._gait.hz * self._times[rows]
         velocity = measures.in_heading_frame(bodies.velocity[:, :3], bodies.pose)
         return {
             "sensors": self._sense(bodies, rows)[1],
-            "goal": commands,
-            "clock": np.column_stack([np.sin(angle), np.cos(angle)]) * is_moving(commands)[:, None],
+            "goal": self._commands[rows],
+            "pace": paces,
+            "clock": np.column_stack([np.sin(angle), np.cos(angle)]) * paces[:, 3:],
             "privileged": np.column_stack([velocity, self._height(bodies), foot_heights]),
         }
 

@@ -9,7 +9,7 @@ from ppg_mpi.envs.mimic.options import Options
 from ppg_mpi.errors import InputError
 from ppg_mpi.motion import qpos, senses
 from ppg_mpi.motion.clip import Clip, shared_clip
-from ppg_mpi.motion.gait import SLOWEST_COMMAND
+from ppg_mpi.motion.gait import PACE_RATES, SLOWEST_COMMAND
 from ppg_mpi.motion.locomotion import AroundTheGait
 from ppg_mpi.motion.robot import Robot
 from ppg_mpi.motion.targets import Offsets
@@ -127,7 +127,7 @@ def _commands(clip: Clip, robot: Robot, options: Options) -> tuple[dict[str, Lay
     gait = clip.gait
     assert gait
     targets = AroundTheGait(clip, gait, np.zeros((1, 3)), options.guide)
-    return {"obs/goal": [("command", 3)], "obs/clock": [("clock", 2)]}, {
+    return {"obs/goal": [("command", 3)], "obs/pace": [("pace", 4)], "obs/clock": [("clock", 2)]}, {
         "task": "velocity",
         "target": "the gait's mean over the step + lead_seconds * its velocity + action_scale * action",
         "action_scale": targets.scales,
@@ -136,8 +136,11 @@ def _commands(clip: Clip, robot: Robot, options: Options) -> tuple[dict[str, Lay
         "fall_bodies": _body_names(robot, clip.fall_bodies[0]),
         "stance": qpos.as_qpos(clip.motions.each[0].poses, robot)[0],
         "gait": {
-            "pose": "stance + max(sin(2 pi p), 0) * lifts + (-cos(2 pi p) / 2 if p < 0.5 else 1.5 - 2 p) "
-            "* strides @ command, where p = (hz * t + phases) % 1; below slowest_command, stance",
+            "pose": "stance + pace[3] * max(sin(2 pi p), 0)^2 * lifts + (-0.5 - 2 p + 24 p^2 - 32 p^3 if "
+            "p < 0.5 else 1.5 - 2 p) * strides @ pace[:3], where p = (hz * t + phases) % 1",
+            "pace": "starts at 0, and approaches (*command, 1) by at most pace_rates a second; it "
+            "approaches 0 if the whole command is below slowest_command",
+            "pace_rates": PACE_RATES,
             "hz": gait.hz,
             "slowest_command": SLOWEST_COMMAND,
             "phases": gait.phases,

@@ -369,6 +369,8 @@ class Commands:
         self._stance[robot.in_pose] = metadata["stance"]
         self._stance[robot.position[2]] += robot.floor_height
         self._seed = 0
+        # The smoothed command that the gait follows, and then how high the feet lift, from 0 to 1.
+        self._pace = np.zeros(4)
 
     def begin(self, rng: np.random.Generator) -> float:
         """Stand the robot up with a small random velocity.
@@ -376,6 +378,7 @@ class Commands:
         Return the task's time limit, which is infinity.
         """
         self._seed = int(rng.integers(2**31))
+        self._pace = np.zeros(4)
         qvel = np.zeros(self._robot.model.nv)
         qvel[self._robot.linear[:2]] = rng.uniform(-START_SPEED, START_SPEED, 2)
         self._robot.place(self._stance, qvel)
@@ -393,27 +396,31 @@ class Commands:
         return self._stance
 
     def observe(self, time: float) -> dict[str, np.ndarray]:
-        """Return the `command` (3,) and the gait's `clock` (2,), for `Policy.act`."""
-        command = self.command_at(time)
+        """Return the `command` (3,), and the gait's `pace` (4,) and `clock` (2,), for `Policy.act`."""
         angle = 2 * np.pi * self._gait["hz"] * time
-        return {"command": command, "clock": np.array([np.sin(angle), np.cos(angle)]) * self._moves(command)}
+        clock = np.array([np.sin(angle), np.cos(angle)]) * self._pace[3]
+        return {"command": self.command_at(time), "pace": self._pace, "clock": clock}
 
     def targets(self, time: float) -> np.ndarray:
-        """Return the PD targets for an action of zero, (driven joints,): the reference gait, in radians."""
+        """Return the PD targets for an action of zero, (driven joints,): the reference gait, in radians.
+
+        Call this once in each control step, after `observe`, because it moves the pace towards the command.
+        """
         hz = self._metadata["control_hz"]
-        now, after = (self._pose(one, self.command_at(time)) for one in (time, time + 1 / hz))
+        now = self._pose(time)
+        command = self.command_at(time)
+        wanted = np.append(command, 1) * (np.abs(command).max() >= self._gait["slowest_command"])
+        most = np.array(self._gait["pace_rates"]) / hz
+        self._pace = self._pace + (wanted - self._pace).clip(-most, most)
+        after = self._pose(time + 1 / hz)
         return (now + after) / 2 + self._metadata["lead_seconds"] * (after - now) * hz
 
-    def _pose(self, time: float, command: np.ndarray) -> np.ndarray:
+    def _pose(self, time: float) -> np.ndarray:
         phases = (self._gait["hz"] * time + np.array(self._gait["phases"])) % 1
-        lifts = np.maximum(np.sin(2 * np.pi * phases), 0) * self._gait["lifts"]
-        ahead = np.where(phases < 0.5, -0.5 * np.cos(2 * np.pi * phases), 1.5 - 2 * phases)
-        return self._stance[self._robot.angles] + self._moves(command) * (
-            lifts + ahead * (self._gait["strides"] @ command)
-        )
-
-    def _moves(self, command: np.ndarray) -> bool:
-        return bool(np.abs(command).max() >= self._gait["slowest_command"])
+        lifts = self._pace[3] * np.maximum(np.sin(2 * np.pi * phases), 0) ** 2 * self._gait["lifts"]
+        swing = -0.5 - 2 * phases + 24 * phases**2 - 32 * phases**3
+        ahead = np.where(phases < 0.5, swing, 1.5 - 2 * phases)
+        return self._stance[self._robot.angles] + lifts + ahead * (self._gait["strides"] @ self._pace[:3])
 
 
 def play(

@@ -78,7 +78,7 @@ def test_the_controller_follows_a_command_as_the_task_does(command, guide):
     options = {"goal": "velocity", "character": str(QUADRUPED), "random_start": False, "guide": guide}
     envs = make_envs("mimic", 1, 0, env_kwargs=options)
     envs.command(np.array(command))
-    metadata, robot = controller_for(options, "obs/goal", "obs/clock")
+    metadata, robot = controller_for(options, "obs/goal", "obs/pace", "obs/clock")
     (task,) = plain_mujoco.tasks_of(robot, metadata)
     task.command = command
     task.begin(np.random.default_rng(0))

@@ -35,11 +35,15 @@ def episode(command, **options):
     return np.array([step.reward[0] for step in steps]), steps[-1].info_of(0), envs
 
 
-def sole_places(clip, cycles, command):
+def posed(clip, cycles, command):
     scene = clip.robot.scene
     qpos = clip.gait.stance.copy()
-    qpos[7:] = clip.gait.pose(np.array([cycles]), np.array([command]))[0]
-    data = scene.posed(qpos)
+    qpos[7:] = clip.gait.pose(np.array([cycles]), np.array([[*command, any(command)]]))[0]
+    return scene.posed(qpos)
+
+
+def sole_places(clip, cycles, command):
+    data = posed(clip, cycles, command)
     feet = zip(clip.gait.feet, clip.gait.soles, strict=True)
     return np.array([data.xpos[foot] + data.xmat[foot].reshape(3, 3) @ sole for foot, sole in feet])
 
@@ -61,6 +65,46 @@ def test_the_gait_lifts_the_feet_in_turn_and_moves_the_others_against_the_comman
     np.testing.assert_allclose((after - before) * gait.hz / 0.1, -ground, atol=0.02)
 
 
+def test_a_planted_foot_with_an_ankle_turns_against_the_command(tmp_path):
+    (tmp_path / "biped.xml").write_text(humanoid())
+    clip = clip_of(goal="velocity", character=str(tmp_path / "biped.xml"))
+    foot = clip.gait.feet[clip.gait.foot_phases.argmin()]
+    before, after = (
+        posed(clip, cycles, [0, 0, 0.8]).xmat[foot].reshape(3, 3).copy() for cycles in (0.7, 0.8)
+    )
+    turn = after @ before.T
+    assert np.arctan2(turn[1, 0], turn[0, 0]) * clip.gait.hz / 0.1 == pytest.approx(-0.8, abs=0.05)
+
+
+@pytest.mark.parametrize("cycles", [0.5, 1])
+def test_a_foot_lands_and_leaves_the_ground_without_a_jump_in_velocity(cycles):
+    gait = clip_of(goal="velocity").gait
+    before, now, after = gait.pose(cycles + np.array([-1e-5, 0, 1e-5]), np.tile([1, 0.5, 1, 1], (3, 1)))
+    np.testing.assert_allclose((after - now) / 1e-5, (now - before) / 1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("steps", [25, 29, 33])
+@pytest.mark.parametrize("command", [[-1, -0.5, -1], [0, 0, 0]])
+def test_a_new_command_does_not_jerk_the_targets(steps, command):
+    envs = walkers(random_start=False, gains={"*": [200, 1]})
+    targets = []
+    for step in range(steps + 5):
+        envs.command(np.array([1, 0.5, 1] if step < steps else command))
+        envs.advance(np.zeros((1, 12)))
+        targets.append(envs._targets.last[0])
+    changes = np.abs(np.diff(targets, axis=0)).max(1)
+    assert changes[steps - 1 :].max() < 1.2 * changes[: steps - 1].max()
+
+
+def test_an_action_moves_an_arm_less_than_a_leg(tmp_path):
+    (tmp_path / "biped.xml").write_text(humanoid())
+    envs = walkers(character=str(tmp_path / "biped.xml"), gains={"*": [10, 1]})
+    names = [envs.clip.robot.joints[index].name for index in envs.clip.robot.driven_joints]
+    scales = dict(zip(names, envs._targets.scales, strict=True))
+    knee, elbow = (next(scales[name] for name in names if part in name) for part in ("knee", "elbow"))
+    assert (knee, elbow) == pytest.approx((0.15, 0.045))
+
+
 def test_the_reward_is_the_weighted_sum_of_the_logged_terms():
     assert list(locomotion.TERMS) == list(LOCOMOTION_REWARDS)
     rewards, info, _ = episode([0.3, 0, 0], rewards={"alive": 5})
@@ -74,7 +118,7 @@ def test_the_reward_is_the_weighted_sum_of_the_logged_terms():
 def test_without_the_guide_it_stands_and_the_errors_are_the_command():
     _, info, envs = episode([0.3, -0.4, 0.5], guide=False)
     assert (info["speed_error"], info["turn_error"]) == pytest.approx((0.5, 0.5), abs=0.03)
-    assert info["velocity"] == pytest.approx(np.exp(-((0.5 / 0.4) ** 2)), abs=0.04)
+    assert info["velocity"] == pytest.approx(np.exp(-0.5 / 0.4), abs=0.04)
     assert np.abs(envs._actual.qpos[0, :2]).max() < 0.05
     # On legs too stiff to sag, the guide alone takes it some of the way, in the right directions.
     for command, entry in ([0.4, 0, 0], 0), ([0, 0.4, 0], 1), ([0, 0, 1], 6):
@@ -144,7 +188,7 @@ def test_the_quadruped_learns_to_go_where_it_is_steered(tmp_path, capsys):
     """With the guide alone, its speed is well short of the command."""
     pytest.importorskip("onnxruntime", reason="needs the onnx extra")
     options = {"top_speeds": [1, 0, 0], "episode_seconds": 2}
-    sizes = {"workers": 1, "num_envs": 32, "hidden_sizes": (32,), "interacts_total": 50_000, "lr": 0.01}
+    sizes = {"workers": 1, "num_envs": 32, "hidden_sizes": (32,), "interacts_total": 80_000, "lr": 0.01}
     train_fn(preset="locomotion", env_kwargs=options, log_dir=tmp_path, seed=0, **sizes)
     policy = load_policy(tmp_path)
     env = gymnasium.make(SINGLE, **policy.config.env_kwargs)
@@ -174,5 +218,5 @@ def test_the_quadruped_learns_to_go_where_it_is_steered(tmp_path, capsys):
     flags = [f"--scene={QUADRUPED}", "--command=0.6,0,0", "--episodes=2", "--seconds=3", "--json"]
     assert cli.main(["deploy", f"{tmp_path}/a.onnx", *flags]) == 0
     report = json.loads(capsys.readouterr().out)
-    # Three seeds have speed errors of 0.29 to 0.43, and an untrained policy has 0.81.
-    assert report["fell"] == 0 and report["speed_error"] < 0.55 and report["foot_lift"] > 0.02
+    # Three seeds have speed errors of 0.10 to 0.23.
+    assert report["fell"] == 0 and report["speed_error"] < 0.4 and report["foot_lift"] > 0.02

@@ -32,8 +32,8 @@ ROBOT_ACTION_RATE = -0.01
 # The default weights of the reward terms in ppg_mpi/motion/locomotion.py.
 LOCOMOTION_REWARDS = {
     "alive": 0.3,
-    "velocity": 1.0,
-    "turning": 0.6,
+    "velocity": 1.5,
+    "turning": 1.0,
     "gait": 0.5,
     "tilt": -3.0,
     "sway": -0.03,
@@ -42,7 +42,7 @@ LOCOMOTION_REWARDS = {
     "slip": -0.2,
     "posture": -1.0,
     "torque": -0.1,
-    "action_rate": -0.02,
+    "action_rate": -0.05,
 }
 # The mimic task's options that apply only to velocity commands (goal=velocity), and only to following clips.
 _FOR_COMMANDS = ("top_speeds", "stance", "guide", "terrain")
