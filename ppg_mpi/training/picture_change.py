@@ -14,9 +14,10 @@ from ppg_mpi.data.batch import Batch
 from ppg_mpi.kernels.impala import changed_pixels
 from ppg_mpi.models.phasic import required
 
-# If an average step changes more than MOST_CHANGE of the pixels, the camera is moving, and the rollout gets
-# no pixel-change targets: predicting the background would use up the encoder's capacity. Procgen's games with
-# a fixed view change up to 10% of the pixels, and those that scroll change 27% or more.
+# If an average step changes more than MOST_CHANGE of the pixels, the camera is moving, and that task's
+# part of the rollout gets no pixel-change targets: predicting the background would use up the encoder's
+# capacity. Procgen's games with a fixed view change up to 10% of the pixels, and those that scroll change 27%
+# or more.
 MOST_CHANGE = 0.15
 NO_TARGET = -1.0
 
@@ -32,9 +33,19 @@ def change_targets(rollout: Batch, config: Config, in_c: bool) -> Tensor:
     counts = count(rollout.obs, required(rollout.last_obs), cell).flatten(2)
     # An episode's last step has no pixel-change target, because the next frame shows another level.
     known = (required(rollout.real) & ~required(rollout.done)).unsqueeze(2)
-    changed = (counts * known).sum(dtype=torch.float64)
-    is_still = changed <= MOST_CHANGE * cell**2 * counts.shape[2] * known.sum(dtype=torch.float64)
+    changed = _sum_of_each_task(counts * known, rollout.task)
+    pixels = cell**2 * counts.shape[2] * _sum_of_each_task(known, rollout.task)
+    is_still = changed <= MOST_CHANGE * pixels
     return (counts.sqrt() / cell).where(known & is_still, NO_TARGET)
+
+
+def _sum_of_each_task(values: Tensor, task: Tensor | None) -> Tensor:
+    """Sum (sequence, time, position) values over each task, and give every sequence its task's sum."""
+    if task is None:
+        return values.sum(dtype=torch.float64)
+    sums = values.sum((1, 2), dtype=torch.float64)
+    is_same_task = task[:, :1] == task[:, 0]
+    return (is_same_task * sums).sum(1).view(-1, 1, 1)
 
 
 def _changed_pixels_in_torch(frames: Tensor, last: Tensor, cell: int) -> Tensor:

@@ -23,11 +23,11 @@ from tests.tasks import fingerprint, train_fn, trained
 ON = {"encoder": "impala-peak", "change_coef": 1, "log_dir": None}
 
 
-def targets(frames, done, **settings):
+def targets(frames, done, task=None, **settings):
     """The same from C and from torch. The last of `frames` is what the last step led to."""
     real = torch.ones_like(done)
     rollout = Batch(
-        frames[:, :-1], last_obs=frames[:, -1:], done=done, real=real, action=real.long(), worker=0
+        frames[:, :-1], last_obs=frames[:, -1:], done=done, real=real, action=real.long(), task=task, worker=0
     )
     plain = change_targets(rollout, Config(**ON, **settings), in_c=False)
     assert change_targets(rollout, Config(**ON, **settings), in_c=True).equal(plain)
@@ -64,7 +64,24 @@ def test_no_target_at_an_episodes_end_or_while_the_view_moves(pixels, has_target
     assert (change[0, :, 0] != NO_TARGET).tolist() == [has_targets, has_targets, False]
 
 
-@pytest.mark.parametrize(("game", "scrolls"), [("starpilot", True), ("coinrun", True), ("bossfight", False)])
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 24)), min_size=1, max_size=6))
+def test_each_task_of_a_list_gets_the_targets_that_it_would_get_alone(rows):
+    frames = torch.zeros(len(rows), 2, 64, dtype=torch.uint8)
+    for row, (_, pixels) in enumerate(rows):
+        frames[row, 1, :pixels] = 1
+    frames = frames.view(-1, 2, 8, 8, 1)
+    task = torch.tensor(rows)[:, :1]
+    done = torch.zeros_like(task, dtype=bool)
+    together = targets(frames, done, task)
+    for index in task.unique():
+        own = task[:, 0] == index
+        assert together[own].equal(targets(frames[own], done[own]))
+
+
+@pytest.mark.parametrize(
+    ("game", "scrolls"),
+    [("starpilot", True), ("coinrun", True), ("bossfight", False), ("fruitbot,starpilot,bigfish", False)],
+)
 def test_a_game_that_scrolls_trains_as_it_would_without(game, scrolls):
     def encoder(weight):
         sizes = {"workers": 1, "nstep": 16, "interacts_total": 512, "seed": 0, "change_coef": weight}
