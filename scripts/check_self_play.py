@@ -21,10 +21,9 @@ from ppg_mpi import load_policy
 from ppg_mpi.envs.openspiel import observation_of
 from scripts.trials import seconds_of, split_flags, train
 
-GAMES_AGAINST_RANDOM = 1000
-GAMES_AGAINST_SEARCH = 100
+GAMES_AGAINST_RANDOM = 5000
+GAMES_AGAINST_SEARCH = 500
 SIMULATIONS = 1000
-EGOCENTRIC = '{"egocentric_obs_tensor": true}'  # A player sees its own pieces first, in either seat.
 
 
 class Figure(NamedTuple):
@@ -122,14 +121,13 @@ def judge_connect_four(policy: Any, game: Any) -> list[Figure]:
 class Trial(NamedTuple):
     judge: Callable[[Any, Any], list[Figure]]
     minutes: int  # that training may take on 2 cores
-    flags: tuple[str, ...] = ()
 
 
 TRIALS = {
     "kuhn_poker": Trial(partial(judge_poker, 0.03), 10),
     "leduc_poker": Trial(partial(judge_poker, 0.25), 10),
     "tic_tac_toe": Trial(judge_tic_tac_toe, 30),
-    "connect_four": Trial(judge_connect_four, 30, ("--interacts_total=50M", f"--env_kwargs={EGOCENTRIC}")),
+    "connect_four": Trial(judge_connect_four, 30),
 }
 
 
@@ -149,7 +147,7 @@ def main() -> int:
         trial = TRIALS[name]
         for seed in flags.seeds:
             run = flags.folder / f"{name}-{seed}"
-            train(run, flags.ranks, f"--env_name=openspiel:{name}", f"--seed={seed}", *trial.flags, *more)
+            train(run, flags.ranks, f"--env_name=openspiel:{name}", f"--seed={seed}", *more)
             policy = load_policy(run)
             minutes = seconds_of(run) / 60
             figures = trial.judge(policy, pyspiel.load_game(name, policy.config.env_kwargs or {}))

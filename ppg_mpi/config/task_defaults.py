@@ -112,41 +112,47 @@ IMAGES: Settings = {
     "lr_schedule": "trapezoid",
 }
 ATARI: Settings = IMAGES | {"atari": True, "clip_reward": 1.0, "stride": 2, "interacts_total": 3_000_000}
-# In turn-based games, a large entropy bonus keeps both sides trying all of their moves.
-SELF_PLAY: Settings = {
+TURNS: Settings = {
     "interacts_total": 4_000_000,
     "workers": 2,
     "num_envs": 64,
     "nstep": 64,
-    "nminibatch": 8,
+    "nminibatch": 4,
     "minibatch_unit": "step",
-    "n_epoch_pi": 2,
-    "n_epoch_vf": 2,
+    "n_epoch_pi": 1,
+    "n_epoch_vf": 1,
     "n_aux_epochs": 0,
-    "hidden_sizes": (256, 256),
-    "activation": "relu",
     "gamma": 1.0,
-    "lambda_": 0.8,
     "optimizer": "soap",
-    "lr": 2e-3,
     "beta2": 0.99,
     "lr_schedule": "linear",
     "max_grad_norm": 0.5,
-    "entcoef": 0.15,
     "entcoef_final": 0.05,
 }
+# Without a large entropy bonus, self-play narrows to a few lines of play, and the policy blunders in the
+# positions that any other opponent leads it to.
+PERFECT_INFORMATION: Settings = TURNS | {
+    "arch": "shared",
+    "hidden_sizes": (256, 256, 256),
+    "activation": "silu",
+    "lambda_": 0.7,
+    "lr": 5e-3,
+    "entcoef": 0.4,
+}
 # With hidden information the best policy is a mixed strategy, and plain self-play cycles around it. A KL
-# penalty towards a moving average of the weights damps the cycles (arXiv 2606.23995).
-HIDDEN_INFORMATION: Settings = SELF_PLAY | {
-    "nminibatch": 4,
+# penalty towards a moving average of the weights damps the cycles (arXiv 2606.23995). The entropy bonus is
+# smaller here, since it distorts the mixture.
+HIDDEN_INFORMATION: Settings = TURNS | {
     "hidden_sizes": (128, 128),
-    "lambda_": 0.6,
-    "entcoef": 0.1,
+    "activation": "relu",
+    "lambda_": 0.8,
+    "lr": 2e-3,
+    "entcoef": 0.15,
     "kl_ewma_decay": 0.996,
-    "kl_penalty": 0.6,
+    "kl_penalty": 0.15,
     "clip_param": 0.0,
 }
-NATIVE_GAME_STEPS = 16_000_000  # OpenSpiel's games step many times faster than those in Python.
+NATIVE_GAME_STEPS = 48_000_000  # OpenSpiel's games step many times faster than those in Python.
 # Self-play's moving average of the weights needs this many iterations. Longer runs get larger batches.
 SETTLING_ITERATIONS = 500
 # The limits on the number of games that one worker plays at the same time.
@@ -203,7 +209,9 @@ def for_turns(
     """Return the settings for a turn-based game. Images and continuous actions get those of `for_spaces`."""
     if observation.kind != "vector" or action.numbers:
         return for_spaces(observation, action, 1)
-    settings = dict(SELF_PLAY if hides_nothing else HIDDEN_INFORMATION)
+    settings = dict(PERFECT_INFORMATION if hides_nothing else HIDDEN_INFORMATION)
+    if observation.groups_for_the_policy():  # The value's extra inputs need a separate encoder.
+        settings.pop("arch", None)
     if is_native:
         settings["interacts_total"] = NATIVE_GAME_STEPS
     steps_per_table = settings["workers"] * settings["nstep"]
