@@ -16,6 +16,7 @@ from ppg_mpi.config.values import read_value
 from scripts.trials import evaluate, split_flags, train
 
 GOAL = 0.8
+FEWEST_ENVS_PER_GAME = 8
 
 
 def main() -> int:
@@ -34,10 +35,10 @@ def main() -> int:
         # The learning rate falls with the steps of each game, as it does in a run on one.
         halved_at = PRESETS["rapid"]["lr_halved_at"] * len(games)
         lengths = f"--interacts_total={steps * len(games)}", f"--lr_halved_at={halved_at}"
+        num_envs = max(PRESETS["rapid"]["num_envs"], FEWEST_ENVS_PER_GAME * len(games))
+        task = f"--env_name={','.join(games)}", f"--num_envs={num_envs}"
         run = flags.folder / name
-        train(
-            run, flags.ranks, "--preset=rapid", "--seed=0", f"--env_name={','.join(games)}", *lengths, *more
-        )
+        train(run, flags.ranks, "--preset=rapid", "--seed=0", *task, *lengths, *more)
         return run
 
     episodes = f"--episodes={flags.episodes}"
