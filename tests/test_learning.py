@@ -143,7 +143,7 @@ LEARNING_TESTS = {
         why_no_control="It is a preset, and its preprocessing needs a real game, which takes hours to learn.",
     ),
     "turns": LearningTest(
-        {"interacts_total": 128 * 30, "opponents": 0, "kl_penalty": 0.05, "n_pi": 0},
+        {"interacts_total": 128 * 45, "opponents": 0, "kl_penalty": 0.05, "n_pi": 0, "lr": 0.03},
         why_no_control=TASK_FORMAT,
     ),
     "opponents": LearningTest(

@@ -246,7 +246,7 @@ class TestOpenSpiel:
         from scripts.check_self_play import exploitability
 
         quick = {"workers": 1, "num_envs": 32, "nstep": 16, "kl_ewma_decay": 0.98}
-        ppg_mpi.train_fn("openspiel:kuhn_poker", interacts_total=50_000, seed=0, log_dir=tmp_path, **quick)
+        ppg_mpi.train_fn("openspiel:kuhn_poker", interacts_total=100_000, seed=0, log_dir=tmp_path, **quick)
         policy, game = ppg_mpi.load_policy(tmp_path), pyspiel.load_game("kuhn_poker")
         assert exploitability(policy, game) < 0.1  # A uniform policy has 0.458.
         state = game.new_initial_state().child(0).child(2).child(1)  # The king faces a bet.

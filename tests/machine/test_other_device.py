@@ -23,6 +23,9 @@ MORE = {
     "extension": CURIOUS,
     "phase": CARTPOLE | {"extension": "tests.lessons:Copier", "env_kwargs": {"max_episode_steps": 5}},
 }
+# Clipping rounds differently on the two paths. SOAP magnifies that here, because a few steps cannot determine
+# the bases of such wide layers. Other runs in this file compare the clipping.
+MORE |= {name: RUNS[name] | {"max_grad_norm": None} for name in ("robot", "locomotion")}
 
 
 @pytest.mark.parametrize("name", RUNS | MORE)

@@ -36,7 +36,7 @@ for name, settings in RUNS.items():
     if name in ("control", "memory"):
         settings["env_kwargs"] = {"max_episode_steps": 3}
     # At a spherical joint's torque limit, the last bit of an action can change the whole step.
-    if name in ("mimic", "amp"):
+    if name in ("mimic", "amp", "robot"):
         settings["env_kwargs"] = settings.get("env_kwargs", {}) | {"torque_limits": False}
 RUNS["amp"]["extension"] = "tests.training.test_no_waiting:BriefAMP"
 RUNS |= {
